@@ -1,0 +1,38 @@
+# The functions that each folder's CMakeLists.txt is written in.
+
+# tinyfuse_library(NAME DEPENDENCIES...): this folder's sources as the library tinyfuse_NAME.
+function(tinyfuse_library name)
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  add_library(tinyfuse_${name} STATIC ${sources})
+  target_include_directories(tinyfuse_${name} PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(tinyfuse_${name} PUBLIC ${ARGN})
+endfunction()
+
+# tinyfuse_embed(TARGET FUNCTION GLOB): adds `std::span<const EmbeddedFile> FUNCTION()` to TARGET.
+function(tinyfuse_embed target function glob)
+  file(GLOB files CONFIGURE_DEPENDS ${glob})
+  set(output ${CMAKE_CURRENT_BINARY_DIR}/${function}.cpp)
+  add_custom_command(
+    OUTPUT ${output}
+    COMMAND ${CMAKE_COMMAND} -DFUNCTION=${function} -DGLOB=${glob} -DOUTPUT=${output}
+            -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+    DEPENDS ${files} ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+    VERBATIM)
+  target_sources(${target} PRIVATE ${output})
+endfunction()
+
+# tinyfuse_test_program(NAME DEPENDENCIES...): this folder's doctest sources as build/tests/NAME_tests.
+function(tinyfuse_test_program name)
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  add_executable(${name}_tests ${sources})
+  target_link_libraries(${name}_tests PRIVATE tinyfuse_test_main ${ARGN})
+  target_compile_options(${name}_tests PRIVATE -O0)
+  set_target_properties(${name}_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+endfunction()
+
+# The same, and registered with CTest. Exit status 77 reports a skip.
+function(tinyfuse_tests name)
+  tinyfuse_test_program(${name} ${ARGN})
+  add_test(NAME ${name} COMMAND ${name}_tests)
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+endfunction()

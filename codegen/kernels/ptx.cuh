@@ -1,0 +1,124 @@
+// Basic types, and the inline PTX that every tier may use. All inline PTX lives in the ptx*.cuh
+// files, between `#ifdef __CUDACC__` and its `#endif`; the tests' simulator supplies host twins.
+#pragma once
+
+#ifdef __CUDACC__
+#define DEVICE __device__ __forceinline__
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// The 16-bit types are only stored. Arithmetic on them is done in f32.
+struct f16 {
+  unsigned short bits;
+};
+struct bf16 {
+  unsigned short bits;
+};
+
+// Sixteen bytes: the most that a thread moves at once.
+struct alignas(16) Packet {
+  u32 words[4];
+};
+
+DEVICE float widen(f16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+DEVICE float widen(bf16 x) { return __uint_as_float(u32{x.bits} << 16); }
+
+DEVICE f16 to_f16(float x) {
+  f16 narrow;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
+  return narrow;
+}
+
+DEVICE bf16 to_bf16(float x) {
+#if __CUDA_ARCH__ >= 800
+  bf16 narrow;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
+  return narrow;
+#else
+  const u32 bits = __float_as_uint(x);
+  const u32 rounded = bits + 0x7fff + (bits >> 16 & 1);
+  return {static_cast<unsigned short>(x == x ? rounded >> 16 : 0x7fff)};
+#endif
+}
+
+// Two values, rounded and side by side in one register. The last argument picks the type.
+DEVICE u32 pack(float low, float high, f16) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return to_f16(low).bits | u32{to_f16(high).bits} << 16;
+#endif
+}
+
+DEVICE u32 pack(float low, float high, bf16) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return to_bf16(low).bits | u32{to_bf16(high).bits} << 16;
+#endif
+}
+
+DEVICE float exp2_fast(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Good to about 11 bits, so only for results that are stored in 16.
+DEVICE float tanh_fast(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The block's shared memory, aligned to 1024 bytes, seen as a T.
+template <class T>
+DEVICE T& shared_memory() {
+  extern __shared__ __align__(1024) unsigned char shared_bytes[];
+  return *reinterpret_cast<T*>(shared_bytes);
+}
+
+DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Reads data that is used once, past the L1 cache. It stays on its side of any wait.
+DEVICE Packet load_once(const void* from) {
+  Packet packet;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(packet.words[0]), "=r"(packet.words[1]), "=r"(packet.words[2]),
+                 "=r"(packet.words[3])
+               : "l"(from)
+               : "memory");
+  return packet;
+}
+
+// Reads what another block of this launch wrote, from L2.
+DEVICE float load_from_other_block(const float* from) {
+  float value;
+  asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(value) : "l"(from) : "memory");
+  return value;
+}
+
+// Dependent launch. Once every block has called start_next_kernel(), the next kernel may begin.
+// Until it has called wait_for_earlier_kernels(), it must write nothing, and read nothing that a
+// kernel of the same program writes. Without dependent launch both do nothing.
+DEVICE void start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+#endif

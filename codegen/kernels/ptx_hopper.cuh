@@ -1,0 +1,134 @@
+// The instructions of sm_90a: barriers in shared memory, the tile copy engine (TMA) and wgmma.
+#pragma once
+
+#include "ptx.cuh"
+
+#ifdef __CUDACC__
+// How TMA sees a tensor. The driver encodes it.
+struct alignas(128) TensorMap {
+  unsigned char bytes[128];
+};
+
+// An mbarrier. A phase ends when its arrivals have come and the bytes they announced have landed.
+struct Barrier {
+  u64 state;
+};
+
+DEVICE void barrier_init(Barrier& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals)
+               : "memory");
+}
+
+DEVICE void barrier_arrive(Barrier& barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+DEVICE void barrier_arrive_expecting(Barrier& barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
+               "r"(bytes)
+               : "memory");
+}
+
+// Waits for the end of the phase with this parity. On a new barrier, parity 1 has already ended.
+DEVICE void barrier_wait(Barrier& barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred ended;\n"
+      "retry: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1;\n"
+      "@!ended bra retry; }" ::"r"(shared_address(&barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+// Shows this thread's writes to shared memory to TMA and wgmma.
+DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Named barrier `id` (1 to 15) opens when `threads` have come to it, by either call.
+DEVICE void named_barrier_wait(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Starts copying the map's box at these coordinates, innermost first, to shared memory.
+DEVICE void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%3, %4, %5}], [%2];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z)
+      : "memory");
+}
+
+DEVICE void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, int w,
+                      int v) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v)
+      : "memory");
+}
+
+// A warpgroup gives registers back to its block, or takes more.
+template <int Count>
+DEVICE void lower_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count>
+DEVICE void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all of the warpgroup's committed groups but the newest `Pending`.
+template <int Pending>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// Keeps the compiler from moving a use of these registers across a fence or a wait.
+template <int Count>
+DEVICE void pin(float (&registers)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+
+// An instruction names each of its registers, so the operand lists are spelled by macros.
+// clang-format off
+#define SUMS_8(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3]), \
+  "+f"(sums[(i) + 4]), "+f"(sums[(i) + 5]), "+f"(sums[(i) + 6]), "+f"(sums[(i) + 7])
+#define SUMS_32(i) SUMS_8(i), SUMS_8((i) + 8), SUMS_8((i) + 16), SUMS_8((i) + 24)
+#define TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
+#define NAMES_32 TEN() TEN(1) TEN(2) "%30,%31"
+#define NAMES_64 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63"
+#define NAMES_96 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) "%90,%91,%92,%93,%94,%95"
+
+// Starts sums[64 x N] = a[64 x 16] * b[N x 16] transposed, plus the old sums if `accumulate`. The
+// operands are descriptors of shared memory. Warp w holds rows 16 w to 16 w + 15, and each four
+// registers of a lane hold eight more columns, as in mma. The last argument picks the type.
+#define DEFINE_WGMMA(T, N, NAMES, A, B, ACCUMULATE, ...)                                   \
+  DEVICE void wgmma(float (&sums)[(N) / 2], u64 a, u64 b, bool accumulate, T) {            \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ACCUMULATE ", 0;\n"                   \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T               \
+                 " {" NAMES "}, %" #A ", %" #B ", p, 1, 1, 0, 0; }"                        \
+                 : __VA_ARGS__ : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)));       \
+  }
+
+// wgmma_from_registers starts sums[64 x 64] += a[64 x 16] * b[16 x 64], with `a` held as in mma
+// and the 64 columns of `b` adjacent in shared memory.
+#define DEFINE_WGMMAS(T)                                                                   \
+  DEFINE_WGMMA(T, 64, NAMES_32, 32, 33, 34, SUMS_32(0))                                    \
+  DEFINE_WGMMA(T, 128, NAMES_64, 64, 65, 66, SUMS_32(0), SUMS_32(32))                      \
+  DEFINE_WGMMA(T, 192, NAMES_96, 96, 97, 98, SUMS_32(0), SUMS_32(32), SUMS_32(64))         \
+  DEVICE void wgmma_from_registers(float (&sums)[32], const u32 (&a)[4], u64 b, T) {       \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." #T "." #T                   \
+                 " {" NAMES_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                 \
+                 : SUMS_32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));       \
+  }
+// clang-format on
+DEFINE_WGMMAS(f16)
+DEFINE_WGMMAS(bf16)
+#endif

@@ -1,0 +1,14 @@
+// The exception that tinyfuse throws for bad input and for failures of its surroundings.
+#pragma once
+
+#include <stdexcept>
+
+namespace tinyfuse {
+
+// The message names the place, the cause and, where there is one, the way out.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace tinyfuse

@@ -1,0 +1,109 @@
+// The op IR: a list of nodes, each of which makes one tensor from tensors before it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ir/pointwise.h"
+#include "ir/shape.h"
+
+namespace tinyfuse {
+
+using NodeId = int;
+
+// Below, `i` is a position in the result, and map(i) is the node's index map there.
+enum class Op {
+  input,     // given by the caller, under the node's name
+  weight,    // read from a checkpoint or from the weight graph, under the node's name
+  state,     // kept between calls, under the node's name; starts as zeros
+  constant,  // `value` everywhere
+  index,     // map(i)[0] as a number: an iota, or a size used as a value
+
+  pointwise,  // `function` of the inputs, which all have the result's shape
+  cast,       // the input, converted to the result's type
+  view,       // input[map(i)]: every reshape, broadcast, transpose and slice
+  // As a view, except that the position along axes[k] is the integer inputs[k + 1][i], and the map
+  // holds 0 there. A negative position counts from the end; one out of range is an error.
+  gather,
+  concat,  // along `axis`
+  reduce,  // `reduction` along `axis`, which the result lacks; of nothing it is the identity
+
+  // [..., m, k] x [k, n], or [..., m, k] x [..., k, n] with equal leading sizes. The operands share
+  // a type. 16-bit operands are summed in f32 and may give an f32 result.
+  matmul,
+  // q[..., m, d] x k[..., n, d] transposed, typed as a matmul. It is never stored: only pointwise
+  // ops and casts lie between it and the one attention that uses it.
+  scores,
+  // softmax(logits[..., m, n]) x v[..., n, e], over the keys in `band` alone. A third input,
+  // i32[...], is the position of the first query, which is otherwise 0. With n = 0 it is zeros.
+  attention,
+  // The state inputs[0] after inputs[1][j] is written at the position that a gather would read
+  // for j, with inputs[k + 2] as the integers. Here the map is in the axes of inputs[1]. The
+  // write is in place, and nothing else reads the state node.
+  cache_write,
+};
+
+enum class Reduction { sum, max, min, argmax };
+
+// The keys j that a query at position p attends to: p + low <= j <= p + high.
+struct Band {
+  std::optional<Size> low;
+  std::optional<Size> high;
+  bool operator==(const Band&) const = default;
+};
+
+struct Node {
+  Op op = Op::constant;
+  TensorType type;
+  std::vector<NodeId> inputs;
+  // The source graph's name for the value that this node is, or helps to make: "h.3.mlp.up".
+  // Unique only among the inputs, weights and states.
+  std::string name;
+  std::string source_op;  // the op as the source graph wrote it, such as "layer_norm"
+
+  Scalar value = int64_t{0};
+  Pointwise function = Pointwise::neg;
+  Reduction reduction = Reduction::sum;
+  int axis = 0;
+  Index map;
+  std::vector<int> axes;
+  Band band;
+  bool zero_if_masked = false;  // attention: a row of -inf has weights of 0 rather than NaN
+
+  const Shape& shape() const { return type.shape; }
+};
+
+struct Output {
+  std::string name;
+  NodeId node;
+};
+
+// Something that the sizes of a call must satisfy, such as a reshape's dividing evenly.
+struct Requirement {
+  Size nonnegative;
+  std::string message;  // names the node and the cause
+};
+
+struct Graph {
+  std::vector<Node> nodes;
+  std::vector<Output> outputs;
+  std::vector<Requirement> requirements;
+
+  const Node& operator[](NodeId id) const { return nodes[id]; }
+  NodeId size() const { return static_cast<NodeId>(nodes.size()); }
+};
+
+std::string_view name_of(Op op);
+std::string_view name_of(Reduction reduction);
+std::vector<NodeId> nodes_of(const Graph& graph, Op op);
+// For each node, the nodes that read it, once for each operand.
+std::vector<std::vector<NodeId>> users_of(const Graph& graph);
+
+// Throws an InternalError that names the first node to break the rules above.
+void verify(const Graph& graph);
+
+std::string to_string(const Graph& graph);  // one line a node
+
+}  // namespace tinyfuse

@@ -1,0 +1,143 @@
+// What the compiler hands to the runtime: kernels, and programs that launch them.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ir/bind.h"
+#include "ir/graph.h"
+#include "ir/target.h"
+
+namespace tinyfuse {
+
+// Every buffer starts on a multiple of this many bytes.
+inline constexpr int64_t kBufferAlignment = 256;
+
+// A symbol that the runtime binds to the card's number of multiprocessors.
+inline constexpr const char* kMultiprocessors = "$multiprocessors";
+
+enum class Storage {
+  input,    // the caller's, by name
+  output,   // the caller's, by name
+  weight,   // the weight graph's output of this name
+  state,    // starts as zeros and lasts between calls; programs share it by name
+  arena,    // lasts within one call, at `offset` in the arena
+  tickets,  // i32 counters, zero before every launch and after it; programs share them by name
+  fault,    // one i32, zero until a kernel sets it to 1 on meeting a position out of range
+};
+
+struct Buffer {
+  std::string name;
+  Storage storage = Storage::arena;
+  TensorType type;
+  Size offset;       // bytes into the arena
+  NodeId node = -1;  // the value that it holds in its program's graph, if any; not saved
+};
+
+struct BufferArgument {
+  int buffer;
+};
+
+struct SizeArgument {
+  Size value;
+  bool wide;  // passed in 64 bits rather than 32
+};
+
+// A tiled TMA descriptor over a buffer of a 16-bit type, with the 128-byte swizzle, that reads
+// zeros out of bounds. Axes run innermost first. The runtime raises an extent of 0 to 1.
+struct TensorMapArgument {
+  int buffer;
+  std::vector<Size> extents;
+  std::vector<Size> byte_strides;  // of every axis but the first
+  std::vector<int> box;
+};
+
+using Argument = std::variant<BufferArgument, SizeArgument, TensorMapArgument>;
+
+// One launch of a kernel, on a one-dimensional grid. With no blocks it is left out.
+struct Launch {
+  int kernel = 0;
+  std::vector<Argument> arguments;
+  Size blocks;
+  std::vector<int> writes;  // buffers
+
+  std::string name;              // from the graph, such as "h.3.mlp.up"
+  std::vector<std::string> ops;  // the source graph's ops that it carries out
+  std::string note;              // why it exists, where that is not plain from its ops
+  Size bytes;                    // predicted: each tensor read or written once
+  Size flops;
+};
+
+// What the runtime and `explain` know of a kernel.
+struct KernelCode {
+  std::string name;      // of its __global__ function; unique in the plan
+  std::string kind;      // map, rows, matmul, attention or sample
+  std::string schedule;  // the template and its tile, in a few words
+  Tier tier = Tier::plain;
+  int threads = 0;
+  int shared_bytes = 0;
+  std::string source;  // a whole translation unit
+};
+
+enum class Role {
+  forward,  // the graph as it is written
+  prefill,  // appends tokens to the KV cache, and samples the one after them
+  decode,   // the same, for one token a row
+};
+
+// Prefill and decode programs have these buffers and symbols, whatever the graph calls its own.
+namespace step {
+inline constexpr const char* kBatch = "batch";
+inline constexpr const char* kTokens = "tokens";
+// Any number from the largest length after the step up to the capacity; results are the same.
+inline constexpr const char* kContext = "$context";
+
+inline constexpr const char* kIds = "$ids";            // input i32[batch, tokens]
+inline constexpr const char* kSlots = "$slots";        // input i32[batch]: each row's cache slot
+inline constexpr const char* kLengths = "$lengths";    // input i32[batch]: tokens already cached
+inline constexpr const char* kSampling = "$sampling";  // input i32[batch, kSamplingWords]
+inline constexpr const char* kLogits = "logits";       // output f32[batch, 1, vocabulary]
+
+// The last launch samples. It adds `tokens` to the lengths in place, and writes each row's token
+// to kNext, which may be the memory of kIds, and to kHistory at the row's new length. So a decode
+// program can be replayed with no help from the host.
+inline constexpr const char* kNext = "$next";        // output i32[batch]
+inline constexpr const char* kHistory = "$history";  // output i32[batch, capacity + 1]
+}  // namespace step
+
+// Where the target has dependent launch, every launch but a program's first uses it. The first
+// waits for all earlier work, so inputs and the cache rows of earlier calls are settled throughout.
+struct Program {
+  std::string name;
+  Role role = Role::forward;
+  std::vector<Size> conditions;  // it serves sizes that make none of these negative
+  Bindings typical;              // the sizes that it is tuned for; binds every symbol
+  std::vector<Buffer> buffers;
+  std::vector<Launch> launches;
+  Size arena_bytes;
+};
+
+struct LanguageModel {
+  std::string input;  // the graph's name for its token ids
+  int64_t vocabulary = 0;
+  int64_t capacity = 0;   // tokens in a context
+  int64_t max_batch = 0;  // cache slots
+  // Empty if the plan has prefill and decode programs. Otherwise it names the op in their way.
+  std::string cache_obstacle;
+};
+
+struct Plan {
+  Target target;
+  std::optional<DType> dtype;  // of weights, matmul operands and the cache, if it was set
+  std::vector<Declared> inputs;
+  std::vector<Requirement> requirements;
+  std::optional<LanguageModel> language_model;
+  Graph weights;  // from the source graph's weight nodes to the programs' weight buffers
+  std::vector<KernelCode> kernels;
+  std::vector<Program> programs;   // of those with a role, the first that serves a size is used
+  std::vector<std::string> notes;  // for the user: each attention that nearly matched, and why not
+};
+
+}  // namespace tinyfuse

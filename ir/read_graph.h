@@ -1,0 +1,31 @@
+// Reads a JSON graph and lowers it to the op IR. docs/graph-format.md describes the format.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+
+namespace tinyfuse {
+
+// Everything that decides which graph is read. A plan keeps it, so that it can be rebuilt.
+struct GraphSource {
+  std::string name;                             // the file, for messages
+  std::string text;                             // its JSON
+  std::string config;                           // the text of a checkpoint's config.json, or empty
+  std::map<std::string, std::string> settings;  // --set name=value, which wins over the config
+};
+
+struct LoadedGraph {
+  Graph graph;  // every declared input is a node, used or not
+  // For each weight node, the names to look for in a checkpoint, in order of preference.
+  std::map<std::string, std::vector<std::string>> weight_names;
+};
+
+LoadedGraph read_graph(const GraphSource& source);
+
+// The values of a config.json's `model_type` that a graph file serves.
+std::vector<std::string> model_types_of(const std::string& graph_text);
+
+}  // namespace tinyfuse

@@ -1,0 +1,28 @@
+// Choosing the next token from logits. codegen/kernels/sample.cuh does the same on the GPU.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace tinyfuse {
+
+// One row's settings, laid out as the GPU reads them.
+struct Sampling {
+  float temperature = 0;  // 0 takes the first of the largest logits
+  float top_p = 1;
+  int32_t top_k = 0;  // 0 keeps every token
+  int32_t unused = 0;
+  uint64_t seed = 0;
+};
+inline constexpr int kSamplingWords = sizeof(Sampling) / 4;
+
+// Top-k keeps the logits that are at least the k-th largest. Among those, top-p keeps the fewest of
+// the largest whose probability at this temperature reaches p, and any that tie with the last. The
+// token is the first with the largest (logit - largest logit) / temperature + noise(...) among the
+// kept, which draws it with its probability. NaN counts as -inf. `position` is the new token's.
+int32_t sample_token(std::span<const float> logits, const Sampling& settings, int32_t position);
+
+// Gumbel noise that depends on nothing but its arguments.
+float noise(uint64_t seed, int32_t position, int32_t token);
+
+}  // namespace tinyfuse

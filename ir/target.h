@@ -1,0 +1,31 @@
+// The GPU architecture that a plan is compiled for, and what its kernels may use.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace tinyfuse {
+
+// Families of kernel templates, oldest first. A target may use its own and those before it.
+enum class Tier { plain, mma, wgmma };
+
+struct Target {
+  int capability = 90;  // sm_90 is 90
+  Tier tier = Tier::wgmma;
+
+  std::string arch() const;  // as NVRTC spells it: sm_90a, sm_86
+  int max_shared_bytes() const;
+  // Whether a kernel may start before the one ahead of it ends.
+  bool dependent_launch() const { return capability >= 90 && tier == Tier::wgmma; }
+  bool operator==(const Target&) const = default;
+};
+
+// `arch` is such as "sm_90a", "sm_90" or "86". The tier defaults to the best that it has. Throws an
+// Error for an unknown architecture, or a tier that it lacks.
+Target make_target(std::string_view arch, std::optional<Tier> tier = std::nullopt);
+
+std::string_view name_of(Tier tier);
+std::optional<Tier> find_tier(std::string_view name);
+
+}  // namespace tinyfuse
