@@ -1,0 +1,63 @@
+// Fetching a model's files from the Hugging Face hub, through the cache that Python's tools use.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "support/files.h"
+
+namespace tinyfuse {
+
+// Whether `name` is spelled like a repository: "openai-community/gpt2", or just "gpt2".
+bool is_hub_name(std::string_view name);
+
+struct HubSettings {
+  std::string endpoint = "https://huggingface.co";
+  Path cache;
+  std::string token;      // Empty for none. It is sent only to the endpoint's own host and port.
+  Path certificates;      // Empty for the system's.
+  bool offline = false;   // Forbids the network.
+  bool progress = false;  // Reports downloads on stderr.
+
+  // Reads HF_ENDPOINT, HF_HUB_CACHE, HF_HOME, HF_TOKEN, HF_HUB_OFFLINE, SSL_CERT_FILE and kin.
+  static HubSettings from_environment();
+};
+
+// One commit of one repository. A file that is in the cache costs no request, so a branch stays
+// at the commit that the cache last saw.
+class HubRepo {
+ public:
+  // `revision` is a branch, a tag, or a whole commit hash, which pins the files for ever.
+  explicit HubRepo(std::string name, std::string revision = "main",
+                   HubSettings settings = HubSettings::from_environment());
+
+  // The file's path in the cache, after downloading it if need be. Fails if there is no such file.
+  Path fetch(const std::string& file);
+
+  // The same, but gives nothing if the commit has no such file, or if it is not cached and the
+  // network is forbidden. Any other failure is an Error.
+  std::optional<Path> try_fetch(const std::string& file);
+
+  // The file's path if it is in the cache already. Makes no request.
+  std::optional<Path> cached(const std::string& file) const;
+
+  const std::string& name() const { return name_; }
+
+  // The commit that every file comes from. Empty until a fetch has learned it.
+  const std::string& commit() const { return commit_; }
+
+  // The folder in which the fetched files lie side by side, like a checkpoint folder.
+  Path snapshot() const { return folder_ / "snapshots" / commit_; }
+
+ private:
+  void adopt_commit(const std::string& commit);
+
+  std::string name_;
+  std::string revision_;
+  HubSettings settings_;
+  Path folder_;  // This repository's part of the cache.
+  std::string commit_;
+};
+
+}  // namespace tinyfuse
