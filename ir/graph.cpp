@@ -1,0 +1,80 @@
+// Walking and printing graphs.
+#include "ir/graph.h"
+
+#include <fmt/format.h>
+
+#include <array>
+
+namespace tinyfuse {
+namespace {
+
+std::string attributes_of(const Node& node) {
+  switch (node.op) {
+    case Op::constant:
+      return " " + to_string(node.value);
+    case Op::index:
+    case Op::view:
+      return " " + to_string(node.map);
+    case Op::gather:
+    case Op::cache_write:
+      return fmt::format(" {} axes={}", to_string(node.map), fmt::join(node.axes, ","));
+    case Op::concat:
+    case Op::reduce:
+      return fmt::format(" axis={}", node.axis);
+    case Op::attention:
+      return (node.band.low ? " low=" + to_string(*node.band.low) : "") +
+             (node.band.high ? " high=" + to_string(*node.band.high) : "") +
+             (node.zero_if_masked ? " zero_if_masked" : "");
+    default:
+      return "";
+  }
+}
+
+}  // namespace
+
+std::string_view name_of(Op op) {
+  constexpr std::array<std::string_view, 15> kNames = {
+      "input",  "weight", "state",  "constant", "index",  "pointwise", "cast",       "view",
+      "gather", "concat", "reduce", "matmul",   "scores", "attention", "cache_write"};
+  return kNames[static_cast<int>(op)];
+}
+
+std::string_view name_of(Reduction reduction) {
+  constexpr std::array<std::string_view, 4> kNames = {"reduce_sum", "reduce_max", "reduce_min",
+                                                      "argmax"};
+  return kNames[static_cast<int>(reduction)];
+}
+
+std::vector<NodeId> nodes_of(const Graph& graph, Op op) {
+  std::vector<NodeId> found;
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    if (graph[id].op == op) found.push_back(id);
+  }
+  return found;
+}
+
+std::vector<std::vector<NodeId>> users_of(const Graph& graph) {
+  std::vector<std::vector<NodeId>> users(graph.size());
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    for (const NodeId input : graph[id].inputs) users[input].push_back(id);
+  }
+  return users;
+}
+
+std::string to_string(const Graph& graph) {
+  std::string text;
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    std::string call(node.op == Op::pointwise ? info_of(node.function).name
+                     : node.op == Op::reduce  ? name_of(node.reduction)
+                                              : name_of(node.op));
+    if (!node.inputs.empty()) call += fmt::format("(%{})", fmt::join(node.inputs, ", %"));
+    text += fmt::format("%{} = {}{} : {}  # {}\n", id, call, attributes_of(node),
+                        to_string(node.type), node.name);
+  }
+  for (const Output& output : graph.outputs)
+    text += fmt::format("output {} = %{}\n", output.name, output.node);
+  return text;
+}
+
+}  // namespace tinyfuse
