@@ -36,3 +36,24 @@ function(tinyfuse_tests name)
   add_test(NAME ${name} COMMAND ${name}_tests)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endfunction()
+
+# tinyfuse_simulator_tests(NAME DEPENDENCIES...): this folder's test program, registered as
+# NAME_simulator, which runs with the simulator as both its driver and its NVRTC.
+function(tinyfuse_simulator_tests name)
+  tinyfuse_test_program(${name} ${ARGN})
+  add_dependencies(${name}_tests tinyfuse_simulator)
+  add_test(NAME ${name}_simulator COMMAND ${name}_tests)
+  set(library $<TARGET_FILE:tinyfuse_simulator>)
+  set(cache ${PROJECT_BINARY_DIR}/tests/cache)
+  set_tests_properties(${name}_simulator PROPERTIES
+    ENVIRONMENT "TINYFUSE_DRIVER=${library};TINYFUSE_NVRTC=${library};TINYFUSE_CACHE=${cache}")
+endfunction()
+
+# The same, and also NAME_gpu, which runs it with the real libraries (see tests/device_testing.h).
+function(tinyfuse_device_tests name)
+  tinyfuse_simulator_tests(${name} ${ARGN})
+  add_test(NAME ${name}_gpu COMMAND ${name}_tests)
+  set_tests_properties(${name}_gpu PROPERTIES
+    ENVIRONMENT TINYFUSE_CACHE=${PROJECT_BINARY_DIR}/tests/cache
+    SKIP_RETURN_CODE 77)
+endfunction()

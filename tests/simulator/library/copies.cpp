@@ -1,0 +1,158 @@
+// Copies to shared memory: cp.async, and TMA with its barriers. A copy reads its source and poisons
+// its destination at issue, and lands only when it is waited for.
+#include <algorithm>
+#include <cstring>
+
+#include "device_memory.h"
+#include "machine.h"
+#include "tensor_map.h"
+
+using namespace simulator;
+
+namespace {
+
+u32 offset_of(const Barrier& barrier) {
+  check_shared(&barrier, sizeof barrier, alignof(Barrier), Access::write);
+  return shared_address(&barrier) - kReservedShared;
+}
+
+MemoryBarrier& state_of(const Barrier& barrier) {
+  const auto found = self->block->memory_barriers.find(offset_of(barrier));
+  if (found == self->block->memory_barriers.end()) {
+    fault("the barrier at shared offset {} is used before barrier_init", offset_of(barrier));
+  }
+  return found->second;
+}
+
+void end_phase_if_complete(MemoryBarrier& barrier) {
+  if (barrier.missing > 0 || barrier.announced_bytes != 0) return;
+  barrier.missing = barrier.arrivals;
+  barrier.parity ^= 1;
+  wake(barrier.waiting);
+}
+
+void land_tiles(MemoryBarrier& barrier) {
+  for (const Tile& tile : barrier.tiles) {
+    std::memcpy(tile.to, tile.bytes.data(), tile.bytes.size());
+    barrier.announced_bytes -= static_cast<i64>(tile.bytes.size());
+  }
+  barrier.tiles.clear();
+  if (barrier.announced_bytes < 0) {
+    fault("load_tile brings {} bytes more than were announced", -barrier.announced_bytes);
+  }
+  end_phase_if_complete(barrier);
+}
+
+// Reads one row of a box, with zeros out of bounds.
+void read_row(const TensorLayout& layout, const std::array<i64, 5>& at, std::byte* row) {
+  std::memset(row, 0, layout.box[0] * layout.byte_strides[0]);
+  const i64 first = std::max<i64>(at[0], 0);
+  const i64 end = std::min(at[0] + layout.box[0], static_cast<i64>(layout.extents[0]));
+  if (first >= end) return;
+  const std::byte* from = layout.base + first * layout.byte_strides[0];
+  for (int axis = 1; axis < 5; ++axis) {
+    if (static_cast<u64>(at[axis]) >= layout.extents[axis]) return;
+    from += at[axis] * layout.byte_strides[axis];
+  }
+  const size_t bytes = (end - first) * layout.byte_strides[0];
+  check_global(from, bytes, 1, Access::read);
+  std::memcpy(row + (first - at[0]) * layout.byte_strides[0], from, bytes);
+}
+
+void start_tile(void* to, const TensorMap& map, Barrier& done, u32 rank,
+                const std::array<i64, 5>& corner) {
+  TensorLayout layout;
+  std::memcpy(&layout, map.bytes, sizeof layout);
+  if (layout.mark != TensorLayout::kMark) fault("load_tile's tensor map was never encoded");
+  if (layout.rank != rank) fault("load_tile has {} coordinates for {} axes", rank, layout.rank);
+  if (corner[0] * layout.byte_strides[0] % 16 != 0) {
+    fault("misaligned: load_tile starts at column {}, not on a multiple of 16 bytes", corner[0]);
+  }
+  const size_t row_bytes = layout.box[0] * layout.byte_strides[0];
+  const size_t rows = size_t{layout.box[1]} * layout.box[2] * layout.box[3] * layout.box[4];
+  check_shared(to, rows * row_bytes, 128, Access::write);
+  const u32 start = shared_address(to);
+
+  MemoryBarrier& barrier = state_of(done);
+  Tile& tile = barrier.tiles.emplace_back();
+  tile.to = static_cast<std::byte*>(to);
+  tile.bytes.resize(rows * row_bytes);
+  for (size_t row = 0; row < rows; ++row) {
+    std::array<i64, 5> at = corner;
+    for (size_t axis = 1, rest = row; axis < 5; rest /= layout.box[axis++]) {
+      at[axis] += static_cast<i64>(rest % layout.box[axis]);
+    }
+    std::byte values[256 * 4];
+    read_row(layout, at, values);
+    for (size_t piece = 0; piece < row_bytes; piece += 16) {
+      const u32 address = start + row * row_bytes + piece;
+      const u32 offset = (layout.swizzled ? swizzle(address) : address) - start;
+      std::memcpy(&tile.bytes[offset], values + piece, 16);
+    }
+  }
+  std::memset(to, kPoison, tile.bytes.size());
+  if (barrier.missing == 0) wake(barrier.waiting);
+}
+
+}  // namespace
+
+Packet load_once(const void* from) {
+  check_global(from, sizeof(Packet), alignof(Packet), Access::read);
+  return *static_cast<const Packet*>(from);
+}
+
+void copy_async(void* to, const void* from, bool in_bounds) {
+  check_shared(to, sizeof(Packet), alignof(Packet), Access::write);
+  self->copies.push_back({to, in_bounds ? load_once(from) : Packet{}, self->committed});
+  std::memset(to, kPoison, sizeof(Packet));
+}
+
+void copy_commit() { ++self->committed; }
+
+void simulator::copy_wait(int pending) {
+  std::erase_if(self->copies, [&](const Copy& copy) {
+    const bool due = copy.group < self->committed - pending;
+    if (due) std::memcpy(copy.to, &copy.packet, sizeof(Packet));
+    return due;
+  });
+}
+
+void barrier_init(Barrier& barrier, int arrivals) {
+  if (arrivals < 1 || arrivals >= 1 << 20) fault("barrier_init with {} arrivals", arrivals);
+  MemoryBarrier& state = self->block->memory_barriers[offset_of(barrier)];
+  if (!state.tiles.empty() || !state.waiting.empty()) fault("barrier_init of a barrier in use");
+  state = {arrivals, arrivals};
+}
+
+void barrier_arrive(Barrier& barrier) { barrier_arrive_expecting(barrier, 0); }
+
+void barrier_arrive_expecting(Barrier& barrier, int bytes) {
+  MemoryBarrier& state = state_of(barrier);
+  if (state.missing == 0) {
+    fault("arrives at the barrier at shared offset {}, whose last phase has had no barrier_wait",
+          offset_of(barrier));
+  }
+  state.announced_bytes += bytes;
+  if (--state.missing == 0) wake(state.waiting);
+  end_phase_if_complete(state);
+}
+
+void barrier_wait(Barrier& barrier, int parity, int line) {
+  if (parity != 0 && parity != 1) fault("barrier_wait with parity {}", parity);
+  MemoryBarrier& state = state_of(barrier);
+  while (state.parity == parity) {
+    if (state.missing == 0 && !state.tiles.empty()) {
+      land_tiles(state);
+    } else {
+      wait_in(state.waiting, {"barrier_wait", line});
+    }
+  }
+}
+
+void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z) {
+  start_tile(to, map, done, 3, {x, y, z, 0, 0});
+}
+
+void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, int w, int v) {
+  start_tile(to, map, done, 5, {x, y, z, w, v});
+}
