@@ -1,0 +1,1 @@
+tinyfuse_library(runtime tinyfuse_ir ${CMAKE_DL_LIBS})

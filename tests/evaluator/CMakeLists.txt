@@ -1,0 +1,1 @@
+tinyfuse_tests(evaluator tinyfuse_runtime)
