@@ -51,7 +51,11 @@ class HubRepo {
   Path snapshot() const { return folder_ / "snapshots" / commit_; }
 
  private:
+  std::optional<Path> fetch_from_hub(const std::string& file);
   void adopt_commit(const std::string& commit);
+  Path absence_note(const std::string& file) const {
+    return folder_ / ".no_exist" / commit_ / file;
+  }
 
   std::string name_;
   std::string revision_;

@@ -1,0 +1,8 @@
+# The C++ side of each script here, built beside the tinyfuse binary.
+function(tinyfuse_bench_program name source)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE nlohmann_json::nlohmann_json ${ARGN})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+endfunction()
+
+tinyfuse_bench_program(tinyfuse_tokens print_tokens.cpp tinyfuse_text)

@@ -1,0 +1,2 @@
+tinyfuse_tests(text tinyfuse_text)
+add_subdirectory(gpt2)

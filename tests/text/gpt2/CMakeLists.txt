@@ -1,0 +1,1 @@
+tinyfuse_tests(gpt2_tokenizer tinyfuse_text)

@@ -1,0 +1,277 @@
+// The hub client, against a hub that the test runs on the loopback interface.
+#include "text/hub.h"
+
+#include <map>
+
+#include "support/hash.h"
+#include "support/parallel.h"
+#include "tests/testing.h"
+#include "tests/text/loopback_server.h"
+#include "text/tokenizer.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* first_commit = "1111111111111111111111111111111111111111";
+constexpr const char* second_commit = "2222222222222222222222222222222222222222";
+constexpr const char* weights = "0123456789abcdefghijklmnopqrstuvwxyz";
+
+Response ranged(const Request& request, const std::string& content) {
+  const std::string range = request.header("Range");
+  if (range.empty()) return {200, {}, content};
+  const size_t from = std::stoul(range.substr(6));
+  return {206,
+          {fmt::format("Content-Range: bytes {}-{}/{}", from, content.size() - 1, content.size())},
+          content.substr(from)};
+}
+
+// Serves the repository "owner/model". A test plants a fault by setting `tamper`.
+struct Hub {
+  Response answer(const Request& request) {
+    const std::string prefix = "/owner/model/resolve/";
+    if (!request.path.starts_with(prefix)) return {401};
+    const size_t slash = request.path.find('/', prefix.size());
+    const std::string revision = request.path.substr(prefix.size(), slash - prefix.size());
+    const std::string commit = revision == "main" ? head : revision;
+    if (!commits.contains(commit)) return {404, {"X-Error-Code: RevisionNotFound"}};
+    const auto file = commits[commit].find(request.path.substr(slash + 1));
+    if (file == commits[commit].end())
+      return {404, {"X-Error-Code: EntryNotFound", "X-Repo-Commit: " + commit}};
+    Response response = ranged(request, file->second);
+    response.headers.push_back("X-Repo-Commit: " + commit);
+    response.headers.push_back("ETag: W/\"" + hash_hex(file->second) + "\"");
+    return response;
+  }
+
+  HubRepo open(const std::string& revision = "main",
+               const std::string& name = "owner/model") const {
+    return HubRepo(name, revision, settings);
+  }
+  Path folder() const { return settings.cache / "models--owner--model"; }
+  Path blob() const { return folder() / "blobs" / hash_hex(weights); }
+  std::string fetch_error() const {
+    return error_of([&] { open().fetch("weights"); });
+  }
+
+  std::map<std::string, std::map<std::string, std::string>> commits = {
+      {first_commit,
+       {{"config.json", "old"}, {"weights", weights}, {"a/b%20c", "deep"}, {"empty", ""}}},
+      {second_commit, {{"config.json", "new"}, {"weights", "retrained"}}}};
+  std::string head = first_commit;
+  std::function<void(const Request&, Response&)> tamper;
+  TemporaryFolder temporary;
+  LoopbackServer server{[this](const Request& request) {
+    Response response = answer(request);
+    if (tamper) tamper(request, response);
+    return response;
+  }};
+  HubSettings settings{.endpoint = server.url() + "/", .cache = temporary.path / "hub"};
+};
+
+TEST_CASE_FIXTURE(Hub, "a download has the layout of Python's cache") {
+  HubRepo repo = open();
+  const Path path = repo.fetch("weights");
+  CHECK(path == folder() / "snapshots" / first_commit / "weights");
+  CHECK(read_file(path) == weights);
+  CHECK(fs::read_symlink(path) == "../../blobs/" + hash_hex(weights));
+  CHECK(read_file(folder() / "refs/main") == first_commit);
+  CHECK(repo.commit() == first_commit);
+  CHECK(read_file(repo.fetch("a/b c")) == "deep");
+  CHECK(read_file(repo.fetch("empty")).empty());
+}
+
+TEST_CASE_FIXTURE(Hub, "what is cached, present or absent, costs no request") {
+  open().fetch("weights");
+  CHECK(!open().try_fetch("absent.json"));
+  CHECK(fs::exists(folder() / ".no_exist" / first_commit / "absent.json"));
+  server.take_requests();
+  CHECK(read_file(open().fetch("weights")) == weights);
+  CHECK(!open().try_fetch("absent.json"));
+  CHECK(server.take_requests().empty());
+  CHECK(contains(error_of([&] { open().fetch("absent.json"); }), "has no absent.json"));
+}
+
+TEST_CASE_FIXTURE(Hub, "a partial snapshot is completed from its own commit") {
+  open().fetch("config.json");
+  head = second_commit;
+  CHECK(read_file(open().fetch("weights")) == weights);
+  CHECK(read_file(open(second_commit).fetch("weights")) == "retrained");
+  CHECK(read_file(folder() / "refs/main") == first_commit);
+  CHECK(contains(error_of([&] { open("v9").fetch("weights"); }), "no such revision"));
+}
+
+TEST_CASE_FIXTURE(Hub, "a file of another commit is refused") {
+  tamper = [](const Request&, Response& response) {
+    response.headers[0] = std::string("X-Repo-Commit: ") + second_commit;
+  };
+  CHECK(contains(error_of([&] { open(first_commit).fetch("weights"); }), "was offered 2222"));
+}
+
+TEST_CASE_FIXTURE(Hub, "a deleted blob is fetched again, and a kept one is not") {
+  const Path path = open().fetch("weights");
+  fs::remove(blob());
+  CHECK(read_file(open().fetch("weights")) == weights);
+  fs::remove(path);
+  server.take_requests();
+  CHECK(read_file(open().fetch("weights")) == weights);
+  CHECK(server.take_requests().back().method == "HEAD");
+}
+
+TEST_CASE_FIXTURE(Hub, "offline, only the cache is used") {
+  open().fetch("config.json");
+  server.take_requests();
+  settings.offline = true;
+  CHECK(read_file(open().fetch("config.json")) == "old");
+  CHECK(!open().try_fetch("weights"));
+  CHECK(contains(fetch_error(), "HF_HUB_OFFLINE"));
+  CHECK(server.take_requests().empty());
+}
+
+TEST_CASE_FIXTURE(Hub, "a failure is not mistaken for an absent file") {
+  open().fetch("config.json");
+  for (const int status : {0, 403, 503}) {
+    tamper = [=](const Request&, Response& response) { response = {status}; };
+    CHECK(contains(error_of([&] { open().try_fetch("weights"); }),
+                   status == 0 ? "cannot reach" : "HTTP " + std::to_string(status)));
+  }
+  CHECK(!fs::exists(folder() / ".no_exist"));
+}
+
+TEST_CASE_FIXTURE(Hub, "a mistyped name leaves nothing in the cache") {
+  CHECK(contains(error_of([&] { open("main", "owner/modle").fetch("weights"); }),
+                 "no such repository"));
+  CHECK(!fs::exists(settings.cache));
+}
+
+TEST_CASE_FIXTURE(Hub, "a bare name follows a relative redirect, with its token") {
+  settings.token = "secret";
+  tamper = [](const Request& request, Response& response) {
+    if (request.path.starts_with("/model/"))
+      response = {307, {"Location: /owner" + request.path}, "moved"};
+  };
+  CHECK(read_file(open("main", "model").fetch("weights")) == weights);
+  for (const Request& request : server.take_requests())
+    CHECK(request.header("Authorization") == "Bearer secret");
+}
+
+TEST_CASE_FIXTURE(Hub, "the token does not follow a redirect to another server") {
+  LoopbackServer storage([](const Request& request) { return ranged(request, weights); });
+  settings.token = "secret";
+  tamper = [&](const Request&, Response& response) {
+    response = {
+        302,
+        {"Location: " + storage.url() + "/large", std::string("X-Repo-Commit: ") + first_commit,
+         "X-Linked-Etag: \"" + hash_hex(weights) + "\"", "X-Linked-Size: 36"},
+        "moved"};
+  };
+  open().fetch("weights");
+  CHECK(read_file(blob()) == weights);
+  const std::vector<Request> requests = storage.take_requests();
+  REQUIRE(requests.size() == 1);
+  CHECK(!contains(requests[0].head, "secret"));
+}
+
+TEST_CASE_FIXTURE(Hub, "a redirect loop ends") {
+  tamper = [](const Request& request, Response& response) {
+    response = {302, {"Location: " + request.path}};
+  };
+  CHECK(contains(fetch_error(), "redirected more than"));
+}
+
+TEST_CASE_FIXTURE(Hub, "a download that keeps breaking is resumed") {
+  tamper = [](const Request&, Response& response) { response.hang_up_after = 10; };
+  CHECK(read_file(open().fetch("weights")) == weights);
+  CHECK(server.take_requests().back().header("Range") == "bytes=30-");
+}
+
+TEST_CASE_FIXTURE(Hub, "a cut-off file is never used, and the next run completes it") {
+  tamper = [](const Request& request, Response& response) {
+    response.hang_up_after = request.header("Range").empty() ? 10 : 0;
+  };
+  CHECK(contains(fetch_error(), "broke off at 10 of 36 bytes"));
+  CHECK(!open().cached("weights"));
+  CHECK(!fs::exists(blob()));
+  server.take_requests();
+  SUBCASE("by range") { tamper = nullptr; }
+  SUBCASE("from a server that ignores ranges") {
+    tamper = [](const Request& request, Response& response) {
+      if (request.method == "GET") response = {200, {}, weights};
+    };
+  }
+  CHECK(read_file(open().fetch("weights")) == weights);
+  CHECK(server.take_requests().back().header("Range") == "bytes=10-");
+}
+
+TEST_CASE_FIXTURE(Hub, "a body of the wrong size is refused") {
+  for (const size_t size : {5, 50}) {
+    tamper = [=](const Request& request, Response& response) {
+      if (request.method == "GET") response = {200, {}, std::string(size, 'x')};
+    };
+    CHECK(contains(fetch_error(), "36 bytes"));
+    CHECK(!open().cached("weights"));
+  }
+}
+
+TEST_CASE_FIXTURE(Hub, "of several clients at once, one downloads") {
+  parallel_for(4, [&](size_t) { open().fetch("weights"); });
+  int downloads = 0;
+  for (const Request& request : server.take_requests()) downloads += request.method == "GET";
+  CHECK(downloads == 1);
+  CHECK(read_file(blob()) == weights);
+}
+
+TEST_CASE_FIXTURE(Hub, "no name leads out of the cache") {
+  tamper = [](const Request&, Response& response) {
+    response.headers[0] = "X-Repo-Commit: ../../../out";
+  };
+  CHECK(contains(fetch_error(), "as its commit"));
+  tamper = [](const Request&, Response& response) { response.headers[1] = "ETag: ../../../out"; };
+  CHECK(contains(fetch_error(), "as its hash"));
+  for (const std::string& file :
+       {std::string("../../../../out"), (temporary.path / "out").string()}) {
+    CHECK(contains(error_of([&] { open().fetch(file); }), "not the name of a file"));
+  }
+  CHECK(contains(error_of([&] { open("../../../out"); }), "not a branch"));
+  CHECK(!fs::exists(temporary.path / "out"));
+}
+
+TEST_CASE_FIXTURE(Hub, "a repository with only the older tokenizer files loads") {
+  commits[head]["vocab.json"] = R"({"a": 0, "b": 1, "ab": 2})";
+  commits[head]["merges.txt"] = "a b\n";
+  commits[head]["added_tokens.json"] = R"({"<new>": 3})";
+  HubRepo repo = open();
+  CHECK(Tokenizer::load(repo).encode("ab<new>") == std::vector<int32_t>{2, 3});
+}
+
+TEST_CASE("hub names") {
+  for (const char* name : {"gpt2", "openai-community/gpt2", "Qwen/Qwen2.5-0.5B"})
+    CHECK(is_hub_name(name));
+  for (const char* name : {"", "./gpt2", "/gpt2", "a/b/c", "a/", "../a", "a--b", "a b"})
+    CHECK(!is_hub_name(name));
+}
+
+TEST_CASE("settings follow the environment") {
+  const TemporaryFolder home;
+  for (const char* name : {"HF_HOME", "HF_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH", "XDG_CACHE_HOME",
+                           "HF_HUB_OFFLINE", "SSL_CERT_FILE"})
+    unsetenv(name);
+  const auto with = [](const char* name, const std::string& value) {
+    setenv(name, value.c_str(), 1);
+    return HubSettings::from_environment();
+  };
+  CHECK(with("HOME", home.path).cache == home.path / ".cache/huggingface/hub");
+  CHECK(with("HF_HOME", home.path).cache == home.path / "hub");
+  write_file(home.path / "token", "saved\n");
+  CHECK(with("HF_HUB_CACHE", "~/models").cache == home.path / "models");
+  CHECK(with("HF_TOKEN", "").token == "saved");
+  CHECK(with("HF_TOKEN", "given").token == "given");
+  CHECK(with("CURL_CA_BUNDLE", "curl.pem").certificates == "curl.pem");
+  CHECK(with("SSL_CERT_FILE", "ssl.pem").certificates == "ssl.pem");
+  CHECK(!with("HF_HUB_OFFLINE", "0").offline);
+  CHECK(with("HF_HUB_OFFLINE", "true").offline);
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing

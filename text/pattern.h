@@ -1,0 +1,27 @@
+// The regular expressions with which a tokenizer cuts text into words.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string_view>
+
+struct pcre2_real_code_8;
+
+namespace tinyfuse {
+
+class Pattern {
+ public:
+  enum class Syntax { regex, literal };
+
+  explicit Pattern(std::string_view source, Syntax syntax = Syntax::regex);
+
+  // Visits the matches and the stretches between them, in order, leaving out empty ones.
+  // `text` must be valid UTF-8.
+  void split(std::string_view text,
+             const std::function<void(std::string_view piece, bool matched)>& visit) const;
+
+ private:
+  std::shared_ptr<pcre2_real_code_8> code_;
+};
+
+}  // namespace tinyfuse

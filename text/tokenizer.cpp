@@ -1,0 +1,165 @@
+// The way from text to tokens: added tokens, normalisation, cutting into words, then BPE.
+#include "text/tokenizer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "support/error.h"
+#include "text/tokenizer_tables.h"
+#include "text/unicode.h"
+
+namespace tinyfuse {
+namespace {
+
+using Tokens = std::vector<int32_t>;
+
+bool is_file(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_regular_file(path, ignored);
+}
+
+const AddedToken* longest_at_start(const AddedTokens& added, std::string_view text) {
+  for (const AddedToken& token : added[static_cast<uint8_t>(text[0])]) {
+    if (text.starts_with(token.text)) return &token;
+  }
+  return nullptr;
+}
+
+bool touches_a_word(std::string_view before, std::string_view after) {
+  return (!before.empty() && is_word_character(last_character(before).code)) ||
+         (!after.empty() && is_word_character(first_character(after).code));
+}
+
+// Appends the added tokens in `text`, and has `encode_between` append what lies between them.
+template <class Encode>
+void encode_around(const AddedTokens& added, std::string_view text, Tokens& tokens,
+                   const Encode& encode_between) {
+  size_t done = 0;
+  for (size_t at = 0; at < text.size();) {
+    const AddedToken* token = longest_at_start(added, text.substr(at));
+    const size_t start = at;
+    at += token != nullptr ? token->text.size() : 1;
+    if (token == nullptr) continue;
+    if (token->single_word && touches_a_word(text.substr(0, start), text.substr(at))) continue;
+
+    std::string_view before = text.substr(done, start - std::min(done, start));
+    while (token->strip_left && !before.empty() && is_white_space(last_character(before).code)) {
+      before.remove_suffix(last_character(before).length);
+    }
+    if (!before.empty()) encode_between(before);
+    tokens.push_back(token->id);
+    done = at;
+    while (token->strip_right && done < text.size()) {
+      const Character next = first_character(text.substr(done));
+      if (!is_white_space(next.code)) break;
+      done += next.length;
+    }
+  }
+  if (done < text.size()) encode_between(text.substr(done));
+}
+
+void encode_words(const TokenizerTables& tables, std::string_view piece, Tokens& tokens) {
+  std::string spaced;
+  if (tables.add_prefix_space && !piece.starts_with(' ')) {
+    spaced = " " + std::string(piece);
+    piece = spaced;
+  }
+  if (!tables.words) {
+    tables.bpe.encode(piece, tokens);
+    return;
+  }
+  tables.words->split(piece, [&](std::string_view word, bool) { tables.bpe.encode(word, tokens); });
+}
+
+void encode_normalized(const TokenizerTables& tables, std::string_view text, Tokens& tokens) {
+  std::vector<std::string_view> pieces = {text};
+  for (const SplitStep& step : tables.splits) {
+    for (const std::string_view piece : std::exchange(pieces, {})) {
+      step.pattern.split(piece, [&](std::string_view part, bool matched) {
+        if (matched ? step.keep_matches : step.keep_rest) pieces.push_back(part);
+      });
+    }
+  }
+  for (const std::string_view piece : pieces) encode_words(tables, piece, tokens);
+}
+
+}  // namespace
+
+bool Tokenizer::is_in(const Path& folder) {
+  return is_file(folder / "tokenizer.json") ||
+         (is_file(folder / "vocab.json") && is_file(folder / "merges.txt"));
+}
+
+Tokenizer Tokenizer::load(const Path& path) {
+  std::error_code ignored;
+  const bool folder = std::filesystem::is_directory(path, ignored);
+  if (folder && !is_in(path)) {
+    fail("{}: no tokenizer here: it needs tokenizer.json, or vocab.json and merges.txt",
+         path.string());
+  }
+  const Path file = folder ? path / "tokenizer.json" : path;
+  return Tokenizer(std::make_shared<const TokenizerTables>(
+      folder && !is_file(file) ? read_vocab_and_merges(path) : read_tokenizer_json(file)));
+}
+
+Tokenizer Tokenizer::load(HubRepo& repo) {
+  if (const std::optional<Path> file = repo.try_fetch("tokenizer.json")) return load(*file);
+  in_place("found no tokenizer.json, and looked for the older files", [&] {
+    repo.fetch("vocab.json");
+    repo.fetch("merges.txt");
+  });
+  for (const char* file :
+       {"tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"}) {
+    repo.try_fetch(file);
+  }
+  return load(repo.snapshot());
+}
+
+std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+  require_utf8(text);
+  const TokenizerTables& tables = *tables_;
+  Tokens tokens = add_special_tokens ? tables.first_tokens : Tokens{};
+  encode_around(tables.raw_tokens, text, tokens, [&](std::string_view raw) {
+    const std::string normalized = tables.nfc ? to_nfc(raw) : std::string(raw);
+    encode_around(tables.normalized_tokens, normalized, tokens,
+                  [&](std::string_view piece) { encode_normalized(tables, piece, tokens); });
+  });
+  if (add_special_tokens)
+    tokens.insert(tokens.end(), tables.last_tokens.begin(), tables.last_tokens.end());
+  return tokens;
+}
+
+std::string Tokenizer::decode(std::span<const int32_t> tokens) const {
+  StreamDecoder stream(*this);
+  std::string text;
+  for (const int32_t token : tokens) text += stream.push(token);
+  return text + stream.finish();
+}
+
+std::string_view Tokenizer::bytes_of(int32_t token) const {
+  if (token < 0 || token >= size()) return {};
+  return tables_->bytes[token];
+}
+
+std::optional<int32_t> Tokenizer::find_token(std::string_view text) const {
+  if (text.empty()) return std::nullopt;
+  for (const AddedTokens* added : {&tables_->raw_tokens, &tables_->normalized_tokens}) {
+    const AddedToken* token = longest_at_start(*added, text);
+    if (token != nullptr && token->text == text) return token->id;
+  }
+  const int32_t id = tables_->bpe.id_of(spell_bytes(text));
+  return id == no_token ? std::nullopt : std::optional(id);
+}
+
+int32_t Tokenizer::size() const { return static_cast<int32_t>(tables_->bytes.size()); }
+
+std::string StreamDecoder::push(int32_t token) {
+  pending_ += tokenizer_.bytes_of(token);
+  return take_characters(pending_);
+}
+
+std::string StreamDecoder::finish() {
+  return std::exchange(pending_, {}).empty() ? "" : std::string(replacement_character);
+}
+
+}  // namespace tinyfuse
