@@ -9,12 +9,13 @@
 //   b: column g at k, k + 1; and at k + 8, k + 9
 //   sums: row g at columns k, k + 1; row g + 8 there
 // The last argument picks the type.
-#define DEFINE_MMA(T)                                                                \
-  DEVICE void mma(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2], T) {       \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." #T "." #T ".f32 "                   \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                 \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));         \
+#define DEFINE_MMA(T)                                                        \
+  DEVICE void mma(float(&sums)[4], const u32(&a)[4], const u32(&b)[2], T) {  \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." #T "." #T                   \
+        ".f32 "                                                              \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])         \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])); \
   }
 DEFINE_MMA(f16)
 DEFINE_MMA(bf16)
