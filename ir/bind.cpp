@@ -1,0 +1,115 @@
+// Solves the declared sizes of the inputs for their symbols, then checks every size.
+#include "ir/bind.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+// Binds the symbol of `declared` = `actual`, if one alone is unbound and the size is linear in it.
+// A remainder is left for the check of all sizes to report.
+bool solve(const Size& declared, int64_t actual, Bindings& sizes) {
+  std::vector<std::string> unknown;
+  for (const auto& variable : variables_of(declared)) {
+    if (!sizes.contains(variable.first)) unknown.push_back(variable.first);
+  }
+  if (unknown.size() != 1) return false;
+  const std::optional<Size> stride = stride_of(declared, unknown[0]);
+  const int64_t slope = stride ? evaluate(*stride, sizes) : 0;
+  if (slope == 0) return false;
+  sizes[unknown[0]] = 0;
+  const int64_t offset = evaluate(declared, sizes);
+  sizes[unknown[0]] = (actual - offset) / slope;
+  return true;
+}
+
+// " (batch = 2, tokens = 7)", for the symbols of `expressions`.
+std::string with_values(const std::vector<Size>& expressions, const Bindings& sizes) {
+  std::map<std::string, Size> used;
+  for (const Size& size : expressions) used.merge(variables_of(size));
+  std::vector<std::string> parts;
+  for (const auto& [name, value] : sizes) {
+    if (used.contains(name)) parts.push_back(fmt::format("{} = {}", name, value));
+  }
+  return parts.empty() ? "" : fmt::format(" (with {})", fmt::join(parts, ", "));
+}
+
+[[noreturn]] void mismatch(const Declared& input, const Tensor& tensor, const Bindings& sizes) {
+  fail("input \"{}\" is {}, but the graph takes {}{}.", input.name, to_string(tensor.type()),
+       to_string(input.type), with_values(input.type.shape, sizes));
+}
+
+void check_present(const Declared& input, const Tensors& given) {
+  const auto found = given.find(input.name);
+  if (found == given.end()) {
+    constexpr size_t kListed = 8;
+    std::vector<std::string> names;
+    for (const auto& tensor : given) {
+      if (names.size() < kListed) names.push_back('"' + tensor.first + '"');
+    }
+    if (given.size() > kListed) names.emplace_back("...");
+    fail("input \"{}\" ({}) is missing. The tensors given are [{}].", input.name,
+         to_string(input.type), fmt::join(names, ", "));
+  }
+  const Tensor& tensor = found->second;
+  if (tensor.dtype != input.type.dtype || tensor.shape.size() != input.type.shape.size()) {
+    mismatch(input, tensor, {});
+  }
+}
+
+void check_sizes(const Declared& input, const Tensor& tensor, const Bindings& sizes) {
+  for (const Size& size : input.type.shape) {
+    for (const auto& [name, symbol] : variables_of(size)) {
+      if (!sizes.contains(name)) {
+        fail(
+            "input \"{}\": the size {} does not tell the value of {}. Make {} the whole size of "
+            "an axis of some input.",
+            input.name, to_string(size), name, name);
+      }
+      const Range bounds = range_of(symbol);
+      const int64_t value = sizes.at(name);
+      if (value >= bounds.min && value <= bounds.max) continue;
+      fail("input \"{}\" is {}, so {} is {}, but it must be at {} {}.", input.name,
+           to_string(tensor.type()), name, value, value < bounds.min ? "least" : "most",
+           std::clamp(value, bounds.min, bounds.max));
+    }
+  }
+  if (evaluate(input.type.shape, sizes) != tensor.shape) mismatch(input, tensor, sizes);
+}
+
+}  // namespace
+
+std::vector<Declared> inputs_of(const Graph& graph) {
+  std::vector<Declared> inputs;
+  for (const NodeId id : nodes_of(graph, Op::input))
+    inputs.push_back({graph[id].name, graph[id].type});
+  return inputs;
+}
+
+Bindings bind_sizes(const std::vector<Declared>& inputs,
+                    const std::vector<Requirement>& requirements, const Tensors& given) {
+  for (const Declared& input : inputs) check_present(input, given);
+  Bindings sizes;
+  for (bool solved_one = true; solved_one;) {
+    solved_one = false;
+    for (const Declared& input : inputs) {
+      for (int axis = 0; axis < input.type.rank(); ++axis) {
+        solved_one |= solve(input.type.shape[axis], given.at(input.name).shape[axis], sizes);
+      }
+    }
+  }
+  for (const Declared& input : inputs) check_sizes(input, given.at(input.name), sizes);
+  for (const Requirement& requirement : requirements) {
+    if (evaluate(requirement.nonnegative, sizes) >= 0) continue;
+    std::string_view message = requirement.message;
+    if (message.ends_with('.')) message.remove_suffix(1);
+    fail("{}{}.", message, with_values({requirement.nonnegative}, sizes));
+  }
+  return sizes;
+}
+
+}  // namespace tinyfuse

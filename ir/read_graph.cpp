@@ -1,0 +1,444 @@
+// Walks a graph file: declares its inputs and weights, and expands functions, repeats and choices.
+#include "ir/read_graph.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "ir/read_config.h"
+#include "ir/read_ops.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace reader {
+namespace {
+
+constexpr int kMaxNodes = 500'000;
+constexpr int kMaxSteps = 1'000'000;  // nodes and operands expanded, whether or not they add any
+constexpr int kMaxRepeats = 10'000;
+constexpr int kMaxDepth = 100;
+constexpr size_t kMaxNameBytes = 1000;
+
+// Where a node stands: in the names of values, and in the names of a checkpoint's weights.
+struct Position {
+  std::string name;
+  std::string module;
+};
+
+// The names that a list of nodes defines.
+struct Scope {
+  const Scope* outer = nullptr;  // of a repeat; a function sees no outer names
+  Position position;
+  std::map<std::string, Operand> tensors;
+  std::map<std::string, const Json*> weights;  // each becomes a node when it is first used
+  Values values;
+};
+
+std::string joined(const std::string& outer, const std::string& inner) {
+  if (outer.size() + inner.size() > kMaxNameBytes) {
+    fail("a name is over the limit of {} bytes.", kMaxNameBytes);
+  }
+  return outer.empty() || inner.empty() ? outer + inner : outer + "." + inner;
+}
+
+void check_public_name(const std::string& name) {
+  if (name.starts_with('$')) fail("a name that starts with $ is reserved. Choose another.");
+}
+
+void append(Names& names, const Names& more) {
+  names.insert(names.end(), more.begin(), more.end());
+}
+
+class Reader {
+ public:
+  explicit Reader(const GraphSource& source) : source_(source) {}
+
+  LoadedGraph read() {
+    try {
+      read_file();
+    } catch (const Error& error) {
+      fail("{}: {}", place(), error.what());
+    }
+    verify(builder_.graph);
+    return {std::move(builder_.graph), std::move(weight_names_)};
+  }
+
+ private:
+  std::string place() const {
+    return places_.empty() ? source_.name : source_.name + ": " + places_.back();
+  }
+
+  // An Error leaves the stack as it is, so that read() can name the innermost place.
+  void enter(std::string place) {
+    if (places_.size() == kMaxDepth) {
+      fail("calls nest deeper than the limit of {}. Does a function call itself?", kMaxDepth);
+    }
+    places_.push_back(std::move(place));
+  }
+  void leave() { places_.pop_back(); }
+
+  void count_step() {
+    if (++steps_ > kMaxSteps || builder_.graph.size() > kMaxNodes) {
+      fail("the graph expands past the limit of {} nodes or {} steps.", kMaxNodes, kMaxSteps);
+    }
+  }
+
+  void read_file() {
+    file_ = parse_json(source_.text);
+    check_format(file_);
+    check_keys(file_, "the file",
+               {"format", "inputs", "nodes", "outputs", "weights", "weight_prefixes", "symbols",
+                "functions", "model_type", "config", "let", "require", "$schema"});
+    globals_ = read_config(file_, source_);
+    if (const Json* prefixes = file_.find("weight_prefixes")) {
+      prefixes_ = prefixes->names("\"weight_prefixes\"");
+      if (prefixes_.empty()) fail("\"weight_prefixes\" is empty. Leave it out.");
+    }
+    for (const auto& [name, function] : file_.object_at("functions")) {
+      enter("function " + in_quotes(name));
+      check_keys(function, "it", {"in", "attributes", "weights", "nodes", "return"});
+      function.at("return");
+      functions_[name] = &function;
+      leave();
+    }
+    Scope scope;
+    read_inputs(scope);
+    read_body(file_, scope);
+    read_outputs(scope);
+  }
+
+  Size declare_symbol(const std::string& name) {
+    check_identifier(name);
+    const Json* symbols = file_.find("symbols");
+    const Json* bounds = symbols ? symbols->find(name) : nullptr;
+    if (bounds == nullptr) return Size::symbol(name);
+    enter("symbol " + in_quotes(name));
+    check_keys(*bounds, "it", {"min", "max"});
+    const auto bound = [&](const std::string& key, int64_t fallback) {
+      const Json* written = bounds->find(key);
+      if (written == nullptr) return fallback;
+      return to_integer(value_of(*written, key, lookup_in(Scope{})), in_quotes(key));
+    };
+    const int64_t low = bound("min", 0);
+    const int64_t high = std::min(bound("max", kLargestSize), kLargestSize);
+    if (low < 0 || low > high) fail("the bounds {} and {} break 0 <= min <= max.", low, high);
+    leave();
+    return Size::symbol(name, low, high);
+  }
+
+  void read_inputs(Scope& scope) {
+    Values symbols;
+    const Lookup declaring = [&](const std::string& name) {
+      if (!globals_.contains(name)) symbols[name] = globals_[name] = declare_symbol(name);
+      return globals_.at(name);
+    };
+    for (const auto& [name, input] : file_.object_at("inputs")) {
+      enter("input " + in_quotes(name));
+      check_public_name(name);
+      check_keys(input, "it", {"dtype", "shape"});
+      const NodeId node =
+          add_leaf(Op::input, name,
+                   {read_dtype(input.at("dtype")), read_shape(input.at("shape"), declaring)});
+      scope.tensors[name] = {node};
+      leave();
+    }
+    for (const auto& bounds : file_.object_at("symbols")) {
+      if (symbols.contains(bounds.first)) continue;
+      fail("the symbol {} has bounds, but is in no input's shape. {}", in_quotes(bounds.first),
+           suggest(bounds.first, keys_of(symbols)));
+    }
+  }
+
+  void read_outputs(const Scope& scope) {
+    if (file_.at("outputs").list("\"outputs\"").empty())
+      fail("\"outputs\" is empty. Name a value.");
+    std::map<std::string, NodeId> seen;
+    for (const std::string& name : file_.at("outputs").names("\"outputs\"")) {
+      enter("output " + in_quotes(name));
+      check_public_name(name);
+      const std::optional<Operand> value = find_tensor(name, scope);
+      if (!value) fail("no value has this name. {}", suggest(name, tensor_names(scope)));
+      builder_.name = name;
+      const NodeId node = Call{builder_, file_, lookup_in(scope), place(), {*value}}.tensor(0);
+      if (!seen.emplace(name, node).second) fail("it is listed twice. Remove one.");
+      builder_.graph.outputs.push_back({name, node});
+      leave();
+    }
+  }
+
+  NodeId add_leaf(Op op, const std::string& name, const TensorType& type) {
+    count_step();
+    check_limits(type);
+    for (const Size& size : type.shape) {
+      if (range_of(size).max >= 0) continue;
+      fail("the size {} is negative.{}", to_string(size),
+           op == Op::input ? " For a size that varies, write a name such as \"rows\"." : "");
+    }
+    builder_.source_op = name_of(op);
+    return leaves_[name] = builder_.leaf(op, name, type);
+  }
+
+  // Two uses of one name in the checkpoint are one node.
+  NodeId weight(const std::string& key, const Json& json, const Scope& scope) {
+    const std::string name = joined(scope.position.module, key);
+    enter("weight " + in_quotes(name));
+    check_public_name(name);
+    const Json* dtype = json.find("dtype");
+    const TensorType type = {dtype ? read_dtype(*dtype) : DType::f32,
+                             read_shape(json.at("shape"), lookup_in(scope))};
+    if (!is_static(type.shape)) fail("its shape {} cannot hold a symbol.", to_string(type.shape));
+    if (!leaves_.contains(name)) {
+      add_leaf(Op::weight, name, type);
+      Names keys = {key};
+      if (const Json* aliases = json.find("aliases")) append(keys, aliases->names("\"aliases\""));
+      for (const std::string& alias : keys) {
+        for (const std::string& prefix : prefixes_) {
+          weight_names_[name].push_back(prefix + joined(scope.position.module, alias));
+        }
+      }
+    }
+    const Node& leaf = builder_[leaves_.at(name)];
+    if (leaf.op != Op::weight || leaf.type != type) {
+      fail("it is {}, but the name is taken by the {} {}. Rename one of them.", to_string(type),
+           name_of(leaf.op), to_string(leaf.type));
+    }
+    leave();
+    return leaves_.at(name);
+  }
+
+  Values visible_values(const Scope& scope) const {
+    Values values = scope.outer ? visible_values(*scope.outer) : globals_;
+    for (const auto& [name, value] : scope.values) values[name] = value;
+    return values;
+  }
+
+  const Value* find_value(const std::string& name, const Scope& scope) const {
+    if (scope.values.contains(name)) return &scope.values.at(name);
+    if (scope.outer) return find_value(name, *scope.outer);
+    return globals_.contains(name) ? &globals_.at(name) : nullptr;
+  }
+
+  Lookup lookup_in(const Scope& scope) const {
+    return [this, &scope](const std::string& name) -> Value {
+      const Value* value = find_value(name, scope);
+      return value ? *value : look_up(visible_values(scope), name);
+    };
+  }
+
+  static Names tensor_names(const Scope& scope) {
+    Names names = keys_of(scope.tensors);
+    append(names, keys_of(scope.weights));
+    if (scope.outer) append(names, tensor_names(*scope.outer));
+    return names;
+  }
+
+  std::optional<Operand> find_tensor(const std::string& name, const Scope& scope) {
+    if (scope.tensors.contains(name)) return scope.tensors.at(name);
+    if (scope.weights.contains(name)) return Operand{weight(name, *scope.weights.at(name), scope)};
+    return scope.outer ? find_tensor(name, *scope.outer) : std::nullopt;
+  }
+
+  static void check_unused(const std::string& name, const Scope& scope) {
+    if (scope.tensors.contains(name) || scope.weights.contains(name)) {
+      fail("the name {} is already defined. Give each value its own.", in_quotes(name));
+    }
+  }
+
+  // The "weights" and "nodes" of the file, a function or a repeat.
+  void read_body(const Json& body, Scope& scope) {
+    for (const auto& [name, weight] : body.object_at("weights")) {
+      count_step();
+      enter("weight " + in_quotes(joined(scope.position.module, name)));
+      check_keys(weight, "it", {"shape", "dtype", "aliases"});
+      check_unused(name, scope);
+      scope.weights[name] = &weight;
+      leave();
+    }
+    const Json::List& nodes = body.list_at("nodes");
+    for (size_t k = 0; k < nodes.size(); ++k) {
+      const std::string& outer = scope.position.name;
+      enter(fmt::format("node {}{}", k + 1, outer.empty() ? "" : " of " + in_quotes(outer)));
+      nodes[k].object("it");
+      const std::string& out = nodes[k].at("out").text("\"out\"");
+      check_unused(out, scope);
+      leave();
+      const Position position = {joined(outer, out), joined(scope.position.module, out)};
+      Operand result = expand(nodes[k], position, scope);
+      scope.tensors[out] = std::move(result);
+    }
+  }
+
+  // A name, a number, an expression, or a node in place, which stands at `position`.
+  Operand operand(const Json& json, const Position& position, const Scope& scope) {
+    count_step();
+    if (json.get_if<Json::Object>()) {
+      if (json.find("out"))
+        fail("a node in place has no \"out\". Remove it, or move it to \"nodes\".");
+      Operand result = expand(json, position, scope);
+      result.name = fmt::format("the {}", json.at("op").text("\"op\""));
+      return result;
+    }
+    const auto* name = json.get_if<std::string>();
+    if (std::optional<Operand> found = name ? find_tensor(*name, scope) : std::nullopt) {
+      found->name = *name;
+      return *found;
+    }
+    const Lookup lookup = [&](const std::string& part) {
+      if (const Value* value = find_value(part, scope)) return *value;
+      Names known = tensor_names(scope);
+      if (std::find(known.begin(), known.end(), part) != known.end() && is_expression(*name)) {
+        fail("{} is a tensor, which an expression cannot use. Write a node.", in_quotes(part));
+      }
+      append(known, keys_of(visible_values(scope)));
+      fail("unknown value {}: nothing before this node defines it. {}", in_quotes(part),
+           suggest(part, known));
+    };
+    const Value number =
+        name && !is_expression(*name) ? lookup(*name) : value_of(json, "an operand", lookup);
+    if (std::holds_alternative<std::monostate>(number) ||
+        std::holds_alternative<std::string>(number)) {
+      fail("an operand must be a tensor or a number, but {} is {}.", name ? *name : "one",
+           describe(number));
+    }
+    return {-1, number, describe(number)};
+  }
+
+  Operand expand(const Json& node, const Position& position, const Scope& scope) {
+    count_step();
+    enter("node " + in_quotes(position.name));
+    const std::string& op = node.at("op").text("\"op\"");
+    const bool is_function = functions_.contains(op);
+    if (!is_function && std::find(ops_.begin(), ops_.end(), op) == ops_.end() && op != "repeat" &&
+        op != "choose") {
+      Names known = keys_of(functions_);
+      append(known, ops_);
+      append(known, {"repeat", "choose"});
+      fail("unknown op {}. {}", in_quotes(op), suggest(op, known));
+    }
+    places_.back() += fmt::format(" ({})", op);
+    std::vector<Operand> operands;
+    for (const Json& json : node.list_at("in")) operands.push_back(operand(json, position, scope));
+    Operand result;
+    if (is_function) {
+      result = call_function(node, operands, position, scope);
+    } else if (op == "repeat") {
+      result = repeat(node, operands, position, scope);
+    } else if (op == "choose") {
+      result = choose(node, position, scope);
+    } else {
+      builder_.name = position.name;
+      builder_.source_op = op;
+      result.node =
+          lower_core_op(op, {builder_, node, lookup_in(scope), place(), std::move(operands)});
+    }
+    leave();
+    return result;
+  }
+
+  static Position inside(const Json& node, Position position, const Scope& scope) {
+    if (const Json* module = node.find("module")) {
+      position.module = joined(scope.position.module, module->text("\"module\""));
+    }
+    return position;
+  }
+
+  Operand call_function(const Json& node, const std::vector<Operand>& operands,
+                        const Position& position, const Scope& scope) {
+    const Json& function = *functions_.at(node.at("op").text("\"op\""));
+    const auto declared = [&](const char* key) {
+      return function.find(key) ? function.at(key).names(in_quotes(key)) : Names{};
+    };
+    const Names parameters = declared("in");
+    const Names attributes = declared("attributes");
+    Names keys = {"op", "in", "out", "module"};
+    Scope inner{nullptr, inside(node, position, scope)};
+    for (const std::string& name : attributes) {
+      check_identifier(name);
+      if (std::find(keys.begin(), keys.end(), name) != keys.end()) {
+        fail("the function's attribute {} is a key already. Rename it.", in_quotes(name));
+      }
+      keys.push_back(name);
+    }
+    check_keys(node, "a node", keys, "attribute");
+    for (const std::string& name : attributes) {
+      inner.values[name] = value_of(node.at(name), in_quotes(name), lookup_in(scope));
+    }
+    if (operands.size() != parameters.size()) {
+      fail("it takes [{}], but \"in\" has {}.", fmt::join(parameters, ", "), operands.size());
+    }
+    for (size_t k = 0; k < operands.size(); ++k) {
+      check_unused(parameters[k], inner);
+      inner.tensors[parameters[k]] = operands[k];
+    }
+    read_body(function, inner);
+    return operand(function.at("return"), inner.position, inner);
+  }
+
+  Operand repeat(const Json& node, const std::vector<Operand>& operands, const Position& position,
+                 const Scope& scope) {
+    check_keys(node, "a node",
+               {"op", "in", "out", "module", "count", "as", "index", "weights", "nodes", "return"},
+               "attribute");
+    if (operands.size() != 1) fail("it takes 1 operand, but \"in\" has {}.", operands.size());
+    const Json& written = node.at("count");
+    const std::string what = fmt::format("the count {}", to_string(written));
+    const int64_t count = to_integer(value_of(written, "\"count\"", lookup_in(scope)), what);
+    if (count < 0 || count > kMaxRepeats)
+      fail("{} is {}, outside the limits of 0 and {}.", what, count, kMaxRepeats);
+    const Position base = inside(node, position, scope);
+    Operand carried = operands[0];
+    for (int64_t k = 0; k < count; ++k) {
+      const std::string number = std::to_string(k);
+      Scope inner{&scope, {joined(base.name, number), joined(base.module, number)}};
+      inner.tensors[node.at("as").text("\"as\"")] = carried;
+      if (const Json* index = node.find("index")) {
+        check_identifier(index->text("\"index\""));
+        inner.values[index->text("\"index\"")] = k;
+      }
+      read_body(node, inner);
+      carried = operand(node.at("return"), inner.position, inner);
+    }
+    return carried;
+  }
+
+  Operand choose(const Json& node, const Position& position, const Scope& scope) {
+    check_keys(node, "a node", {"op", "out", "on", "cases", "default"}, "attribute");
+    const std::string& on = node.at("on").text("\"on\"");
+    const Value value = evaluate_expression(on, lookup_in(scope));
+    if (std::holds_alternative<Size>(value)) fail("\"on\" cannot depend on a symbol. Use where.");
+    const auto* text = std::get_if<std::string>(&value);
+    const Json* chosen = node.at("cases").find(text ? *text : describe(value));
+    const Names cases = keys_of(node.object_at("cases"));
+    if (chosen == nullptr) chosen = node.find("default");
+    if (chosen == nullptr) {
+      fail("{} = {} is not supported. The graph has cases for {}.", on, describe(value),
+           fmt::join(cases, ", "));
+    }
+    return operand(*chosen, position, scope);
+  }
+
+  const GraphSource& source_;
+  const Names ops_ = core_op_names();
+  Json file_;
+  Values globals_;  // config values, lets and symbols
+  Names prefixes_ = {""};
+  std::map<std::string, const Json*> functions_;
+  std::map<std::string, NodeId> leaves_;
+  std::map<std::string, Names> weight_names_;
+  Builder builder_;
+  Names places_;
+  int steps_ = 0;
+};
+
+}  // namespace
+}  // namespace reader
+
+LoadedGraph read_graph(const GraphSource& source) { return reader::Reader(source).read(); }
+
+std::vector<std::string> model_types_of(const std::string& graph_text) {
+  const Json file = parse_json(graph_text);
+  const Json* types = file.find("model_type");
+  return types ? types->names("\"model_type\"") : Names{};
+}
+
+}  // namespace tinyfuse
