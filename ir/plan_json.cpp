@@ -1,0 +1,428 @@
+// Saves and loads a plan. Each struct lists its fields once, and a Writer or a Reader visits them.
+#include "ir/plan_json.h"
+
+#include <algorithm>
+#include <charconv>
+#include <type_traits>
+#include <utility>
+
+#include "ir/json.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+// The names of each enum's values, in order. They are part of the format.
+template <class Enum>
+Names names_up_to(Enum last) {
+  Names names;
+  for (int k = 0; k <= static_cast<int>(last); ++k)
+    names.emplace_back(name_of(static_cast<Enum>(k)));
+  return names;
+}
+Names spellings(DType) { return names_up_to(DType::boolean); }
+Names spellings(Op) { return names_up_to(Op::cache_write); }
+Names spellings(Reduction) { return names_up_to(Reduction::argmax); }
+Names spellings(Tier) { return names_up_to(Tier::wgmma); }
+Names spellings(Role) { return {"forward", "prefill", "decode"}; }
+Names spellings(Storage) {
+  return {"input", "output", "weight", "state", "arena", "tickets", "fault"};
+}
+Names spellings(Pointwise) {
+  Names names(pointwise_table().size());
+  for (const PointwiseInfo& info : pointwise_table()) names[static_cast<int>(info.op)] = info.name;
+  return names;
+}
+
+// visit(key, field) is a field that is always written. visit.unless(key, field, usual) is left out
+// when it has its usual value. visit.with_symbols(fields) gives some fields a table of the bounds
+// of their symbols, since programs bound the same symbol differently.
+
+void fields(auto& visit, TensorType& type) {
+  visit("dtype", type.dtype);
+  visit("shape", type.shape);
+}
+
+void fields(auto& visit, Declared& input) {
+  visit("name", input.name);
+  visit.with_symbols([&] { fields(visit, input.type); });
+}
+
+void fields(auto& visit, Requirement& requirement) {
+  visit.with_symbols([&] { visit("nonnegative", requirement.nonnegative); });
+  visit("message", requirement.message);
+}
+
+void fields(auto& visit, Node& node) {
+  const Node usual;
+  visit("op", node.op);
+  visit("name", node.name);
+  fields(visit, node.type);
+  visit.unless("inputs", node.inputs, usual.inputs);
+  visit.unless("source_op", node.source_op, usual.source_op);
+  visit.unless("value", node.value, usual.value);
+  visit.unless("function", node.function, usual.function);
+  visit.unless("reduction", node.reduction, usual.reduction);
+  visit.unless("axis", node.axis, usual.axis);
+  visit.unless("axes", node.axes, usual.axes);
+  visit.unless("low", node.band.low, usual.band.low);
+  visit.unless("high", node.band.high, usual.band.high);
+  visit.unless("zero_if_masked", node.zero_if_masked, usual.zero_if_masked);
+  visit.index_map("map", node);
+}
+
+void fields(auto& visit, Output& output) {
+  visit("name", output.name);
+  visit("node", output.node);
+}
+
+void fields(auto& visit, Graph& graph) {
+  visit.with_symbols([&] { visit("nodes", graph.nodes); });
+  visit("outputs", graph.outputs);
+  visit("requirements", graph.requirements);
+}
+
+void fields(auto& visit, Buffer& buffer) {
+  visit("name", buffer.name);
+  visit("storage", buffer.storage);
+  fields(visit, buffer.type);
+  visit.unless("offset", buffer.offset, Size(0));
+}
+
+void fields(auto& visit, BufferArgument& argument) { visit("buffer", argument.buffer); }
+
+void fields(auto& visit, SizeArgument& argument) {
+  visit("size", argument.value);
+  visit.unless("wide", argument.wide, false);
+}
+
+void fields(auto& visit, TensorMapArgument& argument) {
+  visit("tensor_map", argument.buffer);
+  visit("extents", argument.extents);
+  visit("byte_strides", argument.byte_strides);
+  visit("box", argument.box);
+}
+
+void fields(auto& visit, Launch& launch) {
+  visit("name", launch.name);
+  visit("kernel", launch.kernel);
+  visit("blocks", launch.blocks);
+  visit("arguments", launch.arguments);
+  visit("writes", launch.writes);
+  visit("ops", launch.ops);
+  visit.unless("note", launch.note, std::string());
+  visit("bytes", launch.bytes);
+  visit("flops", launch.flops);
+}
+
+void fields(auto& visit, KernelCode& kernel) {
+  visit("name", kernel.name);
+  visit("kind", kernel.kind);
+  visit("schedule", kernel.schedule);
+  visit("tier", kernel.tier);
+  visit("threads", kernel.threads);
+  visit("shared_bytes", kernel.shared_bytes);
+}
+
+void fields(auto& visit, Program& program) {
+  visit("name", program.name);
+  visit("role", program.role);
+  visit("typical", program.typical);
+  // A condition says which sizes the program serves, so the program's bounds must not simplify it.
+  visit.with_symbols([&] { visit("conditions", program.conditions); }, "condition_symbols");
+  visit.with_symbols([&] {
+    visit("arena_bytes", program.arena_bytes);
+    visit("buffers", program.buffers);
+    visit("launches", program.launches);
+  });
+}
+
+void fields(auto& visit, LanguageModel& model) {
+  visit("input", model.input);
+  visit("vocabulary", model.vocabulary);
+  visit("capacity", model.capacity);
+  visit("max_batch", model.max_batch);
+  visit("cache_obstacle", model.cache_obstacle);
+}
+
+void fields(auto& visit, Plan& plan) {
+  visit("capability", plan.target.capability);
+  visit("tier", plan.target.tier);
+  visit("dtype", plan.dtype);
+  visit("inputs", plan.inputs);
+  visit("requirements", plan.requirements);
+  visit("language_model", plan.language_model);
+  visit("notes", plan.notes);
+  visit("kernels", plan.kernels);
+  visit("programs", plan.programs);
+  visit("weights", plan.weights);
+}
+
+class Writer {
+ public:
+  template <class T>
+  void operator()(const char* key, T& field) {
+    Json json = write(field);
+    object_.emplace_back(key, std::move(json));
+  }
+
+  template <class T>
+  void unless(const char* key, T& field, const T& usual) {
+    if (field != usual) (*this)(key, field);
+  }
+
+  void index_map(const char* key, Node& node) { unless(key, node.map, {}); }
+
+  void with_symbols(const auto& visit_fields, const char* key = "symbols") {
+    const auto position = static_cast<ptrdiff_t>(object_.size());
+    visit_fields();
+    Json::Object table;
+    for (const auto& [name, range] : std::exchange(symbols_, {})) {
+      table.emplace_back(name, Json{Json::List{{range.min}, {range.max}}});
+    }
+    if (!table.empty()) object_.emplace(object_.begin() + position, key, Json{std::move(table)});
+  }
+
+  template <class T>
+  Json write(T& value) {
+    if constexpr (std::is_enum_v<T>) {
+      return {spellings(value).at(static_cast<size_t>(value))};
+    } else if constexpr (std::is_same_v<T, bool> || std::is_same_v<T, std::string>) {
+      return {value};
+    } else if constexpr (std::is_integral_v<T>) {
+      return {int64_t{value}};
+    } else {
+      Json::Object outer = std::exchange(object_, {});
+      fields(*this, value);
+      return {std::exchange(object_, std::move(outer))};
+    }
+  }
+
+ private:
+  template <class T>
+  Json write(std::vector<T>& values) {
+    Json::List list;
+    for (T& value : values) list.push_back(write(value));
+    return {std::move(list)};
+  }
+
+  template <class T>
+  Json write(std::optional<T>& value) {
+    return value ? write(*value) : Json{};
+  }
+
+  Json write(Argument& argument) {
+    return std::visit([this](auto& kind) { return this->write(kind); }, argument);
+  }
+
+  static Json write(Bindings& bindings) {
+    Json::Object object;
+    for (const auto& [name, value] : bindings) object.emplace_back(name, Json{value});
+    return {std::move(object)};
+  }
+
+  // A float is a string, since JSON has no number for "inf" or "nan".
+  static Json write(Scalar& value) {
+    if (const auto* integer = std::get_if<int64_t>(&value)) return {*integer};
+    return {fmt::format("{}", std::get<double>(value))};
+  }
+
+  Json write(Size& size) {
+    if (const auto constant = size.constant()) return {*constant};
+    for (const auto& [name, variable] : variables_of(size)) {
+      if (variable.atom()->kind != Atom::Kind::symbol) continue;
+      const Range range = variable.atom()->range;
+      Range& widest = symbols_.try_emplace(name, range).first->second;
+      widest = {std::min(widest.min, range.min), std::max(widest.max, range.max)};
+    }
+    return {to_string(size)};
+  }
+
+  Json::Object object_;
+  std::map<std::string, Range> symbols_;
+};
+
+void check_index(int index, size_t count, std::string_view what) {
+  if (index < 0 || index >= count) fail("there is no {} {}.", what, index);
+}
+
+class Reader {
+ public:
+  explicit Reader(const Graph& graph) : graph_(graph) {}
+
+  template <class T>
+  void operator()(const char* key, T& field) {
+    const Json& json = object_->at(key);
+    in_place(key, [&] { read(json, field); });
+  }
+
+  template <class T>
+  void unless(const char* key, T& field, const T& usual) {
+    field = usual;
+    if (object_->find(key)) (*this)(key, field);
+  }
+
+  void index_map(const char* key, Node& node) {
+    const Shape* shape = &node.shape();
+    if (node.op == Op::cache_write && node.inputs.size() > 1) {
+      check_index(node.inputs[1], graph_.nodes.size(), "earlier node");
+      shape = &graph_[node.inputs[1]].shape();
+    }
+    const Substitution symbols = variables_;
+    const Index axes = identity_index(*shape);
+    for (int axis = 0; axis < axes.size(); ++axis) variables_[axis_name(axis)] = axes[axis];
+    unless(key, node.map, {});
+    variables_ = symbols;
+  }
+
+  void with_symbols(const auto& visit_fields, const char* key = "symbols") {
+    for (const auto& [name, json] : object_->object_at(key)) {
+      std::vector<int64_t> bounds;
+      read(json, bounds);
+      if (bounds.size() != 2 || bounds[0] > bounds[1] || bounds[0] < -kUnbounded ||
+          bounds[1] > kUnbounded) {
+        fail("the symbol {} has no valid bounds.", name);
+      }
+      variables_[name] = Size::symbol(name, bounds[0], bounds[1]);
+    }
+    visit_fields();
+    variables_.clear();
+  }
+
+  template <class T>
+  void read(const Json& json, T& value) {
+    if constexpr (std::is_enum_v<T>) {
+      const Names names = spellings(value);
+      const auto found = std::find(names.begin(), names.end(), json.text("it"));
+      if (found == names.end()) fail("{} is unknown.", to_string(json));
+      value = static_cast<T>(found - names.begin());
+    } else if constexpr (std::is_same_v<T, std::string>) {
+      value = json.text("it");
+    } else if constexpr (std::is_same_v<T, bool>) {
+      if (!json.get_if<bool>()) fail("it must be true or false.");
+      value = *json.get_if<bool>();
+    } else if constexpr (std::is_integral_v<T>) {
+      const auto* integer = json.get_if<int64_t>();
+      if (!integer || !std::in_range<T>(*integer)) fail("it must be a whole number in range.");
+      value = static_cast<T>(*integer);
+    } else {
+      json.object("it");
+      const Json* outer = std::exchange(object_, &json);
+      fields(*this, value);
+      object_ = outer;
+    }
+  }
+
+ private:
+  template <class T>
+  void read(const Json& json, std::vector<T>& values) {
+    for (const Json& item : json.list("it")) {
+      T value{};
+      read(item, value);
+      values.push_back(std::move(value));
+    }
+  }
+
+  template <class T>
+  void read(const Json& json, std::optional<T>& value) {
+    if (json.get_if<std::monostate>()) return;
+    value = T{};
+    read(json, *value);
+  }
+
+  void read(const Json& json, Argument& argument) {
+    if (json.find("size")) argument = SizeArgument{};
+    if (json.find("tensor_map")) argument = TensorMapArgument{};
+    std::visit([&](auto& kind) { this->read(json, kind); }, argument);
+  }
+
+  void read(const Json& json, Bindings& bindings) {
+    for (const auto& [name, value] : json.object("it")) read(value, bindings[name]);
+  }
+
+  void read(const Json& json, Scalar& value) {
+    const auto* text = json.get_if<std::string>();
+    if (text == nullptr) return read(json, value.emplace<int64_t>());
+    const char* end = text->data() + text->size();
+    const auto parsed = std::from_chars(text->data(), end, value.emplace<double>());
+    if (parsed.ec != std::errc() || parsed.ptr != end)
+      fail("{} is not a number.", in_quotes(*text));
+  }
+
+  void read(const Json& json, Size& size) {
+    if (const auto* constant = json.get_if<int64_t>()) {
+      size = *constant;
+      return;
+    }
+    size = parse_size(json.text("a size"), [&](const std::string& name) {
+      if (!variables_.contains(name)) fail("the symbol {} has no bounds.", name);
+      return variables_.at(name);
+    });
+  }
+
+  const Graph& graph_;  // as far as it has been read
+  const Json* object_ = nullptr;
+  Substitution variables_;
+};
+
+void check_launch(const Launch& launch, const Program& program, const Plan& plan) {
+  const auto check_buffer = [&](int buffer) {
+    check_index(buffer, program.buffers.size(), "buffer");
+  };
+  check_index(launch.kernel, plan.kernels.size(), "kernel");
+  std::for_each(launch.writes.begin(), launch.writes.end(), check_buffer);
+  for (const Argument& argument : launch.arguments) {
+    if (const auto* plain = std::get_if<BufferArgument>(&argument)) check_buffer(plain->buffer);
+    if (const auto* map = std::get_if<TensorMapArgument>(&argument)) {
+      constexpr size_t kMaxAxes = 5;  // of a TMA descriptor
+      check_buffer(map->buffer);
+      const size_t rank = map->extents.size();
+      if (rank > kMaxAxes || map->box.size() != rank || map->byte_strides.size() + 1 != rank) {
+        fail("the extents, strides and box of a tensor map do not agree.");
+      }
+    }
+  }
+}
+
+void check_plan(const Plan& plan) {
+  for (const Program& program : plan.programs) {
+    for (const Launch& launch : program.launches) {
+      in_place("launch " + in_quotes(launch.name), [&] { check_launch(launch, program, plan); });
+    }
+  }
+  try {
+    verify(plan.weights);
+  } catch (const InternalError& error) {
+    fail("weights: {}.", error.what());
+  }
+}
+
+}  // namespace
+
+std::string plan_to_json(const Plan& plan) {
+  Plan copy = plan;  // the lists of fields serve reading too, so they take nothing const
+  Json json = Writer().write(copy);
+  auto& members = std::get<Json::Object>(json.value);
+  members.emplace(members.begin(), "format", Json{int64_t{1}});
+  return to_string(json) + "\n";
+}
+
+Plan plan_from_json(std::string_view text) {
+  const auto unless_damaged = [](const auto& work) {
+    try {
+      return work();
+    } catch (const Error& error) {
+      fail("the plan is damaged: {} Compile it again.", error.what());
+    }
+  };
+  const Json json = unless_damaged([&] { return parse_json(text); });
+  check_format(json);
+  return unless_damaged([&] {
+    Plan plan;
+    Reader(plan.weights).read(json, plan);
+    check_plan(plan);
+    return plan;
+  });
+}
+
+}  // namespace tinyfuse
