@@ -38,23 +38,6 @@ void require_sizes(const Call& call, const Shape& shape) {
   }
 }
 
-// total / part, if `part` is one product that is a factor of each term of `total`.
-std::optional<Size> exact_quotient(const Size& total, const Size& part) {
-  if (part.terms().size() != 1) return std::nullopt;
-  const Size::Term& divisor = part.terms()[0];
-  Size quotient;
-  for (Size::Term term : total.terms()) {
-    for (const auto& factor : divisor.factors) {
-      const auto same = [&](const auto& other) { return size_of(other) == size_of(factor); };
-      const auto found = std::find_if(term.factors.begin(), term.factors.end(), same);
-      if (found == term.factors.end()) return std::nullopt;
-      term.factors.erase(found);
-    }
-    quotient = quotient + Size(std::vector{term});
-  }
-  return floor_div(quotient, divisor.coefficient);
-}
-
 // The least of some sizes, with no min() for one that is provably not the least.
 Size least_of(std::vector<Size> sizes) {
   for (size_t k = sizes.size(); k-- > 0;) {
@@ -70,19 +53,18 @@ Size least_of(std::vector<Size> sizes) {
   return least;
 }
 
-// An attribute of a slice. Exporters write the largest integer for "to the end", so constants are
-// brought down to where sums of them cannot overflow.
+// Exporters write the largest integer for "to the end", and sums with that would overflow.
 std::optional<Size> slice_attribute(const Call& call, const std::string& name) {
-  constexpr int64_t kFar = int64_t{1} << 48;
   const Value value = call.attribute(name);
   if (std::holds_alternative<std::monostate>(value)) return std::nullopt;
-  const Size size = to_size(value, in_quotes(name));
-  const std::optional<int64_t> constant = size.constant();
-  return constant ? Size(std::clamp(*constant, -kFar, kFar)) : size;
+  if (std::holds_alternative<Size>(value)) return std::get<Size>(value);
+  return std::clamp(to_integer(value, in_quotes(name)), -kLargestSize, kLargestSize);
 }
 
 // A negative end of a slice counts from the end of the axis.
 Size from_the_start(const Size& position, const Size& extent) {
+  if (position == kLargestSize) return extent;
+  if (position == -kLargestSize) return -1;
   // In the second case it is negative only on an empty axis, where it makes no difference.
   if (provably_le(0, position) || provably_le(extent - 1, position)) return position;
   if (provably_le(position, -1)) return position + extent;
@@ -165,7 +147,7 @@ NodeId lower_reshape(const Call& call) {
   if (inferred != shape.end()) {
     const Size rest = element_count(shape);
     if (rest == 0) fail("-1 is ambiguous beside a size of 0: {}. Write the size out.", asked);
-    *inferred = exact_quotient(count, rest).value_or(floor_div(count, rest));
+    *inferred = floor_div(count, rest);
   }
   call.require_equal(count, element_count(shape),
                      fmt::format("the numbers of elements differ: {}.", asked));

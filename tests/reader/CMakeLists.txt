@@ -1,0 +1,1 @@
+tinyfuse_tests(reader tinyfuse_ir)
