@@ -1,0 +1,46 @@
+# Short cuts over CMake. `demo`, `test`, `sanitize` and `lint` first install whatever is missing.
+
+JOBS ?= $(shell nproc)
+MODEL ?= openai-community/gpt2
+
+# CMake reads this only for a new build folder, so one made by hand keeps its generator.
+CMAKE = $(if $(shell command -v ninja),CMAKE_GENERATOR=Ninja) cmake
+CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
+
+.PHONY: tinyfuse demo test sanitize lint bench setup configure clean
+.NOTPARALLEL:
+
+tinyfuse: configure
+	cmake --build build --parallel $(JOBS) --target tinyfuse
+
+demo: setup tinyfuse
+	build/tinyfuse generate $(MODEL) "A compiler is a program that" --temperature 0.8 --top-k 40 --seed 1
+
+test: setup configure
+	cmake --build build --parallel $(JOBS)
+	$(CTEST) --test-dir build
+
+# The host code under AddressSanitizer and UBSan. The link lets it find a fetched NVRTC.
+sanitize: setup
+	$(CMAKE) -S . -B build-sanitize -DTINYFUSE_SANITIZE=ON
+	if [ -d build/nvrtc ]; then ln -sfn ../build/nvrtc build-sanitize/nvrtc; fi
+	cmake --build build-sanitize --parallel $(JOBS)
+	$(CTEST) --test-dir build-sanitize -LE no_sanitize
+
+lint:
+	scripts/setup.sh --linters
+	$(CMAKE) -S . -B build
+	JOBS=$(JOBS) scripts/lint.sh
+
+# The programs that the scripts in bench/ run.
+bench: configure
+	cmake --build build --parallel $(JOBS) --target tinyfuse_time tinyfuse_logits tinyfuse_tokens
+
+setup:
+	@scripts/setup.sh
+
+configure:
+	$(CMAKE) -S . -B build
+
+clean:
+	rm -rf build build-sanitize

@@ -1,0 +1,117 @@
+#!/usr/bin/env bash
+# Installs what the build needs and this machine lacks. With --linters, the linters too.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# Each is a Debian package, then a command that succeeds if it is there, however it was installed.
+needs=(
+  "g++ command -v c++"
+  "make command -v make"
+  "cmake command -v cmake"
+  "ninja-build command -v ninja"
+  "pkg-config command -v pkg-config"
+  "ca-certificates test -e /etc/ssl/certs/ca-certificates.crt -o -e /etc/pki/tls/cert.pem"
+  "libfmt-dev has_header fmt/core.h"
+  "nlohmann-json3-dev has_header nlohmann/json.hpp"
+  "doctest-dev has_header doctest/doctest.h"
+  "libcli11-dev has_header CLI/CLI.hpp"
+  "libxxhash-dev pkg-config libxxhash"
+  "libopenblas-dev pkg-config openblas"
+  "libpcre2-dev pkg-config libpcre2-8"
+  "libutf8proc-dev pkg-config libutf8proc"
+  "libcurl4-openssl-dev pkg-config libcurl"
+)
+linter_needs=(
+  "clang-format command -v clang-format"
+  "clang-tidy command -v clang-tidy"
+  "git command -v git"
+  "python3-venv python3 -m ensurepip --version"
+)
+
+has_header() { c++ -std=c++20 -x c++ -E - <<<"#if !__has_include(<$1>)"$'\n#error\n#endif'; }
+has_apt() { command -v apt-get >/dev/null && command -v dpkg-query >/dev/null; }
+is_installed() { [[ $(dpkg-query -W -f '${Status}' "$1") == *" installed" ]]; }
+
+install_missing() {
+  local need package probe missing=() sudo=()
+  for need in "$@"; do
+    read -r package probe <<<"$need"
+    { is_installed "$package" || $probe; } &>/dev/null || missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+
+  if ! has_apt; then
+    echo "Could not find these, named as on Debian: ${missing[*]}" >&2
+    echo "Install them with your system's package manager if the build fails." >&2
+    return 0
+  fi
+  if ((EUID != 0)); then
+    sudo=(sudo)
+    if ! command -v sudo >/dev/null; then
+      echo "error: packages are missing. As root, run: apt-get install ${missing[*]}" >&2
+      return 1
+    fi
+  fi
+  echo "Installing the missing packages: ${missing[*]}" >&2
+  # One unreachable source fails the update, though the others may be enough.
+  "${sudo[@]}" apt-get -q update || true
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get -q -y -o DPkg::Lock::Timeout=300 --no-install-recommends install "${missing[@]}"
+}
+
+# Looks where the product looks (runtime/nvrtc.cpp).
+has_nvrtc() {
+  local folder folders root
+  [[ -z ${TINYFUSE_NVRTC:-} ]] || return 0
+  [[ ! $(PATH=$PATH:/sbin ldconfig -p 2>/dev/null) =~ libnvrtc\.so\.1[23] ]] || return 0
+  IFS=: read -ra folders <<<"${LD_LIBRARY_PATH:-}"
+  for root in "${CUDA_HOME:-}" "${CUDA_PATH:-}"; do
+    [[ -z $root ]] || folders+=("$root/lib64" "$root/lib")
+  done
+  for folder in "${folders[@]}" /usr/local/cuda/lib64 build/nvrtc; do
+    [[ ! -e $folder/libnvrtc.so.13 && ! -e $folder/libnvrtc.so.12 ]] || return 0
+  done
+  return 1
+}
+
+# The caller tests the status, which turns `set -e` off in here: hence each `|| exit`.
+fetch_nvrtc() (
+  # A driver loads only cubins of its own major version or an older one.
+  wheel="nvidia-cuda-nvrtc==13.0.*"
+  if [[ $(nvidia-smi 2>/dev/null) =~ CUDA[A-Z\ ]*Version:\ *([0-9]+) ]] && ((BASH_REMATCH[1] < 13)); then
+    wheel="nvidia-cuda-nvrtc-cu12==12.8.*"
+  fi
+  install_missing "python3-pip python3 -m pip --version" || exit
+  echo "Fetching NVIDIA's NVRTC ($wheel) into build/nvrtc" >&2
+  mkdir -p build && work=$(mktemp -d build/nvrtc.XXXXXX) || exit
+  trap 'rm -rf "$work"' EXIT
+  python3 -m pip download --disable-pip-version-check --no-deps --only-binary :all: \
+    --dest "$work" "$wheel" || exit
+  python3 -m zipfile -e "$work"/*.whl "$work/wheel" && mkdir "$work/flat" || exit
+  find "$work/wheel" -name 'libnvrtc*.so*' ! -name '*.alt.*' -exec mv -t "$work/flat" {} + || exit
+  compgen -G "$work/flat/libnvrtc.so.*" >/dev/null && mv -T "$work/flat" build/nvrtc
+)
+
+install_python_linters() {
+  cmp -s scripts/linters.txt build/linters/installed.txt && return
+  echo "Installing ruff and mypy into build/linters" >&2
+  python3 -m venv --clear build/linters
+  build/linters/bin/pip install -q --disable-pip-version-check -r scripts/linters.txt
+  cp scripts/linters.txt build/linters/installed.txt
+}
+
+case "$*" in
+  "")
+    install_missing "${needs[@]}"
+    has_nvrtc || fetch_nvrtc ||
+      echo "warning: could not fetch NVRTC. The CPU will do; for a GPU, install CUDA 12 or 13." >&2
+    ;;
+  --linters)
+    install_missing "${needs[@]}" "${linter_needs[@]}"
+    install_python_linters
+    ;;
+  *)
+    echo "usage: $0 [--linters]" >&2
+    exit 2
+    ;;
+esac
