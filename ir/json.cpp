@@ -61,7 +61,7 @@ class TreeBuilder {
     if (!open_.back().keys.insert(name).second) {
       fail_here(fmt::format("duplicate key {}. Remove one of the two.", in_quotes(name)));
     }
-    std::get<Json::Object>(open_.back().json.value).emplace_back(std::move(name), Json{});
+    std::get<Json::Object>(open_.back().json.value).push_back({std::move(name), {}});
     return true;
   }
 
@@ -95,7 +95,7 @@ class TreeBuilder {
     } else if (auto* list = std::get_if<Json::List>(&open_.back().json.value)) {
       list->push_back(std::move(json));
     } else {
-      std::get<Json::Object>(open_.back().json.value).back().second = std::move(json);
+      std::get<Json::Object>(open_.back().json.value).back().value = std::move(json);
     }
     return true;
   }
@@ -245,8 +245,8 @@ std::string in_quotes(std::string_view text) {
 void check_keys(const Json& json, std::string_view what, const Names& known,
                 std::string_view key_kind) {
   for (const auto& member : json.object(what)) {
-    if (std::find(known.begin(), known.end(), member.first) != known.end()) continue;
-    fail("unknown {} {}. {}", key_kind, in_quotes(member.first), suggest(member.first, known));
+    if (std::find(known.begin(), known.end(), member.key) != known.end()) continue;
+    fail("unknown {} {}. {}", key_kind, in_quotes(member.key), suggest(member.key, known));
   }
 }
 

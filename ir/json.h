@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <variant>
 #include <vector>
 
@@ -13,8 +12,9 @@ namespace tinyfuse {
 using Names = std::vector<std::string>;
 
 struct Json {
+  struct Member;
   using List = std::vector<Json>;
-  using Object = std::vector<std::pair<std::string, Json>>;
+  using Object = std::vector<Member>;
   std::variant<std::monostate, bool, int64_t, double, std::string, List, Object> value;
 
   template <class T>
@@ -33,6 +33,11 @@ struct Json {
   // The list or object under a key, which is empty if the key is missing.
   const List& list_at(std::string_view key) const;
   const Object& object_at(std::string_view key) const;
+};
+
+struct Json::Member {
+  std::string key;
+  Json value;
 };
 
 // Accepts comments and a byte-order mark, and refuses a duplicate key. An Error gives the line and

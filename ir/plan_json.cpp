@@ -163,7 +163,7 @@ class Writer {
   template <class T>
   void operator()(const char* key, T& field) {
     Json json = write(field);
-    object_.emplace_back(key, std::move(json));
+    object_.push_back({key, std::move(json)});
   }
 
   template <class T>
@@ -178,9 +178,9 @@ class Writer {
     visit_fields();
     Json::Object table;
     for (const auto& [name, range] : std::exchange(symbols_, {})) {
-      table.emplace_back(name, Json{Json::List{{range.min}, {range.max}}});
+      table.push_back({name, Json{Json::List{{range.min}, {range.max}}}});
     }
-    if (!table.empty()) object_.emplace(object_.begin() + position, key, Json{std::move(table)});
+    if (!table.empty()) object_.insert(object_.begin() + position, {key, Json{std::move(table)}});
   }
 
   template <class T>
@@ -217,7 +217,7 @@ class Writer {
 
   static Json write(Bindings& bindings) {
     Json::Object object;
-    for (const auto& [name, value] : bindings) object.emplace_back(name, Json{value});
+    for (const auto& [name, value] : bindings) object.push_back({name, Json{value}});
     return {std::move(object)};
   }
 
@@ -403,7 +403,7 @@ std::string plan_to_json(const Plan& plan) {
   Plan copy = plan;  // the lists of fields serve reading too, so they take nothing const
   Json json = Writer().write(copy);
   auto& members = std::get<Json::Object>(json.value);
-  members.emplace(members.begin(), "format", Json{int64_t{1}});
+  members.insert(members.begin(), {"format", Json{int64_t{1}}});
   return to_string(json) + "\n";
 }
 

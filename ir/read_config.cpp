@@ -103,10 +103,10 @@ Values read_config(const Json& graph, const GraphSource& source) {
   }
   const Lookup lookup = [&](const std::string& name) { return look_up(values, name); };
   for (const auto& member : graph.object_at("let")) {
-    in_place("let " + in_quotes(member.first), [&] {
-      check_identifier(member.first);
-      if (values.contains(member.first)) fail("a config value has this name. Rename one of them.");
-      values.emplace(member.first, value_of(member.second, "it", lookup));
+    in_place("let " + in_quotes(member.key), [&] {
+      check_identifier(member.key);
+      if (values.contains(member.key)) fail("a config value has this name. Rename one of them.");
+      values.emplace(member.key, value_of(member.value, "it", lookup));
     });
   }
   for (const auto& [condition, reason] : graph.object_at("require")) {

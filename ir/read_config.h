@@ -21,7 +21,7 @@ template <class Map>
 Names keys_of(const Map& map) {
   Names keys;
   keys.reserve(map.size());
-  for (const auto& entry : map) keys.push_back(entry.first);
+  for (const auto& [key, value] : map) keys.push_back(key);
   return keys;
 }
 

@@ -143,9 +143,9 @@ class Reader {
       leave();
     }
     for (const auto& bounds : file_.object_at("symbols")) {
-      if (symbols.contains(bounds.first)) continue;
-      fail("the symbol {} has bounds, but is in no input's shape. {}", in_quotes(bounds.first),
-           suggest(bounds.first, keys_of(symbols)));
+      if (symbols.contains(bounds.key)) continue;
+      fail("the symbol {} has bounds, but is in no input's shape. {}", in_quotes(bounds.key),
+           suggest(bounds.key, keys_of(symbols)));
     }
   }
 
