@@ -6,3 +6,7 @@ function(tinyfuse_bench_program name source)
 endfunction()
 
 tinyfuse_bench_program(tinyfuse_tokens print_tokens.cpp tinyfuse_text)
+if(TARGET tinyfuse_engine)
+  tinyfuse_bench_program(tinyfuse_time time_model.cpp tinyfuse_engine)
+  tinyfuse_bench_program(tinyfuse_logits print_logits.cpp tinyfuse_engine)
+endif()

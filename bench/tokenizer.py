@@ -69,7 +69,7 @@ def main() -> int:
     answers = map(json.loads, ours.stdout.splitlines())
 
     print("| Check | Cases | Different |\n| --- | --- | --- |")
-    differences = []
+    differences: list[str] = []
     for name, cases in suites.items():
         before = len(differences)
         for case in cases:

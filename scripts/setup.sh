@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 # Each is a Debian package, then a command that succeeds if it is there, however it was installed.
 needs=(
-  "g++ command -v c++"
+  "g++ command -v g++"
   "make command -v make"
   "cmake command -v cmake"
   "ninja-build command -v ninja"

@@ -1,0 +1,234 @@
+"""Checks a language model against transformers, on real text, and exits 1 on a miss.
+
+    python3 bench/accuracy.py openai-community/gpt2 lambada_test.jsonl --device cuda --dtype f32 f16
+
+The reference is float32 with eager attention. In f32 every log-probability must be within 2e-3 of
+it, and greedy tokens equal unless its top two are within 4e-3. In 16 bits the mean KL divergence
+from it must be at most 1.5 times PyTorch's own in that type, over the same positions.
+"""
+
+import argparse
+import contextlib
+import fcntl
+import io
+import itertools
+import math
+import subprocess
+import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+import torch
+import transformers
+from torch import Tensor
+
+from common import BUILD, read_passages, require_program
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+PROMPT_LENGTHS = [1, 7, 129, 1000]
+DECODE_STEPS = 8
+LOG_PROBABILITY_BOUND = 2e-3
+NEAR_TIE = 4e-3
+KL_RATIO_BOUND = 1.5
+
+
+@dataclass
+class Prompt:
+    group: str
+    ids: list[int]  # The prompt, then DECODE_STEPS tokens that follow it in the text.
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) - DECODE_STEPS
+
+    def positions(self) -> dict[str, slice]:
+        """The positions whose logits each path gives."""
+        return {
+            "forward": slice(0, self.length),
+            "prefill": slice(self.length - 1, self.length),
+            "decode": slice(self.length, None),
+            "second chunk": slice(-1, None),
+        }
+
+
+def make_prompts(passages: list[list[int]], context: int) -> list[Prompt]:
+    """Each passage, then the prompts of set lengths. The text starts again where it runs out."""
+    joined = [token for passage in passages for token in passage]
+
+    def take(group: str, start: int, length: int) -> Prompt:
+        places = range(start, start + length + DECODE_STEPS)
+        return Prompt(group, [joined[place % len(joined)] for place in places])
+
+    longest = context - DECODE_STEPS
+    starts = itertools.accumulate(map(len, passages), initial=0)
+    prompts = [
+        take(f"{len(passages)} passages", start, min(len(passage), longest))
+        for start, passage in zip(starts, passages, strict=False)
+        if passage
+    ]
+    for length in PROMPT_LENGTHS:
+        if length <= longest:
+            prompts.append(take(f"length {length}", 0, length))
+        else:
+            print(f"note: no prompt of {length} tokens: the context is {context}", file=sys.stderr)
+    return prompts
+
+
+class Tinyfuse:
+    """A process of tinyfuse_logits, which holds the model in one type."""
+
+    def __init__(self, command: list[str], vocabulary: int, stack: contextlib.ExitStack) -> None:
+        self.vocabulary = vocabulary
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+        )
+        stack.enter_context(self.process)
+        stack.callback(self.process.kill)
+        self.requests = cast(io.FileIO, self.process.stdin)
+        self.answers = cast(io.FileIO, self.process.stdout)
+        with contextlib.suppress(OSError):  # Gigabytes pass, and a wider pipe is quicker.
+            fcntl.fcntl(self.answers, fcntl.F_SETPIPE_SZ, 1 << 20)
+
+    def ask(self, verb: str, ids: list[int]) -> Tensor:
+        logits = torch.empty(len(ids) if verb == "forward" else 1, self.vocabulary)
+        unfilled = memoryview(logits.numpy()).cast("B")
+        with contextlib.suppress(BrokenPipeError):
+            self.requests.write(f"{verb} {' '.join(map(str, ids))}\n".encode())
+        while unfilled:
+            count = self.answers.readinto(unfilled)
+            if not count:
+                sys.exit(f"error: {self.process.args!r} ended with status {self.process.wait()}")
+            unfilled = unfilled[count:]
+        return logits
+
+    def logits(self, prompt: Prompt) -> dict[str, Tensor]:
+        ids, length = prompt.ids, prompt.length
+        forward = self.ask("forward", ids[:length])
+        prefill = self.ask("start", ids[:length])
+        decode = torch.cat([self.ask("append", [token]) for token in ids[length:]])
+        cut = (length + 1) // 2
+        self.ask("start", ids[:cut])
+        chunk = self.ask("append", ids[cut:])
+        return {"forward": forward, "prefill": prefill, "decode": decode, "second chunk": chunk}
+
+
+def log_probabilities(logits: Tensor) -> Tensor:
+    # A divergence can be smaller than the rounding of a float32 sum.
+    return logits.double().log_softmax(-1)
+
+
+def divergence(reference: Tensor, other: Tensor) -> float:
+    """KL(reference, other), summed over the positions."""
+    return float((reference.exp() * (reference - other)).sum())
+
+
+@dataclass
+class Tally:
+    positions: int = 0
+    largest_error: float = 0
+    greedy_misses: int = 0
+    kl: float = 0
+    pytorch_kl: float = 0
+
+    def add(self, reference: Tensor, ours: Tensor, pytorch: Tensor) -> None:
+        error = float((ours - reference).abs().max())
+        best = reference.topk(2)
+        decided = best.values[:, 0] - best.values[:, 1] > NEAR_TIE
+        self.positions += len(reference)
+        self.largest_error = max(self.largest_error, math.inf if math.isnan(error) else error)
+        self.greedy_misses += int((decided & (ours.argmax(-1) != best.indices[:, 0])).sum())
+        self.kl += divergence(reference, ours)
+        self.pytorch_kl += divergence(reference, pytorch)
+
+    def passes(self, dtype: str) -> bool:
+        if dtype == "f32":
+            return self.largest_error <= LOG_PROBABILITY_BOUND and self.greedy_misses == 0
+        return math.isfinite(self.largest_error) and self.kl <= KL_RATIO_BOUND * self.pytorch_kl
+
+
+Tallies = dict[str, dict[tuple[str, str], Tally]]  # By type, then by group of prompts and path.
+
+
+def load_pytorch(model: str, dtype: str, device: str) -> torch.nn.Module:
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=DTYPES[dtype], attn_implementation="eager"
+    )
+    return loaded.to(device).eval()
+
+
+def compare(model: str, prompts: list[Prompt], ours: dict[str, Tinyfuse]) -> Tallies:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.set_float32_matmul_precision("highest")  # No TF32.
+    models = {dtype: load_pytorch(model, dtype, device) for dtype in {"f32", *ours}}
+    tallies: Tallies = {dtype: defaultdict(Tally) for dtype in ours}
+    with ThreadPoolExecutor(len(ours)) as pool, torch.inference_mode():
+        for prompt in prompts:
+            answers = {dtype: pool.submit(ours[dtype].logits, prompt) for dtype in ours}
+            ids = torch.tensor([prompt.ids], device=device)
+            pytorch = {
+                dtype: log_probabilities(models[dtype](ids, use_cache=False).logits[0])
+                for dtype in models
+            }
+            for dtype, answer in answers.items():
+                for path, rows in prompt.positions().items():
+                    result = log_probabilities(answer.result()[path].to(device))
+                    tally = tallies[dtype][prompt.group, path]
+                    tally.add(pytorch["f32"][rows], result, pytorch[dtype][rows])
+    return tallies
+
+
+def report(tallies: Tallies) -> bool:
+    print(
+        "| Type | Prompts | Path | Positions | Largest log-probability error | Greedy misses "
+        "| Mean KL | PyTorch's mean KL | Verdict |"
+    )
+    print("| --- | --- | --- | ---: | ---: | ---: | ---: | ---: | --- |")
+    for dtype, rows in tallies.items():
+        for (group, path), tally in rows.items():
+            theirs = "" if dtype == "f32" else f"{tally.pytorch_kl / tally.positions:.1e}"
+            print(
+                f"| {dtype} | {group} | {path} | {tally.positions:,} | {tally.largest_error:.1e} "
+                f"| {tally.greedy_misses} | {tally.kl / tally.positions:.1e} | {theirs} "
+                f"| {'ok' if tally.passes(dtype) else 'MISS'} |"
+            )
+    return all(tally.passes(dtype) for dtype, rows in tallies.items() for tally in rows.values())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", help="a checkpoint folder or a hub name")
+    parser.add_argument("passages", type=Path, help="a JSON Lines file with a `text` on each line")
+    parser.add_argument("--device", choices=["cpu", "cuda"], required=True, help="for tinyfuse")
+    parser.add_argument("--dtype", choices=DTYPES, nargs="+", action="extend", help="default: f32")
+    parser.add_argument("--count", type=int, default=200, help="of passages; default: 200")
+    parser.add_argument("--binary", type=Path, default=BUILD / "tinyfuse_logits")
+    args = parser.parse_args()
+    if args.count < 1:
+        parser.error("--count must be at least 1")
+    if args.device == "cpu" and set(args.dtype or []) - {"f32"}:
+        parser.error("on the CPU tinyfuse computes in f32, so 16 bits need --device cuda")
+
+    binary = require_program(args.binary)
+    texts = read_passages(args.passages)[: args.count]
+    config = transformers.AutoConfig.from_pretrained(args.model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    context = min(config.max_position_embeddings, 1024)
+    prompts = make_prompts([tokenizer.encode(text) for text in texts], context)
+    with contextlib.ExitStack() as stack:
+        ours = {
+            dtype: Tinyfuse(
+                [binary, args.model, args.device, dtype, str(context)], config.vocab_size, stack
+            )
+            for dtype in dict.fromkeys(args.dtype or ["f32"])
+        }
+        tallies = compare(args.model, prompts, ours)
+    return 0 if report(tallies) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,59 @@
+// tinyfuse_logits MODEL cpu|cuda DTYPE CONTEXT: tinyfuse's side of bench/accuracy.py.
+// Each line of stdin is a verb and token ids, and is answered on stdout with raw f32 logits:
+//   forward  those of every token, from the graph as it is written
+//   append   those of the last token, after adding the tokens to the KV cache
+//   start    the same, from an empty cache
+#include <cstdio>
+#include <iostream>
+#include <sstream>
+
+#include "engine/open.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+Tensor answer(Model& model, const std::string& request) {
+  std::istringstream words(request);
+  std::string verb;
+  words >> verb;
+  std::vector<int32_t> tokens;
+  for (int32_t token = 0; words >> token;) tokens.push_back(token);
+  const bool known = verb == "forward" || verb == "append" || verb == "start";
+  if (!known || !words.eof()) fail("\"{}\" is not forward, append or start, and then ids", request);
+
+  const Tensor ids = make_ids(tokens, {1, static_cast<int64_t>(tokens.size())});
+  if (verb == "forward") return model.run({{model.language_model().input, ids}}).at(step::kLogits);
+  if (verb == "start") model.reset();
+  return model.append(ids);
+}
+
+void run(const std::vector<std::string>& arguments) {
+  if (arguments.size() != 4 || (arguments[1] != "cpu" && arguments[1] != "cuda") ||
+      !find_dtype(arguments[2])) {
+    fail("usage: tinyfuse_logits MODEL cpu|cuda DTYPE CONTEXT < REQUESTS");
+  }
+  const Options options{
+      .device = arguments[1] == "cpu" ? DeviceKind::cpu : DeviceKind::cuda,
+      .dtype = find_dtype(arguments[2]),
+      .max_context = std::stoll(arguments[3]),
+      .note = [](const std::string& note) { std::cerr << "note: " << note << '\n'; }};
+  const Source source = resolve_source(arguments[0], options);
+  const std::unique_ptr<Model> model = open_model(source, options);
+  for (std::string request; std::getline(std::cin, request);) {
+    const Tensor logits = convert(answer(*model, request), DType::f32);
+    const size_t written = std::fwrite(logits.data.get(), 1, logits.bytes(), stdout);
+    if (written != logits.bytes() || std::fflush(stdout) != 0) fail("cannot write the logits");
+  }
+}
+
+}  // namespace
+}  // namespace tinyfuse
+
+int main(int argc, char** argv) try {
+  tinyfuse::run({argv + 1, argv + argc});
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << "error: " << error.what() << '\n';
+  return 1;
+}
