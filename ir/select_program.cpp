@@ -1,0 +1,85 @@
+// Checks sizes against a plan's bounds, then takes the first program whose conditions they meet.
+#include "ir/select_program.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+std::optional<Selection> first_to_serve(const Plan& plan, Role role, const Bindings& sizes) {
+  for (size_t i = 0; i < plan.programs.size(); ++i) {
+    const Program& program = plan.programs[i];
+    const auto holds = [&](const Size& condition) { return evaluate(condition, sizes) >= 0; };
+    if (program.role == role &&
+        std::all_of(program.conditions.begin(), program.conditions.end(), holds)) {
+      return Selection{static_cast<int>(i), sizes};
+    }
+  }
+  return std::nullopt;
+}
+
+Selection select(const Plan& plan, Role role, const Bindings& sizes) {
+  if (auto selection = first_to_serve(plan, role, sizes)) return *selection;
+  std::string values;
+  for (const auto& [name, value] : sizes) values += fmt::format(" {}={}", name, value);
+  fail("the plan has no program for{}", values);
+}
+
+std::map<std::string, Size> input_symbols(const Plan& plan) {
+  std::map<std::string, Size> symbols;
+  for (const Declared& input : plan.inputs) {
+    for (const Size& size : input.type.shape) symbols.merge(variables_of(size));
+  }
+  return symbols;
+}
+
+void check_bounds(const std::string& name, int64_t value, Range range) {
+  if (value < range.min || value > range.max) {
+    fail("{} is {}, but must be from {} to {}", name, value, range.min, range.max);
+  }
+}
+
+}  // namespace
+
+bool has_cache(const Plan& plan) {
+  return plan.language_model && plan.language_model->cache_obstacle.empty();
+}
+
+Selection select_forward(const Plan& plan, const Bindings& sizes) {
+  for (const auto& [name, symbol] : input_symbols(plan)) {
+    check_bounds(name, evaluate(symbol, sizes), range_of(symbol));
+  }
+  for (const Requirement& requirement : plan.requirements) {
+    if (evaluate(requirement.nonnegative, sizes) < 0) throw Error(requirement.message);
+  }
+  return select(plan, Role::forward, sizes);
+}
+
+Selection select_step(const Plan& plan, Bindings sizes, int64_t length) {
+  const LanguageModel& model = plan.language_model.value();
+  const int64_t tokens = sizes.at(step::kTokens);
+  check_bounds(step::kBatch, sizes.at(step::kBatch), {1, model.max_batch});
+  check_bounds(step::kTokens, tokens, {1, model.capacity - length});
+  if (tokens == 1) {
+    sizes[step::kContext] = model.capacity;
+    if (auto selection = first_to_serve(plan, Role::decode, sizes)) return *selection;
+  }
+  sizes[step::kContext] = length + tokens;
+  return select(plan, Role::prefill, sizes);
+}
+
+void check_symbol_names(const Plan& plan, const Bindings& dims) {
+  std::map<std::string, Size> symbols = input_symbols(plan);
+  if (has_cache(plan)) symbols.insert({{step::kBatch, 0}, {step::kTokens, 0}});
+  std::string names;
+  for (const auto& symbol : symbols) names += (names.empty() ? "" : ", ") + symbol.first;
+  for (const auto& dim : dims) {
+    if (symbols.contains(dim.first)) continue;
+    fail("--dim {}: the graph has no such size. It has {}.", dim.first,
+         names.empty() ? "only fixed sizes" : names);
+  }
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,26 @@
+// Which of a plan's programs serves a call.
+#pragma once
+
+#include "ir/plan.h"
+
+namespace tinyfuse {
+
+// A program, and a value for each of its symbols.
+struct Selection {
+  int program = 0;
+  Bindings sizes;
+};
+
+bool has_cache(const Plan& plan);
+
+// Both throw an Error for sizes that the plan does not allow. `sizes` must bind kMultiprocessors.
+Selection select_forward(const Plan& plan, const Bindings& sizes);
+// `sizes` binds step::kBatch and kTokens, and each row already holds `length` tokens. One token a
+// row takes a decode program if there is one. Its context is the capacity, so it can be replayed.
+Selection select_step(const Plan& plan, Bindings sizes, int64_t length);
+
+// The symbols that a user may set: those of the inputs, and for a cache, batch and tokens. Throws
+// an Error that lists them if `dims` has another.
+void check_symbol_names(const Plan& plan, const Bindings& dims);
+
+}  // namespace tinyfuse

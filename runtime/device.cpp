@@ -1,0 +1,173 @@
+// Creating and destroying the driver's objects.
+#include "runtime/device.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+size_t megabytes(size_t bytes) { return bytes / 1000000 + (bytes % 1000000 != 0 ? 1 : 0); }
+
+cuda::Status free_memory(cuda::Handle memory) {
+  return driver().memory_free(reinterpret_cast<cuda::Address>(memory));
+}
+
+std::shared_ptr<void> make_event(const Device& device) {
+  const Driver& api = device.enter();
+  cuda::Handle event = nullptr;
+  check_cuda(api.event_create(&event, 0), "create an event");
+  return device.own(event, api.event_destroy);
+}
+
+}  // namespace
+
+Device::Device(const Gpu& gpu) : gpu_(gpu) {
+  const std::string action = fmt::format("open cuda:{} ({})", gpu.ordinal, gpu.name);
+  int device = 0;
+  cuda::Handle context = nullptr;
+  check_cuda(driver().device_get(&device, gpu.ordinal), action);
+  check_cuda(driver().context_retain(&context, device), action);
+  context_ = {context, [device](cuda::Handle) { driver().context_release(device); }};
+}
+
+const Driver& Device::enter() const {
+  const Driver& api = driver();
+  cuda::Handle current = nullptr;
+  api.context_get(&current);
+  if (current != context_.get()) check_cuda(api.context_set(context_.get()), "enter the context");
+  return api;
+}
+
+size_t Device::free_bytes() const {
+  size_t free = 0;
+  size_t total = 0;
+  check_cuda(enter().memory_info(&free, &total), "query the GPU's memory");
+  return free;
+}
+
+std::shared_ptr<void> Device::own(cuda::Handle handle,
+                                  cuda::Status (*destroy)(cuda::Handle)) const {
+  return {handle, [context = context_, destroy](cuda::Handle owned) {
+            driver().context_set(context.get());
+            destroy(owned);
+          }};
+}
+
+DeviceMemory::DeviceMemory(const Device& device, size_t bytes, std::string_view purpose)
+    : bytes_(bytes) {
+  cuda::Address address = 0;
+  const cuda::Status status = device.enter().memory_allocate(&address, std::max<size_t>(bytes, 1));
+  if (status == cuda::kOutOfMemory) {
+    fail(
+        "cuda:{} is out of memory: {} MB are needed for {}, and {} MB are free. Lower --max-batch, "
+        "--max-context or the size of the input, or use a 16-bit --dtype.",
+        device.gpu().ordinal, megabytes(bytes), purpose, device.free_bytes() / 1000000);
+  }
+  check_cuda(status, fmt::format("allocate {}", purpose));
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): never dereferenced
+  memory_ = device.own(reinterpret_cast<cuda::Handle>(address), free_memory);
+}
+
+SharedWords::SharedWords(const Device& device, size_t count) {
+  const Driver& api = device.enter();
+  void* memory = nullptr;
+  check_cuda(api.host_allocate(&memory, count * sizeof(int32_t), cuda::kHostAllocDeviceMap),
+             "allocate page-locked memory");
+  memory_ = device.own(memory, api.host_free);
+  check_cuda(api.host_address(&address_, memory, 0), "map host memory");
+  std::fill_n(static_cast<int32_t*>(memory), count, 0);
+}
+
+int32_t SharedWords::load(size_t index) const {
+  return std::atomic_ref<int32_t>(static_cast<int32_t*>(memory_.get())[index]).load();
+}
+
+void SharedWords::store(size_t index, int32_t value) const {
+  std::atomic_ref<int32_t>(static_cast<int32_t*>(memory_.get())[index]).store(value);
+}
+
+LoadedKernel::LoadedKernel(const Device& device, const KernelCode& kernel,
+                           const std::string& cubin) {
+  const Driver& api = device.enter();
+  const std::string action = fmt::format("load the kernel {} on {}, whose driver is for CUDA {}",
+                                         kernel.name, device.gpu().name, api.cuda_version);
+  cuda::Handle module = nullptr;
+  check_cuda(api.module_load(&module, cubin.data()), action);
+  module_ = device.own(module, api.module_unload);
+  check_cuda(api.module_function(&function_, module, kernel.name.c_str()), action);
+  check_cuda(api.function_set(function_, cuda::kMaxDynamicSharedBytes, kernel.shared_bytes),
+             action);
+  // Two kernels can share a multiprocessor only if they split its L1 and shared memory alike.
+  check_cuda(api.function_set(function_, cuda::kPreferredSharedCarveout, 100), action);
+}
+
+Stream::Stream(const Device& device) : device_(device) {
+  const Driver& api = device.enter();
+  cuda::Handle stream = nullptr;
+  check_cuda(api.stream_create(&stream, cuda::kStreamNonBlocking), "create a stream");
+  stream_ = device.own(stream, api.stream_destroy);
+}
+
+void Stream::upload(cuda::Address to, const void* from, size_t bytes) const {
+  if (bytes > 0) check_cuda(device_.enter().upload(to, from, bytes, handle()), "copy to the GPU");
+}
+
+void Stream::download(void* to, cuda::Address from, size_t bytes) const {
+  if (bytes > 0)
+    check_cuda(device_.enter().download(to, from, bytes, handle()), "copy from the GPU");
+}
+
+void Stream::zero(cuda::Address address, size_t bytes) const {
+  if (bytes > 0) check_cuda(device_.enter().fill(address, 0, bytes, handle()), "clear GPU memory");
+}
+
+void Stream::replay(const CudaGraph& graph) const {
+  check_cuda(device_.enter().graph_launch(graph.executable.get(), handle()), "launch a CUDA graph");
+}
+
+void Stream::synchronize() const {
+  check_cuda(device_.enter().stream_synchronize(handle()), "finish the GPU's work");
+}
+
+bool Stream::is_idle() const {
+  const cuda::Status status = device_.enter().stream_query(handle());
+  if (status == cuda::kNotReady) return false;
+  check_cuda(status, "finish the GPU's work");
+  return true;
+}
+
+CudaGraph Stream::capture(const std::function<void()>& enqueue) const {
+  const Driver& api = device_.enter();
+  check_cuda(api.capture_begin(handle(), cuda::kCaptureThreadLocal), "capture a CUDA graph");
+  cuda::Handle graph = nullptr;
+  try {
+    enqueue();
+  } catch (...) {
+    // A stream that is left capturing would swallow all later work.
+    if (api.capture_end(handle(), &graph) == cuda::kSuccess) api.graph_destroy(graph);
+    throw;
+  }
+  check_cuda(api.capture_end(handle(), &graph), "capture a CUDA graph");
+  const std::shared_ptr<void> recorded = device_.own(graph, api.graph_destroy);
+  cuda::Handle executable = nullptr;
+  check_cuda(api.graph_instantiate(&executable, graph, 0), "instantiate a CUDA graph");
+  return {device_.own(executable, api.graph_exec_destroy)};
+}
+
+double Stream::time(const std::function<void()>& enqueue) const {
+  const Driver& api = device_.enter();
+  const std::shared_ptr<void> start = make_event(device_);
+  const std::shared_ptr<void> stop = make_event(device_);
+  check_cuda(api.event_record(start.get(), handle()), "record an event");
+  enqueue();
+  check_cuda(api.event_record(stop.get(), handle()), "record an event");
+  check_cuda(api.event_synchronize(stop.get()), "finish the GPU's work");
+  float milliseconds = 0;
+  check_cuda(api.event_elapsed(&milliseconds, start.get(), stop.get()), "read a timer");
+  return 1000.0 * milliseconds;
+}
+
+}  // namespace tinyfuse

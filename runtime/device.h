@@ -1,0 +1,105 @@
+// Owners of the driver's objects. Each keeps its context alive, and may be used from any thread.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "ir/plan.h"
+#include "runtime/driver.h"
+
+namespace tinyfuse {
+
+// A GPU's primary context, which other CUDA code in the process shares. Copies share it too.
+class Device {
+ public:
+  explicit Device(const Gpu& gpu);
+
+  const Gpu& gpu() const { return gpu_; }
+  const Driver& enter() const;  // makes the context this thread's, ready for driver calls
+  size_t free_bytes() const;
+
+  // Calls `destroy` on the handle, in this context, when the last copy of the result goes.
+  std::shared_ptr<void> own(cuda::Handle handle, cuda::Status (*destroy)(cuda::Handle)) const;
+
+ private:
+  Gpu gpu_;
+  std::shared_ptr<void> context_;
+};
+
+// Uninitialised device memory. Even no bytes have an address.
+class DeviceMemory {
+ public:
+  DeviceMemory() = default;
+  // `purpose` completes "N MB for ..." in the message when memory runs out.
+  DeviceMemory(const Device& device, size_t bytes, std::string_view purpose);
+
+  cuda::Address address() const { return reinterpret_cast<cuda::Address>(memory_.get()); }
+  size_t bytes() const { return bytes_; }
+
+ private:
+  std::shared_ptr<void> memory_;
+  size_t bytes_ = 0;
+};
+
+// Words of host memory that kernels can write while the host watches them.
+class SharedWords {
+ public:
+  SharedWords(const Device& device, size_t count);
+
+  cuda::Address address() const { return address_; }
+  int32_t load(size_t index) const;
+  void store(size_t index, int32_t value) const;
+
+ private:
+  std::shared_ptr<void> memory_;
+  cuda::Address address_ = 0;
+};
+
+// A kernel that is ready to launch.
+class LoadedKernel {
+ public:
+  LoadedKernel(const Device& device, const KernelCode& kernel, const std::string& cubin);
+
+  cuda::Handle handle() const { return function_; }
+
+ private:
+  std::shared_ptr<void> module_;
+  cuda::Handle function_ = nullptr;
+};
+
+// Launches that were recorded once, to be replayed as one.
+struct CudaGraph {
+  std::shared_ptr<void> executable;
+};
+
+// A queue of work. Host memory that is given to a copy must last until the next `synchronize`.
+class Stream {
+ public:
+  explicit Stream(const Device& device);
+
+  const Device& device() const { return device_; }
+  cuda::Handle handle() const { return stream_.get(); }
+
+  void upload(cuda::Address to, const void* from, size_t bytes) const;
+  void download(void* to, cuda::Address from, size_t bytes) const;
+  void zero(cuda::Address address, size_t bytes) const;
+  void replay(const CudaGraph& graph) const;
+
+  // These two throw an Error if queued work has failed.
+  void synchronize() const;
+  bool is_idle() const;
+
+  // Records what `enqueue` launches on this stream, and runs none of it.
+  CudaGraph capture(const std::function<void()>& enqueue) const;
+  // Runs what `enqueue` launches, and gives the GPU's time for it in microseconds.
+  double time(const std::function<void()>& enqueue) const;
+
+ private:
+  Device device_;
+  std::shared_ptr<void> stream_;
+};
+
+}  // namespace tinyfuse

@@ -1,0 +1,89 @@
+// Loading libcuda, and the questions that it answers without a context.
+#include "runtime/driver.h"
+
+#include <array>
+
+#include "runtime/library.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+std::string describe(const Driver& api, cuda::Status status) {
+  const char* name = nullptr;
+  const char* words = nullptr;
+  api.error_name(status, &name);
+  api.error_string(status, &words);
+  if (name == nullptr || words == nullptr) return fmt::format("CUDA error {}", status);
+  return fmt::format("{} ({})", words, name);
+}
+
+Driver open_driver() {
+  const auto chosen = environment("TINYFUSE_DRIVER");
+  const Library library(chosen.value_or("libcuda.so.1"));
+  if (!library.is_open()) {
+    if (chosen)
+      fail("cannot load the CUDA driver that TINYFUSE_DRIVER names: {}", library.failure());
+    fail("cannot load the CUDA driver: {}", library.failure());
+  }
+  Driver api;
+  api.path = library.path();
+#define TINYFUSE_BIND(member, symbol, ...) library.bind(api.member, #symbol);
+  TINYFUSE_DRIVER_FUNCTIONS(TINYFUSE_BIND)
+#undef TINYFUSE_BIND
+  if (const cuda::Status status = api.init(0); status != cuda::kSuccess) {
+    if (status == cuda::kNoDevice) fail("the CUDA driver {} finds no GPU", api.path.string());
+    fail("the CUDA driver {} does not start: {}", api.path.string(), describe(api, status));
+  }
+  int version = 0;
+  api.version(&version);
+  api.cuda_version = fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+  return api;
+}
+
+}  // namespace
+
+const Driver& driver() {
+  static const Driver api = open_driver();
+  return api;
+}
+
+void check_cuda(cuda::Status status, std::string_view action) {
+  if (status != cuda::kSuccess) fail("cannot {}: {}", action, describe(driver(), status));
+}
+
+int count_gpus() {
+  int count = 0;
+  check_cuda(driver().device_count(&count), "count the GPUs");
+  return count;
+}
+
+Gpu find_gpu(int ordinal) {
+  const Driver& api = driver();
+  if (const int count = count_gpus(); ordinal >= count) {
+    fail("there is no GPU cuda:{}; the CUDA driver finds {}", ordinal, count);
+  }
+  const std::string action = fmt::format("query cuda:{}", ordinal);
+  int device = 0;
+  check_cuda(api.device_get(&device, ordinal), action);
+  const auto attribute = [&](int which) {
+    int value = 0;
+    check_cuda(api.device_attribute(&value, which, device), action);
+    return value;
+  };
+  std::array<char, 256> name{};
+  check_cuda(api.device_name(name.data(), name.size() - 1, device), action);
+  Gpu gpu{ordinal, name.data()};
+  gpu.capability = 10 * attribute(cuda::kCapabilityMajor) + attribute(cuda::kCapabilityMinor);
+  gpu.multiprocessors = attribute(cuda::kMultiprocessorCount);
+  check_cuda(api.device_memory(&gpu.memory_bytes, device), action);
+  return gpu;
+}
+
+bool runs_on(const Target& target, const Gpu& gpu) {
+  // A cubin serves later cards of its generation, unless it uses one card's own instructions.
+  if (target.arch().ends_with('a')) return gpu.capability == target.capability;
+  return gpu.capability / 10 == target.capability / 10 && gpu.capability >= target.capability;
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,38 @@
+// Opens the CUDA driver when it is first needed, and lists its GPUs.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "ir/target.h"
+#include "runtime/cuda_abi.h"
+#include "support/files.h"
+
+namespace tinyfuse {
+
+struct Driver : cuda::DriverFunctions {
+  Path path;
+  std::string cuda_version;  // the newest that it supports, such as "13.0"
+};
+
+// Throws an Error if there is no driver, or it does not start.
+const Driver& driver();
+
+// Throws an Error, "cannot ACTION: the driver's words", unless the call succeeded.
+void check_cuda(cuda::Status status, std::string_view action);
+
+struct Gpu {
+  int ordinal = 0;
+  std::string name;
+  int capability = 0;  // sm_90 is 90
+  int multiprocessors = 0;
+  size_t memory_bytes = 0;
+};
+
+int count_gpus();
+Gpu find_gpu(int ordinal);  // cheap: it creates no context
+
+// Whether cubins for the target load on the GPU.
+bool runs_on(const Target& target, const Gpu& gpu);
+
+}  // namespace tinyfuse

@@ -1,0 +1,125 @@
+// Giving each of a program's buffers an address.
+#include "runtime/executor.h"
+
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+cuda::Address given(const std::map<std::string, cuda::Address>& addresses, const Buffer& buffer) {
+  const auto found = addresses.find(buffer.name);
+  if (found == addresses.end()) internal_error("no memory was given for \"{}\"", buffer.name);
+  if (found->second % kBufferAlignment != 0) {
+    fail("\"{}\" must start on a multiple of {} bytes", buffer.name, kBufferAlignment);
+  }
+  return found->second;
+}
+
+}  // namespace
+
+Executor::Executor(std::shared_ptr<LoadedPlan> loaded)
+    : loaded_(std::move(loaded)), stream_(device()), fault_(device(), 1) {}
+
+Bindings Executor::complete(Bindings sizes) const {
+  sizes[kMultiprocessors] = device().gpu().multiprocessors;
+  return sizes;
+}
+
+// Says whether the memory is new. The old goes first, so that both need not fit at once.
+bool Executor::grow(DeviceMemory& memory, size_t bytes, std::string_view purpose) {
+  if (memory.address() != 0) {
+    if (memory.bytes() >= bytes) return false;
+    stream_.synchronize();
+    memory = {};
+    ++epoch_;
+  }
+  memory = DeviceMemory(device(), bytes, purpose);
+  return true;
+}
+
+cuda::Address Executor::zeroed(const Buffer& buffer, const Bindings& sizes) {
+  DeviceMemory& memory = named_[{buffer.storage, buffer.name}];
+  if (grow(memory, evaluate(byte_count(buffer.type), sizes), buffer.name)) {
+    stream_.zero(memory.address(), memory.bytes());
+  }
+  return memory.address();
+}
+
+BoundProgram Executor::bind(const Program& program, const Bindings& sizes,
+                            const CallAddresses& call) {
+  const std::vector<cuda::Handle> functions = loaded_->functions_for(program);
+  grow(arena_, evaluate(program.arena_bytes, sizes), "intermediate results");
+  const auto address_of = [&](const Buffer& buffer) -> cuda::Address {
+    switch (buffer.storage) {
+      case Storage::input:
+        return given(call.inputs, buffer);
+      case Storage::output:
+        return given(call.outputs, buffer);
+      case Storage::weight:
+        return loaded_->weight(buffer.name);
+      case Storage::state:
+      case Storage::tickets:
+        return zeroed(buffer, sizes);
+      case Storage::arena:
+        return arena_.address() + evaluate(buffer.offset, sizes);
+      case Storage::fault:
+        return fault_.address();
+    }
+    internal_error("\"{}\" has no storage", buffer.name);
+  };
+  std::vector<cuda::Address> addresses;
+  addresses.reserve(program.buffers.size());
+  for (const Buffer& buffer : program.buffers) addresses.push_back(address_of(buffer));
+  device().enter();  // for the tensor maps
+  return {plan(), program, sizes, std::move(addresses), functions};
+}
+
+CallAddresses Executor::stage(const Program& program, const Bindings& sizes,
+                              const Tensors& inputs) {
+  CallAddresses call;
+  for (const Buffer& buffer : program.buffers) {
+    const bool is_input = buffer.storage == Storage::input;
+    if (!is_input && buffer.storage != Storage::output) continue;
+    const size_t bytes = evaluate(byte_count(buffer.type), sizes);
+    DeviceMemory& memory = named_[{buffer.storage, buffer.name}];
+    grow(memory, bytes, fmt::format("the {} \"{}\"", is_input ? "input" : "output", buffer.name));
+    (is_input ? call.inputs : call.outputs)[buffer.name] = memory.address();
+    if (!is_input) continue;
+    const auto found = inputs.find(buffer.name);
+    if (found == inputs.end() || found->second.bytes() != bytes) {
+      internal_error("the input \"{}\" is not {}", buffer.name, to_string(buffer.type));
+    }
+    stream_.upload(memory.address(), found->second.data.get(), bytes);
+  }
+  return call;
+}
+
+Tensor Executor::read(cuda::Address address, const TensorType& type, const Bindings& sizes) const {
+  Tensor tensor = Tensor::zeros(type.dtype, evaluate(type.shape, sizes));
+  stream_.download(tensor.data.get(), address, tensor.bytes());
+  stream_.synchronize();
+  return tensor;
+}
+
+void Executor::finish() {
+  stream_.synchronize();
+  if (!has_faulted()) return;
+  fault_.store(0, 0);
+  fail(
+      "an index is out of range: a gather was given a position outside its table, such as a token "
+      "id outside the vocabulary. Run with --device cpu to learn which node.");
+}
+
+Tensors Executor::run(const Program& program, const Bindings& sizes, const Tensors& inputs) {
+  const CallAddresses call = stage(program, sizes, inputs);
+  bind(program, sizes, call).launch(stream_);
+  finish();
+  Tensors outputs;
+  for (const Buffer& buffer : program.buffers) {
+    if (buffer.storage != Storage::output) continue;
+    outputs[buffer.name] = read(call.outputs.at(buffer.name), buffer.type, sizes);
+  }
+  return outputs;
+}
+
+}  // namespace tinyfuse

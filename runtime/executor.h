@@ -1,0 +1,62 @@
+// What one user of a loaded plan owns: a stream, the arena, and the state between calls.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "ir/tensor.h"
+#include "runtime/launcher.h"
+#include "runtime/loaded_plan.h"
+
+namespace tinyfuse {
+
+// The caller's device memory for a program's input and output buffers, by name.
+struct CallAddresses {
+  std::map<std::string, cuda::Address> inputs;
+  std::map<std::string, cuda::Address> outputs;
+};
+
+class Executor {
+ public:
+  explicit Executor(std::shared_ptr<LoadedPlan> loaded);
+
+  const Plan& plan() const { return loaded_->plan(); }
+  const Device& device() const { return loaded_->device(); }
+  const Stream& stream() const { return stream_; }
+
+  // Adds the symbols that depend on the card. Every other method expects sizes that have them.
+  Bindings complete(Bindings sizes) const;
+
+  // Allocates only if the call needs more memory than any before it. That changes `epoch`, and
+  // programs that were bound or captured in an earlier epoch must not be launched again.
+  BoundProgram bind(const Program& program, const Bindings& sizes, const CallAddresses& call);
+  int64_t epoch() const { return epoch_; }
+
+  // Copies the program's inputs to memory of the executor's, and finds room there for its outputs.
+  // That memory is reused by the next call.
+  CallAddresses stage(const Program& program, const Bindings& sizes, const Tensors& inputs);
+  // Waits for the stream.
+  Tensor read(cuda::Address address, const TensorType& type, const Bindings& sizes) const;
+
+  // Whether a kernel has met a position out of range so far. It does not wait.
+  bool has_faulted() const { return fault_.load(0) != 0; }
+  // Waits for the stream. If a kernel has faulted, clears the flag and throws an Error.
+  void finish();
+
+  // All of the above, from host tensors to host tensors.
+  Tensors run(const Program& program, const Bindings& sizes, const Tensors& inputs);
+
+ private:
+  bool grow(DeviceMemory& memory, size_t bytes, std::string_view purpose);
+  cuda::Address zeroed(const Buffer& buffer, const Bindings& sizes);
+
+  std::shared_ptr<LoadedPlan> loaded_;
+  Stream stream_;
+  SharedWords fault_;  // in host memory, so that watching it costs no copy
+  DeviceMemory arena_;
+  std::map<std::pair<Storage, std::string>, DeviceMemory> named_;
+  int64_t epoch_ = 0;
+};
+
+}  // namespace tinyfuse

@@ -1,0 +1,78 @@
+// An entry is one file, named by the hash of all that decides the cubin. It holds the cubin and
+// then the cubin's hash. Entries appear by rename, so processes may race to write one.
+#include "runtime/kernel_cache.h"
+
+#include "runtime/nvrtc.h"
+#include "support/error.h"
+#include "support/hash.h"
+#include "support/parallel.h"
+
+namespace tinyfuse {
+namespace {
+
+constexpr size_t kHashLength = 32;
+
+std::string describe_compiler(const Target& target) {
+  const Nvrtc& api = nvrtc();
+  // NVRTC does not report its patch level, so the size of the file tells builds of a version apart.
+  std::error_code ignored;
+  std::string text = fmt::format("NVRTC {}.{} of {} bytes", api.major, api.minor,
+                                 std::filesystem::file_size(api.path, ignored));
+  for (const std::string& flag : nvrtc_flags(target)) text += " " + flag;
+  return text + "\n";
+}
+
+std::optional<std::string> read_entry(const Path& path) {
+  try {
+    const std::string entry = read_file(path);
+    if (entry.size() <= kHashLength) return std::nullopt;
+    std::string cubin = entry.substr(0, entry.size() - kHashLength);
+    if (entry.ends_with(hash_hex(cubin))) return cubin;
+    return std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+void write_entry(const Path& path, const std::string& cubin) {
+  std::error_code ignored;
+  std::filesystem::create_directories(path.parent_path(), ignored);
+  try {
+    write_file(path, cubin + hash_hex(cubin));
+  } catch (const Error&) {
+    // A read-only or full disk: the kernel is compiled again next time.
+  }
+}
+
+}  // namespace
+
+std::optional<Path> kernel_cache_folder() {
+  if (const auto folder = environment("TINYFUSE_CACHE")) return Path(*folder);
+  if (const auto caches = environment("XDG_CACHE_HOME")) return Path(*caches) / "tinyfuse";
+  if (const auto home = environment("HOME")) return Path(*home) / ".cache" / "tinyfuse";
+  return std::nullopt;
+}
+
+std::vector<std::string> build_cubins(const Plan& plan, const std::vector<int>& kernels) {
+  if (kernels.empty()) return {};
+  const std::string compiler = describe_compiler(plan.target);
+  const std::optional<Path> folder = kernel_cache_folder();
+  std::vector<std::string> cubins(kernels.size());
+  parallel_for(kernels.size(), [&](size_t i) {
+    const KernelCode& kernel = plan.kernels[kernels[i]];
+    if (!folder) {
+      cubins[i] = compile_to_cubin(kernel, plan.target);
+      return;
+    }
+    const Path entry = *folder / (hash_hex(compiler + kernel.source) + ".cubin");
+    if (std::optional<std::string> cached = read_entry(entry)) {
+      cubins[i] = std::move(*cached);
+    } else {
+      cubins[i] = compile_to_cubin(kernel, plan.target);
+      write_entry(entry, cubins[i]);
+    }
+  });
+  return cubins;
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,20 @@
+// Keeps cubins on disk, so that a kernel is compiled once on a machine.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ir/plan.h"
+#include "support/files.h"
+
+namespace tinyfuse {
+
+// TINYFUSE_CACHE, else under XDG_CACHE_HOME, else under ~/.cache. None if there is no home.
+std::optional<Path> kernel_cache_folder();
+
+// The cubins of the plan's kernels at these indices. Those that the cache lacks, or holds damaged,
+// are compiled in parallel. A cache that cannot be written costs only time.
+std::vector<std::string> build_cubins(const Plan& plan, const std::vector<int>& kernels);
+
+}  // namespace tinyfuse

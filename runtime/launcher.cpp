@@ -1,0 +1,114 @@
+// Evaluating a program's arguments, and launching its kernels.
+#include "runtime/launcher.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+int32_t narrow(int64_t value, const Size& size) {
+  if (!std::in_range<int32_t>(value)) {
+    fail("{} is {}, which is more than a launch can take. Use a smaller input.", to_string(size),
+         value);
+  }
+  return static_cast<int32_t>(value);
+}
+
+cuda::TensorMap encode(const TensorMapArgument& map, const Buffer& buffer, cuda::Address address,
+                       const Bindings& sizes) {
+  // TMA has no empty tensors.
+  std::vector<uint64_t> extents;
+  extents.reserve(map.extents.size());
+  for (const Size& extent : map.extents) {
+    extents.push_back(std::max<int64_t>(evaluate(extent, sizes), 1));
+  }
+  // A spare entry keeps the pointer from being null when there is one axis.
+  std::vector<uint64_t> strides(map.byte_strides.size() + 1);
+  for (size_t i = 0; i < map.byte_strides.size(); ++i) {
+    strides[i] = evaluate(map.byte_strides[i], sizes);
+  }
+  const std::vector<uint32_t> box(map.box.begin(), map.box.end());
+  const std::vector<uint32_t> steps(extents.size(), 1);
+  const int dtype =
+      buffer.type.dtype == DType::bf16 ? cuda::kTensorMapBfloat16 : cuda::kTensorMapFloat16;
+  void* base = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+  cuda::TensorMap encoded{};
+  const cuda::Status status =
+      driver().encode_tensor_map(&encoded, dtype, extents.size(), base, extents.data(),
+                                 strides.data(), box.data(), steps.data(), cuda::kInterleaveNone,
+                                 cuda::kSwizzle128, cuda::kL2Promotion256, cuda::kFillWithZeros);
+  if (status != cuda::kSuccess) {
+    check_cuda(status, fmt::format("describe \"{}\" to TMA (extents {}, strides {})", buffer.name,
+                                   to_string(map.extents), to_string(map.byte_strides)));
+  }
+  return encoded;
+}
+
+}  // namespace
+
+BoundProgram::BoundProgram(const Plan& plan, const Program& program, const Bindings& sizes,
+                           std::vector<cuda::Address> addresses,
+                           std::span<const cuda::Handle> functions)
+    : addresses_(std::move(addresses)), dependent_launch_(plan.target.dependent_launch()) {
+  launches_.reserve(program.launches.size());
+  for (const Launch& launch : program.launches) {
+    const KernelCode& kernel = plan.kernels[launch.kernel];
+    BoundLaunch& bound = launches_.emplace_back();
+    bound.blocks = narrow(std::max<int64_t>(evaluate(launch.blocks, sizes), 0), launch.blocks);
+    if (bound.blocks == 0) continue;
+    bound.action = "launch the kernel " + kernel.name;
+    bound.function = functions[launch.kernel];
+    bound.threads = kernel.threads;
+    bound.shared_bytes = kernel.shared_bytes;
+    for (const Argument& argument : launch.arguments) {
+      bound.values.push_back(bind(argument, program, sizes));
+    }
+    for (Value& value : bound.values) {
+      bound.arguments.push_back(std::visit([](auto& held) -> void* { return &held; }, value));
+    }
+  }
+}
+
+BoundProgram::Value BoundProgram::bind(const Argument& argument, const Program& program,
+                                       const Bindings& sizes) const {
+  if (const auto* buffer = std::get_if<BufferArgument>(&argument)) return address(buffer->buffer);
+  if (const auto* size = std::get_if<SizeArgument>(&argument)) {
+    const int64_t value = evaluate(size->value, sizes);
+    return size->wide ? Value(value) : Value(narrow(value, size->value));
+  }
+  const auto& map = std::get<TensorMapArgument>(argument);
+  return encode(map, program.buffers[map.buffer], address(map.buffer), sizes);
+}
+
+void BoundProgram::launch(const Stream& stream) const {
+  stream.device().enter();
+  bool first = true;
+  for (const BoundLaunch& launch : launches_) {
+    if (launch.blocks == 0) continue;
+    enqueue(stream, launch, dependent_launch_ && !first);
+    first = false;
+  }
+}
+
+void BoundProgram::launch_one(const Stream& stream, size_t index) const {
+  stream.device().enter();
+  if (launches_[index].blocks > 0) enqueue(stream, launches_[index], false);
+}
+
+void BoundProgram::enqueue(const Stream& stream, const BoundLaunch& launch, bool dependent) {
+  cuda::LaunchAttribute overlap{cuda::kProgrammaticStreamSerialization, {1}};
+  const cuda::LaunchConfig config{.grid = {launch.blocks, 1, 1},
+                                  .block = {launch.threads, 1, 1},
+                                  .shared_bytes = launch.shared_bytes,
+                                  .stream = stream.handle(),
+                                  .attributes = dependent ? &overlap : nullptr,
+                                  .attribute_count = dependent ? 1U : 0U};
+  // The driver only reads the list.
+  void** arguments = const_cast<void**>(launch.arguments.data());
+  check_cuda(driver().launch(&config, launch.function, arguments, nullptr), launch.action);
+}
+
+}  // namespace tinyfuse

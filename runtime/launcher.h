@@ -1,0 +1,51 @@
+// A program with its sizes and addresses filled in, so that launching it computes nothing.
+#pragma once
+
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ir/plan.h"
+#include "runtime/device.h"
+
+namespace tinyfuse {
+
+class BoundProgram {
+ public:
+  // `addresses` has one for each of the program's buffers, and `functions` one for each of the
+  // plan's kernels. The memory and the functions must outlast every launch.
+  BoundProgram(const Plan& plan, const Program& program, const Bindings& sizes,
+               std::vector<cuda::Address> addresses, std::span<const cuda::Handle> functions);
+  // The driver's argument lists point into this object's vectors, which a move leaves in place.
+  BoundProgram(const BoundProgram&) = delete;
+  BoundProgram(BoundProgram&&) = default;
+
+  cuda::Address address(int buffer) const { return addresses_[buffer]; }
+
+  void launch(const Stream& stream) const;
+  // Only the launch at this index of the program, after all earlier work has ended.
+  void launch_one(const Stream& stream, size_t index) const;
+
+ private:
+  using Value = std::variant<cuda::Address, int32_t, int64_t, cuda::TensorMap>;
+
+  struct BoundLaunch {
+    std::string action;  // for messages
+    cuda::Handle function = nullptr;
+    unsigned blocks = 0;
+    unsigned threads = 0;
+    unsigned shared_bytes = 0;
+    std::vector<Value> values;
+    std::vector<void*> arguments;
+  };
+
+  Value bind(const Argument& argument, const Program& program, const Bindings& sizes) const;
+  static void enqueue(const Stream& stream, const BoundLaunch& launch, bool dependent);
+
+  std::vector<cuda::Address> addresses_;
+  std::vector<BoundLaunch> launches_;
+  bool dependent_launch_;
+};
+
+}  // namespace tinyfuse

@@ -1,0 +1,98 @@
+// Loading a plan. NVRTC runs while the context is created and the weights are prepared and sent.
+#include "runtime/loaded_plan.h"
+
+#include <algorithm>
+#include <future>
+
+#include "support/error.h"
+#include "support/parallel.h"
+
+namespace tinyfuse {
+
+LoadedPlan::LoadedPlan(Plan plan, const Gpu& gpu, const Preload& preload,
+                       const LeafSource& checkpoint, CubinSource cubins)
+    : plan_(std::move(plan)), cubins_(std::move(cubins)) {
+  if (!runs_on(plan_.target, gpu)) {
+    fail("code for {} does not run on cuda:{} ({}, sm_{}). Compile the model with --arch sm_{}.",
+         plan_.target.arch(), gpu.ordinal, gpu.name, gpu.capability, gpu.capability);
+  }
+  std::vector<const Program*> programs;
+  programs.reserve(preload.programs.size());
+  for (const int index : preload.programs) programs.push_back(&plan_.programs[index]);
+  const std::vector<int> kernels = missing_kernels(programs);
+  auto compiled = std::async(std::launch::async, [&] { return cubins_(plan_, kernels); });
+  device_.emplace(gpu);
+  upload_weights(preload.roles, checkpoint);
+  load_kernels(kernels, compiled.get());
+}
+
+void LoadedPlan::upload_weights(const std::set<Role>& roles, const LeafSource& checkpoint) {
+  std::set<std::string> used;
+  for (const Program& program : plan_.programs) {
+    for (const Buffer& buffer : program.buffers) {
+      if (roles.contains(program.role) && buffer.storage == Storage::weight)
+        used.insert(buffer.name);
+    }
+  }
+  struct Piece {
+    NodeId node;
+    size_t offset;
+    size_t bytes;
+  };
+  std::vector<Piece> pieces;
+  size_t total = 0;
+  for (const Output& output : plan_.weights.outputs) {
+    if (!used.contains(output.name)) continue;
+    const size_t bytes = evaluate(byte_count(plan_.weights[output.node].type), {});
+    pieces.push_back({output.node, total, bytes});
+    weight_offsets_[output.name] = total;
+    total += (bytes + kBufferAlignment - 1) / kBufferAlignment * kBufferAlignment;
+  }
+  weights_ = DeviceMemory(device(), total, "the weights");
+
+  // The largest go first, so that no thread is left with one at the end.
+  std::sort(pieces.begin(), pieces.end(),
+            [](const Piece& a, const Piece& b) { return a.bytes > b.bytes; });
+  const Stream stream(device());
+  std::mutex stream_mutex;
+  parallel_for(pieces.size(), [&](size_t i) {
+    const Tensor tensor = evaluate_nodes(plan_.weights, {}, checkpoint, {pieces[i].node}).front();
+    const std::lock_guard<std::mutex> lock(stream_mutex);
+    stream.upload(weights_.address() + pieces[i].offset, tensor.data.get(), pieces[i].bytes);
+    stream.synchronize();
+  });
+}
+
+cuda::Address LoadedPlan::weight(const std::string& name) const {
+  const auto found = weight_offsets_.find(name);
+  if (found == weight_offsets_.end()) internal_error("the weight \"{}\" was not loaded", name);
+  return weights_.address() + found->second;
+}
+
+std::vector<int> LoadedPlan::missing_kernels(const std::vector<const Program*>& programs) const {
+  std::set<int> missing;
+  for (const Program* program : programs) {
+    for (const Launch& launch : program->launches) {
+      if (!functions_.contains(launch.kernel)) missing.insert(launch.kernel);
+    }
+  }
+  return {missing.begin(), missing.end()};
+}
+
+void LoadedPlan::load_kernels(const std::vector<int>& kernels,
+                              const std::vector<std::string>& cubins) {
+  for (size_t i = 0; i < kernels.size(); ++i) {
+    functions_.try_emplace(kernels[i], device(), plan_.kernels[kernels[i]], cubins[i]);
+  }
+}
+
+std::vector<cuda::Handle> LoadedPlan::functions_for(const Program& program) {
+  const std::lock_guard<std::mutex> lock(functions_mutex_);
+  const std::vector<int> missing = missing_kernels({&program});
+  if (!missing.empty()) load_kernels(missing, cubins_(plan_, missing));
+  std::vector<cuda::Handle> handles(plan_.kernels.size());
+  for (const auto& [index, function] : functions_) handles[index] = function.handle();
+  return handles;
+}
+
+}  // namespace tinyfuse

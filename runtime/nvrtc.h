@@ -1,0 +1,30 @@
+// Finds NVRTC when it is first needed, and compiles kernels with it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ir/plan.h"
+#include "runtime/cuda_abi.h"
+#include "support/files.h"
+
+namespace tinyfuse {
+
+struct Nvrtc : cuda::NvrtcFunctions {
+  Path path;
+  int major = 0;
+  int minor = 0;
+  std::vector<int> capabilities;  // that it compiles for
+};
+
+// Throws an Error that says where it looked if there is none.
+const Nvrtc& nvrtc();
+
+// Throws an Error that names the library if it does not know the target.
+std::vector<std::string> nvrtc_flags(const Target& target);
+
+// Neither is cached. Source that does not compile is an InternalError with NVRTC's log.
+std::string compile_to_cubin(const KernelCode& kernel, const Target& target);
+std::string compile_to_ptx(const KernelCode& kernel, const Target& target);
+
+}  // namespace tinyfuse

@@ -1,0 +1,1 @@
+tinyfuse_tests(kernel_cache tinyfuse_runtime)

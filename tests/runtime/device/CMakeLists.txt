@@ -1,0 +1,1 @@
+tinyfuse_device_tests(executor tinyfuse_runtime)

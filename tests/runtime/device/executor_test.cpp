@@ -1,0 +1,150 @@
+// Loading, binding and launching, on a plan that is small enough to write by hand.
+#include "runtime/executor.h"
+
+#include "ir/builder.h"
+#include "runtime/kernel_cache.h"
+#include "tests/device_testing.h"
+#include "tests/testing.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+using Ints = std::vector<int32_t>;
+
+constexpr const char* kLookUp = R"(
+extern "C" __global__ void look_up(const int* ids, const int* table, int* found, int* fault, int n) {
+  const int i = blockIdx.x * 32 + threadIdx.x;
+  if (i >= n) return;
+  if (ids[i] >= 4) *fault = 1;
+  found[i] = table[ids[i] % 4];
+})";
+
+constexpr const char* kAddCalls = R"(
+extern "C" __global__ void add_calls(const int* found, int* calls, int* out, long long n) {
+  *calls += 1;
+  for (long long i = 0; i < n; ++i) out[i] = found[i] + *calls;
+})";
+
+// out = -table[ids] + the number of calls so far. The weight graph does the negation.
+Plan small_plan(const Gpu& gpu) {
+  Plan plan;
+  plan.target = make_target(std::to_string(gpu.capability), Tier::plain);
+  Builder weights;
+  const NodeId table = weights.leaf(Op::weight, "table", {DType::i32, {4}});
+  weights.graph.outputs = {{"negated", weights.pointwise(Pointwise::neg, {table})},
+                           {"unused", weights.leaf(Op::weight, "absent", {DType::i32, {4}})}};
+  plan.weights = weights.graph;
+  plan.kernels = {{.name = "look_up", .threads = 32, .source = kLookUp},
+                  {.name = "add_calls", .threads = 1, .source = kAddCalls}};
+  const Size n = Size::symbol("n");
+  Program& program = plan.programs.emplace_back();
+  program.buffers = {{"ids", Storage::input, {DType::i32, {n}}},
+                     {"negated", Storage::weight, {DType::i32, {4}}},
+                     {"found", Storage::arena, {DType::i32, {n}}, 256},
+                     {"fault", Storage::fault, {DType::i32, {}}},
+                     {"calls", Storage::state, {DType::i32, {1}}},
+                     {"out", Storage::output, {DType::i32, {n}}}};
+  program.arena_bytes = 256 + 4 * n;
+  program.launches = {
+      {0,
+       {BufferArgument{0}, BufferArgument{1}, BufferArgument{2}, BufferArgument{3},
+        SizeArgument{n, false}},
+       ceil_div(n, 32)},
+      {1, {BufferArgument{2}, BufferArgument{4}, BufferArgument{5}, SizeArgument{n, true}}, 1}};
+  return plan;
+}
+
+Tensor tensor_of(const Ints& values) {
+  Tensor tensor = Tensor::zeros(DType::i32, {static_cast<int64_t>(values.size())});
+  std::copy(values.begin(), values.end(), tensor.as<int32_t>());
+  return tensor;
+}
+
+Ints values_of(const Tensor& tensor) {
+  return {tensor.as<int32_t>(), tensor.as<int32_t>() + tensor.count()};
+}
+
+Tensor checkpoint(const Node& node) {
+  if (node.name != "table") fail("\"{}\" should not be loaded", node.name);
+  return tensor_of({10, 20, 30, 40});
+}
+
+std::shared_ptr<LoadedPlan> load_small_plan() {
+  const Gpu gpu = require_gpu();
+  return std::make_shared<LoadedPlan>(small_plan(gpu), gpu, Preload{{Role::forward}, {}},
+                                      checkpoint, build_cubins);
+}
+
+Ints run(Executor& executor, const Ints& ids) {
+  const Bindings sizes = {{"n", static_cast<int64_t>(ids.size())}};
+  return values_of(
+      executor.run(executor.plan().programs[0], sizes, {{"ids", tensor_of(ids)}}).at("out"));
+}
+
+TEST_CASE("state starts as zeros, lasts between calls, and belongs to one executor") {
+  const auto loaded = load_small_plan();
+  Executor first(loaded);
+  Executor second(loaded);
+  CHECK(run(first, {3, 0}) == Ints{-39, -9});
+  CHECK(run(first, {1}) == Ints{-18});
+  CHECK(run(second, {1}) == Ints{-19});
+}
+
+TEST_CASE("memory grows only for a larger call, and a size may be zero") {
+  Executor executor(load_small_plan());
+  CHECK(run(executor, {}).empty());
+  const int64_t small = executor.epoch();
+  CHECK(run(executor, Ints(100, 2)) == Ints(100, -28));
+  const int64_t large = executor.epoch();
+  CHECK(large > small);
+  CHECK(run(executor, Ints(33, 0)) == Ints(33, -7));
+  CHECK(executor.epoch() == large);
+}
+
+TEST_CASE("a fault is an error, and the next call works") {
+  Executor executor(load_small_plan());
+  CHECK(contains(error_of([&] { run(executor, {0, 4}); }), "out of range"));
+  CHECK(run(executor, {0}) == Ints{-8});
+}
+
+TEST_CASE(
+    "a capture runs nothing until it is replayed, and one that throws leaves the stream usable") {
+  Executor executor(load_small_plan());
+  const Stream& stream = executor.stream();
+  const Program& program = executor.plan().programs[0];
+  const Bindings sizes = {{"n", 1}};
+  const Tensors inputs = {{"ids", tensor_of({0})}};
+  const BoundProgram bound = executor.bind(program, sizes, executor.stage(program, sizes, inputs));
+  const auto out = [&] {
+    return values_of(executor.read(bound.address(5), {DType::i32, {1}}, {}));
+  };
+  CHECK(error_of([&] { stream.capture([] { fail("stop"); }); }) == "stop");
+  const CudaGraph graph = stream.capture([&] { bound.launch(stream); });
+  stream.replay(graph);
+  stream.replay(graph);
+  CHECK(out() == Ints{-8});
+  bound.launch_one(stream, 1);
+  CHECK(out() == Ints{-7});
+}
+
+TEST_CASE("running out of memory says how much was needed, and what to lower") {
+  Executor executor(load_small_plan());
+  const std::string message =
+      error_of([&] { const DeviceMemory all(executor.device(), 5'000'000'000'000, "a test"); });
+  CHECK(contains(message, "5000000 MB are needed for a test"));
+  CHECK(contains(message, "--max-batch"));
+  CHECK(run(executor, {0}) == Ints{-9});
+}
+
+TEST_CASE("a plan for another architecture is refused, with both names") {
+  const Gpu gpu = require_gpu();
+  Plan plan = small_plan(gpu);
+  plan.target = make_target(gpu.capability == 75 ? "sm_80" : "sm_75");
+  const std::string message =
+      error_of([&] { const LoadedPlan loaded(plan, gpu, {}, checkpoint, build_cubins); });
+  CHECK(contains(message, plan.target.arch()));
+  CHECK(contains(message, gpu.name));
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing
