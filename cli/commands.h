@@ -1,0 +1,41 @@
+// The commands, once their arguments are parsed. Results go to stdout, and notes to stderr.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "engine/dump.h"
+#include "engine/options.h"
+#include "ir/sampling.h"
+#include "ir/size.h"
+
+namespace tinyfuse::cli {
+
+struct Arguments {
+  std::string model;
+  Options options;
+  bool json = false;
+
+  std::string text;  // a prompt, or what to tokenize; "-" is stdin
+  std::optional<std::string> input;
+  std::optional<std::string> output;
+  Stage stage = Stage::cuda;
+  Bindings dims;
+  int64_t count = 64;
+  Sampling sampling;
+};
+
+void compile_command(const Arguments& arguments);
+void dump_command(const Arguments& arguments);
+void explain_command(const Arguments& arguments);
+void check_command(const Arguments& arguments);
+void run_command(const Arguments& arguments);
+void generate_command(const Arguments& arguments);
+void tokenize_command(const Arguments& arguments);
+void doctor_command(const Arguments& arguments);
+
+// Writes "label: message" to stderr, after ending any line that is open on stdout.
+void tell(std::string_view label, std::string_view message);
+
+}  // namespace tinyfuse::cli

@@ -1,0 +1,274 @@
+// Parses the command line. Exit status: 0; 1 for bad input or a failure; 2 for bad usage.
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <charconv>
+#include <csignal>
+#include <limits>
+#include <random>
+
+#include "cli/commands.h"
+#include "passes/compile.h"
+#include "support/error.h"
+
+namespace tinyfuse::cli {
+namespace {
+
+using Command = void (*)(const Arguments&);
+using Setter = std::function<void(const std::string&)>;
+
+constexpr int32_t kLargestCount = std::numeric_limits<int32_t>::max();
+
+// Decimal only, and all of the text. NaN is in no range.
+template <class Number>
+Number parse_number(const std::string& text, Number low, Number high, std::string_view expected) {
+  Number value{};
+  const char* end = text.data() + text.size();
+  const std::from_chars_result parsed = std::from_chars(text.data(), end, value);
+  if (parsed.ec != std::errc() || parsed.ptr != end || !(value >= low && value <= high)) {
+    fail("\"{}\" is not {}", text, expected);
+  }
+  return value;
+}
+
+int32_t parse_count(const std::string& text, int32_t low) {
+  return parse_number(text, low, kLargestCount,
+                      fmt::format("a whole number from {} to {}", low, kLargestCount));
+}
+
+std::pair<std::string, std::string> parse_assignment(const std::string& text) {
+  const size_t equals = text.find('=');
+  if (equals == 0 || equals == std::string::npos) fail("\"{}\" is not NAME=VALUE", text);
+  return {text.substr(0, equals), text.substr(equals + 1)};
+}
+
+template <class Value>
+Value parse_choice(const std::string& text,
+                   const std::vector<std::pair<std::string, Value>>& choices) {
+  std::string names;
+  for (const auto& [name, value] : choices) {
+    if (name == text) return value;
+    names += (names.empty() ? "" : ", ") + name;
+  }
+  fail("\"{}\" is not one of {}", text, names);
+}
+
+// An Error from `set` is bad usage.
+CLI::Option* add(CLI::App& app, const std::string& names, const std::string& value,
+                 const std::string& help, const Setter& set) {
+  const auto set_all = [names, set](const CLI::results_t& texts) {
+    try {
+      for (const std::string& text : texts) {
+        if (text.empty()) fail("the value is empty");
+        set(text);
+      }
+    } catch (const Error& error) {
+      throw CLI::ValidationError(names, error.what());
+    }
+    return true;
+  };
+  return app.add_option(names, set_all, help)->type_name(value);
+}
+
+void repeatable(CLI::Option* option) {
+  option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+}
+
+void set_device(Options& options, const std::string& text) {
+  const bool is_numbered = text.starts_with("cuda:");
+  if (is_numbered) options.ordinal = parse_count(text.substr(5), 0);
+  options.device = parse_choice<DeviceKind>(
+      is_numbered ? "cuda" : text,
+      {{"auto", DeviceKind::automatic}, {"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}});
+}
+
+void disable_pass(Options& options, const std::string& name) {
+  const std::vector<std::string> passes = optional_passes();
+  if (std::find(passes.begin(), passes.end(), name) == passes.end()) {
+    fail("\"{}\" is not one of {}", name, fmt::join(passes, ", "));
+  }
+  options.disabled.insert(name);
+}
+
+void add_model(CLI::App& app, Arguments& arguments) {
+  app.add_option("MODEL", arguments.model,
+                 "A graph file, plan folder, checkpoint folder or hub name")
+      ->required()
+      ->type_name("");
+  Options& options = arguments.options;
+  const auto shared = [&](const char* name, const char* value, const std::string& help,
+                          const Setter& set) {
+    return add(app, name, value, help, set)->group("Model options");
+  };
+  shared("--weights", "WHERE", "A folder, .safetensors file, hub name, or `random`",
+         [&](const std::string& text) { options.weights = text; });
+  shared("--tokenizer", "WHERE", "A folder, tokenizer.json or hub name",
+         [&](const std::string& text) { options.tokenizer = text; });
+  shared("--device", "DEVICE", "auto (default), cpu, cuda or cuda:N",
+         [&](const std::string& text) { set_device(options, text); });
+  shared("--arch", "ARCH", "Such as sm_86 (default: the GPU's, else sm_90a)",
+         [&](const std::string& text) { options.arch = make_target(text).arch(); });
+  shared("--tier", "TIER", "The newest kernel templates to use: plain, mma or wgmma",
+         [&](const std::string& text) {
+           options.tier = parse_choice<Tier>(
+               text, {{"plain", Tier::plain}, {"mma", Tier::mma}, {"wgmma", Tier::wgmma}});
+         });
+  shared("--dtype", "TYPE", "Of weights, matmul operands and the cache: f32, f16 or bf16",
+         [&](const std::string& text) {
+           options.dtype = parse_choice<DType>(
+               text, {{"f32", DType::f32}, {"f16", DType::f16}, {"bf16", DType::bf16}});
+         });
+  shared("--max-batch", "N", "Rows in a language model's cache (default 1)",
+         [&](const std::string& text) { options.max_batch = parse_count(text, 1); });
+  shared("--max-context", "N", "Tokens in a language model's context (default: the model's)",
+         [&](const std::string& text) { options.max_context = parse_count(text, 1); });
+  repeatable(shared("--set", "NAME=VALUE", "Override a config value", [&](const std::string& text) {
+    const auto [name, value] = parse_assignment(text);
+    options.settings[name] = value;
+  }));
+  repeatable(shared("--disable", "PASS",
+                    fmt::format("Skip one of: {}", fmt::join(optional_passes(), ", ")),
+                    [&](const std::string& text) { disable_pass(options, text); }));
+}
+
+CLI::Option* add_path(CLI::App& app, const std::string& names, const std::string& value,
+                      const std::string& help, std::optional<std::string>& path) {
+  return add(app, names, value, help, [&](const std::string& text) { path = text; });
+}
+
+CLI::Option* add_dims(CLI::App& app, Bindings& dims) {
+  CLI::Option* option =
+      add(app, "--dim", "NAME=N", "Set a size, such as tokens=128", [&](const std::string& text) {
+        const auto [name, value] = parse_assignment(text);
+        dims[name] = parse_number<int64_t>(value, 0, kLargestSize, "a size");
+      });
+  repeatable(option);
+  return option;
+}
+
+void add_sampling(CLI::App& app, Sampling& sampling) {
+  std::random_device entropy;
+  sampling.seed = uint64_t{entropy()} << 32 | entropy();
+  add(app, "--temperature", "T", "0 is greedy (default: 0, or 1 with --top-k or --top-p)",
+      [&](const std::string& text) {
+        sampling.temperature = parse_number(text, 0.0F, std::numeric_limits<float>::max(),
+                                            "a number that is 0 or more");
+      });
+  add(app, "--top-k", "K", "Draw from the K likeliest tokens; 0 keeps all",
+      [&](const std::string& text) { sampling.top_k = parse_count(text, 0); });
+  add(app, "--top-p", "P", "Draw from the fewest likeliest tokens whose probability reaches P",
+      [&](const std::string& text) {
+        sampling.top_p = parse_number(text, std::numeric_limits<float>::min(), 1.0F,
+                                      "a number above 0 and at most 1");
+      });
+  add(app, "--seed", "S", "Makes sampling repeatable (default: a random one)",
+      [&](const std::string& text) {
+        sampling.seed = parse_number<uint64_t>(text, 0, std::numeric_limits<uint64_t>::max(),
+                                               "a whole number from 0 to 2^64 - 1");
+      });
+  app.callback([&] {
+    const bool filters = app.count("--top-k") + app.count("--top-p") > 0;
+    if (filters && app.count("--temperature") == 0) sampling.temperature = 1;
+  });
+}
+
+std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& arguments) {
+  std::map<const CLI::App*, Command> commands;
+  const auto add_command = [&](const char* name, Command command, const char* help) -> CLI::App& {
+    CLI::App* subcommand = app.add_subcommand(name, help);
+    commands[subcommand] = command;
+    if (command != doctor_command) add_model(*subcommand, arguments);
+    return *subcommand;
+  };
+  const auto add_text = [&](CLI::App& command, const char* name) {
+    command.add_option(name, arguments.text, "Text, or - to read it from stdin")
+        ->required()
+        ->type_name("");
+  };
+
+  CLI::App& compile = add_command("compile", compile_command, "Compile a model to a plan folder");
+  add_path(compile, "-o,--output", "PLAN", "The folder to write", arguments.output)->required();
+
+  CLI::App& dump = add_command("dump", dump_command, "Print a model at one stage of the compiler");
+  add(dump, "--stage", "STAGE", "lowered, fused, cuda (default) or ptx",
+      [&](const std::string& text) {
+        arguments.stage = parse_choice<Stage>(text, {{"lowered", Stage::lowered},
+                                                     {"fused", Stage::fused},
+                                                     {"cuda", Stage::cuda},
+                                                     {"ptx", Stage::ptx}});
+      });
+  add_path(dump, "-o,--output", "DIR", "Write files into this folder", arguments.output);
+
+  CLI::App& explain =
+      add_command("explain", explain_command, "List the kernels that a call launches");
+  add_dims(explain, arguments.dims);
+
+  CLI::App& check =
+      add_command("check", check_command, "Compare each kernel on the GPU with the CPU");
+  add_path(check, "--input", "FILE", "Inputs, as safetensors (default: seeded ones)",
+           arguments.input)
+      ->excludes(add_dims(check, arguments.dims));
+
+  CLI::App& run = add_command("run", run_command, "Run a model on tensors");
+  add_path(run, "--input", "FILE", "The inputs, as safetensors", arguments.input)->required();
+  add_path(run, "-o,--output", "FILE", "Where to write the outputs, as safetensors",
+           arguments.output)
+      ->required();
+
+  CLI::App& generate = add_command("generate", generate_command, "Continue a text");
+  add_text(generate, "PROMPT");
+  add(generate, "-n", "N", "The most tokens to add (default 64)",
+      [&](const std::string& text) { arguments.count = parse_count(text, 0); });
+  add_sampling(generate, arguments.sampling);
+
+  CLI::App& tokenize = add_command("tokenize", tokenize_command, "Print a text's token ids");
+  add_text(tokenize, "TEXT");
+
+  add_command("doctor", doctor_command, "Show the driver, GPUs, NVRTC and caches");
+  for (CLI::App* command : {&explain, &generate, &tokenize}) {
+    command->add_flag("--json", arguments.json, "Print the result as JSON");
+  }
+  return commands;
+}
+
+int parse_and_run(int argc, char** argv) {
+  Arguments arguments;
+  arguments.options.note = [](const std::string& note) { tell("note", note); };
+  CLI::App app("Compiles a transformer graph to a few fused CUDA kernels, and runs them.",
+               "tinyfuse");
+  app.set_version_flag("--version", "tinyfuse " TINYFUSE_VERSION);
+  app.require_subcommand(0, 1);
+  const std::map<const CLI::App*, Command> commands = add_commands(app, arguments);
+  try {
+    app.parse(argc, argv);
+    if (app.get_subcommands().empty()) throw CLI::RequiredError("A command");
+  } catch (const CLI::Success& request) {
+    return app.exit(request);  // --help or --version
+  } catch (const CLI::ParseError& error) {
+    const std::vector<CLI::App*> chosen = app.get_subcommands();
+    tell("error", fmt::format("{}. See `tinyfuse {}--help`.", error.what(),
+                              chosen.empty() ? "" : chosen.front()->get_name() + " "));
+    return 2;
+  }
+  commands.at(app.get_subcommands().front())(arguments);
+  return 0;
+}
+
+}  // namespace
+}  // namespace tinyfuse::cli
+
+int main(int argc, char** argv) {
+  using tinyfuse::cli::tell;
+  std::signal(SIGPIPE, SIG_IGN);  // a closed pipe shows as a failed write instead
+  try {
+    return tinyfuse::cli::parse_and_run(argc, argv);
+  } catch (const std::bad_alloc&) {
+    tell("error", "out of host memory. Use a smaller input, --max-batch or --max-context.");
+  } catch (const std::runtime_error& error) {
+    tell("error", error.what());
+  } catch (const std::exception& error) {
+    tell("internal error", error.what());
+  }
+  return 1;
+}

@@ -1,0 +1,31 @@
+// From a source and options to a plan with its CUDA, for the GPU that the options mean.
+#pragma once
+
+#include <optional>
+
+#include "engine/source.h"
+#include "runtime/driver.h"
+
+namespace tinyfuse {
+
+struct GpuChoice {
+  std::optional<Gpu> gpu;
+  std::string why_not;  // when --device auto found none that it can use
+};
+
+// With `required`, or under --device cuda, having no GPU is an Error.
+GpuChoice choose_gpu(const Options& options, bool required);
+
+// A plan's own options. Otherwise the target is --arch, else the GPU's, else sm_90a.
+CompileOptions compile_options(const Source& source, const Options& options,
+                               const std::optional<Gpu>& gpu);
+
+// Runs the passes and prints the kernels, and passes the plan's notes on. It needs no weights.
+Compilation build(const Source& source, const Options& options, const std::optional<Gpu>& gpu);
+// The same, for commands that launch nothing and so need no GPU.
+Compilation build(const Source& source, const Options& options);
+
+// Raises --max-batch to `batch` for a language model that is not compiled yet.
+Options with_room_for(Options options, const Source& source, int64_t batch);
+
+}  // namespace tinyfuse

@@ -1,0 +1,274 @@
+// Chooses sizes and inputs for each program, and compares whole runs with the oracle.
+#include "engine/check.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "engine/build.h"
+#include "engine/check_launches.h"
+#include "engine/open.h"
+#include "engine/random.h"
+#include "engine/weights.h"
+#include "ir/compare.h"
+#include "runtime/kernel_cache.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+// A step is checked on top of this many cached tokens, if there is room: not a whole tile.
+constexpr int64_t kCachedTokens = 150;
+
+int64_t cached_length(const Plan& plan, const Bindings& sizes) {
+  const int64_t room = plan.language_model.value().capacity - sizes.at(step::kTokens);
+  return std::clamp<int64_t>(room, 0, kCachedTokens);
+}
+
+Selection select(const Plan& plan, Role role, const Bindings& sizes) {
+  if (role == Role::forward) return select_forward(plan, sizes);
+  return select_step(plan, sizes, cached_length(plan, sizes));
+}
+
+// Sizes that lead to the program, if there are any. Those that the user left open are small, to
+// spare the CPU, and odd, to leave tiles partly filled.
+std::optional<Selection> sizes_for(const Plan& plan, int index, const Bindings& dims,
+                                   const Gpu& gpu) {
+  const Program& program = plan.programs[index];
+  Bindings sizes = program.typical;
+  for (const auto& [name, value] : dims) sizes[name] = value;
+  sizes[kMultiprocessors] = gpu.multiprocessors;
+  if (program.role == Role::decode) sizes[step::kTokens] = 1;
+  Selection best = select(plan, program.role, sizes);
+  if (best.program != index) return std::nullopt;
+  for (const auto& [name, typical] : program.typical) {
+    if (name.starts_with('$') || dims.contains(name)) continue;
+    for (const int64_t value : {3, 11, 131, 256, 521, 1031}) {
+      if (value >= sizes[name] || (value < 100 && name != step::kBatch)) continue;
+      Bindings smaller = best.sizes;
+      smaller[name] = value;
+      try {
+        Selection selection = select(plan, program.role, smaller);
+        if (selection.program != index) continue;
+        best = std::move(selection);
+        break;
+      } catch (const Error&) {
+        // The graph does not allow this size.
+      }
+    }
+  }
+  return best;
+}
+
+// Rows use the cache's slots in reverse, hold different lengths, and sample in different ways.
+Tensors varied_step_inputs(const Plan& plan, const Selection& selection, const Tensor& ids) {
+  Tensors inputs = step_inputs(convert_ids(ids, DType::i32), 0);
+  const int64_t batch = ids.shape[0];
+  const Tensor settings = inputs[step::kSampling] =
+      Tensor::zeros(DType::i32, {batch, kSamplingWords});
+  for (int64_t row = 0; row < batch; ++row) {
+    inputs[step::kSlots].set(row, plan.language_model.value().max_batch - 1 - row);
+    inputs[step::kLengths].set(
+        row, std::max<int64_t>(cached_length(plan, selection.sizes) - 7 * row, 0));
+    const bool is_greedy = (row + selection.program) % 2 == 0;
+    const Sampling sampling = is_greedy ? Sampling() : Sampling{0.8F, 0.9F, 40, 0, 1};
+    std::memcpy(settings.as<int32_t>() + row * kSamplingWords, &sampling, sizeof(Sampling));
+  }
+  return inputs;
+}
+
+// tensor[:, start:stop], of a tensor with at least two axes.
+Tensor columns(const Tensor& tensor, int64_t start, int64_t stop) {
+  std::vector<int64_t> shape = tensor.shape;
+  shape[1] = stop - start;
+  Tensor part = Tensor::zeros(tensor.dtype, shape);
+  const size_t column_bytes = tensor.bytes() / tensor.shape[0] / tensor.shape[1];
+  for (int64_t row = 0; row < shape[0]; ++row) {
+    std::memcpy(part.data.get() + row * shape[1] * column_bytes,
+                tensor.data.get() + (row * tensor.shape[1] + start) * column_bytes,
+                shape[1] * column_bytes);
+  }
+  return part;
+}
+
+std::vector<double> log_softmax(const float* logits, int64_t count) {
+  std::vector<double> values(logits, logits + count);
+  const double largest = *std::max_element(values.begin(), values.end());
+  double sum = 0;
+  for (const double value : values) sum += std::exp(value - largest);
+  const double shift = largest + std::log(sum);
+  for (double& value : values) value -= shift;
+  return values;
+}
+
+// Raw logits share a large offset that would hide errors. In f32 this is the largest difference of
+// a log-probability. In 16 bits, where single ones stray, it is the root mean square.
+double log_probability_error(const Tensor& actual, const Tensor& expected, DType narrowest) {
+  if (expected.count() == 0) return 0;
+  const Tensor ours = convert(actual, DType::f32);
+  const Tensor theirs = convert(expected, DType::f32);
+  const int64_t vocabulary = expected.shape.back();
+  double largest = 0;
+  double squares = 0;
+  for (int64_t at = 0, end = expected.count(); at < end; at += vocabulary) {
+    const std::vector<double> a = log_softmax(ours.as<float>() + at, vocabulary);
+    const std::vector<double> b = log_softmax(theirs.as<float>() + at, vocabulary);
+    for (int64_t i = 0; i < vocabulary; ++i) {
+      if (a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i]))) continue;
+      const double difference = std::abs(a[i] - b[i]);
+      if (std::isnan(difference)) return INFINITY;
+      largest = std::max(largest, difference);
+      squares += difference * difference;
+    }
+  }
+  return narrowest == DType::f32 ? largest
+                                 : std::sqrt(squares / static_cast<double>(expected.count()));
+}
+
+struct Checker {
+  const Source& source;
+  const std::optional<CallInputs>& call;
+  const LeafSource& weights;
+  const std::shared_ptr<LoadedPlan>& loaded;
+  const std::function<void(const Agreement&)>& report;
+  const Selection& selection;
+  const Graph& graph;  // the program's
+
+  const Plan& plan() const { return loaded->plan(); }
+
+  std::string title() const {
+    std::string text = plan().programs[selection.program].name;
+    for (const auto& size : plan().programs[selection.program].typical) {
+      if (size.first.starts_with('$')) continue;
+      text += fmt::format(" {}={}", size.first, selection.sizes.at(size.first));
+    }
+    return text;
+  }
+
+  Bindings source_sizes(const Tensors& inputs) const {
+    return bind_sizes(inputs_of(source.graph()), source.graph().requirements, inputs);
+  }
+
+  Tensors oracle(const Tensors& inputs) const {
+    return evaluate(source.graph(), source_sizes(inputs), [&](const Node& node) {
+      return node.op == Op::input ? inputs.at(node.name) : weights(node);
+    });
+  }
+
+  void judge(const std::string& subject, const std::string& measure, const Difference& difference,
+             double bound) const {
+    if (!(difference.error <= bound)) {
+      fail(
+          "{} differs from the oracle by {:.3g} ({}), and the bound is {:g}, though each launch "
+          "alone agrees. {}",
+          subject, difference.error, measure, bound, difference.description);
+    }
+    report({title(), subject, measure, difference.error, bound});
+  }
+
+  void judge_logits(const std::string& subject, const Tensor& actual,
+                    const Tensor& expected) const {
+    const DType type = narrowest_float(graph);
+    const double half_bound = type == DType::f16 ? 0.05 : 0.4;
+    judge(subject, type == DType::f32 ? "largest log-probability" : "RMS log-probability",
+          {log_probability_error(actual, expected, type), ""},
+          type == DType::f32 ? 2e-3 : half_bound);
+  }
+
+  void launches(const Tensors& inputs) const {
+    const double worst = check_launches(loaded, selection, graph, inputs, weights);
+    report({title(),
+            fmt::format("each of {} launches", plan().programs[selection.program].launches.size()),
+            "relative L2", worst, launch_bound(narrowest_float(graph))});
+  }
+
+  void forward() const {
+    const Tensors inputs = call ? call->inputs : random_inputs(source.graph(), selection.sizes);
+    const Tensors expected = oracle(inputs);
+    launches(inputs);
+    const Tensors actual = GpuModel(loaded).run(inputs);
+    for (const auto& [name, tensor] : expected) {
+      const std::string subject = fmt::format("output \"{}\"", name);
+      if (plan().language_model && name == step::kLogits) {
+        judge_logits(subject, actual.at(name), tensor);
+      } else {
+        const double bound = 4 * launch_bound(narrowest_float(graph));
+        judge(subject, "relative L2", compare(actual.at(name), tensor), bound);
+      }
+    }
+  }
+
+  // The user's ids as far as they go, or seeded ones.
+  Tensor ids(int64_t tokens) const {
+    const Declared& input = plan().inputs.front();
+    if (call)
+      return columns(call->inputs.at(input.name), 0,
+                     std::min(tokens, call->inputs.at(input.name).shape[1]));
+    const Tensor shaped =
+        Tensor::zeros(input.type.dtype, {selection.sizes.at(step::kBatch), tokens});
+    return random_inputs(source.graph(), source_sizes({{input.name, shaped}})).at(input.name);
+  }
+
+  // A prompt, and then two tokens one at a time.
+  void cached() const {
+    const LanguageModel& language = plan().language_model.value();
+    const int64_t tokens = selection.sizes.at(step::kTokens);
+    launches(varied_step_inputs(plan(), selection, ids(tokens)));
+    const Tensor text = ids(std::min((tokens == 1 ? 5 : tokens) + 2, language.capacity));
+    const Tensor expected = oracle({{language.input, text}}).at(step::kLogits);
+    GpuModel model(loaded);
+    for (int64_t end = std::max<int64_t>(text.shape[1] - 2, 1); end <= text.shape[1]; ++end) {
+      const std::string subject = fmt::format(
+          "token {}, {}", end, model.length() == 0 ? "in prefill" : "through the cache");
+      const Tensor logits = model.append(columns(text, model.length(), end));
+      judge_logits(subject, logits, columns(expected, end - 1, end));
+    }
+  }
+};
+
+Gpu gpu_to_check(const Options& options) {
+  if (options.device == DeviceKind::cpu) fail("check needs a GPU, so it cannot take --device cpu");
+  return in_place("check needs a GPU", [&] { return choose_gpu(options, true).gpu.value(); });
+}
+
+}  // namespace
+
+void check_model(const Source& source, const Options& options, const std::optional<Path>& input,
+                 const Bindings& dims, const std::function<void(const Agreement&)>& report) {
+  const Gpu gpu = gpu_to_check(options);
+  const std::optional<CallInputs> call =
+      input ? std::optional(read_call(source, *input)) : std::nullopt;
+  const LeafSource checkpoint = open_weights(source);
+  Bindings fixed = call ? call->sizes : dims;
+  if (call && is_language_model(source.graph())) {
+    fixed[step::kBatch] = call->batch;
+    fixed[step::kTokens] = call->inputs.at(inputs_of(source.graph())[0].name).shape[1];
+  }
+  const int64_t batch = fixed.contains(step::kBatch) ? fixed[step::kBatch] : 1;
+  const Compilation compilation = build(source, with_room_for(options, source, batch), gpu);
+  const Plan& plan = compilation.plan;
+  check_symbol_names(plan, dims);
+
+  std::vector<Selection> selections;
+  Preload preload{{Role::forward, Role::prefill, Role::decode}, {}};
+  for (int index = 0; index < plan.programs.size(); ++index) {
+    if (const std::optional<Selection> selection = sizes_for(plan, index, fixed, gpu)) {
+      selections.push_back(*selection);
+      preload.programs.push_back(index);
+    } else {
+      options.note(
+          fmt::format("{} is not checked, since it serves other sizes", plan.programs[index].name));
+    }
+  }
+  if (selections.empty()) fail("no program was checked. Give every size with --dim.");
+  const auto loaded = std::make_shared<LoadedPlan>(plan, gpu, preload, checkpoint, build_cubins);
+  const LeafSource weights = remember(checkpoint);
+  for (const Selection& selection : selections) {
+    const Checker checker{
+        source, call, weights, loaded, report, selection, compilation.graphs[selection.program]};
+    const bool is_forward = plan.programs[selection.program].role == Role::forward;
+    in_place(checker.title(), [&] { is_forward ? checker.forward() : checker.cached(); });
+  }
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,36 @@
+// Feeding the evaluator its leaves. Weights stay in the mapped file when they have the right type.
+#include "engine/cpu_model.h"
+
+#include "engine/weights.h"
+
+namespace tinyfuse {
+
+CpuModel::CpuModel(CpuGraphs graphs, LeafSource weights)
+    : Model(inputs_of(graphs.forward), graphs.forward.requirements, graphs.language_model),
+      graphs_(std::move(graphs)),
+      weights_(remember(std::move(weights))) {}
+
+Tensors CpuModel::evaluate_with(const Graph& graph, const Tensors& inputs, const Bindings& sizes) {
+  return evaluate(graph, sizes, [&](const Node& node) {
+    if (node.op == Op::input) return inputs.at(node.name);
+    if (node.op == Op::weight) return weights_(node);
+    if (!states_.contains(node.name)) {
+      states_.emplace(node.name, Tensor::zeros(node.type.dtype, evaluate(node.shape(), sizes)));
+    }
+    return states_.at(node.name);
+  });
+}
+
+Tensors CpuModel::forward(const Tensors& inputs, const Bindings& sizes) {
+  return evaluate_with(graphs_.forward, inputs, sizes);
+}
+
+Tensor CpuModel::step(const Tensor& ids, int64_t length) {
+  const Bindings sizes = {{step::kBatch, ids.shape[0]},
+                          {step::kTokens, ids.shape[1]},
+                          {step::kContext, length + ids.shape[1]}};
+  const Tensors outputs = evaluate_with(graphs_.step.value(), step_inputs(ids, length), sizes);
+  return convert(outputs.at(step::kLogits), DType::f32);
+}
+
+}  // namespace tinyfuse

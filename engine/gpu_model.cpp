@@ -1,0 +1,163 @@
+// Steps and generation on a GPU. A step leaves its token where the next one reads its ids, so the
+// host only queues replays of one CUDA graph and watches the tokens appear in its own memory.
+#include "engine/gpu_model.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+constexpr int32_t kUnwritten = -1;
+// Enough to hide a slow callback, and few enough that little is wasted when it stops.
+constexpr int64_t kStepsAhead = 4;
+constexpr int kPollsPerQuery = 4096;
+
+}  // namespace
+
+GpuModel::StepMemory::StepMemory(const Device& device, const LanguageModel& model)
+    : logits(device, sizeof(float) * model.max_batch * model.vocabulary, "the logits"),
+      history(device, model.max_batch * (model.capacity + 1)) {
+  const std::map<std::string, int64_t> words_per_row = {{step::kIds, model.capacity},
+                                                        {step::kSlots, 1},
+                                                        {step::kLengths, 1},
+                                                        {step::kSampling, kSamplingWords}};
+  for (const auto& [name, words] : words_per_row) {
+    inputs[name] = DeviceMemory(device, sizeof(int32_t) * model.max_batch * words, "the token ids");
+    call.inputs[name] = inputs[name].address();
+  }
+  call.outputs = {{step::kLogits, logits.address()},
+                  {step::kNext, call.inputs[step::kIds]},
+                  {step::kHistory, history.address()}};
+}
+
+GpuModel::GpuModel(const std::shared_ptr<LoadedPlan>& loaded)
+    : Model(loaded->plan().inputs, loaded->plan().requirements, loaded->plan().language_model),
+      executor_(loaded) {}
+
+Tensors GpuModel::forward(const Tensors& inputs, const Bindings& sizes) {
+  const Selection selection = select_forward(plan(), executor_.complete(sizes));
+  return executor_.run(plan().programs[selection.program], selection.sizes, inputs);
+}
+
+GpuModel::StepMemory& GpuModel::memory() {
+  if (!memory_) memory_.emplace(executor_.device(), language_model());
+  return *memory_;
+}
+
+Selection GpuModel::select(int64_t batch, int64_t tokens, int64_t length) const {
+  return select_step(plan(), executor_.complete({{step::kBatch, batch}, {step::kTokens, tokens}}),
+                     length);
+}
+
+void GpuModel::upload(const Tensor& ids, int64_t length, const Sampling& sampling) {
+  executor_.stream().synchronize();  // has work only if the last call failed
+  const int64_t batch = ids.shape[0];
+  const Tensor settings = Tensor::zeros(DType::i32, {batch, kSamplingWords});
+  for (int64_t row = 0; row < batch; ++row) {
+    std::memcpy(settings.as<int32_t>() + row * kSamplingWords, &sampling, sizeof(Sampling));
+  }
+  uploading_ = step_inputs(ids, length);
+  uploading_[step::kSampling] = settings;
+  for (const auto& [name, tensor] : uploading_) {
+    executor_.stream().upload(memory().call.inputs.at(name), tensor.data.get(), tensor.bytes());
+  }
+}
+
+const CudaGraph& GpuModel::captured(const Selection& selection) {
+  const bool is_current = captured_ && captured_->epoch == executor_.epoch() &&
+                          captured_->selection.program == selection.program &&
+                          captured_->selection.sizes == selection.sizes;
+  if (!is_current) {
+    const Stream& stream = executor_.stream();
+    const BoundProgram bound =
+        executor_.bind(plan().programs[selection.program], selection.sizes, memory().call);
+    captured_ = {selection, executor_.epoch(), stream.capture([&] { bound.launch(stream); })};
+  }
+  return captured_->graph;
+}
+
+void GpuModel::enqueue(const Selection& selection) {
+  const Program& program = plan().programs[selection.program];
+  if (program.role == Role::decode) {
+    executor_.stream().replay(captured(selection));
+  } else {
+    executor_.bind(program, selection.sizes, memory().call).launch(executor_.stream());
+  }
+}
+
+Tensor GpuModel::step(const Tensor& ids, int64_t length) {
+  const Selection selection = select(ids.shape[0], ids.shape[1], length);
+  upload(ids, length, {});
+  enqueue(selection);
+  executor_.finish();
+  const TensorType type = {DType::f32, {ids.shape[0], language_model().vocabulary}};
+  return executor_.read(memory().logits.address(), type, {});
+}
+
+// Gives nothing if a kernel has faulted, since the token then means nothing.
+std::optional<int32_t> GpuModel::await_token(int64_t position) {
+  const SharedWords& history = memory().history;
+  for (int64_t polls = 1; history.load(position) == kUnwritten; ++polls) {
+    // Asking the driver is slower than looking, but it is how a failed launch comes to light.
+    if (polls % kPollsPerQuery == 0 && executor_.stream().is_idle() &&
+        history.load(position) == kUnwritten) {
+      internal_error("the GPU finished without writing the token at position {}", position);
+    }
+  }
+  return executor_.has_faulted() ? std::nullopt : std::optional(history.load(position));
+}
+
+// The prompt's step is queued already, and makes the first token.
+bool GpuModel::stream_tokens(int64_t length, int64_t count, const TokenCallback& on_token) {
+  int64_t queued = 1;
+  for (int64_t made = 0; made < count; ++made) {
+    for (; queued < std::min(count, made + 1 + kStepsAhead); ++queued) {
+      enqueue(select(1, 1, length + queued - 1));
+    }
+    const std::optional<int32_t> token = await_token(length + made);
+    if (!token || !on_token(*token)) return false;
+  }
+  return true;
+}
+
+bool GpuModel::continue_prompt(const Tensor& prompt, int64_t count, const Sampling& sampling,
+                               const TokenCallback& on_token) {
+  if (!has_cache(plan())) return Model::continue_prompt(prompt, count, sampling, on_token);
+  const int64_t length = prompt.count();
+  upload(prompt, 0, sampling);
+  for (int64_t i = 0; i < count; ++i) memory().history.store(length + i, kUnwritten);
+  bool completed = false;
+  try {
+    enqueue(select(1, length, 0));
+    completed = stream_tokens(length, count, on_token);
+  } catch (...) {
+    executor_.finish();  // queued steps use this model's memory, which the caller may now free
+    throw;
+  }
+  executor_.finish();
+  return completed;
+}
+
+std::vector<double> GpuModel::time_append(const Tensor& ids, int repeats) {
+  const Tensor narrow = convert_ids(ids, DType::i32);
+  const CudaGraph& graph = captured(select(ids.shape.at(0), ids.shape.at(1), length()));
+  const Stream& stream = executor_.stream();
+  std::vector<double> microseconds;
+  for (int i = 0; i < repeats; ++i) {
+    // An untimed step goes ahead, so that the GPU is still busy while the host queues the timed
+    // one.
+    upload(narrow, length(), {});
+    stream.replay(graph);
+    for (const auto& [name, tensor] : uploading_) {
+      stream.upload(memory().call.inputs.at(name), tensor.data.get(), tensor.bytes());
+    }
+    microseconds.push_back(stream.time([&] { stream.replay(graph); }));
+  }
+  executor_.finish();
+  return microseconds;
+}
+
+}  // namespace tinyfuse

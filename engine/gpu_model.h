@@ -1,0 +1,61 @@
+// A model that runs a plan's programs on a GPU.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/model.h"
+#include "ir/select_program.h"
+#include "runtime/executor.h"
+
+namespace tinyfuse {
+
+// Several models may share one loaded plan. Each has its own stream and cache.
+class GpuModel final : public Model {
+ public:
+  explicit GpuModel(const std::shared_ptr<LoadedPlan>& loaded);
+
+  const Plan& plan() const { return executor_.plan(); }
+  const Gpu& gpu() const { return executor_.device().gpu(); }
+
+  // For benchmarks: the GPU's microseconds for each of `repeats` runs of the step that
+  // `append(ids)` would take, replayed from a CUDA graph with sampling. The length stays as it is.
+  std::vector<double> time_append(const Tensor& ids, int repeats);
+
+ private:
+  // What prefill and decode programs read and write, sized for the largest step.
+  struct StepMemory {
+    StepMemory(const Device& device, const LanguageModel& model);
+    std::map<std::string, DeviceMemory> inputs;
+    DeviceMemory logits;
+    SharedWords history;
+    CallAddresses call;
+  };
+
+  struct CapturedStep {
+    Selection selection;
+    int64_t epoch = 0;
+    CudaGraph graph;
+  };
+
+  Tensors forward(const Tensors& inputs, const Bindings& sizes) override;
+  Tensor step(const Tensor& ids, int64_t length) override;
+  bool continue_prompt(const Tensor& prompt, int64_t count, const Sampling& sampling,
+                       const TokenCallback& on_token) override;
+
+  StepMemory& memory();
+  Selection select(int64_t batch, int64_t tokens, int64_t length) const;
+  void upload(const Tensor& ids, int64_t length, const Sampling& sampling);
+  void enqueue(const Selection& selection);
+  const CudaGraph& captured(const Selection& selection);
+  std::optional<int32_t> await_token(int64_t position);
+  bool stream_tokens(int64_t length, int64_t count, const TokenCallback& on_token);
+
+  Executor executor_;
+  std::optional<StepMemory> memory_;
+  Tensors uploading_;  // kept until the copies have run
+  std::optional<CapturedStep> captured_;
+};
+
+}  // namespace tinyfuse

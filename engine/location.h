@@ -1,0 +1,29 @@
+// A place that holds a checkpoint's files: a folder, a file in one, or a repository on the hub.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "support/files.h"
+#include "text/tokenizer.h"
+
+namespace tinyfuse {
+
+struct Location {
+  Path path;                      // absolute; empty for the hub
+  std::shared_ptr<HubRepo> repo;  // shared, so that all files come from one commit
+
+  std::string name() const;
+};
+
+// A path that exists, else a hub name. It downloads nothing.
+Location find_location(const std::string& name);
+
+// These download what they need. A file's config and tokenizer are those in its folder.
+std::optional<std::string> read_config(const Location& location);
+Path fetch_weights(const Location& location);  // a path for Checkpoint
+bool has_tokenizer(const Location& location);
+Tokenizer read_tokenizer(const Location& location);
+
+}  // namespace tinyfuse

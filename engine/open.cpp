@@ -1,0 +1,113 @@
+// The order of loading: weights are checked first, then comes everything that is slow.
+#include "engine/open.h"
+
+#include <algorithm>
+
+#include "engine/build.h"
+#include "engine/cpu_model.h"
+#include "engine/plan_folder.h"
+#include "engine/weights.h"
+#include "runtime/kernel_cache.h"
+#include "runtime/nvrtc.h"
+#include "runtime/safetensors.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+Preload preload_for(const Plan& plan, const Workload& workload, const Gpu& gpu) {
+  Preload preload;
+  const auto add_role = [&](Role role, bool compile_now) {
+    preload.roles.insert(role);
+    for (int i = 0; compile_now && i < plan.programs.size(); ++i) {
+      if (plan.programs[i].role == role) preload.programs.push_back(i);
+    }
+  };
+  if (workload.run || !has_cache(plan))
+    add_role(Role::forward, workload.run && !workload.run_sizes);
+  if (workload.run_sizes) {
+    Bindings sizes = *workload.run_sizes;
+    sizes[kMultiprocessors] = gpu.multiprocessors;
+    preload.programs.push_back(select_forward(plan, sizes).program);
+  }
+  if (!workload.generate || !has_cache(plan)) return preload;
+  add_role(Role::prefill, !workload.prompt_tokens);
+  add_role(Role::decode, !workload.prompt_tokens);
+  if (workload.prompt_tokens) {
+    check_prompt_fits(*workload.prompt_tokens, plan.language_model.value().capacity);
+    for (const int64_t tokens : {*workload.prompt_tokens, int64_t{1}}) {
+      const Bindings sizes = {
+          {step::kBatch, 1}, {step::kTokens, tokens}, {kMultiprocessors, gpu.multiprocessors}};
+      preload.programs.push_back(select_step(plan, sizes, 0).program);
+    }
+  }
+  return preload;
+}
+
+std::unique_ptr<GpuModel> open_on(const Gpu& gpu, const Source& source, const Options& options,
+                                  const Workload& workload) {
+  if (!source.plan) nvrtc();  // its absence is told before any download
+  const LeafSource weights = open_weights(source);
+  Plan plan = source.plan ? read_plan(*source.plan, options) : build(source, options, gpu).plan;
+  const Preload preload = preload_for(plan, workload, gpu);
+  const CubinSource cubins = source.plan ? saved_cubins(*source.plan) : build_cubins;
+  return std::make_unique<GpuModel>(
+      std::make_shared<LoadedPlan>(std::move(plan), gpu, preload, weights, cubins));
+}
+
+std::unique_ptr<Model> open_on_cpu(const Source& source, const Options& options,
+                                   const std::string& why) {
+  LeafSource weights = open_weights(source);
+  const CompileOptions chosen = compile_options(source, options, std::nullopt);
+  CpuGraphs graphs = in_place(source.name, [&] { return prepare_for_cpu(source.graph(), chosen); });
+  if (!why.empty()) options.note("running on the CPU: " + why);
+  const std::vector<Node>& nodes = source.graph().nodes;
+  const bool has_halves = std::any_of(nodes.begin(), nodes.end(),
+                                      [](const Node& node) { return is_half(node.type.dtype); });
+  if (chosen.dtype && (chosen.dtype != DType::f32 || has_halves)) {
+    options.note(fmt::format("--dtype {} applies to a GPU; the CPU keeps the graph's own types",
+                             name_of(*chosen.dtype)));
+  }
+  for (const std::string& note : graphs.notes) options.note(note);
+  return std::make_unique<CpuModel>(std::move(graphs), std::move(weights));
+}
+
+GpuChoice choose_or_advise(const Source& source, const Options& options) {
+  try {
+    return choose_gpu(options, source.plan.has_value());
+  } catch (const Error& error) {
+    const std::string plan = source.plan ? source.name + " is compiled for a GPU: " : "";
+    fail("{}{}. Give --device cpu to run on the CPU.", plan, error.what());
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Model> open_model(const Source& source, const Options& options,
+                                  const Workload& workload) {
+  const GpuChoice choice = choose_or_advise(source, options);
+  if (choice.gpu) return open_on(*choice.gpu, source, options, workload);
+  return open_on_cpu(source, options, choice.why_not);
+}
+
+std::unique_ptr<GpuModel> open_gpu_model(const Source& source, const Options& options,
+                                         const Workload& workload) {
+  return open_on(find_gpu(options.ordinal), source, options, workload);
+}
+
+CallInputs read_call(const Source& source, const Path& safetensors) {
+  CallInputs call{read_safetensors(safetensors)};
+  const std::vector<Declared> declared = inputs_of(source.graph());
+  const bool is_language = is_language_model(source.graph());
+  in_place(safetensors.string(), [&] {
+    if (is_language && call.inputs.contains(declared[0].name)) {
+      Tensor& ids = call.inputs[declared[0].name];
+      ids = convert_ids(ids, declared[0].type.dtype);
+    }
+    call.sizes = bind_sizes(declared, source.graph().requirements, call.inputs);
+  });
+  if (is_language) call.batch = call.inputs[declared[0].name].shape[0];
+  return call;
+}
+
+}  // namespace tinyfuse

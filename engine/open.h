@@ -1,0 +1,38 @@
+// Makes a model ready to run, on the device that the options choose.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "engine/gpu_model.h"
+#include "engine/model.h"
+#include "engine/source.h"
+
+namespace tinyfuse {
+
+// What a model will be asked to do. A GPU loads only the weights and kernels for that.
+struct Workload {
+  bool run = true;
+  bool generate = true;  // and append
+  // If these are set, only the kernels for such a call are compiled at once, and others as they are
+  // first needed.
+  std::optional<Bindings> run_sizes;
+  std::optional<int64_t> prompt_tokens;
+};
+
+std::unique_ptr<Model> open_model(const Source& source, const Options& options,
+                                  const Workload& workload = {});
+
+// Never falls back to the CPU.
+std::unique_ptr<GpuModel> open_gpu_model(const Source& source, const Options& options,
+                                         const Workload& workload = {});
+
+// A caller's tensors, checked against the graph, with a language model's ids in the graph's type.
+struct CallInputs {
+  Tensors inputs;
+  Bindings sizes;
+  int64_t batch = 1;  // of a language model
+};
+CallInputs read_call(const Source& source, const Path& safetensors);
+
+}  // namespace tinyfuse

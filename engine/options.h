@@ -1,0 +1,34 @@
+// What a user may choose about a model. Anything unset has a default, or comes from a plan.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "ir/dtype.h"
+#include "ir/target.h"
+
+namespace tinyfuse {
+
+enum class DeviceKind { automatic, cpu, cuda };
+
+struct Options {
+  std::string weights;    // a folder, a file, a hub name or "random"
+  std::string tokenizer;  // a folder, a file or a hub name
+  DeviceKind device = DeviceKind::automatic;
+  int ordinal = 0;  // of the GPU
+  std::optional<std::string> arch;
+  std::optional<Tier> tier;
+  std::optional<DType> dtype;
+  std::optional<int64_t> max_batch;
+  std::optional<int64_t> max_context;
+  std::map<std::string, std::string> settings;  // config values
+  std::set<std::string> disabled;               // passes
+
+  // Receives what the user should know, such as that the model runs on the CPU.
+  std::function<void(const std::string&)> note = [](const std::string&) {};
+};
+
+}  // namespace tinyfuse

@@ -1,0 +1,199 @@
+// manifest.json holds what a plan was made from, apart from plan.json, so that a plan whose
+// plan.json is of no more use can still be rebuilt.
+#include "engine/plan_folder.h"
+
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "engine/build.h"
+#include "engine/weights.h"
+#include "ir/plan_json.h"
+#include "runtime/kernel_cache.h"
+#include "support/error.h"
+#include "support/hash.h"
+
+namespace tinyfuse {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr int kFormat = 1;
+constexpr const char* kManifest = "manifest.json";
+constexpr const char* kPlan = "plan.json";
+constexpr const char* kGraph = "graph.json";
+constexpr const char* kConfig = "config.json";
+
+std::string kernel_file(const KernelCode& kernel, std::string_view extension) {
+  return fmt::format("kernels/{}.{}", kernel.name, extension);
+}
+
+json to_json(const std::optional<Location>& location) {
+  if (!location) return nullptr;
+  if (!location->repo) return {{"path", location->path.string()}};
+  return {{"hub", location->repo->name()}, {"commit", location->repo->commit()}};
+}
+
+std::optional<Location> location_from(const json& saved) {
+  if (!saved.is_object()) return std::nullopt;
+  if (saved.contains("path")) return Location{saved.at("path").get<std::string>(), nullptr};
+  return Location{{},
+                  std::make_shared<HubRepo>(saved.at("hub").get<std::string>(),
+                                            saved.at("commit").get<std::string>())};
+}
+
+json to_json(const CompileOptions& options) {
+  return {{"arch", options.target.arch()},
+          {"tier", name_of(options.target.tier)},
+          {"dtype", options.dtype ? json(name_of(*options.dtype)) : json()},
+          {"max_batch", options.max_batch},
+          {"max_context", options.max_context ? json(*options.max_context) : json()},
+          {"disable", options.disabled}};
+}
+
+CompileOptions options_from(const json& saved) {
+  CompileOptions options;
+  options.target = make_target(saved.at("arch").get<std::string>(),
+                               find_tier(saved.at("tier").get<std::string>()));
+  if (!saved.at("dtype").is_null())
+    options.dtype = find_dtype(saved.at("dtype").get<std::string>());
+  options.max_batch = saved.at("max_batch").get<int64_t>();
+  if (!saved.at("max_context").is_null())
+    options.max_context = saved.at("max_context").get<int64_t>();
+  saved.at("disable").get_to(options.disabled);
+  return options;
+}
+
+// Leaves out the graph's text and config, which are files of their own.
+Manifest parse_manifest(const Path& folder) {
+  const Path path = folder / kManifest;
+  try {
+    const json saved = json::parse(read_file(path));
+    if (saved.at("format") != kFormat) {
+      fail("{}: the plan has format {}, and this tinyfuse reads format {}. Use a newer tinyfuse.",
+           path.string(), saved.at("format").dump(), kFormat);
+    }
+    Manifest manifest{.folder = folder, .options = options_from(saved.at("options"))};
+    saved.at("set").get_to(manifest.graph.settings);
+    saved.at("checksums").get_to(manifest.checksums);
+    manifest.origins.random_weights = saved.at("weights") == "random";
+    manifest.origins.weights = location_from(saved.at("weights"));
+    if (const auto tokenizer = location_from(saved.at("tokenizer"))) {
+      manifest.origins.checkpoints = {*tokenizer};
+    }
+    return manifest;
+  } catch (const json::exception& error) {
+    fail("{}: the file is damaged: {}. Compile the model again.", path.string(), error.what());
+  }
+}
+
+std::string read_checked(const Manifest& manifest, const std::string& file) {
+  const Path path = manifest.folder / file;
+  std::string bytes = read_file(path);
+  const auto checksum = manifest.checksums.find(file);
+  if (checksum == manifest.checksums.end() || checksum->second != hash_hex(bytes)) {
+    fail("{}: the file is damaged: it does not match its checksum. Compile the model again.",
+         path.string());
+  }
+  return bytes;
+}
+
+// Replacing a folder deletes all that is in it, so every file there must be an earlier plan's.
+void check_replaceable(const Path& folder) {
+  if (!fs::exists(folder)) return;
+  if (!fs::is_directory(folder)) fail("{}: it is a file, and a plan is a folder", folder.string());
+  std::map<std::string, std::string> owned;
+  if (is_plan_folder(folder)) {
+    try {
+      owned = parse_manifest(folder).checksums;
+      owned.insert({{kManifest, ""}, {"kernels", ""}});
+    } catch (const Error&) {
+      // With no list of the plan's files, none is known to be safe to delete.
+    }
+  }
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+    const std::string name = entry.path().lexically_relative(folder).string();
+    if (owned.contains(name)) continue;
+    fail(
+        "{}: the folder holds {}, which is not known to be part of a plan. Give -o a new or empty "
+        "folder.",
+        folder.string(), name);
+  }
+}
+
+}  // namespace
+
+bool is_plan_folder(const Path& path) {
+  std::error_code ignored;
+  return fs::exists(path / kPlan, ignored) ||
+         (fs::exists(path / kManifest, ignored) && fs::exists(path / kGraph, ignored));
+}
+
+Plan compile_to_folder(const Source& source, const Options& options, const Path& folder) {
+  check_replaceable(folder);
+  Origins origins = source.origins;
+  if (nodes_of(source.graph(), Op::weight).empty()) origins.weights.reset();
+  if (origins.weights) open_weights(source);
+  const std::optional<Location> tokenizer =
+      is_language_model(source.graph()) ? find_tokenizer(origins) : std::nullopt;
+  if (tokenizer) read_tokenizer(*tokenizer);  // so that all its files are at hand later
+
+  Plan plan = build(source, options).plan;
+  std::vector<int> kernels(plan.kernels.size());
+  std::iota(kernels.begin(), kernels.end(), 0);
+  const std::vector<std::string> cubins = build_cubins(plan, kernels);
+
+  std::map<std::string, std::string> files = {{kPlan, plan_to_json(plan)},
+                                              {kGraph, source.text.text}};
+  if (!source.text.config.empty()) files[kConfig] = source.text.config;
+  for (const int kernel : kernels) {
+    files[kernel_file(plan.kernels[kernel], "cu")] = plan.kernels[kernel].source;
+    files[kernel_file(plan.kernels[kernel], "cubin")] = cubins[kernel];
+  }
+  CompileOptions chosen = compile_options(source, options, std::nullopt);
+  chosen.target = plan.target;
+  json manifest = {{"format", kFormat},
+                   {"options", to_json(chosen)},
+                   {"set", source.text.settings},
+                   {"weights", origins.random_weights ? json("random") : to_json(origins.weights)},
+                   {"tokenizer", to_json(tokenizer)}};
+  for (const auto& [name, bytes] : files) manifest["checksums"][name] = hash_hex(bytes);
+  try {
+    files[kManifest] = manifest.dump(2) + "\n";
+  } catch (const json::exception&) {
+    fail("{}: a plan cannot record a path or a setting that is not UTF-8", folder.string());
+  }
+  write_folder(folder, [&](const Path& partial) {
+    fs::create_directory(partial / "kernels");
+    for (const auto& file : files) write_file(partial / file.first, file.second);
+  });
+  return plan;
+}
+
+Manifest read_manifest(const Path& folder) {
+  Manifest manifest = parse_manifest(folder);
+  manifest.graph.name = (folder / kGraph).string();
+  manifest.graph.text = read_checked(manifest, kGraph);
+  if (manifest.checksums.contains(kConfig)) manifest.graph.config = read_checked(manifest, kConfig);
+  return manifest;
+}
+
+Plan read_plan(const Manifest& manifest, const Options& options) {
+  const std::string text = read_checked(manifest, kPlan);
+  Plan plan = in_place((manifest.folder / kPlan).string(), [&] { return plan_from_json(text); });
+  for (const std::string& note : plan.notes) options.note(note);
+  return plan;
+}
+
+CubinSource saved_cubins(const Manifest& manifest) {
+  return [manifest](const Plan& plan, const std::vector<int>& kernels) {
+    std::vector<std::string> cubins;
+    cubins.reserve(kernels.size());
+    for (const int kernel : kernels) {
+      cubins.push_back(read_checked(manifest, kernel_file(plan.kernels[kernel], "cubin")));
+    }
+    return cubins;
+  };
+}
+
+}  // namespace tinyfuse

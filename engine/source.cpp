@@ -1,0 +1,193 @@
+// Telling the kinds of MODEL apart, and picking the built-in graph for a checkpoint.
+#include "engine/source.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "engine/plan_folder.h"
+#include "support/embedded.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+
+std::span<const EmbeddedFile> embedded_models();
+
+namespace {
+
+bool is_graph_file(const Location& location) {
+  return !location.repo && !std::filesystem::is_directory(location.path) &&
+         location.path.extension() != ".safetensors";
+}
+
+void apply_options(Origins& origins, const Options& options) {
+  if (options.weights == "random") {
+    origins.weights.reset();
+    origins.random_weights = true;
+  } else if (!options.weights.empty()) {
+    origins.weights = find_location(options.weights);
+    origins.random_weights = false;
+    origins.checkpoints.insert(origins.checkpoints.begin(), *origins.weights);
+  }
+  if (!options.tokenizer.empty()) origins.tokenizer = find_location(options.tokenizer);
+}
+
+Origins origins_of(const Location& model, const Options& options) {
+  Origins origins;
+  if (!is_graph_file(model)) {
+    origins.weights = model;
+    origins.checkpoints = {model};
+  }
+  apply_options(origins, options);
+  return origins;
+}
+
+struct Config {
+  std::string place;
+  std::string text;  // empty if there is none
+};
+
+Config find_config(const std::vector<Location>& checkpoints) {
+  for (const Location& location : checkpoints) {
+    std::optional<std::string> text = read_config(location);
+    if (!text) continue;
+    const std::string place = "the config.json of " + location.name();
+    try {
+      if (!nlohmann::json::parse(*text).is_object()) fail("{} is not a JSON object", place);
+    } catch (const nlohmann::json::exception& error) {
+      fail("{} is not valid JSON: {}", place, error.what());
+    }
+    return {place, std::move(*text)};
+  }
+  return {};
+}
+
+const EmbeddedFile& built_in_graph(const Config& config) {
+  const nlohmann::json type = nlohmann::json::parse(config.text)["model_type"];
+  std::string known;
+  for (const EmbeddedFile& file : embedded_models()) {
+    for (const std::string& served : model_types_of(std::string(file.text))) {
+      if (type == served) return file;
+      known += (known.empty() ? "" : ", ") + served;
+    }
+  }
+  fail(
+      "{}: there is no built-in graph for the model_type {}, only for {}. Give a graph file as "
+      "MODEL and the checkpoint as --weights.",
+      config.place, type.dump(), known);
+}
+
+void check_against_plan(const Manifest& plan, const Options& options, const Graph& graph) {
+  const CompileOptions& made = plan.options;
+  const auto require = [&](bool agrees, std::string_view option) {
+    if (agrees) return;
+    fail(
+        "{}: the plan was compiled with another {}. Leave the option out, or compile the model "
+        "again with it.",
+        plan.folder.string(), option);
+  };
+  const bool is_language = is_language_model(graph);
+  const std::optional<DType> dtype = is_language ? made.dtype.value_or(DType::f16) : made.dtype;
+  require(!options.arch || make_target(*options.arch).capability == made.target.capability,
+          "--arch");
+  require(!options.tier || options.tier == made.target.tier, "--tier");
+  require(!options.dtype || options.dtype == dtype, "--dtype");
+  require(!options.max_batch || options.max_batch == made.max_batch, "--max-batch");
+  require(!options.max_context || options.max_context == made.max_context, "--max-context");
+  for (const auto& [name, value] : options.settings) {
+    const auto found = plan.graph.settings.find(name);
+    require(found != plan.graph.settings.end() && found->second == value, "--set " + name);
+  }
+  for (const std::string& pass : options.disabled)
+    require(made.disabled.contains(pass), "--disable");
+}
+
+// Kernels do not depend on weight values, so a plan takes any weights whose config gives its graph.
+void adopt_config(Source& source, const Config& config) {
+  if (config.text.empty() || config.text == source.text.config) return;
+  source.text.config = config.text;
+  LoadedGraph loaded = read_graph(source.text);
+  if (to_string(loaded.graph) != to_string(source.graph())) {
+    fail("{}: {} describes another model than the plan's. Compile a plan for those weights.",
+         source.name, config.place);
+  }
+  source.loaded = std::move(loaded);
+}
+
+Source resolve_plan(const std::string& model, const Options& options) {
+  const Manifest plan = read_manifest(model);
+  Source source{model, plan.graph, read_graph(plan.graph), plan.origins, plan};
+  check_against_plan(plan, options, source.graph());
+  apply_options(source.origins, options);
+  if (!options.weights.empty() && source.origins.weights) {
+    adopt_config(source, find_config({*source.origins.weights}));
+  }
+  return source;
+}
+
+}  // namespace
+
+Source resolve_source(const std::string& model, const Options& options) {
+  if (is_plan_folder(model)) return resolve_plan(model, options);
+  const Location location = find_location(model);
+  Source source{.name = model, .origins = origins_of(location, options)};
+  const Config config = find_config(source.origins.checkpoints);
+  if (is_graph_file(location)) {
+    source.text = {model, read_file(model), config.text, options.settings};
+  } else {
+    if (config.text.empty()) {
+      if (location.repo) location.repo->fetch("config.json");  // fails, and says why
+      fail(
+          "{}: there is no config.json to say what model this is. Give a graph file as MODEL and "
+          "the weights as --weights.",
+          model);
+    }
+    const EmbeddedFile& file = built_in_graph(config);
+    source.text = {fmt::format("{} (built-in {})", model, file.name), std::string(file.text),
+                   config.text, options.settings};
+  }
+  source.loaded = read_graph(source.text);
+  return source;
+}
+
+Origins resolve_origins(const std::string& model, const Options& options) {
+  if (!is_plan_folder(model)) return origins_of(find_location(model), options);
+  Origins origins = read_manifest(model).origins;
+  apply_options(origins, options);
+  return origins;
+}
+
+std::optional<Location> find_tokenizer(const Origins& origins) {
+  if (origins.tokenizer) return origins.tokenizer;
+  const auto found =
+      std::find_if(origins.checkpoints.begin(), origins.checkpoints.end(), has_tokenizer);
+  return found == origins.checkpoints.end() ? std::nullopt : std::optional(*found);
+}
+
+Tokenizer load_tokenizer(const Origins& origins) {
+  if (const std::optional<Location> location = find_tokenizer(origins))
+    return read_tokenizer(*location);
+  const std::string place =
+      origins.checkpoints.empty() ? "the model" : origins.checkpoints[0].name();
+  fail(
+      "found no tokenizer (tokenizer.json, or vocab.json and merges.txt) for {}. Give one with "
+      "--tokenizer, or a checkpoint that has one with --weights.",
+      place);
+}
+
+std::vector<int32_t> end_tokens(const Source& source, const Tokenizer& tokenizer) {
+  nlohmann::json ids;
+  if (!source.text.config.empty()) ids = nlohmann::json::parse(source.text.config)["eos_token_id"];
+  std::vector<int32_t> tokens;
+  // A number iterates as a list of one, and null as an empty one.
+  for (const nlohmann::json& id : ids) {
+    if (!id.is_number_integer()) {
+      fail("{}: the config's eos_token_id must be a whole number or a list of them", source.name);
+    }
+    tokens.push_back(id.get<int32_t>());
+  }
+  const std::optional<int32_t> end_of_text = tokenizer.find_token("<|endoftext|>");
+  if (tokens.empty() && end_of_text) tokens.push_back(*end_of_text);
+  return tokens;
+}
+
+}  // namespace tinyfuse

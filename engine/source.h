@@ -1,0 +1,55 @@
+// Resolves MODEL and its options to a graph, and to where its weights and tokenizer are.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/location.h"
+#include "engine/options.h"
+#include "ir/read_graph.h"
+#include "passes/compile.h"
+
+namespace tinyfuse {
+
+// Where a model's files are, apart from its graph.
+struct Origins {
+  std::optional<Location> weights;
+  bool random_weights = false;
+  std::optional<Location> tokenizer;  // if one was named
+  std::vector<Location> checkpoints;  // that may hold a config and a tokenizer, best first
+};
+
+// What a plan folder says of how it was made.
+struct Manifest {
+  Path folder;
+  GraphSource graph;
+  CompileOptions options;
+  Origins origins;
+  std::map<std::string, std::string> checksums;  // by path within the folder
+};
+
+struct Source {
+  std::string name;  // MODEL, for messages
+  GraphSource text;
+  LoadedGraph loaded;
+  Origins origins;
+  std::optional<Manifest> plan;  // if MODEL is a plan folder
+
+  const Graph& graph() const { return loaded.graph; }
+};
+
+// `model` is a graph file, a plan folder, a checkpoint or a hub name. Of a hub model this fetches
+// only the config. Throws an Error for options that contradict a plan.
+Source resolve_source(const std::string& model, const Options& options);
+
+// Reads no graph, so it serves any checkpoint.
+Origins resolve_origins(const std::string& model, const Options& options);
+
+std::optional<Location> find_tokenizer(const Origins& origins);
+Tokenizer load_tokenizer(const Origins& origins);
+
+// The config's eos_token_id, which is a number or a list; without one, GPT-2's end-of-text token.
+std::vector<int32_t> end_tokens(const Source& source, const Tokenizer& tokenizer);
+
+}  // namespace tinyfuse

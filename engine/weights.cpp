@@ -1,0 +1,46 @@
+// Matching weight nodes with a checkpoint's tensors.
+#include "engine/weights.h"
+
+#include "engine/random.h"
+#include "runtime/safetensors.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+
+LeafSource open_weights(const Source& source) {
+  const Graph& graph = source.graph();
+  std::map<std::string, NodeId> ids;
+  for (const NodeId id : nodes_of(graph, Op::weight)) ids[graph[id].name] = id;
+  if (ids.empty() || source.origins.random_weights) {
+    return [graph, ids](const Node& node) { return random_weight(graph, ids.at(node.name)); };
+  }
+  if (!source.origins.weights) {
+    fail(
+        "{}: the graph has weights, such as \"{}\". Give --weights a checkpoint folder, a "
+        ".safetensors file, a hub name or `random`.",
+        source.name, ids.begin()->first);
+  }
+  const Path path = fetch_weights(*source.origins.weights);
+  if (!std::filesystem::exists(path)) {
+    fail("{}: its weights are no longer at {}. Say where they are with --weights.", source.name,
+         path.string());
+  }
+  const auto checkpoint = std::make_shared<const Checkpoint>(path);
+  const auto& names = source.loaded.weight_names;
+  for (const NodeId id : nodes_of(graph, Op::weight)) {
+    checkpoint->check(names.at(graph[id].name), graph[id].type);
+  }
+  return [checkpoint, names](const Node& node) {
+    return checkpoint->load(names.at(node.name), node.type);
+  };
+}
+
+LeafSource remember(LeafSource weights) {
+  return [weights = std::move(weights), kept = std::make_shared<Tensors>()](const Node& node) {
+    const auto found = kept->find(node.name);
+    if (found != kept->end()) return found->second;
+    return (*kept)[node.name] = weights(node);
+  };
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,1 @@
+tinyfuse_library(report tinyfuse_ir)

@@ -1,0 +1,34 @@
+// Padding cells to their column's width, counted in characters rather than bytes.
+#include "report/table.h"
+
+#include <algorithm>
+
+namespace tinyfuse {
+namespace {
+
+size_t width_of(const std::string& cell) {
+  return std::count_if(cell.begin(), cell.end(), [](char byte) { return (byte & 0xC0) != 0x80; });
+}
+
+}  // namespace
+
+std::string format_table(const std::vector<Row>& rows, const std::set<size_t>& right) {
+  std::vector<size_t> widths(rows.empty() ? 0 : rows.front().size());
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < widths.size(); ++i) widths[i] = std::max(widths[i], width_of(row[i]));
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    std::string line;
+    for (size_t i = 0; i < widths.size(); ++i) {
+      const std::string padding(widths[i] - width_of(row[i]), ' ');
+      line += right.contains(i) ? padding + row[i] : row[i] + padding;
+      line += "  ";
+    }
+    text += line.substr(0, line.find_last_not_of(' ') + 1);
+    text += '\n';
+  }
+  return text;
+}
+
+}  // namespace tinyfuse

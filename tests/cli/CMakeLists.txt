@@ -1,0 +1,10 @@
+# Gives a test program the binary to run.
+function(tinyfuse_runs_binary name)
+  add_dependencies(${name}_tests tinyfuse)
+  target_compile_definitions(${name}_tests PRIVATE TINYFUSE_BINARY="$<TARGET_FILE:tinyfuse>")
+endfunction()
+
+tinyfuse_tests(cli tinyfuse_engine)
+tinyfuse_runs_binary(cli)
+add_subdirectory(device)
+add_subdirectory(gpt2)

@@ -1,0 +1,152 @@
+// Runs the built binary in a folder of its own, and writes small models for it.
+#pragma once
+
+#include <fcntl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <map>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "engine/random.h"
+#include "ir/read_graph.h"
+#include "runtime/safetensors.h"
+#include "tests/testing.h"
+#include "text/bpe.h"
+
+namespace tinyfuse::testing {
+
+using Words = std::vector<std::string>;
+using nlohmann::json;
+
+struct Outcome {
+  int status;  // or 128 and the signal
+  std::string out;
+  std::string err;
+};
+
+inline constexpr const char* kIdentityGraph = R"({
+  "format": 1,
+  "inputs": {"x": {"dtype": "f32", "shape": ["rows", 8]}},
+  "nodes": [
+    {"out": "s", "op": "sin", "in": ["x"]},
+    {"out": "c", "op": "cos", "in": ["x"]},
+    {"out": "s2", "op": "mul", "in": ["s", "s"]},
+    {"out": "c2", "op": "pow", "in": ["c", 2]},
+    {"out": "y", "op": "add", "in": ["s2", "c2"]}
+  ],
+  "outputs": ["y"]
+})";
+
+// It continues with the token after the largest so far, which no KV cache can give.
+inline constexpr const char* kUncachedGraph = R"({
+  "format": 1,
+  "inputs": {"ids": {"dtype": "i64", "shape": ["batch", "tokens"]}},
+  "nodes": [
+    {"out": "top", "op": "reduce_max", "in": ["ids"], "keepdims": true},
+    {"out": "next", "op": "add", "in": ["top", 1]},
+    {"out": "each", "op": "broadcast", "in": ["next"], "shape": ["batch", "tokens"]},
+    {"out": "column", "op": "reshape", "in": ["each"], "shape": ["batch", "tokens", 1]},
+    {"out": "count", "op": "iota", "size": 257},
+    {"out": "token", "op": "cast", "in": ["count"], "dtype": "i64"},
+    {"out": "chosen", "op": "eq", "in": ["column", "token"]},
+    {"out": "logits", "op": "cast", "in": ["chosen"], "dtype": "f32"}
+  ],
+  "outputs": ["logits"]
+})";
+
+struct Sandbox {
+  // Writes identity.json with its input x.safetensors, and the checkpoint folder `tiny`: a GPT-2
+  // with one token for each byte, and a context of 24.
+  Sandbox() {
+    write_file(at("identity.json"), kIdentityGraph);
+    write_safetensors(at("x.safetensors"), {{"x", random_floats("x", DType::f32, {3, 8}, 0, 1)}});
+    std::filesystem::create_directory(at("tiny"));
+    write_file(at("tiny/config.json"), config.dump());
+    const Path file = Path(TINYFUSE_SOURCE_DIR) / "models/gpt2.json";
+    const LoadedGraph loaded = read_graph({file, read_file(file), config.dump()});
+    for (const NodeId id : nodes_of(loaded.graph, Op::weight)) {
+      weights[loaded.weight_names.at(loaded.graph[id].name).back()] =
+          random_weight(loaded.graph, id);
+    }
+    write_safetensors(at("tiny/model.safetensors"), weights);
+    json vocabulary = {{"<|endoftext|>", 256}};
+    for (int byte = 0; byte < 256; ++byte) {
+      vocabulary[spell_bytes(std::string(1, static_cast<char>(byte)))] = byte;
+    }
+    write_file(at("tiny/vocab.json"), vocabulary.dump());
+    write_file(at("tiny/merges.txt"), "#version: 0.2\n");
+  }
+
+  Path at(const std::string& name) const { return folder.path / name; }
+  bool has(const std::string& name) const { return std::filesystem::exists(at(name)); }
+  void hide(const char* library_variable) { variables[library_variable] = at("absent.so"); }
+
+  Outcome tinyfuse(Words words, const std::string& input = "", bool closed_pipe = false) const {
+    const TemporaryFolder streams;
+    write_file(streams.path / "in", input);
+    words.insert(words.begin(), TINYFUSE_BINARY);
+    std::vector<char*> argv;
+    for (std::string& word : words) argv.push_back(word.data());
+    argv.push_back(nullptr);
+    const pid_t child = fork();
+    if (child == 0) {
+      dup2(open((streams.path / "in").c_str(), O_RDONLY), 0);
+      dup2(creat((streams.path / "out").c_str(), 0600), 1);
+      dup2(creat((streams.path / "err").c_str(), 0600), 2);
+      if (std::array<int, 2> ends{}; closed_pipe && pipe(ends.data()) == 0) {
+        close(ends[0]);
+        dup2(ends[1], 1);
+      }
+      for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
+      if (chdir(folder.path.c_str()) == 0) execv(argv[0], argv.data());
+      std::_Exit(127);
+    }
+    int status = 0;
+    waitpid(child, &status, 0);
+    return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status),
+            read_file(streams.path / "out"), read_file(streams.path / "err")};
+  }
+
+  Outcome succeeds(const Words& words, const std::string& input = "") const {
+    Outcome outcome = tinyfuse(words, input);
+    REQUIRE_MESSAGE(outcome.status == 0, outcome.err);
+    return outcome;
+  }
+
+  json result_of(Words words) const {
+    words.emplace_back("--json");
+    return json::parse(succeeds(words).out);
+  }
+
+  // One message that has each of the parts, nothing on stdout, and no file added or removed.
+  void refuses(const Words& words, const Words& parts, int status = 1) const {
+    const std::set<Path> before = files();
+    const Outcome outcome = tinyfuse(words);
+    INFO(json(words).dump(-1, ' ', false, json::error_handler_t::replace), " said: ", outcome.err);
+    CHECK(outcome.status == status);
+    CHECK(outcome.out.empty());
+    CHECK(contains(outcome.err, "error: "));
+    CHECK(outcome.err.find("error: ") == outcome.err.rfind("\nerror: ") + 1);
+    for (const std::string& part : parts) CHECK(contains(outcome.err, part));
+    CHECK(files() == before);
+  }
+
+  std::set<Path> files() const {
+    using Walk = std::filesystem::recursive_directory_iterator;
+    return {Walk(folder.path), Walk()};
+  }
+
+  TemporaryFolder folder;
+  json config = {{"model_type", "gpt2"}, {"vocab_size", 257},
+                 {"n_positions", 24},    {"n_embd", 64},
+                 {"n_head", 1},          {"n_layer", 1},
+                 {"eos_token_id", 256},  {"tie_word_embeddings", false}};
+  Tensors weights;
+  std::map<std::string, std::string> variables = {{"HF_HUB_OFFLINE", "1"},
+                                                  {"HF_HUB_CACHE", at("hub")}};
+};
+
+}  // namespace tinyfuse::testing

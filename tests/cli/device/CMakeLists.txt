@@ -1,0 +1,2 @@
+tinyfuse_device_tests(cli_device tinyfuse_engine)
+tinyfuse_runs_binary(cli_device)

@@ -1,0 +1,111 @@
+// Plans, generation and `check` through the binary, on the simulator or a GPU.
+#include "ir/compare.h"
+#include "tests/cli/command.h"
+#include "tests/device_testing.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+struct OnGpu : Sandbox {
+  OnGpu() { require_gpu(); }
+};
+
+TEST_CASE_FIXTURE(OnGpu, "generation in f32 gives the CPU's tokens, up to the context limit") {
+  for (const Words& sampling : {Words{}, Words{"--top-k", "20", "--top-p", "0.9", "--seed", "3"}}) {
+    for (const char* prompt : {"a", "hello"}) {
+      const auto result_on = [&](const char* device) {
+        Words words = {"generate", "tiny", prompt, "--dtype", "f32", "--device", device};
+        words.insert(words.end(), sampling.begin(), sampling.end());
+        return result_of(words);
+      };
+      CHECK(result_on("cuda") == result_on("cpu"));
+    }
+  }
+}
+
+TEST_CASE_FIXTURE(OnGpu, "with no cache, generation recomputes on the GPU") {
+  write_file(at("uncached.json"), kUncachedGraph);
+  CHECK(succeeds({"generate", "uncached.json", "ba", "-n", "3", "--tokenizer", "tiny", "--device",
+                  "cuda"})
+            .out == "bacde\n");
+}
+
+TEST_CASE_FIXTURE(OnGpu,
+                  "a plan generates from anywhere with no NVRTC, and never falls back unasked") {
+  const json expected = result_of({"generate", "tiny", "hello", "-n", "8", "--dtype", "f32"});
+  succeeds({"compile", "tiny", "-o", "plan", "--dtype", "f32"});
+  std::filesystem::rename(at("plan"), at("tiny/moved"));
+  hide("TINYFUSE_NVRTC");
+  CHECK(result_of({"generate", "tiny/moved", "hello", "-n", "8", "--dtype", "f32"}) == expected);
+  CHECK(result_of({"explain", "tiny/moved"}) == result_of({"explain", "tiny", "--dtype", "f32"}));
+  refuses({"generate", "tiny/moved", "a", "--dtype", "f16"}, {"--dtype"});
+  refuses({"generate", "tiny/moved", "a", "--set", "n_layer=2"}, {"--set n_layer"});
+  hide("TINYFUSE_DRIVER");
+  refuses({"generate", "tiny/moved", "a"}, {"absent.so", "--device cpu"});
+  CHECK(result_of({"generate", "tiny/moved", "hello", "-n", "8", "--device", "cpu"}) == expected);
+
+  std::filesystem::rename(at("tiny/moved"), at("plan"));
+  std::filesystem::rename(at("tiny"), at("elsewhere"));
+  Words words = {"generate", "plan", "hello", "-n", "8", "--device", "cpu"};
+  refuses(words, {"tiny", "--weights"});
+  words.insert(words.end(), {"--weights", "elsewhere"});
+  CHECK(result_of(words) == expected);
+  config["layer_norm_epsilon"] = 0.5;
+  write_file(at("elsewhere/config.json"), config.dump());
+  refuses(words, {"elsewhere", "another model"});
+}
+
+TEST_CASE_FIXTURE(OnGpu, "compile replaces only a plan, and a damaged plan is refused") {
+  refuses({"compile", "identity.json", "-o", "tiny"}, {"tiny", "empty folder"});
+  refuses({"compile", "identity.json", "-o", "x.safetensors"}, {"x.safetensors"});
+  succeeds({"compile", "identity.json", "-o", "plan"});
+  const Words run = {"run", "plan", "--input", "x.safetensors", "--output", "y.safetensors"};
+  for (const Path& file : files()) {
+    if (!contains(file, "/plan/") || !file.has_extension() || file.extension() == ".cu") continue;
+    const std::string bytes = read_file(file);
+    write_file(file, bytes.substr(0, bytes.size() / 2));
+    refuses(run, {file.filename(), "damaged"});
+    write_file(file, bytes);
+  }
+  write_file(at("plan/plan.json"), "");
+  succeeds({"compile", "plan", "-o", "plan"});
+  succeeds(run);
+  CHECK(compare(read_safetensors(at("y.safetensors")).at("y"),
+                random_floats("", DType::f32, {3, 8}, 1, 0))
+            .error < 1e-6);
+  write_file(at("plan/kernels/notes.txt"), "mine");
+  refuses({"compile", "identity.json", "-o", "plan"}, {"notes.txt"});
+}
+
+TEST_CASE_FIXTURE(OnGpu, "an id out of range is refused, and writes no output") {
+  const Tensor ids = Tensor::zeros(DType::i32, {1, 5});
+  ids.set(3, int64_t{100000});
+  write_safetensors(at("ids.safetensors"), {{"ids", ids}});
+  refuses({"run", "tiny", "--input", "ids.safetensors", "-o", "out", "--dtype", "f32"},
+          {"out of range"});
+}
+
+TEST_CASE_FIXTURE(OnGpu, "check passes a language model in prefill and through the cache") {
+  const std::string out = succeeds({"check", "tiny", "--dim", "tokens=9", "--dim", "batch=2"}).out;
+  for (const char* part : {"output \"logits\"", "in prefill", "through the cache", "agrees"}) {
+    CHECK(contains(out, part));
+  }
+  CHECK(contains(succeeds({"check", "identity.json", "--input", "x.safetensors"}).out, "rows=3"));
+}
+
+// The cache is made to hand out another graph's kernel, as a faulty compiler would.
+TEST_CASE_FIXTURE(OnGpu, "check names a kernel that computes the wrong thing") {
+  const auto entry_of = [&](const std::string& graph) {
+    variables["TINYFUSE_CACHE"] = at(graph + ".cache");
+    succeeds({"check", graph});
+    return std::filesystem::directory_iterator(at(graph + ".cache"))->path();
+  };
+  std::string other = kIdentityGraph;
+  write_file(at("other.json"), other.replace(other.find("cos"), 3, "sin"));
+  const std::string wrong = read_file(entry_of("other.json"));
+  write_file(entry_of("identity.json"), wrong);
+  refuses({"check", "identity.json"}, {"launch 1", "kernel", "differs"});
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing

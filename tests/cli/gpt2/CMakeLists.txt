@@ -1,0 +1,2 @@
+tinyfuse_tests(cli_gpt2 tinyfuse_engine)
+tinyfuse_runs_binary(cli_gpt2)
