@@ -1,6 +1,9 @@
 // A safetensors file is a little-endian u64, a JSON header of that many bytes, and then the data.
 #include "runtime/safetensors.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -19,6 +22,7 @@ using StoredTensors = std::map<std::string, StoredTensor>;
 
 constexpr uint64_t kLengthBytes = 8;
 constexpr uint64_t kLargestHeader = 100'000'000;
+constexpr size_t kCopyBytes = size_t{16} << 20;
 constexpr const char* kMetadata = "__metadata__";
 
 struct Format {
@@ -217,7 +221,15 @@ Tensor tensor_of(const StoredTensor& stored, DType dtype) {
   auto* data = const_cast<std::byte*>(stored.file->bytes().data()) + stored.offset;
   if (stored.offset % size_of(dtype) == 0) return {dtype, stored.shape, {stored.file, data}};
   Tensor aligned = Tensor::zeros(dtype, stored.shape);
-  std::memcpy(aligned.data.get(), data, aligned.bytes());
+  // GPT-2's own file is unaligned. Pages are given back as they are copied, or the weights would
+  // take their memory twice. The mapping is read-only, so a page read again is the same.
+  const auto page = static_cast<size_t>(::sysconf(_SC_PAGESIZE));
+  for (size_t done = 0; done < aligned.bytes(); done += kCopyBytes) {
+    const size_t count = std::min(kCopyBytes, aligned.bytes() - done);
+    std::memcpy(aligned.data.get() + done, data + done, count);
+    const size_t lead = (stored.offset + done) % page;
+    ::madvise(data + done - lead, lead + count, MADV_DONTNEED);
+  }
   return aligned;
 }
 

@@ -33,7 +33,8 @@ class Checkpoint {
   explicit Checkpoint(const Path& path);
 
   // The first of `names` that is there, converted if it has another float type. Throws an Error if
-  // none is, or if it does not fit `type`. The tensor may outlive the checkpoint.
+  // none is, or if it does not fit `type`. The tensor may outlive the checkpoint. Unaligned data
+  // is copied on every call, so a caller that needs it again should keep it.
   Tensor load(const std::vector<std::string>& names, const TensorType& type) const;
   // Throws as `load` would, and reads no data.
   void check(const std::vector<std::string>& names, const TensorType& type) const;
