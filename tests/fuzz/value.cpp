@@ -145,6 +145,8 @@ void estimate_pointwise(const PointwiseInfo& info, const std::vector<Value>& ope
       require(e[0] + e[1] == 0 || !(std::abs(x[0] - x[1]) <= kMargin * (e[0] + e[1])));
       continue;
     }
+    // A negative base has a power only where the exponent is exactly whole.
+    require(info.op != pow || e[1] == 0 || !(x[0] < 0));
     const double meaning = info.on_floats(x[0], x[1], x[2]);
     require(selects || !std::isfinite(meaning) || std::abs(meaning) <= kLargest);
     // A whole turn brings a sine back to where it was, which a difference would miss.
@@ -272,7 +274,7 @@ void estimate_composite(const Operation& composite, Value& y) {
 
 // Its slope is under 1.13, and 1 + erf cancels where x is negative.
 void estimate_gelu(const Value& x, Value& y) {
-  require(is_moderate(x));
+  require(is_moderate(x) && is_finite(x));
   const Tensor sizes = magnitudes(x.data);
   for (int64_t i = 0; i < sizes.count(); ++i) {
     y.error.as<float>()[i] = static_cast<float>(1.13 * x.error.as<float>()[i] +
