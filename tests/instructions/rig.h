@@ -77,7 +77,7 @@ class Rig {
                              const std::vector<uint32_t>& box) {
     cuda::TensorMap map = {};
     const std::vector<uint32_t> steps(box.size(), 1);
-    void* pointer = reinterpret_cast<void*>(base);  // NOLINT(performance-no-int-to-ptr)
+    void* pointer = reinterpret_cast<void*>(base);
     check_cuda(device_.enter().encode_tensor_map(
                    &map, cuda::kTensorMapFloat16, box.size(), pointer, extents.data(),
                    byte_strides.data(), box.data(), steps.data(), cuda::kInterleaveNone,

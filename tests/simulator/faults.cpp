@@ -59,6 +59,16 @@ TEST_CASE_FIXTURE(Faults, "a misaligned vector is caught") {
   }
 }
 
+TEST_CASE_FIXTURE(Faults, "vectors that are passed by value are checked too") {
+  const auto values = allocate(64);
+  CHECK(outcome("pass_vector", {}, values, 8, 8, 0) == "no error");
+  for (const auto& [offset, words] : {std::pair(12, "out of bounds"), {2, "misaligned"}}) {
+    check_says(outcome("pass_vector", {}, values, offset, 0, 0), words);
+    check_says(outcome("pass_vector", {}, values, 0, offset, 0), words);
+    check_says(outcome("pass_vector", {}, values, 0, 0, offset), words);
+  }
+}
+
 TEST_CASE_FIXTURE(Faults, "a division by zero is caught, each time") {
   check_says(outcome("divide", {}, allocate(4), 0), "division by zero");
   check_says(outcome("divide", {}, allocate(4), 0), "division by zero");

@@ -12,6 +12,19 @@ extern "C" __global__ void copy_vector(const char* from, Packet* to, int offset,
   *to = once ? load_once(from + offset) : *reinterpret_cast<const Packet*>(from + offset);
 }
 
+struct alignas(16) Wide {
+  float lanes[8];
+};
+
+// Vectors go straight to and from calls, as they do in the templates.
+DEVICE Wide load_wide(const float* from) { return *reinterpret_cast<const Wide*>(from); }
+DEVICE float last_of(Wide wide) { return wide.lanes[7]; }
+
+extern "C" __global__ void pass_vector(float* values, int read, int passed, int write) {
+  *reinterpret_cast<Wide*>(values + write) = load_wide(values + read);
+  values[0] = last_of(*reinterpret_cast<Wide*>(values + passed));
+}
+
 extern "C" __global__ void divide(int* out, int divisor) { *out = 6 / divisor; }
 
 extern "C" __global__ void look_up(int* out, int index) {

@@ -55,7 +55,6 @@ u64 update(Atomic operation, Unsigned* address, Unsigned operand) {
 
 }  // namespace
 
-// NOLINTBEGIN(bugprone-reserved-identifier)
 void __syncthreads(int line) {
   meet(self->block->gate, {"__syncthreads", line}, nullptr, [] {});
 }
@@ -73,7 +72,6 @@ int __any_sync(u32 mask, int predicate, int line) {
   check_mask(mask);
   return vote(own_warp().gate, {"__any_sync", line}, predicate);
 }
-// NOLINTEND(bugprone-reserved-identifier)
 
 void named_barrier_wait(int id, int threads, int line) {
   come_to_named_barrier(id, threads, true, {"named_barrier_wait", line});

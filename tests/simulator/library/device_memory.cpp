@@ -160,18 +160,22 @@ u32 shared_address(const void* pointer) {
   return simulator::shared_offset(pointer) + simulator::kReservedShared;
 }
 
+// Most accesses are to the thread's own variables.
+static void check_quickly(const void* address, size_t bytes, Access access) {
+  if (!simulator::self->fiber.stack_holds(address)) simulator::check_any(address, bytes, 1, access);
+}
+
 // The calls that the compiler inserts. The linker's --wrap renames them, so that they reach these
 // functions even in a program that has the real sanitizers' run-time libraries.
-// NOLINTBEGIN(bugprone-reserved-identifier)
 #pragma GCC visibility push(default)
 extern "C" {
 
 #define DEFINE_CHECKS(BYTES)                                 \
   void __wrap___asan_load##BYTES##_noabort(void* address) {  \
-    simulator::check_any(address, BYTES, 1, Access::read);   \
+    check_quickly(address, BYTES, Access::read);             \
   }                                                          \
   void __wrap___asan_store##BYTES##_noabort(void* address) { \
-    simulator::check_any(address, BYTES, 1, Access::write);  \
+    check_quickly(address, BYTES, Access::write);            \
   }
 DEFINE_CHECKS(1)
 DEFINE_CHECKS(2)
@@ -180,11 +184,11 @@ DEFINE_CHECKS(8)
 DEFINE_CHECKS(16)
 
 void __wrap___asan_loadN_noabort(void* address, size_t bytes) {
-  simulator::check_any(address, bytes, 1, Access::read);
+  check_quickly(address, bytes, Access::read);
 }
 
 void __wrap___asan_storeN_noabort(void* address, size_t bytes) {
-  simulator::check_any(address, bytes, 1, Access::write);
+  check_quickly(address, bytes, Access::write);
 }
 
 struct TypeMismatch {
@@ -201,4 +205,3 @@ void __wrap___ubsan_handle_type_mismatch_v1(const TypeMismatch* mismatch, void* 
 }
 }
 #pragma GCC visibility pop
-// NOLINTEND(bugprone-reserved-identifier)

@@ -18,7 +18,6 @@ Integer truncate(float x) {
 
 }  // namespace
 
-// NOLINTBEGIN(bugprone-reserved-identifier)
 float __uint_as_float(u32 bits) { return std::bit_cast<float>(bits); }
 float __int_as_float(int bits) { return std::bit_cast<float>(bits); }
 u32 __float_as_uint(float x) { return std::bit_cast<u32>(x); }
@@ -29,7 +28,6 @@ int __float2int_rz(float x) { return std::isnan(x) ? 0 : truncate<int>(x); }
 i64 __float2ll_rz(float x) {
   return std::isnan(x) ? std::numeric_limits<i64>::min() : truncate<i64>(x);
 }
-// NOLINTEND(bugprone-reserved-identifier)
 
 float widen(f16 x) {
   const u32 sign = (x.bits & 0x8000u) << 16;

@@ -40,15 +40,20 @@ std::string prelude() {
   return fmt::format("{}{}", files[1].text, files[0].text);
 }
 
+// Optimising costs more in compile time than it saves on the small problems of tests.
 std::vector<std::string> compiler_command() {
-  std::vector<std::string> command = {
-      TINYFUSE_HOST_COMPILER, "-std=c++20", "-O0", "-w", "-Wno-psabi", "-pipe", "-shared", "-fPIC",
-      "-s", "-nostdlib", "-nostdinc", "-fno-use-linker-plugin", "-fno-plt", "-fvisibility=hidden",
-      "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions",
-      "-fno-asynchronous-unwind-tables", "-fno-stack-protector",
+  std::istringstream flags(
+      "-std=c++20 -O0 -w -Wno-psabi -pipe -shared -fPIC -s -nostdlib -nostdinc -fno-plt "
+      "-fno-use-linker-plugin -fvisibility=hidden -fwrapv -fno-strict-aliasing -ffp-contract=off "
+      "-fno-math-errno -fno-exceptions -fno-asynchronous-unwind-tables -fno-stack-protector "
+#if __GNUC__ >= 12
+      "-ftrivial-auto-var-init=pattern "  // or a variable would start with another thread's value
+#endif
       // A call before each load and store, and at each misaligned pointer: see device_memory.cpp.
-      "-fsanitize=kernel-address,alignment", "--param=asan-instrumentation-with-call-threshold=0",
-      "-Wl,--wrap=__ubsan_handle_type_mismatch_v1"};
+      "-fsanitize=kernel-address,alignment --param=asan-instrumentation-with-call-threshold=0 "
+      "-Wl,--wrap=__ubsan_handle_type_mismatch_v1");
+  std::vector<std::string> command = {TINYFUSE_HOST_COMPILER};
+  for (std::string flag; flags >> flag;) command.push_back(flag);
   for (const char* bytes : {"1", "2", "4", "8", "16", "N"}) {
     command.push_back(
         fmt::format("-Wl,--wrap=__asan_load{0}_noabort,--wrap=__asan_store{0}_noabort", bytes));

@@ -2,7 +2,6 @@
 // library implements them. Every kernel is compiled behind this text, so it includes nothing.
 #pragma once
 
-// NOLINTBEGIN(bugprone-reserved-identifier)
 #pragma GCC visibility push(default)
 
 using u32 = unsigned;
@@ -105,4 +104,3 @@ void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int 
 void wgmma_commit();
 
 #pragma GCC visibility pop
-// NOLINTEND(bugprone-reserved-identifier)
