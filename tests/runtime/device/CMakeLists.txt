@@ -1,1 +1,1 @@
-tinyfuse_device_tests(executor tinyfuse_runtime)
+tinyfuse_device_tests(executor tinyfuse_engine)
