@@ -87,15 +87,15 @@ class Rig {
   }
 
   template <class... Arguments>
-  void launch(const std::string& name, const Grid& grid, Arguments... arguments) {
+  void launch(const std::string& name, const Grid& grid, const Arguments&... arguments) {
     const KernelCode code = {.name = name, .shared_bytes = static_cast<int>(grid.shared_bytes)};
-    const Function& function = functions_.try_emplace(name, device_, code, cubin_).first->second;
+    const LoadedKernel& kernel = kernels_.try_emplace(name, device_, code, cubin_).first->second;
     cuda::LaunchAttribute attribute = {cuda::kProgrammaticStreamSerialization, {1}};
     const cuda::LaunchConfig config = {{grid.blocks, 1, 1}, {grid.threads, 1, 1},
                                        grid.shared_bytes,   stream_.handle(),
                                        &attribute,          grid.dependent ? 1u : 0u};
-    std::vector<void*> pointers = {&arguments...};
-    check_cuda(device_.enter().launch(&config, function.handle(), pointers.data(), nullptr),
+    std::vector<void*> pointers = {const_cast<Arguments*>(&arguments)...};
+    check_cuda(device_.enter().launch(&config, kernel.handle(), pointers.data(), nullptr),
                "launch " + name);
   }
 
@@ -109,7 +109,7 @@ class Rig {
   Device device_;
   Stream stream_;
   std::string cubin_;
-  std::map<std::string, Function> functions_;
+  std::map<std::string, LoadedKernel> kernels_;
   std::vector<DeviceMemory> memory_;
 };
 

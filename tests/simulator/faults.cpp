@@ -19,7 +19,7 @@ struct Faults : Rig {
   }
 
   template <class... Arguments>
-  std::string outcome(const std::string& kernel, const Grid& grid, Arguments... arguments) {
+  std::string outcome(const std::string& kernel, const Grid& grid, const Arguments&... arguments) {
     return error_of([&] { launch(kernel, grid, arguments...); });
   }
 
