@@ -67,7 +67,6 @@ DeviceMemory::DeviceMemory(const Device& device, size_t bytes, std::string_view 
         device.gpu().ordinal, megabytes(bytes), purpose, device.free_bytes() / 1000000);
   }
   check_cuda(status, fmt::format("allocate {}", purpose));
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): never dereferenced
   memory_ = device.own(reinterpret_cast<cuda::Handle>(address), free_memory);
 }
 

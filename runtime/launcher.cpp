@@ -34,7 +34,7 @@ cuda::TensorMap encode(const TensorMapArgument& map, const Buffer& buffer, cuda:
   const std::vector<uint32_t> steps(extents.size(), 1);
   const int dtype =
       buffer.type.dtype == DType::bf16 ? cuda::kTensorMapBfloat16 : cuda::kTensorMapFloat16;
-  void* base = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+  void* base = reinterpret_cast<void*>(address);
   cuda::TensorMap encoded{};
   const cuda::Status status =
       driver().encode_tensor_map(&encoded, dtype, extents.size(), base, extents.data(),
