@@ -64,7 +64,7 @@ struct Instruction {
   int parameter = -1;  // for a lookup, the fault flag, unless the position is the compiler's own
   Size index;
   std::string defines;
-  // A load, lookup or store happens only where none of these is negative. Elsewhere it gives 0.
+  // Where one of these is negative, a store does nothing and a load, lookup or constant gives 0.
   std::vector<Size> guard;
 
   // Set by vectorise.

@@ -1,0 +1,171 @@
+// One printer for each form of function.
+#include "codegen/functions.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+
+namespace tinyfuse {
+namespace {
+
+// `head` has {} where the function's variables go.
+Lines define(const std::string& head, const Function& function, const Lines& statements) {
+  const std::string variables =
+      Namer::declare(function.variables, fmt::format("{}", fmt::join(statements, "\n")));
+  const std::string signature = "DEVICE " + fmt::format(fmt::runtime(head), variables) + " const {";
+  if (statements.empty()) return {signature + "}"};
+  if (statements.size() == 1 && signature.size() + statements[0].size() < 95)
+    return {signature + " " + statements[0] + " }"};
+  Lines lines{signature};
+  append(lines, statements, 2);
+  lines.emplace_back("}");
+  return lines;
+}
+
+std::vector<ValueId> all_of(const Function& function) {
+  std::vector<ValueId> ids(function.body.size());
+  std::iota(ids.begin(), ids.end(), 0);
+  return ids;
+}
+
+Lines print_epilogue(const Kernel& kernel, const Function& function, const Namer& namer) {
+  // Loads that need nothing but the position can be made ahead of the sums.
+  const auto dependencies = dependencies_of(function.body);
+  std::vector<ValueId> fetched = all_of(function);
+  std::erase_if(fetched, [&](ValueId id) {
+    const Instruction& load = function.body[id];
+    return load.code != Opcode::load || !dependencies[id].empty() ||
+           (load.varies == Varies::by_lane && !load.whole_vector);
+  });
+  const StatementPrinter printer(function, namer, fetched);
+  Lines lines{fetched.empty() ? "struct Fetched {};" : "struct Fetched {"};
+  Lines weights;
+  Lines inputs;
+  for (const ValueId id : fetched) {
+    lines.push_back(fmt::format("  {} {};", printer.loaded_type(id), printer.name(id)));
+    const bool is_weight =
+        kernel.parameters[function.body[id].parameter].kind == Parameter::Kind::weight;
+    (is_weight ? weights : inputs)
+        .push_back(fmt::format("fetched.{} = {};", printer.name(id), printer.memory_read(id)));
+  }
+  if (!fetched.empty()) lines.emplace_back("};");
+  append(lines, define("void fetch_weights(Fetched& fetched, {})", function, weights));
+  append(lines, define("void fetch_inputs(Fetched& fetched, {})", function, inputs));
+  lines.emplace_back();
+  lines.emplace_back("template <class Sums>");
+  append(lines, define("void finish(const Fetched& fetched, {}, const Sums& sums)", function,
+                       printer.block(all_of(function))));
+  return lines;
+}
+
+// A row takes one pass over its columns for each round of reductions, and one more for its stores.
+// A pass computes what it needs afresh, and what holds for the whole row is computed between them.
+class RowPrinter {
+ public:
+  RowPrinter(const Function& function, const Namer& namer)
+      : function_(function),
+        body_(function.body),
+        printer_(function, namer),
+        dependencies_(dependencies_of(body_)),
+        round_(body_.size()) {
+    for (ValueId id = 0; id < body_.size(); ++id) {
+      for (const ValueId read : dependencies_[id]) round_[id] = std::max(round_[id], round_[read]);
+      if (body_[id].code == Opcode::reduce) ++round_[id];
+    }
+  }
+
+  Lines print() const {
+    Lines lines;
+    for (int round = 0; round <= *std::max_element(round_.begin(), round_.end()); ++round) {
+      const std::vector<ValueId> reductions = select(
+          [&](ValueId id) { return body_[id].code == Opcode::reduce && round_[id] == round; });
+      for (const ValueId id : reductions) {
+        constexpr std::array<std::string_view, 4> kAccumulators = {"Sum", "Max", "Min", "ArgMax"};
+        lines.push_back(fmt::format(
+            "{}<{}> {};", kAccumulators[static_cast<int>(body_[id].reduction)],
+            computed_type(body_[body_[id].operands[0]].dtype), printer_.accumulator(id)));
+      }
+      append(lines, pass(reductions));
+      for (const ValueId id : reductions) {
+        lines.push_back(fmt::format("const {} {} = {}.over(team);", computed_type(body_[id].dtype),
+                                    printer_.name(id), printer_.accumulator(id)));
+      }
+      append(lines, printer_.block(select([&](ValueId id) {
+        return body_[id].varies == Varies::never && body_[id].code != Opcode::reduce &&
+               round_[id] == round;
+      })));
+    }
+    append(lines, pass(select([&](ValueId id) {
+             return body_[id].varies != Varies::never && !is_read(id);
+           })));
+    return lines;
+  }
+
+ private:
+  template <class Test>
+  std::vector<ValueId> select(Test test) const {
+    std::vector<ValueId> ids = all_of(function_);
+    std::erase_if(ids, [&](ValueId id) { return !test(id); });
+    return ids;
+  }
+
+  bool is_read(ValueId id) const {
+    return std::any_of(dependencies_.begin() + id, dependencies_.end(),
+                       [&](const std::vector<ValueId>& reads) {
+                         return std::count(reads.begin(), reads.end(), id) > 0;
+                       });
+  }
+
+  Lines pass(const std::vector<ValueId>& goals) const {
+    if (goals.empty()) return {};
+    std::vector<bool> needed(body_.size());
+    for (const ValueId id : goals) needed[id] = true;
+    for (ValueId id = goals.back(); id >= 0; --id) {
+      for (const ValueId read : dependencies_[id])
+        needed[read] = needed[read] || (needed[id] && body_[read].varies != Varies::never);
+    }
+    const std::string columns = printer_.namer().size(function_.columns).text;
+    Lines lines{function_.unrolled
+                    ? fmt::format("team.template for_columns<{}, {}>([&](Index column) {{",
+                                  function_.width, columns)
+                    : fmt::format("team.template for_columns<{}, Index>({}, [&](Index column) {{",
+                                  function_.width, columns)};
+    append(lines, printer_.block(select([&](ValueId id) { return static_cast<bool>(needed[id]); })),
+           2);
+    lines.emplace_back("});");
+    return lines;
+  }
+
+  const Function& function_;
+  const std::vector<Instruction>& body_;
+  StatementPrinter printer_;
+  std::vector<std::vector<ValueId>> dependencies_;
+  std::vector<int> round_;  // how many rounds of reductions a value waits for
+};
+
+}  // namespace
+
+Lines print_function(const Kernel& kernel, const Function& function, const Namer& namer) {
+  const Instruction& last = function.body.back();
+  if (function.form == Function::Form::epilogue) return print_epilogue(kernel, function, namer);
+  if (function.form == Function::Form::row) {
+    const std::string staged = last.code == Opcode::result ? ", Operand* staged" : "";
+    Lines lines{"template <class Team>"};
+    append(lines, define("void " + function.name + "(Team& team, {}" + staged + ")", function,
+                         RowPrinter(function, namer).print()));
+    return lines;
+  }
+  std::string type = "void";
+  std::string product;
+  if (function.form == Function::Form::vector)
+    type = fmt::format("Vector<{}, {}>", computed_type(last.dtype), function.width);
+  if (function.form == Function::Form::scalar) {
+    type = is_float(last.dtype) ? "float" : "Index";
+    product = is_float(last.dtype) ? ", float product" : "";
+  }
+  return define(type + " " + function.name + "({}" + product + ")", function,
+                StatementPrinter(function, namer).block(all_of(function)));
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,260 @@
+// Expressions, and the statements that name them.
+#include "codegen/statements.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "support/names.h"
+
+namespace tinyfuse {
+namespace {
+
+// A value with one use joins its user's expression until that has about this many characters.
+constexpr size_t kLongestInlined = 44;
+
+bool writes(const Instruction& instruction) {
+  return instruction.code == Opcode::store || instruction.code == Opcode::result;
+}
+
+// How tightly a pattern from the pointwise table binds.
+Expression::Binding binding_of(std::string_view pattern) {
+  using enum Expression::Binding;
+  if (pattern.find('(') != std::string_view::npos) return primary;
+  if (pattern.front() != '{') return unary;
+  constexpr std::array<std::pair<std::string_view, Expression::Binding>, 7> kOperators = {
+      {{"?", select},
+       {"||", either},
+       {"&&", both},
+       {"+", sum},
+       {"-", sum},
+       {"*", product},
+       {"/", product}}};
+  for (const auto& [symbol, binding] : kOperators) {
+    if (pattern.find(symbol) != std::string_view::npos) return binding;
+  }
+  return comparison;
+}
+
+}  // namespace
+
+void append(Lines& lines, const Lines& more, int indent) {
+  for (const std::string& line : more) {
+    lines.push_back(line.empty() || line.starts_with('#') ? line : std::string(indent, ' ') + line);
+  }
+}
+
+StatementPrinter::StatementPrinter(const Function& function, Namer namer,
+                                   const std::vector<ValueId>& fetched)
+    : function_(function),
+      body_(function.body),
+      namer_(std::move(namer)),
+      is_fetched_(body_.size()),
+      names_(body_.size()) {
+  for (const ValueId id : fetched) is_fetched_[id] = true;
+  choose_names();
+}
+
+void StatementPrinter::choose_names() {
+  std::vector<std::vector<ValueId>> users(body_.size());
+  for (ValueId id = 0; id < body_.size(); ++id) {
+    for (const ValueId operand : body_[id].operands) users[operand].push_back(id);
+  }
+  for (ValueId id = 0; id < body_.size(); ++id) {
+    const Instruction& instruction = body_[id];
+    const std::string& label = instruction.name.text;
+    if (instruction.code == Opcode::constant || instruction.code == Opcode::argument) continue;
+    if (is_fetched_[id]) {
+      names_[id] = namer_.local(identifier_of(label, 1));
+    } else if (instruction.whole_vector) {
+      names_[id] = namer_.local(identifier_of(label) + "_lanes");
+    } else if (instruction.code == Opcode::lookup) {
+      names_[id] = namer_.local(identifier_of(label, 1) + "_at");
+      namer_.bind(instruction.defines, names_[id]);
+    } else if (instruction.code == Opcode::reduce) {
+      std::string kind(name_of(instruction.reduction));
+      kind = kind.substr(kind.find('_') + 1);
+      accumulators_[id] = namer_.local("partial_" + kind);
+      names_[id] = namer_.local("row_" + kind);
+    } else if (instruction.code == Opcode::result) {
+      names_[id] = "result";
+    } else if (instruction.code != Opcode::store) {
+      const Instruction& user = body_[users[id].empty() ? id : users[id][0]];
+      const bool is_part =
+          user.name.text == label || instruction.code != Opcode::pointwise || writes(user);
+      const bool same_loop = user.varies == instruction.varies || user.code == Opcode::reduce;
+      if (users[id].size() == 1 && is_part && same_loop &&
+          compute(id).text.size() <= kLongestInlined)
+        continue;
+      names_[id] = namer_.local(identifier_of(label, 1) +
+                                (instruction.code == Opcode::load ? "_value" : ""));
+    }
+  }
+}
+
+std::string StatementPrinter::address(const Instruction& instruction) const {
+  const std::string& pointer = namer_.parameter(instruction.parameter);
+  return instruction.index == 0
+             ? pointer
+             : pointer + " + " + namer_.size(instruction.index).within(Expression::product);
+}
+
+Expression StatementPrinter::guarded(const Instruction& instruction, const Expression& value,
+                                     const std::string& otherwise) const {
+  if (instruction.guard.empty()) return value;
+  return {fmt::format("{} ? {} : {}", namer_.all_hold(instruction.guard), value.text, otherwise),
+          Expression::select};
+}
+
+std::string StatementPrinter::loaded_type(ValueId load) const {
+  const std::string element = stored_type(body_[load].dtype);
+  return body_[load].whole_vector ? fmt::format("Vector<{}, {}>", element, function_.width)
+                                  : element;
+}
+
+std::string StatementPrinter::memory_read(ValueId load) const {
+  const Instruction& instruction = body_[load];
+  const std::string read = instruction.whole_vector
+                               ? fmt::format("load<{}>({})", function_.width, address(instruction))
+                               : fmt::format("{}[{}]", namer_.parameter(instruction.parameter),
+                                             namer_.size(instruction.index).text);
+  return guarded(instruction, {read}, loaded_type(load) + "{}").text;
+}
+
+Expression StatementPrinter::use(ValueId id) const {
+  const Instruction& instruction = body_[id];
+  if (names_[id].empty()) return compute(id);
+  if (!is_fetched_[id] && !instruction.whole_vector) return {names_[id]};
+  const std::string element =
+      (is_fetched_[id] ? "fetched." : "") + names_[id] + (instruction.whole_vector ? "[lane]" : "");
+  return {is_half(instruction.dtype) ? "widen(" + element + ")" : element};
+}
+
+Expression StatementPrinter::pointwise(const Instruction& instruction) const {
+  const PointwiseInfo& info = info_of(instruction.function);
+  std::string_view pattern =
+      is_float(body_[instruction.operands.back()].dtype) ? info.float_cuda : info.integer_cuda;
+  if (function_.approximate && instruction.function == Pointwise::tanh) pattern = "tanh_fast({0})";
+  if (pattern == "{0}") return use(instruction.operands[0]);
+  const Expression::Binding binding = binding_of(pattern);
+  std::array<std::string, 3> operands;
+  for (size_t i = 0; i < instruction.operands.size(); ++i) {
+    const bool chains = i == 0 && (binding == Expression::sum || binding == Expression::product);
+    const auto least = binding == Expression::primary
+                           ? Expression::select
+                           : static_cast<Expression::Binding>(binding + (chains ? 0 : 1));
+    operands[i] = use(instruction.operands[i]).within(least);
+  }
+  return {fmt::format(fmt::runtime(pattern), operands[0], operands[1], operands[2]), binding};
+}
+
+Expression StatementPrinter::cast(const Expression& value, DType from, DType to) const {
+  if (to == DType::boolean)
+    return {value.within(Expression::sum) + " != 0", Expression::comparison};
+  if (is_float(from) && is_integer(to)) return {fmt::format("to_{}({})", name_of(to), value.text)};
+  Expression converted =
+      is_float(from) ? value : Expression{fmt::format("{}({})", computed_type(to), value.text)};
+  if (is_half(to)) converted = {fmt::format("widen(to_{}({}))", name_of(to), converted.text)};
+  return converted;
+}
+
+Expression StatementPrinter::compute(ValueId id) const {
+  const Instruction& instruction = body_[id];
+  switch (instruction.code) {
+    case Opcode::constant:
+      if (!instruction.guard.empty()) return {namer_.all_hold(instruction.guard), Expression::both};
+      return literal(instruction.value, instruction.dtype);
+    case Opcode::index:
+      // An offset that goes straight back to the template stays an Index.
+      if (id + 2 == body_.size() && function_.form == Function::Form::scalar &&
+          is_integer(instruction.dtype))
+        return namer_.size(instruction.index);
+      return cast(namer_.size(instruction.index), DType::i64, instruction.dtype);
+    case Opcode::argument:
+      if (function_.form == Function::Form::scalar) return {"product"};
+      return {function_.width > 1 ? "sums[lane]" : "sums[0]"};
+    case Opcode::load:
+      if (is_half(instruction.dtype)) return {"widen(" + memory_read(id) + ")"};
+      return {memory_read(id),
+              instruction.guard.empty() ? Expression::primary : Expression::select};
+    case Opcode::lookup:
+      if (instruction.parameter < 0) return use(instruction.operands[0]);
+      return guarded(instruction,
+                     {fmt::format("checked_position({}, {}, {})", use(instruction.operands[0]).text,
+                                  namer_.size(instruction.index).text,
+                                  namer_.parameter(instruction.parameter))},
+                     "0");
+    case Opcode::pointwise:
+      return pointwise(instruction);
+    case Opcode::cast:
+      return cast(use(instruction.operands[0]), body_[instruction.operands[0]].dtype,
+                  instruction.dtype);
+    default:
+      return use(instruction.operands[0]);
+  }
+}
+
+Lines StatementPrinter::write(const Instruction& instruction, const std::string& value) const {
+  if (instruction.code == Opcode::result) {
+    if (function_.form == Function::Form::row)
+      return {fmt::format("store(staged + column, {});", value)};
+    const bool needs_braces = function_.form == Function::Form::vector && function_.width == 1;
+    return {fmt::format(fmt::runtime(needs_braces ? "return {{{}}};" : "return {};"), value)};
+  }
+  const std::string store = fmt::format("store({}, {});", address(instruction), value);
+  std::string condition = namer_.all_hold(instruction.guard);
+  // What holds for a whole row is stored by one of its team.
+  if (function_.form == Function::Form::row && instruction.varies == Varies::never) {
+    condition = "team.rank == 0" + (condition.empty() ? "" : " && " + condition);
+  }
+  if (condition.empty()) return {store};
+  return {"if (" + condition + ") {", "  " + store, "}"};
+}
+
+Lines StatementPrinter::statement(ValueId id) const {
+  const Instruction& instruction = body_[id];
+  if (writes(instruction)) return write(instruction, compute(id).text);
+  if (instruction.code == Opcode::reduce) {
+    const std::string column = instruction.reduction == Reduction::argmax
+                                   ? ", " + namer_.size(instruction.index).text
+                                   : "";
+    return {fmt::format("{}.add({}{});", accumulator(id), compute(id).text, column)};
+  }
+  if (names_[id].empty() || is_fetched_[id]) return {};
+  const std::string type =
+      instruction.code == Opcode::lookup ? "Index" : computed_type(instruction.dtype);
+  return {fmt::format("const {} {} = {};", type, names_[id], compute(id).text)};
+}
+
+Lines StatementPrinter::block(const std::vector<ValueId>& ids) const {
+  Lines before;
+  Lines in_loop;
+  Lines after;
+  for (const ValueId id : ids) {
+    const Instruction& instruction = body_[id];
+    const bool by_lane = instruction.varies == Varies::by_lane ||
+                         (instruction.code == Opcode::reduce && function_.width > 1);
+    if (instruction.code == Opcode::load && instruction.whole_vector) {
+      if (!is_fetched_[id])
+        before.push_back(fmt::format("const auto {} = {};", names_[id], memory_read(id)));
+    } else if (instruction.whole_vector || (instruction.code == Opcode::result && by_lane)) {
+      before.push_back(fmt::format("Vector<{}, {}> {};", computed_type(instruction.dtype),
+                                   function_.width, names_[id]));
+      in_loop.push_back(fmt::format("{}[lane] = {};", names_[id], compute(id).text));
+      append(after, write(instruction, names_[id]));
+    } else {
+      append(by_lane ? in_loop : before, statement(id));
+    }
+  }
+  if (!in_loop.empty()) {
+    append(before, {"#pragma unroll",
+                    fmt::format("for (Index lane = 0; lane < {}; ++lane) {{", function_.width)});
+    append(before, in_loop, 2);
+    before.emplace_back("}");
+  }
+  append(before, after);
+  return before;
+}
+
+}  // namespace tinyfuse

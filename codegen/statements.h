@@ -1,0 +1,50 @@
+// Prints a function's instructions as statements that a person might have written.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "codegen/namer.h"
+
+namespace tinyfuse {
+
+using Lines = std::vector<std::string>;
+
+void append(Lines& lines, const Lines& more, int indent = 0);
+
+class StatementPrinter {
+ public:
+  // The loads in `fetched` have been made already, into the members of a struct of that name.
+  StatementPrinter(const Function& function, Namer namer, const std::vector<ValueId>& fetched = {});
+
+  // The statements for these instructions, in order: what holds for the whole vector, then a loop
+  // over its lanes, then its stores. For a reduce, this adds to its accumulator.
+  Lines block(const std::vector<ValueId>& ids) const;
+
+  const std::string& name(ValueId id) const { return names_[id]; }
+  std::string accumulator(ValueId id) const { return accumulators_.at(id); }
+  std::string loaded_type(ValueId load) const;
+  std::string memory_read(ValueId load) const;
+  const Namer& namer() const { return namer_; }
+
+ private:
+  void choose_names();
+  Expression use(ValueId id) const;
+  Expression compute(ValueId id) const;
+  Expression pointwise(const Instruction& instruction) const;
+  Expression cast(const Expression& value, DType from, DType to) const;
+  Expression guarded(const Instruction& instruction, const Expression& value,
+                     const std::string& otherwise) const;
+  Lines statement(ValueId id) const;
+  Lines write(const Instruction& instruction, const std::string& value) const;
+  std::string address(const Instruction& instruction) const;
+
+  const Function& function_;
+  const std::vector<Instruction>& body_;
+  Namer namer_;
+  std::vector<bool> is_fetched_;
+  std::vector<std::string> names_;  // empty for a value that is printed where it is used
+  std::map<ValueId, std::string> accumulators_;
+};
+
+}  // namespace tinyfuse

@@ -1,0 +1,1 @@
+tinyfuse_library(passes tinyfuse_ir)

@@ -1,0 +1,222 @@
+// The conditions under which each template applies.
+#include "passes/choose_templates.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "ir/kernel.h"
+#include "passes/rewrite.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+int per_packet(DType dtype) { return 16 / size_of(dtype); }
+
+Shape shape_by_rows(const Graph& graph, const Operand& operand) {
+  Shape shape = graph[operand.node].shape();
+  if (operand.transposed) std::iter_swap(shape.end() - 1, shape.end() - 2);
+  return shape;
+}
+
+class Chooser {
+ public:
+  Chooser(const Graph& source, const Target& target) : source_(source), target_(target) {}
+
+  Layout run() {
+    std::vector<NodeId> new_ids;
+    for (Node node : source_.nodes) {
+      for (NodeId& input : node.inputs) input = new_ids[input];
+      if (node.op == Op::matmul) {
+        new_ids.push_back(add_matmul(std::move(node)));
+      } else {
+        new_ids.push_back(add(std::move(node)));
+        if (graph().nodes.back().op == Op::attention) choose_for_attention(new_ids.back());
+      }
+    }
+    // Each output has a buffer of its own, which the kernel that makes it writes.
+    std::set<NodeId> given;
+    for (const Output& output : source_.outputs) {
+      NodeId id = new_ids[output.node];
+      if (is_leaf(graph()[id]) || !given.insert(id).second) {
+        id = add({.op = Op::view,
+                  .type = graph()[id].type,
+                  .inputs = {id},
+                  .name = output.name,
+                  .source_op = "copy",
+                  .map = identity_index(graph()[id].shape())});
+      }
+      layout_.must_store[id] = true;
+      graph().outputs.push_back({output.name, id});
+    }
+    return std::move(layout_);
+  }
+
+ private:
+  Graph& graph() { return layout_.graph; }
+
+  NodeId add(Node node) {
+    layout_.must_store.push_back(node.op == Op::cache_write);
+    layout_.is_copy.push_back(false);
+    graph().nodes.push_back(std::move(node));
+    return graph().size() - 1;
+  }
+
+  NodeId add_transposed(NodeId id) {
+    const Node node = graph()[id];
+    const Shape shape = shape_by_rows(graph(), {id, 0, true});
+    Index map = identity_index(shape);
+    std::iter_swap(map.end() - 1, map.end() - 2);
+    return add({.op = Op::view,
+                .type = {node.type.dtype, shape},
+                .inputs = {id},
+                .name = node.name,
+                .source_op = "transpose",
+                .map = map});
+  }
+
+  // Whether the operand can be read where it is. If so, that place is kept in memory.
+  bool read_in_place(const Operand& operand, int alignment) {
+    const auto strided = as_strided(layout_, operand);
+    if (!strided || !strided->is_aligned(alignment)) return false;
+    layout_.must_store[strided->source] = true;
+    return true;
+  }
+
+  void store_copy(NodeId id) {
+    layout_.must_store[id] = true;
+    layout_.is_copy[id] = true;
+  }
+
+  Template template_for_matmul(const Node& node, const Operand& left, const Operand& right) {
+    const DType dtype = graph()[left.node].type.dtype;
+    const Size depth = left.columns(graph());
+    if (!is_float(dtype) || !provably_multiple(depth, per_packet(dtype)) || !provably_le(1, depth))
+      return Template::matmul_plain;
+    const auto weight = as_strided(layout_, right);
+    const int64_t rows = range_of(left.rows(graph())).max;
+    const bool by_weight = right.batch_axes == 0 && weight &&
+                           graph()[weight->source].op == Op::weight &&
+                           weight->row_stride == depth && weight->start == 0 &&
+                           is_static({depth, node.shape().back()});
+    constexpr int kOtherSharedBytes = 12 * 1024;
+    if (by_weight && rows <= kFewRows &&
+        range_of(depth).max * (rows == 1 ? 1 : kFewRows) * size_of(dtype) + kOtherSharedBytes <=
+            target_.max_shared_bytes()) {
+      return Template::matmul_few_rows;
+    }
+    return target_.tier == Tier::wgmma && is_half(dtype) ? Template::matmul_wgmma
+                                                         : Template::matmul_plain;
+  }
+
+  NodeId add_matmul(Node node) {
+    const int batch_axes = graph()[node.inputs[1]].type.rank() - 2;
+    const Operand left{node.inputs[0], batch_axes};
+    const Operand right{node.inputs[1], batch_axes, true};
+    const Template chosen = template_for_matmul(node, left, right);
+    if (chosen == Template::matmul_wgmma) {
+      if (!read_in_place(left, 8)) store_copy(left.node);
+      if (!read_in_place(right, 8)) {
+        const NodeId by_column = add_transposed(right.node);
+        store_copy(by_column);
+        node.inputs[1] = add_transposed(by_column);
+      }
+    }
+    const NodeId id = add(std::move(node));
+    layout_.templates[id] = chosen;
+    return id;
+  }
+
+  void choose_for_attention(NodeId id) {
+    const std::vector<Operand> operands = operands_of(graph(), id);
+    const DType dtype = graph()[operands[0].node].type.dtype;
+    const int64_t depth = range_of(operands[0].columns(graph())).max;
+    const int64_t columns = range_of(operands[2].columns(graph())).max;
+    const int packet = per_packet(dtype);
+    Template chosen = Template::attention_plain;
+    if (std::gcd(depth, columns) % packet == 0) {
+      if (target_.tier == Tier::wgmma && is_half(dtype)) chosen = Template::attention_wgmma;
+      if (operands[0].rows(graph()) == 1 && std::max(depth, columns) <= int64_t{32} * packet)
+        chosen = Template::attention_one_query;
+    }
+    for (const Operand& operand : operands) {
+      if (!read_in_place(operand, chosen == Template::attention_plain ? 1 : packet))
+        store_copy(operand.node);
+    }
+    layout_.templates[id] = chosen;
+  }
+
+  const Graph& source_;
+  const Target& target_;
+  Layout layout_;
+};
+
+}  // namespace
+
+Shape Operand::batch_shape(const Graph& graph) const {
+  return {graph[node].shape().begin(), graph[node].shape().begin() + batch_axes};
+}
+
+Size Operand::rows(const Graph& graph) const {
+  const Shape shape = shape_by_rows(graph, *this);
+  return element_count({shape.begin() + batch_axes, shape.end() - 1});
+}
+
+Size Operand::columns(const Graph& graph) const { return shape_by_rows(graph, *this).back(); }
+
+Index Operand::index(const Graph& graph, const Size& matrix, const Size& row,
+                     const Size& column) const {
+  const Shape shape = shape_by_rows(graph, *this);
+  Index index = unflatten(matrix, batch_shape(graph));
+  for (const Size& position : unflatten(row, {shape.begin() + batch_axes, shape.end() - 1}))
+    index.push_back(position);
+  index.insert(transposed ? index.end() - 1 : index.end(), column);
+  return index;
+}
+
+NodeId scores_of(const Graph& graph, const Node& attention) {
+  for (const NodeId id : chain_of(graph, attention.inputs[0])) {
+    if (graph[id].op == Op::scores) return id;
+  }
+  internal_error("attention \"{}\" has no scores", attention.name);
+}
+
+std::vector<Operand> operands_of(const Graph& graph, NodeId id) {
+  const Node& node = graph[id];
+  const int batch_axes = graph[node.inputs[1]].type.rank() - 2;
+  if (node.op == Op::matmul)
+    return {{node.inputs[0], batch_axes}, {node.inputs[1], batch_axes, true}};
+  const Node& scores = graph[scores_of(graph, node)];
+  return {
+      {scores.inputs[0], batch_axes}, {scores.inputs[1], batch_axes}, {node.inputs[1], batch_axes}};
+}
+
+std::optional<Strided> as_strided(const Layout& layout, const Operand& operand) {
+  const Graph& graph = layout.graph;
+  const Size matrix = Size::index(variable::kMatrix, element_count(operand.batch_shape(graph)));
+  const Size row = Size::index(variable::kRow, operand.rows(graph));
+  const Size column = Size::index(variable::kColumn, operand.columns(graph));
+  Element element{operand.node, operand.index(graph, matrix, row, column)};
+  while (!layout.is_copy[element.node]) {
+    const Node& node = graph[element.node];
+    if (node.op != Op::view &&
+        (node.op != Op::gather || graph[node.inputs[0]].op != Op::cache_write))
+      break;
+    element = {node.inputs[0], apply_map(node.map, element.index)};
+  }
+  const Size offset = flatten(element.index, graph[element.node].shape());
+  const auto row_stride = row == 0 ? operand.columns(graph) : stride_of(offset, variable::kRow);
+  if (!row_stride || !provably_le(operand.columns(graph), *row_stride) ||
+      depends_on(*row_stride, variable::kMatrix))
+    return std::nullopt;
+  const Size start = offset - row * *row_stride - column;
+  if (depends_on(start, variable::kRow) || depends_on(start, variable::kColumn))
+    return std::nullopt;
+  return Strided{element.node, *row_stride, start};
+}
+
+Layout choose_templates(const Graph& graph, const Target& target) {
+  return Chooser(graph, target).run();
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,62 @@
+// Picks a template for each matmul and attention, and says which operands must be in memory for it.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "ir/graph.h"
+#include "ir/target.h"
+
+namespace tinyfuse {
+
+enum class Template {
+  matmul_plain,
+  matmul_few_rows,
+  matmul_wgmma,
+  attention_plain,
+  attention_one_query,
+  attention_wgmma
+};
+
+inline constexpr int kFewRows = 8;
+
+struct Layout {
+  Graph graph;  // with a copy for each operand and output that needs one
+  std::map<NodeId, Template> templates;
+  std::vector<bool> must_store;
+  std::vector<bool> is_copy;  // stored only because a template cannot read it where it is
+};
+
+Layout choose_templates(const Graph& graph, const Target& target);
+
+// An operand as a batch of matrices whose rows run along its last axis, or with `transposed` along
+// the axis before that. Its first `batch_axes` axes count the matrices, and the rest the rows.
+struct Operand {
+  NodeId node;
+  int batch_axes;
+  bool transposed = false;
+
+  Shape batch_shape(const Graph& graph) const;
+  Size rows(const Graph& graph) const;
+  Size columns(const Graph& graph) const;
+  Index index(const Graph& graph, const Size& matrix, const Size& row, const Size& column) const;
+};
+
+// The operands of a matmul as left and right, or of an attention as queries, keys and values.
+std::vector<Operand> operands_of(const Graph& graph, NodeId id);
+NodeId scores_of(const Graph& graph, const Node& attention);
+
+// Where an operand's rows lie, if each is contiguous and they are evenly spaced.
+struct Strided {
+  NodeId source;
+  Size row_stride;
+  Size start;  // of a matrix, not counting its cache slot
+
+  bool is_aligned(int elements) const {
+    return provably_multiple(row_stride, elements) && provably_multiple(start, elements);
+  }
+};
+std::optional<Strided> as_strided(const Layout& layout, const Operand& operand);
+
+}  // namespace tinyfuse

@@ -1,0 +1,185 @@
+// The order of the passes, and the programs that a plan is made of.
+#include "passes/compile.h"
+
+#include <algorithm>
+
+#include "passes/graph_passes.h"
+#include "passes/language_model.h"
+#include "passes/schedule.h"
+#include "support/error.h"
+#include "support/names.h"
+
+namespace tinyfuse {
+namespace {
+
+// What a symbol is tuned for when nothing is known of it.
+constexpr int64_t kTypicalSize = 1024;
+
+bool runs(const CompileOptions& options, const std::string& pass) {
+  return !options.disabled.contains(pass);
+}
+
+// The passes that serve the CPU as well as the GPU.
+Graph analyse(const Graph& source, const CompileOptions& options, std::vector<std::string>& notes) {
+  Graph graph = simplify(source);
+  if (runs(options, "attention")) graph = extract_bands(recognise_attention(graph, notes));
+  return graph;
+}
+
+std::optional<Graph> step_of(const Graph& graph, const TensorType& ids,
+                             const CompileOptions& options, LanguageModel& model) {
+  if (runs(options, "cache")) return derive_step(graph, ids, model);
+  model.cache_obstacle = "the pass that derives it is disabled";
+  return std::nullopt;
+}
+
+class PlanBuilder {
+ public:
+  PlanBuilder(Compilation& result, const CompileOptions& options)
+      : result_(result), options_(options) {}
+
+  // Fuses and schedules a graph, and plans its memory. Steps give the tokens that they append.
+  void add_program(Program program, const Graph& graph, const Size& appended = 0) {
+    Layout layout = choose_templates(graph, options_.target);
+    const Fusion fusion = fuse(layout, runs(options_, "fuse"));
+    ProgramDraft draft{layout, fusion, options_.target, std::move(program)};
+    draft.program.typical[kMultiprocessors] = kTypicalMultiprocessors;
+    for (const NodeId input : nodes_of(layout.graph, Op::input)) draft.buffer_of(input);
+    std::vector<ScheduledKernel> last_first;
+    if (const auto& model = result_.plan.language_model; model && appended != 0) {
+      last_first.push_back(schedule_sampling(draft, appended, model->capacity));
+    }
+    for (auto group = fusion.groups.rbegin(); group != fusion.groups.rend(); ++group) {
+      if (!group->is_prologue && !group->members.empty())
+        last_first.push_back(schedule(draft, *group));
+    }
+    for (auto scheduled = last_first.rbegin(); scheduled != last_first.rend(); ++scheduled) {
+      scheduled->launch.kernel = share(std::move(scheduled->kernel), draft.program.role);
+      draft.program.launches.push_back(std::move(scheduled->launch));
+    }
+    plan_memory(draft.program);
+    result_.plan.programs.push_back(std::move(draft.program));
+    result_.graphs.push_back(std::move(layout.graph));
+  }
+
+  // Fusion and tiles differ between one row and thousands, so each range of sizes gets a program.
+  void add_steps(const Graph& graph, const LanguageModel& model) {
+    const Size batch = Size::symbol(step::kBatch, 1, model.max_batch);
+    const Size tokens = Size::symbol(step::kTokens, 1, model.capacity);
+    const auto sizes = [&](int64_t rows, int64_t length, int64_t context) {
+      return Bindings{{step::kBatch, rows}, {step::kTokens, length}, {step::kContext, context}};
+    };
+    constexpr int64_t kShortPrompt = 2048;  // tokens, in all rows
+    const int64_t length = std::min(model.capacity, kTypicalSize);
+    if (model.max_batch * model.capacity > kShortPrompt) {
+      add_program(
+          {"prefill", Role::prefill, {kShortPrompt - batch * tokens}, sizes(1, length, length)},
+          graph, tokens);
+      add_program({"long prefill",
+                   Role::prefill,
+                   {},
+                   sizes(model.max_batch, model.capacity, model.capacity)},
+                  graph, tokens);
+    } else {
+      add_program({"prefill", Role::prefill, {}, sizes(1, length, length)}, graph, tokens);
+    }
+    for (const int64_t most :
+         std::set<int64_t>{1, std::min<int64_t>(kFewRows, model.max_batch), model.max_batch}) {
+      const Graph one_token = simplify(
+          substitute(graph, {{step::kTokens, 1},
+                             {step::kBatch, most == 1 ? 1 : Size::symbol(step::kBatch, 1, most)}}));
+      const std::string name = most == 1 ? "decode" : fmt::format("decode to batch {}", most);
+      add_program({name, Role::decode, {most - batch}, sizes(most, 1, model.capacity)}, one_token,
+                  1);
+    }
+  }
+
+ private:
+  static ScheduledKernel schedule(ProgramDraft& draft, const Group& group) {
+    if (group.kind == Group::Kind::map) return schedule_map(draft, group);
+    if (group.kind == Group::Kind::rows) return schedule_rows(draft, group);
+    const bool is_matmul = draft.layout.graph[group.members[0]].op == Op::matmul;
+    return is_matmul ? schedule_matmul(draft, group) : schedule_attention(draft, group);
+  }
+
+  // Equal layers give equal kernels, which are kept once. The role's name also keeps a kernel's
+  // from meeting one of CUDA's own.
+  int share(Kernel kernel, Role role) {
+    std::vector<Kernel>& kernels = result_.kernels;
+    const auto found = std::find(kernels.begin(), kernels.end(), kernel);
+    if (found != kernels.end()) return static_cast<int>(found - kernels.begin());
+    const char* suffix = role == Role::forward   ? "_forward"
+                         : role == Role::prefill ? "_prefill"
+                                                 : "_decode";
+    kernel.name.text = claim_name(identifier_of(kernel.name.text) + suffix, names_);
+    result_.plan.kernels.push_back({kernel.name.text, kernel.kind, kernel.schedule, kernel.tier,
+                                    kernel.threads, kernel.shared_bytes});
+    kernels.push_back(std::move(kernel));
+    return static_cast<int>(kernels.size()) - 1;
+  }
+
+  Compilation& result_;
+  const CompileOptions& options_;
+  std::set<std::string> names_;
+};
+
+Bindings typical_sizes(const Plan& plan) {
+  Bindings typical;
+  for (const Declared& input : plan.inputs) {
+    const int64_t usual =
+        input.type.rank() > 2 && variables_of(element_count(input.type.shape)).size() > 2
+            ? 64
+            : kTypicalSize;
+    for (const Size& size : input.type.shape) {
+      for (const auto& [name, symbol] : variables_of(size))
+        typical.try_emplace(name, std::clamp(usual, range_of(symbol).min, range_of(symbol).max));
+    }
+  }
+  return typical;
+}
+
+}  // namespace
+
+std::vector<std::string> optional_passes() { return {"attention", "fold_norms", "cache", "fuse"}; }
+
+Compilation compile(const Graph& source, const CompileOptions& options) {
+  Compilation result{{.target = options.target, .dtype = options.dtype}};
+  Plan& plan = result.plan;
+  Graph graph = source;
+  if (is_language_model(source)) {
+    graph =
+        with_bounds(source, plan.language_model.emplace(describe_language_model(source, options)));
+    plan.dtype = options.dtype.value_or(DType::f16);
+  }
+  plan.inputs = inputs_of(graph);
+  plan.requirements = graph.requirements;
+
+  graph = analyse(graph, options, plan.notes);
+  if (runs(options, "fold_norms")) graph = fold_norms(graph);
+  if (plan.dtype) graph = set_precision(graph, *plan.dtype);
+  WeightGraph weights;
+  PlanBuilder builder(result, options);
+  if (plan.language_model) {
+    const auto step = step_of(graph, plan.inputs[0].type, options, *plan.language_model);
+    if (step) builder.add_steps(weights.hoist_from(*step), *plan.language_model);
+  }
+  builder.add_program({"forward", Role::forward, {}, typical_sizes(plan)},
+                      weights.hoist_from(graph));
+  plan.weights = weights.finish();
+  return result;
+}
+
+CpuGraphs prepare_for_cpu(const Graph& source, const CompileOptions& options) {
+  CpuGraphs result;
+  if (!is_language_model(source)) {
+    result.forward = analyse(source, options, result.notes);
+    return result;
+  }
+  LanguageModel& model = result.language_model.emplace(describe_language_model(source, options));
+  const Graph bounded = with_bounds(source, model);
+  result.forward = analyse(bounded, options, result.notes);
+  result.step = step_of(result.forward, inputs_of(bounded)[0].type, options, model);
+  return result;
+}
+
+}  // namespace tinyfuse

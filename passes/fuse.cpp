@@ -1,0 +1,262 @@
+// Fusion, in one walk from the inputs to the outputs.
+//
+// A matmul, an attention or a reduction starts a group. A pointwise node joins the last group that
+// it depends on, if that kernel has all the node's operands in hand at one point; then it is part
+// of an epilogue, or of the work around a reduction. Otherwise it stays loose, to be computed by
+// whoever reads it, unless it must be stored or costs too much: then it starts a map group.
+#include "passes/fuse.h"
+
+#include <algorithm>
+
+#include "passes/rewrite.h"
+
+namespace tinyfuse {
+namespace {
+
+using Kind = Group::Kind;
+
+// Instructions an element that a loose node may cost, by how often it is likely to be computed.
+constexpr int kCostIfReadOnce = 256;
+constexpr int kCostIfReadAgain = 48;
+constexpr int kCostInMatmul = 12;
+
+class Fuser {
+ public:
+  Fuser(const Layout& layout, bool enabled)
+      : layout_(layout),
+        graph_(layout.graph),
+        enabled_(enabled),
+        users_(users_of(graph_)),
+        latest_(graph_.size(), kNoGroup),
+        cost_(graph_.size(), 1),
+        in_attention_(graph_.size()) {
+    fusion_.group_of.assign(graph_.size(), kNoGroup);
+    fusion_.placements.resize(graph_.size());
+  }
+
+  Fusion run() {
+    mark_attention_work();
+    for (NodeId id = 0; id < graph_.size(); ++id) visit(id);
+    if (!enabled_) return std::move(fusion_);
+    for (NodeId id = graph_.size() - 1; id >= 0; --id) {
+      if (is_better_loose(id)) {
+        std::erase(fusion_.groups[group_of(id)].members, id);
+        fusion_.group_of[id] = kNoGroup;
+      }
+    }
+    for (const auto& [matmul, chosen] : layout_.templates) {
+      if (chosen == Template::matmul_few_rows) take_prologue(matmul);
+    }
+    return std::move(fusion_);
+  }
+
+ private:
+  int group_of(NodeId id) const { return fusion_.group_of[id]; }
+  int last_group() const { return static_cast<int>(fusion_.groups.size()) - 1; }
+
+  // The shape that a node is computed over.
+  const Shape& extent_of(const Node& node) const {
+    return node.op == Op::cache_write ? graph_[node.inputs[1]].shape() : node.shape();
+  }
+
+  // Work on [queries, keys] that only an attention needs is never stored.
+  void mark_attention_work() {
+    for (NodeId id = graph_.size() - 1; id >= 0; --id) {
+      const auto is_inside = [&](NodeId user) {
+        if (graph_[user].op == Op::attention) return graph_[user].inputs[0] == id;
+        return in_attention_[user] && graph_[user].op != Op::scores &&
+               graph_[user].shape() == graph_[id].shape();
+      };
+      const Node& node = graph_[id];
+      in_attention_[id] =
+          (is_elementwise(node) || node.op == Op::scores || node.op == Op::gather) &&
+          !layout_.must_store[id] && std::all_of(users_[id].begin(), users_[id].end(), is_inside);
+    }
+  }
+
+  int affordable_cost(NodeId id) const {
+    int cost = std::set(users_[id].begin(), users_[id].end()).size() > 1 ? kCostIfReadAgain
+                                                                         : kCostIfReadOnce;
+    for (const NodeId user : users_[id]) {
+      const Node& node = graph_[user];
+      if (node.op == Op::view) cost = std::min(cost, affordable_cost(user));
+      if (node.op == Op::gather || repeats_elements(graph_, node))
+        cost = std::min(cost, kCostIfReadAgain);
+      if (node.op == Op::matmul) cost = kCostInMatmul;
+    }
+    return cost;
+  }
+
+  void visit(NodeId id) {
+    const Node& node = graph_[id];
+    if (is_leaf(node)) return;
+    cost_[id] = node.op == Op::pointwise ? info_of(node.function).cost
+                : node.op == Op::gather  ? 4
+                                         : 0;
+    for (const NodeId input : std::set(node.inputs.begin(), node.inputs.end())) {
+      latest_[id] = std::max(latest_[id], latest_[input]);
+      cost_[id] = std::min(cost_[id] + cost_[input], 2 * kCostIfReadOnce);
+    }
+    if (in_attention_[id]) return;
+    if (node.op == Op::matmul || node.op == Op::attention)
+      return join(id, start(Kind::product, node.shape()), {identity_index(node.shape())});
+    if (node.op == Op::reduce) return visit_reduction(id);
+    const bool computes = is_elementwise(node) || node.op == Op::gather || node.op == Op::concat;
+    const bool needs_place =
+        layout_.must_store[id] || (computes && (!enabled_ || cost_[id] > affordable_cost(id)));
+    if (!needs_place && !is_elementwise(node)) return;
+    if (enabled_ && try_join(id, latest_[id])) return;
+    if (!needs_place || (enabled_ && try_join(id, last_group()))) return;
+    join(id, start(Kind::map, extent_of(node)), {identity_index(extent_of(node))});
+  }
+
+  void visit_reduction(NodeId id) {
+    const Node& node = graph_[id];
+    const NodeId operand = node.inputs[0];
+    const Shape& domain = graph_[operand].shape();
+    Index index = identity_index(domain);
+    const auto can_host = [&](int candidate) {
+      if (!enabled_ || candidate == kNoGroup) return false;
+      const Group& group = fusion_.groups[candidate];
+      const bool same_rows =
+          group.kind == Kind::map || (group.kind == Kind::rows && group.axis == node.axis);
+      return same_rows && group.domain == domain && has_in_hand(candidate, operand, {index});
+    };
+    const int group = can_host(latest_[id])    ? latest_[id]
+                      : can_host(last_group()) ? last_group()
+                                               : start(Kind::rows, domain);
+    fusion_.groups[group].kind = Kind::rows;
+    fusion_.groups[group].axis = node.axis;
+    // This kernel computes a loose operand anyway, so later kernels can read it and not redo it.
+    if (group_of(operand) == kNoGroup && is_elementwise(graph_[operand]) &&
+        users_[operand].front() == id)
+      join(operand, group, {index});
+    index.erase(index.begin() + node.axis);
+    join(id, group, {index});
+  }
+
+  int start(Kind kind, const Shape& domain) {
+    fusion_.groups.push_back({kind, domain});
+    return last_group();
+  }
+
+  void join(NodeId id, int group, Placement placement) {
+    fusion_.groups[group].members.push_back(id);
+    fusion_.group_of[id] = latest_[id] = group;
+    fusion_.placements[id] = std::move(placement);
+    cost_[id] = 1;
+  }
+
+  // Whether a group can read this element of an operand: from memory, or from its own registers.
+  bool has_in_hand(int group, NodeId operand, Placement wanted) const {
+    if (latest_[operand] < group) return true;
+    while (group_of(operand) == kNoGroup && graph_[operand].op == Op::view) {
+      wanted.index = apply_map(graph_[operand].map, wanted.index);
+      operand = graph_[operand].inputs[0];
+    }
+    const Placement& held = fusion_.placements[operand];
+    const auto is_implied = [&](const Size& condition) {
+      return std::count(wanted.guard.begin(), wanted.guard.end(), condition) > 0;
+    };
+    return group_of(operand) == group && graph_[operand].op != Op::cache_write &&
+           held.index == wanted.index &&
+           std::all_of(held.guard.begin(), held.guard.end(), is_implied);
+  }
+
+  // Where a group holds a member, or a view of one.
+  std::optional<Placement> placement_in(int group, NodeId id) const {
+    if (group_of(id) == group) return fusion_.placements[id];
+    if (group_of(id) != kNoGroup || graph_[id].op != Op::view) return std::nullopt;
+    const NodeId source = graph_[id].inputs[0];
+    const auto inner = placement_in(group, source);
+    return inner ? invert_view(graph_[id], graph_[source].shape(), *inner) : std::nullopt;
+  }
+
+  bool try_join(NodeId id, int group) {
+    if (group == kNoGroup) return false;
+    const Node& node = graph_[id];
+    const Group& host = fusion_.groups[group];
+    // These read their operands at the position that they are computed for.
+    const bool aligned = is_elementwise(node) || node.op == Op::cache_write;
+    const std::vector<NodeId> reads = aligned ? node.inputs : std::vector{id};
+    std::vector<std::optional<Placement>> candidates;
+    candidates.reserve(reads.size() + 1);
+    for (const NodeId read : reads) candidates.push_back(placement_in(group, read));
+    if (host.kind != Kind::product && host.domain == extent_of(node))
+      candidates.emplace_back(Placement{identity_index(host.domain)});
+    for (const auto& candidate : candidates) {
+      if (candidate && std::all_of(reads.begin(), reads.end(), [&](NodeId read) {
+            return has_in_hand(group, read, *candidate);
+          })) {
+        join(id, group, *candidate);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  // Whether any of the groups that compute the node's readers passes `test`.
+  template <class Test>
+  bool has_reader(NodeId id, Test test, NodeId except = -1) const {
+    return std::any_of(users_[id].begin(), users_[id].end(), [&](NodeId user) {
+      if (user == except) return false;
+      return group_of(user) == kNoGroup && graph_[user].op == Op::view ? has_reader(user, test)
+                                                                       : test(group_of(user));
+    });
+  }
+
+  // Cheap work at the end of a group, such as the squares of a norm, would be stored next to what
+  // it is made from. Its readers can do it with fewer bytes.
+  bool is_better_loose(NodeId id) const {
+    const Node& node = graph_[id];
+    const int group = group_of(id);
+    if (group == kNoGroup || !is_elementwise(node) || layout_.must_store[id]) return false;
+    if (node.op == Op::pointwise && info_of(node.function).cost > 2) return false;
+    if (has_reader(id, [&](int reader) { return reader == group || reader == kNoGroup; }))
+      return false;
+    return std::all_of(node.inputs.begin(), node.inputs.end(), [&](NodeId input) {
+      if (graph_[input].op == Op::constant) return true;
+      return group_of(input) == group &&
+             (layout_.must_store[input] ||
+              size_of(graph_[input].type.dtype) < size_of(node.type.dtype) ||
+              has_reader(
+                  input, [&](int reader) { return reader != group; }, id));
+    });
+  }
+
+  // A rows group that only feeds a few-row matmul is cheaper to redo in each block than to launch.
+  void take_prologue(NodeId matmul) {
+    const NodeId left = graph_[matmul].inputs[0];
+    const int source = group_of(left);
+    if (source == kNoGroup) return;
+    Group& rows = fusion_.groups[source];
+    if (rows.kind != Kind::rows || rows.domain != graph_[left].shape() ||
+        rows.axis + 1 != rows.domain.size() ||
+        fusion_.placements[left].index != identity_index(rows.domain)) {
+      return;
+    }
+    for (const NodeId member : rows.members) {
+      const auto is_outside = [&](int reader) { return reader != source; };
+      if (layout_.must_store[member] ||
+          has_reader(member, is_outside, member == left ? matmul : -1))
+        return;
+    }
+    rows.is_prologue = true;
+    fusion_.groups[group_of(matmul)].prologue = source;
+  }
+
+  const Layout& layout_;
+  const Graph& graph_;
+  bool enabled_;
+  std::vector<std::vector<NodeId>> users_;
+  std::vector<int> latest_;  // the last group that a node is in or needs
+  std::vector<int> cost_;    // of reading one element
+  std::vector<bool> in_attention_;
+  Fusion fusion_;
+};
+
+}  // namespace
+
+Fusion fuse(const Layout& layout, bool enabled) { return Fuser(layout, enabled).run(); }
+
+}  // namespace tinyfuse

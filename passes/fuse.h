@@ -1,0 +1,34 @@
+// Decides which nodes share a kernel.
+#pragma once
+
+#include <vector>
+
+#include "passes/choose_templates.h"
+#include "passes/invert_view.h"
+
+namespace tinyfuse {
+
+// The nodes that one kernel computes at each point of its domain.
+struct Group {
+  enum class Kind { map, rows, product };
+  Kind kind = Kind::map;
+  Shape domain;
+  std::vector<NodeId> members;  // in order; a product's first is its matmul or attention
+  int axis = 0;                 // that a rows group reduces
+  int prologue = -1;            // a rows group that this few-row matmul computes for itself
+  bool is_prologue = false;
+};
+
+// A node in no group is never stored. Each kernel that reads it computes it again.
+inline constexpr int kNoGroup = -1;
+
+struct Fusion {
+  std::vector<Group> groups;  // in launch order
+  std::vector<int> group_of;
+  std::vector<Placement> placements;  // of members, in the axis variables of their group's domain
+};
+
+// Unless `enabled`, each op gets a kernel of its own.
+Fusion fuse(const Layout& layout, bool enabled);
+
+}  // namespace tinyfuse

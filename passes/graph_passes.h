@@ -1,0 +1,54 @@
+// The passes that turn one graph into another, in the order that compile.cpp runs them.
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "passes/rewrite.h"
+
+namespace tinyfuse {
+
+// Replaces matmul, pointwise work, softmax, matmul with `scores` and `attention` nodes. For each
+// near match that it refuses, it adds the reason to `notes`.
+Graph recognise_attention(const Graph& graph, std::vector<std::string>& notes);
+
+// Moves positional masks out of each attention's logits and into its band, so tiles can be skipped.
+Graph extract_bands(const Graph& graph);
+
+// Moves a norm's gain and shift into the weights of the matmul after it.
+Graph fold_norms(const Graph& graph);
+
+// Gives matmul and attention operands, and embedding tables, the type `dtype`. Sums stay f32.
+Graph set_precision(const Graph& graph, DType dtype);
+
+struct CacheShape {
+  int64_t slots;
+  int64_t capacity;
+};
+
+// Turns a language model, whose sizes are the symbols of namespace step, into one that appends its
+// tokens to a KV cache and gives their logits. Otherwise says which op is in the way.
+std::variant<Graph, std::string> derive_cache(const Graph& graph, const CacheShape& cache);
+
+// Keeps only the last position of the one output's axis 1, and computes no more than that needs.
+Graph keep_last_token(const Graph& graph);
+
+// The work that runs once at load. All of a plan's programs share it.
+class WeightGraph {
+ public:
+  // Moves the graph's weight-only work here, and gives it weight nodes that name the results.
+  Graph hoist_from(const Graph& graph);
+  Graph finish() const { return simplify(work_.builder.graph); }
+
+ private:
+  std::string publish(NodeId node, const std::string& wanted_name);
+
+  Simplifier work_;
+  std::map<NodeId, std::string> published_;
+  std::set<std::string> names_;
+};
+
+}  // namespace tinyfuse

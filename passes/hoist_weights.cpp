@@ -1,0 +1,79 @@
+// Moves work on weights alone into the graph that runs once at load. A matmul's weight gets the one
+// layout that every template reads: each column's values side by side.
+#include <algorithm>
+
+#include "passes/graph_passes.h"
+#include "support/names.h"
+
+namespace tinyfuse {
+
+std::string WeightGraph::publish(NodeId node, const std::string& wanted_name) {
+  const auto [entry, is_new] = published_.try_emplace(node);
+  if (is_new) {
+    entry->second = claim_name(wanted_name, names_);
+    work_.builder.graph.outputs.push_back({entry->second, node});
+  }
+  return entry->second;
+}
+
+Graph WeightGraph::hoist_from(const Graph& graph) {
+  constexpr int64_t kAlwaysSmall = 1 << 20;
+  const std::vector<bool> known = known_at_load(graph);
+  std::vector<NodeId> in_work(graph.size(), -1);
+  std::vector<int64_t> largest_weight(graph.size());  // elements; 0 if it reads no weight
+  std::vector<std::string> first_weight(graph.size());
+  const auto count_of = [&](NodeId id) {
+    return element_count(graph[id].shape()).constant().value_or(0);
+  };
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    if (!known[id]) continue;
+    Node node = graph[id];
+    if (node.op == Op::weight) {
+      largest_weight[id] = std::max<int64_t>(count_of(id), 1);
+      first_weight[id] = node.name;
+    }
+    for (NodeId& input : node.inputs) {
+      largest_weight[id] = std::max(largest_weight[id], largest_weight[input]);
+      if (first_weight[id].empty()) first_weight[id] = first_weight[input];
+      input = in_work[input];
+    }
+    in_work[id] = work_.add(std::move(node));
+  }
+
+  // A view costs nothing where it is used, and a result far larger than its weights is a broadcast.
+  const auto is_worth_storing = [&](NodeId id) {
+    return largest_weight[id] > 0 && count_of(id) <= std::max(largest_weight[id], kAlwaysSmall);
+  };
+  // Each candidate becomes a weight node here. Those that are still in use afterwards are
+  // published.
+  std::vector<std::pair<NodeId, std::string>> candidates;
+  Rewriter out(graph);
+  const auto candidate = [&](NodeId work, NodeId id) {
+    candidates.emplace_back(work, first_weight[id]);
+    return out.leaf(Op::weight, std::to_string(candidates.size() - 1), work_.builder[work].type);
+  };
+  Graph result = out.rewrite([&](NodeId id) {
+    if (is_worth_storing(id) && graph[id].op != Op::view) return candidate(in_work[id], id);
+    Node node = out.with_new_inputs(id);
+    if (node.op == Op::matmul && is_worth_storing(graph[id].inputs[1]) &&
+        out[node.inputs[1]].type.rank() == 2) {
+      const NodeId right = graph[id].inputs[1];
+      const Shape shape{graph[right].shape()[1], graph[right].shape()[0]};
+      const Index axes = identity_index(shape);
+      const NodeId by_column = work_.add({.op = Op::view,
+                                          .type = {graph[right].type.dtype, shape},
+                                          .inputs = {in_work[right]},
+                                          .name = first_weight[right],
+                                          .map = {axes[1], axes[0]}});
+      node.inputs[1] = out.transpose(candidate(by_column, right), {1, 0});
+    }
+    return out.add(std::move(node));
+  });
+  for (const NodeId id : nodes_of(result, Op::weight)) {
+    const auto& [work, name] = candidates[std::stoul(result[id].name)];
+    result.nodes[id].name = publish(work, name);
+  }
+  return simplify(result);
+}
+
+}  // namespace tinyfuse

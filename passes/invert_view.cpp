@@ -1,0 +1,82 @@
+// Guesses the inverse by reading each position as digits, then proves the guess by substitution.
+#include "passes/invert_view.h"
+
+#include <algorithm>
+
+namespace tinyfuse {
+namespace {
+
+// One term of a map: scale * (variable // unit % something).
+struct Digit {
+  Size scale;
+  int axis;
+  Size unit;
+};
+
+std::optional<Digit> digit_of(Size::Term term, const Index& axes) {
+  for (size_t i = 0; i < term.factors.size(); ++i) {
+    Size inner = size_of(term.factors[i]);
+    Size unit = 1;
+    if (inner.atom()->kind == Atom::Kind::mod) inner = Size(inner.atom()->left);
+    if (inner.atom() != nullptr && inner.atom()->kind == Atom::Kind::floor_div) {
+      unit = inner.atom()->right;
+      inner = Size(inner.atom()->left);
+    }
+    const auto axis = std::find(axes.begin(), axes.end(), inner);
+    if (axis == axes.end()) continue;
+    term.factors.erase(term.factors.begin() + static_cast<int>(i));
+    return Digit{Size({term}), static_cast<int>(axis - axes.begin()), unit};
+  }
+  return std::nullopt;
+}
+
+// Solves map = given for the view's axes, largest scale first.
+Index solve(const Index& map, const Index& given, const Index& axes) {
+  Index solution(axes.size());
+  for (size_t i = 0; i < map.size(); ++i) {
+    std::vector<Digit> digits;
+    Size rest = given[i];
+    for (const Size::Term& term : map[i].terms()) {
+      if (const auto digit = digit_of(term, axes)) {
+        digits.push_back(*digit);
+      } else {
+        rest = rest - Size({term});
+      }
+    }
+    std::sort(digits.begin(), digits.end(), [](const Digit& a, const Digit& b) {
+      return range_of(a.scale).max > range_of(b.scale).max;
+    });
+    for (const Digit& digit : digits) {
+      solution[digit.axis] = solution[digit.axis] + floor_div(rest, digit.scale) * digit.unit;
+      rest = mod(rest, digit.scale);
+    }
+  }
+  return solution;
+}
+
+}  // namespace
+
+std::optional<Placement> invert_view(const Node& view, const Shape& source_shape,
+                                     const Placement& source) {
+  const Index axes = identity_index(view.shape());
+  // Axis by axis keeps the guard simple. A general reshape only shows in the flat offsets.
+  for (const bool flat : {false, true}) {
+    const auto seen = [&](const Index& index) {
+      return flat ? Index{flatten(index, source_shape)} : index;
+    };
+    const Index map = seen(view.map);
+    Placement placement{solve(map, seen(source.index), axes), source.guard};
+    if (solve(map, map, axes) != axes || apply_map(map, placement.index) != seen(source.index))
+      continue;
+    for (size_t axis = 0; axis < axes.size(); ++axis) {
+      for (const Size& condition :
+           {placement.index[axis], view.shape()[axis] - 1 - placement.index[axis]}) {
+        if (axes[axis] != 0 && !provably_le(0, condition)) placement.guard.push_back(condition);
+      }
+    }
+    return placement;
+  }
+  return std::nullopt;
+}
+
+}  // namespace tinyfuse

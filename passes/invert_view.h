@@ -1,0 +1,23 @@
+// Runs an index map backwards, which lets a producer write straight to where a view would put it.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "ir/graph.h"
+
+namespace tinyfuse {
+
+// Which element of a node a kernel has in hand at each point of its domain. At the points that make
+// no condition of the guard negative, it meets every element exactly once.
+struct Placement {
+  Index index;
+  std::vector<Size> guard;
+};
+
+// The placement of a view, given that of its source. There is none if the view repeats or skips
+// elements between others.
+std::optional<Placement> invert_view(const Node& view, const Shape& source_shape,
+                                     const Placement& source);
+
+}  // namespace tinyfuse

@@ -1,0 +1,147 @@
+// Buffers, parameters, and the width of a kernel's offsets.
+#include "passes/kernel_builder.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "passes/rewrite.h"
+
+namespace tinyfuse {
+namespace {
+
+// Whether computing a size could pass 32 bits on the way. Templates add up to a block's worth.
+bool needs_wide(const Size& size) {
+  constexpr int64_t kLimit = (int64_t{1} << 31) - (1 << 20);
+  int64_t magnitude = 0;
+  for (const Size::Term& term : size.terms()) {
+    const Range range = range_of(Size({term}));
+    magnitude += std::min(std::max(range.max, -range.min), kLimit);
+    for (const auto& factor : term.factors) {
+      if (!factor->is_variable() && (needs_wide(factor->left) || needs_wide(factor->right)))
+        return true;
+    }
+  }
+  return magnitude >= kLimit;
+}
+
+std::vector<Size> sizes_in(const Kernel& kernel) {
+  std::vector<Size> sizes;
+  sizes.reserve(kernel.sizes.size());
+  for (const NamedSize& size : kernel.sizes) sizes.push_back(size.value);
+  for (const Function& function : kernel.functions) {
+    sizes.push_back(function.columns);
+    for (const Instruction& instruction : function.body) {
+      sizes.push_back(instruction.index);
+      sizes.insert(sizes.end(), instruction.guard.begin(), instruction.guard.end());
+    }
+  }
+  return sizes;
+}
+
+}  // namespace
+
+int ProgramDraft::add_buffer(Buffer buffer) {
+  for (int i = 0; buffer.storage != Storage::arena && i < program.buffers.size(); ++i) {
+    if (program.buffers[i].storage == buffer.storage && program.buffers[i].name == buffer.name)
+      return i;
+  }
+  program.buffers.push_back(std::move(buffer));
+  return static_cast<int>(program.buffers.size()) - 1;
+}
+
+int ProgramDraft::buffer_of(NodeId id) {
+  if (const auto found = buffers.find(id); found != buffers.end()) return found->second;
+  const Graph& graph = layout.graph;
+  const Node& node = graph[id];
+  Buffer buffer{.name = node.name, .type = node.type, .node = id};
+  if (node.op == Op::input) buffer.storage = Storage::input;
+  if (node.op == Op::weight) buffer.storage = Storage::weight;
+  if (node.op == Op::cache_write)
+    buffer = {graph[node.inputs[0]].name, Storage::state, node.type, 0, id};
+  for (const Output& output : graph.outputs) {
+    if (output.node == id) buffer = {output.name, Storage::output, node.type, 0, id};
+  }
+  return buffers[id] = add_buffer(std::move(buffer));
+}
+
+void KernelBuilder::use_template(std::string kind, const std::string& file, std::string function,
+                                 Tier tier) {
+  kernel.kind = std::move(kind);
+  kernel.template_file = file + ".cuh";
+  kernel.template_function = std::move(function);
+  kernel.tier = tier;
+}
+
+int KernelBuilder::add_parameter(int buffer, bool writes, const std::string& label) {
+  using Kind = Parameter::Kind;
+  const Buffer& held = draft.program.buffers[buffer];
+  const Kind kind = writes                            ? Kind::written
+                    : held.storage == Storage::weight ? Kind::weight
+                                                      : Kind::read;
+  kernel.parameters.push_back({kind, {label}, held.type.dtype});
+  launch.arguments.emplace_back(BufferArgument{buffer});
+  if (writes && held.storage != Storage::fault) launch.writes.push_back(buffer);
+  return static_cast<int>(kernel.parameters.size()) - 1;
+}
+
+int KernelBuilder::access(int buffer, bool writes, const Size& elements) {
+  elements_of_buffer_[buffer] = elements_of_buffer_[buffer] + elements;
+  if (!parameter_of_buffer_.contains(buffer))
+    parameter_of_buffer_[buffer] =
+        add_parameter(buffer, writes, draft.program.buffers[buffer].name);
+  return parameter_of_buffer_[buffer];
+}
+
+void KernelBuilder::pass_buffer(int buffer, bool writes, const Size& elements,
+                                const std::string& label) {
+  elements_of_buffer_[buffer] = elements_of_buffer_[buffer] + elements;
+  kernel.template_arguments.push_back(add_parameter(buffer, writes, label));
+}
+
+void KernelBuilder::pass_tensor_map(TensorMapArgument map, const Size& elements,
+                                    const std::string& label) {
+  elements_of_buffer_[map.buffer] = elements_of_buffer_[map.buffer] + elements;
+  kernel.template_arguments.push_back(static_cast<int>(kernel.parameters.size()));
+  kernel.parameters.push_back({Parameter::Kind::tensor_map, {label}});
+  launch.arguments.emplace_back(std::move(map));
+}
+
+void KernelBuilder::add_size_parameters() {
+  std::map<std::string, Size> symbols;
+  for (const Size& size : sizes_in(kernel)) {
+    kernel.wide_index = kernel.wide_index || needs_wide(size);
+    for (const auto& [name, value] : variables_of(size)) {
+      if (value.atom()->kind == Atom::Kind::symbol) symbols.try_emplace(name, value);
+    }
+  }
+  for (const auto& [buffer, elements] : elements_of_buffer_) {
+    kernel.wide_index =
+        kernel.wide_index || needs_wide(element_count(draft.program.buffers[buffer].type.shape));
+  }
+  for (const auto& [name, symbol] : symbols) {
+    kernel.parameters.push_back({.kind = Parameter::Kind::size, .name = {name}, .symbol = name});
+    launch.arguments.emplace_back(SizeArgument{symbol, kernel.wide_index});
+  }
+}
+
+ScheduledKernel KernelBuilder::finish(const std::string& name, const std::string& shapes) {
+  add_size_parameters();
+  set("kThreads", kernel.threads);
+  if (kernel.shared_bytes > 0) set("kSharedBytes", kernel.shared_bytes);
+  for (const auto& [buffer, elements] : elements_of_buffer_) {
+    const TensorType& type = draft.program.buffers[buffer].type;
+    launch.bytes = launch.bytes + min(elements, element_count(type.shape)) * size_of(type.dtype);
+  }
+  std::set<std::pair<std::string, std::string>> listed;
+  for (const NodeId id : nodes_) {
+    if (listed.emplace(graph[id].name, graph[id].source_op).second)
+      launch.ops.push_back(graph[id].source_op);
+  }
+  launch.name = name;
+  kernel.name = {name};
+  kernel.description = {{fmt::format("{}", fmt::join(launch.ops, ", "))}, {shapes}};
+  return {std::move(kernel), std::move(launch)};
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,101 @@
+// The conventions by which a plain graph is taken for a language model.
+#include "passes/language_model.h"
+
+#include <algorithm>
+
+#include "passes/graph_passes.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+// For a graph that puts no bound on its tokens.
+constexpr int64_t kDefaultContext = 2048;
+
+std::optional<NodeId> logits_of(const Graph& graph) {
+  for (const Output& output : graph.outputs) {
+    if (output.name == step::kLogits) return output.node;
+  }
+  return std::nullopt;
+}
+
+const Node& ids_of(const Graph& graph) { return graph[nodes_of(graph, Op::input)[0]]; }
+
+bool is_symbol(const Size& size) {
+  return size.atom() != nullptr && size.atom()->kind == Atom::Kind::symbol;
+}
+
+// The most tokens that the symbol's bound and the graph's requirements allow.
+int64_t longest_prompt(const Graph& graph, const Size& tokens) {
+  int64_t longest = range_of(tokens).max;
+  for (const Requirement& requirement : graph.requirements) {
+    if (const auto limit = (requirement.nonnegative + tokens).constant())
+      longest = std::min(longest, *limit);
+  }
+  return longest;
+}
+
+}  // namespace
+
+bool is_language_model(const Graph& graph) {
+  const std::optional<NodeId> logits = logits_of(graph);
+  if (!logits || nodes_of(graph, Op::input).size() != 1) return false;
+  const TensorType& ids = ids_of(graph).type;
+  const TensorType& type = graph[*logits].type;
+  const auto is_plain = [](const Size& size) { return is_symbol(size) || size.constant() >= 1; };
+  return is_integer(ids.dtype) && ids.rank() == 2 && is_float(type.dtype) && type.rank() == 3 &&
+         std::equal(ids.shape.begin(), ids.shape.end(), type.shape.begin()) &&
+         std::all_of(ids.shape.begin(), ids.shape.end(), is_plain) && type.shape[2].constant() >= 1;
+}
+
+LanguageModel describe_language_model(const Graph& graph, const CompileOptions& options) {
+  const Node& ids = ids_of(graph);
+  const int64_t longest = longest_prompt(graph, ids.shape()[1]);
+  const int64_t capacity =
+      options.max_context.value_or(longest < kLargestSize ? longest : kDefaultContext);
+  const int64_t shortest = std::max<int64_t>(range_of(ids.shape()[1]).min, 1);
+  if (capacity > longest || capacity < shortest) {
+    fail("--max-context is {}, but the model takes from {} to {} tokens", capacity, shortest,
+         longest);
+  }
+  const Range batch = range_of(ids.shape()[0]);
+  if (options.max_batch > batch.max)
+    fail("--max-batch is {}, but the model takes at most {} rows", options.max_batch, batch.max);
+  return {ids.name, range_of(graph[logits_of(graph).value_or(0)].shape()[2]).max, capacity,
+          std::max(options.max_batch, batch.min)};
+}
+
+Graph with_bounds(const Graph& graph, const LanguageModel& model) {
+  Substitution bounded;
+  for (int axis = 0; axis < 2; ++axis) {
+    const Size& size = ids_of(graph).shape()[axis];
+    const int64_t most = axis == 0 ? model.max_batch : model.capacity;
+    if (is_symbol(size))
+      bounded[to_string(size)] =
+          Size::symbol(to_string(size), std::max<int64_t>(range_of(size).min, 1), most);
+  }
+  return substitute(graph, bounded);
+}
+
+std::optional<Graph> derive_step(Graph graph, const TensorType& ids, LanguageModel& model) {
+  const Size& batch = ids.shape[0];
+  const Size& tokens = ids.shape[1];
+  if (!is_symbol(tokens) || batch == tokens || (!is_symbol(batch) && batch != 1)) {
+    model.cache_obstacle = fmt::format("input \"{}\" is {}, whose sizes cannot vary freely",
+                                       model.input, to_string(ids));
+    return std::nullopt;
+  }
+  Builder ending{std::move(graph), step::kLogits, "cast"};
+  ending.graph.outputs = {
+      {step::kLogits, ending.cast(logits_of(ending.graph).value_or(0), DType::f32)}};
+  ending.graph.requirements.clear();
+  const Substitution renamed{{to_string(batch), Size::symbol(step::kBatch, 1, model.max_batch)},
+                             {to_string(tokens), Size::symbol(step::kTokens, 1, model.capacity)}};
+  const auto derived =
+      derive_cache(simplify(substitute(ending.graph, renamed)), {model.max_batch, model.capacity});
+  if (const auto* cached = std::get_if<Graph>(&derived)) return keep_last_token(*cached);
+  model.cache_obstacle = std::get<std::string>(derived);
+  return std::nullopt;
+}
+
+}  // namespace tinyfuse

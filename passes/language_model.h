@@ -1,0 +1,18 @@
+// Recognises a language model, and gives its sizes their bounds.
+#pragma once
+
+#include "passes/compile.h"
+
+namespace tinyfuse {
+
+// Its context is the most that the graph and the options allow.
+LanguageModel describe_language_model(const Graph& graph, const CompileOptions& options);
+
+// The graph with its symbols bounded by the model's batch and capacity.
+Graph with_bounds(const Graph& graph, const LanguageModel& model);
+
+// The graph of one step: the logits of the last new token, through a KV cache. If the cache cannot
+// be derived there is none, and the model's `cache_obstacle` says why.
+std::optional<Graph> derive_step(Graph graph, const TensorType& ids, LanguageModel& model);
+
+}  // namespace tinyfuse

@@ -1,0 +1,63 @@
+// Lays the arena out as a row of slots. A buffer holds a slot from its writer to its last reader.
+// Sizes are symbolic, so a slot is only shared by buffers whose sizes can be compared.
+#include <algorithm>
+
+#include "passes/schedule.h"
+
+namespace tinyfuse {
+namespace {
+
+struct Slot {
+  Size bytes;
+  int busy_until;  // the last launch that uses it
+};
+
+// The free slot that wastes least.
+Slot* best_slot(std::vector<Slot>& slots, const Size& bytes, int launch, const Bindings& typical) {
+  const auto waste = [&](const Slot& slot) {
+    return std::abs(evaluate(slot.bytes - bytes, typical));
+  };
+  Slot* best = nullptr;
+  for (Slot& slot : slots) {
+    if (slot.busy_until >= launch || (best != nullptr && waste(slot) >= waste(*best))) continue;
+    if (provably_le(bytes, slot.bytes) || provably_le(slot.bytes, bytes)) best = &slot;
+  }
+  return best;
+}
+
+}  // namespace
+
+void plan_memory(Program& program) {
+  std::vector<int> last_use(program.buffers.size());
+  for (int launch = 0; launch < program.launches.size(); ++launch) {
+    for (const Argument& argument : program.launches[launch].arguments) {
+      if (const auto* plain = std::get_if<BufferArgument>(&argument))
+        last_use[plain->buffer] = launch;
+      if (const auto* map = std::get_if<TensorMapArgument>(&argument))
+        last_use[map->buffer] = launch;
+    }
+  }
+
+  std::vector<Slot> slots;
+  std::map<int, size_t> slot_of;
+  for (int launch = 0; launch < program.launches.size(); ++launch) {
+    for (const int buffer : program.launches[launch].writes) {
+      if (program.buffers[buffer].storage != Storage::arena) continue;
+      const Size bytes = byte_count(program.buffers[buffer].type);
+      Slot* slot = best_slot(slots, bytes, launch, program.typical);
+      if (slot == nullptr) slot = &slots.emplace_back();
+      *slot = {slot->bytes == 0 ? bytes : max(slot->bytes, bytes), last_use[buffer]};
+      slot_of[buffer] = slot - slots.data();
+    }
+  }
+
+  std::vector<Size> offsets;
+  for (const Slot& slot : slots) {
+    offsets.push_back(program.arena_bytes);
+    program.arena_bytes =
+        program.arena_bytes + ceil_div(slot.bytes, kBufferAlignment) * kBufferAlignment;
+  }
+  for (const auto& [buffer, slot] : slot_of) program.buffers[buffer].offset = offsets[slot];
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,36 @@
+// Gives each group its template's tiles and functions. The passes that end in a Program.
+#pragma once
+
+#include <vector>
+
+#include "passes/kernel_builder.h"
+
+namespace tinyfuse {
+
+// Plans do not depend on the card, so tiles are chosen for a large one. Any count is correct.
+inline constexpr int64_t kTypicalMultiprocessors = 132;
+
+ScheduledKernel schedule_map(ProgramDraft& draft, const Group& group);
+ScheduledKernel schedule_rows(ProgramDraft& draft, const Group& group);
+ScheduledKernel schedule_matmul(ProgramDraft& draft, const Group& group);
+ScheduledKernel schedule_attention(ProgramDraft& draft, const Group& group);
+// The last launch of a prefill or decode program.
+ScheduledKernel schedule_sampling(ProgramDraft& draft, const Size& appended, int64_t capacity);
+
+// Sets the offset of each buffer in the arena, so that buffers that are never needed together
+// share.
+void plan_memory(Program& program);
+
+// What the schedules share.
+
+// Vectorises a row function for a team of threads, and decides whether its loops are unrolled.
+Function finish_row_function(Function function, const Size& columns, int team);
+// The work after a product, still one column wide. `result` is the product's node.
+Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand& result);
+// Adds `<name>_start(matrix)`, the offset of each of an operand's matrices, and gives their layout.
+Strided add_start_function(KernelBuilder& kernel, const Operand& operand, const std::string& name);
+// The three-axis map of codegen/kernels/tile.cuh.
+TensorMapArgument matrix_map(KernelBuilder& kernel, const Operand& operand, const Strided& strided,
+                             int tile_rows);
+
+}  // namespace tinyfuse

@@ -1,0 +1,237 @@
+// Schedules for the three attention templates.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "passes/function_builder.h"
+#include "passes/schedule.h"
+#include "passes/tune.h"
+#include "passes/vectorise.h"
+
+namespace tinyfuse {
+namespace {
+
+using Form = Function::Form;
+
+constexpr std::array<const char*, 3> kOperandNames = {"query", "key", "value"};
+
+int divide_up(int64_t a, int64_t b) { return static_cast<int>((a + b - 1) / b); }
+
+// Logits as a node times a positive constant, which the softmax folds into its exponent.
+struct Scaled {
+  NodeId node;
+  double scale = 1;
+};
+
+Scaled split_scale(const Graph& graph, NodeId id) {
+  const Node& node = graph[id];
+  if (node.op == Op::cast && node.type.dtype == DType::f32 &&
+      is_float(graph[node.inputs[0]].type.dtype))
+    return split_scale(graph, node.inputs[0]);
+  const bool divides = is_pointwise(node, Pointwise::div);
+  for (int side = divides ? 1 : 0; side < 2 && (divides || is_pointwise(node, Pointwise::mul));
+       ++side) {
+    const Node& factor = graph[node.inputs[side]];
+    const double value = as_double(factor.value);
+    if (factor.op != Op::constant || !(value > 1e-6 && value < 1e6)) continue;
+    const Scaled inner = split_scale(graph, node.inputs[1 - side]);
+    return {inner.node, divides ? inner.scale / value : inner.scale * value};
+  }
+  return {id};
+}
+
+class AttentionScheduler {
+ public:
+  AttentionScheduler(ProgramDraft& draft, const Group& group)
+      : draft_(draft),
+        builder_(draft),
+        graph_(builder_.graph),
+        group_(group),
+        id_(group.members[0]),
+        node_(graph_[id_]),
+        operands_(operands_of(graph_, id_)),
+        dtype_(graph_[operands_[0].node].type.dtype),
+        matrices_(element_count(operands_[0].batch_shape(graph_))),
+        matrix_(Size::index(variable::kMatrix, matrices_)),
+        queries_(operands_[0].rows(graph_)),
+        keys_(operands_[1].rows(graph_)),
+        depth_(draft.typical(operands_[0].columns(graph_))),
+        columns_(draft.typical(operands_[2].columns(graph_))) {}
+
+  ScheduledKernel run() {
+    add_operands();
+    add_mask();
+    add_score();
+    const Template chosen = draft_.layout.templates.at(id_);
+    const int width = chosen == Template::attention_wgmma       ? wgmma()
+                      : chosen == Template::attention_one_query ? one_query()
+                                                                : plain();
+    Function epilogue = build_epilogue(builder_, group_, {id_, operands_[0].batch_axes});
+    epilogue.approximate = false;
+    vectorise(epilogue, variable::kColumn, columns_, width);
+    builder_.set("kWidth", width);
+    builder_.kernel.functions.push_back(std::move(epilogue));
+    // A causal mask leaves the last query all keys, and each one before it one fewer.
+    const Size twice_the_keys = node_.band.high ? max(2 * keys_ - queries_ + 1, keys_) : 2 * keys_;
+    builder_.launch.flops =
+        builder_.launch.flops + matrices_ * queries_ * twice_the_keys * (depth_ + columns_);
+    return builder_.finish(
+        node_.name, fmt::format("queries {}, keys {}", to_string(graph_[operands_[0].node].type),
+                                to_string(graph_[operands_[1].node].type)));
+  }
+
+ private:
+  void add_operands() {
+    builder_.set("Operand", dtype_);
+    builder_.set_size("matrices", matrices_);
+    builder_.set_size("queries", queries_);
+    builder_.set_size("keys", keys_);
+    builder_.set_size("depth", depth_);
+    builder_.set_size("columns", columns_);
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const std::string name = kOperandNames[i];
+      strided_.push_back(add_start_function(builder_, operands_[i], name));
+      builder_.set_size(name + "_stride", strided_[i].row_stride);
+      builder_.pass_buffer(draft_.buffer_of(strided_[i].source), false,
+                           element_count(graph_[operands_[i].node].shape()), name + "_rows");
+    }
+  }
+
+  void add_mask() {
+    const Size position = Size::index(variable::kPosition, queries_ + keys_);
+    builder_.set_size("keys_begin", node_.band.low ? position + *node_.band.low : 0,
+                      {variable::kPosition});
+    builder_.set_size("keys_end", node_.band.high ? position + *node_.band.high + 1 : keys_,
+                      {variable::kPosition});
+    builder_.set("kZeroIfMasked", node_.zero_if_masked);
+    FunctionBuilder first(builder_, "first_position", Form::scalar, {variable::kMatrix}, matrices_);
+    const Index head = unflatten(matrix_, operands_[0].batch_shape(graph_));
+    builder_.kernel.functions.push_back(first.finish_with(
+        reads_cache() ? first.element(node_.inputs[2], head) : first.index_value(0, DType::i32)));
+  }
+
+  void add_score() {
+    const Scaled logits = split_scale(graph_, node_.inputs[0]);
+    for (const NodeId id : chain_of(graph_, node_.inputs[0])) {
+      if (is_elementwise(graph_[id])) builder_.carries_out(id);
+    }
+    builder_.set("kScale", static_cast<float>(logits.scale));
+    builder_.set("kScoreIsProduct", graph_[logits.node].op == Op::scores);
+    FunctionBuilder score(builder_, "score", Form::scalar,
+                          {variable::kMatrix, variable::kQuery, variable::kKey},
+                          matrices_ * queries_ * keys_);
+    const Operand pairs{logits.node, operands_[0].batch_axes};
+    const Index at = pairs.index(graph_, matrix_, Size::index(variable::kQuery, queries_),
+                                 Size::index(variable::kKey, keys_));
+    builder_.kernel.functions.push_back(score.finish_with(score.element(logits.node, at)));
+  }
+
+  bool reads_cache() const { return node_.inputs.size() == 3; }
+
+  int plain() {
+    builder_.use_template("attention", "attention_plain", "attention_plain", Tier::plain);
+    const int widest = divide_up(std::max(depth_, columns_), 32) * 32;
+    const int tile_queries = widest > 128 ? 16 : 32;
+    const bool is_aligned = depth_ % 4 == 0 && columns_ % 4 == 0 &&
+                            std::all_of(strided_.begin(), strided_.end(),
+                                        [](const Strided& rows) { return rows.is_aligned(4); });
+    builder_.set("kTileQueries", tile_queries);
+    builder_.set("kLoadWidth", is_aligned ? 4 : 1);
+    builder_.kernel.threads = 128;
+    builder_.kernel.shared_bytes = 4 * ((tile_queries + 32) * (widest + 4) + tile_queries * 32);
+    builder_.kernel.schedule = fmt::format("plain {}x32", tile_queries);
+    builder_.launch.blocks = matrices_ * ceil_div(queries_, tile_queries);
+    return 1;
+  }
+
+  int one_query() {
+    builder_.use_template("attention", "attention_one_query", "attention_one_query", Tier::plain);
+    const int kKeysPerThread = knob("ONE_KEYS", 4);
+    constexpr int kMostSplits = 16;
+    const int64_t heads = std::max<int64_t>(draft_.typical(matrices_), 1);
+    // With few heads, a large block takes a short context without a merge between blocks.
+    const int threads = heads <= kTypicalMultiprocessors ? knob("ONE_THREADS", 512) : 256;
+    const int lanes = static_cast<int>(
+        std::bit_ceil<uint64_t>(std::max(depth_, columns_) * size_of(dtype_) / 16));
+    const int rounds = divide_up(draft_.typical(keys_), int64_t{kKeysPerThread} * threads / lanes);
+    const int splits = std::clamp(std::min(rounds, divide_up(kTypicalMultiprocessors, heads)), 1,
+                                  knob("ONE_SPLITS", kMostSplits));
+    const Buffer partials{
+        "partials", Storage::arena, {DType::f32, {matrices_, splits, columns_ + 2}}};
+    // A program's attentions run one after another, so those of one shape can share their tickets.
+    const Buffer tickets{
+        "$tickets" + to_string(matrices_), Storage::tickets, {DType::i32, {matrices_}}};
+    builder_.pass_buffer(draft_.add_buffer(partials), true, 0, "partials");
+    builder_.pass_buffer(draft_.add_buffer(tickets), true, 0, "tickets");
+
+    builder_.set("kLanes", lanes);
+    builder_.set("kKeysPerThread", kKeysPerThread);
+    builder_.set("kSplits", splits);
+    builder_.set("kReadsCache", reads_cache());
+    builder_.kernel.threads = threads;
+    builder_.kernel.shared_bytes = threads / 32 * 4 * static_cast<int>(columns_ + 2);
+    builder_.kernel.schedule = fmt::format("one query, split up to {} ways", splits);
+    builder_.launch.blocks = matrices_ * splits;
+    return 1;
+  }
+
+  int wgmma() {
+    builder_.use_template("attention", "attention_wgmma", "attention_wgmma", Tier::wgmma);
+    const int key_parts = divide_up(depth_, 64);
+    const int parts = key_parts + divide_up(columns_, 64);
+    const int64_t heads = draft_.typical(matrices_);
+    const bool is_narrow = parts == 2;
+    // Smaller blocks where there would be too few of the large to keep every multiprocessor busy.
+    const bool is_scarce =
+        heads * divide_up(draft_.typical(queries_), 128) < 2 * kTypicalMultiprocessors;
+    const int groups = knob("ATT_GROUPS", is_scarce || parts > 4 ? 1 : 2);
+    const int tile_keys = knob("ATT_KEYS", parts > 4 ? 64 : 128);
+    const int stages = knob("ATT_STAGES", 2);
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      builder_.pass_tensor_map(
+          matrix_map(builder_, operands_[i], strided_[i], i == 0 ? 64 * groups : tile_keys), 0,
+          std::string(kOperandNames[i]) + "_map");
+    }
+    constexpr int64_t kBytesInL2 = 24 << 20;
+    const int64_t head_bytes =
+        std::max<int64_t>(draft_.typical(keys_), 1) * (depth_ + columns_) * 2;
+    builder_.set("kTileQueries", 64 * groups);
+    builder_.set("kTileKeys", tile_keys);
+    builder_.set("kStages", stages);
+    builder_.set("kHeadsTogether",
+                 static_cast<int>(std::clamp<int64_t>(kBytesInL2 / head_bytes, 1, 128)));
+    builder_.kernel.threads = 128 * groups;
+    builder_.kernel.blocks_per_multiprocessor = knob("ATT_BLOCKS", is_narrow ? 4 - groups : 1);
+    builder_.kernel.shared_bytes =
+        (64 * groups * key_parts + stages * tile_keys * parts) * 128 + 1024;
+    builder_.kernel.schedule = fmt::format("wgmma {}x{}", 64 * groups, tile_keys);
+    builder_.launch.blocks = matrices_ * ceil_div(queries_, int64_t{64} * groups);
+    return 2;
+  }
+
+  ProgramDraft& draft_;
+  KernelBuilder builder_;
+  const Graph& graph_;
+  const Group& group_;
+  NodeId id_;
+  const Node& node_;
+  std::vector<Operand> operands_;
+  std::vector<Strided> strided_;
+  DType dtype_;
+  Size matrices_;
+  Size matrix_;
+  Size queries_;
+  Size keys_;
+  int64_t depth_;
+  int64_t columns_;
+};
+
+}  // namespace
+
+ScheduledKernel schedule_attention(ProgramDraft& draft, const Group& group) {
+  return AttentionScheduler(draft, group).run();
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,130 @@
+// Schedules for the kernels with no product in them: map, rows and sampling.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "ir/sampling.h"
+#include "passes/function_builder.h"
+#include "passes/schedule.h"
+#include "passes/vectorise.h"
+
+namespace tinyfuse {
+namespace {
+
+using Form = Function::Form;
+
+constexpr int kTeamSlotBytes = 512;
+
+// Threads for each row: as few as still fill the card and read memory in whole lines.
+int team_for(int64_t rows, int64_t columns, bool is_last_axis) {
+  constexpr int64_t kBusyThreads = kTypicalMultiprocessors * 256;
+  if (columns <= 16 || (!is_last_axis && rows >= kBusyThreads / 4)) return 1;
+  if (columns <= 1024 || rows * 32 >= 4 * kBusyThreads) return 32;
+  return columns <= 16384 || rows * 256 >= kBusyThreads ? 256 : 1024;
+}
+
+}  // namespace
+
+ScheduledKernel schedule_map(ProgramDraft& draft, const Group& group) {
+  KernelBuilder builder(draft);
+  builder.use_template("map", "map", "map_elements", Tier::plain);
+  const Size elements = element_count(group.domain);
+  FunctionBuilder apply(builder, "apply", Form::effect, {variable::kElement}, elements);
+  apply.compute_group(group, unflatten(Size::index(variable::kElement, elements), group.domain));
+  Function vector = apply.finish();
+  Function tail = vector;
+  int width = packet_lanes(vector, variable::kElement);
+  while (width > 1 && range_of(elements).max < width) width /= 2;
+  vectorise(vector, variable::kElement, elements, width);
+  builder.kernel.functions.push_back(std::move(vector));
+  const bool has_tail = !provably_multiple(elements, width);
+  if (has_tail) {
+    tail.name = "apply_one";
+    vectorise(tail, variable::kElement, elements, 1);
+    builder.kernel.functions.push_back(std::move(tail));
+  }
+
+  builder.kernel.threads = 256;
+  builder.kernel.schedule = fmt::format("{} a thread", width);
+  builder.set("kWidth", width);
+  builder.set("kHasTail", has_tail);
+  builder.set_size("elements", elements);
+  builder.launch.blocks = ceil_div(elements, int64_t{builder.kernel.threads} * width);
+  const Node& last = builder.graph[group.members.back()];
+  if (draft.layout.is_copy[group.members.back()] && last.op == Op::view) {
+    builder.launch.note =
+        "copies an operand whose rows are not contiguous and aligned, as the kernel that reads it "
+        "needs";
+  }
+  return builder.finish(last.name, to_string(last.type));
+}
+
+Function finish_row_function(Function function, const Size& columns, int team) {
+  constexpr int64_t kMostUnrolled = 8;
+  const int width = dividing_width(columns, packet_lanes(function, variable::kColumn));
+  vectorise(function, variable::kColumn, columns, width);
+  function.columns = columns;
+  function.unrolled = columns.constant() && columns.constant() <= kMostUnrolled * team * width;
+  return function;
+}
+
+ScheduledKernel schedule_rows(ProgramDraft& draft, const Group& group) {
+  KernelBuilder builder(draft);
+  builder.use_template("rows", "rows", "reduce_rows", Tier::plain);
+  const Size& columns = group.domain[group.axis];
+  Shape others = group.domain;
+  others.erase(others.begin() + group.axis);
+  const Size rows = element_count(others);
+  Index at = unflatten(Size::index(variable::kRow, rows), others);
+  at.insert(at.begin() + group.axis, Size::index(variable::kColumn, columns));
+  const bool is_last_axis = element_count({others.begin() + group.axis, others.end()}) == 1;
+  const int team = team_for(draft.typical(rows), draft.typical(columns), is_last_axis);
+
+  FunctionBuilder process(builder, "process", Form::row, {variable::kRow}, rows * columns);
+  process.compute_group(group, at);
+  builder.kernel.functions.push_back(finish_row_function(process.finish(), columns, team));
+  builder.kernel.threads = std::max(team, 128);
+  builder.kernel.shared_bytes = kTeamSlotBytes;
+  builder.kernel.schedule = team == 1    ? "a thread a row"
+                            : team == 32 ? "a warp a row"
+                                         : "a block a row";
+  builder.set("kTeam", team);
+  builder.set_size("rows", rows);
+  builder.launch.blocks = ceil_div(rows, builder.kernel.threads / team);
+  const auto reduces = [&](NodeId id) { return builder.graph[id].op == Op::reduce; };
+  const Node& first =
+      builder.graph[*std::find_if(group.members.begin(), group.members.end(), reduces)];
+  return builder.finish(
+      first.name,
+      fmt::format("{} along axis {}", to_string(builder.graph[first.inputs[0]].type), group.axis));
+}
+
+ScheduledKernel schedule_sampling(ProgramDraft& draft, const Size& appended, int64_t capacity) {
+  KernelBuilder builder(draft);
+  builder.use_template("sample", "sample", "sample_next", Tier::plain);
+  const NodeId logits = builder.graph.outputs[0].node;
+  const TensorType& type = builder.graph[logits].type;
+  const Size& batch = type.shape[0];
+  const auto pass = [&](const char* name, Storage storage, const Shape& shape, bool writes) {
+    builder.pass_buffer(draft.add_buffer({name, storage, {DType::i32, shape}}), writes, batch,
+                        name);
+  };
+  builder.pass_buffer(draft.buffer_of(logits), false, element_count(type.shape), "logits");
+  pass(step::kSampling, Storage::input, {batch, kSamplingWords}, false);
+  pass(step::kLengths, Storage::input, {batch}, true);
+  pass(step::kNext, Storage::output, {batch}, true);
+  pass(step::kHistory, Storage::output, {batch, capacity + 1}, true);
+
+  builder.kernel.threads = 1024;
+  builder.kernel.shared_bytes = kTeamSlotBytes + 4 * builder.kernel.threads + 256;
+  builder.kernel.schedule = "a block a row";
+  builder.set_size("vocabulary", type.shape[2]);
+  builder.set_size("capacity", capacity);
+  builder.set_size("appended", appended);
+  builder.launch.blocks = batch;
+  builder.launch.flops = element_count(type.shape);
+  builder.launch.ops = {"sample"};
+  return builder.finish("sample", to_string(type));
+}
+
+}  // namespace tinyfuse

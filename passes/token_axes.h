@@ -1,0 +1,32 @@
+// Follows each token of a language model through its graph, to see whether tokens ever meet
+// outside causal attention. If they do not, a prompt can be run a piece at a time.
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ir/graph.h"
+
+namespace tinyfuse {
+
+struct TokenAxis {
+  enum class Kind {
+    table,      // not made from the ids, and the same at each position however long the prompt is
+    varying,    // not made from the ids, but it changes with the prompt's length
+    per_token,  // each element comes from one token, and those before it through attention
+    per_pair,   // between an attention's scores and its softmax; `axis` is the query's
+  };
+  Kind kind = Kind::table;
+  int axis = 0;  // the position along it, modulo `tokens`, is the token's
+  Size row;      // the row of the batch, in the node's axis variables
+
+  bool from_ids() const { return kind == Kind::per_token || kind == Kind::per_pair; }
+  bool operator==(const TokenAxis&) const = default;
+};
+
+// One for each node, or a sentence that names the first node in which tokens meet.
+std::variant<std::vector<TokenAxis>, std::string> find_token_axes(const Graph& graph,
+                                                                  const Size& tokens);
+
+}  // namespace tinyfuse
