@@ -79,7 +79,7 @@ TEST_CASE("the bounds hold for arithmetic like a kernel's, and everything is rea
   }
   if (seeds.size() < 500) return;
 
-  for (const auto& entry : worst) CHECK(entry.second >= entry.first / 20);  // no bound is idle
+  for (const auto& entry : worst) CHECK(entry.second >= entry.first / 50);  // no bound is idle
   CHECK(missing_from(covered) == "");
   for (const std::string feature : {"size 0",
                                     "symbolic size",

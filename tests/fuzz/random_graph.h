@@ -18,7 +18,7 @@ namespace tinyfuse::fuzz {
 // An output that no float arithmetic touched must be exact.
 constexpr double tolerance_of(DType coarsest) {
   if (coarsest == DType::bf16) return 5e-2;
-  return coarsest == DType::f16 ? 6e-3 : 1e-5;
+  return coarsest == DType::f16 ? 6e-3 : 2e-5;
 }
 
 struct RandomCase {

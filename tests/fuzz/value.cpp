@@ -21,7 +21,6 @@ using enum Pointwise;
 
 constexpr double kUlp = 0x1p-23;  // of f32, relative
 constexpr double kMargin = 8;     // how many errors a value must lie from a jump or a pole
-constexpr double kHeadroom = 3;   // between an estimate and the tolerance
 // Arithmetic stays under this: f16 does not overflow, and no element hides the others' errors.
 constexpr double kLargest = 1e4;
 
@@ -177,6 +176,7 @@ void estimate_sum(const Operation& sum, Value& y) {
   if (x.data.count() == 0) return;
   require(is_moderate(x));
   const double length = static_cast<double>(x.data.count()) / static_cast<double>(y.data.count());
+  require(is_moderate(exact_value(run(sum.op, sum.attributes, {convert(x.data, DType::f32)}))));
   const Tensor terms = magnitudes(x.data);
   for (int64_t i = 0; i < terms.count(); ++i) {
     float& term = terms.as<float>()[i];
@@ -220,6 +220,7 @@ void estimate_matmul(const Value& a, const Value& b, Value& y) {
   const auto product = [](const Tensor& left, const Tensor& right) {
     return run("matmul", "", {convert(left, DType::f32), convert(right, DType::f32)});
   };
+  require(is_moderate(exact_value(product(a.data, b.data))));  // before f16 makes it infinite
   const auto add_errors = [&](const Tensor& variance, const Tensor& drift) {
     for (int64_t i = 0; i < y.error.count(); ++i) {
       y.error.as<float>()[i] +=
@@ -354,7 +355,9 @@ void assume_roundings(Value& value, double roundings, DType coarsest) {
 }
 
 bool within_budget(const Value& value) {
-  return kHeadroom * norm_of(value.error) <= tolerance_of(value.coarsest) * norm_of(value.data);
+  // A 16-bit rounding is known exactly. What f32 functions and sums lose is only estimated.
+  const double headroom = value.coarsest == DType::f32 ? 6 : 3;
+  return headroom * norm_of(value.error) <= tolerance_of(value.coarsest) * norm_of(value.data);
 }
 
 }  // namespace tinyfuse::fuzz
