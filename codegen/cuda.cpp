@@ -67,9 +67,9 @@ std::string type_name(const std::string& snake_case) {
   std::string name;
   for (size_t i = 0; i < snake_case.size(); ++i) {
     const bool starts_word = i == 0 || snake_case[i - 1] == '_';
-    // An underscore stays unless a capital can stand for it, so that different names stay
-    // different.
-    if (snake_case[i] == '_' && std::islower(snake_case[i + 1]) != 0) continue;
+    if (snake_case[i] == '_' &&
+        (std::isdigit(snake_case[i - 1]) == 0 || std::isdigit(snake_case[i + 1]) == 0))
+      continue;
     name += starts_word ? static_cast<char>(std::toupper(snake_case[i])) : snake_case[i];
   }
   return name;

@@ -47,7 +47,7 @@ Lines print_epilogue(const Kernel& kernel, const Function& function, const Namer
     const bool is_weight =
         kernel.parameters[function.body[id].parameter].kind == Parameter::Kind::weight;
     (is_weight ? weights : inputs)
-        .push_back(fmt::format("fetched.{} = {};", printer.name(id), printer.memory_read(id)));
+        .push_back(fmt::format("{} = {};", printer.fetched_name(id), printer.memory_read(id)));
   }
   if (!fetched.empty()) lines.emplace_back("};");
   append(lines, define("void fetch_weights(Fetched& fetched, {})", function, weights));
@@ -66,8 +66,9 @@ class RowPrinter {
   RowPrinter(const Function& function, const Namer& namer)
       : function_(function),
         body_(function.body),
-        printer_(function, namer),
         dependencies_(dependencies_of(body_)),
+        kept_(loads_to_keep()),
+        printer_(function, namer, kept_),
         round_(body_.size()) {
     for (ValueId id = 0; id < body_.size(); ++id) {
       for (const ValueId read : dependencies_[id]) round_[id] = std::max(round_[id], round_[read]);
@@ -95,6 +96,7 @@ class RowPrinter {
         return body_[id].varies == Varies::never && body_[id].code != Opcode::reduce &&
                round_[id] == round;
       })));
+      if (round == 0) append(lines, keep_loads());
     }
     append(lines, pass(select([&](ValueId id) {
              return body_[id].varies != Varies::never && !is_read(id);
@@ -108,6 +110,38 @@ class RowPrinter {
     std::vector<ValueId> ids = all_of(function_);
     std::erase_if(ids, [&](ValueId id) { return !test(id); });
     return ids;
+  }
+
+  // A short row with several passes is read once, into registers.
+  std::vector<ValueId> loads_to_keep() const {
+    constexpr size_t kMostKept = 3;
+    if (function_.steps == 0 ||
+        select([&](ValueId id) { return body_[id].code == Opcode::reduce; }).empty())
+      return {};
+    std::vector<bool> waits(body_.size());  // for a reduction or a column
+    std::vector<ValueId> kept;
+    for (ValueId id = 0; id < body_.size(); ++id) {
+      const Instruction& instruction = body_[id];
+      for (const ValueId read : dependencies_[id]) waits[id] = waits[id] || waits[read];
+      const bool is_one_load = instruction.whole_vector || instruction.varies == Varies::by_vector;
+      if (instruction.code == Opcode::load && is_one_load && !waits[id] && kept.size() < kMostKept)
+        kept.push_back(id);
+      waits[id] =
+          waits[id] || instruction.code == Opcode::reduce || instruction.varies != Varies::never;
+    }
+    return kept;
+  }
+
+  Lines keep_loads() const {
+    Lines lines;
+    Lines loads;
+    for (const ValueId id : kept_) {
+      lines.push_back(
+          fmt::format("{} {}[{}];", printer_.loaded_type(id), printer_.name(id), function_.steps));
+      loads.push_back(fmt::format("{} = {};", printer_.fetched_name(id), printer_.memory_read(id)));
+    }
+    if (!kept_.empty()) append(lines, over_columns(loads));
+    return lines;
   }
 
   bool is_read(ValueId id) const {
@@ -125,22 +159,28 @@ class RowPrinter {
       for (const ValueId read : dependencies_[id])
         needed[read] = needed[read] || (needed[id] && body_[read].varies != Varies::never);
     }
+    return over_columns(
+        printer_.block(select([&](ValueId id) { return static_cast<bool>(needed[id]); })));
+  }
+
+  Lines over_columns(const Lines& statements) const {
     const std::string columns = printer_.namer().size(function_.columns).text;
-    Lines lines{function_.unrolled
-                    ? fmt::format("team.template for_columns<{}, {}>([&](Index column) {{",
-                                  function_.width, columns)
-                    : fmt::format("team.template for_columns<{}, Index>({}, [&](Index column) {{",
-                                  function_.width, columns)};
-    append(lines, printer_.block(select([&](ValueId id) { return static_cast<bool>(needed[id]); })),
-           2);
+    Lines lines{
+        function_.steps > 0
+            ? fmt::format("team.template for_columns<{}, {}>([&](Index column, int step) {{",
+                          function_.width, columns)
+            : fmt::format("team.template for_columns<{}, Index>({}, [&](Index column) {{",
+                          function_.width, columns)};
+    append(lines, statements, 2);
     lines.emplace_back("});");
     return lines;
   }
 
   const Function& function_;
   const std::vector<Instruction>& body_;
-  StatementPrinter printer_;
   std::vector<std::vector<ValueId>> dependencies_;
+  std::vector<ValueId> kept_;
+  StatementPrinter printer_;
   std::vector<int> round_;  // how many rounds of reductions a value waits for
 };
 

@@ -28,7 +28,8 @@ constexpr const char* kReserved =
     "fetched "
     "floor_div floor_mod floorf i64 infinity k key lane load logf matrix maximum minimum "
     "not_a_number "
-    "position powf product query relu result row rsqrtf sigmoid silu sinf sqrtf staged store sums "
+    "position powf product query relu result row rsqrtf sigmoid silu sinf sqrtf staged step store "
+    "sums "
     "tanh_fast tanhf team to_bf16 to_f16 to_i32 to_i64 u32 u64 widen wrap_abs wrap_add wrap_mul "
     "wrap_neg wrap_pow wrap_sub";
 
@@ -45,6 +46,8 @@ bool has_word(const std::string& code, const std::string& word) {
 }
 
 }  // namespace
+
+bool is_reserved(const std::string& name) { return has_word(kReserved, name); }
 
 std::string stored_type(DType dtype) {
   if (dtype == DType::f32) return "float";

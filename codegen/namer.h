@@ -24,6 +24,9 @@ std::string stored_type(DType dtype);
 std::string computed_type(DType dtype);  // 16-bit floats are computed as float
 Expression literal(const Scalar& value, DType dtype);
 
+// Whether C++ or generated code has a use of its own for a name.
+bool is_reserved(const std::string& name);
+
 class Namer {
  public:
   explicit Namer(const Kernel& kernel);
@@ -31,6 +34,7 @@ class Namer {
   const std::string& parameter(int index) const { return parameters_[index]; }
   // A fresh name from a user's text, which is no keyword and hides nothing that the kernel uses.
   std::string local(const std::string& text);
+  bool is_free(const std::string& name) const { return !taken_.contains(name); }
   void bind(const std::string& variable, const std::string& name) { variables_[variable] = name; }
 
   Expression size(const Size& size) const;

@@ -57,16 +57,23 @@ StatementPrinter::StatementPrinter(const Function& function, Namer namer,
 }
 
 void StatementPrinter::choose_names() {
+  std::map<std::string, ValueId> last_of_label;
+  std::set<std::string> members;  // of Fetched
   std::vector<std::vector<ValueId>> users(body_.size());
   for (ValueId id = 0; id < body_.size(); ++id) {
     for (const ValueId operand : body_[id].operands) users[operand].push_back(id);
+    if (body_[id].code == Opcode::pointwise) last_of_label[body_[id].name.text] = id;
   }
   for (ValueId id = 0; id < body_.size(); ++id) {
     const Instruction& instruction = body_[id];
     const std::string& label = instruction.name.text;
     if (instruction.code == Opcode::constant || instruction.code == Opcode::argument) continue;
     if (is_fetched_[id]) {
-      names_[id] = namer_.local(identifier_of(label, 1));
+      const bool is_array = function_.form == Function::Form::row;
+      names_[id] = is_array ? namer_.local(identifier_of(label) + "_row") : identifier_of(label, 1);
+      if (!is_array)
+        names_[id] =
+            claim_name(is_reserved(names_[id]) ? names_[id] + "_value" : names_[id], members);
     } else if (instruction.whole_vector) {
       names_[id] = namer_.local(identifier_of(label) + "_lanes");
     } else if (instruction.code == Opcode::lookup) {
@@ -87,8 +94,13 @@ void StatementPrinter::choose_names() {
       if (users[id].size() == 1 && is_part && same_loop &&
           compute(id).text.size() <= kLongestInlined)
         continue;
-      names_[id] = namer_.local(identifier_of(label, 1) +
-                                (instruction.code == Opcode::load ? "_value" : ""));
+      // The steps inside a composite op have no names of their own, so each takes its function's.
+      const bool is_step = instruction.code == Opcode::pointwise && last_of_label[label] != id;
+      const std::string name = identifier_of(label, 1);
+      const std::string step(info_of(instruction.function).name);
+      names_[id] = namer_.local(is_step                ? name + "_" + step
+                                : namer_.is_free(name) ? name
+                                                       : name + "_value");
     }
   }
 }
@@ -122,12 +134,16 @@ std::string StatementPrinter::memory_read(ValueId load) const {
   return guarded(instruction, {read}, loaded_type(load) + "{}").text;
 }
 
+std::string StatementPrinter::fetched_name(ValueId id) const {
+  return function_.form == Function::Form::row ? names_[id] + "[step]" : "fetched." + names_[id];
+}
+
 Expression StatementPrinter::use(ValueId id) const {
   const Instruction& instruction = body_[id];
   if (names_[id].empty()) return compute(id);
   if (!is_fetched_[id] && !instruction.whole_vector) return {names_[id]};
-  const std::string element =
-      (is_fetched_[id] ? "fetched." : "") + names_[id] + (instruction.whole_vector ? "[lane]" : "");
+  const std::string element = (is_fetched_[id] ? fetched_name(id) : names_[id]) +
+                              (instruction.whole_vector ? "[lane]" : "");
   return {is_half(instruction.dtype) ? "widen(" + element + ")" : element};
 }
 

@@ -14,7 +14,8 @@ void append(Lines& lines, const Lines& more, int indent = 0);
 
 class StatementPrinter {
  public:
-  // The loads in `fetched` have been made already, into the members of a struct of that name.
+  // The loads in `fetched` have been made already: by an epilogue into the members of a struct of
+  // that name, and by a row into arrays with an element for each step.
   StatementPrinter(const Function& function, Namer namer, const std::vector<ValueId>& fetched = {});
 
   // The statements for these instructions, in order: what holds for the whole vector, then a loop
@@ -22,6 +23,7 @@ class StatementPrinter {
   Lines block(const std::vector<ValueId>& ids) const;
 
   const std::string& name(ValueId id) const { return names_[id]; }
+  std::string fetched_name(ValueId id) const;
   std::string accumulator(ValueId id) const { return accumulators_.at(id); }
   std::string loaded_type(ValueId load) const;
   std::string memory_read(ValueId load) const;

@@ -68,12 +68,11 @@ class CacheWriter {
 
   NodeId positions(const Shape& shape, const TokenAxis& token) {
     Builder& out = out_;
-    const std::string name = std::exchange(out.name, "position");
+    out.name = "position";
+    out.source_op.clear();
     const NodeId offset =
         out.index(mod(identity_index(shape)[token.axis], tokens_), {DType::i32, shape});
-    const NodeId position = out.pointwise(Pointwise::add, {of_row(lengths_, shape, token), offset});
-    out.name = name;
-    return position;
+    return out.pointwise(Pointwise::add, {of_row(lengths_, shape, token), offset});
   }
 
   NodeId at_positions(NodeId table, const Shape& shape, const TokenAxis& token) {
@@ -85,9 +84,11 @@ class CacheWriter {
         std::none_of(node.map.begin(), node.map.end(), moves);
     map[token.axis] = 0;
     if (is_uniform) return out_.view(table, shape, map);
-    out_.name = node.name;
+    const std::string name = node.name;
+    const NodeId at = positions(shape, token);
+    out_.name = name;
     out_.source_op = "gather";
-    return out_.gather(table, map, {token.axis}, {positions(shape, token)});
+    return out_.gather(table, map, {token.axis}, {at});
   }
 
   // How many neighbours along an axis a view fills from one element, as grouped heads do.
@@ -129,16 +130,16 @@ class CacheWriter {
       write_map.push_back(axis == token.axis ? 0 : written);
       read_map.push_back(floor_div(read, repeats));
     }
+    const NodeId at = positions(fresh_shape, token);
     out_.name = fmt::format("cache.{}.{}", attentions_, what);
     out_.source_op = "cache_write";
-    const NodeId written =
-        out_.add({.op = Op::cache_write,
-                  .type = cache_type,
-                  .inputs = {out_.leaf(Op::state, out_.name, cache_type),
-                             out_.view(out_.now(old), fresh_shape, fresh_map),
-                             of_row(slots_, fresh_shape, token), positions(fresh_shape, token)},
-                  .map = write_map,
-                  .axes = {0, cache_type.rank() - 2}});
+    const NodeId written = out_.add({.op = Op::cache_write,
+                                     .type = cache_type,
+                                     .inputs = {out_.leaf(Op::state, out_.name, cache_type),
+                                                out_.view(out_.now(old), fresh_shape, fresh_map),
+                                                of_row(slots_, fresh_shape, token), at},
+                                     .map = write_map,
+                                     .axes = {0, cache_type.rank() - 2}});
     out_.source_op = "attention";
     return out_.gather(written, read_map, {0}, {of_row(slots_, read_shape, token)});
   }

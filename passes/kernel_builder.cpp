@@ -135,8 +135,9 @@ ScheduledKernel KernelBuilder::finish(const std::string& name, const std::string
   }
   std::set<std::pair<std::string, std::string>> listed;
   for (const NodeId id : nodes_) {
-    if (listed.emplace(graph[id].name, graph[id].source_op).second)
-      launch.ops.push_back(graph[id].source_op);
+    const Node& node = graph[id];
+    if (!node.source_op.empty() && listed.emplace(node.name, node.source_op).second)
+      launch.ops.push_back(node.source_op);
   }
   launch.name = name;
   kernel.name = {name};

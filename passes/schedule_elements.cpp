@@ -64,7 +64,8 @@ Function finish_row_function(Function function, const Size& columns, int team) {
   const int width = dividing_width(columns, packet_lanes(function, variable::kColumn));
   vectorise(function, variable::kColumn, columns, width);
   function.columns = columns;
-  function.unrolled = columns.constant() && columns.constant() <= kMostUnrolled * team * width;
+  const int64_t steps = ceil_div(columns, int64_t{team} * width).constant().value_or(0);
+  function.steps = steps <= kMostUnrolled ? static_cast<int>(steps) : 0;
   return function;
 }
 

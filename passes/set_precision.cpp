@@ -12,7 +12,7 @@ Graph set_precision(const Graph& graph, DType dtype) {
   const auto operand = [&](NodeId old) {
     const Node& node = graph[old];
     const NodeId source = behind_views(graph, old);
-    out.source_op = "cast";
+
     if (node.op == Op::view && (known[source] || repeats_elements(graph, node))) {
       out.name = graph[source].name;
       return out.view(out.cast(out.now(source), dtype), node.shape(), node.map);
@@ -22,6 +22,7 @@ Graph set_precision(const Graph& graph, DType dtype) {
   };
 
   return out.rewrite([&](NodeId id) {
+    out.source_op.clear();  // these casts are not the source's
     Node node = out.with_new_inputs(id);
     const std::vector<NodeId>& in = graph[id].inputs;
     const DType written = node.type.dtype;

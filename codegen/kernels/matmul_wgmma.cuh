@@ -115,9 +115,14 @@ struct WgmmaMatmul {
     return kernel.columns() % kColumns == 0 || column < kernel.columns();
   }
 
+  // Loads and stores both use this row, so that they share the arithmetic that depends on it.
+  DEVICE Index clamped_row(const Corner& mine, Run run) const {
+    return min(run.row(mine), kernel.rows() - 1);
+  }
+
   DEVICE auto fetch_run(const Corner& mine, Run run) const {
     const Index column = has_column(run.column(mine)) ? run.column(mine) : 0;
-    return fetch(kernel, mine.matrix, min(run.row(mine), kernel.rows() - 1), column);
+    return fetch(kernel, mine.matrix, clamped_row(mine, run), column);
   }
 
   // The epilogue's loads run kAhead runs ahead of their use, the first of them under the products.
@@ -139,7 +144,8 @@ struct WgmmaMatmul {
         values[lane] = sums[run.band][held / 2 * 4 + 2 * run.half + held % 2];
       }
       if (run.row(mine) < kernel.rows() && has_column(run.column(mine))) {
-        kernel.finish(fetched[i % kAhead], mine.matrix, run.row(mine), run.column(mine), values);
+        kernel.finish(fetched[i % kAhead], mine.matrix, clamped_row(mine, run), run.column(mine),
+                      values);
       }
       if (i + kAhead < kRuns) fetched[i % kAhead] = fetch_run(mine, i + kAhead);
     }

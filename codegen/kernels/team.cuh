@@ -123,14 +123,16 @@ struct Team {
     for (Index column = rank * Width; column < columns; column += Threads * Width) visit(column);
   }
 
-  // The same for a short row, unrolled, so that all its loads are in flight together and its
-  // values stay in registers from one pass to the next.
+  // The same for a short row, unrolled, as visit(column, step). An array that is indexed by `step`
+  // then stays in registers from one pass to the next.
   template <int Width, int Columns, class Visit>
   DEVICE void for_columns(Visit visit) const {
 #pragma unroll
     for (int first = 0; first < Columns; first += Threads * Width) {
       const int column = first + rank * Width;
-      if (first + Threads * Width <= Columns || column < Columns) visit(column);
+      if (first + Threads * Width <= Columns || column < Columns) {
+        visit(column, first / (Threads * Width));
+      }
     }
   }
 

@@ -1,0 +1,1 @@
+tinyfuse_device_tests(kernels tinyfuse_engine tinyfuse_random_graphs)

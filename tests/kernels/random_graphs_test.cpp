@@ -1,0 +1,35 @@
+// Random graphs through their generated kernels.
+#include "tests/fuzz/random_graph.h"
+#include "tests/kernels/running.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+TEST_CASE("generated kernels keep the meaning of random graphs") {
+  const Gpu gpu = require_gpu();
+  const Device keeps_the_context(gpu);
+  const std::vector<Target> targets = targets_of(gpu);
+  std::set<std::string> reached;
+  const auto check = [&](const fuzz::RandomCase& test, const fuzz::Oracle& oracle) {
+    reached.insert(test.covers.begin(), test.covers.end());
+    CompileOptions options{.target = test.seed % 4 == 3 ? targets.back() : targets.front()};
+    if (test.seed % 16 == 6) options.disabled = {"fuse"};
+    const Tensors outputs = load_on(gpu, oracle.graph, options, {}, &reached).run(test.inputs);
+    return fuzz::find_mismatch(test, outputs, oracle.outputs);
+  };
+  const std::vector<uint64_t> seeds = fuzz::seeds_to_run(200);
+  for (const uint64_t seed : seeds) {
+    const std::string report = fuzz::check_seed(seed, check);
+    CHECK_MESSAGE(report.empty(), report);
+  }
+  if (seeds.size() < 200 || targets.front().tier != Tier::wgmma) return;
+  CHECK(fuzz::missing_from(reached) == "");
+  for (const std::string name :
+       {"map_elements", "reduce_rows", "matmul_plain", "matmul_wgmma", "attention_plain",
+        "attention_one_query", "attention_wgmma", "plain", "wgmma"}) {
+    CHECK_MESSAGE(reached.contains(name), name, " was never reached");
+  }
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing

@@ -1,0 +1,36 @@
+// Compiles a graph and runs its kernels, on the simulator or on a GPU.
+#pragma once
+
+#include <set>
+#include <string>
+
+#include "codegen/cuda.h"
+#include "engine/gpu_model.h"
+#include "passes/compile.h"
+#include "runtime/kernel_cache.h"
+#include "tests/device_testing.h"
+
+namespace tinyfuse::testing {
+
+// The tiers that the card has, best first.
+inline std::vector<Target> targets_of(const Gpu& gpu) {
+  std::vector<Target> targets{make_target(std::to_string(gpu.capability))};
+  if (targets[0].tier != Tier::plain) targets.push_back({gpu.capability, Tier::plain});
+  return targets;
+}
+
+// Adds to `reached` each template and tier that the plan uses.
+inline GpuModel load_on(const Gpu& gpu, const Graph& graph, const CompileOptions& options,
+                        const LeafSource& weights = {}, std::set<std::string>* reached = nullptr) {
+  Compilation compiled = compile(graph, options);
+  print_kernels(compiled.plan, compiled.kernels);
+  for (const Kernel& kernel : compiled.kernels) {
+    if (reached != nullptr)
+      reached->insert({kernel.template_function, std::string(name_of(kernel.tier))});
+  }
+  const Preload everything{{Role::forward, Role::prefill, Role::decode}};
+  return GpuModel(std::make_shared<LoadedPlan>(std::move(compiled.plan), gpu, everything, weights,
+                                               build_cubins));
+}
+
+}  // namespace tinyfuse::testing
