@@ -7,7 +7,7 @@ MODEL ?= openai-community/gpt2
 CMAKE = $(if $(shell command -v ninja),CMAKE_GENERATOR=Ninja) cmake
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 
-.PHONY: tinyfuse demo test sanitize lint bench setup configure clean
+.PHONY: tinyfuse demo test sanitize lint bench examples setup configure clean
 .NOTPARALLEL:
 
 tinyfuse: configure
@@ -35,6 +35,11 @@ lint:
 # The programs that the scripts in bench/ run.
 bench: configure
 	cmake --build build --parallel $(JOBS) --target tinyfuse_time tinyfuse_logits tinyfuse_tokens
+
+# The generated CUDA that is kept for readers. A test fails when it is out of date.
+examples: tinyfuse
+	build/tinyfuse dump models/gpt2.json --arch sm_90a > examples/gpt2.cu
+	build/tinyfuse dump examples/identity.json --arch sm_90a > examples/identity.cu
 
 setup:
 	@scripts/setup.sh

@@ -67,10 +67,8 @@ std::string type_name(const std::string& snake_case) {
   std::string name;
   for (size_t i = 0; i < snake_case.size(); ++i) {
     const bool starts_word = i == 0 || snake_case[i - 1] == '_';
-    if (snake_case[i] == '_' &&
-        (std::isdigit(snake_case[i - 1]) == 0 || std::isdigit(snake_case[i + 1]) == 0))
-      continue;
-    name += starts_word ? static_cast<char>(std::toupper(snake_case[i])) : snake_case[i];
+    if (snake_case[i] != '_')
+      name += starts_word ? static_cast<char>(std::toupper(snake_case[i])) : snake_case[i];
   }
   return name;
 }
@@ -105,9 +103,9 @@ std::string parameter_type(const Kernel& kernel, int index, bool may_restrict) {
          (may_restrict && parameter.kind != Kind::read ? " __restrict__" : "");
 }
 
-std::string print_kernel(const Kernel& kernel) {
+std::string print_kernel(const Kernel& kernel, std::set<std::string>& type_names) {
   const Namer namer(kernel);
-  const std::string functor = type_name(kernel.name.text);
+  const std::string functor = claim_name(type_name(kernel.name.text), type_names);
   Lines members{fmt::format("using Index = {};", kernel.wide_index ? "i64" : "int")};
   for (const Constant& constant : kernel.constants) members.push_back(print_constant(constant));
   members.emplace_back();
@@ -179,9 +177,10 @@ std::string list_launches(const Plan& plan, const Program& program) {
 void print_kernels(Plan& plan, const std::vector<Kernel>& kernels) {
   for (size_t i = 0; i < kernels.size(); ++i) {
     std::set<std::string> done;
+    std::set<std::string> type_names;
     std::string source;
     add_templates(kernels[i], done, source);
-    plan.kernels[i].source = source + print_kernel(kernels[i]);
+    plan.kernels[i].source = source + print_kernel(kernels[i], type_names);
   }
 }
 
@@ -194,7 +193,8 @@ std::string print_cuda(const Plan& plan, const std::vector<Kernel>& kernels) {
   std::set<std::string> done;
   for (const Kernel& kernel : kernels) add_templates(kernel, done, text);
   text += "// ---- The kernels ----\n";
-  for (const Kernel& kernel : kernels) text += "\n" + print_kernel(kernel);
+  std::set<std::string> type_names;
+  for (const Kernel& kernel : kernels) text += "\n" + print_kernel(kernel, type_names);
   return text;
 }
 

@@ -25,6 +25,7 @@ class StatementPrinter {
   const std::string& name(ValueId id) const { return names_[id]; }
   std::string fetched_name(ValueId id) const;
   std::string accumulator(ValueId id) const { return accumulators_.at(id); }
+
   std::string loaded_type(ValueId load) const;
   std::string memory_read(ValueId load) const;
   const Namer& namer() const { return namer_; }
@@ -38,8 +39,8 @@ class StatementPrinter {
   Expression guarded(const Instruction& instruction, const Expression& value,
                      const std::string& otherwise) const;
   Lines statement(ValueId id) const;
-  Lines write(const Instruction& instruction, const std::string& value) const;
   std::string address(const Instruction& instruction) const;
+  Lines write(const Instruction& instruction, const std::string& value) const;
 
   const Function& function_;
   const std::vector<Instruction>& body_;

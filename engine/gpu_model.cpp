@@ -141,23 +141,4 @@ bool GpuModel::continue_prompt(const Tensor& prompt, int64_t count, const Sampli
   return completed;
 }
 
-std::vector<double> GpuModel::time_append(const Tensor& ids, int repeats) {
-  const Tensor narrow = convert_ids(ids, DType::i32);
-  const CudaGraph& graph = captured(select(ids.shape.at(0), ids.shape.at(1), length()));
-  const Stream& stream = executor_.stream();
-  std::vector<double> microseconds;
-  for (int i = 0; i < repeats; ++i) {
-    // An untimed step goes ahead, so that the GPU is still busy while the host queues the timed
-    // one.
-    upload(narrow, length(), {});
-    stream.replay(graph);
-    for (const auto& [name, tensor] : uploading_) {
-      stream.upload(memory().call.inputs.at(name), tensor.data.get(), tensor.bytes());
-    }
-    microseconds.push_back(stream.time([&] { stream.replay(graph); }));
-  }
-  executor_.finish();
-  return microseconds;
-}
-
 }  // namespace tinyfuse

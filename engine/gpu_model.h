@@ -19,10 +19,6 @@ class GpuModel final : public Model {
   const Plan& plan() const { return executor_.plan(); }
   const Gpu& gpu() const { return executor_.device().gpu(); }
 
-  // For benchmarks: the GPU's microseconds for each of `repeats` runs of the step that
-  // `append(ids)` would take, replayed from a CUDA graph with sampling. The length stays as it is.
-  std::vector<double> time_append(const Tensor& ids, int repeats);
-
  private:
   // What prefill and decode programs read and write, sized for the largest step.
   struct StepMemory {

@@ -90,6 +90,7 @@ struct Function {
   int width = 1;  // lanes in a vector
   Size columns;   // of a row
   int steps = 0;  // that a thread takes over a row, if they are few enough to unroll
+
   bool approximate = false;  // may use functions that are good to 16 bits
 
   bool operator==(const Function&) const = default;

@@ -10,19 +10,28 @@
 namespace tinyfuse {
 namespace {
 
+// Interval arithmetic cannot see that row // tokens is below the batch, but the prover can.
+double largest_magnitude(const std::shared_ptr<const Atom>& atom) {
+  int64_t most = atom->range.max;
+  const bool may_be_loose = atom->kind == Atom::Kind::floor_div && !atom->right.constant();
+  while (may_be_loose && most > 1 && provably_le(size_of(atom), most / 2)) most /= 2;
+  return static_cast<double>(std::max(most, -atom->range.min));
+}
+
 // Whether computing a size could pass 32 bits on the way. Templates add up to a block's worth.
 bool needs_wide(const Size& size) {
-  constexpr int64_t kLimit = (int64_t{1} << 31) - (1 << 20);
-  int64_t magnitude = 0;
+  constexpr double kLimit = 0x1p31 - 0x1p20;
+  double sum = 0;
   for (const Size::Term& term : size.terms()) {
-    const Range range = range_of(Size({term}));
-    magnitude += std::min(std::max(range.max, -range.min), kLimit);
+    auto product = static_cast<double>(std::abs(term.coefficient));
     for (const auto& factor : term.factors) {
       if (!factor->is_variable() && (needs_wide(factor->left) || needs_wide(factor->right)))
         return true;
+      product *= std::max(largest_magnitude(factor), 1.0);
     }
+    sum += product;
   }
-  return magnitude >= kLimit;
+  return sum >= kLimit;
 }
 
 std::vector<Size> sizes_in(const Kernel& kernel) {

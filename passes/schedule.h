@@ -1,6 +1,7 @@
 // Gives each group its template's tiles and functions. The passes that end in a Program.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "passes/kernel_builder.h"
@@ -22,6 +23,11 @@ ScheduledKernel schedule_sampling(ProgramDraft& draft, const Size& appended, int
 void plan_memory(Program& program);
 
 // What the schedules share.
+
+// For counts of tiles and blocks. It saturates, since a bound on a size may be far past any count.
+inline int divide_up(int64_t a, int64_t b) {
+  return static_cast<int>(std::min<int64_t>((a + b - 1) / b, 1 << 30));
+}
 
 // Vectorises a row function for a team of threads, and decides whether its loops are unrolled.
 Function finish_row_function(Function function, const Size& columns, int team);

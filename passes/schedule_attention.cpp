@@ -7,7 +7,7 @@
 
 #include "passes/function_builder.h"
 #include "passes/schedule.h"
-#include "passes/tune.h"
+
 #include "passes/vectorise.h"
 
 namespace tinyfuse {
@@ -16,8 +16,6 @@ namespace {
 using Form = Function::Form;
 
 constexpr std::array<const char*, 3> kOperandNames = {"query", "key", "value"};
-
-int divide_up(int64_t a, int64_t b) { return static_cast<int>((a + b - 1) / b); }
 
 // Logits as a node times a positive constant, which the softmax folds into its exponent.
 struct Scaled {
@@ -148,16 +146,16 @@ class AttentionScheduler {
 
   int one_query() {
     builder_.use_template("attention", "attention_one_query", "attention_one_query", Tier::plain);
-    const int kKeysPerThread = knob("ONE_KEYS", 4);
+    constexpr int kKeysPerThread = 4;
     constexpr int kMostSplits = 16;
     const int64_t heads = std::max<int64_t>(draft_.typical(matrices_), 1);
     // With few heads, a large block takes a short context without a merge between blocks.
-    const int threads = heads <= kTypicalMultiprocessors ? knob("ONE_THREADS", 512) : 256;
+    const int threads = heads <= kTypicalMultiprocessors ? 512 : 256;
     const int lanes = static_cast<int>(
         std::bit_ceil<uint64_t>(std::max(depth_, columns_) * size_of(dtype_) / 16));
     const int rounds = divide_up(draft_.typical(keys_), int64_t{kKeysPerThread} * threads / lanes);
-    const int splits = std::clamp(std::min(rounds, divide_up(kTypicalMultiprocessors, heads)), 1,
-                                  knob("ONE_SPLITS", kMostSplits));
+    const int splits =
+        std::clamp(std::min(rounds, divide_up(kTypicalMultiprocessors, heads)), 1, kMostSplits);
     const Buffer partials{
         "partials", Storage::arena, {DType::f32, {matrices_, splits, columns_ + 2}}};
     // A program's attentions run one after another, so those of one shape can share their tickets.
@@ -171,6 +169,7 @@ class AttentionScheduler {
     builder_.set("kSplits", splits);
     builder_.set("kReadsCache", reads_cache());
     builder_.kernel.threads = threads;
+
     builder_.kernel.shared_bytes = threads / 32 * 4 * static_cast<int>(columns_ + 2);
     builder_.kernel.schedule = fmt::format("one query, split up to {} ways", splits);
     builder_.launch.blocks = matrices_ * splits;
@@ -186,9 +185,9 @@ class AttentionScheduler {
     // Smaller blocks where there would be too few of the large to keep every multiprocessor busy.
     const bool is_scarce =
         heads * divide_up(draft_.typical(queries_), 128) < 2 * kTypicalMultiprocessors;
-    const int groups = knob("ATT_GROUPS", is_scarce || parts > 4 ? 1 : 2);
-    const int tile_keys = knob("ATT_KEYS", parts > 4 ? 64 : 128);
-    const int stages = knob("ATT_STAGES", 2);
+    const int groups = is_scarce || parts > 4 ? 1 : 2;
+    const int tile_keys = parts > 4 ? 64 : 128;
+    const int stages = 2;
     for (size_t i = 0; i < operands_.size(); ++i) {
       builder_.pass_tensor_map(
           matrix_map(builder_, operands_[i], strided_[i], i == 0 ? 64 * groups : tile_keys), 0,
@@ -200,15 +199,16 @@ class AttentionScheduler {
     builder_.set("kTileQueries", 64 * groups);
     builder_.set("kTileKeys", tile_keys);
     builder_.set("kStages", stages);
+    builder_.set("kHasWindow", node_.band.low.has_value());
     builder_.set("kHeadsTogether",
                  static_cast<int>(std::clamp<int64_t>(kBytesInL2 / head_bytes, 1, 128)));
     builder_.kernel.threads = 128 * groups;
-    builder_.kernel.blocks_per_multiprocessor = knob("ATT_BLOCKS", is_narrow ? 4 - groups : 1);
+    builder_.kernel.blocks_per_multiprocessor = is_narrow ? 4 - groups : 1;
     builder_.kernel.shared_bytes =
         (64 * groups * key_parts + stages * tile_keys * parts) * 128 + 1024;
     builder_.kernel.schedule = fmt::format("wgmma {}x{}", 64 * groups, tile_keys);
     builder_.launch.blocks = matrices_ * ceil_div(queries_, int64_t{64} * groups);
-    return 2;
+    return 4;
   }
 
   ProgramDraft& draft_;

@@ -2,60 +2,16 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 
 #include "passes/function_builder.h"
 #include "passes/schedule.h"
-#include "passes/tune.h"
 #include "passes/vectorise.h"
+#include "passes/wgmma_tiles.h"
 
 namespace tinyfuse {
 namespace {
 
 using Form = Function::Form;
-
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-struct WgmmaTile {
-  int rows;
-  int columns;
-  bool ping_pong;
-};
-
-// The tile that finishes first, counting whole waves. A tile's time is its products or its loads,
-// whichever is longer, and then its epilogue unless ping-pong hides that behind the next tile.
-WgmmaTile choose_tile(int64_t matrices, int64_t rows, int64_t columns, int64_t depth) {
-  constexpr std::array<WgmmaTile, 6> kTiles = {{{128, 192, true},
-                                                {128, 128, true},
-                                                {128, 192, false},
-                                                {128, 128, false},
-                                                {128, 64, false},
-                                                {64, 64, true}}};
-  const auto cycles = [&](const WgmmaTile& tile) {
-    const int64_t tiles = matrices * divide_up(rows, tile.rows) * divide_up(columns, tile.columns);
-    const int64_t waves = divide_up(tiles, kTypicalMultiprocessors);
-    const int area = tile.rows * tile.columns;
-    const int64_t products =
-        divide_up(depth, 64) * std::max(area / 32, (tile.rows + tile.columns) * 12 / 5);
-    const int64_t epilogue = area / 8;
-    return tile.ping_pong ? waves * products + 2 * epilogue : waves * (products + epilogue);
-  };
-  if (int forced = knob(fmt::format("TILE_{}_{}", columns, depth).c_str(), -1); forced >= 0)
-    return kTiles[forced];
-  return *std::min_element(kTiles.begin(), kTiles.end(),
-                           [&](const auto& a, const auto& b) { return cycles(a) < cycles(b); });
-}
-
-// The registers that one call of an epilogue fetches ahead.
-int fetched_registers(const Function& epilogue) {
-  int registers = 0;
-  for (const Instruction& instruction : epilogue.body) {
-    if (instruction.code != Opcode::load) continue;
-    registers +=
-        instruction.whole_vector ? std::max(epilogue.width * size_of(instruction.dtype) / 4, 1) : 1;
-  }
-  return std::max(registers, 1);
-}
 
 class MatmulScheduler {
  public:
@@ -146,20 +102,16 @@ class MatmulScheduler {
     const bool tensor_cores = is_half(dtype_) && draft_.target.tier >= Tier::mma;
     builder_.use_template("matmul", "matmul_few_rows", "matmul_few_rows",
                           tensor_cores ? Tier::mma : Tier::plain);
-    const int kWarps = knob("FEW_WARPS", 8);
+    constexpr int kWarps = 8;
     constexpr int kMostPackets = 24;  // of weights, in a thread's registers
     const int most_rows = range_of(rows_).max == 1 ? 1 : kFewRows;
     const int64_t row_bytes = draft_.typical(depth_) * size_of(dtype_);
-    const int packets = static_cast<int>(
-        std::min<int64_t>(divide_up(row_bytes, int64_t{kWarps} * 64), kMostPackets));
-    // As many blocks as the card runs in one wave, where the registers allow it.
+    const int packets = std::min(divide_up(row_bytes, kWarps * 64), kMostPackets);
+    // Small blocks leave registers for the kernels behind this one to start their own loads.
     const int64_t all_groups = divide_up(draft_.typical(columns_), 8);
-    const int most_groups =
-        std::min({kMostPackets / packets, 4 * kFewRows / most_rows, knob("FEW_GROUPS", 4)});
-    const int groups = static_cast<int>(
-        std::min<int64_t>(divide_up(all_groups, kTypicalMultiprocessors), most_groups));
-    const int team =
-        most_rows == 1 && (group_.prologue < 0 || knob("BLOCK_NORM", 1)) ? 32 * kWarps : 32;
+    const int most_groups = std::min(kMostPackets / packets, 2);
+    const int groups = std::min(divide_up(all_groups, kTypicalMultiprocessors), most_groups);
+    const int team = most_rows == 1 ? 32 * kWarps : 32;
     add_prologue(team);
 
     builder_.set("Operand", dtype_);
@@ -175,7 +127,14 @@ class MatmulScheduler {
         static_cast<int>(512 + most_rows * (row_bytes + 64 + int64_t{kWarps} * groups * 32));
     builder_.kernel.schedule =
         fmt::format("few rows, {} columns a block{}", 8 * groups, tensor_cores ? ", mma" : "");
-    builder_.launch.blocks = divide_up(all_groups, groups);
+    const int64_t sets = divide_up(all_groups, groups);
+    const int resident = most_rows == 1 && packets * groups <= 8 ? 3
+                         : packets * groups <= 12                ? 2
+                                                                 : 1;
+    const bool walks = sets > resident * kTypicalMultiprocessors;
+    builder_.set("kWalks", walks);
+    builder_.kernel.blocks_per_multiprocessor = walks ? resident : 1;
+    builder_.launch.blocks = walks ? min(sets, resident * Size::symbol(kMultiprocessors, 1)) : sets;
     return widen_epilogue(1);
   }
 
@@ -192,8 +151,7 @@ class MatmulScheduler {
 
   int wgmma() {
     builder_.use_template("matmul", "matmul_wgmma", "matmul_wgmma", Tier::wgmma);
-    const WgmmaTile tile = choose_tile(draft_.typical(matrices_), draft_.typical(rows_),
-                                       draft_.typical(columns_), draft_.typical(depth_));
+
     const Strided left = add_start_function(builder_, left_, "left");
     const Strided right = add_start_function(builder_, right_, "right");
     int width = dividing_width(columns_, 2);
@@ -202,6 +160,9 @@ class MatmulScheduler {
           dividing_width(floor_div(columns_, 4), packet_lanes(epilogue_, variable::kColumn, true));
     }
     widen_epilogue(width);
+    const WgmmaTile tile = choose_wgmma_tile({draft_.typical(matrices_), draft_.typical(rows_),
+                                              draft_.typical(columns_), draft_.typical(depth_)},
+                                             epilogue_, builder_.kernel);
     builder_.pass_tensor_map(matrix_map(builder_, left_, left, tile.rows),
                              matrices_ * rows_ * depth_, "left_map");
     builder_.pass_tensor_map(width > 2 ? dealing_map(right, width, tile.columns)
@@ -210,14 +171,13 @@ class MatmulScheduler {
 
     const int stage_bytes = (tile.rows + tile.columns) * 128;
     const int stages = std::min(8, (draft_.target.max_shared_bytes() - 1024) / stage_bytes);
-    const int spare_registers =
-        knob("SPARE", 216) - tile.rows * tile.columns / (tile.ping_pong ? 128 : 256);
+
     builder_.set("Operand", dtype_);
     builder_.set("kTileRows", tile.rows);
     builder_.set("kTileColumns", tile.columns);
     builder_.set("kPingPong", tile.ping_pong);
     builder_.set("kStages", stages);
-    builder_.set("kFetchAhead", std::max(spare_registers / fetched_registers(epilogue_), 1));
+    builder_.set("kFetchAhead", tile.fetch_ahead);
     builder_.set_size("matrices", matrices_);
     builder_.kernel.threads = 384;
     builder_.kernel.shared_bytes = stages * stage_bytes + 1024;

@@ -33,9 +33,8 @@ std::string identifier_of(std::string_view name, int parts) {
     const std::string part = plain_words(name.substr(dot + 1));
     name = name.substr(0, dot == std::string_view::npos ? 0 : dot);
     if (std::all_of(part.begin(), part.end(), is_digit)) {
-      // What stands before a layer's number is only the name of the list of layers.
-      if (!identifier.empty() && name.find('.') == std::string_view::npos && name.size() == 1)
-        break;
+      // A single letter before a layer's number only names the list of layers.
+      if (!identifier.empty() && name.size() == 1) break;
       continue;
     }
     identifier.insert(0, identifier.empty() ? part : part + "_");

@@ -89,7 +89,7 @@ struct WgmmaAttention {
     for (int half = 0; half < 2; ++half) {
       const Index row = min(query + 8 * half, kernel.queries() - 1);
       const KeyRange kept = keys_of(kernel, first_position + row);
-      const KeyRange offsets{kept.begin - key, kept.end - key};
+      const KeyRange offsets{Kernel::kHasWindow ? kept.begin - key : 0, kept.end - key};
 #pragma unroll
       for (int i = 0; i < kKeys / 4; ++i) {
         const int offset = i / 2 * 8 + i % 2;
@@ -152,18 +152,30 @@ struct WgmmaAttention {
     return __any_sync(~0u, all != all);
   }
 
+  // A thread holds pairs of columns, 8 apart. Neighbours swap every other pair, so that each has
+  // runs of four and a quad's stores fill whole sectors.
   DEVICE void finish() {
+    const int odd = threadIdx.x % 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       softmax[half].total = merge_lanes<4>(softmax[half].total, Add());
       const float normaliser = softmax[half].normaliser(kernel);
-      if (query + 8 * half >= kernel.queries()) continue;
 #pragma unroll
-      for (int i = 0; i < Kernel::columns() / 8; ++i) {
-        const float* pair = &sums[i / 8][i % 8 * 4 + 2 * half];
-        const Index column = 8 * i + threadIdx.x % 4 * 2;
-        fetch_and_finish(kernel, matrix, query + 8 * half, column,
-                         Vector<float, 2>{pair[0] * normaliser, pair[1] * normaliser});
+      for (int first = 0; first < Kernel::columns(); first += 16) {
+        const float* pairs = &sums[first / 64][first % 64 / 2 + 2 * half];
+        Vector<float, 4> run;
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          const float near = pairs[j] * normaliser;
+          const float far = pairs[4 + j] * normaliser;
+          const float theirs = __shfl_xor_sync(~0u, odd ? near : far, 1);
+          run[j] = odd ? theirs : near;
+          run[2 + j] = odd ? far : theirs;
+        }
+        const Index column = first + 8 * odd + threadIdx.x % 4 / 2 * 4;
+        if (query + 8 * half < kernel.queries() && column < kernel.columns()) {
+          fetch_and_finish(kernel, matrix, query + 8 * half, column, run);
+        }
       }
     }
   }
@@ -176,11 +188,11 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
   using Index = typename Kernel::Index;
   using Group = WgmmaAttention<Kernel>;
   constexpr int kKeys = Group::kKeys;
-  static_assert(sizeof(typename Group::Shared) <= Kernel::kSharedBytes && Kernel::kWidth == 2);
+  static_assert(sizeof(typename Group::Shared) <= Kernel::kSharedBytes && Kernel::kWidth == 4);
   auto& shared = shared_memory<typename Group::Shared>();
   start_next_kernel();
-  if (threadIdx.x == 0) shared.ring.init(Kernel::kThreads / 32);
-  __syncthreads();
+  const bool loads = threadIdx.x == Kernel::kThreads - 128;
+  if (loads) shared.ring.init(Kernel::kThreads / 32);
   wait_for_earlier_kernels();
 
   // Heads go in sets whose keys fit in L2. In a set the last queries, which see most keys, go
@@ -196,7 +208,6 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
   const int steps =
       ceil_div(keys_of(kernel, position + first_query + Group::kQueries - 1).end - begin, kKeys);
 
-  const bool loads = threadIdx.x == Kernel::kThreads - 128;
   const Index key_start = kernel.key_start(matrix);
   const Index value_start = kernel.value_start(matrix);
   const auto load_step = [&](int step) {
@@ -214,6 +225,7 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
     }
   };
   for (int step = 0; loads && step < min(steps, Kernel::kStages); ++step) load_step(step);
+  __syncthreads();
 
   // The shuffle tells the compiler that the whole warp takes one branch.
   const int warp = __shfl_sync(~0u, static_cast<int>(threadIdx.x / 32), 0);

@@ -36,7 +36,7 @@ struct FewRows {
   const int quad = threadIdx.x % 32 / 4;
   const int part = threadIdx.x % 4;
   Packet weights[kGroups][kPackets];
-  float sums[kGroups][kSums] = {};
+  float sums[kGroups][kSums];
 
   DEVICE int depth_of(int round, int packet) const {
     return (round * kPackets + packet) * kStride + (warp * 4 + part) * kPerPacket;
@@ -48,10 +48,11 @@ struct FewRows {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const Index column = min(first_column + 8 * group + quad, kernel.columns() - 1);
+      const T* of_column = right + column * kDepth;
 #pragma unroll
       for (int packet = 0; packet < kPackets; ++packet) {
         const int k = depth_of(round, packet);
-        weights[group][packet] = in_depth(k) ? load_once(right + column * kDepth + k) : Packet{};
+        weights[group][packet] = in_depth(k) ? load_once(of_column + k) : Packet{};
       }
     }
   }
@@ -91,6 +92,29 @@ struct FewRows {
     }
   }
 
+  // The first round's weights are in hand.
+  DEVICE void multiply(const Kernel& kernel, const Shared& shared, const T* right,
+                       Index first_column) {
+#pragma unroll
+    for (int i = 0; i < kGroups * kSums; ++i) sums[i / kSums][i % kSums] = 0;
+#pragma unroll 1
+    for (int round = 0; round < ceil_div(kDepth, kPackets * kStride); ++round) {
+      if (round > 0) load_weights(kernel, right, first_column, round);
+      if constexpr (Kernel::kTensorCores) {
+        multiply_on_tensor_cores(shared, round);
+      } else {
+        multiply_on_threads(shared, round);
+      }
+    }
+  }
+
+  DEVICE static Vector<float, 1> total(const Shared& shared, int row, int column) {
+    float sum = 0;
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) sum += shared.partial[warp][row][column];
+    return {sum};
+  }
+
   DEVICE void share_sums(Shared& shared) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -119,38 +143,37 @@ DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Operand
   start_next_kernel();
 
   // One thread finishes each of the block's results.
-  const Index first_column = static_cast<Index>(blockIdx.x) * Stage::kColumns;
   const Index row = threadIdx.x / Stage::kColumns;
-  const Index column = first_column + threadIdx.x % Stage::kColumns;
-  const bool finishes = row < kernel.rows() && column < kernel.columns();
+  const int offset = threadIdx.x % Stage::kColumns;
+  const auto finishes = [&](Index first) {
+    return row < kernel.rows() && first + offset < kernel.columns();
+  };
+  Index first = static_cast<Index>(blockIdx.x) * Stage::kColumns;
   Stage stage;
   typename Kernel::Fetched fetched;
-  stage.load_weights(kernel, right, first_column, 0);
-  if (finishes) kernel.fetch_weights(fetched, 0, row, column);
+  stage.load_weights(kernel, right, first, 0);
+  if (finishes(first)) kernel.fetch_weights(fetched, 0, row, first + offset);
   wait_for_earlier_kernels();
-  if (finishes) kernel.fetch_inputs(fetched, 0, row, column);
+  if (finishes(first)) kernel.fetch_inputs(fetched, 0, row, first + offset);
 
   Team<Kernel::kTeam> team{&shared.slots};
   const int team_row = threadIdx.x / Kernel::kTeam;
   if (team_row < kernel.rows()) kernel.process(team, team_row, shared.rows[team_row]);
   __syncthreads();
 
-#pragma unroll 1
-  for (int round = 0; round < ceil_div(Stage::kDepth, Stage::kPackets * Stage::kStride); ++round) {
-    if (round > 0) stage.load_weights(kernel, right, first_column, round);
-    if constexpr (Kernel::kTensorCores) {
-      stage.multiply_on_tensor_cores(shared, round);
-    } else {
-      stage.multiply_on_threads(shared, round);
-    }
+  // With kWalks there are more columns than blocks, and each block goes on to further ones.
+  while (true) {
+    const Index next = first + static_cast<Index>(gridDim.x) * Stage::kColumns;
+    const bool goes_on = Kernel::kWalks && next < kernel.columns();
+    stage.multiply(kernel, shared, right, first);
+    if (goes_on) stage.load_weights(kernel, right, next, 0);
+    stage.share_sums(shared);
+    __syncthreads();
+    if (finishes(first))
+      kernel.finish(fetched, 0, row, first + offset, stage.total(shared, row, offset));
+    if (!goes_on) return;
+    first = next;
+    if (finishes(first)) fetched = fetch(kernel, Index{0}, row, first + offset);
+    __syncthreads();
   }
-  stage.share_sums(shared);
-  __syncthreads();
-
-  if (!finishes) return;
-  Vector<float, 1> sum{};
-#pragma unroll
-  for (int warp = 0; warp < Stage::kWarps; ++warp)
-    sum[0] += shared.partial[warp][row][column - first_column];
-  kernel.finish(fetched, 0, row, column, sum);
 }

@@ -99,12 +99,18 @@ struct WgmmaMatmul {
   static constexpr int kRuns = 2 * kBands * kColumns / (4 * kWidth);
   static constexpr int kAhead = Kernel::kFetchAhead < kRuns ? Kernel::kFetchAhead : kRuns;
 
+  // Runs go down the thread's rows, which then share their weights. Four runs of f32 go together
+  // along a row first: memory serves 256 adjacent bytes better than 64.
+  static constexpr int kTogether = kWidth == 4 ? 4 : 1;
+
   struct Run {
     int band;
     int half;
     int first;  // among the thread's columns
     DEVICE constexpr Run(int run)
-        : band(run / 2 % kBands), half(run % 2), first(run / (2 * kBands) * kWidth) {}
+        : band(run / kTogether / 2 % kBands),
+          half(run / kTogether % 2),
+          first((run / (kTogether * 2 * kBands) * kTogether + run % kTogether) * kWidth) {}
     DEVICE Index row(const Corner& mine) const { return mine.row + 64 * band + 8 * half; }
     DEVICE Index column(const Corner& mine) const {
       return mine.column + first / kHeld * kSpan + first % kHeld;
@@ -157,7 +163,9 @@ struct WgmmaMatmul {
     for (int turn = kPingPong ? group : 0; tile_of(turn) < tiles; turn += kPingPong ? 2 : 1) {
       Sums sums;
       const u32 first_step = static_cast<u32>(turn) * steps;
+
       if (kPingPong && turn > 0) named_barrier_wait(1 + group, 256);
+
       multiply(sums, first_step, first_row);
       if (kPingPong && tile_of(turn + 1) < tiles) named_barrier_arrive(2 - group, 256);
       Corner mine = corner_of(tile_of(turn));

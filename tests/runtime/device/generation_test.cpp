@@ -82,7 +82,7 @@ TEST_CASE("a fault gives no token, and neither it nor a callback that throws spo
   CHECK(generate(model, {7, 1}, 2).first == Ints{8, 16});
 }
 
-TEST_CASE("append continues each row, and timing a step does not take it") {
+TEST_CASE("append continues each row") {
   GpuModel model = summing_model();
   const auto append = [&](const Ints& ids, int64_t batch) {
     const Tensor logits =
@@ -94,7 +94,7 @@ TEST_CASE("append continues each row, and timing a step does not take it") {
     return chosen;
   };
   CHECK(append({1, 2, 10, 20}, 2) == Ints{3, 30});
-  CHECK(model.time_append(make_ids(Ints{9, 9}, {2, 1}), 3).size() == 3);
+
   CHECK(append({4, 40}, 2) == Ints{7, 70});
   CHECK(contains(error_of([&] { append({1}, 1); }), "Reset"));
   CHECK(contains(error_of([&] { append(Ints(20, 1), 2); }), "13 tokens, but the context holds 12"));

@@ -1,0 +1,1 @@
+tinyfuse_tests(examples tinyfuse_engine)

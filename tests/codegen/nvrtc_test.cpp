@@ -1,0 +1,70 @@
+// Generated kernels compile with the real NVRTC, which needs no GPU.
+#include <numeric>
+
+#include "codegen/cuda.h"
+#include "engine/build.h"
+#include "runtime/kernel_cache.h"
+#include "runtime/nvrtc.h"
+#include "tests/fuzz/random_graph.h"
+#include "tests/testing.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+void require_nvrtc() {
+  if (const std::string why = error_of([] { nvrtc(); }); why != "no error") skip_program(why);
+}
+
+Plan plan_of(const Graph& graph, const CompileOptions& options) {
+  require_nvrtc();
+  Compilation compiled = compile(graph, options);
+  print_kernels(compiled.plan, compiled.kernels);
+  return std::move(compiled.plan);
+}
+
+void check_compiles(const Plan& plan) {
+  std::vector<int> all(plan.kernels.size());
+  std::iota(all.begin(), all.end(), 0);
+  for (const std::string& cubin : build_cubins(plan, all)) CHECK(cubin.starts_with("\177ELF"));
+}
+
+Graph gpt2() { return resolve_source(TINYFUSE_SOURCE_DIR "/models/gpt2.json", {}).graph(); }
+
+TEST_CASE("every kernel of GPT-2 compiles") {
+  check_compiles(plan_of(gpt2(), {.max_batch = 8}));
+  check_compiles(plan_of(gpt2(), {.dtype = DType::f32}));
+  check_compiles(plan_of(gpt2(), {.target = make_target("sm_75"), .dtype = DType::bf16}));
+}
+
+TEST_CASE("the kernels of random graphs compile") {
+  for (const uint64_t seed : fuzz::seeds_to_run(24)) {
+    const std::string report =
+        fuzz::check_seed(seed, [](const fuzz::RandomCase&, const fuzz::Oracle& oracle) {
+          check_compiles(plan_of(oracle.graph, {}));
+          return "";
+        });
+    CHECK_MESSAGE(report.empty(), report);
+  }
+}
+
+TEST_CASE("the file that dump prints compiles whole") {
+  require_nvrtc();
+  const KernelCode whole{.name = "gpt2",
+                         .source = read_file(TINYFUSE_SOURCE_DIR "/examples/gpt2.cu")};
+  const std::string ptx = compile_to_ptx(whole, Target{});
+  for (const char* instruction :
+       {"wgmma.mma_async", "cp.async.bulk.tensor", "mma.sync", "griddepcontrol.wait"}) {
+    CHECK_MESSAGE(contains(ptx, instruction), instruction);
+  }
+}
+
+TEST_CASE("a pointwise chain loads and stores 16 bytes at a time") {
+  const Plan plan =
+      plan_of(resolve_source(TINYFUSE_SOURCE_DIR "/examples/identity.json", {}).graph(), {});
+  const std::string ptx = compile_to_ptx(plan.kernels.at(0), plan.target);
+  CHECK(contains(ptx, "ld.global.v4"));
+  CHECK(contains(ptx, "st.global.v4"));
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing

@@ -1,0 +1,94 @@
+// Whole language models through their kernels: prefill, the cache and sampling.
+#include <cmath>
+
+#include "engine/check.h"
+#include "engine/random.h"
+#include "tests/kernels/running.h"
+#include "tests/reader/reading.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+const std::string kGpt2 = TINYFUSE_SOURCE_DIR "/models/gpt2.json";
+
+// `check` compares every launch with the evaluator, then whole runs with the unoptimised graph.
+std::set<std::string> check_gpt2(DType dtype, std::optional<Tier> tier, int64_t max_batch,
+                                 const Bindings& dims = {}) {
+  require_gpu();
+  const Options options{.weights = "random",
+                        .tier = tier,
+                        .dtype = dtype,
+                        .max_batch = max_batch,
+                        .settings = {{"n_layer", "2"},
+                                     {"n_embd", dtype == DType::f16 ? "128" : "32"},
+                                     {"n_head", "2"},
+                                     {"vocab_size", "301"},
+                                     {"n_positions", "200"}}};
+  std::set<std::string> programs;
+  check_model(resolve_source(kGpt2, options), options, std::nullopt, dims,
+              [&](const Agreement& agreement) {
+                CHECK(agreement.error <= agreement.bound);
+                programs.insert(agreement.program.substr(0, agreement.program.find(" batch=")));
+              });
+  return programs;
+}
+
+TEST_CASE("a two-layer GPT-2 matches the oracle in prefill and through the cache") {
+  const std::set<std::string> all = {"prefill", "decode", "decode to batch 3", "forward"};
+  CHECK(check_gpt2(DType::f16, std::nullopt, 3) == all);
+  CHECK(check_gpt2(DType::f32, Tier::plain, 1, {{"tokens", 35}}).contains("prefill"));
+  CHECK(check_gpt2(DType::bf16, std::nullopt, 9, {{"batch", 9}, {"tokens", 1}})
+            .contains("decode to batch 9"));
+}
+
+// Its logits after token t are row t of a table, so the test chooses them.
+struct TableModel {
+  static constexpr int kVocabulary = 2500;
+  static constexpr int kNewTokens = 4;
+  Gpu gpu = require_gpu();
+  Tensor table = random_floats("table", DType::f32, {1, kVocabulary}, -100, 2);
+  Graph graph = read_graph({"table.json", R"({"format": 1,
+    "inputs": {"ids": {"dtype": "i32", "shape": ["batch", "tokens"]}},
+    "weights": {"table": {"shape": [1, 2500]}},
+    "nodes": [{"out": "zeros", "op": "mul", "in": ["ids", 0]},
+              {"out": "logits", "op": "gather", "in": ["table", "zeros"]}],
+    "outputs": ["logits"]})"})
+                    .graph;
+
+  void check_against_cpu(const std::vector<Sampling>& all) const {
+    GpuModel model = load_on(gpu, graph, {.target = targets_of(gpu)[0], .dtype = DType::f32},
+                             [&](const Node&) { return table; });
+    for (const Sampling& settings : all) {
+      std::vector<int32_t> actual;
+      std::vector<int32_t> expected;
+      model.generate(std::vector{0, 0}, kNewTokens, settings, [&](int32_t token) {
+        expected.push_back(sample_token({table.as<float>(), kVocabulary}, settings,
+                                        2 + static_cast<int>(actual.size())));
+        actual.push_back(token);
+        return true;
+      });
+      CHECK(actual.size() == kNewTokens);
+      CHECK_MESSAGE(actual == expected, "seed ", settings.seed);
+    }
+  }
+};
+
+TEST_CASE_FIXTURE(TableModel, "the GPU draws the tokens that the CPU draws") {
+  check_against_cpu({{},
+                     {1.0F, 1.0F, 0, 0, 1},
+                     {3.0F, 1.0F, 5, 0, 2},
+                     {0.7F, 0.3F, 0, 0, 3},
+                     {5.0F, 0.5F, 40, 0, 4},
+                     {9.0F, 1e-9F, 3, 0, 5},
+                     {1.0F, 1.0F, 9999, 0, 6}});
+}
+
+TEST_CASE_FIXTURE(TableModel, "sampling copes with ties, NaN and -inf") {
+  for (int token = 0; token < kVocabulary; ++token)
+    table.set(token, token % 3 == 0 ? NAN : token % 3 == 1 ? -INFINITY : -1.0F);
+  for (const int token : {1100, 77, 2499}) table.set(token, 2.0);
+  check_against_cpu({{}, {1.0F, 1.0F, 2, 0, 1}, {1.0F, 0.01F, 0, 0, 2}, {1.0F, 0.9F, 2000, 0, 3}});
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing
