@@ -66,7 +66,7 @@ TEST_CASE("every tile of wgmma, with more steps than stages and with ragged edge
   std::set<std::string> schedules;
   for (int i = 0; i < 400; ++i) {
     const std::string text =
-        linear(i % 2 == 0 ? 1024 : 8192, 80 + i / 4 * 48, i % 4 < 2 ? 584 : 3080, DType::f16);
+        linear(256 << (i % 6), 80 + i / 12 * 112, i % 12 < 6 ? 584 : 3080, DType::f16);
     if (!schedules.insert(compile(read(text), {}).plan.kernels.at(0).schedule).second) continue;
     check_graph(text, {{"rows", 131}}, DType::f16, {}, {Target{}});
   }
