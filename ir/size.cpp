@@ -26,12 +26,6 @@ std::strong_ordering compare_factors(const Term& a, const Term& b) {
 
 Size of_term(const Term& term) { return Size(std::vector<Term>{term}); }
 
-Size plain_sum(const Size& a, const Size& b) {
-  std::vector<Term> terms = a.terms();
-  terms.insert(terms.end(), b.terms().begin(), b.terms().end());
-  return Size(std::move(terms));
-}
-
 std::optional<Term> divide_exactly(const Term& a, const Term& b) {
   if (a.coefficient % b.coefficient != 0 ||
       !std::includes(a.factors.begin(), a.factors.end(), b.factors.begin(), b.factors.end(),
@@ -83,7 +77,7 @@ Division take_multiples(const Size& a, const Size& divisor) {
 }
 
 bool lies_below(const Size& a, const Size& limit) {
-  return provably_le(0, a) && provably_le(a + 1, limit);
+  return provably_nonnegative(a) && provably_nonnegative(plain_sum(limit, -plain_sum(a, 1)));
 }
 
 // Both results of dividing by a positive divisor. They are found together since they share rules.
@@ -140,8 +134,10 @@ Division divide(const Size& a, const Size& divisor) {
   const Division evident = take_multiples(a, divisor);
   const Size& rest = evident.rest;
   if (rest == 0 || lies_below(rest, divisor)) return evident;
-  if (lies_below(rest + divisor, divisor)) return {evident.quotient - 1, rest + divisor};
-  if (lies_below(rest - divisor, divisor)) return {evident.quotient + 1, rest - divisor};
+  for (const int64_t carry : {-1, 1}) {
+    const Size carried = plain_sum(rest, -carry * divisor);
+    if (lies_below(carried, divisor)) return {plain_sum(evident.quotient, carry), carried};
+  }
 
   std::optional<Division> more = divide_nested(rest, divisor);
   if (!more && divisor.terms().size() == 1) more = drop_low_digits(rest, divisor.terms().front());
@@ -226,6 +222,12 @@ std::strong_ordering Size::operator<=>(const Size& other) const {
 }
 
 Size size_of(const AtomPointer& atom) { return of_term({1, {atom}}); }
+
+Size plain_sum(const Size& a, const Size& b) {
+  std::vector<Term> terms = a.terms();
+  terms.insert(terms.end(), b.terms().begin(), b.terms().end());
+  return Size(std::move(terms));
+}
 
 Size operator+(const Size& a, const Size& b) { return join_digits(plain_sum(a, b)); }
 Size operator-(const Size& a, const Size& b) { return a + -b; }

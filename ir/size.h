@@ -67,6 +67,7 @@ struct Atom {
 };
 
 // These throw an Error if a coefficient overflows. Division rounds down, and by zero it gives 0.
+// But a divisor that cannot be negative is simplified as if it were positive, so n // n is 1.
 Size operator+(const Size& a, const Size& b);
 Size operator-(const Size& a, const Size& b);
 Size operator-(const Size& a);

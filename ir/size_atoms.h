@@ -10,6 +10,12 @@ using AtomPointer = std::shared_ptr<const Atom>;
 // An operation that no rule removes, with its text and its range worked out.
 Size make_atom(Atom::Kind kind, const Size& left, const Size& right);
 
+// a + b and a proof that 0 <= size, for the rules themselves to use. Unlike operator+ and
+// provably_le they never divide: if dividing and proving called each other, nested remainders
+// would take exponential time.
+Size plain_sum(const Size& a, const Size& b);
+bool provably_nonnegative(const Size& size);
+
 // The largest number that `size` is known to be a multiple of; 0 for zero.
 int64_t multiple_of(const Size& size);
 

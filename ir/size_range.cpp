@@ -3,11 +3,14 @@
 #include <numeric>
 
 #include "ir/size_atoms.h"
+#include "support/error.h"
 
 namespace tinyfuse {
 namespace {
 
 using Kind = Atom::Kind;
+
+constexpr size_t kLongestAtom = 1 << 14;  // characters
 
 int64_t saturating_product(int64_t a, int64_t b) {
   int64_t product = 0;
@@ -89,16 +92,17 @@ class Prover {
 
   bool at_bound(const Atom& atom, const Linear& parts, bool lowest) {
     const auto holds_at = [&](const Size& value) {
-      return fits(parts.scale, value) && nonnegative(parts.scale * value + parts.rest);
+      return fits(parts.scale, value) && nonnegative(plain_sum(parts.scale * value, parts.rest));
     };
     if (atom.kind == Kind::min || atom.kind == Kind::max) {
       const bool needs_both = lowest == (atom.kind == Kind::min);
       return needs_both ? holds_at(atom.left) && holds_at(atom.right)
                         : holds_at(atom.left) || holds_at(atom.right);
     }
-    if (atom.kind == Kind::index && !lowest) return holds_at(atom.left - atom.multiple);
+    if (atom.kind == Kind::index && !lowest) return holds_at(plain_sum(atom.left, -atom.multiple));
     if (!atom.is_variable() && range_of(atom.right).min >= 0) {
-      if (atom.kind == Kind::mod && !lowest && holds_at(atom.right - atom.multiple)) return true;
+      if (atom.kind == Kind::mod && !lowest && holds_at(plain_sum(atom.right, -atom.multiple)))
+        return true;
       if (atom.kind == Kind::floor_div && quotient_bounded(atom, parts, lowest)) return true;
     }
     const int64_t bound = lowest ? atom.range.min : atom.range.max;
@@ -110,9 +114,11 @@ class Prover {
     const Size& x = quotient.left;
     const Size& d = quotient.right;
     if (!fits(parts.rest, d) || !fits(parts.scale, x) || !fits(parts.scale, d)) return false;
-    if (parts.scale == 1) return nonnegative(x + parts.rest * d);
-    if (parts.scale == -1) return nonnegative((parts.rest + 1) * d - 1 - x);
-    return nonnegative(parts.scale * (lowest ? x - d + 1 : x) + parts.rest * d);
+    // For a scale of 1 or -1 the bounds on x are exact, and otherwise they are merely safe.
+    const Size least = plain_sum(x, plain_sum(1, -d));
+    const bool is_unit = parts.scale == 1 || parts.scale == -1;
+    const Size& bound = lowest == is_unit ? x : least;
+    return nonnegative(plain_sum(parts.scale * bound, parts.rest * d));
   }
 
   // Whether a product is safe from overflow. A proof that would need more is given up.
@@ -158,6 +164,10 @@ Size make_atom(Kind kind, const Size& left, const Size& right) {
   } else {
     atom.text = operand_text(left) + (kind == Kind::mod ? " % " : " // ") + operand_text(right);
   }
+  // Each reshape of a transpose may double an index map, so a long run of them has to end
+  // somewhere.
+  if (atom.text.size() > kLongestAtom)
+    fail("an index expression is too long. Use fewer reshapes and transposes in a row.");
   if (kind != Kind::floor_div) atom.multiple = std::gcd(multiple_of(left), multiple_of(right));
   return size_of(std::make_shared<Atom>(std::move(atom)));
 }
@@ -186,7 +196,8 @@ Range range_of(const Size& size) {
   return sum;
 }
 
-bool provably_le(const Size& a, const Size& b) { return Prover().nonnegative(b - a); }
+bool provably_nonnegative(const Size& size) { return Prover().nonnegative(size); }
+bool provably_le(const Size& a, const Size& b) { return provably_nonnegative(b - a); }
 bool provably_multiple(const Size& size, int64_t of) { return multiple_of(size) % of == 0; }
 
 std::optional<Size> stride_of(const Size& size, const std::string& variable) {

@@ -1,0 +1,1 @@
+tinyfuse_tests(ir tinyfuse_ir)
