@@ -24,6 +24,7 @@ class CacheWriter {
       : graph_(graph),
         axes_(axes),
         cache_(cache),
+        batch_(ids[0]),
         tokens_(ids[1]),
         context_(Size::symbol(step::kContext, 1, cache.capacity)),
         out_(graph),
@@ -62,26 +63,27 @@ class CacheWriter {
     return out_.add(std::move(node));
   }
 
+  // Spreads one number for each row of the batch over a shape.
   NodeId of_row(NodeId vector, const Shape& shape, const TokenAxis& token) {
     return out_.view(vector, shape, {token.row});
   }
 
+  // Where each new token stands in its row's context.
   NodeId positions(const Shape& shape, const TokenAxis& token) {
-    Builder& out = out_;
-    out.name = "position";
-    out.source_op.clear();
+    out_.name = "position";
+    out_.source_op.clear();
     const NodeId offset =
-        out.index(mod(identity_index(shape)[token.axis], tokens_), {DType::i32, shape});
-    return out.pointwise(Pointwise::add, {of_row(lengths_, shape, token), offset});
+        out_.index(mod(identity_index(shape)[token.axis], tokens_), {DType::i32, shape});
+    return out_.pointwise(Pointwise::add, {of_row(lengths_, shape, token), offset});
   }
 
+  // The part of a table over the whole capacity that belongs to the new tokens.
   NodeId at_positions(NodeId table, const Shape& shape, const TokenAxis& token) {
     const Node& node = out_[table];
     Index map = identity_index(shape);
-    const auto moves = [&](const Size& size) { return depends_on(size, axis_name(token.axis)); };
     const bool is_uniform =
         (node.op == Op::constant || node.op == Op::view || node.op == Op::index) &&
-        std::none_of(node.map.begin(), node.map.end(), moves);
+        !varies_along(node, token.axis);
     map[token.axis] = 0;
     if (is_uniform) return out_.view(table, shape, map);
     const std::string name = node.name;
@@ -125,10 +127,16 @@ class CacheWriter {
       fresh_shape[axis] = floor_div(fresh_shape[axis], repeats);
       const Size written = Size::index(axis_name(axis), fresh_shape[axis]);
       fresh_map.push_back(written * repeats);
-      if (is_row) continue;
-      cache_type.shape.push_back(axis == token.axis ? cache_.capacity : fresh_shape[axis]);
-      write_map.push_back(axis == token.axis ? 0 : written);
-      read_map.push_back(floor_div(read, repeats));
+      if (!is_row) {
+        cache_type.shape.push_back(axis == token.axis ? cache_.capacity : fresh_shape[axis]);
+        write_map.push_back(axis == token.axis ? 0 : written);
+        read_map.push_back(floor_div(read, repeats));
+      } else if (const Size heads = floor_div(fresh_shape[axis], batch_); heads != 1) {
+        // The slot stands for the row, which leaves the heads that shared its axis.
+        cache_type.shape.push_back(heads);
+        write_map.push_back(mod(written, heads));
+        read_map.push_back(mod(read, heads));
+      }
     }
     const NodeId at = positions(fresh_shape, token);
     out_.name = fmt::format("cache.{}.{}", attentions_, what);
@@ -147,6 +155,7 @@ class CacheWriter {
   const Graph& graph_;
   const std::vector<TokenAxis>& axes_;
   CacheShape cache_;
+  Size batch_;
   Size tokens_;
   Size context_;
   Rewriter out_;
@@ -161,7 +170,7 @@ std::variant<Graph, std::string> derive_cache(const Graph& graph, const CacheSha
   const std::vector<NodeId> inputs = nodes_of(graph, Op::input);
   if (inputs.empty()) return "the logits do not depend on the ids";
   const Shape& ids = graph[inputs[0]].shape();
-  const auto found = find_token_axes(graph, ids[1]);
+  const auto found = find_token_axes(graph, ids);
   if (const auto* obstacle = std::get_if<std::string>(&found)) return *obstacle;
   const auto& axes = std::get<std::vector<TokenAxis>>(found);
   const NodeId logits = graph.outputs[0].node;

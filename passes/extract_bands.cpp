@@ -3,6 +3,7 @@
 // For each comparison of the query's position with the key's, suppose that it is true, or false,
 // and fold constants through the logits. If they come out as a mask's fill, whatever the scores
 // are, then that side of the comparison is masked. This holds for any spelling of the mask.
+#include <algorithm>
 #include <cmath>
 
 #include "passes/graph_passes.h"
@@ -11,33 +12,6 @@ namespace tinyfuse {
 namespace {
 
 constexpr double kLargestFill = -1e4;
-
-// The node's value as an expression of its position, if its type holds that exactly.
-std::optional<Size> exact_integer(const Graph& graph, NodeId id, int depth = 0) {
-  const Node& node = graph[id];
-  std::vector<Size> in;
-  for (const NodeId input :
-       is_elementwise(node) && depth < 8 ? node.inputs : std::vector<NodeId>{}) {
-    const auto operand = exact_integer(graph, input, depth + 1);
-    if (!operand) return std::nullopt;
-    in.push_back(*operand);
-  }
-  std::optional<Size> value;
-  const double number = as_double(node.value);
-  if (node.op == Op::index) value = node.map[0];
-  if (node.op == Op::constant && std::fabs(number) < 0x1p28 && number == std::floor(number))
-    value = static_cast<int64_t>(number);
-  if (in.size() == 1 && node.op == Op::cast) value = in[0];
-  if (in.size() == 1 && is_pointwise(node, Pointwise::neg)) value = -in[0];
-  if (in.size() == 2 && is_pointwise(node, Pointwise::add)) value = in[0] + in[1];
-  if (in.size() == 2 && is_pointwise(node, Pointwise::sub)) value = in[0] - in[1];
-  if (!value || is_integer(node.type.dtype)) return value;
-  const int64_t exact_to = node.type.dtype == DType::f32 ? 1 << 24 : 256;
-  const Range range = range_of(*value);
-  return is_float(node.type.dtype) && range.min >= -exact_to && range.max <= exact_to
-             ? value
-             : std::nullopt;
-}
 
 // The keys for which a comparison gives `outcome`, if they lie to one side of a diagonal.
 std::optional<Band> half_plane(const Graph& graph, const Node& node, bool outcome) {
@@ -67,7 +41,9 @@ struct Known {
   bool is_fill() const { return as_double(value) <= kLargestFill; }
 };
 using Knowledge = std::optional<Known>;
+using Outcomes = std::map<NodeId, bool>;  // of comparisons
 
+// What is known of a pointwise op when some of its operands are not known exactly.
 Knowledge fold_partly(const Node& node, const std::vector<Knowledge>& in) {
   const auto fill = [](const Knowledge& x) {
     return x && x->is_fill() ? Knowledge({x->value, false}) : std::nullopt;
@@ -76,6 +52,7 @@ Knowledge fold_partly(const Node& node, const std::vector<Knowledge>& in) {
     return x && x->exact && as_double(x->value) == value;
   };
   const auto positive = [](const Knowledge& x) { return x && x->exact && as_double(x->value) > 0; };
+  const auto or_zero = [](const Knowledge& x) { return x ? as_double(x->value) : 0; };
   const Knowledge& a = in.front();
   const Knowledge& b = in.back();
   switch (node.function) {
@@ -87,11 +64,12 @@ Knowledge fold_partly(const Node& node, const std::vector<Knowledge>& in) {
       return equals(a, 1) ? a : equals(b, 1) ? b : std::nullopt;
     case Pointwise::logical_and:
       return equals(a, 0) ? a : equals(b, 0) ? b : std::nullopt;
-    case Pointwise::add:
     case Pointwise::min:
       return fill(a) ? fill(a) : fill(b);
+    case Pointwise::add:
+      return fill(Known{or_zero(a) + or_zero(b), false});
     case Pointwise::sub:
-      return fill(a) || !b || !b->exact ? fill(a) : fill(Known{-as_double(b->value), false});
+      return fill(Known{or_zero(a) - or_zero(b), false});
     case Pointwise::mul:
       if (equals(a, 0) || equals(b, 0)) return Known{convert(0.0, node.type.dtype), true};
       if (!a || !b || (!positive(a) && !positive(b))) return std::nullopt;
@@ -104,14 +82,14 @@ Knowledge fold_partly(const Node& node, const std::vector<Knowledge>& in) {
   }
 }
 
-Knowledge logits_supposing(const Graph& graph, const std::set<NodeId>& chain, NodeId comparison,
-                           bool outcome) {
+std::map<NodeId, Knowledge> suppose(const Graph& graph, const std::set<NodeId>& chain,
+                                    const Outcomes& outcomes) {
   std::map<NodeId, Knowledge> known;
   for (const NodeId id : chain) {
     const Node& node = graph[id];
-    if (id == comparison) known[id] = {int64_t{outcome}, true};
+    if (outcomes.contains(id)) known[id] = {int64_t{outcomes.at(id)}, true};
     if (node.op == Op::constant) known[id] = {node.value, true};
-    if (id == comparison || !is_elementwise(node)) continue;
+    if (outcomes.contains(id) || !is_elementwise(node)) continue;
     std::vector<Knowledge> in;
     std::vector<Scalar> exact;
     for (const NodeId input : node.inputs) {
@@ -128,12 +106,12 @@ Knowledge logits_supposing(const Graph& graph, const std::set<NodeId>& chain, No
       known[id] = fold_partly(node, in);
     }
   }
-  return known[*chain.rbegin()];
+  return known;
 }
 
 struct Mask {
   Band band;
-  std::map<NodeId, bool> outcomes;  // of the comparisons, for every key in the band
+  Outcomes outcomes;  // for every key in the band
 };
 
 Mask find_mask(const Graph& graph, const std::set<NodeId>& chain, double largest_fill) {
@@ -141,10 +119,11 @@ Mask find_mask(const Graph& graph, const std::set<NodeId>& chain, double largest
   for (const NodeId id : chain) {
     for (const bool kept : {true, false}) {
       const auto side = half_plane(graph, graph[id], kept);
-      const Knowledge rest = side ? logits_supposing(graph, chain, id, !kept) : std::nullopt;
-      if (!side || !rest || !(as_double(rest->value) <= largest_fill) ||
-          !mask.outcomes.emplace(id, kept).second)
-        continue;
+      if (!side || mask.outcomes.contains(id)) continue;
+      const Knowledge outside = suppose(graph, chain, {{id, !kept}})[*chain.rbegin()];
+      const bool is_masked = outside && as_double(outside->value) <= largest_fill;
+      if (!is_masked) continue;
+      mask.outcomes[id] = kept;
       if (side->low) mask.band.low = max(*side->low, mask.band.low.value_or(*side->low));
       if (side->high) mask.band.high = min(*side->high, mask.band.high.value_or(*side->high));
     }
@@ -152,16 +131,43 @@ Mask find_mask(const Graph& graph, const std::set<NodeId>& chain, double largest
   return mask;
 }
 
-// A finite fill only excludes a key if the row keeps another that nothing else can mask.
+// The nodes that the logits inside the band still need. One whose value is known needs no other.
+std::set<NodeId> needed_inside(const Graph& graph, const std::set<NodeId>& chain,
+                               std::map<NodeId, Knowledge>& known) {
+  const auto is_exact = [&](NodeId id) { return known[id].value_or(Known{}).exact; };
+  std::set<NodeId> needed{*chain.rbegin()};
+  for (auto id = chain.rbegin(); id != chain.rend(); ++id) {
+    const Node& node = graph[*id];
+    if (!needed.contains(*id) || !is_elementwise(node) || is_exact(*id)) continue;
+    const Knowledge& first = known[node.inputs[0]];
+    if (is_pointwise(node, Pointwise::where) && first) {
+      needed.insert(node.inputs[as_double(first->value) != 0 ? 1 : 2]);
+    } else {
+      needed.insert(node.inputs.begin(), node.inputs.end());
+    }
+  }
+  return needed;
+}
+
+// An attention must be left with its scores.
+bool keeps_scores(const Graph& graph, const std::set<NodeId>& chain, const Mask& mask) {
+  std::map<NodeId, Knowledge> known = suppose(graph, chain, mask.outcomes);
+  const std::set<NodeId> needed = needed_inside(graph, chain, known);
+  return std::any_of(needed.begin(), needed.end(),
+                     [&](NodeId id) { return graph[id].op == Op::scores; });
+}
+
+// A finite fill only excludes a key if the row keeps another that nothing else can mask: neither a
+// tensor from elsewhere, nor a second number of a fill's size.
 bool every_row_keeps_a_key(const Graph& graph, const std::set<NodeId>& chain, const Mask& mask) {
-  for (const NodeId id : chain) {
+  std::map<NodeId, Knowledge> known = suppose(graph, chain, mask.outcomes);
+  for (const NodeId id : needed_inside(graph, chain, known)) {
     const Node& node = graph[id];
-    const bool is_plain = is_elementwise(node) || node.op == Op::scores ||
-                          node.op == Op::constant || node.op == Op::index;
-    const bool is_other_test = node.op == Op::pointwise && info_of(node.function).gives_bool &&
-                               info_of(node.function).accepts != Accepts::bools &&
-                               !mask.outcomes.contains(id);
-    if (!is_plain || is_other_test) return false;
+    const Knowledge& value = known[id];
+    const bool is_plain = value ? std::fabs(as_double(value->value)) < -kLargestFill
+                                : node.op == Op::scores || node.op == Op::index ||
+                                      (is_elementwise(node) && !is_pointwise(node, Pointwise::log));
+    if (!is_plain) return false;
   }
   const Shape& shape = graph[*chain.rbegin()].shape();
   const Band& band = mask.band;
@@ -194,10 +200,11 @@ Graph drop_added_zeros(const Graph& graph) {
   const auto is_zero = [&](NodeId id) {
     return graph[id].op == Op::constant && as_double(graph[id].value) == 0;
   };
+  const auto users = users_of(graph);
   std::vector<bool> only_feeds_softmax(graph.size());
   for (NodeId id : nodes_of(graph, Op::attention)) {
     // Down the spine of the logits, as far as ops are blind to the sign of a zero.
-    for (id = graph[id].inputs[0]; is_elementwise(graph[id]);) {
+    for (id = graph[id].inputs[0]; is_elementwise(graph[id]) && users[id].size() == 1;) {
       const Node& node = graph[id];
       const bool adds = is_pointwise(node, Pointwise::add);
       if (node.op != Op::cast && !adds && !is_pointwise(node, Pointwise::sub) &&
@@ -207,13 +214,11 @@ Graph drop_added_zeros(const Graph& graph) {
       id = graph[node.inputs[0]].op == Op::constant ? node.inputs.back() : node.inputs[0];
     }
   }
-  const auto users = users_of(graph);
   Rewriter out(graph);
   return out.rewrite([&](NodeId id) {
     const Node& node = graph[id];
     const bool adds = is_pointwise(node, Pointwise::add);
-    if (only_feeds_softmax[id] && users[id].size() == 1 &&
-        (adds || is_pointwise(node, Pointwise::sub))) {
+    if (only_feeds_softmax[id] && (adds || is_pointwise(node, Pointwise::sub))) {
       if (is_zero(node.inputs[1])) return out.now(node.inputs[0]);
       if (adds && is_zero(node.inputs[0])) return out.now(node.inputs[1]);
     }
@@ -230,6 +235,7 @@ Graph extract_bands(const Graph& graph) {
     const std::set<NodeId> chain = chain_of(graph, graph[id].inputs[0]);
     Mask mask = find_mask(graph, chain, kLargestFill);
     if (!every_row_keeps_a_key(graph, chain, mask)) mask = find_mask(graph, chain, -INFINITY);
+    if (!keeps_scores(graph, chain, mask)) return out.copy(id);
     Node attention = out.with_new_inputs(id);
     attention.inputs[0] = logits_inside(graph, out, chain, mask);
     attention.band = mask.band;

@@ -58,7 +58,7 @@ class Folder {
     const NodeId matrix = matmul.inputs[1];
     const Node& weight = graph_[behind_views(graph_, matrix)];
     // A weight with another use, such as a tied embedding, would have to be kept twice.
-    if (weight.op != Op::weight || graph_[matrix].type.rank() != 2 ||
+    if (weight.op != Op::weight || !known_[matrix] || graph_[matrix].type.rank() != 2 ||
         users_[behind_views(graph_, matrix)].size() != 1)
       return std::nullopt;
     const auto shifted = with_vector(matmul.inputs[0], Pointwise::add);

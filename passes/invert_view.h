@@ -15,8 +15,8 @@ struct Placement {
   std::vector<Size> guard;
 };
 
-// The placement of a view, given that of its source. There is none if the view repeats or skips
-// elements between others.
+// The placement of a view, given that of its source. There is none if the view repeats elements,
+// or if its inverse cannot be proved.
 std::optional<Placement> invert_view(const Node& view, const Shape& source_shape,
                                      const Placement& source);
 

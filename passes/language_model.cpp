@@ -25,12 +25,29 @@ bool is_symbol(const Size& size) {
   return size.atom() != nullptr && size.atom()->kind == Atom::Kind::symbol;
 }
 
-// The most tokens that the symbol's bound and the graph's requirements allow.
+// The rows of its table that lie beyond the last one that a gather by an iota reads.
+std::optional<Size> rows_to_spare(const Graph& graph, const Node& gather) {
+  const std::optional<Size> position = exact_integer(graph, gather.inputs[1]);
+  if (!position) return std::nullopt;
+  Index last;
+  for (const Size& size : gather.shape()) last.push_back(size - 1);
+  return graph[gather.inputs[0]].shape()[gather.axes[0]] - 1 - apply_map(*position, last);
+}
+
+// The most tokens that the symbol's bound, the requirements and the tables of positions allow.
 int64_t longest_prompt(const Graph& graph, const Size& tokens) {
   int64_t longest = range_of(tokens).max;
-  for (const Requirement& requirement : graph.requirements) {
-    if (const auto limit = (requirement.nonnegative + tokens).constant())
+  if (!is_symbol(tokens)) return longest;
+  // For a very long prompt, a condition such as min(tokens, 1024) - tokens is limit - tokens.
+  const Substitution very_long{
+      {to_string(tokens), Size::symbol(to_string(tokens), kLargestSize / 2)}};
+  const auto require = [&](const Size& nonnegative) {
+    if (const auto limit = substitute(nonnegative + tokens, very_long).constant())
       longest = std::min(longest, *limit);
+  };
+  for (const Requirement& requirement : graph.requirements) require(requirement.nonnegative);
+  for (const NodeId id : nodes_of(graph, Op::gather)) {
+    if (const std::optional<Size> spare = rows_to_spare(graph, graph[id])) require(*spare);
   }
   return longest;
 }

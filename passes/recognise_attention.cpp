@@ -3,6 +3,7 @@
 // The matcher follows one element, [..., query, key], and each view on the way only changes that
 // element's index. So transposes, reshapes and repeated heads need no rules of their own, and a
 // softmax over the wrong axis shows as an index that does not match.
+#include <algorithm>
 #include <cmath>
 
 #include "passes/graph_passes.h"
@@ -12,12 +13,14 @@ namespace tinyfuse {
 namespace {
 
 constexpr int kLargestHead = 256;
+constexpr int kMostOps = 256;  // between the two matmuls
 
 struct Match {
   Element logits;
   Element product;       // of the first matmul
   bool swapped = false;  // that matmul is keys by queries
   bool zero_if_masked = false;
+  std::set<NodeId> between;  // the nodes from that matmul up to the second
 };
 
 // Whether a node behind `from`, through at most `steps` views and pointwise ops, is `wanted`.
@@ -42,7 +45,8 @@ bool looks_like_attention(const Graph& graph, const Node& matmul) {
   return leads_to(graph, matmul.inputs[0], 8,
                   [&](NodeId id) { return graph[id].op == Op::reduce; }) &&
          leads_to(graph, matmul.inputs[0], 8, [&](NodeId id) {
-           return is_pointwise(graph[id], Pointwise::exp) && leads_to(graph, id, 64, is_matmul);
+           return is_pointwise(graph[id], Pointwise::exp) &&
+                  leads_to(graph, id, kMostOps, is_matmul);
          });
 }
 
@@ -87,10 +91,13 @@ class Matcher {
       return fmt::format("its head size is not a fixed number up to {}", kLargestHead);
     }
     if (first.type.dtype != graph_[matmul_].type.dtype) return "its two matmuls differ in type";
-    if (const auto other = other_use(found.product.node)) {
+    found.between = made_from(found.product.node);
+    if (const auto other = other_use(found.between)) {
       return fmt::format("\"{}\" is needed elsewhere too, so it must be stored",
                          graph_[*other].name);
     }
+    if (found.between.size() > kMostOps)
+      return fmt::format("it has over {} ops between its matmuls", kMostOps);
     return found;
   }
 
@@ -100,8 +107,9 @@ class Matcher {
     while (true) {
       element = behind_views(graph_, element);
       const Node& node = graph_[element.node];
+      const DType dtype = node.type.dtype;
       const bool harmless =
-          node.type.dtype == DType::f32 || node.type.dtype == graph_[matmul_].type.dtype;
+          dtype == DType::f32 || (is_half(dtype) && dtype == graph_[matmul_].type.dtype);
       if (node.op != Op::cast || !harmless || !is_float(graph_[node.inputs[0]].type.dtype))
         return element;
       element.node = node.inputs[0];
@@ -160,10 +168,9 @@ class Matcher {
   // Looks behind the logits for a matmul whose one side is blind to the key, and the other to the
   // query.
   bool find_product(Element element, Match& found) {
-    constexpr size_t kLongestSearch = 256;
     element = behind_views(graph_, element);
     const Node& node = graph_[element.node];
-    if (searched_.size() > kLongestSearch || !searched_.insert(element.node).second) return false;
+    if (searched_.size() > kMostOps || !searched_.insert(element.node).second) return false;
     if (is_elementwise(node)) {
       return std::any_of(node.inputs.begin(), node.inputs.end(), [&](NodeId input) {
         return find_product({input, element.index}, found);
@@ -179,19 +186,27 @@ class Matcher {
     return !found.swapped || (!varies_along(left, 2) && !varies_along(right, 1));
   }
 
-  // A value between the two matmuls that something else reads, if there is one.
-  std::optional<NodeId> other_use(NodeId first) const {
-    std::set<NodeId> pending{first};
-    while (!pending.empty()) {
-      const NodeId id = pending.extract(pending.begin()).value();
-      const auto is_this = [&](const Output& output) { return output.node == id; };
-      if (id == graph_[matmul_].inputs[1] ||
-          std::any_of(graph_.outputs.begin(), graph_.outputs.end(), is_this))
-        return id;
+  // `first`, and every node before the second matmul that depends on it.
+  std::set<NodeId> made_from(NodeId first) const {
+    std::set<NodeId> made{first};
+    // A user comes after what it reads, so the loop goes on to visit those that it inserts.
+    for (const NodeId id : made) {
       for (const NodeId user : users_[id]) {
-        if (user > matmul_) return id;
-        if (user < matmul_) pending.insert(user);
+        if (user < matmul_) made.insert(user);
       }
+    }
+    return made;
+  }
+
+  // One of these values that is needed for more than the attention's weights, if there is one.
+  std::optional<NodeId> other_use(const std::set<NodeId>& between) const {
+    for (const NodeId id : between) {
+      const auto is_this = [&](const Output& output) { return output.node == id; };
+      const auto is_later = [&](NodeId user) { return user > matmul_; };
+      if (id == graph_[matmul_].inputs[1] ||
+          std::any_of(graph_.outputs.begin(), graph_.outputs.end(), is_this) ||
+          std::any_of(users_[id].begin(), users_[id].end(), is_later))
+        return id;
     }
     return std::nullopt;
   }
@@ -230,18 +245,18 @@ class AttentionWriter {
   }
 
  private:
-  NodeId expand(Element element) {
+  NodeId expand(Element element, int depth = 0) {
     element = behind_views(graph_, element);
     const auto key = std::pair(element.node, element.index);
     if (const auto found = expanded_.find(key); found != expanded_.end()) return found->second;
     Node node = graph_[element.node];
-    const auto is_product = [&](NodeId id) { return id == match_.product.node; };
+    // A mask is spelled out too, so that its band can be found. One that is too long stays whole.
+    const bool is_mask = positional_[element.node] && depth < kMostOps;
     if (element == match_.product) {
       node.op = Op::scores;
       node.inputs = {factor(match_.swapped ? 1 : 0, 2), factor(match_.swapped ? 0 : 1, 1)};
-    } else if (is_elementwise(node) &&
-               (positional_[element.node] || leads_to(graph_, element.node, 1024, is_product))) {
-      for (NodeId& input : node.inputs) input = expand({input, element.index});
+    } else if (is_elementwise(node) && (is_mask || match_.between.contains(element.node))) {
+      for (NodeId& input : node.inputs) input = expand({input, element.index}, depth + 1);
     } else {
       return out_.view(out_.now(element.node), shape_, element.index);
     }
@@ -258,8 +273,8 @@ class AttentionWriter {
     shape.back() = graph_[product.inputs[0]].shape().back();
     const Index axes = identity_index(shape);
     Index at = axes;
-    at.back() =
-        axes.rbegin()[1];  // this side sees only one of query and key, so both can be its row
+    // This side sees only one of query and key, so both can be its row.
+    at.back() = axes.rbegin()[1];
     const Index element = apply_map(match_.product.index, at);
     Index map(element.end() - 2, element.end());
     map[1 - side] = axes.back();

@@ -2,8 +2,38 @@
 #include "passes/rewrite.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace tinyfuse {
+namespace {
+
+bool holds_symbol(const Size& size) {
+  const std::map<std::string, Size> variables = variables_of(size);
+  return std::any_of(variables.begin(), variables.end(), [](const auto& variable) {
+    return variable.second.atom()->kind == Atom::Kind::symbol;
+  });
+}
+
+// The value that an op would have if its type never rounded.
+std::optional<Size> unrounded(const Graph& graph, const Node& node, int steps) {
+  const double number = as_double(node.value);
+  if (node.op == Op::index) return node.map[0];
+  if (node.op == Op::constant && std::fabs(number) < 0x1p28 && number == std::floor(number))
+    return static_cast<int64_t>(number);
+  const bool adds = is_pointwise(node, Pointwise::add);
+  const bool negates = is_pointwise(node, Pointwise::neg) || is_pointwise(node, Pointwise::sub);
+  if (steps == 0 || (node.op != Op::cast && node.op != Op::view && !adds && !negates))
+    return std::nullopt;
+  Size sum;
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    const std::optional<Size> operand = exact_integer(graph, node.inputs[i], steps - 1);
+    if (!operand) return std::nullopt;
+    sum = negates && i + 1 == node.inputs.size() ? sum - *operand : sum + *operand;
+  }
+  return node.op == Op::view ? apply_map(sum, node.map) : sum;
+}
+
+}  // namespace
 
 Node Rewriter::with_new_inputs(NodeId old) const {
   Node node = source_[old];
@@ -66,6 +96,20 @@ std::set<NodeId> chain_of(const Graph& graph, NodeId last) {
   return chain;
 }
 
+std::optional<Size> exact_integer(const Graph& graph, NodeId id, int steps) {
+  const DType dtype = graph[id].type.dtype;
+  std::optional<Size> value = unrounded(graph, graph[id], steps);
+  if (!value || is_integer(dtype)) return value;
+  const int64_t exact_to = dtype == DType::f32 ? 1 << 24 : 256;
+  const Range range = range_of(*value);
+  return is_float(dtype) && range.min >= -exact_to && range.max <= exact_to ? value : std::nullopt;
+}
+
+bool varies_along(const Node& node, int axis) {
+  return std::any_of(node.map.begin(), node.map.end(),
+                     [&](const Size& size) { return depends_on(size, axis_name(axis)); });
+}
+
 bool repeats_elements(const Graph& graph, const Node& view) {
   if (view.op != Op::view) return false;
   // Stepping along an axis either leaves the offset alone, or moves it only now and then.
@@ -83,10 +127,9 @@ std::vector<bool> known_at_load(const Graph& graph) {
   std::vector<bool> known(graph.size());
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
-    // Only the axes of a static shape may be left in the map.
-    const Index origin = apply_map(node.map, Index(node.type.rank()));
     known[id] = node.op != Op::input && node.op != Op::state && node.op != Op::scores &&
-                is_static(node.shape()) && is_static(origin) &&
+                is_static(node.shape()) &&
+                std::none_of(node.map.begin(), node.map.end(), holds_symbol) &&
                 std::all_of(node.inputs.begin(), node.inputs.end(),
                             [&](NodeId input) { return known[input]; });
   }

@@ -76,6 +76,10 @@ bool is_elementwise(const Node& node);  // pointwise or a cast
 bool is_leaf(const Node& node);         // already in memory
 // `last`, the pointwise nodes and casts behind it, and the nodes that those read.
 std::set<NodeId> chain_of(const Graph& graph, NodeId last);
+// The node's value as an expression of its position, if at most `steps` ops make it from iotas and
+// whole numbers, and no type on the way rounds it.
+std::optional<Size> exact_integer(const Graph& graph, NodeId id, int steps = 8);
+bool varies_along(const Node& node, int axis);  // whether its map depends on that axis
 // Whether a view may read an element more than once, as a broadcast does.
 bool repeats_elements(const Graph& graph, const Node& view);
 // Which nodes are known once the weights are: static in shape, and made of no input or state.

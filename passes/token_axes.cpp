@@ -13,8 +13,8 @@ using Kind = TokenAxis::Kind;
 
 class Tracer {
  public:
-  Tracer(const Graph& graph, const Size& tokens)
-      : graph_(graph), tokens_(tokens), name_(to_string(tokens)) {}
+  Tracer(const Graph& graph, const Shape& ids)
+      : graph_(graph), batch_(ids[0]), tokens_(ids[1]), name_(to_string(tokens_)) {}
 
   std::variant<std::vector<TokenAxis>, std::string> run() {
     for (const Node& node : graph_.nodes) {
@@ -45,10 +45,19 @@ class Tracer {
                        [&](const Size& size) { return counts_tokens(size); });
   }
 
+  // The n for which a size is n * tokens.
+  std::optional<Size> tokens_times(const Size& size) const {
+    const std::optional<Size> n = stride_of(size, name_);
+    return n && *n * tokens_ == size ? n : std::nullopt;
+  }
+
   // Whether a longer prompt only makes the node longer, leaving the elements that it had.
   bool keeps_prefixes(const Node& node) const {
-    for (const Size& size : node.shape()) {
-      if (size != tokens_ && counts_tokens(size)) return false;
+    for (int axis = 0; axis < node.type.rank(); ++axis) {
+      const Size& size = node.shape()[axis];
+      if (size == tokens_ || !counts_tokens(size)) continue;
+      // Where rows and tokens share an axis, elements move as it grows, so all must be alike.
+      if (!tokens_times(size) || varies_along(node, axis)) return false;
     }
     if (node.op == Op::reduce || node.op == Op::concat) {
       return std::none_of(node.inputs.begin(), node.inputs.end(), [&](NodeId input) {
@@ -80,9 +89,10 @@ class Tracer {
   std::optional<TokenAxis> through_view(const Node& node, const TokenAxis& source) const {
     const Size token = Size::index("$token", tokens_);
     for (int axis = 0; axis < node.type.rank(); ++axis) {
+      const std::optional<Size> rows = tokens_times(node.shape()[axis]);
       Shape others = node.shape();
-      others[axis] = floor_div(others[axis], tokens_);
-      if (others[axis] * tokens_ != node.shape()[axis] || counts_tokens(others)) continue;
+      others[axis] = rows.value_or(0);
+      if (!rows || counts_tokens(others)) continue;
       Index at = identity_index(others);
       at[axis] = at[axis] * tokens_ + token;
       Index read = apply_map(node.map, at);
@@ -97,15 +107,21 @@ class Tracer {
     return std::nullopt;
   }
 
-  // Whether an attention operand is [..., tokens, head size], with whole rows along one axis.
+  // Whether an attention operand is [..., tokens, head size], and each row of the batch has a part
+  // of it of one fixed shape. The rows' axis may hold heads too, as in [batch * heads, ...].
   bool is_by_token(NodeId id) const {
     const TokenAxis& token = axes_[id];
-    const int rank = graph_[id].type.rank();
-    const Index axes = identity_index(graph_[id].shape());
-    const bool plain_row =
-        token.row == 0 || std::find(axes.begin(), axes.end() - 2, token.row) != axes.end() - 2;
-    return token.kind == Kind::per_token && token.axis == rank - 2 &&
-           graph_[id].shape()[rank - 2] == tokens_ && plain_row;
+    const Shape& shape = graph_[id].shape();
+    if (token.kind != Kind::per_token || token.axis != graph_[id].type.rank() - 2 ||
+        shape[token.axis] != tokens_)
+      return false;
+    for (int axis = 0; axis < token.axis; ++axis) {
+      const bool has_rows = depends_on(token.row, axis_name(axis));
+      const Size each = has_rows ? floor_div(shape[axis], batch_) : shape[axis];
+      if (!each.constant()) return false;
+      if (has_rows && token.row != floor_div(identity_index(shape)[axis], each)) return false;
+    }
+    return true;
   }
 
   std::optional<TokenAxis> trace(const Node& node) const {
@@ -119,9 +135,7 @@ class Tracer {
         return through_view(node, first);
       case Op::gather:
         apart = !first.from_ids() && !counts_tokens(graph_[node.inputs[0]].shape()) && token &&
-                std::none_of(node.map.begin(), node.map.end(), [&](const Size& size) {
-                  return depends_on(size, axis_name(token->axis));
-                });
+                !varies_along(node, token->axis);
         break;
       case Op::concat:
         apart = token && !crosses(*token, node.axis);
@@ -154,6 +168,7 @@ class Tracer {
   }
 
   const Graph& graph_;
+  Size batch_;
   Size tokens_;
   std::string name_;
   std::vector<TokenAxis> axes_;
@@ -162,8 +177,8 @@ class Tracer {
 }  // namespace
 
 std::variant<std::vector<TokenAxis>, std::string> find_token_axes(const Graph& graph,
-                                                                  const Size& tokens) {
-  return Tracer(graph, tokens).run();
+                                                                  const Shape& ids) {
+  return Tracer(graph, ids).run();
 }
 
 }  // namespace tinyfuse

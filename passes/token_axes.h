@@ -25,8 +25,9 @@ struct TokenAxis {
   bool operator==(const TokenAxis&) const = default;
 };
 
-// One for each node, or a sentence that names the first node in which tokens meet.
+// One for each node, or a sentence that names the first node in which tokens meet. The ids are
+// [batch, tokens].
 std::variant<std::vector<TokenAxis>, std::string> find_token_axes(const Graph& graph,
-                                                                  const Size& tokens);
+                                                                  const Shape& ids);
 
 }  // namespace tinyfuse
