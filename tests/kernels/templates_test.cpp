@@ -64,11 +64,15 @@ TEST_CASE("every tile of wgmma, with more steps than stages and with ragged edge
   if (!is_hopper()) return;
   // A tile is chosen for the bound on the rows, and the rows that run are fewer.
   std::set<std::string> schedules;
-  for (int i = 0; i < 400; ++i) {
-    const std::string text =
-        linear(256 << (i % 6), 80 + i / 12 * 112, i % 12 < 6 ? 584 : 3080, DType::f16);
-    if (!schedules.insert(compile(read(text), {}).plan.kernels.at(0).schedule).second) continue;
-    check_graph(text, {{"rows", 131}}, DType::f16, {}, {Target{}});
+  const std::string bare =
+      graph_text(input("x", "`rows`, 584", "f16") + ", " + input("w", "584, 2032", "f16"),
+                 node("y", "matmul", "`x`, `w`"));
+  for (const std::string& text :
+       {linear(256, 80, 584, DType::f16), linear(8192, 224, 584, DType::f16),
+        linear(8192, 368, 584, DType::f16), linear(8192, 1040, 584, DType::f16),
+        linear(8192, 80, 3080, DType::f16), bare}) {
+    schedules.insert(compile(read(text), {}).plan.kernels.back().schedule);
+    check_graph(text, {{"rows", 259}}, DType::f16, {}, {Target{}});
   }
   CHECK(schedules.size() == 6);
   for (const int columns : {1002, 77})
