@@ -68,7 +68,7 @@ TEST_CASE("every tile of wgmma, with more steps than stages and with ragged edge
       graph_text(input("x", "`rows`, 584", "f16") + ", " + input("w", "584, 2032", "f16"),
                  node("y", "matmul", "`x`, `w`"));
   for (const std::string& text :
-       {linear(256, 80, 584, DType::f16), linear(8192, 224, 584, DType::f16),
+       {linear(260, 80, 584, DType::f16), linear(8192, 224, 584, DType::f16),
         linear(8192, 368, 584, DType::f16), linear(8192, 1040, 584, DType::f16),
         linear(8192, 80, 3080, DType::f16), bare}) {
     schedules.insert(compile(read(text), {}).plan.kernels.back().schedule);
