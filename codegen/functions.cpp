@@ -29,35 +29,95 @@ std::vector<ValueId> all_of(const Function& function) {
   return ids;
 }
 
-Lines print_epilogue(const Kernel& kernel, const Function& function, const Namer& namer) {
-  // Loads that need nothing but the position can be made ahead of the sums.
-  const auto dependencies = dependencies_of(function.body);
-  std::vector<ValueId> fetched = all_of(function);
-  std::erase_if(fetched, [&](ValueId id) {
-    const Instruction& load = function.body[id];
-    return load.code != Opcode::load || !dependencies[id].empty() ||
-           (load.varies == Varies::by_lane && !load.whole_vector);
-  });
-  const StatementPrinter printer(function, namer, fetched);
-  Lines lines{fetched.empty() ? "struct Fetched {};" : "struct Fetched {"};
-  Lines weights;
-  Lines inputs;
-  for (const ValueId id : fetched) {
-    lines.push_back(fmt::format("  {} {};", printer.loaded_type(id), printer.name(id)));
-    const bool is_weight =
-        kernel.parameters[function.body[id].parameter].kind == Parameter::Kind::weight;
-    (is_weight ? weights : inputs)
-        .push_back(fmt::format("{} = {};", printer.fetched_name(id), printer.memory_read(id)));
+// An epilogue is three functions: two that load ahead of the sums, and one that does the rest.
+class EpiloguePrinter {
+ public:
+  EpiloguePrinter(const Kernel& kernel, const Function& function, const Namer& namer)
+      : function_(function),
+        dependencies_(dependencies_of(function.body)),
+        stages_(find_stages(kernel)),
+        fetched_(find_fetched()),
+        printer_(function, namer, fetched_) {}
+
+  Lines print() const {
+    Lines lines{fetched_.empty() ? "struct Fetched {};" : "struct Fetched {"};
+    for (const ValueId id : fetched_)
+      lines.push_back(fmt::format("  {} {};", printer_.loaded_type(id), printer_.name(id)));
+    if (!fetched_.empty()) lines.emplace_back("};");
+    append(lines, define("void fetch_settled(Fetched& fetched, {})", function_, fetch(settled)));
+    append(lines, define("void fetch_fresh(Fetched& fetched, {})", function_, fetch(fresh)));
+    lines.emplace_back();
+    lines.emplace_back("template <class Sums>");
+    append(lines, define("void finish(const Fetched& fetched, {}, const Sums& sums)", function_,
+                         printer_.block(needed_for([&](ValueId id) { return has_effect(id); }))));
+    return lines;
   }
-  if (!fetched.empty()) lines.emplace_back("};");
-  append(lines, define("void fetch_weights(Fetched& fetched, {})", function, weights));
-  append(lines, define("void fetch_inputs(Fetched& fetched, {})", function, inputs));
-  lines.emplace_back();
-  lines.emplace_back("template <class Sums>");
-  append(lines, define("void finish(const Fetched& fetched, {}, const Sums& sums)", function,
-                       printer.block(all_of(function))));
-  return lines;
-}
+
+ private:
+  enum Stage { settled, fresh, late };
+
+  bool has_effect(ValueId id) const {
+    const Instruction& instruction = function_.body[id];
+    return instruction.code == Opcode::store ||
+           (instruction.code == Opcode::lookup && instruction.parameter >= 0);
+  }
+
+  // The earliest that each value can be had.
+  std::vector<Stage> find_stages(const Kernel& kernel) const {
+    std::vector<Stage> stages(function_.body.size(), settled);
+    for (ValueId id = 0; id < stages.size(); ++id) {
+      const Instruction& instruction = function_.body[id];
+      if (instruction.code == Opcode::load &&
+          kernel.parameters[instruction.parameter].kind == Parameter::Kind::read)
+        stages[id] = fresh;
+      if (instruction.code == Opcode::argument || has_effect(id) ||
+          (instruction.varies == Varies::by_lane && !instruction.whole_vector))
+        stages[id] = late;
+      for (const ValueId read : dependencies_[id]) stages[id] = std::max(stages[id], stages[read]);
+    }
+    return stages;
+  }
+
+  bool is_fetched(ValueId id) const {
+    return function_.body[id].code == Opcode::load && stages_[id] != late;
+  }
+
+  std::vector<ValueId> find_fetched() const {
+    std::vector<ValueId> ids = all_of(function_);
+    std::erase_if(ids, [&](ValueId id) { return !is_fetched(id); });
+    return ids;
+  }
+
+  // The goals, and what they need besides what has been fetched.
+  template <class IsGoal>
+  std::vector<ValueId> needed_for(IsGoal is_goal) const {
+    std::vector<bool> needed(function_.body.size());
+    for (auto id = static_cast<ValueId>(needed.size()) - 1; id >= 0; --id) {
+      needed[id] = is_goal(id) || (needed[id] && !is_fetched(id));
+      for (const ValueId read : dependencies_[id]) needed[read] = needed[read] || needed[id];
+    }
+    std::vector<ValueId> ids = all_of(function_);
+    std::erase_if(ids, [&](ValueId id) { return !needed[id]; });
+    return ids;
+  }
+
+  Lines fetch(Stage stage) const {
+    Lines lines;
+    for (const ValueId id :
+         needed_for([&](ValueId load) { return is_fetched(load) && stages_[load] == stage; })) {
+      append(lines, is_fetched(id) ? Lines{fmt::format("{} = {};", printer_.fetched_name(id),
+                                                       printer_.memory_read(id))}
+                                   : printer_.block({id}));
+    }
+    return lines;
+  }
+
+  const Function& function_;
+  std::vector<std::vector<ValueId>> dependencies_;
+  std::vector<Stage> stages_;
+  std::vector<ValueId> fetched_;
+  StatementPrinter printer_;
+};
 
 // A row takes one pass over its columns for each round of reductions, and one more for its stores.
 // A pass computes what it needs afresh, and what holds for the whole row is computed between them.
@@ -188,7 +248,8 @@ class RowPrinter {
 
 Lines print_function(const Kernel& kernel, const Function& function, const Namer& namer) {
   const Instruction& last = function.body.back();
-  if (function.form == Function::Form::epilogue) return print_epilogue(kernel, function, namer);
+  if (function.form == Function::Form::epilogue)
+    return EpiloguePrinter(kernel, function, namer).print();
   if (function.form == Function::Form::row) {
     const std::string staged = last.code == Opcode::result ? ", Operand* staged" : "";
     Lines lines{"template <class Team>"};

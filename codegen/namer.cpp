@@ -24,7 +24,7 @@ constexpr const char* kReserved =
     "struct switch template this thread_local throw true try typedef typeid typename typeof union "
     "unix unsigned using va_arg va_copy va_end va_start virtual void volatile wchar_t while xor "
     "xor_eq "
-    "bf16 checked_position column cosf element erff expf f16 fabsf fetch_inputs fetch_weights "
+    "bf16 checked_position column cosf element erff expf f16 fabsf fetch_fresh fetch_settled "
     "fetched "
     "floor_div floor_mod floorf i64 infinity k key lane load logf matrix maximum minimum "
     "not_a_number "

@@ -189,7 +189,7 @@ Expression StatementPrinter::compute(ValueId id) const {
       return cast(namer_.size(instruction.index), DType::i64, instruction.dtype);
     case Opcode::argument:
       if (function_.form == Function::Form::scalar) return {"product"};
-      return {function_.width > 1 ? "sums[lane]" : "sums[0]"};
+      return {"sums[" + namer_.size(instruction.index).text + "]"};
     case Opcode::load:
       if (is_half(instruction.dtype)) return {"widen(" + memory_read(id) + ")"};
       return {memory_read(id),

@@ -71,6 +71,7 @@ struct Node {
   std::vector<int> axes;
   Band band;
   bool zero_if_masked = false;  // attention: a row of -inf has weights of 0 rather than NaN
+  bool paired = false;          // matmul: a hint that columns 2i and 2i + 1 are used together
 
   const Shape& shape() const { return type.shape; }
 };

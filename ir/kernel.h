@@ -36,7 +36,7 @@ inline constexpr const char* kLane = "$lane";  // within a vector
 enum class Opcode {
   constant,   // `value`
   index,      // `index` as a number
-  argument,   // what the template passes: a matmul's sum, or a query's product with a key
+  argument,   // what the template passes: sums[index], or a query's product with a key
   load,       // parameter[index]
   lookup,     // makes its operand the variable `defines`, a position below `index`
   pointwise,  // `function` of its operands
@@ -111,7 +111,7 @@ struct Constant {
 };
 
 struct Parameter {
-  enum class Kind { weight, read, written, size, tensor_map };
+  enum class Kind { weight, input, read, written, size, tensor_map };  // input: the program's
   Kind kind = Kind::read;
   Label name;
   DType dtype = DType::f32;

@@ -21,7 +21,8 @@ Shape shape_by_rows(const Graph& graph, const Operand& operand) {
 
 class Chooser {
  public:
-  Chooser(const Graph& source, const Target& target) : source_(source), target_(target) {}
+  Chooser(const Graph& source, const Target& target, const Bindings& typical)
+      : source_(source), target_(target), typical_(typical) {}
 
   Layout run() {
     std::vector<NodeId> new_ids;
@@ -94,19 +95,27 @@ class Chooser {
     if (!is_float(dtype) || !provably_multiple(depth, per_packet(dtype)) || !provably_le(1, depth))
       return Template::matmul_plain;
     const auto weight = as_strided(layout_, right);
-    const int64_t rows = range_of(left.rows(graph())).max;
+
     const bool by_weight = right.batch_axes == 0 && weight &&
                            graph()[weight->source].op == Op::weight &&
                            weight->row_stride == depth && weight->start == 0 &&
                            is_static({depth, node.shape().back()});
-    constexpr int kOtherSharedBytes = 12 * 1024;
-    if (by_weight && rows <= kFewRows &&
-        range_of(depth).max * (rows == 1 ? 1 : kFewRows) * size_of(dtype) + kOtherSharedBytes <=
-            target_.max_shared_bytes()) {
-      return Template::matmul_few_rows;
+    const bool tensor_cores = is_half(dtype) && target_.tier >= Tier::mma;
+    if (by_weight) {
+      constexpr int kOtherSharedBytes = 18 * 1024;
+      constexpr int64_t kMostBytesRead = 16 << 20;  // each 16 rows read the whole weight
+      const int in_block = rows_in_a_block(left.rows(graph()));
+      const int64_t rows = evaluate(left.rows(graph()), typical_);
+      const int64_t row_bytes = range_of(depth).max * size_of(dtype);
+      const bool is_short =
+          tensor_cores && rows <= kShortRows && !std::getenv("T_NO_SHORT") &&
+          (rows + 15) / 16 * row_bytes * range_of(node.shape().back()).max <= kMostBytesRead;
+      if ((in_block <= kFewRows || is_short) &&
+          row_bytes * in_block + kOtherSharedBytes <= target_.max_shared_bytes())
+        return Template::matmul_few_rows;
     }
-    return target_.tier == Tier::wgmma && is_half(dtype) ? Template::matmul_wgmma
-                                                         : Template::matmul_plain;
+    if (!tensor_cores) return Template::matmul_plain;
+    return target_.tier == Tier::wgmma ? Template::matmul_wgmma : Template::matmul_mma;
   }
 
   NodeId add_matmul(Node node) {
@@ -114,7 +123,7 @@ class Chooser {
     const Operand left{node.inputs[0], batch_axes};
     const Operand right{node.inputs[1], batch_axes, true};
     const Template chosen = template_for_matmul(node, left, right);
-    if (chosen == Template::matmul_wgmma) {
+    if (chosen == Template::matmul_wgmma || chosen == Template::matmul_mma) {
       if (!read_in_place(left, 8)) store_copy(left.node);
       if (!read_in_place(right, 8)) {
         const NodeId by_column = add_transposed(right.node);
@@ -134,11 +143,14 @@ class Chooser {
     const int64_t columns = range_of(operands[2].columns(graph())).max;
     const int packet = per_packet(dtype);
     Template chosen = Template::attention_plain;
-    if (std::gcd(depth, columns) % packet == 0) {
-      if (target_.tier == Tier::wgmma && is_half(dtype)) chosen = Template::attention_wgmma;
-      if (operands[0].rows(graph()) == 1 && std::max(depth, columns) <= int64_t{32} * packet)
-        chosen = Template::attention_one_query;
+    if (std::gcd(depth, columns) % 8 == 0 && target_.tier >= Tier::mma) {
+      chosen = target_.tier == Tier::wgmma && is_half(dtype) && !std::getenv("T_MMA_ATTENTION")
+                   ? Template::attention_wgmma
+                   : Template::attention_mma;
     }
+    if (std::gcd(depth, columns) % packet == 0 && operands[0].rows(graph()) == 1 &&
+        std::max(depth, columns) <= int64_t{32} * packet)
+      chosen = Template::attention_one_query;
     for (const Operand& operand : operands) {
       if (!read_in_place(operand, chosen == Template::attention_plain ? 1 : packet))
         store_copy(operand.node);
@@ -148,6 +160,7 @@ class Chooser {
 
   const Graph& source_;
   const Target& target_;
+  const Bindings& typical_;
   Layout layout_;
 };
 
@@ -215,8 +228,8 @@ std::optional<Strided> as_strided(const Layout& layout, const Operand& operand) 
   return Strided{element.node, *row_stride, start};
 }
 
-Layout choose_templates(const Graph& graph, const Target& target) {
-  return Chooser(graph, target).run();
+Layout choose_templates(const Graph& graph, const Target& target, const Bindings& typical) {
+  return Chooser(graph, target, typical).run();
 }
 
 }  // namespace tinyfuse

@@ -13,13 +13,23 @@ namespace tinyfuse {
 enum class Template {
   matmul_plain,
   matmul_few_rows,
+  matmul_mma,
   matmul_wgmma,
   attention_plain,
   attention_one_query,
+  attention_mma,
   attention_wgmma
 };
 
 inline constexpr int kFewRows = 8;
+// Up to this many rows, a small matmul spends its time waiting, as one of a few rows does.
+inline constexpr int kShortRows = 256;
+
+// The rows that a block of the few-row matmul takes.
+inline int rows_in_a_block(const Size& rows) {
+  const int64_t most = range_of(rows).max;
+  return most <= 1 ? 1 : most <= kFewRows ? kFewRows : 16;
+}
 
 struct Layout {
   Graph graph;  // with a copy for each operand and output that needs one
@@ -28,7 +38,7 @@ struct Layout {
   std::vector<bool> is_copy;  // stored only because a template cannot read it where it is
 };
 
-Layout choose_templates(const Graph& graph, const Target& target);
+Layout choose_templates(const Graph& graph, const Target& target, const Bindings& typical);
 
 // An operand as a batch of matrices whose rows run along its last axis, or with `transposed` along
 // the axis before that. Its first `batch_axes` axes count the matrices, and the rest the rows.

@@ -33,6 +33,30 @@ std::optional<Graph> step_of(const Graph& graph, const TensorType& ids,
   return std::nullopt;
 }
 
+// The rows of the first matmul by a weight.
+std::optional<Size> rows_by_weights(const Graph& graph) {
+  for (const NodeId id : nodes_of(graph, Op::matmul)) {
+    if (graph[behind_views(graph, graph[id].inputs[1])].op == Op::weight)
+      return operands_of(graph, id)[0].rows(graph);
+  }
+  return std::nullopt;
+}
+
+// Halves the inputs' sizes, outermost first, until `size` is at most `most`.
+Bindings shrunk(const std::vector<Declared>& inputs, Bindings values, const Size& size,
+                int64_t most) {
+  for (const Declared& input : inputs) {
+    for (const Size& extent : input.type.shape) {
+      for (const auto& [name, symbol] : variables_of(extent)) {
+        const int64_t least = std::max<int64_t>(range_of(symbol).min, 1);
+        while (depends_on(size, name) && values[name] > least && evaluate(size, values) > most)
+          values[name] = std::max(values[name] / 2, least);
+      }
+    }
+  }
+  return values;
+}
+
 class PlanBuilder {
  public:
   PlanBuilder(Compilation& result, const CompileOptions& options)
@@ -40,7 +64,7 @@ class PlanBuilder {
 
   // Fuses and schedules a graph, and plans its memory. Steps give the tokens that they append.
   void add_program(Program program, const Graph& graph, const Size& appended = 0) {
-    Layout layout = choose_templates(graph, options_.target);
+    Layout layout = choose_templates(graph, options_.target, program.typical);
     const Fusion fusion = fuse(layout, runs(options_, "fuse"));
     ProgramDraft draft{layout, fusion, options_.target, std::move(program)};
     draft.program.typical[kMultiprocessors] = kTypicalMultiprocessors;
@@ -94,6 +118,17 @@ class PlanBuilder {
     }
   }
 
+  // A language model's short calls are its steps. Any other graph gets a program for few rows.
+  void add_forward(const Graph& graph, const Bindings& typical) {
+    const std::optional<Size> rows = rows_by_weights(graph);
+    if (rows && range_of(*rows).max > kShortRows && !result_.plan.language_model) {
+      const Bindings few = shrunk(result_.plan.inputs, typical, *rows, kShortRows / 2);
+      if (evaluate(*rows, few) <= kShortRows)
+        add_program({"short forward", Role::forward, {kShortRows - *rows}, few}, graph);
+    }
+    add_program({"forward", Role::forward, {}, typical}, graph);
+  }
+
  private:
   static ScheduledKernel schedule(ProgramDraft& draft, const Group& group) {
     if (group.kind == Group::Kind::map) return schedule_map(draft, group);
@@ -140,7 +175,9 @@ Bindings typical_sizes(const Plan& plan) {
 
 }  // namespace
 
-std::vector<std::string> optional_passes() { return {"attention", "fold_norms", "cache", "fuse"}; }
+std::vector<std::string> optional_passes() {
+  return {"attention", "fold_norms", "merge", "cache", "fuse"};
+}
 
 Compilation compile(const Graph& source, const CompileOptions& options) {
   Compilation result{{.target = options.target, .dtype = options.dtype}};
@@ -157,14 +194,14 @@ Compilation compile(const Graph& source, const CompileOptions& options) {
   graph = analyse(graph, options, plan.notes);
   if (runs(options, "fold_norms")) graph = fold_norms(graph);
   if (plan.dtype) graph = set_precision(graph, *plan.dtype);
+  if (runs(options, "merge")) graph = merge_matmuls(graph);
   WeightGraph weights;
   PlanBuilder builder(result, options);
   if (plan.language_model) {
     const auto step = step_of(graph, plan.inputs[0].type, options, *plan.language_model);
     if (step) builder.add_steps(weights.hoist_from(*step), *plan.language_model);
   }
-  builder.add_program({"forward", Role::forward, {}, typical_sizes(plan)},
-                      weights.hoist_from(graph));
+  builder.add_forward(weights.hoist_from(graph), typical_sizes(plan));
   plan.weights = weights.finish();
   return result;
 }

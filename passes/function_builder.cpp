@@ -6,6 +6,24 @@
 #include "support/error.h"
 
 namespace tinyfuse {
+namespace {
+
+// Whether a position is made only of the slots and lengths that the engine keeps in range.
+bool is_own_position(const Graph& graph, NodeId position) {
+  bool is_own = false;
+  for (const NodeId id : chain_of(graph, position)) {
+    const Node& node = graph[behind_views(graph, id)];
+    if (node.op == Op::input && (node.name == step::kSlots || node.name == step::kLengths)) {
+      is_own = true;
+    } else if (node.op != Op::index && node.op != Op::constant &&
+               !is_pointwise(graph[id], Pointwise::add)) {
+      return false;
+    }
+  }
+  return is_own;
+}
+
+}  // namespace
 
 FunctionBuilder::FunctionBuilder(KernelBuilder& kernel, std::string name, Function::Form form,
                                  std::vector<std::string> variables, Size calls)
@@ -16,11 +34,11 @@ FunctionBuilder::FunctionBuilder(KernelBuilder& kernel, std::string name, Functi
 
 ValueId FunctionBuilder::add(Instruction instruction) {
   const auto id = static_cast<ValueId>(function_.body.size());
-  if (instruction.code == Opcode::load || instruction.code == Opcode::lookup) {
-    const auto [entry, is_new] =
-        reads_.try_emplace({instruction.code, instruction.parameter, instruction.index,
-                            instruction.operands, instruction.guard},
-                           id);
+  if (instruction.code != Opcode::reduce && instruction.code != Opcode::store) {
+    const auto [entry, is_new] = known_.try_emplace(
+        {instruction.code, instruction.dtype, instruction.function, to_string(instruction.value),
+         instruction.parameter, instruction.index, instruction.operands, instruction.guard},
+        id);
     if (!is_new) return entry->second;
   }
   if (instruction.code == Opcode::lookup) instruction.defines = "$at" + std::to_string(id);
@@ -34,7 +52,10 @@ ValueId FunctionBuilder::index_value(const Size& value, DType dtype) {
 
 ValueId FunctionBuilder::element(NodeId id, const Index& index, const std::vector<Size>& guard) {
   // Fusion has proved that a group reads its own members only where it holds them.
-  if (const auto member = members_.find(id); member != members_.end()) return member->second;
+  if (const auto member = members_.find(id); member != members_.end()) {
+    const std::map<Index, ValueId>& sides = member->second;
+    return sides.size() == 1 ? sides.begin()->second : sides.at(index);
+  }
   if (const auto known = elements_.find({id, index, guard}); known != elements_.end())
     return known->second;
   const bool in_memory = is_leaf(graph_[id]) || kernel_.draft.fusion.group_of[id] != kNoGroup;
@@ -73,8 +94,7 @@ Index FunctionBuilder::look_up(const Node& node, const Index& index, std::vector
                        .operands = {element(source, index, outer_guard)},
                        .name = {graph_[behind_views(graph_, source)].name},
                        .index = extent};
-    // The engine keeps a cache's slots and lengths in range. Any other position is checked.
-    if (table.op != Op::state && table.op != Op::cache_write) {
+    if (!is_own_position(graph_, source)) {
       const int fault = kernel_.draft.add_buffer({"$fault", Storage::fault, {DType::i32, {}}});
       lookup.parameter = kernel_.access(fault, true, 0);
       lookup.guard = outer_guard;
@@ -121,9 +141,9 @@ ValueId FunctionBuilder::compute(NodeId id, const Index& index, const std::vecto
   const Node& node = graph_[id];
   Instruction instruction{.dtype = node.type.dtype, .name = {node.name}};
   if (node.op != Op::constant && node.op != Op::view) kernel_.carries_out(id);
+  if (const auto source = source_of(graph_, {id, index}))
+    return element(source->node, source->index, guard);
   switch (node.op) {
-    case Op::view:
-      return element(node.inputs[0], apply_map(node.map, index), guard);
     case Op::gather: {
       std::vector<Size> inner_guard = guard;
       const Index position = look_up(node, index, inner_guard);
@@ -159,6 +179,7 @@ ValueId FunctionBuilder::compute(NodeId id, const Index& index, const std::vecto
     case Op::scores:
     case Op::attention:
       instruction.code = Opcode::argument;
+      if (node.paired) instruction.index = mod(index.back(), 2);
       break;
     default:
       internal_error("node \"{}\" is in memory and cannot be computed", node.name);
@@ -179,10 +200,11 @@ void FunctionBuilder::store(NodeId id, const Placement& placement) {
   std::vector<Size> guard = placement.guard;
   const bool is_write = node.op == Op::cache_write;
   const Index position = is_write ? look_up(node, placement.index, guard) : placement.index;
-  const Size elements = element_count(graph_[is_write ? node.inputs[1] : id].shape());
+  const Size elements = floor_div(element_count(graph_[is_write ? node.inputs[1] : id].shape()),
+                                  static_cast<int64_t>(members_.at(id).size()));
   add({.code = Opcode::store,
        .dtype = node.type.dtype,
-       .operands = {unrounded(members_.at(id))},
+       .operands = {unrounded(members_.at(id).at(placement.index))},
        .name = {node.name},
        .parameter = kernel_.access(kernel_.draft.buffer_of(id), true, elements),
        .index = flatten(position, node.shape()),
@@ -193,15 +215,20 @@ void FunctionBuilder::compute_group(const Group& group, const Index& at) {
   std::vector<std::pair<NodeId, Placement>> stores;
   const Size points = calls_;
   for (const NodeId id : group.members) {
-    const Placement& in_domain = kernel_.draft.fusion.placements[id];
-    Placement placement{apply_map(in_domain.index, at), apply_map(in_domain.guard, at)};
     const Node& node = graph_[id];
     const bool reduces = node.op == Op::reduce;
-    calls_ = reduces || node.op == Op::cache_write ? points : element_count(node.shape());
+    const std::vector<Placement> sides = by_side(group, kernel_.draft.fusion.placements[id]);
+    calls_ = floor_div(reduces || node.op == Op::cache_write ? points : element_count(node.shape()),
+                       static_cast<int64_t>(sides.size()));
     kernel_.carries_out(id);
-    members_[id] = compute(id, reduces ? at : placement.index, placement.guard);
-    if (!group.is_prologue && kernel_.draft.is_stored(id))
-      stores.emplace_back(id, std::move(placement));
+    std::map<Index, ValueId> values;
+    for (const Placement& side : sides) {
+      Placement placement{apply_map(side.index, at), apply_map(side.guard, at)};
+      values[placement.index] = compute(id, reduces ? at : placement.index, placement.guard);
+      if (!group.is_prologue && kernel_.draft.is_stored(id))
+        stores.emplace_back(id, std::move(placement));
+    }
+    members_[id] = std::move(values);
   }
   calls_ = points;
   for (const auto& [id, placement] : stores) store(id, placement);

@@ -42,9 +42,11 @@ class FunctionBuilder {
   const Graph& graph_;
   Function function_;
   Size calls_;
-  std::map<NodeId, ValueId> members_;
+  std::map<NodeId, std::map<Index, ValueId>> members_;
   std::map<std::tuple<NodeId, Index, std::vector<Size>>, ValueId> elements_;
-  std::map<std::tuple<Opcode, int, Size, std::vector<ValueId>, std::vector<Size>>, ValueId> reads_;
+  using Key = std::tuple<Opcode, DType, Pointwise, std::string, int, Size, std::vector<ValueId>,
+                         std::vector<Size>>;
+  std::map<Key, ValueId> known_;
 };
 
 }  // namespace tinyfuse

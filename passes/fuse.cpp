@@ -98,8 +98,7 @@ class Fuser {
       cost_[id] = std::min(cost_[id] + cost_[input], 2 * kCostIfReadOnce);
     }
     if (in_attention_[id]) return;
-    if (node.op == Op::matmul || node.op == Op::attention)
-      return join(id, start(Kind::product, node.shape()), {identity_index(node.shape())});
+    if (node.op == Op::matmul || node.op == Op::attention) return visit_product(id);
     if (node.op == Op::reduce) return visit_reduction(id);
     const bool computes = is_elementwise(node) || node.op == Op::gather || node.op == Op::concat;
     const bool needs_place =
@@ -108,6 +107,18 @@ class Fuser {
     if (enabled_ && try_join(id, latest_[id])) return;
     if (!needs_place || (enabled_ && try_join(id, last_group()))) return;
     join(id, start(Kind::map, extent_of(node)), {identity_index(extent_of(node))});
+  }
+
+  void visit_product(NodeId id) {
+    Shape domain = graph_[id].shape();
+    if (!graph_[id].paired) return join(id, start(Kind::product, domain), {identity_index(domain)});
+    domain.back() = floor_div(domain.back(), 2);
+    domain.emplace_back(2);
+    Index index = identity_index(domain);
+    index.end()[-2] = 2 * index.end()[-2] + index.back();
+    index.pop_back();
+    join(id, start(Kind::product, domain), {index});
+    fusion_.groups.back().paired = true;
   }
 
   void visit_reduction(NodeId id) {
@@ -143,33 +154,52 @@ class Fuser {
   void join(NodeId id, int group, Placement placement) {
     fusion_.groups[group].members.push_back(id);
     fusion_.group_of[id] = latest_[id] = group;
+    if (getenv("T_TRACE")) fprintf(stderr, "%d %s %s g%d %s if %s\n", id, graph_[id].name.c_str(), graph_[id].source_op.c_str(), group, to_string(placement.index).c_str(), to_string(placement.guard).c_str());
     fusion_.placements[id] = std::move(placement);
     cost_[id] = 1;
   }
 
-  // Whether a group can read this element of an operand: from memory, or from its own registers.
-  bool has_in_hand(int group, NodeId operand, Placement wanted) const {
-    if (latest_[operand] < group) return true;
-    while (group_of(operand) == kNoGroup && graph_[operand].op == Op::view) {
-      wanted.index = apply_map(graph_[operand].map, wanted.index);
-      operand = graph_[operand].inputs[0];
+  // Whether a group can get this element of a node from memory and from its own registers.
+  bool has_in_hand(int group, NodeId id, const Placement& wanted) const {
+    if (latest_[id] < group) return true;
+    const Node& node = graph_[id];
+    if (group_of(id) == kNoGroup) {
+      if (const auto source = source_of(graph_, {id, wanted.index}))
+        return has_in_hand(group, source->node, {source->index, wanted.guard});
+      const std::set<NodeId> inputs(node.inputs.begin(), node.inputs.end());
+      return is_elementwise(node) && std::all_of(inputs.begin(), inputs.end(), [&](NodeId input) {
+               return has_in_hand(group, input, wanted);
+             });
     }
-    const Placement& held = fusion_.placements[operand];
+    if (group_of(id) != group || node.op == Op::cache_write) return false;
     const auto is_implied = [&](const Size& condition) {
       return std::count(wanted.guard.begin(), wanted.guard.end(), condition) > 0;
     };
-    return group_of(operand) == group && graph_[operand].op != Op::cache_write &&
-           held.index == wanted.index &&
-           std::all_of(held.guard.begin(), held.guard.end(), is_implied);
+    const std::vector<Placement> sides = by_side(fusion_.groups[group], fusion_.placements[id]);
+    return std::any_of(sides.begin(), sides.end(), [&](const Placement& held) {
+      return held.index == wanted.index &&
+             std::all_of(held.guard.begin(), held.guard.end(), is_implied);
+    });
   }
 
-  // Where a group holds a member, or a view of one.
+  // Where a group holds a member, a view of one, or two halves that it holds on its two sides.
   std::optional<Placement> placement_in(int group, NodeId id) const {
     if (group_of(id) == group) return fusion_.placements[id];
-    if (group_of(id) != kNoGroup || graph_[id].op != Op::view) return std::nullopt;
-    const NodeId source = graph_[id].inputs[0];
-    const auto inner = placement_in(group, source);
-    return inner ? invert_view(graph_[id], graph_[source].shape(), *inner) : std::nullopt;
+    const Node& node = graph_[id];
+    if (group_of(id) != kNoGroup || (node.op != Op::view && node.op != Op::concat))
+      return std::nullopt;
+    const Shape& shape = graph_[node.inputs[0]].shape();
+    const auto inner = placement_in(group, node.inputs[0]);
+    if (!inner) return std::nullopt;
+    if (node.op == Op::view) return invert_view(node, shape, *inner);
+
+    const Group& host = fusion_.groups[group];
+    std::vector<Placement> sides = by_side(host, *inner);
+    if (!host.paired || sides.size() != 1 || node.shape()[node.axis] != 2 * shape[node.axis])
+      return std::nullopt;
+    Size& position = sides[0].index[node.axis];
+    position = position + shape[node.axis] * identity_index(host.domain).back();
+    return sides[0];
   }
 
   bool try_join(NodeId id, int group) {
@@ -184,13 +214,16 @@ class Fuser {
     for (const NodeId read : reads) candidates.push_back(placement_in(group, read));
     if (host.kind != Kind::product && host.domain == extent_of(node))
       candidates.emplace_back(Placement{identity_index(host.domain)});
+    const auto is_served = [&](const Placement& side) {
+      return std::all_of(reads.begin(), reads.end(),
+                         [&](NodeId read) { return has_in_hand(group, read, side); });
+    };
     for (const auto& candidate : candidates) {
-      if (candidate && std::all_of(reads.begin(), reads.end(), [&](NodeId read) {
-            return has_in_hand(group, read, *candidate);
-          })) {
-        join(id, group, *candidate);
-        return true;
-      }
+      if (!candidate) continue;
+      const std::vector<Placement> sides = by_side(host, *candidate);
+      if (sides.empty() || !std::all_of(sides.begin(), sides.end(), is_served)) continue;
+      join(id, group, *candidate);
+      return true;
     }
     return false;
   }
@@ -256,6 +289,20 @@ class Fuser {
 };
 
 }  // namespace
+
+std::vector<Placement> by_side(const Group& group, const Placement& placement) {
+  if (!group.paired) return {placement};
+  std::vector<Placement> sides;
+  for (const int side : {0, 1}) {
+    const Substitution on_side{{axis_name(static_cast<int>(group.domain.size()) - 1), side}};
+    Placement held{substitute(placement.index, on_side), substitute(placement.guard, on_side)};
+    std::erase_if(held.guard, [](const Size& condition) { return provably_le(0, condition); });
+    if (std::none_of(held.guard.begin(), held.guard.end(),
+                     [](const Size& condition) { return provably_le(condition, -1); }))
+      sides.push_back(std::move(held));
+  }
+  return sides;
+}
 
 Fusion fuse(const Layout& layout, bool enabled) { return Fuser(layout, enabled).run(); }
 

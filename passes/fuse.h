@@ -17,7 +17,13 @@ struct Group {
   int axis = 0;                 // that a rows group reduces
   int prologue = -1;            // a rows group that this few-row matmul computes for itself
   bool is_prologue = false;
+  // Its domain ends in pairs of columns and then their two sides, which are computed together. So
+  // a member may read what the group holds on the other side.
+  bool paired = false;
 };
+
+// Where a group holds a member: one placement, or in a paired group one for each side that has it.
+std::vector<Placement> by_side(const Group& group, const Placement& placement);
 
 // A node in no group is never stored. Each kernel that reads it computes it again.
 inline constexpr int kNoGroup = -1;

@@ -24,6 +24,9 @@ Graph fold_norms(const Graph& graph);
 // Gives matmul and attention operands, and embedding tables, the type `dtype`. Sums stay f32.
 Graph set_precision(const Graph& graph, DType dtype);
 
+// Makes one matmul of those that share an input, and makes neighbours of columns that meet.
+Graph merge_matmuls(const Graph& graph);
+
 struct CacheShape {
   int64_t slots;
   int64_t capacity;

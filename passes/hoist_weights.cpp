@@ -1,5 +1,6 @@
-// Moves work on weights alone into the graph that runs once at load. A matmul's weight gets the one
-// layout that every template reads: each column's values side by side.
+// Moves work on weights alone, and costly tables such as those of rotary positions, into the graph
+// that runs once at load. A matmul's weight gets the one layout that every template reads: each
+// column's values side by side.
 #include <algorithm>
 
 #include "passes/graph_passes.h"
@@ -18,6 +19,8 @@ std::string WeightGraph::publish(NodeId node, const std::string& wanted_name) {
 
 Graph WeightGraph::hoist_from(const Graph& graph) {
   constexpr int64_t kAlwaysSmall = 1 << 20;
+  constexpr int64_t kLargestTable = 1 << 24;
+  constexpr int kCheap = 4;
   const std::vector<bool> known = known_at_load(graph);
   std::vector<NodeId> in_work(graph.size(), -1);
   std::vector<int64_t> largest_weight(graph.size());  // elements; 0 if it reads no weight
@@ -28,14 +31,19 @@ Graph WeightGraph::hoist_from(const Graph& graph) {
   for (NodeId id = 0; id < graph.size(); ++id) {
     if (!known[id]) continue;
     Node node = graph[id];
-    if (node.op == Op::weight) {
-      largest_weight[id] = std::max<int64_t>(count_of(id), 1);
-      first_weight[id] = node.name;
-    }
     for (NodeId& input : node.inputs) {
-      largest_weight[id] = std::max(largest_weight[id], largest_weight[input]);
+      largest_weight[id] = node.op == Op::concat
+                               ? largest_weight[id] + largest_weight[input]
+                               : std::max(largest_weight[id], largest_weight[input]);
       if (first_weight[id].empty()) first_weight[id] = first_weight[input];
       input = in_work[input];
+    }
+    // A table counts as a weight from here on.
+    const bool is_table = node.op == Op::pointwise && info_of(node.function).cost > kCheap &&
+                          count_of(id) <= kLargestTable;
+    if (node.op == Op::weight || is_table) {
+      largest_weight[id] = std::max({count_of(id), largest_weight[id], int64_t{1}});
+      first_weight[id] = node.name;
     }
     in_work[id] = work_.add(std::move(node));
   }

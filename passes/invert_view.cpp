@@ -59,15 +59,22 @@ Index solve(const Index& map, const Index& given, const Index& axes) {
 std::optional<Placement> invert_view(const Node& view, const Shape& source_shape,
                                      const Placement& source) {
   const Index axes = identity_index(view.shape());
-  // Axis by axis keeps the guard simple. A general reshape only shows in the flat offsets.
-  for (const bool flat : {false, true}) {
-    const auto seen = [&](const Index& index) {
+  // Axis by axis keeps the guard simple. A general reshape only shows in the flat offsets. A view
+  // that steps over elements is met only where its map comes out at the source's position.
+  for (const auto& [flat, steps] : {std::pair{false, false}, {true, false}, {false, true}}) {
+    const auto seen = [&, flat = flat](const Index& index) {
       return flat ? Index{flatten(index, source_shape)} : index;
     };
     const Index map = seen(view.map);
-    Placement placement{solve(map, seen(source.index), axes), source.guard};
-    if (solve(map, map, axes) != axes || apply_map(map, placement.index) != seen(source.index))
-      continue;
+    const Index wanted = seen(source.index);
+    Placement placement{solve(map, wanted, axes), source.guard};
+    const Index met = apply_map(map, placement.index);
+    if (solve(map, map, axes) != axes || (met != wanted && !steps)) continue;
+    for (size_t i = 0; i < met.size(); ++i) {
+      for (const Size& condition : {met[i] - wanted[i], wanted[i] - met[i]}) {
+        if (!provably_le(0, condition)) placement.guard.push_back(condition);
+      }
+    }
     for (size_t axis = 0; axis < axes.size(); ++axis) {
       for (const Size& condition :
            {placement.index[axis], view.shape()[axis] - 1 - placement.index[axis]}) {

@@ -87,6 +87,7 @@ int KernelBuilder::add_parameter(int buffer, bool writes, const std::string& lab
   const Buffer& held = draft.program.buffers[buffer];
   const Kind kind = writes                            ? Kind::written
                     : held.storage == Storage::weight ? Kind::weight
+                    : held.storage == Storage::input  ? Kind::input
                                                       : Kind::read;
   kernel.parameters.push_back({kind, {label}, held.type.dtype});
   launch.arguments.emplace_back(BufferArgument{buffer});

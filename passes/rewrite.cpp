@@ -65,6 +65,20 @@ Graph substitute(const Graph& graph, const Substitution& symbols) {
   return result;
 }
 
+std::optional<Element> source_of(const Graph& graph, const Element& element) {
+  const Node& node = graph[element.node];
+  if (node.op == Op::view) return Element{node.inputs[0], apply_map(node.map, element.index)};
+  if (node.op != Op::concat) return std::nullopt;
+  Index inside = element.index;
+  Size& position = inside[node.axis];
+  for (const NodeId part : node.inputs) {
+    const Size& extent = graph[part].shape()[node.axis];
+    if (provably_le(0, position) && provably_le(position + 1, extent)) return Element{part, inside};
+    position = position - extent;
+  }
+  return std::nullopt;
+}
+
 Element behind_views(const Graph& graph, Element element) {
   while (graph[element.node].op == Op::view) {
     element = {graph[element.node].inputs[0], apply_map(graph[element.node].map, element.index)};

@@ -67,6 +67,8 @@ struct Element {
   bool operator==(const Element&) const = default;
 };
 
+// The element that one of a view or a concat is a copy of, if that can be told.
+std::optional<Element> source_of(const Graph& graph, const Element& element);
 // The same element, named in the first node behind it that is not a view.
 Element behind_views(const Graph& graph, Element element);
 NodeId behind_views(const Graph& graph, NodeId node);

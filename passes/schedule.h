@@ -33,8 +33,17 @@ inline int divide_up(int64_t a, int64_t b) {
 Function finish_row_function(Function function, const Size& columns, int team);
 // The work after a product, still one column wide. `result` is the product's node.
 Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand& result);
+// Makes it take `width` columns at once, and gives it to the kernel.
+void add_epilogue(KernelBuilder& kernel, Function epilogue, const Group& group, const Size& columns,
+                  int width);
 // Adds `<name>_start(matrix)`, the offset of each of an operand's matrices, and gives their layout.
 Strided add_start_function(KernelBuilder& kernel, const Operand& operand, const std::string& name);
+// The same, and also adds `<name>_stride()` and hands the operand's buffer to the template.
+Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::string& name);
+// The bytes of a tile of codegen/kernels/padded_tile.cuh.
+inline int padded_tile_bytes(DType dtype, int rows, int64_t columns) {
+  return size_of(dtype) * rows * (divide_up(columns, 16) * 16 + 8);
+}
 // The three-axis map of codegen/kernels/tile.cuh.
 TensorMapArgument matrix_map(KernelBuilder& kernel, const Operand& operand, const Strided& strided,
                              int tile_rows);

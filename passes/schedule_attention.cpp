@@ -1,4 +1,4 @@
-// Schedules for the three attention templates.
+// Schedules for the four attention templates.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -7,8 +7,6 @@
 
 #include "passes/function_builder.h"
 #include "passes/schedule.h"
-
-#include "passes/vectorise.h"
 
 namespace tinyfuse {
 namespace {
@@ -64,13 +62,12 @@ class AttentionScheduler {
     add_score();
     const Template chosen = draft_.layout.templates.at(id_);
     const int width = chosen == Template::attention_wgmma       ? wgmma()
+                      : chosen == Template::attention_mma       ? mma()
                       : chosen == Template::attention_one_query ? one_query()
                                                                 : plain();
     Function epilogue = build_epilogue(builder_, group_, {id_, operands_[0].batch_axes});
     epilogue.approximate = false;
-    vectorise(epilogue, variable::kColumn, columns_, width);
-    builder_.set("kWidth", width);
-    builder_.kernel.functions.push_back(std::move(epilogue));
+    add_epilogue(builder_, std::move(epilogue), group_, columns_, width);
     // A causal mask leaves the last query all keys, and each one before it one fewer.
     const Size twice_the_keys = node_.band.high ? max(2 * keys_ - queries_ + 1, keys_) : 2 * keys_;
     builder_.launch.flops =
@@ -88,13 +85,8 @@ class AttentionScheduler {
     builder_.set_size("keys", keys_);
     builder_.set_size("depth", depth_);
     builder_.set_size("columns", columns_);
-    for (size_t i = 0; i < operands_.size(); ++i) {
-      const std::string name = kOperandNames[i];
-      strided_.push_back(add_start_function(builder_, operands_[i], name));
-      builder_.set_size(name + "_stride", strided_[i].row_stride);
-      builder_.pass_buffer(draft_.buffer_of(strided_[i].source), false,
-                           element_count(graph_[operands_[i].node].shape()), name + "_rows");
-    }
+    for (size_t i = 0; i < operands_.size(); ++i)
+      strided_.push_back(pass_rows(builder_, operands_[i], kOperandNames[i]));
   }
 
   void add_mask() {
@@ -113,7 +105,7 @@ class AttentionScheduler {
   void add_score() {
     const Scaled logits = split_scale(graph_, node_.inputs[0]);
     for (const NodeId id : chain_of(graph_, node_.inputs[0])) {
-      if (is_elementwise(graph_[id])) builder_.carries_out(id);
+      if (is_elementwise(graph_[id]) || graph_[id].op == Op::scores) builder_.carries_out(id);
     }
     builder_.set("kScale", static_cast<float>(logits.scale));
     builder_.set("kScoreIsProduct", graph_[logits.node].op == Op::scores);
@@ -176,39 +168,82 @@ class AttentionScheduler {
     return 1;
   }
 
+  // Whether blocks of 128 queries would be too few to keep every multiprocessor busy.
+  bool is_scarce() const {
+    return draft_.typical(matrices_) * divide_up(draft_.typical(queries_), 128) <
+           2 * kTypicalMultiprocessors;
+  }
+
+  // What codegen/kernels/query_band.cuh asks for. Returns the width of the epilogue.
+  int set_tiles(int tile_queries, int tile_keys) {
+    constexpr int64_t kBytesInL2 = 24 << 20;
+    const int64_t head_bytes =
+        std::max<int64_t>(draft_.typical(keys_), 1) * (depth_ + columns_) * size_of(dtype_);
+    builder_.set("kTileQueries", tile_queries);
+    builder_.set("kTileKeys", tile_keys);
+    builder_.set("kHasWindow", node_.band.low.has_value());
+    builder_.set("kHeadsTogether",
+                 static_cast<int>(std::clamp<int64_t>(kBytesInL2 / head_bytes, 1, 128)));
+    builder_.kernel.schedule =
+        fmt::format("{} {}x{}{}", name_of(builder_.kernel.tier), tile_queries, tile_keys,
+                    is_half(dtype_) ? "" : ", split in two");
+    builder_.launch.blocks = matrices_ * ceil_div(queries_, tile_queries);
+    return 4;
+  }
+
+  int mma() {
+    builder_.use_template("attention", "attention_mma", "attention_mma", Tier::mma);
+    struct Tile {
+      int queries;
+      int keys;
+    };
+    const auto bytes = [&](const Tile& tile) {
+      return padded_tile_bytes(dtype_, tile.queries + 2 * tile.keys, depth_) +
+             padded_tile_bytes(dtype_, 2 * tile.keys, columns_);
+    };
+    // The largest tile that fits twice in the largest multiprocessor, and once in any.
+    const int most_bytes = std::min(draft_.target.max_shared_bytes(), 113 * 1024);
+    const bool is_narrow = std::max(depth_, columns_) <= 64;
+    constexpr std::array<Tile, 6> kTiles = {
+        {{128, 64}, {128, 32}, {64, 64}, {64, 32}, {64, 16}, {32, 16}}};
+    Tile tile =
+        *std::find_if(kTiles.begin() + (is_narrow && !is_scarce() ? 0 : 2), kTiles.end() - 1,
+                      [&](const Tile& each) { return bytes(each) <= most_bytes; });
+    if (const char* t = std::getenv("T_KEYS")) tile.keys = atoi(t);
+    // Two bands to a warp halve its reads of shared memory, where there are registers for them.
+    int bands = tile.queries == 128 && is_half(dtype_) ? 2 : 1;
+    if (const char* t = std::getenv("T_BANDS")) bands = atoi(t);
+    builder_.kernel.threads = tile.queries / 16 / bands * 32;
+    builder_.kernel.blocks_per_multiprocessor = 2;
+    if (const char* t = std::getenv("T_BLOCKS"))
+      builder_.kernel.blocks_per_multiprocessor = atoi(t);
+    builder_.kernel.shared_bytes = bytes(tile);
+    return set_tiles(tile.queries, tile.keys);
+  }
+
   int wgmma() {
     builder_.use_template("attention", "attention_wgmma", "attention_wgmma", Tier::wgmma);
     const int key_parts = divide_up(depth_, 64);
     const int parts = key_parts + divide_up(columns_, 64);
-    const int64_t heads = draft_.typical(matrices_);
-    const bool is_narrow = parts == 2;
-    // Smaller blocks where there would be too few of the large to keep every multiprocessor busy.
-    const bool is_scarce =
-        heads * divide_up(draft_.typical(queries_), 128) < 2 * kTypicalMultiprocessors;
-    const int groups = is_scarce || parts > 4 ? 1 : 2;
-    const int tile_keys = parts > 4 ? 64 : 128;
-    const int stages = 2;
+    int groups = is_scarce() || parts > 4 ? 1 : 2;
+    int tile_keys = parts > 4 ? 64 : 128;
+    int stages = 2;
+    if (const char* t = std::getenv("T_GROUPS")) groups = atoi(t);
+    if (const char* t = std::getenv("T_KEYS")) tile_keys = atoi(t);
+    if (const char* t = std::getenv("T_STAGES")) stages = atoi(t);
     for (size_t i = 0; i < operands_.size(); ++i) {
       builder_.pass_tensor_map(
           matrix_map(builder_, operands_[i], strided_[i], i == 0 ? 64 * groups : tile_keys), 0,
           std::string(kOperandNames[i]) + "_map");
     }
-    constexpr int64_t kBytesInL2 = 24 << 20;
-    const int64_t head_bytes =
-        std::max<int64_t>(draft_.typical(keys_), 1) * (depth_ + columns_) * 2;
-    builder_.set("kTileQueries", 64 * groups);
-    builder_.set("kTileKeys", tile_keys);
     builder_.set("kStages", stages);
-    builder_.set("kHasWindow", node_.band.low.has_value());
-    builder_.set("kHeadsTogether",
-                 static_cast<int>(std::clamp<int64_t>(kBytesInL2 / head_bytes, 1, 128)));
     builder_.kernel.threads = 128 * groups;
-    builder_.kernel.blocks_per_multiprocessor = is_narrow ? 4 - groups : 1;
+    builder_.kernel.blocks_per_multiprocessor = parts == 2 ? 4 - groups : 1;
+    if (const char* t = std::getenv("T_BLOCKS"))
+      builder_.kernel.blocks_per_multiprocessor = atoi(t);
     builder_.kernel.shared_bytes =
         (64 * groups * key_parts + stages * tile_keys * parts) * 128 + 1024;
-    builder_.kernel.schedule = fmt::format("wgmma {}x{}", 64 * groups, tile_keys);
-    builder_.launch.blocks = matrices_ * ceil_div(queries_, int64_t{64} * groups);
-    return 4;
+    return set_tiles(64 * groups, tile_keys);
   }
 
   ProgramDraft& draft_;

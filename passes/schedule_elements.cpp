@@ -60,12 +60,16 @@ ScheduledKernel schedule_map(ProgramDraft& draft, const Group& group) {
 }
 
 Function finish_row_function(Function function, const Size& columns, int team) {
-  constexpr int64_t kMostUnrolled = 8;
+  // A row that is reduced stays in registers from pass to pass.
+  const bool reduces = std::any_of(
+      function.body.begin(), function.body.end(),
+      [](const Instruction& instruction) { return instruction.code == Opcode::reduce; });
+  const int64_t most_unrolled = reduces ? 8 : 16;
   const int width = dividing_width(columns, packet_lanes(function, variable::kColumn));
   vectorise(function, variable::kColumn, columns, width);
   function.columns = columns;
   const int64_t steps = ceil_div(columns, int64_t{team} * width).constant().value_or(0);
-  function.steps = steps <= kMostUnrolled ? static_cast<int>(steps) : 0;
+  function.steps = steps <= most_unrolled ? static_cast<int>(steps) : 0;
   return function;
 }
 

@@ -1,12 +1,12 @@
-// Schedules for the three matmul templates.
+// Schedules for the four matmul templates.
 #include <fmt/core.h>
 
 #include <algorithm>
 
 #include "passes/function_builder.h"
+#include "passes/matmul_tiles.h"
 #include "passes/schedule.h"
 #include "passes/vectorise.h"
-#include "passes/wgmma_tiles.h"
 
 namespace tinyfuse {
 namespace {
@@ -36,11 +36,12 @@ class MatmulScheduler {
     builder_.set_size("depth", depth_);
     const Template chosen = draft_.layout.templates.at(matmul_);
     const int width = chosen == Template::matmul_wgmma      ? wgmma()
+                      : chosen == Template::matmul_mma      ? mma()
                       : chosen == Template::matmul_few_rows ? few_rows()
                                                             : plain();
-    builder_.set("kWidth", width);
+
     epilogue_.approximate = epilogue_.approximate && builder_.kernel.tier != Tier::plain;
-    builder_.kernel.functions.push_back(std::move(epilogue_));
+    add_epilogue(builder_, std::move(epilogue_), group_, columns_, width);
     builder_.launch.flops = builder_.launch.flops + 2 * matrices_ * rows_ * columns_ * depth_;
     return builder_.finish(graph_[matmul_].name,
                            fmt::format("{} x {}", to_string(graph_[left_.node].type),
@@ -48,9 +49,19 @@ class MatmulScheduler {
   }
 
  private:
-  int widen_epilogue(int width) {
-    vectorise(epilogue_, variable::kColumn, columns_, width);
-    return width;
+  int sides() const { return group_.paired ? 2 : 1; }
+
+  // The columns that make each of the epilogue's stores a whole packet, up to the 8 that can be
+  // dealt.
+  int packet_width() const {
+    return std::min(packet_lanes(epilogue_, variable::kColumn, true) * sides(), 8);
+  }
+
+  // What the epilogue reads for a run of `width` columns.
+  EpilogueLoads loads_of(int width) const {
+    Function widened = epilogue_;
+    vectorise(widened, variable::kColumn, floor_div(columns_, sides()), width / sides());
+    return count_loads(widened, builder_.kernel, width);
   }
 
   // Reads an operand along whichever axis its memory runs.
@@ -86,7 +97,7 @@ class MatmulScheduler {
     builder_.kernel.shared_bytes = 2 * 16 * 68 * size_of(accumulator);
     builder_.kernel.schedule = "plain 64x64";
     builder_.launch.blocks = matrices_ * ceil_div(rows_, 64) * ceil_div(columns_, 64);
-    return widen_epilogue(dividing_width(columns_, 4));
+    return dividing_width(columns_, 4);
   }
 
   void add_prologue(int team) {
@@ -104,22 +115,26 @@ class MatmulScheduler {
                           tensor_cores ? Tier::mma : Tier::plain);
     constexpr int kWarps = 8;
     constexpr int kMostPackets = 24;  // of weights, in a thread's registers
-    const int most_rows = range_of(rows_).max == 1 ? 1 : kFewRows;
+    const int most_rows = rows_in_a_block(rows_);
+    const int64_t down = divide_up(std::max<int64_t>(draft_.typical(rows_), 1), most_rows);
     const int64_t row_bytes = draft_.typical(depth_) * size_of(dtype_);
     const int packets = std::min(divide_up(row_bytes, kWarps * 64), kMostPackets);
     // Small blocks leave registers for the kernels behind this one to start their own loads.
     const int64_t all_groups = divide_up(draft_.typical(columns_), 8);
-    const int most_groups = std::min(kMostPackets / packets, 2);
-    const int groups = std::min(divide_up(all_groups, kTypicalMultiprocessors), most_groups);
-    const int team = most_rows == 1 ? 32 * kWarps : 32;
-    add_prologue(team);
+    // Each thread finishes one run of results, so a block with more rows needs longer runs.
+    const bool shares_rows = most_rows > kFewRows;
+    const int width = shares_rows ? dividing_width(columns_, 2) : sides();
+    int most_groups = std::min(kMostPackets / packets, shares_rows ? 2 * width : 2);
+    if (const char* t = std::getenv("T_MOST_GROUPS")) most_groups = std::min(most_groups, atoi(t));
+    const int groups = std::min(divide_up(all_groups * down, kTypicalMultiprocessors), most_groups);
+    add_prologue(32 * kWarps / most_rows);
 
     builder_.set("Operand", dtype_);
     builder_.set("kTensorCores", tensor_cores);
     builder_.set("kMaxRows", most_rows);
     builder_.set("kGroups", groups);
     builder_.set("kPackets", packets);
-    builder_.set("kTeam", team);
+
     builder_.pass_buffer(draft_.buffer_of(behind_views(graph_, right_.node)), false,
                          columns_ * depth_, "weights");
     builder_.kernel.threads = 32 * kWarps;
@@ -131,14 +146,52 @@ class MatmulScheduler {
     const int resident = most_rows == 1 && packets * groups <= 8 ? 3
                          : packets * groups <= 12                ? 2
                                                                  : 1;
-    const bool walks = sets > resident * kTypicalMultiprocessors;
+    const bool walks = !shares_rows && sets > resident * kTypicalMultiprocessors;
     builder_.set("kWalks", walks);
     builder_.kernel.blocks_per_multiprocessor = walks ? resident : 1;
-    builder_.launch.blocks = walks ? min(sets, resident * Size::symbol(kMultiprocessors, 1)) : sets;
-    return widen_epilogue(1);
+    builder_.launch.blocks = walks         ? min(sets, resident * Size::symbol(kMultiprocessors, 1))
+                             : shares_rows ? sets * ceil_div(rows_, most_rows)
+                                           : sets;
+    return width;
   }
 
-  // Deals the right operand's rows out as matmul_wgmma.cuh describes. Row e + 2 q + 8 j of each
+  // What codegen/kernels/tile_epilogue.cuh asks for. Returns the number of tiles.
+  Size set_tiles(const MatmulTile& tile, int stages) {
+    builder_.set("Operand", dtype_);
+    builder_.set("kTileRows", tile.rows);
+    builder_.set("kTileColumns", tile.columns);
+    builder_.set("kStages", stages);
+    builder_.set("kFetchAhead", tile.fetch_ahead);
+    builder_.set_size("matrices", matrices_);
+    builder_.kernel.schedule = fmt::format("{} {}x{}{}", name_of(builder_.kernel.tier), tile.rows,
+                                           tile.columns, tile.ping_pong ? " ping-pong" : "");
+    return matrices_ * ceil_div(rows_, tile.rows) * ceil_div(columns_, tile.columns);
+  }
+
+  MatmulSizes typical_sizes() const {
+    return {draft_.typical(matrices_), draft_.typical(rows_), draft_.typical(columns_),
+            draft_.typical(depth_)};
+  }
+
+  int mma() {
+    builder_.use_template("matmul", "matmul_mma", "matmul_mma", Tier::mma);
+    pass_rows(builder_, left_, "left");
+    pass_rows(builder_, right_, "right");
+    const int width = dividing_width(columns_, packet_width());
+    const MatmulTile tile = choose_mma_tile(typical_sizes(), loads_of(width));
+    // Either way a stage is about 20 KB.
+    const int tile_depth = tile.rows == 64 ? 64 : 32;
+    constexpr int kStages = 4;
+    builder_.set("kTileDepth", tile_depth);
+    builder_.kernel.threads = 128;
+    builder_.kernel.blocks_per_multiprocessor = 2;
+    builder_.kernel.shared_bytes =
+        kStages * padded_tile_bytes(dtype_, tile.rows + tile.columns, tile_depth);
+    builder_.launch.blocks = set_tiles(tile, kStages);
+    return width;
+  }
+
+  // Deals the right operand's rows out as tile_epilogue.cuh describes. Row e + 2 q + 8 j of each
   // group in shared memory is row e + width q + 2 j of that group in the operand.
   TensorMapArgument dealing_map(const Strided& right, int width, int tile_columns) {
     const Size row_bytes = right.row_stride * 2;
@@ -154,15 +207,10 @@ class MatmulScheduler {
 
     const Strided left = add_start_function(builder_, left_, "left");
     const Strided right = add_start_function(builder_, right_, "right");
-    int width = dividing_width(columns_, 2);
-    if (right.start == 0 && provably_multiple(columns_, 16)) {
-      width =
-          dividing_width(floor_div(columns_, 4), packet_lanes(epilogue_, variable::kColumn, true));
-    }
-    widen_epilogue(width);
-    const WgmmaTile tile = choose_wgmma_tile({draft_.typical(matrices_), draft_.typical(rows_),
-                                              draft_.typical(columns_), draft_.typical(depth_)},
-                                             epilogue_, builder_.kernel);
+    const int width = right.start == 0 && provably_multiple(columns_, 16)
+                          ? dividing_width(floor_div(columns_, 4), packet_width())
+                          : dividing_width(columns_, 2);
+    const MatmulTile tile = choose_wgmma_tile(typical_sizes(), loads_of(width));
     builder_.pass_tensor_map(matrix_map(builder_, left_, left, tile.rows),
                              matrices_ * rows_ * depth_, "left_map");
     builder_.pass_tensor_map(width > 2 ? dealing_map(right, width, tile.columns)
@@ -171,21 +219,10 @@ class MatmulScheduler {
 
     const int stage_bytes = (tile.rows + tile.columns) * 128;
     const int stages = std::min(8, (draft_.target.max_shared_bytes() - 1024) / stage_bytes);
-
-    builder_.set("Operand", dtype_);
-    builder_.set("kTileRows", tile.rows);
-    builder_.set("kTileColumns", tile.columns);
     builder_.set("kPingPong", tile.ping_pong);
-    builder_.set("kStages", stages);
-    builder_.set("kFetchAhead", tile.fetch_ahead);
-    builder_.set_size("matrices", matrices_);
     builder_.kernel.threads = 384;
     builder_.kernel.shared_bytes = stages * stage_bytes + 1024;
-    builder_.kernel.schedule =
-        fmt::format("wgmma {}x{}{}", tile.rows, tile.columns, tile.ping_pong ? " ping-pong" : "");
-    builder_.launch.blocks =
-        min(matrices_ * ceil_div(rows_, tile.rows) * ceil_div(columns_, tile.columns),
-            Size::symbol(kMultiprocessors, 1));
+    builder_.launch.blocks = min(set_tiles(tile, stages), Size::symbol(kMultiprocessors, 1));
     return width;
   }
 

@@ -3,6 +3,7 @@
 
 #include "passes/function_builder.h"
 #include "passes/schedule.h"
+#include "passes/vectorise.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -19,10 +20,17 @@ Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand
   FunctionBuilder finish(kernel, "finish", Function::Form::epilogue,
                          {variable::kMatrix, variable::kRow, variable::kColumn},
                          element_count(group.domain));
-  finish.compute_group(group, result.index(graph, matrix_variable(graph, result),
-                                           Size::index(variable::kRow, result.rows(graph)),
-                                           Size::index(variable::kColumn, result.columns(graph))));
+  // It is built in the variables that fusion reasoned in, so that what was proved there shows here.
+  finish.compute_group(group, identity_index(group.domain));
   Function function = finish.finish();
+  const Size columns = floor_div(result.columns(graph), group.paired ? 2 : 1);
+  const Index at = result.index(graph, matrix_variable(graph, result),
+                                Size::index(variable::kRow, result.rows(graph)),
+                                Size::index(variable::kColumn, columns));
+  for (Instruction& instruction : function.body) {
+    instruction.index = apply_map(instruction.index, at);
+    instruction.guard = apply_map(instruction.guard, at);
+  }
   // An explicit cast or a comparison could magnify a small error, so only arithmetic may follow.
   function.approximate =
       std::all_of(function.body.begin(), function.body.end(), [](const Instruction& instruction) {
@@ -31,6 +39,23 @@ Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand
                    : is_float(instruction.dtype) || instruction.code != Opcode::pointwise;
       });
   return function;
+}
+
+void add_epilogue(KernelBuilder& kernel, Function epilogue, const Group& group, const Size& columns,
+                  int width) {
+  const int sides = group.paired ? 2 : 1;
+  vectorise(epilogue, variable::kColumn, floor_div(columns, sides), width / sides);
+  // The template counts columns, where a paired function has counted pairs.
+  const Substitution counted{
+      {variable::kColumn, floor_div(Size::index(variable::kColumn, columns, width), sides)}};
+  for (Instruction& instruction : epilogue.body) {
+    instruction.index = substitute(instruction.index, counted);
+    instruction.guard = substitute(instruction.guard, counted);
+    if (instruction.code == Opcode::argument)
+      instruction.index = instruction.index + sides * Size::index(variable::kLane, epilogue.width);
+  }
+  kernel.set("kWidth", width);
+  kernel.kernel.functions.push_back(std::move(epilogue));
 }
 
 Strided add_start_function(KernelBuilder& kernel, const Operand& operand, const std::string& name) {
@@ -42,6 +67,14 @@ Strided add_start_function(KernelBuilder& kernel, const Operand& operand, const 
   const Element first{operand.node, operand.index(graph, matrix_variable(graph, operand), 0, 0)};
   kernel.kernel.functions.push_back(start.finish_with(start.offset(first, strided->source)));
   return *strided;
+}
+
+Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::string& name) {
+  const Strided strided = add_start_function(kernel, operand, name);
+  kernel.set_size(name + "_stride", strided.row_stride);
+  kernel.pass_buffer(kernel.draft.buffer_of(strided.source), false,
+                     element_count(kernel.graph[operand.node].shape()), name + "_rows");
+  return strided;
 }
 
 TensorMapArgument matrix_map(KernelBuilder& kernel, const Operand& operand, const Strided& strided,

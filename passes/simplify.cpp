@@ -11,11 +11,12 @@ namespace {
 
 std::string key_of(const Node& node) {
   const auto bound = [](const std::optional<Size>& size) { return size ? to_string(*size) : ""; };
-  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {}", name_of(node.op),
+  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {} {}", name_of(node.op),
                      to_string(node.type), fmt::join(node.inputs, ","), to_string(node.value),
                      info_of(node.function).name, name_of(node.reduction), node.axis,
                      to_string(node.map), fmt::join(node.axes, ","), bound(node.band.low),
-                     bound(node.band.high), node.zero_if_masked, is_leaf(node) ? node.name : "");
+                     bound(node.band.high), node.zero_if_masked, node.paired,
+                     is_leaf(node) ? node.name : "");
 }
 
 bool has_exact_reciprocal(double x) {

@@ -1,8 +1,9 @@
 // The one interface through which every matmul and attention template hands over its sums.
 //
 // A kernel's `finish` takes the sums of kWidth adjacent columns and does all the pointwise work
-// and the stores. Its loads are apart from it, in `fetch_weights` and `fetch_inputs`, so that a
-// template can start them early: weights even before it waits for the kernel ahead of it.
+// and the stores. Its loads are apart from it, so that a template can start them early. Those of
+// `fetch_settled` read weights and the program's inputs, and need not even wait for the kernel
+// ahead. Those of `fetch_fresh` come after them, and read what earlier kernels wrote.
 #pragma once
 
 #include "vector.cuh"
@@ -10,8 +11,8 @@
 template <class Kernel, class Index>
 DEVICE typename Kernel::Fetched fetch(const Kernel& kernel, Index matrix, Index row, Index column) {
   typename Kernel::Fetched fetched;
-  kernel.fetch_weights(fetched, matrix, row, column);
-  kernel.fetch_inputs(fetched, matrix, row, column);
+  kernel.fetch_settled(fetched, matrix, row, column);
+  kernel.fetch_fresh(fetched, matrix, row, column);
   return fetched;
 }
 

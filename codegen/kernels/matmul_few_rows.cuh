@@ -1,9 +1,12 @@
-// Matmul of at most 8 rows by a weight: the stage that decoding is made of.
+// Matmul of a few rows by a weight: the stage that decoding is made of.
 //
 // Each weight is used once, so the time goes to waiting and not to arithmetic. A block owns kGroups
 // groups of 8 columns, and its warps split the depth. It asks for its weights first, while the
 // kernel ahead of it still runs. Then it computes the rows itself (`process`, often a whole layer
 // norm), which costs less than another launch would.
+//
+// A block takes kMaxRows rows: 1, 8 or 16. With 16, further blocks take any further rows. That
+// serves a short input to a small model, whose time goes to waiting too.
 #pragma once
 
 #include "epilogue.cuh"
@@ -18,6 +21,7 @@ struct FewRows {
   static constexpr int kRows = Kernel::kMaxRows;
   static constexpr int kGroups = Kernel::kGroups;
   static constexpr int kColumns = 8 * kGroups;
+  static constexpr int kWidth = Kernel::kWidth;
   static constexpr int kPackets = Kernel::kPackets;  // that a thread holds of each group at once
   static constexpr int kPerPacket = 16 / sizeof(T);
   static constexpr int kStride = kWarps * 4 * kPerPacket;  // between a thread's packets
@@ -62,16 +66,20 @@ struct FewRows {
   }
 
   // mma expects a lane to hold depths 2i, 2i + 1, 2i + 8 and 2i + 9. Ours are adjacent instead, in
-  // both operands alike, and a sum does not care about its order. Rows 8 to 15 stay zero.
+  // both operands alike, and a sum does not care about its order.
   DEVICE void multiply_on_tensor_cores(const Shared& shared, int round) {
 #pragma unroll
     for (int packet = 0; packet < kPackets; ++packet) {
       const Packet x = read_row(shared, quad % kRows, depth_of(round, packet));
+      const Packet y = kRows > 8 ? read_row(shared, quad + 8, depth_of(round, packet)) : Packet{};
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         const Packet& w = weights[group][packet];
-        mma(sums[group], {x.words[0], 0, x.words[1], 0}, {w.words[0], w.words[1]}, T{});
-        mma(sums[group], {x.words[2], 0, x.words[3], 0}, {w.words[2], w.words[3]}, T{});
+#pragma unroll
+        for (int i = 0; i < 4; i += 2) {
+          mma(sums[group], {x.words[i], y.words[i], x.words[i + 1], y.words[i + 1]},
+              {w.words[i], w.words[i + 1]}, T{});
+        }
       }
     }
   }
@@ -108,19 +116,26 @@ struct FewRows {
     }
   }
 
-  DEVICE static Vector<float, 1> total(const Shared& shared, int row, int column) {
-    float sum = 0;
+  DEVICE static Vector<float, kWidth> total(const Shared& shared, int row, int column) {
+    Vector<float, kWidth> run{};
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) sum += shared.partial[warp][row][column];
-    return {sum};
+    for (int warp = 0; warp < kWarps; ++warp) {
+      const auto of_warp = load<kWidth>(&shared.partial[warp][row][column]);
+#pragma unroll
+      for (int lane = 0; lane < kWidth; ++lane) run[lane] += of_warp[lane];
+    }
+    return run;
   }
 
   DEVICE void share_sums(Shared& shared) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       if constexpr (Kernel::kTensorCores) {
-        const Vector<float, 2> pair{sums[group][0], sums[group][1]};
-        if (quad < kRows) store(&shared.partial[warp][quad][8 * group + 2 * part], pair);
+#pragma unroll
+        for (int row = 0; row < kRows; row += 8) {
+          const Vector<float, 2> pair{sums[group][row / 4], sums[group][row / 4 + 1]};
+          if (quad < kRows) store(&shared.partial[warp][row + quad][8 * group + 2 * part], pair);
+        }
       } else {
 #pragma unroll
         for (int row = 0; row < kRows; ++row) {
@@ -138,27 +153,36 @@ DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Operand
   using Index = typename Kernel::Index;
   using Stage = FewRows<Kernel>;
   static_assert(sizeof(typename Stage::Shared) <= Kernel::kSharedBytes);
-  static_assert(Stage::kRows * Stage::kColumns <= Kernel::kThreads && Kernel::kWidth == 1);
+  constexpr int kRuns = Stage::kColumns / Stage::kWidth;
+  static_assert(Stage::kRows * kRuns <= Kernel::kThreads);
   auto& shared = shared_memory<typename Stage::Shared>();
   start_next_kernel();
 
-  // One thread finishes each of the block's results.
-  const Index row = threadIdx.x / Stage::kColumns;
-  const int offset = threadIdx.x % Stage::kColumns;
-  const auto finishes = [&](Index first) {
-    return row < kernel.rows() && first + offset < kernel.columns();
-  };
-  Index first = static_cast<Index>(blockIdx.x) * Stage::kColumns;
+  constexpr bool kSharesRows = Stage::kRows > 8;
+  constexpr u32 kAcross = ceil_div(Kernel::columns(), Stage::kColumns);
+  const Index first_row = kSharesRows ? static_cast<Index>(blockIdx.x / kAcross) * Stage::kRows : 0;
+  const int rows = min(kernel.rows() - first_row, Index{Stage::kRows});
+  Index first =
+      static_cast<Index>(kSharesRows ? blockIdx.x % kAcross : blockIdx.x) * Stage::kColumns;
+
+  // One thread finishes each run of the block's results.
+  const int my_row = threadIdx.x / kRuns;
+  const Index row = first_row + my_row;
+  const int offset = threadIdx.x % kRuns * Stage::kWidth;
+  const auto finishes = [&] { return my_row < rows && first + offset < kernel.columns(); };
   Stage stage;
   typename Kernel::Fetched fetched;
   stage.load_weights(kernel, right, first, 0);
-  if (finishes(first)) kernel.fetch_weights(fetched, 0, row, first + offset);
+  if (finishes()) kernel.fetch_settled(fetched, 0, row, first + offset);
   wait_for_earlier_kernels();
-  if (finishes(first)) kernel.fetch_inputs(fetched, 0, row, first + offset);
+  if (finishes()) kernel.fetch_fresh(fetched, 0, row, first + offset);
 
-  Team<Kernel::kTeam> team{&shared.slots};
-  const int team_row = threadIdx.x / Kernel::kTeam;
-  if (team_row < kernel.rows()) kernel.process(team, team_row, shared.rows[team_row]);
+  // Half a warp cannot sit out the other half's shuffles, so it does the last row again.
+  constexpr int kTeam = Kernel::kThreads / Stage::kRows;
+  Team<kTeam> team{&shared.slots};
+  const int team_row = threadIdx.x / kTeam;
+  if (kTeam < 32 || team_row < rows)
+    kernel.process(team, first_row + min(team_row, rows - 1), shared.rows[team_row]);
   __syncthreads();
 
   // With kWalks there are more columns than blocks, and each block goes on to further ones.
@@ -169,11 +193,11 @@ DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Operand
     if (goes_on) stage.load_weights(kernel, right, next, 0);
     stage.share_sums(shared);
     __syncthreads();
-    if (finishes(first))
-      kernel.finish(fetched, 0, row, first + offset, stage.total(shared, row, offset));
+    if (finishes())
+      kernel.finish(fetched, 0, row, first + offset, stage.total(shared, my_row, offset));
     if (!goes_on) return;
     first = next;
-    if (finishes(first)) fetched = fetch(kernel, Index{0}, row, first + offset);
+    if (finishes()) fetched = fetch(kernel, Index{0}, row, first + offset);
     __syncthreads();
   }
 }

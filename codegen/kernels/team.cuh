@@ -109,7 +109,7 @@ struct TeamSlots {
   Vector<u64, 32> turns[2];
 };
 
-// One thread, one warp, or a whole block.
+// One thread, up to a warp, or a whole block.
 template <int Threads>
 struct Team {
   TeamSlots* slots;
