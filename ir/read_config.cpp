@@ -19,6 +19,16 @@ const Json* find_nested(const Json& json, std::string_view key) {
   return find_nested(*member, key.substr(dot + 1));
 }
 
+// One value, or a list of them.
+Value given_value(const Json& json, const std::string& what) {
+  const auto* list = json.get_if<Json::List>();
+  if (list == nullptr) return literal_value(json, what);
+  Items items;
+  for (const Json& item : *list)
+    items.values.push_back(literal_value(item, "each item of " + what));
+  return std::make_shared<const Items>(std::move(items));
+}
+
 // A value must be of the kind of its default. Null goes with every kind.
 Value like_default(const Value& value, const Value& fallback, const std::string& what) {
   if (std::holds_alternative<std::monostate>(value)) return value;
@@ -34,7 +44,7 @@ Value like_default(const Value& value, const Value& fallback, const std::string&
 // A setting is JSON, except that a string needs no quotes.
 Value parse_setting(const std::string& text) {
   try {
-    return literal_value(parse_json(text), "");
+    return given_value(parse_json(text), "");
   } catch (const Error&) {
     return text;
   }
@@ -91,7 +101,7 @@ Values read_config(const Json& graph, const GraphSource& source) {
       values[name] = like_default(setting, fallback, "--set " + name);
     } else if (const Json* given = find_nested(config, name)) {
       const std::string what = name + " in config.json";
-      values[name] = like_default(literal_value(*given, what), fallback, what);
+      values[name] = like_default(given_value(*given, what), fallback, what);
     } else {
       values[name] = fallback;
     }

@@ -15,7 +15,7 @@ constexpr size_t kMaxLength = 1000;
 constexpr size_t kMaxTerms = 64;
 
 struct Expression {
-  std::string op;  // an operator, a function, "name" or "literal"
+  std::string op;  // an operator, a function, "name", "item" or "literal"
   std::vector<Expression> operands;
   Value value;  // the literal, or the name
 };
@@ -128,7 +128,11 @@ class Parser {
     if (!is_letter(token_[0]) || has(kKeywords, token_)) unexpected("a name or a number");
     const std::string name = advance();
     if (kWords.contains(name)) return {"literal", {}, kWords.at(name)};
-    return accept("(") ? call(name) : Expression{"name", {}, name};
+    if (accept("(")) return call(name);
+    if (!accept("[")) return {"name", {}, name};
+    Expression item{"item", {binary(0)}, name};
+    expect("]");
+    return item;
   }
 
   Expression call(const std::string& name) {
@@ -216,12 +220,24 @@ Value arithmetic(const std::string& op, const Value& a, const Value& b) {
   return result;
 }
 
+Value item_of(const std::string& name, const Value& index, const Lookup& lookup) {
+  const Value list = lookup(name);
+  if (!is<List>(list)) fail("{} must be a list, not {}.", name, describe(list));
+  const std::vector<Value>& values = std::get<List>(list)->values;
+  const int64_t place = to_integer(index, "a place in a list");
+  if (place < 0 || place >= values.size()) {
+    fail("{} is {}, which has no item {}.", name, describe(list), place);
+  }
+  return values[place];
+}
+
 Value evaluate(const Expression& expression, const Lookup& lookup) {
   const std::string& op = expression.op;
   const auto operand = [&](int k) { return evaluate(expression.operands[k], lookup); };
   const auto condition = [&](int k) { return to_bool(operand(k), "the condition of " + op); };
   if (op == "literal") return expression.value;
   if (op == "name") return lookup(std::get<std::string>(expression.value));
+  if (op == "item") return item_of(std::get<std::string>(expression.value), operand(0), lookup);
   if (op == "not") return !condition(0);
   if (op == "and") return condition(0) && condition(1);
   if (op == "or") return condition(0) || condition(1);
@@ -316,6 +332,9 @@ std::string describe(const Value& value) {
   if (const auto* number = std::get_if<double>(&value)) return fmt::format("{}", *number);
   if (const auto* text = std::get_if<std::string>(&value)) return in_quotes(*text);
   if (const auto* size = std::get_if<Size>(&value)) return to_string(*size);
+  if (const auto* list = std::get_if<List>(&value)) {
+    return fmt::format("a list of {}", (*list)->values.size());
+  }
   return "null";
 }
 

@@ -2,17 +2,27 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <variant>
+#include <vector>
 
 #include "ir/json.h"
 #include "ir/size.h"
 
 namespace tinyfuse::reader {
 
-// What is known as a graph is read. The first is null; a Size here always holds a symbol.
-using Value = std::variant<std::monostate, bool, int64_t, double, std::string, Size>;
+struct Items;
+using List = std::shared_ptr<const Items>;
+
+// What is known as a graph is read. The first is null; a Size here always holds a symbol; and only
+// a config value is a list.
+using Value = std::variant<std::monostate, bool, int64_t, double, std::string, Size, List>;
+
+struct Items {
+  std::vector<Value> values;
+};
 
 // Gives the value of a name, or throws an Error.
 using Lookup = std::function<Value(const std::string&)>;

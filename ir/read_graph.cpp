@@ -136,9 +136,9 @@ class Reader {
       enter("input " + in_quotes(name));
       check_public_name(name);
       check_keys(input, "it", {"dtype", "shape"});
-      const NodeId node =
-          add_leaf(Op::input, name,
-                   {read_dtype(input.at("dtype")), read_shape(input.at("shape"), declaring)});
+      const NodeId node = add_leaf(Op::input, name,
+                                   {read_dtype(input.at("dtype"), lookup_in(scope)),
+                                    read_shape(input.at("shape"), declaring)});
       scope.tensors[name] = {node};
       leave();
     }
@@ -184,7 +184,7 @@ class Reader {
     enter("weight " + in_quotes(name));
     check_public_name(name);
     const Json* dtype = json.find("dtype");
-    const TensorType type = {dtype ? read_dtype(*dtype) : DType::f32,
+    const TensorType type = {dtype ? read_dtype(*dtype, lookup_in(scope)) : DType::f32,
                              read_shape(json.at("shape"), lookup_in(scope))};
     if (!is_static(type.shape)) fail("its shape {} cannot hold a symbol.", to_string(type.shape));
     if (!leaves_.contains(name)) {
@@ -296,7 +296,7 @@ class Reader {
     const Value number =
         name && !is_expression(*name) ? lookup(*name) : value_of(json, "an operand", lookup);
     if (std::holds_alternative<std::monostate>(number) ||
-        std::holds_alternative<std::string>(number)) {
+        std::holds_alternative<std::string>(number) || std::holds_alternative<List>(number)) {
       fail("an operand must be a tensor or a number, but {} is {}.", name ? *name : "one",
            describe(number));
     }

@@ -19,6 +19,16 @@ using enum Pointwise;
 constexpr double kMaxTensorBytes = 0x1p44;
 
 Operand tensor_operand(NodeId x) { return {x, {}, "the operand"}; }
+std::optional<std::string> text_named(const std::string& name, const Lookup& lookup) {
+  try {
+    const Value value = lookup(name);
+    const auto* text = std::get_if<std::string>(&value);
+    return text ? std::optional(*text) : std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 Operand number_operand(Value number) { return {-1, std::move(number), ""}; }
 
 // The type of the tensors among `operands`. With none it is f32, or bool for true and false.
@@ -103,7 +113,7 @@ struct Math {
 };
 
 NodeId lower_cast(const Call& call) {
-  const DType dtype = read_dtype(call.json.at("dtype"));
+  const DType dtype = read_dtype(call.json.at("dtype"), call.lookup);
   const Operand& x = call.operands[0];
   // A whole number goes by way of i64, since f32 would round it.
   const bool whole =
@@ -305,8 +315,9 @@ NodeId lower_core_op(const std::string& op, const Call& call) {
   return result;
 }
 
-DType read_dtype(const Json& json) {
-  const std::string& name = json.text("\"dtype\"");
+DType read_dtype(const Json& json, const Lookup& lookup) {
+  std::string name = json.text("\"dtype\"");
+  if (!find_dtype(name)) name = text_named(name, lookup).value_or(name);
   const std::optional<DType> dtype = find_dtype(name);
   if (!dtype)
     fail("unknown dtype {}. The types are f32, f16, bf16, i32, i64 and bool.", in_quotes(name));

@@ -48,7 +48,7 @@ Names core_op_names();
 // Throws an Error if the op is unknown, or the call does not fit it.
 NodeId lower_core_op(const std::string& op, const Call& call);
 
-DType read_dtype(const Json& json);
+DType read_dtype(const Json& json, const Lookup& lookup);  // a type, or a value that names one
 Shape read_shape(const Json& json, const Lookup& lookup);
 void check_limits(const TensorType& type);
 int checked_axis(int64_t axis, int rank);

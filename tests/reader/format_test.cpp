@@ -71,6 +71,28 @@ TEST_CASE("--set wins over the config, which wins over the default") {
         "f32[4]");
 }
 
+TEST_CASE("a config value may be a list") {
+  const auto read_with = [](const std::string& size, const std::string& config) {
+    const std::string text = graph_text(input("y", size), "", "`config`: {`a`: null, `b`: 1}");
+    return output_type(read_graph({"", text, config}).graph);
+  };
+  CHECK(read_with("`2 * a[b]`", R"({"a": [3, 5]})") == "f32[10]");
+  check_error([&] { read_with("`a[2]`", R"({"a": [3, 5]})"); }, "has no item 2");
+  check_error([&] { read_with("`a[-1]`", R"({"a": [3, 5]})"); }, "has no item -1");
+  check_error([&] { read_with("`a[0]`", "{}"); }, "a must be a list, not null");
+  check_error([&] { read_with("`a`", R"({"a": [3]})"); }, "not a list of 1");
+  check_error([&] { read_with("1", R"({"b": [3]})"); }, "b in config.json must be a whole number");
+  check_error([&] { read_with("1", R"({"a": [[3]]})"); }, "each item of a in config.json");
+}
+
+TEST_CASE("a type may come from the config") {
+  const std::string text = graph_text(input("y", "2", "type"), "", "`config`: {`type`: `f16`}");
+  CHECK(output_type(read(text)) == "f16[2]");
+  CHECK(output_type(read_graph({"", text, "", {{"type", "i64"}}}).graph) == "i64[2]");
+  check_error([&] { read_graph({"", text, "", {{"type", "f8"}}}); }, "unknown dtype \"f8\"");
+  check_refused(graph_text(input("y", "2", "float"), ""), "unknown dtype \"float\"");
+}
+
 TEST_CASE("a repeat carries a value and counts its turns") {
   const std::string repeat =
       node("y", "repeat", "`x`",
