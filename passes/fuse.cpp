@@ -154,7 +154,6 @@ class Fuser {
   void join(NodeId id, int group, Placement placement) {
     fusion_.groups[group].members.push_back(id);
     fusion_.group_of[id] = latest_[id] = group;
-    if (getenv("T_TRACE")) fprintf(stderr, "%d %s %s g%d %s if %s\n", id, graph_[id].name.c_str(), graph_[id].source_op.c_str(), group, to_string(placement.index).c_str(), to_string(placement.guard).c_str());
     fusion_.placements[id] = std::move(placement);
     cost_[id] = 1;
   }
@@ -172,9 +171,7 @@ class Fuser {
              });
     }
     if (group_of(id) != group || node.op == Op::cache_write) return false;
-    const auto is_implied = [&](const Size& condition) {
-      return std::count(wanted.guard.begin(), wanted.guard.end(), condition) > 0;
-    };
+    const auto is_implied = [&](const Size& condition) { return implies(wanted.guard, condition); };
     const std::vector<Placement> sides = by_side(fusion_.groups[group], fusion_.placements[id]);
     return std::any_of(sides.begin(), sides.end(), [&](const Placement& held) {
       return held.index == wanted.index &&
@@ -291,12 +288,12 @@ class Fuser {
 }  // namespace
 
 std::vector<Placement> by_side(const Group& group, const Placement& placement) {
-  if (!group.paired) return {placement};
+  if (!group.paired) return {{placement.index, tidy_guard(placement.guard)}};
   std::vector<Placement> sides;
   for (const int side : {0, 1}) {
     const Substitution on_side{{axis_name(static_cast<int>(group.domain.size()) - 1), side}};
-    Placement held{substitute(placement.index, on_side), substitute(placement.guard, on_side)};
-    std::erase_if(held.guard, [](const Size& condition) { return provably_le(0, condition); });
+    Placement held{substitute(placement.index, on_side),
+                   tidy_guard(substitute(placement.guard, on_side))};
     if (std::none_of(held.guard.begin(), held.guard.end(),
                      [](const Size& condition) { return provably_le(condition, -1); }))
       sides.push_back(std::move(held));

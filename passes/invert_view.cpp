@@ -54,7 +54,48 @@ Index solve(const Index& map, const Index& given, const Index& axes) {
   return solution;
 }
 
+// Whether c is negative is the same question for c // n, which may have lost its low digits. And
+// x // n >= 3 is x >= 3 n.
+Size tidy_condition(Size condition) {
+  int64_t largest = 1;
+  for (const Size::Term& term : condition.terms()) {
+    if (!term.factors.empty()) largest = std::max(largest, std::abs(term.coefficient));
+  }
+  const auto others = [](const Size& size) {
+    return std::count_if(size.terms().begin(), size.terms().end(),
+                         [](const Size::Term& term) { return !term.factors.empty(); });
+  };
+  if (const Size coarse = floor_div(condition, largest); others(coarse) < others(condition))
+    condition = coarse;
+  if (others(condition) != 1) return condition;
+  const Size::Term& term = condition.terms().front();
+  const Atom& atom = *term.factors.front();
+  if (term.factors.size() != 1 || std::abs(term.coefficient) != 1 ||
+      atom.kind != Atom::Kind::floor_div || !(atom.right.constant() > 0))
+    return condition;
+  const Size rest = condition - Size({term});
+  return term.coefficient > 0 ? atom.left + rest * atom.right
+                              : (rest + 1) * atom.right - 1 - atom.left;
+}
+
 }  // namespace
+
+std::vector<Size> tidy_guard(const std::vector<Size>& guard) {
+  std::vector<Size> tidy;
+  for (const Size& given : guard) {
+    const Size condition = tidy_condition(given);
+    if (implies(tidy, condition)) continue;
+    std::erase_if(tidy, [&](const Size& other) { return provably_le(condition, other); });
+    tidy.push_back(condition);
+  }
+  return tidy;
+}
+
+bool implies(const std::vector<Size>& guard, const Size& condition) {
+  return provably_le(0, condition) ||
+         std::any_of(guard.begin(), guard.end(),
+                     [&](const Size& known) { return provably_le(known, condition); });
+}
 
 std::optional<Placement> invert_view(const Node& view, const Shape& source_shape,
                                      const Placement& source) {

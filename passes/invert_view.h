@@ -15,6 +15,12 @@ struct Placement {
   std::vector<Size> guard;
 };
 
+// The same guard in as few and as plain conditions as can be found, so that equal ones look equal.
+std::vector<Size> tidy_guard(const std::vector<Size>& guard);
+
+// Whether a condition provably holds wherever the guard does.
+bool implies(const std::vector<Size>& guard, const Size& condition);
+
 // The placement of a view, given that of its source. There is none if the view repeats elements,
 // or if its inverse cannot be proved.
 std::optional<Placement> invert_view(const Node& view, const Shape& source_shape,
