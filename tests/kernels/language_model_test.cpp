@@ -9,36 +9,68 @@
 namespace tinyfuse::testing {
 namespace {
 
-const std::string kGpt2 = TINYFUSE_SOURCE_DIR "/models/gpt2.json";
-
 // `check` compares every launch with the evaluator, then whole runs with the unoptimised graph.
-std::set<std::string> check_gpt2(DType dtype, std::optional<Tier> tier, int64_t max_batch,
-                                 const Bindings& dims = {}) {
+std::set<std::string> check(const std::string& model, Options options, const Bindings& dims = {}) {
   require_gpu();
-  const Options options{.weights = "random",
-                        .tier = tier,
-                        .dtype = dtype,
-                        .max_batch = max_batch,
-                        .settings = {{"n_layer", "2"},
-                                     {"n_embd", dtype == DType::f16 ? "128" : "32"},
-                                     {"n_head", "2"},
-                                     {"vocab_size", "301"},
-                                     {"n_positions", "200"}}};
+  options.weights = "random";
   std::set<std::string> programs;
-  check_model(resolve_source(kGpt2, options), options, std::nullopt, dims,
-              [&](const Agreement& agreement) {
+  check_model(resolve_source(TINYFUSE_SOURCE_DIR "/models/" + model, options), options,
+              std::nullopt, dims, [&](const Agreement& agreement) {
                 CHECK(agreement.error <= agreement.bound);
                 programs.insert(agreement.program.substr(0, agreement.program.find(" batch=")));
               });
   return programs;
 }
 
+Options gpt2(DType dtype, std::optional<Tier> tier, int64_t max_batch) {
+  return {.tier = tier,
+          .dtype = dtype,
+          .max_batch = max_batch,
+          .settings = {{"n_layer", "2"},
+                       {"n_embd", dtype == DType::f16 ? "128" : "32"},
+                       {"n_head", "2"},
+                       {"vocab_size", "301"},
+                       {"n_positions", "200"}}};
+}
+
 TEST_CASE("a two-layer GPT-2 matches the oracle in prefill and through the cache") {
   const std::set<std::string> all = {"prefill", "decode", "decode to batch 3", "forward"};
-  CHECK(check_gpt2(DType::f16, std::nullopt, 3) == all);
-  CHECK(check_gpt2(DType::f32, Tier::plain, 1, {{"tokens", 35}}).contains("prefill"));
-  CHECK(check_gpt2(DType::bf16, std::nullopt, 9, {{"batch", 9}, {"tokens", 1}})
+  CHECK(check("gpt2.json", gpt2(DType::f16, std::nullopt, 3)) == all);
+  CHECK(check("gpt2.json", gpt2(DType::f32, Tier::plain, 1), {{"tokens", 35}}).contains("prefill"));
+  CHECK(check("gpt2.json", gpt2(DType::bf16, std::nullopt, 9), {{"batch", 9}, {"tokens", 1}})
             .contains("decode to batch 9"));
+}
+
+TEST_CASE("so does a model with rotary positions, grouped heads, a gate and a window") {
+  for (const Target& target : targets_of(require_gpu())) {
+    const Options qwen2{.tier = target.tier,
+                        .max_batch = 2,
+                        .settings = {{"model_type", "qwen2"},
+                                     {"num_hidden_layers", "1"},
+                                     {"hidden_size", "64"},
+                                     {"intermediate_size", "88"},
+                                     {"num_attention_heads", "4"},
+                                     {"num_key_value_heads", "2"},
+                                     {"use_sliding_window", "true"},
+                                     {"sliding_window", "20"},
+                                     {"max_window_layers", "0"},
+                                     {"vocab_size", "101"},
+                                     {"max_position_embeddings", "300"}}};
+    const auto programs = check("llama.json", qwen2, {{"batch", 2}, {"tokens", 70}});
+    CHECK(programs.contains("prefill"));
+    CHECK(programs.contains("decode to batch 2"));
+  }
+}
+
+TEST_CASE("an encoder with a padding mask matches the oracle, on short and long inputs") {
+  const Options bert{.dtype = DType::f16,
+                     .settings = {{"num_hidden_layers", "1"},
+                                  {"hidden_size", "64"},
+                                  {"intermediate_size", "96"},
+                                  {"num_attention_heads", "2"},
+                                  {"vocab_size", "101"}}};
+  CHECK(check("bert.json", bert, {{"batch", 1}, {"tokens", 21}}).contains("short forward"));
+  CHECK(check("bert.json", bert, {{"batch", 3}, {"tokens", 90}}).contains("forward"));
 }
 
 // Its logits after token t are row t of a table, so the test chooses them.

@@ -15,7 +15,9 @@ namespace tinyfuse::testing {
 // The tiers that the card has, best first.
 inline std::vector<Target> targets_of(const Gpu& gpu) {
   std::vector<Target> targets{make_target(std::to_string(gpu.capability))};
-  if (targets[0].tier != Tier::plain) targets.push_back({gpu.capability, Tier::plain});
+  for (const Tier tier : {Tier::mma, Tier::plain}) {
+    if (tier < targets[0].tier) targets.push_back({gpu.capability, tier});
+  }
   return targets;
 }
 

@@ -1,0 +1,125 @@
+// Each attention template at the edges of its tiles and of its numbers.
+#include <cmath>
+
+#include "tests/kernels/beside_oracle.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+// Attention of [heads, queries, size] over [heads, keys, size].
+// `mask` gives "keep" from "i" and "j".
+std::string attention(int queries, int keys, int size, DType dtype, const std::string& mask,
+                      const std::string& fill = "`-inf`", const std::string& heads = "2") {
+  const std::string type(name_of(dtype));
+  const auto rows = [&](const char* name, int count) {
+    return input(name, fmt::format("{}, {}, {}", heads, count, size), type);
+  };
+  return graph_text(
+      rows("q", queries) + ", " + rows("k", keys) + ", " + rows("v", keys) + ", " +
+          input("holes", fmt::format("{}, {}", queries, keys), "bool"),
+      fmt::format(
+          "{{`out`: `j`, `op`: `iota`, `size`: {}}}, {{`out`: `row`, `op`: `iota`, `size`: {}}}, ",
+          keys, queries) +
+          node("i", "reshape", "`row`", "`shape`: [-1, 1]") + ", " + mask + ", " +
+          node("kt", "transpose", "`k`", "`perm`: [0, 2, 1]") + ", " +
+          node("s", "matmul", "`q`, `kt`") + ", " + node("scaled", "mul", "`s`, 0.11") + ", " +
+          node("masked", "where", "`keep`, `scaled`, " + fill) + ", " +
+          node("p", "softmax", "`masked`") + ", " + node("y", "matmul", "`p`, `v`"));
+}
+
+const std::string kCausal = node("keep", "le", "`j`, `i`");
+const std::string kHoles = node("keep", "not", "`holes`");
+const std::string kWindow =
+    node("gap", "sub", "`i`, `j`") + ", " + node("near", "lt", "`gap`, 70") + ", " +
+    node("past", "ge", "`gap`, 0") + ", " + node("keep", "and", "`near`, `past`");
+
+TEST_CASE("attention over several tiles, for each width of head") {
+  const auto reached = check_graph(attention(300, 300, 24, DType::f16, kCausal), {}, DType::f16);
+  CHECK(reached.contains("attention_plain"));
+  CHECK(reached.contains("attention_wgmma") == is_hopper());
+  check_graph(attention(400, 400, 16, DType::bf16, kWindow), {}, DType::bf16);
+  check_graph(attention(65, 130, 128, DType::f16, kHoles), {}, DType::f16);
+  check_graph(attention(70, 70, 256, DType::f16, kCausal), {}, DType::f16);
+  check_graph(attention(33, 33, 7, DType::f32, kCausal), {}, DType::f32);
+}
+
+TEST_CASE("f32 attention keeps its accuracy on tensor cores") {
+  const bool has_mma = require_gpu().capability >= 80;
+  for (const auto& [tokens, size] : {std::pair{150, 8}, {100, 72}, {50, 136}, {40, 256}}) {
+    const auto reached =
+        check_graph(attention(tokens, tokens, size, DType::f32, kCausal), {}, DType::f32);
+    CHECK(reached.contains("attention_mma") == has_mma);
+  }
+  // Far outside the range of f16.
+  check_graph(attention(20, 90, 16, DType::f32, kHoles), {}, DType::f32, [](Tensors& inputs) {
+    inputs["q"] = random_floats("q", DType::f32, {2, 20, 16}, 0, 1e-12);
+    inputs["k"] = random_floats("k", DType::f32, {2, 90, 16}, 0, 1e12);
+    inputs["v"] = random_floats("v", DType::f32, {2, 90, 16}, 0, 1e-15);
+  });
+}
+
+TEST_CASE("the large tiles that many heads get") {
+  for (const DType dtype : {DType::f16, DType::f32}) {
+    const std::string text = attention(200, 200, 40, dtype, kWindow, "`-inf`", "`heads`");
+    for (const Target& target : targets_of(require_gpu())) {
+      const std::string schedule =
+          compile(read(text), {.target = target}).plan.kernels.back().schedule;
+      CHECK((target.tier == Tier::plain || schedule.find(" 128x") != std::string::npos));
+    }
+    check_graph(text, {{"heads", 2}}, dtype);
+  }
+}
+
+TEST_CASE("one query over keys that are split between blocks") {
+  CHECK(check_graph(attention(1, 700, 64, DType::f16, kHoles), {}, DType::f16)
+            .contains("attention_one_query"));
+  check_graph(attention(1, 2300, 80, DType::f32, kHoles), {}, DType::f32);
+}
+
+TEST_CASE("a fully masked row is NaN under -inf, and the mean of the values under a finite fill") {
+  const auto mask_first_row = [](Tensors& inputs) {
+    for (int key = 0; key < 140; ++key) inputs["holes"].set(key, int64_t{1});
+  };
+  for (const int queries : {1, 20}) {
+    for (const char* fill : {"`-inf`", "-60000"})
+      check_graph(attention(queries, 140, 16, DType::f16, kHoles, fill), {}, DType::f16,
+                  mask_first_row);
+  }
+  check_graph(attention(20, 140, 16, DType::bf16, kHoles, "-3.3e38"), {}, DType::bf16,
+              mask_first_row);
+}
+
+TEST_CASE("keys that a causal mask excludes contribute nothing, even when they are not finite") {
+  const Gpu gpu = require_gpu();
+  const Graph graph = read(attention(40, 40, 16, DType::f16, kCausal));
+  const Tensors inputs = random_inputs(graph, {});
+  const Tensor expected = run(graph, inputs);
+  for (int column = 0; column < 16; ++column) {
+    inputs.at("k").set(38 * 16 + column, NAN);
+    inputs.at("v").set(39 * 16 + column, INFINITY);
+    for (const int query : {38, 39}) expected.set(query * 16 + column, NAN);
+  }
+  for (const Target& target : targets_of(gpu)) {
+    const Difference difference =
+        compare(load_on(gpu, graph, {.target = target}).run(inputs).at("y"), expected);
+    CHECK_MESSAGE(difference.error <= fuzz::tolerance_of(DType::f16), difference.description);
+  }
+}
+
+TEST_CASE("scores beyond the range of f16 do not overflow") {
+  const Gpu gpu = require_gpu();
+  const Graph graph = read(attention(20, 20, 16, DType::f16, kCausal));
+  Tensors inputs = random_inputs(graph, {});
+  for (const char* name : {"q", "k"})
+    inputs[name] = random_floats(name, DType::f16, {2, 20, 16}, 300, 30);
+  Tensors wide = inputs;
+  for (const char* name : {"q", "k", "v"}) wide[name] = convert(inputs[name], DType::f32);
+  const Tensor expected = run(read(attention(20, 20, 16, DType::f32, kCausal)), wide);
+  for (const Target& target : targets_of(gpu)) {
+    CHECK(compare(load_on(gpu, graph, {.target = target}).run(inputs).at("y"), expected).error <=
+          fuzz::tolerance_of(DType::f16));
+  }
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing
