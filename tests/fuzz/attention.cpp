@@ -92,7 +92,7 @@ Operands random_operands(Draft& draft, const Form& form, double query_scale) {
       draft.extent(form.batch * form.keys) * v_end < 90'000 && feature(draft, 0.35, "packed")) {
     const bool projects = feature(draft, 0.4, "projected");
     Value all = draft.input(form.dtype, {form.batch, form.keys, projects ? 16 : v_end});
-    if (projects) all = draft.matmul(all, draft.input(form.dtype, {16, v_end}, {}, 0.2));
+    if (projects) all = draft.matmul(all, draft.parameter(0.6, form.dtype, {16, v_end}, {}, 0.2));
     return {split_heads(draft, draft.slice(all, 2, 0, q_end), form.heads),
             split_heads(draft, draft.slice(all, 2, q_end, k_end), form.key_heads),
             split_heads(draft, draft.slice(all, 2, k_end, v_end), form.key_heads)};
@@ -122,7 +122,7 @@ Value query_positions(Draft& draft, const Form& form) {
 Value add_bias(Draft& draft, const Form& form, const Value& logits) {
   if (draft.random.chance(0.5)) {
     const Shape shape(logits.shape.begin() + (form.has_heads ? 1 : 0), logits.shape.end());
-    return draft.apply("add", {logits, draft.input(logits.dtype(), shape, {}, 0.5)});
+    return draft.apply("add", {logits, draft.parameter(0.4, logits.dtype(), shape, {}, 0.5)});
   }
   const Value distance = draft.apply("sub", {draft.iota(form.keys), query_positions(draft, form)});
   return draft.apply("add",

@@ -17,8 +17,7 @@ namespace {
 Oracle run_oracle(const RandomCase& test) {
   Oracle oracle{read_graph({"random.json", test.graph_json}).graph};
   oracle.sizes = bind_sizes(inputs_of(oracle.graph), oracle.graph.requirements, test.inputs);
-  const auto leaves = [&](const Node& node) { return test.inputs.at(node.name); };
-  oracle.outputs = evaluate(oracle.graph, oracle.sizes, leaves);
+  oracle.outputs = evaluate(oracle.graph, oracle.sizes, leaves_of(test));
   return oracle;
 }
 
@@ -28,10 +27,19 @@ std::string write_reproducer(const RandomCase& test) {
   const std::string stem = folder / fmt::format("seed-{}", test.seed);
   write_file(stem + ".json", test.graph_json);
   write_safetensors(stem + ".safetensors", test.inputs);
-  return fmt::format(", or: tinyfuse check {0}.json --input {0}.safetensors", stem);
+  std::string command = fmt::format(", or: tinyfuse check {0}.json --input {0}.safetensors", stem);
+  if (test.weights.empty()) return command;
+  write_safetensors(stem + "-weights.safetensors", test.weights);
+  return fmt::format("{} --weights {}-weights.safetensors", command, stem);
 }
 
 }  // namespace
+
+LeafSource leaves_of(const RandomCase& test) {
+  return [&test](const Node& node) {
+    return (node.op == Op::input ? test.inputs : test.weights).at(node.name);
+  };
+}
 
 std::string find_mismatch(const RandomCase& test, const Tensors& actual, const Tensors& expected) {
   for (const auto& [name, wanted] : expected) {

@@ -33,12 +33,6 @@ Scalar random_element(Random& random, DType dtype, Contents contents, double sca
   return 2 * bell * scale;
 }
 
-std::string json_of(const Shape& shape) {
-  std::vector<std::string> sizes;
-  for (const Size& size : shape) sizes.push_back(fuzz::json_of(size));
-  return fmt::format("[{}]", fmt::join(sizes, ", "));
-}
-
 // An axis as a graph may write it: from either end, or not at all if it is the last.
 std::string axis_attribute(Random& random, int axis, int rank) {
   if (axis == rank - 1 && random.chance(0.5)) return "";
@@ -68,6 +62,12 @@ std::string json_of(const Size& size) {
   return size.constant() ? to_string(size) : '"' + to_string(size) + '"';
 }
 
+std::string json_of(const Shape& shape) {
+  std::vector<std::string> sizes;
+  for (const Size& size : shape) sizes.push_back(json_of(size));
+  return fmt::format("[{}]", fmt::join(sizes, ", "));
+}
+
 std::optional<Shape> broadcast_together(Shape a, const Shape& b) {
   if (a.size() < b.size()) a.insert(a.begin(), b.size() - a.size(), 1);
   for (size_t k = 0; k < b.size(); ++k) {
@@ -78,6 +78,14 @@ std::optional<Shape> broadcast_together(Shape a, const Shape& b) {
   return a;
 }
 
+void maybe(Draft& draft, double probability, Value& x,
+           const std::function<Value(Draft&, const Value&)>& step) {
+  if (!draft.random.chance(probability)) return;
+  for (int tries = 0; tries < 4; ++tries) {
+    if (draft.attempt([&] { x = step(draft, x); })) return;
+  }
+}
+
 Size Draft::symbol(int64_t value) {
   const std::string name = fmt::format("n{}", state.sizes.size());
   state.sizes[name] = value;
@@ -85,26 +93,41 @@ Size Draft::symbol(int64_t value) {
   return Size::symbol(name);
 }
 
-Value Draft::input(const Shape& shape, const Tensor& data) {
-  const std::string name = fmt::format("x{}", state.inputs.size());
-  Value value = exact_value(data);
-  value.json = '"' + name + '"';
-  value.shape = shape;
-  state.input_lines.push_back(fmt::format(R"({}: {{"dtype": "{}", "shape": {}}})", value.json,
-                                          name_of(data.dtype), json_of(shape)));
-  state.inputs[name] = data;
-  if (!sealed) state.offered.push_back(value);
-  return value;
-}
-
-Value Draft::input(DType dtype, const Shape& shape, Contents contents, double scale) {
+Tensor Draft::random_tensor(DType dtype, const Shape& shape, Contents contents, double scale) {
   if (extent(element_count(shape)) > kMostElements) throw Unsafe();
-  const Tensor data = Tensor::zeros(dtype, evaluate(shape, state.sizes));
+  Tensor data = Tensor::zeros(dtype, evaluate(shape, state.sizes));
   for (int64_t i = 0; i < data.count(); ++i) {
     data.set(i, random_element(random, dtype, contents, scale));
   }
   if (contents == Contents::wild) cover("extreme values");
-  return input(shape, data);
+  return data;
+}
+
+Value Draft::leaf(bool is_weight, const Shape& shape, const Tensor& data) {
+  Tensors& tensors = is_weight ? state.weights : state.inputs;
+  const std::string name = fmt::format("{}{}", is_weight ? 'w' : 'x', tensors.size());
+  Value value = exact_value(data);
+  value.json = '"' + name + '"';
+  value.shape = shape;
+  (is_weight ? state.weight_lines : state.input_lines)
+      .push_back(fmt::format(R"({}: {{"dtype": "{}", "shape": {}}})", value.json,
+                             name_of(data.dtype), json_of(shape)));
+  tensors[name] = data;
+  if (is_weight) cover("weight");
+  if (!sealed) state.offered.push_back(value);
+  return value;
+}
+
+Value Draft::input(const Shape& shape, const Tensor& data) { return leaf(false, shape, data); }
+
+Value Draft::input(DType dtype, const Shape& shape, Contents contents, double scale) {
+  return input(shape, random_tensor(dtype, shape, contents, scale));
+}
+
+Value Draft::parameter(double weight_probability, DType dtype, const Shape& shape,
+                       Contents contents, double scale) {
+  const bool is_weight = is_static(shape) && random.chance(weight_probability);
+  return leaf(is_weight, shape, random_tensor(dtype, shape, contents, scale));
 }
 
 Value Draft::add(const Operation& operation, Shape shape) {
@@ -192,12 +215,19 @@ Value Draft::swap_last_axes(const Value& x) {
   return transpose(x, permutation);
 }
 
-Value Draft::slice(const Value& x, int axis, int64_t start, int64_t stop) {
+Value Draft::slice(const Value& x, int axis, int64_t start, int64_t stop, int64_t step) {
   Shape shape = x.shape;
-  shape[axis] = stop - start;
-  return add(
-      {"slice", {x}, fmt::format(R"("axis": {}, "start": {}, "stop": {})", axis, start, stop)},
-      shape);
+  shape[axis] = (stop - start + step - 1) / step;
+  std::string attributes = fmt::format(R"("axis": {}, "start": {}, "stop": {})", axis, start, stop);
+  if (step != 1) attributes += fmt::format(R"(, "step": {})", step);
+  return add({"slice", {x}, attributes}, shape);
+}
+
+Value Draft::concat(const std::vector<Value>& parts, int axis) {
+  Shape shape = parts[0].shape;
+  shape[axis] = 0;
+  for (const Value& part : parts) shape[axis] = shape[axis] + part.shape[axis];
+  return add({"concat", parts, axis == 0 ? "" : fmt::format(R"("axis": {})", axis)}, shape);
 }
 
 Value Draft::reduce(const std::string& op, const Value& x, int axis, bool keepdims) {
@@ -243,6 +273,8 @@ bool Draft::attempt(const std::function<void()>& step) {
 
 RandomCase Draft::finish() {
   for (const Value& value : state.offered) {
+    const auto is_same = [&](const Value& output) { return output.json == value.json; };
+    if (std::ranges::any_of(state.outputs, is_same)) continue;
     const bool is_node = value.json[1] == 'v';
     if (is_node && !state.used.contains(value.json)) {
       state.outputs.push_back(value);
@@ -251,8 +283,11 @@ RandomCase Draft::finish() {
       cover(is_node ? "output with users" : "input as output");
     }
   }
-  RandomCase test{
-      .inputs = state.inputs, .fuses_attention = fuses_attention, .covers = state.covers};
+  RandomCase test{.nodes = static_cast<int>(state.node_lines.size()),
+                  .inputs = state.inputs,
+                  .weights = state.weights,
+                  .fuses_attention = fuses_attention,
+                  .covers = state.covers};
   std::vector<std::string> outputs;
   for (const Value& value : state.outputs) {
     outputs.push_back(value.json);
@@ -267,9 +302,10 @@ RandomCase Draft::finish() {
   }
   test.graph_json = fmt::format(
       "{{\n  \"format\": 1,\n  \"symbols\": {{{}}},\n  \"inputs\": {{\n    {}\n  }},\n"
-      "  \"nodes\": [\n    {}\n  ],\n  \"outputs\": [{}]\n}}\n",
+      "  \"weights\": {{\n    {}\n  }},\n  \"nodes\": [\n    {}\n  ],\n  \"outputs\": [{}]\n}}\n",
       fmt::join(bounds, ", "), fmt::join(state.input_lines, ",\n    "),
-      fmt::join(state.node_lines, ",\n    "), fmt::join(outputs, ", "));
+      fmt::join(state.weight_lines, ",\n    "), fmt::join(state.node_lines, ",\n    "),
+      fmt::join(outputs, ", "));
   return test;
 }
 

@@ -39,6 +39,9 @@ struct Draft {
   Value input(const Shape& shape, const Tensor& data);
   Value input(DType dtype, const Shape& shape, Contents contents = Contents::normal,
               double scale = 1);
+  // A weight with this probability, if its shape is static; otherwise an input.
+  Value parameter(double weight_probability, DType dtype, const Shape& shape,
+                  Contents contents = Contents::normal, double scale = 1);
 
   // Nodes. Where a size of `shape` is kUnwritten, the result has a new size of its own.
   static constexpr int64_t kUnwritten = -1;
@@ -51,7 +54,9 @@ struct Draft {
   Value broadcast(const Value& x, const Shape& shape);
   Value transpose(const Value& x, const std::vector<int>& permutation);
   Value swap_last_axes(const Value& x);
-  Value slice(const Value& x, int axis, int64_t start, int64_t stop);  // within a constant size
+  // Forwards, within a constant size.
+  Value slice(const Value& x, int axis, int64_t start, int64_t stop, int64_t step = 1);
+  Value concat(const std::vector<Value>& parts, int axis);
   Value reduce(const std::string& op, const Value& x, int axis, bool keepdims);
   Value softmax(const std::string& op, const Value& x, int axis);
   Value matmul(const Value& a, const Value& b);
@@ -68,19 +73,30 @@ struct Draft {
   struct State {
     Bindings sizes;
     Tensors inputs;
+    Tensors weights;
     std::vector<std::string> input_lines;
+    std::vector<std::string> weight_lines;
     std::vector<std::string> node_lines;
     std::vector<Value> offered;  // what later steps may use, oldest first
     std::vector<Value> outputs;  // besides the offered values that nothing uses
     std::set<std::string> used;
     std::set<std::string> covers;
   } state;
+
+ private:
+  Tensor random_tensor(DType dtype, const Shape& shape, Contents contents, double scale);
+  Value leaf(bool is_weight, const Shape& shape, const Tensor& data);
 };
 
 Value number(double value, DType dtype);
 bool is_written(const Size& size);
 std::string json_of(const Size& size);  // Unsafe for a size that cannot be written
+std::string json_of(const Shape& shape);
 std::optional<Shape> broadcast_together(Shape a, const Shape& b);
+
+// With this probability, replaces `x` by a step on it, if one of a few tries is safe.
+void maybe(Draft& draft, double probability, Value& x,
+           const std::function<Value(Draft&, const Value&)>& step);
 
 // steps.cpp. Each adds a node or a few to `x`, and returns the last.
 Value random_input(Draft& draft);
@@ -89,6 +105,12 @@ Value add_reduction(Draft& draft, const Value& x);
 Value add_row_function(Draft& draft, const Value& x);  // a softmax or a norm
 Value add_gelu(Draft& draft, const Value& x);
 Value add_any(Draft& draft, const Value& x);
+
+// layers.cpp.
+Value add_linear(Draft& draft, const Value& x, int64_t width, double weight_probability = 0.6);
+Value add_activation(Draft& draft, const Value& x);
+void add_layer(Draft& draft);
+void add_projections(Draft& draft);  // siblings of one input, a gated product or rotary positions
 
 // attention.cpp. Adds attention or a near miss, and says which in `fuses_attention`.
 Value add_attention(Draft& draft);

@@ -27,13 +27,15 @@ int slack_of(const Node& node) {
 Tensors imitate_kernels(const RandomCase& test, const Oracle& oracle, double store_probability) {
   Random random{test.seed};
   Tensors leaves = test.inputs;
+  leaves.insert(test.weights.begin(), test.weights.end());
   Builder wide;
   std::vector<NodeId> moved;
   for (const Node& source : oracle.graph.nodes) {
     Node node = source;
     for (NodeId& input : node.inputs) input = moved[input];
     const bool half = is_half(source.type.dtype);
-    if (half && node.op != Op::input && node.op != Op::cast) node.type.dtype = DType::f32;
+    const bool keeps_type = node.op == Op::input || node.op == Op::weight || node.op == Op::cast;
+    if (half && !keeps_type) node.type.dtype = DType::f32;
     NodeId id = wide.add(node);
     if (half) id = wide.cast(id, DType::f32);
     if (const int slack = slack_of(source); slack > 0) {
@@ -60,7 +62,9 @@ Tensors imitate_kernels(const RandomCase& test, const Oracle& oracle, double sto
 TEST_CASE("the bounds hold for arithmetic like a kernel's, and everything is reached") {
   std::set<std::string> covered;
   std::map<double, double> worst;  // for each bound, the largest error under it
+  int64_t nodes = 0;
   const auto check = [&](const RandomCase& test, const Oracle& oracle) {
+    nodes += test.nodes;
     covered.insert(test.covers.begin(), test.covers.end());
     const Tensors actual = imitate_kernels(test, oracle, test.seed % 2 == 0 ? 0 : 0.3);
     for (const auto& [name, bound] : test.tolerances) {
@@ -80,6 +84,7 @@ TEST_CASE("the bounds hold for arithmetic like a kernel's, and everything is rea
   if (seeds.size() < 500) return;
 
   for (const auto& entry : worst) CHECK(entry.second >= entry.first / 50);  // no bound is idle
+  CHECK(static_cast<double>(nodes) / seeds.size() == doctest::Approx(15).epsilon(0.1));
   CHECK(missing_from(covered) == "");
   for (const std::string feature : {"size 0",
                                     "symbolic size",
@@ -91,6 +96,23 @@ TEST_CASE("the bounds hold for arithmetic like a kernel's, and everything is rea
                                     "matmul: few 16-bit rows",
                                     "matmul: many 16-bit rows",
                                     "matmul: transposed",
+                                    "weight",
+                                    "siblings: with a bias",
+                                    "siblings: with no bias",
+                                    "gate: siblings",
+                                    "gate: halves",
+                                    "gate: interleaved",
+                                    "rotary: negated half",
+                                    "rotary: halves",
+                                    "rotary: interleaved",
+                                    "rotary: computed angles",
+                                    "rotary: part of a head",
+                                    "near miss: gate, odd size",
+                                    "near miss: gate, half as output",
+                                    "near miss: gate, three ways",
+                                    "near miss: rotary, odd size",
+                                    "near miss: rotary, half as output",
+                                    "near miss: rotary, three ways",
                                     "attention: causal",
                                     "attention: window",
                                     "attention: boolean input",
@@ -126,15 +148,22 @@ TEST_CASE("a wrong result is reported with its seed and files that reproduce it"
   const testing::TemporaryFolder folder;
   const std::string usual = std::filesystem::temp_directory_path();
   setenv("TMPDIR", folder.path.c_str(), 1);
-  const std::string report = check_seed(3, [](const RandomCase& test, const Oracle& oracle) {
+  uint64_t seed = 0;
+  while (!random_case(seed).covers.contains("gate: siblings")) ++seed;
+  const std::string report = check_seed(seed, [](const RandomCase& test, const Oracle& oracle) {
     Tensors zeros;
     for (const auto& [name, y] : oracle.outputs) zeros[name] = Tensor::zeros(y.dtype, y.shape);
     return find_mismatch(test, zeros, oracle.outputs);
   });
   setenv("TMPDIR", usual.c_str(), 1);
-  CHECK(testing::contains(report, "seed 3: output"));
-  CHECK(read_file(folder.path / "tinyfuse-failures/seed-3.json") == random_case(3).graph_json);
-  CHECK(std::filesystem::exists(folder.path / "tinyfuse-failures/seed-3.safetensors"));
+  CHECK(testing::contains(report, fmt::format("seed {}: output", seed)));
+  const std::string stem = folder.path / fmt::format("tinyfuse-failures/seed-{}", seed);
+  CHECK(testing::contains(report, fmt::format("tinyfuse check {0}.json --input {0}.safetensors "
+                                              "--weights {0}-weights.safetensors",
+                                              stem)));
+  CHECK(read_file(stem + ".json") == random_case(seed).graph_json);
+  CHECK(std::filesystem::exists(stem + ".safetensors"));
+  CHECK(std::filesystem::exists(stem + "-weights.safetensors"));
 }
 
 }  // namespace

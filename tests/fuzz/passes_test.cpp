@@ -18,7 +18,7 @@ std::string check_graph(const RandomCase& test, const Oracle& oracle, const Grap
 
 std::string check_target(const RandomCase& test, const Oracle& oracle, const Target& target) {
   const Compilation compiled = compile(oracle.graph, {.target = target});
-  const Tensors weights = evaluate(compiled.plan.weights, {}, {});
+  const Tensors weights = evaluate(compiled.plan.weights, {}, leaves_of(test));
   bool served = false;
   for (size_t i = 0; i < compiled.graphs.size(); ++i) {
     const Program& program = compiled.plan.programs[i];
@@ -49,7 +49,7 @@ TEST_CASE("the passes keep the meaning of random graphs") {
       if (!fault.empty()) return fmt::format("tier {}: {}", name_of(tier), fault);
     }
     const std::string fault =
-        check_graph(test, oracle, prepare_for_cpu(oracle.graph, {}).forward, {});
+        check_graph(test, oracle, prepare_for_cpu(oracle.graph, {}).forward, test.weights);
     return fault.empty() ? fault : "for the CPU: " + fault;
   };
   const std::vector<uint64_t> seeds = seeds_to_run(1000);

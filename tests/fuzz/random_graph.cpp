@@ -1,8 +1,7 @@
-// The kinds of random graph: any ops at all, or work around a reduction, a matmul or attention.
+// The kinds of random graph: any ops at all, or work around a reduction, matmuls or attention.
 #include "tests/fuzz/random_graph.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "tests/fuzz/draft.h"
 
@@ -10,15 +9,6 @@ namespace tinyfuse::fuzz {
 namespace {
 
 using enum DType;
-using Step = std::function<Value(Draft&, const Value&)>;
-
-// With this probability, replaces `x` by a step on it, if one of a few tries is safe.
-void maybe(Draft& draft, double probability, Value& x, const Step& step) {
-  if (!draft.random.chance(probability)) return;
-  for (int tries = 0; tries < 4; ++tries) {
-    if (draft.attempt([&] { x = step(draft, x); })) return;
-  }
-}
 
 // Adds any ops until the graph has this many nodes, mostly to the newest value.
 void grow(Draft& draft, int nodes) {
@@ -61,60 +51,6 @@ void add_rows(Draft& draft) {
   maybe(draft, 0.5, x, add_reduction);
 }
 
-Value add_linear(Draft& draft, const Value& x, int64_t width) {
-  const Size inner = x.shape.back();
-  const double scale = 1 / std::sqrt(static_cast<double>(draft.extent(inner)));
-  if (draft.random.chance(0.7))
-    return draft.matmul(x, draft.input(x.dtype(), {inner, width}, {}, scale));
-  draft.cover("matmul: transposed");
-  return draft.matmul(x, draft.swap_last_axes(draft.input(x.dtype(), {width, inner}, {}, scale)));
-}
-
-Value add_activation(Draft& draft, const Value& x) {
-  if (draft.random.chance(0.4)) return add_gelu(draft, x);
-  return draft.apply(draft.random.choose({"relu", "silu", "tanh", "sigmoid"}), {x});
-}
-
-void add_layer(Draft& draft) {
-  Random& random = draft.random;
-  const DType dtype = random.choose({f32, f16, f16, bf16});
-  const auto random_width = [&] {
-    return random.chance(0.5) ? random.choose({32, 64, 96, 128, 160, 256})
-                              : random.choose({1, 7, 8, 24, 40, 50, 72, 129});
-  };
-  int rows = random.choose({random.between(1, 8), random.between(129, 200)});
-  if (random.chance(0.15)) rows = random.choose({9, 31, 64, 128});
-  if (is_half(dtype) && rows <= 8) draft.cover("matmul: few 16-bit rows");
-  if (is_half(dtype) && rows > 128) draft.cover("matmul: many 16-bit rows");
-  const int batch = random.choose({0, 0, 0, 1, 2});
-  Shape shape{draft.sometimes_symbol(batch == 2 ? (rows + 1) / 2 : rows)};
-  if (batch > 0) shape.insert(shape.begin(), batch);
-  shape.emplace_back(random.chance(0.85) ? random.choose({8, 16, 24, 64, 64, 72, 128, 200, 320})
-                                         : random.choose({1, 5, 33, 67}));
-  Value x = draft.input(dtype, shape);
-  maybe(draft, 0.25, x, add_row_function);
-
-  const int width = random_width();
-  Value y = add_linear(draft, x, width);
-  const auto plus = [&](const Shape& of) {
-    return [&draft, of](Draft&, const Value& sum) {
-      return draft.apply("add", {sum, draft.input(sum.dtype(), of)});
-    };
-  };
-  maybe(draft, 0.6, y, plus({width}));
-  maybe(draft, 0.5, y, add_activation);
-  maybe(draft, 0.2, y, [&](Draft&, const Value& gate) {
-    draft.cover("matmul: siblings");
-    return draft.apply("mul", {gate, add_linear(draft, x, width)});
-  });
-  maybe(draft, 0.25, y,
-        [&](Draft&, const Value& h) { return add_linear(draft, h, random_width()); });
-  maybe(draft, 0.2, y, [&](Draft&, const Value& sum) { return draft.cast(sum, f32); });
-  maybe(draft, 0.35, y, plus(y.shape));
-  maybe(draft, 0.15, y, add_row_function);
-  maybe(draft, 0.15, y, add_reduction);
-}
-
 // What follows must neither drop the attention nor make another, or its label would be wrong.
 void add_attention_block(Draft& draft) {
   Value y = add_attention(draft);
@@ -136,8 +72,11 @@ RandomCase random_case(uint64_t seed) {
   };
   if (kind < 25) {
     until_safe(add_attention_block);
-  } else if (kind < 55) {
-    until_safe(kind < 44 ? add_layer : add_rows);
+  } else if (kind < 43) {
+    until_safe(add_projections);
+    if (draft.random.chance(0.3)) grow(draft, static_cast<int>(draft.state.node_lines.size()) + 3);
+  } else if (kind < 65) {
+    until_safe(kind < 56 ? add_layer : add_rows);
     const int nodes = static_cast<int>(draft.state.node_lines.size());
     grow(draft, std::max(1, nodes + draft.random.between(0, 7)));
   } else {

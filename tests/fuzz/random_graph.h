@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "ir/evaluate.h"
 #include "ir/graph.h"
 #include "ir/tensor.h"
 
@@ -24,7 +25,9 @@ constexpr double tolerance_of(DType coarsest) {
 struct RandomCase {
   uint64_t seed = 0;
   std::string graph_json;
+  int nodes = 0;  // as the JSON has them
   Tensors inputs;
+  Tensors weights;
   std::map<std::string, double> tolerances;  // for each output
   std::optional<bool> fuses_attention;       // unset where either would be right
   // Its ops, its types, and features such as "attention: window" or "size 0".
@@ -32,6 +35,9 @@ struct RandomCase {
 };
 
 RandomCase random_case(uint64_t seed);
+
+// Serves the case's inputs and weights, for as long as it lives.
+LeafSource leaves_of(const RandomCase& test);
 
 // The graph as it is read, and its results on the CPU.
 struct Oracle {
@@ -47,7 +53,7 @@ std::string find_mismatch(const RandomCase& test, const Tensors& actual, const T
 std::vector<uint64_t> seeds_to_run(uint64_t count);
 
 // Calls `check`, which returns what is wrong or else nothing. If it finds a fault or throws, this
-// writes the graph and its inputs to files, and returns a report that names them and the seed.
+// writes the graph and its tensors to files, and returns a report that names them and the seed.
 std::string check_seed(uint64_t seed,
                        const std::function<std::string(const RandomCase&, const Oracle&)>& check);
 

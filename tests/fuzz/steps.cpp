@@ -58,7 +58,7 @@ Value partner(Draft& draft, const Value& x, DType dtype) {
       size = small_size(random);
     }
   }
-  return draft.input(dtype, shape, random_contents(random));
+  return draft.parameter(0.15, dtype, shape, random_contents(random));
 }
 
 Value second_operand(Draft& draft, const Value& x, Pointwise op) {
@@ -165,7 +165,6 @@ Value add_concat(Draft& draft, const Value& x) {
   Random& random = draft.random;
   const int axis = random_axis(draft, x);
   std::vector<Value> parts{x};
-  Shape shape = x.shape;
   for (int more = random.choose({0, 1, 1, 1, 1, 2, 3}); more > 0; --more) {
     std::optional<Value> part = find_value(draft, [&](const Value& value) {
       if (value.dtype() != x.dtype() || value.rank() != x.rank()) return false;
@@ -179,10 +178,9 @@ Value add_concat(Draft& draft, const Value& x) {
       if (random.chance(0.15)) fresh[axis] = draft.symbol(draft.extent(fresh[axis]));
       part = draft.input(x.dtype(), fresh, random_contents(random));
     }
-    shape[axis] = shape[axis] + part->shape[axis];
     parts.insert(parts.begin() + random.between(0, static_cast<int>(parts.size())), *part);
   }
-  return draft.add({"concat", parts, axis == 0 ? "" : fmt::format(R"("axis": {})", axis)}, shape);
+  return draft.concat(parts, axis);
 }
 
 Value add_gather(Draft& draft, const Value& table) {
@@ -223,7 +221,7 @@ Value add_matmul(Draft& draft, const Value& x) {
       shape.insert(shape.begin(), x.rank() > 2 ? x.shape[x.rank() - 3] : small_size(random));
     }
   }
-  const Value other = draft.input(x.dtype(), shape, random_contents(random), 0.5);
+  const Value other = draft.parameter(0.3, x.dtype(), shape, random_contents(random), 0.5);
   return on_left ? draft.matmul(x, other) : draft.matmul(other, x);
 }
 
@@ -286,8 +284,9 @@ Value add_row_function(Draft& draft, const Value& x) {
   if (!is_float(x.dtype())) throw Unsafe();
   const std::string op = random.choose({"softmax", "log_softmax", "layer_norm", "rms_norm"});
   if (op.ends_with("softmax")) return draft.softmax(op, x, axis);
-  std::vector<Value> operands{x, draft.input(x.dtype(), {x.shape.back()}, Contents::positive, 0.7)};
-  if (op == "layer_norm") operands.push_back(draft.input(x.dtype(), {x.shape.back()}));
+  const Shape row{x.shape.back()};
+  std::vector<Value> operands{x, draft.parameter(0.7, x.dtype(), row, Contents::positive, 0.7)};
+  if (op == "layer_norm") operands.push_back(draft.parameter(0.7, x.dtype(), row));
   return draft.add({op, operands, fmt::format(R"("eps": {})", random.choose({1e-5, 1e-6, 0.1}))},
                    x.shape);
 }

@@ -5,16 +5,23 @@
 namespace tinyfuse::testing {
 namespace {
 
+// Every other seed runs on the card's best tier, and the rest take turns on those below it.
+Target target_for(uint64_t seed, const Target& best) {
+  if (seed % 2 == 0 || best.tier == Tier::plain) return best;
+  return {best.capability, seed % 4 == 1 ? Tier::mma : Tier::plain};
+}
+
 TEST_CASE("generated kernels keep the meaning of random graphs") {
   const Gpu gpu = require_gpu();
   const Device keeps_the_context(gpu);
-  const std::vector<Target> targets = targets_of(gpu);
+  const Target best = targets_of(gpu).front();
   std::set<std::string> reached;
   const auto check = [&](const fuzz::RandomCase& test, const fuzz::Oracle& oracle) {
     reached.insert(test.covers.begin(), test.covers.end());
-    CompileOptions options{.target = test.seed % 4 == 3 ? targets.back() : targets.front()};
+    CompileOptions options{.target = target_for(test.seed, best)};
     if (test.seed % 16 == 6) options.disabled = {"fuse"};
-    const Tensors outputs = load_on(gpu, oracle.graph, options, {}, &reached).run(test.inputs);
+    const Tensors outputs =
+        load_on(gpu, oracle.graph, options, fuzz::leaves_of(test), &reached).run(test.inputs);
     return fuzz::find_mismatch(test, outputs, oracle.outputs);
   };
   const std::vector<uint64_t> seeds = fuzz::seeds_to_run(200);
@@ -22,11 +29,11 @@ TEST_CASE("generated kernels keep the meaning of random graphs") {
     const std::string report = fuzz::check_seed(seed, check);
     CHECK_MESSAGE(report.empty(), report);
   }
-  if (seeds.size() < 200 || targets.front().tier != Tier::wgmma) return;
+  if (seeds.size() < 200 || best.tier != Tier::wgmma) return;
   CHECK(fuzz::missing_from(reached) == "");
   for (const std::string name :
-       {"map_elements", "reduce_rows", "matmul_plain", "matmul_wgmma", "attention_plain",
-        "attention_one_query", "attention_wgmma", "plain", "wgmma"}) {
+       {"map_elements", "reduce_rows", "matmul_plain", "matmul_wgmma", "matmul_few_rows",
+        "attention_plain", "attention_one_query", "attention_wgmma", "plain", "mma", "wgmma"}) {
     CHECK_MESSAGE(reached.contains(name), name, " was never reached");
   }
 }
