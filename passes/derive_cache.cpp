@@ -93,15 +93,14 @@ class CacheWriter {
     return out_.gather(table, map, {token.axis}, {at});
   }
 
-  // How many neighbours along an axis a view fills from one element, as grouped heads do.
-  static int64_t repeats_along(const Node& node, int axis) {
-    const int64_t extent = node.op == Op::view ? node.shape()[axis].constant().value_or(1) : 1;
-    for (int64_t repeats = extent; repeats > 1; --repeats) {
-      if (extent % repeats != 0) continue;
+  // How many neighbours along an axis a view fills from one element, as grouped heads do. Each row
+  // of the batch has `heads` positions of that axis.
+  static int64_t repeats_along(const Node& node, int axis, int64_t heads) {
+    for (int64_t repeats = node.op == Op::view ? heads : 1; repeats > 1; --repeats) {
+      if (heads % repeats != 0) continue;
+      const Size group = Size::index("$group", floor_div(node.shape()[axis], repeats));
       const Size member = Size::index("$member", repeats);
-      const Index map = substitute(
-          node.map,
-          {{axis_name(axis), Size::index("$group", extent / repeats) * repeats + member}});
+      const Index map = substitute(node.map, {{axis_name(axis), group * repeats + member}});
       if (std::none_of(map.begin(), map.end(),
                        [](const Size& size) { return depends_on(size, "$member"); }))
         return repeats;
@@ -123,7 +122,9 @@ class CacheWriter {
     for (int axis = 0; axis < node.type.rank(); ++axis) {
       const Size read = Size::index(axis_name(axis), read_shape[axis]);
       const bool is_row = depends_on(token.row, axis_name(axis));
-      const int64_t repeats = is_row || axis >= token.axis ? 1 : repeats_along(node, axis);
+      const Size each = is_row ? floor_div(fresh_shape[axis], batch_) : fresh_shape[axis];
+      const int64_t repeats =
+          axis < token.axis ? repeats_along(node, axis, each.constant().value_or(1)) : 1;
       fresh_shape[axis] = floor_div(fresh_shape[axis], repeats);
       const Size written = Size::index(axis_name(axis), fresh_shape[axis]);
       fresh_map.push_back(written * repeats);
@@ -131,21 +132,22 @@ class CacheWriter {
         cache_type.shape.push_back(axis == token.axis ? cache_.capacity : fresh_shape[axis]);
         write_map.push_back(axis == token.axis ? 0 : written);
         read_map.push_back(floor_div(read, repeats));
-      } else if (const Size heads = floor_div(fresh_shape[axis], batch_); heads != 1) {
+      } else if (const Size heads = floor_div(each, repeats); heads != 1) {
         // The slot stands for the row, which leaves the heads that shared its axis.
         cache_type.shape.push_back(heads);
         write_map.push_back(mod(written, heads));
-        read_map.push_back(mod(read, heads));
+        read_map.push_back(mod(floor_div(read, repeats), heads));
       }
     }
-    const NodeId at = positions(fresh_shape, token);
+    const TokenAxis fresh{token.kind, token.axis, apply_map(token.row, fresh_map)};
+    const NodeId at = positions(fresh_shape, fresh);
     out_.name = fmt::format("cache.{}.{}", attentions_, what);
     out_.source_op = "cache_write";
     const NodeId written = out_.add({.op = Op::cache_write,
                                      .type = cache_type,
                                      .inputs = {out_.leaf(Op::state, out_.name, cache_type),
                                                 out_.view(out_.now(old), fresh_shape, fresh_map),
-                                                of_row(slots_, fresh_shape, token), at},
+                                                of_row(slots_, fresh_shape, fresh), at},
                                      .map = write_map,
                                      .axes = {0, cache_type.rank() - 2}});
     out_.source_op = "attention";

@@ -13,18 +13,9 @@ namespace {
 
 constexpr double kLargestFill = -1e4;
 
-// The keys for which a comparison gives `outcome`, if they lie to one side of a diagonal.
-std::optional<Band> half_plane(const Graph& graph, const Node& node, bool outcome) {
-  const bool less = is_pointwise(node, Pointwise::lt) || is_pointwise(node, Pointwise::le);
-  if (!less && !is_pointwise(node, Pointwise::gt) && !is_pointwise(node, Pointwise::ge))
-    return std::nullopt;
-  const auto small = exact_integer(graph, node.inputs[less ? 0 : 1]);
-  const auto large = exact_integer(graph, node.inputs[less ? 1 : 0]);
-  if (!small || !large) return std::nullopt;
-  const bool strict = node.function == Pointwise::lt || node.function == Pointwise::gt;
-  Size slack = *large - *small - (strict ? 1 : 0);  // not negative where the comparison holds
-  if (!outcome) slack = -slack - 1;
-  const Index axes = identity_index(node.shape());
+// The keys for which `slack` is not negative, if they lie to one side of a diagonal.
+std::optional<Band> half_plane(const Shape& shape, const Size& slack) {
+  const Index axes = identity_index(shape);
   const Size distance = axes.back() - axes.rbegin()[1];
   const auto is_fixed = [&](const Size& size) {
     return apply_map(size, Index(axes.size())) == size;
@@ -32,6 +23,30 @@ std::optional<Band> half_plane(const Graph& graph, const Node& node, bool outcom
   if (is_fixed(slack + distance)) return Band{.high = slack + distance};
   if (is_fixed(slack - distance)) return Band{.low = distance - slack};
   return std::nullopt;
+}
+
+Band intersection(Band a, const Band& b) {
+  if (b.low) a.low = max(*b.low, a.low.value_or(*b.low));
+  if (b.high) a.high = min(*b.high, a.high.value_or(*b.high));
+  return a;
+}
+
+// The keys for which a comparison gives `outcome`, if they are a band.
+std::optional<Band> keys_where(const Graph& graph, const Node& node, bool outcome) {
+  const bool less = is_pointwise(node, Pointwise::lt) || is_pointwise(node, Pointwise::le);
+  if (!less && !is_pointwise(node, Pointwise::gt) && !is_pointwise(node, Pointwise::ge))
+    return std::nullopt;
+  // The outcome says that small < large, or that small <= large.
+  const NodeId small = node.inputs[less == outcome ? 0 : 1];
+  const auto large = exact_integer(graph, node.inputs[less == outcome ? 1 : 0]);
+  const bool strict = (node.function == Pointwise::lt || node.function == Pointwise::gt) == outcome;
+  const bool both_signs = is_pointwise(graph[small], Pointwise::abs);
+  const auto value = exact_integer(graph, both_signs ? graph[small].inputs[0] : small);
+  if (!value || !large) return std::nullopt;
+  const Size limit = *large - (strict ? 1 : 0);
+  const std::optional<Band> side = half_plane(node.shape(), limit - *value);
+  const std::optional<Band> other = both_signs ? half_plane(node.shape(), limit + *value) : Band{};
+  return side && other ? std::optional(intersection(*side, *other)) : std::nullopt;
 }
 
 // A value that is known under the supposition: exactly, or as a fill that swamps what is added.
@@ -53,13 +68,17 @@ Knowledge fold_partly(const Node& node, const std::vector<Knowledge>& in) {
   };
   const auto positive = [](const Knowledge& x) { return x && x->exact && as_double(x->value) > 0; };
   const auto or_zero = [](const Knowledge& x) { return x ? as_double(x->value) : 0; };
+  const auto larger = [](const Knowledge& x, const Knowledge& y) {
+    return !x || !y ? std::nullopt : as_double(x->value) > as_double(y->value) ? x : y;
+  };
   const Knowledge& a = in.front();
   const Knowledge& b = in.back();
   switch (node.function) {
     case Pointwise::where:
       if (a) return equals(a, 1) ? in[1] : in[2];
-      if (in[1] && b) return fill(as_double(in[1]->value) > as_double(b->value) ? in[1] : b);
-      return std::nullopt;
+      return fill(larger(in[1], b));
+    case Pointwise::max:
+      return fill(larger(a, b));
     case Pointwise::logical_or:
       return equals(a, 1) ? a : equals(b, 1) ? b : std::nullopt;
     case Pointwise::logical_and:
@@ -118,14 +137,13 @@ Mask find_mask(const Graph& graph, const std::set<NodeId>& chain, double largest
   Mask mask;
   for (const NodeId id : chain) {
     for (const bool kept : {true, false}) {
-      const auto side = half_plane(graph, graph[id], kept);
+      const auto side = keys_where(graph, graph[id], kept);
       if (!side || mask.outcomes.contains(id)) continue;
       const Knowledge outside = suppose(graph, chain, {{id, !kept}})[*chain.rbegin()];
       const bool is_masked = outside && as_double(outside->value) <= largest_fill;
       if (!is_masked) continue;
       mask.outcomes[id] = kept;
-      if (side->low) mask.band.low = max(*side->low, mask.band.low.value_or(*side->low));
-      if (side->high) mask.band.high = min(*side->high, mask.band.high.value_or(*side->high));
+      mask.band = intersection(mask.band, *side);
     }
   }
   return mask;
@@ -142,8 +160,13 @@ std::set<NodeId> needed_inside(const Graph& graph, const std::set<NodeId>& chain
     const Knowledge& first = known[node.inputs[0]];
     if (is_pointwise(node, Pointwise::where) && first) {
       needed.insert(node.inputs[as_double(first->value) != 0 ? 1 : 2]);
-    } else {
-      needed.insert(node.inputs.begin(), node.inputs.end());
+      continue;
+    }
+    for (const NodeId input : node.inputs) {
+      // A floor under the logits, as in max(x, lowest), can mask nothing.
+      const bool is_floor = is_pointwise(node, Pointwise::max) && is_exact(input) &&
+                            as_double(known[input].value_or(Known{}).value) <= kLargestFill;
+      if (!is_floor) needed.insert(input);
     }
   }
   return needed;

@@ -1,247 +1,38 @@
-// Finds attention in its primitives, working backwards from its second matmul.
-//
-// The matcher follows one element, [..., query, key], and each view on the way only changes that
-// element's index. So transposes, reshapes and repeated heads need no rules of their own, and a
-// softmax over the wrong axis shows as an index that does not match.
+// Replaces each attention that match_attention finds with `scores` and `attention` nodes.
 #include <algorithm>
-#include <cmath>
 
 #include "passes/graph_passes.h"
+#include "passes/match_attention.h"
 #include "support/error.h"
 
 namespace tinyfuse {
 namespace {
 
-constexpr int kLargestHead = 256;
-constexpr int kMostOps = 256;  // between the two matmuls
+using Guard = AttentionMatch::Guard;
 
-struct Match {
-  Element logits;
-  Element product;       // of the first matmul
-  bool swapped = false;  // that matmul is keys by queries
-  bool zero_if_masked = false;
-  std::set<NodeId> between;  // the nodes from that matmul up to the second
-};
-
-// Whether a node behind `from`, through at most `steps` views and pointwise ops, is `wanted`.
-template <class Wanted>
-bool leads_to(const Graph& graph, NodeId from, int steps, Wanted wanted) {
-  std::set<NodeId> frontier{from};
-  for (; steps > 0 && !frontier.empty(); --steps) {
-    std::set<NodeId> next;
-    for (const NodeId id : frontier) {
-      if (wanted(id)) return true;
-      if (is_elementwise(graph[id]) || graph[id].op == Op::view)
-        next.insert(graph[id].inputs.begin(), graph[id].inputs.end());
-    }
-    frontier = std::move(next);
-  }
-  return false;
-}
-
-// Whether a user would take this matmul for the end of an attention.
-bool looks_like_attention(const Graph& graph, const Node& matmul) {
-  const auto is_matmul = [&](NodeId id) { return graph[id].op == Op::matmul; };
-  return leads_to(graph, matmul.inputs[0], 8,
-                  [&](NodeId id) { return graph[id].op == Op::reduce; }) &&
-         leads_to(graph, matmul.inputs[0], 8, [&](NodeId id) {
-           return is_pointwise(graph[id], Pointwise::exp) &&
-                  leads_to(graph, id, kMostOps, is_matmul);
-         });
-}
-
-class Matcher {
- public:
-  Matcher(const Graph& graph, const std::vector<std::vector<NodeId>>& users, NodeId matmul)
-      : graph_(graph),
-        users_(users),
-        matmul_(matmul),
-        shape_(graph[graph[matmul].inputs[0]].shape()),
-        key_(identity_index(shape_).back()) {}
-
-  // The match, or the reason that there is none.
-  std::variant<Match, std::string> match() {
-    Element weights = strip({graph_[matmul_].inputs[0], identity_index(shape_)});
-    std::optional<Element> guard;
-    if (is(weights, Pointwise::where) && is_constant(operand(weights, 1), 0)) {
-      guard = operand(weights, 0);
-      weights = operand(weights, 2);
-    }
-    const auto fraction = as_fraction(weights);
-    if (!fraction || !is(fraction->first, Pointwise::exp))
-      return "the weights pass through other ops after the softmax";
-    if (!reduces_keys(fraction->second, Reduction::sum, fraction->first))
-      return "its softmax does not sum over the keys";
-    const Element shifted = operand(fraction->first, 0);
-    if (!is(shifted, Pointwise::sub) ||
-        !reduces_keys(operand(shifted, 1), Reduction::max, operand(shifted, 0))) {
-      return "its softmax does not subtract each row's largest score";
-    }
-    Match found{.logits = {graph_[shifted.node].inputs[0], shifted.index},
-                .zero_if_masked = guard.has_value()};
-    if (guard && !tests_for_masked_row(*guard, operand(shifted, 0)))
-      return "the weights are masked after the softmax";
-    if (!find_product(found.logits, found)) return "its scores are not a matmul of queries by keys";
-    const Node& first = graph_[found.product.node];
-    const auto is_head = [](const Size& size) {
-      return size.constant() >= 1 && size.constant() <= kLargestHead;
-    };
-    if (!is_head(graph_[first.inputs[0]].shape().back()) ||
-        !is_head(graph_[matmul_].shape().back())) {
-      return fmt::format("its head size is not a fixed number up to {}", kLargestHead);
-    }
-    if (first.type.dtype != graph_[matmul_].type.dtype) return "its two matmuls differ in type";
-    found.between = made_from(found.product.node);
-    if (const auto other = other_use(found.between)) {
-      return fmt::format("\"{}\" is needed elsewhere too, so it must be stored",
-                         graph_[*other].name);
-    }
-    if (found.between.size() > kMostOps)
-      return fmt::format("it has over {} ops between its matmuls", kMostOps);
-    return found;
-  }
-
- private:
-  // Looks through views, and through casts that round no more than the values' own type does.
-  Element strip(Element element) const {
-    while (true) {
-      element = behind_views(graph_, element);
-      const Node& node = graph_[element.node];
-      const DType dtype = node.type.dtype;
-      const bool harmless =
-          dtype == DType::f32 || (is_half(dtype) && dtype == graph_[matmul_].type.dtype);
-      if (node.op != Op::cast || !harmless || !is_float(graph_[node.inputs[0]].type.dtype))
-        return element;
-      element.node = node.inputs[0];
-    }
-  }
-
-  Element operand(const Element& of, int which) const {
-    return strip({graph_[of.node].inputs[which], of.index});
-  }
-  bool is(const Element& element, Pointwise function) const {
-    return is_pointwise(graph_[element.node], function);
-  }
-  bool is_constant(const Element& element, double value) const {
-    return graph_[element.node].op == Op::constant &&
-           as_double(graph_[element.node].value) == value;
-  }
-
-  // a / b, or a * (1 / b).
-  std::optional<std::pair<Element, Element>> as_fraction(const Element& element) const {
-    if (is(element, Pointwise::div)) return {{operand(element, 0), operand(element, 1)}};
-    for (int side = 0; side < 2 && is(element, Pointwise::mul); ++side) {
-      const Element factor = operand(element, side);
-      if (is(factor, Pointwise::div) && is_constant(operand(factor, 0), 1)) {
-        return {{operand(element, 1 - side), operand(factor, 1)}};
-      }
-    }
-    return std::nullopt;
-  }
-
-  bool varies_along(const Index& index, int from_end) const {
-    const std::string name = axis_name(static_cast<int>(shape_.size()) - from_end);
-    return std::any_of(index.begin(), index.end(),
-                       [&](const Size& size) { return depends_on(size, name); });
-  }
-
-  // Whether `result` is `reduction` of `of` over all keys, and nothing else.
-  bool reduces_keys(const Element& result, Reduction reduction, const Element& of) const {
-    const Node& node = graph_[result.node];
-    if (node.op != Op::reduce || node.reduction != reduction || varies_along(result.index, 1))
-      return false;
-    Index index = result.index;
-    index.insert(index.begin() + node.axis, key_);
-    return graph_[node.inputs[0]].shape()[node.axis] == shape_.back() &&
-           strip({node.inputs[0], index}) == of;
-  }
-
-  bool tests_for_masked_row(const Element& test, const Element& logits) const {
-    for (int side = 0; side < 2 && is(test, Pointwise::eq); ++side) {
-      if (is_constant(operand(test, side), -INFINITY) &&
-          reduces_keys(operand(test, 1 - side), Reduction::max, logits))
-        return true;
-    }
-    return false;
-  }
-
-  // Looks behind the logits for a matmul whose one side is blind to the key, and the other to the
-  // query.
-  bool find_product(Element element, Match& found) {
-    element = behind_views(graph_, element);
-    const Node& node = graph_[element.node];
-    if (searched_.size() > kMostOps || !searched_.insert(element.node).second) return false;
-    if (is_elementwise(node)) {
-      return std::any_of(node.inputs.begin(), node.inputs.end(), [&](NodeId input) {
-        return find_product({input, element.index}, found);
-      });
-    }
-    if (node.op != Op::matmul) return false;
-    const Index left(element.index.begin(), element.index.end() - 1);
-    Index right(element.index.begin(),
-                element.index.begin() + graph_[node.inputs[1]].type.rank() - 2);
-    right.push_back(element.index.back());
-    found.product = element;
-    found.swapped = varies_along(left, 1) || varies_along(right, 2);
-    return !found.swapped || (!varies_along(left, 2) && !varies_along(right, 1));
-  }
-
-  // `first`, and every node before the second matmul that depends on it.
-  std::set<NodeId> made_from(NodeId first) const {
-    std::set<NodeId> made{first};
-    // A user comes after what it reads, so the loop goes on to visit those that it inserts.
-    for (const NodeId id : made) {
-      for (const NodeId user : users_[id]) {
-        if (user < matmul_) made.insert(user);
-      }
-    }
-    return made;
-  }
-
-  // One of these values that is needed for more than the attention's weights, if there is one.
-  std::optional<NodeId> other_use(const std::set<NodeId>& between) const {
-    for (const NodeId id : between) {
-      const auto is_this = [&](const Output& output) { return output.node == id; };
-      const auto is_later = [&](NodeId user) { return user > matmul_; };
-      if (id == graph_[matmul_].inputs[1] ||
-          std::any_of(graph_.outputs.begin(), graph_.outputs.end(), is_this) ||
-          std::any_of(users_[id].begin(), users_[id].end(), is_later))
-        return id;
-    }
-    return std::nullopt;
-  }
-
-  const Graph& graph_;
-  const std::vector<std::vector<NodeId>>& users_;
-  NodeId matmul_;
-  Shape shape_;  // [..., queries, keys]
-  Size key_;
-  std::set<NodeId> searched_;
-};
+constexpr int kDeepestMask = 256;  // in ops
 
 // Writes a match out with every value before the softmax in the one shape [..., queries, keys].
 class AttentionWriter {
  public:
   AttentionWriter(const Graph& graph, Rewriter& out, const std::vector<bool>& positional,
-                  const Match& match, NodeId matmul)
+                  const AttentionMatch& match)
       : graph_(graph),
         out_(out),
         positional_(positional),
         match_(match),
-        matmul_(graph[matmul]),
+        matmul_(graph[match.matmul]),
         shape_(graph[matmul_.inputs[0]].shape()) {}
 
   NodeId write() {
     const NodeId logits = expand(match_.logits);
-    Shape value_shape = shape_;
-    value_shape.rbegin()[1] = shape_.back();
-    value_shape.back() = matmul_.shape().back();
-    const NodeId values = out_.broadcast(out_.now(matmul_.inputs[1]), value_shape);
-    return out_.add({.op = Op::attention,
-                     .type = matmul_.type,
-                     .inputs = {logits, values},
-                     .source_op = "attention",
-                     .zero_if_masked = match_.zero_if_masked});
+    const NodeId rows = values();
+    const Node attention{.op = Op::attention,
+                         .type = matmul_.type,
+                         .inputs = {logits, rows},
+                         .source_op = "attention",
+                         .zero_if_masked = match_.guard == Guard::masked_rows};
+    return match_.guard == Guard::nan ? without_nan_weights(attention) : out_.add(attention);
   }
 
  private:
@@ -249,23 +40,54 @@ class AttentionWriter {
     element = behind_views(graph_, element);
     const auto key = std::pair(element.node, element.index);
     if (const auto found = expanded_.find(key); found != expanded_.end()) return found->second;
+    if (element == match_.product) return expanded_[key] = scores();
     Node node = graph_[element.node];
     // A mask is spelled out too, so that its band can be found. One that is too long stays whole.
-    const bool is_mask = positional_[element.node] && depth < kMostOps;
-    if (element == match_.product) {
-      node.op = Op::scores;
-      node.inputs = {factor(match_.swapped ? 1 : 0, 2), factor(match_.swapped ? 0 : 1, 1)};
-    } else if (is_elementwise(node) && (is_mask || match_.between.contains(element.node))) {
-      for (NodeId& input : node.inputs) input = expand({input, element.index}, depth + 1);
-    } else {
+    const bool is_mask = positional_[element.node] && depth < kDeepestMask;
+    if (!is_elementwise(node) || !(is_mask || match_.between.contains(element.node)))
       return out_.view(out_.now(element.node), shape_, element.index);
+    bool widened = false;
+    for (NodeId& input : node.inputs) {
+      const DType written = graph_[input].type.dtype;
+      input = expand({input, element.index}, depth + 1);
+      widened = widened || out_[input].type.dtype != written;
     }
     node.type.shape = shape_;
+    if (widened) return expanded_[key] = in_f32(std::move(node));
     return expanded_[key] = out_.add(std::move(node));
   }
 
-  // One side of the first matmul as [..., queries or keys, head size].
-  NodeId factor(int side, int from_end) {
+  // Work on scores that became f32 stays f32 up to the graph's next cast, as in any kernel.
+  NodeId in_f32(Node node) {
+    if (node.op == Op::cast) return out_.cast(node.inputs[0], node.type.dtype);
+    for (NodeId& input : node.inputs) {
+      if (is_half(out_[input].type.dtype)) input = out_.cast(input, DType::f32);
+    }
+    if (is_half(node.type.dtype)) node.type.dtype = DType::f32;
+    return out_.add(std::move(node));
+  }
+
+  // A constant factor of Q or K moves to the scores, where it costs no pass over memory.
+  NodeId scores() {
+    Node node = graph_[match_.product.node];
+    double scale = 1;
+    node.op = Op::scores;
+    node.type.shape = shape_;
+    node.inputs = {factor(match_.swapped ? 1 : 0, 2, scale),
+                   factor(match_.swapped ? 0 : 1, 1, scale)};
+    if (scale == 1) return out_.add(std::move(node));
+    node.type.dtype = DType::f32;  // without the scale, scores may not fit 16 bits
+    return out_.add({.op = Op::pointwise,
+                     .type = node.type,
+                     .inputs = {out_.add(node), out_.constant(scale, node.type)},
+                     .name = node.name,
+                     .source_op = "mul",
+                     .function = Pointwise::mul});
+  }
+
+  // One side of the first matmul as [..., queries or keys, head size], less a factor that it
+  // multiplies `scale` by.
+  NodeId factor(int side, int from_end, double& scale) {
     const Node& product = graph_[match_.product.node];
     const int rank = graph_[product.inputs[side]].type.rank();
     Shape shape = shape_;
@@ -279,13 +101,42 @@ class AttentionWriter {
     Index map(element.end() - 2, element.end());
     map[1 - side] = axes.back();
     map.insert(map.begin(), element.begin(), element.begin() + rank - 2);
-    return out_.view(out_.now(product.inputs[side]), shape, map);
+    const Unscaled source = without_scale(graph_, {product.inputs[side], map},
+                                          product.type.dtype != match_.operand_type);
+    scale *= source.scale;
+    return out_.view(out_.now(source.element.node), shape, source.element.index);
+  }
+
+  // V as [..., keys, head size].
+  NodeId values() {
+    const Node& written = graph_[matmul_.inputs[1]];
+    Shape shape = shape_;
+    shape.rbegin()[1] = shape_.back();
+    shape.back() = matmul_.shape().back();
+    Element source = behind_views(graph_, {matmul_.inputs[1], identity_index(written.shape())});
+    if (written.type.dtype != match_.operand_type) source.node = graph_[source.node].inputs[0];
+    return out_.broadcast(out_.view(out_.now(source.node), written.shape(), source.index), shape);
+  }
+
+  // A softmax gives NaN to a whole row or to none of it, and such a row of zeros gives the sum of
+  // 0 * V. That sum is itself NaN wherever V makes any row's result NaN, so it serves for both.
+  NodeId without_nan_weights(const Node& attention) {
+    const TensorType& type = attention.type;
+    const NodeId rows = out_.cast(attention.inputs[1], type.dtype);
+    const NodeId zeros =
+        out_.pointwise(Pointwise::mul, {rows, out_.constant(0.0, out_[rows].type)});
+    const NodeId sums = out_.reduce(Reduction::sum, zeros, type.rank() - 2);
+    Index by_column = identity_index(type.shape);
+    by_column.erase(by_column.end() - 2);
+    const NodeId result = out_.add(attention);
+    return out_.pointwise(Pointwise::where, {out_.pointwise(Pointwise::ne, {result, result}),
+                                             out_.view(sums, type.shape, by_column), result});
   }
 
   const Graph& graph_;
   Rewriter& out_;
   const std::vector<bool>& positional_;
-  const Match& match_;
+  const AttentionMatch& match_;
   const Node& matmul_;
   Shape shape_;
   std::map<std::pair<NodeId, Index>, NodeId> expanded_;
@@ -308,16 +159,23 @@ std::vector<bool> positional_nodes(const Graph& graph) {
 
 Graph recognise_attention(const Graph& graph, std::vector<std::string>& notes) {
   const auto users = users_of(graph);
+  std::map<NodeId, AttentionMatch> by_result;
+  for (const NodeId id : nodes_of(graph, Op::matmul)) {
+    if (!looks_like_attention(graph, graph[id])) continue;
+    const auto result = match_attention(graph, users, id);
+    if (const auto* match = std::get_if<AttentionMatch>(&result)) {
+      by_result.emplace(match->result, *match);
+    } else {
+      notes.push_back(fmt::format("\"{}\" looks like attention but is not fused: {}.",
+                                  graph[id].name, std::get<std::string>(result)));
+    }
+  }
   const std::vector<bool> positional = positional_nodes(graph);
   Rewriter out(graph);
   return out.rewrite([&](NodeId id) {
-    if (graph[id].op != Op::matmul || !looks_like_attention(graph, graph[id])) return out.copy(id);
-    const auto result = Matcher(graph, users, id).match();
-    if (const auto* match = std::get_if<Match>(&result))
-      return AttentionWriter(graph, out, positional, *match, id).write();
-    notes.push_back(fmt::format("\"{}\" looks like attention but is not fused: {}.", graph[id].name,
-                                std::get<std::string>(result)));
-    return out.copy(id);
+    const auto match = by_result.find(id);
+    if (match == by_result.end()) return out.copy(id);
+    return AttentionWriter(graph, out, positional, match->second).write();
   });
 }
 

@@ -26,7 +26,8 @@ struct Form {
   Size keys;
   int64_t head_size;
   int64_t value_size;
-  std::string miss;  // how it falls short of attention, if it does
+  bool merges_heads;  // the matmuls see [batch * heads, rows, columns]
+  std::string miss;   // how it falls short of attention, if it does
 };
 
 struct Operands {
@@ -64,6 +65,7 @@ Form random_form(Draft& draft) {
     form.heads = is_long ? random.between(1, 2) : random.choose({1, 2, 3, 4, 6});
     const bool groups = form.heads % 2 == 0 && feature(draft, 0.5, "grouped heads");
     form.key_heads = groups ? form.heads / 2 : form.heads;
+    form.merges_heads = feature(draft, 0.15, "merged heads");
   }
   return form;
 }
@@ -76,12 +78,23 @@ Value split_heads(Draft& draft, const Value& x, int64_t heads) {
 
 Value repeat_heads(Draft& draft, const Form& form, const Value& x) {
   if (form.key_heads == form.heads) return x;
-  if (form.key_heads == 1 && draft.random.chance(0.5)) return x;  // matmul broadcasts it
+  // A matmul broadcasts one head.
+  if (form.key_heads == 1 && !form.merges_heads && draft.random.chance(0.5)) return x;
   Shape shape{form.batch, form.key_heads, 1, x.shape[2], x.shape[3]};
   const Value spaced = draft.reshape(x, shape);
   shape[2] = form.heads / form.key_heads;
   return draft.reshape(draft.broadcast(spaced, shape),
                        {form.batch, form.heads, shape[3], shape[4]});
+}
+
+Value multiply(Draft& draft, const Form& form, const Value& a, const Value& b) {
+  if (!form.merges_heads) return draft.matmul(a, b);
+  const auto merged = [&](const Value& x) {
+    return draft.reshape(x, {form.batch * form.heads, x.shape[2], x.shape[3]});
+  };
+  const Value left = merged(a);
+  return draft.reshape(draft.matmul(left, merged(b)),
+                       {form.batch, form.heads, a.shape[2], b.shape[3]});
 }
 
 Operands random_operands(Draft& draft, const Form& form, double query_scale) {
@@ -188,7 +201,7 @@ Value add_mask(Draft& draft, const Form& form, const Value& logits) {
   const DType dtype = logits.dtype();
   double fill = kMinusInfinity;
   if (feature(draft, 0.35, "finite fill"))
-    fill = random.choose({-1e4, dtype == f16 ? -3e4 : -1e9, -2.0});
+    fill = random.choose({-1e4, dtype == f16 ? -3e4 : -1e9, dtype == f16 ? -6e4 : -3.38e38, -2.0});
   const Value zero = number(0, dtype);
   const Value filler = number(fill, dtype);
   // Added to a whole row, a large fill would leave only the rounding of the logits.
@@ -215,23 +228,45 @@ Value add_mask(Draft& draft, const Form& form, const Value& logits) {
   return adds ? draft.apply("add", {logits, chosen}) : chosen;
 }
 
-Value add_softmax(Draft& draft, const Form& form, const Value& logits) {
+// Makes the weights of a fully masked row 0 rather than NaN.
+Value add_guard(Draft& draft, const Value& logits, const Value& weights) {
+  const int last = logits.rank() - 1;
+  const Value zero = number(0, weights.dtype());
+  if (feature(draft, 0.3, "NaN guard"))
+    return draft.apply("where", {draft.apply("ne", {weights, weights}), zero, weights});
+  if (draft.random.chance(0.5)) {
+    const Value open = draft.apply("ne", logits, kMinusInfinity);
+    return draft.apply("where", {draft.reduce("reduce_max", open, last, true), weights, zero});
+  }
+  const Value largest = draft.reduce("reduce_max", logits, last, true);
+  return draft.apply("where", {draft.apply("eq", largest, kMinusInfinity), zero, weights});
+}
+
+struct Weights {
+  Value values;
+  std::optional<Value> divisor;  // if it is left until after the second matmul
+};
+
+Weights add_softmax(Draft& draft, const Form& form, const Value& logits, DType value_type) {
   const int last = logits.rank() - 1;
   const int axis = form.miss == "other axis" ? last - 1 : last;
-  std::optional<Value> largest;
   Value weights;
   if (form.miss == "other max" || form.miss == "other sum" || feature(draft, 0.4, "spelled out")) {
-    largest = draft.reduce("reduce_max", logits, form.miss == "other max" ? last - 1 : axis, true);
-    const Value powers = draft.apply("exp", {draft.apply("sub", {logits, *largest})});
+    const Value largest =
+        draft.reduce("reduce_max", logits, form.miss == "other max" ? last - 1 : axis, true);
+    const Value powers = draft.apply("exp", {draft.apply("sub", {logits, largest})});
     const Value summed = form.miss == "other sum" ? draft.apply("add", powers, 0.25) : powers;
-    weights = draft.apply("div", {powers, draft.reduce("reduce_sum", summed, axis, true)});
+    const Value total = draft.reduce("reduce_sum", summed, axis, true);
+    if (form.miss.empty() && !form.merges_heads && logits.dtype() == value_type &&
+        feature(draft, 0.3, "late division"))
+      return {powers, total};
+    weights = draft.apply("div", {powers, total});
   } else {
     weights = draft.softmax("softmax", logits, axis);
   }
-  if (!form.miss.empty() || !feature(draft, 0.25, "guard")) return weights;
-  if (!largest) largest = draft.reduce("reduce_max", logits, axis, true);
-  const Value masked = draft.apply("eq", *largest, kMinusInfinity);
-  return draft.apply("where", {masked, number(0, weights.dtype()), weights});
+  if (form.miss.empty() && feature(draft, 0.3, "guard"))
+    weights = add_guard(draft, logits, weights);
+  return {weights.dtype() == value_type ? weights : draft.cast(weights, value_type)};
 }
 
 }  // namespace
@@ -242,17 +277,23 @@ Value add_attention(Draft& draft) {
   const Form form = random_form(draft);
   const double scale =
       random.choose({1.0, 1.0, 0.6}) / std::sqrt(static_cast<double>(form.head_size));
-  const std::string place = random.choose({"q", "k", "scores", "scores", "scores", "nothing"});
+  const std::string place = random.choose({"q", "k", "both", "scores", "scores", "nothing"});
   draft.cover("attention: scale on " + place);
 
   Operands in = random_operands(draft, form, place == "nothing" ? scale : 1);
+  const bool widens = form.dtype != f32 && feature(draft, 0.15, "operands cast to f32");
+  if (widens) in = {draft.cast(in.q, f32), draft.cast(in.k, f32), draft.cast(in.v, f32)};
   if (place == "q") in.q = scaled(draft, in.q, scale);
   if (place == "k") in.k = scaled(draft, in.k, scale);
   in.k = draft.swap_last_axes(repeat_heads(draft, form, in.k));
   in.v = repeat_heads(draft, form, in.v);
+  if (place == "both") {
+    in.q = scaled(draft, in.q, std::sqrt(scale));
+    in.k = scaled(draft, in.k, std::sqrt(scale));
+  }
 
-  Value logits = draft.matmul(in.q, in.k);
-  if (form.dtype != f32 && feature(draft, 0.3, "f32 softmax")) logits = draft.cast(logits, f32);
+  Value logits = multiply(draft, form, in.q, in.k);
+  if (logits.dtype() != f32 && feature(draft, 0.3, "f32 softmax")) logits = draft.cast(logits, f32);
   if (place == "scores") logits = scaled(draft, logits, scale);
   if (feature(draft, 0.12, "tanh cap")) {
     logits = draft.apply("mul", draft.apply("tanh", {draft.apply("div", logits, 2)}), 2);
@@ -261,9 +302,10 @@ Value add_attention(Draft& draft) {
   // Along another axis, a mask would leave little but NaN.
   const bool masks = form.miss != "other axis" && form.miss != "other max" && random.chance(0.75);
   if (masks) logits = add_mask(draft, form, logits);
-  Value weights = add_softmax(draft, form, logits);
-  if (weights.dtype() != form.dtype) weights = draft.cast(weights, form.dtype);
-  Value result = draft.matmul(weights, in.v);
+  auto [weights, divisor] = add_softmax(draft, form, logits, in.v.dtype());
+  Value result = multiply(draft, form, weights, in.v);
+  if (divisor) result = draft.apply("div", {result, *divisor});
+  if (widens) result = draft.cast(result, form.dtype);
 
   if (form.miss == "second user" || form.miss == "output") {
     if (form.miss == "second user") weights = draft.apply("mul", weights, 2);

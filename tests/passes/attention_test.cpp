@@ -73,6 +73,7 @@ TEST_CASE("what does not exclude a key is no band") {
   CHECK(band_of("m = where causal s -inf;  l = tanh m;") == "..");
   CHECK(band_of("m = where causal s -1e4;  l = mul m 0.0001;") == "..");
   CHECK(band_of("m = where causal -1e4 -10001;  l = add s m;") == "..");
+  CHECK(band_of("m = where causal s -inf;  l = max m -5;") == "..");
   CHECK(band_of("m = add s -inf;  l = where causal 0 m;") == "..");
 }
 
@@ -129,9 +130,70 @@ TEST_CASE("a near match is left alone, with a note") {
   check_refused(
       scores + "e = exp s;  t = reduce_sum e | `keepdims`: true;  p = div e t;  y = matmul p v;",
       "largest score");
+  check_refused(scores + R"(p = softmax s;  pt = transpose p | `perm`: [0, 2, 1];
+                            vt = transpose v | `perm`: [0, 2, 1];  y = matmul vt pt;)",
+                "its right operand");
+  check_refused(scores + R"(top = reduce_max s | `keepdims`: true;  d = sub s top;  e = exp d;
+                            t = reduce_sum e | `keepdims`: true;  y = matmul e v;  z = div y t;
+                            output y;  output z;)",
+                "\"y\" is needed elsewhere");
+  check_refused(scores + R"(top = reduce_max s | `keepdims`: true;  d = sub s top;  e = exp d;
+                            t = reduce_sum e | `axis`: 1;  c = reshape t | `shape`: [2, `n`, 1];
+                            y = matmul e v;  z = div y c;  output z;)",
+                "does not sum over the keys");
   check_refused(R"(input q i32 4, 4;  s = matmul q q;  f = cast s | `dtype`: `f32`;  p = softmax f;
                    w = cast p | `dtype`: `i32`;  y = matmul w q;)",
                 "after the softmax");
+}
+
+TEST_CASE("a guard that zeroes any other rows is refused") {
+  const std::string weights = std::string(kScores) + R"(
+      m = lt j i;  l = where m s -inf;  p = softmax l;  masked = eq l -inf;  open = not masked;)";
+  for (const char* guard :
+       {"r = reduce_max masked | `keepdims`: true;  w = where r 0 p;",
+        "r = reduce_min open | `keepdims`: true;  w = where r p 0;",
+        "r = reduce_min masked | `keepdims`: true;  w = where r p 0;",
+        "r = reduce_min masked | `axis`: 1, `keepdims`: true;  w = where r 0 p;",
+        "e = eq s -inf;  r = reduce_min e | `keepdims`: true;  w = where r 0 p;",
+        "r = eq p p;  w = where r 0 p;", "r = ne p l;  w = where r 0 p;"}) {
+    check_refused(weights + guard + "y = matmul w v;", "masked after the softmax");
+  }
+}
+
+TEST_CASE("a bias that is a matmul too is not taken for the scores") {
+  const Graph graph = analyse(std::string(kScores) + R"(
+      input slopes f32 2, 1, 1;  input places f32 2, 1, `n`;  bias = matmul slopes places;
+      l = add bias s;  p = softmax l;  y = matmul p v;)")
+                          .graph;
+  REQUIRE(count_of(graph, Op::scores) == 1);
+  CHECK(graph[graph[nodes_of(graph, Op::scores)[0]].inputs[0]].name == "q");
+}
+
+TEST_CASE("scores that only a scale on Q keeps within f16 do not overflow when it moves") {
+  const Graph source = graph_of(R"(
+      input x f16 5, 8;  input v f16 5, 8;  input bias f16 5, 5;  q = mul x 0.002;
+      kt = transpose x;  s = matmul q kt;  l = add s bias;  p = softmax l;  y = matmul p v;)");
+  const Tensors leaves = random_leaves(source, {});
+  for (int64_t k = 0; k < 40; ++k) leaves.at("x").set(k, k % 8 == k / 8 ? 400.0 : 1.0);
+  const Graph fused = prepare_for_cpu(source, {}).forward;
+  CHECK(fused[fused[nodes_of(fused, Op::scores).at(0)].inputs[0]].name == "x");
+  CHECK(compare(run(fused, {}, leaves).at("y"), run(source, {}, leaves).at("y")).error < 1e-3);
+}
+
+TEST_CASE("operands that are cast to f32 stay so, unless the result is cast back") {
+  const auto operand_type = [](const std::string& outputs) {
+    const Graph graph = prepare_for_cpu(graph_of(R"(
+        input x f16 5, 8;  f = cast x | `dtype`: `f32`;  kt = transpose f;  s = matmul f kt;
+        p = softmax s;  y = matmul p f;  t = transpose y;  half = cast t | `dtype`: `f16`;
+        other = cast y | `dtype`: `bf16`;)" + outputs),
+                                        {})
+                            .forward;
+    return graph[graph[nodes_of(graph, Op::attention).at(0)].inputs[1]].type.dtype;
+  };
+  CHECK(operand_type("output half;") == DType::f16);
+  CHECK(operand_type("output y;") == DType::f32);
+  CHECK(operand_type("output half;  output t;") == DType::f32);
+  CHECK(operand_type("output half;  output other;") == DType::f32);
 }
 
 TEST_CASE("very long work before a softmax does not exhaust the stack") {

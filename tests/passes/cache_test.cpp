@@ -172,6 +172,23 @@ TEST_CASE("cache: i64 ids") { check_cache(model({}, {{"\"i32\"", "\"i64\""}})); 
 TEST_CASE("cache: rows merged with tokens") { check_cache(model({{"merge_rows", "true"}})); }
 TEST_CASE("cache: rows merged with heads") { check_cache(model({{"merge_heads", "true"}})); }
 
+TEST_CASE("cache: rows merged with grouped heads, which are still kept once") {
+  const Graph source = model({{"merge_heads", "true"}, {"kv_heads", "2"}});
+  check_cache(source);
+  const Graph step = compile(source, {.max_batch = 3}).graphs[0];
+  CHECK(count_of(step, Op::state) == 4);
+  for (const NodeId id : nodes_of(step, Op::state))
+    CHECK(element_count(step[id].shape()) == 3 * 2 * kCapacity * 16);
+}
+
+TEST_CASE("cache: a scale on K after its heads are repeated") {
+  const Graph source = model({{"kv_heads", "2"}},
+                             {{R"("in": ["k"])", R"("in": [{"op": "mul", "in": ["k", 0.6]}])"}});
+  check_cache(source);
+  const Graph step = compile(source, {}).graphs[0];
+  CHECK(to_string(step[nodes_of(step, Op::state).at(0)].type) == "f16[1, 2, 24, 16]");
+}
+
 TEST_CASE("cache: the table of positions bounds a symbol that has no bound") {
   const Settings unbounded{{"\"max\": \"longest\"", "\"min\": 0"}, {"tokens", "length"}};
   check_cache(model({}, unbounded));
