@@ -34,7 +34,7 @@ lint:
 
 # The programs that the scripts in bench/ run.
 bench: configure
-	cmake --build build --parallel $(JOBS) --target tinyfuse_time tinyfuse_logits tinyfuse_tokens
+	cmake --build build --parallel $(JOBS) --target tinyfuse tinyfuse_time tinyfuse_logits tinyfuse_tokens
 
 # The generated CUDA that is kept for readers. A test fails when it is out of date.
 examples: tinyfuse

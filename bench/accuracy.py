@@ -7,7 +7,6 @@ it, and greedy tokens equal unless its top two are within 4e-3. In 16 bits the m
 from it must be at most 1.5 times PyTorch's own in that type, over the same positions.
 """
 
-import argparse
 import contextlib
 import fcntl
 import io
@@ -18,16 +17,15 @@ import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 
 import torch
 import transformers
 from torch import Tensor
 
-from common import BUILD, read_passages, require_program
+from checks import REFERENCE_DEVICE, load_pytorch, make_parser, parse, target_options
+from common import read_passages
 
-DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 PROMPT_LENGTHS = [1, 7, 129, 1000]
 DECODE_STEPS = 8
 LOG_PROBABILITY_BOUND = 2e-3
@@ -120,9 +118,9 @@ def log_probabilities(logits: Tensor) -> Tensor:
     return logits.double().log_softmax(-1)
 
 
-def divergence(reference: Tensor, other: Tensor) -> float:
+def divergence(reference: Tensor, other: Tensor) -> Tensor:
     """KL(reference, other), summed over the positions."""
-    return float((reference.exp() * (reference - other)).sum())
+    return (reference.exp() * (reference - other)).sum()
 
 
 @dataclass
@@ -134,14 +132,20 @@ class Tally:
     pytorch_kl: float = 0
 
     def add(self, reference: Tensor, ours: Tensor, pytorch: Tensor) -> None:
-        error = float((ours - reference).abs().max())
         best = reference.topk(2)
         decided = best.values[:, 0] - best.values[:, 1] > NEAR_TIE
+        figures = [
+            (ours - reference).abs().max(),
+            (decided & (ours.argmax(-1) != best.indices[:, 0])).sum().double(),
+            divergence(reference, ours),
+            divergence(reference, pytorch),
+        ]
+        error, misses, kl, pytorch_kl = torch.stack(figures).tolist()  # One wait for the GPU.
         self.positions += len(reference)
         self.largest_error = max(self.largest_error, math.inf if math.isnan(error) else error)
-        self.greedy_misses += int((decided & (ours.argmax(-1) != best.indices[:, 0])).sum())
-        self.kl += divergence(reference, ours)
-        self.pytorch_kl += divergence(reference, pytorch)
+        self.greedy_misses += int(misses)
+        self.kl += kl
+        self.pytorch_kl += pytorch_kl
 
     def passes(self, dtype: str) -> bool:
         if dtype == "f32":
@@ -152,17 +156,10 @@ class Tally:
 Tallies = dict[str, dict[tuple[str, str], Tally]]  # By type, then by group of prompts and path.
 
 
-def load_pytorch(model: str, dtype: str, device: str) -> torch.nn.Module:
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=DTYPES[dtype], attn_implementation="eager"
-    )
-    return loaded.to(device).eval()
-
-
 def compare(model: str, prompts: list[Prompt], ours: dict[str, Tinyfuse]) -> Tallies:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.set_float32_matmul_precision("highest")  # No TF32.
-    models = {dtype: load_pytorch(model, dtype, device) for dtype in {"f32", *ours}}
+    device = REFERENCE_DEVICE
+    kind = transformers.AutoModelForCausalLM
+    models = {dtype: load_pytorch(kind, model, dtype) for dtype in {"f32", *ours}}
     tallies: Tallies = {dtype: defaultdict(Tally) for dtype in ours}
     with ThreadPoolExecutor(len(ours)) as pool, torch.inference_mode():
         for prompt in prompts:
@@ -198,34 +195,19 @@ def report(tallies: Tallies) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("model", help="a checkpoint folder or a hub name")
-    parser.add_argument("passages", type=Path, help="a JSON Lines file with a `text` on each line")
-    parser.add_argument("--device", choices=["cpu", "cuda"], required=True, help="for tinyfuse")
-    parser.add_argument("--dtype", choices=DTYPES, nargs="+", action="extend", help="default: f32")
-    parser.add_argument("--count", type=int, default=200, help="of passages; default: 200")
-    parser.add_argument("--binary", type=Path, default=BUILD / "tinyfuse_logits")
-    args = parser.parse_args()
-    if args.count < 1:
-        parser.error("--count must be at least 1")
-    if args.device == "cpu" and set(args.dtype or []) - {"f32"}:
-        parser.error("on the CPU tinyfuse computes in f32, so 16 bits need --device cuda")
-
-    binary = require_program(args.binary)
+    parser = make_parser(__doc__, "tinyfuse_logits", passages=200)
+    args = parse(parser)
     texts = read_passages(args.passages)[: args.count]
     config = transformers.AutoConfig.from_pretrained(args.model)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     context = min(config.max_position_embeddings, 1024)
-    prompts = make_prompts([tokenizer.encode(text) for text in texts], context)
+    command = [args.binary, args.model, *target_options(args), "--max-context", str(context)]
     with contextlib.ExitStack() as stack:
         ours = {
-            dtype: Tinyfuse(
-                [binary, args.model, args.device, dtype, str(context)], config.vocab_size, stack
-            )
-            for dtype in dict.fromkeys(args.dtype or ["f32"])
+            dtype: Tinyfuse([*command, "--dtype", dtype], config.vocab_size, stack)
+            for dtype in args.dtype
         }
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+        prompts = make_prompts([tokenizer.encode(text) for text in texts], context)
         tallies = compare(args.model, prompts, ours)
     return 0 if report(tallies) else 1
 

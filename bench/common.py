@@ -1,16 +1,23 @@
-"""What the scripts here share: where the built programs are, and reading passages of text."""
+"""What the scripts here share: the built programs and their options, and passages of text."""
 
 import json
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
-BUILD = Path(__file__).resolve().parent.parent / "build"
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / "build"
 
 
 def require_program(path: Path) -> str:
     if not path.is_file():
         sys.exit(f"error: {path} does not exist. Run `make bench`, or give its path with --binary.")
     return str(path.resolve())
+
+
+def set_options(config: Mapping[str, object]) -> list[str]:
+    settings = [f"{name}={json.dumps(value)}" for name, value in config.items()]
+    return [word for setting in settings for word in ("--set", setting)]
 
 
 def read_passages(path: Path) -> list[str]:

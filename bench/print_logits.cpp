@@ -1,4 +1,4 @@
-// tinyfuse_logits MODEL cpu|cuda DTYPE CONTEXT: tinyfuse's side of bench/accuracy.py.
+// tinyfuse_logits MODEL [OPTIONS]: tinyfuse's side of bench/accuracy.py.
 // Each line of stdin is a verb and token ids, and is answered on stdout with raw f32 logits:
 //   forward  those of every token, from the graph as it is written
 //   append   those of the last token, after adding the tokens to the KV cache
@@ -7,6 +7,7 @@
 #include <iostream>
 #include <sstream>
 
+#include "bench/arguments.h"
 #include "engine/open.h"
 #include "support/error.h"
 
@@ -28,16 +29,9 @@ Tensor answer(Model& model, const std::string& request) {
   return model.append(ids);
 }
 
-void run(const std::vector<std::string>& arguments) {
-  if (arguments.size() != 4 || (arguments[1] != "cpu" && arguments[1] != "cuda") ||
-      !find_dtype(arguments[2])) {
-    fail("usage: tinyfuse_logits MODEL cpu|cuda DTYPE CONTEXT < REQUESTS");
-  }
-  const Options options{
-      .device = arguments[1] == "cpu" ? DeviceKind::cpu : DeviceKind::cuda,
-      .dtype = find_dtype(arguments[2]),
-      .max_context = std::stoll(arguments[3]),
-      .note = [](const std::string& note) { std::cerr << "note: " << note << '\n'; }};
+void run(std::vector<std::string> arguments) {
+  const Options options = take_options(arguments);
+  if (arguments.size() != 1) fail("usage: tinyfuse_logits MODEL [OPTIONS] < REQUESTS");
   const Source source = resolve_source(arguments[0], options);
   const std::unique_ptr<Model> model = open_model(source, options);
   for (std::string request; std::getline(std::cin, request);) {

@@ -1,94 +1,68 @@
-"""Times GPT-2 124M in f16 on this machine's GPU: tinyfuse beside torch.compile, in one run.
+"""Times tinyfuse beside its peers on this machine's GPU, in one run. cases.py lists the work.
 
-Weights and tokens are random, and nothing is downloaded. Run `make bench` first.
+Weights and inputs are random, and nothing is downloaded. Run `make bench` first.
 """
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import os
 import subprocess
 import sys
-import tempfile
+import time
 from pathlib import Path
-from typing import Any
 
-from common import BUILD, require_program
+from cases import CASES, Case
+from common import BUILD, ROOT, require_program, set_options
+from contender import Contender, Record
 
-HERE = Path(__file__).resolve().parent
-Record = dict[str, Any]
+PEER = [sys.executable, str(ROOT / "bench" / "peer.py")]
+OURS = "tinyfuse"
+SECONDS_TO_MEASURE = 30
 
-# Each case, with the set-ups of peer.py that contend for it. The fastest one counts.
-CASES = {
-    "decode-1x256": ["reductions"],
-    "decode-1x1024": ["reductions"],
-    "decode-8x256": ["sdpa"],
-    "prefill-1x128": ["default"],
-    "prefill-1x1024": ["default"],
-    "prefill-8x1024": ["default", "max-autotune"],
-}
+Commands = dict[str, tuple[str, ...]]  # OURS, then each of the peer's set-ups
+Results = dict[str, dict[str, Record]]  # by case, and then in the same way
 
 
-class Peer:
-    """A process of peer.py, with an empty compiler cache of its own."""
-
-    def __init__(self, case: str, setup: str, threads: int, stack: contextlib.ExitStack) -> None:
-        self.record: Record = {"case": case, "setup": setup}
-        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        self.log = Path(folder, "stderr")
-        settings = {
-            "TORCHINDUCTOR_CACHE_DIR": folder,
-            "TORCHINDUCTOR_COMPILE_THREADS": str(threads),
-        }
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, str(HERE / "peer.py"), case, setup],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                env=os.environ | settings,
-            )
-        stack.enter_context(self.process)
-        stack.callback(self.process.kill)
-
-    def receive(self) -> bool:
-        """Waits for the next report, and says whether one came."""
-        for line in self.process.stdout or []:
-            if line.startswith('{"'):
-                self.record |= json.loads(line)
-                return True
-        name = f"{self.record['case']} ({self.record['setup']})"
-        print(f"error: the peer for {name} failed:", self.log.read_text()[-2000:], file=sys.stderr)
-        return False
-
-    def measure(self) -> None:
-        print("go", file=self.process.stdin, flush=True)
-        self.receive()
-        self.process.wait()
+def commands_of(case: Case, args: argparse.Namespace) -> Commands:
+    work = case.work
+    ours = [args.binary, str(ROOT / work.graph), f"{work.role}-{work.batch}x{work.length}"]
+    ours += ["--wait", "--dtype", work.dtype, *set_options(work.config), *case.options]
+    commands = {OURS: (*ours, "--launches") if args.launches else tuple(ours)}
+    if case.handicap:
+        commands[" ".join(case.handicap)] = (*ours, *case.handicap)
+    if not args.no_peers:
+        described = json.dumps(dataclasses.asdict(work))
+        commands |= {setup: (*PEER, described, setup) for setup in case.setups}
+    return commands
 
 
-def time_peers(cases: list[str]) -> list[Record]:
-    jobs = [(case, setup) for case in cases for setup in CASES[case]]
-    threads = max(2, len(os.sched_getaffinity(0)) // len(jobs))
-    print(f"Compiling {len(jobs)} torch.compile set-ups side by side", file=sys.stderr)
+def measure(cases: dict[str, Commands], patience: float) -> Results:
+    """Cases that have a command in common share its process and its time."""
+    names: dict[tuple[str, ...], str] = {}
+    for case, commands in cases.items():
+        for setup, command in commands.items():
+            names.setdefault(command, f"{case} ({setup})")
+    peers = sum(command[0] == PEER[0] for command in names)
+    threads = max(2, len(os.sched_getaffinity(0)) // max(1, peers))
+    print(f"Compiling {len(names)} contenders side by side", file=sys.stderr)
+    deadline = time.monotonic() + patience
     with contextlib.ExitStack() as stack:
-        peers = [Peer(case, setup, threads, stack) for case, setup in jobs]
+        running = {
+            command: Contender(name, list(command), threads, stack)
+            for command, name in names.items()
+        }
         # Autotuning uses the GPU, so none is timed until all have compiled.
-        compiled = [peer for peer in peers if peer.receive()]
-        for peer in compiled:
-            peer.measure()
-    return [peer.record for peer in peers]
-
-
-def time_tinyfuse(binary: str, cases: list[str], launches: bool) -> list[Record]:
-    command = [binary, str(HERE.parent / "models" / "gpt2.json"), *cases]
-    if launches:
-        command.append("--launches")
-    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
-    if result.returncode != 0:
-        sys.exit(f"{result.stdout}error: {binary} ended with status {result.returncode}")
-    return [json.loads(line) for line in result.stdout.splitlines()]
+        ready = [contender for contender in running.values() if contender.receive(deadline)]
+        for contender in ready:
+            contender.measure(SECONDS_TO_MEASURE)
+        for contender in ready:
+            contender.process.kill()  # All at once: the stack would wait for each in turn.
+    return {
+        case: {setup: running[command].record for setup, command in commands.items()}
+        for case, commands in cases.items()
+    }
 
 
 def driver_version() -> str:
@@ -99,29 +73,36 @@ def driver_version() -> str:
         return "unknown"
 
 
-def print_comparison(ours: list[Record], peers: list[Record]) -> None:
-    print("| Work | tinyfuse, us | torch.compile, us | Speed-up | The peer's set-up |")
+def describe_machine(records: list[Record]) -> str:
+    gpus = {record["gpu"] for record in records if "gpu" in record}
+    versions = {record["versions"] for record in records if "versions" in record}
+    return ", ".join([*gpus, f"driver {driver_version()}", *sorted(versions)])
+
+
+def time_of(record: Record) -> str:
+    return f"{record['microseconds']:,.0f}" if "microseconds" in record else "failed"
+
+
+def print_comparison(results: Results) -> None:
+    print("| Work | tinyfuse, us | Peer, us | Speed-up | The peer and its set-ups |")
     print("| --- | ---: | ---: | ---: | --- |")
-    for record in ours:
-        role, shape = record["case"].split("-")
-        batch, length = shape.split("x")
-        work = f"Prefill {batch} x {length}, last logits"
-        if role == "decode":
-            work = f"Decode, batch {batch}, context {length}"
-        contenders = [peer for peer in peers if peer["case"] == record["case"]]
-        if not contenders:
-            comparison = " |  | "
-        elif any("microseconds" not in peer for peer in contenders):
-            comparison = "failed |  | "  # The one that failed might have been the fastest.
-        else:
-            best = min(contenders, key=lambda peer: peer["microseconds"])
-            ratio = best["microseconds"] / record["microseconds"]
-            comparison = f"{best['microseconds']:,.0f} | {ratio:.2f}x | {best['setup']}"
-        print(f"| {work} | {record['microseconds']:,.0f} | {comparison} |")
+    for name, records in results.items():
+        ours = records[OURS]
+        peers = {setup: record for setup, record in records.items() if setup != OURS}
+        times = [record["microseconds"] for record in peers.values() if "microseconds" in record]
+        best = f"{min(times):,.0f}" if times else ""
+        ratio = ""
+        if times and "microseconds" in ours:
+            # A set-up that failed might have been the fastest.
+            bound = "at most " if len(times) < len(peers) else ""
+            ratio = f"{bound}{min(times) / ours['microseconds']:.2f}x"
+        setups = ", ".join(f"{setup} {time_of(record)}" for setup, record in peers.items())
+        peer = f"{CASES[name].peer}: {setups}" if peers else ""
+        print(f"| {CASES[name].title} | {time_of(ours)} | {best} | {ratio} | {peer} |")
 
 
-def print_kernels(record: Record) -> None:
-    print(f"\n{record['case']}, each launch between two events, with no overlap:\n")
+def print_kernels(case: str, record: Record) -> None:
+    print(f"\n{case}, each launch between two events, with no overlap:\n")
     print("| Kernel | Schedule | Launches | Each, us | In all, us |")
     print("| --- | --- | ---: | ---: | ---: |")
     for kernel in record["kernels"]:
@@ -142,27 +123,34 @@ def main() -> int:
     parser.add_argument("--no-peers", action="store_true", help="time only tinyfuse")
     parser.add_argument("--launches", action="store_true", help="also time each of its launches")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save every figure")
+    parser.add_argument(
+        "--patience",
+        type=float,
+        default=300,
+        metavar="SECONDS",
+        help="give up on whatever has not compiled by then; default: 300",
+    )
     parser.add_argument("--binary", type=Path, default=BUILD / "tinyfuse_time")
     args = parser.parse_args()
     for start in args.only:
         if not any(case.startswith(start) for case in CASES):
             parser.error(f"no case starts with {start!r}; they are {', '.join(CASES)}")
-    cases = [case for case in CASES if case.startswith(tuple(args.only))]
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {args.json.parent}")
+    args.binary = require_program(args.binary)
 
-    ours = time_tinyfuse(require_program(args.binary), cases, args.launches)
-    peers = [] if args.no_peers else time_peers(cases)
-
-    versions = sorted({record["versions"] for record in ours + peers if "versions" in record})
-    machine = ", ".join([ours[0]["gpu"], f"driver {driver_version()}", *versions])
-    print(f"GPT-2 124M in f16; medians of CUDA-event times. {machine}.\n")
-    print_comparison(ours, peers)
-    if args.launches:
-        for record in ours:
-            print_kernels(record)
+    chosen = [name for name in CASES if name.startswith(tuple(args.only))]
+    results = measure({name: commands_of(CASES[name], args) for name in chosen}, args.patience)
+    records = [record for case in results.values() for record in case.values()]
+    machine = describe_machine(records)
     if args.json:
-        figures = {"machine": machine, "tinyfuse": ours, "peers": peers}
-        args.json.write_text(json.dumps(figures, indent=2) + "\n")
-    return 0 if all("microseconds" in peer for peer in peers) else 1
+        args.json.write_text(json.dumps({"machine": machine, "cases": results}, indent=2) + "\n")
+    for name, case in results.items():
+        if "kernels" in case[OURS]:
+            print_kernels(name, case[OURS])
+    print(f"\nMedians of CUDA-event times, replayed from CUDA graphs. {machine}.\n")
+    print_comparison(results)
+    return 0 if all("microseconds" in record for record in records) else 1
 
 
 if __name__ == "__main__":

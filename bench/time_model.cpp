@@ -1,5 +1,6 @@
-// tinyfuse_time GRAPH CASE... [--launches]: tinyfuse's side of bench/run.py, one JSON line a case.
-// A case is decode-BATCHxCONTEXT or prefill-BATCHxTOKENS, in f16 with random weights and tokens.
+// tinyfuse_time GRAPH CASE... [OPTIONS] [--launches] [--wait]: tinyfuse's side of bench/run.py.
+// A case is decode-BATCHxCONTEXT, prefill-BATCHxTOKENS or forward-BATCHxTOKENS, with random weights
+// and inputs, and gives one line of JSON. OPTIONS are in arguments.h, and --wait in contender.py.
 #include <algorithm>
 #include <cstring>
 #include <iostream>
@@ -7,8 +8,11 @@
 #include <random>
 #include <sstream>
 
+#include "bench/arguments.h"
+#include "bench/timer.h"
 #include "engine/build.h"
 #include "engine/model.h"
+#include "engine/random.h"
 #include "engine/weights.h"
 #include "ir/select_program.h"
 #include "runtime/executor.h"
@@ -21,44 +25,59 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-// The first three are the same as in peer.py.
-constexpr int kWarmUps = 20;
-constexpr int kSamples = 15;
-constexpr int kReplaysPerSample = 5;
 constexpr int kDecodePositions = 16;  // a sample of decode is these, up to the end of the context
 
 struct Case {
   std::string name;
-  bool decode = false;
+  Role role = Role::forward;
   int64_t batch = 0;
   int64_t length = 0;
 };
 
 Case read_case(const std::string& name) {
-  Case result{name, name.starts_with("decode-")};
+  const std::map<std::string, Role> roles = {
+      {"decode", Role::decode}, {"prefill", Role::prefill}, {"forward", Role::forward}};
+  const auto role = roles.find(name.substr(0, name.find('-')));
   std::istringstream shape(name.substr(name.find('-') + 1));
+  int64_t batch = 0;
+  int64_t length = 0;
   char times = 0;
-  shape >> result.batch >> times >> result.length;
-  const bool parsed = (result.decode || name.starts_with("prefill-")) && !shape.fail() &&
-                      shape.eof() && times == 'x';
-  if (!parsed || result.batch < 1 || result.length <= (result.decode ? kDecodePositions : 0)) {
+  shape >> batch >> times >> length;
+  const bool parsed = role != roles.end() && !shape.fail() && shape.eof() && times == 'x';
+  if (!parsed || batch < 1 || length <= (role->second == Role::decode ? kDecodePositions : 0)) {
     fail(
-        "\"{}\" is not a case. Write decode-BATCHxCONTEXT, with a context above {}, or "
-        "prefill-BATCHxTOKENS.",
+        "\"{}\" is not a case. Write decode-BATCHxCONTEXT, with a context above {}, "
+        "prefill-BATCHxTOKENS or forward-BATCHxTOKENS.",
         name, kDecodePositions);
   }
-  return result;
+  return {name, role->second, batch, length};
 }
 
-// The plan that `generate --max-batch` would run.
-std::shared_ptr<LoadedPlan> load(const std::string& graph, int64_t batch, const Gpu& gpu) {
-  const Options options{.weights = "random", .dtype = DType::f16, .max_batch = batch};
-  const Source source = resolve_source(graph, options);
-  Plan plan = build(source, options, gpu).plan;
-  if (!has_cache(plan)) fail("{} is not a language model with a KV cache", graph);
-  const Preload preload{.roles = {Role::prefill, Role::decode}};
+// The plan that `run`, or `generate --max-batch`, would use.
+std::shared_ptr<LoadedPlan> load(const Source& source, const Options& options, const Case& work) {
+  const Gpu gpu = find_gpu(0);
+  Plan plan = build(source, with_room_for(options, source, work.batch), gpu).plan;
+  Preload preload{.roles = {Role::forward}};
+  if (work.role != Role::forward) {
+    if (!has_cache(plan)) fail("{} is not a language model with a KV cache", source.name);
+    preload.roles = {Role::prefill, Role::decode};
+  }
   return std::make_shared<LoadedPlan>(std::move(plan), gpu, preload, open_weights(source),
                                       build_cubins);
+}
+
+TimedCall forward_call(Executor& executor, const Graph& graph, const Case& work) {
+  const Plan& plan = executor.plan();
+  const Bindings sizes = {{"batch", work.batch}, {"tokens", work.length}};
+  check_symbol_names(plan, sizes);
+  const Selection selection = select_forward(plan, executor.complete(sizes));
+  const Program& program = plan.programs[selection.program];
+  const Tensors inputs = random_inputs(graph, selection.sizes);
+  TimedCall call{program, executor.bind(program, selection.sizes,
+                                        executor.stage(program, selection.sizes, inputs))};
+  executor.finish();
+  call.graph = executor.stream().capture([&] { call.bound.launch(executor.stream()); });
+  return call;
 }
 
 // One step, with its inputs on the GPU. It lasts until the executor's next one.
@@ -97,41 +116,25 @@ Step prepare(Executor& executor, const SharedWords& history, int64_t batch, int6
   return prepared;
 }
 
-double median(std::vector<double> values) {
-  std::sort(values.begin(), values.end());
-  return values[values.size() / 2];
-}
-
-// Each launch's median time within a whole step, without overlap, and with the cost of one event.
-// `lead_in` queues earlier steps, so that the GPU never waits for the host.
-std::vector<double> time_launches(const Stream& stream, const Step& timed,
-                                  const std::function<void()>& lead_in) {
-  const Driver& api = stream.device().enter();
-  const size_t count = timed.program.launches.size();
-  std::vector<std::shared_ptr<void>> events(count + 1);
-  for (std::shared_ptr<void>& event : events) {
-    cuda::Handle handle = nullptr;
-    check_cuda(api.event_create(&handle, 0), "create an event");
-    event = stream.device().own(handle, api.event_destroy);
+TimedCall step_call(Executor& executor, const SharedWords& history, const Case& work) {
+  const Stream& stream = executor.stream();
+  const bool decode = work.role == Role::decode;
+  const int64_t cached = decode ? work.length - kDecodePositions : 0;
+  if (decode) {
+    prepare(executor, history, work.batch, cached, 0).bound.launch(stream);
+    executor.finish();
   }
-  std::vector<std::vector<double>> samples(count);
-  for (int sample = 0; sample < kSamples; ++sample) {
-    lead_in();
-    for (size_t i = 0; i <= count; ++i) {
-      check_cuda(api.event_record(events[i].get(), stream.handle()), "record an event");
-      if (i < count) timed.bound.launch_one(stream, i);
-    }
-    stream.synchronize();
-    for (size_t i = 0; i < count; ++i) {
-      float milliseconds = 0;
-      check_cuda(api.event_elapsed(&milliseconds, events[i].get(), events[i + 1].get()),
-                 "read a timer");
-      samples[i].push_back(1000.0 * milliseconds);
-    }
-  }
-  std::vector<double> medians(count);
-  std::transform(samples.begin(), samples.end(), medians.begin(), median);
-  return medians;
+  Step timed = prepare(executor, history, work.batch, decode ? 1 : work.length, cached);
+  // A step advances the lengths. Decode goes on from there, and prefill starts again.
+  const CudaGraph graph = stream.capture([&] {
+    timed.bound.launch(stream);
+    if (!decode) stream.zero(timed.lengths, timed.first_lengths.bytes());
+  });
+  return {timed.program, std::move(timed.bound), graph,
+          decode ? kDecodePositions : kReplaysPerSample,
+          [&stream, lengths = timed.lengths, first = timed.first_lengths] {
+            stream.upload(lengths, first.data.get(), first.bytes());
+          }};
 }
 
 Json group_by_kernel(const Plan& plan, const Program& program, const std::vector<double>& times) {
@@ -148,70 +151,54 @@ Json group_by_kernel(const Plan& plan, const Program& program, const std::vector
   return kernels;
 }
 
-Json time_case(const std::shared_ptr<LoadedPlan>& loaded, const Case& work, bool each_launch) {
+struct Manner {
+  bool each_launch = false;
+  bool wait = false;
+};
+
+void time_case(const Source& source, const std::shared_ptr<LoadedPlan>& loaded, const Case& work,
+               const Manner& manner) {
   const Plan& plan = loaded->plan();
-  const int64_t capacity = plan.language_model.value().capacity;
+  const int64_t capacity = plan.language_model ? plan.language_model->capacity : work.length;
   if (work.length > capacity) fail("{}: the context holds {} tokens", work.name, capacity);
   const SharedWords history(loaded->device(), work.batch * (capacity + 1));
   Executor executor(loaded);
-  const Stream& stream = executor.stream();
-
-  const int64_t cached = work.decode ? work.length - kDecodePositions : 0;
-  if (work.decode) {
-    prepare(executor, history, work.batch, cached, 0).bound.launch(stream);
-    executor.finish();
-  }
-  const Step timed = prepare(executor, history, work.batch, work.decode ? 1 : work.length, cached);
-  // A step advances the lengths. Decode goes on from there, and prefill starts again.
-  const CudaGraph graph = stream.capture([&] {
-    timed.bound.launch(stream);
-    if (!work.decode) stream.zero(timed.lengths, timed.first_lengths.bytes());
-  });
-  const int replays = work.decode ? kDecodePositions : kReplaysPerSample;
-  const auto rewind = [&] {
-    stream.upload(timed.lengths, timed.first_lengths.data.get(), timed.first_lengths.bytes());
-  };
-  const auto replay = [&](int count) {
-    for (int i = 0; i < count; ++i) stream.replay(graph);
-  };
-
-  for (int done = 0; done < kWarmUps; done += replays) {
-    rewind();
-    replay(replays);
-  }
-  std::vector<double> samples(kSamples);
-  for (double& sample : samples) {
-    rewind();
-    sample = stream.time([&] { replay(replays); }) / replays;
-  }
+  const TimedCall call = work.role == Role::forward ? forward_call(executor, source.graph(), work)
+                                                    : step_call(executor, history, work);
   Json result = {{"case", work.name},
-                 {"microseconds", median(samples)},
-                 {"program", timed.program.name},
-                 {"launches", timed.program.launches.size()},
+                 {"program", call.program.name},
+                 {"launches", call.program.launches.size()},
                  {"gpu", executor.device().gpu().name},
                  {"versions", fmt::format("NVRTC {}.{}", nvrtc().major, nvrtc().minor)}};
-  if (each_launch) {
-    const std::vector<double> times = time_launches(stream, timed, [&] {
-      rewind();
-      replay(replays - 1);
-    });
-    result["kernels"] = group_by_kernel(plan, timed.program, times);
+  std::string line;
+  if (manner.wait) {
+    std::cout << result << std::endl;
+    if (!std::getline(std::cin, line)) return;
+  }
+  result["microseconds"] = median_microseconds(executor.stream(), call);
+  if (manner.each_launch) {
+    result["kernels"] = group_by_kernel(plan, call.program, time_launches(executor.stream(), call));
   }
   executor.finish();
-  return result;
+  std::cout << result << std::endl;
+  if (manner.wait) std::getline(std::cin, line);
 }
 
 void run(std::vector<std::string> arguments) {
-  const bool each_launch = std::erase(arguments, "--launches") > 0;
-  if (arguments.size() < 2) fail("usage: tinyfuse_time GRAPH CASE... [--launches]");
+  const Manner manner{std::erase(arguments, "--launches") > 0, std::erase(arguments, "--wait") > 0};
+  Options options = take_options(arguments);
+  options.weights = "random";
+  if (arguments.size() < 2) {
+    fail("usage: tinyfuse_time GRAPH CASE... [OPTIONS] [--launches] [--wait]");
+  }
   std::vector<Case> cases(arguments.size() - 1);
   std::transform(arguments.begin() + 1, arguments.end(), cases.begin(), read_case);
-  const Gpu gpu = find_gpu(0);
-  std::map<int64_t, std::shared_ptr<LoadedPlan>> by_batch;
+  const Source source = resolve_source(arguments[0], options);
+  std::map<std::pair<int64_t, bool>, std::shared_ptr<LoadedPlan>> plans;
   for (const Case& work : cases) {
-    std::shared_ptr<LoadedPlan>& loaded = by_batch[work.batch];
-    if (!loaded) loaded = load(arguments[0], work.batch, gpu);
-    std::cout << time_case(loaded, work, each_launch) << std::endl;
+    std::shared_ptr<LoadedPlan>& loaded = plans[{work.batch, work.role == Role::forward}];
+    if (!loaded) loaded = load(source, options, work);
+    time_case(source, loaded, work, manner);
   }
 }
 

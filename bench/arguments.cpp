@@ -1,0 +1,57 @@
+// Reads the options that the programs here share.
+#include "bench/arguments.h"
+
+#include <algorithm>
+#include <charconv>
+#include <iostream>
+
+#include "passes/compile.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+// Says whether the option and its value are known.
+bool apply(Options& options, const std::string& name, const std::string& value) {
+  if (name == "--device") {
+    options.device = value == "cpu" ? DeviceKind::cpu : DeviceKind::cuda;
+    return value == "cpu" || value == "cuda";
+  }
+  if (name == "--dtype") return (options.dtype = find_dtype(value)).has_value();
+  if (name == "--tier") return (options.tier = find_tier(value)).has_value();
+  if (name == "--max-context") {
+    int64_t tokens = 0;
+    std::from_chars(value.data(), value.data() + value.size(), tokens);
+    options.max_context = tokens;
+    return tokens > 0;
+  }
+  if (name == "--disable") {
+    const std::vector<std::string> passes = optional_passes();
+    options.disabled.insert(value);
+    return std::find(passes.begin(), passes.end(), value) != passes.end();
+  }
+  const size_t equals = value.find('=');
+  if (name != "--set" || equals == std::string::npos) return false;
+  options.settings[value.substr(0, equals)] = value.substr(equals + 1);
+  return true;
+}
+
+}  // namespace
+
+Options take_options(std::vector<std::string>& arguments) {
+  Options options{.note = [](const std::string& note) { std::cerr << "note: " << note << '\n'; }};
+  std::vector<std::string> rest;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const std::string& word = arguments[i];
+    if (!word.starts_with("--")) {
+      rest.push_back(word);
+      continue;
+    }
+    const std::string value = ++i < arguments.size() ? arguments[i] : "";
+    if (!apply(options, word, value)) fail("\"{} {}\" is not an option here", word, value);
+  }
+  arguments = std::move(rest);
+  return options;
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,101 @@
+"""What bench/run.py times, and against which peers."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+GPT2 = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12}
+SMOLLM2 = {
+    "vocab_size": 49152,
+    "max_position_embeddings": 8192,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 100000.0,
+    "tie_word_embeddings": True,
+}
+MINILM = {
+    "hidden_size": 384,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 12,
+}
+
+
+@dataclass
+class Work:
+    graph: str
+    config: dict[str, Any]
+    role: str  # decode, prefill or forward
+    batch: int
+    length: int  # the context of a decode step, or else the tokens
+    dtype: str = "f16"
+
+
+@dataclass
+class Case:
+    title: str
+    work: Work
+    peer: str
+    setups: list[str]  # Those of peer.py that contend. The fastest one counts.
+    options: list[str] = field(default_factory=list)  # for tinyfuse
+    handicap: list[str] = field(default_factory=list)  # With these too, tinyfuse is its own peer.
+
+
+def gpt2(role: str, batch: int, length: int, setups: list[str], tier: str = "") -> Case:
+    title = f"GPT-2 prefill {batch} x {length}, last logits"
+    if role == "decode":
+        title = f"GPT-2 decode, batch {batch}, context {length}"
+    work = Work("models/gpt2.json", GPT2, role, batch, length)
+    peer = "eager PyTorch" if setups == ["eager"] else "torch.compile"
+    return on_tier(tier, Case(title, work, peer, setups))
+
+
+def attention(dtype: str, batch: int, length: int, **more: int) -> tuple[str, Work]:
+    title = f"Causal {dtype} attention {batch} x 12 x {length} x 64"
+    title += "".join(f", {name} {value}" for name, value in more.items())
+    config = {"dtype": dtype, "heads": 12, "head_size": 64, **more}
+    return title, Work("examples/attention.json", config, "forward", batch, length, dtype)
+
+
+def on_tier(tier: str, case: Case) -> Case:
+    if tier:
+        case.title += f", {tier} tier"
+        case.options += ["--tier", tier]
+    return case
+
+
+CASES = {
+    "decode-1x256": gpt2("decode", 1, 256, ["reductions"]),
+    "decode-1x1024": gpt2("decode", 1, 1024, ["reductions"]),
+    "decode-8x256": gpt2("decode", 8, 256, ["sdpa"]),
+    "prefill-1x128": gpt2("prefill", 1, 128, ["default"]),
+    "prefill-1x1024": gpt2("prefill", 1, 1024, ["default"]),
+    "prefill-8x1024": gpt2("prefill", 8, 1024, ["default", "max-autotune"]),
+    "smollm2": Case(
+        "SmolLM2-135M decode, batch 1, context 256",
+        Work("models/llama.json", SMOLLM2, "decode", 1, 256),
+        "torch.compile",
+        ["reductions", "linear-reductions", "sdpa"],
+    ),
+    "minilm": Case(
+        "MiniLM-L6 1 x 128",
+        Work("models/bert.json", MINILM, "forward", 1, 128),
+        "torch.compile",
+        ["transformers", "merged-qkv"],
+    ),
+    "attention-f16": Case(*attention("f16", 4, 4096), "SDPA", ["default"]),
+    "attention-f32": Case(*attention("f32", 4, 4096), "SDPA", ["default"]),
+    "attention-window": Case(
+        *attention("f16", 4, 4096, window=256), "FlexAttention", ["default", "max-autotune"]
+    ),
+    "mma-attention": on_tier("mma", Case(*attention("f16", 4, 4096), "SDPA", ["flash"])),
+    "mma-decode": gpt2("decode", 1, 256, ["reductions"], tier="mma"),
+    "plain-attention": on_tier(
+        "plain",
+        Case(*attention("f16", 1, 1024), "tinyfuse", [], handicap=["--disable", "attention"]),
+    ),
+    "plain-decode": gpt2("decode", 1, 256, ["eager"], tier="plain"),
+}

@@ -1,0 +1,27 @@
+// Times one call of a program, replayed from a CUDA graph, in the way that peers/timing.py does.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "runtime/launcher.h"
+
+namespace tinyfuse {
+
+inline constexpr int kReplaysPerSample = 5;
+
+// A call whose inputs are on the GPU.
+struct TimedCall {
+  const Program& program;
+  BoundProgram bound;
+  CudaGraph graph;
+  int replays = kReplaysPerSample;       // in one sample
+  std::function<void()> rewind = [] {};  // queues what must come before a sample
+};
+
+double median_microseconds(const Stream& stream, const TimedCall& call);
+
+// Each launch's median time within a whole call, without overlap, and with the cost of one event.
+std::vector<double> time_launches(const Stream& stream, const TimedCall& call);
+
+}  // namespace tinyfuse
