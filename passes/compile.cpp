@@ -123,8 +123,17 @@ class PlanBuilder {
     const std::optional<Size> rows = rows_by_weights(graph);
     if (rows && range_of(*rows).max > kShortRows && !result_.plan.language_model) {
       const Bindings few = shrunk(result_.plan.inputs, typical, *rows, kShortRows / 2);
+      Program program{"short forward", Role::forward, {kShortRows - *rows}, few};
+      // Bounds on its sizes let its kernels count in 32 bits.
+      Substitution bounded;
+      for (const auto& [name, symbol] : variables_of(*rows)) {
+        const int64_t most =
+            std::min(range_of(symbol).max, std::max<int64_t>(kShortRows, few.at(name)));
+        bounded[name] = Size::symbol(name, range_of(symbol).min, most);
+        program.conditions.push_back(most - symbol);
+      }
       if (evaluate(*rows, few) <= kShortRows)
-        add_program({"short forward", Role::forward, {kShortRows - *rows}, few}, graph);
+        add_program(std::move(program), simplify(substitute(graph, bounded)));
     }
     add_program({"forward", Role::forward, {}, typical}, graph);
   }

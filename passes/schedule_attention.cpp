@@ -115,7 +115,10 @@ class AttentionScheduler {
     const Operand pairs{logits.node, operands_[0].batch_axes};
     const Index at = pairs.index(graph_, matrix_, Size::index(variable::kQuery, queries_),
                                  Size::index(variable::kKey, keys_));
-    builder_.kernel.functions.push_back(score.finish_with(score.element(logits.node, at)));
+    const Function& function =
+        builder_.kernel.functions.emplace_back(score.finish_with(score.element(logits.node, at)));
+    score_loads_ = std::any_of(function.body.begin(), function.body.end(),
+                               [](const Instruction& each) { return each.code == Opcode::load; });
   }
 
   bool reads_cache() const { return node_.inputs.size() == 3; }
@@ -211,10 +214,10 @@ class AttentionScheduler {
                       [&](const Tile& each) { return bytes(each) <= most_bytes; });
     if (const char* t = std::getenv("T_KEYS")) tile.keys = atoi(t);
     // Two bands to a warp halve its reads of shared memory, where there are registers for them.
-    int bands = tile.queries == 128 && is_half(dtype_) ? 2 : 1;
+    int bands = tile.queries == 128 && is_half(dtype_) && !score_loads_ ? 2 : 1;
     if (const char* t = std::getenv("T_BANDS")) bands = atoi(t);
     builder_.kernel.threads = tile.queries / 16 / bands * 32;
-    builder_.kernel.blocks_per_multiprocessor = 2;
+    builder_.kernel.blocks_per_multiprocessor = score_loads_ ? 1 : 2;
     if (const char* t = std::getenv("T_BLOCKS"))
       builder_.kernel.blocks_per_multiprocessor = atoi(t);
     builder_.kernel.shared_bytes = bytes(tile);
@@ -238,7 +241,7 @@ class AttentionScheduler {
     }
     builder_.set("kStages", stages);
     builder_.kernel.threads = 128 * groups;
-    builder_.kernel.blocks_per_multiprocessor = parts == 2 ? 4 - groups : 1;
+    builder_.kernel.blocks_per_multiprocessor = parts == 2 && !score_loads_ ? 4 - groups : 1;
     if (const char* t = std::getenv("T_BLOCKS"))
       builder_.kernel.blocks_per_multiprocessor = atoi(t);
     builder_.kernel.shared_bytes =
@@ -261,6 +264,7 @@ class AttentionScheduler {
   Size keys_;
   int64_t depth_;
   int64_t columns_;
+  bool score_loads_ = false;  // such as a mask, which then takes many registers
 };
 
 }  // namespace
