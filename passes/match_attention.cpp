@@ -20,7 +20,8 @@ constexpr int kMostOps = 256;  // between the two matmuls
 // A larger change of Q's or K's size could be what keeps them within the range of 16 bits.
 constexpr double kLargestScale = 0x1p10;
 
-// Whether a node behind `from`, through at most `steps` views and pointwise ops, is `wanted`.
+// Whether a node behind `from`, through at most `steps` views, concats and pointwise ops, is
+// `wanted`.
 template <class Wanted>
 bool leads_to(const Graph& graph, NodeId from, int steps, Wanted wanted) {
   std::set<NodeId> frontier{from};
@@ -28,7 +29,7 @@ bool leads_to(const Graph& graph, NodeId from, int steps, Wanted wanted) {
     std::set<NodeId> next;
     for (const NodeId id : frontier) {
       if (wanted(id)) return true;
-      if (is_elementwise(graph[id]) || graph[id].op == Op::view)
+      if (is_elementwise(graph[id]) || graph[id].op == Op::view || graph[id].op == Op::concat)
         next.insert(graph[id].inputs.begin(), graph[id].inputs.end());
     }
     frontier = std::move(next);

@@ -145,7 +145,7 @@ Value into_heads(Draft& draft, const Value& x, const Rotation& rotation) {
   Shape shape = x.shape;
   shape.back() = floor_div(shape.back(), rotation.size);
   shape.emplace_back(rotation.size);
-  const Value split = draft.add({"reshape", {x}, R"("shape": )" + json_of(shape)}, shape);
+  Value split = draft.add({"reshape", {x}, R"("shape": )" + json_of(shape)}, shape);
   if (!rotation.heads_first) return split;
   return draft.transpose(split, x.rank() == 2 ? std::vector{1, 0, 2} : std::vector{0, 2, 1, 3});
 }

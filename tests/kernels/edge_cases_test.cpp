@@ -65,13 +65,15 @@ TEST_CASE("a cache that an earlier prompt left full of NaN serves a prompt in pi
     "nodes": [
       {"out": "x", "op": "gather", "in": ["table", "ids"]},
       {"out": "j", "op": "iota", "size": "tokens"},
-      {"out": "causal", "op": "le", "in": ["j", {"op": "reshape", "in": ["j"], "shape": ["tokens", 1]}]},
-      {"out": "s", "op": "matmul", "in": ["x", {"op": "transpose", "in": ["x"], "perm": [0, 2, 1]}]},
+      {"out": "i", "op": "reshape", "in": ["j"], "shape": ["tokens", 1]},
+      {"out": "causal", "op": "le", "in": ["j", "i"]},
+      {"out": "keys", "op": "transpose", "in": ["x"], "perm": [0, 2, 1]},
+      {"out": "s", "op": "matmul", "in": ["x", "keys"]},
       {"out": "p", "op": "softmax", "in": [{"op": "where", "in": ["causal", "s", -1e9]}]},
       {"out": "logits", "op": "matmul", "in": ["p", "x"]}],
     "outputs": ["logits"]})"})
                           .graph;
-  const Tensor table = random_floats("table", DType::f32, {8, 16}, 0, 0.3);
+  Tensor table = random_floats("table", DType::f32, {8, 16}, 0, 0.3);
   for (int column = 0; column < 16; ++column) table.set(column, NAN);
   const std::vector<int32_t> text{3, 1, 4, 1, 5, 7, 2, 6};
   const Tensor ids = make_ids(text, {1, 8});

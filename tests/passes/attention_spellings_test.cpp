@@ -22,7 +22,8 @@ const std::string kGroupedInputs = R"(
     v3 = reshape v2 | `shape`: [`b`, 2, 1, `KEYS`, 8];
     k4 = broadcast k3 | `shape`: [`b`, 2, 2, `KEYS`, 8];
     v4 = broadcast v3 | `shape`: [`b`, 2, 2, `KEYS`, 8];
-    k = reshape k4 | `shape`: [`b`, 4, `KEYS`, 8];  v = reshape v4 | `shape`: [`b`, 4, `KEYS`, 8];)";
+    k = reshape k4 | `shape`: [`b`, 4, `KEYS`, 8];
+    v = reshape v4 | `shape`: [`b`, 4, `KEYS`, 8];)";
 
 const std::string kPositions = R"(
     keys = iota | `size`: `KEYS`;  queries = iota | `size`: `n`;
@@ -63,8 +64,8 @@ std::string exported_sdpa(const std::string& mask) {
 // The same from torch.onnx.export, up to the softmax `p`.
 std::string onnx_sdpa(const std::string& mask) {
   return mask + R"(
-      size = cast 8 | `dtype`: `ELEMENT`;  root = sqrt size;  scale = div 1 root;  half = sqrt scale;
-      k_merged = reshape k | `shape`: [`4 * b`, `KEYS`, 8];
+      size = cast 8 | `dtype`: `ELEMENT`;  root = sqrt size;  scale = div 1 root;
+      half = sqrt scale;  k_merged = reshape k | `shape`: [`4 * b`, `KEYS`, 8];
       k_turned = transpose k_merged | `perm`: [0, 2, 1];
       kt = reshape k_turned | `shape`: [`b`, 4, 8, `KEYS`];
       qs = mul q half;  ks = mul kt half;  s = matmul qs ks;  l = add s mask;  p = softmax l;)";
@@ -108,7 +109,8 @@ void check_fuses(const Spelling& spelling) {
   for (const auto& [dtype, tier, bound] :
        {std::tuple(DType::f32, Tier::plain, 1e-5), std::tuple(DType::f16, Tier::wgmma, 3e-3),
         std::tuple(DType::bf16, Tier::mma, 3e-2)}) {
-    INFO(name_of(dtype), ": ", spelling.statements);
+    const std::string_view type = name_of(dtype);
+    INFO(type, ": ", spelling.statements);
     const Graph source = graph_in(dtype, spelling);
     const Compilation compiled = compile(source, {.target = make_target("sm_90a", tier)});
     for (const std::string& note : compiled.plan.notes) FAIL_CHECK(note);
@@ -197,7 +199,8 @@ TEST_CASE("spelling: BLOOM's ALiBi through baddbmm, from one packed projection")
       slopes = pow 0.25 power;  slope = reshape slopes | `shape`: [4, 1, 1];
       place = cast j | `dtype`: `f32`;  bias = mul slope place;
       biases = broadcast bias | `shape`: [`b`, 4, 1, `n`];
-      merged = reshape biases | `shape`: [`4 * b`, 1, `n`];  alibi = cast merged | `dtype`: `ELEMENT`;
+      merged = reshape biases | `shape`: [`4 * b`, 1, `n`];
+      alibi = cast merged | `dtype`: `ELEMENT`;
       kt = transpose k | `perm`: [0, 2, 1];  s = matmul q kt;  t = mul s 0.35355339;
       biased = add alibi t;  split = reshape biased | `shape`: [`b`, 4, `n`, `n`];
       mask = where causal zero LOWEST;  l = add split mask;  p = softmax l;
@@ -224,6 +227,13 @@ TEST_CASE("spelling: masks of positions, with unequal lengths") {
   check("far = abs ahead;  keep = le far 2;", "n", "-2..2");
   check("far = abs ahead;  drop = ge far 2;  keep = not drop;", "m", "-1..1");
   check("far = abs ahead;  keep = gt far 2;", "n", "..");
+}
+
+TEST_CASE("spelling: a finite fill is a band only if each query provably has a key") {
+  const std::string statements =
+      kScores + "keep = le ahead KEYS-n;  t = mul s 0.35;  l = where keep t LOWEST;" + kMix;
+  check_fuses({kInputs, statements, "n+5", "..5"});
+  check_fuses({kInputs, statements, "m", ".."});
 }
 
 TEST_CASE("spelling: a constant scale anywhere costs no launch") {

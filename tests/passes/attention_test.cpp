@@ -141,6 +141,16 @@ TEST_CASE("a near match is left alone, with a note") {
                             t = reduce_sum e | `axis`: 1;  c = reshape t | `shape`: [2, `n`, 1];
                             y = matmul e v;  z = div y c;  output z;)",
                 "does not sum over the keys");
+  check_refused(
+      scores + R"(input sink f32 2, `n`, 1;  c = concat s sink | `axis`: 2;  p = softmax c;
+                            w = slice p | `axis`: 2, `stop`: `n`;  y = matmul w v;)",
+      "does not sum over the keys");
+  const std::string mix = "kt = transpose x;  s = matmul x kt;  p = softmax s;  y = matmul p x;";
+  check_refused("input x f32 `n`, 264;" + mix, "head size");
+  check_refused("input x f32 4, `n`;" + mix, "head size");
+  check_refused(scores + R"(h = cast v | `dtype`: `f16`;  p = softmax s;
+                            w = cast p | `dtype`: `f16`;  y = matmul w h;)",
+                "differ in type");
   check_refused(R"(input q i32 4, 4;  s = matmul q q;  f = cast s | `dtype`: `f32`;  p = softmax f;
                    w = cast p | `dtype`: `i32`;  y = matmul w q;)",
                 "after the softmax");
