@@ -1,0 +1,1 @@
+tinyfuse_tests(model_checkpoints tinyfuse_engine)

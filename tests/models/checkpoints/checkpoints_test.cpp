@@ -1,0 +1,40 @@
+// Real checkpoints on the CPU, by their hub names, against the recorded outputs of transformers.
+#include "engine/open.h"
+#include "tests/models/recorded.h"
+#include "text/hub.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+const Options kOnCpu{.device = DeviceKind::cpu};
+
+Source download(const std::string& name) {
+  try {
+    HubRepo repo(name);
+    for (const char* file : {"config.json", "model.safetensors"}) repo.fetch(file);
+  } catch (const Error& error) {
+    skip_program(error.what());
+  }
+  return resolve_source(name, kOnCpu);
+}
+
+TEST_CASE("SmolLM2") {
+  const std::string name = "HuggingFaceTB/SmolLM2-135M-Instruct";
+  const json expected = recorded().at(name);
+  const std::unique_ptr<Model> model = open_model(download(name), kOnCpu);
+  check_cached(*model, expected, 5e-5);
+  json tokens;
+  model->generate(expected.at("ids").get<std::vector<int32_t>>(), 8, {}, [&](int32_t token) {
+    tokens.push_back(token);
+    return true;
+  });
+  CHECK(tokens == expected.at("greedy"));
+}
+
+TEST_CASE("MiniLM") {
+  const std::string name = "sentence-transformers/all-MiniLM-L6-v2";
+  check_encoder(*open_model(download(name), kOnCpu), recorded().at(name), 5e-5);
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing

@@ -1,0 +1,68 @@
+// The graphs in models/ honour each config key as transformers does, or refuse it by name.
+#include "engine/cpu_model.h"
+#include "tests/models/recorded.h"
+#include "tests/reader/reading.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+using Names = std::vector<std::string>;
+
+constexpr double kBound = 5e-5;
+
+TEST_CASE("small models on the CPU give the outputs of transformers") {
+  const json cases = recorded();
+  int checked = 0;
+  for (const auto& item : cases.items()) {
+    const json& expected = item.value();
+    if (!expected.contains("config")) continue;
+    INFO(item.key());
+    CpuModel model(prepare_for_cpu(graph_for(expected["config"]).graph, {}), weight_for);
+    if (expected.contains("ids")) {
+      check_cached(model, expected, kBound);
+    } else {
+      check_encoder(model, expected, kBound);
+    }
+    ++checked;
+  }
+  CHECK(checked > 10);
+}
+
+TEST_CASE("what a graph cannot compute is refused by name") {
+  const auto check = [](const char* type, const std::string& keys, const std::string& part) {
+    json config = json::parse("{" + keys + "}");
+    config.update({{"model_type", type}, {"num_hidden_layers", 2}});
+    check_error([&] { graph_for(config); }, part);
+  };
+  check("llama", R"("rope_scaling": {"type": "linear"})", R"(rope_type = "linear")");
+  check("llama", R"("rope_scaling": {"rope_type": "dynamic"})", R"(rope_type = "dynamic")");
+  check("qwen2", R"("rope_parameters": {"rope_type": "yarn"})", R"(rope_type = "yarn")");
+  check("llama", R"("rope_scaling": {"rope_type": "llama3"})", "factor = null");
+  check("llama", R"("partial_rotary_factor": 0.5)", "partial_rotary_factor = 0.5");
+  check("llama", R"("hidden_act": "mish")", R"(hidden_act = "mish")");
+  check("llama", R"("num_key_value_heads": 5)", "kv_heads = 5");
+  check("llama", R"("head_dim": 7)", "head_size = 7");
+  check("llama", R"("is_causal": false)", "is_causal = false");
+  check("llama", R"("quantization_config": {"quant_method": "awq"})", R"(quant_method = "awq")");
+  check("mistral", "", R"(model_type is "mistral")");
+  check("qwen2", R"("layer_types": ["full_attention"])", "layer_types is a list of 1");
+  check("qwen2", R"("layer_types": ["linear_attention"])", R"("linear_attention")");
+  check("qwen2", R"("layer_types": ["sliding_attention"])", "use_sliding_window");
+  check("bert", R"("position_embedding_type": "relative_key")", R"("relative_key")");
+  check("bert", R"("is_decoder": true)", "is_decoder = true");
+  check("bert", R"("add_cross_attention": true)", "add_cross_attention = true");
+}
+
+TEST_CASE("weights go by the names that checkpoints give them") {
+  const auto names = [](const char* type, const char* weight) {
+    return graph_for({{"model_type", type}, {"num_hidden_layers", 1}}).weight_names.at(weight);
+  };
+  CHECK(names("llama", "norm.weight") == Names{"model.norm.weight", "norm.weight"});
+  CHECK(names("bert", "embeddings.LayerNorm.weight").back() == "embeddings.LayerNorm.gamma");
+  CHECK(names("bert", "embeddings.LayerNorm.bias") ==
+        Names{"bert.embeddings.LayerNorm.bias", "embeddings.LayerNorm.bias",
+              "bert.embeddings.LayerNorm.beta", "embeddings.LayerNorm.beta"});
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing

@@ -1,0 +1,1 @@
+tinyfuse_device_tests(model_kernels tinyfuse_engine)
