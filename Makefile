@@ -1,4 +1,4 @@
-# Short cuts over CMake. `demo`, `test`, `sanitize` and `lint` first install whatever is missing.
+# Short cuts over CMake. `demo` and the checks first install whatever is missing.
 
 JOBS ?= $(shell nproc)
 MODEL ?= openai-community/gpt2
@@ -7,7 +7,7 @@ MODEL ?= openai-community/gpt2
 CMAKE = $(if $(shell command -v ninja),CMAKE_GENERATOR=Ninja) cmake
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 
-.PHONY: tinyfuse demo test sanitize lint bench examples setup configure clean
+.PHONY: tinyfuse demo test sanitize architectures lint bench examples setup configure clean
 .NOTPARALLEL:
 
 tinyfuse: configure
@@ -26,6 +26,11 @@ sanitize: setup
 	if [ -d build/nvrtc ]; then ln -sfn ../build/nvrtc build-sanitize/nvrtc; fi
 	cmake --build build-sanitize --parallel $(JOBS)
 	$(CTEST) --test-dir build-sanitize -LE no_sanitize
+
+# Every model for every GPU architecture, and GPT-2 with an NVRTC 12.
+architectures: setup tinyfuse
+	scripts/setup.sh --nvrtc-12
+	scripts/architectures.sh
 
 lint:
 	scripts/setup.sh --linters

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs what the build needs and this machine lacks. With --linters, the linters too.
+# Installs what the build needs and this machine lacks. With --linters, the linters too. With
+# --nvrtc-12, only that older NVRTC, into build/nvrtc-12.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -74,22 +75,30 @@ has_nvrtc() {
   return 1
 }
 
-# The caller tests the status, which turns `set -e` off in here: hence each `|| exit`.
-fetch_nvrtc() (
-  # A driver loads only cubins of its own major version or an older one.
-  wheel="nvidia-cuda-nvrtc==13.0.*"
+nvrtc_12="nvidia-cuda-nvrtc-cu12==12.8.*"
+
+# A driver loads only cubins of its own major version or an older one.
+nvrtc_for_driver() {
   if [[ $(nvidia-smi 2>/dev/null) =~ CUDA[A-Z\ ]*Version:\ *([0-9]+) ]] && ((BASH_REMATCH[1] < 13)); then
-    wheel="nvidia-cuda-nvrtc-cu12==12.8.*"
+    echo "$nvrtc_12"
+  else
+    echo "nvidia-cuda-nvrtc==13.0.*"
   fi
+}
+
+# fetch_nvrtc WHEEL FOLDER. A caller tests the status, which turns `set -e` off: hence each `|| exit`.
+fetch_nvrtc() (
+  wheel=$1
+  folder=$2
   install_missing "python3-pip python3 -m pip --version" || exit
-  echo "Fetching NVIDIA's NVRTC ($wheel) into build/nvrtc" >&2
+  echo "Fetching NVIDIA's NVRTC ($wheel) into $folder" >&2
   mkdir -p build && work=$(mktemp -d build/nvrtc.XXXXXX) || exit
   trap 'rm -rf "$work"' EXIT
   python3 -m pip download --disable-pip-version-check --no-deps --only-binary :all: \
     --dest "$work" "$wheel" || exit
   python3 -m zipfile -e "$work"/*.whl "$work/wheel" && mkdir "$work/flat" || exit
   find "$work/wheel" -name 'libnvrtc*.so*' ! -name '*.alt.*' -exec mv -t "$work/flat" {} + || exit
-  compgen -G "$work/flat/libnvrtc.so.*" >/dev/null && mv -T "$work/flat" build/nvrtc
+  compgen -G "$work/flat/libnvrtc.so.*" >/dev/null && mv -T "$work/flat" "$folder"
 )
 
 install_python_linters() {
@@ -103,15 +112,18 @@ install_python_linters() {
 case "$*" in
   "")
     install_missing "${needs[@]}"
-    has_nvrtc || fetch_nvrtc ||
+    has_nvrtc || fetch_nvrtc "$(nvrtc_for_driver)" build/nvrtc ||
       echo "warning: could not fetch NVRTC. The CPU will do; for a GPU, install CUDA 12 or 13." >&2
     ;;
   --linters)
     install_missing "${needs[@]}" "${linter_needs[@]}"
     install_python_linters
     ;;
+  --nvrtc-12)
+    [[ -e build/nvrtc-12/libnvrtc.so.12 ]] || fetch_nvrtc "$nvrtc_12" build/nvrtc-12
+    ;;
   *)
-    echo "usage: $0 [--linters]" >&2
+    echo "usage: $0 [--linters | --nvrtc-12]" >&2
     exit 2
     ;;
 esac

@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Compiles every model for every GPU architecture with NVRTC, and GPT-2 with an NVRTC 12 too. It
+# needs no GPU. `make architectures` sets it up. Arguments narrow it to some architectures.
+set -uo pipefail
+cd "$(dirname "$0")/.." || exit
+
+architectures=("$@")
+(($# > 0)) || architectures=(sm_75 sm_80 sm_86 sm_89 sm_90a sm_100 sm_120)
+export TINYFUSE_CACHE=$PWD/build/tests/cache
+work=$(mktemp -d) || exit
+trap 'rm -rf "$work"' EXIT
+
+# Goes on after a failure, so that one run shows them all.
+failed=()
+compile() {
+  local label="$*${TINYFUSE_NVRTC:+ with $TINYFUSE_NVRTC}"
+  echo "== $label"
+  build/tinyfuse compile "$@" -o "$work/plan" || failed+=("$label")
+}
+
+for arch in "${architectures[@]}"; do
+  for model in models/*.json; do
+    for dtype in f16 bf16 f32; do
+      compile "$model" --arch "$arch" --dtype "$dtype"
+    done
+  done
+  # Batches bring in the other decode kernels.
+  TINYFUSE_NVRTC=build/nvrtc-12/libnvrtc.so.12 compile models/gpt2.json --arch "$arch" --max-batch 16
+done
+
+if ((${#failed[@]} > 0)); then
+  printf 'error: %s failed\n' "${failed[@]}" >&2
+  exit 1
+fi
