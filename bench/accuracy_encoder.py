@@ -20,11 +20,11 @@ from common import read_passages
 
 
 def make_batch(
-    passages: list[list[int]], context: int
+    passages: list[list[int]], config: transformers.PreTrainedConfig
 ) -> tuple[dict[str, Tensor], dict[str, slice]]:
     """The passages, padded on the right, then a row for each other kind of mask; and their rows."""
     count = len(passages)
-    length = min(context, max(map(len, passages)) + 1)
+    length = min(config.max_position_embeddings, max(map(len, passages)) + 1)
     ids = torch.zeros(count + 4, length, dtype=torch.int64)
     mask = torch.zeros_like(ids)
     for row, passage in enumerate(passages):
@@ -42,8 +42,10 @@ def make_batch(
     for row, (name, kept) in enumerate(masks.items(), count):
         mask[row] = kept
         rows[name] = slice(row, row + 1)
-    types = (places >= length // 2).long().expand_as(ids).contiguous()
-    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}, rows
+    inputs = {"input_ids": ids, "attention_mask": mask}
+    if hasattr(config, "type_vocab_size"):
+        inputs["token_type_ids"] = (places * config.type_vocab_size // length).repeat(len(ids), 1)
+    return inputs, rows
 
 
 def encode(model: str, dtype: str, inputs: dict[str, Tensor]) -> Tensor:
@@ -57,8 +59,8 @@ def main() -> int:
     args = checks.parse(checks.make_parser(__doc__, "tinyfuse", passages=200))
     texts = read_passages(args.passages)[: args.count]
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    context = transformers.AutoConfig.from_pretrained(args.model).max_position_embeddings
-    inputs, rows = make_batch([tokenizer.encode(text) for text in texts], context)
+    config = transformers.AutoConfig.from_pretrained(args.model)
+    inputs, rows = make_batch([tokenizer.encode(text) for text in texts], config)
 
     command = [args.binary, "run", args.model, *checks.target_options(args)]
     with ThreadPoolExecutor() as pool:
