@@ -5,8 +5,6 @@
 
 #include <cerrno>
 #include <cstdio>
-#include <iostream>
-#include <iterator>
 #include <nlohmann/json.hpp>
 #include <system_error>
 
@@ -16,9 +14,11 @@
 #include "engine/generate.h"
 #include "engine/open.h"
 #include "engine/plan_folder.h"
+#include "engine/room.h"
 #include "report/explain.h"
 #include "runtime/safetensors.h"
 #include "support/error.h"
+#include "support/text_file.h"
 
 namespace tinyfuse::cli {
 namespace {
@@ -43,7 +43,7 @@ void end_line() {
 
 std::string text_of(const Arguments& arguments) {
   if (arguments.text != "-") return arguments.text;
-  return {std::istreambuf_iterator<char>(std::cin), {}};
+  return std::string(without_byte_order_mark(read_stdin()));
 }
 
 Source source_of(const Arguments& arguments) {
@@ -64,8 +64,12 @@ void tell(std::string_view label, std::string_view message) {
 void compile_command(const Arguments& arguments) {
   const std::string& folder = arguments.output.value();
   const Plan plan = compile_to_folder(source_of(arguments), arguments.options, folder);
-  tell("wrote", fmt::format("{}, with {} kernel{} for {}", folder, plan.kernels.size(),
-                            plan.kernels.size() == 1 ? "" : "s", plan.target.arch()));
+  const std::optional<LanguageModel>& model = plan.language_model;
+  const std::string limits = model ? fmt::format(", at --max-batch {} and --max-context {}",
+                                                 model->max_batch, model->capacity)
+                                   : "";
+  tell("wrote", fmt::format("{}, with {} kernel{} for {}{}", folder, plan.kernels.size(),
+                            plan.kernels.size() == 1 ? "" : "s", plan.target.arch(), limits));
 }
 
 void dump_command(const Arguments& arguments) {
@@ -90,9 +94,7 @@ void dump_command(const Arguments& arguments) {
 
 void explain_command(const Arguments& arguments) {
   const Source source = source_of(arguments);
-  const auto batch = arguments.dims.find(step::kBatch);
-  Options options =
-      with_room_for(arguments.options, source, batch == arguments.dims.end() ? 1 : batch->second);
+  Options options = with_room_for(arguments.options, source, arguments.dims);
   options.note = [](const std::string&) {};  // the report holds the plan's notes
   const Plan plan = source.plan ? read_plan(*source.plan, options) : build(source, options).plan;
   const Selection selection =
@@ -116,7 +118,7 @@ void check_command(const Arguments& arguments) {
 void run_command(const Arguments& arguments) {
   const Source source = source_of(arguments);
   const CallInputs call = read_call(source, arguments.input.value());
-  const Options options = with_room_for(arguments.options, source, call.batch);
+  const Options options = with_room_for(arguments.options, source, call.sizes);
   const auto model = open_model(source, options, {.generate = false, .run_sizes = call.sizes});
   const Tensors outputs = in_place(source.name, [&] { return model->run(call.inputs); });
   write_safetensors(arguments.output.value(), outputs);
@@ -137,8 +139,7 @@ void generate_command(const Arguments& arguments) {
 
 void tokenize_command(const Arguments& arguments) {
   const Tokenizer tokenizer = load_tokenizer(resolve_origins(arguments.model, arguments.options));
-  const std::vector<int32_t> tokens =
-      in_place("the text", [&] { return tokenizer.encode(text_of(arguments)); });
+  const std::vector<int32_t> tokens = tokenizer.encode(text_of(arguments));
   print(arguments.json ? nlohmann::json{{"tokens", tokens}}.dump() + "\n"
                        : fmt::format("{}\n", fmt::join(tokens, " ")));
 }

@@ -11,6 +11,7 @@
 #include "cli/commands.h"
 #include "passes/compile.h"
 #include "support/error.h"
+#include "support/files.h"
 
 namespace tinyfuse::cli {
 namespace {
@@ -121,7 +122,9 @@ void add_model(CLI::App& app, Arguments& arguments) {
          });
   shared("--max-batch", "N", "Rows in a language model's cache (default 1)",
          [&](const std::string& text) { options.max_batch = parse_count(text, 1); });
-  shared("--max-context", "N", "Tokens in a language model's context (default: the model's)",
+  shared("--max-context", "N",
+         "Tokens in a language model's context (default: the model's, up to 4096 or what the call "
+         "needs)",
          [&](const std::string& text) { options.max_context = parse_count(text, 1); });
   repeatable(shared("--set", "NAME=VALUE", "Override a config value", [&](const std::string& text) {
     const auto [name, value] = parse_assignment(text);
@@ -260,7 +263,10 @@ int parse_and_run(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   using tinyfuse::cli::tell;
-  std::signal(SIGPIPE, SIG_IGN);  // a closed pipe shows as a failed write instead
+  // A closed pipe and a limit on file sizes show as failed writes instead.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  tinyfuse::finish_writes_before_signals();
   try {
     return tinyfuse::cli::parse_and_run(argc, argv);
   } catch (const std::bad_alloc&) {

@@ -1,9 +1,8 @@
 // Choosing the device and the target, and calling the compiler.
 #include "engine/build.h"
 
-#include <algorithm>
-
 #include "codegen/cuda.h"
+#include "engine/room.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -25,7 +24,7 @@ CompileOptions compile_options(const Source& source, const Options& options,
   if (source.plan) return source.plan->options;
   const std::string arch = options.arch.value_or(gpu ? std::to_string(gpu->capability) : "sm_90a");
   return {make_target(arch, options.tier), options.dtype, options.max_batch.value_or(1),
-          options.max_context, options.disabled};
+          with_context_for(options, source, 1).max_context, options.disabled};
 }
 
 Compilation build(const Source& source, const Options& options, const std::optional<Gpu>& gpu) {
@@ -39,13 +38,6 @@ Compilation build(const Source& source, const Options& options, const std::optio
 Compilation build(const Source& source, const Options& options) {
   const bool has_target = source.plan || options.arch;
   return build(source, options, has_target ? std::nullopt : choose_gpu(options, false).gpu);
-}
-
-Options with_room_for(Options options, const Source& source, int64_t batch) {
-  if (!source.plan && is_language_model(source.graph())) {
-    options.max_batch = std::max(options.max_batch.value_or(1), batch);
-  }
-  return options;
 }
 
 }  // namespace tinyfuse

@@ -25,7 +25,4 @@ Compilation build(const Source& source, const Options& options, const std::optio
 // The same, for commands that launch nothing and so need no GPU.
 Compilation build(const Source& source, const Options& options);
 
-// Raises --max-batch to `batch` for a language model that is not compiled yet.
-Options with_room_for(Options options, const Source& source, int64_t batch);
-
 }  // namespace tinyfuse

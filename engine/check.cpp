@@ -9,6 +9,7 @@
 #include "engine/check_launches.h"
 #include "engine/open.h"
 #include "engine/random.h"
+#include "engine/room.h"
 #include "engine/weights.h"
 #include "ir/compare.h"
 #include "runtime/kernel_cache.h"
@@ -43,7 +44,7 @@ std::optional<Selection> sizes_for(const Plan& plan, int index, const Bindings& 
   if (best.program != index) return std::nullopt;
   for (const auto& [name, typical] : program.typical) {
     if (name.starts_with('$') || dims.contains(name)) continue;
-    for (const int64_t value : {3, 11, 131, 256, 521, 1031}) {
+    for (const int64_t value : {3, 11, 131, 256, 521, 1031, 2053}) {
       if (value >= sizes[name] || (value < 100 && name != step::kBatch)) continue;
       Bindings smaller = best.sizes;
       smaller[name] = value;
@@ -177,8 +178,8 @@ struct Checker {
 
   void launches(const Tensors& inputs) const {
     const double worst = check_launches(loaded, selection, graph, inputs, weights);
-    report({title(),
-            fmt::format("each of {} launches", plan().programs[selection.program].launches.size()),
+    const size_t count = plan().programs[selection.program].launches.size();
+    report({title(), count == 1 ? "its launch" : fmt::format("each of {} launches", count),
             "relative L2", worst, launch_bound(narrowest_float(graph))});
   }
 
@@ -239,13 +240,8 @@ void check_model(const Source& source, const Options& options, const std::option
   const std::optional<CallInputs> call =
       input ? std::optional(read_call(source, *input)) : std::nullopt;
   const LeafSource checkpoint = open_weights(source);
-  Bindings fixed = call ? call->sizes : dims;
-  if (call && is_language_model(source.graph())) {
-    fixed[step::kBatch] = call->batch;
-    fixed[step::kTokens] = call->inputs.at(inputs_of(source.graph())[0].name).shape[1];
-  }
-  const int64_t batch = fixed.contains(step::kBatch) ? fixed[step::kBatch] : 1;
-  const Compilation compilation = build(source, with_room_for(options, source, batch), gpu);
+  const Bindings& fixed = call ? call->sizes : dims;
+  const Compilation compilation = build(source, with_room_for(options, source, fixed), gpu);
   const Plan& plan = compilation.plan;
   check_symbol_names(plan, dims);
 

@@ -4,9 +4,40 @@
 #include <algorithm>
 
 #include "engine/open.h"
+#include "engine/room.h"
+#include "engine/special_tokens.h"
 #include "support/error.h"
 
 namespace tinyfuse {
+namespace {
+
+// Configs keep a default id when the vocabulary is made smaller, so not every one is a token.
+int32_t start_token(const SpecialTokens& special, const LanguageModel& language) {
+  for (const int32_t token : special.starts) {
+    if (token < language.vocabulary) return token;
+  }
+  fail(
+      "the prompt is empty, and the model has no bos_token_id or eos_token_id to start from. Give "
+      "it some text.");
+}
+
+void check_prompt(const std::vector<int32_t>& ids, const Source& source,
+                  const LanguageModel& language) {
+  const auto length = static_cast<int64_t>(ids.size());
+  if (length > language.capacity) {
+    fail("the prompt has {} tokens, but the context holds {}. {}", length, language.capacity,
+         how_to_fit(source, length).value_or("Shorten the prompt."));
+  }
+  const int32_t largest = *std::max_element(ids.begin(), ids.end());
+  if (largest >= language.vocabulary) {
+    fail(
+        "the prompt has the token {}, but the model's vocabulary has {}. Give the model's own "
+        "tokenizer with --tokenizer.",
+        largest, language.vocabulary);
+  }
+}
+
+}  // namespace
 
 Generation generate_text(const Source& source, const Options& options, const std::string& prompt,
                          int64_t count, const Sampling& sampling, const TextCallback& on_text) {
@@ -17,28 +48,18 @@ Generation generate_text(const Source& source, const Options& options, const std
         source.name);
   }
   const Tokenizer tokenizer = load_tokenizer(source.origins);
-  const std::vector<int32_t> ends = end_tokens(source, tokenizer);
-  std::vector<int32_t> ids = in_place("the prompt", [&] { return tokenizer.encode(prompt); });
-  if (ids.empty()) {
-    if (ends.empty())
-      fail("the prompt is empty, and the model has no end-of-text token to start from");
-    ids = {ends.front()};
-  }
-  const auto length = static_cast<int64_t>(ids.size());
-  const std::unique_ptr<Model> model =
-      open_model(source, options, {.run = false, .prompt_tokens = length});
-  const LanguageModel& language = model->language_model();
-  check_prompt_fits(length, language.capacity);
-  if (const int32_t largest = *std::max_element(ids.begin(), ids.end());
-      largest >= language.vocabulary) {
-    fail(
-        "the prompt has the token {}, but the model's vocabulary has {}. Give the model's own "
-        "tokenizer with --tokenizer.",
-        largest, language.vocabulary);
-  }
-  if (!language.cache_obstacle.empty()) {
-    options.note("there is no KV cache, so each token recomputes all before it: " +
-                 language.cache_obstacle);
+  const SpecialTokens special = find_special_tokens(source, tokenizer);
+  std::vector<int32_t> ids = tokenizer.encode(prompt);
+  const int64_t length = std::max<int64_t>(std::ssize(ids), 1);
+  const Options roomy = with_context_for(options, source, length + count);
+  // The prompt is judged before any weight is downloaded.
+  const LanguageModel language = limits_of(source, roomy);
+  if (ids.empty()) ids = {start_token(special, language)};
+  check_prompt(ids, source, language);
+
+  const auto model = open_model(source, roomy, {.run = false, .prompt_tokens = length});
+  if (const std::string& obstacle = model->language_model().cache_obstacle; !obstacle.empty()) {
+    options.note("there is no KV cache, so each token recomputes all before it: " + obstacle);
   }
 
   Generation result;
@@ -49,14 +70,16 @@ Generation generate_text(const Source& source, const Options& options, const std
     return text.empty() || on_text(text);
   };
   const Stop stop = model->generate(ids, count, sampling, [&](int32_t token) {
-    if (std::find(ends.begin(), ends.end(), token) != ends.end()) return false;
+    if (std::ranges::count(special.ends, token) > 0) return false;
     result.tokens.push_back(token);
     return emit(decoder.push(token));
   });
   emit(decoder.finish());
   if (stop == Stop::context) {
-    options.note(fmt::format("stopped at the context limit of {} tokens, after {} new ones",
-                             language.capacity, result.tokens.size()));
+    const std::optional<std::string> way_out = how_to_fit(source, language.capacity + 1);
+    options.note(fmt::format("stopped at the context limit of {} tokens, after {} new ones{}",
+                             language.capacity, result.tokens.size(),
+                             way_out ? ". " + *way_out : ""));
   }
   return result;
 }

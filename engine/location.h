@@ -17,11 +17,14 @@ struct Location {
   std::string name() const;
 };
 
+// By its name: weights, or the index of their shards.
+bool is_weights_file(const Path& path);
+
 // A path that exists, else a hub name. It downloads nothing.
 Location find_location(const std::string& name);
 
 // These download what they need. A file's config and tokenizer are those in its folder.
-std::optional<std::string> read_config(const Location& location);
+std::optional<Path> find_file(const Location& location, const std::string& name);
 Path fetch_weights(const Location& location);  // a path for Checkpoint
 bool has_tokenizer(const Location& location);
 Tokenizer read_tokenizer(const Location& location);

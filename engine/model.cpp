@@ -7,6 +7,13 @@
 #include "support/error.h"
 
 namespace tinyfuse {
+namespace {
+
+void check_fits(int64_t tokens, int64_t capacity) {
+  if (tokens > capacity) fail("the text has {} tokens, but the context holds {}", tokens, capacity);
+}
+
+}  // namespace
 
 Tensor make_ids(std::span<const int32_t> values, std::vector<int64_t> shape) {
   Tensor ids = Tensor::zeros(DType::i32, std::move(shape));
@@ -34,13 +41,6 @@ Tensors step_inputs(const Tensor& ids, int64_t length) {
   return {{step::kIds, ids},
           {step::kSlots, make_ids(slots, {batch})},
           {step::kLengths, make_ids(lengths, {batch})}};
-}
-
-void check_prompt_fits(int64_t tokens, int64_t capacity) {
-  if (tokens > capacity) {
-    fail("the prompt has {} tokens, but the context holds {}. Shorten the prompt.", tokens,
-         capacity);
-  }
 }
 
 Model::Model(std::vector<Declared> inputs, std::vector<Requirement> requirements,
@@ -76,7 +76,7 @@ Tensor Model::append(const Tensor& ids) {
   if (length_ > 0 && batch != batch_) {
     fail("the batch has {} rows, but the cache was filled with {}. Reset it first.", batch, batch_);
   }
-  check_prompt_fits(length_ + ids.shape[1], model.capacity);
+  check_fits(length_ + ids.shape[1], model.capacity);
   Tensor logits = step(convert_ids(ids, DType::i32), length_);
   logits.shape = {batch, model.vocabulary};
   batch_ = batch;
@@ -89,7 +89,7 @@ Stop Model::generate(std::span<const int32_t> prompt, int64_t count, const Sampl
   const int64_t capacity = language_model().capacity;
   const auto length = static_cast<int64_t>(prompt.size());
   if (length == 0) fail("the prompt has no tokens");
-  check_prompt_fits(length, capacity);
+  check_fits(length, capacity);
   reset();
   const int64_t fitting = std::min(count, capacity - length);
   if (fitting > 0 && !continue_prompt(make_ids(prompt, {1, length}), fitting, sampling, on_token)) {

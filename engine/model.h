@@ -74,7 +74,4 @@ Tensor convert_ids(const Tensor& ids, DType to);
 // The inputs of a step in which row i uses cache slot i, and every row holds `length` tokens.
 Tensors step_inputs(const Tensor& ids, int64_t length);
 
-// Throws an Error with both numbers if the prompt is longer than the context.
-void check_prompt_fits(int64_t tokens, int64_t capacity);
-
 }  // namespace tinyfuse

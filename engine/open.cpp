@@ -34,7 +34,6 @@ Preload preload_for(const Plan& plan, const Workload& workload, const Gpu& gpu) 
   add_role(Role::prefill, !workload.prompt_tokens);
   add_role(Role::decode, !workload.prompt_tokens);
   if (workload.prompt_tokens) {
-    check_prompt_fits(*workload.prompt_tokens, plan.language_model.value().capacity);
     for (const int64_t tokens : {*workload.prompt_tokens, int64_t{1}}) {
       const Bindings sizes = {
           {step::kBatch, 1}, {step::kTokens, tokens}, {kMultiprocessors, gpu.multiprocessors}};
@@ -46,7 +45,6 @@ Preload preload_for(const Plan& plan, const Workload& workload, const Gpu& gpu) 
 
 std::unique_ptr<GpuModel> open_on(const Gpu& gpu, const Source& source, const Options& options,
                                   const Workload& workload) {
-  if (!source.plan) nvrtc();  // its absence is told before any download
   const LeafSource weights = open_weights(source);
   Plan plan = source.plan ? read_plan(*source.plan, options) : build(source, options, gpu).plan;
   const Preload preload = preload_for(plan, workload, gpu);
@@ -74,10 +72,14 @@ std::unique_ptr<Model> open_on_cpu(const Source& source, const Options& options,
 
 GpuChoice choose_or_advise(const Source& source, const Options& options) {
   try {
-    return choose_gpu(options, source.plan.has_value());
+    GpuChoice choice = choose_gpu(options, source.plan.has_value());
+    if (choice.gpu && !source.plan) nvrtc();  // its absence is told before any download
+    return choice;
   } catch (const Error& error) {
     const std::string plan = source.plan ? source.name + " is compiled for a GPU: " : "";
-    fail("{}{}. Give --device cpu to run on the CPU.", plan, error.what());
+    std::string_view cause = error.what();
+    if (cause.ends_with('.')) cause.remove_suffix(1);
+    fail("{}{}. Give --device cpu to run on the CPU.", plan, cause);
   }
 }
 
@@ -106,7 +108,10 @@ CallInputs read_call(const Source& source, const Path& safetensors) {
     }
     call.sizes = bind_sizes(declared, source.graph().requirements, call.inputs);
   });
-  if (is_language) call.batch = call.inputs[declared[0].name].shape[0];
+  if (is_language) {
+    const std::vector<int64_t>& shape = call.inputs[declared[0].name].shape;
+    call.sizes.insert({{step::kBatch, shape[0]}, {step::kTokens, shape[1]}});
+  }
   return call;
 }
 

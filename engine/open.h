@@ -30,8 +30,7 @@ std::unique_ptr<GpuModel> open_gpu_model(const Source& source, const Options& op
 // A caller's tensors, checked against the graph, with a language model's ids in the graph's type.
 struct CallInputs {
   Tensors inputs;
-  Bindings sizes;
-  int64_t batch = 1;  // of a language model
+  Bindings sizes;  // a language model's include step::kBatch and step::kTokens
 };
 CallInputs read_call(const Source& source, const Path& safetensors);
 

@@ -6,11 +6,13 @@
 #include <numeric>
 
 #include "engine/build.h"
+#include "engine/special_tokens.h"
 #include "engine/weights.h"
 #include "ir/plan_json.h"
 #include "runtime/kernel_cache.h"
 #include "support/error.h"
 #include "support/hash.h"
+#include "support/text_file.h"
 
 namespace tinyfuse {
 namespace {
@@ -64,11 +66,19 @@ CompileOptions options_from(const json& saved) {
   return options;
 }
 
+// The manifest's own checksum leaves out the places of the weights and tokenizer, which may move.
+std::string checksum_of(const CompileOptions& options,
+                        const std::map<std::string, std::string>& settings) {
+  return hash_hex(
+      json{to_json(options), settings}.dump(-1, ' ', false, json::error_handler_t::replace));
+}
+
 // Leaves out the graph's text and config, which are files of their own.
 Manifest parse_manifest(const Path& folder) {
   const Path path = folder / kManifest;
   try {
-    const json saved = json::parse(read_file(path));
+    const std::string text = read_file(path);
+    const json saved = json::parse(in_place(path.string(), [&] { return checked_text(text); }));
     if (saved.at("format") != kFormat) {
       fail("{}: the plan has format {}, and this tinyfuse reads format {}. Use a newer tinyfuse.",
            path.string(), saved.at("format").dump(), kFormat);
@@ -87,14 +97,18 @@ Manifest parse_manifest(const Path& folder) {
   }
 }
 
+void verify(const Manifest& manifest, const std::string& file, const std::string& checksum) {
+  const auto recorded = manifest.checksums.find(file);
+  if (recorded != manifest.checksums.end() && recorded->second == checksum) return;
+  fail(
+      "{}: the file is damaged or was changed, if only in its line endings: it does not match its "
+      "checksum. Compile the model again.",
+      (manifest.folder / file).string());
+}
+
 std::string read_checked(const Manifest& manifest, const std::string& file) {
-  const Path path = manifest.folder / file;
-  std::string bytes = read_file(path);
-  const auto checksum = manifest.checksums.find(file);
-  if (checksum == manifest.checksums.end() || checksum->second != hash_hex(bytes)) {
-    fail("{}: the file is damaged: it does not match its checksum. Compile the model again.",
-         path.string());
-  }
+  std::string bytes = read_file(manifest.folder / file);
+  verify(manifest, file, hash_hex(bytes));
   return bytes;
 }
 
@@ -106,7 +120,7 @@ void check_replaceable(const Path& folder) {
   if (is_plan_folder(folder)) {
     try {
       owned = parse_manifest(folder).checksums;
-      owned.insert({{kManifest, ""}, {"kernels", ""}});
+      owned.emplace("kernels", "");
     } catch (const Error&) {
       // With no list of the plan's files, none is known to be safe to delete.
     }
@@ -136,7 +150,8 @@ Plan compile_to_folder(const Source& source, const Options& options, const Path&
   if (origins.weights) open_weights(source);
   const std::optional<Location> tokenizer =
       is_language_model(source.graph()) ? find_tokenizer(origins) : std::nullopt;
-  if (tokenizer) read_tokenizer(*tokenizer);  // so that all its files are at hand later
+  // So that all of `generate`'s files are sound, and at hand later.
+  if (tokenizer) find_special_tokens(source, read_tokenizer(*tokenizer));
 
   Plan plan = build(source, options).plan;
   std::vector<int> kernels(plan.kernels.size());
@@ -158,20 +173,19 @@ Plan compile_to_folder(const Source& source, const Options& options, const Path&
                    {"weights", origins.random_weights ? json("random") : to_json(origins.weights)},
                    {"tokenizer", to_json(tokenizer)}};
   for (const auto& [name, bytes] : files) manifest["checksums"][name] = hash_hex(bytes);
+  manifest["checksums"][kManifest] = checksum_of(chosen, source.text.settings);
   try {
     files[kManifest] = manifest.dump(2) + "\n";
   } catch (const json::exception&) {
     fail("{}: a plan cannot record a path or a setting that is not UTF-8", folder.string());
   }
-  write_folder(folder, [&](const Path& partial) {
-    fs::create_directory(partial / "kernels");
-    for (const auto& file : files) write_file(partial / file.first, file.second);
-  });
+  write_folder(folder, files);
   return plan;
 }
 
 Manifest read_manifest(const Path& folder) {
   Manifest manifest = parse_manifest(folder);
+  verify(manifest, kManifest, checksum_of(manifest.options, manifest.graph.settings));
   manifest.graph.name = (folder / kGraph).string();
   manifest.graph.text = read_checked(manifest, kGraph);
   if (manifest.checksums.contains(kConfig)) manifest.graph.config = read_checked(manifest, kConfig);

@@ -2,9 +2,9 @@
 #include "engine/source.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "engine/plan_folder.h"
+#include "ir/json.h"
 #include "support/embedded.h"
 #include "support/error.h"
 
@@ -16,7 +16,7 @@ namespace {
 
 bool is_graph_file(const Location& location) {
   return !location.repo && !std::filesystem::is_directory(location.path) &&
-         location.path.extension() != ".safetensors";
+         !is_weights_file(location.path);
 }
 
 void apply_options(Origins& origins, const Options& options) {
@@ -44,25 +44,26 @@ Origins origins_of(const Location& model, const Options& options) {
 struct Config {
   std::string place;
   std::string text;  // empty if there is none
+  Json json;
 };
 
 Config find_config(const std::vector<Location>& checkpoints) {
   for (const Location& location : checkpoints) {
-    std::optional<std::string> text = read_config(location);
-    if (!text) continue;
-    const std::string place = "the config.json of " + location.name();
-    try {
-      if (!nlohmann::json::parse(*text).is_object()) fail("{} is not a JSON object", place);
-    } catch (const nlohmann::json::exception& error) {
-      fail("{} is not valid JSON: {}", place, error.what());
-    }
-    return {place, std::move(*text)};
+    // Only the hub can fail here, and a mistyped path is the likeliest reason to be asking it.
+    const std::optional<Path> file =
+        in_place(location.name() + " is no file or folder, so it was taken for a hub name",
+                 [&] { return find_file(location, "config.json"); });
+    if (!file) continue;
+    Config config{file->string(), read_file(*file)};
+    in_place(config.place, [&] { (config.json = parse_json(config.text)).object("the file"); });
+    return config;
   }
   return {};
 }
 
 const EmbeddedFile& built_in_graph(const Config& config) {
-  const nlohmann::json type = nlohmann::json::parse(config.text)["model_type"];
+  const std::string type =
+      in_place(config.place, [&] { return config.json.at("model_type").text("\"model_type\""); });
   std::string known;
   for (const EmbeddedFile& file : embedded_models()) {
     for (const std::string& served : model_types_of(std::string(file.text))) {
@@ -73,7 +74,7 @@ const EmbeddedFile& built_in_graph(const Config& config) {
   fail(
       "{}: there is no built-in graph for the model_type {}, only for {}. Give a graph file as "
       "MODEL and the checkpoint as --weights.",
-      config.place, type.dump(), known);
+      config.place, in_quotes(type), known);
 }
 
 void check_against_plan(const Manifest& plan, const Options& options, const Graph& graph) {
@@ -118,10 +119,27 @@ Source resolve_plan(const std::string& model, const Options& options) {
   Source source{model, plan.graph, read_graph(plan.graph), plan.origins, plan};
   check_against_plan(plan, options, source.graph());
   apply_options(source.origins, options);
-  if (!options.weights.empty() && source.origins.weights) {
-    adopt_config(source, find_config({*source.origins.weights}));
+  // A commit on the hub never changes, but a folder may hold another model by now.
+  const std::optional<Location>& weights = source.origins.weights;
+  if (weights && (!options.weights.empty() || !weights->repo)) {
+    adopt_config(source, find_config({*weights}));
   }
   return source;
+}
+
+// Catches a file that was given for its folder, and a graph that would run on its defaults unseen.
+void check_graph_file(const Source& source, const Options& options) {
+  const Path path = source.name;
+  const Json graph = in_place(source.name, [&] { return parse_json(source.text.text); });
+  const bool is_part = is_plan_folder(path.parent_path()) || path.filename() == "config.json";
+  if (is_part && !graph.find("nodes") && !graph.find("outputs")) {
+    fail("{}: it is not a graph, but part of a checkpoint or a plan. Give its folder as MODEL.",
+         source.name);
+  }
+  if (graph.find("model_type") && source.origins.weights && source.text.config.empty()) {
+    options.note(fmt::format("found no config.json for {}, so the graph's defaults apply",
+                             source.origins.weights->name()));
+  }
 }
 
 }  // namespace
@@ -133,6 +151,7 @@ Source resolve_source(const std::string& model, const Options& options) {
   const Config config = find_config(source.origins.checkpoints);
   if (is_graph_file(location)) {
     source.text = {model, read_file(model), config.text, options.settings};
+    check_graph_file(source, options);
   } else {
     if (config.text.empty()) {
       if (location.repo) location.repo->fetch("config.json");  // fails, and says why
@@ -172,22 +191,6 @@ Tokenizer load_tokenizer(const Origins& origins) {
       "found no tokenizer (tokenizer.json, or vocab.json and merges.txt) for {}. Give one with "
       "--tokenizer, or a checkpoint that has one with --weights.",
       place);
-}
-
-std::vector<int32_t> end_tokens(const Source& source, const Tokenizer& tokenizer) {
-  nlohmann::json ids;
-  if (!source.text.config.empty()) ids = nlohmann::json::parse(source.text.config)["eos_token_id"];
-  std::vector<int32_t> tokens;
-  // A number iterates as a list of one, and null as an empty one.
-  for (const nlohmann::json& id : ids) {
-    if (!id.is_number_integer()) {
-      fail("{}: the config's eos_token_id must be a whole number or a list of them", source.name);
-    }
-    tokens.push_back(id.get<int32_t>());
-  }
-  const std::optional<int32_t> end_of_text = tokenizer.find_token("<|endoftext|>");
-  if (tokens.empty() && end_of_text) tokens.push_back(*end_of_text);
-  return tokens;
 }
 
 }  // namespace tinyfuse

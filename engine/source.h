@@ -49,7 +49,4 @@ Origins resolve_origins(const std::string& model, const Options& options);
 std::optional<Location> find_tokenizer(const Origins& origins);
 Tokenizer load_tokenizer(const Origins& origins);
 
-// The config's eos_token_id, which is a number or a list; without one, GPT-2's end-of-text token.
-std::vector<int32_t> end_tokens(const Source& source, const Tokenizer& tokenizer);
-
 }  // namespace tinyfuse

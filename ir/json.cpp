@@ -11,6 +11,7 @@
 #include <sstream>
 
 #include "support/error.h"
+#include "support/text_file.h"
 
 namespace tinyfuse {
 namespace {
@@ -226,12 +227,7 @@ const Json::Object& Json::object_at(std::string_view key) const {
 Json parse_json(std::string_view text) {
   if (text.size() > kMaxFileBytes)
     fail("the file is over the limit of {} MiB.", kMaxFileBytes >> 20);
-  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
-  if (text.find_first_not_of(" \t\r\n") == std::string::npos) fail("the file is empty.");
-  if (text.find('\0') != std::string::npos) {
-    fail("the file holds zero bytes, so it is UTF-16 or not text. Save it as UTF-8 JSON.");
-  }
-  return TreeBuilder(text).parse();
+  return TreeBuilder(checked_text(text)).parse();
 }
 
 std::string to_string(const Json& json) { return print(json, 0); }
@@ -275,7 +271,8 @@ std::string suggest(std::string_view name, const Names& known) {
       nearest = &candidate;
     }
   }
-  if (least <= 1 + name.size() / 3) return fmt::format("Did you mean {}?", in_quotes(*nearest));
+  if (least <= std::min(1 + name.size() / 3, name.size() / 2))
+    return fmt::format("Did you mean {}?", in_quotes(*nearest));
   if (known.size() > kListed) return fmt::format("The nearest is {}.", in_quotes(*nearest));
   Names listed;
   for (const std::string& candidate : known) listed.push_back(in_quotes(candidate));

@@ -239,7 +239,8 @@ Range range_when_not_empty(const Size& size) {
 
 Value Call::attribute(const std::string& name) const {
   const Json* written = json.find(name);
-  return written ? value_of(*written, in_quotes(name), lookup) : Value{};
+  if (written == nullptr) return {};
+  return in_place(in_quotes(name), [&] { return value_of(*written, "it", lookup); });
 }
 
 bool Call::flag(const std::string& name) const {
@@ -316,7 +317,9 @@ DType read_dtype(const Json& json) {
 Shape read_shape(const Json& json, const Lookup& lookup) {
   Shape shape;
   for (const Json& size : json.list("\"shape\"")) {
-    shape.push_back(to_size(value_of(size, "a size", lookup), "a size"));
+    const auto* text = size.get_if<std::string>();
+    const std::string what = text ? "the size " + in_quotes(*text) : "a size";
+    shape.push_back(to_size(value_of(size, what, lookup), what));
   }
   check_limits({DType::boolean, shape});
   return shape;

@@ -48,11 +48,11 @@ std::vector<Costed> group_equal(const std::vector<Costed>& launches) {
 
 // Three digits and a decimal prefix, such as "12.6 M".
 std::string abbreviate(double value) {
-  for (const char* prefix : {"", " k", " M", " G", " T"}) {
+  for (const char* prefix : {"", " k", " M", " G", " T", " P"}) {
     if (value < 999.5) return fmt::format("{:.3g}{}", value, prefix);
     value /= 1000;
   }
-  return fmt::format("{:.0f} P", value);
+  return fmt::format("{:.3g} E", value);
 }
 
 std::string heading(const Plan& plan, const Selection& selection) {

@@ -94,7 +94,14 @@ LoadedKernel::LoadedKernel(const Device& device, const KernelCode& kernel,
   const std::string action = fmt::format("load the kernel {} on {}, whose driver is for CUDA {}",
                                          kernel.name, device.gpu().name, api.cuda_version);
   cuda::Handle module = nullptr;
-  check_cuda(api.module_load(&module, cubin.data()), action);
+  try {
+    check_cuda(api.module_load(&module, cubin.data()), action);
+  } catch (const Error& error) {
+    fail(
+        "{}. If it was compiled by a later major version of NVRTC, update the driver, or compile "
+        "with TINYFUSE_NVRTC set to an NVRTC of the driver's version.",
+        error.what());
+  }
   module_ = device.own(module, api.module_unload);
   check_cuda(api.module_function(&function_, module, kernel.name.c_str()), action);
   check_cuda(api.function_set(function_, cuda::kMaxDynamicSharedBytes, kernel.shared_bytes),

@@ -10,14 +10,16 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
+#include "ir/json.h"
 #include "support/error.h"
+#include "support/text_file.h"
 
 namespace tinyfuse {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "tensors are used in place");
 
-using Json = nlohmann::json;
+using Header = nlohmann::json;
 using StoredTensors = std::map<std::string, StoredTensor>;
 
 constexpr uint64_t kLengthBytes = 8;
@@ -53,8 +55,8 @@ std::string shape_text(const std::vector<int64_t>& shape) {
   return to_string(Shape(shape.begin(), shape.end()));
 }
 
-std::vector<int64_t> sizes_in(const Json& entry, const char* field) {
-  const auto is_size = [](const Json& item) {
+std::vector<int64_t> sizes_in(const Header& entry, const char* field) {
+  const auto is_size = [](const Header& item) {
     return item.is_number_unsigned() && item.get<uint64_t>() < kUnbounded;
   };
   const auto list = entry.find(field);
@@ -73,7 +75,7 @@ struct Claim {
 };
 
 // Fills in the tensor's type and shape.
-Claim read_entry(const std::string& name, const Json& entry, int64_t data_bytes,
+Claim read_entry(const std::string& name, const Header& entry, int64_t data_bytes,
                  StoredTensor& tensor) {
   const auto dtype = entry.find("dtype");
   if (dtype == entry.end() || !dtype->is_string()) fail("\"dtype\" must be the name of a type");
@@ -123,15 +125,15 @@ void check_coverage(std::vector<Claim> claims, int64_t data_bytes) {
 StoredTensors read_header(const Path& path, const std::shared_ptr<const MappedFile>& file) {
   const std::string_view bytes(reinterpret_cast<const char*>(file->bytes().data()),
                                file->bytes().size());
-  if (bytes.starts_with("version https://git-lfs")) {
-    fail("this is a Git LFS pointer, not the tensors. Run `git lfs pull` in its folder.");
-  }
+  refuse_lfs_pointer(bytes);
   if (bytes.size() < kLengthBytes) {
     fail("it has only {} bytes, so it is cut off or is not a safetensors file", bytes.size());
   }
   uint64_t length = 0;
   std::memcpy(&length, bytes.data(), kLengthBytes);
   if (length > kLargestHeader) {
+    const bool is_zip_or_pickle = bytes.starts_with("PK\3\4") || bytes.starts_with("\x80\2");
+    if (is_zip_or_pickle) fail("it is not a safetensors file. {}", kHowToConvert);
     fail("it is not a safetensors file: its header would take {} bytes", length);
   }
   if (length > bytes.size() - kLengthBytes) {
@@ -140,7 +142,7 @@ StoredTensors read_header(const Path& path, const std::shared_ptr<const MappedFi
         "copy it again.",
         length, bytes.size());
   }
-  const Json header = Json::parse(bytes.substr(kLengthBytes, length), nullptr, false);
+  const Header header = Header::parse(bytes.substr(kLengthBytes, length), nullptr, false);
   if (!header.is_object()) fail("it is not a safetensors file: its header is not a JSON object");
 
   const auto data_bytes = static_cast<int64_t>(bytes.size() - kLengthBytes - length);
@@ -165,27 +167,14 @@ StoredTensors open_file(const Path& path) {
 }
 
 StoredTensors open_shards(const Path& index_path) {
-  const Json index = Json::parse(read_file(index_path), nullptr, false);
-  const auto weight_map = index.find("weight_map");
-  if (weight_map == index.end() || !weight_map->is_object()) {
-    fail("{}: it must be a JSON object with a \"weight_map\"", index_path.string());
-  }
   std::map<std::string, StoredTensors> shards;
   StoredTensors tensors;
-  for (const auto& item : weight_map->items()) {
-    const std::string shard = item.value().is_string() ? item.value().get<std::string>() : "";
-    // Judged by name alone, since the hub's cache fills a folder with links to files outside it.
-    const Path relative(shard);
-    if (shard.empty() || shard.find('\0') != std::string::npos || relative.has_root_path() ||
-        std::count(relative.begin(), relative.end(), Path("..")) > 0) {
-      fail("{}: the shard of \"{}\" must be a file inside this folder, not \"{}\"",
-           index_path.string(), item.key(), shard);
-    }
-    const Path path = index_path.parent_path() / relative;
+  for (const auto& [name, shard] : read_shard_index(index_path)) {
+    const Path path = index_path.parent_path() / shard;
     if (!shards.contains(shard)) shards[shard] = open_file(path);
-    const auto tensor = shards[shard].find(item.key());
+    const auto tensor = shards[shard].find(name);
     if (tensor == shards[shard].end()) {
-      fail("{}: it lacks the tensor \"{}\", which {} places there", path.string(), item.key(),
+      fail("{}: it lacks the tensor \"{}\", which {} places there", path.string(), name,
            index_path.filename().string());
     }
     tensors.insert(*tensor);
@@ -197,15 +186,12 @@ StoredTensors open_shards(const Path& index_path) {
 Path weights_in(const Path& folder) {
   std::error_code ignored;
   for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
-    if (std::filesystem::exists(folder / name, ignored)) return folder / name;
+    if (is_present(folder / name)) return folder / name;
   }
   for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
     if (entry.path().extension() != ".bin") continue;
-    fail(
-        "{}: its weights are in PyTorch's .bin format, and tinyfuse reads only safetensors. To "
-        "convert them, load the model with transformers and call "
-        "model.save_pretrained(FOLDER, safe_serialization=True).",
-        folder.string());
+    fail("{}: it has .bin weights, and tinyfuse reads only safetensors. {}", folder.string(),
+         kHowToConvert);
   }
   fail("{}: it has no model.safetensors or model.safetensors.index.json", folder.string());
 }
@@ -244,7 +230,7 @@ Tensors read_safetensors(const Path& path) {
 }
 
 void write_safetensors(const Path& path, const Tensors& tensors) {
-  Json header = Json::object();
+  Header header = Header::object();
   std::vector<const Tensor*> order;
   size_t end = 0;
   for (const int width : {8, 4, 2, 1}) {  // widest first, so that every tensor is aligned
@@ -258,7 +244,7 @@ void write_safetensors(const Path& path, const Tensors& tensors) {
       order.push_back(&tensor);
     }
   }
-  std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
+  std::string text = header.dump(-1, ' ', false, Header::error_handler_t::replace);
   text.resize((text.size() + 7) / 8 * 8, ' ');
   const uint64_t length = text.size();
   std::string bytes(reinterpret_cast<const char*>(&length), kLengthBytes);
@@ -266,6 +252,25 @@ void write_safetensors(const Path& path, const Tensors& tensors) {
   bytes += text;
   for (const Tensor* tensor : order) bytes.append(tensor->as<char>(), tensor->bytes());
   write_file(path, bytes);
+}
+
+std::map<std::string, std::string> read_shard_index(const Path& path) {
+  const std::string text = read_file(path);
+  return in_place(path.string(), [&] {
+    const Json index = parse_json(text);
+    std::map<std::string, std::string> shards;
+    for (const auto& [name, value] : index.at("weight_map").object("\"weight_map\"")) {
+      const std::string& shard = value.text("the shard of " + in_quotes(name));
+      // Judged by name alone, since the hub's cache fills a folder with links to files outside it.
+      const Path relative(shard);
+      if (shard.empty() || shard.find('\0') != std::string::npos || relative.has_root_path() ||
+          std::count(relative.begin(), relative.end(), Path("..")) > 0) {
+        fail("the shard of \"{}\" must be a file inside this folder, not \"{}\"", name, shard);
+      }
+      shards[name] = shard;
+    }
+    return shards;
+  });
 }
 
 Checkpoint::Checkpoint(const Path& path) {

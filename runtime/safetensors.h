@@ -16,6 +16,13 @@ namespace tinyfuse {
 Tensors read_safetensors(const Path& path);
 void write_safetensors(const Path& path, const Tensors& tensors);
 
+// The file that holds each tensor, by a model.safetensors.index.json.
+std::map<std::string, std::string> read_shard_index(const Path& path);
+
+inline constexpr const char* kHowToConvert =
+    "To convert PyTorch's .bin weights, load the model with transformers and call "
+    "save_pretrained(FOLDER).";
+
 // A tensor in a file whose header has been checked.
 struct StoredTensor {
   Path path;

@@ -7,20 +7,48 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cerrno>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <random>
 #include <system_error>
+#include <utility>
 
 #include "support/error.h"
 
 namespace tinyfuse {
 namespace {
 
+namespace fs = std::filesystem;
+
+std::atomic<int> writes_under_way = 0;
+std::atomic<int> waiting_signal = 0;
+
+void end_unless_writing(int number) {
+  waiting_signal = number;
+  if (writes_under_way > 0) return;
+  std::signal(number, SIG_DFL);
+  std::raise(number);
+}
+
 [[noreturn]] void fail_on(const Path& path, std::string_view action) {
-  const std::string cause = std::generic_category().message(errno);
-  fail("{}: cannot {}: {}", path.string(), action, cause);
+  const int number = errno;
+  std::error_code not_a_link;
+  const Path target = fs::read_symlink(path, not_a_link);
+  fail("{}: cannot {}: {}", path.string(), action,
+       number == ENOENT && !not_a_link
+           ? fmt::format("it is a link to {}, which is missing", target.string())
+           : std::generic_category().message(number));
+}
+
+// Renaming onto a link would replace the link, and leave its target as it was.
+Path through_links(const Path& path) {
+  std::error_code error;
+  const Path target = fs::weakly_canonical(fs::absolute(path), error);
+  if (error) fail("{}: cannot write: {}", path.string(), error.message());
+  return target.has_filename() ? target : target.parent_path();
 }
 
 struct Descriptor {
@@ -33,67 +61,97 @@ struct Descriptor {
 // A temporary neighbour of a path, removed unless it has been renamed away.
 struct Neighbour {
   explicit Neighbour(const Path& of)
-      : path(of.parent_path() / fmt::format(".tinyfuse-{}-{:08x}", ::getpid(), std::random_device()())) {}
+      : path(of.parent_path() /
+             fmt::format(".tinyfuse-{}-{:08x}", ::getpid(), std::random_device()())) {
+    ++writes_under_way;
+  }
   Neighbour(const Neighbour&) = delete;
   Neighbour& operator=(const Neighbour&) = delete;
   ~Neighbour() {
     std::error_code ignored;
-    std::filesystem::remove_all(path, ignored);
+    fs::remove_all(path, ignored);
+    if (--writes_under_way == 0 && waiting_signal != 0) std::raise(waiting_signal);
   }
   Path path;
 };
 
-void write_all(const Descriptor& file, const Path& path, std::string_view bytes) {
+void write_all(Descriptor file, const Path& path, std::string_view bytes) {
   if (file.number < 0) fail_on(path, "write");
   while (!bytes.empty()) {
     const ssize_t count = ::write(file.number, bytes.data(), bytes.size());
     if (count < 0 && errno != EINTR) fail_on(path, "write");
     if (count > 0) bytes.remove_prefix(count);
   }
+  // A network file system may report a full disk only now.
+  if (::close(std::exchange(file.number, -1)) != 0) fail_on(path, "write");
 }
 
-}  // namespace
-
-std::string read_file(const Path& path) {
-  const Descriptor file{::open(path.c_str(), O_RDONLY | O_CLOEXEC)};
-  if (file.number < 0) fail_on(path, "open");
+std::string read_all(int descriptor, const Path& path) {
   std::string bytes;
   std::array<char, 65536> block{};
-  while (const ssize_t count = ::read(file.number, block.data(), block.size())) {
+  while (const ssize_t count = ::read(descriptor, block.data(), block.size())) {
     if (count < 0 && errno != EINTR) fail_on(path, "read");
     if (count > 0) bytes.append(block.data(), count);
   }
   return bytes;
 }
 
+}  // namespace
+
+bool is_present(const Path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+std::string read_file(const Path& path) {
+  const Descriptor file{::open(path.c_str(), O_RDONLY | O_CLOEXEC)};
+  if (file.number < 0) fail_on(path, "open");
+  return read_all(file.number, path);
+}
+
+std::string read_stdin() { return read_all(STDIN_FILENO, "stdin"); }
+
 void write_file(const Path& path, std::string_view bytes) {
   // A device or a pipe, such as /dev/null, is written to and never replaced.
-  if (std::error_code ignored; std::filesystem::is_other(path, ignored)) {
+  if (std::error_code ignored; fs::is_other(path, ignored)) {
     write_all({::open(path.c_str(), O_WRONLY | O_CLOEXEC)}, path, bytes);
     return;
   }
-  const Neighbour partial(path);
-  write_all({::open(partial.path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)}, path, bytes);
-  if (::rename(partial.path.c_str(), path.c_str()) != 0) fail_on(path, "write");
+  const Path target = through_links(path);
+  const Neighbour partial(target);
+  write_all({::open(partial.path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)}, path,
+            bytes);
+  if (::rename(partial.path.c_str(), target.c_str()) != 0) fail_on(path, "write");
 }
 
-void write_folder(const Path& path, const std::function<void(const Path&)>& fill) {
-  Path target = std::filesystem::absolute(path).lexically_normal();
-  if (!target.has_filename()) target = target.parent_path();
+void write_folder(const Path& path, const std::map<std::string, std::string>& files) {
+  const Path target = through_links(path);
   std::error_code ignored;
-  std::filesystem::create_directories(target.parent_path(), ignored);
+  fs::create_directories(target.parent_path(), ignored);
   const Neighbour partial(target);
   if (::mkdir(partial.path.c_str(), 0777) != 0) fail_on(path, "create");
-  fill(partial.path);
+  for (const auto& [name, bytes] : files) {
+    const Path file = partial.path / name;
+    fs::create_directories(file.parent_path(), ignored);
+    write_all({::creat(file.c_str(), 0666)}, path / name, bytes);
+  }
   if (::rename(partial.path.c_str(), target.c_str()) == 0) return;
   if (errno != ENOTEMPTY && errno != EEXIST) fail_on(path, "write");
   // Either way the old folder ends up as a neighbour, and is removed with it.
-  if (::renameat2(AT_FDCWD, partial.path.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) == 0) return;
+  if (::renameat2(AT_FDCWD, partial.path.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) == 0)
+    return;
   const Neighbour old(target);
   if (::rename(target.c_str(), old.path.c_str()) != 0) fail_on(path, "replace");
   if (::rename(partial.path.c_str(), target.c_str()) != 0) {
-    std::filesystem::rename(old.path, target, ignored);
+    fs::rename(old.path, target, ignored);
     fail("{}: cannot replace the folder", path.string());
+  }
+}
+
+void finish_writes_before_signals() {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    // One that is ignored already, as under nohup, stays so.
+    if (std::signal(number, end_unless_writing) == SIG_IGN) std::signal(number, SIG_IGN);
   }
 }
 

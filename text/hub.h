@@ -43,6 +43,7 @@ class HubRepo {
   std::optional<Path> cached(const std::string& file) const;
 
   const std::string& name() const { return name_; }
+  bool is_offline() const { return settings_.offline; }
 
   // The commit that every file comes from. Empty until a fetch has learned it.
   const std::string& commit() const { return commit_; }

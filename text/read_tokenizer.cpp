@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "support/error.h"
+#include "support/text_file.h"
 #include "text/tokenizer_tables.h"
 #include "text/unicode.h"
 
@@ -45,7 +46,7 @@ void with_json(const Path& file, const Use& use) {
   const std::string text = read_file(file);
   in_place(file.string(), [&] {
     try {
-      const Json json = Json::parse(text);
+      const Json json = Json::parse(checked_text(text));
       if (!json.is_object()) fail("not a tokenizer file: it holds no JSON object");
       use(json);
     } catch (const Json::exception& error) {
@@ -74,7 +75,8 @@ std::vector<const Json*> steps_of(const Json& stage, const char* list) {
 
 int32_t read_id(const Json& id, std::string_view token) {
   if (!id.is_number_integer() || id.get<int64_t>() < 0 || id.get<int64_t>() >= id_limit) {
-    fail("the id of the token \"{}\" must be an integer from 0 to {}", token, id_limit - 1);
+    fail("the id of the token \"{}\" must be an integer from 0 to {}, not {:.40}", token,
+         id_limit - 1, id.dump());
   }
   return id.get<int32_t>();
 }
@@ -102,7 +104,8 @@ void read_vocabulary(const Json& vocabulary, TokenizerTables& tables) {
 void add_merge_line(std::string_view line, int32_t rank, Bpe& bpe) {
   const size_t space = line.find(' ');
   if (space == std::string_view::npos || space != line.rfind(' ')) {
-    fail("the merge \"{}\" must be two tokens with a space between them", line);
+    fail("the merge {} must be two tokens with a space between them",
+         Json(line).dump(-1, ' ', false, Json::error_handler_t::replace));
   }
   bpe.add_merge(std::string(line.substr(0, space)), std::string(line.substr(space + 1)), rank);
 }
@@ -247,17 +250,50 @@ void read_config(const Json& config, TokenizerTables& tables) {
 }
 
 void read_merges_file(const Path& file, Bpe& bpe) {
-  const std::string text = read_file(file);
-  in_place(file.string(), [&] {
-    int32_t rank = 0;
-    for (size_t start = 0; start < text.size();) {
-      const size_t end = std::min(text.find('\n', start), text.size());
-      std::string_view line = std::string_view(text).substr(start, end - start);
-      if (line.ends_with('\r')) line.remove_suffix(1);
-      if (!line.empty() && !line.starts_with("#version")) add_merge_line(line, rank++, bpe);
-      start = end + 1;
+  const std::string bytes = read_file(file);
+  std::string_view rest = in_place(file.string(), [&] { return checked_text(bytes); });
+  for (int32_t number = 1; !rest.empty(); ++number) {
+    std::string_view line = rest.substr(0, rest.find_first_of("\r\n"));
+    rest.remove_prefix(line.size());
+    rest.remove_prefix(rest.starts_with("\r\n") ? 2 : rest.empty() ? 0 : 1);
+    // A token spells its white space as other characters, so none at the ends is part of one.
+    line = line.substr(0, line.find_last_not_of(" \t") + 1);
+    line.remove_prefix(std::min(line.find_first_not_of(" \t"), line.size()));
+    if (line.empty() || line.starts_with("#version")) continue;
+    try {
+      add_merge_line(line, number, bpe);
+    } catch (const Error& error) {
+      fail("{}: line {}: {}", file.string(), number, error.what());
     }
-  });
+  }
+}
+
+// merges.txt has no end mark, and without its last lines it gives other tokens and no error. What
+// shows is tokens that are two others joined, though no merge makes them. A vocabulary that was
+// extended by hand has a few.
+void check_merges_are_whole(const Path& file, const TokenizerTables& tables) {
+  const Bpe& bpe = tables.bpe;
+  std::vector<bool> reached(tables.bytes.size());
+  for (const auto& merge : bpe.merges) reached[merge.second.result] = true;
+  for (const AddedTokens* added : {&tables.raw_tokens, &tables.normalized_tokens}) {
+    for (const std::vector<AddedToken>& list : *added) {
+      for (const AddedToken& token : list) reached[token.id] = true;
+    }
+  }
+  size_t lacking = 0;
+  for (const auto& [spelling, id] : bpe.ids) {
+    for (size_t cut = 1; cut < spelling.size() && !reached[id]; ++cut) {
+      reached[id] =
+          bpe.ids.contains(spelling.substr(0, cut)) && bpe.ids.contains(spelling.substr(cut));
+      lacking += reached[id] ? 1 : 0;
+    }
+  }
+  if (lacking > bpe.ids.size() / 200) {
+    fail(
+        "{}: it lacks the merges for {} tokens of vocab.json, so it is cut off or is another "
+        "model's. Download or copy both again.",
+        file.string(), lacking);
+  }
 }
 
 }  // namespace
@@ -298,8 +334,7 @@ TokenizerTables read_vocab_and_merges(const Path& folder) {
   read_merges_file(folder / "merges.txt", tables.bpe);
 
   const auto if_present = [&](const char* name, const auto& use) {
-    if (std::error_code ignored; std::filesystem::exists(folder / name, ignored))
-      with_json(folder / name, use);
+    if (is_present(folder / name)) with_json(folder / name, use);
   };
   const Json end_of_text = "<|endoftext|>";  // The class's default for every role.
   if_present("tokenizer_config.json", [&](const Json& json) { read_config(json, tables); });
@@ -322,6 +357,7 @@ TokenizerTables read_vocab_and_merges(const Path& folder) {
     wrap("add_eos_token", "eos_token", tables.last_tokens);
   });
   add_special_token(end_of_text, tables);
+  check_merges_are_whole(folder / "merges.txt", tables);
   return tables;
 }
 

@@ -13,11 +13,6 @@ namespace {
 
 using Tokens = std::vector<int32_t>;
 
-bool is_file(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::is_regular_file(path, ignored);
-}
-
 const AddedToken* longest_at_start(const AddedTokens& added, std::string_view text) {
   for (const AddedToken& token : added[static_cast<uint8_t>(text[0])]) {
     if (text.starts_with(token.text)) return &token;
@@ -86,8 +81,8 @@ void encode_normalized(const TokenizerTables& tables, std::string_view text, Tok
 }  // namespace
 
 bool Tokenizer::is_in(const Path& folder) {
-  return is_file(folder / "tokenizer.json") ||
-         (is_file(folder / "vocab.json") && is_file(folder / "merges.txt"));
+  return is_present(folder / "tokenizer.json") ||
+         (is_present(folder / "vocab.json") && is_present(folder / "merges.txt"));
 }
 
 Tokenizer Tokenizer::load(const Path& path) {
@@ -99,7 +94,7 @@ Tokenizer Tokenizer::load(const Path& path) {
   }
   const Path file = folder ? path / "tokenizer.json" : path;
   return Tokenizer(std::make_shared<const TokenizerTables>(
-      folder && !is_file(file) ? read_vocab_and_merges(path) : read_tokenizer_json(file)));
+      folder && !is_present(file) ? read_vocab_and_merges(path) : read_tokenizer_json(file)));
 }
 
 Tokenizer Tokenizer::load(HubRepo& repo) {

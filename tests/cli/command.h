@@ -151,4 +151,12 @@ struct Sandbox {
                                                   {"HF_HUB_CACHE", at("hub")}};
 };
 
+// A machine with neither a driver nor NVRTC.
+struct Cpu : Sandbox {
+  Cpu() {
+    hide("TINYFUSE_DRIVER");
+    hide("TINYFUSE_NVRTC");
+  }
+};
+
 }  // namespace tinyfuse::testing

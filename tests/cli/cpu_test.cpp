@@ -4,13 +4,6 @@
 namespace tinyfuse::testing {
 namespace {
 
-struct Cpu : Sandbox {
-  Cpu() {
-    hide("TINYFUSE_DRIVER");
-    hide("TINYFUSE_NVRTC");
-  }
-};
-
 TEST_CASE_FIXTURE(Cpu, "run falls back to the CPU and says so, unless the CPU was asked for") {
   Words words = {"run", "identity.json", "--input", "x.safetensors", "--output", "y.safetensors"};
   CHECK(contains(succeeds(words).err, "running on the CPU"));
@@ -77,8 +70,8 @@ TEST_CASE_FIXTURE(Cpu,
 }
 
 TEST_CASE_FIXTURE(Cpu, "the context limit refuses a prompt, or ends its continuation") {
-  refuses({"generate", "tiny", std::string(25, 'a')}, {"25", "24"});
-  refuses({"generate", "tiny", "abcde", "--max-context", "4"}, {"5", "4"});
+  refuses({"generate", "tiny", std::string(25, 'a')}, {"25", "24", "Shorten"});
+  refuses({"generate", "tiny", "abcde", "--max-context", "4"}, {"5", "4", "--max-context"});
   const Outcome outcome = succeeds({"generate", "tiny", std::string(21, 'a'), "--json"});
   CHECK(json::parse(outcome.out)["tokens"].size() == 3);
   CHECK(contains(outcome.err, "context limit of 24"));
@@ -108,6 +101,8 @@ TEST_CASE_FIXTURE(Cpu, "--weights brings the config and the tokenizer, and rando
 TEST_CASE_FIXTURE(Cpu, "tokenize needs no graph") {
   write_file(at("tiny/config.json"), R"({"model_type": "other"})");
   CHECK(succeeds({"tokenize", "tiny", "hi"}).out == "104 105\n");
+  CHECK(succeeds({"tokenize", "tiny", "-"}, "\uFEFFh\r\n").out == "104 13 10\n");
+  CHECK(succeeds({"tokenize", "tiny", "hi", "--tokenizer", "tiny/vocab.json"}).out == "104 105\n");
   CHECK(result_of({"tokenize", "tiny", ""}) == json::parse(R"({"tokens": []})"));
   refuses({"dump", "tiny"}, {"config.json", "\"other\"", "gpt2"});
 }

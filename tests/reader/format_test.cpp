@@ -31,6 +31,11 @@ TEST_CASE("a bad file is refused with its place and the nearest name") {
   check_refused(graph_text(x, node("y", "sin", "`hiden`")), "Did you mean \"hidden\"?");
   check_refused(graph_text(x, node("y", "softmax", "`hidden`", "`axes`: 0")),
                 "Did you mean \"axis\"?");
+  check_refused(graph_text(x, node("y", "softmax", "`hidden`", "`dim`: 0")), "Choose from");
+  check_refused(graph_text(x, node("y", "gelu", "`hidden`", "`approximate`: `tanh`")),
+                "\"approximate\": unknown name");
+  check_refused(graph_text(input("y", "`width`"), "", "`config`: {`width`: null}"),
+                "the size \"width\" must be");
   check_refused(graph_text(x, node("hidden", "sin", "`hidden`")), "already defined");
   check_refused(graph_text(x, node("y", "sin", "`y`")), "unknown value \"y\"");
   check_refused(graph_text(x, ""), "output \"y\": no value has this name");

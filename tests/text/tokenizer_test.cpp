@@ -211,6 +211,26 @@ TEST_CASE_FIXTURE(Toy, "missing and cut-off files") {
   CHECK(contains(error_of([&] { Tokenizer::load(folder.path); }), "tokenizer.json: damaged"));
 }
 
+TEST_CASE_FIXTURE(Toy,
+                  "merges.txt reads alike from any editor, and is refused if it is not whole") {
+  add("ab");
+  add("abc");
+  add("abcd");
+  write_file(folder.path / "vocab.json", file["model"]["vocab"].dump());
+  const auto encode = [&](const std::string& merges) {
+    write_file(folder.path / "merges.txt", merges);
+    return Tokenizer::load(folder.path).encode("abcd");
+  };
+  for (const char* merges :
+       {"\uFEFF#version: 0.2\na b\nab c\nabc d\n", "#version: 0.2\ra b\rab c\rabc d",
+        " a b \r\n  \r\nab c\t\r\nabc d\r\n"}) {
+    CHECK(encode(merges) == Tokens{258});
+  }
+  CHECK(contains(error_of([&] { encode(""); }), "merges.txt: the file is empty"));
+  CHECK(contains(error_of([&] { encode("a b\n"); }), "lacks the merges for 2 tokens"));
+  CHECK(contains(error_of([&] { encode("a b\r\nab"); }), "merges.txt: line 2: "));
+}
+
 TEST_CASE_FIXTURE(Toy, "vocab.json and merges.txt, with the files beside them") {
   add("ab");
   add("<|endoftext|>");

@@ -40,6 +40,9 @@ TEST_CASE_FIXTURE(OnGpu,
   CHECK(result_of({"explain", "tiny/moved"}) == result_of({"explain", "tiny", "--dtype", "f32"}));
   refuses({"generate", "tiny/moved", "a", "--dtype", "f16"}, {"--dtype"});
   refuses({"generate", "tiny/moved", "a", "--set", "n_layer=2"}, {"--set n_layer"});
+  refuses({"generate", "tiny", "a"}, {"NVRTC", "--device cpu"});
+  succeeds({"explain", "tiny/moved", "--max-context", "24"});
+  refuses({"explain", "tiny/moved", "--dim", "batch=2"}, {"2 rows", "larger --max-batch"});
   hide("TINYFUSE_DRIVER");
   refuses({"generate", "tiny/moved", "a"}, {"absent.so", "--device cpu"});
   CHECK(result_of({"generate", "tiny/moved", "hello", "-n", "8", "--device", "cpu"}) == expected);
@@ -53,6 +56,8 @@ TEST_CASE_FIXTURE(OnGpu,
   config["layer_norm_epsilon"] = 0.5;
   write_file(at("elsewhere/config.json"), config.dump());
   refuses(words, {"elsewhere", "another model"});
+  std::filesystem::rename(at("elsewhere"), at("tiny"));
+  refuses({"generate", "plan", "a", "--device", "cpu"}, {"tiny/config.json", "another model"});
 }
 
 TEST_CASE_FIXTURE(OnGpu, "compile replaces only a plan, and a damaged plan is refused") {
@@ -67,6 +72,12 @@ TEST_CASE_FIXTURE(OnGpu, "compile replaces only a plan, and a damaged plan is re
     refuses(run, {file.filename(), "damaged"});
     write_file(file, bytes);
   }
+  const std::string manifest = read_file(at("plan/manifest.json"));
+  json edited = json::parse(manifest);
+  edited["options"]["dtype"] = "f16";
+  write_file(at("plan/manifest.json"), edited.dump());
+  refuses(run, {"manifest.json", "changed"});
+  write_file(at("plan/manifest.json"), manifest);
   write_file(at("plan/plan.json"), "");
   succeeds({"compile", "plan", "-o", "plan"});
   succeeds(run);

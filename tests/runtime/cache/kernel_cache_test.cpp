@@ -1,6 +1,8 @@
 // NVRTC and the cubin cache, with the real library and no GPU.
 #include "runtime/kernel_cache.h"
 
+#include <future>
+
 #include "runtime/nvrtc.h"
 #include "support/hash.h"
 #include "tests/testing.h"
@@ -52,6 +54,17 @@ TEST_CASE_FIXTURE(Cache, "a sound entry is used, and a damaged one is rebuilt") 
     CHECK(build_cubins(plan, {0})[0] == cubin);
     CHECK(read_file(entry) == sound);
   }
+}
+
+TEST_CASE_FIXTURE(Cache, "writers that race for an entry leave one that is whole") {
+  std::vector<std::future<std::string>> writers(4);
+  for (auto& writer : writers) {
+    writer = std::async(std::launch::async, [&] { return build_cubins(plan, {0})[0]; });
+  }
+  const std::string cubin = compile_to_cubin(plan.kernels[0], plan.target);
+  for (auto& writer : writers) CHECK(writer.get() == cubin);
+  REQUIRE(entries().size() == 1);
+  CHECK(read_file(entries()[0]) == cubin + hash_hex(cubin));
 }
 
 TEST_CASE_FIXTURE(Cache, "a cache that cannot be written is harmless") {

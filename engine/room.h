@@ -1,0 +1,25 @@
+// How many rows and tokens a language model is given room for. Other graphs are left alone.
+#pragma once
+
+#include <string>
+
+#include "engine/source.h"
+
+namespace tinyfuse {
+
+// Unless --max-context is given, picks a context of modest size that holds `tokens` if the model
+// can.
+Options with_context_for(Options options, const Source& source, int64_t tokens);
+
+// Also raises --max-batch, for a call with the step::kBatch and step::kTokens of `sizes`. Throws an
+// Error if it is a plan or --max-context, and not the model, that leaves no room.
+Options with_room_for(Options options, const Source& source, const Bindings& sizes);
+
+// The limits that a language model has under these options.
+LanguageModel limits_of(const Source& source, const Options& options);
+
+// A sentence that says how to get a context of `tokens`, or nothing if the model has no such
+// context.
+std::optional<std::string> how_to_fit(const Source& source, int64_t tokens);
+
+}  // namespace tinyfuse

@@ -1,0 +1,51 @@
+// Chat models often list the token that ends their turn only in generation_config.json.
+#include "engine/special_tokens.h"
+
+#include "ir/json.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+void add_ids(const Json& config, std::string_view key, std::vector<int32_t>& tokens) {
+  const Json* value = config.find(key);
+  if (value == nullptr || value->get_if<std::monostate>()) return;
+  const auto* list = value->get_if<Json::List>();
+  for (const Json& item : list ? *list : Json::List{*value}) {
+    const auto* id = item.get_if<int64_t>();
+    if (id == nullptr || *id > INT32_MAX) {
+      fail("{} must be a token id or a list of them, not {:.60}.", key, to_string(*value));
+    }
+    if (*id >= 0) tokens.push_back(static_cast<int32_t>(*id));  // some configs write -1 for none
+  }
+}
+
+void add_config(const std::string& place, const std::string& text, SpecialTokens& tokens) {
+  in_place(place, [&] {
+    const Json config = parse_json(text);
+    config.object("the file");
+    add_ids(config, "bos_token_id", tokens.starts);
+    add_ids(config, "eos_token_id", tokens.ends);
+  });
+}
+
+}  // namespace
+
+SpecialTokens find_special_tokens(const Source& source, const Tokenizer& tokenizer) {
+  SpecialTokens tokens;
+  if (!source.text.config.empty()) {
+    add_config(source.name + ": config.json", source.text.config, tokens);
+  }
+  if (const std::optional<Location>& weights = source.origins.weights) {
+    if (const std::optional<Path> file = find_file(*weights, "generation_config.json")) {
+      add_config(file->string(), read_file(*file), tokens);
+    }
+  }
+  const std::optional<int32_t> end_of_text = tokenizer.find_token("<|endoftext|>");
+  if (tokens.ends.empty() && end_of_text) tokens.ends.push_back(*end_of_text);
+  tokens.starts.insert(tokens.starts.end(), tokens.ends.begin(), tokens.ends.end());
+  if (end_of_text) tokens.starts.push_back(*end_of_text);
+  return tokens;
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,145 @@
+// Checkpoints as users have them: other models' conventions, and files that did not arrive whole.
+#include "tests/cli/command.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Checkpoints : Cpu {
+  json continuation(const std::string& prompt, const std::string& model = "tiny") const {
+    return result_of({"generate", model, prompt, "-n", "8"})["tokens"];
+  }
+  void set(const char* key, const json& value) {
+    config[key] = value;
+    write_file(at("tiny/config.json"), config.dump());
+  }
+  // The same bytes, with no end-of-text token.
+  void write_tokenizer(const json& post_processor = nullptr) const {
+    json vocabulary = json::parse(read_file(at("tiny/vocab.json")));
+    vocabulary.erase("<|endoftext|>");
+    const json file = {{"model", {{"vocab", vocabulary}, {"merges", json::array()}}},
+                       {"pre_tokenizer", {{"type", "ByteLevel"}, {"add_prefix_space", false}}},
+                       {"post_processor", post_processor}};
+    write_file(at("tiny/tokenizer.json"), file.dump());
+  }
+};
+
+TEST_CASE_FIXTURE(Checkpoints, "generation_config.json adds end tokens") {
+  const json tokens = continuation("a");
+  const Path file = at("tiny/generation_config.json");
+  write_file(file, json{{"eos_token_id", {256, tokens[3]}}}.dump());
+  CHECK(continuation("a") ==
+        json(tokens.begin(), std::find(tokens.begin(), tokens.end(), tokens[3])));
+  for (const char* id : {"\"256\"", "[[1]]", "4294967297"}) {
+    write_file(file, fmt::format(R"({{"eos_token_id": {}}})", id));
+    refuses({"generate", "tiny", "a"}, {"generation_config.json", "eos_token_id", id});
+  }
+}
+
+TEST_CASE_FIXTURE(Checkpoints, "an empty prompt starts from the first token that the model has") {
+  write_tokenizer();
+  set("eos_token_id", nullptr);
+  refuses({"generate", "tiny", ""}, {"empty", "bos_token_id"});
+  set("bos_token_id", 50256);
+  set("eos_token_id", {50256, int{'a'}, 256});
+  CHECK(continuation("") == continuation("a"));
+  set("bos_token_id", int{'b'});
+  CHECK(continuation("") == continuation("b"));
+}
+
+TEST_CASE_FIXTURE(Checkpoints, "a tokenizer's first token is fed to the model, and not printed") {
+  const json alone = continuation("^");
+  const json with_text = continuation("^a");
+  write_tokenizer(
+      json::parse(R"({"type": "TemplateProcessing", "special_tokens": {"^": {"ids": [94]}},
+      "single": [{"SpecialToken": {"id": "^"}}, {"Sequence": {"id": "A"}}]})"));
+  CHECK(continuation("") == alone);
+  CHECK(continuation("a") == with_text);
+  CHECK(succeeds({"generate", "tiny", "a", "-n", "0"}).out == "a\n");
+}
+
+TEST_CASE_FIXTURE(Checkpoints, "a token that the tokenizer lacks is counted, and has no text") {
+  write_file(at("uncached.json"), kUncachedGraph);
+  write_file(at("tiny/vocab.json"), R"({"a": 97, "c": 99})");
+  CHECK(result_of({"generate", "uncached.json", "a", "-n", "3", "--tokenizer", "tiny"}) ==
+        json{{"text", "c"}, {"tokens", {98, 99, 100}}});
+}
+
+TEST_CASE_FIXTURE(Checkpoints, "bf16 shards give what one f32 file of their values gives") {
+  std::array<Tensors, 2> shards;
+  json index;
+  size_t turn = 0;
+  for (auto& [name, tensor] : weights) {
+    const size_t shard = turn++ % 2;
+    tensor = convert(shards[shard][name] = convert(tensor, DType::bf16), DType::f32);
+    index["weight_map"][name] = fmt::format("{}.safetensors", shard);
+  }
+  write_safetensors(at("tiny/model.safetensors"), weights);
+  const json expected = continuation("a");
+  fs::remove(at("tiny/model.safetensors"));
+  write_file(at("tiny/model.safetensors.index.json"), index.dump());
+  write_safetensors(at("tiny/0.safetensors"), shards[0]);
+  refuses({"generate", "tiny", "a"}, {"1.safetensors"});
+  write_safetensors(at("tiny/1.safetensors"), shards[1]);
+  CHECK(continuation("a") == expected);
+  CHECK(continuation("a", "tiny/model.safetensors.index.json") == expected);
+  write_file(at("tiny/model.safetensors.index.json"), index.dump().substr(0, 50));
+  refuses({"generate", "tiny", "a"}, {"index.json: line 1"});
+}
+
+TEST_CASE_FIXTURE(Checkpoints, "a long context is given only as far as a call needs it") {
+  set("n_positions", 100000);
+  const auto has_context = [&](Words options, const std::string& tokens) {
+    options.insert(options.begin(), {"explain", "tiny"});
+    return contains(succeeds(options).out, "context=" + tokens + ",");
+  };
+  CHECK(has_context({"--dim", "tokens=1"}, "4096"));
+  CHECK(has_context({"--dim", "tokens=1", "--max-context", "100000"}, "100000"));
+  CHECK(has_context({"--dim", "tokens=5000"}, "5000"));
+  CHECK(has_context({"--dim", "tokens=99999"}, "99999"));
+  refuses({"explain", "tiny", "--dim", "tokens=9", "--max-context", "8"}, {"larger --max-context"});
+  const Outcome limited =
+      succeeds({"generate", "tiny", "a", "--weights", "random", "--max-context", "2"});
+  CHECK(contains(limited.err, "larger --max-context"));
+  const std::string prompt(5000, 'a');
+  CHECK(succeeds({"generate", "tiny", prompt, "-n", "0", "--weights", "random"}).out ==
+        prompt + "\n");
+}
+
+TEST_CASE_FIXTURE(Checkpoints, "a file that is empty, UTF-16, in LFS or a broken link is named") {
+  write_tokenizer();
+  const std::string graph = TINYFUSE_SOURCE_DIR "/models/gpt2.json";
+  const Words words = {"generate", graph, "a", "--weights", "tiny"};
+  for (const std::string name : {"config.json", "tokenizer.json"}) {
+    const Path file = at("tiny/" + name);
+    const std::string sound = read_file(file);
+    const std::map<std::string, std::string> causes = {
+        {"", "empty"},
+        {std::string("\xFF\xFE{\0}\0", 6), "UTF-16"},
+        {"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"}};
+    for (const auto& [bytes, cause] : causes) {
+      write_file(file, bytes);
+      refuses(words, {name, cause});
+    }
+    fs::remove(file);
+    fs::create_symlink("../blobs/absent", file);
+    refuses(words, {name, "a link to ../blobs/absent"});
+    fs::remove(file);
+    write_file(file, "\uFEFF" + sound);
+  }
+  succeeds(words);
+}
+
+TEST_CASE_FIXTURE(Checkpoints, "a wrong file, or none for the config, does not pass unremarked") {
+  refuses({"generate", "tiny/config.json", "a"}, {"not a graph", "folder"});
+  write_file(at("tiny/pytorch_model.bin"), "PK\3\4 and the rest of an archive");
+  refuses({"generate", "tiny/pytorch_model.bin", "a"}, {"pytorch_model.bin", "save_pretrained"});
+  fs::remove(at("tiny/config.json"));
+  const Outcome outcome = succeeds(
+      {"dump", TINYFUSE_SOURCE_DIR "/models/gpt2.json", "--weights", "tiny", "--stage", "lowered"});
+  CHECK(contains(outcome.err, "no config.json"));
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing

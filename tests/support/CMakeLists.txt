@@ -1,0 +1,1 @@
+tinyfuse_tests(support tinyfuse_support)
