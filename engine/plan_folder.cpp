@@ -79,7 +79,7 @@ Manifest parse_manifest(const Path& folder) {
   try {
     const std::string text = read_file(path);
     const json saved = json::parse(in_place(path.string(), [&] { return checked_text(text); }));
-    if (saved.at("format") != kFormat) {
+    if (saved.at("format").get<int64_t>() != kFormat) {
       fail("{}: the plan has format {}, and this tinyfuse reads format {}. Use a newer tinyfuse.",
            path.string(), saved.at("format").dump(), kFormat);
     }
@@ -93,7 +93,9 @@ Manifest parse_manifest(const Path& folder) {
     }
     return manifest;
   } catch (const json::exception& error) {
-    fail("{}: the file is damaged: {}. Compile the model again.", path.string(), error.what());
+    const std::string_view cause = error.what();
+    fail("{}: the file is damaged: {}. Compile the model again.", path.string(),
+         cause.substr(cause.find("] ") + 2));
   }
 }
 
@@ -120,7 +122,7 @@ void check_replaceable(const Path& folder) {
   if (is_plan_folder(folder)) {
     try {
       owned = parse_manifest(folder).checksums;
-      owned.emplace("kernels", "");
+      owned.insert({{kManifest, ""}, {"kernels", ""}});
     } catch (const Error&) {
       // With no list of the plan's files, none is known to be safe to delete.
     }

@@ -24,7 +24,7 @@ constexpr int fruitless_attempt_limit = 3;
 class ProgressBar {
  public:
   ProgressBar(std::string label, uint64_t size, bool shown)
-      : label_(std::move(label)), size_(size), shown_(shown && size >= 1'000'000) {}
+      : label_(std::move(label)), size_(size), shown_(shown && size >= 10'000'000) {}
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar() {

@@ -6,6 +6,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr const char* kGpt2Graph = TINYFUSE_SOURCE_DIR "/models/gpt2.json";
+
 struct Checkpoints : Cpu {
   json continuation(const std::string& prompt, const std::string& model = "tiny") const {
     return result_of({"generate", model, prompt, "-n", "8"})["tokens"];
@@ -109,8 +111,7 @@ TEST_CASE_FIXTURE(Checkpoints, "a long context is given only as far as a call ne
 
 TEST_CASE_FIXTURE(Checkpoints, "a file that is empty, UTF-16, in LFS or a broken link is named") {
   write_tokenizer();
-  const std::string graph = TINYFUSE_SOURCE_DIR "/models/gpt2.json";
-  const Words words = {"generate", graph, "a", "--weights", "tiny"};
+  const Words words = {"generate", kGpt2Graph, "a", "--weights", "tiny"};
   for (const std::string name : {"config.json", "tokenizer.json"}) {
     const Path file = at("tiny/" + name);
     const std::string sound = read_file(file);
@@ -136,8 +137,7 @@ TEST_CASE_FIXTURE(Checkpoints, "a wrong file, or none for the config, does not p
   write_file(at("tiny/pytorch_model.bin"), "PK\3\4 and the rest of an archive");
   refuses({"generate", "tiny/pytorch_model.bin", "a"}, {"pytorch_model.bin", "save_pretrained"});
   fs::remove(at("tiny/config.json"));
-  const Outcome outcome = succeeds(
-      {"dump", TINYFUSE_SOURCE_DIR "/models/gpt2.json", "--weights", "tiny", "--stage", "lowered"});
+  const Outcome outcome = succeeds({"dump", kGpt2Graph, "--weights", "tiny", "--stage", "lowered"});
   CHECK(contains(outcome.err, "no config.json"));
 }
 

@@ -1,5 +1,6 @@
 // Plans, generation and `check` through the binary, on the simulator or a GPU.
 #include "ir/compare.h"
+#include "support/hash.h"
 #include "tests/cli/command.h"
 #include "tests/device_testing.h"
 
@@ -102,6 +103,16 @@ TEST_CASE_FIXTURE(OnGpu, "check passes a language model in prefill and through t
     CHECK(contains(out, part));
   }
   CHECK(contains(succeeds({"check", "identity.json", "--input", "x.safetensors"}).out, "rows=3"));
+}
+
+TEST_CASE_FIXTURE(OnGpu,
+                  "a cubin that the driver cannot load gives the driver's version and a way out") {
+  variables["TINYFUSE_CACHE"] = at("cache");
+  succeeds({"compile", "identity.json", "-o", "plan"});
+  const std::string foreign(256, 'x');
+  write_file(std::filesystem::directory_iterator(at("cache"))->path(), foreign + hash_hex(foreign));
+  refuses({"run", "identity.json", "--input", "x.safetensors", "-o", "y"},
+          {"driver is for CUDA", "TINYFUSE_NVRTC"});
 }
 
 // The cache is made to hand out another graph's kernel, as a faulty compiler would.
