@@ -2,7 +2,6 @@
 #include "engine/build.h"
 
 #include "codegen/cuda.h"
-#include "engine/room.h"
 #include "support/error.h"
 
 namespace tinyfuse {

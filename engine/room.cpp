@@ -44,11 +44,8 @@ Options with_context_for(Options options, const Source& source, int64_t tokens) 
   return options;
 }
 
-Options with_room_for(Options options, const Source& source, const Bindings& sizes) {
+Options with_room_for(Options options, const Source& source, int64_t batch, int64_t tokens) {
   if (!is_language_model(source.graph())) return options;
-  const auto size = [&](const char* name) { return sizes.contains(name) ? sizes.at(name) : 1; };
-  const int64_t batch = size(step::kBatch);
-  const int64_t tokens = size(step::kTokens);
   options = with_context_for(std::move(options), source, tokens);
   if (!source.plan) options.max_batch = std::max(options.max_batch.value_or(1), batch);
   const LanguageModel room = limits_of(source, options);
@@ -61,6 +58,11 @@ Options with_room_for(Options options, const Source& source, const Bindings& siz
          room.capacity, *way_out);
   }
   return options;
+}
+
+Options with_room_for(Options options, const Source& source, const Bindings& sizes) {
+  const auto size = [&](const char* name) { return sizes.contains(name) ? sizes.at(name) : 1; };
+  return with_room_for(std::move(options), source, size(step::kBatch), size(step::kTokens));
 }
 
 LanguageModel limits_of(const Source& source, const Options& options) {

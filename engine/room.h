@@ -11,8 +11,10 @@ namespace tinyfuse {
 // can.
 Options with_context_for(Options options, const Source& source, int64_t tokens);
 
-// Also raises --max-batch, for a call with the step::kBatch and step::kTokens of `sizes`. Throws an
-// Error if it is a plan or --max-context, and not the model, that leaves no room.
+// Also raises --max-batch, for a call of these sizes. Throws an Error if it is a plan or
+// --max-context, and not the model, that leaves no room.
+Options with_room_for(Options options, const Source& source, int64_t batch, int64_t tokens = 1);
+// The same, for the step::kBatch and step::kTokens of `sizes`.
 Options with_room_for(Options options, const Source& source, const Bindings& sizes);
 
 // The limits that a language model has under these options.
