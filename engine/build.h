@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "engine/room.h"
 #include "engine/source.h"
 #include "runtime/driver.h"
 
@@ -24,8 +25,5 @@ CompileOptions compile_options(const Source& source, const Options& options,
 Compilation build(const Source& source, const Options& options, const std::optional<Gpu>& gpu);
 // The same, for commands that launch nothing and so need no GPU.
 Compilation build(const Source& source, const Options& options);
-
-// Raises --max-batch to `batch` for a language model that is not compiled yet.
-Options with_room_for(Options options, const Source& source, int64_t batch);
 
 }  // namespace tinyfuse

@@ -1,5 +1,6 @@
 // Plans, generation and `check` through the binary, on the simulator or a GPU.
 #include "ir/compare.h"
+#include "support/hash.h"
 #include "tests/cli/command.h"
 #include "tests/device_testing.h"
 
@@ -40,6 +41,9 @@ TEST_CASE_FIXTURE(OnGpu,
   CHECK(result_of({"explain", "tiny/moved"}) == result_of({"explain", "tiny", "--dtype", "f32"}));
   refuses({"generate", "tiny/moved", "a", "--dtype", "f16"}, {"--dtype"});
   refuses({"generate", "tiny/moved", "a", "--set", "n_layer=2"}, {"--set n_layer"});
+  refuses({"generate", "tiny", "a"}, {"NVRTC", "--device cpu"});
+  succeeds({"explain", "tiny/moved", "--max-context", "24"});
+  refuses({"explain", "tiny/moved", "--dim", "batch=2"}, {"2 rows", "larger --max-batch"});
   hide("TINYFUSE_DRIVER");
   refuses({"generate", "tiny/moved", "a"}, {"absent.so", "--device cpu"});
   CHECK(result_of({"generate", "tiny/moved", "hello", "-n", "8", "--device", "cpu"}) == expected);
@@ -53,6 +57,8 @@ TEST_CASE_FIXTURE(OnGpu,
   config["layer_norm_epsilon"] = 0.5;
   write_file(at("elsewhere/config.json"), config.dump());
   refuses(words, {"elsewhere", "another model"});
+  std::filesystem::rename(at("elsewhere"), at("tiny"));
+  refuses({"generate", "plan", "a", "--device", "cpu"}, {"tiny/config.json", "another model"});
 }
 
 TEST_CASE_FIXTURE(OnGpu, "compile replaces only a plan, and a damaged plan is refused") {
@@ -67,6 +73,12 @@ TEST_CASE_FIXTURE(OnGpu, "compile replaces only a plan, and a damaged plan is re
     refuses(run, {file.filename(), "damaged"});
     write_file(file, bytes);
   }
+  const std::string manifest = read_file(at("plan/manifest.json"));
+  json edited = json::parse(manifest);
+  edited["options"]["dtype"] = "f16";
+  write_file(at("plan/manifest.json"), edited.dump());
+  refuses(run, {"manifest.json", "changed"});
+  write_file(at("plan/manifest.json"), manifest);
   write_file(at("plan/plan.json"), "");
   succeeds({"compile", "plan", "-o", "plan"});
   succeeds(run);
@@ -91,6 +103,16 @@ TEST_CASE_FIXTURE(OnGpu, "check passes a language model in prefill and through t
     CHECK(contains(out, part));
   }
   CHECK(contains(succeeds({"check", "identity.json", "--input", "x.safetensors"}).out, "rows=3"));
+}
+
+TEST_CASE_FIXTURE(OnGpu,
+                  "a cubin that the driver cannot load gives the driver's version and a way out") {
+  variables["TINYFUSE_CACHE"] = at("cache");
+  succeeds({"compile", "identity.json", "-o", "plan"});
+  const std::string foreign(256, 'x');
+  write_file(std::filesystem::directory_iterator(at("cache"))->path(), foreign + hash_hex(foreign));
+  refuses({"run", "identity.json", "--input", "x.safetensors", "-o", "y"},
+          {"driver is for CUDA", "TINYFUSE_NVRTC"});
 }
 
 // The cache is made to hand out another graph's kernel, as a faulty compiler would.
