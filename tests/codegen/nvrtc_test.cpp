@@ -36,6 +36,21 @@ TEST_CASE("every kernel of GPT-2 compiles") {
   check_compiles(plan_of(gpt2(), {.target = make_target("sm_75"), .dtype = DType::bf16}));
 }
 
+TEST_CASE("a forced tier keeps to the instructions of its oldest card") {
+  const Graph graph =
+      resolve_source(TINYFUSE_SOURCE_DIR "/models/gpt2.json", {.settings = {{"n_layer", "1"}}})
+          .graph();
+  for (const char* oldest : {"sm_75", "sm_80"}) {
+    const Target card = make_target(oldest);
+    Plan plan = plan_of(graph, {.target = make_target("sm_90a", card.tier), .dtype = DType::bf16});
+    // The source itself names its oldest card, so that NVRTC's target chooses nothing.
+    for (const KernelCode& kernel : plan.kernels)
+      CHECK(contains(kernel.source, fmt::format("#define OLDEST_ARCH {}0", card.capability)));
+    plan.target = card;
+    check_compiles(plan);
+  }
+}
+
 TEST_CASE("the kernels of random graphs compile") {
   for (const uint64_t seed : fuzz::seeds_to_run(24)) {
     const std::string report =

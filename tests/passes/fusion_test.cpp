@@ -1,6 +1,7 @@
 // The structure of compiled plans: launches, buffers, the arena and the width of offsets.
 #include <algorithm>
 
+#include "ir/read_graph.h"
 #include "tests/fuzz/random_graph.h"
 #include "tests/passes/graphs.h"
 
@@ -127,6 +128,34 @@ TEST_CASE("a GPT-2 layer is at most 7 launches in prefill and 5 in decode, and a
         CHECK(arena_fault(program, {{step::kBatch, 1}, {step::kTokens, 1}}) == "");
         CHECK(arena_fault(program, {{step::kBatch, batch}, {step::kTokens, 129}}) == "");
       }
+    }
+  }
+}
+
+TEST_CASE("a Llama layer is at most 8 launches in prefill and 5 in decode, on every tier") {
+  const auto llama = [](int layers, const std::string& biased) {
+    const Settings settings = {{"num_hidden_layers", std::to_string(layers)},
+                               {"hidden_size", "576"},
+                               {"intermediate_size", "1536"},
+                               {"num_attention_heads", "9"},
+                               {"num_key_value_heads", "3"},
+                               {"attention_bias", biased},
+                               {"mlp_bias", biased}};
+    return read_graph({"llama.json", source_file("models/llama.json"), "", settings}).graph;
+  };
+  for (const char* arch : {"sm_75", "sm_86", "sm_90a"}) {
+    for (const char* biased : {"false", "true"}) {
+      const CompileOptions options{.target = make_target(arch), .max_batch = 2};
+      const Plan fewer = compile(llama(2, biased), options).plan;
+      const Plan more = compile(llama(3, biased), options).plan;
+      for (size_t i = 0; i < more.programs.size(); ++i) {
+        const Program& program = more.programs[i];
+        INFO(std::string(arch), ", ", program.name);
+        CHECK(program.launches.size() - fewer.programs[i].launches.size() <=
+              (program.role == Role::decode ? 5 : 8));
+      }
+      for (const KernelCode& kernel : more.kernels)
+        CHECK(kernel.shared_bytes <= options.target.max_shared_bytes());
     }
   }
 }

@@ -76,6 +76,27 @@ TEST_CASE("fold_norms leaves a norm with no weights of its own") {
   CHECK_FALSE(is_folded(norm + "c = slice w | `axis`: 1, `stop`: `n`;  y = matmul h c;"));
 }
 
+TEST_CASE("merge_matmuls joins the projections of one input, and pairs columns that meet") {
+  const auto merged = [](const std::string& statements) {
+    const Graph source = graph_of(
+        "input x f32 `n`, 8;  input z f32 8, 6;  weight a f32 8, 6;  weight b f32 8, 6;"
+        "g = matmul x a;" +
+        statements);
+    const Graph graph = merge_matmuls(simplify(source));
+    CHECK(error_against(source, graph, {{"n", 3}}) < 1e-6);
+    std::string matmuls;
+    for (const NodeId id : nodes_of(graph, Op::matmul))
+      matmuls += graph[id].paired ? "paired;" : "plain;";
+    return matmuls;
+  };
+  CHECK(merged("u = matmul x b;  output g;  output u;") == "plain;");
+  CHECK(merged("u = matmul x b;  s = silu g;  y = mul s u;") == "paired;");
+  CHECK(merged("u = matmul x b;  y = mul g u;  output y;  output u;") == "paired;");
+  // Another input, and a right operand that is no weight.
+  CHECK(merged("e = exp x;  u = matmul e b;  y = mul g u;") == "plain;plain;");
+  CHECK(merged("u = matmul x z;  y = mul g u;") == "plain;plain;");
+}
+
 TEST_CASE("set_precision rounds the operands of products, and nothing else") {
   const Graph source = small_gpt2();
   for (const DType dtype : {DType::f16, DType::bf16}) {
