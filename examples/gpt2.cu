@@ -43,6 +43,11 @@
 #ifdef __CUDACC__
 #define DEVICE __device__ __forceinline__
 
+// The oldest card whose instructions a kernel keeps to.
+#ifndef OLDEST_ARCH
+#define OLDEST_ARCH __CUDA_ARCH__
+#endif
+
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
@@ -75,7 +80,7 @@ DEVICE f16 to_f16(float x) {
 }
 
 DEVICE bf16 to_bf16(float x) {
-#if __CUDA_ARCH__ >= 800
+#if OLDEST_ARCH >= 800
   bf16 narrow;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
   return narrow;
@@ -88,7 +93,7 @@ DEVICE bf16 to_bf16(float x) {
 
 // Two values, rounded and side by side in one register. The last argument picks the type.
 DEVICE u32 pack(float low, float high, f16) {
-#if __CUDA_ARCH__ >= 800
+#if OLDEST_ARCH >= 800
   u32 pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
@@ -98,7 +103,7 @@ DEVICE u32 pack(float low, float high, f16) {
 }
 
 DEVICE u32 pack(float low, float high, bf16) {
-#if __CUDA_ARCH__ >= 800
+#if OLDEST_ARCH >= 800
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
@@ -149,13 +154,13 @@ DEVICE float load_from_other_block(const float* from) {
 // Until it has called wait_for_earlier_kernels(), it must write nothing, and read nothing that a
 // kernel of the same program writes. Without dependent launch both do nothing.
 DEVICE void start_next_kernel() {
-#if __CUDA_ARCH__ >= 900
+#if OLDEST_ARCH >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 DEVICE void wait_for_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
+#if OLDEST_ARCH >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
@@ -303,6 +308,13 @@ DEVICE void store(T* to, const Vector<Value, Width>& values) {
   }
 }
 
+// The two 16-bit values in a register, as floats.
+template <class T>
+DEVICE Vector<float, 2> unpack_pair(u32 pair) {
+  return {widen(T{static_cast<unsigned short>(pair)}),
+          widen(T{static_cast<unsigned short>(pair >> 16)})};
+}
+
 // A packet of T, as floats.
 template <class T>
 DEVICE Vector<float, 16 / sizeof(T)> unpack(const Packet& packet) {
@@ -310,8 +322,9 @@ DEVICE Vector<float, 16 / sizeof(T)> unpack(const Packet& packet) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if constexpr (kIsHalf<T>) {
-      values[2 * i] = widen(T{static_cast<unsigned short>(packet.words[i])});
-      values[2 * i + 1] = widen(T{static_cast<unsigned short>(packet.words[i] >> 16)});
+      const Vector<float, 2> pair = unpack_pair<T>(packet.words[i]);
+      values[2 * i] = pair[0];
+      values[2 * i + 1] = pair[1];
     } else {
       values[i] = __uint_as_float(packet.words[i]);
     }
@@ -431,7 +444,7 @@ struct TeamSlots {
   Vector<u64, 32> turns[2];
 };
 
-// One thread, one warp, or a whole block.
+// One thread, up to a warp, or a whole block.
 template <int Threads>
 struct Team {
   TeamSlots* slots;
@@ -485,28 +498,6 @@ DEVICE void reduce_rows(const Kernel& kernel) {
   Team<Kernel::kTeam> team{&shared_memory<TeamSlots>()};
   const Index row = static_cast<Index>(blockIdx.x) * kRowsPerBlock + threadIdx.x / Kernel::kTeam;
   if (row < kernel.rows()) kernel.process(team, row);
-}
-
-// ---- epilogue.cuh ----
-// The one interface through which every matmul and attention template hands over its sums.
-//
-// A kernel's `finish` takes the sums of kWidth adjacent columns and does all the pointwise work
-// and the stores. Its loads are apart from it, in `fetch_weights` and `fetch_inputs`, so that a
-// template can start them early: weights even before it waits for the kernel ahead of it.
-
-template <class Kernel, class Index>
-DEVICE typename Kernel::Fetched fetch(const Kernel& kernel, Index matrix, Index row, Index column) {
-  typename Kernel::Fetched fetched;
-  kernel.fetch_weights(fetched, matrix, row, column);
-  kernel.fetch_inputs(fetched, matrix, row, column);
-  return fetched;
-}
-
-// For templates that have nothing to do between the loads and their use.
-template <class Kernel, class Index, class Sums>
-DEVICE void fetch_and_finish(const Kernel& kernel, Index matrix, Index row, Index column,
-                             const Sums& sums) {
-  kernel.finish(fetch(kernel, matrix, row, column), matrix, row, column, sums);
 }
 
 // ---- ptx_hopper.cuh ----
@@ -699,6 +690,133 @@ DEVICE void load_matrix_tile(Tile<Rows>& to, const TensorMap& map, Barrier& done
   load_tile(&to, map, done, column, static_cast<int>(row), static_cast<int>(start / 8));
 }
 
+// ---- epilogue.cuh ----
+// The one interface through which every matmul and attention template hands over its sums.
+//
+// A kernel's `finish` takes the sums of kWidth adjacent columns and does all the pointwise work
+// and the stores. Its loads are apart from it, so that a template can start them early. Those of
+// `fetch_settled` read weights and the program's inputs, and need not even wait for the kernel
+// ahead. Those of `fetch_fresh` come after them, and read what earlier kernels wrote.
+
+template <class Kernel, class Index>
+DEVICE typename Kernel::Fetched fetch(const Kernel& kernel, Index matrix, Index row, Index column) {
+  typename Kernel::Fetched fetched;
+  kernel.fetch_settled(fetched, matrix, row, column);
+  kernel.fetch_fresh(fetched, matrix, row, column);
+  return fetched;
+}
+
+// For templates that have nothing to do between the loads and their use.
+template <class Kernel, class Index, class Sums>
+DEVICE void fetch_and_finish(const Kernel& kernel, Index matrix, Index row, Index column,
+                             const Sums& sums) {
+  kernel.finish(fetch(kernel, matrix, row, column), matrix, row, column, sums);
+}
+
+// ---- tile_epilogue.cuh ----
+// Hands a thread's share of a tile of tensor-core sums to the epilogue.
+//
+// mma and wgmma leave a thread with two rows of each band, 8 apart, and with pairs of columns that
+// are 8 apart. The templates deal the right operand's columns out on their way to shared memory, so
+// that those pairs make runs of kWidth adjacent columns: wide loads and stores.
+
+template <class Index>
+struct Corner {
+  Index matrix;
+  Index row;
+  Index column;
+};
+
+// Tiles that run together share a piece of the larger operand, which is then read once.
+template <class Kernel, class Index>
+DEVICE Corner<Index> corner_of(const Kernel& kernel, Index tile) {
+  constexpr int kRows = Kernel::kTileRows;
+  constexpr int kColumns = Kernel::kTileColumns;
+  const Index down = ceil_div(kernel.rows(), kRows);
+  const Index across = ceil_div(kernel.columns(), kColumns);
+  const Index matrix = kernel.matrices() == 1 ? 0 : tile / (down * across);
+  const Index within = tile - matrix * down * across;
+  if (kernel.columns() > kernel.rows())
+    return {matrix, within % down * kRows, within / down * kColumns};
+  return {matrix, within / across * kRows, within % across * kColumns};
+}
+
+// A warp's Bands bands of 16 rows, each BandsApart rows below the last, and Columns wide.
+template <class Kernel, int Bands, int BandsApart, int Columns>
+struct TileEpilogue {
+  using Index = typename Kernel::Index;
+  using Sums = float[Bands][Columns / 2];
+  static constexpr int kWidth = Kernel::kWidth;
+  // A thread holds a run of kHeld in every kSpan columns.
+  static constexpr int kHeld = kWidth == 1 ? 2 : kWidth;
+  static constexpr int kSpan = 4 * kHeld;
+  static constexpr int kRuns = 2 * Bands * Columns / (4 * kWidth);
+  static constexpr int kAhead = Kernel::kFetchAhead < kRuns ? Kernel::kFetchAhead : kRuns;
+
+  // Runs go down the thread's rows, which then share their weights. Four runs of f32 go together
+  // along a row first: memory serves 256 adjacent bytes better than 64.
+  static constexpr int kTogether = kWidth == 4 && Columns % 64 == 0 ? 4 : 1;
+
+  // Which of the operand's columns must be at this place among the tile's.
+  DEVICE static int dealt(int place) {
+    return place / kSpan * kSpan + place % 8 / 2 * kHeld + place % kSpan / 8 * 2 + place % 2;
+  }
+
+  struct Run {
+    int band;
+    int half;
+    int first;  // among the thread's columns
+    DEVICE constexpr Run(int run)
+        : band(run / kTogether / 2 % Bands),
+          half(run / kTogether % 2),
+          first((run / (kTogether * 2 * Bands) * kTogether + run % kTogether) * kWidth) {}
+  };
+
+  const Kernel& kernel;
+  const Corner<Index> mine;
+
+  DEVICE TileEpilogue(const Kernel& kernel, const Corner<Index>& of_warp)
+      : kernel(kernel),
+        mine{of_warp.matrix, of_warp.row + static_cast<int>(threadIdx.x % 32 / 4),
+             of_warp.column + static_cast<int>(threadIdx.x % 4 * kHeld)} {}
+
+  DEVICE Index row(Run run) const { return mine.row + BandsApart * run.band + 8 * run.half; }
+  DEVICE Index column(Run run) const {
+    return mine.column + run.first / kHeld * kSpan + run.first % kHeld;
+  }
+  DEVICE bool has_column(Run run) const {
+    return kernel.columns() % Kernel::kTileColumns == 0 || column(run) < kernel.columns();
+  }
+  // Loads and stores both use this row, so that they share the arithmetic that depends on it.
+  DEVICE Index clamped_row(Run run) const { return min(row(run), kernel.rows() - 1); }
+
+  DEVICE auto fetch_run(Run run) const {
+    return fetch(kernel, mine.matrix, clamped_row(run), has_column(run) ? column(run) : 0);
+  }
+
+  // The loads run kAhead runs ahead of their use, the first of them before `await_sums`.
+  template <class Await>
+  DEVICE void finish(Sums& sums, Await await_sums) const {
+    typename Kernel::Fetched fetched[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) fetched[i] = fetch_run(i);
+    await_sums();
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      const Run run(i);
+      Vector<float, kWidth> values;
+#pragma unroll
+      for (int lane = 0; lane < kWidth; ++lane) {
+        const int held = run.first + lane;
+        values[lane] = sums[run.band][held / 2 * 4 + 2 * run.half + held % 2];
+      }
+      if (row(run) < kernel.rows() && has_column(run))
+        kernel.finish(fetched[i % kAhead], mine.matrix, clamped_row(run), column(run), values);
+      if (i + kAhead < kRuns) fetched[i % kAhead] = fetch_run(i + kAhead);
+    }
+  }
+};
+
 // ---- matmul_wgmma.cuh ----
 // Matmul on Hopper's tensor cores.
 //
@@ -713,7 +831,8 @@ struct WgmmaMatmul {
   static constexpr int kColumns = Kernel::kTileColumns;
   static constexpr int kWidth = Kernel::kWidth;
   static constexpr int kBands = kRows / (Kernel::kPingPong ? 64 : 128);  // of 64 rows, a warpgroup
-  using Sums = float[kBands][kColumns / 2];
+  using Epilogue = TileEpilogue<Kernel, kBands, 64, kColumns>;
+  using Sums = typename Epilogue::Sums;
 
   struct Stage {
     Tile<kRows> left;
@@ -721,34 +840,18 @@ struct WgmmaMatmul {
   };
   using Ring = Pipeline<Stage, Kernel::kStages>;
 
-  struct Corner {
-    Index matrix;
-    Index row;
-    Index column;
-  };
-
   const Kernel& kernel;
   Ring& ring = shared_memory<Ring>();
-  const Index down = ceil_div(kernel.rows(), kRows);
-  const Index across = ceil_div(kernel.columns(), kColumns);
-  const Index tiles = kernel.matrices() * down * across;
+  const Index tiles =
+      kernel.matrices() * ceil_div(kernel.rows(), kRows) * ceil_div(kernel.columns(), kColumns);
   const int steps = ceil_div(kernel.depth(), 64);
 
   DEVICE Index tile_of(int turn) const { return blockIdx.x + static_cast<Index>(turn) * gridDim.x; }
 
-  // Tiles that run together share a piece of the larger operand, which is then read once.
-  DEVICE Corner corner_of(Index tile) const {
-    const Index matrix = kernel.matrices() == 1 ? 0 : tile / (down * across);
-    const Index within = tile - matrix * down * across;
-    if (kernel.columns() > kernel.rows())
-      return {matrix, within % down * kRows, within / down * kColumns};
-    return {matrix, within / across * kRows, within % across * kColumns};
-  }
-
   DEVICE void produce(const TensorMap& left, const TensorMap& right) {
     u32 step = 0;
     for (int turn = 0; tile_of(turn) < tiles; ++turn) {
-      const Corner corner = corner_of(tile_of(turn));
+      const Corner<Index> corner = corner_of(kernel, tile_of(turn));
       const Index left_start = kernel.left_start(corner.matrix);
       const Index right_start = kernel.right_start(corner.matrix);
       for (int k = 0; k < 64 * steps; k += 64, ++step) {
@@ -758,8 +861,7 @@ struct WgmmaMatmul {
         if constexpr (kWidth <= 2) {
           load_matrix_tile(stage.right, right, full, right_start, corner.column, k);
         } else {
-          // wgmma leaves a thread with pairs of columns that are 8 apart. This map deals the
-          // columns out on their way in, so that those pairs make runs of kWidth: wide stores.
+          // This map deals the columns out, as tile_epilogue.cuh describes.
           load_tile(&stage.right, right, full, k, 0, 0, 0, corner.column / (4 * kWidth));
         }
       }
@@ -791,85 +893,24 @@ struct WgmmaMatmul {
     }
   }
 
-  // A thread holds two rows of each band, and of each row a run of kWidth in every kSpan columns.
-  static constexpr int kHeld = kWidth == 1 ? 2 : kWidth;
-  static constexpr int kSpan = 4 * kHeld;
-  static constexpr int kRuns = 2 * kBands * kColumns / (4 * kWidth);
-  static constexpr int kAhead = Kernel::kFetchAhead < kRuns ? Kernel::kFetchAhead : kRuns;
-
-  // Runs go down the thread's rows, which then share their weights. Four runs of f32 go together
-  // along a row first: memory serves 256 adjacent bytes better than 64.
-  static constexpr int kTogether = kWidth == 4 ? 4 : 1;
-
-  struct Run {
-    int band;
-    int half;
-    int first;  // among the thread's columns
-    DEVICE constexpr Run(int run)
-        : band(run / kTogether / 2 % kBands),
-          half(run / kTogether % 2),
-          first((run / (kTogether * 2 * kBands) * kTogether + run % kTogether) * kWidth) {}
-    DEVICE Index row(const Corner& mine) const { return mine.row + 64 * band + 8 * half; }
-    DEVICE Index column(const Corner& mine) const {
-      return mine.column + first / kHeld * kSpan + first % kHeld;
-    }
-  };
-
-  DEVICE bool has_column(Index column) const {
-    return kernel.columns() % kColumns == 0 || column < kernel.columns();
-  }
-
-  // Loads and stores both use this row, so that they share the arithmetic that depends on it.
-  DEVICE Index clamped_row(const Corner& mine, Run run) const {
-    return min(run.row(mine), kernel.rows() - 1);
-  }
-
-  DEVICE auto fetch_run(const Corner& mine, Run run) const {
-    const Index column = has_column(run.column(mine)) ? run.column(mine) : 0;
-    return fetch(kernel, mine.matrix, clamped_row(mine, run), column);
-  }
-
-  // The epilogue's loads run kAhead runs ahead of their use, the first of them under the products.
-  DEVICE void finish(Sums& sums, const Corner& mine, u32 last_step) {
-    typename Kernel::Fetched fetched[kAhead];
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) fetched[i] = fetch_run(mine, i);
-    wgmma_wait<0>();
-    release(last_step);
-#pragma unroll
-    for (int band = 0; band < kBands; ++band) pin(sums[band]);
-#pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
-      const Run run(i);
-      Vector<float, kWidth> values;
-#pragma unroll
-      for (int lane = 0; lane < kWidth; ++lane) {
-        const int held = run.first + lane;
-        values[lane] = sums[run.band][held / 2 * 4 + 2 * run.half + held % 2];
-      }
-      if (run.row(mine) < kernel.rows() && has_column(run.column(mine))) {
-        kernel.finish(fetched[i % kAhead], mine.matrix, clamped_row(mine, run), run.column(mine),
-                      values);
-      }
-      if (i + kAhead < kRuns) fetched[i % kAhead] = fetch_run(mine, i + kAhead);
-    }
-  }
-
   DEVICE void consume(int group) {
     constexpr bool kPingPong = Kernel::kPingPong;
     const int first_row = kPingPong ? 0 : group * kRows / 2;
     for (int turn = kPingPong ? group : 0; tile_of(turn) < tiles; turn += kPingPong ? 2 : 1) {
       Sums sums;
       const u32 first_step = static_cast<u32>(turn) * steps;
-
       if (kPingPong && turn > 0) named_barrier_wait(1 + group, 256);
-
       multiply(sums, first_step, first_row);
       if (kPingPong && tile_of(turn + 1) < tiles) named_barrier_arrive(2 - group, 256);
-      Corner mine = corner_of(tile_of(turn));
-      mine.row += first_row + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
-      mine.column += threadIdx.x % 4 * kHeld;
-      finish(sums, mine, first_step + steps - 1);
+
+      Corner<Index> corner = corner_of(kernel, tile_of(turn));
+      corner.row += first_row + threadIdx.x % 128 / 32 * 16;
+      Epilogue(kernel, corner).finish(sums, [&] {
+        wgmma_wait<0>();
+        release(first_step + steps - 1);
+#pragma unroll
+        for (int band = 0; band < kBands; ++band) pin(sums[band]);
+      });
     }
   }
 };
@@ -946,15 +987,56 @@ struct OnlineSoftmax {
   }
 };
 
-// ---- attention_wgmma.cuh ----
-// Attention on Hopper's tensor cores.
-//
-// Each warpgroup owns 64 queries of one head and walks their keys kTileKeys at a time: a product
-// for the scores, the online softmax in registers, and a product with the values. Nothing orders
-// the warpgroups of a multiprocessor, so one's softmax runs while another's products do.
+// ---- query_band.cuh ----
+// What attention on tensor cores does between and after its two products. wgmma and mma leave their
+// sums in the same registers, so both templates share it.
+
+// The queries of one head that a block takes, and the tiles of keys that they see.
+template <class Kernel>
+struct QueryTile {
+  using Index = typename Kernel::Index;
+  Index matrix;
+  Index first_query;
+  Index position;  // of the head's first query
+  KeyRange keys;   // begins with a whole tile
+  int steps;
+
+  // Heads go in sets whose keys fit in L2. In a set the last queries, which see most keys, go
+  // first.
+  DEVICE explicit QueryTile(const Kernel& kernel) {
+    const u32 tiles = ceil_div(kernel.queries(), Kernel::kTileQueries);
+    const u32 set = blockIdx.x / (Kernel::kHeadsTogether * tiles) * Kernel::kHeadsTogether;
+    const u32 heads = min(static_cast<int>(kernel.matrices() - set), Kernel::kHeadsTogether);
+    const u32 within = blockIdx.x - set * tiles;
+    matrix = set + within % heads;
+    first_query = static_cast<Index>(tiles - 1 - within / heads) * Kernel::kTileQueries;
+    position = kernel.first_position(matrix);
+    keys = {keys_of_row(kernel, 0).begin / Kernel::kTileKeys * Kernel::kTileKeys,
+            keys_of_row(kernel, Kernel::kTileQueries - 1).end};
+    steps = ceil_div(keys.end - keys.begin, Kernel::kTileKeys);
+  }
+
+  DEVICE KeyRange keys_of_row(const Kernel& kernel, int row) const {
+    return keys_of(kernel, position + first_query + row);
+  }
+  DEVICE int first_key(int step) const { return keys.begin + step * Kernel::kTileKeys; }
+};
+
+// How a tile of keys lies in the mask of a run of queries, given that of its first and its last.
+template <int Keys>
+struct MaskOfRows {
+  KeyRange of_first;
+  KeyRange of_last;
+
+  DEVICE bool keeps_some(int key) const { return key < of_last.end && key + Keys > of_first.begin; }
+  DEVICE bool keeps_all(int key) const {
+    return key >= of_last.begin && key + Keys <= of_first.end;
+  }
+};
 
 // A warp computes one query, a key at a time. On tensor cores an excluded key has a weight of 0,
-// which does not cancel a value of NaN or inf. So rows that come out as NaN are redone here.
+// which does not cancel a value of NaN or inf. So rows that come out as NaN are redone here,
+// as are those with extreme scores.
 template <class Kernel, class T, class Index>
 DEVICE void attend_slowly(const Kernel& kernel, const T* queries, const T* keys, const T* values,
                           Index matrix, Index query) {
@@ -988,12 +1070,133 @@ DEVICE void attend_slowly(const Kernel& kernel, const T* queries, const T* keys,
   }
 }
 
-// What one warpgroup holds. A thread has two queries, 8 apart, and shares each with its quad.
+// Sixteen queries in one warp's registers. A thread has two of them, 8 apart, and shares each with
+// its quad: of every four scores or sums, the first pair is the first query's.
+template <class Kernel>
+struct QueryBand {
+  using Index = typename Kernel::Index;
+  static constexpr int kKeys = Kernel::kTileKeys;
+  static constexpr int kSums = ceil_div(Kernel::columns(), 16) * 8;
+  using Scores = float[kKeys / 2];
+
+  Index first_query;
+  OnlineSoftmax<Kernel> softmax[2];
+  float sums[ceil_div(kSums, 32)][32] = {};  // in parts of 64 columns
+
+  DEVICE float& sum(int i) { return sums[i / 32][i % 32]; }
+  DEVICE Index query(int half) const {
+    return first_query + static_cast<int>(threadIdx.x % 32 / 4) + 8 * half;
+  }
+
+  // Only tiles on the edge of the mask pay for it.
+  template <bool OnEdge>
+  DEVICE void apply_score(const Kernel& kernel, const QueryTile<Kernel>& tile, Scores& scores,
+                          int first_key) const {
+    const int key = first_key + threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Index row = min(query(half), kernel.queries() - 1);
+      const KeyRange kept = keys_of(kernel, tile.position + row);
+      const KeyRange offsets{Kernel::kHasWindow ? kept.begin - key : 0, kept.end - key};
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) {
+        const int offset = i / 2 * 8 + i % 2;
+        float& score = scores[i / 2 * 4 + 2 * half + i % 2];
+        score = !OnEdge || offsets.holds(offset)
+                    ? kernel.score(tile.matrix, row, key + offset, score)
+                    : -infinity();
+      }
+    }
+  }
+
+  // Returns the factors that the two queries' sums must shrink by.
+  DEVICE Vector<float, 2> raise_tops(const Scores& scores) {
+    Vector<float, 2> shrink;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float top = -infinity();
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) top = fmaxf(top, scores[i / 2 * 4 + 2 * half + i % 2]);
+      shrink[half] = softmax[half].raise_top(merge_lanes<4>(top, Larger()));
+    }
+    return shrink;
+  }
+
+  // The weights of one pair of scores. Pairs lie just as the next product wants its left operand.
+  DEVICE Vector<float, 2> weigh(const Scores& scores, int pair) {
+    constexpr float kExponent = OnlineSoftmax<Kernel>::kExponent;
+    OnlineSoftmax<Kernel>& row = softmax[pair % 2];
+    Vector<float, 2> weights;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      // The first is one instruction fewer, but would overflow on a score that a mask has filled.
+      weights[i] = Kernel::kScoreIsProduct
+                       ? exp2_fast(fmaf(scores[2 * pair + i], kExponent, -row.origin() * kExponent))
+                       : row.weight_of(scores[2 * pair + i]);
+    }
+    row.total += weights[0] + weights[1];
+    return weights;
+  }
+
+  // Whether a sum is NaN, or a top so large that `weigh` has rounded its own weight far from 1.
+  DEVICE bool is_doubtful() {
+    constexpr float kLargestTop = (1 << 20) / OnlineSoftmax<Kernel>::kExponent;
+    float all = 0;
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) all += sum(i);
+    const float top = fmaxf(fabsf(softmax[0].origin()), fabsf(softmax[1].origin()));
+    return all != all || (Kernel::kScoreIsProduct && top > kLargestTop);
+  }
+
+  // A thread holds pairs of columns, 8 apart. Neighbours swap every other pair, so that each has
+  // runs of four and a quad's stores fill whole sectors.
+  DEVICE void finish(const Kernel& kernel, Index matrix) {
+    static_assert(Kernel::kWidth == 4);
+    const int odd = threadIdx.x % 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      softmax[half].total = merge_lanes<4>(softmax[half].total, Add());
+      const float normaliser = softmax[half].normaliser(kernel);
+#pragma unroll
+      for (int first = 0; first < Kernel::columns(); first += 16) {
+        Vector<float, 4> run;
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          const float near = sum(first / 2 + 2 * half + j) * normaliser;
+          const float far = sum(first / 2 + 2 * half + 4 + j) * normaliser;
+          const float theirs = __shfl_xor_sync(~0u, odd ? near : far, 1);
+          run[j] = odd ? theirs : near;
+          run[2 + j] = odd ? far : theirs;
+        }
+        const Index column = first + 8 * odd + threadIdx.x % 4 / 2 * 4;
+        if (query(half) < kernel.queries() && column < kernel.columns())
+          fetch_and_finish(kernel, matrix, query(half), column, run);
+      }
+    }
+  }
+
+  template <class T>
+  DEVICE void finish_or_redo(const Kernel& kernel, const T* queries, const T* keys, const T* values,
+                             Index matrix, bool overflowed = false) {
+    if (!__any_sync(~0u, overflowed || is_doubtful())) return finish(kernel, matrix);
+#pragma unroll 1
+    for (Index row = first_query; row < min(first_query + 16, kernel.queries()); ++row)
+      attend_slowly(kernel, queries, keys, values, matrix, row);
+  }
+};
+
+// ---- attention_wgmma.cuh ----
+// Attention on Hopper's tensor cores.
+//
+// Each warpgroup owns 64 queries of one head and walks their keys kTileKeys at a time: a product
+// for the scores, the online softmax in registers, and a product with the values. Nothing orders
+// the warpgroups of a multiprocessor, so one's softmax runs while another's products do.
+
 template <class Kernel>
 struct WgmmaAttention {
-  using Index = typename Kernel::Index;
   using T = typename Kernel::Operand;
-  static constexpr int kQueries = Kernel::kTileQueries;
+  using Band = QueryBand<Kernel>;
+  using Scores = typename Band::Scores;
   static constexpr int kKeys = Kernel::kTileKeys;
   static constexpr int kKeyParts = ceil_div(Kernel::depth(), 64);
   static constexpr int kValueParts = ceil_div(Kernel::columns(), 64);
@@ -1003,17 +1206,9 @@ struct WgmmaAttention {
     Tile<kKeys> values[kValueParts];
   };
   struct Shared {
-    Tile<kQueries> queries[kKeyParts];
+    Tile<Kernel::kTileQueries> queries[kKeyParts];
     Pipeline<Stage, Kernel::kStages> ring;
   };
-  using Scores = float[kKeys / 2];
-
-  const Kernel& kernel;
-  const Index matrix;
-  const Index first_position;
-  const Index query;  // the thread's first
-  OnlineSoftmax<Kernel> softmax[2];
-  float sums[kValueParts][32] = {};
 
   DEVICE static void start_scores(Scores& scores, const Shared& shared, const Stage& stage,
                                   int first_row) {
@@ -1026,103 +1221,31 @@ struct WgmmaAttention {
     wgmma_commit();
   }
 
-  // Only tiles on the edge of the mask pay for it.
-  template <bool OnEdge>
-  DEVICE void apply_score(Scores& scores, int first_key) const {
-    const int key = first_key + threadIdx.x % 4 * 2;
+  DEVICE static void add_values(Band& band, const Scores& scores, const Stage& stage) {
+    const Vector<float, 2> shrink = band.raise_tops(scores);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Index row = min(query + 8 * half, kernel.queries() - 1);
-      const KeyRange kept = keys_of(kernel, first_position + row);
-      const KeyRange offsets{Kernel::kHasWindow ? kept.begin - key : 0, kept.end - key};
-#pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i) {
-        const int offset = i / 2 * 8 + i % 2;
-        float& score = scores[i / 2 * 4 + 2 * half + i % 2];
-        score = !OnEdge || offsets.holds(offset) ? kernel.score(matrix, row, key + offset, score)
-                                                 : -infinity();
-      }
-    }
-  }
-
-  DEVICE float weight_of(int half, float score) const {
-    constexpr float kExponent = OnlineSoftmax<Kernel>::kExponent;
-    // One instruction fewer, but a score that a mask has filled could overflow in it.
-    if constexpr (Kernel::kScoreIsProduct)
-      return exp2_fast(fmaf(score, kExponent, -softmax[half].origin() * kExponent));
-    return softmax[half].weight_of(score);
-  }
-
-  DEVICE void add_values(const Scores& scores, const Stage& stage) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float top = -infinity();
-#pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i) top = fmaxf(top, scores[i / 2 * 4 + 2 * half + i % 2]);
-      const float shrink = softmax[half].raise_top(merge_lanes<4>(top, Larger()));
-#pragma unroll
-      for (int i = 0; i < 16 * kValueParts; ++i)
-        sums[i / 16][i % 16 / 2 * 4 + 2 * half + i % 2] *= shrink;
-    }
-    // Scores lie in the registers just as the next product wants its left operand.
+    for (int i = 0; i < Band::kSums; ++i) band.sum(i) *= shrink[i / 2 % 2];
     u32 weights[kKeys / 16][4];
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) {
-      const float first = weight_of(i % 2, scores[2 * i]);
-      const float second = weight_of(i % 2, scores[2 * i + 1]);
-      softmax[i % 2].total += first + second;
-      weights[i / 4][i % 4] = pack(first, second, T{});
+      const Vector<float, 2> pair = band.weigh(scores, i);
+      weights[i / 4][i % 4] = pack(pair[0], pair[1], T{});
     }
 #pragma unroll
-    for (int part = 0; part < kValueParts; ++part) pin(sums[part]);
+    for (int part = 0; part < kValueParts; ++part) pin(band.sums[part]);
     wgmma_fence();
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
 #pragma unroll
       for (int part = 0; part < kValueParts; ++part) {
-        wgmma_from_registers(sums[part], weights[key / 16], stage.values[part].descriptor(key, 0),
-                             T{});
+        wgmma_from_registers(band.sums[part], weights[key / 16],
+                             stage.values[part].descriptor(key, 0), T{});
       }
     }
     wgmma_commit();
     wgmma_wait<0>();
 #pragma unroll
-    for (int part = 0; part < kValueParts; ++part) pin(sums[part]);
-  }
-
-  DEVICE bool warp_has_nan() const {
-    float all = 0;
-#pragma unroll
-    for (int i = 0; i < 32 * kValueParts; ++i) all += sums[i / 32][i % 32];
-    return __any_sync(~0u, all != all);
-  }
-
-  // A thread holds pairs of columns, 8 apart. Neighbours swap every other pair, so that each has
-  // runs of four and a quad's stores fill whole sectors.
-  DEVICE void finish() {
-    const int odd = threadIdx.x % 2;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      softmax[half].total = merge_lanes<4>(softmax[half].total, Add());
-      const float normaliser = softmax[half].normaliser(kernel);
-#pragma unroll
-      for (int first = 0; first < Kernel::columns(); first += 16) {
-        const float* pairs = &sums[first / 64][first % 64 / 2 + 2 * half];
-        Vector<float, 4> run;
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          const float near = pairs[j] * normaliser;
-          const float far = pairs[4 + j] * normaliser;
-          const float theirs = __shfl_xor_sync(~0u, odd ? near : far, 1);
-          run[j] = odd ? theirs : near;
-          run[2 + j] = odd ? far : theirs;
-        }
-        const Index column = first + 8 * odd + threadIdx.x % 4 / 2 * 4;
-        if (query + 8 * half < kernel.queries() && column < kernel.columns()) {
-          fetch_and_finish(kernel, matrix, query + 8 * half, column, run);
-        }
-      }
-    }
+    for (int part = 0; part < kValueParts; ++part) pin(band.sums[part]);
   }
 };
 
@@ -1132,85 +1255,66 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
                             const TensorMap& value_map) {
   using Index = typename Kernel::Index;
   using Group = WgmmaAttention<Kernel>;
-  constexpr int kKeys = Group::kKeys;
-  static_assert(sizeof(typename Group::Shared) <= Kernel::kSharedBytes && Kernel::kWidth == 4);
+  static_assert(sizeof(typename Group::Shared) <= Kernel::kSharedBytes);
   auto& shared = shared_memory<typename Group::Shared>();
   start_next_kernel();
   const bool loads = threadIdx.x == Kernel::kThreads - 128;
   if (loads) shared.ring.init(Kernel::kThreads / 32);
   wait_for_earlier_kernels();
 
-  // Heads go in sets whose keys fit in L2. In a set the last queries, which see most keys, go
-  // first.
-  const u32 tiles = ceil_div(kernel.queries(), Group::kQueries);
-  const u32 set = blockIdx.x / (Kernel::kHeadsTogether * tiles) * Kernel::kHeadsTogether;
-  const u32 heads = min(static_cast<int>(kernel.matrices() - set), Kernel::kHeadsTogether);
-  const u32 within = blockIdx.x - set * tiles;
-  const Index matrix = set + within % heads;
-  const Index first_query = static_cast<Index>(tiles - 1 - within / heads) * Group::kQueries;
-  const Index position = kernel.first_position(matrix);
-  const int begin = keys_of(kernel, position + first_query).begin / kKeys * kKeys;
-  const int steps =
-      ceil_div(keys_of(kernel, position + first_query + Group::kQueries - 1).end - begin, kKeys);
-
-  const Index key_start = kernel.key_start(matrix);
-  const Index value_start = kernel.value_start(matrix);
+  const QueryTile<Kernel> tile(kernel);
+  const Index key_start = kernel.key_start(tile.matrix);
+  const Index value_start = kernel.value_start(tile.matrix);
   const auto load_step = [&](int step) {
     Barrier& full = shared.ring.acquire(step, step == 0 ? sizeof(shared.queries) : 0);
     auto& stage = shared.ring.stage(step);
-    const Index first_key = begin + step * kKeys;
+    const Index first_key = tile.first_key(step);
     for (int part = 0; part < Group::kKeyParts; ++part) {
       if (step == 0)
-        load_matrix_tile(shared.queries[part], query_map, full, kernel.query_start(matrix),
-                         first_query, 64 * part);
+        load_matrix_tile(shared.queries[part], query_map, full, kernel.query_start(tile.matrix),
+                         tile.first_query, 64 * part);
       load_matrix_tile(stage.keys[part], key_map, full, key_start, first_key, 64 * part);
     }
     for (int part = 0; part < Group::kValueParts; ++part) {
       load_matrix_tile(stage.values[part], value_map, full, value_start, first_key, 64 * part);
     }
   };
-  for (int step = 0; loads && step < min(steps, Kernel::kStages); ++step) load_step(step);
+  for (int step = 0; loads && step < min(tile.steps, Kernel::kStages); ++step) load_step(step);
   __syncthreads();
 
   // The shuffle tells the compiler that the whole warp takes one branch.
   const int warp = __shfl_sync(~0u, static_cast<int>(threadIdx.x / 32), 0);
   const int first_row = warp / 4 * 64;
-  const Index warp_query = first_query + 16 * warp;
-  const KeyRange of_first = keys_of(kernel, position + first_query + first_row);
-  const KeyRange of_last = keys_of(kernel, position + first_query + first_row + 63);
-  Group group{kernel, matrix, position, warp_query + static_cast<int>(threadIdx.x % 32 / 4)};
+  const MaskOfRows<Group::kKeys> mask{tile.keys_of_row(kernel, first_row),
+                                      tile.keys_of_row(kernel, first_row + 63)};
+  typename Group::Band band{tile.first_query + 16 * warp};
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
-    const int first_key = begin + step * kKeys;
+  for (int step = 0; step < tile.steps; ++step) {
+    const int first_key = tile.first_key(step);
     const auto refill = [&] {
-      if (loads && step > 0 && step - 1 + Kernel::kStages < steps)
+      if (loads && step > 0 && step - 1 + Kernel::kStages < tile.steps)
         load_step(step - 1 + Kernel::kStages);
       __syncwarp();
     };
     shared.ring.wait(step);
-    if (first_key < of_last.end && first_key + kKeys > of_first.begin) {
+    if (mask.keeps_some(first_key)) {
       typename Group::Scores scores;
       Group::start_scores(scores, shared, shared.ring.stage(step), first_row);
       refill();
       wgmma_wait<0>();
       pin(scores);
-      if (first_key >= of_last.begin && first_key + kKeys <= of_first.end) {
-        group.template apply_score<false>(scores, first_key);
+      if (mask.keeps_all(first_key)) {
+        band.template apply_score<false>(kernel, tile, scores, first_key);
       } else {
-        group.template apply_score<true>(scores, first_key);
+        band.template apply_score<true>(kernel, tile, scores, first_key);
       }
-      group.add_values(scores, shared.ring.stage(step));
+      Group::add_values(band, scores, shared.ring.stage(step));
     } else {
       refill();
     }
     if (threadIdx.x % 32 == 0) shared.ring.release(step);
   }
-
-  if (!group.warp_has_nan()) return group.finish();
-#pragma unroll 1
-  for (Index query = warp_query; query < min(warp_query + 16, kernel.queries()); ++query) {
-    attend_slowly(kernel, queries, keys, values, matrix, query);
-  }
+  band.finish_or_redo(kernel, queries, keys, values, tile.matrix);
 }
 
 // ---- ptx_mma.cuh ----
@@ -1235,12 +1339,15 @@ DEFINE_MMA(bf16)
 #endif
 
 // ---- matmul_few_rows.cuh ----
-// Matmul of at most 8 rows by a weight: the stage that decoding is made of.
+// Matmul of a few rows by a weight: the stage that decoding is made of.
 //
 // Each weight is used once, so the time goes to waiting and not to arithmetic. A block owns kGroups
 // groups of 8 columns, and its warps split the depth. It asks for its weights first, while the
 // kernel ahead of it still runs. Then it computes the rows itself (`process`, often a whole layer
 // norm), which costs less than another launch would.
+//
+// A block takes kMaxRows rows: 1, 8 or 16. With 16, further blocks take any further rows. That
+// serves a short input to a small model, whose time goes to waiting too.
 
 template <class Kernel>
 struct FewRows {
@@ -1250,6 +1357,7 @@ struct FewRows {
   static constexpr int kRows = Kernel::kMaxRows;
   static constexpr int kGroups = Kernel::kGroups;
   static constexpr int kColumns = 8 * kGroups;
+  static constexpr int kWidth = Kernel::kWidth;
   static constexpr int kPackets = Kernel::kPackets;  // that a thread holds of each group at once
   static constexpr int kPerPacket = 16 / sizeof(T);
   static constexpr int kStride = kWarps * 4 * kPerPacket;  // between a thread's packets
@@ -1294,16 +1402,20 @@ struct FewRows {
   }
 
   // mma expects a lane to hold depths 2i, 2i + 1, 2i + 8 and 2i + 9. Ours are adjacent instead, in
-  // both operands alike, and a sum does not care about its order. Rows 8 to 15 stay zero.
+  // both operands alike, and a sum does not care about its order.
   DEVICE void multiply_on_tensor_cores(const Shared& shared, int round) {
 #pragma unroll
     for (int packet = 0; packet < kPackets; ++packet) {
       const Packet x = read_row(shared, quad % kRows, depth_of(round, packet));
+      const Packet y = kRows > 8 ? read_row(shared, quad + 8, depth_of(round, packet)) : Packet{};
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         const Packet& w = weights[group][packet];
-        mma(sums[group], {x.words[0], 0, x.words[1], 0}, {w.words[0], w.words[1]}, T{});
-        mma(sums[group], {x.words[2], 0, x.words[3], 0}, {w.words[2], w.words[3]}, T{});
+#pragma unroll
+        for (int i = 0; i < 4; i += 2) {
+          mma(sums[group], {x.words[i], y.words[i], x.words[i + 1], y.words[i + 1]},
+              {w.words[i], w.words[i + 1]}, T{});
+        }
       }
     }
   }
@@ -1340,19 +1452,26 @@ struct FewRows {
     }
   }
 
-  DEVICE static Vector<float, 1> total(const Shared& shared, int row, int column) {
-    float sum = 0;
+  DEVICE static Vector<float, kWidth> total(const Shared& shared, int row, int column) {
+    Vector<float, kWidth> run{};
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) sum += shared.partial[warp][row][column];
-    return {sum};
+    for (int warp = 0; warp < kWarps; ++warp) {
+      const auto of_warp = load<kWidth>(&shared.partial[warp][row][column]);
+#pragma unroll
+      for (int lane = 0; lane < kWidth; ++lane) run[lane] += of_warp[lane];
+    }
+    return run;
   }
 
   DEVICE void share_sums(Shared& shared) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       if constexpr (Kernel::kTensorCores) {
-        const Vector<float, 2> pair{sums[group][0], sums[group][1]};
-        if (quad < kRows) store(&shared.partial[warp][quad][8 * group + 2 * part], pair);
+#pragma unroll
+        for (int row = 0; row < kRows; row += 8) {
+          const Vector<float, 2> pair{sums[group][row / 4], sums[group][row / 4 + 1]};
+          if (quad < kRows) store(&shared.partial[warp][row + quad][8 * group + 2 * part], pair);
+        }
       } else {
 #pragma unroll
         for (int row = 0; row < kRows; ++row) {
@@ -1370,27 +1489,36 @@ DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Operand
   using Index = typename Kernel::Index;
   using Stage = FewRows<Kernel>;
   static_assert(sizeof(typename Stage::Shared) <= Kernel::kSharedBytes);
-  static_assert(Stage::kRows * Stage::kColumns <= Kernel::kThreads && Kernel::kWidth == 1);
+  constexpr int kRuns = Stage::kColumns / Stage::kWidth;
+  static_assert(Stage::kRows * kRuns <= Kernel::kThreads);
   auto& shared = shared_memory<typename Stage::Shared>();
   start_next_kernel();
 
-  // One thread finishes each of the block's results.
-  const Index row = threadIdx.x / Stage::kColumns;
-  const int offset = threadIdx.x % Stage::kColumns;
-  const auto finishes = [&](Index first) {
-    return row < kernel.rows() && first + offset < kernel.columns();
-  };
-  Index first = static_cast<Index>(blockIdx.x) * Stage::kColumns;
+  constexpr bool kSharesRows = Stage::kRows > 8;
+  constexpr u32 kAcross = ceil_div(Kernel::columns(), Stage::kColumns);
+  const Index first_row = kSharesRows ? static_cast<Index>(blockIdx.x / kAcross) * Stage::kRows : 0;
+  const int rows = min(kernel.rows() - first_row, Index{Stage::kRows});
+  Index first =
+      static_cast<Index>(kSharesRows ? blockIdx.x % kAcross : blockIdx.x) * Stage::kColumns;
+
+  // One thread finishes each run of the block's results.
+  const int my_row = threadIdx.x / kRuns;
+  const Index row = first_row + my_row;
+  const int offset = threadIdx.x % kRuns * Stage::kWidth;
+  const auto finishes = [&] { return my_row < rows && first + offset < kernel.columns(); };
   Stage stage;
   typename Kernel::Fetched fetched;
   stage.load_weights(kernel, right, first, 0);
-  if (finishes(first)) kernel.fetch_weights(fetched, 0, row, first + offset);
+  if (finishes()) kernel.fetch_settled(fetched, 0, row, first + offset);
   wait_for_earlier_kernels();
-  if (finishes(first)) kernel.fetch_inputs(fetched, 0, row, first + offset);
+  if (finishes()) kernel.fetch_fresh(fetched, 0, row, first + offset);
 
-  Team<Kernel::kTeam> team{&shared.slots};
-  const int team_row = threadIdx.x / Kernel::kTeam;
-  if (team_row < kernel.rows()) kernel.process(team, team_row, shared.rows[team_row]);
+  // Half a warp cannot sit out the other half's shuffles, so it does the last row again.
+  constexpr int kTeam = Kernel::kThreads / Stage::kRows;
+  Team<kTeam> team{&shared.slots};
+  const int team_row = threadIdx.x / kTeam;
+  if (kTeam < 32 || team_row < rows)
+    kernel.process(team, first_row + min(team_row, rows - 1), shared.rows[team_row]);
   __syncthreads();
 
   // With kWalks there are more columns than blocks, and each block goes on to further ones.
@@ -1401,11 +1529,11 @@ DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Operand
     if (goes_on) stage.load_weights(kernel, right, next, 0);
     stage.share_sums(shared);
     __syncthreads();
-    if (finishes(first))
-      kernel.finish(fetched, 0, row, first + offset, stage.total(shared, row, offset));
+    if (finishes())
+      kernel.finish(fetched, 0, row, first + offset, stage.total(shared, my_row, offset));
     if (!goes_on) return;
     first = next;
-    if (finishes(first)) fetched = fetch(kernel, Index{0}, row, first + offset);
+    if (finishes()) fetched = fetch(kernel, Index{0}, row, first + offset);
     __syncthreads();
   }
 }
@@ -1801,7 +1929,7 @@ struct Ln1Prefill {
   template <class Team>
   DEVICE void process(Team& team, Index row) const {
     const Index ids_at = checked_position(ids[row], 50257, fault);
-    const Index position_at = checked_position(wrap_add(lengths[0], int(row)), 1024, fault);
+    const Index position_at = wrap_add(lengths[0], int(row));
     Vector<f16, 4> wte_weight_row[6];
     Vector<float, 4> wpe_weight_row[6];
     team.template for_columns<4, 768>([&](Index column, int step) {
@@ -1861,10 +1989,10 @@ void ln_1_prefill(const int* ids, int* __restrict__ fault, const f16* __restrict
 //   f16[batch, tokens, 768] x f16[768, 2304]
 struct AttnQkvPrefill {
   using Index = int;
+  static constexpr bool kPingPong = false;
   using Operand = f16;
   static constexpr int kTileRows = 128;
   static constexpr int kTileColumns = 192;
-  static constexpr bool kPingPong = false;
   static constexpr int kStages = 5;
   static constexpr int kFetchAhead = 13;
   static constexpr int kWidth = 8;
@@ -1891,12 +2019,11 @@ struct AttnQkvPrefill {
     Vector<float, 8> bias;
     int lengths;
   };
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
     fetched.bias = load<8>(c_attn_bias + column);
-  }
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index, Index) const {
     fetched.lengths = lengths[0];
   }
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
   template <class Sums>
   DEVICE void finish(const Fetched& fetched, Index, Index row, Index column,
@@ -1904,7 +2031,6 @@ struct AttnQkvPrefill {
     Vector<float, 8> attn_q_lanes;
     const Index position_at = wrap_add(fetched.lengths, int(row));
     Vector<float, 8> cache_keys_lanes;
-    const Index position_at_2 = wrap_add(fetched.lengths, int(row));
     Vector<float, 8> cache_values_lanes;
 #pragma unroll
     for (Index lane = 0; lane < 8; ++lane) {
@@ -1913,15 +2039,15 @@ struct AttnQkvPrefill {
       cache_keys_lanes[lane] = qkv;
       cache_values_lanes[lane] = qkv;
     }
-    if (column / 64 < 12) {
+    if (column < 768) {
       store(attn_q + (column / 64 * tokens * 64 + row * 64 + column % 64), attn_q_lanes);
     }
-    if (column / 64 >= 12 && column / 64 < 24) {
+    if (column >= 768 && column < 1536) {
       store(cache_keys + (column / 64 * 65536 + position_at * 64 + column % 64 - 786432),
           cache_keys_lanes);
     }
-    if (column / 64 >= 24) {
-      store(cache_values + (column / 64 * 65536 + position_at_2 * 64 + column % 64 - 1572864),
+    if (column >= 1536) {
+      store(cache_values + (column / 64 * 65536 + position_at * 64 + column % 64 - 1572864),
           cache_values_lanes);
     }
   }
@@ -1945,9 +2071,9 @@ struct AttnMixPrefill {
   static constexpr bool kZeroIfMasked = false;
   static constexpr float kScale = 0.125f;
   static constexpr bool kScoreIsProduct = true;
+  static constexpr int kStages = 2;
   static constexpr int kTileQueries = 64;
   static constexpr int kTileKeys = 128;
-  static constexpr int kStages = 2;
   static constexpr bool kHasWindow = false;
   static constexpr int kHeadsTogether = 96;
   static constexpr int kWidth = 4;
@@ -1978,8 +2104,8 @@ struct AttnMixPrefill {
   DEVICE float score(Index, Index, Index, float product) const { return product; }
 
   struct Fetched {};
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index) const {}
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
   template <class Sums>
   DEVICE void finish(const Fetched& fetched, Index matrix, Index row, Index column,
@@ -2007,10 +2133,10 @@ void attn_mix_prefill(const f16* query_rows, const int* slots, const f16* key_ro
 //   f16[batch, tokens, 768] x f16[768, 768]
 struct AttnOutPrefill {
   using Index = int;
+  static constexpr bool kPingPong = false;
   using Operand = f16;
   static constexpr int kTileRows = 128;
   static constexpr int kTileColumns = 64;
-  static constexpr bool kPingPong = false;
   static constexpr int kStages = 8;
   static constexpr int kFetchAhead = 23;
   static constexpr int kWidth = 4;
@@ -2034,10 +2160,10 @@ struct AttnOutPrefill {
     Vector<float, 4> bias;
     Vector<float, 4> embedding;
   };
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
     fetched.bias = load<4>(c_proj_bias + column);
   }
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index row, Index column) const {
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index row, Index column) const {
     fetched.embedding = load<4>(embedding + (row * 768 + column));
   }
 
@@ -2125,10 +2251,10 @@ void ln_2_prefill(const float* attended, f16* __restrict__ ln_2, int batch, int 
 //   f16[batch, tokens, 768] x f16[768, 3072]
 struct MlpUpPrefill {
   using Index = int;
+  static constexpr bool kPingPong = false;
   using Operand = f16;
   static constexpr int kTileRows = 128;
   static constexpr int kTileColumns = 192;
-  static constexpr bool kPingPong = false;
   static constexpr int kStages = 5;
   static constexpr int kFetchAhead = 15;
   static constexpr int kWidth = 8;
@@ -2150,10 +2276,10 @@ struct MlpUpPrefill {
   struct Fetched {
     Vector<float, 8> bias;
   };
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
     fetched.bias = load<8>(c_fc_bias + column);
   }
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
   template <class Sums>
   DEVICE void finish(const Fetched& fetched, Index, Index row, Index column,
@@ -2181,10 +2307,10 @@ void mlp_up_prefill(const float* __restrict__ c_fc_bias, f16* __restrict__ mlp_h
 //   f16[batch, tokens, 3072] x f16[3072, 768]
 struct MlpDownPrefill {
   using Index = int;
+  static constexpr bool kPingPong = false;
   using Operand = f16;
   static constexpr int kTileRows = 128;
   static constexpr int kTileColumns = 64;
-  static constexpr bool kPingPong = false;
   static constexpr int kStages = 8;
   static constexpr int kFetchAhead = 23;
   static constexpr int kWidth = 4;
@@ -2208,10 +2334,10 @@ struct MlpDownPrefill {
     Vector<float, 4> bias;
     Vector<float, 4> attended;
   };
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
     fetched.bias = load<4>(c_proj_bias + column);
   }
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index row, Index column) const {
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index row, Index column) const {
     fetched.attended = load<4>(attended + (row * 768 + column));
   }
 
@@ -2244,9 +2370,9 @@ struct AttnMixPrefill2 {
   static constexpr bool kZeroIfMasked = false;
   static constexpr float kScale = 0.125f;
   static constexpr bool kScoreIsProduct = true;
+  static constexpr int kStages = 2;
   static constexpr int kTileQueries = 64;
   static constexpr int kTileKeys = 128;
-  static constexpr int kStages = 2;
   static constexpr bool kHasWindow = false;
   static constexpr int kHeadsTogether = 96;
   static constexpr int kWidth = 4;
@@ -2277,8 +2403,8 @@ struct AttnMixPrefill2 {
   DEVICE float score(Index, Index, Index, float product) const { return product; }
 
   struct Fetched {};
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index) const {}
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
   template <class Sums>
   DEVICE void finish(const Fetched& fetched, Index matrix, Index row, Index column,
@@ -2311,7 +2437,6 @@ struct AttnOutPrefill2 {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 1;
   static constexpr int kPackets = 3;
-  static constexpr int kTeam = 256;
   static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
@@ -2346,10 +2471,10 @@ struct AttnOutPrefill2 {
     float bias;
     float residual;
   };
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
     fetched.bias = c_proj_bias[column];
   }
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index row, Index column) const {
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index row, Index column) const {
     fetched.residual = residual[row * tokens * 768 + tokens * 768 + column - 768];
   }
 
@@ -2379,7 +2504,6 @@ struct MlpUpPrefill2 {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
-  static constexpr int kTeam = 256;
   static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
@@ -2433,10 +2557,10 @@ struct MlpUpPrefill2 {
   struct Fetched {
     float bias;
   };
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
     fetched.bias = c_fc_bias[column];
   }
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
   template <class Sums>
   DEVICE void finish(const Fetched& fetched, Index, Index row, Index column,
@@ -2463,7 +2587,6 @@ struct MlpDownPrefill2 {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 1;
   static constexpr int kPackets = 12;
-  static constexpr int kTeam = 256;
   static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
@@ -2496,10 +2619,10 @@ struct MlpDownPrefill2 {
     float bias;
     float attended;
   };
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
     fetched.bias = c_proj_bias[column];
   }
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index row, Index column) const {
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index row, Index column) const {
     fetched.attended = attended[row * 768 + column];
   }
 
@@ -2527,7 +2650,6 @@ struct LogitsPrefill {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
-  static constexpr int kTeam = 256;
   static constexpr bool kWalks = true;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
@@ -2585,8 +2707,8 @@ struct LogitsPrefill {
   }
 
   struct Fetched {};
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index) const {}
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
   template <class Sums>
   DEVICE void finish(const Fetched& fetched, Index, Index row, Index column,
@@ -2645,7 +2767,7 @@ struct Ln1Decode {
   template <class Team>
   DEVICE void process(Team& team, Index) const {
     const Index ids_at = checked_position(ids[0], 50257, fault);
-    const Index position_at = checked_position(wrap_add(lengths[0], int(0)), 1024, fault);
+    const Index position_at = wrap_add(lengths[0], int(0));
     Vector<f16, 4> wte_weight_row[6];
     Vector<float, 4> wpe_weight_row[6];
     team.template for_columns<4, 768>([&](Index column, int step) {
@@ -2709,7 +2831,6 @@ struct AttnQkvDecode {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
-  static constexpr int kTeam = 256;
   static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
@@ -2744,26 +2865,24 @@ struct AttnQkvDecode {
     float bias;
     int lengths;
   };
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
     fetched.bias = c_attn_bias[column];
-  }
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index, Index) const {
     fetched.lengths = lengths[0];
   }
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
   template <class Sums>
   DEVICE void finish(const Fetched& fetched, Index, Index, Index column, const Sums& sums) const {
     const float qkv = sums[0] + fetched.bias;
-    if (column / 64 < 12) {
+    if (column < 768) {
       store(attn_q + column, qkv);
     }
     const Index position_at = wrap_add(fetched.lengths, int(0));
-    if (column / 64 >= 12 && column / 64 < 24) {
+    if (column >= 768 && column < 1536) {
       store(cache_keys + (column / 64 * 65536 + position_at * 64 + column % 64 - 786432), qkv);
     }
-    const Index position_at_2 = wrap_add(fetched.lengths, int(0));
-    if (column / 64 >= 24) {
-      store(cache_values + (column / 64 * 65536 + position_at_2 * 64 + column % 64 - 1572864), qkv);
+    if (column >= 1536) {
+      store(cache_values + (column / 64 * 65536 + position_at * 64 + column % 64 - 1572864), qkv);
     }
   }
 };
@@ -2815,8 +2934,8 @@ struct AttnMixDecode {
   DEVICE float score(Index, Index, Index, float product) const { return product; }
 
   struct Fetched {};
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index) const {}
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
   template <class Sums>
   DEVICE void finish(const Fetched& fetched, Index matrix, Index, Index column,
@@ -2843,7 +2962,6 @@ struct AttnOutDecode {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 1;
   static constexpr int kPackets = 3;
-  static constexpr int kTeam = 256;
   static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
@@ -2875,10 +2993,10 @@ struct AttnOutDecode {
     float bias;
     float embedding;
   };
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
     fetched.bias = c_proj_bias[column];
   }
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index column) const {
     fetched.embedding = embedding[column];
   }
 
@@ -2905,7 +3023,6 @@ struct MlpUpDecode {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
-  static constexpr int kTeam = 256;
   static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
@@ -2958,10 +3075,10 @@ struct MlpUpDecode {
   struct Fetched {
     float bias;
   };
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
     fetched.bias = c_fc_bias[column];
   }
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
   template <class Sums>
   DEVICE void finish(const Fetched& fetched, Index, Index, Index column, const Sums& sums) const {
@@ -2987,7 +3104,6 @@ struct MlpDownDecode {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 1;
   static constexpr int kPackets = 12;
-  static constexpr int kTeam = 256;
   static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
@@ -3019,10 +3135,10 @@ struct MlpDownDecode {
     float bias;
     float attended;
   };
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
     fetched.bias = c_proj_bias[column];
   }
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index column) const {
     fetched.attended = attended[column];
   }
 
@@ -3049,7 +3165,6 @@ struct AttnQkvDecode2 {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
-  static constexpr int kTeam = 256;
   static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
@@ -3107,26 +3222,24 @@ struct AttnQkvDecode2 {
     float bias;
     int lengths;
   };
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
     fetched.bias = c_attn_bias[column];
-  }
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index, Index) const {
     fetched.lengths = lengths[0];
   }
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
   template <class Sums>
   DEVICE void finish(const Fetched& fetched, Index, Index, Index column, const Sums& sums) const {
     const float qkv = sums[0] + fetched.bias;
-    if (column / 64 < 12) {
+    if (column < 768) {
       store(attn_q + column, qkv);
     }
     const Index position_at = wrap_add(fetched.lengths, int(0));
-    if (column / 64 >= 12 && column / 64 < 24) {
+    if (column >= 768 && column < 1536) {
       store(cache_keys + (column / 64 * 65536 + position_at * 64 + column % 64 - 786432), qkv);
     }
-    const Index position_at_2 = wrap_add(fetched.lengths, int(0));
-    if (column / 64 >= 24) {
-      store(cache_values + (column / 64 * 65536 + position_at_2 * 64 + column % 64 - 1572864), qkv);
+    if (column >= 1536) {
+      store(cache_values + (column / 64 * 65536 + position_at * 64 + column % 64 - 1572864), qkv);
     }
   }
 };
@@ -3149,7 +3262,6 @@ struct LogitsDecode {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
-  static constexpr int kTeam = 256;
   static constexpr bool kWalks = true;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
@@ -3206,8 +3318,8 @@ struct LogitsDecode {
   }
 
   struct Fetched {};
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index) const {}
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
   template <class Sums>
   DEVICE void finish(const Fetched& fetched, Index, Index, Index column, const Sums& sums) const {
@@ -3322,10 +3434,10 @@ void ln_1_forward(const int* ids, int* __restrict__ fault, const f16* __restrict
 //   f16[batch, tokens, 768] x f16[768, 2304]
 struct AttnQkvForward {
   using Index = int;
+  static constexpr bool kPingPong = false;
   using Operand = f16;
   static constexpr int kTileRows = 128;
   static constexpr int kTileColumns = 192;
-  static constexpr bool kPingPong = false;
   static constexpr int kStages = 5;
   static constexpr int kFetchAhead = 15;
   static constexpr int kWidth = 8;
@@ -3349,10 +3461,10 @@ struct AttnQkvForward {
   struct Fetched {
     Vector<float, 8> bias;
   };
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
     fetched.bias = load<8>(c_attn_bias + column);
   }
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
   template <class Sums>
   DEVICE void finish(const Fetched& fetched, Index, Index row, Index column,
@@ -3367,14 +3479,14 @@ struct AttnQkvForward {
       attn_mix_lanes[lane] = qkv;
       attn_v_lanes[lane] = qkv;
     }
-    if (column / 64 < 12) {
+    if (column < 768) {
       store(attn_q + (column / 64 * tokens * 64 + row * 64 + column % 64), attn_q_lanes);
     }
-    if (column / 64 >= 12 && column / 64 < 24) {
+    if (column >= 768 && column < 1536) {
       store(attn_mix + (column / 64 * tokens * 64 + row * 64 + column % 64 - tokens * 768),
           attn_mix_lanes);
     }
-    if (column / 64 >= 24) {
+    if (column >= 1536) {
       store(attn_v + (column / 64 * tokens * 64 + row * 64 + column % 64 - tokens * 1536),
           attn_v_lanes);
     }
@@ -3399,9 +3511,9 @@ struct AttnMixForward {
   static constexpr bool kZeroIfMasked = false;
   static constexpr float kScale = 0.125f;
   static constexpr bool kScoreIsProduct = true;
+  static constexpr int kStages = 2;
   static constexpr int kTileQueries = 64;
   static constexpr int kTileKeys = 128;
-  static constexpr int kStages = 2;
   static constexpr bool kHasWindow = false;
   static constexpr int kHeadsTogether = 96;
   static constexpr int kWidth = 4;
@@ -3429,8 +3541,8 @@ struct AttnMixForward {
   DEVICE float score(Index, Index, Index, float product) const { return product; }
 
   struct Fetched {};
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index) const {}
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
   template <class Sums>
   DEVICE void finish(const Fetched& fetched, Index matrix, Index row, Index column,
@@ -3524,10 +3636,10 @@ void ln_f_forward(const float* residual, const float* __restrict__ ln_f_weight,
 //   f16[batch, tokens, 768] x f16[768, 50257]
 struct LogitsForward {
   using Index = int;
+  static constexpr bool kPingPong = true;
   using Operand = f16;
   static constexpr int kTileRows = 128;
   static constexpr int kTileColumns = 192;
-  static constexpr bool kPingPong = true;
   static constexpr int kStages = 5;
   static constexpr int kFetchAhead = 24;
   static constexpr int kWidth = 1;
@@ -3546,8 +3658,8 @@ struct LogitsForward {
   DEVICE Index right_start(Index) const { return 0; }
 
   struct Fetched {};
-  DEVICE void fetch_weights(Fetched& fetched, Index, Index, Index) const {}
-  DEVICE void fetch_inputs(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
   template <class Sums>
   DEVICE void finish(const Fetched& fetched, Index, Index row, Index column,

@@ -10,6 +10,11 @@
 #ifdef __CUDACC__
 #define DEVICE __device__ __forceinline__
 
+// The oldest card whose instructions a kernel keeps to.
+#ifndef OLDEST_ARCH
+#define OLDEST_ARCH __CUDA_ARCH__
+#endif
+
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
@@ -42,7 +47,7 @@ DEVICE f16 to_f16(float x) {
 }
 
 DEVICE bf16 to_bf16(float x) {
-#if __CUDA_ARCH__ >= 800
+#if OLDEST_ARCH >= 800
   bf16 narrow;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
   return narrow;
@@ -55,7 +60,7 @@ DEVICE bf16 to_bf16(float x) {
 
 // Two values, rounded and side by side in one register. The last argument picks the type.
 DEVICE u32 pack(float low, float high, f16) {
-#if __CUDA_ARCH__ >= 800
+#if OLDEST_ARCH >= 800
   u32 pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
@@ -65,7 +70,7 @@ DEVICE u32 pack(float low, float high, f16) {
 }
 
 DEVICE u32 pack(float low, float high, bf16) {
-#if __CUDA_ARCH__ >= 800
+#if OLDEST_ARCH >= 800
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
@@ -116,13 +121,13 @@ DEVICE float load_from_other_block(const float* from) {
 // Until it has called wait_for_earlier_kernels(), it must write nothing, and read nothing that a
 // kernel of the same program writes. Without dependent launch both do nothing.
 DEVICE void start_next_kernel() {
-#if __CUDA_ARCH__ >= 900
+#if OLDEST_ARCH >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 DEVICE void wait_for_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
+#if OLDEST_ARCH >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
@@ -270,6 +275,13 @@ DEVICE void store(T* to, const Vector<Value, Width>& values) {
   }
 }
 
+// The two 16-bit values in a register, as floats.
+template <class T>
+DEVICE Vector<float, 2> unpack_pair(u32 pair) {
+  return {widen(T{static_cast<unsigned short>(pair)}),
+          widen(T{static_cast<unsigned short>(pair >> 16)})};
+}
+
 // A packet of T, as floats.
 template <class T>
 DEVICE Vector<float, 16 / sizeof(T)> unpack(const Packet& packet) {
@@ -277,8 +289,9 @@ DEVICE Vector<float, 16 / sizeof(T)> unpack(const Packet& packet) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if constexpr (kIsHalf<T>) {
-      values[2 * i] = widen(T{static_cast<unsigned short>(packet.words[i])});
-      values[2 * i + 1] = widen(T{static_cast<unsigned short>(packet.words[i] >> 16)});
+      const Vector<float, 2> pair = unpack_pair<T>(packet.words[i]);
+      values[2 * i] = pair[0];
+      values[2 * i + 1] = pair[1];
     } else {
       values[i] = __uint_as_float(packet.words[i]);
     }

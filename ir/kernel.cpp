@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include <bit>
 #include <map>
 
 namespace tinyfuse {
@@ -80,6 +81,12 @@ std::string to_string(const Kernel& kernel) {
     }
   }
   return text;
+}
+
+bool Literal::operator==(const Literal& other) const {
+  if (index() != other.index()) return false;
+  if (const auto* integer = std::get_if<int64_t>(this)) return *integer == std::get<int64_t>(other);
+  return std::bit_cast<uint64_t>(as_double(*this)) == std::bit_cast<uint64_t>(as_double(other));
 }
 
 }  // namespace tinyfuse

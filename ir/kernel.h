@@ -20,6 +20,11 @@ struct Label {
   bool operator==(const Label& /*other*/) const { return true; }
 };
 
+// A constant as it is printed: NaN equals NaN, and 0 differs from -0.
+struct Literal : Scalar {
+  bool operator==(const Literal& other) const;
+};
+
 // The variables that templates pass to functions.
 namespace variable {
 inline constexpr const char* kElement = "$element";
@@ -58,7 +63,7 @@ struct Instruction {
   std::vector<ValueId> operands;
   Label name;
 
-  Scalar value = int64_t{0};
+  Literal value = {int64_t{0}};
   Pointwise function = Pointwise::neg;
   Reduction reduction = Reduction::sum;
   int parameter = -1;  // for a lookup, the fault flag, unless the position is the compiler's own

@@ -19,6 +19,30 @@ Shape shape_by_rows(const Graph& graph, const Operand& operand) {
   return shape;
 }
 
+std::optional<Strided> as_strided(const Layout& layout, const Operand& operand) {
+  const Graph& graph = layout.graph;
+  const Size matrix = Size::index(variable::kMatrix, element_count(operand.batch_shape(graph)));
+  const Size row = Size::index(variable::kRow, operand.rows(graph));
+  const Size column = Size::index(variable::kColumn, operand.columns(graph));
+  Element element{operand.node, operand.index(graph, matrix, row, column)};
+  while (!layout.is_copy[element.node]) {
+    const Node& node = graph[element.node];
+    if (node.op != Op::view &&
+        (node.op != Op::gather || graph[node.inputs[0]].op != Op::cache_write))
+      break;
+    element = {node.inputs[0], apply_map(node.map, element.index)};
+  }
+  const Size offset = flatten(element.index, graph[element.node].shape());
+  const auto row_stride = row == 0 ? operand.columns(graph) : stride_of(offset, variable::kRow);
+  if (!row_stride || !provably_le(operand.columns(graph), *row_stride) ||
+      depends_on(*row_stride, variable::kMatrix))
+    return std::nullopt;
+  const Size start = offset - row * *row_stride - column;
+  if (depends_on(start, variable::kRow) || depends_on(start, variable::kColumn))
+    return std::nullopt;
+  return Strided{element.node, *row_stride, start};
+}
+
 class Chooser {
  public:
   Chooser(const Graph& source, const Target& target, const Bindings& typical)
@@ -81,12 +105,15 @@ class Chooser {
     const auto strided = as_strided(layout_, operand);
     if (!strided || !strided->is_aligned(alignment)) return false;
     layout_.must_store[strided->source] = true;
+    layout_.places.insert_or_assign(operand, *strided);
     return true;
   }
 
-  void store_copy(NodeId id) {
-    layout_.must_store[id] = true;
-    layout_.is_copy[id] = true;
+  // Stores `copy`, which is the operand or lies behind it, and reads the operand from there.
+  void read_from_copy(const Operand& operand, NodeId copy) {
+    layout_.is_copy[copy] = true;
+    if (!read_in_place(operand, 1))
+      internal_error("operand \"{}\" is not strided", graph()[operand.node].name);
   }
 
   Template template_for_matmul(const Node& node, const Operand& left, const Operand& right) {
@@ -124,11 +151,11 @@ class Chooser {
     const Operand right{node.inputs[1], batch_axes, true};
     const Template chosen = template_for_matmul(node, left, right);
     if (chosen == Template::matmul_wgmma || chosen == Template::matmul_mma) {
-      if (!read_in_place(left, 8)) store_copy(left.node);
+      if (!read_in_place(left, 8)) read_from_copy(left, left.node);
       if (!read_in_place(right, 8)) {
         const NodeId by_column = add_transposed(right.node);
-        store_copy(by_column);
         node.inputs[1] = add_transposed(by_column);
+        read_from_copy({node.inputs[1], batch_axes, true}, by_column);
       }
     }
     const NodeId id = add(std::move(node));
@@ -153,7 +180,7 @@ class Chooser {
       chosen = Template::attention_one_query;
     for (const Operand& operand : operands) {
       if (!read_in_place(operand, chosen == Template::attention_plain ? 1 : packet))
-        store_copy(operand.node);
+        read_from_copy(operand, operand.node);
     }
     layout_.templates[id] = chosen;
   }
@@ -202,30 +229,6 @@ std::vector<Operand> operands_of(const Graph& graph, NodeId id) {
   const Node& scores = graph[scores_of(graph, node)];
   return {
       {scores.inputs[0], batch_axes}, {scores.inputs[1], batch_axes}, {node.inputs[1], batch_axes}};
-}
-
-std::optional<Strided> as_strided(const Layout& layout, const Operand& operand) {
-  const Graph& graph = layout.graph;
-  const Size matrix = Size::index(variable::kMatrix, element_count(operand.batch_shape(graph)));
-  const Size row = Size::index(variable::kRow, operand.rows(graph));
-  const Size column = Size::index(variable::kColumn, operand.columns(graph));
-  Element element{operand.node, operand.index(graph, matrix, row, column)};
-  while (!layout.is_copy[element.node]) {
-    const Node& node = graph[element.node];
-    if (node.op != Op::view &&
-        (node.op != Op::gather || graph[node.inputs[0]].op != Op::cache_write))
-      break;
-    element = {node.inputs[0], apply_map(node.map, element.index)};
-  }
-  const Size offset = flatten(element.index, graph[element.node].shape());
-  const auto row_stride = row == 0 ? operand.columns(graph) : stride_of(offset, variable::kRow);
-  if (!row_stride || !provably_le(operand.columns(graph), *row_stride) ||
-      depends_on(*row_stride, variable::kMatrix))
-    return std::nullopt;
-  const Size start = offset - row * *row_stride - column;
-  if (depends_on(start, variable::kRow) || depends_on(start, variable::kColumn))
-    return std::nullopt;
-  return Strided{element.node, *row_stride, start};
 }
 
 Layout choose_templates(const Graph& graph, const Target& target, const Bindings& typical) {

@@ -31,15 +31,6 @@ inline int rows_in_a_block(const Size& rows) {
   return most <= 1 ? 1 : most <= kFewRows ? kFewRows : 16;
 }
 
-struct Layout {
-  Graph graph;  // with a copy for each operand and output that needs one
-  std::map<NodeId, Template> templates;
-  std::vector<bool> must_store;
-  std::vector<bool> is_copy;  // stored only because a template cannot read it where it is
-};
-
-Layout choose_templates(const Graph& graph, const Target& target, const Bindings& typical);
-
 // An operand as a batch of matrices whose rows run along its last axis, or with `transposed` along
 // the axis before that. Its first `batch_axes` axes count the matrices, and the rest the rows.
 struct Operand {
@@ -51,6 +42,7 @@ struct Operand {
   Size rows(const Graph& graph) const;
   Size columns(const Graph& graph) const;
   Index index(const Graph& graph, const Size& matrix, const Size& row, const Size& column) const;
+  auto operator<=>(const Operand&) const = default;
 };
 
 // The operands of a matmul as left and right, or of an attention as queries, keys and values.
@@ -67,6 +59,15 @@ struct Strided {
     return provably_multiple(row_stride, elements) && provably_multiple(start, elements);
   }
 };
-std::optional<Strided> as_strided(const Layout& layout, const Operand& operand);
+
+struct Layout {
+  Graph graph;  // with a copy for each operand and output that needs one
+  std::map<NodeId, Template> templates;
+  std::vector<bool> must_store;
+  std::vector<bool> is_copy;          // stored only because a template cannot read it where it is
+  std::map<Operand, Strided> places;  // of the operands that templates read in place
+};
+
+Layout choose_templates(const Graph& graph, const Target& target, const Bindings& typical);
 
 }  // namespace tinyfuse

@@ -112,19 +112,20 @@ ValueId FunctionBuilder::concat(const Node& node, const Index& index,
   ValueId result = -1;
   Index inside = index;
   for (const NodeId part : node.inputs) {
+    const bool is_first = result < 0;
     const Size position = inside[node.axis];
     const Size& extent = graph_[part].shape()[node.axis];
     std::vector<Size> part_guard = guard;
-    if (part != node.inputs.front() || position != index[node.axis]) part_guard.push_back(position);
+    if (!is_first) part_guard.push_back(position);
     part_guard.push_back(extent - 1 - position);
     std::erase_if(part_guard, [](const Size& condition) { return provably_le(0, condition); });
     const ValueId value = element(part, inside, part_guard);
-    if (result < 0) {
+    if (is_first) {
       result = value;
     } else {
       const ValueId reached = add({.code = Opcode::constant,
                                    .dtype = DType::boolean,
-                                   .value = int64_t{1},
+                                   .value = {int64_t{1}},
                                    .guard = {position}});
       result = add({.code = Opcode::pointwise,
                     .dtype = node.type.dtype,
@@ -154,7 +155,7 @@ ValueId FunctionBuilder::compute(NodeId id, const Index& index, const std::vecto
     case Op::cache_write:
       return element(node.inputs[1], index, guard);
     case Op::constant:
-      instruction.value = node.value;
+      instruction.value = {node.value};
       break;
     case Op::index:
       instruction.code = Opcode::index;

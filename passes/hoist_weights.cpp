@@ -39,8 +39,9 @@ Graph WeightGraph::hoist_from(const Graph& graph) {
       input = in_work[input];
     }
     // A table counts as a weight from here on.
-    const bool is_table = node.op == Op::pointwise && info_of(node.function).cost > kCheap &&
-                          count_of(id) <= kLargestTable;
+    const bool is_costly =
+        node.op == Op::matmul || (node.op == Op::pointwise && info_of(node.function).cost > kCheap);
+    const bool is_table = is_costly && count_of(id) <= kLargestTable;
     if (node.op == Op::weight || is_table) {
       largest_weight[id] = std::max({count_of(id), largest_weight[id], int64_t{1}});
       first_weight[id] = node.name;

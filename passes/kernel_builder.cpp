@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "passes/rewrite.h"
+#include "support/error.h"
 
 namespace tinyfuse {
 namespace {
@@ -138,6 +139,8 @@ void KernelBuilder::add_size_parameters() {
 ScheduledKernel KernelBuilder::finish(const std::string& name, const std::string& shapes) {
   add_size_parameters();
   set("kThreads", kernel.threads);
+  if (kernel.shared_bytes > draft.target.max_shared_bytes())
+    internal_error("kernel \"{}\" needs {} bytes of shared memory", name, kernel.shared_bytes);
   if (kernel.shared_bytes > 0) set("kSharedBytes", kernel.shared_bytes);
   for (const auto& [buffer, elements] : elements_of_buffer_) {
     const TensorType& type = draft.program.buffers[buffer].type;

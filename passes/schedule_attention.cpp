@@ -221,6 +221,8 @@ class AttentionScheduler {
     if (const char* t = std::getenv("T_BLOCKS"))
       builder_.kernel.blocks_per_multiprocessor = atoi(t);
     builder_.kernel.shared_bytes = bytes(tile);
+    builder_.set("KeyPart", is_half(dtype_) ? dtype_ : DType::f16);
+    builder_.set("ValuePart", is_half(dtype_) ? dtype_ : DType::bf16);
     return set_tiles(tile.queries, tile.keys);
   }
 
@@ -241,6 +243,7 @@ class AttentionScheduler {
     }
     builder_.set("kStages", stages);
     builder_.kernel.threads = 128 * groups;
+    // Heads of up to 64 leave registers for three or four warpgroups on a multiprocessor.
     builder_.kernel.blocks_per_multiprocessor = parts == 2 && !score_loads_ ? 4 - groups : 1;
     if (const char* t = std::getenv("T_BLOCKS"))
       builder_.kernel.blocks_per_multiprocessor = atoi(t);

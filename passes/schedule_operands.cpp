@@ -4,13 +4,21 @@
 #include "passes/function_builder.h"
 #include "passes/schedule.h"
 #include "passes/vectorise.h"
-#include "support/error.h"
 
 namespace tinyfuse {
 namespace {
 
 Size matrix_variable(const Graph& graph, const Operand& operand) {
   return Size::index(variable::kMatrix, element_count(operand.batch_shape(graph)));
+}
+
+// Rounding to 16 bits hides a small error. A step, such as a comparison, could magnify it.
+bool hides_small_errors(const Instruction& instruction) {
+  if (instruction.code == Opcode::store) return is_half(instruction.dtype);
+  if (instruction.code == Opcode::cast) return is_float(instruction.dtype);
+  return instruction.code != Opcode::pointwise ||
+         (is_float(instruction.dtype) && instruction.function != Pointwise::floor &&
+          instruction.function != Pointwise::mod);
 }
 
 }  // namespace
@@ -31,13 +39,8 @@ Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand
     instruction.index = apply_map(instruction.index, at);
     instruction.guard = apply_map(instruction.guard, at);
   }
-  // An explicit cast or a comparison could magnify a small error, so only arithmetic may follow.
   function.approximate =
-      std::all_of(function.body.begin(), function.body.end(), [](const Instruction& instruction) {
-        return instruction.code == Opcode::store
-                   ? is_half(instruction.dtype)
-                   : is_float(instruction.dtype) || instruction.code != Opcode::pointwise;
-      });
+      std::all_of(function.body.begin(), function.body.end(), hides_small_errors);
   return function;
 }
 
@@ -59,14 +62,13 @@ void add_epilogue(KernelBuilder& kernel, Function epilogue, const Group& group, 
 }
 
 Strided add_start_function(KernelBuilder& kernel, const Operand& operand, const std::string& name) {
-  const std::optional<Strided> strided = as_strided(kernel.draft.layout, operand);
-  if (!strided) internal_error("operand \"{}\" is not strided", kernel.graph[operand.node].name);
+  const Strided& strided = kernel.draft.layout.places.at(operand);
   const Graph& graph = kernel.graph;
   FunctionBuilder start(kernel, name + "_start", Function::Form::scalar, {variable::kMatrix},
                         element_count(operand.batch_shape(graph)));
   const Element first{operand.node, operand.index(graph, matrix_variable(graph, operand), 0, 0)};
-  kernel.kernel.functions.push_back(start.finish_with(start.offset(first, strided->source)));
-  return *strided;
+  kernel.kernel.functions.push_back(start.finish_with(start.offset(first, strided.source)));
+  return strided;
 }
 
 Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::string& name) {

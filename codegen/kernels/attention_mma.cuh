@@ -2,6 +2,10 @@
 //
 // Each warp owns kBands bands of 16 queries, which share every key and value that it reads from
 // shared memory. While the block works on one tile of keys, the next is on its way.
+//
+// The exponential magnifies an error in a score, so f32 queries and keys are split into f16, which
+// has more bits. They are lifted out of its subnormals first, and a row that overflows is redone.
+// Weights and values are split into bf16, which has f32's range.
 #pragma once
 
 #include "padded_tile.cuh"
@@ -15,12 +19,17 @@ struct MmaAttention {
   static constexpr int kBands = Kernel::kTileQueries / (Kernel::kThreads / 32) / 16;
   using Scores = typename Band::Scores[kBands];
 
+  static constexpr int kLift = 16;
+  template <int Rows>
+  using KeyTile = PaddedTile<T, Rows, Kernel::depth(), typename Kernel::KeyPart, kLift>;
+  using ValueTile = PaddedTile<T, kKeys, Kernel::columns(), typename Kernel::ValuePart>;
+
   struct Stage {
-    PaddedTile<T, kKeys, Kernel::depth()> keys;
-    PaddedTile<T, kKeys, Kernel::columns()> values;
+    KeyTile<kKeys> keys;
+    ValueTile values;
   };
   struct Shared {
-    PaddedTile<T, Kernel::kTileQueries, Kernel::depth()> queries;
+    KeyTile<Kernel::kTileQueries> queries;
     Stage stages[2];
   };
 
@@ -28,21 +37,30 @@ struct MmaAttention {
                                   int first_row) {
 #pragma unroll
     for (int k = 0; k < Kernel::depth(); k += 16) {
-      Fragment<T> queries[kBands];
+      Fragment<T, typename Kernel::KeyPart> queries[kBands];
 #pragma unroll
       for (int i = 0; i < kBands; ++i) queries[i] = shared.queries.left(first_row + 16 * i, k);
 #pragma unroll
       for (int key = 0; key < kKeys; key += 16) {
-        const Fragment<T> keys = stage.keys.right_transposed(key, k);
+        const auto keys = stage.keys.right_transposed(key, k);
 #pragma unroll
         for (int i = 0; i < kBands; ++i) add_product(&scores[i][key / 2], queries[i], keys);
       }
     }
   }
 
+  // Undoes the lift, and says whether an operand overflowed: its parts then give NaN.
+  DEVICE static bool lower(Scores& scores) {
+    float all = 0;
+#pragma unroll
+    for (int i = 0; i < kBands * kKeys / 2; ++i)
+      all += scores[i % kBands][i / kBands] *= 1.0f / (kLift * kLift);
+    return all != all;
+  }
+
   DEVICE static void add_values(Band (&bands)[kBands], const Scores& scores, const Stage& stage) {
     Vector<float, 2> shrink[kBands];
-    Fragment<T> weights[kBands][kKeys / 16];
+    typename ValueTile::Values weights[kBands][kKeys / 16];
 #pragma unroll
     for (int i = 0; i < kBands; ++i) {
       shrink[i] = bands[i].raise_tops(scores[i]);
@@ -59,7 +77,7 @@ struct MmaAttention {
       float of_tile[kBands][8] = {};
 #pragma unroll
       for (int key = 0; key < kKeys; key += 16) {
-        const Fragment<T> values = stage.values.right(key, column);
+        const auto values = stage.values.right(key, column);
 #pragma unroll
         for (int i = 0; i < kBands; ++i) add_product(of_tile[i], weights[i][key / 16], values);
       }
@@ -115,6 +133,7 @@ DEVICE void attention_mma(const Kernel& kernel, const T* queries, const T* keys,
   typename Warp::Band bands[kBands];
 #pragma unroll
   for (int i = 0; i < kBands; ++i) bands[i].first_query = tile.first_query + first_row + 16 * i;
+  bool overflowed = false;
 #pragma unroll 1
   for (int step = 0; step < tile.steps; ++step) {
     // Past this barrier the step's tiles are there, and no warp still reads the other stage.
@@ -125,6 +144,7 @@ DEVICE void attention_mma(const Kernel& kernel, const T* queries, const T* keys,
     if (!mask.keeps_some(first_key)) continue;
     typename Warp::Scores scores = {};
     Warp::add_products(scores, shared, shared.stages[step % 2], first_row);
+    if constexpr (!kIsHalf<T>) overflowed |= Warp::lower(scores);
 #pragma unroll
     for (int i = 0; i < kBands; ++i) {
       if (mask.keeps_all(first_key)) {
@@ -137,5 +157,5 @@ DEVICE void attention_mma(const Kernel& kernel, const T* queries, const T* keys,
   }
 #pragma unroll
   for (int i = 0; i < kBands; ++i)
-    bands[i].finish_or_redo(kernel, queries, keys, values, tile.matrix);
+    bands[i].finish_or_redo(kernel, queries, keys, values, tile.matrix, overflowed);
 }

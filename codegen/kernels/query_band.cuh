@@ -48,7 +48,8 @@ struct MaskOfRows {
 };
 
 // A warp computes one query, a key at a time. On tensor cores an excluded key has a weight of 0,
-// which does not cancel a value of NaN or inf. So rows that come out as NaN are redone here.
+// which does not cancel a value of NaN or inf. So rows that come out as NaN are redone here,
+// as are those with extreme scores.
 template <class Kernel, class T, class Index>
 DEVICE void attend_slowly(const Kernel& kernel, const T* queries, const T* keys, const T* values,
                           Index matrix, Index query) {
@@ -141,8 +142,7 @@ struct QueryBand {
     Vector<float, 2> weights;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      // The first is one instruction fewer, but a score that a mask has filled could overflow in
-      // it.
+      // The first is one instruction fewer, but would overflow on a score that a mask has filled.
       weights[i] = Kernel::kScoreIsProduct
                        ? exp2_fast(fmaf(scores[2 * pair + i], kExponent, -row.origin() * kExponent))
                        : row.weight_of(scores[2 * pair + i]);
@@ -151,11 +151,14 @@ struct QueryBand {
     return weights;
   }
 
-  DEVICE bool has_nan() {
+  // Whether a sum is NaN, or a top so large that `weigh` has rounded its own weight far from 1.
+  DEVICE bool is_doubtful() {
+    constexpr float kLargestTop = (1 << 20) / OnlineSoftmax<Kernel>::kExponent;
     float all = 0;
 #pragma unroll
     for (int i = 0; i < kSums; ++i) all += sum(i);
-    return __any_sync(~0u, all != all);
+    const float top = fmaxf(fabsf(softmax[0].origin()), fabsf(softmax[1].origin()));
+    return all != all || (Kernel::kScoreIsProduct && top > kLargestTop);
   }
 
   // A thread holds pairs of columns, 8 apart. Neighbours swap every other pair, so that each has
@@ -187,8 +190,8 @@ struct QueryBand {
 
   template <class T>
   DEVICE void finish_or_redo(const Kernel& kernel, const T* queries, const T* keys, const T* values,
-                             Index matrix) {
-    if (!has_nan()) return finish(kernel, matrix);
+                             Index matrix, bool overflowed = false) {
+    if (!__any_sync(~0u, overflowed || is_doubtful())) return finish(kernel, matrix);
 #pragma unroll 1
     for (Index row = first_query; row < min(first_query + 16, kernel.queries()); ++row)
       attend_slowly(kernel, queries, keys, values, matrix, row);

@@ -46,6 +46,13 @@ DEVICE void store(T* to, const Vector<Value, Width>& values) {
   }
 }
 
+// The two 16-bit values in a register, as floats.
+template <class T>
+DEVICE Vector<float, 2> unpack_pair(u32 pair) {
+  return {widen(T{static_cast<unsigned short>(pair)}),
+          widen(T{static_cast<unsigned short>(pair >> 16)})};
+}
+
 // A packet of T, as floats.
 template <class T>
 DEVICE Vector<float, 16 / sizeof(T)> unpack(const Packet& packet) {
@@ -53,8 +60,9 @@ DEVICE Vector<float, 16 / sizeof(T)> unpack(const Packet& packet) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if constexpr (kIsHalf<T>) {
-      values[2 * i] = widen(T{static_cast<unsigned short>(packet.words[i])});
-      values[2 * i + 1] = widen(T{static_cast<unsigned short>(packet.words[i] >> 16)});
+      const Vector<float, 2> pair = unpack_pair<T>(packet.words[i]);
+      values[2 * i] = pair[0];
+      values[2 * i + 1] = pair[1];
     } else {
       values[i] = __uint_as_float(packet.words[i]);
     }

@@ -50,6 +50,10 @@ TEST_CASE("f32 attention keeps its accuracy on tensor cores") {
         check_graph(attention(tokens, tokens, size, DType::f32, kCausal), {}, DType::f32);
     CHECK(reached.contains("attention_mma") == has_mma);
   }
+  // A large bias of the keys cancels in the softmax, but an error in their products would not.
+  check_graph(attention(40, 40, 64, DType::f32, kCausal), {}, DType::f32, [](Tensors& inputs) {
+    inputs["k"] = random_floats("k", DType::f32, {2, 40, 64}, 30, 1);
+  });
   // Far outside the range of f16.
   check_graph(attention(20, 90, 16, DType::f32, kHoles), {}, DType::f32, [](Tensors& inputs) {
     inputs["q"] = random_floats("q", DType::f32, {2, 20, 16}, 0, 1e-12);
@@ -110,14 +114,17 @@ TEST_CASE("scores beyond the range of f16 do not overflow") {
   const Gpu gpu = require_gpu();
   const Graph graph = read(attention(20, 20, 16, DType::f16, kCausal));
   Tensors inputs = random_inputs(graph, {});
-  for (const char* name : {"q", "k"})
-    inputs[name] = random_floats(name, DType::f16, {2, 20, 16}, 300, 30);
-  Tensors wide = inputs;
-  for (const char* name : {"q", "k", "v"}) wide[name] = convert(inputs[name], DType::f32);
-  const Tensor expected = run(read(attention(20, 20, 16, DType::f32, kCausal)), wide);
-  for (const Target& target : targets_of(gpu)) {
-    CHECK(compare(load_on(gpu, graph, {.target = target}).run(inputs).at("y"), expected).error <=
-          fuzz::tolerance_of(DType::f16));
+  // The second gives scores whose own rounding is larger than any exponent.
+  for (const double mean : {300, 30000}) {
+    for (const char* name : {"q", "k"})
+      inputs[name] = random_floats(name, DType::f16, {2, 20, 16}, mean, mean / 10);
+    Tensors wide = inputs;
+    for (const char* name : {"q", "k", "v"}) wide[name] = convert(inputs[name], DType::f32);
+    const Tensor expected = run(read(attention(20, 20, 16, DType::f32, kCausal)), wide);
+    for (const Target& target : targets_of(gpu)) {
+      CHECK(compare(load_on(gpu, graph, {.target = target}).run(inputs).at("y"), expected).error <=
+            fuzz::tolerance_of(DType::f16));
+    }
   }
 }
 

@@ -48,6 +48,21 @@ TEST_CASE("max keeps NaN, division rounds down, and a chain of casts rounds at e
   CHECK(result_of(casts, DType::f32, {2}, {2049, 1e5}) == Numbers{2048, INFINITY});
 }
 
+TEST_CASE("kernels that differ only in the sign of a zero are not shared") {
+  const auto inverse = [](const std::string& out, const std::string& x, const std::string& zero) {
+    return node(out + "1", "mul", "`" + x + "`, " + zero) + ", " +
+           node(out + "2", "div", "1, `" + out + "1`") + ", " +
+           node(out, "reduce_max", "`" + out + "2`", "`keepdims`: true");
+  };
+  const Gpu gpu = require_gpu();
+  const Graph graph = read(graph_text(input("x", "4") + ", " + input("z", "4"),
+                                      inverse("a", "x", "0.0") + ", " + inverse("b", "z", "-0.0") +
+                                          ", " + node("y", "concat", "`a`, `b`")));
+  const Tensor ones = tensor_of(DType::f32, {4}, {1, 1, 1, 1});
+  GpuModel model = load_on(gpu, graph, {.target = targets_of(gpu)[0], .disabled = {"fuse"}});
+  CHECK(numbers_of(model.run({{"x", ones}, {"z", ones}}).at("y")) == Numbers{INFINITY, -INFINITY});
+}
+
 TEST_CASE("size 1 against size 0 gives 0") {
   const std::string text = graph_text(input("one", "2, 1") + ", " + input("none", "`n`"),
                                       node("y", "add", "`one`, `none`"));

@@ -72,6 +72,13 @@ TEST_CASE("each tile of mma, with more steps than stages and with ragged edges")
   CHECK(schedules == std::set<std::string>{"mma 64x64", "mma 128x128"});
 }
 
+TEST_CASE("a view may be read in place by one matmul, and copied for the next") {
+  const std::string nodes = node("t", "transpose", "`x`") + ", " + node("a", "matmul", "`x`, `t`") +
+                            ", " + node("b", "matmul", "`t`, `x`") + ", " +
+                            node("y", "add", "`a`, `b`");
+  check_graph(graph_text(input("x", "24, 24", "f16"), nodes), {}, DType::f16);
+}
+
 TEST_CASE("a short input to a small model is shared between blocks of few rows") {
   for (const int columns : {45, 600}) {
     const auto reached = check_graph(linear(100, columns, 296, DType::f16), rows(37), DType::f16);

@@ -135,6 +135,13 @@ TEST_CASE("work on weights alone is hoisted, and programs share its results") {
   CHECK(error_against(source, Compilation{{.weights = work}, {}, {graph}}, {{"n", 3}}) < 1e-6);
 }
 
+TEST_CASE("a product of weights is hoisted, though it is larger than they are") {
+  const Graph source = simplify(graph_of(R"(
+      input x f32 1, 2048;  weight u f32 2048, 2;  weight v f32 2, 2048;
+      w = matmul u v;  y = matmul x w;)"));
+  CHECK(count_of(WeightGraph().hoist_from(source), Op::matmul) == 1);
+}
+
 TEST_CASE("a fixed shape whose values depend on a size is not hoisted") {
   const Graph source = graph_of(R"(
       input x f32 `n + 1`, 2;  weight w f32 2;  j = iota | `size`: `2 * n + 2`;
