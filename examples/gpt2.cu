@@ -143,6 +143,11 @@ DEVICE Packet load_once(const void* from) {
   return packet;
 }
 
+// A hint, which nothing waits for.
+DEVICE void prefetch_to_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 // Reads what another block of this launch wrote, from L2.
 DEVICE float load_from_other_block(const float* from) {
   float value;
@@ -1368,7 +1373,7 @@ struct FewRows {
     TeamSlots slots;
     // 64 bytes of padding put neighbouring rows in different banks.
     alignas(16) T rows[kRows][kDepth + 4 * kPerPacket];
-    float partial[kWarps][kRows][kColumns];
+    float partial[kWarps][kRows][8 * (kGroups | 1)];  // padded likewise
   };
 
   // Four neighbouring lanes read 64 adjacent bytes of one column's weights.
@@ -1483,9 +1488,19 @@ struct FewRows {
   }
 };
 
-// `right` holds each column's weights side by side.
+// All blocks together bring these bytes into L2.
+template <int Bytes, int Threads>
+DEVICE void prefetch(const void* from) {
+  constexpr int kLine = 64;
+  for (u32 line = blockIdx.x * Threads + threadIdx.x; line < Bytes / kLine;
+       line += gridDim.x * Threads)
+    prefetch_to_l2(static_cast<const char*>(from) + line * kLine);
+}
+
+// `right` holds each column's weights side by side. `next_weights` are those of a later kernel.
 template <class Kernel>
-DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Operand* right) {
+DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Operand* right,
+                            const void* next_weights = nullptr) {
   using Index = typename Kernel::Index;
   using Stage = FewRows<Kernel>;
   static_assert(sizeof(typename Stage::Shared) <= Kernel::kSharedBytes);
@@ -1519,6 +1534,8 @@ DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Operand
   const int team_row = threadIdx.x / kTeam;
   if (kTeam < 32 || team_row < rows)
     kernel.process(team, first_row + min(team_row, rows - 1), shared.rows[team_row]);
+  if constexpr (Kernel::kPrefetchBytes > 0)
+    prefetch<Kernel::kPrefetchBytes, Kernel::kThreads>(next_weights);
   __syncthreads();
 
   // With kWalks there are more columns than blocks, and each block goes on to further ones.
@@ -2437,6 +2454,7 @@ struct AttnOutPrefill2 {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 1;
   static constexpr int kPackets = 3;
+  static constexpr int kPrefetchBytes = 0;
   static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
@@ -2504,10 +2522,11 @@ struct MlpUpPrefill2 {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
+  static constexpr int kPrefetchBytes = 0;
   static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
-  static constexpr int kSharedBytes = 2624;
+  static constexpr int kSharedBytes = 2880;
 
   const float* c_fc_bias;
   f16* mlp_hidden;
@@ -2587,6 +2606,7 @@ struct MlpDownPrefill2 {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 1;
   static constexpr int kPackets = 12;
+  static constexpr int kPrefetchBytes = 0;
   static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
@@ -2650,10 +2670,11 @@ struct LogitsPrefill {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
+  static constexpr int kPrefetchBytes = 0;
   static constexpr bool kWalks = true;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
-  static constexpr int kSharedBytes = 2624;
+  static constexpr int kSharedBytes = 2880;
 
   float* logits;
   const float* residual;
@@ -2831,10 +2852,11 @@ struct AttnQkvDecode {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
+  static constexpr int kPrefetchBytes = 0;
   static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
-  static constexpr int kSharedBytes = 2624;
+  static constexpr int kSharedBytes = 2880;
 
   const float* c_attn_bias;
   f16* attn_q;
@@ -2962,6 +2984,7 @@ struct AttnOutDecode {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 1;
   static constexpr int kPackets = 3;
+  static constexpr int kPrefetchBytes = 0;
   static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
@@ -3023,10 +3046,11 @@ struct MlpUpDecode {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
+  static constexpr int kPrefetchBytes = 0;
   static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
-  static constexpr int kSharedBytes = 2624;
+  static constexpr int kSharedBytes = 2880;
 
   const float* c_fc_bias;
   f16* mlp_hidden;
@@ -3104,6 +3128,7 @@ struct MlpDownDecode {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 1;
   static constexpr int kPackets = 12;
+  static constexpr int kPrefetchBytes = 0;
   static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
@@ -3165,10 +3190,11 @@ struct AttnQkvDecode2 {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
+  static constexpr int kPrefetchBytes = 0;
   static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
-  static constexpr int kSharedBytes = 2624;
+  static constexpr int kSharedBytes = 2880;
 
   const float* c_attn_bias;
   f16* attn_q;
@@ -3262,10 +3288,11 @@ struct LogitsDecode {
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
+  static constexpr int kPrefetchBytes = 0;
   static constexpr bool kWalks = true;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
-  static constexpr int kSharedBytes = 2624;
+  static constexpr int kSharedBytes = 2880;
 
   float* logits;
   const float* residual;

@@ -127,18 +127,18 @@ class Chooser {
                            graph()[weight->source].op == Op::weight &&
                            weight->row_stride == depth && weight->start == 0 &&
                            is_static({depth, node.shape().back()});
-    const bool tensor_cores = is_half(dtype) && target_.tier >= Tier::mma;
+    const bool tensor_cores = has_tensor_cores(target_, dtype);
     if (by_weight) {
-      constexpr int kOtherSharedBytes = 18 * 1024;
-      constexpr int64_t kMostBytesRead = 16 << 20;  // each 16 rows read the whole weight
+      constexpr int64_t kMostBytesRead = 16 << 20;  // each block of rows reads the whole weight
       const int in_block = rows_in_a_block(left.rows(graph()));
       const int64_t rows = evaluate(left.rows(graph()), typical_);
       const int64_t row_bytes = range_of(depth).max * size_of(dtype);
-      const bool is_short =
-          tensor_cores && rows <= kShortRows && !std::getenv("T_NO_SHORT") &&
-          (rows + 15) / 16 * row_bytes * range_of(node.shape().back()).max <= kMostBytesRead;
+      const int64_t weight_bytes = row_bytes * range_of(node.shape().back()).max;
+      const bool is_short = tensor_cores && rows <= kShortRows &&
+                            (rows + in_block - 1) / in_block * weight_bytes <= kMostBytesRead;
+      const int most_groups = in_block <= kFewRows ? 2 : 4;
       if ((in_block <= kFewRows || is_short) &&
-          row_bytes * in_block + kOtherSharedBytes <= target_.max_shared_bytes())
+          few_rows_shared_bytes(in_block, row_bytes, most_groups) <= target_.max_shared_bytes())
         return Template::matmul_few_rows;
     }
     if (!tensor_cores) return Template::matmul_plain;
@@ -171,9 +171,8 @@ class Chooser {
     const int packet = per_packet(dtype);
     Template chosen = Template::attention_plain;
     if (std::gcd(depth, columns) % 8 == 0 && target_.tier >= Tier::mma) {
-      chosen = target_.tier == Tier::wgmma && is_half(dtype) && !std::getenv("T_MMA_ATTENTION")
-                   ? Template::attention_wgmma
-                   : Template::attention_mma;
+      chosen = target_.tier == Tier::wgmma && is_half(dtype) ? Template::attention_wgmma
+                                                             : Template::attention_mma;
     }
     if (std::gcd(depth, columns) % packet == 0 && operands[0].rows(graph()) == 1 &&
         std::max(depth, columns) <= int64_t{32} * packet)

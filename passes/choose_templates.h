@@ -31,6 +31,16 @@ inline int rows_in_a_block(const Size& rows) {
   return most <= 1 ? 1 : most <= kFewRows ? kFewRows : 16;
 }
 
+// The shared memory of that block, with `groups` groups of 8 columns.
+inline int64_t few_rows_shared_bytes(int rows, int64_t row_bytes, int groups) {
+  constexpr int64_t kSumsOfAGroup = 8 * 8 * sizeof(float);  // one set for each warp
+  return 512 + rows * (row_bytes + 64 + (groups | 1) * kSumsOfAGroup);
+}
+
+inline bool has_tensor_cores(const Target& target, DType dtype) {
+  return is_half(dtype) && target.tier >= Tier::mma;
+}
+
 // An operand as a batch of matrices whose rows run along its last axis, or with `transposed` along
 // the axis before that. Its first `batch_axes` axes count the matrices, and the rest the rows.
 struct Operand {

@@ -20,6 +20,7 @@ struct ProgramDraft {
   const Target& target;
   Program program;
   std::map<NodeId, int> buffers;
+  std::optional<int> next_weights;  // the buffer of the few-row matmul that runs next
 
   int buffer_of(NodeId node);
   int add_buffer(Buffer buffer);  // one of a name, unless it is in the arena

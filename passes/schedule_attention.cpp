@@ -7,6 +7,7 @@
 
 #include "passes/function_builder.h"
 #include "passes/schedule.h"
+#include "passes/vectorise.h"
 
 namespace tinyfuse {
 namespace {
@@ -125,18 +126,23 @@ class AttentionScheduler {
 
   int plain() {
     builder_.use_template("attention", "attention_plain", "attention_plain", Tier::plain);
-    const int widest = divide_up(std::max(depth_, columns_), 32) * 32;
-    const int tile_queries = widest > 128 ? 16 : 32;
+    // The largest tiles that fit in 64 KB.
+    const int widest = divide_up(std::max(depth_, columns_), 64) * 64;
+    const int tile_queries = widest > 128 ? 16 : widest > 64 ? 32 : 64;
+    const int tile_keys = widest > 128 ? 32 : 64;
     const bool is_aligned = depth_ % 4 == 0 && columns_ % 4 == 0 &&
                             std::all_of(strided_.begin(), strided_.end(),
                                         [](const Strided& rows) { return rows.is_aligned(4); });
     builder_.set("kTileQueries", tile_queries);
+    builder_.set("kTileKeys", tile_keys);
     builder_.set("kLoadWidth", is_aligned ? 4 : 1);
-    builder_.kernel.threads = 128;
-    builder_.kernel.shared_bytes = 4 * ((tile_queries + 32) * (widest + 4) + tile_queries * 32);
-    builder_.kernel.schedule = fmt::format("plain {}x32", tile_queries);
+    builder_.kernel.threads = 256;
+    builder_.kernel.blocks_per_multiprocessor = 2;
+    builder_.kernel.shared_bytes =
+        4 * ((tile_queries + tile_keys) * (widest + 4) + tile_queries * (tile_keys + 4));
+    builder_.kernel.schedule = fmt::format("plain {}x{}", tile_queries, tile_keys);
     builder_.launch.blocks = matrices_ * ceil_div(queries_, tile_queries);
-    return 1;
+    return dividing_width(columns_, 4);
   }
 
   int one_query() {
@@ -209,17 +215,13 @@ class AttentionScheduler {
     const bool is_narrow = std::max(depth_, columns_) <= 64;
     constexpr std::array<Tile, 6> kTiles = {
         {{128, 64}, {128, 32}, {64, 64}, {64, 32}, {64, 16}, {32, 16}}};
-    Tile tile =
+    const Tile tile =
         *std::find_if(kTiles.begin() + (is_narrow && !is_scarce() ? 0 : 2), kTiles.end() - 1,
                       [&](const Tile& each) { return bytes(each) <= most_bytes; });
-    if (const char* t = std::getenv("T_KEYS")) tile.keys = atoi(t);
     // Two bands to a warp halve its reads of shared memory, where there are registers for them.
-    int bands = tile.queries == 128 && is_half(dtype_) && !score_loads_ ? 2 : 1;
-    if (const char* t = std::getenv("T_BANDS")) bands = atoi(t);
+    const int bands = tile.queries == 128 && !score_loads_ ? 2 : 1;
     builder_.kernel.threads = tile.queries / 16 / bands * 32;
     builder_.kernel.blocks_per_multiprocessor = score_loads_ ? 1 : 2;
-    if (const char* t = std::getenv("T_BLOCKS"))
-      builder_.kernel.blocks_per_multiprocessor = atoi(t);
     builder_.kernel.shared_bytes = bytes(tile);
     builder_.set("KeyPart", is_half(dtype_) ? dtype_ : DType::f16);
     builder_.set("ValuePart", is_half(dtype_) ? dtype_ : DType::bf16);
@@ -230,25 +232,25 @@ class AttentionScheduler {
     builder_.use_template("attention", "attention_wgmma", "attention_wgmma", Tier::wgmma);
     const int key_parts = divide_up(depth_, 64);
     const int parts = key_parts + divide_up(columns_, 64);
-    int groups = is_scarce() || parts > 4 ? 1 : 2;
-    int tile_keys = parts > 4 ? 64 : 128;
-    int stages = 2;
-    if (const char* t = std::getenv("T_GROUPS")) groups = atoi(t);
-    if (const char* t = std::getenv("T_KEYS")) tile_keys = atoi(t);
-    if (const char* t = std::getenv("T_STAGES")) stages = atoi(t);
+    // Small tiles waste less at the two edges of a narrow window.
+    const bool is_narrow = node_.band.low && node_.band.high &&
+                           draft_.typical(*node_.band.high - *node_.band.low) < 512;
+    const int groups = is_scarce() || is_narrow || parts > 4 ? 1 : 2;
+    const int tile_keys = is_narrow || parts > 4 ? 64 : 128;
+    constexpr int kStages = 2;
     for (size_t i = 0; i < operands_.size(); ++i) {
       builder_.pass_tensor_map(
           matrix_map(builder_, operands_[i], strided_[i], i == 0 ? 64 * groups : tile_keys), 0,
           std::string(kOperandNames[i]) + "_map");
     }
-    builder_.set("kStages", stages);
+    builder_.set("kStages", kStages);
     builder_.kernel.threads = 128 * groups;
     // Heads of up to 64 leave registers for three or four warpgroups on a multiprocessor.
-    builder_.kernel.blocks_per_multiprocessor = parts == 2 && !score_loads_ ? 4 - groups : 1;
-    if (const char* t = std::getenv("T_BLOCKS"))
-      builder_.kernel.blocks_per_multiprocessor = atoi(t);
+    builder_.kernel.blocks_per_multiprocessor = parts > 2 || score_loads_ ? 1
+                                                : is_narrow               ? 4
+                                                                          : 4 - groups;
     builder_.kernel.shared_bytes =
-        (64 * groups * key_parts + stages * tile_keys * parts) * 128 + 1024;
+        (64 * groups * key_parts + kStages * tile_keys * parts) * 128 + 1024;
     return set_tiles(64 * groups, tile_keys);
   }
 

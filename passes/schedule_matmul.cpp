@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "passes/function_builder.h"
 #include "passes/matmul_tiles.h"
@@ -109,8 +110,18 @@ class MatmulScheduler {
         finish_row_function(process.finish_with(process.element(left_.node, at)), depth_, team));
   }
 
+  // Without dependent launch the next few-row matmul cannot load its weights early, so this one
+  // brings their first bytes into L2. Kernels are built last first.
+  void add_prefetch(int weights) {
+    const int64_t most = draft_.target.dependent_launch() ? 0 : 5 << 20;
+    const std::optional<int> next = std::exchange(draft_.next_weights, weights);
+    const int64_t bytes = next ? draft_.typical(byte_count(draft_.program.buffers[*next].type)) : 0;
+    builder_.set("kPrefetchBytes", static_cast<int>(std::min(bytes, most)));
+    if (next && most > 0) builder_.pass_buffer(*next, false, 0, "next_weights");
+  }
+
   int few_rows() {
-    const bool tensor_cores = is_half(dtype_) && draft_.target.tier >= Tier::mma;
+    const bool tensor_cores = has_tensor_cores(draft_.target, dtype_);
     builder_.use_template("matmul", "matmul_few_rows", "matmul_few_rows",
                           tensor_cores ? Tier::mma : Tier::plain);
     constexpr int kWarps = 8;
@@ -124,8 +135,7 @@ class MatmulScheduler {
     // Each thread finishes one run of results, so a block with more rows needs longer runs.
     const bool shares_rows = most_rows > kFewRows;
     const int width = shares_rows ? dividing_width(columns_, 2) : sides();
-    int most_groups = std::min(kMostPackets / packets, shares_rows ? 2 * width : 2);
-    if (const char* t = std::getenv("T_MOST_GROUPS")) most_groups = std::min(most_groups, atoi(t));
+    const int most_groups = std::min(kMostPackets / packets, shares_rows ? 2 * width : 2);
     const int groups = std::min(divide_up(all_groups * down, kTypicalMultiprocessors), most_groups);
     add_prologue(32 * kWarps / most_rows);
 
@@ -135,20 +145,21 @@ class MatmulScheduler {
     builder_.set("kGroups", groups);
     builder_.set("kPackets", packets);
 
-    builder_.pass_buffer(draft_.buffer_of(behind_views(graph_, right_.node)), false,
-                         columns_ * depth_, "weights");
+    const int weights = draft_.buffer_of(behind_views(graph_, right_.node));
+    builder_.pass_buffer(weights, false, columns_ * depth_, "weights");
+    add_prefetch(weights);
     builder_.kernel.threads = 32 * kWarps;
     builder_.kernel.shared_bytes =
-        static_cast<int>(512 + most_rows * (row_bytes + 64 + int64_t{kWarps} * groups * 32));
+        static_cast<int>(few_rows_shared_bytes(most_rows, row_bytes, groups));
     builder_.kernel.schedule =
         fmt::format("few rows, {} columns a block{}", 8 * groups, tensor_cores ? ", mma" : "");
     const int64_t sets = divide_up(all_groups, groups);
-    const int resident = most_rows == 1 && packets * groups <= 8 ? 3
-                         : packets * groups <= 12                ? 2
-                                                                 : 1;
+    const int resident = most_rows != kFewRows && packets * groups <= 8 ? 3
+                         : packets * groups <= 12                       ? 2
+                                                                        : 1;
     const bool walks = !shares_rows && sets > resident * kTypicalMultiprocessors;
     builder_.set("kWalks", walks);
-    builder_.kernel.blocks_per_multiprocessor = walks ? resident : 1;
+    builder_.kernel.blocks_per_multiprocessor = walks || shares_rows ? resident : 1;
     builder_.launch.blocks = walks         ? min(sets, resident * Size::symbol(kMultiprocessors, 1))
                              : shares_rows ? sets * ceil_div(rows_, most_rows)
                                            : sets;

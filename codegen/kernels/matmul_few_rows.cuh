@@ -32,7 +32,7 @@ struct FewRows {
     TeamSlots slots;
     // 64 bytes of padding put neighbouring rows in different banks.
     alignas(16) T rows[kRows][kDepth + 4 * kPerPacket];
-    float partial[kWarps][kRows][kColumns];
+    float partial[kWarps][kRows][8 * (kGroups | 1)];  // padded likewise
   };
 
   // Four neighbouring lanes read 64 adjacent bytes of one column's weights.
@@ -147,9 +147,19 @@ struct FewRows {
   }
 };
 
-// `right` holds each column's weights side by side.
+// All blocks together bring these bytes into L2.
+template <int Bytes, int Threads>
+DEVICE void prefetch(const void* from) {
+  constexpr int kLine = 64;
+  for (u32 line = blockIdx.x * Threads + threadIdx.x; line < Bytes / kLine;
+       line += gridDim.x * Threads)
+    prefetch_to_l2(static_cast<const char*>(from) + line * kLine);
+}
+
+// `right` holds each column's weights side by side. `next_weights` are those of a later kernel.
 template <class Kernel>
-DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Operand* right) {
+DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Operand* right,
+                            const void* next_weights = nullptr) {
   using Index = typename Kernel::Index;
   using Stage = FewRows<Kernel>;
   static_assert(sizeof(typename Stage::Shared) <= Kernel::kSharedBytes);
@@ -183,6 +193,8 @@ DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Operand
   const int team_row = threadIdx.x / kTeam;
   if (kTeam < 32 || team_row < rows)
     kernel.process(team, first_row + min(team_row, rows - 1), shared.rows[team_row]);
+  if constexpr (Kernel::kPrefetchBytes > 0)
+    prefetch<Kernel::kPrefetchBytes, Kernel::kThreads>(next_weights);
   __syncthreads();
 
   // With kWalks there are more columns than blocks, and each block goes on to further ones.

@@ -105,6 +105,11 @@ DEVICE Packet load_once(const void* from) {
   return packet;
 }
 
+// A hint, which nothing waits for.
+DEVICE void prefetch_to_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 // Reads what another block of this launch wrote, from L2.
 DEVICE float load_from_other_block(const float* from) {
   float value;

@@ -86,6 +86,7 @@ extern "C" __global__ void wait_for_all(float* flags, float* totals) {
 // Reads its weights before the wait, and the earlier kernel's results after it.
 extern "C" __global__ void add_weights(const u32* weights, const u32* in, u32* out) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  prefetch_to_l2(weights + 4 * i);
   const Packet packet = load_once(weights + 4 * i);
   start_next_kernel();
   wait_for_earlier_kernels();

@@ -64,7 +64,7 @@ TEST_CASE("f32 attention keeps its accuracy on tensor cores") {
 
 TEST_CASE("the large tiles that many heads get") {
   for (const DType dtype : {DType::f16, DType::f32}) {
-    const std::string text = attention(200, 200, 40, dtype, kWindow, "`-inf`", "`heads`");
+    const std::string text = attention(200, 200, 40, dtype, kCausal, "`-inf`", "`heads`");
     for (const Target& target : targets_of(require_gpu())) {
       const std::string schedule =
           compile(read(text), {.target = target}).plan.kernels.back().schedule;

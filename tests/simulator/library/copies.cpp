@@ -101,6 +101,8 @@ Packet load_once(const void* from) {
   return *static_cast<const Packet*>(from);
 }
 
+void prefetch_to_l2(const void* line) { check_global(line, 1, 1, Access::read); }
+
 void copy_async(void* to, const void* from, bool in_bounds) {
   check_shared(to, sizeof(Packet), alignof(Packet), Access::write);
   self->copies.push_back({to, in_bounds ? load_once(from) : Packet{}, self->committed});

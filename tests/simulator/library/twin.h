@@ -82,6 +82,7 @@ float exp2_fast(float x);
 float tanh_fast(float x);
 u32 shared_address(const void* pointer);
 Packet load_once(const void* from);
+void prefetch_to_l2(const void* line);
 float load_from_other_block(const float* from);
 void wait_for_earlier_kernels();
 
