@@ -250,8 +250,10 @@ int parse_and_run(int argc, char** argv) {
     return app.exit(request);  // --help or --version
   } catch (const CLI::ParseError& error) {
     const std::vector<CLI::App*> chosen = app.get_subcommands();
-    tell("error", fmt::format("{}. See `tinyfuse {}--help`.", error.what(),
-                              chosen.empty() ? "" : chosen.front()->get_name() + " "));
+    const std::string_view cause = error.what();
+    tell("error",
+         fmt::format("{}{} See `tinyfuse {}--help`.", cause, cause.ends_with('.') ? "" : ".",
+                     chosen.empty() ? "" : chosen.front()->get_name() + " "));
     return 2;
   }
   commands.at(app.get_subcommands().front())(arguments);

@@ -124,7 +124,10 @@ void check_replaceable(const Path& folder) {
       owned = parse_manifest(folder).checksums;
       owned.insert({{kManifest, ""}, {"kernels", ""}});
     } catch (const Error&) {
-      // With no list of the plan's files, none is known to be safe to delete.
+      fail(
+          "{}: its {} is missing or damaged, so no file there is known to be part of a plan. Give "
+          "-o a new or empty folder.",
+          folder.string(), kManifest);
     }
   }
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {

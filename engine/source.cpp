@@ -185,6 +185,14 @@ std::optional<Location> find_tokenizer(const Origins& origins) {
 Tokenizer load_tokenizer(const Origins& origins) {
   if (const std::optional<Location> location = find_tokenizer(origins))
     return read_tokenizer(*location);
+  for (const Location& location : origins.checkpoints) {
+    if (location.repo && location.repo->is_offline())
+      location.repo->fetch("tokenizer.json");  // fails, and says why
+    if (!location.repo && !is_present(location.path)) {
+      fail("the tokenizer is no longer at {}. Say where the checkpoint is with --weights.",
+           location.name());
+    }
+  }
   const std::string place =
       origins.checkpoints.empty() ? "the model" : origins.checkpoints[0].name();
   fail(

@@ -19,7 +19,7 @@ std::string_view checked_text(std::string_view bytes) {
   const std::string_view text = without_byte_order_mark(bytes);
   if (text.find_first_not_of(" \t\r\n") == std::string_view::npos) fail("the file is empty.");
   if (text.find('\0') != std::string_view::npos) {
-    fail("the file holds zero bytes, so it is UTF-16 or not text. Save it as UTF-8.");
+    fail("the file holds NUL bytes, so it is UTF-16 or not text. Save it as UTF-8.");
   }
   refuse_lfs_pointer(text);
   return text;

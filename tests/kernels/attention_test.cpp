@@ -29,18 +29,63 @@ std::string attention(int queries, int keys, int size, DType dtype, const std::s
 
 const std::string kCausal = node("keep", "le", "`j`, `i`");
 const std::string kHoles = node("keep", "not", "`holes`");
-const std::string kWindow =
-    node("gap", "sub", "`i`, `j`") + ", " + node("near", "lt", "`gap`, 70") + ", " +
-    node("past", "ge", "`gap`, 0") + ", " + node("keep", "and", "`near`, `past`");
+
+std::string window(int keys) {
+  return node("gap", "sub", "`i`, `j`") + ", " +
+         node("near", "lt", fmt::format("`gap`, {}", keys)) + ", " +
+         node("past", "ge", "`gap`, 0") + ", " + node("keep", "and", "`near`, `past`");
+}
 
 TEST_CASE("attention over several tiles, for each width of head") {
   const auto reached = check_graph(attention(300, 300, 24, DType::f16, kCausal), {}, DType::f16);
   CHECK(reached.contains("attention_plain"));
   CHECK(reached.contains("attention_wgmma") == is_hopper());
-  check_graph(attention(400, 400, 16, DType::bf16, kWindow), {}, DType::bf16);
+  check_graph(attention(400, 400, 16, DType::bf16, window(70)), {}, DType::bf16);
   check_graph(attention(65, 130, 128, DType::f16, kHoles), {}, DType::f16);
   check_graph(attention(70, 70, 256, DType::f16, kCausal), {}, DType::f16);
   check_graph(attention(33, 33, 7, DType::f32, kCausal), {}, DType::f32);
+}
+
+// The queries are the last of the keys. Values are wider than keys, so their strides differ.
+std::string attention_from_the_end(int queries, const std::string& mask) {
+  return graph_text(
+      input("q", fmt::format("2, {}, 8", queries), "f16") + ", " +
+          input("k", "2, `keys`, 8", "f16") + ", " + input("v", "2, `keys`, 16", "f16"),
+      fmt::format("{{`out`: `j`, `op`: `iota`, `size`: `keys`}}, {{`out`: `row`, `op`: `iota`, "
+                  "`size`: {}}}, ",
+                  queries) +
+          node("column", "reshape", "`row`", "`shape`: [-1, 1]") + ", " +
+          node("i", "add", fmt::format("`column`, `keys - {}`", queries)) + ", " + mask + ", " +
+          node("kt", "transpose", "`k`", "`perm`: [0, 2, 1]") + ", " +
+          node("s", "matmul", "`q`, `kt`") + ", " + node("masked", "where", "`keep`, `s`, `-inf`") +
+          ", " + node("p", "softmax", "`masked`") + ", " + node("y", "matmul", "`p`, `v`"));
+}
+
+// Scores rise with the key in one head and fall in the other, so the keys at a mask's two edges
+// decide the result.
+void check_edges(int queries, const std::string& mask, int64_t fewest_keys, int64_t most_keys) {
+  const Gpu gpu = require_gpu();
+  const Graph graph = read(attention_from_the_end(queries, mask));
+  for (const Target& target : targets_of(gpu)) {
+    GpuModel model = load_on(gpu, graph, {.target = target});
+    for (int64_t keys = fewest_keys; keys <= most_keys; ++keys) {
+      Tensors inputs = random_inputs(graph, {{"keys", keys}});
+      const Tensor& q = inputs["q"];
+      for (int64_t i = 0; i < q.count(); ++i) q.set(i, i < q.count() / 2 ? 0.25 : -0.25);
+      for (int64_t i = 0; i < inputs["k"].count(); ++i) inputs["k"].set(i, i / 8 % keys);
+      const Difference difference = compare(model.run(inputs).at("y"), run(graph, inputs));
+      CHECK_MESSAGE(difference.error <= fuzz::tolerance_of(DType::f16), name_of(target.tier),
+                    " tier, ", keys, " keys: ", difference.description);
+    }
+  }
+}
+
+TEST_CASE("a mask's edge may fall on either side of a tile's") {
+  // The first query sees 126 to 129 keys.
+  check_edges(64, kCausal, 189, 192);
+  // The last query's window begins at keys 63 to 66.
+  check_edges(64, window(200), 263, 266);
+  check_edges(1, kCausal, 127, 129);
 }
 
 TEST_CASE("f32 attention keeps its accuracy on tensor cores") {

@@ -72,6 +72,19 @@ TEST_CASE("each tile of mma, with more steps than stages and with ragged edges")
   CHECK(schedules == std::set<std::string>{"mma 64x64", "mma 128x128"});
 }
 
+TEST_CASE("a norm that feeds a few-row matmul is still there for its other readers") {
+  const std::string weights = "`weights`: {" + input("w", "16, 16") + "}";
+  const std::string product = node("normed", "rms_norm", "`x`, 1", "`eps`: 1e-6") + ", " +
+                              node("product", "matmul", "`normed`, `w`") + ", ";
+  for (const char* reader : {"add", "concat"}) {
+    const auto reached =
+        check_graph(graph_text(input("x", "2, 16"),
+                               product + node("y", reader, "`product`, `normed`"), weights),
+                    {}, DType::f32);
+    CHECK(reached.contains("matmul_few_rows"));
+  }
+}
+
 TEST_CASE("a view may be read in place by one matmul, and copied for the next") {
   const std::string nodes = node("t", "transpose", "`x`") + ", " + node("a", "matmul", "`x`, `t`") +
                             ", " + node("b", "matmul", "`t`, `x`") + ", " +

@@ -51,7 +51,7 @@ TEST_CASE_FIXTURE(OnGpu,
   std::filesystem::rename(at("tiny/moved"), at("plan"));
   std::filesystem::rename(at("tiny"), at("elsewhere"));
   Words words = {"generate", "plan", "hello", "-n", "8", "--device", "cpu"};
-  refuses(words, {"tiny", "--weights"});
+  refuses(words, {"no longer at", "tiny", "--weights"});
   words.insert(words.end(), {"--weights", "elsewhere"});
   CHECK(result_of(words) == expected);
   config["layer_norm_epsilon"] = 0.5;
@@ -78,6 +78,8 @@ TEST_CASE_FIXTURE(OnGpu, "compile replaces only a plan, and a damaged plan is re
   edited["options"]["dtype"] = "f16";
   write_file(at("plan/manifest.json"), edited.dump());
   refuses(run, {"manifest.json", "changed"});
+  write_file(at("plan/manifest.json"), "");
+  refuses({"compile", "identity.json", "-o", "plan"}, {"manifest.json", "damaged"});
   write_file(at("plan/manifest.json"), manifest);
   write_file(at("plan/plan.json"), "");
   succeeds({"compile", "plan", "-o", "plan"});
