@@ -257,8 +257,12 @@ void estimate_composite(const Operation& composite, Value& y) {
     x = step("sub", {x, step("reduce_max", {x}, along)});
     const Value powers = step("exp", {x});
     const Value total = step("reduce_sum", {powers}, along);
-    x = composite.op == "softmax" ? step("div", {powers, total})
-                                  : step("sub", {x, step("log", {total})});
+    // Not ?:, in which GCC 12 destroys a braced list's values after their scope has ended.
+    if (composite.op == "softmax") {
+      x = step("div", {powers, total});
+    } else {
+      x = step("sub", {x, step("log", {total})});
+    }
   } else {
     require(is_finite(x));
     const Tensor eps = Tensor::zeros(DType::f32, {});

@@ -85,6 +85,8 @@ TEST_CASE("a mask's edge may fall on either side of a tile's") {
   check_edges(64, kCausal, 189, 192);
   // The last query's window begins at keys 63 to 66.
   check_edges(64, window(200), 263, 266);
+  // The first query's window begins at keys 62 to 64.
+  check_edges(64, window(200), 325, 327);
   check_edges(1, kCausal, 127, 129);
 }
 
@@ -140,11 +142,11 @@ TEST_CASE("a fully masked row is NaN under -inf, and the mean of the values unde
 
 TEST_CASE("keys that a causal mask excludes contribute nothing, even when they are not finite") {
   const Gpu gpu = require_gpu();
-  const Graph graph = read(attention(40, 40, 16, DType::f16, kCausal));
-  const Tensors inputs = random_inputs(graph, {});
+  const Graph graph = read(attention_from_the_end(40, kCausal));
+  const Tensors inputs = random_inputs(graph, {{"keys", 40}});
   const Tensor expected = run(graph, inputs);
   for (int column = 0; column < 16; ++column) {
-    inputs.at("k").set(38 * 16 + column, NAN);
+    inputs.at("k").set(38 * 8 + column % 8, NAN);
     inputs.at("v").set(39 * 16 + column, INFINITY);
     for (const int query : {38, 39}) expected.set(query * 16 + column, NAN);
   }

@@ -85,6 +85,17 @@ TEST_CASE("a norm that feeds a few-row matmul is still there for its other reade
   }
 }
 
+TEST_CASE("operands that are read in place keep their own strides") {
+  const std::string nodes = node("left", "slice", "`a`", "`axis`: 1, `start`: 8, `stop`: 32") +
+                            ", " + node("rows", "slice", "`b`", "`axis`: 1, `stop`: 24") + ", " +
+                            node("right", "transpose", "`rows`") + ", " +
+                            node("y", "matmul", "`left`, `right`");
+  const auto reached = check_graph(
+      graph_text(input("a", "20, 40", "f16") + ", " + input("b", "18, 56", "f16"), nodes), {},
+      DType::f16);
+  CHECK_FALSE(reached.contains("map_elements"));
+}
+
 TEST_CASE("a view may be read in place by one matmul, and copied for the next") {
   const std::string nodes = node("t", "transpose", "`x`") + ", " + node("a", "matmul", "`x`, `t`") +
                             ", " + node("b", "matmul", "`t`, `x`") + ", " +
