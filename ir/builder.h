@@ -27,7 +27,8 @@ struct Builder {
   NodeId reshape(NodeId x, const Shape& shape);
   NodeId broadcast(NodeId x, const Shape& shape);  // as NumPy aligns axes
   NodeId transpose(NodeId x, const std::vector<int>& permutation);
-  NodeId gather(NodeId table, Index map, std::vector<int> axes, const std::vector<NodeId>& positions);
+  NodeId gather(NodeId table, Index map, std::vector<int> axes,
+                const std::vector<NodeId>& positions);
   NodeId concat(std::vector<NodeId> parts, int axis);
   NodeId reduce(Reduction reduction, NodeId x, int axis);
   NodeId matmul(NodeId a, NodeId b);
