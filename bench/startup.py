@@ -1,0 +1,72 @@
+"""Measures a cold start of `tinyfuse generate` on GPU 0, which must be otherwise idle.
+
+    python3 bench/startup.py openai-community/gpt2
+
+It gives the time to the first token with an empty kernel cache and from a plan, and the most GPU
+memory in use while generating, less that of a bare CUDA context. It needs nvidia-ml-py.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pynvml
+
+from common import BUILD, require_program
+
+PROMPT = "A compiler is a program that"
+BARE_CONTEXT = """
+import ctypes, time
+cuda = ctypes.CDLL("libcuda.so.1")
+assert cuda.cuInit(0) == cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0) == 0
+time.sleep(0.2)
+"""
+
+
+def seconds_to_first_token(binary: str, model: str) -> float:
+    """That of a whole process that makes one token, so its exit counts too."""
+    with tempfile.TemporaryDirectory() as cache:
+        empty = os.environ | {"TINYFUSE_CACHE": cache, "CUDA_CACHE_DISABLE": "1"}
+        start = time.monotonic()
+        command = [binary, "generate", model, PROMPT, "-n", "1", "--device", "cuda"]
+        subprocess.run(command, env=empty, stdout=subprocess.DEVNULL, check=True)
+        return time.monotonic() - start
+
+
+def peak_bytes(command: list[str]) -> int:
+    gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
+    peak = 0
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            peak = max(peak, pynvml.nvmlDeviceGetMemoryInfo(gpu).used)
+            time.sleep(0.002)
+    if process.returncode != 0:
+        sys.exit(f"error: {command[0]} ended with status {process.returncode}")
+    return peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", help="a checkpoint folder, or a hub name that is in the cache")
+    parser.add_argument("--binary", type=Path, default=BUILD / "tinyfuse")
+    args = parser.parse_args()
+    binary = require_program(args.binary)
+
+    print(f"First token, empty kernel cache: {seconds_to_first_token(binary, args.model):.2f} s")
+    with tempfile.TemporaryDirectory() as plan:
+        subprocess.run([binary, "compile", args.model, "-o", plan], check=True)
+        print(f"First token, from a plan: {seconds_to_first_token(binary, plan):.2f} s")
+    pynvml.nvmlInit()
+    context = peak_bytes([sys.executable, "-c", BARE_CONTEXT])
+    peak = peak_bytes([binary, "generate", args.model, PROMPT, "-n", "900", "--device", "cuda"])
+    print(f"GPU memory beyond a bare context: {(peak - context) / 1e6:.0f} MB")
+
+
+if __name__ == "__main__":
+    main()
