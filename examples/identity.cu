@@ -40,6 +40,13 @@ DEVICE float widen(f16 x) {
 
 DEVICE float widen(bf16 x) { return __uint_as_float(u32{x.bits} << 16); }
 
+// Unlike a cast, this is one that the compiler cannot undo.
+DEVICE i64 widen(int x) {
+  i64 wide;
+  asm("cvt.s64.s32 %0, %1;" : "=l"(wide) : "r"(x));
+  return wide;
+}
+
 DEVICE f16 to_f16(float x) {
   f16 narrow;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
@@ -155,10 +162,17 @@ DEVICE T maximum(T a, T b) {
   return a > b || a != a ? a : b;
 }
 
+// A tensor's 32-bit integers are compared in 64 bits. From sm_90 on, ptxas 13.0 joins two 32-bit
+// comparisons into one instruction, and loses the sign of a negated operand as it does so.
+DEVICE int minimum(int a, int b) { return static_cast<int>(minimum(widen(a), widen(b))); }
+DEVICE int maximum(int a, int b) { return static_cast<int>(maximum(widen(a), widen(b))); }
+
 template <class T>
 DEVICE T relu(T x) {
   return x < 0 ? 0 : x;
 }
+
+DEVICE int relu(int x) { return maximum(x, 0); }
 
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 DEVICE float silu(float x) { return x / (1.0f + expf(-x)); }

@@ -131,7 +131,7 @@ std::optional<Division> divide_nested(const Size& a, const Size& divisor) {
 }
 
 Division divide(const Size& a, const Size& divisor) {
-  const Division evident = take_multiples(a, divisor);
+  Division evident = take_multiples(a, divisor);
   const Size& rest = evident.rest;
   if (rest == 0 || lies_below(rest, divisor)) return evident;
   for (const int64_t carry : {-1, 1}) {

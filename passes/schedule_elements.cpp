@@ -68,7 +68,8 @@ Function finish_row_function(Function function, const Size& columns, int team) {
   const int width = dividing_width(columns, packet_lanes(function, variable::kColumn));
   vectorise(function, variable::kColumn, columns, width);
   function.columns = columns;
-  const int64_t steps = ceil_div(columns, int64_t{team} * width).constant().value_or(0);
+  // An unrolled row's length is a template argument, so knowing only its steps is not enough.
+  const int64_t steps = divide_up(columns.constant().value_or(0), int64_t{team} * width);
   function.steps = steps <= most_unrolled ? static_cast<int>(steps) : 0;
   return function;
 }

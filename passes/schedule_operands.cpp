@@ -72,7 +72,7 @@ Strided add_start_function(KernelBuilder& kernel, const Operand& operand, const 
 }
 
 Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::string& name) {
-  const Strided strided = add_start_function(kernel, operand, name);
+  Strided strided = add_start_function(kernel, operand, name);
   kernel.set_size(name + "_stride", strided.row_stride);
   kernel.pass_buffer(kernel.draft.buffer_of(strided.source), false,
                      element_count(kernel.graph[operand.node].shape()), name + "_rows");

@@ -35,6 +35,13 @@ DEVICE float widen(f16 x) {
 
 DEVICE float widen(bf16 x) { return __uint_as_float(u32{x.bits} << 16); }
 
+// Unlike a cast, this is one that the compiler cannot undo.
+DEVICE i64 widen(int x) {
+  i64 wide;
+  asm("cvt.s64.s32 %0, %1;" : "=l"(wide) : "r"(x));
+  return wide;
+}
+
 DEVICE f16 to_f16(float x) {
   f16 narrow;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));

@@ -48,6 +48,25 @@ TEST_CASE("max keeps NaN, division rounds down, and a chain of casts rounds at e
   CHECK(result_of(casts, DType::f32, {2}, {2049, 1e5}) == Numbers{2048, INFINITY});
 }
 
+TEST_CASE("a chain of integer comparisons keeps the sign of a negated operand") {
+  const auto after_negation = [](const std::string& nodes, const Numbers& numbers) {
+    return result_of(node("n", "neg", "`x`") + ", " + nodes, DType::i32, {3}, numbers);
+  };
+  CHECK(after_negation(node("y", "reduce_min", "`n`"), {4, 6, 4}) == Numbers{-6});
+  CHECK(after_negation(node("y", "reduce_max", "`n`"), {4, 6, 5}) == Numbers{-4});
+  const std::string clamp = node("m", "max", "`x`, `n`") + ", " + node("y", "max", "`m`, 2");
+  CHECK(after_negation(clamp, {-5, 1, 7}) == Numbers{5, 2, 7});
+}
+
+TEST_CASE("a row whose length varies within one step of its threads") {
+  const std::string text =
+      R"({"format": 1, "symbols": {"n": {"min": 20, "max": 30}},
+          "inputs": {"x": {"dtype": "f32", "shape": [1, "n"]}},
+          "nodes": [{"out": "y", "op": "reduce_sum", "in": ["x"]}], "outputs": ["y"]})";
+  const Tensor x = tensor_of(DType::f32, {1, 23}, Numbers(23, 2));
+  CHECK(numbers_of(run_kernels(text, {{"x", x}})) == Numbers{46});
+}
+
 TEST_CASE("kernels that differ only in the sign of a zero are not shared") {
   const auto inverse = [](const std::string& out, const std::string& x, const std::string& zero) {
     return node(out + "1", "mul", "`" + x + "`, " + zero) + ", " +

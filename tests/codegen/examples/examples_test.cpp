@@ -13,7 +13,8 @@ TEST_CASE("the examples are up to date") {
     const std::string printed =
         dump(resolve_source(root / graph, options), options, Stage::cuda).at(0).text;
     const bool is_current = read_file(root / cuda) == printed;
-    CHECK_MESSAGE(is_current, fmt::format("{} is out of date. Run `make examples`.", cuda));
+    const std::string advice = fmt::format("{} is out of date. Run `make examples`.", cuda);
+    CHECK_MESSAGE(is_current, advice);
   }
 }
 

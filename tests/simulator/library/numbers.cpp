@@ -58,6 +58,8 @@ bf16 to_bf16(float x) {
 u32 pack(float low, float high, f16) { return to_f16(low).bits | u32{to_f16(high).bits} << 16; }
 u32 pack(float low, float high, bf16) { return to_bf16(low).bits | u32{to_bf16(high).bits} << 16; }
 
+i64 widen(int x) { return x; }
+
 float exp2_fast(float x) { return x < -126 ? 0 : std::exp2(x); }
 
 // Rounded to 12 bits, so that a use where f32 accuracy is owed shows here as on the GPU.

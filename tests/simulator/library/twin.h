@@ -73,6 +73,7 @@ i64 __float2ll_rz(float x);
 
 // ptx.cuh
 float widen(f16 x);
+i64 widen(int x);
 float widen(bf16 x);
 f16 to_f16(float x);
 bf16 to_bf16(float x);
