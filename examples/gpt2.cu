@@ -162,6 +162,14 @@ DEVICE float load_from_other_block(const float* from) {
   return value;
 }
 
+// Adds one to a count that blocks share, and gives its old value. Whoever takes a later ticket sees
+// what was written before this one was taken.
+DEVICE int take_ticket(int* count) {
+  int old;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(old) : "l"(count) : "memory");
+  return old;
+}
+
 // Dependent launch. Once every block has called start_next_kernel(), the next kernel may begin.
 // Until it has called wait_for_earlier_kernels(), it must write nothing, and read nothing that a
 // kernel of the same program writes. Without dependent launch both do nothing.
@@ -497,9 +505,13 @@ struct Team {
       T* of_warp = reinterpret_cast<T*>(&slots->turns[turn++ % 2]);
       if (rank % 32 == 0) of_warp[rank / 32] = value;
       __syncthreads();
-      value = of_warp[0];
+      if constexpr (Threads == 32 * 32) {
+        value = merge_lanes<32>(of_warp[rank % 32], merge);
+      } else {
+        value = of_warp[0];
 #pragma unroll
-      for (int warp = 1; warp < Threads / 32; ++warp) value = merge(value, of_warp[warp]);
+        for (int warp = 1; warp < Threads / 32; ++warp) value = merge(value, of_warp[warp]);
+      }
     }
     return value;
   }
@@ -1381,6 +1393,8 @@ struct FewRows {
   static constexpr int kPerPacket = 16 / sizeof(T);
   static constexpr int kStride = kWarps * 4 * kPerPacket;  // between a thread's packets
   static constexpr int kDepth = Kernel::depth();
+  // Each mma waits for the last one into its sums, so a long chain of them is cut in two.
+  static constexpr bool kTwoChains = kGroups == 1 && kPackets > 4;
   static constexpr int kSums = Kernel::kTensorCores ? 4 : kRows;
 
   struct Shared {
@@ -1423,6 +1437,7 @@ struct FewRows {
   // mma expects a lane to hold depths 2i, 2i + 1, 2i + 8 and 2i + 9. Ours are adjacent instead, in
   // both operands alike, and a sum does not care about its order.
   DEVICE void multiply_on_tensor_cores(const Shared& shared, int round) {
+    float second[4] = {};
 #pragma unroll
     for (int packet = 0; packet < kPackets; ++packet) {
       const Packet x = read_row(shared, quad % kRows, depth_of(round, packet));
@@ -1432,10 +1447,15 @@ struct FewRows {
         const Packet& w = weights[group][packet];
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
-          mma(sums[group], {x.words[i], y.words[i], x.words[i + 1], y.words[i + 1]},
+          mma(kTwoChains && i > 0 ? second : sums[group],
+              {x.words[i], y.words[i], x.words[i + 1], y.words[i + 1]},
               {w.words[i], w.words[i + 1]}, T{});
         }
       }
+    }
+    if constexpr (kTwoChains) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[0][i] += second[i];
     }
   }
 
@@ -1505,7 +1525,7 @@ struct FewRows {
 // All blocks together bring these bytes into L2.
 template <int Bytes, int Threads>
 DEVICE void prefetch(const void* from) {
-  constexpr int kLine = 64;
+  constexpr int kLine = 128;
   for (u32 line = blockIdx.x * Threads + threadIdx.x; line < Bytes / kLine;
        line += gridDim.x * Threads)
     prefetch_to_l2(static_cast<const char*>(from) + line * kLine);
@@ -1548,8 +1568,6 @@ DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Operand
   const int team_row = threadIdx.x / kTeam;
   if (kTeam < 32 || team_row < rows)
     kernel.process(team, first_row + min(team_row, rows - 1), shared.rows[team_row]);
-  if constexpr (Kernel::kPrefetchBytes > 0)
-    prefetch<Kernel::kPrefetchBytes, Kernel::kThreads>(next_weights);
   __syncthreads();
 
   // With kWalks there are more columns than blocks, and each block goes on to further ones.
@@ -1562,11 +1580,14 @@ DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Operand
     __syncthreads();
     if (finishes())
       kernel.finish(fetched, 0, row, first + offset, stage.total(shared, my_row, offset));
-    if (!goes_on) return;
+    if (!goes_on) break;
     first = next;
     if (finishes()) fetched = fetch(kernel, Index{0}, row, first + offset);
     __syncthreads();
   }
+  // This comes last, to fill the gap between two launches and not to delay this one's own loads.
+  if constexpr (Kernel::kPrefetchBytes > 0)
+    prefetch<Kernel::kPrefetchBytes, Kernel::kThreads>(next_weights);
 }
 
 // ---- sample.cuh ----
@@ -1618,17 +1639,25 @@ struct Sampler {
   // Calls visit(token, logit) for this thread's tokens. Loads go in batches, to overlap.
   template <class Visit>
   DEVICE void for_tokens(Visit visit) const {
-    constexpr int kBatch = 25;
+    constexpr int kBatch = 24;
+    constexpr int kInBatches = Vocabulary - Vocabulary % (kBatch * Threads);
+    constexpr int kRest = ceil_div(Vocabulary - kInBatches, Threads);
+    const auto take = [&](int token, float logit) { visit(token, fmaxf(logit, -infinity())); };
+    const auto of_rest = [&](int i) { return kInBatches + i * Threads + team.rank; };
+    float rest[kRest + 1];
+#pragma unroll
+    for (int i = 0; i < kRest; ++i) rest[i] = logits[min(of_rest(i), Vocabulary - 1)];
 #pragma unroll 1
-    for (int first = team.rank; first < Vocabulary; first += kBatch * Threads) {
+    for (int first = team.rank; first < kInBatches; first += kBatch * Threads) {
       float batch[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) batch[i] = logits[min(first + i * Threads, Vocabulary - 1)];
+      for (int i = 0; i < kBatch; ++i) batch[i] = (logits + first)[i * Threads];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * Threads < Vocabulary)
-          visit(first + i * Threads, fmaxf(batch[i], -infinity()));
-      }
+      for (int i = 0; i < kBatch; ++i) take(first + i * Threads, batch[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kRest; ++i) {
+      if (of_rest(i) < Vocabulary) take(of_rest(i), rest[i]);
     }
   }
 
@@ -1745,9 +1774,9 @@ DEVICE void sample_next(const Kernel& kernel, const float* logits, const int* sa
 // ---- attention_one_query.cuh ----
 // Attention for one query a head: the decode stage that reads the KV cache.
 //
-// kLanes neighbouring lanes share a key, a packet each, and a thread holds kKeysPerThread keys. The
-// keys of earlier steps are loaded while the kernel ahead still runs. A long context is split over
-// up to kSplits blocks, and the last of them to finish merges their results.
+// kLanes neighbouring lanes share a key, a packet each, and a thread holds kKeysPerThread keys.
+// With kLoadsEarly, the keys of earlier steps are loaded while the kernel ahead still runs. A long
+// context is split over up to kSplits blocks, and the last of them to finish merges their results.
 
 // A weighted sum of values, and the softmax that it was weighed against.
 template <int Columns>
@@ -1805,15 +1834,31 @@ struct OneQuery {
 
   // Loads those of the round's keys that are `wanted`.
   DEVICE void load_round(int first, KeyRange wanted) {
+    const T* key = key_rows + (key_of(first, 0) * kernel.key_stride() + column);
+    const T* value = value_rows + (key_of(first, 0) * kernel.value_stride() + column);
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
-      const int key = key_of(first, i);
-      if (!wanted.holds(key)) continue;
-      if (column < kernel.depth())
-        keys[i] = load_once(key_rows + key * kernel.key_stride() + column);
+      if (!wanted.holds(key_of(first, i))) continue;
+      if (column < kernel.depth()) keys[i] = load_once(key + i * kKeysApart * kernel.key_stride());
       if (column < kernel.columns())
-        values[i] = load_once(value_rows + key * kernel.value_stride() + column);
+        values[i] = load_once(value + i * kKeysApart * kernel.value_stride());
     }
+  }
+
+  // Brings the first keys and values into L2, a line of 8 packets for each thread.
+  DEVICE void prefetch_first_round() const {
+    const int packet = threadIdx.x / 2 * 8;
+    const int key = packet / kLanes;
+    const int at = packet % kLanes * kPerPacket;
+    const bool of_values = threadIdx.x % 2;
+    if (key >= kernel.keys() || at >= (of_values ? kernel.columns() : kernel.depth())) return;
+    prefetch_to_l2(of_values ? value_rows + (key * kernel.value_stride() + at)
+                             : key_rows + (key * kernel.key_stride() + at));
+  }
+
+  DEVICE Packet load_query(const T* queries) const {
+    return column < kernel.depth() ? load_once(queries + kernel.query_start(matrix) + column)
+                                   : Packet{};
   }
 
   DEVICE void add_round(const Vector<float, kPerPacket>& query, int first, int end) {
@@ -1860,13 +1905,9 @@ struct OneQuery {
 
 // Whether this block is the last of `blocks` to come here. What the others wrote is then visible.
 DEVICE bool is_last_block(int* ticket, int blocks) {
-  __threadfence();
   __syncthreads();
-  const bool is_last = threadIdx.x == 0 && atomicAdd(ticket, 1) == blocks - 1;
-  if (is_last) {
-    *ticket = 0;
-    __threadfence();
-  }
+  const bool is_last = threadIdx.x == 0 && take_ticket(ticket) == blocks - 1;
+  if (is_last) *ticket = 0;
   return __syncthreads_or(is_last);
 }
 
@@ -1882,26 +1923,32 @@ DEVICE void attention_one_query(const Kernel& kernel, const T* queries, const T*
   start_next_kernel();
   // A cache's lengths and slots, and its rows from earlier steps, are settled for the whole
   // program.
-  if constexpr (!Kernel::kReadsCache) wait_for_earlier_kernels();
+  if constexpr (!Kernel::kLoadsEarly) wait_for_earlier_kernels();
 
   const Index matrix = blockIdx.x % kernel.matrices();
   const int split = blockIdx.x / kernel.matrices();
-  const Index position = kernel.first_position(matrix);
   Stage stage{kernel, matrix, keys + kernel.key_start(matrix), values + kernel.value_start(matrix)};
+  Packet query;
+  if constexpr (!Kernel::kLoadsEarly) {
+    // The loads below wait for the row's length. These need not.
+    query = stage.load_query(queries);
+    if (split == 0) stage.prefetch_first_round();
+  }
+  const Index position = kernel.first_position(matrix);
   const KeyRange all = keys_of(kernel, position);
   const int rounds = max(ceil_div(all.end - all.begin, Stage::kRound), 1);
   const int rounds_each = ceil_div(rounds, Kernel::kSplits);
   const int splits = ceil_div(rounds, rounds_each);
   const int begin = all.begin + split * rounds_each * Stage::kRound;
   const int end = min(begin + rounds_each * Stage::kRound, all.end);
-  const int settled = Kernel::kReadsCache ? min(static_cast<int>(position), end) : 0;
-  stage.load_round(begin, {begin, settled});
-  if constexpr (Kernel::kReadsCache) wait_for_earlier_kernels();
+  const int settled = Kernel::kLoadsEarly ? min(static_cast<int>(position), end) : 0;
+  if constexpr (Kernel::kLoadsEarly) {
+    stage.load_round(begin, {begin, settled});
+    wait_for_earlier_kernels();
+  }
   if (split >= splits) return;
 
-  Packet query{};
-  if (stage.column < kernel.depth())
-    query = load_once(queries + kernel.query_start(matrix) + stage.column);
+  if constexpr (Kernel::kLoadsEarly) query = stage.load_query(queries);
   stage.load_round(begin, {settled, end});
   for (int first = begin; first < end; first += Stage::kRound) {
     if (first > begin) stage.load_round(first, {first, end});
@@ -2943,7 +2990,7 @@ struct AttnMixDecode {
   static constexpr int kLanes = 8;
   static constexpr int kKeysPerThread = 4;
   static constexpr int kSplits = 4;
-  static constexpr bool kReadsCache = true;
+  static constexpr bool kLoadsEarly = true;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 512;
   static constexpr int kSharedBytes = 4224;

@@ -168,7 +168,7 @@ class AttentionScheduler {
     builder_.set("kLanes", lanes);
     builder_.set("kKeysPerThread", kKeysPerThread);
     builder_.set("kSplits", splits);
-    builder_.set("kReadsCache", reads_cache());
+    builder_.set("kLoadsEarly", reads_cache() && draft_.target.dependent_launch());
     builder_.kernel.threads = threads;
 
     builder_.kernel.shared_bytes = threads / 32 * 4 * static_cast<int>(columns_ + 2);

@@ -1,8 +1,8 @@
 // Attention for one query a head: the decode stage that reads the KV cache.
 //
-// kLanes neighbouring lanes share a key, a packet each, and a thread holds kKeysPerThread keys. The
-// keys of earlier steps are loaded while the kernel ahead still runs. A long context is split over
-// up to kSplits blocks, and the last of them to finish merges their results.
+// kLanes neighbouring lanes share a key, a packet each, and a thread holds kKeysPerThread keys.
+// With kLoadsEarly, the keys of earlier steps are loaded while the kernel ahead still runs. A long
+// context is split over up to kSplits blocks, and the last of them to finish merges their results.
 #pragma once
 
 #include "softmax.cuh"
@@ -63,15 +63,31 @@ struct OneQuery {
 
   // Loads those of the round's keys that are `wanted`.
   DEVICE void load_round(int first, KeyRange wanted) {
+    const T* key = key_rows + (key_of(first, 0) * kernel.key_stride() + column);
+    const T* value = value_rows + (key_of(first, 0) * kernel.value_stride() + column);
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
-      const int key = key_of(first, i);
-      if (!wanted.holds(key)) continue;
-      if (column < kernel.depth())
-        keys[i] = load_once(key_rows + key * kernel.key_stride() + column);
+      if (!wanted.holds(key_of(first, i))) continue;
+      if (column < kernel.depth()) keys[i] = load_once(key + i * kKeysApart * kernel.key_stride());
       if (column < kernel.columns())
-        values[i] = load_once(value_rows + key * kernel.value_stride() + column);
+        values[i] = load_once(value + i * kKeysApart * kernel.value_stride());
     }
+  }
+
+  // Brings the first keys and values into L2, a line of 8 packets for each thread.
+  DEVICE void prefetch_first_round() const {
+    const int packet = threadIdx.x / 2 * 8;
+    const int key = packet / kLanes;
+    const int at = packet % kLanes * kPerPacket;
+    const bool of_values = threadIdx.x % 2;
+    if (key >= kernel.keys() || at >= (of_values ? kernel.columns() : kernel.depth())) return;
+    prefetch_to_l2(of_values ? value_rows + (key * kernel.value_stride() + at)
+                             : key_rows + (key * kernel.key_stride() + at));
+  }
+
+  DEVICE Packet load_query(const T* queries) const {
+    return column < kernel.depth() ? load_once(queries + kernel.query_start(matrix) + column)
+                                   : Packet{};
   }
 
   DEVICE void add_round(const Vector<float, kPerPacket>& query, int first, int end) {
@@ -118,13 +134,9 @@ struct OneQuery {
 
 // Whether this block is the last of `blocks` to come here. What the others wrote is then visible.
 DEVICE bool is_last_block(int* ticket, int blocks) {
-  __threadfence();
   __syncthreads();
-  const bool is_last = threadIdx.x == 0 && atomicAdd(ticket, 1) == blocks - 1;
-  if (is_last) {
-    *ticket = 0;
-    __threadfence();
-  }
+  const bool is_last = threadIdx.x == 0 && take_ticket(ticket) == blocks - 1;
+  if (is_last) *ticket = 0;
   return __syncthreads_or(is_last);
 }
 
@@ -140,26 +152,32 @@ DEVICE void attention_one_query(const Kernel& kernel, const T* queries, const T*
   start_next_kernel();
   // A cache's lengths and slots, and its rows from earlier steps, are settled for the whole
   // program.
-  if constexpr (!Kernel::kReadsCache) wait_for_earlier_kernels();
+  if constexpr (!Kernel::kLoadsEarly) wait_for_earlier_kernels();
 
   const Index matrix = blockIdx.x % kernel.matrices();
   const int split = blockIdx.x / kernel.matrices();
-  const Index position = kernel.first_position(matrix);
   Stage stage{kernel, matrix, keys + kernel.key_start(matrix), values + kernel.value_start(matrix)};
+  Packet query;
+  if constexpr (!Kernel::kLoadsEarly) {
+    // The loads below wait for the row's length. These need not.
+    query = stage.load_query(queries);
+    if (split == 0) stage.prefetch_first_round();
+  }
+  const Index position = kernel.first_position(matrix);
   const KeyRange all = keys_of(kernel, position);
   const int rounds = max(ceil_div(all.end - all.begin, Stage::kRound), 1);
   const int rounds_each = ceil_div(rounds, Kernel::kSplits);
   const int splits = ceil_div(rounds, rounds_each);
   const int begin = all.begin + split * rounds_each * Stage::kRound;
   const int end = min(begin + rounds_each * Stage::kRound, all.end);
-  const int settled = Kernel::kReadsCache ? min(static_cast<int>(position), end) : 0;
-  stage.load_round(begin, {begin, settled});
-  if constexpr (Kernel::kReadsCache) wait_for_earlier_kernels();
+  const int settled = Kernel::kLoadsEarly ? min(static_cast<int>(position), end) : 0;
+  if constexpr (Kernel::kLoadsEarly) {
+    stage.load_round(begin, {begin, settled});
+    wait_for_earlier_kernels();
+  }
   if (split >= splits) return;
 
-  Packet query{};
-  if (stage.column < kernel.depth())
-    query = load_once(queries + kernel.query_start(matrix) + stage.column);
+  if constexpr (Kernel::kLoadsEarly) query = stage.load_query(queries);
   stage.load_round(begin, {settled, end});
   for (int first = begin; first < end; first += Stage::kRound) {
     if (first > begin) stage.load_round(first, {first, end});

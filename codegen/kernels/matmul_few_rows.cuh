@@ -26,6 +26,8 @@ struct FewRows {
   static constexpr int kPerPacket = 16 / sizeof(T);
   static constexpr int kStride = kWarps * 4 * kPerPacket;  // between a thread's packets
   static constexpr int kDepth = Kernel::depth();
+  // Each mma waits for the last one into its sums, so a long chain of them is cut in two.
+  static constexpr bool kTwoChains = kGroups == 1 && kPackets > 4;
   static constexpr int kSums = Kernel::kTensorCores ? 4 : kRows;
 
   struct Shared {
@@ -68,6 +70,7 @@ struct FewRows {
   // mma expects a lane to hold depths 2i, 2i + 1, 2i + 8 and 2i + 9. Ours are adjacent instead, in
   // both operands alike, and a sum does not care about its order.
   DEVICE void multiply_on_tensor_cores(const Shared& shared, int round) {
+    float second[4] = {};
 #pragma unroll
     for (int packet = 0; packet < kPackets; ++packet) {
       const Packet x = read_row(shared, quad % kRows, depth_of(round, packet));
@@ -77,10 +80,15 @@ struct FewRows {
         const Packet& w = weights[group][packet];
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
-          mma(sums[group], {x.words[i], y.words[i], x.words[i + 1], y.words[i + 1]},
+          mma(kTwoChains && i > 0 ? second : sums[group],
+              {x.words[i], y.words[i], x.words[i + 1], y.words[i + 1]},
               {w.words[i], w.words[i + 1]}, T{});
         }
       }
+    }
+    if constexpr (kTwoChains) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[0][i] += second[i];
     }
   }
 
@@ -150,7 +158,7 @@ struct FewRows {
 // All blocks together bring these bytes into L2.
 template <int Bytes, int Threads>
 DEVICE void prefetch(const void* from) {
-  constexpr int kLine = 64;
+  constexpr int kLine = 128;
   for (u32 line = blockIdx.x * Threads + threadIdx.x; line < Bytes / kLine;
        line += gridDim.x * Threads)
     prefetch_to_l2(static_cast<const char*>(from) + line * kLine);
@@ -193,8 +201,6 @@ DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Operand
   const int team_row = threadIdx.x / kTeam;
   if (kTeam < 32 || team_row < rows)
     kernel.process(team, first_row + min(team_row, rows - 1), shared.rows[team_row]);
-  if constexpr (Kernel::kPrefetchBytes > 0)
-    prefetch<Kernel::kPrefetchBytes, Kernel::kThreads>(next_weights);
   __syncthreads();
 
   // With kWalks there are more columns than blocks, and each block goes on to further ones.
@@ -207,9 +213,12 @@ DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Operand
     __syncthreads();
     if (finishes())
       kernel.finish(fetched, 0, row, first + offset, stage.total(shared, my_row, offset));
-    if (!goes_on) return;
+    if (!goes_on) break;
     first = next;
     if (finishes()) fetched = fetch(kernel, Index{0}, row, first + offset);
     __syncthreads();
   }
+  // This comes last, to fill the gap between two launches and not to delay this one's own loads.
+  if constexpr (Kernel::kPrefetchBytes > 0)
+    prefetch<Kernel::kPrefetchBytes, Kernel::kThreads>(next_weights);
 }

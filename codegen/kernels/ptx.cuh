@@ -124,6 +124,14 @@ DEVICE float load_from_other_block(const float* from) {
   return value;
 }
 
+// Adds one to a count that blocks share, and gives its old value. Whoever takes a later ticket sees
+// what was written before this one was taken.
+DEVICE int take_ticket(int* count) {
+  int old;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(old) : "l"(count) : "memory");
+  return old;
+}
+
 // Dependent launch. Once every block has called start_next_kernel(), the next kernel may begin.
 // Until it has called wait_for_earlier_kernels(), it must write nothing, and read nothing that a
 // kernel of the same program writes. Without dependent launch both do nothing.

@@ -49,17 +49,25 @@ struct Sampler {
   // Calls visit(token, logit) for this thread's tokens. Loads go in batches, to overlap.
   template <class Visit>
   DEVICE void for_tokens(Visit visit) const {
-    constexpr int kBatch = 25;
+    constexpr int kBatch = 24;
+    constexpr int kInBatches = Vocabulary - Vocabulary % (kBatch * Threads);
+    constexpr int kRest = ceil_div(Vocabulary - kInBatches, Threads);
+    const auto take = [&](int token, float logit) { visit(token, fmaxf(logit, -infinity())); };
+    const auto of_rest = [&](int i) { return kInBatches + i * Threads + team.rank; };
+    float rest[kRest + 1];
+#pragma unroll
+    for (int i = 0; i < kRest; ++i) rest[i] = logits[min(of_rest(i), Vocabulary - 1)];
 #pragma unroll 1
-    for (int first = team.rank; first < Vocabulary; first += kBatch * Threads) {
+    for (int first = team.rank; first < kInBatches; first += kBatch * Threads) {
       float batch[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) batch[i] = logits[min(first + i * Threads, Vocabulary - 1)];
+      for (int i = 0; i < kBatch; ++i) batch[i] = (logits + first)[i * Threads];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * Threads < Vocabulary)
-          visit(first + i * Threads, fmaxf(batch[i], -infinity()));
-      }
+      for (int i = 0; i < kBatch; ++i) take(first + i * Threads, batch[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kRest; ++i) {
+      if (of_rest(i) < Vocabulary) take(of_rest(i), rest[i]);
     }
   }
 

@@ -143,9 +143,13 @@ struct Team {
       T* of_warp = reinterpret_cast<T*>(&slots->turns[turn++ % 2]);
       if (rank % 32 == 0) of_warp[rank / 32] = value;
       __syncthreads();
-      value = of_warp[0];
+      if constexpr (Threads == 32 * 32) {
+        value = merge_lanes<32>(of_warp[rank % 32], merge);
+      } else {
+        value = of_warp[0];
 #pragma unroll
-      for (int warp = 1; warp < Threads / 32; ++warp) value = merge(value, of_warp[warp]);
+        for (int warp = 1; warp < Threads / 32; ++warp) value = merge(value, of_warp[warp]);
+      }
     }
     return value;
   }

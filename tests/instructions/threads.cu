@@ -62,9 +62,7 @@ extern "C" __global__ void count_atomically(u64* total, int* highest) {
 extern "C" __global__ void merge_last(float* parts, int* ticket, float* total) {
   if (threadIdx.x != 0) return;
   parts[blockIdx.x] = blockIdx.x;
-  __threadfence();
-  if (atomicAdd(ticket, 1) != gridDim.x - 1) return;
-  __threadfence();
+  if (take_ticket(ticket) != gridDim.x - 1) return;
   float sum = 0;
   for (int i = 0; i < gridDim.x; ++i) sum += load_from_other_block(parts + i);
   *total = sum;

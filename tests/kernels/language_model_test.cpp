@@ -75,13 +75,13 @@ TEST_CASE("an encoder with a padding mask matches the oracle, on short and long 
 
 // Its logits after token t are row t of a table, so the test chooses them.
 struct TableModel {
-  static constexpr int kVocabulary = 2500;
+  static constexpr int kVocabulary = 27000;  // a whole batch of loads, and a rest
   static constexpr int kNewTokens = 4;
   Gpu gpu = require_gpu();
   Tensor table = random_floats("table", DType::f32, {1, kVocabulary}, -100, 2);
   Graph graph = read_graph({"table.json", R"({"format": 1,
     "inputs": {"ids": {"dtype": "i32", "shape": ["batch", "tokens"]}},
-    "weights": {"table": {"shape": [1, 2500]}},
+    "weights": {"table": {"shape": [1, 27000]}},
     "nodes": [{"out": "zeros", "op": "mul", "in": ["ids", 0]},
               {"out": "logits", "op": "gather", "in": ["table", "zeros"]}],
     "outputs": ["logits"]})"})
@@ -118,7 +118,7 @@ TEST_CASE_FIXTURE(TableModel, "the GPU draws the tokens that the CPU draws") {
 TEST_CASE_FIXTURE(TableModel, "sampling copes with ties, NaN and -inf") {
   for (int token = 0; token < kVocabulary; ++token)
     table.set(token, token % 3 == 0 ? NAN : token % 3 == 1 ? -INFINITY : -1.0F);
-  for (const int token : {1100, 77, 2499}) table.set(token, 2.0);
+  for (const int token : {1100, 77, kVocabulary - 1}) table.set(token, 2.0);
   check_against_cpu({{}, {1.0F, 1.0F, 2, 0, 1}, {1.0F, 0.01F, 0, 0, 2}, {1.0F, 0.9F, 2000, 0, 3}});
 }
 

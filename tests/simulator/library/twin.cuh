@@ -100,7 +100,7 @@ SIMULATOR_PRODUCTS(bf16)
 
 // One thread runs at a time and sees every earlier write, so fences have nothing to do. The next
 // kernel is always held to the rules of having started early. Registers are not counted.
-inline void __threadfence() {}
+inline int take_ticket(int* count) { return atomicAdd(count, 1); }
 inline void fence_async() {}
 inline void wgmma_fence() {}
 inline void start_next_kernel() {}
