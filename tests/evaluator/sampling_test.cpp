@@ -69,6 +69,33 @@ TEST_CASE("tokens are drawn with their probabilities, across positions and acros
   }
 }
 
+TEST_CASE("with top-k 50 and top-p 0.95, tokens are drawn with their exact probabilities") {
+  // Zipf's law, over tokens in a scattered order. Of the 50 likeliest, 39 hold 94.5% and 40 hold
+  // 95.1%.
+  constexpr int kVocabulary = 211;
+  constexpr int kKept = 40;
+  constexpr int kDraws = 40000;
+  const auto token_of = [](int rank) { return rank * 37 % kVocabulary; };
+  std::vector<float> logits(kVocabulary);
+  for (int rank = 1; rank <= kVocabulary; ++rank)
+    logits[token_of(rank)] = -std::log(static_cast<float>(rank));
+  Values counts(kVocabulary, 0);
+  for (int i = 0; i < kDraws; ++i)
+    ++counts[sample_token(logits, {.temperature = 1, .top_p = 0.95f, .top_k = 50, .seed = 11}, i)];
+
+  double total = 0;
+  for (int rank = 1; rank <= kKept; ++rank) total += 1.0 / rank;
+  double drawn = 0;
+  double chi_squared = 0;
+  for (int rank = 1; rank <= kKept; ++rank) {
+    const double expected = kDraws / (rank * total);
+    drawn += counts[token_of(rank)];
+    chi_squared += std::pow(counts[token_of(rank)] - expected, 2) / expected;
+  }
+  CHECK(drawn == kDraws);
+  CHECK(chi_squared < 72.1);  // the 99.9th percentile with 39 degrees of freedom
+}
+
 TEST_CASE("the noise of a seed never changes") {
   CHECK(noise(0, 0, 0) == doctest::Approx(0.8509172));
   CHECK(noise(12345, 17, 50256) == doctest::Approx(-0.4942474));

@@ -112,7 +112,8 @@ TEST_CASE_FIXTURE(TableModel, "the GPU draws the tokens that the CPU draws") {
                      {0.7F, 0.3F, 0, 0, 3},
                      {5.0F, 0.5F, 40, 0, 4},
                      {9.0F, 1e-9F, 3, 0, 5},
-                     {1.0F, 1.0F, 9999, 0, 6}});
+                     {1.0F, 1.0F, 99999, 0, 6},
+                     {1.0F, 0.95F, 50, 0, 7}});
 }
 
 TEST_CASE_FIXTURE(TableModel, "sampling copes with ties, NaN and -inf") {
