@@ -170,16 +170,23 @@ DEVICE T maximum(T a, T b) {
   return a > b || a != a ? a : b;
 }
 
-// A tensor's 32-bit integers are compared in 64 bits. From sm_90 on, ptxas 13.0 joins two 32-bit
-// comparisons into one instruction, and loses the sign of a negated operand as it does so.
-DEVICE int minimum(int a, int b) { return static_cast<int>(minimum(widen(a), widen(b))); }
-DEVICE int maximum(int a, int b) { return static_cast<int>(maximum(widen(a), widen(b))); }
-
 template <class T>
 DEVICE T relu(T x) {
   return x < 0 ? 0 : x;
 }
 
+template <class T>
+DEVICE T choose(bool condition, T a, T b) {
+  return condition ? a : b;
+}
+
+// A tensor's 32-bit integers are chosen between in 64 bits. From sm_90 on, ptxas 13.0 joins two
+// 32-bit minima or maxima into one instruction, and can lose the sign of a negated operand.
+DEVICE int choose(bool condition, int a, int b) {
+  return static_cast<int>(choose(condition, widen(a), widen(b)));
+}
+DEVICE int minimum(int a, int b) { return static_cast<int>(minimum(widen(a), widen(b))); }
+DEVICE int maximum(int a, int b) { return static_cast<int>(maximum(widen(a), widen(b))); }
 DEVICE int relu(int x) { return maximum(x, 0); }
 
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }

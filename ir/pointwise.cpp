@@ -85,7 +85,7 @@ const std::array<PointwiseInfo, 32> kTable = {{
   {P::ge, "ge", 2, anything, true, 1, "{0} >= {1}", "{0} >= {1}", BOTH(a >= b)},
   {P::logical_and, "and", 2, bools, true, 1, "", "{0} && {1}", nullptr, WHOLE(a != 0 && b != 0)},
   {P::logical_or, "or", 2, bools, true, 1, "", "{0} || {1}", nullptr, WHOLE(a != 0 || b != 0)},
-  {P::where, "where", 3, anything, false, 1, "{0} ? {1} : {2}", "{0} ? {1} : {2}", BOTH(a != 0 ? b : c)},
+  {P::where, "where", 3, anything, false, 1, "{0} ? {1} : {2}", "choose({0}, {1}, {2})", BOTH(a != 0 ? b : c)},
 }};
 // clang-format on
 

@@ -1,5 +1,5 @@
 // Threads that share a row, and the reductions that they take over it. Partial results merge in a
-// fixed order, so every thread gets the same bits, on every run.
+// fixed order, so a thread gets the same bits on every run.
 #pragma once
 
 #include "integer.cuh"

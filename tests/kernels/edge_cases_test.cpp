@@ -54,8 +54,13 @@ TEST_CASE("a chain of integer comparisons keeps the sign of a negated operand") 
   };
   CHECK(after_negation(node("y", "reduce_min", "`n`"), {4, 6, 4}) == Numbers{-6});
   CHECK(after_negation(node("y", "reduce_max", "`n`"), {4, 6, 5}) == Numbers{-4});
-  const std::string clamp = node("m", "max", "`x`, `n`") + ", " + node("y", "max", "`m`, 2");
-  CHECK(after_negation(clamp, {-5, 1, 7}) == Numbers{5, 2, 7});
+  const auto larger = [](const std::string& out, const std::string& pair) {
+    return node(out + "_first", "gt", pair) + ", " +
+           node(out, "where", "`" + out + "_first`, " + pair);
+  };
+  const std::string spelled_out = node("a", "mod", "`x`, 3") + ", " + node("b", "div", "`x`, 2") +
+                                  ", " + larger("m", "`a`, `n`") + ", " + larger("y", "`m`, `b`");
+  CHECK(after_negation(spelled_out, {-5, 2, 9}) == Numbers{5, 2, 4});
 }
 
 TEST_CASE("a row whose length varies within one step of its threads") {
