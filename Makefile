@@ -39,7 +39,8 @@ lint:
 
 # The programs that the scripts in bench/ run.
 bench: configure
-	cmake --build build --parallel $(JOBS) --target tinyfuse tinyfuse_time tinyfuse_logits tinyfuse_tokens
+	cmake --build build --parallel $(JOBS) --target tinyfuse tinyfuse_time tinyfuse_logits tinyfuse_tokens \
+	  tinyfuse_endure
 
 # The generated CUDA that is kept for readers. A test fails when it is out of date.
 examples: tinyfuse

@@ -5,6 +5,7 @@
 #include <charconv>
 #include <iostream>
 
+#include "ir/select_program.h"
 #include "passes/compile.h"
 #include "support/error.h"
 
@@ -19,6 +20,8 @@ bool apply(Options& options, const std::string& name, const std::string& value) 
   }
   if (name == "--dtype") return (options.dtype = find_dtype(value)).has_value();
   if (name == "--tier") return (options.tier = find_tier(value)).has_value();
+  if (name == "--quantize") return options.quantized = value == "int8";
+  if (name == "--schedule") return (options.schedule = find_schedule(value)).has_value();
   if (name == "--max-context") {
     int64_t tokens = 0;
     std::from_chars(value.data(), value.data() + value.size(), tokens);

@@ -8,7 +8,8 @@
 
 namespace tinyfuse {
 
-// Removes --device, --dtype, --tier, --max-context, --set and --disable, each with its value.
+// Removes these, each with its value: --device, --dtype, --quantize, --tier, --schedule,
+// --max-context, --set and --disable.
 Options take_options(std::vector<std::string>& arguments);
 
 }  // namespace tinyfuse

@@ -16,6 +16,18 @@ SMOLLM2 = {
     "rope_theta": 100000.0,
     "tie_word_embeddings": True,
 }
+GPT2_XL = GPT2 | {"n_embd": 1600, "n_layer": 48, "n_head": 25}
+LLAMA_1B = SMOLLM2 | {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+# What a step at context 256 must read in 16 bits: the layers' matrices, the head and the cache.
+GPT2_XL_BYTES = 2 * (48 * 12 * 1600**2 + 50257 * 1600 + 48 * 2 * 256 * 1600)
+LLAMA_1B_BYTES = 2 * (16 * 2048 * (3072 + 2048 + 3 * 8192) + 128256 * 2048 + 16 * 2 * 256 * 512)
 MINILM = {
     "hidden_size": 384,
     "intermediate_size": 1536,
@@ -41,7 +53,8 @@ class Case:
     peer: str
     setups: list[str]  # Those of peer.py that contend. The fastest one counts.
     options: list[str] = field(default_factory=list)  # for tinyfuse
-    handicap: list[str] = field(default_factory=list)  # With these too, tinyfuse is its own peer.
+    rival: list[str] | None = None  # With these options instead, tinyfuse is its own peer.
+    peer_work: Work | None = None  # if it is not the same
 
 
 def gpt2(role: str, batch: int, length: int, setups: list[str], tier: str = "") -> Case:
@@ -51,6 +64,18 @@ def gpt2(role: str, batch: int, length: int, setups: list[str], tier: str = "") 
     work = Work("models/gpt2.json", GPT2, role, batch, length)
     peer = "eager PyTorch" if setups == ["eager"] else "torch.compile"
     return on_tier(tier, Case(title, work, peer, setups))
+
+
+def large(title: str, graph: str, config: dict[str, Any], size: int) -> Case:
+    """Its speed-up is the share of the card's read bandwidth that it reaches."""
+    reading = Work("memory", {"bytes": size}, "forward", 1, 1)
+    work = Work(graph, config, "decode", 1, 256)
+    title += " decode, batch 1, context 256"
+    return Case(title, work, f"Reading {size / 1e9:.2f} GB", ["sum", "amax"], peer_work=reading)
+
+
+def against_itself(case: Case, title: str, options: list[str]) -> Case:
+    return Case(f"{case.title}, {title}", case.work, "tinyfuse", [], options, rival=[])
 
 
 def attention(dtype: str, batch: int, length: int, **more: int) -> tuple[str, Work]:
@@ -64,13 +89,24 @@ def on_tier(tier: str, case: Case) -> Case:
     if tier:
         case.title += f", {tier} tier"
         case.options += ["--tier", tier]
+        if case.rival is not None:
+            case.rival += ["--tier", tier]
     return case
 
 
+HEADLINE = gpt2("decode", 1, 256, ["reductions"])
+LLAMA = large("Llama-3.2-1B shape", "models/llama.json", LLAMA_1B, LLAMA_1B_BYTES)
+
 CASES = {
-    "decode-1x256": gpt2("decode", 1, 256, ["reductions"]),
+    "decode-1x256": HEADLINE,
     "decode-1x1024": gpt2("decode", 1, 1024, ["reductions"]),
     "decode-8x256": gpt2("decode", 8, 256, ["sdpa"]),
+    "decode-64x256": gpt2("decode", 64, 256, ["sdpa", "attention-reductions"]),
+    "decode-sampled": against_itself(HEADLINE, "top-k 50 and top-p 0.95", ["--sample"]),
+    "decode-launches": against_itself(HEADLINE, "as launches", ["--schedule", "launches"]),
+    "large-gpt2-xl": large("GPT-2 XL shape", "models/gpt2.json", GPT2_XL, GPT2_XL_BYTES),
+    "large-llama": LLAMA,
+    "large-llama-int8": against_itself(LLAMA, "int8", ["--quantize", "int8"]),
     "prefill-1x128": gpt2("prefill", 1, 128, ["default"]),
     "prefill-1x1024": gpt2("prefill", 1, 1024, ["default"]),
     "prefill-8x1024": gpt2("prefill", 8, 1024, ["default", "max-autotune"]),
@@ -95,7 +131,7 @@ CASES = {
     "mma-decode": gpt2("decode", 1, 256, ["reductions"], tier="mma"),
     "plain-attention": on_tier(
         "plain",
-        Case(*attention("f16", 1, 1024), "tinyfuse", [], handicap=["--disable", "attention"]),
+        Case(*attention("f16", 1, 1024), "tinyfuse", [], rival=["--disable", "attention"]),
     ),
     "plain-decode": gpt2("decode", 1, 256, ["eager"], tier="plain"),
 }

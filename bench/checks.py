@@ -20,7 +20,9 @@ F32_BOUND = 5e-5
 RATIO_BOUND = 1.5
 
 
-def make_parser(description: str, binary: str, passages: int = 0) -> argparse.ArgumentParser:
+def make_parser(
+    description: str, binary: str, passages: int = 0, dtype: str = "f32"
+) -> argparse.ArgumentParser:
     """With a number of passages, the script checks a model on text."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -32,7 +34,11 @@ def make_parser(description: str, binary: str, passages: int = 0) -> argparse.Ar
             "--count", type=positive, default=passages, help=f"of passages; default: {passages}"
         )
     parser.add_argument("--device", choices=["cpu", "cuda"], required=True, help="for tinyfuse")
-    parser.add_argument("--dtype", choices=DTYPES, nargs="+", action="extend", help="default: f32")
+    parser.add_argument(
+        "--dtype", choices=DTYPES, nargs="+", action="extend", help=f"default: {dtype}"
+    )
+    parser.set_defaults(usual_dtype=dtype)
+    parser.add_argument("--schedule", choices=["persistent", "launches"], help="of decode steps")
     parser.add_argument("--tier", choices=["plain", "mma", "wgmma"], help="default: the GPU's best")
     parser.add_argument("--binary", type=Path, default=BUILD / binary)
     return parser
@@ -46,7 +52,7 @@ def positive(text: str) -> int:
 
 def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     args = parser.parse_args()
-    args.dtype = list(dict.fromkeys(args.dtype or ["f32"]))
+    args.dtype = list(dict.fromkeys(args.dtype or [args.usual_dtype]))
     if args.device == "cpu" and args.dtype != ["f32"]:
         parser.error("on the CPU tinyfuse computes in f32, so 16 bits need --device cuda")
     args.binary = require_program(args.binary)
@@ -54,7 +60,8 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
 
 
 def target_options(args: argparse.Namespace) -> list[str]:
-    return ["--device", args.device, *(["--tier", args.tier] if args.tier else [])]
+    options = {"--device": args.device, "--tier": args.tier, "--schedule": args.schedule}
+    return [word for name, value in options.items() if value for word in (name, value)]
 
 
 def load_pytorch(kind: Any, model: str, dtype: str) -> torch.nn.Module:  # noqa: ANN401

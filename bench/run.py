@@ -28,12 +28,13 @@ Results = dict[str, dict[str, Record]]  # by case, and then in the same way
 def commands_of(case: Case, args: argparse.Namespace) -> Commands:
     work = case.work
     ours = [args.binary, str(ROOT / work.graph), f"{work.role}-{work.batch}x{work.length}"]
-    ours += ["--wait", "--dtype", work.dtype, *set_options(work.config), *case.options]
-    commands = {OURS: (*ours, "--launches") if args.launches else tuple(ours)}
-    if case.handicap:
-        commands[" ".join(case.handicap)] = (*ours, *case.handicap)
+    ours += ["--wait", "--dtype", work.dtype, *set_options(work.config)]
+    ours += ["--launches"] if args.launches else []
+    commands = {OURS: (*ours, *case.options)}
+    if case.rival is not None:
+        commands[" ".join(case.rival) or "as it is"] = (*ours, *case.rival)
     if not args.no_peers:
-        described = json.dumps(dataclasses.asdict(work))
+        described = json.dumps(dataclasses.asdict(case.peer_work or work))
         commands |= {setup: (*PEER, described, setup) for setup in case.setups}
     return commands
 
@@ -101,13 +102,18 @@ def print_comparison(results: Results) -> None:
         print(f"| {CASES[name].title} | {time_of(ours)} | {best} | {ratio} | {peer} |")
 
 
-def print_kernels(case: str, record: Record) -> None:
-    print(f"\n{case}, each launch between two events, with no overlap:\n")
-    print("| Kernel | Schedule | Launches | Each, us | In all, us |")
+def print_parts(case: str, record: Record) -> None:
+    if "stages" in record:
+        print(f"\n{case}, from the end of one stage to the end of the next:\n")
+    elif "kernels" in record:
+        print(f"\n{case}, each launch between two events, with no overlap:\n")
+    else:
+        return
+    print("| Kernel | Schedule | Times | Each, us | In all, us |")
     print("| --- | --- | ---: | ---: | ---: |")
-    for kernel in record["kernels"]:
+    for kernel in record.get("stages") or record["kernels"]:
         times = kernel["microseconds"]
-        figures = f"{len(times)} | {sum(times) / len(times):.1f} | {sum(times):.1f}"
+        figures = f"{len(times)} | {sum(times) / len(times):.2f} | {sum(times):.1f}"
         print(f"| {kernel['name']} | {kernel['schedule']} | {figures} |")
 
 
@@ -121,7 +127,7 @@ def main() -> int:
         help=f"the cases whose names start so, of: {', '.join(CASES)}",
     )
     parser.add_argument("--no-peers", action="store_true", help="time only tinyfuse")
-    parser.add_argument("--launches", action="store_true", help="also time each of its launches")
+    parser.add_argument("--launches", action="store_true", help="also time each launch or stage")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save every figure")
     parser.add_argument(
         "--patience",
@@ -146,8 +152,7 @@ def main() -> int:
     if args.json:
         args.json.write_text(json.dumps({"machine": machine, "cases": results}, indent=2) + "\n")
     for name, case in results.items():
-        if "kernels" in case[OURS]:
-            print_kernels(name, case[OURS])
+        print_parts(name, case[OURS])
     print(f"\nMedians of CUDA-event times, replayed from CUDA graphs. {machine}.\n")
     print_comparison(results)
     return 0 if all("microseconds" in record for record in records) else 1

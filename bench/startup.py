@@ -27,12 +27,12 @@ time.sleep(0.2)
 """
 
 
-def seconds_to_first_token(binary: str, model: str) -> float:
-    """That of a whole process that makes one token, so its exit counts too."""
+def seconds_for(tokens: int, binary: str, model: str) -> float:
+    """That of a whole process, so its exit counts too."""
     with tempfile.TemporaryDirectory() as cache:
         empty = os.environ | {"TINYFUSE_CACHE": cache, "CUDA_CACHE_DISABLE": "1"}
         start = time.monotonic()
-        command = [binary, "generate", model, PROMPT, "-n", "1", "--device", "cuda"]
+        command = [binary, "generate", model, PROMPT, "-n", str(tokens), "--device", "cuda"]
         subprocess.run(command, env=empty, stdout=subprocess.DEVNULL, check=True)
         return time.monotonic() - start
 
@@ -58,10 +58,11 @@ def main() -> None:
     args = parser.parse_args()
     binary = require_program(args.binary)
 
-    print(f"First token, empty kernel cache: {seconds_to_first_token(binary, args.model):.2f} s")
+    print(f"First token, empty kernel cache: {seconds_for(1, binary, args.model):.2f} s")
+    print(f"64 tokens, empty kernel cache: {seconds_for(64, binary, args.model):.2f} s")
     with tempfile.TemporaryDirectory() as plan:
         subprocess.run([binary, "compile", args.model, "-o", plan], check=True)
-        print(f"First token, from a plan: {seconds_to_first_token(binary, plan):.2f} s")
+        print(f"First token, from a plan: {seconds_for(1, binary, plan):.2f} s")
     pynvml.nvmlInit()
     context = peak_bytes([sys.executable, "-c", BARE_CONTEXT])
     peak = peak_bytes([binary, "generate", args.model, PROMPT, "-n", "900", "--device", "cuda"])

@@ -1,6 +1,9 @@
-// tinyfuse_time GRAPH CASE... [OPTIONS] [--launches] [--wait]: tinyfuse's side of bench/run.py.
-// A case is decode-BATCHxCONTEXT, prefill-BATCHxTOKENS or forward-BATCHxTOKENS, with random weights
-// and inputs, and gives one line of JSON. OPTIONS are in arguments.h, and --wait in contender.py.
+// tinyfuse_time GRAPH CASE... [OPTIONS] [--sample] [--launches] [--wait]: tinyfuse's side of
+// bench/run.py. A case is decode-BATCHxCONTEXT, prefill-BATCHxTOKENS or forward-BATCHxTOKENS, with
+// random weights and inputs, and gives one line of JSON. OPTIONS are in arguments.h, and --wait in
+// contender.py.
+// --sample draws tokens with top-k 50 and top-p 0.95, and --launches times each launch or stage
+// too.
 #include <algorithm>
 #include <cstring>
 #include <iostream>
@@ -32,6 +35,7 @@ struct Case {
   Role role = Role::forward;
   int64_t batch = 0;
   int64_t length = 0;
+  Sampling sampling;
 };
 
 Case read_case(const std::string& name) {
@@ -88,9 +92,10 @@ struct Step {
   Tensor first_lengths;
 };
 
-// Random tokens, sampled greedily, onto rows that hold `length` tokens.
-Step prepare(Executor& executor, const SharedWords& history, int64_t batch, int64_t tokens,
+// Random tokens, onto rows that hold `length` tokens.
+Step prepare(Executor& executor, const SharedWords& history, const Case& work, int64_t tokens,
              int64_t length) {
+  const int64_t batch = work.batch;
   const Plan& plan = executor.plan();
   const Selection selection = select_step(
       plan, executor.complete({{step::kBatch, batch}, {step::kTokens, tokens}}), length);
@@ -101,10 +106,10 @@ Step prepare(Executor& executor, const SharedWords& history, int64_t batch, int6
   for (int32_t& id : ids)
     id = static_cast<int32_t>(random() % plan.language_model.value().vocabulary);
   Tensors inputs = step_inputs(make_ids(ids, {batch, tokens}), length);
-  const std::vector<Sampling> greedy(batch);
+  const std::vector<Sampling> settings(batch, work.sampling);
   const Tensor& sampling = inputs[step::kSampling] =
       Tensor::zeros(DType::i32, {batch, kSamplingWords});
-  std::memcpy(sampling.data.get(), greedy.data(), sampling.bytes());
+  std::memcpy(sampling.data.get(), settings.data(), sampling.bytes());
 
   // As in generation, a token goes to host memory and to where the next decode step reads it.
   CallAddresses call = executor.stage(program, selection.sizes, inputs);
@@ -121,29 +126,35 @@ TimedCall step_call(Executor& executor, const SharedWords& history, const Case& 
   const bool decode = work.role == Role::decode;
   const int64_t cached = decode ? work.length - kDecodePositions : 0;
   if (decode) {
-    prepare(executor, history, work.batch, cached, 0).bound.launch(stream);
+    prepare(executor, history, work, cached, 0).bound.launch(stream);
     executor.finish();
   }
-  Step timed = prepare(executor, history, work.batch, decode ? 1 : work.length, cached);
+  Step timed = prepare(executor, history, work, decode ? 1 : work.length, cached);
   // A step advances the lengths. Decode goes on from there, and prefill starts again.
+  const bool is_persistent = timed.program.schedule == Schedule::persistent;
+  const int steps = is_persistent ? kDecodePositions : 1;
   const CudaGraph graph = stream.capture([&] {
-    timed.bound.launch(stream);
+    is_persistent ? timed.bound.launch_steps(stream, steps) : timed.bound.launch(stream);
     if (!decode) stream.zero(timed.lengths, timed.first_lengths.bytes());
   });
-  return {timed.program, std::move(timed.bound), graph,
-          decode ? kDecodePositions : kReplaysPerSample,
+  return {timed.program,
+          std::move(timed.bound),
+          graph,
+          decode ? kDecodePositions / steps : kReplaysPerSample,
+          steps,
           [&stream, lengths = timed.lengths, first = timed.first_lengths] {
             stream.upload(lengths, first.data.get(), first.bytes());
           }};
 }
 
-Json group_by_kernel(const Plan& plan, const Program& program, const std::vector<double>& times) {
+Json group_by_kernel(const std::vector<KernelCode>& codes, const std::vector<Launch>& launches,
+                     const std::vector<double>& times) {
   Json kernels = Json::array();
   std::map<int, size_t> places;
   for (size_t i = 0; i < times.size(); ++i) {
-    const int index = program.launches[i].kernel;
+    const int index = launches[i].kernel;
     if (places.emplace(index, kernels.size()).second) {
-      const KernelCode& kernel = plan.kernels[index];
+      const KernelCode& kernel = codes[index];
       kernels.push_back({{"name", kernel.name}, {"schedule", kernel.schedule}});
     }
     kernels[places[index]]["microseconds"].push_back(times[i]);
@@ -176,8 +187,13 @@ void time_case(const Source& source, const std::shared_ptr<LoadedPlan>& loaded, 
     if (!std::getline(std::cin, line)) return;
   }
   result["microseconds"] = median_microseconds(executor.stream(), call);
-  if (manner.each_launch) {
-    result["kernels"] = group_by_kernel(plan, call.program, time_launches(executor.stream(), call));
+  if (manner.each_launch && call.program.schedule == Schedule::persistent) {
+    const Launch& launch = call.program.launches[0];
+    result["stages"] = group_by_kernel(plan.kernels[launch.kernel].bodies, launch.stages,
+                                       time_stages(executor.stream(), call, executor.complete({})));
+  } else if (manner.each_launch) {
+    result["kernels"] = group_by_kernel(plan.kernels, call.program.launches,
+                                        time_launches(executor.stream(), call));
   }
   executor.finish();
   std::cout << result << std::endl;
@@ -186,13 +202,17 @@ void time_case(const Source& source, const std::shared_ptr<LoadedPlan>& loaded, 
 
 void run(std::vector<std::string> arguments) {
   const Manner manner{std::erase(arguments, "--launches") > 0, std::erase(arguments, "--wait") > 0};
+  const bool samples = std::erase(arguments, "--sample") > 0;
   Options options = take_options(arguments);
   options.weights = "random";
   if (arguments.size() < 2) {
-    fail("usage: tinyfuse_time GRAPH CASE... [OPTIONS] [--launches] [--wait]");
+    fail("usage: tinyfuse_time GRAPH CASE... [OPTIONS] [--sample] [--launches] [--wait]");
   }
   std::vector<Case> cases(arguments.size() - 1);
   std::transform(arguments.begin() + 1, arguments.end(), cases.begin(), read_case);
+  for (Case& work : cases) {
+    if (samples) work.sampling = {.temperature = 1, .top_p = 0.95F, .top_k = 50, .seed = 1};
+  }
   const Source source = resolve_source(arguments[0], options);
   std::map<std::pair<int64_t, bool>, std::shared_ptr<LoadedPlan>> plans;
   for (const Case& work : cases) {

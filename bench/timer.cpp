@@ -2,6 +2,7 @@
 #include "bench/timer.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace tinyfuse {
 namespace {
@@ -21,14 +22,14 @@ void replay(const Stream& stream, const TimedCall& call, int count) {
 }  // namespace
 
 double median_microseconds(const Stream& stream, const TimedCall& call) {
-  for (int done = 0; done < kWarmUps; done += call.replays) {
+  for (int done = 0; done < kWarmUps; done += call.replays * call.steps) {
     call.rewind();
     replay(stream, call, call.replays);
   }
   std::vector<double> samples(kSamples);
   for (double& sample : samples) {
     call.rewind();
-    sample = stream.time([&] { replay(stream, call, call.replays); }) / call.replays;
+    sample = stream.time([&] { replay(stream, call, call.replays); }) / (call.replays * call.steps);
   }
   return median(samples);
 }
@@ -62,6 +63,36 @@ std::vector<double> time_launches(const Stream& stream, const TimedCall& call) {
   std::vector<double> medians(count);
   std::transform(samples.begin(), samples.end(), medians.begin(), median);
   return medians;
+}
+
+std::vector<double> time_stages(const Stream& stream, const TimedCall& call,
+                                const Bindings& sizes) {
+  const Launch& launch = call.program.launches[0];
+  const size_t stages = launch.stages.size();
+  const size_t blocks = evaluate(launch.blocks, sizes);
+  std::vector<uint32_t> clocks(call.steps * stages * blocks);
+  const DeviceMemory memory(stream.device(), clocks.size() * sizeof(uint32_t), "the clocks");
+  std::vector<std::vector<double>> samples(stages);
+  for (int sample = 0; sample < kSamples; ++sample) {
+    call.rewind();
+    call.bound.launch_steps(stream, call.steps, memory.address());
+    stream.download(clocks.data(), memory.address(), memory.bytes());
+    stream.synchronize();
+    uint32_t earlier_end = 0;
+    for (size_t i = 0; i < call.steps * stages; ++i) {
+      uint32_t end = 0;  // when the last block ends it; the clock wraps, so times count from one
+      for (size_t block = 0; block < blocks; ++block)
+        end = std::max(end, clocks[i * blocks + block] - clocks[0] + (1U << 30));
+      if (i >= stages) samples[i % stages].push_back((end - earlier_end) / 1000.0);
+      earlier_end = end;
+    }
+  }
+  std::vector<double> means(stages);
+  std::transform(
+      samples.begin(), samples.end(), means.begin(), [](const std::vector<double>& each) {
+        return std::accumulate(each.begin(), each.end(), 0.0) / static_cast<double>(each.size());
+      });
+  return means;
 }
 
 }  // namespace tinyfuse

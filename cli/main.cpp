@@ -120,6 +120,17 @@ void add_model(CLI::App& app, Arguments& arguments) {
            options.dtype = parse_choice<DType>(
                text, {{"f32", DType::f32}, {"f16", DType::f16}, {"bf16", DType::bf16}});
          });
+  shared("--quantize", "TYPE",
+         "int8 stores matmul weights in 8 bits, but for a language model's head",
+         [&](const std::string& text) {
+           options.quantized = parse_choice<bool>(text, {{"int8", true}});
+         });
+  shared("--schedule", "HOW", "Of a decode step: auto (default), persistent or launches",
+         [&](const std::string& text) {
+           options.schedule = parse_choice<Schedule>(text, {{"auto", Schedule::automatic},
+                                                            {"persistent", Schedule::persistent},
+                                                            {"launches", Schedule::launches}});
+         });
   shared("--max-batch", "N", "Rows in a language model's cache (default 1)",
          [&](const std::string& text) { options.max_batch = parse_count(text, 1); });
   shared("--max-context", "N",

@@ -33,16 +33,18 @@ std::vector<ValueId> all_of(const Function& function) {
 class EpiloguePrinter {
  public:
   EpiloguePrinter(const Kernel& kernel, const Function& function, const Namer& namer)
-      : function_(function),
+      : kernel_(kernel),
+        function_(function),
         dependencies_(dependencies_of(function.body)),
-        stages_(find_stages(kernel)),
+        stages_(find_stages()),
         fetched_(find_fetched()),
-        printer_(function, namer, fetched_) {}
+        requested_(find_requested()),
+        printer_(function, namer, fetched_, requested_) {}
 
   Lines print() const {
     Lines lines{fetched_.empty() ? "struct Fetched {};" : "struct Fetched {"};
     for (const ValueId id : fetched_)
-      lines.push_back(fmt::format("  {} {};", printer_.loaded_type(id), printer_.name(id)));
+      lines.push_back(fmt::format("  {} {};", fetched_type(id), printer_.name(id)));
     if (!fetched_.empty()) lines.emplace_back("};");
     append(lines, define("void fetch_settled(Fetched& fetched, {})", function_, fetch(settled)));
     append(lines, define("void fetch_fresh(Fetched& fetched, {})", function_, fetch(fresh)));
@@ -63,12 +65,12 @@ class EpiloguePrinter {
   }
 
   // The earliest that each value can be had.
-  std::vector<Stage> find_stages(const Kernel& kernel) const {
+  std::vector<Stage> find_stages() const {
     std::vector<Stage> stages(function_.body.size(), settled);
     for (ValueId id = 0; id < stages.size(); ++id) {
       const Instruction& instruction = function_.body[id];
       if (instruction.code == Opcode::load &&
-          kernel.parameters[instruction.parameter].kind == Parameter::Kind::read)
+          kernel_.parameters[instruction.parameter].kind == Parameter::Kind::read)
         stages[id] = fresh;
       if (instruction.code == Opcode::argument || has_effect(id) ||
           (instruction.varies == Varies::by_lane && !instruction.whole_vector))
@@ -86,6 +88,33 @@ class EpiloguePrinter {
     std::vector<ValueId> ids = all_of(function_);
     std::erase_if(ids, [&](ValueId id) { return !is_fetched(id); });
     return ids;
+  }
+
+  // A poll would hold up the template, so a load of whole exchanged words only begins early.
+  std::set<ValueId> find_requested() const {
+    std::set<ValueId> ids;
+    for (const ValueId id : fetched_) {
+      const Instruction& load = function_.body[id];
+      const Parameter& source = kernel_.parameters[load.parameter];
+      if (source.is_exchanged() && load.guard.empty() &&
+          (load.whole_vector || source.reach == Parameter::Reach::words))
+        ids.insert(id);
+    }
+    return ids;
+  }
+
+  int lanes_of(ValueId id) const { return function_.body[id].whole_vector ? function_.width : 1; }
+
+  std::string fetched_type(ValueId id) const {
+    if (!requested_.contains(id)) return printer_.loaded_type(id);
+    const Parameter& source = kernel_.parameters[function_.body[id].parameter];
+    return fmt::format("Peeked<{}, {}, {}>", stored_type(source.dtype),
+                       source.reach == Parameter::Reach::words ? 1 : 2, lanes_of(id));
+  }
+
+  std::string fetched_value(ValueId id) const {
+    if (!requested_.contains(id)) return printer_.memory_read(id);
+    return fmt::format("request<{}>({})", lanes_of(id), printer_.address(function_.body[id]));
   }
 
   // The goals, and what they need besides what has been fetched.
@@ -106,16 +135,18 @@ class EpiloguePrinter {
     for (const ValueId id :
          needed_for([&](ValueId load) { return is_fetched(load) && stages_[load] == stage; })) {
       append(lines, is_fetched(id) ? Lines{fmt::format("{} = {};", printer_.fetched_name(id),
-                                                       printer_.memory_read(id))}
+                                                       fetched_value(id))}
                                    : printer_.block({id}));
     }
     return lines;
   }
 
+  const Kernel& kernel_;
   const Function& function_;
   std::vector<std::vector<ValueId>> dependencies_;
   std::vector<Stage> stages_;
   std::vector<ValueId> fetched_;
+  std::set<ValueId> requested_;
   StatementPrinter printer_;
 };
 
@@ -123,8 +154,9 @@ class EpiloguePrinter {
 // A pass computes what it needs afresh, and what holds for the whole row is computed between them.
 class RowPrinter {
  public:
-  RowPrinter(const Function& function, const Namer& namer)
-      : function_(function),
+  RowPrinter(const Kernel& kernel, const Function& function, const Namer& namer)
+      : kernel_(kernel),
+        function_(function),
         body_(function.body),
         dependencies_(dependencies_of(body_)),
         kept_(loads_to_keep()),
@@ -172,19 +204,27 @@ class RowPrinter {
     return ids;
   }
 
-  // A short row with several passes is read once, into registers.
+  // Whether a load's polls can all be made together.
+  bool is_received(ValueId id) const {
+    const Instruction& load = body_[id];
+    return load.whole_vector && load.guard.empty() &&
+           kernel_.parameters[load.parameter].is_exchanged();
+  }
+
+  // A short row is read once, into registers, if it has several passes or is exchanged.
   std::vector<ValueId> loads_to_keep() const {
-    constexpr size_t kMostKept = 3;
-    if (function_.steps == 0 ||
-        select([&](ValueId id) { return body_[id].code == Opcode::reduce; }).empty())
-      return {};
+    const size_t most_kept = function_.steps <= 2 ? 8 : 3;
+    if (function_.steps == 0) return {};
+    const bool reduces =
+        !select([&](ValueId id) { return body_[id].code == Opcode::reduce; }).empty();
     std::vector<bool> waits(body_.size());  // for a reduction or a column
     std::vector<ValueId> kept;
     for (ValueId id = 0; id < body_.size(); ++id) {
       const Instruction& instruction = body_[id];
       for (const ValueId read : dependencies_[id]) waits[id] = waits[id] || waits[read];
       const bool is_one_load = instruction.whole_vector || instruction.varies == Varies::by_vector;
-      if (instruction.code == Opcode::load && is_one_load && !waits[id] && kept.size() < kMostKept)
+      if (instruction.code == Opcode::load && is_one_load && !waits[id] &&
+          kept.size() < most_kept && (reduces || is_received(id)))
         kept.push_back(id);
       waits[id] =
           waits[id] || instruction.code == Opcode::reduce || instruction.varies != Varies::never;
@@ -195,12 +235,22 @@ class RowPrinter {
   Lines keep_loads() const {
     Lines lines;
     Lines loads;
+    Lines receives;
     for (const ValueId id : kept_) {
       lines.push_back(
           fmt::format("{} {}[{}];", printer_.loaded_type(id), printer_.name(id), function_.steps));
-      loads.push_back(fmt::format("{} = {};", printer_.fetched_name(id), printer_.memory_read(id)));
+      if (is_received(id)) {
+        receives.push_back(
+            fmt::format("receive_row<{}>(team, {}, [&](Index column) {{ return {}; }});",
+                        printer_.namer().size(function_.columns).text, printer_.name(id),
+                        printer_.address(body_[id])));
+      } else {
+        loads.push_back(
+            fmt::format("{} = {};", printer_.fetched_name(id), printer_.memory_read(id)));
+      }
     }
-    if (!kept_.empty()) append(lines, over_columns(loads));
+    if (!loads.empty()) append(lines, over_columns(loads));
+    append(lines, receives);
     return lines;
   }
 
@@ -236,6 +286,7 @@ class RowPrinter {
     return lines;
   }
 
+  const Kernel& kernel_;
   const Function& function_;
   const std::vector<Instruction>& body_;
   std::vector<std::vector<ValueId>> dependencies_;
@@ -254,7 +305,7 @@ Lines print_function(const Kernel& kernel, const Function& function, const Namer
     const std::string staged = last.code == Opcode::result ? ", Operand* staged" : "";
     Lines lines{"template <class Team>"};
     append(lines, define("void " + function.name + "(Team& team, {}" + staged + ")", function,
-                         RowPrinter(function, namer).print()));
+                         RowPrinter(kernel, function, namer).print()));
     return lines;
   }
   std::string type = "void";

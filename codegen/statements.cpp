@@ -46,11 +46,12 @@ void append(Lines& lines, const Lines& more, int indent) {
 }
 
 StatementPrinter::StatementPrinter(const Function& function, Namer namer,
-                                   const std::vector<ValueId>& fetched)
+                                   const std::vector<ValueId>& fetched, std::set<ValueId> requested)
     : function_(function),
       body_(function.body),
       namer_(std::move(namer)),
       is_fetched_(body_.size()),
+      requested_(std::move(requested)),
       names_(body_.size()) {
   for (const ValueId id : fetched) is_fetched_[id] = true;
   choose_names();
@@ -142,8 +143,10 @@ Expression StatementPrinter::use(ValueId id) const {
   const Instruction& instruction = body_[id];
   if (names_[id].empty()) return compute(id);
   if (!is_fetched_[id] && !instruction.whole_vector) return {names_[id]};
-  const std::string element = (is_fetched_[id] ? fetched_name(id) : names_[id]) +
-                              (instruction.whole_vector ? "[lane]" : "");
+  std::string element = is_fetched_[id] ? fetched_name(id) : names_[id];
+  if (requested_.contains(id))
+    element += instruction.whole_vector ? ".received()" : ".received()[0]";
+  if (instruction.whole_vector) element += "[lane]";
   return {is_half(instruction.dtype) ? "widen(" + element + ")" : element};
 }
 

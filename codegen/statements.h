@@ -15,8 +15,10 @@ void append(Lines& lines, const Lines& more, int indent = 0);
 class StatementPrinter {
  public:
   // The loads in `fetched` have been made already: by an epilogue into the members of a struct of
-  // that name, and by a row into arrays with an element for each step.
-  StatementPrinter(const Function& function, Namer namer, const std::vector<ValueId>& fetched = {});
+  // that name, and by a row into arrays with an element for each step. Those that are
+  // also `requested` have only been begun.
+  StatementPrinter(const Function& function, Namer namer, const std::vector<ValueId>& fetched = {},
+                   std::set<ValueId> requested = {});
 
   // The statements for these instructions, in order: what holds for the whole vector, then a loop
   // over its lanes, then its stores. For a reduce, this adds to its accumulator.
@@ -27,6 +29,7 @@ class StatementPrinter {
   std::string accumulator(ValueId id) const { return accumulators_.at(id); }
 
   std::string loaded_type(ValueId load) const;
+  std::string address(const Instruction& instruction) const;
   std::string memory_read(ValueId load) const;
   const Namer& namer() const { return namer_; }
 
@@ -39,13 +42,13 @@ class StatementPrinter {
   Expression guarded(const Instruction& instruction, const Expression& value,
                      const std::string& otherwise) const;
   Lines statement(ValueId id) const;
-  std::string address(const Instruction& instruction) const;
   Lines write(const Instruction& instruction, const std::string& value) const;
 
   const Function& function_;
   const std::vector<Instruction>& body_;
   Namer namer_;
   std::vector<bool> is_fetched_;
+  std::set<ValueId> requested_;
   std::vector<std::string> names_;  // empty for a value that is printed where it is used
   std::map<ValueId, std::string> accumulators_;
 };

@@ -20,10 +20,19 @@ GpuChoice choose_gpu(const Options& options, bool required) {
 
 CompileOptions compile_options(const Source& source, const Options& options,
                                const std::optional<Gpu>& gpu) {
-  if (source.plan) return source.plan->options;
+  if (source.plan) {
+    CompileOptions saved = source.plan->options;
+    saved.schedule = options.schedule.value_or(saved.schedule);
+    return saved;
+  }
   const std::string arch = options.arch.value_or(gpu ? std::to_string(gpu->capability) : "sm_90a");
-  return {make_target(arch, options.tier), options.dtype, options.max_batch.value_or(1),
-          with_context_for(options, source, 1).max_context, options.disabled};
+  return {make_target(arch, options.tier),
+          options.dtype,
+          options.max_batch.value_or(1),
+          with_context_for(options, source, 1).max_context,
+          options.disabled,
+          options.schedule.value_or(Schedule::automatic),
+          options.quantized};
 }
 
 Compilation build(const Source& source, const Options& options, const std::optional<Gpu>& gpu) {

@@ -26,9 +26,9 @@ int64_t cached_length(const Plan& plan, const Bindings& sizes) {
   return std::clamp<int64_t>(room, 0, kCachedTokens);
 }
 
-Selection select(const Plan& plan, Role role, const Bindings& sizes) {
-  if (role == Role::forward) return select_forward(plan, sizes);
-  return select_step(plan, sizes, cached_length(plan, sizes));
+Selection select(const Plan& plan, const Program& like, const Bindings& sizes) {
+  if (like.role == Role::forward) return select_forward(plan, sizes);
+  return select_step(plan, sizes, cached_length(plan, sizes), like.schedule);
 }
 
 // Sizes that lead to the program, if there are any. Those that the user left open are small, to
@@ -40,7 +40,7 @@ std::optional<Selection> sizes_for(const Plan& plan, int index, const Bindings& 
   for (const auto& [name, value] : dims) sizes[name] = value;
   sizes[kMultiprocessors] = gpu.multiprocessors;
   if (program.role == Role::decode) sizes[step::kTokens] = 1;
-  Selection best = select(plan, program.role, sizes);
+  Selection best = select(plan, program, sizes);
   if (best.program != index) return std::nullopt;
   for (const auto& [name, typical] : program.typical) {
     if (name.starts_with('$') || dims.contains(name)) continue;
@@ -49,7 +49,7 @@ std::optional<Selection> sizes_for(const Plan& plan, int index, const Bindings& 
       Bindings smaller = best.sizes;
       smaller[name] = value;
       try {
-        Selection selection = select(plan, program.role, smaller);
+        Selection selection = select(plan, program, smaller);
         if (selection.program != index) continue;
         best = std::move(selection);
         break;
@@ -137,6 +137,9 @@ struct Checker {
 
   const Plan& plan() const { return loaded->plan(); }
 
+  // The oracle has the weights as they were, and 8 bits hold about as much of them as bf16 does.
+  DType coarsest() const { return plan().quantized ? DType::bf16 : narrowest_float(graph); }
+
   std::string title() const {
     std::string text = plan().programs[selection.program].name;
     for (const auto& size : plan().programs[selection.program].typical) {
@@ -169,7 +172,7 @@ struct Checker {
 
   void judge_logits(const std::string& subject, const Tensor& actual,
                     const Tensor& expected) const {
-    const DType type = narrowest_float(graph);
+    const DType type = coarsest();
     const double half_bound = type == DType::f16 ? 0.05 : 0.4;
     judge(subject, type == DType::f32 ? "largest log-probability" : "RMS log-probability",
           {log_probability_error(actual, expected, type), ""},
@@ -178,9 +181,12 @@ struct Checker {
 
   void launches(const Tensors& inputs) const {
     const double worst = check_launches(loaded, selection, graph, inputs, weights);
-    const size_t count = plan().programs[selection.program].launches.size();
-    report({title(), count == 1 ? "its launch" : fmt::format("each of {} launches", count),
-            "relative L2", worst, launch_bound(narrowest_float(graph))});
+    const std::vector<Launch>& all = plan().programs[selection.program].launches;
+    const std::string subject = all.size() != 1 ? fmt::format("each of {} launches", all.size())
+                                : all[0].stages.empty()
+                                    ? "its launch"
+                                    : fmt::format("each of {} stages", all[0].stages.size());
+    report({title(), subject, "relative L2", worst, launch_bound(narrowest_float(graph))});
   }
 
   void forward() const {
@@ -193,7 +199,7 @@ struct Checker {
       if (plan().language_model && name == step::kLogits) {
         judge_logits(subject, actual.at(name), tensor);
       } else {
-        const double bound = 4 * launch_bound(narrowest_float(graph));
+        const double bound = 4 * launch_bound(coarsest());
         judge(subject, "relative L2", compare(actual.at(name), tensor), bound);
       }
     }
@@ -217,7 +223,8 @@ struct Checker {
     launches(varied_step_inputs(plan(), selection, ids(tokens)));
     const Tensor text = ids(std::min((tokens == 1 ? 5 : tokens) + 2, language.capacity));
     const Tensor expected = oracle({{language.input, text}}).at(step::kLogits);
-    GpuModel model(loaded);
+    GpuModel model(
+        loaded, [](const std::string&) {}, plan().programs[selection.program].schedule);
     for (int64_t end = std::max<int64_t>(text.shape[1] - 2, 1); end <= text.shape[1]; ++end) {
       const std::string subject = fmt::format(
           "token {}, {}", end, model.length() == 0 ? "in prefill" : "through the cache");

@@ -51,6 +51,18 @@ Tensor expected_tokens(const Tensor& logits, const Tensors& inputs) {
   return tokens;
 }
 
+// The payloads of an exchanged buffer's words.
+Tensor read_buffer(const Executor& executor, cuda::Address address, const Buffer& buffer,
+                   const TensorType& type, const Bindings& sizes) {
+  if (buffer.storage != Storage::exchange) return executor.read(address, type, sizes);
+  Tensor values = Tensor::zeros(type.dtype, evaluate(type.shape, sizes));
+  const Tensor words = executor.read(address, {DType::i64, {values.count() / buffer.per_word}}, {});
+  const size_t payload = size_t{1} * size_of(type.dtype) * buffer.per_word;
+  for (int64_t i = 0; i < words.count(); ++i)
+    std::memcpy(values.data.get() + i * payload, words.as<int64_t>() + i, payload);
+  return values;
+}
+
 LeafSource prepared_weights(const Graph& weight_graph, const LeafSource& weights) {
   return remember([&](const Node& node) {
     for (const Output& output : weight_graph.outputs) {
@@ -100,10 +112,15 @@ double check_launches(const std::shared_ptr<LoadedPlan>& loaded, const Selection
   const double limit = launch_bound(narrowest_float(graph));
   double worst = 0;
   std::map<NodeId, Tensor> known;
-  for (size_t index = 0; index < program.launches.size(); ++index) {
-    const Launch& launch = program.launches[index];
-    const std::string place = fmt::format("launch {} ({}), kernel {}", index + 1, launch.name,
-                                          plan.kernels[launch.kernel].name);
+  // A persistent kernel keeps all that its stages write, so they can be judged after one launch.
+  const bool is_staged = program.schedule == Schedule::persistent;
+  const std::vector<Launch>& launches = is_staged ? program.launches[0].stages : program.launches;
+  const std::vector<KernelCode>& kernels =
+      is_staged ? plan.kernels[program.launches[0].kernel].bodies : plan.kernels;
+  for (size_t index = 0; index < launches.size(); ++index) {
+    const Launch& launch = launches[index];
+    const std::string place = fmt::format("{} {} ({}), kernel {}", is_staged ? "stage" : "launch",
+                                          index + 1, launch.name, kernels[launch.kernel].name);
     const auto judge = [&](const std::string& name, const Difference& difference) {
       if (!(difference.error <= limit)) {
         fail("{}: \"{}\" differs from the CPU's by {:.3g}, and the bound is {:g}: {}", place, name,
@@ -122,20 +139,20 @@ double check_launches(const std::shared_ptr<LoadedPlan>& loaded, const Selection
     // The CPU goes first, since it can name the node when an input is out of range.
     const std::vector<Tensor> expected = evaluate_nodes(graph, sizes, leaves, nodes, known);
     in_place(place, [&] {
-      bound.launch_one(executor.stream(), index);
+      if (!is_staged || index == 0) bound.launch_one(executor.stream(), index);
       executor.finish();
     });
     for (size_t i = 0; i < written.size(); ++i) {
       const Buffer& buffer = program.buffers[written[i]];
       const Tensor actual =
-          executor.read(bound.address(written[i]), graph[buffer.node].type, sizes);
+          read_buffer(executor, bound.address(written[i]), buffer, graph[buffer.node].type, sizes);
       judge(buffer.name, buffer.storage == Storage::state
                              ? compare_changes(actual, expected[i],
                                                initial_state(buffer.name, buffer.type, sizes))
                              : compare(actual, expected[i]));
       known[buffer.node] = actual;
     }
-    if (program.role != Role::forward && index + 1 == program.launches.size()) {
+    if (program.role != Role::forward && index + 1 == launches.size()) {
       const int64_t batch = sizes.at(step::kBatch);
       const TensorType rows = {DType::f32, {batch, plan.language_model.value().vocabulary}};
       const Tensor logits = executor.read(call.outputs.at(step::kLogits), rows, {});

@@ -57,7 +57,8 @@ Generation generate_text(const Source& source, const Options& options, const std
   if (ids.empty()) ids = {start_token(special, language)};
   check_prompt(ids, source, language);
 
-  const auto model = open_model(source, roomy, {.run = false, .prompt_tokens = length});
+  const auto model = open_model(
+      source, roomy, {.run = false, .prompt_tokens = length, .only_one_token = count <= 1});
   if (const std::string& obstacle = model->language_model().cache_obstacle; !obstacle.empty()) {
     options.note("there is no KV cache, so each token recomputes all before it: " + obstacle);
   }

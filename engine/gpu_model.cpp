@@ -1,5 +1,6 @@
 // Steps and generation on a GPU. A step leaves its token where the next one reads its ids, so the
-// host only queues replays of one CUDA graph and watches the tokens appear in its own memory.
+// host only queues launches, or replays of one CUDA graph, and watches the tokens appear in its own
+// memory.
 #include "engine/gpu_model.h"
 
 #include <algorithm>
@@ -14,6 +15,15 @@ constexpr int32_t kUnwritten = -1;
 // Enough to hide a slow callback, and few enough that little is wasted when it stops.
 constexpr int64_t kStepsAhead = 4;
 constexpr int kPollsPerQuery = 4096;
+
+// A persistent kernel cannot be stopped, so a launch lasts a few milliseconds: long enough to hide
+// its start, and too short for anybody to notice.
+int64_t steps_in_a_launch(const Launch& launch, const Bindings& sizes) {
+  constexpr int64_t kBytes = int64_t{8} << 30;
+  constexpr int64_t kStages = 2048;
+  const int64_t by_bytes = kBytes / std::max<int64_t>(evaluate(launch.bytes, sizes), 1);
+  return std::clamp<int64_t>(std::min(by_bytes, kStages / std::ssize(launch.stages)), 1, 32);
+}
 
 }  // namespace
 
@@ -33,9 +43,12 @@ GpuModel::StepMemory::StepMemory(const Device& device, const LanguageModel& mode
                   {step::kHistory, history.address()}};
 }
 
-GpuModel::GpuModel(const std::shared_ptr<LoadedPlan>& loaded)
+GpuModel::GpuModel(const std::shared_ptr<LoadedPlan>& loaded, Note note,
+                   std::optional<Schedule> schedule)
     : Model(loaded->plan().inputs, loaded->plan().requirements, loaded->plan().language_model),
-      executor_(loaded) {}
+      executor_(loaded),
+      note_(std::move(note)),
+      schedule_(schedule.value_or(plan().schedule)) {}
 
 Tensors GpuModel::forward(const Tensors& inputs, const Bindings& sizes) {
   const Selection selection = select_forward(plan(), executor_.complete(sizes));
@@ -49,7 +62,7 @@ GpuModel::StepMemory& GpuModel::memory() {
 
 Selection GpuModel::select(int64_t batch, int64_t tokens, int64_t length) const {
   return select_step(plan(), executor_.complete({{step::kBatch, batch}, {step::kTokens, tokens}}),
-                     length);
+                     length, schedule_);
 }
 
 void GpuModel::upload(const Tensor& ids, int64_t length, const Sampling& sampling) {
@@ -66,34 +79,54 @@ void GpuModel::upload(const Tensor& ids, int64_t length, const Sampling& samplin
   }
 }
 
-const CudaGraph& GpuModel::captured(const Selection& selection) {
-  const bool is_current = captured_ && captured_->epoch == executor_.epoch() &&
-                          captured_->selection.program == selection.program &&
-                          captured_->selection.sizes == selection.sizes;
-  if (!is_current) {
-    const Stream& stream = executor_.stream();
-    const BoundProgram bound =
-        executor_.bind(plan().programs[selection.program], selection.sizes, memory().call);
-    captured_ = {selection, executor_.epoch(), stream.capture([&] { bound.launch(stream); })};
-  }
-  return captured_->graph;
+const GpuModel::BoundStep& GpuModel::bound_step(const Selection& selection) {
+  const bool is_current = bound_ && bound_->epoch == executor_.epoch() &&
+                          bound_->selection.program == selection.program &&
+                          bound_->selection.sizes == selection.sizes;
+  if (is_current) return *bound_;
+  const Stream& stream = executor_.stream();
+  const Program& program = plan().programs[selection.program];
+  BoundProgram bound = executor_.bind(program, selection.sizes, memory().call);
+  CudaGraph graph;
+  if (program.schedule == Schedule::launches) graph = stream.capture([&] { bound.launch(stream); });
+  return bound_.emplace(BoundStep{selection, executor_.epoch(), std::move(bound), graph});
 }
 
-void GpuModel::enqueue(const Selection& selection) {
+// Queues a step, and further ones if that takes no further launch. Says how many.
+int64_t GpuModel::enqueue(int64_t batch, int64_t tokens, int64_t length, int64_t most_steps) {
+  const Selection selection = select(batch, tokens, length);
   const Program& program = plan().programs[selection.program];
-  if (program.role == Role::decode) {
-    executor_.stream().replay(captured(selection));
-  } else {
-    executor_.bind(program, selection.sizes, memory().call).launch(executor_.stream());
+  const Stream& stream = executor_.stream();
+  if (program.role != Role::decode) {
+    executor_.bind(program, selection.sizes, memory().call).launch(stream);
+    return 1;
+  }
+  if (program.schedule == Schedule::launches) {
+    stream.replay(bound_step(selection).graph);
+    return 1;
+  }
+  const int64_t steps =
+      std::min(most_steps, steps_in_a_launch(program.launches[0], selection.sizes));
+  try {
+    bound_step(selection).program.launch_steps(stream, static_cast<int32_t>(steps));
+    return steps;
+  } catch (const NotCoResident& refusal) {
+    if (schedule_ == Schedule::persistent) fail("{}. Give --schedule launches.", refusal.what());
+    note_(fmt::format("decoding with a launch for each stage: {}", refusal.what()));
+    schedule_ = Schedule::launches;
+    return enqueue(batch, tokens, length);
   }
 }
 
 Tensor GpuModel::step(const Tensor& ids, int64_t length) {
-  const Selection selection = select(ids.shape[0], ids.shape[1], length);
   upload(ids, length, {});
-  enqueue(selection);
+  enqueue(ids.shape[0], ids.shape[1], length);
   executor_.finish();
-  const TensorType type = {DType::f32, {ids.shape[0], language_model().vocabulary}};
+  return last_logits(ids.shape[0]);
+}
+
+Tensor GpuModel::last_logits(int64_t batch) {
+  const TensorType type = {DType::f32, {batch, language_model().vocabulary}};
   return executor_.read(memory().logits.address(), type, {});
 }
 
@@ -114,9 +147,9 @@ std::optional<int32_t> GpuModel::await_token(int64_t position) {
 bool GpuModel::stream_tokens(int64_t length, int64_t count, const TokenCallback& on_token) {
   int64_t queued = 1;
   for (int64_t made = 0; made < count; ++made) {
-    for (; queued < std::min(count, made + 1 + kStepsAhead); ++queued) {
-      enqueue(select(1, 1, length + queued - 1));
-    }
+    // The first token goes out before a decode step is needed, whose kernel may still be compiling.
+    while (made > 0 && queued < std::min(count, made + 1 + kStepsAhead))
+      queued += enqueue(1, 1, length + queued - 1, count - queued);
     const std::optional<int32_t> token = await_token(length + made);
     if (!token || !on_token(*token)) return false;
   }
@@ -131,7 +164,7 @@ bool GpuModel::continue_prompt(const Tensor& prompt, int64_t count, const Sampli
   for (int64_t i = 0; i < count; ++i) memory().history.store(length + i, kUnwritten);
   bool completed = false;
   try {
-    enqueue(select(1, length, 0));
+    enqueue(1, length, 0);
     completed = stream_tokens(length, count, on_token);
   } catch (...) {
     executor_.finish();  // queued steps use this model's memory, which the caller may now free

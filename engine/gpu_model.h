@@ -14,10 +14,16 @@ namespace tinyfuse {
 // Several models may share one loaded plan. Each has its own stream and cache.
 class GpuModel final : public Model {
  public:
-  explicit GpuModel(const std::shared_ptr<LoadedPlan>& loaded);
+  using Note = std::function<void(const std::string&)>;
+  // `schedule` stands in for the plan's own.
+  explicit GpuModel(
+      const std::shared_ptr<LoadedPlan>& loaded, Note note = [](const std::string&) {},
+      std::optional<Schedule> schedule = std::nullopt);
 
   const Plan& plan() const { return executor_.plan(); }
   const Gpu& gpu() const { return executor_.device().gpu(); }
+  // Those that the latest step of `append` or `generate` sampled from: f32[batch, vocabulary].
+  Tensor last_logits(int64_t batch);
 
  private:
   // What prefill and decode programs read and write, sized for the largest step.
@@ -29,10 +35,12 @@ class GpuModel final : public Model {
     CallAddresses call;
   };
 
-  struct CapturedStep {
+  // A decode step that is ready to repeat.
+  struct BoundStep {
     Selection selection;
     int64_t epoch = 0;
-    CudaGraph graph;
+    BoundProgram program;
+    CudaGraph graph;  // of its launches, unless it is persistent
   };
 
   Tensors forward(const Tensors& inputs, const Bindings& sizes) override;
@@ -43,15 +51,17 @@ class GpuModel final : public Model {
   StepMemory& memory();
   Selection select(int64_t batch, int64_t tokens, int64_t length) const;
   void upload(const Tensor& ids, int64_t length, const Sampling& sampling);
-  void enqueue(const Selection& selection);
-  const CudaGraph& captured(const Selection& selection);
+  const BoundStep& bound_step(const Selection& selection);
+  int64_t enqueue(int64_t batch, int64_t tokens, int64_t length, int64_t most_steps = 1);
   std::optional<int32_t> await_token(int64_t position);
   bool stream_tokens(int64_t length, int64_t count, const TokenCallback& on_token);
 
   Executor executor_;
+  Note note_;
+  Schedule schedule_;
   std::optional<StepMemory> memory_;
   Tensors uploading_;  // kept until the copies have run
-  std::optional<CapturedStep> captured_;
+  std::optional<BoundStep> bound_;
 };
 
 }  // namespace tinyfuse

@@ -34,7 +34,8 @@ Preload preload_for(const Plan& plan, const Workload& workload, const Gpu& gpu) 
   add_role(Role::prefill, !workload.prompt_tokens);
   add_role(Role::decode, !workload.prompt_tokens);
   if (workload.prompt_tokens) {
-    for (const int64_t tokens : {*workload.prompt_tokens, int64_t{1}}) {
+    for (const int64_t tokens :
+         {*workload.prompt_tokens, workload.only_one_token ? *workload.prompt_tokens : 1}) {
       const Bindings sizes = {
           {step::kBatch, 1}, {step::kTokens, tokens}, {kMultiprocessors, gpu.multiprocessors}};
       preload.programs.push_back(select_step(plan, sizes, 0).program);
@@ -50,7 +51,7 @@ std::unique_ptr<GpuModel> open_on(const Gpu& gpu, const Source& source, const Op
   const Preload preload = preload_for(plan, workload, gpu);
   const CubinSource cubins = source.plan ? saved_cubins(*source.plan) : build_cubins;
   return std::make_unique<GpuModel>(
-      std::make_shared<LoadedPlan>(std::move(plan), gpu, preload, weights, cubins));
+      std::make_shared<LoadedPlan>(std::move(plan), gpu, preload, weights, cubins), options.note);
 }
 
 std::unique_ptr<Model> open_on_cpu(const Source& source, const Options& options,
@@ -66,6 +67,8 @@ std::unique_ptr<Model> open_on_cpu(const Source& source, const Options& options,
     options.note(fmt::format("--dtype {} applies to a GPU; the CPU keeps the graph's own types",
                              name_of(*chosen.dtype)));
   }
+  if (chosen.quantized)
+    options.note("--quantize applies to a GPU; the CPU keeps the weights as they are");
   for (const std::string& note : graphs.notes) options.note(note);
   return std::make_unique<CpuModel>(std::move(graphs), std::move(weights));
 }

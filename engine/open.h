@@ -18,6 +18,7 @@ struct Workload {
   // first needed.
   std::optional<Bindings> run_sizes;
   std::optional<int64_t> prompt_tokens;
+  bool only_one_token = false;  // is wanted after that prompt
 };
 
 std::unique_ptr<Model> open_model(const Source& source, const Options& options,

@@ -7,8 +7,7 @@
 #include <set>
 #include <string>
 
-#include "ir/dtype.h"
-#include "ir/target.h"
+#include "ir/plan.h"
 
 namespace tinyfuse {
 
@@ -26,6 +25,8 @@ struct Options {
   std::optional<int64_t> max_context;
   std::map<std::string, std::string> settings;  // config values
   std::set<std::string> disabled;               // passes
+  std::optional<Schedule> schedule;
+  bool quantized = false;
 
   // Receives what the user should know, such as that the model runs on the CPU.
   std::function<void(const std::string&)> note = [](const std::string&) {};

@@ -9,6 +9,7 @@
 #include "engine/special_tokens.h"
 #include "engine/weights.h"
 #include "ir/plan_json.h"
+#include "ir/select_program.h"
 #include "runtime/kernel_cache.h"
 #include "support/error.h"
 #include "support/hash.h"
@@ -50,7 +51,9 @@ json to_json(const CompileOptions& options) {
           {"dtype", options.dtype ? json(name_of(*options.dtype)) : json()},
           {"max_batch", options.max_batch},
           {"max_context", options.max_context ? json(*options.max_context) : json()},
-          {"disable", options.disabled}};
+          {"disable", options.disabled},
+          {"schedule", name_of(options.schedule)},
+          {"quantize", options.quantized ? json("int8") : json()}};
 }
 
 CompileOptions options_from(const json& saved) {
@@ -63,6 +66,9 @@ CompileOptions options_from(const json& saved) {
   if (!saved.at("max_context").is_null())
     options.max_context = saved.at("max_context").get<int64_t>();
   saved.at("disable").get_to(options.disabled);
+  options.schedule =
+      find_schedule(saved.at("schedule").get<std::string>()).value_or(Schedule::automatic);
+  options.quantized = !saved.at("quantize").is_null();
   return options;
 }
 
@@ -200,6 +206,8 @@ Manifest read_manifest(const Path& folder) {
 Plan read_plan(const Manifest& manifest, const Options& options) {
   const std::string text = read_checked(manifest, kPlan);
   Plan plan = in_place((manifest.folder / kPlan).string(), [&] { return plan_from_json(text); });
+  if (options.schedule)
+    in_place(manifest.folder.string(), [&] { set_schedule(plan, *options.schedule); });
   for (const std::string& note : plan.notes) options.note(note);
   return plan;
 }

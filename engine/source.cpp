@@ -92,6 +92,7 @@ void check_against_plan(const Manifest& plan, const Options& options, const Grap
           "--arch");
   require(!options.tier || options.tier == made.target.tier, "--tier");
   require(!options.dtype || options.dtype == dtype, "--dtype");
+  require(!options.quantized || made.quantized, "--quantize");
   require(!options.max_batch || options.max_batch == made.max_batch, "--max-batch");
   require(!options.max_context || options.max_context == made.max_context, "--max-context");
   for (const auto& [name, value] : options.settings) {

@@ -12,6 +12,19 @@
 //   logits_prefill
 //   sample_prefill
 //
+// persistent decode, 64 stages:
+//   ln_1_in_step
+//   attn_qkv_in_step
+//   11 times: attn_mix_in_step, attn_out_in_step, mlp_up_in_step, mlp_down_in_step,
+//   attn_qkv_in_step_2
+//   attn_mix_in_step
+//   attn_out_in_step
+//   mlp_up_in_step
+//   mlp_down_in_step
+//   barrier_in_step
+//   logits_in_step
+//   sample_in_step
+//
 // decode, 63 launches:
 //   ln_1_decode
 //   attn_qkv_decode
@@ -51,6 +64,7 @@
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
+using i8 = signed char;
 
 // The 16-bit types are only stored. Arithmetic on them is done in f32.
 struct f16 {
@@ -138,6 +152,23 @@ DEVICE T& shared_memory() {
 }
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// threadIdx.x, hidden from the compiler. Otherwise it works out all that depends on the thread
+// before the persistent kernel's loop, for every stage, and runs out of registers.
+DEVICE u32 own_thread() {
+  u32 thread = threadIdx.x;
+  asm volatile("" : "+r"(thread));
+  return thread;
+}
+
+// Named barrier `id` (1 to 15) opens when `threads` have come to it, by either call.
+DEVICE void named_barrier_wait(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 // Reads data that is used once, past the L1 cache. It stays on its side of any wait.
 DEVICE Packet load_once(const void* from) {
@@ -294,6 +325,35 @@ DEVICE i64 checked_position(i64 position, i64 extent, int* fault) {
   if (position >= -extent && position < extent) return position < 0 ? position + extent : position;
   *fault = 1;
   return 0;
+}
+
+// ---- task.cuh ----
+// One block's part of a kernel. A launch has a block for each task, and in the persistent kernel
+// the blocks take them in turn.
+
+struct Task {
+  u32 index;
+  void* memory;
+
+  // The shared memory that the task may use.
+  template <class T>
+  DEVICE T& shared() const {
+    return *static_cast<T*>(memory);
+  }
+};
+
+// Begins a launch that has nothing to do until the kernels ahead of it end.
+DEVICE Task own_task() {
+  start_next_kernel();
+  wait_for_earlier_kernels();
+  return {blockIdx.x, &shared_memory<char>()};
+}
+
+// As __syncthreads, among the block's first threads. The persistent kernel has further warps, which
+// take no part.
+template <int Threads>
+DEVICE void sync_threads() {
+  named_barrier_wait(1, Threads);
 }
 
 // ---- vector.cuh ----
@@ -473,6 +533,17 @@ DEVICE T merge_lanes(T value, Merge merge) {
   return value;
 }
 
+// Merges value(0) to value(Count - 1) in pairs, so that few merges wait for each other.
+template <int Count, int First = 0, class Value, class Merge>
+DEVICE auto merge_tree(Value value, Merge merge) {
+  if constexpr (Count == 1) {
+    return value(First);
+  } else {
+    return merge(merge_tree<Count / 2, First>(value, merge),
+                 merge_tree<Count - Count / 2, First + Count / 2>(value, merge));
+  }
+}
+
 // Two sets of slots take turns, so that a merge needs one barrier and not two.
 struct TeamSlots {
   Vector<u64, 32> turns[2];
@@ -481,6 +552,7 @@ struct TeamSlots {
 // One thread, up to a warp, or a whole block.
 template <int Threads>
 struct Team {
+  static constexpr int kThreads = Threads;
   TeamSlots* slots;
   int rank = threadIdx.x % Threads;
   int turn = 0;
@@ -511,13 +583,11 @@ struct Team {
     if constexpr (Threads > 32) {
       T* of_warp = reinterpret_cast<T*>(&slots->turns[turn++ % 2]);
       if (rank % 32 == 0) of_warp[rank / 32] = value;
-      __syncthreads();
+      sync_threads<Threads>();
       if constexpr (Threads == 32 * 32) {
         value = merge_lanes<32>(of_warp[rank % 32], merge);
       } else {
-        value = of_warp[0];
-#pragma unroll
-        for (int warp = 1; warp < Threads / 32; ++warp) value = merge(value, of_warp[warp]);
+        value = merge_tree<Threads / 32>([&](int warp) { return of_warp[warp]; }, merge);
       }
     }
     return value;
@@ -528,13 +598,11 @@ struct Team {
 // Reductions with the pointwise work around them: each row goes to a team of kTeam threads.
 
 template <class Kernel>
-DEVICE void reduce_rows(const Kernel& kernel) {
+DEVICE void reduce_rows(const Kernel& kernel, Task task = own_task()) {
   using Index = typename Kernel::Index;
   constexpr int kRowsPerBlock = Kernel::kThreads / Kernel::kTeam;
-  start_next_kernel();
-  wait_for_earlier_kernels();
-  Team<Kernel::kTeam> team{&shared_memory<TeamSlots>()};
-  const Index row = static_cast<Index>(blockIdx.x) * kRowsPerBlock + threadIdx.x / Kernel::kTeam;
+  Team<Kernel::kTeam> team{&task.shared<TeamSlots>()};
+  const Index row = static_cast<Index>(task.index) * kRowsPerBlock + threadIdx.x / Kernel::kTeam;
   if (row < kernel.rows()) kernel.process(team, row);
 }
 
@@ -580,13 +648,29 @@ DEVICE void barrier_wait(Barrier& barrier, int parity) {
 // Shows this thread's writes to shared memory to TMA and wgmma.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Named barrier `id` (1 to 15) opens when `threads` have come to it, by either call.
-DEVICE void named_barrier_wait(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+// True for one lane. The whole warp must call it. Behind it, the compiler knows that a copy's
+// operands are the warp's, and issues it several times as fast.
+DEVICE bool elect_one() {
+  u32 is_elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(is_elected));
+  return is_elected != 0;
 }
 
-DEVICE void named_barrier_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+// Starts copying bytes to shared memory. Both addresses and the count are multiples of 16. L2 drops
+// what is read `once` before anything else.
+DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& done, bool once) {
+  u64 policy;
+  if (once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(policy)
+      : "memory");
 }
 
 // Starts copying the map's box at these coordinates, innermost first, to shared memory.
@@ -886,22 +970,31 @@ struct WgmmaMatmul {
 
   DEVICE Index tile_of(int turn) const { return blockIdx.x + static_cast<Index>(turn) * gridDim.x; }
 
+  DEVICE void load_right(const TensorMap& right, const Corner<Index>& corner, u32 step, int k) {
+    Barrier& full = ring.acquire(step);
+    Tile<kColumns>& to = ring.stage(step).right;
+    if constexpr (kWidth <= 2) {
+      load_matrix_tile(to, right, full, kernel.right_start(corner.matrix), corner.column, k);
+    } else {
+      // This map deals the columns out, as tile_epilogue.cuh describes.
+      load_tile(&to, right, full, k, 0, 0, 0, corner.column / (4 * kWidth));
+    }
+  }
+
+  // Weights fill the ring while the kernel ahead still runs.
   DEVICE void produce(const TensorMap& left, const TensorMap& right) {
+    const u32 early = Kernel::kRightIsWeight ? min(steps, Kernel::kStages) : 0;
+    for (u32 step = 0; step < early; ++step)
+      load_right(right, corner_of(kernel, tile_of(0)), step, 64 * step);
+    wait_for_earlier_kernels();
     u32 step = 0;
     for (int turn = 0; tile_of(turn) < tiles; ++turn) {
       const Corner<Index> corner = corner_of(kernel, tile_of(turn));
       const Index left_start = kernel.left_start(corner.matrix);
-      const Index right_start = kernel.right_start(corner.matrix);
       for (int k = 0; k < 64 * steps; k += 64, ++step) {
-        Barrier& full = ring.acquire(step);
-        Stage& stage = ring.stage(step);
-        load_matrix_tile(stage.left, left, full, left_start, corner.row, k);
-        if constexpr (kWidth <= 2) {
-          load_matrix_tile(stage.right, right, full, right_start, corner.column, k);
-        } else {
-          // This map deals the columns out, as tile_epilogue.cuh describes.
-          load_tile(&stage.right, right, full, k, 0, 0, 0, corner.column / (4 * kWidth));
-        }
+        if (step >= early) load_right(right, corner, step, k);
+        load_matrix_tile(ring.stage(step).left, left, ring.full[step % Kernel::kStages], left_start,
+                         corner.row, k);
       }
     }
   }
@@ -960,7 +1053,6 @@ DEVICE void matmul_wgmma(const Kernel& kernel, const TensorMap& left, const Tens
   start_next_kernel();
   if (threadIdx.x == 0) matmul.ring.init(Kernel::kPingPong ? 1 : 2);
   __syncthreads();
-  wait_for_earlier_kernels();
 
   // The shuffle tells the compiler that the whole warp takes one branch.
   const int group = __shfl_sync(~0u, static_cast<int>(threadIdx.x / 128), 0);
@@ -969,6 +1061,7 @@ DEVICE void matmul_wgmma(const Kernel& kernel, const TensorMap& left, const Tens
     if (threadIdx.x == 256) matmul.produce(left, right);
   } else {
     raise_registers<240>();
+    wait_for_earlier_kernels();
     matmul.consume(group);
   }
 }
@@ -1021,7 +1114,8 @@ struct OnlineSoftmax {
 
   // A row of -inf gives 0 * inf, the NaN of the unfused graph, unless that graph guards it.
   DEVICE float normaliser(const Kernel& kernel) const {
-    return total == 0 && (Kernel::kZeroIfMasked || kernel.keys() == 0) ? 0.0f : 1.0f / total;
+    return total == 0 && (Kernel::kZeroIfMasked || kernel.keys() == 0) ? 0.0f
+                                                                       : __fdividef(1.0f, total);
   }
 };
 
@@ -1374,14 +1468,52 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
   }
 DEFINE_MMA(f16)
 DEFINE_MMA(bf16)
+
+// a - b, for two pairs of 16-bit values.
+DEVICE u32 subtract_pairs(u32 a, u32 b, f16) {
+  asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE u32 subtract_pairs(u32 a, u32 b, bf16) {
+  constexpr u32 kMinusOnes = 0xbf80bf80;
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(kMinusOnes));
+  return a;
+}
 #endif
+
+// ---- dequantize.cuh ----
+// 8-bit weights as the 16-bit operands of tensor cores. A conversion instruction would be slower
+// than memory, so the bits go into a float's mantissa, and what that adds is subtracted.
+
+// Bytes 2 * pair and the next of a word. 0x6400 is 1024, whose last place is 1.
+DEVICE u32 dequantize_pair(u32 bytes, int pair, f16) {
+  const u32 shifted = __byte_perm(bytes ^ 0x80808080, 0x64, pair == 0 ? 0x4140 : 0x4342);
+  return subtract_pairs(shifted, 0x64806480, f16{});
+}
+
+// Here only 7 bits fit, beside 0x4300, which is 128. The sign bit makes that 256 instead.
+DEVICE u32 dequantize_pair(u32 bytes, int pair, bf16) {
+  const u32 spread = __byte_perm(bytes, 0x43, pair == 0 ? 0x4140 : 0x4342);
+  return subtract_pairs(spread & 0xff7fff7f, spread & 0xff80ff80, bf16{});
+}
+
+// The first or second half of a packet.
+template <class T>
+DEVICE Packet dequantize(const Packet& bytes, int half) {
+  Packet wide;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    wide.words[i] = dequantize_pair(bytes.words[2 * half + i / 2], i % 2, T{});
+  return wide;
+}
 
 // ---- matmul_few_rows.cuh ----
 // Matmul of a few rows by a weight: the stage that decoding is made of.
 //
 // Each weight is used once, so the time goes to waiting and not to arithmetic. A block owns kGroups
 // groups of 8 columns, and its warps split the depth. It asks for its weights first, while the
-// kernel ahead of it still runs. Then it computes the rows itself (`process`, often a whole layer
+// work ahead of it still runs. Then it computes the rows itself (`process`, often a whole layer
 // norm), which costs less than another launch would.
 //
 // A block takes kMaxRows rows: 1, 8 or 16. With 16, further blocks take any further rows. That
@@ -1397,45 +1529,61 @@ struct FewRows {
   static constexpr int kColumns = 8 * kGroups;
   static constexpr int kWidth = Kernel::kWidth;
   static constexpr int kPackets = Kernel::kPackets;  // that a thread holds of each group at once
-  static constexpr int kPerPacket = 16 / sizeof(T);
+  static constexpr int kPerPacket = 16 / sizeof(typename Kernel::Weight);
+  // A packet of 8-bit weights meets several packets of a row. Each of those is a piece.
+  static constexpr int kPerPiece = 16 / sizeof(T);
+  static constexpr int kPiecesEach = kPerPacket / kPerPiece;
+  static constexpr int kPieces = kPackets * kPiecesEach;
   static constexpr int kStride = kWarps * 4 * kPerPacket;  // between a thread's packets
   static constexpr int kDepth = Kernel::depth();
-  // Each mma waits for the last one into its sums, so a long chain of them is cut in two.
-  static constexpr bool kTwoChains = kGroups == 1 && kPackets > 4;
+  // Each mma waits for the last one into its sums, so a group alone takes turns between several.
+  static constexpr int kChains = !Kernel::kTensorCores || kGroups > 1 ? 1 : kPieces > 4 ? 4 : 2;
   static constexpr int kSums = Kernel::kTensorCores ? 4 : kRows;
 
   struct Shared {
     TeamSlots slots;
-    // 64 bytes of padding put neighbouring rows in different banks.
-    alignas(16) T rows[kRows][kDepth + 4 * kPerPacket];
+    // The padding puts neighbouring rows in different banks.
+    alignas(16) T rows[kRows][kDepth + (kPiecesEach == 1 ? 4 : 1) * kPerPiece];
     float partial[kWarps][kRows][8 * (kGroups | 1)];  // padded likewise
   };
 
   // Four neighbouring lanes read 64 adjacent bytes of one column's weights.
-  const int warp = threadIdx.x / 32;
-  const int quad = threadIdx.x % 32 / 4;
-  const int part = threadIdx.x % 4;
+  const u32 thread = kRows == 8 ? own_thread() : threadIdx.x;
+  const int warp = thread / 32;
+  const int quad = thread % 32 / 4;
+  const int part = thread % 4;
   Packet weights[kGroups][kPackets];
-  float sums[kGroups][kSums];
+  float sums[kGroups * kChains][kSums];
 
   DEVICE int depth_of(int round, int packet) const {
     return (round * kPackets + packet) * kStride + (warp * 4 + part) * kPerPacket;
   }
 
-  DEVICE static bool in_depth(int k) { return kDepth % (kPackets * kStride) == 0 || k < kDepth; }
+  DEVICE int depth_of_piece(int round, int piece) const {
+    return depth_of(round, piece / kPiecesEach) + piece % kPiecesEach * kPerPiece;
+  }
 
-  DEVICE void load_weights(const Kernel& kernel, const T* right, Index first_column, int round) {
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const Index column = min(first_column + 8 * group + quad, kernel.columns() - 1);
-      const T* of_column = right + column * kDepth;
-#pragma unroll
-      for (int packet = 0; packet < kPackets; ++packet) {
-        const int k = depth_of(round, packet);
-        weights[group][packet] = in_depth(k) ? load_once(of_column + k) : Packet{};
-      }
+  DEVICE Packet operand(int group, int piece) const {
+    if constexpr (kPiecesEach == 1) {
+      return weights[group][piece];
+    } else {
+      return dequantize<T>(weights[group][piece / 2], piece % 2);
     }
   }
+
+  DEVICE Vector<float, kPerPiece> floats(int group, int piece) const {
+    if constexpr (kPiecesEach == 1) return unpack<T>(weights[group][piece]);
+    Vector<float, kPerPiece> wide;
+#pragma unroll
+    for (int i = 0; i < kPerPiece; ++i) {
+      const int byte = piece % kPiecesEach * kPerPiece + i;
+      wide[i] =
+          static_cast<i8>(weights[group][piece / kPiecesEach].words[byte / 4] >> byte % 4 * 8);
+    }
+    return wide;
+  }
+
+  DEVICE static bool in_depth(int k) { return kDepth % (kPackets * kStride) == 0 || k < kDepth; }
 
   DEVICE static Packet read_row(const Shared& shared, int row, int k) {
     return in_depth(k) ? *reinterpret_cast<const Packet*>(&shared.rows[row][k]) : Packet{};
@@ -1444,67 +1592,81 @@ struct FewRows {
   // mma expects a lane to hold depths 2i, 2i + 1, 2i + 8 and 2i + 9. Ours are adjacent instead, in
   // both operands alike, and a sum does not care about its order.
   DEVICE void multiply_on_tensor_cores(const Shared& shared, int round) {
-    float second[4] = {};
 #pragma unroll
-    for (int packet = 0; packet < kPackets; ++packet) {
-      const Packet x = read_row(shared, quad % kRows, depth_of(round, packet));
-      const Packet y = kRows > 8 ? read_row(shared, quad + 8, depth_of(round, packet)) : Packet{};
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const Packet x = read_row(shared, quad, depth_of_piece(round, piece));
+      const Packet y =
+          kRows > 8 ? read_row(shared, quad + 8, depth_of_piece(round, piece)) : Packet{};
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        const Packet& w = weights[group][packet];
+        const Packet w = operand(group, piece);
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
-          mma(kTwoChains && i > 0 ? second : sums[group],
+          mma(sums[group + (2 * piece + i / 2) % kChains],
               {x.words[i], y.words[i], x.words[i + 1], y.words[i + 1]},
               {w.words[i], w.words[i + 1]}, T{});
         }
       }
     }
-    if constexpr (kTwoChains) {
+  }
+
+  // One row would leave most of `a` empty, so a packet of weights is all of `a` instead. Row g then
+  // has the packet's even words and row g + 8 its odd ones, and columns 0 and 1 of `b` have the
+  // row's. Sums 0 and 3 are the two that match.
+  DEVICE void multiply_one_row(const Shared& shared, int round) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sums[0][i] += second[i];
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const int k = depth_of_piece(round, piece);
+      const u32* words = reinterpret_cast<const u32*>(&shared.rows[0][k]) + quad % 2;
+      const u32 x[2] = {in_depth(k) ? words[0] : 0, in_depth(k) ? words[2] : 0};
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group)
+        mma(sums[group + piece % kChains], operand(group, piece).words, x, T{});
     }
   }
 
   DEVICE void multiply_on_threads(const Shared& shared, int round) {
 #pragma unroll
-    for (int packet = 0; packet < kPackets; ++packet) {
+    for (int piece = 0; piece < kPieces; ++piece) {
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
-        const auto x = unpack<T>(read_row(shared, row, depth_of(round, packet)));
+        const auto x = unpack<T>(read_row(shared, row, depth_of_piece(round, piece)));
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
-          const auto w = unpack<T>(weights[group][packet]);
+          const auto w = floats(group, piece);
 #pragma unroll
-          for (int i = 0; i < kPerPacket; ++i) sums[group][row] += x[i] * w[i];
+          for (int i = 0; i < kPerPiece; ++i) sums[group][row] += x[i] * w[i];
         }
       }
     }
   }
 
   // The first round's weights are in hand.
-  DEVICE void multiply(const Kernel& kernel, const Shared& shared, const T* right,
-                       Index first_column) {
+  template <class Source>
+  DEVICE void multiply(const Shared& shared, Source& source, Index first_column) {
 #pragma unroll
-    for (int i = 0; i < kGroups * kSums; ++i) sums[i / kSums][i % kSums] = 0;
+    for (int i = 0; i < kGroups * kChains * kSums; ++i) sums[i / kSums][i % kSums] = 0;
 #pragma unroll 1
     for (int round = 0; round < ceil_div(kDepth, kPackets * kStride); ++round) {
-      if (round > 0) load_weights(kernel, right, first_column, round);
-      if constexpr (Kernel::kTensorCores) {
+      if (round > 0) source.load_weights(*this, first_column, round);
+      if constexpr (Kernel::kTensorCores && kRows == 1) {
+        multiply_one_row(shared, round);
+      } else if constexpr (Kernel::kTensorCores) {
         multiply_on_tensor_cores(shared, round);
       } else {
         multiply_on_threads(shared, round);
       }
     }
+#pragma unroll
+    for (int i = kSums; i < kChains * kSums; ++i) sums[0][i % kSums] += sums[i / kSums][i % kSums];
   }
 
   DEVICE static Vector<float, kWidth> total(const Shared& shared, int row, int column) {
-    Vector<float, kWidth> run{};
+    Vector<float, kWidth> run;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
-      const auto of_warp = load<kWidth>(&shared.partial[warp][row][column]);
-#pragma unroll
-      for (int lane = 0; lane < kWidth; ++lane) run[lane] += of_warp[lane];
+    for (int lane = 0; lane < kWidth; ++lane) {
+      run[lane] = merge_tree<kWarps>(
+          [&](int warp) { return load<kWidth>(&shared.partial[warp][row][column])[lane]; }, Add());
     }
     return run;
   }
@@ -1512,11 +1674,13 @@ struct FewRows {
   DEVICE void share_sums(Shared& shared) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      if constexpr (Kernel::kTensorCores) {
+      if constexpr (Kernel::kTensorCores && kRows == 1) {
+        if (part == 0) shared.partial[warp][0][8 * group + quad] = sums[group][0] + sums[group][3];
+      } else if constexpr (Kernel::kTensorCores) {
 #pragma unroll
         for (int row = 0; row < kRows; row += 8) {
           const Vector<float, 2> pair{sums[group][row / 4], sums[group][row / 4 + 1]};
-          if (quad < kRows) store(&shared.partial[warp][row + quad][8 * group + 2 * part], pair);
+          store(&shared.partial[warp][row + quad][8 * group + 2 * part], pair);
         }
       } else {
 #pragma unroll
@@ -1527,6 +1691,83 @@ struct FewRows {
       }
     }
   }
+};
+
+// The body of both schedules. `source` gives the weights, and knows how to wait for the inputs.
+template <class Kernel, class Source>
+DEVICE void multiply_few_rows(const Kernel& kernel, Source source,
+                              typename FewRows<Kernel>::Shared& shared) {
+  using Index = typename Kernel::Index;
+  using Stage = FewRows<Kernel>;
+  static_assert(sizeof(typename Stage::Shared) <= Kernel::kSharedBytes);
+  constexpr int kRuns = Stage::kColumns / Stage::kWidth;
+  static_assert(Stage::kRows * kRuns <= Kernel::kThreads);
+
+  constexpr bool kSharesRows = Stage::kRows > 8;
+  constexpr u32 kAcross = ceil_div(Kernel::columns(), Stage::kColumns);
+  const Index first_row = kSharesRows ? static_cast<Index>(blockIdx.x / kAcross) * Stage::kRows : 0;
+  const int rows = min(kernel.rows() - first_row, Index{Stage::kRows});
+  Index first =
+      static_cast<Index>(kSharesRows ? blockIdx.x % kAcross : blockIdx.x) * Stage::kColumns;
+
+  // One thread finishes each run of the block's results.
+  Stage stage;
+  const int my_row = stage.thread / kRuns;
+  const Index row = first_row + my_row;
+  const int offset = stage.thread % kRuns * Stage::kWidth;
+  const auto finishes = [&] { return my_row < rows && first + offset < kernel.columns(); };
+  typename Kernel::Fetched fetched;
+  source.load_weights(stage, first, 0);
+  if (finishes()) kernel.fetch_settled(fetched, 0, row, first + offset);
+  source.wait_for_inputs();
+  if (finishes()) kernel.fetch_fresh(fetched, 0, row, first + offset);
+
+  // Half a warp cannot sit out the other half's shuffles, so it does the last row again.
+  constexpr int kTeam = Kernel::kThreads / Stage::kRows;
+  Team<kTeam> team{&shared.slots, static_cast<int>(stage.thread % kTeam)};
+  const int team_row = Stage::kRows == 1 ? 0 : stage.thread / kTeam;
+  if (kTeam < 32 || team_row < rows)
+    kernel.process(team, first_row + min(team_row, rows - 1), shared.rows[team_row]);
+  sync_threads<Kernel::kThreads>();
+
+  // With kWalks there are more columns than blocks, and each block goes on to further ones.
+  while (true) {
+    const Index next = first + static_cast<Index>(gridDim.x) * Stage::kColumns;
+    const bool goes_on = Kernel::kWalks && next < kernel.columns();
+    stage.multiply(shared, source, first);
+    if (goes_on) source.load_weights(stage, next, 0);
+    stage.share_sums(shared);
+    sync_threads<Kernel::kThreads>();
+    if (finishes())
+      kernel.finish(fetched, 0, row, first + offset, stage.total(shared, my_row, offset));
+    if (!goes_on) break;
+    first = next;
+    if (finishes()) fetched = fetch(kernel, Index{0}, row, first + offset);
+    sync_threads<Kernel::kThreads>();
+  }
+}
+
+// A kernel of its own reads the weights straight from global memory.
+template <class Kernel>
+struct WeightsInMemory {
+  using Stage = FewRows<Kernel>;
+  using Index = typename Kernel::Index;
+  const typename Kernel::Weight* right;
+
+  DEVICE void load_weights(Stage& stage, Index first_column, int round) const {
+#pragma unroll
+    for (int group = 0; group < Stage::kGroups; ++group) {
+      const Index column = min(first_column + 8 * group + stage.quad, Kernel::columns() - 1);
+      const auto* of_column = right + column * Stage::kDepth;
+#pragma unroll
+      for (int packet = 0; packet < Stage::kPackets; ++packet) {
+        const int k = stage.depth_of(round, packet);
+        stage.weights[group][packet] = Stage::in_depth(k) ? load_once(of_column + k) : Packet{};
+      }
+    }
+  }
+
+  DEVICE void wait_for_inputs() const { wait_for_earlier_kernels(); }
 };
 
 // All blocks together bring these bytes into L2.
@@ -1540,68 +1781,18 @@ DEVICE void prefetch(const void* from) {
 
 // `right` holds each column's weights side by side. `next_weights` are those of a later kernel.
 template <class Kernel>
-DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Operand* right,
+DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Weight* right,
                             const void* next_weights = nullptr) {
-  using Index = typename Kernel::Index;
-  using Stage = FewRows<Kernel>;
-  static_assert(sizeof(typename Stage::Shared) <= Kernel::kSharedBytes);
-  constexpr int kRuns = Stage::kColumns / Stage::kWidth;
-  static_assert(Stage::kRows * kRuns <= Kernel::kThreads);
-  auto& shared = shared_memory<typename Stage::Shared>();
   start_next_kernel();
-
-  constexpr bool kSharesRows = Stage::kRows > 8;
-  constexpr u32 kAcross = ceil_div(Kernel::columns(), Stage::kColumns);
-  const Index first_row = kSharesRows ? static_cast<Index>(blockIdx.x / kAcross) * Stage::kRows : 0;
-  const int rows = min(kernel.rows() - first_row, Index{Stage::kRows});
-  Index first =
-      static_cast<Index>(kSharesRows ? blockIdx.x % kAcross : blockIdx.x) * Stage::kColumns;
-
-  // One thread finishes each run of the block's results.
-  const int my_row = threadIdx.x / kRuns;
-  const Index row = first_row + my_row;
-  const int offset = threadIdx.x % kRuns * Stage::kWidth;
-  const auto finishes = [&] { return my_row < rows && first + offset < kernel.columns(); };
-  Stage stage;
-  typename Kernel::Fetched fetched;
-  stage.load_weights(kernel, right, first, 0);
-  if (finishes()) kernel.fetch_settled(fetched, 0, row, first + offset);
-  wait_for_earlier_kernels();
-  if (finishes()) kernel.fetch_fresh(fetched, 0, row, first + offset);
-
-  // Half a warp cannot sit out the other half's shuffles, so it does the last row again.
-  constexpr int kTeam = Kernel::kThreads / Stage::kRows;
-  Team<kTeam> team{&shared.slots};
-  const int team_row = threadIdx.x / kTeam;
-  if (kTeam < 32 || team_row < rows)
-    kernel.process(team, first_row + min(team_row, rows - 1), shared.rows[team_row]);
-  __syncthreads();
-
-  // With kWalks there are more columns than blocks, and each block goes on to further ones.
-  while (true) {
-    const Index next = first + static_cast<Index>(gridDim.x) * Stage::kColumns;
-    const bool goes_on = Kernel::kWalks && next < kernel.columns();
-    stage.multiply(kernel, shared, right, first);
-    if (goes_on) stage.load_weights(kernel, right, next, 0);
-    stage.share_sums(shared);
-    __syncthreads();
-    if (finishes())
-      kernel.finish(fetched, 0, row, first + offset, stage.total(shared, my_row, offset));
-    if (!goes_on) break;
-    first = next;
-    if (finishes()) fetched = fetch(kernel, Index{0}, row, first + offset);
-    __syncthreads();
-  }
+  multiply_few_rows(kernel, WeightsInMemory<Kernel>{right},
+                    shared_memory<typename FewRows<Kernel>::Shared>());
   // This comes last, to fill the gap between two launches and not to delay this one's own loads.
   if constexpr (Kernel::kPrefetchBytes > 0)
     prefetch<Kernel::kPrefetchBytes, Kernel::kThreads>(next_weights);
 }
 
-// ---- sample.cuh ----
-// Chooses each row's next token, one block a row, and advances the row. See ir/sampling.h.
-//
-// Top-k and top-p each come down to a threshold on the logits, found without sorting. Adding Gumbel
-// noise to the logits that pass and taking the largest draws a token with its softmax probability.
+// ---- ranked.cuh ----
+// What the sampling templates share: a row's settings, and tokens in the order of their logits.
 
 struct Sampling {
   float temperature;
@@ -1610,6 +1801,139 @@ struct Sampling {
   int unused;
   u64 seed;
 };
+
+// An unsigned number in the same order as the float.
+DEVICE u32 rank_of(float x) {
+  const u32 bits = __float_as_uint(x + 0.0f);  // -0 ties with 0
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+DEVICE float logit_of(u32 rank) { return __uint_as_float(rank >> 31 ? rank & 0x7fffffff : ~rank); }
+
+// A token and its logit, as one number that is largest for the first of the likeliest tokens.
+using Ranked = u64;
+DEVICE Ranked ranked(int token, float logit) {
+  return u64{rank_of(logit)} << 32 | static_cast<u32>(~token);
+}
+DEVICE int token_of(Ranked token) { return ~static_cast<int>(token); }
+
+struct Likelier {
+  template <class T>
+  DEVICE T operator()(T a, T b) const {
+    return a > b ? a : b;
+  }
+};
+
+// ---- shortlist.cuh ----
+// Top-k for a small k, in one pass over the logits.
+//
+// The threads know the likeliest token of 128 parts of the vocabulary. The k-th of those is no
+// likelier than the k-th of all, so the few tokens that reach it include the top k. Each gets a
+// thread, which compares it with the others. Their order is not repeatable, and nothing depends on
+// it.
+
+template <int Threads, int Vocabulary>
+struct Shortlist {
+  static constexpr int kParts = 128;
+  static constexpr int kLargestK = 100;
+  static constexpr int kMostTokens = 256;
+  struct Shared {
+    alignas(16) u32 of_parts[kParts];
+    int tokens[kMostTokens];
+    Vector<u32, 2> rivals[kMostTokens];  // each one's rank and weight
+    int count;
+  };
+
+  const float* logits;
+  Shared& shared;
+  Team<Threads>& team;
+
+  DEVICE float kth_of_parts(Ranked own, int k) {
+    constexpr int kLanes = Threads / kParts;  // that make a part, and share its comparisons
+    const u32 rank = merge_lanes<kLanes>(static_cast<u32>(own >> 32), Likelier());
+    if (team.rank % kLanes == 0) shared.of_parts[team.rank / kLanes] = rank;
+    if (team.rank == 0) shared.count = 0;
+    sync_threads<Threads>();
+    int above = 0;
+#pragma unroll 4
+    for (int first = team.rank % kLanes * 4; first < kParts; first += kLanes * 4) {
+      const Vector<u32, 4> others = load<4>(&shared.of_parts[first]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) above += others[i] > rank;
+    }
+    const u32 if_among_k = merge_lanes<kLanes>(above, Add()) < k ? rank : ~0u;
+    const u32 kth = team.merge(if_among_k, [](u32 a, u32 b) { return min(a, b); });
+    return fmaxf(logit_of(kth), -infinity());
+  }
+
+  DEVICE void add(int token) {
+    const int place = atomicAdd(&shared.count, 1);
+    if (place < kMostTokens) shared.tokens[place] = token;
+  }
+
+  // Says whether they fit. A row need not start on a packet, but the first row does.
+  DEVICE bool find_tokens(float bound) {
+    constexpr int kEach = ceil_div(Vocabulary / 4 + 1, Threads);
+    constexpr int kBatch = ceil_div(kEach, ceil_div(kEach, Threads > 256 ? 7 : 13));
+    const int before = reinterpret_cast<u64>(logits) / 4 % 4;
+    const int packets = (before + Vocabulary) / 4;
+#pragma unroll 1
+    for (int first = team.rank; first < packets; first += kBatch * Threads) {
+      Packet batch[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        batch[i] = load_once(logits - before + 4 * min(first + i * Threads, packets - 1));
+      u64 reaching = 0;
+#pragma unroll
+      for (int i = 0; i < 4 * kBatch; ++i) {
+        if (__uint_as_float(batch[i / 4].words[i % 4]) >= bound) reaching |= u64{1} << i;
+      }
+      for (; reaching != 0; reaching &= reaching - 1) {
+        const int i = __ffsll(reaching) - 1;
+        const int at = 4 * (first + i / 4 * Threads) + i % 4;
+        if (at >= before && at < 4 * packets) add(at - before);
+      }
+    }
+    const int of_rest = max(4 * packets - before, 0) + team.rank;
+    if (of_rest < Vocabulary) add(of_rest);
+    sync_threads<Threads>();
+    return shared.count <= kMostTokens;
+  }
+
+  // Gives this thread's token, if it has one that is kept, and otherwise 0.
+  template <class Scaled>
+  DEVICE Ranked keep(const Sampling& settings, Scaled scaled) {
+    constexpr float kWhole = 1 << 23;  // the likeliest token's weight; all of them fit in 32 bits
+    const bool has_token = team.rank < shared.count;
+    const int token = has_token ? shared.tokens[team.rank] : 0;
+    const float logit = has_token ? fmaxf(logits[token], -infinity()) : -infinity();
+    const u32 weight = static_cast<u32>(expf(scaled(logit)) * kWhole + 0.5f);
+    if (team.rank < kMostTokens) shared.rivals[team.rank] = {rank_of(logit), weight};
+    sync_threads<Threads>();
+    int above = 0;
+    u32 weight_above = 0;
+#pragma unroll 1
+    for (int first = 0; has_token && first < shared.count; first += 8) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const Vector<u32, 2> rival = shared.rivals[first + i];
+        above += rival[0] > rank_of(logit);
+        weight_above += rival[0] > rank_of(logit) ? rival[1] : 0;
+      }
+    }
+    const bool in_top_k = has_token && above < settings.top_k;
+    const u32 mass = team.merge(in_top_k ? weight : 0, Add());
+    const bool in_top_p = settings.top_p >= 1 || weight_above < settings.top_p * mass;
+    return in_top_k && in_top_p ? ranked(token, logit) : 0;
+  }
+};
+
+// ---- sample.cuh ----
+// Chooses each row's next token, one block a row, and advances the row. See ir/sampling.h.
+//
+// Top-k and top-p each come down to a threshold on the logits, found without sorting; a small k has
+// a quicker way, in shortlist.cuh. Adding Gumbel noise to the logits that pass and taking the
+// largest draws a token with its softmax probability.
 
 DEVICE u64 mix_bits(u64 x) {
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
@@ -1623,16 +1947,12 @@ DEVICE float noise(u64 seed, int position, int token) {
   return -logf(-logf((static_cast<float>(bits >> 41) + 0.5f) / 8388608.0f));
 }
 
-// An unsigned number in the same order as the float.
-DEVICE u32 rank_of(float x) {
-  const u32 bits = __float_as_uint(x + 0.0f);  // -0 ties with 0
-  return bits >> 31 ? ~bits : bits | 0x80000000;
-}
-
 template <int Threads, int Vocabulary>
 struct Sampler {
+  using Few = Shortlist<Threads, Vocabulary>;
   struct Shared {
     TeamSlots slots;
+    typename Few::Shared few;
     u32 bins[Threads];
     u32 of_warps[Threads / 32];
     u32 chosen_bin;
@@ -1640,46 +1960,53 @@ struct Sampler {
   };
 
   const float* logits;
-  Shared& shared = shared_memory<Shared>();
-  Team<Threads> team{&shared.slots};
+  Shared& shared;
+  Team<Threads> team{&shared.slots, static_cast<int>(own_thread() % Threads)};
 
-  // Calls visit(token, logit) for this thread's tokens. Loads go in batches, to overlap.
-  template <class Visit>
-  DEVICE void for_tokens(Visit visit) const {
-    constexpr int kBatch = 24;
-    constexpr int kInBatches = Vocabulary - Vocabulary % (kBatch * Threads);
-    constexpr int kRest = ceil_div(Vocabulary - kInBatches, Threads);
-    const auto take = [&](int token, float logit) { visit(token, fmaxf(logit, -infinity())); };
-    const auto of_rest = [&](int i) { return kInBatches + i * Threads + team.rank; };
-    float rest[kRest + 1];
-#pragma unroll
-    for (int i = 0; i < kRest; ++i) rest[i] = logits[min(of_rest(i), Vocabulary - 1)];
+  // Calls visit(first, logits) for this thread's part of the vocabulary: tokens `Threads` apart, in
+  // batches whose loads overlap. Those past the end are NaN.
+  template <int Batch, class Visit>
+  DEVICE void for_batches(Visit visit) const {
 #pragma unroll 1
-    for (int first = team.rank; first < kInBatches; first += kBatch * Threads) {
-      float batch[kBatch];
+    for (int first = team.rank; first < Vocabulary; first += Batch * Threads) {
+      float batch[Batch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) batch[i] = (logits + first)[i * Threads];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) take(first + i * Threads, batch[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < kRest; ++i) {
-      if (of_rest(i) < Vocabulary) take(of_rest(i), rest[i]);
+      for (int i = 0; i < Batch; ++i) {
+        const bool exists = i * Threads < Vocabulary - first;
+        batch[i] = exists ? (logits + first)[i * Threads] : not_a_number();
+      }
+      visit(first, batch);
     }
   }
 
-  // The first token with the largest value(token, logit).
-  template <class Value>
-  DEVICE int best_token(Value value) {
+  // Calls visit(token, logit) for this thread's part of the vocabulary. A visit may be
+  // long, so the loops stay rolled, and each logit moves to the front of its batch in turn.
+  template <class Visit>
+  DEVICE void for_tokens(Visit visit) const {
+    constexpr int kBatch = 10;
+    for_batches<kBatch>([&](int token, float(&batch)[kBatch]) {
+#pragma unroll 1
+      for (const int end = min(token + kBatch * Threads, Vocabulary); token < end;
+           token += Threads) {
+        visit(token, fmaxf(batch[0], -infinity()));
+#pragma unroll
+        for (int i = 1; i < kBatch; ++i) batch[i - 1] = batch[i];
+      }
+    });
+  }
+
+  DEVICE Ranked own_likeliest() const {
+    constexpr int kLongBatch = 25;
     float best = -infinity();
     int best_at = 0;
-    for_tokens([&](int token, float logit) {
-      const float candidate = value(token, logit);
-      if (candidate > best) best_at = token;
-      best = fmaxf(best, candidate);
+    for_batches<kLongBatch>([&](int first, const float(&batch)[kLongBatch]) {
+#pragma unroll
+      for (int i = 0; i < kLongBatch; ++i) {
+        if (batch[i] > best) best_at = first + i * Threads;
+        best = fmaxf(best, batch[i]);
+      }
     });
-    const u64 ranked = u64{rank_of(best)} << 32 | static_cast<u32>(~best_at);
-    return ~static_cast<int>(team.merge(ranked, [](u64 a, u64 b) { return a > b ? a : b; }));
+    return ranked(best_at, best);
   }
 
   // The sum of the bins before this thread's.
@@ -1692,7 +2019,7 @@ struct Sampler {
       if (lane >= distance) sum += earlier;
     }
     if (lane == 31) shared.of_warps[team.rank / 32] = sum;
-    __syncthreads();
+    sync_threads<Threads>();
     for (int warp = 0; warp < team.rank / 32; ++warp) sum += shared.of_warps[warp];
     return sum - own;
   }
@@ -1703,24 +2030,23 @@ struct Sampler {
   template <class Weight>
   DEVICE u32 threshold(u32 low, u32 high, u32 goal, Weight weight) {
     while (low < high) {
-      int shift = 0;
-      while ((high - low) >> shift >= Threads) ++shift;
-      __syncthreads();
+      const int shift = max(__clz(Threads - 1) - __clz(high - low), 0);
+      sync_threads<Threads>();
       shared.bins[team.rank] = 0;
       if (team.rank == 0) shared.chosen_bin = Threads;
-      __syncthreads();
+      sync_threads<Threads>();
       for_tokens([&](int, float logit) {
         const u32 rank = rank_of(logit);
         if (rank >= low && rank <= high)
           atomicAdd(&shared.bins[(high - rank) >> shift], weight(logit));
       });
-      __syncthreads();
+      sync_threads<Threads>();
       const u32 before = bins_before();
       if (before < goal && before + shared.bins[team.rank] >= goal) {
         shared.chosen_bin = team.rank;
         shared.above_chosen = before;
       }
-      __syncthreads();
+      sync_threads<Threads>();
       if (shared.chosen_bin == Threads) break;
       goal -= shared.above_chosen;
       high -= shared.chosen_bin << shift;
@@ -1729,35 +2055,52 @@ struct Sampler {
     return low;
   }
 
-  DEVICE int sample(const Sampling& settings, int position) {
-    const int likeliest = best_token([](int, float logit) { return logit; });
-    if (settings.temperature == 0) return likeliest;
-    const float top = logits[likeliest];
-    if (!(fabsf(top) < infinity())) return likeliest;
-    const auto scaled = [&](float logit) { return (logit - top) / settings.temperature; };
-
+  // The lowest rank that top-k and top-p keep.
+  template <class Scaled>
+  DEVICE u32 lowest_kept(const Sampling& settings, u32 top, Scaled scaled) {
+    if (settings.top_k == 0 && settings.top_p >= 1) return 0;
     Min<float> least;
     for_tokens([&](int, float logit) { least.add(logit); });
-    u32 lowest_kept = rank_of(least.over(team));
-    if (settings.top_k > 0) {
-      lowest_kept = threshold(lowest_kept, rank_of(top), settings.top_k, [](float) { return 1u; });
-    }
-    if (settings.top_p < 1) {
-      Sum<float> mass;
-      for_tokens([&](int, float logit) {
-        mass.add(rank_of(logit) >= lowest_kept ? expf(scaled(logit)) : 0.0f);
-      });
-      constexpr float kWhole = 2147483648.0f;  // a probability of 1
-      const float unit = kWhole / mass.over(team);
-      const u32 goal = max(static_cast<u32>(settings.top_p * kWhole), 1u);
-      lowest_kept = threshold(lowest_kept, rank_of(top), goal, [&](float logit) {
-        return static_cast<u32>(expf(scaled(logit)) * unit + 0.5f);
-      });
-    }
-    return best_token([&](int token, float logit) {
-      return rank_of(logit) >= lowest_kept ? scaled(logit) + noise(settings.seed, position, token)
-                                           : -infinity();
+    u32 lowest = rank_of(least.over(team));
+    if (settings.top_k > 0)
+      lowest = threshold(lowest, top, settings.top_k, [](float) { return 1u; });
+    if (settings.top_p >= 1) return lowest;
+    Sum<float> mass;
+    for_tokens(
+        [&](int, float logit) { mass.add(rank_of(logit) >= lowest ? expf(scaled(logit)) : 0.0f); });
+    constexpr float kWhole = 2147483648.0f;  // a probability of 1
+    const float unit = kWhole / mass.over(team);
+    const u32 goal = max(static_cast<u32>(settings.top_p * kWhole), 1u);
+    return threshold(lowest, top, goal, [&](float logit) {
+      return static_cast<u32>(expf(scaled(logit)) * unit + 0.5f);
     });
+  }
+
+  // `own` is the likeliest token of this thread's part of the vocabulary. Neighbours that make one
+  // of the shortlist's parts may have the same.
+  DEVICE int sample(const Sampling& settings, int position, Ranked own) {
+    const Ranked likeliest = team.merge(own, Likelier());
+    const float top = logit_of(likeliest >> 32);
+    if (settings.temperature == 0 || !(fabsf(top) < infinity())) return token_of(likeliest);
+    const auto scaled = [&](float logit) { return (logit - top) / settings.temperature; };
+    Ranked drawn = 0;
+    const auto draw = [&](int token, float logit) {
+      drawn =
+          Likelier()(drawn, ranked(token, scaled(logit) + noise(settings.seed, position, token)));
+    };
+
+    Few few{logits, shared.few, team};
+    if (settings.top_k > 0 && settings.top_k <= Few::kLargestK &&
+        few.find_tokens(few.kth_of_parts(own, settings.top_k))) {
+      const Ranked kept = few.keep(settings, scaled);
+      if (kept != 0) draw(token_of(kept), logit_of(kept >> 32));
+    } else {
+      const u32 lowest = lowest_kept(settings, likeliest >> 32, scaled);
+      for_tokens([&](int token, float logit) {
+        if (rank_of(logit) >= lowest) draw(token, logit);
+      });
+    }
+    return token_of(team.merge(drawn, Likelier()));
   }
 };
 
@@ -1771,115 +2114,784 @@ DEVICE void sample_next(const Kernel& kernel, const float* logits, const int* sa
   const Sampling settings = reinterpret_cast<const Sampling*>(sampling)[row];
   const int position = lengths[row] + kernel.appended();
   wait_for_earlier_kernels();
-  const int token = RowSampler{logits + row * kernel.vocabulary()}.sample(settings, position);
+  RowSampler sampler{logits + row * kernel.vocabulary(),
+                     shared_memory<typename RowSampler::Shared>()};
+  const int token = sampler.sample(settings, position, sampler.own_likeliest());
   if (threadIdx.x != 0) return;
   lengths[row] = position;
   next[row] = token;
   history[row * (kernel.capacity() + 1) + position] = token;
 }
 
-// ---- attention_one_query.cuh ----
-// Attention for one query a head: the decode stage that reads the KV cache.
+// ---- ptx_grid.cuh ----
+// The instructions by which the blocks of one launch talk to each other, through L2.
+
+#ifdef __CUDACC__
+// These read and write each 64-bit word whole, and order nothing. A read that is not `wanted`
+// leaves the words as they are; unlike a branch around it, that lets several reads overlap.
+DEVICE void peek(u64& word, const u64* from, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.relaxed.gpu.global.b64 %0, [%1]; }"
+               : "+l"(word)
+               : "l"(from), "r"(static_cast<int>(wanted))
+               : "memory");
+}
+
+DEVICE void peek(u64& first, u64& second, const u64* from, bool wanted) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2]; }"
+      : "+l"(first), "+l"(second)
+      : "l"(from), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
+DEVICE void publish(u64* to, u64 word) {
+  asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
+}
+
+DEVICE void publish(u64* to, u64 first, u64 second) {
+  asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(to), "l"(first), "l"(second)
+               : "memory");
+}
+
+// With one of these before a word is published and one after it is read, the reader sees whatever
+// the writer had seen.
+DEVICE void fence_grid() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+// The same, where the reader is the host.
+DEVICE void fence_host() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// A clock that all blocks share.
+DEVICE u32 nanoseconds() {
+  u32 now;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
+  return now;
+}
+
+// The clock of this multiprocessor.
+DEVICE u32 cycles() { return clock(); }
+
+// Tells the compiler that an address is in global memory.
+DEVICE void* global_pointer(u64 address) {
+  void* pointer = reinterpret_cast<void*>(address);
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+#endif
+
+// ---- exchange.cuh ----
+// How a value gets from one stage of the persistent kernel to the next, with no barrier.
 //
-// kLanes neighbouring lanes share a key, a packet each, and a thread holds kKeysPerThread keys.
-// With kLoadsEarly, the keys of earlier steps are loaded while the kernel ahead still runs. A long
-// context is split over up to kSplits blocks, and the last of them to finish merges their results.
+// It travels in 64-bit words: 32 bits of it, and a tag that names the step. The reader polls until
+// each word that it needs has this step's tag, so the wait and the read are one trip to L2. Each
+// value has words of its own, which are written once a step.
+
+// Ends a wait for a word that will never come. It lies at the start of shared memory.
+struct Watchdog {
+  u64* given_up;  // by any block
+  int* stuck;     // tells the host
+  u32 patience;
+
+  // It counts polls and not time, since the clock runs on while another process has the GPU. After
+  // it gives up, the launch runs on to its end with wrong values, which the host throws away.
+  DEVICE bool gives_up(u32 polls) const {
+    if (polls >= patience) {
+      *stuck = 1;
+      fence_host();
+      publish(given_up, 1);
+    }
+    u64 by_any = 0;
+    peek(by_any, given_up, true);
+    return by_any != 0;
+  }
+};
+
+DEVICE bool gives_up(u32 polls) {
+  return __builtin_expect(polls % 32 == 0, 0) && shared_memory<Watchdog>().gives_up(polls);
+}
+
+template <class T>
+DEVICE u32 bits_of(T value) {
+  if constexpr (kIsHalf<T>) {
+    return value.bits;
+  } else if constexpr (kSameType<T, float>) {
+    return __float_as_uint(value);
+  } else {
+    return value;
+  }
+}
+
+template <class T>
+DEVICE T from_bits(u32 bits) {
+  if constexpr (kIsHalf<T>) {
+    return {static_cast<unsigned short>(bits)};
+  } else if constexpr (kSameType<T, float>) {
+    return __uint_as_float(bits);
+  } else {
+    return static_cast<T>(bits);
+  }
+}
+
+template <class T, int PerWord = 1>
+struct Exchanged;
+
+template <int Width, class T, int PerWord>
+DEVICE Vector<T, Width> load(Exchanged<T, PerWord> from);
+
+// Stands in for a pointer to T, so that a stage's code reads as it does in a kernel of its own.
+// Two 16-bit values can share a word if they are always stored together.
+template <class T, int PerWord>
+struct Exchanged {
+  u64* words;
+  u32 tag;
+
+  // Vectors start on a word.
+  template <class Index>
+  DEVICE Exchanged operator+(Index offset) const {
+    return {words + (offset >> (PerWord - 1)), tag};
+  }
+
+  template <class Index>
+  DEVICE T operator[](Index offset) const {
+    const Vector<T, PerWord> both = load<PerWord>(*this + offset);
+    return offset % 2 == 0 ? both[0] : both[PerWord - 1];
+  }
+
+  DEVICE u64 word(u32 payload) const { return u64{tag} << 32 | payload; }
+};
+
+// A vector's words as they were at one moment, perhaps before they were written.
+template <class T, int PerWord, int Width>
+struct Peeked {
+  static constexpr int kWords = Width / PerWord;
+  Exchanged<T, PerWord> from;
+  u64 words[kWords];
+
+  // What is not `wanted` counts as zeros that have arrived.
+  DEVICE void look(bool wanted = true) {
+#pragma unroll
+    for (u64& word : words) word = from.word(0);
+    if constexpr (kWords == 1) peek(words[0], from.words, wanted);
+#pragma unroll
+    for (int i = 1; i < kWords; i += 2) peek(words[i - 1], words[i], from.words + i - 1, wanted);
+  }
+
+  DEVICE bool has_arrived() const {
+    bool all = true;
+#pragma unroll
+    for (const u64 word : words) all &= static_cast<u32>(word >> 32) == from.tag;
+    return all;
+  }
+
+  DEVICE Vector<T, Width> values() const {
+    Vector<T, Width> lanes;
+#pragma unroll
+    for (int lane = 0; lane < Width; ++lane)
+      lanes[lane] = from_bits<T>(static_cast<u32>(words[lane / PerWord]) >> lane % PerWord * 16);
+    return lanes;
+  }
+
+  DEVICE Vector<T, Width> received() const { return has_arrived() ? values() : load<Width>(from); }
+};
+
+// Starts a read of what has most likely arrived, such as a residual. Its `received()` ends it.
+template <int Width, class T, int PerWord>
+DEVICE Peeked<T, PerWord, Width> request(Exchanged<T, PerWord> from) {
+  Peeked<T, PerWord, Width> peeked{from};
+  peeked.look();
+  return peeked;
+}
+
+// One look at any number of words.
+struct Poll {
+  bool is_complete = true;
+
+  template <int Width, class T, int PerWord>
+  DEVICE void read(Vector<T, Width>& to, Exchanged<T, PerWord> from, bool wanted = true) {
+    Peeked<T, PerWord, Width> peeked{from};
+    peeked.look(wanted);
+    is_complete &= peeked.has_arrived();
+    to = peeked.values();
+  }
+
+  // Unlike a vector, which gets zeros, a packet that is not wanted stays as it is.
+  template <class T, int PerWord>
+  DEVICE void read(Packet& to, Exchanged<T, PerWord> from, bool wanted) {
+    constexpr bool kIsDense = PerWord * sizeof(T) == 4;
+    Vector<int, kIsDense ? 4 : 8> words;
+    read(words, Exchanged<int>{from.words, from.tag}, wanted);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (wanted) to.words[i] = kIsDense ? words[i] : words[2 * i] | words[2 * i + 1] << 16;
+    }
+  }
+
+  // Ordinary memory is ready.
+  DEVICE void read(Packet& to, const void* from, bool wanted) {
+    if (wanted) to = load_once(from);
+  }
+};
+
+// Calls look(poll) until all that it reads has arrived.
+template <class Look>
+DEVICE void receive(Look look) {
+#pragma unroll 1
+  for (u32 polls = 1;; ++polls) {
+    Poll poll;
+    look(poll);
+    if (poll.is_complete || gives_up(polls)) return;
+  }
+}
+
+template <int Width, class T, int PerWord>
+DEVICE Vector<T, Width> load(Exchanged<T, PerWord> from) {
+  Vector<T, Width> values;
+  receive([&](Poll& poll) { poll.read(values, from); });
+  return values;
+}
+
+// This thread's part of a row, laid out as Team::for_columns visits it.
+template <int Columns, class Team, class T, int Width, int Steps, class Address>
+DEVICE void receive_row(const Team& team, Vector<T, Width> (&row)[Steps], Address address_of) {
+  constexpr int kTogether = ceil_div(Steps, ceil_div(Steps, 12));  // as registers allow
+  constexpr int kStride = Team::kThreads * Width;
+#pragma unroll
+  for (int first = 0; first < Steps; first += kTogether) {
+    receive([&](Poll& poll) {
+#pragma unroll
+      for (int step = first; step < first + kTogether && step < Steps; ++step) {
+        const int column = step * kStride + team.rank * Width;
+        poll.read(row[step], address_of(column),
+                  (step + 1) * kStride <= Columns || column < Columns);
+      }
+    });
+  }
+}
+
+template <class T, int PerWord, class Value, int Width>
+DEVICE void store(Exchanged<T, PerWord> to, const Vector<Value, Width>& values) {
+  constexpr int kWords = Width / PerWord;
+  u64 words[kWords];
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    if constexpr (PerWord == 2) {
+      words[i] = to.word(pack(values[2 * i], values[2 * i + 1], T{}));
+    } else {
+      T stored;
+      store(&stored, values[i]);
+      words[i] = to.word(bits_of(stored));
+    }
+  }
+  if constexpr (kWords == 1) publish(to.words, words[0]);
+#pragma unroll
+  for (int i = 1; i < kWords; i += 2) publish(to.words + i - 1, words[i - 1], words[i]);
+}
+
+template <class T, int PerWord, class Value>
+DEVICE void store(Exchanged<T, PerWord> to, const Value& value) {
+  store(to, Vector<Value, 1>{value});
+}
+
+// ---- grid_barrier.cuh ----
+// A barrier among the blocks of the persistent kernel, after which each sees what all wrote to
+// ordinary memory before it.
+//
+// Its fences take microseconds while weights stream. So a spare warp does the work, and the workers
+// can run other stages between their arriving and their waiting.
+
+template <int Workers>
+struct GridBarrier {
+  static constexpr int kArrived = 2;  // named barriers, between the workers and the spare warp
+  static constexpr int kPassed = 3;
+
+  DEVICE static void arrive() { named_barrier_arrive(kArrived, Workers + 32); }
+  DEVICE static void wait() { named_barrier_wait(kPassed, Workers + 32); }
+
+  // The spare warp's part. `arrivals` has a word for each block.
+  DEVICE static void keep(Exchanged<int> arrivals) {
+    named_barrier_wait(kArrived, Workers + 32);
+    fence_grid();
+    const u32 lane = threadIdx.x % 32;
+    if (lane == 0) store(arrivals + blockIdx.x, 1);
+    for (u32 other = lane; other < gridDim.x; other += 32) load<1>(arrivals + other);
+    fence_grid();
+    named_barrier_arrive(kPassed, Workers + 32);
+  }
+};
+
+// ---- weight_ring.cuh ----
+// Streams the persistent kernel's weights through shared memory, ahead of the stages that use them.
+//
+// Weights depend on nothing, so one warp walks the step by itself and copies them in the order in
+// which its block will want them. They come in chunks: a stretch of each of 8 columns.
+
+// One matmul's weights, and the order in which a block takes them. See matmul_few_rows.cuh.
+struct Weights {
+  const char* start = nullptr;
+  int columns = 0;
+  int column_bytes = 0;
+  int groups = 0;       // of 8 columns, that a block takes at once
+  int round_bytes = 0;  // of each column, that it takes at once
+};
+
+template <int Slots, int ChunkBytes>
+struct WeightRing {
+  static constexpr int kSlots = Slots;
+  static constexpr int kChunkBytes = ChunkBytes;  // of each column
+  // The padding puts neighbouring columns in different banks.
+  using Chunk = char[8][ChunkBytes + 64];
+
+  struct Place {
+    int slot = 0;
+    int parity = 0;  // of the laps so far
+
+    DEVICE Place after(int chunks) const {
+      const bool wraps = slot + chunks >= Slots;
+      return {slot + chunks - (wraps ? Slots : 0), parity ^ wraps};
+    }
+  };
+
+  alignas(128) Chunk chunks[Slots];
+  Barrier filled[Slots];
+  Barrier emptied[Slots];
+
+  DEVICE void init(int warps) {
+    for (int slot = 0; slot < Slots; ++slot) {
+      barrier_init(filled[slot], 1);
+      barrier_init(emptied[slot], warps);
+    }
+    fence_async();
+  }
+
+  // Each warp takes every chunk, in order. While read() runs, the next `count` are there. A lane
+  // looks after each, so that the waits overlap.
+  template <class Read>
+  DEVICE void take(Place& next, int count, Read read) {
+    const int lane = threadIdx.x % 32;
+    const Place mine = next.after(min(lane, count - 1));
+    barrier_wait(filled[mine.slot], mine.parity);
+    __syncwarp();
+    read();
+    __syncwarp();
+    if (lane < count) barrier_arrive(emptied[mine.slot]);
+    next = next.after(count);
+  }
+};
+
+// While memory is busy, polls queue behind the copies and take several times as long. So a block
+// spreads its copies evenly over the time that the stages should take. Once a matmul has asked for
+// more than the ring holds, its stage must have begun, nobody polls, and they go at full speed.
+template <class Step, class Ring>
+struct WeightStream {
+  static constexpr int kBurst = 4;    // columns that go with no pause between them
+  static constexpr int kSlack = 600;  // cycles of lost time that are made up
+  Ring& ring;
+  typename Ring::Place next;
+  typename Ring::Place oldest;  // that may not have landed
+  int on_their_way = 0;
+  u32 paced_bytes = 0;  // of a column of each chunk, in this step
+  float cycles_per_byte = 0;
+  u32 due = cycles();
+
+  // The first step of a launch does not know its bytes, and starts with an empty ring anyway.
+  DEVICE void end_step() {
+    cycles_per_byte = __fdividef(Step::kPacedCycles, max(paced_bytes, 1u));
+    paced_bytes = 0;
+  }
+
+  DEVICE void limit_to(int most) {
+#pragma unroll 1
+    for (; on_their_way > most; --on_their_way, oldest = oldest.after(1))
+      barrier_wait(ring.filled[oldest.slot], oldest.parity);
+  }
+
+  DEVICE void pause(int length) {
+    if (static_cast<int>(cycles() - due) > kSlack) due = cycles() - kSlack;
+    while (static_cast<int>(cycles() - due) < 0) continue;
+    due += length;
+  }
+
+  // `copied` chunks of this matmul came before. Columns past the last repeat it.
+  DEVICE void copy_chunk(const Weights& weights, int first_column, int offset, int bytes,
+                         int copied) {
+    const bool is_paced = copied < Step::kSlots;
+    const bool once = is_paced || copied % Step::kKeptOneIn != 0;  // the others stay in L2
+    const int column = min(first_column, weights.columns - 1);
+    const char* from = weights.start + i64{column} * weights.column_bytes + offset;
+    if (is_paced) paced_bytes += bytes;
+    limit_to((is_paced ? Step::kInFlight : Step::kInFlightAlone) - 1);
+    barrier_wait(ring.emptied[next.slot], next.parity ^ 1);
+#pragma unroll 1
+    for (int first = 0; first < 8; first += kBurst) {
+      if (is_paced) pause(bytes * cycles_per_byte * (kBurst / 8.0f));
+      if (elect_one()) {
+        if (first == 0) barrier_arrive_expecting(ring.filled[next.slot], 8 * bytes);
+#pragma unroll
+        for (int i = first; i < first + kBurst; ++i) {
+          const u32 apart = min(i, weights.columns - 1 - column) * weights.column_bytes;
+          load_bytes(ring.chunks[next.slot][i], from + apart, bytes, ring.filled[next.slot], once);
+        }
+      }
+    }
+    next = next.after(1);
+    ++on_their_way;
+  }
+
+  DEVICE void copy(const Weights& weights) {
+    const int width = 8 * weights.groups;
+    int copied = 0;
+#pragma unroll 1
+    for (int first = blockIdx.x * width; first < weights.columns; first += gridDim.x * width) {
+#pragma unroll 1
+      for (int round = 0; round < weights.column_bytes; round += weights.round_bytes) {
+        const int end = min(round + weights.round_bytes, weights.column_bytes);
+#pragma unroll 1
+        for (int column = first; column < first + width; column += 8) {
+#pragma unroll 1
+          for (int offset = round; offset < end; offset += Ring::kChunkBytes)
+            copy_chunk(weights, column, offset, min(end - offset, Ring::kChunkBytes), copied++);
+        }
+      }
+    }
+  }
+};
+
+// ---- persistent.cuh ----
+// Whole decode steps in one launch, with one block on each multiprocessor.
+//
+// What would be a launch is a stage here. Each block walks a table that has a row for each: which
+// body to run, and its arguments. Equal layers share their bodies, so a deeper model only has a
+// longer table. A block goes on as soon as its own part is done, and waits where it reads a value
+// that has not arrived (exchange.cuh). Beside these workers, a scout warp walks the same table
+// ahead of them to fetch what they will read (weight_ring.cuh), and a warp keeps the few barriers
+// that are left (grid_barrier.cuh).
+
+constexpr int kWorkers = 256;  // threads that run the stages
+
+// One word of the table, which becomes whatever the stage's parameter is.
+struct Argument {
+  u64 word;
+  u32 tag;
+
+  DEVICE operator int() const { return static_cast<int>(word); }
+  DEVICE operator i64() const { return static_cast<i64>(word); }
+  template <class T>
+  DEVICE operator T*() const {
+    return static_cast<T*>(global_pointer(word));
+  }
+  template <class T, int PerWord>
+  DEVICE operator Exchanged<T, PerWord>() const {
+    return {static_cast<u64*>(global_pointer(word)), tag};
+  }
+};
+
+// A row of the table. Its first word holds the body and the number of arguments that follow.
+struct StageRow {
+  static constexpr u64 kEnd = 0xffffffff;  // the first word of the two rows after the last
+  const u64* table;
+  u32 tag;
+  int body = 0;
+  int first_argument = 0;
+  int next_row = 0;
+  u64 next_word;  // which is read a stage early
+
+  DEVICE StageRow(const u64* table, u32 tag) : table(table), tag(tag), next_word(table[0]) {
+    advance();
+  }
+
+  DEVICE bool exists() const { return body >= 0; }
+  DEVICE Argument operator[](int argument) const { return {table[first_argument + argument], tag}; }
+
+  DEVICE void advance() {
+    body = static_cast<int>(next_word);
+    first_argument = next_row + 1;
+    next_row = first_argument + static_cast<int>(next_word >> 32);
+    next_word = table[next_row];
+  }
+};
+
+// Stands in for a pointer to the logits. Each thread remembers the likeliest token that it stores
+// for each row, so that greedy sampling never reads them back.
+struct Logits {
+  float* start;
+  Ranked (*likeliest)[kWorkers];
+  u32 vocabulary;
+  u32 offset = 0;
+
+  DEVICE Logits operator+(i64 more) const {
+    return {start, likeliest, vocabulary, offset + static_cast<u32>(more)};
+  }
+};
+
+template <int Width>
+DEVICE void store(Logits to, const Vector<float, Width>& logits) {
+  store(to.start + to.offset, logits);
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane) {
+    Ranked& best = to.likeliest[(to.offset + lane) / to.vocabulary][threadIdx.x];
+    const int token = (to.offset + lane) % to.vocabulary;
+    best = Likelier()(best, ranked(token, fmaxf(logits[lane], -infinity())));
+  }
+}
+
+DEVICE void store(Logits to, float logit) { store(to, Vector<float, 1>{logit}); }
+
+// The step's inputs. Each block keeps a copy, and advances it by itself.
+struct alignas(16) StepInputs {
+  static constexpr int kMostRows = 8;
+  int ids[kMostRows];
+  int slots[kMostRows];
+  int lengths[kMostRows];
+  Sampling sampling[kMostRows];
+};
+
+template <class Step>
+struct StepMemory {
+  using Ring = WeightRing<Step::kSlots, Step::kChunkBytes>;
+  Watchdog watchdog;
+  u32 stages_timed;
+  StepInputs inputs;
+  Ranked likeliest[Step::kMaxRows][kWorkers];
+  u64 table[Step::kTableWords + 2];
+  alignas(16) char scratch[Step::kScratchBytes];
+  Ring ring;
+};
+
+// What a stage knows of the block that runs it.
+template <class Step>
+struct Workers {
+  using Ring = typename StepMemory<Step>::Ring;
+  static constexpr bool kIsScout = false;
+  StepMemory<Step>& shared;
+  u32* clocks;
+  typename Ring::Place next_chunk;
+
+  DEVICE StepInputs& inputs() const { return shared.inputs; }
+  DEVICE Logits logits(float* start) const { return {start, shared.likeliest, Step::kVocabulary}; }
+
+  DEVICE void end_stage(StageRow& row) {
+    if (clocks != nullptr && threadIdx.x == 0)
+      clocks[shared.stages_timed++ * gridDim.x + blockIdx.x] = nanoseconds();
+    row.advance();
+  }
+
+  // Stages share this memory, so each passes a barrier before it writes there.
+  template <class T>
+  DEVICE T& scratch() const {
+    static_assert(sizeof(T) <= Step::kScratchBytes);
+    return *reinterpret_cast<T*>(shared.scratch);
+  }
+
+  // Matmuls start from the first block, so other work starts from the last.
+  template <class Index, class Run>
+  DEVICE void for_tasks(Index count, Run run) const {
+#pragma unroll 1
+    for (u32 index = gridDim.x - 1 - blockIdx.x; index < count; index += gridDim.x) {
+      sync_threads<kWorkers>();
+      run(Task{index, shared.scratch});
+    }
+  }
+};
+
+// Takes the workers' place when a stage is called only to say what it will read.
+template <class Step>
+struct Scout {
+  static constexpr bool kIsScout = true;
+  StepMemory<Step>& shared;
+  Weights wanted;
+
+  DEVICE StepInputs& inputs() const { return shared.inputs; }
+  DEVICE Logits logits(float*) const { return {}; }
+  DEVICE void end_stage(StageRow&) const {}
+  template <class Index, class Run>
+  DEVICE void for_tasks(Index, Run) const {}
+
+  DEVICE void run(const Step& step, int steps) {
+    WeightStream<Step, typename StepMemory<Step>::Ring> stream{shared.ring};
+#pragma unroll 1
+    for (int done = 0; done < steps; ++done) {
+#pragma unroll 1
+      for (StageRow row(shared.table, 0); row.exists(); row.advance()) {
+        wanted = {};
+        step.run(*this, row);
+        stream.copy(wanted);
+      }
+      stream.end_step();
+    }
+    stream.limit_to(0);
+  }
+};
+
+// It comes before a stage that reads what this step wrote to ordinary memory. One that does not
+// wait comes before the head, and sampling waits for it.
+template <class Block, class Kernel>
+DEVICE void barrier_stage(Block&, const Kernel&) {
+  if constexpr (!Block::kIsScout) {
+    GridBarrier<kWorkers>::arrive();
+    if constexpr (Kernel::kWaits) GridBarrier<kWorkers>::wait();
+  }
+}
+
+// `control` is two words that outlast the launch: the steps so far, and whether a block gave up.
+// Unless `clocks` is null, it gets the time at which each block ends each stage of each step.
+template <class Step>
+DEVICE void persistent_steps(const Step& step, const int* ids, const int* slots, const int* lengths,
+                             const int* sampling, int* fault, int* arrivals, u64* control,
+                             const u64* table, int steps, u32* clocks) {
+  static_assert(sizeof(StepMemory<Step>) <= Step::kSharedBytes);
+  auto& shared = shared_memory<StepMemory<Step>>();
+  const int thread = threadIdx.x;
+  const u32 first_step = control[0];
+  const auto tag_of = [&](int done) { return 2 * (first_step + done) + 1; };  // never 0
+  for (int i = thread; i < Step::kTableWords; i += Step::kThreads) shared.table[i] = table[i];
+  if (thread < step.rows()) {
+    shared.inputs.ids[thread] = ids[thread];
+    shared.inputs.slots[thread] = slots[thread];
+    shared.inputs.lengths[thread] = lengths[thread];
+    shared.inputs.sampling[thread] = reinterpret_cast<const Sampling*>(sampling)[thread];
+  }
+  if (thread < kWorkers) {
+    for (auto& of_row : shared.likeliest) of_row[thread] = 0;
+  } else if (thread == kWorkers) {
+    shared.watchdog = {control + 1, fault + 1, static_cast<u32>(step.patience())};
+    shared.stages_timed = 0;
+    shared.table[Step::kTableWords] = shared.table[Step::kTableWords + 1] = StageRow::kEnd;
+    shared.ring.init(kWorkers / 32);
+  }
+  __syncthreads();
+
+  // The shuffle tells the compiler that the whole warp takes one branch.
+  const int spare_warp = __shfl_sync(~0u, thread / 32, 0) - kWorkers / 32;
+  if (spare_warp >= 0) {
+    lower_registers<56>();
+    // The first warps finish the stages, so these two share a scheduler with others.
+    if (spare_warp == 3) Scout<Step>{shared}.run(step, steps);
+    if (spare_warp != 2) return;
+    for (int i = 0; i < steps * Step::kBarriers; ++i) {
+      u64* words = reinterpret_cast<u64*>(arrivals) + i % Step::kBarriers * gridDim.x;
+      GridBarrier<kWorkers>::keep({words, tag_of(i / Step::kBarriers)});
+    }
+    return;
+  }
+
+  raise_registers<224>();
+  Workers<Step> workers{shared, clocks};
+#pragma unroll 1
+  for (int done = 0; done < steps; ++done) {
+#pragma unroll 1
+    for (StageRow row(shared.table, tag_of(done)); row.exists();) step.run(workers, row);
+  }
+  // Every block has read the count, since sampling waits for them all.
+  if (blockIdx.x == 0 && thread == 0) control[0] = first_step + steps;
+}
+
+// ---- stage_matmul.cuh ----
+// matmul_few_rows.cuh as a stage of the persistent kernel: its weights come from the ring.
+
+constexpr int kPacketsApart = kWorkers / 8 * 16;  // bytes of a column, between a thread's packets
+
+template <class Block, class Kernel>
+struct WeightsInRing {
+  using Stage = FewRows<Kernel>;
+  using Ring = typename Block::Ring;
+  static constexpr int kChunkPackets = Ring::kChunkBytes / kPacketsApart;
+  Block& block;
+
+  static constexpr int kMostChunks = ceil_div(Stage::kPackets, kChunkPackets);  // of a group
+  static_assert(Stage::kGroups * kMostChunks <= Ring::kSlots);
+
+  // Takes the chunks in the order of WeightStream::copy, which sends none past a column's end.
+  DEVICE void load_weights(Stage& stage, typename Kernel::Index, int round) {
+    const int packets_left = ceil_div(Stage::kDepth, Stage::kStride) - round * Stage::kPackets;
+    const int chunks = min(ceil_div(packets_left, kChunkPackets), kMostChunks);
+    const int offset = (stage.warp * 4 + stage.part) * 16;
+    Ring& ring = block.shared.ring;
+    ring.take(block.next_chunk, Stage::kGroups * chunks, [&] {
+#pragma unroll
+      for (int group = 0; group < Stage::kGroups; ++group) {
+#pragma unroll
+        for (int packet = 0; packet < Stage::kPackets; ++packet) {
+          const int slot = block.next_chunk.after(group * chunks + packet / kChunkPackets).slot;
+          const char* from =
+              &ring.chunks[slot][stage.quad][packet % kChunkPackets * kPacketsApart + offset];
+          const bool exists = Stage::in_depth(stage.depth_of(round, packet));
+          stage.weights[group][packet] = exists ? *reinterpret_cast<const Packet*>(from) : Packet{};
+        }
+      }
+    });
+  }
+
+  DEVICE void wait_for_inputs() const { sync_threads<kWorkers>(); }
+};
+
+template <class Step, class Kernel, class T>
+DEVICE void few_rows_stage(Scout<Step>& scout, const Kernel&, const T* right) {
+  scout.wanted = {reinterpret_cast<const char*>(right), Kernel::columns(),
+                  Kernel::depth() * sizeof(T), Kernel::kGroups, Kernel::kPackets * kPacketsApart};
+}
+
+template <class Step, class Kernel, class T>
+DEVICE void few_rows_stage(Workers<Step>& block, const Kernel& kernel, const T*) {
+  using Stage = FewRows<Kernel>;
+  if (blockIdx.x * Stage::kColumns >= Kernel::columns()) return;
+  multiply_few_rows(kernel, WeightsInRing<Workers<Step>, Kernel>{block},
+                    block.template scratch<typename Stage::Shared>());
+}
+
+// ---- query_keys.cuh ----
+// One query against a round of keys, which the block holds in registers: on ordinary threads, or on
+// tensor cores. Each warp has keys of its own, and a softmax over them.
+//
+// A thread holds a few packets of each of a few keys and values. Which ones is all that the two
+// ways need to tell attention_one_query.cuh: `key_at(slot)` counts from the round's newest key.
 
 // A weighted sum of values, and the softmax that it was weighed against.
 template <int Columns>
-struct PartialAttention {
+struct alignas(8) PartialAttention {
   float top;
   float total;
   float sums[Columns];
 };
 
-// One column of the first `count` parts, merged in order into a fresh softmax.
-template <int Most, class Kernel, class Part, class Read>
-DEVICE float merge_parts(OnlineSoftmax<Kernel>& softmax, const Part* parts, int count, int column,
-                         Read read) {
-  float tops[Most];
-#pragma unroll
-  for (int i = 0; i < Most; ++i) {
-    tops[i] = i < count ? read(&parts[i].top) : -infinity();
-    softmax.top = fmaxf(softmax.top, tops[i]);
-  }
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < Most; ++i) {
-    if (i >= count) continue;
-    const float weight = softmax.weight_of(tops[i]);
-    softmax.total += weight * read(&parts[i].total);
-    sum += weight * read(&parts[i].sums[column]);
-  }
-  return sum;
-}
+template <class Kernel, bool TensorCores = Kernel::kTensorCores>
+struct QueryKeys;
 
+// kLanes neighbouring lanes share a key, a packet each.
 template <class Kernel>
-struct OneQuery {
-  using Index = typename Kernel::Index;
+struct QueryKeys<Kernel, false> {
   using T = typename Kernel::Operand;
   static constexpr int kLanes = Kernel::kLanes;
-  static constexpr int kKeys = Kernel::kKeysPerThread;
   static constexpr int kPerPacket = 16 / sizeof(T);
   static constexpr int kKeysApart = Kernel::kThreads / kLanes;
-  static constexpr int kRound = kKeys * kKeysApart;
-  using Partial = PartialAttention<Kernel::columns()>;
+  static constexpr int kKeys = Kernel::kRound / kKeysApart;
+  static constexpr int kValues = kKeys;
+  static constexpr int kKeyPackets = 1;
+  static constexpr int kValuePackets = 1;
 
-  const Kernel& kernel;
-  const Index matrix;
-  const T* const key_rows;
-  const T* const value_rows;
-  const int column = threadIdx.x % kLanes * kPerPacket;
-  Packet keys[kKeys] = {};
-  Packet values[kKeys] = {};
+  const u32 thread = own_thread();
+  Packet query[1];
+  Packet keys[kKeys][1];
+  Packet values[kValues][1];
   OnlineSoftmax<Kernel> softmax;
   float sums[kPerPacket] = {};
 
-  DEVICE static int key_of(int first, int i) {
-    return first + i * kKeysApart + threadIdx.x / kLanes;
-  }
+  DEVICE int key_at(int slot) const { return slot * kKeysApart + thread / kLanes; }
+  DEVICE int value_at(int slot) const { return key_at(slot); }
+  DEVICE int key_column(int) const { return thread % kLanes * kPerPacket; }
+  DEVICE int value_column(int) const { return key_column(0); }
 
-  // Loads those of the round's keys that are `wanted`.
-  DEVICE void load_round(int first, KeyRange wanted) {
-    const T* key = key_rows + (key_of(first, 0) * kernel.key_stride() + column);
-    const T* value = value_rows + (key_of(first, 0) * kernel.value_stride() + column);
-#pragma unroll
-    for (int i = 0; i < kKeys; ++i) {
-      if (!wanted.holds(key_of(first, i))) continue;
-      if (column < kernel.depth()) keys[i] = load_once(key + i * kKeysApart * kernel.key_stride());
-      if (column < kernel.columns())
-        values[i] = load_once(value + i * kKeysApart * kernel.value_stride());
-    }
-  }
-
-  // Brings the first keys and values into L2, a line of 8 packets for each thread.
-  DEVICE void prefetch_first_round() const {
-    const int packet = threadIdx.x / 2 * 8;
-    const int key = packet / kLanes;
-    const int at = packet % kLanes * kPerPacket;
-    const bool of_values = threadIdx.x % 2;
-    if (key >= kernel.keys() || at >= (of_values ? kernel.columns() : kernel.depth())) return;
-    prefetch_to_l2(of_values ? value_rows + (key * kernel.value_stride() + at)
-                             : key_rows + (key * kernel.key_stride() + at));
-  }
-
-  DEVICE Packet load_query(const T* queries) const {
-    return column < kernel.depth() ? load_once(queries + kernel.query_start(matrix) + column)
-                                   : Packet{};
-  }
-
-  DEVICE void add_round(const Vector<float, kPerPacket>& query, int first, int end) {
+  // score(at, product) is the logit of a key of the round.
+  template <class Score>
+  DEVICE void add_round(Score score) {
+    const auto wide_query = unpack<T>(query[0]);
     float scores[kKeys];
     float top = -infinity();
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
-      const auto key = unpack<T>(keys[i]);
+      const auto key = unpack<T>(keys[i][0]);
       float product = 0;
 #pragma unroll
-      for (int k = 0; k < kPerPacket; ++k) product += query[k] * key[k];
-      product = merge_lanes<kLanes>(product, Add());
-      scores[i] =
-          key_of(first, i) < end ? kernel.score(matrix, 0, key_of(first, i), product) : -infinity();
+      for (int k = 0; k < kPerPacket; ++k) product += wide_query[k] * key[k];
+      scores[i] = score(key_at(i), merge_lanes<kLanes>(product, Add()));
       top = fmaxf(top, scores[i]);
     }
     const float shrink = softmax.raise_top(merge_lanes<32, kLanes>(top, Larger()));
@@ -1888,26 +2900,296 @@ struct OneQuery {
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
       const float weight = softmax.weight_of(scores[i]);
-      const auto value = unpack<T>(values[i]);
+      const auto value = unpack<T>(values[i][0]);
       softmax.total += weight;
 #pragma unroll
       for (int j = 0; j < kPerPacket; ++j) sums[j] += weight * value[j];
-      values[i] = {};  // the next round may have no key here
     }
   }
 
-  DEVICE void merge_warp(Partial& to) const {
+  DEVICE void merge_warp(PartialAttention<Kernel::columns()>& to) const {
     const float total = merge_lanes<32, kLanes>(softmax.total, Add());
-    const int lane = threadIdx.x % 32;
+    const int lane = thread % 32;
+    const int column = value_column(0);
 #pragma unroll
     for (int j = 0; j < kPerPacket; ++j) {
       const float sum = merge_lanes<32, kLanes>(sums[j], Add());
-      if (lane < kLanes && column < kernel.columns()) to.sums[column + j] = sum;
+      if (lane < kLanes && column < Kernel::columns()) to.sums[column + j] = sum;
     }
-    if (lane != 0) return;
-    to.top = softmax.top;
-    to.total = total;
+    if (lane == 0) store(&to.top, Vector<float, 2>{softmax.top, total});
   }
+};
+
+// The scores are the query, in every row of `a`, by 8 keys as `b`. That leaves a lane the scores of
+// the keys whose weights it must hold in `b` of the second product, where `a` is the values,
+// transposed. So nothing moves between lanes. As in matmul_few_rows.cuh, a lane's depths are
+// adjacent in both operands, which a sum does not notice.
+template <class Kernel>
+struct QueryKeys<Kernel, true> {
+  using T = typename Kernel::Operand;
+  static constexpr int kOfWarp = Kernel::kRound / (Kernel::kThreads / 32);  // keys, in sixteens
+  static constexpr int kKeys = kOfWarp / 8;
+  static constexpr int kValues = kOfWarp / 4;
+  static constexpr int kKeyPackets = ceil_div(Kernel::depth(), 32);
+  static constexpr int kValuePackets = ceil_div(Kernel::columns(), 64);
+
+  const u32 thread = own_thread();
+  Packet query[kKeyPackets];
+  Packet keys[kKeys][kKeyPackets];
+  Packet values[kValues][kValuePackets];
+  OnlineSoftmax<Kernel> softmax;
+  float sums[kValuePackets][4][4] = {};  // for each word of values, its two columns at 0 and 2
+
+  DEVICE int quad() const { return thread % 32 / 4; }
+  DEVICE int part() const { return thread % 4; }
+  DEVICE int key_at(int slot) const { return thread / 32 * kOfWarp + 8 * slot + quad(); }
+  DEVICE int value_at(int slot) const {
+    return thread / 32 * kOfWarp + slot / 2 * 8 + 2 * part() + slot % 2;
+  }
+  DEVICE int key_column(int packet) const { return 32 * packet + 8 * part(); }
+  DEVICE int value_column(int packet) const { return 64 * packet + 8 * quad(); }
+
+  // `weights` are those of the values in slots `first` to `first + 3`.
+  DEVICE void add_values(int first, const u32 (&weights)[2]) {
+    constexpr int kLows = 0x5410;
+    constexpr int kHighs = 0x7632;
+#pragma unroll
+    for (int i = 0; i < 4 * kValuePackets; ++i) {
+      const auto word = [&](int slot) { return values[first + slot][i / 4].words[i % 4]; };
+      mma(sums[i / 4][i % 4],
+          {__byte_perm(word(0), word(1), kLows), __byte_perm(word(0), word(1), kHighs),
+           __byte_perm(word(2), word(3), kLows), __byte_perm(word(2), word(3), kHighs)},
+          weights, T{});
+    }
+  }
+
+  template <class Score>
+  DEVICE void add_round(Score score) {
+    float products[kKeys][4] = {};
+#pragma unroll
+    for (int i = 0; i < 4 * kKeyPackets; i += 2) {
+      const u32* q = &query[i / 4].words[i % 4];
+#pragma unroll
+      for (int slot = 0; slot < kKeys; ++slot) {
+        const u32* k = &keys[slot][i / 4].words[i % 4];
+        mma(products[slot], {q[0], 0, q[1], 0}, {k[0], k[1]}, T{});
+      }
+    }
+    float scores[kValues];
+    float top = -infinity();
+#pragma unroll
+    for (int slot = 0; slot < kValues; ++slot) {
+      scores[slot] = score(value_at(slot), products[slot / 2][slot % 2]);
+      top = fmaxf(top, scores[slot]);
+    }
+    const float shrink = softmax.raise_top(merge_lanes<4>(top, Larger()));
+#pragma unroll
+    for (int i = 0; i < 16 * kValuePackets; i += 2) sums[i / 16][i / 4 % 4][i % 4] *= shrink;
+#pragma unroll
+    for (int first = 0; first < kValues; first += 4) {
+      float weights[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        weights[i] = softmax.weight_of(scores[first + i]);
+        softmax.total += weights[i];
+      }
+      add_values(first, {pack(weights[0], weights[1], T{}), pack(weights[2], weights[3], T{})});
+    }
+  }
+
+  DEVICE void merge_warp(PartialAttention<Kernel::columns()>& to) const {
+    const float total = merge_lanes<4>(softmax.total, Add());
+#pragma unroll
+    for (int i = 0; i < 4 * kValuePackets; ++i) {
+      const int column = value_column(i / 4) + i % 4 * 2;
+      const float(&of_word)[4] = sums[i / 4][i % 4];
+      if (part() == 0 && column < Kernel::columns())
+        store(&to.sums[column], Vector<float, 2>{of_word[0], of_word[2]});
+    }
+    if (thread % 32 == 0) store(&to.top, Vector<float, 2>{softmax.top, total});
+  }
+};
+
+// ---- attention_one_query.cuh ----
+// Attention for one query a head: the decode stage that reads the KV cache.
+//
+// A block takes its keys a round at a time, newest first. So the key that this step added is always
+// in the same registers, and with kLoadsEarly all others are loaded while the work ahead still
+// runs. A long context is split over up to kSplits blocks, and one of them merges their results.
+
+// Two columns of a PartialAttention.
+struct PartialPair {
+  Vector<float, 2> softmax;  // the top and the total
+  Vector<float, 2> sums;
+};
+
+// The first `count` parts, merged in order.
+template <class Kernel, int Most>
+DEVICE PartialPair merge_parts(const PartialPair (&parts)[Most], int count) {
+  OnlineSoftmax<Kernel> softmax;
+#pragma unroll
+  for (int i = 0; i < Most; ++i) {
+    if (i < count) softmax.top = fmaxf(softmax.top, parts[i].softmax[0]);
+  }
+  Vector<float, 2> sums{};
+#pragma unroll
+  for (int i = 0; i < Most; ++i) {
+    if (i >= count) continue;
+    const float weight = softmax.weight_of(parts[i].softmax[0]);
+    softmax.total += weight * parts[i].softmax[1];
+    sums[0] += weight * parts[i].sums[0];
+    sums[1] += weight * parts[i].sums[1];
+  }
+  return {{softmax.top, softmax.total}, sums};
+}
+
+// The body of both schedules: one block's share of one head.
+template <class Kernel>
+struct OneQuery {
+  using Index = typename Kernel::Index;
+  using T = typename Kernel::Operand;
+  using Held = QueryKeys<Kernel>;
+  using Partial = PartialAttention<Kernel::columns()>;
+  static constexpr int kWarps = Kernel::kThreads / 32;
+  static constexpr int kRound = Kernel::kRound;
+  static_assert(kWarps * sizeof(Partial) <= Kernel::kSharedBytes);
+
+  const Kernel& kernel;
+  const Index matrix;
+  const int split;
+  const T* const key_rows;
+  const T* const value_rows;
+  Held held;
+  const int column = 2 * held.thread;  // the first of the two that this thread finishes, if any
+  int splits;
+  KeyRange mine;
+  bool has_newest;  // whether its first key is the one that this step added
+
+  DEVICE OneQuery(const Kernel& kernel, Index task, const T* keys, const T* values)
+      : kernel(kernel),
+        matrix(task % kernel.matrices()),
+        split(task / kernel.matrices()),
+        key_rows(keys + kernel.key_start(matrix)),
+        value_rows(values + kernel.value_start(matrix)) {}
+
+  DEVICE void find_keys() {
+    const Index position = kernel.first_position(matrix);
+    const KeyRange all = keys_of(kernel, position);
+    const int rounds = max(ceil_div(all.end - all.begin, kRound), 1);
+    const int rounds_each = ceil_div(rounds, Kernel::kSplits);
+    splits = Kernel::kSplits == 1 ? 1 : ceil_div(rounds, rounds_each);
+    mine.end = all.end - split * rounds_each * kRound;
+    mine.begin = max(mine.end - rounds_each * kRound, all.begin);
+    has_newest = mine.end - 1 == position;
+  }
+
+  // Loads one side of a round, whose newest row is `last`, with zeros for those not `wanted`.
+  template <int Columns, int Slots, int Packets, class At, class Column>
+  DEVICE static void load_rows(Packet (&to)[Slots][Packets], const T* rows, Index stride, int last,
+                               KeyRange wanted, At at, Column column) {
+    const T* first = rows + ((last - at(0)) * stride + column(0));  // the rest lie at fixed offsets
+#pragma unroll
+    for (int slot = 0; slot < Slots; ++slot) {
+#pragma unroll
+      for (int i = 0; i < Packets; ++i) {
+        const T* from = first + ((at(0) - at(slot)) * stride + column(i) - column(0));
+        to[slot][i] =
+            wanted.holds(last - at(slot)) && column(i) < Columns ? load_once(from) : Packet{};
+      }
+    }
+  }
+
+  DEVICE void load_round(int end, KeyRange wanted) {
+    load_rows<Kernel::depth()>(
+        held.keys, key_rows, kernel.key_stride(), end - 1, wanted,
+        [&](int slot) { return held.key_at(slot); }, [&](int i) { return held.key_column(i); });
+    load_rows<Kernel::columns()>(
+        held.values, value_rows, kernel.value_stride(), end - 1, wanted,
+        [&](int slot) { return held.value_at(slot); }, [&](int i) { return held.value_column(i); });
+  }
+
+  DEVICE void load_settled() { load_round(mine.end, {mine.begin, mine.end - has_newest}); }
+
+  // Each calls read(packet, from, wanted) for the packets of one row that `load_settled` leaves
+  // out.
+  template <class Row, class Read>
+  DEVICE void read_query(Row row, Read read) {
+#pragma unroll
+    for (int i = 0; i < Held::kKeyPackets; ++i) {
+      held.query[i] = {};
+      read(held.query[i], row + held.key_column(i), held.key_column(i) < kernel.depth());
+    }
+  }
+
+  template <class Key, class Value, class Read>
+  DEVICE void read_newest(Key key, Value value, Read read) {
+#pragma unroll
+    for (int i = 0; i < Held::kKeyPackets; ++i) {
+      read(held.keys[0][i], key + held.key_column(i),
+           has_newest && held.key_at(0) == 0 && held.key_column(i) < kernel.depth());
+    }
+#pragma unroll
+    for (int i = 0; i < Held::kValuePackets; ++i) {
+      read(held.values[0][i], value + held.value_column(i),
+           has_newest && held.value_at(0) == 0 && held.value_column(i) < kernel.columns());
+    }
+  }
+
+  DEVICE bool has_column() const { return column < kernel.columns(); }
+
+  // The query and the first round are in hand.
+  DEVICE PartialPair attend(Partial* of_warps) {
+#pragma unroll 1
+    for (int end = mine.end;;) {
+      held.add_round([&](int at, float product) {
+        const int key = end - 1 - at;
+        return key >= mine.begin ? kernel.score(matrix, 0, key, product) : -infinity();
+      });
+      end -= kRound;
+      if (end <= mine.begin) break;
+      load_round(end, mine);
+      if constexpr (Kernel::kRoundsAhead > 0) prefetch_round(end - Kernel::kRoundsAhead * kRound);
+    }
+    held.merge_warp(of_warps[held.thread / 32]);
+    sync_threads<Kernel::kThreads>();
+    if (!has_column()) return {};
+    PartialPair parts[kWarps];
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i)
+      parts[i] = {load<2>(&of_warps[i].top), load<2>(&of_warps[i].sums[column])};
+    return merge_parts<Kernel>(parts, kWarps);
+  }
+
+  // Where a split's PartialAttention lies among those of all blocks, in floats.
+  DEVICE Index partial_at(int of_split) const {
+    return (matrix * Kernel::kSplits + of_split) * (kernel.columns() + 2);
+  }
+
+  template <class Floats>
+  DEVICE void share(Floats partials, const PartialPair& own) const {
+    if (column == 0) store(partials + partial_at(split), own.softmax);
+    if (has_column()) store(partials + (partial_at(split) + 2 + column), own.sums);
+  }
+
+  DEVICE void finish(const PartialPair& all) const {
+    const float scale = OnlineSoftmax<Kernel>{all.softmax[0], all.softmax[1]}.normaliser(kernel);
+    fetch_and_finish(kernel, matrix, Index{0}, Index{column},
+                     Vector<float, 2>{all.sums[0] * scale, all.sums[1] * scale});
+  }
+
+  // Brings keys and their values into L2, a line for each thread, as many as that makes.
+  DEVICE void prefetch(KeyRange keys) const {
+    constexpr int kPerLine = 128 / sizeof(T);
+    constexpr int kLines = ceil_div(Kernel::depth(), kPerLine);
+    const int key = keys.begin + threadIdx.x / 2 / kLines;
+    const int at = threadIdx.x / 2 % kLines * kPerLine;
+    const bool of_values = threadIdx.x % 2;
+    if (key >= keys.end || (of_values && at >= kernel.columns())) return;
+    prefetch_to_l2(of_values ? value_rows + (key * kernel.value_stride() + at)
+                             : key_rows + (key * kernel.key_stride() + at));
+  }
+
+  DEVICE void prefetch_round(int end) const { prefetch({max(end - kRound, mine.begin), end}); }
 };
 
 // Whether this block is the last of `blocks` to come here. What the others wrote is then visible.
@@ -1920,72 +3202,204 @@ DEVICE bool is_last_block(int* ticket, int blocks) {
 
 template <class Kernel, class T>
 DEVICE void attention_one_query(const Kernel& kernel, const T* queries, const T* keys,
-                                const T* values, float* scratch, int* tickets) {
-  using Index = typename Kernel::Index;
+                                const T* values, float* partials, int* tickets) {
   using Stage = OneQuery<Kernel>;
-  using Partial = typename Stage::Partial;
-  constexpr int kWarps = Kernel::kThreads / 32;
-  static_assert(kWarps * sizeof(Partial) <= Kernel::kSharedBytes &&
-                Kernel::columns() <= Kernel::kThreads);
+  const auto read = [](Packet& packet, const T* from, bool wanted) {
+    if (wanted) packet = load_once(from);
+  };
   start_next_kernel();
   // A cache's lengths and slots, and its rows from earlier steps, are settled for the whole
   // program.
   if constexpr (!Kernel::kLoadsEarly) wait_for_earlier_kernels();
-
-  const Index matrix = blockIdx.x % kernel.matrices();
-  const int split = blockIdx.x / kernel.matrices();
-  Stage stage{kernel, matrix, keys + kernel.key_start(matrix), values + kernel.value_start(matrix)};
-  Packet query;
-  if constexpr (!Kernel::kLoadsEarly) {
-    // The loads below wait for the row's length. These need not.
-    query = stage.load_query(queries);
-    if (split == 0) stage.prefetch_first_round();
-  }
-  const Index position = kernel.first_position(matrix);
-  const KeyRange all = keys_of(kernel, position);
-  const int rounds = max(ceil_div(all.end - all.begin, Stage::kRound), 1);
-  const int rounds_each = ceil_div(rounds, Kernel::kSplits);
-  const int splits = ceil_div(rounds, rounds_each);
-  const int begin = all.begin + split * rounds_each * Stage::kRound;
-  const int end = min(begin + rounds_each * Stage::kRound, all.end);
-  const int settled = Kernel::kLoadsEarly ? min(static_cast<int>(position), end) : 0;
+  Stage stage(kernel, blockIdx.x, keys, values);
   if constexpr (Kernel::kLoadsEarly) {
-    stage.load_round(begin, {begin, settled});
+    stage.find_keys();
+    stage.load_settled();
+#pragma unroll
+    for (int i = 1; i <= Kernel::kRoundsAhead; ++i)
+      stage.prefetch_round(stage.mine.end - i * Kernel::kRound);
     wait_for_earlier_kernels();
+    if (stage.split >= stage.splits) return;
+    const int newest = stage.mine.end - 1;
+    stage.read_query(queries + kernel.query_start(stage.matrix), read);
+    stage.read_newest(stage.key_rows + newest * kernel.key_stride(),
+                      stage.value_rows + newest * kernel.value_stride(), read);
+  } else {
+    // The keys wait for the row's length. These need not.
+    stage.read_query(queries + kernel.query_start(stage.matrix), read);
+    if (stage.split == 0) stage.prefetch({0, static_cast<int>(kernel.keys())});
+    stage.find_keys();
+    if (stage.split >= stage.splits) return;
+    stage.load_round(stage.mine.end, stage.mine);
   }
-  if (split >= splits) return;
 
-  if constexpr (Kernel::kLoadsEarly) query = stage.load_query(queries);
-  stage.load_round(begin, {settled, end});
-  for (int first = begin; first < end; first += Stage::kRound) {
-    if (first > begin) stage.load_round(first, {first, end});
-    stage.add_round(unpack<T>(query), first, end);
-  }
-  Partial* of_warps = &shared_memory<Partial>();
-  stage.merge_warp(of_warps[threadIdx.x / 32]);
-  __syncthreads();
-
-  // From here on a thread is a column.
-  const Index column = threadIdx.x;
-  const bool has_column = column < kernel.columns();
-  OnlineSoftmax<Kernel> softmax;
-  float sum = 0;
-  if (has_column)
-    sum = merge_parts<kWarps>(softmax, of_warps, kWarps, column, [](const float* x) { return *x; });
-  if (Kernel::kSplits > 1 && splits > 1) {
-    Partial* of_blocks = reinterpret_cast<Partial*>(scratch) + matrix * Kernel::kSplits;
-    if (has_column) of_blocks[split].sums[column] = sum;
-    if (column == 0) {
-      of_blocks[split].top = softmax.top;
-      of_blocks[split].total = softmax.total;
+  PartialPair all = stage.attend(&shared_memory<typename Stage::Partial>());
+  if (stage.splits > 1) {
+    stage.share(partials, all);
+    if (!is_last_block(tickets + stage.matrix, stage.splits) || !stage.has_column()) return;
+    const auto pair = [](const float* from) {
+      return Vector<float, 2>{load_from_other_block(from), load_from_other_block(from + 1)};
+    };
+    PartialPair parts[Kernel::kSplits];
+#pragma unroll
+    for (int i = 0; i < Kernel::kSplits; ++i) {
+      const float* part = partials + stage.partial_at(min(i, stage.splits - 1));
+      parts[i] = {pair(part), pair(part + 2 + stage.column)};
     }
-    if (!is_last_block(tickets + matrix, splits) || !has_column) return;
-    softmax = {};
-    sum = merge_parts<Kernel::kSplits>(softmax, of_blocks, splits, column,
-                                       [](const float* x) { return load_from_other_block(x); });
+    all = merge_parts<Kernel>(parts, stage.splits);
   }
-  const Vector<float, 1> result{sum * softmax.normaliser(kernel)};
-  if (has_column) fetch_and_finish(kernel, matrix, Index{0}, column, result);
+  if (stage.has_column()) stage.finish(all);
+}
+
+// ---- stage_attention.cuh ----
+// attention_one_query.cuh as a stage of the persistent kernel.
+//
+// Nothing orders this step's writes to the cache before its reads. So the newest key and value are
+// exchanged too, in buffers that are laid out as a cache of one position.
+
+// A block takes its tasks in order, so the last split can wait for the others and merge them.
+template <class Kernel>
+DEVICE PartialPair receive_splits(const OneQuery<Kernel>& stage, Exchanged<float> partials) {
+  PartialPair parts[Kernel::kSplits];
+  receive([&](Poll& poll) {
+#pragma unroll
+    for (int i = 0; i < Kernel::kSplits; ++i) {
+      const Exchanged<float> part = partials + stage.partial_at(i);
+      poll.read(parts[i].softmax, part, i < stage.splits);
+      poll.read(parts[i].sums, part + (2 + stage.column), i < stage.splits);
+    }
+  });
+  return merge_parts<Kernel>(parts, stage.splits);
+}
+
+template <class Step, class... Rest>
+DEVICE void one_query_stage(Scout<Step>&, Rest...) {}
+
+template <class Step, class Kernel, class Queries, class T, class Keys, class Values>
+DEVICE void one_query_stage(Workers<Step>& block, const Kernel& kernel, Queries queries,
+                            const T* keys, const T* values, Keys new_keys, Values new_values,
+                            Exchanged<float> partials) {
+  using Stage = OneQuery<Kernel>;
+  const u32 start = cycles();
+  block.for_tasks(kernel.matrices() * Kernel::kSplits, [&](Task task) {
+    Stage stage(kernel, task.index, keys, values);
+    stage.find_keys();
+    if (stage.split >= stage.splits) return;
+    stage.load_settled();
+    const auto query = queries + kernel.query_start(stage.matrix);
+    const auto key = new_keys + kernel.key_start(stage.matrix) / Kernel::kCapacity;
+    const auto value = new_values + kernel.value_start(stage.matrix) / Kernel::kCapacity;
+    receive([&](Poll& poll) {
+      const auto read = [&](Packet& packet, auto from, bool wanted) {
+        poll.read(packet, from, wanted);
+      };
+      stage.read_query(query, read);
+      stage.read_newest(key, value, read);
+    });
+
+    PartialPair all = stage.attend(&task.shared<typename Stage::Partial>());
+    if (!stage.has_column()) return;
+    if (stage.splits > 1) {
+      stage.share(partials, all);
+      if (stage.split + 1 < stage.splits) return;
+      all = receive_splits(stage, partials);
+    }
+    stage.finish(all);
+  });
+  // No block ends its task sooner, and polls for the results would only delay their stores.
+  constexpr u32 kLeastCycles = 2000;
+  while (cycles() - start < kLeastCycles) continue;
+}
+
+// ---- stage_sample.cuh ----
+// sample.cuh as the last stage of the persistent kernel. A warp looks after each row.
+//
+// Each block tells all the others its likeliest token, so under greedy sampling each knows the
+// next token at once. Otherwise one block draws it, and tells the rest. Either way no block begins
+// a step until all have ended the last, so its words can be written again.
+
+// The likeliest token of the blocks `first`, `first + Stride` and so on.
+template <int Stride>
+DEVICE Ranked receive_likeliest(Exchanged<int> of_blocks, u32 first) {
+  constexpr int kTogether = ceil_div(160, Stride);
+  Ranked best = 0;
+  for (; first < gridDim.x; first += kTogether * Stride) {
+    Vector<int, 2> halves[kTogether];
+    receive([&](Poll& poll) {
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        const u32 other = first + i * Stride;
+        poll.read(halves[i], of_blocks + 2 * other, other < gridDim.x);
+      }
+    });
+#pragma unroll
+    for (const Vector<int, 2>& each : halves)
+      best = Likelier()(best, u64{bits_of(each[1])} << 32 | bits_of(each[0]));
+  }
+  return best;
+}
+
+template <class Step, class... Rest>
+DEVICE void sample_stage(Scout<Step>&, Rest...) {}
+
+template <class Step, class Kernel>
+DEVICE void sample_stage(Workers<Step>& block, const Kernel& kernel, const float* logits,
+                         int* lengths, int* next, int* history, Exchanged<int> likeliest,
+                         Exchanged<int> drawn) {
+  using RowSampler = Sampler<kWorkers, Kernel::vocabulary()>;
+  StepInputs& inputs = block.inputs();
+  const int rows = kernel.rows();
+  const u32 thread = own_thread();
+  const int lane = thread % 32;
+  const int row = thread / 32;
+  // A block with no work can be a step ahead of a slow reader, so two sets of words take turns.
+  const auto of_blocks = [&](int of_row) {
+    return likeliest + 2 * (2 * of_row + likeliest.tag / 2 % 2) * gridDim.x;
+  };
+
+  GridBarrier<kWorkers>::wait();  // for the cache rows of this step
+  int token = 0;
+  if (row < rows) {
+    Ranked best = 0;
+#pragma unroll
+    for (int i = 0; i < kWorkers; i += 32) {
+      best = Likelier()(best, block.shared.likeliest[row][i + lane]);
+      block.shared.likeliest[row][i + lane] = 0;
+    }
+    best = merge_lanes<32>(best, Likelier());
+    const bool is_greedy = inputs.sampling[row].temperature == 0;
+    if (lane == 0) {
+      if (!is_greedy) fence_grid();  // for the logits
+      store(of_blocks(row) + 2 * blockIdx.x,
+            Vector<int, 2>{static_cast<int>(best), static_cast<int>(best >> 32)});
+    }
+    if (is_greedy)
+      token = token_of(merge_lanes<32>(receive_likeliest<32>(of_blocks(row), lane), Likelier()));
+  }
+
+#pragma unroll 1
+  for (int mine = blockIdx.x; mine < rows; mine += gridDim.x) {
+    if (inputs.sampling[mine].temperature == 0) continue;
+    const Ranked own = receive_likeliest<kWorkers / 2>(of_blocks(mine), thread / 2);
+    fence_grid();
+    RowSampler sampler{logits + mine * kernel.vocabulary(),
+                       block.template scratch<typename RowSampler::Shared>()};
+    const int chosen = sampler.sample(inputs.sampling[mine], inputs.lengths[mine] + 1, own);
+    if (threadIdx.x == 0) store(drawn + mine, chosen);
+    sync_threads<kWorkers>();
+  }
+
+  if (row < rows && lane == 0) {
+    if (inputs.sampling[row].temperature != 0) token = drawn[row];
+    const int position = ++inputs.lengths[row];
+    inputs.ids[row] = token;
+    if (blockIdx.x == 0) {
+      lengths[row] = position;
+      next[row] = token;
+      history[i64{row} * (kernel.capacity() + 1) + position] = token;
+    }
+  }
+  sync_threads<kWorkers>();
 }
 
 // ---- The kernels ----
@@ -2074,6 +3488,7 @@ void ln_1_prefill(const int* ids, int* __restrict__ fault, const f16* __restrict
 //   f16[batch, tokens, 768] x f16[768, 2304]
 struct AttnQkvPrefill {
   using Index = int;
+  static constexpr bool kRightIsWeight = true;
   static constexpr bool kPingPong = false;
   using Operand = f16;
   static constexpr int kTileRows = 128;
@@ -2218,15 +3633,16 @@ void attn_mix_prefill(const f16* query_rows, const int* slots, const f16* key_ro
 //   f16[batch, tokens, 768] x f16[768, 768]
 struct AttnOutPrefill {
   using Index = int;
+  static constexpr bool kRightIsWeight = true;
   static constexpr bool kPingPong = false;
   using Operand = f16;
   static constexpr int kTileRows = 128;
   static constexpr int kTileColumns = 64;
-  static constexpr int kStages = 8;
+  static constexpr int kStages = 9;
   static constexpr int kFetchAhead = 23;
   static constexpr int kWidth = 4;
   static constexpr int kThreads = 384;
-  static constexpr int kSharedBytes = 197632;
+  static constexpr int kSharedBytes = 222208;
 
   const float* c_proj_bias;
   const float* embedding;
@@ -2336,6 +3752,7 @@ void ln_2_prefill(const float* attended, f16* __restrict__ ln_2, int batch, int 
 //   f16[batch, tokens, 768] x f16[768, 3072]
 struct MlpUpPrefill {
   using Index = int;
+  static constexpr bool kRightIsWeight = true;
   static constexpr bool kPingPong = false;
   using Operand = f16;
   static constexpr int kTileRows = 128;
@@ -2392,15 +3809,16 @@ void mlp_up_prefill(const float* __restrict__ c_fc_bias, f16* __restrict__ mlp_h
 //   f16[batch, tokens, 3072] x f16[3072, 768]
 struct MlpDownPrefill {
   using Index = int;
+  static constexpr bool kRightIsWeight = true;
   static constexpr bool kPingPong = false;
   using Operand = f16;
   static constexpr int kTileRows = 128;
   static constexpr int kTileColumns = 64;
-  static constexpr int kStages = 8;
+  static constexpr int kStages = 9;
   static constexpr int kFetchAhead = 23;
   static constexpr int kWidth = 4;
   static constexpr int kThreads = 384;
-  static constexpr int kSharedBytes = 197632;
+  static constexpr int kSharedBytes = 222208;
 
   const float* c_proj_bias;
   const float* attended;
@@ -2517,13 +3935,14 @@ void attn_mix_prefill_2(const f16* query_rows, const int* slots, const f16* key_
 //   f16[batch, 1, 768] x f16[768, 768]
 struct AttnOutPrefill2 {
   using Index = int;
+  static constexpr int kPrefetchBytes = 0;
+  static constexpr bool kWalks = false;
   using Operand = f16;
+  using Weight = f16;
   static constexpr bool kTensorCores = true;
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 1;
   static constexpr int kPackets = 3;
-  static constexpr int kPrefetchBytes = 0;
-  static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 2368;
@@ -2585,13 +4004,14 @@ void attn_out_prefill_2(const float* __restrict__ c_proj_bias, const float* resi
 //   f16[batch, 1, 768] x f16[768, 3072]
 struct MlpUpPrefill2 {
   using Index = int;
+  static constexpr int kPrefetchBytes = 0;
+  static constexpr bool kWalks = false;
   using Operand = f16;
+  using Weight = f16;
   static constexpr bool kTensorCores = true;
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
-  static constexpr int kPrefetchBytes = 0;
-  static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 2880;
@@ -2669,13 +4089,14 @@ void mlp_up_prefill_2(const float* __restrict__ c_fc_bias, f16* __restrict__ mlp
 //   f16[batch, 1, 3072] x f16[3072, 768]
 struct MlpDownPrefill2 {
   using Index = int;
+  static constexpr int kPrefetchBytes = 0;
+  static constexpr bool kWalks = false;
   using Operand = f16;
+  using Weight = f16;
   static constexpr bool kTensorCores = true;
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 1;
   static constexpr int kPackets = 12;
-  static constexpr int kPrefetchBytes = 0;
-  static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 6976;
@@ -2733,13 +4154,14 @@ void mlp_down_prefill_2(const float* __restrict__ c_proj_bias, const float* atte
 //   f16[batch, 1, 768] x f16[768, 50257]
 struct LogitsPrefill {
   using Index = int;
+  static constexpr int kPrefetchBytes = 0;
+  static constexpr bool kWalks = true;
   using Operand = f16;
+  using Weight = f16;
   static constexpr bool kTensorCores = true;
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
-  static constexpr int kPrefetchBytes = 0;
-  static constexpr bool kWalks = true;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 2880;
@@ -2819,7 +4241,7 @@ void logits_prefill(float* __restrict__ logits, const float* residual,
 struct SamplePrefill {
   using Index = int;
   static constexpr int kThreads = 1024;
-  static constexpr int kSharedBytes = 4864;
+  static constexpr int kSharedBytes = 8464;
 
   int tokens;
 
@@ -2834,13 +4256,780 @@ void sample_prefill(const float* logits, const int* sampling, int* lengths, int*
   sample_next(SamplePrefill{tokens}, logits, sampling, lengths, next, history);
 }
 
-// ln_1_decode: rows, a warp a row.
+// ln_1_in_step: rows, a block a row.
+//   gather, gather, add, layer_norm
+//   f32[1, 1, 768] along axis 2
+struct Ln1InStep {
+  using Index = int;
+  static constexpr int kTeam = 256;
+  static constexpr int kThreads = 256;
+  static constexpr int kSharedBytes = 512;
+
+  const int* ids;
+  int* fault;
+  const f16* wte_weight;
+  const int* lengths;
+  const float* wpe_weight;
+  Exchanged<float> embedding;
+  Exchanged<f16, 2> ln_1;
+
+  DEVICE static constexpr Index rows() { return 1; }
+  DEVICE static constexpr Index tasks() { return 1; }
+
+  template <class Team>
+  DEVICE void process(Team& team, Index) const {
+    const Index ids_at = checked_position(ids[0], 50257, fault);
+    const Index position_at = wrap_add(lengths[0], int(0));
+    Vector<f16, 2> wte_weight_row[2];
+    Vector<float, 2> wpe_weight_row[2];
+    team.template for_columns<2, 768>([&](Index column, int step) {
+      wte_weight_row[step] = load<2>(wte_weight + (ids_at * 768 + column));
+      wpe_weight_row[step] = load<2>(wpe_weight + (position_at * 768 + column));
+    });
+    Sum<float> partial_sum;
+    team.template for_columns<2, 768>([&](Index column, int step) {
+#pragma unroll
+      for (Index lane = 0; lane < 2; ++lane) {
+        const float embedding_value = widen(wte_weight_row[step][lane]) +
+            wpe_weight_row[step][lane];
+        partial_sum.add(embedding_value);
+      }
+    });
+    const float row_sum = partial_sum.over(team);
+    const float ln_1_mul = row_sum * 0.0013020834f;
+    Sum<float> partial_sum_2;
+    team.template for_columns<2, 768>([&](Index column, int step) {
+#pragma unroll
+      for (Index lane = 0; lane < 2; ++lane) {
+        const float embedding_value = widen(wte_weight_row[step][lane]) +
+            wpe_weight_row[step][lane];
+        const float ln_1_sub = embedding_value - ln_1_mul;
+        partial_sum_2.add(ln_1_sub * ln_1_sub);
+      }
+    });
+    const float row_sum_2 = partial_sum_2.over(team);
+    const float ln_1_rsqrt = rsqrtf(row_sum_2 * 0.0013020834f + 1e-05f);
+    team.template for_columns<2, 768>([&](Index column, int step) {
+      Vector<float, 2> embedding_lanes;
+      Vector<float, 2> ln_1_lanes;
+#pragma unroll
+      for (Index lane = 0; lane < 2; ++lane) {
+        const float embedding_value = widen(wte_weight_row[step][lane]) +
+            wpe_weight_row[step][lane];
+        const float ln_1_sub = embedding_value - ln_1_mul;
+        embedding_lanes[lane] = embedding_value;
+        ln_1_lanes[lane] = ln_1_sub * ln_1_rsqrt;
+      }
+      store(embedding + column, embedding_lanes);
+      store(ln_1 + column, ln_1_lanes);
+    });
+  }
+};
+
+template <class Block>
+DEVICE void ln_1_in_step(Block& block, const int* ids, int* fault, const f16* wte_weight,
+    const int* lengths, const float* wpe_weight, Exchanged<float> embedding, Exchanged<f16,
+    2> ln_1) {
+  const auto functor = Ln1InStep{ids, fault, wte_weight, lengths, wpe_weight, embedding, ln_1};
+  block.for_tasks(functor.tasks(), [&](Task task) { reduce_rows(functor, task); });
+}
+
+// attn_qkv_in_step: matmul, few rows, 24 columns a block, mma.
+//   matmul, add, cache_write, cache_write
+//   f16[1, 1, 768] x f16[768, 2304]
+struct AttnQkvInStep {
+  using Index = int;
+  static constexpr bool kWalks = true;
+  using Operand = f16;
+  using Weight = f16;
+  static constexpr bool kTensorCores = true;
+  static constexpr int kMaxRows = 1;
+  static constexpr int kGroups = 3;
+  static constexpr int kPackets = 3;
+  static constexpr int kWidth = 2;
+  static constexpr int kThreads = 256;
+  static constexpr int kSharedBytes = 2880;
+
+  const float* c_attn_bias;
+  Exchanged<f16, 2> attn_q;
+  const int* slots;
+  const int* lengths;
+  f16* cache_keys;
+  Exchanged<f16, 2> new_keys;
+  f16* cache_values;
+  Exchanged<f16, 2> new_values;
+  Exchanged<f16, 2> ln_1;
+
+  DEVICE static constexpr Index rows() { return 1; }
+  DEVICE static constexpr Index columns() { return 2304; }
+  DEVICE static constexpr Index depth() { return 768; }
+
+  template <class Team>
+  DEVICE void process(Team& team, Index, Operand* staged) const {
+    Vector<f16, 4> ln_1_row[1];
+    receive_row<768>(team, ln_1_row, [&](Index column) { return ln_1 + column; });
+    team.template for_columns<4, 768>([&](Index column, int step) {
+      Vector<float, 4> result;
+#pragma unroll
+      for (Index lane = 0; lane < 4; ++lane) {
+        result[lane] = widen(ln_1_row[step][lane]);
+      }
+      store(staged + column, result);
+    });
+  }
+
+  struct Fetched {
+    Vector<float, 2> bias;
+    int lengths;
+  };
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
+    fetched.bias = load<2>(c_attn_bias + column);
+    fetched.lengths = lengths[0];
+  }
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
+
+  template <class Sums>
+  DEVICE void finish(const Fetched& fetched, Index, Index, Index column, const Sums& sums) const {
+    Vector<float, 2> attn_q_lanes;
+    const Index position_at = wrap_add(fetched.lengths, int(0));
+    Vector<float, 2> cache_keys_lanes;
+    Vector<float, 2> cache_keys_lanes_2;
+    Vector<float, 2> cache_values_lanes;
+    Vector<float, 2> cache_values_lanes_2;
+#pragma unroll
+    for (Index lane = 0; lane < 2; ++lane) {
+      const float qkv = sums[lane] + fetched.bias[lane];
+      attn_q_lanes[lane] = qkv;
+      cache_keys_lanes[lane] = qkv;
+      cache_keys_lanes_2[lane] = qkv;
+      cache_values_lanes[lane] = qkv;
+      cache_values_lanes_2[lane] = qkv;
+    }
+    if (column < 768) {
+      store(attn_q + column, attn_q_lanes);
+    }
+    if (column >= 768 && column < 1536) {
+      store(cache_keys + (column / 64 * 65536 + position_at * 64 + column % 64 - 786432),
+          cache_keys_lanes);
+    }
+    if (column >= 768 && column < 1536) {
+      store(new_keys + (column - 768), cache_keys_lanes_2);
+    }
+    if (column >= 1536) {
+      store(cache_values + (column / 64 * 65536 + position_at * 64 + column % 64 - 1572864),
+          cache_values_lanes);
+    }
+    if (column >= 1536) {
+      store(new_values + (column - 1536), cache_values_lanes_2);
+    }
+  }
+};
+
+template <class Block>
+DEVICE void attn_qkv_in_step(Block& block, const float* c_attn_bias, Exchanged<f16, 2> attn_q,
+    const int* slots, const int* lengths, f16* cache_keys, Exchanged<f16, 2> new_keys,
+    f16* cache_values, Exchanged<f16, 2> new_values, Exchanged<f16, 2> ln_1, const f16* weights) {
+  few_rows_stage(block, AttnQkvInStep{c_attn_bias, attn_q, slots, lengths, cache_keys, new_keys,
+      cache_values, new_values, ln_1}, weights);
+}
+
+// attn_mix_in_step: attention, one query, split up to 4 ways.
+//   matmul, mul, attention
+//   queries f16[1, 12, 1, 64], keys f16[1, 12, $context, 64]
+struct AttnMixInStep {
+  using Index = int;
+  using Operand = f16;
+  static constexpr bool kZeroIfMasked = false;
+  static constexpr float kScale = 0.125f;
+  static constexpr bool kScoreIsProduct = true;
+  static constexpr bool kTensorCores = true;
+  static constexpr int kRound = 256;
+  static constexpr int kSplits = 4;
+  static constexpr int kRoundsAhead = 0;
+  static constexpr int kCapacity = 1024;
+  static constexpr int kWidth = 2;
+  static constexpr int kThreads = 256;
+  static constexpr int kSharedBytes = 2112;
+
+  const int* slots;
+  const int* lengths;
+  Exchanged<f16, 2> attn_merged;
+  int context;
+
+  DEVICE static constexpr Index matrices() { return 12; }
+  DEVICE static constexpr Index queries() { return 1; }
+  DEVICE Index keys() const { return context; }
+  DEVICE static constexpr Index depth() { return 64; }
+  DEVICE static constexpr Index columns() { return 64; }
+  DEVICE static constexpr Index query_stride() { return 64; }
+  DEVICE static constexpr Index key_stride() { return 64; }
+  DEVICE static constexpr Index value_stride() { return 64; }
+  DEVICE static constexpr Index keys_begin(Index) { return 0; }
+  DEVICE Index keys_end(Index position) const { return position + 1; }
+  DEVICE Index query_start(Index matrix) const { return matrix * 64; }
+  DEVICE Index key_start(Index matrix) const { return matrix * 65536; }
+  DEVICE Index value_start(Index matrix) const { return matrix * 65536; }
+  DEVICE Index first_position(Index) const { return lengths[0]; }
+  DEVICE float score(Index, Index, Index, float product) const { return product; }
+
+  struct Fetched {};
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
+
+  template <class Sums>
+  DEVICE void finish(const Fetched& fetched, Index matrix, Index, Index column,
+      const Sums& sums) const {
+    Vector<float, 2> attn_merged_lanes;
+#pragma unroll
+    for (Index lane = 0; lane < 2; ++lane) {
+      attn_merged_lanes[lane] = sums[lane];
+    }
+    store(attn_merged + (matrix * 64 + column), attn_merged_lanes);
+  }
+};
+
+template <class Block>
+DEVICE void attn_mix_in_step(Block& block, Exchanged<f16, 2> query_rows, const int* slots,
+    const f16* key_rows, const f16* value_rows, const int* lengths, Exchanged<f16, 2> new_keys,
+    Exchanged<f16, 2> new_values, Exchanged<float> partials, Exchanged<f16, 2> attn_merged,
+    int context) {
+  one_query_stage(block, AttnMixInStep{slots, lengths, attn_merged, context}, query_rows, key_rows,
+      value_rows, new_keys, new_values, partials);
+}
+
+// attn_out_in_step: matmul, few rows, 8 columns a block, mma.
+//   matmul, add, add
+//   f16[1, 1, 768] x f16[768, 768]
+struct AttnOutInStep {
+  using Index = int;
+  static constexpr bool kWalks = true;
+  using Operand = f16;
+  using Weight = f16;
+  static constexpr bool kTensorCores = true;
+  static constexpr int kMaxRows = 1;
+  static constexpr int kGroups = 1;
+  static constexpr int kPackets = 3;
+  static constexpr int kWidth = 1;
+  static constexpr int kThreads = 256;
+  static constexpr int kSharedBytes = 2368;
+
+  const float* c_proj_bias;
+  Exchanged<float> embedding;
+  Exchanged<float> attended;
+  Exchanged<f16, 2> attn_merged;
+
+  DEVICE static constexpr Index rows() { return 1; }
+  DEVICE static constexpr Index columns() { return 768; }
+  DEVICE static constexpr Index depth() { return 768; }
+
+  template <class Team>
+  DEVICE void process(Team& team, Index, Operand* staged) const {
+    Vector<f16, 4> attn_merged_row[1];
+    receive_row<768>(team, attn_merged_row, [&](Index column) { return attn_merged + column; });
+    team.template for_columns<4, 768>([&](Index column, int step) {
+      Vector<float, 4> result;
+#pragma unroll
+      for (Index lane = 0; lane < 4; ++lane) {
+        result[lane] = widen(attn_merged_row[step][lane]);
+      }
+      store(staged + column, result);
+    });
+  }
+
+  struct Fetched {
+    float bias;
+    Peeked<float, 1, 1> embedding;
+  };
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
+    fetched.bias = c_proj_bias[column];
+  }
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index column) const {
+    fetched.embedding = request<1>(embedding + column);
+  }
+
+  template <class Sums>
+  DEVICE void finish(const Fetched& fetched, Index, Index, Index column, const Sums& sums) const {
+    const float out = sums[0] + fetched.bias;
+    store(attended + column, fetched.embedding.received()[0] + out);
+  }
+};
+
+template <class Block>
+DEVICE void attn_out_in_step(Block& block, const float* c_proj_bias, Exchanged<float> embedding,
+    Exchanged<float> attended, Exchanged<f16, 2> attn_merged, const f16* weights) {
+  few_rows_stage(block, AttnOutInStep{c_proj_bias, embedding, attended, attn_merged}, weights);
+}
+
+// mlp_up_in_step: matmul, few rows, 32 columns a block, mma.
+//   layer_norm, matmul, add, gelu
+//   f16[1, 1, 768] x f16[768, 3072]
+struct MlpUpInStep {
+  using Index = int;
+  static constexpr bool kWalks = true;
+  using Operand = f16;
+  using Weight = f16;
+  static constexpr bool kTensorCores = true;
+  static constexpr int kMaxRows = 1;
+  static constexpr int kGroups = 4;
+  static constexpr int kPackets = 3;
+  static constexpr int kWidth = 2;
+  static constexpr int kThreads = 256;
+  static constexpr int kSharedBytes = 3392;
+
+  const float* c_fc_bias;
+  Exchanged<f16, 2> mlp_hidden;
+  Exchanged<float> attended;
+
+  DEVICE static constexpr Index rows() { return 1; }
+  DEVICE static constexpr Index columns() { return 3072; }
+  DEVICE static constexpr Index depth() { return 768; }
+
+  template <class Team>
+  DEVICE void process(Team& team, Index, Operand* staged) const {
+    Vector<float, 2> attended_row[2];
+    receive_row<768>(team, attended_row, [&](Index column) { return attended + column; });
+    Sum<float> partial_sum;
+    team.template for_columns<2, 768>([&](Index column, int step) {
+#pragma unroll
+      for (Index lane = 0; lane < 2; ++lane) {
+        partial_sum.add(attended_row[step][lane]);
+      }
+    });
+    const float row_sum = partial_sum.over(team);
+    const float ln_2_mul = row_sum * 0.0013020834f;
+    Sum<float> partial_sum_2;
+    team.template for_columns<2, 768>([&](Index column, int step) {
+#pragma unroll
+      for (Index lane = 0; lane < 2; ++lane) {
+        const float ln_2_sub = attended_row[step][lane] - ln_2_mul;
+        partial_sum_2.add(ln_2_sub * ln_2_sub);
+      }
+    });
+    const float row_sum_2 = partial_sum_2.over(team);
+    const float ln_2_rsqrt = rsqrtf(row_sum_2 * 0.0013020834f + 1e-05f);
+    team.template for_columns<2, 768>([&](Index column, int step) {
+      Vector<float, 2> result;
+#pragma unroll
+      for (Index lane = 0; lane < 2; ++lane) {
+        const float ln_2_sub = attended_row[step][lane] - ln_2_mul;
+        result[lane] = ln_2_sub * ln_2_rsqrt;
+      }
+      store(staged + column, result);
+    });
+  }
+
+  struct Fetched {
+    Vector<float, 2> bias;
+  };
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
+    fetched.bias = load<2>(c_fc_bias + column);
+  }
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
+
+  template <class Sums>
+  DEVICE void finish(const Fetched& fetched, Index, Index, Index column, const Sums& sums) const {
+    Vector<float, 2> mlp_hidden_lanes;
+#pragma unroll
+    for (Index lane = 0; lane < 2; ++lane) {
+      const float up = sums[lane] + fetched.bias[lane];
+      const float hidden_mul = 0.7978846f * (up + 0.044715f * (up * up * up));
+      mlp_hidden_lanes[lane] = 0.5f * up * (1.0f + tanh_fast(hidden_mul));
+    }
+    store(mlp_hidden + column, mlp_hidden_lanes);
+  }
+};
+
+template <class Block>
+DEVICE void mlp_up_in_step(Block& block, const float* c_fc_bias, Exchanged<f16, 2> mlp_hidden,
+    Exchanged<float> attended, const f16* weights) {
+  few_rows_stage(block, MlpUpInStep{c_fc_bias, mlp_hidden, attended}, weights);
+}
+
+// mlp_down_in_step: matmul, few rows, 8 columns a block, mma.
+//   matmul, add, add
+//   f16[1, 1, 3072] x f16[3072, 768]
+struct MlpDownInStep {
+  using Index = int;
+  static constexpr bool kWalks = true;
+  using Operand = f16;
+  using Weight = f16;
+  static constexpr bool kTensorCores = true;
+  static constexpr int kMaxRows = 1;
+  static constexpr int kGroups = 1;
+  static constexpr int kPackets = 12;
+  static constexpr int kWidth = 1;
+  static constexpr int kThreads = 256;
+  static constexpr int kSharedBytes = 6976;
+
+  const float* c_proj_bias;
+  Exchanged<float> attended;
+  Exchanged<float> residual;
+  Exchanged<f16, 2> mlp_hidden;
+
+  DEVICE static constexpr Index rows() { return 1; }
+  DEVICE static constexpr Index columns() { return 768; }
+  DEVICE static constexpr Index depth() { return 3072; }
+
+  template <class Team>
+  DEVICE void process(Team& team, Index, Operand* staged) const {
+    Vector<f16, 4> mlp_hidden_row[3];
+    receive_row<3072>(team, mlp_hidden_row, [&](Index column) { return mlp_hidden + column; });
+    team.template for_columns<4, 3072>([&](Index column, int step) {
+      Vector<float, 4> result;
+#pragma unroll
+      for (Index lane = 0; lane < 4; ++lane) {
+        result[lane] = widen(mlp_hidden_row[step][lane]);
+      }
+      store(staged + column, result);
+    });
+  }
+
+  struct Fetched {
+    float bias;
+    Peeked<float, 1, 1> attended;
+  };
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
+    fetched.bias = c_proj_bias[column];
+  }
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index column) const {
+    fetched.attended = request<1>(attended + column);
+  }
+
+  template <class Sums>
+  DEVICE void finish(const Fetched& fetched, Index, Index, Index column, const Sums& sums) const {
+    const float down = sums[0] + fetched.bias;
+    store(residual + column, fetched.attended.received()[0] + down);
+  }
+};
+
+template <class Block>
+DEVICE void mlp_down_in_step(Block& block, const float* c_proj_bias, Exchanged<float> attended,
+    Exchanged<float> residual, Exchanged<f16, 2> mlp_hidden, const f16* weights) {
+  few_rows_stage(block, MlpDownInStep{c_proj_bias, attended, residual, mlp_hidden}, weights);
+}
+
+// attn_qkv_in_step_2: matmul, few rows, 24 columns a block, mma.
+//   layer_norm, matmul, add, cache_write, cache_write
+//   f16[1, 1, 768] x f16[768, 2304]
+struct AttnQkvInStep2 {
+  using Index = int;
+  static constexpr bool kWalks = true;
+  using Operand = f16;
+  using Weight = f16;
+  static constexpr bool kTensorCores = true;
+  static constexpr int kMaxRows = 1;
+  static constexpr int kGroups = 3;
+  static constexpr int kPackets = 3;
+  static constexpr int kWidth = 2;
+  static constexpr int kThreads = 256;
+  static constexpr int kSharedBytes = 2880;
+
+  const float* c_attn_bias;
+  Exchanged<f16, 2> attn_q;
+  const int* slots;
+  const int* lengths;
+  f16* cache_keys;
+  Exchanged<f16, 2> new_keys;
+  f16* cache_values;
+  Exchanged<f16, 2> new_values;
+  Exchanged<float> residual;
+
+  DEVICE static constexpr Index rows() { return 1; }
+  DEVICE static constexpr Index columns() { return 2304; }
+  DEVICE static constexpr Index depth() { return 768; }
+
+  template <class Team>
+  DEVICE void process(Team& team, Index, Operand* staged) const {
+    Vector<float, 2> residual_row[2];
+    receive_row<768>(team, residual_row, [&](Index column) { return residual + column; });
+    Sum<float> partial_sum;
+    team.template for_columns<2, 768>([&](Index column, int step) {
+#pragma unroll
+      for (Index lane = 0; lane < 2; ++lane) {
+        partial_sum.add(residual_row[step][lane]);
+      }
+    });
+    const float row_sum = partial_sum.over(team);
+    const float ln_1_mul = row_sum * 0.0013020834f;
+    Sum<float> partial_sum_2;
+    team.template for_columns<2, 768>([&](Index column, int step) {
+#pragma unroll
+      for (Index lane = 0; lane < 2; ++lane) {
+        const float ln_1_sub = residual_row[step][lane] - ln_1_mul;
+        partial_sum_2.add(ln_1_sub * ln_1_sub);
+      }
+    });
+    const float row_sum_2 = partial_sum_2.over(team);
+    const float ln_1_rsqrt = rsqrtf(row_sum_2 * 0.0013020834f + 1e-05f);
+    team.template for_columns<2, 768>([&](Index column, int step) {
+      Vector<float, 2> result;
+#pragma unroll
+      for (Index lane = 0; lane < 2; ++lane) {
+        const float ln_1_sub = residual_row[step][lane] - ln_1_mul;
+        result[lane] = ln_1_sub * ln_1_rsqrt;
+      }
+      store(staged + column, result);
+    });
+  }
+
+  struct Fetched {
+    Vector<float, 2> bias;
+    int lengths;
+  };
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
+    fetched.bias = load<2>(c_attn_bias + column);
+    fetched.lengths = lengths[0];
+  }
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
+
+  template <class Sums>
+  DEVICE void finish(const Fetched& fetched, Index, Index, Index column, const Sums& sums) const {
+    Vector<float, 2> attn_q_lanes;
+    const Index position_at = wrap_add(fetched.lengths, int(0));
+    Vector<float, 2> cache_keys_lanes;
+    Vector<float, 2> cache_keys_lanes_2;
+    Vector<float, 2> cache_values_lanes;
+    Vector<float, 2> cache_values_lanes_2;
+#pragma unroll
+    for (Index lane = 0; lane < 2; ++lane) {
+      const float qkv = sums[lane] + fetched.bias[lane];
+      attn_q_lanes[lane] = qkv;
+      cache_keys_lanes[lane] = qkv;
+      cache_keys_lanes_2[lane] = qkv;
+      cache_values_lanes[lane] = qkv;
+      cache_values_lanes_2[lane] = qkv;
+    }
+    if (column < 768) {
+      store(attn_q + column, attn_q_lanes);
+    }
+    if (column >= 768 && column < 1536) {
+      store(cache_keys + (column / 64 * 65536 + position_at * 64 + column % 64 - 786432),
+          cache_keys_lanes);
+    }
+    if (column >= 768 && column < 1536) {
+      store(new_keys + (column - 768), cache_keys_lanes_2);
+    }
+    if (column >= 1536) {
+      store(cache_values + (column / 64 * 65536 + position_at * 64 + column % 64 - 1572864),
+          cache_values_lanes);
+    }
+    if (column >= 1536) {
+      store(new_values + (column - 1536), cache_values_lanes_2);
+    }
+  }
+};
+
+template <class Block>
+DEVICE void attn_qkv_in_step_2(Block& block, const float* c_attn_bias, Exchanged<f16, 2> attn_q,
+    const int* slots, const int* lengths, f16* cache_keys, Exchanged<f16, 2> new_keys,
+    f16* cache_values, Exchanged<f16, 2> new_values, Exchanged<float> residual,
+    const f16* weights) {
+  few_rows_stage(block, AttnQkvInStep2{c_attn_bias, attn_q, slots, lengths, cache_keys, new_keys,
+      cache_values, new_values, residual}, weights);
+}
+
+// barrier_in_step: barrier, only arrives.
+//   
+//   for this step's cache rows
+struct BarrierInStep {
+  using Index = int;
+  static constexpr bool kWaits = false;
+  static constexpr int kThreads = 256;
+
+};
+
+template <class Block>
+DEVICE void barrier_in_step(Block& block) {
+  barrier_stage(block, BarrierInStep{});
+}
+
+// logits_in_step: matmul, few rows, 32 columns a block, mma.
+//   layer_norm, matmul
+//   f16[1, 1, 768] x f16[768, 50257]
+struct LogitsInStep {
+  using Index = int;
+  static constexpr bool kWalks = true;
+  using Operand = f16;
+  using Weight = f16;
+  static constexpr bool kTensorCores = true;
+  static constexpr int kMaxRows = 1;
+  static constexpr int kGroups = 4;
+  static constexpr int kPackets = 3;
+  static constexpr int kWidth = 1;
+  static constexpr int kThreads = 256;
+  static constexpr int kSharedBytes = 3392;
+
+  Logits logits;
+  Exchanged<float> residual;
+  const float* ln_f_weight;
+  const float* ln_f_bias;
+
+  DEVICE static constexpr Index rows() { return 1; }
+  DEVICE static constexpr Index columns() { return 50257; }
+  DEVICE static constexpr Index depth() { return 768; }
+
+  template <class Team>
+  DEVICE void process(Team& team, Index, Operand* staged) const {
+    Vector<float, 2> residual_row[2];
+    Vector<float, 2> ln_f_weight_row[2];
+    Vector<float, 2> ln_f_bias_row[2];
+    team.template for_columns<2, 768>([&](Index column, int step) {
+      ln_f_weight_row[step] = load<2>(ln_f_weight + column);
+      ln_f_bias_row[step] = load<2>(ln_f_bias + column);
+    });
+    receive_row<768>(team, residual_row, [&](Index column) { return residual + column; });
+    Sum<float> partial_sum;
+    team.template for_columns<2, 768>([&](Index column, int step) {
+#pragma unroll
+      for (Index lane = 0; lane < 2; ++lane) {
+        partial_sum.add(residual_row[step][lane]);
+      }
+    });
+    const float row_sum = partial_sum.over(team);
+    const float ln_f_mul = row_sum * 0.0013020834f;
+    Sum<float> partial_sum_2;
+    team.template for_columns<2, 768>([&](Index column, int step) {
+#pragma unroll
+      for (Index lane = 0; lane < 2; ++lane) {
+        const float ln_f_sub = residual_row[step][lane] - ln_f_mul;
+        partial_sum_2.add(ln_f_sub * ln_f_sub);
+      }
+    });
+    const float row_sum_2 = partial_sum_2.over(team);
+    const float ln_f_rsqrt = rsqrtf(row_sum_2 * 0.0013020834f + 1e-05f);
+    team.template for_columns<2, 768>([&](Index column, int step) {
+      Vector<float, 2> result;
+#pragma unroll
+      for (Index lane = 0; lane < 2; ++lane) {
+        const float ln_f_sub = residual_row[step][lane] - ln_f_mul;
+        const float ln_f_mul_2 = ln_f_sub * ln_f_rsqrt * ln_f_weight_row[step][lane];
+        result[lane] = ln_f_mul_2 + ln_f_bias_row[step][lane];
+      }
+      store(staged + column, result);
+    });
+  }
+
+  struct Fetched {};
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index) const {}
+  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
+
+  template <class Sums>
+  DEVICE void finish(const Fetched& fetched, Index, Index, Index column, const Sums& sums) const {
+    store(logits + column, sums[0]);
+  }
+};
+
+template <class Block>
+DEVICE void logits_in_step(Block& block, Logits logits, Exchanged<float> residual,
+    const float* ln_f_weight, const float* ln_f_bias, const f16* weights) {
+  few_rows_stage(block, LogitsInStep{logits, residual, ln_f_weight, ln_f_bias}, weights);
+}
+
+// sample_in_step: sample, each block's likeliest token.
+//   sample
+//   f32[1, 1, 50257]
+struct SampleInStep {
+  using Index = int;
+  static constexpr int kThreads = 256;
+  static constexpr int kSharedBytes = 5392;
+
+  DEVICE static constexpr Index rows() { return 1; }
+  DEVICE static constexpr Index vocabulary() { return 50257; }
+  DEVICE static constexpr Index capacity() { return 1024; }
+  DEVICE static constexpr Index appended() { return 1; }
+};
+
+template <class Block>
+DEVICE void sample_in_step(Block& block, const float* logits, int* lengths, int* next,
+    int* history, Exchanged<int> likeliest, Exchanged<int> drawn) {
+  sample_stage(block, SampleInStep{}, logits, lengths, next, history, likeliest, drawn);
+}
+
+// steps_decode: persistent, 10 bodies, 204 KB of weights ahead.
+//   whole steps, from the ids to the next token
+struct StepsDecode {
+  using Index = int;
+  static constexpr int kMaxRows = 1;
+  static constexpr int kVocabulary = 50257;
+  static constexpr int kBarriers = 1;
+  static constexpr int kTableWords = 490;
+  static constexpr int kScratchBytes = 6976;
+  static constexpr int kChunkBytes = 1536;
+  static constexpr int kSlots = 17;
+  static constexpr int kPacedCycles = 153600;
+  static constexpr int kInFlight = 3;
+  static constexpr int kInFlightAlone = 4;
+  static constexpr int kKeptOneIn = 3;
+  static constexpr int kThreads = 384;
+  static constexpr int kSharedBytes = 231840;
+
+  DEVICE static constexpr Index rows() { return 1; }
+  DEVICE static constexpr Index patience() { return 100000; }
+
+  // A body is mostly followed by the next one, so this takes fewer jumps than a switch.
+  template <class Block>
+  DEVICE static void run(Block& block, StageRow& row) {
+    if (row.body == 0) {
+      ln_1_in_step(block, block.inputs().ids, row[1], row[2], block.inputs().lengths, row[4],
+          row[5], row[6]);
+      block.end_stage(row);
+    }
+    if (row.body == 1) {
+      attn_qkv_in_step(block, row[0], row[1], block.inputs().slots, block.inputs().lengths, row[4],
+          row[5], row[6], row[7], row[8], row[9]);
+      block.end_stage(row);
+    }
+    if (row.body == 2) {
+      attn_mix_in_step(block, row[0], block.inputs().slots, row[2], row[3], block.inputs().lengths,
+          row[5], row[6], row[7], row[8], row[9]);
+      block.end_stage(row);
+    }
+    if (row.body == 3) {
+      attn_out_in_step(block, row[0], row[1], row[2], row[3], row[4]);
+      block.end_stage(row);
+    }
+    if (row.body == 4) {
+      mlp_up_in_step(block, row[0], row[1], row[2], row[3]);
+      block.end_stage(row);
+    }
+    if (row.body == 5) {
+      mlp_down_in_step(block, row[0], row[1], row[2], row[3], row[4]);
+      block.end_stage(row);
+    }
+    if (row.body == 6) {
+      attn_qkv_in_step_2(block, row[0], row[1], block.inputs().slots, block.inputs().lengths,
+          row[4], row[5], row[6], row[7], row[8], row[9]);
+      block.end_stage(row);
+    }
+    if (row.body == 7) {
+      barrier_in_step(block);
+      block.end_stage(row);
+    }
+    if (row.body == 8) {
+      logits_in_step(block, block.logits(row[0]), row[1], row[2], row[3], row[4]);
+      block.end_stage(row);
+    }
+    if (row.body == 9) {
+      sample_in_step(block, row[0], row[1], row[2], row[3], row[4], row[5]);
+      block.end_stage(row);
+    }
+  }
+};
+
+extern "C" __global__ __launch_bounds__(384, 1)
+void steps_decode(const int* ids, const int* slots, const int* lengths, const int* sampling,
+    int* fault, int* arrivals, u64* control, const u64* table, int steps, u32* clocks) {
+  persistent_steps(StepsDecode{}, ids, slots, lengths, sampling, fault, arrivals, control, table,
+      steps, clocks);
+}
+
+// ln_1_decode: rows, a block a row.
 //   gather, gather, add, layer_norm
 //   f32[1, 1, 768] along axis 2
 struct Ln1Decode {
   using Index = int;
-  static constexpr int kTeam = 32;
-  static constexpr int kThreads = 128;
+  static constexpr int kTeam = 256;
+  static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 512;
 
   const int* ids;
@@ -2857,8 +5046,8 @@ struct Ln1Decode {
   DEVICE void process(Team& team, Index) const {
     const Index ids_at = checked_position(ids[0], 50257, fault);
     const Index position_at = wrap_add(lengths[0], int(0));
-    Vector<f16, 4> wte_weight_row[6];
-    Vector<float, 4> wpe_weight_row[6];
+    Vector<f16, 4> wte_weight_row[1];
+    Vector<float, 4> wpe_weight_row[1];
     team.template for_columns<4, 768>([&](Index column, int step) {
       wte_weight_row[step] = load<4>(wte_weight + (ids_at * 768 + column));
       wpe_weight_row[step] = load<4>(wpe_weight + (position_at * 768 + column));
@@ -2903,7 +5092,7 @@ struct Ln1Decode {
   }
 };
 
-extern "C" __global__ __launch_bounds__(128, 1)
+extern "C" __global__ __launch_bounds__(256, 1)
 void ln_1_decode(const int* ids, int* __restrict__ fault, const f16* __restrict__ wte_weight,
     const int* lengths, const float* __restrict__ wpe_weight, float* __restrict__ embedding,
     f16* __restrict__ ln_1) {
@@ -2915,13 +5104,14 @@ void ln_1_decode(const int* ids, int* __restrict__ fault, const f16* __restrict_
 //   f16[1, 1, 768] x f16[768, 2304]
 struct AttnQkvDecode {
   using Index = int;
+  static constexpr int kPrefetchBytes = 0;
+  static constexpr bool kWalks = false;
   using Operand = f16;
+  using Weight = f16;
   static constexpr bool kTensorCores = true;
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
-  static constexpr int kPrefetchBytes = 0;
-  static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 2880;
@@ -2994,11 +5184,12 @@ struct AttnMixDecode {
   static constexpr bool kZeroIfMasked = false;
   static constexpr float kScale = 0.125f;
   static constexpr bool kScoreIsProduct = true;
-  static constexpr int kLanes = 8;
-  static constexpr int kKeysPerThread = 4;
+  static constexpr bool kTensorCores = true;
+  static constexpr int kRound = 256;
   static constexpr int kSplits = 4;
+  static constexpr int kRoundsAhead = 1;
   static constexpr bool kLoadsEarly = true;
-  static constexpr int kWidth = 1;
+  static constexpr int kWidth = 2;
   static constexpr int kThreads = 512;
   static constexpr int kSharedBytes = 4224;
 
@@ -3030,7 +5221,12 @@ struct AttnMixDecode {
   template <class Sums>
   DEVICE void finish(const Fetched& fetched, Index matrix, Index, Index column,
       const Sums& sums) const {
-    store(attn_merged + (matrix * 64 + column), sums[0]);
+    Vector<float, 2> attn_merged_lanes;
+#pragma unroll
+    for (Index lane = 0; lane < 2; ++lane) {
+      attn_merged_lanes[lane] = sums[lane];
+    }
+    store(attn_merged + (matrix * 64 + column), attn_merged_lanes);
   }
 };
 
@@ -3047,13 +5243,14 @@ void attn_mix_decode(const f16* query_rows, const int* slots, const f16* key_row
 //   f16[1, 1, 768] x f16[768, 768]
 struct AttnOutDecode {
   using Index = int;
+  static constexpr int kPrefetchBytes = 0;
+  static constexpr bool kWalks = false;
   using Operand = f16;
+  using Weight = f16;
   static constexpr bool kTensorCores = true;
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 1;
   static constexpr int kPackets = 3;
-  static constexpr int kPrefetchBytes = 0;
-  static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 2368;
@@ -3109,13 +5306,14 @@ void attn_out_decode(const float* __restrict__ c_proj_bias, const float* embeddi
 //   f16[1, 1, 768] x f16[768, 3072]
 struct MlpUpDecode {
   using Index = int;
+  static constexpr int kPrefetchBytes = 0;
+  static constexpr bool kWalks = false;
   using Operand = f16;
+  using Weight = f16;
   static constexpr bool kTensorCores = true;
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
-  static constexpr int kPrefetchBytes = 0;
-  static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 2880;
@@ -3191,13 +5389,14 @@ void mlp_up_decode(const float* __restrict__ c_fc_bias, f16* __restrict__ mlp_hi
 //   f16[1, 1, 3072] x f16[3072, 768]
 struct MlpDownDecode {
   using Index = int;
+  static constexpr int kPrefetchBytes = 0;
+  static constexpr bool kWalks = false;
   using Operand = f16;
+  using Weight = f16;
   static constexpr bool kTensorCores = true;
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 1;
   static constexpr int kPackets = 12;
-  static constexpr int kPrefetchBytes = 0;
-  static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 6976;
@@ -3253,13 +5452,14 @@ void mlp_down_decode(const float* __restrict__ c_proj_bias, const float* attende
 //   f16[1, 1, 768] x f16[768, 2304]
 struct AttnQkvDecode2 {
   using Index = int;
+  static constexpr int kPrefetchBytes = 0;
+  static constexpr bool kWalks = false;
   using Operand = f16;
+  using Weight = f16;
   static constexpr bool kTensorCores = true;
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
-  static constexpr int kPrefetchBytes = 0;
-  static constexpr bool kWalks = false;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 2880;
@@ -3351,13 +5551,14 @@ void attn_qkv_decode_2(const float* __restrict__ c_attn_bias, f16* __restrict__ 
 //   f16[1, 1, 768] x f16[768, 50257]
 struct LogitsDecode {
   using Index = int;
+  static constexpr int kPrefetchBytes = 0;
+  static constexpr bool kWalks = true;
   using Operand = f16;
+  using Weight = f16;
   static constexpr bool kTensorCores = true;
   static constexpr int kMaxRows = 1;
   static constexpr int kGroups = 2;
   static constexpr int kPackets = 3;
-  static constexpr int kPrefetchBytes = 0;
-  static constexpr bool kWalks = true;
   static constexpr int kWidth = 1;
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 2880;
@@ -3435,7 +5636,7 @@ void logits_decode(float* __restrict__ logits, const float* residual,
 struct SampleDecode {
   using Index = int;
   static constexpr int kThreads = 1024;
-  static constexpr int kSharedBytes = 4864;
+  static constexpr int kSharedBytes = 8464;
 
   DEVICE static constexpr Index vocabulary() { return 50257; }
   DEVICE static constexpr Index capacity() { return 1024; }
@@ -3529,6 +5730,7 @@ void ln_1_forward(const int* ids, int* __restrict__ fault, const f16* __restrict
 //   f16[batch, tokens, 768] x f16[768, 2304]
 struct AttnQkvForward {
   using Index = int;
+  static constexpr bool kRightIsWeight = true;
   static constexpr bool kPingPong = false;
   using Operand = f16;
   static constexpr int kTileRows = 128;
@@ -3731,6 +5933,7 @@ void ln_f_forward(const float* residual, const float* __restrict__ ln_f_weight,
 //   f16[batch, tokens, 768] x f16[768, 50257]
 struct LogitsForward {
   using Index = int;
+  static constexpr bool kRightIsWeight = true;
   static constexpr bool kPingPong = true;
   using Operand = f16;
   static constexpr int kTileRows = 128;

@@ -18,6 +18,7 @@
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
+using i8 = signed char;
 
 // The 16-bit types are only stored. Arithmetic on them is done in f32.
 struct f16 {
@@ -105,6 +106,23 @@ DEVICE T& shared_memory() {
 }
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// threadIdx.x, hidden from the compiler. Otherwise it works out all that depends on the thread
+// before the persistent kernel's loop, for every stage, and runs out of registers.
+DEVICE u32 own_thread() {
+  u32 thread = threadIdx.x;
+  asm volatile("" : "+r"(thread));
+  return thread;
+}
+
+// Named barrier `id` (1 to 15) opens when `threads` have come to it, by either call.
+DEVICE void named_barrier_wait(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 // Reads data that is used once, past the L1 cache. It stays on its side of any wait.
 DEVICE Packet load_once(const void* from) {
@@ -263,6 +281,35 @@ DEVICE i64 checked_position(i64 position, i64 extent, int* fault) {
   return 0;
 }
 
+// ---- task.cuh ----
+// One block's part of a kernel. A launch has a block for each task, and in the persistent kernel
+// the blocks take them in turn.
+
+struct Task {
+  u32 index;
+  void* memory;
+
+  // The shared memory that the task may use.
+  template <class T>
+  DEVICE T& shared() const {
+    return *static_cast<T*>(memory);
+  }
+};
+
+// Begins a launch that has nothing to do until the kernels ahead of it end.
+DEVICE Task own_task() {
+  start_next_kernel();
+  wait_for_earlier_kernels();
+  return {blockIdx.x, &shared_memory<char>()};
+}
+
+// As __syncthreads, among the block's first threads. The persistent kernel has further warps, which
+// take no part.
+template <int Threads>
+DEVICE void sync_threads() {
+  named_barrier_wait(1, Threads);
+}
+
 // ---- vector.cuh ----
 // Adjacent elements that move to and from memory in as few instructions as their size allows.
 
@@ -342,11 +389,9 @@ DEVICE constexpr T ceil_div(T a, int b) {
 // Pointwise work: each thread takes kWidth adjacent elements.
 
 template <class Kernel>
-DEVICE void map_elements(const Kernel& kernel) {
+DEVICE void map_elements(const Kernel& kernel, Task task = own_task()) {
   using Index = typename Kernel::Index;
-  start_next_kernel();
-  wait_for_earlier_kernels();
-  const Index thread = static_cast<Index>(blockIdx.x) * Kernel::kThreads + threadIdx.x;
+  const Index thread = static_cast<Index>(task.index) * Kernel::kThreads + threadIdx.x;
   const Index first = thread * Kernel::kWidth;
   if (first + Kernel::kWidth <= kernel.elements()) {
     kernel.apply(first);

@@ -11,8 +11,9 @@
 namespace tinyfuse {
 namespace {
 
-constexpr std::array<std::string_view, 6> kNames = {"f32", "f16", "bf16", "i32", "i64", "bool"};
-constexpr std::array<int, 6> kSizes = {4, 2, 2, 4, 8, 1};
+constexpr std::array<std::string_view, 7> kNames = {"f32", "f16",  "bf16", "i32",
+                                                    "i64", "bool", "i8"};
+constexpr std::array<int, 7> kSizes = {4, 2, 2, 4, 8, 1, 1};
 
 template <class Integer>
 int64_t saturate(double value) {
@@ -29,7 +30,7 @@ std::string_view name_of(DType dtype) { return kNames[static_cast<int>(dtype)]; 
 int size_of(DType dtype) { return kSizes[static_cast<int>(dtype)]; }
 
 std::optional<DType> find_dtype(std::string_view name) {
-  for (size_t i = 0; i < kNames.size(); ++i) {
+  for (int i = 0; i < static_cast<int>(DType::i8); ++i) {
     if (kNames[i] == name) return static_cast<DType>(i);
   }
   return std::nullopt;
@@ -80,6 +81,8 @@ Scalar convert(const Scalar& value, DType to) {
       return integer != nullptr ? int64_t{static_cast<int32_t>(*integer)} : saturate<int32_t>(real);
     case DType::i64:
       return integer != nullptr ? *integer : saturate<int64_t>(real);
+    case DType::i8:
+      return saturate<int8_t>(std::nearbyint(real));
     case DType::boolean:
       break;
   }

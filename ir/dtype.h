@@ -9,7 +9,8 @@
 
 namespace tinyfuse {
 
-enum class DType { f32, f16, bf16, i32, i64, boolean };
+// i8 holds quantized weights, and no graph can name it. A cast to it rounds to the nearest.
+enum class DType { f32, f16, bf16, i32, i64, boolean, i8 };
 
 std::string_view name_of(DType dtype);  // as a graph spells it
 std::optional<DType> find_dtype(std::string_view name);

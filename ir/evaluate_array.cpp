@@ -206,6 +206,8 @@ void load(const Run& run, int64_t count, T* values) {
       return load_as<int32_t>(run, count, values, std::identity());
     case DType::i64:
       return load_as<int64_t>(run, count, values, std::identity());
+    case DType::i8:
+      return load_as<int8_t>(run, count, values, std::identity());
     case DType::boolean:
       return load_as<uint8_t>(run, count, values, [](uint8_t byte) { return byte != 0; });
   }
@@ -232,6 +234,8 @@ void store(const Run& run, int64_t count, const T* values) {
       return store_as<int32_t>(run, count, values, to_integer);
     case DType::i64:
       return store_as<int64_t>(run, count, values, to_integer);
+    case DType::i8:
+      return store_as<int8_t>(run, count, values, to_integer);
     case DType::boolean:
       return store_as<uint8_t>(run, count, values, [](T value) { return value != 0; });
   }

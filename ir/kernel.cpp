@@ -80,6 +80,7 @@ std::string to_string(const Kernel& kernel) {
       text += "\n";
     }
   }
+  for (const Kernel& body : kernel.bodies) text += "\n" + to_string(body);
   return text;
 }
 

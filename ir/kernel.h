@@ -120,7 +120,13 @@ struct Parameter {
   Kind kind = Kind::read;
   Label name;
   DType dtype = DType::f32;
-  std::string symbol;  // of a size
+  std::string symbol;  // of a size; in a stage, also the name of an input
+
+  // What stands in for a pointer in a stage of the persistent kernel.
+  enum class Reach { memory, words, paired_words, logits };
+  Reach reach = Reach::memory;
+
+  bool is_exchanged() const { return reach == Reach::words || reach == Reach::paired_words; }
   bool operator==(const Parameter&) const = default;
 };
 
@@ -143,6 +149,9 @@ struct Kernel {
   std::vector<Constant> constants;
   std::vector<NamedSize> sizes;
   std::vector<Function> functions;
+
+  std::vector<Kernel> bodies;  // of a persistent kernel's stages
+  bool takes_tasks = false;    // a body whose template does one of `tasks()` at a time
 
   bool operator==(const Kernel&) const = default;
 };

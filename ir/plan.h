@@ -25,15 +25,21 @@ enum class Storage {
   state,    // starts as zeros and lasts between calls; programs share it by name
   arena,    // lasts within one call, at `offset` in the arena
   tickets,  // i32 counters, zero before every launch and after it; programs share them by name
-  fault,    // one i32, zero until a kernel sets it to 1 on meeting a position out of range
+  // Two i32, zero until a kernel sets the first on meeting a position out of range, or the second
+  // on giving up a wait.
+  fault,
+  // Passes between the stages of a persistent kernel as tagged words, at `offset` in the exchange.
+  // See codegen/kernels/exchange.cuh.
+  exchange,
 };
 
 struct Buffer {
   std::string name;
   Storage storage = Storage::arena;
   TensorType type;
-  Size offset;       // bytes into the arena
+  Size offset;       // bytes into the arena or the exchange
   NodeId node = -1;  // the value that it holds in its program's graph, if any; not saved
+  int per_word = 1;  // elements in each 64-bit word of an exchanged buffer
 };
 
 struct BufferArgument {
@@ -68,23 +74,36 @@ struct Launch {
   std::string note;              // why it exists, where that is not plain from its ops
   Size bytes;                    // predicted: each tensor read or written once
   Size flops;
+
+  // One step of a persistent kernel. Each stage's `kernel` is one of that kernel's bodies.
+  std::vector<Launch> stages;
 };
 
 // What the runtime and `explain` know of a kernel.
 struct KernelCode {
   std::string name;      // of its __global__ function; unique in the plan
-  std::string kind;      // map, rows, matmul, attention or sample
+  std::string kind;      // map, rows, matmul, attention, sample, barrier or persistent
   std::string schedule;  // the template and its tile, in a few words
   Tier tier = Tier::plain;
   int threads = 0;
   int shared_bytes = 0;
-  std::string source;  // a whole translation unit
+  std::string source;              // a whole translation unit
+  std::vector<KernelCode> bodies;  // of a persistent kernel's stages, which have no source
 };
 
 enum class Role {
   forward,  // the graph as it is written
   prefill,  // appends tokens to the KV cache, and samples the one after them
   decode,   // the same, for one token a row
+};
+
+// How a decode step runs.
+enum class Schedule {
+  automatic,  // whichever is predicted to be faster; no program has this
+  launches,   // a kernel for each stage
+  // One cooperative launch for any number of steps. After its own arguments it takes the exchange,
+  // the table of its stages, the number of steps, and memory for their times or null.
+  persistent,
 };
 
 // Prefill and decode programs have these buffers and symbols, whatever the graph calls its own.
@@ -117,6 +136,9 @@ struct Program {
   std::vector<Buffer> buffers;
   std::vector<Launch> launches;
   Size arena_bytes;
+  Size exchange_bytes;  // The first kBufferAlignment are the kernel's own, and outlast a launch.
+  Schedule schedule = Schedule::launches;
+  std::string reason;  // for the user: what speaks for one schedule of this decode step
 };
 
 struct LanguageModel {
@@ -131,6 +153,8 @@ struct LanguageModel {
 struct Plan {
   Target target;
   std::optional<DType> dtype;  // of weights, matmul operands and the cache, if it was set
+  bool quantized = false;      // matmul weights are stored as i8, but for a language model's head
+  Schedule schedule = Schedule::automatic;  // that decode steps take, where they have it
   std::vector<Declared> inputs;
   std::vector<Requirement> requirements;
   std::optional<LanguageModel> language_model;

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "ir/json.h"
+#include "ir/select_program.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -20,13 +21,14 @@ Names names_up_to(Enum last) {
     names.emplace_back(name_of(static_cast<Enum>(k)));
   return names;
 }
-Names spellings(DType) { return names_up_to(DType::boolean); }
+Names spellings(DType) { return names_up_to(DType::i8); }
 Names spellings(Op) { return names_up_to(Op::cache_write); }
 Names spellings(Reduction) { return names_up_to(Reduction::argmax); }
 Names spellings(Tier) { return names_up_to(Tier::wgmma); }
+Names spellings(Schedule) { return names_up_to(Schedule::persistent); }
 Names spellings(Role) { return {"forward", "prefill", "decode"}; }
 Names spellings(Storage) {
-  return {"input", "output", "weight", "state", "arena", "tickets", "fault"};
+  return {"input", "output", "weight", "state", "arena", "tickets", "fault", "exchange"};
 }
 Names spellings(Pointwise) {
   Names names(pointwise_table().size());
@@ -35,8 +37,9 @@ Names spellings(Pointwise) {
 }
 
 // visit(key, field) is a field that is always written. visit.unless(key, field, usual) is left out
-// when it has its usual value. visit.with_symbols(fields) gives some fields a table of the bounds
-// of their symbols, since programs bound the same symbol differently.
+// when it has its usual value. visit.unless_empty(key, list) is too, when it is empty.
+// visit.with_symbols(fields) gives some fields a table of the bounds of their symbols, since
+// programs bound the same symbol differently.
 
 void fields(auto& visit, TensorType& type) {
   visit("dtype", type.dtype);
@@ -87,6 +90,7 @@ void fields(auto& visit, Buffer& buffer) {
   visit("storage", buffer.storage);
   fields(visit, buffer.type);
   visit.unless("offset", buffer.offset, Size(0));
+  visit.unless("per_word", buffer.per_word, 1);
 }
 
 void fields(auto& visit, BufferArgument& argument) { visit("buffer", argument.buffer); }
@@ -113,6 +117,7 @@ void fields(auto& visit, Launch& launch) {
   visit.unless("note", launch.note, std::string());
   visit("bytes", launch.bytes);
   visit("flops", launch.flops);
+  visit.unless_empty("stages", launch.stages);
 }
 
 void fields(auto& visit, KernelCode& kernel) {
@@ -122,16 +127,20 @@ void fields(auto& visit, KernelCode& kernel) {
   visit("tier", kernel.tier);
   visit("threads", kernel.threads);
   visit("shared_bytes", kernel.shared_bytes);
+  visit.unless_empty("bodies", kernel.bodies);
 }
 
 void fields(auto& visit, Program& program) {
   visit("name", program.name);
   visit("role", program.role);
+  visit.unless("schedule", program.schedule, Schedule::launches);
+  visit.unless("reason", program.reason, std::string());
   visit("typical", program.typical);
   // A condition says which sizes the program serves, so the program's bounds must not simplify it.
   visit.with_symbols([&] { visit("conditions", program.conditions); }, "condition_symbols");
   visit.with_symbols([&] {
     visit("arena_bytes", program.arena_bytes);
+    visit.unless("exchange_bytes", program.exchange_bytes, Size(0));
     visit("buffers", program.buffers);
     visit("launches", program.launches);
   });
@@ -149,6 +158,8 @@ void fields(auto& visit, Plan& plan) {
   visit("capability", plan.target.capability);
   visit("tier", plan.target.tier);
   visit("dtype", plan.dtype);
+  visit.unless("quantized", plan.quantized, false);
+  visit.unless("schedule", plan.schedule, Schedule::automatic);
   visit("inputs", plan.inputs);
   visit("requirements", plan.requirements);
   visit("language_model", plan.language_model);
@@ -169,6 +180,11 @@ class Writer {
   template <class T>
   void unless(const char* key, T& field, const T& usual) {
     if (field != usual) (*this)(key, field);
+  }
+
+  template <class T>
+  void unless_empty(const char* key, std::vector<T>& field) {
+    if (!field.empty()) (*this)(key, field);
   }
 
   void index_map(const char* key, Node& node) { unless(key, node.map, {}); }
@@ -259,6 +275,11 @@ class Reader {
   template <class T>
   void unless(const char* key, T& field, const T& usual) {
     field = usual;
+    if (object_->find(key)) (*this)(key, field);
+  }
+
+  template <class T>
+  void unless_empty(const char* key, std::vector<T>& field) {
     if (object_->find(key)) (*this)(key, field);
   }
 
@@ -365,11 +386,14 @@ class Reader {
   Substitution variables_;
 };
 
-void check_launch(const Launch& launch, const Program& program, const Plan& plan) {
+void check_launch(const Launch& launch, const Program& program,
+                  const std::vector<KernelCode>& kernels) {
   const auto check_buffer = [&](int buffer) {
     check_index(buffer, program.buffers.size(), "buffer");
   };
-  check_index(launch.kernel, plan.kernels.size(), "kernel");
+  check_index(launch.kernel, kernels.size(), "kernel");
+  for (const Launch& stage : launch.stages)
+    check_launch(stage, program, kernels[launch.kernel].bodies);
   std::for_each(launch.writes.begin(), launch.writes.end(), check_buffer);
   for (const Argument& argument : launch.arguments) {
     if (const auto* plain = std::get_if<BufferArgument>(&argument)) check_buffer(plain->buffer);
@@ -387,7 +411,8 @@ void check_launch(const Launch& launch, const Program& program, const Plan& plan
 void check_plan(const Plan& plan) {
   for (const Program& program : plan.programs) {
     for (const Launch& launch : program.launches) {
-      in_place("launch " + in_quotes(launch.name), [&] { check_launch(launch, program, plan); });
+      in_place("launch " + in_quotes(launch.name),
+               [&] { check_launch(launch, program, plan.kernels); });
     }
   }
   try {

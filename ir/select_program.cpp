@@ -8,11 +8,12 @@
 namespace tinyfuse {
 namespace {
 
-std::optional<Selection> first_to_serve(const Plan& plan, Role role, const Bindings& sizes) {
+std::optional<Selection> first_to_serve(const Plan& plan, Role role, const Bindings& sizes,
+                                        Schedule schedule = Schedule::automatic) {
   for (size_t i = 0; i < plan.programs.size(); ++i) {
     const Program& program = plan.programs[i];
     const auto holds = [&](const Size& condition) { return evaluate(condition, sizes) >= 0; };
-    if (program.role == role &&
+    if (program.role == role && (schedule == Schedule::automatic || schedule == program.schedule) &&
         std::all_of(program.conditions.begin(), program.conditions.end(), holds)) {
       return Selection{static_cast<int>(i), sizes};
     }
@@ -57,17 +58,47 @@ Selection select_forward(const Plan& plan, const Bindings& sizes) {
   return select(plan, Role::forward, sizes);
 }
 
-Selection select_step(const Plan& plan, Bindings sizes, int64_t length) {
+Selection select_step(const Plan& plan, Bindings sizes, int64_t length,
+                      std::optional<Schedule> schedule) {
   const LanguageModel& model = plan.language_model.value();
   const int64_t tokens = sizes.at(step::kTokens);
   check_bounds(step::kBatch, sizes.at(step::kBatch), {1, model.max_batch});
   check_bounds(step::kTokens, tokens, {1, model.capacity - length});
   if (tokens == 1) {
     sizes[step::kContext] = model.capacity;
-    if (auto selection = first_to_serve(plan, Role::decode, sizes)) return *selection;
+    for (const Schedule wanted : {schedule.value_or(plan.schedule), Schedule::automatic}) {
+      if (auto selection = first_to_serve(plan, Role::decode, sizes, wanted)) return *selection;
+    }
   }
   sizes[step::kContext] = length + tokens;
   return select(plan, Role::prefill, sizes);
+}
+
+void set_schedule(Plan& plan, Schedule schedule) {
+  plan.schedule = schedule;
+  if (schedule != Schedule::persistent) return;
+  const auto refuse = [](const std::string& why) {
+    fail("--schedule persistent cannot be met: {}. Leave the option out.", why);
+  };
+  if (!plan.language_model) refuse("only a language model has a decode step");
+  if (!has_cache(plan))
+    refuse("there is no KV cache: " + plan.language_model.value().cache_obstacle);
+  const Bindings one_token = {{step::kBatch, 1}, {step::kTokens, 1}};
+  const Program& program = plan.programs[select_step(plan, one_token, 0).program];
+  if (program.schedule != schedule) refuse(program.reason);
+}
+
+std::string_view name_of(Schedule schedule) {
+  return schedule == Schedule::automatic  ? "auto"
+         : schedule == Schedule::launches ? "launches"
+                                          : "persistent";
+}
+
+std::optional<Schedule> find_schedule(std::string_view name) {
+  for (const Schedule schedule : {Schedule::automatic, Schedule::launches, Schedule::persistent}) {
+    if (name == name_of(schedule)) return schedule;
+  }
+  return std::nullopt;
 }
 
 void check_symbol_names(const Plan& plan, const Bindings& dims) {

@@ -17,7 +17,14 @@ bool has_cache(const Plan& plan);
 Selection select_forward(const Plan& plan, const Bindings& sizes);
 // `sizes` binds step::kBatch and kTokens, and each row already holds `length` tokens. One token a
 // row takes a decode program if there is one. Its context is the capacity, so it can be replayed.
-Selection select_step(const Plan& plan, Bindings sizes, int64_t length);
+// It has the plan's schedule, or `schedule` if that is given, where there is a choice.
+Selection select_step(const Plan& plan, Bindings sizes, int64_t length,
+                      std::optional<Schedule> schedule = std::nullopt);
+
+// Throws an Error that says why, if no decode step can have that schedule.
+void set_schedule(Plan& plan, Schedule schedule);
+std::string_view name_of(Schedule schedule);  // as --schedule spells it
+std::optional<Schedule> find_schedule(std::string_view name);
 
 // The symbols that a user may set: those of the inputs, and for a cache, batch and tokens. Throws
 // an Error that lists them if `dims` has another.

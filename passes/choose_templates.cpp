@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "ir/kernel.h"
+#include "passes/quantize.h"
 #include "passes/rewrite.h"
 #include "support/error.h"
 
@@ -45,8 +46,8 @@ std::optional<Strided> as_strided(const Layout& layout, const Operand& operand) 
 
 class Chooser {
  public:
-  Chooser(const Graph& source, const Target& target, const Bindings& typical)
-      : source_(source), target_(target), typical_(typical) {}
+  Chooser(const Graph& source, const Target& target, const Bindings& typical, bool for_stages)
+      : source_(source), target_(target), typical_(typical), for_stages_(for_stages) {}
 
   Layout run() {
     std::vector<NodeId> new_ids;
@@ -122,26 +123,27 @@ class Chooser {
     if (!is_float(dtype) || !provably_multiple(depth, per_packet(dtype)) || !provably_le(1, depth))
       return Template::matmul_plain;
     const auto weight = as_strided(layout_, right);
-
-    const bool by_weight = right.batch_axes == 0 && weight &&
-                           graph()[weight->source].op == Op::weight &&
+    const Node& stored =
+        graph()[behind_dequantizing(graph(), weight ? weight->source : right.node)];
+    const bool by_weight = right.batch_axes == 0 && weight && stored.op == Op::weight &&
+                           provably_multiple(depth, per_packet(stored.type.dtype)) &&
                            weight->row_stride == depth && weight->start == 0 &&
                            is_static({depth, node.shape().back()});
     const bool tensor_cores = has_tensor_cores(target_, dtype);
     if (by_weight) {
-      constexpr int64_t kMostBytesRead = 16 << 20;  // each block of rows reads the whole weight
+      constexpr int64_t kMostBytesRead = 10 << 20;  // each block of rows reads the whole weight
       const int in_block = rows_in_a_block(left.rows(graph()));
       const int64_t rows = evaluate(left.rows(graph()), typical_);
       const int64_t row_bytes = range_of(depth).max * size_of(dtype);
       const int64_t weight_bytes = row_bytes * range_of(node.shape().back()).max;
-      const bool is_short = tensor_cores && rows <= kShortRows &&
+      const bool is_short = tensor_cores && !for_stages_ && rows <= kShortRows &&
                             (rows + in_block - 1) / in_block * weight_bytes <= kMostBytesRead;
-      const int most_groups = in_block <= kFewRows ? 2 : 4;
+      const int most_groups = in_block <= kFewRows && !for_stages_ ? 2 : 4;
       if ((in_block <= kFewRows || is_short) &&
           few_rows_shared_bytes(in_block, row_bytes, most_groups) <= target_.max_shared_bytes())
         return Template::matmul_few_rows;
     }
-    if (!tensor_cores) return Template::matmul_plain;
+    if (!tensor_cores || for_stages_) return Template::matmul_plain;
     return target_.tier == Tier::wgmma ? Template::matmul_wgmma : Template::matmul_mma;
   }
 
@@ -163,6 +165,15 @@ class Chooser {
     return id;
   }
 
+  // Whether the operand's matrices are those of a cache.
+  bool is_whole_cache(const Operand& operand) {
+    const auto strided = as_strided(layout_, operand);
+    if (!strided || graph()[strided->source].op != Op::cache_write) return false;
+    const Shape& shape = graph()[strided->source].shape();
+    return strided->row_stride == shape.back() &&
+           provably_multiple(strided->start, range_of(shape.back() * shape.end()[-2]).max);
+  }
+
   void choose_for_attention(NodeId id) {
     const std::vector<Operand> operands = operands_of(graph(), id);
     const DType dtype = graph()[operands[0].node].type.dtype;
@@ -170,12 +181,13 @@ class Chooser {
     const int64_t columns = range_of(operands[2].columns(graph())).max;
     const int packet = per_packet(dtype);
     Template chosen = Template::attention_plain;
-    if (std::gcd(depth, columns) % 8 == 0 && target_.tier >= Tier::mma) {
+    if (std::gcd(depth, columns) % 8 == 0 && target_.tier >= Tier::mma && !for_stages_) {
       chosen = target_.tier == Tier::wgmma && is_half(dtype) ? Template::attention_wgmma
                                                              : Template::attention_mma;
     }
     if (std::gcd(depth, columns) % packet == 0 && operands[0].rows(graph()) == 1 &&
-        std::max(depth, columns) <= int64_t{32} * packet)
+        std::max(depth, columns) <= int64_t{32} * packet &&
+        (!for_stages_ || (is_whole_cache(operands[1]) && is_whole_cache(operands[2]))))
       chosen = Template::attention_one_query;
     for (const Operand& operand : operands) {
       if (!read_in_place(operand, chosen == Template::attention_plain ? 1 : packet))
@@ -187,6 +199,7 @@ class Chooser {
   const Graph& source_;
   const Target& target_;
   const Bindings& typical_;
+  bool for_stages_;
   Layout layout_;
 };
 
@@ -230,8 +243,9 @@ std::vector<Operand> operands_of(const Graph& graph, NodeId id) {
       {scores.inputs[0], batch_axes}, {scores.inputs[1], batch_axes}, {node.inputs[1], batch_axes}};
 }
 
-Layout choose_templates(const Graph& graph, const Target& target, const Bindings& typical) {
-  return Chooser(graph, target, typical).run();
+Layout choose_templates(const Graph& graph, const Target& target, const Bindings& typical,
+                        Schedule schedule) {
+  return Chooser(graph, target, typical, schedule == Schedule::persistent).run();
 }
 
 }  // namespace tinyfuse

@@ -5,8 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "ir/graph.h"
-#include "ir/target.h"
+#include "ir/plan.h"
 
 namespace tinyfuse {
 
@@ -78,6 +77,8 @@ struct Layout {
   std::map<Operand, Strided> places;  // of the operands that templates read in place
 };
 
-Layout choose_templates(const Graph& graph, const Target& target, const Bindings& typical);
+// For a persistent kernel, it keeps to the templates that can be stages.
+Layout choose_templates(const Graph& graph, const Target& target, const Bindings& typical,
+                        Schedule schedule = Schedule::launches);
 
 }  // namespace tinyfuse

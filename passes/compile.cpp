@@ -3,8 +3,12 @@
 
 #include <algorithm>
 
+#include "ir/select_program.h"
+#include "passes/choose_schedule.h"
 #include "passes/graph_passes.h"
 #include "passes/language_model.h"
+#include "passes/make_persistent.h"
+#include "passes/quantize.h"
 #include "passes/schedule.h"
 #include "support/error.h"
 #include "support/names.h"
@@ -36,7 +40,8 @@ std::optional<Graph> step_of(const Graph& graph, const TensorType& ids,
 // The rows of the first matmul by a weight.
 std::optional<Size> rows_by_weights(const Graph& graph) {
   for (const NodeId id : nodes_of(graph, Op::matmul)) {
-    if (graph[behind_views(graph, graph[id].inputs[1])].op == Op::weight)
+    if (graph[behind_dequantizing(graph, behind_views(graph, graph[id].inputs[1]))].op ==
+        Op::weight)
       return operands_of(graph, id)[0].rows(graph);
   }
   return std::nullopt;
@@ -62,28 +67,30 @@ class PlanBuilder {
   PlanBuilder(Compilation& result, const CompileOptions& options)
       : result_(result), options_(options) {}
 
-  // Fuses and schedules a graph, and plans its memory. Steps give the tokens that they append.
   void add_program(Program program, const Graph& graph, const Size& appended = 0) {
-    Layout layout = choose_templates(graph, options_.target, program.typical);
-    const Fusion fusion = fuse(layout, runs(options_, "fuse"));
-    ProgramDraft draft{layout, fusion, options_.target, std::move(program)};
-    draft.program.typical[kMultiprocessors] = kTypicalMultiprocessors;
-    for (const NodeId input : nodes_of(layout.graph, Op::input)) draft.buffer_of(input);
-    std::vector<ScheduledKernel> last_first;
-    if (const auto& model = result_.plan.language_model; model && appended != 0) {
-      last_first.push_back(schedule_sampling(draft, appended, model->capacity));
+    add(std::get<Scheduled>(schedule_program(std::move(program), graph, appended)));
+  }
+
+  // Both schedules of one decode step, the faster first.
+  void add_decode(Program program, const Graph& graph) {
+    std::vector<Scheduled> both{std::get<Scheduled>(schedule_program(program, graph, 1))};
+    program.schedule = Schedule::persistent;
+    program.name = "persistent " + program.name;
+    const auto obstacle = persistent_obstacle(options_.target, program.typical.at(step::kBatch));
+    auto persistent = obstacle ? *obstacle : schedule_program(program, graph, 1);
+    if (const auto* why_not = std::get_if<std::string>(&persistent)) {
+      both[0].program.reason = *why_not;
+    } else {
+      both.push_back(std::move(std::get<Scheduled>(persistent)));
+      const double launched = predict_microseconds(both[0].program, both[0].kernels);
+      const double staged = predict_microseconds(both[1].program, both[1].kernels);
+      both[0].program.reason = both[1].program.reason = fmt::format(
+          "with a full context on an H100, a step is predicted to take {:.0f} us in the persistent "
+          "kernel and {:.0f} us as {} launches",
+          staged, launched, both[0].kernels.size());
+      if (staged < launched) std::swap(both[0], both[1]);
     }
-    for (auto group = fusion.groups.rbegin(); group != fusion.groups.rend(); ++group) {
-      if (!group->is_prologue && !group->members.empty())
-        last_first.push_back(schedule(draft, *group));
-    }
-    for (auto scheduled = last_first.rbegin(); scheduled != last_first.rend(); ++scheduled) {
-      scheduled->launch.kernel = share(std::move(scheduled->kernel), draft.program.role);
-      draft.program.launches.push_back(std::move(scheduled->launch));
-    }
-    plan_memory(draft.program);
-    result_.plan.programs.push_back(std::move(draft.program));
-    result_.graphs.push_back(std::move(layout.graph));
+    for (Scheduled& each : both) add(std::move(each));
   }
 
   // Fusion and tiles differ between one row and thousands, so each range of sizes gets a program.
@@ -113,8 +120,10 @@ class PlanBuilder {
           substitute(graph, {{step::kTokens, 1},
                              {step::kBatch, most == 1 ? 1 : Size::symbol(step::kBatch, 1, most)}}));
       const std::string name = most == 1 ? "decode" : fmt::format("decode to batch {}", most);
-      add_program({name, Role::decode, {most - batch}, sizes(most, 1, model.capacity)}, one_token,
-                  1);
+      const Bindings typical = sizes(most, 1, model.capacity);
+      const bool is_tiled = most > kFewRows && options_.target.tier >= Tier::mma;
+      add_decode({name, Role::decode, {most - batch}, typical},
+                 is_tiled ? split_depth(one_token, typical) : one_token);
     }
   }
 
@@ -139,6 +148,62 @@ class PlanBuilder {
   }
 
  private:
+  // A program that is not yet in the plan, and a kernel for each of its launches.
+  struct Scheduled {
+    Program program;
+    std::vector<Kernel> kernels;
+    Graph graph;
+  };
+
+  // Fuses and schedules a graph, and plans its memory. Steps give the tokens that they append. A
+  // persistent kernel may not fit, and then this says why.
+  std::variant<Scheduled, std::string> schedule_program(Program program, const Graph& graph,
+                                                        const Size& appended) const {
+    Layout layout = choose_templates(graph, options_.target, program.typical, program.schedule);
+    const Fusion fusion = fuse(layout, runs(options_, "fuse"));
+    ProgramDraft draft{layout, fusion, options_.target, std::move(program)};
+    draft.program.typical[kMultiprocessors] = kTypicalMultiprocessors;
+    for (const NodeId input : nodes_of(layout.graph, Op::input)) draft.buffer_of(input);
+    std::vector<ScheduledKernel> scheduled;
+    if (const auto& model = result_.plan.language_model; model && appended != 0) {
+      scheduled.push_back(schedule_sampling(draft, appended, model->capacity));
+    }
+    for (auto group = fusion.groups.rbegin(); group != fusion.groups.rend(); ++group) {
+      if (!group->is_prologue && !group->members.empty())
+        scheduled.push_back(schedule(draft, *group));
+    }
+    std::reverse(scheduled.begin(), scheduled.end());
+    if (draft.is_staged()) {
+      auto whole = make_persistent(draft, std::move(scheduled));
+      if (const auto* why_not = std::get_if<std::string>(&whole)) return *why_not;
+      scheduled = {std::move(std::get<ScheduledKernel>(whole))};
+    }
+    std::vector<Kernel> kernels;
+    for (ScheduledKernel& each : scheduled) {
+      kernels.push_back(std::move(each.kernel));
+      draft.program.launches.push_back(std::move(each.launch));
+    }
+    plan_memory(draft.program);
+    return Scheduled{std::move(draft.program), std::move(kernels), std::move(layout.graph)};
+  }
+
+  void add(Scheduled scheduled) {
+    Program& program = scheduled.program;
+    for (size_t i = 0; i < program.launches.size(); ++i)
+      program.launches[i].kernel = share(std::move(scheduled.kernels[i]), program.role);
+    result_.plan.programs.push_back(std::move(program));
+    result_.graphs.push_back(std::move(scheduled.graph));
+  }
+
+  // The suffix also keeps a kernel's name from meeting one of CUDA's own.
+  KernelCode name_and_describe(Kernel& kernel, const char* suffix) {
+    kernel.name.text = claim_name(identifier_of(kernel.name.text) + suffix, names_);
+    KernelCode code{kernel.name.text, kernel.kind,    kernel.schedule,
+                    kernel.tier,      kernel.threads, kernel.shared_bytes};
+    for (Kernel& body : kernel.bodies) code.bodies.push_back(name_and_describe(body, "_in_step"));
+    return code;
+  }
+
   static ScheduledKernel schedule(ProgramDraft& draft, const Group& group) {
     if (group.kind == Group::Kind::map) return schedule_map(draft, group);
     if (group.kind == Group::Kind::rows) return schedule_rows(draft, group);
@@ -146,8 +211,7 @@ class PlanBuilder {
     return is_matmul ? schedule_matmul(draft, group) : schedule_attention(draft, group);
   }
 
-  // Equal layers give equal kernels, which are kept once. The role's name also keeps a kernel's
-  // from meeting one of CUDA's own.
+  // Equal layers give equal kernels, which are kept once.
   int share(Kernel kernel, Role role) {
     std::vector<Kernel>& kernels = result_.kernels;
     const auto found = std::find(kernels.begin(), kernels.end(), kernel);
@@ -155,9 +219,7 @@ class PlanBuilder {
     const char* suffix = role == Role::forward   ? "_forward"
                          : role == Role::prefill ? "_prefill"
                                                  : "_decode";
-    kernel.name.text = claim_name(identifier_of(kernel.name.text) + suffix, names_);
-    result_.plan.kernels.push_back({kernel.name.text, kernel.kind, kernel.schedule, kernel.tier,
-                                    kernel.threads, kernel.shared_bytes});
+    result_.plan.kernels.push_back(name_and_describe(kernel, suffix));
     kernels.push_back(std::move(kernel));
     return static_cast<int>(kernels.size()) - 1;
   }
@@ -189,7 +251,8 @@ std::vector<std::string> optional_passes() {
 }
 
 Compilation compile(const Graph& source, const CompileOptions& options) {
-  Compilation result{{.target = options.target, .dtype = options.dtype}};
+  Compilation result{
+      {.target = options.target, .dtype = options.dtype, .quantized = options.quantized}};
   Plan& plan = result.plan;
   Graph graph = source;
   if (is_language_model(source)) {
@@ -204,7 +267,10 @@ Compilation compile(const Graph& source, const CompileOptions& options) {
   if (runs(options, "fold_norms")) graph = fold_norms(graph);
   if (plan.dtype) graph = set_precision(graph, *plan.dtype);
   if (runs(options, "merge")) graph = merge_matmuls(graph);
-  WeightGraph weights;
+  using Quantize = WeightGraph::Quantize;
+  WeightGraph weights(!options.quantized    ? Quantize::none
+                      : plan.language_model ? Quantize::all_but_last
+                                            : Quantize::all);
   PlanBuilder builder(result, options);
   if (plan.language_model) {
     const auto step = step_of(graph, plan.inputs[0].type, options, *plan.language_model);
@@ -212,6 +278,7 @@ Compilation compile(const Graph& source, const CompileOptions& options) {
   }
   builder.add_forward(weights.hoist_from(graph), typical_sizes(plan));
   plan.weights = weights.finish();
+  set_schedule(plan, options.schedule);
   return result;
 }
 

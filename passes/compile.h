@@ -18,6 +18,8 @@ struct CompileOptions {
   int64_t max_batch = 1;       // for a language model
   std::optional<int64_t> max_context;
   std::set<std::string> disabled;  // names from optional_passes()
+  Schedule schedule = Schedule::automatic;
+  bool quantized = false;
 };
 
 struct Compilation {

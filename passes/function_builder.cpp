@@ -200,16 +200,23 @@ void FunctionBuilder::store(NodeId id, const Placement& placement) {
   const Node& node = graph_[id];
   std::vector<Size> guard = placement.guard;
   const bool is_write = node.op == Op::cache_write;
-  const Index position = is_write ? look_up(node, placement.index, guard) : placement.index;
+  Index position = is_write ? look_up(node, placement.index, guard) : placement.index;
   const Size elements = floor_div(element_count(graph_[is_write ? node.inputs[1] : id].shape()),
                                   static_cast<int64_t>(members_.at(id).size()));
-  add({.code = Opcode::store,
-       .dtype = node.type.dtype,
-       .operands = {unrounded(members_.at(id).at(placement.index))},
-       .name = {node.name},
-       .parameter = kernel_.access(kernel_.draft.buffer_of(id), true, elements),
-       .index = flatten(position, node.shape()),
-       .guard = std::move(guard)});
+  const auto store_to = [&](int buffer) {
+    add({.code = Opcode::store,
+         .dtype = node.type.dtype,
+         .operands = {unrounded(members_.at(id).at(placement.index))},
+         .name = {node.name},
+         .parameter = kernel_.access(buffer, true, elements),
+         .index = flatten(position, kernel_.draft.program.buffers[buffer].type.shape),
+         .guard = guard});
+  };
+  store_to(kernel_.draft.buffer_of(id));
+  if (const auto newest = kernel_.draft.newest.find(id); newest != kernel_.draft.newest.end()) {
+    position[node.axes.back()] = 0;
+    store_to(newest->second);
+  }
 }
 
 void FunctionBuilder::compute_group(const Group& group, const Index& at) {

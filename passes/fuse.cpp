@@ -265,6 +265,11 @@ class Fuser {
         fusion_.placements[left].index != identity_index(rows.domain)) {
       return;
     }
+    // Where half a warp takes a row, a long one would not stay in its registers between passes.
+    constexpr int64_t kLongestShared = 512;
+    const bool shares_rows =
+        rows_in_a_block(operands_of(graph_, matmul)[0].rows(graph_)) > kFewRows;
+    if (shares_rows && range_of(rows.domain.back()).max > kLongestShared) return;
     for (const NodeId member : rows.members) {
       const auto is_outside = [&](int reader) { return reader != source; };
       if (layout_.must_store[member] ||

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "ir/bind.h"
 #include "passes/rewrite.h"
 
 namespace tinyfuse {
@@ -39,9 +40,16 @@ std::variant<Graph, std::string> derive_cache(const Graph& graph, const CacheSha
 // Keeps only the last position of the one output's axis 1, and computes no more than that needs.
 Graph keep_last_token(const Graph& graph);
 
+// Cuts each deep matmul of few rows into a batch of shallower ones. `typical` binds every symbol.
+Graph split_depth(const Graph& graph, const Bindings& typical);
+
 // The work that runs once at load. All of a plan's programs share it.
 class WeightGraph {
  public:
+  // Which matmuls get 8-bit weights. A language model's head loses too much by them.
+  enum class Quantize { none, all, all_but_last };
+  explicit WeightGraph(Quantize quantize = Quantize::none) : quantize_(quantize) {}
+
   // Moves the graph's weight-only work here, and gives it weight nodes that name the results.
   Graph hoist_from(const Graph& graph);
   Graph finish() const { return simplify(work_.builder.graph); }
@@ -49,6 +57,7 @@ class WeightGraph {
  private:
   std::string publish(NodeId node, const std::string& wanted_name);
 
+  Quantize quantize_;
   Simplifier work_;
   std::map<NodeId, std::string> published_;
   std::set<std::string> names_;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "passes/graph_passes.h"
+#include "passes/quantize.h"
 #include "support/names.h"
 
 namespace tinyfuse {
@@ -57,10 +58,12 @@ Graph WeightGraph::hoist_from(const Graph& graph) {
   // published.
   std::vector<std::pair<NodeId, std::string>> candidates;
   Rewriter out(graph);
-  const auto candidate = [&](NodeId work, NodeId id) {
-    candidates.emplace_back(work, first_weight[id]);
+  const auto candidate = [&](NodeId work, NodeId id, const char* suffix = "") {
+    candidates.emplace_back(work, first_weight[id] + suffix);
     return out.leaf(Op::weight, std::to_string(candidates.size() - 1), work_.builder[work].type);
   };
+  std::vector<NodeId> matmuls = nodes_of(graph, Op::matmul);
+  std::erase_if(matmuls, [&](NodeId id) { return known[id]; });
   Graph result = out.rewrite([&](NodeId id) {
     if (is_worth_storing(id) && graph[id].op != Op::view) return candidate(in_work[id], id);
     Node node = out.with_new_inputs(id);
@@ -74,6 +77,15 @@ Graph WeightGraph::hoist_from(const Graph& graph) {
                                           .inputs = {in_work[right]},
                                           .name = first_weight[right],
                                           .map = {axes[1], axes[0]}});
+      const bool is_spared =
+          quantize_ == Quantize::all_but_last && (known[id] || id == matmuls.back());
+      if (quantize_ != Quantize::none && !is_spared && is_float(node.type.dtype)) {
+        const Quantized parts = quantize(work_, by_column);
+        return multiply_quantized(out, std::move(node),
+                                  {candidate(parts.values, right),
+                                   candidate(parts.column_scales, right, ".column_scales"),
+                                   candidate(parts.depth_scales, right, ".depth_scales")});
+      }
       node.inputs[1] = out.transpose(candidate(by_column, right), {1, 0});
     }
     return out.add(std::move(node));

@@ -81,6 +81,13 @@ void KernelBuilder::use_template(std::string kind, const std::string& file, std:
   kernel.template_file = file + ".cuh";
   kernel.template_function = std::move(function);
   kernel.tier = tier;
+  kernel.takes_tasks = draft.is_staged();
+}
+
+void KernelBuilder::use_stage(const std::string& name) {
+  kernel.template_file = "stage_" + kernel.kind + ".cuh";
+  kernel.template_function = name + "_stage";
+  kernel.takes_tasks = false;
 }
 
 int KernelBuilder::add_parameter(int buffer, bool writes, const std::string& label) {
@@ -137,6 +144,7 @@ void KernelBuilder::add_size_parameters() {
 }
 
 ScheduledKernel KernelBuilder::finish(const std::string& name, const std::string& shapes) {
+  if (kernel.takes_tasks) set_size("tasks", launch.blocks);
   add_size_parameters();
   set("kThreads", kernel.threads);
   if (kernel.shared_bytes > draft.target.max_shared_bytes())

@@ -21,7 +21,10 @@ struct ProgramDraft {
   Program program;
   std::map<NodeId, int> buffers;
   std::optional<int> next_weights;  // the buffer of the few-row matmul that runs next
+  std::map<NodeId, int> newest;     // for each cache, the buffer that exchanges what a step adds
 
+  // Whether its kernels are the stages of a persistent one.
+  bool is_staged() const { return program.schedule == Schedule::persistent; }
   int buffer_of(NodeId node);
   int add_buffer(Buffer buffer);  // one of a name, unless it is in the arena
   bool is_stored(NodeId node) const { return layout.must_store[node] || buffers.contains(node); }
@@ -38,6 +41,8 @@ class KernelBuilder {
   explicit KernelBuilder(ProgramDraft& draft) : draft(draft), graph(draft.layout.graph) {}
 
   void use_template(std::string kind, const std::string& file, std::string function, Tier tier);
+  // Calls a template through the function `<name>_stage` of `stage_<kind>.cuh` instead.
+  void use_stage(const std::string& name);
   void set(std::string name, std::variant<int, bool, float, DType> value) {
     kernel.constants.push_back({std::move(name), value});
   }

@@ -25,6 +25,19 @@ Slot* best_slot(std::vector<Slot>& slots, const Size& bytes, int launch, const B
   return best;
 }
 
+Size aligned(const Size& bytes) { return ceil_div(bytes, kBufferAlignment) * kBufferAlignment; }
+
+void plan_exchange(Program& program) {
+  program.exchange_bytes = kBufferAlignment;
+  for (Buffer& buffer : program.buffers) {
+    if (buffer.storage != Storage::exchange) continue;
+    buffer.offset = program.exchange_bytes;
+    // Room for its largest size keeps the offsets constant, however many buffers there are.
+    const int64_t elements = range_of(element_count(buffer.type.shape)).max;
+    program.exchange_bytes = buffer.offset + aligned(elements * 8 / buffer.per_word);
+  }
+}
+
 }  // namespace
 
 void plan_memory(Program& program) {
@@ -54,10 +67,10 @@ void plan_memory(Program& program) {
   std::vector<Size> offsets;
   for (const Slot& slot : slots) {
     offsets.push_back(program.arena_bytes);
-    program.arena_bytes =
-        program.arena_bytes + ceil_div(slot.bytes, kBufferAlignment) * kBufferAlignment;
+    program.arena_bytes = program.arena_bytes + aligned(slot.bytes);
   }
   for (const auto& [buffer, slot] : slot_of) program.buffers[buffer].offset = offsets[slot];
+  if (program.schedule == Schedule::persistent) plan_exchange(program);
 }
 
 }  // namespace tinyfuse

@@ -11,6 +11,10 @@ namespace tinyfuse {
 // Plans do not depend on the card, so tiles are chosen for a large one. Any count is correct.
 inline constexpr int64_t kTypicalMultiprocessors = 132;
 
+// The threads of a block that run the stages of a persistent kernel.
+inline constexpr int kStageThreads = 256;
+inline constexpr int kMostResidentBlocks = 256;  // in its grid, which has one a multiprocessor
+
 ScheduledKernel schedule_map(ProgramDraft& draft, const Group& group);
 ScheduledKernel schedule_rows(ProgramDraft& draft, const Group& group);
 ScheduledKernel schedule_matmul(ProgramDraft& draft, const Group& group);
@@ -19,7 +23,7 @@ ScheduledKernel schedule_attention(ProgramDraft& draft, const Group& group);
 ScheduledKernel schedule_sampling(ProgramDraft& draft, const Size& appended, int64_t capacity);
 
 // Sets the offset of each buffer in the arena, so that buffers that are never needed together
-// share.
+// share, and of each in the exchange, where none do.
 void plan_memory(Program& program);
 
 // What the schedules share.
@@ -30,7 +34,8 @@ inline int divide_up(int64_t a, int64_t b) {
 }
 
 // Vectorises a row function for a team of threads, and decides whether its loops are unrolled.
-Function finish_row_function(Function function, const Size& columns, int team);
+Function finish_row_function(const ProgramDraft& draft, Function function, const Size& columns,
+                             int team);
 // The work after a product, still one column wide. `result` is the product's node.
 Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand& result);
 // Makes it take `width` columns at once, and gives it to the kernel.

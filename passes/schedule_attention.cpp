@@ -145,36 +145,73 @@ class AttentionScheduler {
     return dividing_width(columns_, 4);
   }
 
+  // What codegen/kernels/query_keys.cuh asks for. Returns the keys in a round.
+  int set_round(int threads) {
+    const int64_t widest = std::max(depth_, columns_);
+    const bool tensor_cores = has_tensor_cores(draft_.target, dtype_) && widest <= 128;
+    const int lanes = static_cast<int>(std::bit_ceil<uint64_t>(widest * size_of(dtype_) / 16));
+    // Of keys, and as many of values, in a thread's registers. A stage has the most to spare.
+    const int packets = draft_.is_staged() ? 8 : 4;
+    const int round = !tensor_cores ? packets * threads / lanes
+                                    : threads / 32 * (widest <= 64 ? 4 * packets : 16);
+    builder_.set("kTensorCores", tensor_cores);
+    if (!tensor_cores) builder_.set("kLanes", lanes);
+    builder_.set("kRound", round);
+    if (tensor_cores) builder_.kernel.tier = Tier::mma;
+    return round;
+  }
+
+  // The rows that this step adds to the cache come to a stage through buffers of their own.
+  void pass_newest(size_t operand) {
+    const NodeId cache = strided_[operand].source;
+    TensorType type = graph_[cache].type;
+    if (operand == 1)
+      builder_.set("kCapacity", static_cast<int>(draft_.typical(type.shape.end()[-2])));
+    type.shape.end()[-2] = 1;
+    const std::string name = fmt::format("new_{}s", kOperandNames[operand]);
+    if (!draft_.newest.contains(cache))
+      draft_.newest[cache] = draft_.add_buffer({name, Storage::arena, type});
+    builder_.pass_buffer(draft_.newest[cache], false, 0, name);
+  }
+
   int one_query() {
     builder_.use_template("attention", "attention_one_query", "attention_one_query", Tier::plain);
-    constexpr int kKeysPerThread = 4;
-    constexpr int kMostSplits = 16;
     const int64_t heads = std::max<int64_t>(draft_.typical(matrices_), 1);
     // With few heads, a large block takes a short context without a merge between blocks.
-    const int threads = heads <= kTypicalMultiprocessors ? 512 : 256;
-    const int lanes = static_cast<int>(
-        std::bit_ceil<uint64_t>(std::max(depth_, columns_) * size_of(dtype_) / 16));
-    const int rounds = divide_up(draft_.typical(keys_), int64_t{kKeysPerThread} * threads / lanes);
-    const int splits =
-        std::clamp(std::min(rounds, divide_up(kTypicalMultiprocessors, heads)), 1, kMostSplits);
-    const Buffer partials{
-        "partials", Storage::arena, {DType::f32, {matrices_, splits, columns_ + 2}}};
-    // A program's attentions run one after another, so those of one shape can share their tickets.
-    const Buffer tickets{
-        "$tickets" + to_string(matrices_), Storage::tickets, {DType::i32, {matrices_}}};
-    builder_.pass_buffer(draft_.add_buffer(partials), true, 0, "partials");
-    builder_.pass_buffer(draft_.add_buffer(tickets), true, 0, "tickets");
-
-    builder_.set("kLanes", lanes);
-    builder_.set("kKeysPerThread", kKeysPerThread);
+    const int threads = draft_.is_staged()                     ? kStageThreads
+                        : heads <= kTypicalMultiprocessors     ? 512
+                        : heads <= 4 * kTypicalMultiprocessors ? 256
+                                                               : 128;
+    const int rounds = divide_up(draft_.typical(keys_), set_round(threads));
+    // A stage's blocks would take further tasks one after the other.
+    const int64_t wanted = draft_.is_staged()
+                               ? std::min<int64_t>(kTypicalMultiprocessors / heads, 8)
+                               : divide_up(kTypicalMultiprocessors, heads);
+    const auto splits =
+        static_cast<int>(std::clamp<int64_t>(std::min<int64_t>(rounds, wanted), 1, 16));
     builder_.set("kSplits", splits);
-    builder_.set("kLoadsEarly", reads_cache() && draft_.target.dependent_launch());
+    builder_.set("kRoundsAhead", draft_.is_staged() ? 0 : 1);
+    const int partials = draft_.add_buffer(
+        {"partials", Storage::arena, {DType::f32, {matrices_, splits, columns_ + 2}}});
+    if (draft_.is_staged()) {
+      builder_.use_stage("one_query");
+      pass_newest(1);
+      pass_newest(2);
+      builder_.pass_buffer(partials, true, 0, "partials");
+    } else {
+      // A program's attentions run one after another, so those of one shape can share their
+      // tickets.
+      const Buffer tickets{
+          "$tickets" + to_string(matrices_), Storage::tickets, {DType::i32, {matrices_}}};
+      builder_.pass_buffer(partials, true, 0, "partials");
+      builder_.pass_buffer(draft_.add_buffer(tickets), true, 0, "tickets");
+      builder_.set("kLoadsEarly", reads_cache() && draft_.target.dependent_launch());
+    }
     builder_.kernel.threads = threads;
-
     builder_.kernel.shared_bytes = threads / 32 * 4 * static_cast<int>(columns_ + 2);
     builder_.kernel.schedule = fmt::format("one query, split up to {} ways", splits);
     builder_.launch.blocks = matrices_ * splits;
-    return 1;
+    return 2;
   }
 
   // Whether blocks of 128 queries would be too few to keep every multiprocessor busy.

@@ -2,9 +2,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "ir/sampling.h"
 #include "passes/function_builder.h"
+#include "passes/quantize.h"
 #include "passes/schedule.h"
 #include "passes/vectorise.h"
 
@@ -14,13 +16,36 @@ namespace {
 using Form = Function::Form;
 
 constexpr int kTeamSlotBytes = 512;
+constexpr int kShortlistBytes = 3600;
 
 // Threads for each row: as few as still fill the card and read memory in whole lines.
 int team_for(int64_t rows, int64_t columns, bool is_last_axis) {
   constexpr int64_t kBusyThreads = kTypicalMultiprocessors * 256;
   if (columns <= 16 || (!is_last_axis && rows >= kBusyThreads / 4)) return 1;
+  if (columns >= 512 && columns <= 1024 && rows <= kTypicalMultiprocessors) return 256;
   if (columns <= 1024 || rows * 32 >= 4 * kBusyThreads) return 32;
   return columns <= 16384 || rows * 256 >= kBusyThreads ? 256 : 1024;
+}
+
+// An exact division takes a branch, and a stage has nothing else to do meanwhile. A mean can do
+// without it, since its sum was rounded already.
+void multiply_means(Function& function) {
+  std::vector<Instruction>& body = function.body;
+  for (ValueId id = 0; id < body.size(); ++id) {
+    if (body[id].code != Opcode::constant || body[id].dtype != DType::f32) continue;
+    const auto reads_it = [&](const Instruction& each) {
+      return std::ranges::count(each.operands, id) > 0;
+    };
+    const auto is_mean = [&](const Instruction& each) {
+      return each.code == Opcode::pointwise && each.function == Pointwise::div &&
+             body[each.operands[0]].code == Opcode::reduce;
+    };
+    auto users = body | std::views::filter(reads_it);
+    const double count = as_double(body[id].value);
+    if (!(count >= 1 && count <= kLargestSize) || !std::ranges::all_of(users, is_mean)) continue;
+    body[id].value = {1 / count};
+    for (Instruction& user : users) user.function = Pointwise::mul;
+  }
 }
 
 }  // namespace
@@ -56,16 +81,23 @@ ScheduledKernel schedule_map(ProgramDraft& draft, const Group& group) {
         "copies an operand whose rows are not contiguous and aligned, as the kernel that reads it "
         "needs";
   }
+  if (behind_dequantizing(builder.graph, group.members.back()) != group.members.back())
+    builder.launch.note =
+        "widens 8-bit weights, which only a matmul of a few rows reads as they are";
   return builder.finish(last.name, to_string(last.type));
 }
 
-Function finish_row_function(Function function, const Size& columns, int team) {
-  // A row that is reduced stays in registers from pass to pass.
+Function finish_row_function(const ProgramDraft& draft, Function function, const Size& columns,
+                             int team) {
+  // A row that is reduced stays in registers from pass to pass, as does one that a stage polls for.
   const bool reduces = std::any_of(
       function.body.begin(), function.body.end(),
       [](const Instruction& instruction) { return instruction.code == Opcode::reduce; });
-  const int64_t most_unrolled = reduces ? 8 : 16;
-  const int width = dividing_width(columns, packet_lanes(function, variable::kColumn));
+  const int64_t most_unrolled = draft.is_staged() ? 32 : reduces ? 8 : 16;
+  // Half of an exchanged packet is tags.
+  const int lanes = packet_lanes(function, variable::kColumn) / (draft.is_staged() ? 2 : 1);
+  const int width = dividing_width(columns, lanes);
+  if (draft.is_staged()) multiply_means(function);
   vectorise(function, variable::kColumn, columns, width);
   function.columns = columns;
   // An unrolled row's length is a template argument, so knowing only its steps is not enough.
@@ -84,12 +116,13 @@ ScheduledKernel schedule_rows(ProgramDraft& draft, const Group& group) {
   Index at = unflatten(Size::index(variable::kRow, rows), others);
   at.insert(at.begin() + group.axis, Size::index(variable::kColumn, columns));
   const bool is_last_axis = element_count({others.begin() + group.axis, others.end()}) == 1;
-  const int team = team_for(draft.typical(rows), draft.typical(columns), is_last_axis);
+  int team = team_for(draft.typical(rows), draft.typical(columns), is_last_axis);
+  if (draft.is_staged()) team = std::min(team, kStageThreads);
 
   FunctionBuilder process(builder, "process", Form::row, {variable::kRow}, rows * columns);
   process.compute_group(group, at);
-  builder.kernel.functions.push_back(finish_row_function(process.finish(), columns, team));
-  builder.kernel.threads = std::max(team, 128);
+  builder.kernel.functions.push_back(finish_row_function(draft, process.finish(), columns, team));
+  builder.kernel.threads = draft.is_staged() ? kStageThreads : std::max(team, 128);
   builder.kernel.shared_bytes = kTeamSlotBytes;
   builder.kernel.schedule = team == 1    ? "a thread a row"
                             : team == 32 ? "a warp a row"
@@ -116,14 +149,22 @@ ScheduledKernel schedule_sampling(ProgramDraft& draft, const Size& appended, int
                         name);
   };
   builder.pass_buffer(draft.buffer_of(logits), false, element_count(type.shape), "logits");
-  pass(step::kSampling, Storage::input, {batch, kSamplingWords}, false);
+  if (!draft.is_staged()) pass(step::kSampling, Storage::input, {batch, kSamplingWords}, false);
   pass(step::kLengths, Storage::input, {batch}, true);
   pass(step::kNext, Storage::output, {batch}, true);
   pass(step::kHistory, Storage::output, {batch, capacity + 1}, true);
 
   builder.kernel.threads = 1024;
-  builder.kernel.shared_bytes = kTeamSlotBytes + 4 * builder.kernel.threads + 256;
   builder.kernel.schedule = "a block a row";
+  if (draft.is_staged()) {
+    builder.use_stage("sample");
+    pass("likeliest", Storage::arena, {batch, 2, kMostResidentBlocks, 2}, true);
+    pass("drawn", Storage::arena, {batch}, true);
+    builder.set_size("rows", batch);
+    builder.kernel.threads = kStageThreads;
+    builder.kernel.schedule = "each block's likeliest token";
+  }
+  builder.kernel.shared_bytes = kTeamSlotBytes + kShortlistBytes + 4 * builder.kernel.threads + 256;
   builder.set_size("vocabulary", type.shape[2]);
   builder.set_size("capacity", capacity);
   builder.set_size("appended", appended);

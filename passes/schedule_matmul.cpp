@@ -6,6 +6,7 @@
 
 #include "passes/function_builder.h"
 #include "passes/matmul_tiles.h"
+#include "passes/quantize.h"
 #include "passes/schedule.h"
 #include "passes/vectorise.h"
 
@@ -13,6 +14,8 @@ namespace tinyfuse {
 namespace {
 
 using Form = Function::Form;
+
+constexpr int kFewRowsWarps = 8;
 
 class MatmulScheduler {
  public:
@@ -106,8 +109,8 @@ class MatmulScheduler {
     const Index at = left_.index(graph_, 0, Size::index(variable::kRow, rows_),
                                  Size::index(variable::kColumn, depth_));
     if (group_.prologue >= 0) process.compute_group(draft_.fusion.groups[group_.prologue], at);
-    builder_.kernel.functions.push_back(
-        finish_row_function(process.finish_with(process.element(left_.node, at)), depth_, team));
+    builder_.kernel.functions.push_back(finish_row_function(
+        draft_, process.finish_with(process.element(left_.node, at)), depth_, team));
   }
 
   // Without dependent launch the next few-row matmul cannot load its weights early, so this one
@@ -120,50 +123,87 @@ class MatmulScheduler {
     if (next && most > 0) builder_.pass_buffer(*next, false, 0, "next_weights");
   }
 
-  int few_rows() {
-    const bool tensor_cores = has_tensor_cores(draft_.target, dtype_);
-    builder_.use_template("matmul", "matmul_few_rows", "matmul_few_rows",
-                          tensor_cores ? Tier::mma : Tier::plain);
-    constexpr int kWarps = 8;
-    constexpr int kMostPackets = 24;  // of weights, in a thread's registers
-    const int most_rows = rows_in_a_block(rows_);
-    const int64_t down = divide_up(std::max<int64_t>(draft_.typical(rows_), 1), most_rows);
-    const int64_t row_bytes = draft_.typical(depth_) * size_of(dtype_);
-    const int packets = std::min(divide_up(row_bytes, kWarps * 64), kMostPackets);
-    // Small blocks leave registers for the kernels behind this one to start their own loads.
-    const int64_t all_groups = divide_up(draft_.typical(columns_), 8);
+  // How a block of the few-row matmul takes its weights.
+  struct FewRowsTile {
+    int rows;
+    int groups;   // of 8 columns
+    int packets;  // of each group, in a thread's registers at once
+    int width;    // of the run of results that a thread finishes
+  };
+
+  NodeId weight() const { return behind_dequantizing(graph_, behind_views(graph_, right_.node)); }
+  int64_t depth_in(DType dtype) const { return draft_.typical(depth_) * size_of(dtype); }  // bytes
+  int column_groups() const { return divide_up(draft_.typical(columns_), 8); }
+  int column_packets() const {
+    return divide_up(depth_in(graph_[weight()].type.dtype), kFewRowsWarps * 64);
+  }
+
+  // Small blocks leave registers for the kernels behind this one to start their own loads.
+  FewRowsTile few_rows_launch(int weights) {
+    constexpr int kMostPackets = 24;
+    const int rows = rows_in_a_block(rows_);
+    const int64_t down = divide_up(std::max<int64_t>(draft_.typical(rows_), 1), rows);
+    const int packets = std::min(column_packets(), kMostPackets);
     // Each thread finishes one run of results, so a block with more rows needs longer runs.
-    const bool shares_rows = most_rows > kFewRows;
+    const bool shares_rows = rows > kFewRows;
     const int width = shares_rows ? dividing_width(columns_, 2) : sides();
     const int most_groups = std::min(kMostPackets / packets, shares_rows ? 2 * width : 2);
-    const int groups = std::min(divide_up(all_groups * down, kTypicalMultiprocessors), most_groups);
-    add_prologue(32 * kWarps / most_rows);
-
-    builder_.set("Operand", dtype_);
-    builder_.set("kTensorCores", tensor_cores);
-    builder_.set("kMaxRows", most_rows);
-    builder_.set("kGroups", groups);
-    builder_.set("kPackets", packets);
-
-    const int weights = draft_.buffer_of(behind_views(graph_, right_.node));
-    builder_.pass_buffer(weights, false, columns_ * depth_, "weights");
+    const int groups =
+        std::min(divide_up(column_groups() * down, kTypicalMultiprocessors), most_groups);
     add_prefetch(weights);
-    builder_.kernel.threads = 32 * kWarps;
-    builder_.kernel.shared_bytes =
-        static_cast<int>(few_rows_shared_bytes(most_rows, row_bytes, groups));
-    builder_.kernel.schedule =
-        fmt::format("few rows, {} columns a block{}", 8 * groups, tensor_cores ? ", mma" : "");
-    const int64_t sets = divide_up(all_groups, groups);
-    const int resident = most_rows != kFewRows && packets * groups <= 8 ? 3
-                         : packets * groups <= 12                       ? 2
-                                                                        : 1;
+
+    const int64_t sets = divide_up(column_groups(), groups);
+    const int resident = rows != kFewRows && packets * groups <= 8 ? 3
+                         : packets * groups <= 12                  ? 2
+                                                                   : 1;
     const bool walks = !shares_rows && sets > resident * kTypicalMultiprocessors;
     builder_.set("kWalks", walks);
     builder_.kernel.blocks_per_multiprocessor = walks || shares_rows ? resident : 1;
     builder_.launch.blocks = walks         ? min(sets, resident * Size::symbol(kMultiprocessors, 1))
-                             : shares_rows ? sets * ceil_div(rows_, most_rows)
+                             : shares_rows ? sets * ceil_div(rows_, rows)
                                            : sets;
-    return width;
+    return {rows, groups, packets, width};
+  }
+
+  // A block takes all its columns at once if it can, so that one wait for its inputs ends them all.
+  FewRowsTile few_rows_stage() {
+    constexpr int kMostPackets = 16;
+    constexpr int kMostGroups = 4;
+    builder_.use_stage("few_rows");
+    builder_.set("kWalks", true);
+    // A small one leaves the last blocks to attention, which loads its keys in the meantime.
+    const bool is_small = draft_.typical(byte_count(graph_[weight()].type)) <= 6 << 20;
+    const int each = divide_up(column_groups(), kTypicalMultiprocessors - (is_small ? 12 : 0));
+    const int groups = divide_up(each, divide_up(each, kMostGroups));
+    builder_.launch.blocks =
+        min(divide_up(column_groups(), groups), Size::symbol(kMultiprocessors, 1));
+    // Two 16-bit results that are stored together are exchanged in one word.
+    const bool stores_halves = packet_lanes(epilogue_, variable::kColumn, true) == 8;
+    const bool fits = column_packets() * groups <= kMostPackets;
+    return {rows_in_a_block(rows_), groups, fits ? column_packets() : kMostPackets / groups / 4 * 4,
+            dividing_width(columns_, stores_halves ? 2 * sides() : sides())};
+  }
+
+  int few_rows() {
+    const bool tensor_cores = has_tensor_cores(draft_.target, dtype_);
+    builder_.use_template("matmul", "matmul_few_rows", "matmul_few_rows",
+                          tensor_cores ? Tier::mma : Tier::plain);
+    builder_.kernel.threads = 32 * kFewRowsWarps;
+    add_prologue(builder_.kernel.threads / rows_in_a_block(rows_));
+    const int weights = draft_.buffer_of(weight());
+    builder_.pass_buffer(weights, false, columns_ * depth_, "weights");
+    const FewRowsTile tile = draft_.is_staged() ? few_rows_stage() : few_rows_launch(weights);
+    builder_.set("Operand", dtype_);
+    builder_.set("Weight", graph_[weight()].type.dtype);
+    builder_.set("kTensorCores", tensor_cores);
+    builder_.set("kMaxRows", tile.rows);
+    builder_.set("kGroups", tile.groups);
+    builder_.set("kPackets", tile.packets);
+    builder_.kernel.shared_bytes =
+        static_cast<int>(few_rows_shared_bytes(tile.rows, depth_in(dtype_), tile.groups));
+    builder_.kernel.schedule =
+        fmt::format("few rows, {} columns a block{}", 8 * tile.groups, tensor_cores ? ", mma" : "");
+    return tile.width;
   }
 
   // What codegen/kernels/tile_epilogue.cuh asks for. Returns the number of tiles.
@@ -229,7 +269,8 @@ class MatmulScheduler {
                              matrices_ * columns_ * depth_, "right_map");
 
     const int stage_bytes = (tile.rows + tile.columns) * 128;
-    const int stages = std::min(8, (draft_.target.max_shared_bytes() - 1024) / stage_bytes);
+    const int stages = std::min(12, (draft_.target.max_shared_bytes() - 1024) / stage_bytes);
+    builder_.set("kRightIsWeight", graph_[right.source].op == Op::weight);
     builder_.set("kPingPong", tile.ping_pong);
     builder_.kernel.threads = 384;
     builder_.kernel.shared_bytes = stages * stage_bytes + 1024;

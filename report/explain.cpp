@@ -14,19 +14,30 @@ namespace {
 
 struct Costed {
   const Launch* launch;
+  const KernelCode* kernel;
   int64_t bytes;
   int64_t flops;
   int64_t count = 1;
 };
 
-std::vector<Costed> costed_launches(const Plan& plan, const Selection& selection) {
+std::vector<Costed> costed(const std::vector<Launch>& all, const std::vector<KernelCode>& kernels,
+                           const Bindings& sizes) {
   std::vector<Costed> launches;
-  const Bindings& sizes = selection.sizes;
-  for (const Launch& launch : plan.programs[selection.program].launches) {
+  for (const Launch& launch : all) {
     if (evaluate(launch.blocks, sizes) <= 0) continue;
-    launches.push_back({&launch, evaluate(launch.bytes, sizes), evaluate(launch.flops, sizes)});
+    launches.push_back({&launch, &kernels[launch.kernel], evaluate(launch.bytes, sizes),
+                        evaluate(launch.flops, sizes)});
   }
   return launches;
+}
+
+std::vector<Costed> stages_of(const Costed& launch, const Bindings& sizes) {
+  return costed(launch.launch->stages, launch.kernel->bodies, sizes);
+}
+
+// Why a decode step has the schedule that it has.
+std::string choice_of(const Plan& plan, const Program& program) {
+  return (plan.schedule == program.schedule ? "as --schedule asks; " : "") + program.reason;
 }
 
 std::vector<Costed> group_equal(const std::vector<Costed>& launches) {
@@ -59,6 +70,7 @@ std::string heading(const Plan& plan, const Selection& selection) {
   const Program& program = plan.programs[selection.program];
   std::string text = fmt::format("{} on {}", program.name, plan.target.arch());
   if (plan.dtype) text += fmt::format(" in {}", name_of(*plan.dtype));
+  if (plan.quantized) text += " with int8 weights";
   for (const auto& [name, value] : selection.sizes) {
     if (name == kMultiprocessors) continue;
     text += fmt::format(", {}={}", name == step::kContext ? "context" : name, value);
@@ -85,14 +97,24 @@ Selection select_to_explain(const Plan& plan, const Bindings& dims) {
 }
 
 std::string explain_as_text(const Plan& plan, const Selection& selection) {
-  const std::vector<Costed> launches = costed_launches(plan, selection);
-  std::vector<Row> rows = {{"launch", "times", "kind", "schedule", "bytes", "flops", "ops"}};
+  const Program& program = plan.programs[selection.program];
+  const bool is_staged = program.schedule == Schedule::persistent;
+  const char* unit = is_staged ? "stage" : "launch";
+  std::vector<Costed> launches = costed(program.launches, plan.kernels, selection.sizes);
+  std::vector<Row> rows = {{unit, "times", "kind", "schedule", "bytes", "flops", "ops"}};
   std::string notes;
+  if (program.role == Role::decode)
+    notes = fmt::format("schedule: {} ({})\n", name_of(program.schedule), choice_of(plan, program));
+  if (is_staged) {
+    notes += fmt::format("All stages run in one launch of {}: {}.\n", launches[0].kernel->name,
+                         launches[0].kernel->schedule);
+    launches = stages_of(launches[0], selection.sizes);
+  }
   double bytes = 0;
   double flops = 0;
   for (const Costed& group : group_equal(launches)) {
     const Launch& launch = *group.launch;
-    const KernelCode& kernel = plan.kernels[launch.kernel];
+    const KernelCode& kernel = *group.kernel;
     rows.push_back({launch.name, std::to_string(group.count), kernel.kind, kernel.schedule,
                     abbreviate(static_cast<double>(group.bytes)),
                     abbreviate(static_cast<double>(group.flops)),
@@ -105,24 +127,34 @@ std::string explain_as_text(const Plan& plan, const Selection& selection) {
       {"total", std::to_string(launches.size()), "", "", abbreviate(bytes), abbreviate(flops), ""});
   for (const std::string& note : plan.notes) notes += note + "\n";
   return fmt::format(
-      "{}\n\n{}\nBytes and flops are predicted, not measured, and are for one launch.\n{}{}",
-      heading(plan, selection), format_table(rows, {1, 4, 5}), notes.empty() ? "" : "\n", notes);
+      "{}\n\n{}\nBytes and flops are predicted, not measured, and are for one {}.\n{}{}",
+      heading(plan, selection), format_table(rows, {1, 4, 5}), unit, notes.empty() ? "" : "\n",
+      notes);
 }
 
 std::string explain_as_json(const Plan& plan, const Selection& selection) {
   using Json = nlohmann::ordered_json;
-  Json kernels = Json::array();
+  const Program& program = plan.programs[selection.program];
   Json notes = plan.notes;
-  for (const Costed& costed : costed_launches(plan, selection)) {
-    const Launch& launch = *costed.launch;
-    kernels.push_back({{"name", launch.name},
-                       {"kind", plan.kernels[launch.kernel].kind},
-                       {"ops", launch.ops},
-                       {"bytes", costed.bytes},
-                       {"flops", costed.flops}});
+  const auto describe = [&](const Costed& each) -> Json {
+    const Launch& launch = *each.launch;
     if (!launch.note.empty()) notes.push_back(launch.name + ": " + launch.note);
+    return {{"name", launch.name},
+            {"kind", each.kernel->kind},
+            {"ops", launch.ops},
+            {"bytes", each.bytes},
+            {"flops", each.flops}};
+  };
+  Json kernels = Json::array();
+  for (const Costed& launch : costed(program.launches, plan.kernels, selection.sizes)) {
+    kernels.push_back(describe(launch));
+    for (const Costed& stage : stages_of(launch, selection.sizes))
+      kernels.back()["stages"].push_back(describe(stage));
   }
-  const Json report = {{"kernels", kernels}, {"notes", notes}};
+  Json report = {{"kernels", kernels}, {"notes", notes}};
+  if (program.role == Role::decode)
+    report["schedule"] = {{"name", name_of(program.schedule)},
+                          {"reason", choice_of(plan, program)}};
   return report.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 

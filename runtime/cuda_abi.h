@@ -16,6 +16,7 @@ inline constexpr Status kSuccess = 0;
 inline constexpr Status kOutOfMemory = 2;
 inline constexpr Status kNoDevice = 100;
 inline constexpr Status kNotReady = 600;
+inline constexpr Status kCooperativeLaunchTooLarge = 720;
 inline constexpr Status kCompilationFailed = 6;  // from NVRTC
 
 inline constexpr int kMultiprocessorCount = 16;
@@ -28,6 +29,7 @@ inline constexpr int kPreferredSharedCarveout = 9;
 inline constexpr unsigned kHostAllocDeviceMap = 2;
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr int kCaptureThreadLocal = 1;
+inline constexpr int kCooperative = 2;
 inline constexpr int kProgrammaticStreamSerialization = 6;
 
 inline constexpr int kTensorMapFloat16 = 6;

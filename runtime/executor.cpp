@@ -18,7 +18,7 @@ cuda::Address given(const std::map<std::string, cuda::Address>& addresses, const
 }  // namespace
 
 Executor::Executor(std::shared_ptr<LoadedPlan> loaded)
-    : loaded_(std::move(loaded)), stream_(device()), fault_(device(), 1) {}
+    : loaded_(std::move(loaded)), stream_(device()), fault_(device(), 2) {}
 
 Bindings Executor::complete(Bindings sizes) const {
   sizes[kMultiprocessors] = device().gpu().multiprocessors;
@@ -49,6 +49,10 @@ BoundProgram Executor::bind(const Program& program, const Bindings& sizes,
                             const CallAddresses& call) {
   const std::vector<cuda::Handle> functions = loaded_->functions_for(program);
   grow(arena_, evaluate(program.arena_bytes, sizes), "intermediate results");
+  if (program.schedule == Schedule::persistent &&
+      grow(exchange_, evaluate(program.exchange_bytes, sizes), "values between stages")) {
+    stream_.zero(exchange_.address(), exchange_.bytes());
+  }
   const auto address_of = [&](const Buffer& buffer) -> cuda::Address {
     switch (buffer.storage) {
       case Storage::input:
@@ -62,6 +66,8 @@ BoundProgram Executor::bind(const Program& program, const Bindings& sizes,
         return zeroed(buffer, sizes);
       case Storage::arena:
         return arena_.address() + evaluate(buffer.offset, sizes);
+      case Storage::exchange:
+        return exchange_.address() + evaluate(buffer.offset, sizes);
       case Storage::fault:
         return fault_.address();
     }
@@ -71,7 +77,7 @@ BoundProgram Executor::bind(const Program& program, const Bindings& sizes,
   addresses.reserve(program.buffers.size());
   for (const Buffer& buffer : program.buffers) addresses.push_back(address_of(buffer));
   device().enter();  // for the tensor maps
-  return {plan(), program, sizes, std::move(addresses), functions};
+  return {plan(), program, sizes, std::move(addresses), exchange_.address(), functions, stream_};
 }
 
 CallAddresses Executor::stage(const Program& program, const Bindings& sizes,
@@ -104,7 +110,15 @@ Tensor Executor::read(cuda::Address address, const TensorType& type, const Bindi
 void Executor::finish() {
   stream_.synchronize();
   if (!has_faulted()) return;
+  const bool is_stuck = fault_.load(1) != 0;
   fault_.store(0, 0);
+  fault_.store(1, 0);
+  if (is_stuck) {
+    stream_.zero(exchange_.address(), exchange_.bytes());
+    fail(
+        "a stage of the persistent kernel gave up waiting for its input, so the step was thrown "
+        "away. Try again, or give --schedule launches.");
+  }
   fail(
       "an index is out of range: a gather was given a position outside its table, such as a token "
       "id outside the vocabulary. Run with --device cpu to learn which node.");
@@ -112,7 +126,8 @@ void Executor::finish() {
 
 Tensors Executor::run(const Program& program, const Bindings& sizes, const Tensors& inputs) {
   const CallAddresses call = stage(program, sizes, inputs);
-  bind(program, sizes, call).launch(stream_);
+  const BoundProgram bound = bind(program, sizes, call);
+  bound.launch(stream_);
   finish();
   Tensors outputs;
   for (const Buffer& buffer : program.buffers) {

@@ -39,8 +39,8 @@ class Executor {
   // Waits for the stream.
   Tensor read(cuda::Address address, const TensorType& type, const Bindings& sizes) const;
 
-  // Whether a kernel has met a position out of range so far. It does not wait.
-  bool has_faulted() const { return fault_.load(0) != 0; }
+  // Whether a kernel has met a position out of range or given up a wait so far. It does not wait.
+  bool has_faulted() const { return fault_.load(0) != 0 || fault_.load(1) != 0; }
   // Waits for the stream. If a kernel has faulted, clears the flag and throws an Error.
   void finish();
 
@@ -55,6 +55,7 @@ class Executor {
   Stream stream_;
   SharedWords fault_;  // in host memory, so that watching it costs no copy
   DeviceMemory arena_;
+  DeviceMemory exchange_;
   std::map<std::pair<Storage, std::string>, DeviceMemory> named_;
   int64_t epoch_ = 0;
 };

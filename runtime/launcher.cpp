@@ -50,9 +50,11 @@ cuda::TensorMap encode(const TensorMapArgument& map, const Buffer& buffer, cuda:
 }  // namespace
 
 BoundProgram::BoundProgram(const Plan& plan, const Program& program, const Bindings& sizes,
-                           std::vector<cuda::Address> addresses,
-                           std::span<const cuda::Handle> functions)
-    : addresses_(std::move(addresses)), dependent_launch_(plan.target.dependent_launch()) {
+                           std::vector<cuda::Address> addresses, cuda::Address exchange,
+                           std::span<const cuda::Handle> functions, const Stream& stream)
+    : addresses_(std::move(addresses)),
+      dependent_launch_(plan.target.dependent_launch()),
+      exchange_(exchange) {
   launches_.reserve(program.launches.size());
   for (const Launch& launch : program.launches) {
     const KernelCode& kernel = plan.kernels[launch.kernel];
@@ -69,7 +71,25 @@ BoundProgram::BoundProgram(const Plan& plan, const Program& program, const Bindi
     for (Value& value : bound.values) {
       bound.arguments.push_back(std::visit([](auto& held) -> void* { return &held; }, value));
     }
+    if (program.schedule == Schedule::persistent) upload_table(launch, program, sizes, stream);
   }
+}
+
+// As StageRow in codegen/kernels/persistent.cuh reads it.
+void BoundProgram::upload_table(const Launch& launch, const Program& program, const Bindings& sizes,
+                                const Stream& stream) {
+  std::vector<uint64_t> words;
+  for (const Launch& stage : launch.stages) {
+    words.push_back(uint64_t{stage.arguments.size()} << 32 | static_cast<uint32_t>(stage.kernel));
+    for (const Argument& argument : stage.arguments) {
+      const auto* size = std::get_if<SizeArgument>(&argument);
+      words.push_back(size ? evaluate(size->value, sizes)
+                           : std::get<cuda::Address>(bind(argument, program, sizes)));
+    }
+  }
+  table_.emplace(stream.device(), words.size() * sizeof(uint64_t), "the table of stages");
+  stream.upload(table_->address(), words.data(), table_->bytes());
+  stream.synchronize();
 }
 
 BoundProgram::Value BoundProgram::bind(const Argument& argument, const Program& program,
@@ -84,31 +104,49 @@ BoundProgram::Value BoundProgram::bind(const Argument& argument, const Program& 
 }
 
 void BoundProgram::launch(const Stream& stream) const {
+  if (table_) return launch_steps(stream, 1);
   stream.device().enter();
-  bool first = true;
+  std::optional<int> attribute;
   for (const BoundLaunch& launch : launches_) {
     if (launch.blocks == 0) continue;
-    enqueue(stream, launch, dependent_launch_ && !first);
-    first = false;
+    enqueue(stream, launch, launch.arguments, attribute);
+    if (dependent_launch_) attribute = cuda::kProgrammaticStreamSerialization;
   }
 }
 
-void BoundProgram::launch_one(const Stream& stream, size_t index) const {
+void BoundProgram::launch_steps(const Stream& stream, int32_t steps, cuda::Address clocks) const {
   stream.device().enter();
-  if (launches_[index].blocks > 0) enqueue(stream, launches_[index], false);
+  cuda::Address exchange = exchange_;
+  cuda::Address table = table_.value().address();
+  std::vector<void*> arguments = launches_[0].arguments;
+  arguments.insert(arguments.end(), {&exchange, &table, &steps, &clocks});
+  enqueue(stream, launches_[0], arguments, cuda::kCooperative);
 }
 
-void BoundProgram::enqueue(const Stream& stream, const BoundLaunch& launch, bool dependent) {
-  cuda::LaunchAttribute overlap{cuda::kProgrammaticStreamSerialization, {1}};
+void BoundProgram::launch_one(const Stream& stream, size_t index) const {
+  if (table_) return launch(stream);
+  stream.device().enter();
+  const BoundLaunch& launch = launches_[index];
+  if (launch.blocks > 0) enqueue(stream, launch, launch.arguments, std::nullopt);
+}
+
+void BoundProgram::enqueue(const Stream& stream, const BoundLaunch& launch,
+                           std::vector<void*> arguments, std::optional<int> attribute) {
+  cuda::LaunchAttribute switched_on{attribute.value_or(0), {1}};
   const cuda::LaunchConfig config{.grid = {launch.blocks, 1, 1},
                                   .block = {launch.threads, 1, 1},
                                   .shared_bytes = launch.shared_bytes,
                                   .stream = stream.handle(),
-                                  .attributes = dependent ? &overlap : nullptr,
-                                  .attribute_count = dependent ? 1U : 0U};
-  // The driver only reads the list.
-  void** arguments = const_cast<void**>(launch.arguments.data());
-  check_cuda(driver().launch(&config, launch.function, arguments, nullptr), launch.action);
+                                  .attributes = attribute ? &switched_on : nullptr,
+                                  .attribute_count = attribute ? 1U : 0U};
+  const cuda::Status status = driver().launch(&config, launch.function, arguments.data(), nullptr);
+  if (status == cuda::kCooperativeLaunchTooLarge) {
+    throw NotCoResident(
+        fmt::format("{} cannot hold the persistent kernel's {} blocks at once, as when it is "
+                    "shared through MPS",
+                    stream.device().gpu().name, launch.blocks));
+  }
+  check_cuda(status, launch.action);
 }
 
 }  // namespace tinyfuse

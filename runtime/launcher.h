@@ -1,6 +1,7 @@
 // A program with its sizes and addresses filled in, so that launching it computes nothing.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <variant>
@@ -8,15 +9,23 @@
 
 #include "ir/plan.h"
 #include "runtime/device.h"
+#include "tinyfuse/error.h"
 
 namespace tinyfuse {
+
+// The card cannot hold all of a persistent kernel's blocks at once. Nothing was launched.
+struct NotCoResident : Error {
+  using Error::Error;
+};
 
 class BoundProgram {
  public:
   // `addresses` has one for each of the program's buffers, and `functions` one for each of the
-  // plan's kernels. The memory and the functions must outlast every launch.
+  // plan's kernels. The memory and the functions must outlast every launch, and so must this
+  // object if the program is persistent.
   BoundProgram(const Plan& plan, const Program& program, const Bindings& sizes,
-               std::vector<cuda::Address> addresses, std::span<const cuda::Handle> functions);
+               std::vector<cuda::Address> addresses, cuda::Address exchange,
+               std::span<const cuda::Handle> functions, const Stream& stream);
   // The driver's argument lists point into this object's vectors, which a move leaves in place.
   BoundProgram(const BoundProgram&) = delete;
   BoundProgram(BoundProgram&&) = default;
@@ -24,6 +33,9 @@ class BoundProgram {
   cuda::Address address(int buffer) const { return addresses_[buffer]; }
 
   void launch(const Stream& stream) const;
+  // Several steps of a persistent program. Unless `clocks` is 0, it gets a u32 for each step, stage
+  // and block: the time in nanoseconds at which that block ended that stage.
+  void launch_steps(const Stream& stream, int32_t steps, cuda::Address clocks = 0) const;
   // Only the launch at this index of the program, after all earlier work has ended.
   void launch_one(const Stream& stream, size_t index) const;
 
@@ -41,11 +53,16 @@ class BoundProgram {
   };
 
   Value bind(const Argument& argument, const Program& program, const Bindings& sizes) const;
-  static void enqueue(const Stream& stream, const BoundLaunch& launch, bool dependent);
+  void upload_table(const Launch& launch, const Program& program, const Bindings& sizes,
+                    const Stream& stream);
+  static void enqueue(const Stream& stream, const BoundLaunch& launch, std::vector<void*> arguments,
+                      std::optional<int> attribute);
 
   std::vector<cuda::Address> addresses_;
   std::vector<BoundLaunch> launches_;
   bool dependent_launch_;
+  cuda::Address exchange_;
+  std::optional<DeviceMemory> table_;  // of a persistent program's stages
 };
 
 }  // namespace tinyfuse

@@ -19,11 +19,18 @@ LoadedPlan::LoadedPlan(Plan plan, const Gpu& gpu, const Preload& preload,
   std::vector<const Program*> programs;
   programs.reserve(preload.programs.size());
   for (const int index : preload.programs) programs.push_back(&plan_.programs[index]);
-  const std::vector<int> kernels = missing_kernels(programs);
+  std::vector<int> kernels;
+  for (const int kernel : missing_kernels(programs))
+    (plan_.kernels[kernel].bodies.empty() ? kernels : late_kernels_).push_back(kernel);
+  if (!late_kernels_.empty())
+    late_cubins_ = std::async(std::launch::async, [this] { return cubins_(plan_, late_kernels_); });
   auto compiled = std::async(std::launch::async, [&] { return cubins_(plan_, kernels); });
   device_.emplace(gpu);
   upload_weights(preload.roles, checkpoint);
   load_kernels(kernels, compiled.get());
+  if (late_cubins_.valid() &&
+      late_cubins_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
+    load_kernels(late_kernels_, late_cubins_.get());
 }
 
 void LoadedPlan::upload_weights(const std::set<Role>& roles, const LeafSource& checkpoint) {
@@ -88,6 +95,8 @@ void LoadedPlan::load_kernels(const std::vector<int>& kernels,
 
 std::vector<cuda::Handle> LoadedPlan::functions_for(const Program& program) {
   const std::lock_guard<std::mutex> lock(functions_mutex_);
+  if (program.schedule == Schedule::persistent && late_cubins_.valid())
+    load_kernels(late_kernels_, late_cubins_.get());
   const std::vector<int> missing = missing_kernels({&program});
   if (!missing.empty()) load_kernels(missing, cubins_(plan_, missing));
   std::vector<cuda::Handle> handles(plan_.kernels.size());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <future>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -50,6 +51,9 @@ class LoadedPlan {
   std::map<std::string, size_t> weight_offsets_;
   std::mutex functions_mutex_;
   std::map<int, LoadedKernel> functions_;
+  // A persistent kernel takes longest to compile, and a prompt's first token does not need it.
+  std::vector<int> late_kernels_;
+  std::future<std::vector<std::string>> late_cubins_;
 };
 
 }  // namespace tinyfuse

@@ -47,4 +47,4 @@ def set_up_decode(setup: str) -> tuple[type[nn.Linear], bool]:
     """Tunes Inductor for one token. Gives the linear layer, and whether attention is reductions."""
     torch._inductor.config.coordinate_descent_tuning = True
     linear = ReducingLinear if setup in ("reductions", "linear-reductions") else nn.Linear
-    return linear, setup == "reductions"
+    return linear, setup in ("reductions", "attention-reductions")

@@ -1,135 +1,185 @@
 // Attention for one query a head: the decode stage that reads the KV cache.
 //
-// kLanes neighbouring lanes share a key, a packet each, and a thread holds kKeysPerThread keys.
-// With kLoadsEarly, the keys of earlier steps are loaded while the kernel ahead still runs. A long
-// context is split over up to kSplits blocks, and the last of them to finish merges their results.
+// A block takes its keys a round at a time, newest first. So the key that this step added is always
+// in the same registers, and with kLoadsEarly all others are loaded while the work ahead still
+// runs. A long context is split over up to kSplits blocks, and one of them merges their results.
 #pragma once
 
-#include "softmax.cuh"
+#include "query_keys.cuh"
 
-// A weighted sum of values, and the softmax that it was weighed against.
-template <int Columns>
-struct PartialAttention {
-  float top;
-  float total;
-  float sums[Columns];
+// Two columns of a PartialAttention.
+struct PartialPair {
+  Vector<float, 2> softmax;  // the top and the total
+  Vector<float, 2> sums;
 };
 
-// One column of the first `count` parts, merged in order into a fresh softmax.
-template <int Most, class Kernel, class Part, class Read>
-DEVICE float merge_parts(OnlineSoftmax<Kernel>& softmax, const Part* parts, int count, int column,
-                         Read read) {
-  float tops[Most];
+// The first `count` parts, merged in order.
+template <class Kernel, int Most>
+DEVICE PartialPair merge_parts(const PartialPair (&parts)[Most], int count) {
+  OnlineSoftmax<Kernel> softmax;
 #pragma unroll
   for (int i = 0; i < Most; ++i) {
-    tops[i] = i < count ? read(&parts[i].top) : -infinity();
-    softmax.top = fmaxf(softmax.top, tops[i]);
+    if (i < count) softmax.top = fmaxf(softmax.top, parts[i].softmax[0]);
   }
-  float sum = 0;
+  Vector<float, 2> sums{};
 #pragma unroll
   for (int i = 0; i < Most; ++i) {
     if (i >= count) continue;
-    const float weight = softmax.weight_of(tops[i]);
-    softmax.total += weight * read(&parts[i].total);
-    sum += weight * read(&parts[i].sums[column]);
+    const float weight = softmax.weight_of(parts[i].softmax[0]);
+    softmax.total += weight * parts[i].softmax[1];
+    sums[0] += weight * parts[i].sums[0];
+    sums[1] += weight * parts[i].sums[1];
   }
-  return sum;
+  return {{softmax.top, softmax.total}, sums};
 }
 
+// The body of both schedules: one block's share of one head.
 template <class Kernel>
 struct OneQuery {
   using Index = typename Kernel::Index;
   using T = typename Kernel::Operand;
-  static constexpr int kLanes = Kernel::kLanes;
-  static constexpr int kKeys = Kernel::kKeysPerThread;
-  static constexpr int kPerPacket = 16 / sizeof(T);
-  static constexpr int kKeysApart = Kernel::kThreads / kLanes;
-  static constexpr int kRound = kKeys * kKeysApart;
+  using Held = QueryKeys<Kernel>;
   using Partial = PartialAttention<Kernel::columns()>;
+  static constexpr int kWarps = Kernel::kThreads / 32;
+  static constexpr int kRound = Kernel::kRound;
+  static_assert(kWarps * sizeof(Partial) <= Kernel::kSharedBytes);
 
   const Kernel& kernel;
   const Index matrix;
+  const int split;
   const T* const key_rows;
   const T* const value_rows;
-  const int column = threadIdx.x % kLanes * kPerPacket;
-  Packet keys[kKeys] = {};
-  Packet values[kKeys] = {};
-  OnlineSoftmax<Kernel> softmax;
-  float sums[kPerPacket] = {};
+  Held held;
+  const int column = 2 * held.thread;  // the first of the two that this thread finishes, if any
+  int splits;
+  KeyRange mine;
+  bool has_newest;  // whether its first key is the one that this step added
 
-  DEVICE static int key_of(int first, int i) {
-    return first + i * kKeysApart + threadIdx.x / kLanes;
+  DEVICE OneQuery(const Kernel& kernel, Index task, const T* keys, const T* values)
+      : kernel(kernel),
+        matrix(task % kernel.matrices()),
+        split(task / kernel.matrices()),
+        key_rows(keys + kernel.key_start(matrix)),
+        value_rows(values + kernel.value_start(matrix)) {}
+
+  DEVICE void find_keys() {
+    const Index position = kernel.first_position(matrix);
+    const KeyRange all = keys_of(kernel, position);
+    const int rounds = max(ceil_div(all.end - all.begin, kRound), 1);
+    const int rounds_each = ceil_div(rounds, Kernel::kSplits);
+    splits = Kernel::kSplits == 1 ? 1 : ceil_div(rounds, rounds_each);
+    mine.end = all.end - split * rounds_each * kRound;
+    mine.begin = max(mine.end - rounds_each * kRound, all.begin);
+    has_newest = mine.end - 1 == position;
   }
 
-  // Loads those of the round's keys that are `wanted`.
-  DEVICE void load_round(int first, KeyRange wanted) {
-    const T* key = key_rows + (key_of(first, 0) * kernel.key_stride() + column);
-    const T* value = value_rows + (key_of(first, 0) * kernel.value_stride() + column);
+  // Loads one side of a round, whose newest row is `last`, with zeros for those not `wanted`.
+  template <int Columns, int Slots, int Packets, class At, class Column>
+  DEVICE static void load_rows(Packet (&to)[Slots][Packets], const T* rows, Index stride, int last,
+                               KeyRange wanted, At at, Column column) {
+    const T* first = rows + ((last - at(0)) * stride + column(0));  // the rest lie at fixed offsets
 #pragma unroll
-    for (int i = 0; i < kKeys; ++i) {
-      if (!wanted.holds(key_of(first, i))) continue;
-      if (column < kernel.depth()) keys[i] = load_once(key + i * kKeysApart * kernel.key_stride());
-      if (column < kernel.columns())
-        values[i] = load_once(value + i * kKeysApart * kernel.value_stride());
+    for (int slot = 0; slot < Slots; ++slot) {
+#pragma unroll
+      for (int i = 0; i < Packets; ++i) {
+        const T* from = first + ((at(0) - at(slot)) * stride + column(i) - column(0));
+        to[slot][i] =
+            wanted.holds(last - at(slot)) && column(i) < Columns ? load_once(from) : Packet{};
+      }
     }
   }
 
-  // Brings the first keys and values into L2, a line of 8 packets for each thread.
-  DEVICE void prefetch_first_round() const {
-    const int packet = threadIdx.x / 2 * 8;
-    const int key = packet / kLanes;
-    const int at = packet % kLanes * kPerPacket;
+  DEVICE void load_round(int end, KeyRange wanted) {
+    load_rows<Kernel::depth()>(
+        held.keys, key_rows, kernel.key_stride(), end - 1, wanted,
+        [&](int slot) { return held.key_at(slot); }, [&](int i) { return held.key_column(i); });
+    load_rows<Kernel::columns()>(
+        held.values, value_rows, kernel.value_stride(), end - 1, wanted,
+        [&](int slot) { return held.value_at(slot); }, [&](int i) { return held.value_column(i); });
+  }
+
+  DEVICE void load_settled() { load_round(mine.end, {mine.begin, mine.end - has_newest}); }
+
+  // Each calls read(packet, from, wanted) for the packets of one row that `load_settled` leaves
+  // out.
+  template <class Row, class Read>
+  DEVICE void read_query(Row row, Read read) {
+#pragma unroll
+    for (int i = 0; i < Held::kKeyPackets; ++i) {
+      held.query[i] = {};
+      read(held.query[i], row + held.key_column(i), held.key_column(i) < kernel.depth());
+    }
+  }
+
+  template <class Key, class Value, class Read>
+  DEVICE void read_newest(Key key, Value value, Read read) {
+#pragma unroll
+    for (int i = 0; i < Held::kKeyPackets; ++i) {
+      read(held.keys[0][i], key + held.key_column(i),
+           has_newest && held.key_at(0) == 0 && held.key_column(i) < kernel.depth());
+    }
+#pragma unroll
+    for (int i = 0; i < Held::kValuePackets; ++i) {
+      read(held.values[0][i], value + held.value_column(i),
+           has_newest && held.value_at(0) == 0 && held.value_column(i) < kernel.columns());
+    }
+  }
+
+  DEVICE bool has_column() const { return column < kernel.columns(); }
+
+  // The query and the first round are in hand.
+  DEVICE PartialPair attend(Partial* of_warps) {
+#pragma unroll 1
+    for (int end = mine.end;;) {
+      held.add_round([&](int at, float product) {
+        const int key = end - 1 - at;
+        return key >= mine.begin ? kernel.score(matrix, 0, key, product) : -infinity();
+      });
+      end -= kRound;
+      if (end <= mine.begin) break;
+      load_round(end, mine);
+      if constexpr (Kernel::kRoundsAhead > 0) prefetch_round(end - Kernel::kRoundsAhead * kRound);
+    }
+    held.merge_warp(of_warps[held.thread / 32]);
+    sync_threads<Kernel::kThreads>();
+    if (!has_column()) return {};
+    PartialPair parts[kWarps];
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i)
+      parts[i] = {load<2>(&of_warps[i].top), load<2>(&of_warps[i].sums[column])};
+    return merge_parts<Kernel>(parts, kWarps);
+  }
+
+  // Where a split's PartialAttention lies among those of all blocks, in floats.
+  DEVICE Index partial_at(int of_split) const {
+    return (matrix * Kernel::kSplits + of_split) * (kernel.columns() + 2);
+  }
+
+  template <class Floats>
+  DEVICE void share(Floats partials, const PartialPair& own) const {
+    if (column == 0) store(partials + partial_at(split), own.softmax);
+    if (has_column()) store(partials + (partial_at(split) + 2 + column), own.sums);
+  }
+
+  DEVICE void finish(const PartialPair& all) const {
+    const float scale = OnlineSoftmax<Kernel>{all.softmax[0], all.softmax[1]}.normaliser(kernel);
+    fetch_and_finish(kernel, matrix, Index{0}, Index{column},
+                     Vector<float, 2>{all.sums[0] * scale, all.sums[1] * scale});
+  }
+
+  // Brings keys and their values into L2, a line for each thread, as many as that makes.
+  DEVICE void prefetch(KeyRange keys) const {
+    constexpr int kPerLine = 128 / sizeof(T);
+    constexpr int kLines = ceil_div(Kernel::depth(), kPerLine);
+    const int key = keys.begin + threadIdx.x / 2 / kLines;
+    const int at = threadIdx.x / 2 % kLines * kPerLine;
     const bool of_values = threadIdx.x % 2;
-    if (key >= kernel.keys() || at >= (of_values ? kernel.columns() : kernel.depth())) return;
+    if (key >= keys.end || (of_values && at >= kernel.columns())) return;
     prefetch_to_l2(of_values ? value_rows + (key * kernel.value_stride() + at)
                              : key_rows + (key * kernel.key_stride() + at));
   }
 
-  DEVICE Packet load_query(const T* queries) const {
-    return column < kernel.depth() ? load_once(queries + kernel.query_start(matrix) + column)
-                                   : Packet{};
-  }
-
-  DEVICE void add_round(const Vector<float, kPerPacket>& query, int first, int end) {
-    float scores[kKeys];
-    float top = -infinity();
-#pragma unroll
-    for (int i = 0; i < kKeys; ++i) {
-      const auto key = unpack<T>(keys[i]);
-      float product = 0;
-#pragma unroll
-      for (int k = 0; k < kPerPacket; ++k) product += query[k] * key[k];
-      product = merge_lanes<kLanes>(product, Add());
-      scores[i] =
-          key_of(first, i) < end ? kernel.score(matrix, 0, key_of(first, i), product) : -infinity();
-      top = fmaxf(top, scores[i]);
-    }
-    const float shrink = softmax.raise_top(merge_lanes<32, kLanes>(top, Larger()));
-#pragma unroll
-    for (int j = 0; j < kPerPacket; ++j) sums[j] *= shrink;
-#pragma unroll
-    for (int i = 0; i < kKeys; ++i) {
-      const float weight = softmax.weight_of(scores[i]);
-      const auto value = unpack<T>(values[i]);
-      softmax.total += weight;
-#pragma unroll
-      for (int j = 0; j < kPerPacket; ++j) sums[j] += weight * value[j];
-      values[i] = {};  // the next round may have no key here
-    }
-  }
-
-  DEVICE void merge_warp(Partial& to) const {
-    const float total = merge_lanes<32, kLanes>(softmax.total, Add());
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int j = 0; j < kPerPacket; ++j) {
-      const float sum = merge_lanes<32, kLanes>(sums[j], Add());
-      if (lane < kLanes && column < kernel.columns()) to.sums[column + j] = sum;
-    }
-    if (lane != 0) return;
-    to.top = softmax.top;
-    to.total = total;
-  }
+  DEVICE void prefetch_round(int end) const { prefetch({max(end - kRound, mine.begin), end}); }
 };
 
 // Whether this block is the last of `blocks` to come here. What the others wrote is then visible.
@@ -142,70 +192,51 @@ DEVICE bool is_last_block(int* ticket, int blocks) {
 
 template <class Kernel, class T>
 DEVICE void attention_one_query(const Kernel& kernel, const T* queries, const T* keys,
-                                const T* values, float* scratch, int* tickets) {
-  using Index = typename Kernel::Index;
+                                const T* values, float* partials, int* tickets) {
   using Stage = OneQuery<Kernel>;
-  using Partial = typename Stage::Partial;
-  constexpr int kWarps = Kernel::kThreads / 32;
-  static_assert(kWarps * sizeof(Partial) <= Kernel::kSharedBytes &&
-                Kernel::columns() <= Kernel::kThreads);
+  const auto read = [](Packet& packet, const T* from, bool wanted) {
+    if (wanted) packet = load_once(from);
+  };
   start_next_kernel();
   // A cache's lengths and slots, and its rows from earlier steps, are settled for the whole
   // program.
   if constexpr (!Kernel::kLoadsEarly) wait_for_earlier_kernels();
-
-  const Index matrix = blockIdx.x % kernel.matrices();
-  const int split = blockIdx.x / kernel.matrices();
-  Stage stage{kernel, matrix, keys + kernel.key_start(matrix), values + kernel.value_start(matrix)};
-  Packet query;
-  if constexpr (!Kernel::kLoadsEarly) {
-    // The loads below wait for the row's length. These need not.
-    query = stage.load_query(queries);
-    if (split == 0) stage.prefetch_first_round();
-  }
-  const Index position = kernel.first_position(matrix);
-  const KeyRange all = keys_of(kernel, position);
-  const int rounds = max(ceil_div(all.end - all.begin, Stage::kRound), 1);
-  const int rounds_each = ceil_div(rounds, Kernel::kSplits);
-  const int splits = ceil_div(rounds, rounds_each);
-  const int begin = all.begin + split * rounds_each * Stage::kRound;
-  const int end = min(begin + rounds_each * Stage::kRound, all.end);
-  const int settled = Kernel::kLoadsEarly ? min(static_cast<int>(position), end) : 0;
+  Stage stage(kernel, blockIdx.x, keys, values);
   if constexpr (Kernel::kLoadsEarly) {
-    stage.load_round(begin, {begin, settled});
+    stage.find_keys();
+    stage.load_settled();
+#pragma unroll
+    for (int i = 1; i <= Kernel::kRoundsAhead; ++i)
+      stage.prefetch_round(stage.mine.end - i * Kernel::kRound);
     wait_for_earlier_kernels();
+    if (stage.split >= stage.splits) return;
+    const int newest = stage.mine.end - 1;
+    stage.read_query(queries + kernel.query_start(stage.matrix), read);
+    stage.read_newest(stage.key_rows + newest * kernel.key_stride(),
+                      stage.value_rows + newest * kernel.value_stride(), read);
+  } else {
+    // The keys wait for the row's length. These need not.
+    stage.read_query(queries + kernel.query_start(stage.matrix), read);
+    if (stage.split == 0) stage.prefetch({0, static_cast<int>(kernel.keys())});
+    stage.find_keys();
+    if (stage.split >= stage.splits) return;
+    stage.load_round(stage.mine.end, stage.mine);
   }
-  if (split >= splits) return;
 
-  if constexpr (Kernel::kLoadsEarly) query = stage.load_query(queries);
-  stage.load_round(begin, {settled, end});
-  for (int first = begin; first < end; first += Stage::kRound) {
-    if (first > begin) stage.load_round(first, {first, end});
-    stage.add_round(unpack<T>(query), first, end);
-  }
-  Partial* of_warps = &shared_memory<Partial>();
-  stage.merge_warp(of_warps[threadIdx.x / 32]);
-  __syncthreads();
-
-  // From here on a thread is a column.
-  const Index column = threadIdx.x;
-  const bool has_column = column < kernel.columns();
-  OnlineSoftmax<Kernel> softmax;
-  float sum = 0;
-  if (has_column)
-    sum = merge_parts<kWarps>(softmax, of_warps, kWarps, column, [](const float* x) { return *x; });
-  if (Kernel::kSplits > 1 && splits > 1) {
-    Partial* of_blocks = reinterpret_cast<Partial*>(scratch) + matrix * Kernel::kSplits;
-    if (has_column) of_blocks[split].sums[column] = sum;
-    if (column == 0) {
-      of_blocks[split].top = softmax.top;
-      of_blocks[split].total = softmax.total;
+  PartialPair all = stage.attend(&shared_memory<typename Stage::Partial>());
+  if (stage.splits > 1) {
+    stage.share(partials, all);
+    if (!is_last_block(tickets + stage.matrix, stage.splits) || !stage.has_column()) return;
+    const auto pair = [](const float* from) {
+      return Vector<float, 2>{load_from_other_block(from), load_from_other_block(from + 1)};
+    };
+    PartialPair parts[Kernel::kSplits];
+#pragma unroll
+    for (int i = 0; i < Kernel::kSplits; ++i) {
+      const float* part = partials + stage.partial_at(min(i, stage.splits - 1));
+      parts[i] = {pair(part), pair(part + 2 + stage.column)};
     }
-    if (!is_last_block(tickets + matrix, splits) || !has_column) return;
-    softmax = {};
-    sum = merge_parts<Kernel::kSplits>(softmax, of_blocks, splits, column,
-                                       [](const float* x) { return load_from_other_block(x); });
+    all = merge_parts<Kernel>(parts, stage.splits);
   }
-  const Vector<float, 1> result{sum * softmax.normaliser(kernel)};
-  if (has_column) fetch_and_finish(kernel, matrix, Index{0}, column, result);
+  if (stage.has_column()) stage.finish(all);
 }

@@ -52,7 +52,7 @@ struct PlainAttention {
   const Index matrix;
   const Index first_query;
   const Index position;  // of that query
-  Shared& shared = shared_memory<Shared>();
+  Shared& shared;
   const int first_mine = threadIdx.x / 16 * kMyQueries;
   const int rank = threadIdx.x % 16;
   OnlineSoftmax<Kernel> softmax[kMyQueries];
@@ -146,22 +146,20 @@ struct PlainAttention {
 };
 
 template <class Kernel, class T>
-DEVICE void attention_plain(const Kernel& kernel, const T* queries, const T* keys,
-                            const T* values) {
+DEVICE void attention_plain(const Kernel& kernel, const T* queries, const T* keys, const T* values,
+                            Task task = own_task()) {
   using Index = typename Kernel::Index;
   using Block = PlainAttention<Kernel>;
   constexpr int kLoadWidth = Kernel::kLoadWidth;
   static_assert(sizeof(typename Block::Shared) <= Kernel::kSharedBytes && Kernel::kThreads == 256);
-  start_next_kernel();
-  wait_for_earlier_kernels();
 
   // Under a causal mask the last queries see most keys, so they go first.
-  const Index matrix = blockIdx.x % kernel.matrices();
+  const Index matrix = task.index % kernel.matrices();
   const Index tiles = ceil_div(kernel.queries(), Block::kQueries);
-  const Index first_query = (tiles - 1 - blockIdx.x / kernel.matrices()) * Block::kQueries;
+  const Index first_query = (tiles - 1 - task.index / kernel.matrices()) * Block::kQueries;
   const Index position = kernel.first_position(matrix) + first_query;
-  Block block{kernel, matrix, first_query, position};
-  auto& shared = block.shared;
+  auto& shared = task.shared<typename Block::Shared>();
+  Block block{kernel, matrix, first_query, position, shared};
   copy_rows<Kernel::depth(), kLoadWidth>(shared.queries, queries + kernel.query_start(matrix),
                                          kernel.query_stride(), first_query, kernel.queries());
   keys += kernel.key_start(matrix);
@@ -170,16 +168,16 @@ DEVICE void attention_plain(const Kernel& kernel, const T* queries, const T* key
   const Index end = keys_of(kernel, position + Block::kQueries - 1).end;
   for (Index first = keys_of(kernel, position).begin; first < end; first += Block::kKeys) {
     copy_rows<Kernel::depth(), kLoadWidth>(shared.tile, keys, kernel.key_stride(), first, end);
-    __syncthreads();
+    sync_threads<256>();
     typename Block::Scores scores = {};
     block.add_products(scores);
     block.weigh(scores, first);
-    __syncthreads();
+    sync_threads<256>();
     copy_rows<Kernel::columns(), kLoadWidth>(shared.tile, values, kernel.value_stride(), first,
                                              end);
-    __syncthreads();
+    sync_threads<256>();
     block.add_values();
-    __syncthreads();
+    sync_threads<256>();
   }
   block.finish();
 }

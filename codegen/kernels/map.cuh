@@ -1,14 +1,13 @@
 // Pointwise work: each thread takes kWidth adjacent elements.
 #pragma once
 
+#include "task.cuh"
 #include "vector.cuh"
 
 template <class Kernel>
-DEVICE void map_elements(const Kernel& kernel) {
+DEVICE void map_elements(const Kernel& kernel, Task task = own_task()) {
   using Index = typename Kernel::Index;
-  start_next_kernel();
-  wait_for_earlier_kernels();
-  const Index thread = static_cast<Index>(blockIdx.x) * Kernel::kThreads + threadIdx.x;
+  const Index thread = static_cast<Index>(task.index) * Kernel::kThreads + threadIdx.x;
   const Index first = thread * Kernel::kWidth;
   if (first + Kernel::kWidth <= kernel.elements()) {
     kernel.apply(first);

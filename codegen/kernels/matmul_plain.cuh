@@ -7,6 +7,7 @@
 
 #include "epilogue.cuh"
 #include "integer.cuh"
+#include "task.cuh"
 
 constexpr int kPlainTile = 64;
 constexpr int kPlainDepth = 16;
@@ -44,7 +45,7 @@ DEVICE T multiply_add(T a, T b, T sum) {
 }
 
 template <class Kernel>
-DEVICE void matmul_plain(const Kernel& kernel) {
+DEVICE void matmul_plain(const Kernel& kernel, Task task = own_task()) {
   using Index = typename Kernel::Index;
   using T = typename Kernel::Accumulator;
   struct Shared {
@@ -52,11 +53,9 @@ DEVICE void matmul_plain(const Kernel& kernel) {
     Slab<T> right;
   };
   static_assert(sizeof(Shared) <= Kernel::kSharedBytes && Kernel::kThreads == 256);
-  Shared& shared = shared_memory<Shared>();
-  start_next_kernel();
-  wait_for_earlier_kernels();
+  Shared& shared = task.shared<Shared>();
 
-  const Index block = blockIdx.x;
+  const Index block = task.index;
   const Index across = ceil_div(kernel.columns(), kPlainTile);
   const Index down = ceil_div(kernel.rows(), kPlainTile);
   const Index matrix = block / across / down;
@@ -73,7 +72,7 @@ DEVICE void matmul_plain(const Kernel& kernel) {
     fill_slab<Kernel::kRightAlongDepth, Kernel::kRightWidth>(
         shared.right, first_column, kernel.columns(), first_k, kernel.depth(),
         [&](Index column, Index k) { return kernel.right(matrix, column, k); });
-    __syncthreads();
+    sync_threads<256>();
 #pragma unroll
     for (int k = 0; k < kPlainDepth; ++k) {
       const auto left = load<kPlainPatch>(&shared.left[k][patch_row]);
@@ -85,7 +84,7 @@ DEVICE void matmul_plain(const Kernel& kernel) {
           sums[i][j] = multiply_add(left[i], right[j], sums[i][j]);
       }
     }
-    __syncthreads();
+    sync_threads<256>();
   }
 
 #pragma unroll

@@ -32,22 +32,31 @@ struct WgmmaMatmul {
 
   DEVICE Index tile_of(int turn) const { return blockIdx.x + static_cast<Index>(turn) * gridDim.x; }
 
+  DEVICE void load_right(const TensorMap& right, const Corner<Index>& corner, u32 step, int k) {
+    Barrier& full = ring.acquire(step);
+    Tile<kColumns>& to = ring.stage(step).right;
+    if constexpr (kWidth <= 2) {
+      load_matrix_tile(to, right, full, kernel.right_start(corner.matrix), corner.column, k);
+    } else {
+      // This map deals the columns out, as tile_epilogue.cuh describes.
+      load_tile(&to, right, full, k, 0, 0, 0, corner.column / (4 * kWidth));
+    }
+  }
+
+  // Weights fill the ring while the kernel ahead still runs.
   DEVICE void produce(const TensorMap& left, const TensorMap& right) {
+    const u32 early = Kernel::kRightIsWeight ? min(steps, Kernel::kStages) : 0;
+    for (u32 step = 0; step < early; ++step)
+      load_right(right, corner_of(kernel, tile_of(0)), step, 64 * step);
+    wait_for_earlier_kernels();
     u32 step = 0;
     for (int turn = 0; tile_of(turn) < tiles; ++turn) {
       const Corner<Index> corner = corner_of(kernel, tile_of(turn));
       const Index left_start = kernel.left_start(corner.matrix);
-      const Index right_start = kernel.right_start(corner.matrix);
       for (int k = 0; k < 64 * steps; k += 64, ++step) {
-        Barrier& full = ring.acquire(step);
-        Stage& stage = ring.stage(step);
-        load_matrix_tile(stage.left, left, full, left_start, corner.row, k);
-        if constexpr (kWidth <= 2) {
-          load_matrix_tile(stage.right, right, full, right_start, corner.column, k);
-        } else {
-          // This map deals the columns out, as tile_epilogue.cuh describes.
-          load_tile(&stage.right, right, full, k, 0, 0, 0, corner.column / (4 * kWidth));
-        }
+        if (step >= early) load_right(right, corner, step, k);
+        load_matrix_tile(ring.stage(step).left, left, ring.full[step % Kernel::kStages], left_start,
+                         corner.row, k);
       }
     }
   }
@@ -106,7 +115,6 @@ DEVICE void matmul_wgmma(const Kernel& kernel, const TensorMap& left, const Tens
   start_next_kernel();
   if (threadIdx.x == 0) matmul.ring.init(Kernel::kPingPong ? 1 : 2);
   __syncthreads();
-  wait_for_earlier_kernels();
 
   // The shuffle tells the compiler that the whole warp takes one branch.
   const int group = __shfl_sync(~0u, static_cast<int>(threadIdx.x / 128), 0);
@@ -115,6 +123,7 @@ DEVICE void matmul_wgmma(const Kernel& kernel, const TensorMap& left, const Tens
     if (threadIdx.x == 256) matmul.produce(left, right);
   } else {
     raise_registers<240>();
+    wait_for_earlier_kernels();
     matmul.consume(group);
   }
 }

@@ -13,6 +13,7 @@
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
+using i8 = signed char;
 
 // The 16-bit types are only stored. Arithmetic on them is done in f32.
 struct f16 {
@@ -100,6 +101,23 @@ DEVICE T& shared_memory() {
 }
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// threadIdx.x, hidden from the compiler. Otherwise it works out all that depends on the thread
+// before the persistent kernel's loop, for every stage, and runs out of registers.
+DEVICE u32 own_thread() {
+  u32 thread = threadIdx.x;
+  asm volatile("" : "+r"(thread));
+  return thread;
+}
+
+// Named barrier `id` (1 to 15) opens when `threads` have come to it, by either call.
+DEVICE void named_barrier_wait(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 // Reads data that is used once, past the L1 cache. It stays on its side of any wait.
 DEVICE Packet load_once(const void* from) {

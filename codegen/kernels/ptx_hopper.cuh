@@ -42,13 +42,29 @@ DEVICE void barrier_wait(Barrier& barrier, int parity) {
 // Shows this thread's writes to shared memory to TMA and wgmma.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Named barrier `id` (1 to 15) opens when `threads` have come to it, by either call.
-DEVICE void named_barrier_wait(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+// True for one lane. The whole warp must call it. Behind it, the compiler knows that a copy's
+// operands are the warp's, and issues it several times as fast.
+DEVICE bool elect_one() {
+  u32 is_elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(is_elected));
+  return is_elected != 0;
 }
 
-DEVICE void named_barrier_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+// Starts copying bytes to shared memory. Both addresses and the count are multiples of 16. L2 drops
+// what is read `once` before anything else.
+DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& done, bool once) {
+  u64 policy;
+  if (once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(policy)
+      : "memory");
 }
 
 // Starts copying the map's box at these coordinates, innermost first, to shared memory.

@@ -19,4 +19,16 @@
   }
 DEFINE_MMA(f16)
 DEFINE_MMA(bf16)
+
+// a - b, for two pairs of 16-bit values.
+DEVICE u32 subtract_pairs(u32 a, u32 b, f16) {
+  asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE u32 subtract_pairs(u32 a, u32 b, bf16) {
+  constexpr u32 kMinusOnes = 0xbf80bf80;
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(kMinusOnes));
+  return a;
+}
 #endif

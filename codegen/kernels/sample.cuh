@@ -1,18 +1,11 @@
 // Chooses each row's next token, one block a row, and advances the row. See ir/sampling.h.
 //
-// Top-k and top-p each come down to a threshold on the logits, found without sorting. Adding Gumbel
-// noise to the logits that pass and taking the largest draws a token with its softmax probability.
+// Top-k and top-p each come down to a threshold on the logits, found without sorting; a small k has
+// a quicker way, in shortlist.cuh. Adding Gumbel noise to the logits that pass and taking the
+// largest draws a token with its softmax probability.
 #pragma once
 
-#include "team.cuh"
-
-struct Sampling {
-  float temperature;
-  float top_p;
-  int top_k;
-  int unused;
-  u64 seed;
-};
+#include "shortlist.cuh"
 
 DEVICE u64 mix_bits(u64 x) {
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
@@ -26,16 +19,12 @@ DEVICE float noise(u64 seed, int position, int token) {
   return -logf(-logf((static_cast<float>(bits >> 41) + 0.5f) / 8388608.0f));
 }
 
-// An unsigned number in the same order as the float.
-DEVICE u32 rank_of(float x) {
-  const u32 bits = __float_as_uint(x + 0.0f);  // -0 ties with 0
-  return bits >> 31 ? ~bits : bits | 0x80000000;
-}
-
 template <int Threads, int Vocabulary>
 struct Sampler {
+  using Few = Shortlist<Threads, Vocabulary>;
   struct Shared {
     TeamSlots slots;
+    typename Few::Shared few;
     u32 bins[Threads];
     u32 of_warps[Threads / 32];
     u32 chosen_bin;
@@ -43,46 +32,53 @@ struct Sampler {
   };
 
   const float* logits;
-  Shared& shared = shared_memory<Shared>();
-  Team<Threads> team{&shared.slots};
+  Shared& shared;
+  Team<Threads> team{&shared.slots, static_cast<int>(own_thread() % Threads)};
 
-  // Calls visit(token, logit) for this thread's tokens. Loads go in batches, to overlap.
-  template <class Visit>
-  DEVICE void for_tokens(Visit visit) const {
-    constexpr int kBatch = 24;
-    constexpr int kInBatches = Vocabulary - Vocabulary % (kBatch * Threads);
-    constexpr int kRest = ceil_div(Vocabulary - kInBatches, Threads);
-    const auto take = [&](int token, float logit) { visit(token, fmaxf(logit, -infinity())); };
-    const auto of_rest = [&](int i) { return kInBatches + i * Threads + team.rank; };
-    float rest[kRest + 1];
-#pragma unroll
-    for (int i = 0; i < kRest; ++i) rest[i] = logits[min(of_rest(i), Vocabulary - 1)];
+  // Calls visit(first, logits) for this thread's part of the vocabulary: tokens `Threads` apart, in
+  // batches whose loads overlap. Those past the end are NaN.
+  template <int Batch, class Visit>
+  DEVICE void for_batches(Visit visit) const {
 #pragma unroll 1
-    for (int first = team.rank; first < kInBatches; first += kBatch * Threads) {
-      float batch[kBatch];
+    for (int first = team.rank; first < Vocabulary; first += Batch * Threads) {
+      float batch[Batch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) batch[i] = (logits + first)[i * Threads];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) take(first + i * Threads, batch[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < kRest; ++i) {
-      if (of_rest(i) < Vocabulary) take(of_rest(i), rest[i]);
+      for (int i = 0; i < Batch; ++i) {
+        const bool exists = i * Threads < Vocabulary - first;
+        batch[i] = exists ? (logits + first)[i * Threads] : not_a_number();
+      }
+      visit(first, batch);
     }
   }
 
-  // The first token with the largest value(token, logit).
-  template <class Value>
-  DEVICE int best_token(Value value) {
+  // Calls visit(token, logit) for this thread's part of the vocabulary. A visit may be
+  // long, so the loops stay rolled, and each logit moves to the front of its batch in turn.
+  template <class Visit>
+  DEVICE void for_tokens(Visit visit) const {
+    constexpr int kBatch = 10;
+    for_batches<kBatch>([&](int token, float(&batch)[kBatch]) {
+#pragma unroll 1
+      for (const int end = min(token + kBatch * Threads, Vocabulary); token < end;
+           token += Threads) {
+        visit(token, fmaxf(batch[0], -infinity()));
+#pragma unroll
+        for (int i = 1; i < kBatch; ++i) batch[i - 1] = batch[i];
+      }
+    });
+  }
+
+  DEVICE Ranked own_likeliest() const {
+    constexpr int kLongBatch = 25;
     float best = -infinity();
     int best_at = 0;
-    for_tokens([&](int token, float logit) {
-      const float candidate = value(token, logit);
-      if (candidate > best) best_at = token;
-      best = fmaxf(best, candidate);
+    for_batches<kLongBatch>([&](int first, const float(&batch)[kLongBatch]) {
+#pragma unroll
+      for (int i = 0; i < kLongBatch; ++i) {
+        if (batch[i] > best) best_at = first + i * Threads;
+        best = fmaxf(best, batch[i]);
+      }
     });
-    const u64 ranked = u64{rank_of(best)} << 32 | static_cast<u32>(~best_at);
-    return ~static_cast<int>(team.merge(ranked, [](u64 a, u64 b) { return a > b ? a : b; }));
+    return ranked(best_at, best);
   }
 
   // The sum of the bins before this thread's.
@@ -95,7 +91,7 @@ struct Sampler {
       if (lane >= distance) sum += earlier;
     }
     if (lane == 31) shared.of_warps[team.rank / 32] = sum;
-    __syncthreads();
+    sync_threads<Threads>();
     for (int warp = 0; warp < team.rank / 32; ++warp) sum += shared.of_warps[warp];
     return sum - own;
   }
@@ -106,24 +102,23 @@ struct Sampler {
   template <class Weight>
   DEVICE u32 threshold(u32 low, u32 high, u32 goal, Weight weight) {
     while (low < high) {
-      int shift = 0;
-      while ((high - low) >> shift >= Threads) ++shift;
-      __syncthreads();
+      const int shift = max(__clz(Threads - 1) - __clz(high - low), 0);
+      sync_threads<Threads>();
       shared.bins[team.rank] = 0;
       if (team.rank == 0) shared.chosen_bin = Threads;
-      __syncthreads();
+      sync_threads<Threads>();
       for_tokens([&](int, float logit) {
         const u32 rank = rank_of(logit);
         if (rank >= low && rank <= high)
           atomicAdd(&shared.bins[(high - rank) >> shift], weight(logit));
       });
-      __syncthreads();
+      sync_threads<Threads>();
       const u32 before = bins_before();
       if (before < goal && before + shared.bins[team.rank] >= goal) {
         shared.chosen_bin = team.rank;
         shared.above_chosen = before;
       }
-      __syncthreads();
+      sync_threads<Threads>();
       if (shared.chosen_bin == Threads) break;
       goal -= shared.above_chosen;
       high -= shared.chosen_bin << shift;
@@ -132,35 +127,52 @@ struct Sampler {
     return low;
   }
 
-  DEVICE int sample(const Sampling& settings, int position) {
-    const int likeliest = best_token([](int, float logit) { return logit; });
-    if (settings.temperature == 0) return likeliest;
-    const float top = logits[likeliest];
-    if (!(fabsf(top) < infinity())) return likeliest;
-    const auto scaled = [&](float logit) { return (logit - top) / settings.temperature; };
-
+  // The lowest rank that top-k and top-p keep.
+  template <class Scaled>
+  DEVICE u32 lowest_kept(const Sampling& settings, u32 top, Scaled scaled) {
+    if (settings.top_k == 0 && settings.top_p >= 1) return 0;
     Min<float> least;
     for_tokens([&](int, float logit) { least.add(logit); });
-    u32 lowest_kept = rank_of(least.over(team));
-    if (settings.top_k > 0) {
-      lowest_kept = threshold(lowest_kept, rank_of(top), settings.top_k, [](float) { return 1u; });
-    }
-    if (settings.top_p < 1) {
-      Sum<float> mass;
-      for_tokens([&](int, float logit) {
-        mass.add(rank_of(logit) >= lowest_kept ? expf(scaled(logit)) : 0.0f);
-      });
-      constexpr float kWhole = 2147483648.0f;  // a probability of 1
-      const float unit = kWhole / mass.over(team);
-      const u32 goal = max(static_cast<u32>(settings.top_p * kWhole), 1u);
-      lowest_kept = threshold(lowest_kept, rank_of(top), goal, [&](float logit) {
-        return static_cast<u32>(expf(scaled(logit)) * unit + 0.5f);
-      });
-    }
-    return best_token([&](int token, float logit) {
-      return rank_of(logit) >= lowest_kept ? scaled(logit) + noise(settings.seed, position, token)
-                                           : -infinity();
+    u32 lowest = rank_of(least.over(team));
+    if (settings.top_k > 0)
+      lowest = threshold(lowest, top, settings.top_k, [](float) { return 1u; });
+    if (settings.top_p >= 1) return lowest;
+    Sum<float> mass;
+    for_tokens(
+        [&](int, float logit) { mass.add(rank_of(logit) >= lowest ? expf(scaled(logit)) : 0.0f); });
+    constexpr float kWhole = 2147483648.0f;  // a probability of 1
+    const float unit = kWhole / mass.over(team);
+    const u32 goal = max(static_cast<u32>(settings.top_p * kWhole), 1u);
+    return threshold(lowest, top, goal, [&](float logit) {
+      return static_cast<u32>(expf(scaled(logit)) * unit + 0.5f);
     });
+  }
+
+  // `own` is the likeliest token of this thread's part of the vocabulary. Neighbours that make one
+  // of the shortlist's parts may have the same.
+  DEVICE int sample(const Sampling& settings, int position, Ranked own) {
+    const Ranked likeliest = team.merge(own, Likelier());
+    const float top = logit_of(likeliest >> 32);
+    if (settings.temperature == 0 || !(fabsf(top) < infinity())) return token_of(likeliest);
+    const auto scaled = [&](float logit) { return (logit - top) / settings.temperature; };
+    Ranked drawn = 0;
+    const auto draw = [&](int token, float logit) {
+      drawn =
+          Likelier()(drawn, ranked(token, scaled(logit) + noise(settings.seed, position, token)));
+    };
+
+    Few few{logits, shared.few, team};
+    if (settings.top_k > 0 && settings.top_k <= Few::kLargestK &&
+        few.find_tokens(few.kth_of_parts(own, settings.top_k))) {
+      const Ranked kept = few.keep(settings, scaled);
+      if (kept != 0) draw(token_of(kept), logit_of(kept >> 32));
+    } else {
+      const u32 lowest = lowest_kept(settings, likeliest >> 32, scaled);
+      for_tokens([&](int token, float logit) {
+        if (rank_of(logit) >= lowest) draw(token, logit);
+      });
+    }
+    return token_of(team.merge(drawn, Likelier()));
   }
 };
 
@@ -174,7 +186,9 @@ DEVICE void sample_next(const Kernel& kernel, const float* logits, const int* sa
   const Sampling settings = reinterpret_cast<const Sampling*>(sampling)[row];
   const int position = lengths[row] + kernel.appended();
   wait_for_earlier_kernels();
-  const int token = RowSampler{logits + row * kernel.vocabulary()}.sample(settings, position);
+  RowSampler sampler{logits + row * kernel.vocabulary(),
+                     shared_memory<typename RowSampler::Shared>()};
+  const int token = sampler.sample(settings, position, sampler.own_likeliest());
   if (threadIdx.x != 0) return;
   lengths[row] = position;
   next[row] = token;

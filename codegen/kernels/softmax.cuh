@@ -49,6 +49,7 @@ struct OnlineSoftmax {
 
   // A row of -inf gives 0 * inf, the NaN of the unfused graph, unless that graph guards it.
   DEVICE float normaliser(const Kernel& kernel) const {
-    return total == 0 && (Kernel::kZeroIfMasked || kernel.keys() == 0) ? 0.0f : 1.0f / total;
+    return total == 0 && (Kernel::kZeroIfMasked || kernel.keys() == 0) ? 0.0f
+                                                                       : __fdividef(1.0f, total);
   }
 };

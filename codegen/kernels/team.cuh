@@ -4,6 +4,7 @@
 
 #include "integer.cuh"
 #include "scalar.cuh"
+#include "task.cuh"
 #include "vector.cuh"
 
 template <class T>
@@ -104,6 +105,17 @@ DEVICE T merge_lanes(T value, Merge merge) {
   return value;
 }
 
+// Merges value(0) to value(Count - 1) in pairs, so that few merges wait for each other.
+template <int Count, int First = 0, class Value, class Merge>
+DEVICE auto merge_tree(Value value, Merge merge) {
+  if constexpr (Count == 1) {
+    return value(First);
+  } else {
+    return merge(merge_tree<Count / 2, First>(value, merge),
+                 merge_tree<Count - Count / 2, First + Count / 2>(value, merge));
+  }
+}
+
 // Two sets of slots take turns, so that a merge needs one barrier and not two.
 struct TeamSlots {
   Vector<u64, 32> turns[2];
@@ -112,6 +124,7 @@ struct TeamSlots {
 // One thread, up to a warp, or a whole block.
 template <int Threads>
 struct Team {
+  static constexpr int kThreads = Threads;
   TeamSlots* slots;
   int rank = threadIdx.x % Threads;
   int turn = 0;
@@ -142,13 +155,11 @@ struct Team {
     if constexpr (Threads > 32) {
       T* of_warp = reinterpret_cast<T*>(&slots->turns[turn++ % 2]);
       if (rank % 32 == 0) of_warp[rank / 32] = value;
-      __syncthreads();
+      sync_threads<Threads>();
       if constexpr (Threads == 32 * 32) {
         value = merge_lanes<32>(of_warp[rank % 32], merge);
       } else {
-        value = of_warp[0];
-#pragma unroll
-        for (int warp = 1; warp < Threads / 32; ++warp) value = merge(value, of_warp[warp]);
+        value = merge_tree<Threads / 32>([&](int warp) { return of_warp[warp]; }, merge);
       }
     }
     return value;

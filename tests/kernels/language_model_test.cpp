@@ -1,26 +1,13 @@
 // Whole language models through their kernels: prefill, the cache and sampling.
 #include <cmath>
 
-#include "engine/check.h"
 #include "engine/random.h"
+#include "tests/kernels/checking.h"
 #include "tests/kernels/running.h"
 #include "tests/reader/reading.h"
 
 namespace tinyfuse::testing {
 namespace {
-
-// `check` compares every launch with the evaluator, then whole runs with the unoptimised graph.
-std::set<std::string> check(const std::string& model, Options options, const Bindings& dims = {}) {
-  require_gpu();
-  options.weights = "random";
-  std::set<std::string> programs;
-  check_model(resolve_source(TINYFUSE_SOURCE_DIR "/models/" + model, options), options,
-              std::nullopt, dims, [&](const Agreement& agreement) {
-                CHECK(agreement.error <= agreement.bound);
-                programs.insert(agreement.program.substr(0, agreement.program.find(" batch=")));
-              });
-  return programs;
-}
 
 Options gpt2(DType dtype, std::optional<Tier> tier, int64_t max_batch) {
   return {.tier = tier,
@@ -34,11 +21,33 @@ Options gpt2(DType dtype, std::optional<Tier> tier, int64_t max_batch) {
 }
 
 TEST_CASE("a two-layer GPT-2 matches the oracle in prefill and through the cache") {
-  const std::set<std::string> all = {"prefill", "decode", "decode to batch 3", "forward"};
-  CHECK(check("gpt2.json", gpt2(DType::f16, std::nullopt, 3)) == all);
-  CHECK(check("gpt2.json", gpt2(DType::f32, Tier::plain, 1), {{"tokens", 35}}).contains("prefill"));
-  CHECK(check("gpt2.json", gpt2(DType::bf16, std::nullopt, 9), {{"batch", 9}, {"tokens", 1}})
+  std::set<std::string> all = {"prefill", "decode", "decode to batch 3", "forward"};
+  if (require_gpu().capability == 90)
+    all.insert({"persistent decode", "persistent decode to batch 3"});
+  CHECK(check("models/gpt2.json", gpt2(DType::f16, std::nullopt, 3)) == all);
+  CHECK(check("models/gpt2.json", gpt2(DType::f32, Tier::plain, 1), {{"tokens", 35}})
+            .contains("prefill"));
+  CHECK(check("models/gpt2.json", gpt2(DType::bf16, std::nullopt, 9), {{"batch", 9}, {"tokens", 1}})
             .contains("decode to batch 9"));
+}
+
+TEST_CASE("so does a wide batch whose deep matmuls are cut") {
+  Options deep = gpt2(DType::bf16, std::nullopt, 11);
+  deep.settings["n_inner"] = "1024";
+  CHECK(check("models/gpt2.json", deep, {{"batch", 11}, {"tokens", 1}})
+            .contains("decode to batch 11"));
+}
+
+TEST_CASE("so do 8-bit weights, in each type and on threads too") {
+  const auto quantized = [](DType dtype, std::optional<Tier> tier, int64_t rows, int64_t tokens) {
+    Options options = gpt2(dtype, tier, rows);
+    options.quantized = true;
+    options.settings["n_layer"] = "1";
+    return check("models/gpt2.json", options, {{"batch", rows}, {"tokens", tokens}});
+  };
+  CHECK(quantized(DType::f16, std::nullopt, 1, 21).contains("decode"));
+  CHECK(quantized(DType::bf16, std::nullopt, 3, 1).contains("decode to batch 3"));
+  CHECK(quantized(DType::f32, Tier::plain, 2, 1).contains("decode to batch 2"));
 }
 
 TEST_CASE("so does a model with rotary positions, grouped heads, a gate and a window") {
@@ -56,7 +65,7 @@ TEST_CASE("so does a model with rotary positions, grouped heads, a gate and a wi
                                      {"max_window_layers", "0"},
                                      {"vocab_size", "101"},
                                      {"max_position_embeddings", "300"}}};
-    const auto programs = check("llama.json", qwen2, {{"batch", 2}, {"tokens", 70}});
+    const auto programs = check("models/llama.json", qwen2, {{"batch", 2}, {"tokens", 70}});
     CHECK(programs.contains("prefill"));
     CHECK(programs.contains("decode to batch 2"));
   }
@@ -69,19 +78,19 @@ TEST_CASE("an encoder with a padding mask matches the oracle, on short and long 
                                   {"intermediate_size", "96"},
                                   {"num_attention_heads", "2"},
                                   {"vocab_size", "101"}}};
-  CHECK(check("bert.json", bert, {{"batch", 1}, {"tokens", 21}}).contains("short forward"));
-  CHECK(check("bert.json", bert, {{"batch", 3}, {"tokens", 90}}).contains("forward"));
+  CHECK(check("models/bert.json", bert, {{"batch", 1}, {"tokens", 21}}).contains("short forward"));
+  CHECK(check("models/bert.json", bert, {{"batch", 3}, {"tokens", 90}}).contains("forward"));
 }
 
 // Its logits after token t are row t of a table, so the test chooses them.
 struct TableModel {
-  static constexpr int kVocabulary = 27000;  // a whole batch of loads, and a rest
+  static constexpr int kVocabulary = 27003;  // a whole batch of loads, and a rest
   static constexpr int kNewTokens = 4;
   Gpu gpu = require_gpu();
   Tensor table = random_floats("table", DType::f32, {1, kVocabulary}, -100, 2);
   Graph graph = read_graph({"table.json", R"({"format": 1,
     "inputs": {"ids": {"dtype": "i32", "shape": ["batch", "tokens"]}},
-    "weights": {"table": {"shape": [1, 27000]}},
+    "weights": {"table": {"shape": [1, 27003]}},
     "nodes": [{"out": "zeros", "op": "mul", "in": ["ids", 0]},
               {"out": "logits", "op": "gather", "in": ["table", "zeros"]}],
     "outputs": ["logits"]})"})
@@ -113,14 +122,20 @@ TEST_CASE_FIXTURE(TableModel, "the GPU draws the tokens that the CPU draws") {
                      {5.0F, 0.5F, 40, 0, 4},
                      {9.0F, 1e-9F, 3, 0, 5},
                      {1.0F, 1.0F, 99999, 0, 6},
-                     {1.0F, 0.95F, 50, 0, 7}});
+                     {1.0F, 0.95F, 50, 0, 7},
+                     {9.0F, 1.0F, 100, 0, 8},
+                     {9.0F, 0.99F, 101, 0, 9}});
 }
 
 TEST_CASE_FIXTURE(TableModel, "sampling copes with ties, NaN and -inf") {
   for (int token = 0; token < kVocabulary; ++token)
     table.set(token, token % 3 == 0 ? NAN : token % 3 == 1 ? -INFINITY : -1.0F);
   for (const int token : {1100, 77, kVocabulary - 1}) table.set(token, 2.0);
-  check_against_cpu({{}, {1.0F, 1.0F, 2, 0, 1}, {1.0F, 0.01F, 0, 0, 2}, {1.0F, 0.9F, 2000, 0, 3}});
+  check_against_cpu({{},
+                     {1.0F, 1.0F, 2, 0, 1},
+                     {1.0F, 0.01F, 0, 0, 2},
+                     {1.0F, 0.9F, 2000, 0, 3},
+                     {1.0F, 1.0F, 5, 0, 4}});
 }
 
 }  // namespace

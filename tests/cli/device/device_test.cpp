@@ -61,6 +61,22 @@ TEST_CASE_FIXTURE(OnGpu,
   refuses({"generate", "plan", "a", "--device", "cpu"}, {"tiny/config.json", "another model"});
 }
 
+TEST_CASE_FIXTURE(OnGpu, "a plan remembers its quantization and schedule, and can take the other") {
+  if (require_gpu().capability != 90) return;
+  succeeds({"compile", "tiny", "-o", "plan", "--dtype", "f32", "--quantize", "int8", "--schedule",
+            "launches"});
+  const auto schedule_of = [&](Words words) {
+    words.insert(words.begin(), {"explain", "plan", "--dim", "tokens=1"});
+    return result_of(words)["schedule"]["name"];
+  };
+  CHECK(schedule_of({}) == "launches");
+  CHECK(schedule_of({"--schedule", "auto"}) == "persistent");
+  CHECK(contains(succeeds({"dump", "plan"}).out, "using Weight = i8"));
+  hide("TINYFUSE_NVRTC");
+  CHECK(result_of({"generate", "plan", "hello", "-n", "8", "--schedule", "persistent"}) ==
+        result_of({"generate", "plan", "hello", "-n", "8", "--quantize", "int8"}));
+}
+
 TEST_CASE_FIXTURE(OnGpu, "compile replaces only a plan, and a damaged plan is refused") {
   refuses({"compile", "identity.json", "-o", "tiny"}, {"tiny", "empty folder"});
   refuses({"compile", "identity.json", "-o", "x.safetensors"}, {"x.safetensors"});

@@ -125,6 +125,37 @@ float load_from_other_block(const float* from) {
   return *from;
 }
 
+void peek(u64& word, const u64* from, bool wanted) {
+  if (!wanted) return;
+  note_poll({"peek"});
+  check_global(from, sizeof(u64), sizeof(u64), Access::read);
+  word = *from;
+}
+
+// Only each word is whole, so other threads may run between the two.
+void peek(u64& first, u64& second, const u64* from, bool wanted) {
+  if (wanted) check_global(from, 2 * sizeof(u64), 2 * sizeof(u64), Access::read);
+  peek(first, from, wanted);
+  peek(second, from + 1, wanted);
+}
+
+void publish(u64* to, u64 word) {
+  check_global(to, sizeof(u64), sizeof(u64), Access::write);
+  polls_without_progress = 0;
+  *to = word;
+}
+
+void publish(u64* to, u64 first, u64 second) {
+  check_global(to, 2 * sizeof(u64), 2 * sizeof(u64), Access::write);
+  publish(to, first);
+  publish(to + 1, second);
+}
+
+u32 nanoseconds() {
+  static u32 now = 0;
+  return ++now;
+}
+
 // The earlier kernels end as late as they can: when the block has done all it can without them.
 void wait_for_earlier_kernels() {
   Block& block = *self->block;

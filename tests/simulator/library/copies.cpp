@@ -151,6 +151,17 @@ void barrier_wait(Barrier& barrier, int parity, int line) {
   }
 }
 
+void load_bytes(void* to, const void* from, int bytes, Barrier& done, bool) {
+  if (bytes <= 0 || bytes % 16 != 0) fault("load_bytes of {} bytes, not a multiple of 16", bytes);
+  check_shared(to, bytes, 16, Access::write);
+  check_global(from, bytes, 16, Access::read);
+  MemoryBarrier& barrier = state_of(done);
+  const auto* source = static_cast<const std::byte*>(from);
+  barrier.tiles.push_back({static_cast<std::byte*>(to), {source, source + bytes}});
+  std::memset(to, kPoison, bytes);
+  if (barrier.missing == 0) wake(barrier.waiting);
+}
+
 void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z) {
   start_tile(to, map, done, 3, {x, y, z, 0, 0});
 }

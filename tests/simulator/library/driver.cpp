@@ -120,6 +120,7 @@ EXPORT int cuGetErrorName(int status, const char** name) {
       {kIllegalState, "CUDA_ERROR_ILLEGAL_STATE"},
       {kNotFound, "CUDA_ERROR_NOT_FOUND"},
       {kLaunchFailed, "CUDA_ERROR_LAUNCH_FAILED"},
+      {kCooperativeLaunchTooLarge, "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE"},
       {kNotSupported, "CUDA_ERROR_NOT_SUPPORTED"},
       {kCaptureUnsupported, "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED"}};
   return give(name, names.contains(status) ? names.at(status) : "CUDA_ERROR_UNKNOWN");

@@ -29,6 +29,7 @@ enum Status {
   kIllegalState = 401,
   kNotFound = 500,
   kLaunchFailed = 719,
+  kCooperativeLaunchTooLarge = 720,
   kNotSupported = 801,
   kCaptureUnsupported = 900,
   kUnknown = 999,

@@ -79,7 +79,7 @@ Launch checked_launch(const LaunchConfig& config, const Function& function) {
       launch.dependent = value[0] != 0;
     } else {
       require(id == kCooperative, kNotSupported, "launch attribute {} is not simulated", id);
-      require(value[0] == 0 || grid.x <= resident_blocks(launch), kInvalidValue,
+      require(value[0] == 0 || grid.x <= resident_blocks(launch), kCooperativeLaunchTooLarge,
               "kernel {}: {} cooperating blocks do not fit on the card", name, grid.x);
     }
   }

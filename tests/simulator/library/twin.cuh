@@ -68,6 +68,26 @@ T __shfl_xor_sync(u32 mask, T value, int lanes, int width = 32, int line = __bui
   return value;
 }
 
+inline bool elect_one() {
+  __syncwarp();
+  return threadIdx.x % 32 == 0;
+}
+
+inline u32 cycles() { return 1000 * nanoseconds(); }
+inline u32 own_thread() { return threadIdx.x; }
+inline int __clz(int bits) { return bits == 0 ? 32 : __builtin_clz(bits); }
+inline int __ffsll(i64 bits) { return __builtin_ffsll(bits); }
+
+inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i)
+    result |= static_cast<u32>((u64{high} << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 0xff)
+              << 8 * i;
+  return result;
+}
+
+inline void* global_pointer(u64 address) { return reinterpret_cast<void*>(address); }
+
 template <class T>
 T& shared_memory() {
   return *static_cast<T*>(simulator::shared_bytes());
@@ -87,6 +107,12 @@ void wgmma_wait(int line = __builtin_LINE()) {
   inline void mma(float(&sums)[4], const u32(&a)[4], const u32(&b)[2], T) {        \
     simulator::mma(sums, a, b, simulator::Element::T);                             \
   }                                                                                \
+  inline u32 subtract_pairs(u32 a, u32 b, T) {                                     \
+    const auto half = [](u32 pair, int i) {                                        \
+      return widen(T{static_cast<unsigned short>(pair >> 16 * i)});                \
+    };                                                                             \
+    return pack(half(a, 0) - half(b, 0), half(a, 1) - half(b, 1), T{});            \
+  }                                                                                \
   template <int Count>                                                             \
   void wgmma(float(&sums)[Count], u64 a, u64 b, bool accumulate, T) {              \
     static_assert(Count == 32 || Count == 64 || Count == 96);                      \
@@ -102,6 +128,8 @@ SIMULATOR_PRODUCTS(bf16)
 // kernel is always held to the rules of having started early. Registers are not counted.
 inline int take_ticket(int* count) { return atomicAdd(count, 1); }
 inline void fence_async() {}
+inline void fence_grid() {}
+inline void fence_host() {}
 inline void wgmma_fence() {}
 inline void start_next_kernel() {}
 template <int Count>

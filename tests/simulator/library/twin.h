@@ -7,6 +7,7 @@
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
+using i8 = signed char;
 
 struct f16 {
   unsigned short bits;
@@ -82,6 +83,8 @@ u32 pack(float low, float high, bf16);
 float exp2_fast(float x);
 float tanh_fast(float x);
 u32 shared_address(const void* pointer);
+void named_barrier_wait(int id, int threads, int line = __builtin_LINE());
+void named_barrier_arrive(int id, int threads);
 Packet load_once(const void* from);
 void prefetch_to_l2(const void* line);
 float load_from_other_block(const float* from);
@@ -94,13 +97,19 @@ void load_matrices(u32 (&to)[4], const void* row);
 void load_matrices_transposed(u32 (&to)[4], const void* row);
 void store_matrices(void* row, const u32 (&from)[4]);
 
+// ptx_grid.cuh
+void peek(u64& word, const u64* from, bool wanted);
+void peek(u64& first, u64& second, const u64* from, bool wanted);
+void publish(u64* to, u64 word);
+void publish(u64* to, u64 first, u64 second);
+u32 nanoseconds();
+
 // ptx_hopper.cuh
 void barrier_init(Barrier& barrier, int arrivals);
 void barrier_arrive(Barrier& barrier);
 void barrier_arrive_expecting(Barrier& barrier, int bytes);
 void barrier_wait(Barrier& barrier, int parity, int line = __builtin_LINE());
-void named_barrier_wait(int id, int threads, int line = __builtin_LINE());
-void named_barrier_arrive(int id, int threads);
+void load_bytes(void* to, const void* from, int bytes, Barrier& done, bool once);
 void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z);
 void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, int w, int v);
 void wgmma_commit();

@@ -1,0 +1,60 @@
+"""Checks the perplexity of 8-bit weights against transformers in float32, and exits 1 on a miss.
+
+    python3 bench/perplexity.py openai-community/gpt2 lambada_test.jsonl --device cuda
+
+Every token of each passage goes through a decode step. The perplexity must be within 1%.
+"""
+
+import contextlib
+import math
+import sys
+
+import torch
+import transformers
+
+from accuracy import Tinyfuse, divergence, log_probabilities
+from checks import REFERENCE_DEVICE, load_pytorch, make_parser, parse, target_options
+from common import read_passages
+
+BOUND = 0.01
+LONGEST = 1024
+
+
+def main() -> int:
+    parser = make_parser(__doc__, "tinyfuse_logits", passages=200, dtype="f16")
+    args = parse(parser)
+    if args.device != "cuda" or len(args.dtype) != 1:
+        parser.error("8-bit weights need --device cuda, and this takes one --dtype")
+    vocabulary = transformers.AutoConfig.from_pretrained(args.model).vocab_size
+    command = [args.binary, args.model, *target_options(args), "--max-context", str(LONGEST)]
+    command += ["--dtype", args.dtype[0], "--quantize", "int8"]
+    totals = torch.zeros(3, dtype=torch.float64, device=REFERENCE_DEVICE)
+    count = 0
+    with contextlib.ExitStack() as stack, torch.inference_mode():
+        ours = Tinyfuse(command, vocabulary, stack)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+        model = load_pytorch(transformers.AutoModelForCausalLM, args.model, "f32")
+        for text in read_passages(args.passages)[: args.count]:
+            ids = tokenizer.encode(text)[:LONGEST]
+            if len(ids) < 2:
+                continue
+            steps = [ours.ask("append" if i else "start", [ids[i]]) for i in range(len(ids) - 1)]
+            result = log_probabilities(torch.cat(steps).to(REFERENCE_DEVICE))
+            given = torch.tensor([ids], device=REFERENCE_DEVICE)
+            reference = log_probabilities(model(given, use_cache=False).logits[0, :-1])
+            chosen = [each.gather(1, given[0, 1:, None]).sum() for each in (result, reference)]
+            totals += torch.stack([*chosen, divergence(reference, result)])
+            count += len(steps)
+    if count == 0:
+        sys.exit(f"error: {args.passages}: no passage has two tokens")
+    mean_ours, mean_reference, kl = (totals / count).tolist()
+    change = math.exp(mean_reference - mean_ours) - 1
+    print(
+        f"{count:,} tokens: perplexity {math.exp(-mean_ours):.2f} in 8 bits and "
+        f"{math.exp(-mean_reference):.2f} in float32 ({change:+.2%}); mean KL {kl:.1e}"
+    )
+    return 0 if abs(change) <= BOUND else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,56 @@
+// The instructions by which the blocks of one launch talk to each other, through L2.
+#pragma once
+
+#include "ptx.cuh"
+
+#ifdef __CUDACC__
+// These read and write each 64-bit word whole, and order nothing. A read that is not `wanted`
+// leaves the words as they are; unlike a branch around it, that lets several reads overlap.
+DEVICE void peek(u64& word, const u64* from, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.relaxed.gpu.global.b64 %0, [%1]; }"
+               : "+l"(word)
+               : "l"(from), "r"(static_cast<int>(wanted))
+               : "memory");
+}
+
+DEVICE void peek(u64& first, u64& second, const u64* from, bool wanted) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2]; }"
+      : "+l"(first), "+l"(second)
+      : "l"(from), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
+DEVICE void publish(u64* to, u64 word) {
+  asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
+}
+
+DEVICE void publish(u64* to, u64 first, u64 second) {
+  asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(to), "l"(first), "l"(second)
+               : "memory");
+}
+
+// With one of these before a word is published and one after it is read, the reader sees whatever
+// the writer had seen.
+DEVICE void fence_grid() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+// The same, where the reader is the host.
+DEVICE void fence_host() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// A clock that all blocks share.
+DEVICE u32 nanoseconds() {
+  u32 now;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
+  return now;
+}
+
+// The clock of this multiprocessor.
+DEVICE u32 cycles() { return clock(); }
+
+// Tells the compiler that an address is in global memory.
+DEVICE void* global_pointer(u64 address) {
+  void* pointer = reinterpret_cast<void*>(address);
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+#endif

@@ -1,0 +1,34 @@
+// What the sampling templates share: a row's settings, and tokens in the order of their logits.
+#pragma once
+
+#include "team.cuh"
+
+struct Sampling {
+  float temperature;
+  float top_p;
+  int top_k;
+  int unused;
+  u64 seed;
+};
+
+// An unsigned number in the same order as the float.
+DEVICE u32 rank_of(float x) {
+  const u32 bits = __float_as_uint(x + 0.0f);  // -0 ties with 0
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+DEVICE float logit_of(u32 rank) { return __uint_as_float(rank >> 31 ? rank & 0x7fffffff : ~rank); }
+
+// A token and its logit, as one number that is largest for the first of the likeliest tokens.
+using Ranked = u64;
+DEVICE Ranked ranked(int token, float logit) {
+  return u64{rank_of(logit)} << 32 | static_cast<u32>(~token);
+}
+DEVICE int token_of(Ranked token) { return ~static_cast<int>(token); }
+
+struct Likelier {
+  template <class T>
+  DEVICE T operator()(T a, T b) const {
+    return a > b ? a : b;
+  }
+};

@@ -1,0 +1,139 @@
+// Streams the persistent kernel's weights through shared memory, ahead of the stages that use them.
+//
+// Weights depend on nothing, so one warp walks the step by itself and copies them in the order in
+// which its block will want them. They come in chunks: a stretch of each of 8 columns.
+#pragma once
+
+#include "ptx_hopper.cuh"
+#include "vector.cuh"
+
+// One matmul's weights, and the order in which a block takes them. See matmul_few_rows.cuh.
+struct Weights {
+  const char* start = nullptr;
+  int columns = 0;
+  int column_bytes = 0;
+  int groups = 0;       // of 8 columns, that a block takes at once
+  int round_bytes = 0;  // of each column, that it takes at once
+};
+
+template <int Slots, int ChunkBytes>
+struct WeightRing {
+  static constexpr int kSlots = Slots;
+  static constexpr int kChunkBytes = ChunkBytes;  // of each column
+  // The padding puts neighbouring columns in different banks.
+  using Chunk = char[8][ChunkBytes + 64];
+
+  struct Place {
+    int slot = 0;
+    int parity = 0;  // of the laps so far
+
+    DEVICE Place after(int chunks) const {
+      const bool wraps = slot + chunks >= Slots;
+      return {slot + chunks - (wraps ? Slots : 0), parity ^ wraps};
+    }
+  };
+
+  alignas(128) Chunk chunks[Slots];
+  Barrier filled[Slots];
+  Barrier emptied[Slots];
+
+  DEVICE void init(int warps) {
+    for (int slot = 0; slot < Slots; ++slot) {
+      barrier_init(filled[slot], 1);
+      barrier_init(emptied[slot], warps);
+    }
+    fence_async();
+  }
+
+  // Each warp takes every chunk, in order. While read() runs, the next `count` are there. A lane
+  // looks after each, so that the waits overlap.
+  template <class Read>
+  DEVICE void take(Place& next, int count, Read read) {
+    const int lane = threadIdx.x % 32;
+    const Place mine = next.after(min(lane, count - 1));
+    barrier_wait(filled[mine.slot], mine.parity);
+    __syncwarp();
+    read();
+    __syncwarp();
+    if (lane < count) barrier_arrive(emptied[mine.slot]);
+    next = next.after(count);
+  }
+};
+
+// While memory is busy, polls queue behind the copies and take several times as long. So a block
+// spreads its copies evenly over the time that the stages should take. Once a matmul has asked for
+// more than the ring holds, its stage must have begun, nobody polls, and they go at full speed.
+template <class Step, class Ring>
+struct WeightStream {
+  static constexpr int kBurst = 4;    // columns that go with no pause between them
+  static constexpr int kSlack = 600;  // cycles of lost time that are made up
+  Ring& ring;
+  typename Ring::Place next;
+  typename Ring::Place oldest;  // that may not have landed
+  int on_their_way = 0;
+  u32 paced_bytes = 0;  // of a column of each chunk, in this step
+  float cycles_per_byte = 0;
+  u32 due = cycles();
+
+  // The first step of a launch does not know its bytes, and starts with an empty ring anyway.
+  DEVICE void end_step() {
+    cycles_per_byte = __fdividef(Step::kPacedCycles, max(paced_bytes, 1u));
+    paced_bytes = 0;
+  }
+
+  DEVICE void limit_to(int most) {
+#pragma unroll 1
+    for (; on_their_way > most; --on_their_way, oldest = oldest.after(1))
+      barrier_wait(ring.filled[oldest.slot], oldest.parity);
+  }
+
+  DEVICE void pause(int length) {
+    if (static_cast<int>(cycles() - due) > kSlack) due = cycles() - kSlack;
+    while (static_cast<int>(cycles() - due) < 0) continue;
+    due += length;
+  }
+
+  // `copied` chunks of this matmul came before. Columns past the last repeat it.
+  DEVICE void copy_chunk(const Weights& weights, int first_column, int offset, int bytes,
+                         int copied) {
+    const bool is_paced = copied < Step::kSlots;
+    const bool once = is_paced || copied % Step::kKeptOneIn != 0;  // the others stay in L2
+    const int column = min(first_column, weights.columns - 1);
+    const char* from = weights.start + i64{column} * weights.column_bytes + offset;
+    if (is_paced) paced_bytes += bytes;
+    limit_to((is_paced ? Step::kInFlight : Step::kInFlightAlone) - 1);
+    barrier_wait(ring.emptied[next.slot], next.parity ^ 1);
+#pragma unroll 1
+    for (int first = 0; first < 8; first += kBurst) {
+      if (is_paced) pause(bytes * cycles_per_byte * (kBurst / 8.0f));
+      if (elect_one()) {
+        if (first == 0) barrier_arrive_expecting(ring.filled[next.slot], 8 * bytes);
+#pragma unroll
+        for (int i = first; i < first + kBurst; ++i) {
+          const u32 apart = min(i, weights.columns - 1 - column) * weights.column_bytes;
+          load_bytes(ring.chunks[next.slot][i], from + apart, bytes, ring.filled[next.slot], once);
+        }
+      }
+    }
+    next = next.after(1);
+    ++on_their_way;
+  }
+
+  DEVICE void copy(const Weights& weights) {
+    const int width = 8 * weights.groups;
+    int copied = 0;
+#pragma unroll 1
+    for (int first = blockIdx.x * width; first < weights.columns; first += gridDim.x * width) {
+#pragma unroll 1
+      for (int round = 0; round < weights.column_bytes; round += weights.round_bytes) {
+        const int end = min(round + weights.round_bytes, weights.column_bytes);
+#pragma unroll 1
+        for (int column = first; column < first + width; column += 8) {
+#pragma unroll 1
+          for (int offset = round; offset < end; offset += Ring::kChunkBytes)
+            copy_chunk(weights, column, offset, min(end - offset, Ring::kChunkBytes), copied++);
+        }
+      }
+    }
+  }
+};

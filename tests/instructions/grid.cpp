@@ -1,0 +1,35 @@
+// Words between blocks, bulk copies and the arithmetic of 8-bit weights, against plain C++.
+#include <algorithm>
+#include <numeric>
+
+#include "tests/instructions/rig.h"
+
+using namespace tinyfuse;
+using namespace tinyfuse::testing;
+
+TEST_CASE("a published word reaches every block, and with fences so do earlier writes") {
+  Rig rig("grid.cu");
+  const auto totals = rig.allocate(12);
+  rig.launch("gather_words", {3, 32}, rig.upload(std::vector<uint64_t>(12)), rig.allocate(12),
+             totals);
+  CHECK(rig.download<uint32_t>(totals, 3) == std::vector<uint32_t>(3, 300 + 3 * 6));
+}
+
+TEST_CASE("one elected lane copies bytes to shared memory") {
+  std::vector<uint32_t> values(32);
+  std::iota(values.begin(), values.end(), 1);
+  Rig rig("grid.cu");
+  const auto out = rig.allocate(128);
+  rig.launch("copy_bytes", {1, 32, 256}, rig.upload(values), out);
+  std::rotate(values.begin(), values.begin() + 16, values.end());
+  CHECK(rig.download<uint32_t>(out, 32) == values);
+}
+
+TEST_CASE("pairs are subtracted, and bytes and bits are picked") {
+  Rig rig("grid.cu");
+  const auto out = rig.allocate(20);
+  rig.launch("move_bits", {1, 1}, rig.upload(std::vector<uint32_t>{4, 0x33221100, 0x77665544}),
+             out);
+  CHECK(rig.download<uint32_t>(out, 5) ==
+        std::vector<uint32_t>{0xc2003c00, 0xc0403f80, 0x77114400, 29, 43});
+}
