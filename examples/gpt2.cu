@@ -1834,6 +1834,7 @@ struct Likelier {
 
 template <int Threads, int Vocabulary>
 struct Shortlist {
+  static constexpr int kVocabulary = Vocabulary;
   static constexpr int kParts = 128;
   static constexpr int kLargestK = 100;
   static constexpr int kMostTokens = 256;
@@ -1843,6 +1844,10 @@ struct Shortlist {
     Vector<u32, 2> rivals[kMostTokens];  // each one's rank and weight
     int count;
   };
+
+  DEVICE static bool serves(const Sampling& settings) {
+    return settings.top_k > 0 && settings.top_k <= kLargestK;
+  }
 
   const float* logits;
   Shared& shared;
@@ -1871,14 +1876,16 @@ struct Shortlist {
     if (place < kMostTokens) shared.tokens[place] = token;
   }
 
-  // Says whether they fit. A row need not start on a packet, but the first row does.
-  DEVICE bool find_tokens(float bound) {
+  // Searches one of `shares` interleaved shares of the logits. A row need not start on a packet,
+  // but the first row does.
+  DEVICE void find_tokens(float bound, int share, int shares) {
     constexpr int kEach = ceil_div(Vocabulary / 4 + 1, Threads);
     constexpr int kBatch = ceil_div(kEach, ceil_div(kEach, Threads > 256 ? 7 : 13));
+    constexpr int kSpan = kBatch * Threads;
     const int before = reinterpret_cast<u64>(logits) / 4 % 4;
     const int packets = (before + Vocabulary) / 4;
 #pragma unroll 1
-    for (int first = team.rank; first < packets; first += kBatch * Threads) {
+    for (int first = share * kSpan + team.rank; first < packets; first += shares * kSpan) {
       Packet batch[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
@@ -1895,10 +1902,12 @@ struct Shortlist {
       }
     }
     const int of_rest = max(4 * packets - before, 0) + team.rank;
-    if (of_rest < Vocabulary) add(of_rest);
+    if (share == 0 && of_rest < Vocabulary) add(of_rest);
     sync_threads<Threads>();
-    return shared.count <= kMostTokens;
   }
+
+  // A full list may have lost some.
+  DEVICE bool has_all() const { return shared.count < kMostTokens; }
 
   // Gives this thread's token, if it has one that is kept, and otherwise 0.
   template <class Scaled>
@@ -2077,8 +2086,10 @@ struct Sampler {
   }
 
   // `own` is the likeliest token of this thread's part of the vocabulary. Neighbours that make one
-  // of the shortlist's parts may have the same.
-  DEVICE int sample(const Sampling& settings, int position, Ranked own) {
+  // of the shortlist's parts may have the same. search(few, bound) fills the shortlist, and says
+  // whether this block goes on to draw the token.
+  template <class Search>
+  DEVICE int sample(const Sampling& settings, int position, Ranked own, Search search) {
     const Ranked likeliest = team.merge(own, Likelier());
     const float top = logit_of(likeliest >> 32);
     if (settings.temperature == 0 || !(fabsf(top) < infinity())) return token_of(likeliest);
@@ -2090,8 +2101,8 @@ struct Sampler {
     };
 
     Few few{logits, shared.few, team};
-    if (settings.top_k > 0 && settings.top_k <= Few::kLargestK &&
-        few.find_tokens(few.kth_of_parts(own, settings.top_k))) {
+    if (Few::serves(settings) && !search(few, few.kth_of_parts(own, settings.top_k))) return 0;
+    if (Few::serves(settings) && few.has_all()) {
       const Ranked kept = few.keep(settings, scaled);
       if (kept != 0) draw(token_of(kept), logit_of(kept >> 32));
     } else {
@@ -2116,7 +2127,11 @@ DEVICE void sample_next(const Kernel& kernel, const float* logits, const int* sa
   wait_for_earlier_kernels();
   RowSampler sampler{logits + row * kernel.vocabulary(),
                      shared_memory<typename RowSampler::Shared>()};
-  const int token = sampler.sample(settings, position, sampler.own_likeliest());
+  const auto search_alone = [](auto& few, float bound) {
+    few.find_tokens(bound, 0, 1);
+    return true;
+  };
+  const int token = sampler.sample(settings, position, sampler.own_likeliest(), search_alone);
   if (threadIdx.x != 0) return;
   lengths[row] = position;
   next[row] = token;
@@ -2418,6 +2433,81 @@ struct GridBarrier {
   }
 };
 
+// ---- logits.cuh ----
+// How a stage of the persistent kernel stores logits. Each thread remembers the likeliest token
+// that it stores for each row, so that greedy sampling never reads them back.
+
+// Stands in for a pointer.
+struct Logits {
+  float* start;
+  Ranked* likeliest;  // this thread's, of the first row
+  u32 threads;        // between one row's and the next's
+  u32 vocabulary;
+  u32 offset = 0;
+
+  DEVICE Logits operator+(i64 more) const {
+    return {start, likeliest, threads, vocabulary, offset + static_cast<u32>(more)};
+  }
+};
+
+template <int Width>
+DEVICE void store(Logits to, const Vector<float, Width>& logits) {
+  store(to.start + to.offset, logits);
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane) {
+    Ranked& best = to.likeliest[(to.offset + lane) / to.vocabulary * to.threads];
+    const int token = (to.offset + lane) % to.vocabulary;
+    best = Likelier()(best, ranked(token, fmaxf(logits[lane], -infinity())));
+  }
+}
+
+DEVICE void store(Logits to, float logit) { store(to, Vector<float, 1>{logit}); }
+
+// ---- stage_table.cuh ----
+// The persistent kernel's table, which has a row for each stage of a step.
+
+// One word of the table, which becomes whatever the stage's parameter is.
+struct Argument {
+  u64 word;
+  u32 tag;
+
+  DEVICE operator int() const { return static_cast<int>(word); }
+  DEVICE operator i64() const { return static_cast<i64>(word); }
+  template <class T>
+  DEVICE operator T*() const {
+    return static_cast<T*>(global_pointer(word));
+  }
+  template <class T, int PerWord>
+  DEVICE operator Exchanged<T, PerWord>() const {
+    return {static_cast<u64*>(global_pointer(word)), tag};
+  }
+};
+
+// Its first word holds the body and the number of arguments that follow.
+struct StageRow {
+  static constexpr u64 kEnd = 0xffffffff;  // the first word of the two rows after the last
+  const u64* table;
+  u32 tag;
+  int body = 0;
+  int first_argument = 0;
+  int next_row = 0;
+  u64 next_word;  // which is read a stage early
+
+  DEVICE StageRow(const u64* table, u32 tag) : table(table), tag(tag), next_word(table[0]) {
+    advance();
+  }
+
+  DEVICE bool exists() const { return body >= 0; }
+  DEVICE Argument operator[](int argument) const { return {table[first_argument + argument], tag}; }
+
+  DEVICE void advance() {
+    body = static_cast<int>(next_word);
+    first_argument = next_row + 1;
+    next_row = first_argument + static_cast<int>(next_word >> 32);
+    next_word = table[next_row];
+  }
+};
+
 // ---- weight_ring.cuh ----
 // Streams the persistent kernel's weights through shared memory, ahead of the stages that use them.
 //
@@ -2488,14 +2578,14 @@ struct WeightStream {
   typename Ring::Place next;
   typename Ring::Place oldest;  // that may not have landed
   int on_their_way = 0;
-  u32 paced_bytes = 0;  // of a column of each chunk, in this step
-  float cycles_per_byte = 0;
+  u32 paced_chunks = 0;  // in this step
+  u32 between_bursts = 0;
   u32 due = cycles();
 
-  // The first step of a launch does not know its bytes, and starts with an empty ring anyway.
+  // The first step of a launch does not know its chunks, and starts with an empty ring anyway.
   DEVICE void end_step() {
-    cycles_per_byte = __fdividef(Step::kPacedCycles, max(paced_bytes, 1u));
-    paced_bytes = 0;
+    between_bursts = Step::kPacedCycles / (8 / kBurst) / max(paced_chunks, 1u);
+    paced_chunks = 0;
   }
 
   DEVICE void limit_to(int most) {
@@ -2504,10 +2594,11 @@ struct WeightStream {
       barrier_wait(ring.filled[oldest.slot], oldest.parity);
   }
 
-  DEVICE void pause(int length) {
-    if (static_cast<int>(cycles() - due) > kSlack) due = cycles() - kSlack;
-    while (static_cast<int>(cycles() - due) < 0) continue;
-    due += length;
+  // The clock may jump while another process has the GPU, so only a time just ahead is waited for.
+  DEVICE void pause() {
+    while (due - cycles() <= between_bursts) continue;
+    const u32 now = cycles();
+    due = (now - due > kSlack ? now - kSlack : due) + between_bursts;
   }
 
   // `copied` chunks of this matmul came before. Columns past the last repeat it.
@@ -2517,12 +2608,12 @@ struct WeightStream {
     const bool once = is_paced || copied % Step::kKeptOneIn != 0;  // the others stay in L2
     const int column = min(first_column, weights.columns - 1);
     const char* from = weights.start + i64{column} * weights.column_bytes + offset;
-    if (is_paced) paced_bytes += bytes;
+    paced_chunks += is_paced;
     limit_to((is_paced ? Step::kInFlight : Step::kInFlightAlone) - 1);
     barrier_wait(ring.emptied[next.slot], next.parity ^ 1);
 #pragma unroll 1
     for (int first = 0; first < 8; first += kBurst) {
-      if (is_paced) pause(bytes * cycles_per_byte * (kBurst / 8.0f));
+      if (is_paced) pause();
       if (elect_one()) {
         if (first == 0) barrier_arrive_expecting(ring.filled[next.slot], 8 * bytes);
 #pragma unroll
@@ -2567,74 +2658,6 @@ struct WeightStream {
 
 constexpr int kWorkers = 256;  // threads that run the stages
 
-// One word of the table, which becomes whatever the stage's parameter is.
-struct Argument {
-  u64 word;
-  u32 tag;
-
-  DEVICE operator int() const { return static_cast<int>(word); }
-  DEVICE operator i64() const { return static_cast<i64>(word); }
-  template <class T>
-  DEVICE operator T*() const {
-    return static_cast<T*>(global_pointer(word));
-  }
-  template <class T, int PerWord>
-  DEVICE operator Exchanged<T, PerWord>() const {
-    return {static_cast<u64*>(global_pointer(word)), tag};
-  }
-};
-
-// A row of the table. Its first word holds the body and the number of arguments that follow.
-struct StageRow {
-  static constexpr u64 kEnd = 0xffffffff;  // the first word of the two rows after the last
-  const u64* table;
-  u32 tag;
-  int body = 0;
-  int first_argument = 0;
-  int next_row = 0;
-  u64 next_word;  // which is read a stage early
-
-  DEVICE StageRow(const u64* table, u32 tag) : table(table), tag(tag), next_word(table[0]) {
-    advance();
-  }
-
-  DEVICE bool exists() const { return body >= 0; }
-  DEVICE Argument operator[](int argument) const { return {table[first_argument + argument], tag}; }
-
-  DEVICE void advance() {
-    body = static_cast<int>(next_word);
-    first_argument = next_row + 1;
-    next_row = first_argument + static_cast<int>(next_word >> 32);
-    next_word = table[next_row];
-  }
-};
-
-// Stands in for a pointer to the logits. Each thread remembers the likeliest token that it stores
-// for each row, so that greedy sampling never reads them back.
-struct Logits {
-  float* start;
-  Ranked (*likeliest)[kWorkers];
-  u32 vocabulary;
-  u32 offset = 0;
-
-  DEVICE Logits operator+(i64 more) const {
-    return {start, likeliest, vocabulary, offset + static_cast<u32>(more)};
-  }
-};
-
-template <int Width>
-DEVICE void store(Logits to, const Vector<float, Width>& logits) {
-  store(to.start + to.offset, logits);
-#pragma unroll
-  for (int lane = 0; lane < Width; ++lane) {
-    Ranked& best = to.likeliest[(to.offset + lane) / to.vocabulary][threadIdx.x];
-    const int token = (to.offset + lane) % to.vocabulary;
-    best = Likelier()(best, ranked(token, fmaxf(logits[lane], -infinity())));
-  }
-}
-
-DEVICE void store(Logits to, float logit) { store(to, Vector<float, 1>{logit}); }
-
 // The step's inputs. Each block keeps a copy, and advances it by itself.
 struct alignas(16) StepInputs {
   static constexpr int kMostRows = 8;
@@ -2666,7 +2689,9 @@ struct Workers {
   typename Ring::Place next_chunk;
 
   DEVICE StepInputs& inputs() const { return shared.inputs; }
-  DEVICE Logits logits(float* start) const { return {start, shared.likeliest, Step::kVocabulary}; }
+  DEVICE Logits logits(float* start) const {
+    return {start, &shared.likeliest[0][0] + threadIdx.x, kWorkers, Step::kVocabulary};
+  }
 
   DEVICE void end_stage(StageRow& row) {
     if (clocks != nullptr && threadIdx.x == 0)
@@ -3339,13 +3364,39 @@ DEVICE Ranked receive_likeliest(Exchanged<int> of_blocks, u32 first) {
   return best;
 }
 
+// One block would take long to read all the logits, so several each search a share. The last gets
+// the tokens that the others found: a word for each thread, which is -1 past the end of a list.
+template <int Shares, class Few>
+DEVICE bool search_together(Few& few, float bound, int share, Exchanged<int> lists) {
+  static_assert(Few::kMostTokens == kWorkers);
+  const int thread = few.team.rank;
+  few.find_tokens(bound, share, Shares);
+  if (share < Shares - 1) {
+    store(lists + (share * kWorkers + thread),
+          thread < few.shared.count ? few.shared.tokens[thread] : -1);
+    return false;
+  }
+  Vector<int, 1> theirs[Shares - 1];
+  receive([&](Poll& poll) {
+#pragma unroll
+    for (int i = 0; i < Shares - 1; ++i) poll.read(theirs[i], lists + (i * kWorkers + thread));
+  });
+#pragma unroll
+  for (const Vector<int, 1>& token : theirs) {
+    // A wait that was given up leaves any number at all.
+    if (static_cast<u32>(token[0]) < Few::kVocabulary) few.add(token[0]);
+  }
+  sync_threads<kWorkers>();
+  return true;
+}
+
 template <class Step, class... Rest>
 DEVICE void sample_stage(Scout<Step>&, Rest...) {}
 
 template <class Step, class Kernel>
 DEVICE void sample_stage(Workers<Step>& block, const Kernel& kernel, const float* logits,
                          int* lengths, int* next, int* history, Exchanged<int> likeliest,
-                         Exchanged<int> drawn) {
+                         Exchanged<int> found, Exchanged<int> drawn) {
   using RowSampler = Sampler<kWorkers, Kernel::vocabulary()>;
   StepInputs& inputs = block.inputs();
   const int rows = kernel.rows();
@@ -3378,14 +3429,23 @@ DEVICE void sample_stage(Workers<Step>& block, const Kernel& kernel, const float
   }
 
 #pragma unroll 1
-  for (int mine = blockIdx.x; mine < rows; mine += gridDim.x) {
-    if (inputs.sampling[mine].temperature == 0) continue;
+  for (int task = blockIdx.x; task < rows * Kernel::kShares; task += gridDim.x) {
+    const int mine = task / Kernel::kShares;
+    const int share = task % Kernel::kShares;
+    const bool draws = share == Kernel::kShares - 1;
+    const Sampling& settings = inputs.sampling[mine];
+    if (settings.temperature == 0 || !(draws || RowSampler::Few::serves(settings))) continue;
     const Ranked own = receive_likeliest<kWorkers / 2>(of_blocks(mine), thread / 2);
-    fence_grid();
+    sync_threads<kWorkers>();
+    if (thread == 0) fence_grid();  // The sampler passes a barrier before it reads a logit.
     RowSampler sampler{logits + mine * kernel.vocabulary(),
                        block.template scratch<typename RowSampler::Shared>()};
-    const int chosen = sampler.sample(inputs.sampling[mine], inputs.lengths[mine] + 1, own);
-    if (threadIdx.x == 0) store(drawn + mine, chosen);
+    const int chosen =
+        sampler.sample(settings, inputs.lengths[mine] + 1, own, [&](auto& few, float bound) {
+          return search_together<Kernel::kShares>(few, bound, share,
+                                                  found + (task - share) * kWorkers);
+        });
+    if (draws && thread == 0) store(drawn + mine, chosen);
     sync_threads<kWorkers>();
   }
 
@@ -4930,6 +4990,7 @@ DEVICE void logits_in_step(Block& block, Logits logits, Exchanged<float> residua
 //   f32[1, 1, 50257]
 struct SampleInStep {
   using Index = int;
+  static constexpr int kShares = 4;
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 5392;
 
@@ -4941,8 +5002,8 @@ struct SampleInStep {
 
 template <class Block>
 DEVICE void sample_in_step(Block& block, const float* logits, int* lengths, int* next,
-    int* history, Exchanged<int> likeliest, Exchanged<int> drawn) {
-  sample_stage(block, SampleInStep{}, logits, lengths, next, history, likeliest, drawn);
+    int* history, Exchanged<int> likeliest, Exchanged<int> found, Exchanged<int> drawn) {
+  sample_stage(block, SampleInStep{}, logits, lengths, next, history, likeliest, found, drawn);
 }
 
 // steps_decode: persistent, 10 bodies, 204 KB of weights ahead.
@@ -4952,16 +5013,16 @@ struct StepsDecode {
   static constexpr int kMaxRows = 1;
   static constexpr int kVocabulary = 50257;
   static constexpr int kBarriers = 1;
-  static constexpr int kTableWords = 490;
+  static constexpr int kTableWords = 491;
   static constexpr int kScratchBytes = 6976;
   static constexpr int kChunkBytes = 1536;
   static constexpr int kSlots = 17;
-  static constexpr int kPacedCycles = 153600;
+  static constexpr int kPacedCycles = 147200;
   static constexpr int kInFlight = 3;
   static constexpr int kInFlightAlone = 4;
   static constexpr int kKeptOneIn = 3;
   static constexpr int kThreads = 384;
-  static constexpr int kSharedBytes = 231840;
+  static constexpr int kSharedBytes = 231848;
 
   DEVICE static constexpr Index rows() { return 1; }
   DEVICE static constexpr Index patience() { return 100000; }
@@ -5010,7 +5071,7 @@ struct StepsDecode {
       block.end_stage(row);
     }
     if (row.body == 9) {
-      sample_in_step(block, row[0], row[1], row[2], row[3], row[4], row[5]);
+      sample_in_step(block, row[0], row[1], row[2], row[3], row[4], row[5], row[6]);
       block.end_stage(row);
     }
   }

@@ -159,6 +159,9 @@ ScheduledKernel schedule_sampling(ProgramDraft& draft, const Size& appended, int
   if (draft.is_staged()) {
     builder.use_stage("sample");
     pass("likeliest", Storage::arena, {batch, 2, kMostResidentBlocks, 2}, true);
+    constexpr int kShares = 4;
+    builder.set("kShares", kShares);
+    pass("found", Storage::arena, {batch, kShares, kStageThreads}, true);
     pass("drawn", Storage::arena, {batch}, true);
     builder.set_size("rows", batch);
     builder.kernel.threads = kStageThreads;

@@ -9,78 +9,11 @@
 #pragma once
 
 #include "grid_barrier.cuh"
-#include "sample.cuh"
+#include "logits.cuh"
+#include "stage_table.cuh"
 #include "weight_ring.cuh"
 
 constexpr int kWorkers = 256;  // threads that run the stages
-
-// One word of the table, which becomes whatever the stage's parameter is.
-struct Argument {
-  u64 word;
-  u32 tag;
-
-  DEVICE operator int() const { return static_cast<int>(word); }
-  DEVICE operator i64() const { return static_cast<i64>(word); }
-  template <class T>
-  DEVICE operator T*() const {
-    return static_cast<T*>(global_pointer(word));
-  }
-  template <class T, int PerWord>
-  DEVICE operator Exchanged<T, PerWord>() const {
-    return {static_cast<u64*>(global_pointer(word)), tag};
-  }
-};
-
-// A row of the table. Its first word holds the body and the number of arguments that follow.
-struct StageRow {
-  static constexpr u64 kEnd = 0xffffffff;  // the first word of the two rows after the last
-  const u64* table;
-  u32 tag;
-  int body = 0;
-  int first_argument = 0;
-  int next_row = 0;
-  u64 next_word;  // which is read a stage early
-
-  DEVICE StageRow(const u64* table, u32 tag) : table(table), tag(tag), next_word(table[0]) {
-    advance();
-  }
-
-  DEVICE bool exists() const { return body >= 0; }
-  DEVICE Argument operator[](int argument) const { return {table[first_argument + argument], tag}; }
-
-  DEVICE void advance() {
-    body = static_cast<int>(next_word);
-    first_argument = next_row + 1;
-    next_row = first_argument + static_cast<int>(next_word >> 32);
-    next_word = table[next_row];
-  }
-};
-
-// Stands in for a pointer to the logits. Each thread remembers the likeliest token that it stores
-// for each row, so that greedy sampling never reads them back.
-struct Logits {
-  float* start;
-  Ranked (*likeliest)[kWorkers];
-  u32 vocabulary;
-  u32 offset = 0;
-
-  DEVICE Logits operator+(i64 more) const {
-    return {start, likeliest, vocabulary, offset + static_cast<u32>(more)};
-  }
-};
-
-template <int Width>
-DEVICE void store(Logits to, const Vector<float, Width>& logits) {
-  store(to.start + to.offset, logits);
-#pragma unroll
-  for (int lane = 0; lane < Width; ++lane) {
-    Ranked& best = to.likeliest[(to.offset + lane) / to.vocabulary][threadIdx.x];
-    const int token = (to.offset + lane) % to.vocabulary;
-    best = Likelier()(best, ranked(token, fmaxf(logits[lane], -infinity())));
-  }
-}
-
-DEVICE void store(Logits to, float logit) { store(to, Vector<float, 1>{logit}); }
 
 // The step's inputs. Each block keeps a copy, and advances it by itself.
 struct alignas(16) StepInputs {
@@ -113,7 +46,9 @@ struct Workers {
   typename Ring::Place next_chunk;
 
   DEVICE StepInputs& inputs() const { return shared.inputs; }
-  DEVICE Logits logits(float* start) const { return {start, shared.likeliest, Step::kVocabulary}; }
+  DEVICE Logits logits(float* start) const {
+    return {start, &shared.likeliest[0][0] + threadIdx.x, kWorkers, Step::kVocabulary};
+  }
 
   DEVICE void end_stage(StageRow& row) {
     if (clocks != nullptr && threadIdx.x == 0)

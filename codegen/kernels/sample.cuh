@@ -149,8 +149,10 @@ struct Sampler {
   }
 
   // `own` is the likeliest token of this thread's part of the vocabulary. Neighbours that make one
-  // of the shortlist's parts may have the same.
-  DEVICE int sample(const Sampling& settings, int position, Ranked own) {
+  // of the shortlist's parts may have the same. search(few, bound) fills the shortlist, and says
+  // whether this block goes on to draw the token.
+  template <class Search>
+  DEVICE int sample(const Sampling& settings, int position, Ranked own, Search search) {
     const Ranked likeliest = team.merge(own, Likelier());
     const float top = logit_of(likeliest >> 32);
     if (settings.temperature == 0 || !(fabsf(top) < infinity())) return token_of(likeliest);
@@ -162,8 +164,8 @@ struct Sampler {
     };
 
     Few few{logits, shared.few, team};
-    if (settings.top_k > 0 && settings.top_k <= Few::kLargestK &&
-        few.find_tokens(few.kth_of_parts(own, settings.top_k))) {
+    if (Few::serves(settings) && !search(few, few.kth_of_parts(own, settings.top_k))) return 0;
+    if (Few::serves(settings) && few.has_all()) {
       const Ranked kept = few.keep(settings, scaled);
       if (kept != 0) draw(token_of(kept), logit_of(kept >> 32));
     } else {
@@ -188,7 +190,11 @@ DEVICE void sample_next(const Kernel& kernel, const float* logits, const int* sa
   wait_for_earlier_kernels();
   RowSampler sampler{logits + row * kernel.vocabulary(),
                      shared_memory<typename RowSampler::Shared>()};
-  const int token = sampler.sample(settings, position, sampler.own_likeliest());
+  const auto search_alone = [](auto& few, float bound) {
+    few.find_tokens(bound, 0, 1);
+    return true;
+  };
+  const int token = sampler.sample(settings, position, sampler.own_likeliest(), search_alone);
   if (threadIdx.x != 0) return;
   lengths[row] = position;
   next[row] = token;

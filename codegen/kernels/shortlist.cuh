@@ -10,6 +10,7 @@
 
 template <int Threads, int Vocabulary>
 struct Shortlist {
+  static constexpr int kVocabulary = Vocabulary;
   static constexpr int kParts = 128;
   static constexpr int kLargestK = 100;
   static constexpr int kMostTokens = 256;
@@ -19,6 +20,10 @@ struct Shortlist {
     Vector<u32, 2> rivals[kMostTokens];  // each one's rank and weight
     int count;
   };
+
+  DEVICE static bool serves(const Sampling& settings) {
+    return settings.top_k > 0 && settings.top_k <= kLargestK;
+  }
 
   const float* logits;
   Shared& shared;
@@ -47,14 +52,16 @@ struct Shortlist {
     if (place < kMostTokens) shared.tokens[place] = token;
   }
 
-  // Says whether they fit. A row need not start on a packet, but the first row does.
-  DEVICE bool find_tokens(float bound) {
+  // Searches one of `shares` interleaved shares of the logits. A row need not start on a packet,
+  // but the first row does.
+  DEVICE void find_tokens(float bound, int share, int shares) {
     constexpr int kEach = ceil_div(Vocabulary / 4 + 1, Threads);
     constexpr int kBatch = ceil_div(kEach, ceil_div(kEach, Threads > 256 ? 7 : 13));
+    constexpr int kSpan = kBatch * Threads;
     const int before = reinterpret_cast<u64>(logits) / 4 % 4;
     const int packets = (before + Vocabulary) / 4;
 #pragma unroll 1
-    for (int first = team.rank; first < packets; first += kBatch * Threads) {
+    for (int first = share * kSpan + team.rank; first < packets; first += shares * kSpan) {
       Packet batch[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
@@ -71,10 +78,12 @@ struct Shortlist {
       }
     }
     const int of_rest = max(4 * packets - before, 0) + team.rank;
-    if (of_rest < Vocabulary) add(of_rest);
+    if (share == 0 && of_rest < Vocabulary) add(of_rest);
     sync_threads<Threads>();
-    return shared.count <= kMostTokens;
   }
+
+  // A full list may have lost some.
+  DEVICE bool has_all() const { return shared.count < kMostTokens; }
 
   // Gives this thread's token, if it has one that is kept, and otherwise 0.
   template <class Scaled>

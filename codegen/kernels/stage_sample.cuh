@@ -6,6 +6,7 @@
 #pragma once
 
 #include "persistent.cuh"
+#include "sample.cuh"
 
 // The likeliest token of the blocks `first`, `first + Stride` and so on.
 template <int Stride>
@@ -28,13 +29,39 @@ DEVICE Ranked receive_likeliest(Exchanged<int> of_blocks, u32 first) {
   return best;
 }
 
+// One block would take long to read all the logits, so several each search a share. The last gets
+// the tokens that the others found: a word for each thread, which is -1 past the end of a list.
+template <int Shares, class Few>
+DEVICE bool search_together(Few& few, float bound, int share, Exchanged<int> lists) {
+  static_assert(Few::kMostTokens == kWorkers);
+  const int thread = few.team.rank;
+  few.find_tokens(bound, share, Shares);
+  if (share < Shares - 1) {
+    store(lists + (share * kWorkers + thread),
+          thread < few.shared.count ? few.shared.tokens[thread] : -1);
+    return false;
+  }
+  Vector<int, 1> theirs[Shares - 1];
+  receive([&](Poll& poll) {
+#pragma unroll
+    for (int i = 0; i < Shares - 1; ++i) poll.read(theirs[i], lists + (i * kWorkers + thread));
+  });
+#pragma unroll
+  for (const Vector<int, 1>& token : theirs) {
+    // A wait that was given up leaves any number at all.
+    if (static_cast<u32>(token[0]) < Few::kVocabulary) few.add(token[0]);
+  }
+  sync_threads<kWorkers>();
+  return true;
+}
+
 template <class Step, class... Rest>
 DEVICE void sample_stage(Scout<Step>&, Rest...) {}
 
 template <class Step, class Kernel>
 DEVICE void sample_stage(Workers<Step>& block, const Kernel& kernel, const float* logits,
                          int* lengths, int* next, int* history, Exchanged<int> likeliest,
-                         Exchanged<int> drawn) {
+                         Exchanged<int> found, Exchanged<int> drawn) {
   using RowSampler = Sampler<kWorkers, Kernel::vocabulary()>;
   StepInputs& inputs = block.inputs();
   const int rows = kernel.rows();
@@ -67,14 +94,23 @@ DEVICE void sample_stage(Workers<Step>& block, const Kernel& kernel, const float
   }
 
 #pragma unroll 1
-  for (int mine = blockIdx.x; mine < rows; mine += gridDim.x) {
-    if (inputs.sampling[mine].temperature == 0) continue;
+  for (int task = blockIdx.x; task < rows * Kernel::kShares; task += gridDim.x) {
+    const int mine = task / Kernel::kShares;
+    const int share = task % Kernel::kShares;
+    const bool draws = share == Kernel::kShares - 1;
+    const Sampling& settings = inputs.sampling[mine];
+    if (settings.temperature == 0 || !(draws || RowSampler::Few::serves(settings))) continue;
     const Ranked own = receive_likeliest<kWorkers / 2>(of_blocks(mine), thread / 2);
-    fence_grid();
+    sync_threads<kWorkers>();
+    if (thread == 0) fence_grid();  // The sampler passes a barrier before it reads a logit.
     RowSampler sampler{logits + mine * kernel.vocabulary(),
                        block.template scratch<typename RowSampler::Shared>()};
-    const int chosen = sampler.sample(inputs.sampling[mine], inputs.lengths[mine] + 1, own);
-    if (threadIdx.x == 0) store(drawn + mine, chosen);
+    const int chosen =
+        sampler.sample(settings, inputs.lengths[mine] + 1, own, [&](auto& few, float bound) {
+          return search_together<Kernel::kShares>(few, bound, share,
+                                                  found + (task - share) * kWorkers);
+        });
+    if (draws && thread == 0) store(drawn + mine, chosen);
     sync_threads<kWorkers>();
   }
 

@@ -4,6 +4,7 @@
 // which its block will want them. They come in chunks: a stretch of each of 8 columns.
 #pragma once
 
+#include "ptx_grid.cuh"
 #include "ptx_hopper.cuh"
 #include "vector.cuh"
 
@@ -71,14 +72,14 @@ struct WeightStream {
   typename Ring::Place next;
   typename Ring::Place oldest;  // that may not have landed
   int on_their_way = 0;
-  u32 paced_bytes = 0;  // of a column of each chunk, in this step
-  float cycles_per_byte = 0;
+  u32 paced_chunks = 0;  // in this step
+  u32 between_bursts = 0;
   u32 due = cycles();
 
-  // The first step of a launch does not know its bytes, and starts with an empty ring anyway.
+  // The first step of a launch does not know its chunks, and starts with an empty ring anyway.
   DEVICE void end_step() {
-    cycles_per_byte = __fdividef(Step::kPacedCycles, max(paced_bytes, 1u));
-    paced_bytes = 0;
+    between_bursts = Step::kPacedCycles / (8 / kBurst) / max(paced_chunks, 1u);
+    paced_chunks = 0;
   }
 
   DEVICE void limit_to(int most) {
@@ -87,10 +88,11 @@ struct WeightStream {
       barrier_wait(ring.filled[oldest.slot], oldest.parity);
   }
 
-  DEVICE void pause(int length) {
-    if (static_cast<int>(cycles() - due) > kSlack) due = cycles() - kSlack;
-    while (static_cast<int>(cycles() - due) < 0) continue;
-    due += length;
+  // The clock may jump while another process has the GPU, so only a time just ahead is waited for.
+  DEVICE void pause() {
+    while (due - cycles() <= between_bursts) continue;
+    const u32 now = cycles();
+    due = (now - due > kSlack ? now - kSlack : due) + between_bursts;
   }
 
   // `copied` chunks of this matmul came before. Columns past the last repeat it.
@@ -100,12 +102,12 @@ struct WeightStream {
     const bool once = is_paced || copied % Step::kKeptOneIn != 0;  // the others stay in L2
     const int column = min(first_column, weights.columns - 1);
     const char* from = weights.start + i64{column} * weights.column_bytes + offset;
-    if (is_paced) paced_bytes += bytes;
+    paced_chunks += is_paced;
     limit_to((is_paced ? Step::kInFlight : Step::kInFlightAlone) - 1);
     barrier_wait(ring.emptied[next.slot], next.parity ^ 1);
 #pragma unroll 1
     for (int first = 0; first < 8; first += kBurst) {
-      if (is_paced) pause(bytes * cycles_per_byte * (kBurst / 8.0f));
+      if (is_paced) pause();
       if (elect_one()) {
         if (first == 0) barrier_arrive_expecting(ring.filled[next.slot], 8 * bytes);
 #pragma unroll
