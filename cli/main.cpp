@@ -9,6 +9,7 @@
 #include <random>
 
 #include "cli/commands.h"
+#include "ir/select_program.h"
 #include "passes/compile.h"
 #include "support/error.h"
 #include "support/files.h"
@@ -127,9 +128,8 @@ void add_model(CLI::App& app, Arguments& arguments) {
          });
   shared("--schedule", "HOW", "Of a decode step: auto (default), persistent or launches",
          [&](const std::string& text) {
-           options.schedule = parse_choice<Schedule>(text, {{"auto", Schedule::automatic},
-                                                            {"persistent", Schedule::persistent},
-                                                            {"launches", Schedule::launches}});
+           options.schedule = find_schedule(text);
+           if (!options.schedule) fail("\"{}\" is not one of auto, persistent, launches", text);
          });
   shared("--max-batch", "N", "Rows in a language model's cache (default 1)",
          [&](const std::string& text) { options.max_batch = parse_count(text, 1); });

@@ -18,11 +18,10 @@ constexpr int kPollsPerQuery = 4096;
 
 // A persistent kernel cannot be stopped, so a launch lasts a few milliseconds: long enough to hide
 // its start, and too short for anybody to notice.
-int64_t steps_in_a_launch(const Launch& launch, const Bindings& sizes) {
-  constexpr int64_t kBytes = int64_t{8} << 30;
-  constexpr int64_t kStages = 2048;
-  const int64_t by_bytes = kBytes / std::max<int64_t>(evaluate(launch.bytes, sizes), 1);
-  return std::clamp<int64_t>(std::min(by_bytes, kStages / std::ssize(launch.stages)), 1, 32);
+int64_t steps_in_a_launch(const Program& program) {
+  constexpr int64_t kMicroseconds = 4000;
+  return std::clamp<int64_t>(kMicroseconds / std::max<int64_t>(program.predicted_microseconds, 1),
+                             1, 32);
 }
 
 }  // namespace
@@ -105,8 +104,7 @@ int64_t GpuModel::enqueue(int64_t batch, int64_t tokens, int64_t length, int64_t
     stream.replay(bound_step(selection).graph);
     return 1;
   }
-  const int64_t steps =
-      std::min(most_steps, steps_in_a_launch(program.launches[0], selection.sizes));
+  const int64_t steps = std::min(most_steps, steps_in_a_launch(program));
   try {
     bound_step(selection).program.launch_steps(stream, static_cast<int32_t>(steps));
     return steps;

@@ -67,6 +67,7 @@ std::unique_ptr<Model> open_on_cpu(const Source& source, const Options& options,
     options.note(fmt::format("--dtype {} applies to a GPU; the CPU keeps the graph's own types",
                              name_of(*chosen.dtype)));
   }
+  if (chosen.schedule != Schedule::automatic) options.note("--schedule applies to a GPU");
   if (chosen.quantized)
     options.note("--quantize applies to a GPU; the CPU keeps the weights as they are");
   for (const std::string& note : graphs.notes) options.note(note);

@@ -46,14 +46,16 @@ std::optional<Location> location_from(const json& saved) {
 }
 
 json to_json(const CompileOptions& options) {
-  return {{"arch", options.target.arch()},
-          {"tier", name_of(options.target.tier)},
-          {"dtype", options.dtype ? json(name_of(*options.dtype)) : json()},
-          {"max_batch", options.max_batch},
-          {"max_context", options.max_context ? json(*options.max_context) : json()},
-          {"disable", options.disabled},
-          {"schedule", name_of(options.schedule)},
-          {"quantize", options.quantized ? json("int8") : json()}};
+  json saved = {{"arch", options.target.arch()},
+                {"tier", name_of(options.target.tier)},
+                {"dtype", options.dtype ? json(name_of(*options.dtype)) : json()},
+                {"max_batch", options.max_batch},
+                {"max_context", options.max_context ? json(*options.max_context) : json()},
+                {"disable", options.disabled}};
+  // These are left out unless they were given, so a manifest without them has the same checksum.
+  if (options.schedule != Schedule::automatic) saved["schedule"] = name_of(options.schedule);
+  if (options.quantized) saved["quantize"] = "int8";
+  return saved;
 }
 
 CompileOptions options_from(const json& saved) {
@@ -66,9 +68,8 @@ CompileOptions options_from(const json& saved) {
   if (!saved.at("max_context").is_null())
     options.max_context = saved.at("max_context").get<int64_t>();
   saved.at("disable").get_to(options.disabled);
-  options.schedule =
-      find_schedule(saved.at("schedule").get<std::string>()).value_or(Schedule::automatic);
-  options.quantized = !saved.at("quantize").is_null();
+  options.schedule = find_schedule(saved.value("schedule", "auto")).value_or(Schedule::automatic);
+  options.quantized = saved.contains("quantize");
   return options;
 }
 

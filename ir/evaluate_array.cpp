@@ -207,7 +207,7 @@ void load(const Run& run, int64_t count, T* values) {
     case DType::i64:
       return load_as<int64_t>(run, count, values, std::identity());
     case DType::i8:
-      return load_as<int8_t>(run, count, values, std::identity());
+      return load_as<int8_t>(run, count, values, [](int8_t value) { return +value; });
     case DType::boolean:
       return load_as<uint8_t>(run, count, values, [](uint8_t byte) { return byte != 0; });
   }

@@ -4,6 +4,7 @@
 // constants, sizes, and small functions. A function's body is a list of scalar instructions.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <utility>
 #include <variant>
@@ -152,6 +153,11 @@ struct Kernel {
 
   std::vector<Kernel> bodies;  // of a persistent kernel's stages
   bool takes_tasks = false;    // a body whose template does one of `tasks()` at a time
+
+  template <class T>
+  T constant(std::string_view wanted) const {
+    return std::get<T>(std::ranges::find(constants, wanted, &Constant::name)->value);
+  }
 
   bool operator==(const Kernel&) const = default;
 };

@@ -139,6 +139,7 @@ struct Program {
   Size exchange_bytes;  // The first kBufferAlignment are the kernel's own, and outlast a launch.
   Schedule schedule = Schedule::launches;
   std::string reason;  // for the user: what speaks for one schedule of this decode step
+  int64_t predicted_microseconds = 0;  // of a decode step with a full context
 };
 
 struct LanguageModel {

@@ -135,6 +135,7 @@ void fields(auto& visit, Program& program) {
   visit("role", program.role);
   visit.unless("schedule", program.schedule, Schedule::launches);
   visit.unless("reason", program.reason, std::string());
+  visit.unless("predicted_microseconds", program.predicted_microseconds, int64_t{0});
   visit("typical", program.typical);
   // A condition says which sizes the program serves, so the program's bounds must not simplify it.
   visit.with_symbols([&] { visit("conditions", program.conditions); }, "condition_symbols");

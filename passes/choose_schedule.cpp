@@ -56,7 +56,7 @@ double predict_microseconds(const Program& program, const std::vector<Kernel>& k
     const Kernel& kernel = is_staged ? kernels[0].bodies[parts[i].kernel] : kernels[i];
     const auto bytes = static_cast<double>(evaluate(parts[i].bytes, sizes));
     if (kernel.kind == "barrier") {
-      in_turn += parts[i].note.empty() ? 0 : kFences;
+      in_turn += kernel.constant<bool>("kWaits") ? kFences : 0;
       continue;
     }
     waiting += wait;

@@ -46,8 +46,8 @@ std::optional<Strided> as_strided(const Layout& layout, const Operand& operand) 
 
 class Chooser {
  public:
-  Chooser(const Graph& source, const Target& target, const Bindings& typical, bool for_stages)
-      : source_(source), target_(target), typical_(typical), for_stages_(for_stages) {}
+  Chooser(const Graph& source, const Target& target, const Bindings& typical, TemplateLimits limits)
+      : source_(source), target_(target), typical_(typical), limits_(limits) {}
 
   Layout run() {
     std::vector<NodeId> new_ids;
@@ -136,14 +136,14 @@ class Chooser {
       const int64_t rows = evaluate(left.rows(graph()), typical_);
       const int64_t row_bytes = range_of(depth).max * size_of(dtype);
       const int64_t weight_bytes = row_bytes * range_of(node.shape().back()).max;
-      const bool is_short = tensor_cores && !for_stages_ && rows <= kShortRows &&
+      const bool is_short = tensor_cores && !limits_.for_stages && rows <= kShortRows &&
                             (rows + in_block - 1) / in_block * weight_bytes <= kMostBytesRead;
-      const int most_groups = in_block <= kFewRows && !for_stages_ ? 2 : 4;
+      const int most_groups = in_block <= kFewRows && !limits_.for_stages ? 2 : 4;
       if ((in_block <= kFewRows || is_short) &&
           few_rows_shared_bytes(in_block, row_bytes, most_groups) <= target_.max_shared_bytes())
         return Template::matmul_few_rows;
     }
-    if (!tensor_cores || for_stages_) return Template::matmul_plain;
+    if (!tensor_cores || limits_.for_stages) return Template::matmul_plain;
     return target_.tier == Tier::wgmma ? Template::matmul_wgmma : Template::matmul_mma;
   }
 
@@ -181,13 +181,14 @@ class Chooser {
     const int64_t columns = range_of(operands[2].columns(graph())).max;
     const int packet = per_packet(dtype);
     Template chosen = Template::attention_plain;
-    if (std::gcd(depth, columns) % 8 == 0 && target_.tier >= Tier::mma && !for_stages_) {
+    if (std::gcd(depth, columns) % 8 == 0 && target_.tier >= Tier::mma && !limits_.for_stages &&
+        (is_half(dtype) || !limits_.whole_f32)) {
       chosen = target_.tier == Tier::wgmma && is_half(dtype) ? Template::attention_wgmma
                                                              : Template::attention_mma;
     }
     if (std::gcd(depth, columns) % packet == 0 && operands[0].rows(graph()) == 1 &&
         std::max(depth, columns) <= int64_t{32} * packet &&
-        (!for_stages_ || (is_whole_cache(operands[1]) && is_whole_cache(operands[2]))))
+        (!limits_.for_stages || (is_whole_cache(operands[1]) && is_whole_cache(operands[2]))))
       chosen = Template::attention_one_query;
     for (const Operand& operand : operands) {
       if (!read_in_place(operand, chosen == Template::attention_plain ? 1 : packet))
@@ -199,7 +200,7 @@ class Chooser {
   const Graph& source_;
   const Target& target_;
   const Bindings& typical_;
-  bool for_stages_;
+  TemplateLimits limits_;
   Layout layout_;
 };
 
@@ -244,8 +245,8 @@ std::vector<Operand> operands_of(const Graph& graph, NodeId id) {
 }
 
 Layout choose_templates(const Graph& graph, const Target& target, const Bindings& typical,
-                        Schedule schedule) {
-  return Chooser(graph, target, typical, schedule == Schedule::persistent).run();
+                        const TemplateLimits& limits) {
+  return Chooser(graph, target, typical, limits).run();
 }
 
 }  // namespace tinyfuse

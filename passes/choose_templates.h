@@ -5,7 +5,9 @@
 #include <optional>
 #include <vector>
 
-#include "ir/plan.h"
+#include "ir/bind.h"
+#include "ir/graph.h"
+#include "ir/target.h"
 
 namespace tinyfuse {
 
@@ -77,8 +79,15 @@ struct Layout {
   std::map<Operand, Strided> places;  // of the operands that templates read in place
 };
 
-// For a persistent kernel, it keeps to the templates that can be stages.
+// What rules some templates out, besides the target.
+struct TemplateLimits {
+  bool for_stages = false;  // of a persistent kernel
+  // A language model's f32 is held to a bound on each logit, and a few positions magnify rounding
+  // twentyfold. So its attention is not split into 16-bit parts.
+  bool whole_f32 = false;
+};
+
 Layout choose_templates(const Graph& graph, const Target& target, const Bindings& typical,
-                        Schedule schedule = Schedule::launches);
+                        const TemplateLimits& limits = {});
 
 }  // namespace tinyfuse

@@ -2,6 +2,7 @@
 #include "passes/compile.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "ir/select_program.h"
 #include "passes/choose_schedule.h"
@@ -82,13 +83,16 @@ class PlanBuilder {
       both[0].program.reason = *why_not;
     } else {
       both.push_back(std::move(std::get<Scheduled>(persistent)));
-      const double launched = predict_microseconds(both[0].program, both[0].kernels);
-      const double staged = predict_microseconds(both[1].program, both[1].kernels);
+      for (Scheduled& each : both)
+        each.program.predicted_microseconds =
+            std::llround(predict_microseconds(each.program, each.kernels));
+      const int64_t launched = both[0].program.predicted_microseconds;
+      const int64_t staged = both[1].program.predicted_microseconds;
       both[0].program.reason = both[1].program.reason = fmt::format(
-          "with a full context on an H100, a step is predicted to take {:.0f} us in the persistent "
-          "kernel and {:.0f} us as {} launches",
+          "with a full context on an H100, a step is predicted to take {} us in the persistent "
+          "kernel and {} us as {} launches",
           staged, launched, both[0].kernels.size());
-      if (staged < launched) std::swap(both[0], both[1]);
+      if (staged <= launched) std::swap(both[0], both[1]);
     }
     for (Scheduled& each : both) add(std::move(each));
   }
@@ -159,7 +163,9 @@ class PlanBuilder {
   // persistent kernel may not fit, and then this says why.
   std::variant<Scheduled, std::string> schedule_program(Program program, const Graph& graph,
                                                         const Size& appended) const {
-    Layout layout = choose_templates(graph, options_.target, program.typical, program.schedule);
+    const TemplateLimits limits{.for_stages = program.schedule == Schedule::persistent,
+                                .whole_f32 = result_.plan.language_model.has_value()};
+    Layout layout = choose_templates(graph, options_.target, program.typical, limits);
     const Fusion fusion = fuse(layout, runs(options_, "fuse"));
     ProgramDraft draft{layout, fusion, options_.target, std::move(program)};
     draft.program.typical[kMultiprocessors] = kTypicalMultiprocessors;
@@ -269,7 +275,7 @@ Compilation compile(const Graph& source, const CompileOptions& options) {
   if (runs(options, "merge")) graph = merge_matmuls(graph);
   using Quantize = WeightGraph::Quantize;
   WeightGraph weights(!options.quantized    ? Quantize::none
-                      : plan.language_model ? Quantize::all_but_last
+                      : plan.language_model ? Quantize::all_but_head
                                             : Quantize::all);
   PlanBuilder builder(result, options);
   if (plan.language_model) {

@@ -47,7 +47,7 @@ Graph split_depth(const Graph& graph, const Bindings& typical);
 class WeightGraph {
  public:
   // Which matmuls get 8-bit weights. A language model's head loses too much by them.
-  enum class Quantize { none, all, all_but_last };
+  enum class Quantize { none, all, all_but_head };
   explicit WeightGraph(Quantize quantize = Quantize::none) : quantize_(quantize) {}
 
   // Moves the graph's weight-only work here, and gives it weight nodes that name the results.

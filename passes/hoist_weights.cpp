@@ -62,8 +62,7 @@ Graph WeightGraph::hoist_from(const Graph& graph) {
     candidates.emplace_back(work, first_weight[id] + suffix);
     return out.leaf(Op::weight, std::to_string(candidates.size() - 1), work_.builder[work].type);
   };
-  std::vector<NodeId> matmuls = nodes_of(graph, Op::matmul);
-  std::erase_if(matmuls, [&](NodeId id) { return known[id]; });
+  const std::vector<bool> is_head = find_heads(graph);
   Graph result = out.rewrite([&](NodeId id) {
     if (is_worth_storing(id) && graph[id].op != Op::view) return candidate(in_work[id], id);
     Node node = out.with_new_inputs(id);
@@ -77,9 +76,10 @@ Graph WeightGraph::hoist_from(const Graph& graph) {
                                           .inputs = {in_work[right]},
                                           .name = first_weight[right],
                                           .map = {axes[1], axes[0]}});
-      const bool is_spared =
-          quantize_ == Quantize::all_but_last && (known[id] || id == matmuls.back());
-      if (quantize_ != Quantize::none && !is_spared && is_float(node.type.dtype)) {
+      // A matmul of a few rows takes 8-bit weights in packets of 16.
+      const bool is_wanted =
+          quantize_ == Quantize::all || (quantize_ == Quantize::all_but_head && !is_head[id]);
+      if (is_wanted && is_float(node.type.dtype) && provably_multiple(shape[1], 16)) {
         const Quantized parts = quantize(work_, by_column);
         return multiply_quantized(out, std::move(node),
                                   {candidate(parts.values, right),

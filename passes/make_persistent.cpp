@@ -79,6 +79,7 @@ std::vector<ScheduledKernel> with_barriers(ProgramDraft& draft,
                                            std::vector<ScheduledKernel> stages) {
   std::vector<ScheduledKernel> result;
   std::set<int> unsettled;
+  const ScheduledKernel* head = &stages[stages.size() - 2];  // sampling is last
   for (ScheduledKernel& stage : stages) {
     const Kernel& kernel = stage.kernel;
     bool needs_barrier = false;
@@ -91,8 +92,7 @@ std::vector<ScheduledKernel> with_barriers(ProgramDraft& draft,
       result.push_back(schedule_barrier(draft, true));
       unsettled.clear();
     }
-    if (&stage + 2 == stages.data() + stages.size())
-      result.push_back(schedule_barrier(draft, false));
+    if (&stage == head) result.push_back(schedule_barrier(draft, false));
     for (const int buffer : stage.launch.writes) {
       if (draft.program.buffers[buffer].storage != Storage::exchange) unsettled.insert(buffer);
     }
@@ -160,13 +160,11 @@ int choose_kept_one_in(const std::vector<TensorType>& weights, int ring_bytes) {
 int most_chunks_at_once(const Kernel& whole, int chunk_bytes) {
   int most = 1;
   for (const Kernel& body : whole.bodies) {
-    const auto constant = [&](std::string_view name) {
-      return std::get<int>(std::ranges::find(body.constants, name, &Constant::name)->value);
-    };
     if (streams_weights(body)) {
       most = std::max(
-          most, constant("kGroups") *
-                    divide_up(int64_t{constant("kPackets")} * 2 * kStageThreads, chunk_bytes));
+          most,
+          body.constant<int>("kGroups") *
+              divide_up(int64_t{body.constant<int>("kPackets")} * 2 * kStageThreads, chunk_bytes));
     }
   }
   return most;

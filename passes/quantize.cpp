@@ -10,8 +10,9 @@
 namespace tinyfuse {
 namespace {
 
-constexpr double kLargestDepthScale = 16;  // The scaled inputs must still fit in 16 bits.
-constexpr double kTiny = 1e-30;            // Weights may be all zeros.
+// No depth scale is above 1, so a scaled input fits its type. This many times the mean gets 1.
+constexpr double kHeaviestDepth = 16;
+constexpr double kTiny = 1e-30;  // Weights may be all zeros.
 
 // Writes f32 arithmetic into a weight graph.
 struct Work {
@@ -65,8 +66,8 @@ Quantized quantize(Simplifier& work, NodeId by_column) {
   const NodeId magnitudes = w.apply(abs, {weight});
   const NodeId sums = w.apply(add, w.reduce(Reduction::sum, magnitudes, 0), kTiny);
   const auto depth = static_cast<double>(range_of(w.shape(sums)[0]).max);
-  const NodeId mean = w.apply(div, w.reduce(Reduction::sum, sums, 0), depth);
-  const NodeId depth_scales = w.apply(min, w.divide(sums, mean, 0), kLargestDepthScale);
+  const NodeId heaviest = w.apply(mul, w.reduce(Reduction::sum, sums, 0), kHeaviestDepth / depth);
+  const NodeId depth_scales = w.apply(min, w.divide(sums, heaviest, 0), 1);
   const NodeId largest = w.reduce(Reduction::max, w.divide(magnitudes, depth_scales, 0), 1);
   const NodeId column_scales = w.apply(div, largest, 127);
   const NodeId steps = w.divide(w.divide(weight, depth_scales, 0), column_scales, 1);
@@ -85,12 +86,23 @@ NodeId multiply_quantized(Builder& out, Node matmul, const Quantized& weight) {
   const std::string name = std::exchange(out.name, out.name + ".widened");
   const NodeId widened = out.transpose(out.cast(weight.values, left.type.dtype), {1, 0});
   out.name = name;
+  out.source_op = "scale";
   // A left operand that has just been rounded is scaled first.
   const bool is_rounded = left.op == Op::cast && out[left.inputs[0]].type.dtype == DType::f32;
   matmul.inputs = {
       scaled(is_rounded ? left.inputs[0] : matmul.inputs[0], weight.depth_scales, left.type.dtype),
       widened};
   return scaled(out.add(std::move(matmul)), weight.column_scales, result);
+}
+
+std::vector<bool> find_heads(const Graph& graph) {
+  std::vector<bool> reaches(graph.size());
+  for (const Output& output : graph.outputs) reaches[output.node] = true;
+  for (NodeId id = graph.size() - 1; id >= 0; --id) {
+    if (!reaches[id] || graph[id].op == Op::matmul || graph[id].op == Op::attention) continue;
+    for (const NodeId input : graph[id].inputs) reaches[input] = true;
+  }
+  return reaches;
 }
 
 NodeId behind_dequantizing(const Graph& graph, NodeId id) {

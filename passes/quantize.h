@@ -17,6 +17,9 @@ Quantized quantize(Simplifier& work, NodeId by_column);
 // The product that `matmul` stands for, from weight nodes that hold the parts.
 NodeId multiply_quantized(Builder& out, Node matmul, const Quantized& weight);
 
+// Which nodes reach an output with no matmul or attention after them.
+std::vector<bool> find_heads(const Graph& graph);
+
 // The weight behind a node that only converts one from i8, or else the node itself.
 NodeId behind_dequantizing(const Graph& graph, NodeId id);
 

@@ -2,7 +2,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <ranges>
 
 #include "ir/sampling.h"
 #include "passes/function_builder.h"
@@ -33,18 +32,18 @@ void multiply_means(Function& function) {
   std::vector<Instruction>& body = function.body;
   for (ValueId id = 0; id < body.size(); ++id) {
     if (body[id].code != Opcode::constant || body[id].dtype != DType::f32) continue;
-    const auto reads_it = [&](const Instruction& each) {
-      return std::ranges::count(each.operands, id) > 0;
-    };
-    const auto is_mean = [&](const Instruction& each) {
-      return each.code == Opcode::pointwise && each.function == Pointwise::div &&
-             body[each.operands[0]].code == Opcode::reduce;
-    };
-    auto users = body | std::views::filter(reads_it);
     const double count = as_double(body[id].value);
+    std::vector<Instruction*> users;
+    for (Instruction& each : body) {
+      if (std::ranges::count(each.operands, id) > 0) users.push_back(&each);
+    }
+    const auto is_mean = [&](const Instruction* each) {
+      return each->code == Opcode::pointwise && each->function == Pointwise::div &&
+             body[each->operands[0]].code == Opcode::reduce;
+    };
     if (!(count >= 1 && count <= kLargestSize) || !std::ranges::all_of(users, is_mean)) continue;
     body[id].value = {1 / count};
-    for (Instruction& user : users) user.function = Pointwise::mul;
+    for (Instruction* user : users) user->function = Pointwise::mul;
   }
 }
 

@@ -9,4 +9,4 @@ from cases import Work
 
 def prepare(work: Work, setup: str) -> Callable[[], object]:
     values = torch.randn(work.config["bytes"] // 4)
-    return values.sum if setup == "sum" else values.amax
+    return lambda: values.sum() if setup == "sum" else values.amax()

@@ -6,8 +6,7 @@
 #pragma once
 
 #include "epilogue.cuh"
-#include "integer.cuh"
-#include "task.cuh"
+#include "team.cuh"
 
 constexpr int kPlainTile = 64;
 constexpr int kPlainDepth = 16;
@@ -73,6 +72,8 @@ DEVICE void matmul_plain(const Kernel& kernel, Task task = own_task()) {
         shared.right, first_column, kernel.columns(), first_k, kernel.depth(),
         [&](Index column, Index k) { return kernel.right(matrix, column, k); });
     sync_threads<256>();
+    // Summing each slab by itself keeps the rounding of a deep product small.
+    T of_slab[kPlainPatch][kPlainPatch] = {};
 #pragma unroll
     for (int k = 0; k < kPlainDepth; ++k) {
       const auto left = load<kPlainPatch>(&shared.left[k][patch_row]);
@@ -81,8 +82,13 @@ DEVICE void matmul_plain(const Kernel& kernel, Task task = own_task()) {
       for (int i = 0; i < kPlainPatch; ++i) {
 #pragma unroll
         for (int j = 0; j < kPlainPatch; ++j)
-          sums[i][j] = multiply_add(left[i], right[j], sums[i][j]);
+          of_slab[i][j] = multiply_add(left[i], right[j], of_slab[i][j]);
       }
+    }
+#pragma unroll
+    for (int i = 0; i < kPlainPatch; ++i) {
+#pragma unroll
+      for (int j = 0; j < kPlainPatch; ++j) sums[i][j] = Add()(sums[i][j], of_slab[i][j]);
     }
     sync_threads<256>();
   }
