@@ -4394,7 +4394,7 @@ DEVICE void ln_1_in_step(Block& block, const int* ids, int* fault, const f16* wt
   block.for_tasks(functor.tasks(), [&](Task task) { reduce_rows(functor, task); });
 }
 
-// attn_qkv_in_step: matmul, few rows, 24 columns a block, mma.
+// attn_qkv_in_step: matmul, few rows, 32 columns a block, mma.
 //   matmul, add, cache_write, cache_write
 //   f16[1, 1, 768] x f16[768, 2304]
 struct AttnQkvInStep {
@@ -4404,11 +4404,11 @@ struct AttnQkvInStep {
   using Weight = f16;
   static constexpr bool kTensorCores = true;
   static constexpr int kMaxRows = 1;
-  static constexpr int kGroups = 3;
+  static constexpr int kGroups = 4;
   static constexpr int kPackets = 3;
   static constexpr int kWidth = 2;
   static constexpr int kThreads = 256;
-  static constexpr int kSharedBytes = 2880;
+  static constexpr int kSharedBytes = 3392;
 
   const float* c_attn_bias;
   Exchanged<f16, 2> attn_q;
@@ -4768,7 +4768,7 @@ DEVICE void mlp_down_in_step(Block& block, const float* c_proj_bias, Exchanged<f
   few_rows_stage(block, MlpDownInStep{c_proj_bias, attended, residual, mlp_hidden}, weights);
 }
 
-// attn_qkv_in_step_2: matmul, few rows, 24 columns a block, mma.
+// attn_qkv_in_step_2: matmul, few rows, 32 columns a block, mma.
 //   layer_norm, matmul, add, cache_write, cache_write
 //   f16[1, 1, 768] x f16[768, 2304]
 struct AttnQkvInStep2 {
@@ -4778,11 +4778,11 @@ struct AttnQkvInStep2 {
   using Weight = f16;
   static constexpr bool kTensorCores = true;
   static constexpr int kMaxRows = 1;
-  static constexpr int kGroups = 3;
+  static constexpr int kGroups = 4;
   static constexpr int kPackets = 3;
   static constexpr int kWidth = 2;
   static constexpr int kThreads = 256;
-  static constexpr int kSharedBytes = 2880;
+  static constexpr int kSharedBytes = 3392;
 
   const float* c_attn_bias;
   Exchanged<f16, 2> attn_q;

@@ -165,15 +165,24 @@ class MatmulScheduler {
     return {rows, groups, packets, width};
   }
 
+  // A small matmul leaves the last blocks to attention, which loads its keys in the meantime. The
+  // one just before it leaves enough for a long context.
+  int64_t blocks_for_stage(int most_groups) const {
+    if (draft_.typical(byte_count(graph_[weight()].type)) > 6 << 20) return kTypicalMultiprocessors;
+    const bool feeds_attention = std::ranges::any_of(
+        group_.members, [&](NodeId id) { return graph_[id].op == Op::cache_write; });
+    const int64_t fewest = kTypicalMultiprocessors - 48;
+    if (feeds_attention && column_groups() <= fewest * most_groups) return fewest;
+    return kTypicalMultiprocessors - 12;
+  }
+
   // A block takes all its columns at once if it can, so that one wait for its inputs ends them all.
   FewRowsTile few_rows_stage() {
     constexpr int kMostPackets = 16;
     constexpr int kMostGroups = 4;
     builder_.use_stage("few_rows");
     builder_.set("kWalks", true);
-    // A small one leaves the last blocks to attention, which loads its keys in the meantime.
-    const bool is_small = draft_.typical(byte_count(graph_[weight()].type)) <= 6 << 20;
-    const int each = divide_up(column_groups(), kTypicalMultiprocessors - (is_small ? 12 : 0));
+    const int each = divide_up(column_groups(), blocks_for_stage(kMostGroups));
     const int groups = divide_up(each, divide_up(each, kMostGroups));
     builder_.launch.blocks =
         min(divide_up(column_groups(), groups), Size::symbol(kMultiprocessors, 1));
