@@ -57,4 +57,12 @@ Options take_options(std::vector<std::string>& arguments) {
   return options;
 }
 
+int run_program(int argc, char** argv, void (*run)(std::vector<std::string>)) try {
+  run({argv + 1, argv + argc});
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << "error: " << error.what() << '\n';
+  return 1;
+}
+
 }  // namespace tinyfuse

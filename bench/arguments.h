@@ -1,4 +1,4 @@
-// The options of the command line that the programs here take too.
+// What the programs here share: the command line's options, and their way of ending.
 #pragma once
 
 #include <string>
@@ -11,5 +11,8 @@ namespace tinyfuse {
 // Removes these, each with its value: --device, --dtype, --quantize, --tier, --schedule,
 // --max-context, --set and --disable.
 Options take_options(std::vector<std::string>& arguments);
+
+// The exit status of `run`, which gets the arguments. Its error goes to stderr.
+int run_program(int argc, char** argv, void (*run)(std::vector<std::string>));
 
 }  // namespace tinyfuse

@@ -54,10 +54,4 @@ void run(std::vector<std::string> arguments) {
 }  // namespace
 }  // namespace tinyfuse
 
-int main(int argc, char** argv) try {
-  tinyfuse::run({argv + 1, argv + argc});
-  return 0;
-} catch (const std::exception& error) {
-  std::cerr << "error: " << error.what() << '\n';
-  return 1;
-}
+int main(int argc, char** argv) { return tinyfuse::run_program(argc, argv, tinyfuse::run); }
