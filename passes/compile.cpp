@@ -178,6 +178,10 @@ class PlanBuilder {
       if (!group->is_prologue && !group->members.empty())
         scheduled.push_back(schedule(draft, *group));
     }
+    // Without fusion, a view that a template reads in place has a group with nothing to do.
+    std::erase_if(scheduled, [](const ScheduledKernel& each) {
+      return each.kernel.kind == "map" && each.kernel.functions[0].body.empty();
+    });
     std::reverse(scheduled.begin(), scheduled.end());
     if (draft.is_staged()) {
       auto whole = make_persistent(draft, std::move(scheduled));
