@@ -41,8 +41,9 @@ struct FewRows {
     float partial[kWarps][kRows][8 * (kGroups | 1)];  // padded likewise
   };
 
-  // Four neighbouring lanes read 64 adjacent bytes of one column's weights.
+  // One row leaves registers for addresses that are worked out early, and eight do not.
   const u32 thread = kRows == 8 ? own_thread() : threadIdx.x;
+  // Four neighbouring lanes read 64 adjacent bytes of one column's weights.
   const int warp = thread / 32;
   const int quad = thread % 32 / 4;
   const int part = thread % 4;
