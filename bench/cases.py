@@ -34,16 +34,22 @@ MINILM = {
     "num_hidden_layers": 6,
     "num_attention_heads": 12,
 }
+# Columns, depth and whether a GELU follows, for each matmul of a GPT-2 layer.
+GPT2_MATMULS = [(2304, 768, False), (768, 768, False), (3072, 768, True), (768, 3072, False)]
+
+COMPILE_MODES = ["default", "max-autotune"]
+SDPA_BACKENDS = ["default", "cudnn", "flash", "efficient"]
 
 
 @dataclass
 class Work:
     graph: str
     config: dict[str, Any]
-    role: str  # decode, prefill or forward
+    role: str  # decode, prefill, score or forward
     batch: int
     length: int  # the context of a decode step, or else the tokens
     dtype: str = "f16"
+    repeats: int = 1  # calls in one CUDA graph, whose launch would else swamp a short kernel
 
 
 @dataclass
@@ -51,16 +57,21 @@ class Case:
     title: str
     work: Work
     peer: str
-    setups: list[str]  # Those of peer.py that contend. The fastest one counts.
+    setups: list[str]  # Those of peers/ that contend. The fastest one counts.
     options: list[str] = field(default_factory=list)  # for tinyfuse
     rival: list[str] | None = None  # With these options instead, tinyfuse is its own peer.
     peer_work: Work | None = None  # if it is not the same
+
+    def peer_compiles(self) -> bool:
+        return self.peer in ("torch.compile", "FlexAttention")
 
 
 def gpt2(role: str, batch: int, length: int, setups: list[str], tier: str = "") -> Case:
     title = f"GPT-2 prefill {batch} x {length}, last logits"
     if role == "decode":
         title = f"GPT-2 decode, batch {batch}, context {length}"
+    elif role == "score":
+        title = f"GPT-2 scoring {batch} x {length}"
     work = Work("models/gpt2.json", GPT2, role, batch, length)
     peer = "eager PyTorch" if setups == ["eager"] else "torch.compile"
     return on_tier(tier, Case(title, work, peer, setups))
@@ -78,11 +89,34 @@ def against_itself(case: Case, title: str, options: list[str]) -> Case:
     return Case(f"{case.title}, {title}", case.work, "tinyfuse", [], options, rival=[])
 
 
-def attention(dtype: str, batch: int, length: int, **more: int) -> tuple[str, Work]:
-    title = f"Causal {dtype} attention {batch} x 12 x {length} x 64"
+def attention(
+    dtype: str,
+    batch: int,
+    length: int,
+    heads: int = 12,
+    head_size: int = 64,
+    repeats: int = 1,
+    **more: int,
+) -> tuple[str, Work]:
+    title = f"Causal {dtype} attention {batch} x {heads} x {length} x {head_size}"
     title += "".join(f", {name} {value}" for name, value in more.items())
-    config = {"dtype": dtype, "heads": 12, "head_size": 64, **more}
-    return title, Work("examples/attention.json", config, "forward", batch, length, dtype)
+    config = {"dtype": dtype, "heads": heads, "head_size": head_size, **more}
+    return title, Work("examples/attention.json", config, "forward", batch, length, dtype, repeats)
+
+
+def matmul(rows: int, columns: int, depth: int, bias: bool = False, gelu: bool = False) -> Case:
+    title = f"Matmul {rows} x {columns} x {depth}"
+    title += (" with bias" if bias else "") + (" and GELU" if gelu else "")
+    sizes = {"rows": rows, "depth": depth, "columns": columns}
+    config = {"dtype": "f16", **sizes, "bias": bias, "gelu": gelu}
+    repeats = 20 if rows * columns * depth < 10**10 else 4
+    setups = ["plain", "transposed"]
+    if gelu:
+        setups += ["fused", "fused-transposed"]
+    if columns % 64 or depth % 64:
+        setups += ["padded", "padded-transposed"]
+    work = Work("examples/linear.json", config, "forward", 1, 1, repeats=repeats)
+    return Case(title, work, "cuBLAS", setups)
 
 
 def on_tier(tier: str, case: Case) -> Case:
@@ -97,6 +131,29 @@ def on_tier(tier: str, case: Case) -> Case:
 HEADLINE = gpt2("decode", 1, 256, ["reductions"])
 LLAMA = large("Llama-3.2-1B shape", "models/llama.json", LLAMA_1B, LLAMA_1B_BYTES)
 
+PROMPTS = {
+    "prefill-1x128": gpt2("prefill", 1, 128, COMPILE_MODES),
+    "prefill-1x1024": gpt2("prefill", 1, 1024, COMPILE_MODES),
+    "prefill-8x1024": gpt2("prefill", 8, 1024, COMPILE_MODES),
+    "score-8x1024": gpt2("score", 8, 1024, [*COMPILE_MODES, "cut"]),
+}
+MATMULS = {
+    f"matmul-{rows}x{columns}x{depth}": matmul(rows, columns, depth, bias=True, gelu=gelu)
+    for rows in (8192, 1024)
+    for columns, depth, gelu in GPT2_MATMULS
+}
+SQUARES = {f"square-{n}": matmul(n, n, n) for n in (1024, 1792, 1793, 1800, 2048, 4096)}
+ATTENTIONS = {
+    "attention-1x1024": Case(*attention("f16", 1, 1024, repeats=20), "SDPA", SDPA_BACKENDS),
+    "attention-8x1024": Case(*attention("f16", 8, 1024, repeats=4), "SDPA", SDPA_BACKENDS),
+    "attention-4x4096": Case(*attention("f16", 4, 4096), "SDPA", SDPA_BACKENDS),
+}
+GROUPS = {
+    "GPT-2's matmuls with bias": list(MATMULS),
+    "Square matmuls": list(SQUARES),
+    "Causal attention, head size 64": list(ATTENTIONS),
+}
+
 CASES = {
     "decode-1x256": HEADLINE,
     "decode-1x1024": gpt2("decode", 1, 1024, ["reductions"]),
@@ -107,9 +164,13 @@ CASES = {
     "large-gpt2-xl": large("GPT-2 XL shape", "models/gpt2.json", GPT2_XL, GPT2_XL_BYTES),
     "large-llama": LLAMA,
     "large-llama-int8": against_itself(LLAMA, "int8", ["--quantize", "int8"]),
-    "prefill-1x128": gpt2("prefill", 1, 128, ["default"]),
-    "prefill-1x1024": gpt2("prefill", 1, 1024, ["default"]),
-    "prefill-8x1024": gpt2("prefill", 8, 1024, ["default", "max-autotune"]),
+    **PROMPTS,
+    "llama-prefill": Case(
+        "Llama-3.2-1B shape prefill 1 x 2048, last logits",
+        Work("models/llama.json", LLAMA_1B, "prefill", 1, 2048),
+        "torch.compile",
+        COMPILE_MODES,
+    ),
     "smollm2": Case(
         "SmolLM2-135M decode, batch 1, context 256",
         Work("models/llama.json", SMOLLM2, "decode", 1, 256),
@@ -122,10 +183,15 @@ CASES = {
         "torch.compile",
         ["transformers", "merged-qkv"],
     ),
-    "attention-f16": Case(*attention("f16", 4, 4096), "SDPA", ["default"]),
+    **MATMULS,
+    **SQUARES,
+    **ATTENTIONS,
+    "attention-head-128": Case(
+        *attention("f16", 4, 4096, heads=16, head_size=128), "SDPA", SDPA_BACKENDS
+    ),
     "attention-f32": Case(*attention("f32", 4, 4096), "SDPA", ["default"]),
     "attention-window": Case(
-        *attention("f16", 4, 4096, window=256), "FlexAttention", ["default", "max-autotune"]
+        *attention("f16", 4, 4096, window=256), "FlexAttention", COMPILE_MODES
     ),
     "mma-attention": on_tier("mma", Case(*attention("f16", 4, 4096), "SDPA", ["flash"])),
     "mma-decode": gpt2("decode", 1, 256, ["reductions"], tier="mma"),
@@ -134,4 +200,7 @@ CASES = {
         Case(*attention("f16", 1, 1024), "tinyfuse", [], rival=["--disable", "attention"]),
     ),
     "plain-decode": gpt2("decode", 1, 256, ["eager"], tier="plain"),
+    **{
+        f"tuned-{name}": against_itself(case, "tuned", ["--tune"]) for name, case in PROMPTS.items()
+    },
 }

@@ -1,7 +1,7 @@
-"""A process that holds one call ready to be timed: peer.py, or tinyfuse_time --wait.
+"""A process that waits to be timed: peer.py, peer_server.py, or tinyfuse_time --wait.
 
-It loads and compiles, beside all the others, and reports that in a line of JSON. A line on its
-stdin then says that the GPU is its alone, and it reports its time. After that it stays idle,
+It loads and compiles, beside the others of its wave, and reports that in a line of JSON. A line on
+its stdin then says that the GPU is its alone, and it reports its time. After that it stays idle,
 because ending a CUDA context is slow and would disturb the next one's timing.
 """
 
@@ -10,7 +10,6 @@ import json
 import os
 import queue
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -22,16 +21,18 @@ Record = dict[str, Any]
 
 class Contender:
     def __init__(
-        self, name: str, command: list[str], threads: int, stack: contextlib.ExitStack
+        self, command: list[str], threads: int, tunes: bool, stack: contextlib.ExitStack
     ) -> None:
-        self.name = name
-        self.record: Record = {}
+        self.readiness: Record = {}
+        self.failure: Record = {}
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         self.log = Path(folder, "stderr")
         settings = {
             "TORCHINDUCTOR_CACHE_DIR": folder,  # empty, so that compile times are true
             "TORCHINDUCTOR_COMPILE_THREADS": str(threads),
         }
+        if tunes:  # Its time to tune is then true too, and no rival can find its choices.
+            settings["TINYFUSE_CACHE"] = folder
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 command,
@@ -54,24 +55,26 @@ class Contender:
                     self.reports.put(json.loads(line))
         self.reports.put(None)
 
-    def receive(self, deadline: float) -> bool:
-        """Waits for the next report, and says whether one came."""
+    def receive(self, deadline: float) -> Record:
+        """The next report, or else an error, once the process is ended."""
         try:
             report = self.reports.get(timeout=max(0, deadline - time.monotonic()))
             failure = "failed"
         except queue.Empty:
             report, failure = None, "ran out of time"
         if report is not None:
-            self.record |= report
-            return True
+            return report
         self.process.kill()
         self.process.wait()
-        self.record["error"] = f"{failure}: {self.log.read_text(errors='replace')[-1500:]}"
-        print(f"error: {self.name} {self.record['error']}", file=sys.stderr)
-        return False
+        self.failure = {"error": f"{failure}: {self.log.read_text(errors='replace')[-1500:]}"}
+        return self.failure
 
-    def measure(self, seconds: float) -> None:
+    def await_ready(self, deadline: float) -> None:
+        self.readiness = self.receive(deadline)
+
+    def measure(self, request: str, seconds: float) -> Record:
+        if self.failure:
+            return self.readiness | self.failure
         with contextlib.suppress(BrokenPipeError):
-            print("go", file=self.process.stdin, flush=True)
-        if self.receive(time.monotonic() + seconds):
-            print(f"{self.name}: {self.record['microseconds']:,.1f} us", file=sys.stderr)
+            print(request, file=self.process.stdin, flush=True)
+        return self.readiness | self.receive(time.monotonic() + seconds)

@@ -1,4 +1,4 @@
-"""peer.py WORK SETUP: PyTorch's side of bench/run.py, as a process that contender.py describes.
+"""peer.py WORK SETUP: a set-up that PyTorch compiles, as a process that contender.py describes.
 
 WORK is a cases.Work as JSON. The module of peers/ that is named as its graph is spells it.
 """
@@ -7,6 +7,7 @@ import importlib
 import json
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -14,21 +15,32 @@ import torch
 from cases import Work
 from peers import timing
 
+VERSIONS = f"PyTorch {torch.__version__} (CUDA {torch.version.cuda})"
+
+
+def send(**report: object) -> None:
+    print(json.dumps(report), flush=True)
+
+
+def prepare(work: Work, setup: str, device: str) -> Callable[[], object]:
+    module = importlib.import_module(f"peers.{Path(work.graph).stem}")
+    with torch.device(device):
+        call: Callable[[], object] = module.prepare(work, setup)
+    torch.cuda.empty_cache()  # A model is made in f32, and the others need that memory.
+    return call
+
 
 def main(work: Work, setup: str, device: str) -> None:
-    module = importlib.import_module(f"peers.{Path(work.graph).stem}")
     with torch.no_grad():
-        with torch.device(device):
-            call = module.prepare(work, setup)
+        call = prepare(work, setup, device)
         start = time.monotonic()
         call()
         torch.cuda.synchronize()
         compile_seconds = time.monotonic() - start
-        graph = timing.capture(call)
-    versions = f"PyTorch {torch.__version__} (CUDA {torch.version.cuda})"
-    print(json.dumps({"compile_seconds": compile_seconds, "versions": versions}), flush=True)
+        graph = timing.capture(call, work.repeats)
+    send(compile_seconds=compile_seconds, versions=VERSIONS)
     if sys.stdin.readline():
-        print(json.dumps({"microseconds": timing.median_microseconds(graph)}), flush=True)
+        send(microseconds=timing.median_microseconds(graph) / work.repeats)
         sys.stdin.readline()
 
 

@@ -9,6 +9,13 @@ from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 from cases import Work
 from peers import DTYPES
+from peers.layers import compile_mode
+
+BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
 def prepare(work: Work, setup: str) -> Callable[[], object]:
@@ -18,12 +25,12 @@ def prepare(work: Work, setup: str) -> Callable[[], object]:
     def sdpa() -> Tensor:
         return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 
-    def flash() -> Tensor:
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+    def on_backend() -> Tensor:
+        with sdpa_kernel(BACKENDS[setup]):
             return sdpa()
 
     if "window" not in work.config:
-        return flash if setup == "flash" else sdpa
+        return sdpa if setup == "default" else on_backend
 
     window = work.config["window"]
 
@@ -31,6 +38,5 @@ def prepare(work: Work, setup: str) -> Callable[[], object]:
         return (key <= query) & (query - key < window)
 
     mask = flex_attention.create_block_mask(is_seen, None, None, work.length, work.length, q.device)
-    mode = "max-autotune-no-cudagraphs" if setup == "max-autotune" else None
-    flex = torch.compile(flex_attention.flex_attention, mode=mode)
+    flex = torch.compile(flex_attention.flex_attention, mode=compile_mode(setup))
     return lambda: flex(q, k, v, block_mask=mask)

@@ -1,4 +1,4 @@
-"""GPT-2: a prefill and a decode step."""
+"""GPT-2: a prefill, scoring and a decode step."""
 
 from collections.abc import Callable
 
@@ -8,12 +8,7 @@ from torch.nn import functional
 
 from cases import Work
 from peers import DTYPES
-from peers.layers import CachedAttention, set_up_decode
-
-
-class CausalAttention(nn.Module):
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+from peers.layers import CachedAttention, CausalAttention, compile_mode, padded, set_up_decode
 
 
 class Layer(nn.Module):
@@ -44,9 +39,8 @@ class Gpt2(nn.Module):
     ) -> None:
         super().__init__()
         config = work.config
-        # Padded, so that the head can use the fast matmul kernels.
-        vocabulary = -(-config["vocab_size"] // 64) * 64
-        self.tokens = nn.Embedding(vocabulary, config["n_embd"])
+        self.vocabulary = config["vocab_size"]
+        self.tokens = nn.Embedding(padded(self.vocabulary), config["n_embd"])
         self.positions = nn.Embedding(config["n_positions"], config["n_embd"])
         self.layers = nn.ModuleList(
             Layer(work, attention(), linear) for _ in range(config["n_layer"])
@@ -54,12 +48,26 @@ class Gpt2(nn.Module):
         self.norm = nn.LayerNorm(config["n_embd"])
         nn.init.normal_(self.tokens.weight, std=0.02)
 
-    def prefill(self, ids: Tensor) -> Tensor:
-        """The last logits. Unlike tinyfuse, it is spared writing a cache and sampling."""
+    def hidden(self, ids: Tensor) -> Tensor:
         x = self.tokens(ids) + self.positions.weight[: ids.shape[1]]
         for layer in self.layers:
             x = layer(x)
-        return functional.linear(self.norm(x[:, -1:]), self.tokens.weight)
+        return x
+
+    def prefill(self, ids: Tensor) -> Tensor:
+        """The last logits. Unlike tinyfuse, it is spared writing a cache and sampling."""
+        return functional.linear(self.norm(self.hidden(ids)[:, -1:]), self.tokens.weight)
+
+    def score(self, ids: Tensor, targets: Tensor, cuts_padding: bool) -> Tensor:
+        """Each token's loss. Masking the padding keeps the rows a multiple of a vector's width."""
+        x = self.norm(self.hidden(ids)).flatten(0, 1)
+        logits = functional.linear(x, self.tokens.weight).float()
+        if cuts_padding:
+            logits = logits[:, : self.vocabulary]
+        else:
+            is_padding = torch.arange(logits.shape[1], device=ids.device) >= self.vocabulary
+            logits = logits.masked_fill(is_padding, float("-inf"))
+        return functional.cross_entropy(logits, targets.flatten(), reduction="none")
 
     def decode(self, ids: Tensor, position: Tensor, context: int) -> Tensor:
         """The next tokens, greedily."""
@@ -72,11 +80,14 @@ class Gpt2(nn.Module):
 
 def prepare(work: Work, setup: str) -> Callable[[], object]:
     config = work.config
-    if work.role == "prefill":
+    if work.role != "decode":
         model = Gpt2(work, CausalAttention, nn.Linear).to(DTYPES[work.dtype])
         ids = torch.randint(config["vocab_size"], (work.batch, work.length))
-        mode = "max-autotune-no-cudagraphs" if setup == "max-autotune" else None
-        prefill = torch.compile(model.prefill, fullgraph=True, mode=mode)
+        if work.role == "score":
+            targets = ids.roll(-1, 1)
+            score = torch.compile(model.score, fullgraph=True, mode=compile_mode(setup))
+            return lambda: score(ids, targets, setup == "cut")
+        prefill = torch.compile(model.prefill, fullgraph=True, mode=compile_mode(setup))
         return lambda: prefill(ids)
 
     linear, as_reductions = set_up_decode(setup)

@@ -1,9 +1,18 @@
-"""The spellings of a decode step's layers that the language models share."""
+"""The spellings that the peers share."""
 
 import torch
 import torch._inductor.config
 from torch import Tensor, nn
 from torch.nn import functional
+
+
+def padded(size: int) -> int:
+    """A size for which cuBLAS uses its fast kernels."""
+    return -(-size // 64) * 64
+
+
+def compile_mode(setup: str) -> str | None:
+    return "max-autotune-no-cudagraphs" if setup == "max-autotune" else None
 
 
 class ReducingLinear(nn.Linear):
@@ -13,6 +22,12 @@ class ReducingLinear(nn.Linear):
         products = x.unsqueeze(-2).float() * self.weight.float()
         sums = products.sum(-1).to(x.dtype)
         return sums if self.bias is None else sums + self.bias
+
+
+class CausalAttention(nn.Module):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        grouped = q.shape[1] != k.shape[1]
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
 
 
 class CachedAttention(nn.Module):

@@ -1,4 +1,4 @@
-"""A Llama decode step. Q, K and V are one projection, as are gate and up."""
+"""Llama: a prefill and a decode step. Q, K and V are one projection, as are gate and up."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from cases import Work
 from peers import DTYPES
-from peers.layers import CachedAttention, set_up_decode
+from peers.layers import CachedAttention, CausalAttention, compile_mode, set_up_decode
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -27,7 +27,8 @@ class Layer(nn.Module):
         self.attention_norm = nn.RMSNorm(width, config["rms_norm_eps"])
         self.qkv = linear(width, sum(self.head_counts) * self.head_size, bias=False)
         cache = (work.batch, kv_heads, work.length, self.head_size)
-        self.attention = CachedAttention(cache, as_reductions)
+        decodes = work.role == "decode"
+        self.attention = CachedAttention(cache, as_reductions) if decodes else CausalAttention()
         self.attention_out = linear(width, width, bias=False)
         self.mlp_norm = nn.RMSNorm(width, config["rms_norm_eps"])
         self.gate_and_up = linear(width, 2 * inner, bias=False)
@@ -55,6 +56,14 @@ class Llama(nn.Module):
         self.register_buffer("rotations", torch.stack([angles.cos(), angles.sin()]))
         nn.init.normal_(self.tokens.weight, std=0.02)
 
+    def prefill(self, ids: Tensor) -> Tensor:
+        """The last logits. Unlike tinyfuse, it is spared writing a cache and sampling."""
+        cos, sin = self.rotations
+        x = self.tokens(ids)
+        for layer in self.layers:
+            x = layer(x, cos, sin)
+        return functional.linear(self.norm(x[:, -1]), self.tokens.weight)
+
     def decode(self, ids: Tensor, position: Tensor, context: int) -> Tensor:
         """The next tokens, greedily."""
         seen = torch.arange(context, device=ids.device) <= position
@@ -66,6 +75,12 @@ class Llama(nn.Module):
 
 
 def prepare(work: Work, setup: str) -> Callable[[], object]:
+    if work.role == "prefill":
+        model = Llama(work, nn.Linear, as_reductions=False).to(DTYPES[work.dtype])
+        ids = torch.randint(work.config["vocab_size"], (work.batch, work.length))
+        prefill = torch.compile(model.prefill, fullgraph=True, mode=compile_mode(setup))
+        return lambda: prefill(ids)
+
     model = Llama(work, *set_up_decode(setup)).to(DTYPES[work.dtype])
     ids = torch.randint(work.config["vocab_size"], (work.batch, 1))
     position = torch.tensor([work.length - 1])

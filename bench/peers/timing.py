@@ -10,7 +10,7 @@ SAMPLES = 15
 REPLAYS_PER_SAMPLE = 5
 
 
-def capture(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+def capture(work: Callable[[], object], repeats: int) -> torch.cuda.CUDAGraph:
     # Libraries set themselves up at their first calls, which must not be part of the graph.
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
@@ -20,7 +20,8 @@ def capture(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        work()
+        for _ in range(repeats):
+            work()
     torch.cuda.synchronize()
     return graph
 
