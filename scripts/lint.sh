@@ -22,6 +22,8 @@ check clang-format '*.h' '*.cpp' '*.cuh' '*.cu' -- clang-format --dry-run --Werr
 check "ruff check" '*.py' -- build/linters/bin/ruff check
 check "ruff format" '*.py' -- build/linters/bin/ruff format --diff
 check mypy '*.py' ':!tests' -- build/linters/bin/mypy
+echo "== chart"
+build/linters/bin/python bench/chart.py --check || failed+=(chart)
 # Headers are checked through the files that include them. -w leaves warnings to the compiler.
 check clang-tidy '*.cpp' -- -n 1 -P "${JOBS:-$(nproc)}" \
   clang-tidy -p build --quiet --extra-arg=-w --extra-arg=-fno-caret-diagnostics
