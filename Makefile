@@ -7,7 +7,7 @@ MODEL ?= openai-community/gpt2
 CMAKE = $(if $(shell command -v ninja),CMAKE_GENERATOR=Ninja) cmake
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 
-.PHONY: tinyfuse demo test sanitize architectures lint bench examples setup configure clean
+.PHONY: tinyfuse demo test sanitize architectures spills lint bench examples setup configure clean
 .NOTPARALLEL:
 
 tinyfuse: configure
@@ -31,6 +31,12 @@ sanitize: setup
 architectures: setup tinyfuse
 	scripts/setup.sh --nvrtc-12
 	scripts/architectures.sh
+
+# That no kernel of a shipped model keeps registers in memory in its main loop.
+spills: setup tinyfuse
+	scripts/setup.sh --nvdisasm
+	python3 tests/spills/spills_test.py
+	python3 scripts/spills.py
 
 lint:
 	scripts/setup.sh --linters

@@ -22,6 +22,10 @@ bool apply(Options& options, const std::string& name, const std::string& value) 
   if (name == "--tier") return (options.tier = find_tier(value)).has_value();
   if (name == "--quantize") return options.quantized = value == "int8";
   if (name == "--schedule") return (options.schedule = find_schedule(value)).has_value();
+  if (name == "--tile") {
+    add_tile_setting(options.tiles, value);
+    return true;
+  }
   if (name == "--max-context") {
     int64_t tokens = 0;
     std::from_chars(value.data(), value.data() + value.size(), tokens);

@@ -9,7 +9,7 @@
 namespace tinyfuse {
 
 // Removes these, each with its value: --device, --dtype, --quantize, --tier, --schedule,
-// --max-context, --set and --disable.
+// --max-context, --tile, --set and --disable.
 Options take_options(std::vector<std::string>& arguments);
 
 // The exit status of `run`, which gets the arguments. Its error goes to stderr.

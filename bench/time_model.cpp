@@ -1,10 +1,11 @@
-// tinyfuse_time GRAPH CASE... [OPTIONS] [--sample] [--launches] [--wait]: tinyfuse's side of
-// bench/run.py. A case is decode-BATCHxCONTEXT, prefill-BATCHxTOKENS or forward-BATCHxTOKENS, with
-// random weights and inputs, and gives one line of JSON. OPTIONS are in arguments.h, and --wait in
-// contender.py.
-// --sample draws tokens with top-k 50 and top-p 0.95, and --launches times each launch or stage
-// too.
+// tinyfuse_time GRAPH CASE... [OPTIONS] [--sample] [--launches] [--tune] [--repeats N] [--wait]:
+// tinyfuse's side of bench/run.py. A case is decode-BATCHxCONTEXT, or prefill-, score- or
+// forward-BATCHxTOKENS, with random weights and inputs, and gives one line of JSON. OPTIONS are in
+// arguments.h, and --wait in contender.py.
+// --sample draws tokens with top-k 50 and top-p 0.95, --launches times each launch or stage too,
+// and --repeats puts that many forward calls in one CUDA graph.
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <iostream>
 #include <nlohmann/json.hpp>
@@ -16,6 +17,7 @@
 #include "engine/build.h"
 #include "engine/model.h"
 #include "engine/random.h"
+#include "engine/tune.h"
 #include "engine/weights.h"
 #include "ir/select_program.h"
 #include "runtime/executor.h"
@@ -36,11 +38,14 @@ struct Case {
   int64_t batch = 0;
   int64_t length = 0;
   Sampling sampling;
+  int repeats = 1;
 };
 
 Case read_case(const std::string& name) {
-  const std::map<std::string, Role> roles = {
-      {"decode", Role::decode}, {"prefill", Role::prefill}, {"forward", Role::forward}};
+  const std::map<std::string, Role> roles = {{"decode", Role::decode},
+                                             {"prefill", Role::prefill},
+                                             {"score", Role::score},
+                                             {"forward", Role::forward}};
   const auto role = roles.find(name.substr(0, name.find('-')));
   std::istringstream shape(name.substr(name.find('-') + 1));
   int64_t batch = 0;
@@ -51,18 +56,18 @@ Case read_case(const std::string& name) {
   if (!parsed || batch < 1 || length <= (role->second == Role::decode ? kDecodePositions : 0)) {
     fail(
         "\"{}\" is not a case. Write decode-BATCHxCONTEXT, with a context above {}, "
-        "prefill-BATCHxTOKENS or forward-BATCHxTOKENS.",
+        "or prefill-, score- or forward-BATCHxTOKENS.",
         name, kDecodePositions);
   }
   return {name, role->second, batch, length};
 }
 
-// The plan that `run`, or `generate --max-batch`, would use.
-std::shared_ptr<LoadedPlan> load(const Source& source, const Options& options, const Case& work) {
-  const Gpu gpu = find_gpu(0);
-  Plan plan = build(source, with_room_for(options, source, work.batch), gpu).plan;
-  Preload preload{.roles = {Role::forward}};
-  if (work.role != Role::forward) {
+// The plan that `run`, `score` or `generate --max-batch` would use.
+std::shared_ptr<LoadedPlan> load(const Source& source, const CompileOptions& chosen, const Gpu& gpu,
+                                 Role role) {
+  Plan plan = build(source, chosen).plan;
+  Preload preload{.roles = {role}};
+  if (is_step(role)) {
     if (!has_cache(plan)) fail("{} is not a language model with a KV cache", source.name);
     preload.roles = {Role::prefill, Role::decode};
   }
@@ -72,15 +77,20 @@ std::shared_ptr<LoadedPlan> load(const Source& source, const Options& options, c
 
 TimedCall forward_call(Executor& executor, const Graph& graph, const Case& work) {
   const Plan& plan = executor.plan();
-  const Bindings sizes = {{"batch", work.batch}, {"tokens", work.length}};
-  check_symbol_names(plan, sizes);
-  const Selection selection = select_forward(plan, executor.complete(sizes));
+  Bindings sizes = {{"batch", work.batch}, {"tokens", work.length}};
+  if (work.batch * work.length > 1) check_symbol_names(plan, sizes);
+  sizes[scoring::kScored] = work.length;
+  const Selection selection = select_forward(plan, executor.complete(sizes), work.role);
   const Program& program = plan.programs[selection.program];
-  const Tensors inputs = random_inputs(graph, selection.sizes);
+  Tensors inputs = random_inputs(graph, selection.sizes);
+  if (work.role == Role::score) inputs[scoring::kTargets] = random_targets(plan, sizes);
   TimedCall call{program, executor.bind(program, selection.sizes,
                                         executor.stage(program, selection.sizes, inputs))};
   executor.finish();
-  call.graph = executor.stream().capture([&] { call.bound.launch(executor.stream()); });
+  call.steps = work.repeats;
+  call.graph = executor.stream().capture([&] {
+    for (int i = 0; i < work.repeats; ++i) call.bound.launch(executor.stream());
+  });
   return call;
 }
 
@@ -165,60 +175,92 @@ Json group_by_kernel(const std::vector<KernelCode>& codes, const std::vector<Lau
 struct Manner {
   bool each_launch = false;
   bool wait = false;
+  bool tune = false;
 };
 
-void time_case(const Source& source, const std::shared_ptr<LoadedPlan>& loaded, const Case& work,
-               const Manner& manner) {
-  const Plan& plan = loaded->plan();
-  const int64_t capacity = plan.language_model ? plan.language_model->capacity : work.length;
-  if (work.length > capacity) fail("{}: the context holds {} tokens", work.name, capacity);
-  const SharedWords history(loaded->device(), work.batch * (capacity + 1));
-  Executor executor(loaded);
-  const TimedCall call = work.role == Role::forward ? forward_call(executor, source.graph(), work)
-                                                    : step_call(executor, history, work);
-  Json result = {{"case", work.name},
-                 {"program", call.program.name},
-                 {"launches", call.program.launches.size()},
-                 {"gpu", executor.device().gpu().name},
-                 {"versions", fmt::format("NVRTC {}.{}", nvrtc().major, nvrtc().minor)}};
+// Reports that this process is ready, and says whether it is to go on.
+bool await_turn(const Json& result) {
+  std::cout << result << std::endl;
   std::string line;
-  if (manner.wait) {
-    std::cout << result << std::endl;
-    if (!std::getline(std::cin, line)) return;
-  }
+  return static_cast<bool>(std::getline(std::cin, line));
+}
+
+void add_times(Json& result, Executor& executor, const TimedCall& call, bool each_launch) {
+  const Plan& plan = executor.plan();
+  result["program"] = call.program.name;
+  result["launches"] = call.program.launches.size();
   result["microseconds"] = median_microseconds(executor.stream(), call);
-  if (manner.each_launch && call.program.schedule == Schedule::persistent) {
+  if (each_launch && call.program.schedule == Schedule::persistent) {
     const Launch& launch = call.program.launches[0];
     result["stages"] = group_by_kernel(plan.kernels[launch.kernel].bodies, launch.stages,
                                        time_stages(executor.stream(), call, executor.complete({})));
-  } else if (manner.each_launch) {
+  } else if (each_launch) {
     result["kernels"] = group_by_kernel(plan.kernels, call.program.launches,
                                         time_launches(executor.stream(), call));
   }
   executor.finish();
-  std::cout << result << std::endl;
-  if (manner.wait) std::getline(std::cin, line);
+}
+
+void time_case(const Source& source, const Options& options, const Case& work,
+               const Manner& manner) {
+  const Gpu gpu = find_gpu(0);
+  CompileOptions chosen = compile_options(source, with_room_for(options, source, work.batch), gpu);
+  Json result = {{"case", work.name},
+                 {"gpu", gpu.name},
+                 {"versions", fmt::format("NVRTC {}.{}", nvrtc().major, nvrtc().minor)}};
+  if (manner.tune) {
+    // Tuning needs the GPU to itself.
+    if (manner.wait && !await_turn(result)) return;
+    const auto start = std::chrono::steady_clock::now();
+    chosen.tiles.tuned = winners_of(tune(source, chosen, gpu, options));
+    result["tuning_seconds"] =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+  Executor executor(load(source, chosen, gpu, work.role));
+  const std::optional<LanguageModel>& model = executor.plan().language_model;
+  const int64_t capacity = model ? model->capacity : work.length;
+  if (work.length > capacity) fail("{}: the context holds {} tokens", work.name, capacity);
+  const SharedWords history(executor.device(), work.batch * (capacity + 1));
+  const TimedCall call = is_step(work.role) ? step_call(executor, history, work)
+                                            : forward_call(executor, source.graph(), work);
+  if (manner.wait && !manner.tune && !await_turn(result)) return;
+  add_times(result, executor, call, manner.each_launch);
+  if (manner.wait) {
+    await_turn(result);
+  } else {
+    std::cout << result << std::endl;
+  }
+}
+
+int take_repeats(std::vector<std::string>& arguments) {
+  const auto option = std::ranges::find(arguments, "--repeats");
+  if (option == arguments.end()) return 1;
+  int repeats = 0;
+  if (option + 1 != arguments.end()) std::istringstream(option[1]) >> repeats;
+  if (repeats < 1) fail("--repeats takes a count");
+  arguments.erase(option, option + 2);
+  return repeats;
 }
 
 void run(std::vector<std::string> arguments) {
-  const Manner manner{std::erase(arguments, "--launches") > 0, std::erase(arguments, "--wait") > 0};
-  const bool samples = std::erase(arguments, "--sample") > 0;
+  const auto take = [&](const char* flag) { return std::erase(arguments, flag) > 0; };
+  const Manner manner{take("--launches"), take("--wait"), take("--tune")};
+  const bool samples = take("--sample");
+  const int repeats = take_repeats(arguments);
   Options options = take_options(arguments);
   options.weights = "random";
   if (arguments.size() < 2) {
-    fail("usage: tinyfuse_time GRAPH CASE... [OPTIONS] [--sample] [--launches] [--wait]");
+    fail(
+        "usage: tinyfuse_time GRAPH CASE... [OPTIONS] [--sample] [--launches] [--tune] "
+        "[--repeats N] [--wait]");
   }
   std::vector<Case> cases(arguments.size() - 1);
   std::transform(arguments.begin() + 1, arguments.end(), cases.begin(), read_case);
+  const Source source = resolve_source(arguments[0], options);
   for (Case& work : cases) {
     if (samples) work.sampling = {.temperature = 1, .top_p = 0.95F, .top_k = 50, .seed = 1};
-  }
-  const Source source = resolve_source(arguments[0], options);
-  std::map<std::pair<int64_t, bool>, std::shared_ptr<LoadedPlan>> plans;
-  for (const Case& work : cases) {
-    std::shared_ptr<LoadedPlan>& loaded = plans[{work.batch, work.role == Role::forward}];
-    if (!loaded) loaded = load(source, options, work);
-    time_case(source, loaded, work, manner);
+    work.repeats = repeats;
+    time_case(source, options, work, manner);
   }
 }
 

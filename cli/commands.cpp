@@ -3,11 +3,12 @@
 
 #include <fmt/format.h>
 
-#include <cerrno>
 #include <cstdio>
 #include <nlohmann/json.hpp>
 #include <system_error>
 
+#include "cli/console.h"
+#include "cli/summaries.h"
 #include "engine/build.h"
 #include "engine/check.h"
 #include "engine/doctor.h"
@@ -15,6 +16,7 @@
 #include "engine/open.h"
 #include "engine/plan_folder.h"
 #include "engine/room.h"
+#include "engine/score_text.h"
 #include "report/explain.h"
 #include "runtime/safetensors.h"
 #include "support/error.h"
@@ -22,24 +24,6 @@
 
 namespace tinyfuse::cli {
 namespace {
-
-bool line_is_open = false;
-
-// False if the reader has gone, as `head` does, which is no failure.
-bool print(std::string_view text) {
-  if (text.empty()) return true;
-  if (std::fwrite(text.data(), 1, text.size(), stdout) == text.size() && std::fflush(stdout) == 0) {
-    line_is_open = text.back() != '\n';
-    return true;
-  }
-  line_is_open = false;
-  if (errno == EPIPE) return false;
-  fail("cannot write to stdout: {}", std::generic_category().message(errno));
-}
-
-void end_line() {
-  if (line_is_open) print("\n");
-}
 
 std::string text_of(const Arguments& arguments) {
   if (arguments.text != "-") return arguments.text;
@@ -52,18 +36,12 @@ Source source_of(const Arguments& arguments) {
 
 }  // namespace
 
-void tell(std::string_view label, std::string_view message) {
-  if (line_is_open) {
-    std::fputc('\n', stdout);
-    std::fflush(stdout);
-    line_is_open = false;
-  }
-  std::fputs(fmt::format("{}: {}\n", label, message).c_str(), stderr);
-}
-
 void compile_command(const Arguments& arguments) {
   const std::string& folder = arguments.output.value();
-  const Plan plan = compile_to_folder(source_of(arguments), arguments.options, folder);
+  const auto [plan, tuned] =
+      compile_to_folder(source_of(arguments), arguments.options, folder, arguments.tune);
+  if (arguments.candidates) print(list_candidates(tuned));
+  if (arguments.tune) tell("tuned", summarise(tuned));
   const std::optional<LanguageModel>& model = plan.language_model;
   const std::string limits = model ? fmt::format(", at --max-batch {} and --max-context {}",
                                                  model->max_batch, model->capacity)
@@ -96,7 +74,8 @@ void explain_command(const Arguments& arguments) {
   const Source source = source_of(arguments);
   Options options = with_room_for(arguments.options, source, arguments.dims);
   options.note = [](const std::string&) {};  // the report holds the plan's notes
-  const Plan plan = source.plan ? read_plan(*source.plan, options) : build(source, options).plan;
+  const Plan plan = source.plan ? read_plan(*source.plan, options)
+                                : build(source, compile_options(source, options)).plan;
   const Selection selection =
       in_place(source.name, [&] { return select_to_explain(plan, arguments.dims); });
   print(arguments.json ? explain_as_json(plan, selection) : explain_as_text(plan, selection));
@@ -135,6 +114,27 @@ void generate_command(const Arguments& arguments) {
     print(nlohmann::json{{"text", generation.text}, {"tokens", generation.tokens}}.dump());
   }
   end_line();
+}
+
+void score_command(const Arguments& arguments) {
+  const std::string& file = arguments.input.value();
+  const Passages passages =
+      file == "-" ? read_passages("stdin", read_stdin()) : read_passages(file, read_file(file));
+  const Scoring scoring =
+      score_passages(source_of(arguments), arguments.options, passages.all, arguments.stride);
+  const std::string summary = summarise(passages, scoring);
+  if (!arguments.json) {
+    print(summary);
+    return;
+  }
+  std::string lines;
+  for (const Score& score : scoring.scores) {
+    const nlohmann::ordered_json line = {
+        {"logprob", score.logprob}, {"count", score.count}, {"greedy", score.greedy}};
+    lines += line.dump() + "\n";
+  }
+  print(lines);
+  std::fputs(summary.c_str(), stderr);
 }
 
 void tokenize_command(const Arguments& arguments) {

@@ -3,7 +3,6 @@
 
 #include <optional>
 #include <string>
-#include <string_view>
 
 #include "engine/dump.h"
 #include "engine/options.h"
@@ -24,6 +23,9 @@ struct Arguments {
   Bindings dims;
   int64_t count = 64;
   Sampling sampling;
+  std::optional<int64_t> stride;
+  bool tune = false;
+  bool candidates = false;
 };
 
 void compile_command(const Arguments& arguments);
@@ -32,10 +34,8 @@ void explain_command(const Arguments& arguments);
 void check_command(const Arguments& arguments);
 void run_command(const Arguments& arguments);
 void generate_command(const Arguments& arguments);
+void score_command(const Arguments& arguments);
 void tokenize_command(const Arguments& arguments);
 void doctor_command(const Arguments& arguments);
-
-// Writes "label: message" to stderr, after ending any line that is open on stdout.
-void tell(std::string_view label, std::string_view message);
 
 }  // namespace tinyfuse::cli

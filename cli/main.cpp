@@ -9,6 +9,7 @@
 #include <random>
 
 #include "cli/commands.h"
+#include "cli/console.h"
 #include "ir/select_program.h"
 #include "passes/compile.h"
 #include "support/error.h"
@@ -144,6 +145,9 @@ void add_model(CLI::App& app, Arguments& arguments) {
   repeatable(shared("--disable", "PASS",
                     fmt::format("Skip one of: {}", fmt::join(optional_passes(), ", ")),
                     [&](const std::string& text) { disable_pass(options, text); }));
+  repeatable(shared("--tile", "[NAME=]TILE",
+                    "Set a kernel's tile, such as mlp.up=128x192,ping-pong",
+                    [&](const std::string& text) { add_tile_setting(options.tiles, text); }));
 }
 
 CLI::Option* add_path(CLI::App& app, const std::string& names, const std::string& value,
@@ -203,6 +207,10 @@ std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& argume
 
   CLI::App& compile = add_command("compile", compile_command, "Compile a model to a plan folder");
   add_path(compile, "-o,--output", "PLAN", "The folder to write", arguments.output)->required();
+  CLI::Option* tune =
+      compile.add_flag("--tune", arguments.tune, "Time tiles on the GPU, and keep the fastest");
+  compile.add_flag("--candidates", arguments.candidates, "Print each tile that was timed")
+      ->needs(tune);
 
   CLI::App& dump = add_command("dump", dump_command, "Print a model at one stage of the compiler");
   add(dump, "--stage", "STAGE", "lowered, fused, cuda (default) or ptx",
@@ -236,11 +244,17 @@ std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& argume
       [&](const std::string& text) { arguments.count = parse_count(text, 0); });
   add_sampling(generate, arguments.sampling);
 
+  CLI::App& score = add_command("score", score_command, "Give the log-probability of text");
+  add_path(score, "FILE", "", "Plain text or JSON Lines, or - to read stdin", arguments.input)
+      ->required();
+  add(score, "--stride", "N", "Tokens from one window to the next (default: half the context)",
+      [&](const std::string& text) { arguments.stride = parse_count(text, 1); });
+
   CLI::App& tokenize = add_command("tokenize", tokenize_command, "Print a text's token ids");
   add_text(tokenize, "TEXT");
 
   add_command("doctor", doctor_command, "Show the driver, GPUs, NVRTC and caches");
-  for (CLI::App* command : {&explain, &generate, &tokenize}) {
+  for (CLI::App* command : {&explain, &generate, &score, &tokenize}) {
     command->add_flag("--json", arguments.json, "Print the result as JSON");
   }
   return commands;
@@ -249,6 +263,7 @@ std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& argume
 int parse_and_run(int argc, char** argv) {
   Arguments arguments;
   arguments.options.note = [](const std::string& note) { tell("note", note); };
+  arguments.options.progress = show_progress;
   CLI::App app("Compiles a transformer graph to a few fused CUDA kernels, and runs them.",
                "tinyfuse");
   app.set_version_flag("--version", "tinyfuse " TINYFUSE_VERSION);

@@ -29,6 +29,11 @@ std::vector<ValueId> all_of(const Function& function) {
   return ids;
 }
 
+// Whether a row is a part of a matmul's tile, which the template holds in registers.
+bool takes_sums(const Function& function) {
+  return std::ranges::count(function.body, Opcode::argument, &Instruction::code) > 0;
+}
+
 // An epilogue is three functions: two that load ahead of the sums, and one that does the rest.
 class EpiloguePrinter {
  public:
@@ -214,7 +219,7 @@ class RowPrinter {
   // A short row is read once, into registers, if it has several passes or is exchanged.
   std::vector<ValueId> loads_to_keep() const {
     const size_t most_kept = function_.steps <= 2 ? 8 : 3;
-    if (function_.steps == 0) return {};
+    if (function_.steps == 0 || takes_sums(function_)) return {};
     const bool reduces =
         !select([&](ValueId id) { return body_[id].code == Opcode::reduce; }).empty();
     std::vector<bool> waits(body_.size());  // for a reduction or a column
@@ -302,9 +307,12 @@ Lines print_function(const Kernel& kernel, const Function& function, const Namer
   if (function.form == Function::Form::epilogue)
     return EpiloguePrinter(kernel, function, namer).print();
   if (function.form == Function::Form::row) {
-    const std::string staged = last.code == Opcode::result ? ", Operand* staged" : "";
-    Lines lines{"template <class Team>"};
-    append(lines, define("void " + function.name + "(Team& team, {}" + staged + ")", function,
+    const std::string more = last.code == Opcode::result ? ", Operand* staged"
+                             : takes_sums(function)      ? ", const Sums& sums"
+                                                         : "";
+    Lines lines{takes_sums(function) ? "template <class Team, class Sums>"
+                                     : "template <class Team>"};
+    append(lines, define("void " + function.name + "(Team& team, {}" + more + ")", function,
                          RowPrinter(kernel, function, namer).print()));
     return lines;
   }

@@ -155,6 +155,7 @@ Expression StatementPrinter::pointwise(const Instruction& instruction) const {
   std::string_view pattern =
       is_float(body_[instruction.operands.back()].dtype) ? info.float_cuda : info.integer_cuda;
   if (function_.approximate && instruction.function == Pointwise::tanh) pattern = "tanh_fast({0})";
+  if (function_.fast_exp && instruction.function == Pointwise::exp) pattern = "exp_fast({0})";
   if (pattern == "{0}") return use(instruction.operands[0]);
   const Expression::Binding binding = binding_of(pattern);
   std::array<std::string, 3> operands;
@@ -192,6 +193,7 @@ Expression StatementPrinter::compute(ValueId id) const {
       return cast(namer_.size(instruction.index), DType::i64, instruction.dtype);
     case Opcode::argument:
       if (function_.form == Function::Form::scalar) return {"product"};
+      if (function_.form == Function::Form::row) return {"sums[step][lane]"};
       return {"sums[" + namer_.size(instruction.index).text + "]"};
     case Opcode::load:
       if (is_half(instruction.dtype)) return {"widen(" + memory_read(id) + ")"};

@@ -18,6 +18,12 @@ GpuChoice choose_gpu(const Options& options, bool required) {
   }
 }
 
+Gpu require_gpu(const Options& options, const std::string& what) {
+  if (options.device == DeviceKind::cpu)
+    fail("{} needs a GPU, so it cannot take --device cpu", what);
+  return in_place(what + " needs a GPU", [&] { return choose_gpu(options, true).gpu.value(); });
+}
+
 CompileOptions compile_options(const Source& source, const Options& options,
                                const std::optional<Gpu>& gpu) {
   if (source.plan) {
@@ -32,20 +38,27 @@ CompileOptions compile_options(const Source& source, const Options& options,
           with_context_for(options, source, 1).max_context,
           options.disabled,
           options.schedule.value_or(Schedule::automatic),
-          options.quantized};
+          options.quantized,
+          {options.tiles},
+          gpu ? gpu->multiprocessors : kTypicalMultiprocessors};
 }
 
-Compilation build(const Source& source, const Options& options, const std::optional<Gpu>& gpu) {
-  const CompileOptions chosen = compile_options(source, options, gpu);
+CompileOptions compile_options(const Source& source, const Options& options) {
+  const bool has_target = source.plan || options.arch;
+  return compile_options(source, options,
+                         has_target ? std::nullopt : choose_gpu(options, false).gpu);
+}
+
+Compilation build(const Source& source, const CompileOptions& chosen) {
   Compilation compilation = in_place(source.name, [&] { return compile(source.graph(), chosen); });
   print_kernels(compilation.plan, compilation.kernels);
-  for (const std::string& note : compilation.plan.notes) options.note(note);
   return compilation;
 }
 
-Compilation build(const Source& source, const Options& options) {
-  const bool has_target = source.plan || options.arch;
-  return build(source, options, has_target ? std::nullopt : choose_gpu(options, false).gpu);
+Compilation build(const Source& source, const CompileOptions& chosen, const Options& options) {
+  Compilation compilation = build(source, chosen);
+  for (const std::string& note : compilation.plan.notes) options.note(note);
+  return compilation;
 }
 
 }  // namespace tinyfuse

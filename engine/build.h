@@ -17,13 +17,18 @@ struct GpuChoice {
 // With `required`, or under --device cuda, having no GPU is an Error.
 GpuChoice choose_gpu(const Options& options, bool required);
 
+// For a command or an option that cannot do without one.
+Gpu require_gpu(const Options& options, const std::string& what);
+
 // A plan's own options. Otherwise the target is --arch, else the GPU's, else sm_90a.
 CompileOptions compile_options(const Source& source, const Options& options,
                                const std::optional<Gpu>& gpu);
-
-// Runs the passes and prints the kernels, and passes the plan's notes on. It needs no weights.
-Compilation build(const Source& source, const Options& options, const std::optional<Gpu>& gpu);
 // The same, for commands that launch nothing and so need no GPU.
-Compilation build(const Source& source, const Options& options);
+CompileOptions compile_options(const Source& source, const Options& options);
+
+// Runs the passes and prints the kernels. It needs no weights.
+Compilation build(const Source& source, const CompileOptions& chosen);
+// The same, and passes the plan's notes on.
+Compilation build(const Source& source, const CompileOptions& chosen, const Options& options);
 
 }  // namespace tinyfuse

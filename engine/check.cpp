@@ -26,8 +26,10 @@ int64_t cached_length(const Plan& plan, const Bindings& sizes) {
   return std::clamp<int64_t>(room, 0, kCachedTokens);
 }
 
-Selection select(const Plan& plan, const Program& like, const Bindings& sizes) {
-  if (like.role == Role::forward) return select_forward(plan, sizes);
+Selection select(const Plan& plan, const Program& like, Bindings sizes) {
+  if (like.role == Role::score)
+    sizes[scoring::kScored] = (evaluate(plan.inputs[0].type.shape[1], sizes) * 3 + 3) / 4;
+  if (!is_step(like.role)) return select_forward(plan, sizes, like.role);
   return select_step(plan, sizes, cached_length(plan, sizes), like.schedule);
 }
 
@@ -92,38 +94,39 @@ Tensor columns(const Tensor& tensor, int64_t start, int64_t stop) {
   return part;
 }
 
-std::vector<double> log_softmax(const float* logits, int64_t count) {
-  std::vector<double> values(logits, logits + count);
-  const double largest = *std::max_element(values.begin(), values.end());
-  double sum = 0;
-  for (const double value : values) sum += std::exp(value - largest);
-  const double shift = largest + std::log(sum);
-  for (double& value : values) value -= shift;
-  return values;
+// Along the last axis. Raw logits share a large offset that would hide errors.
+Tensor log_softmax(const Tensor& logits) {
+  const Tensor given = convert(logits, DType::f32);
+  Tensor result = Tensor::zeros(DType::f32, logits.shape);
+  const int64_t vocabulary = logits.shape.back();
+  for (int64_t at = 0, end = logits.count(); at < end; at += vocabulary) {
+    const std::span<const float> row(given.as<float>() + at, vocabulary);
+    const double largest = *std::ranges::max_element(row);
+    double sum = 0;
+    for (const double value : row) sum += std::exp(value - largest);
+    const double shift = largest + std::log(sum);
+    std::ranges::transform(row, result.as<float>() + at,
+                           [&](float value) { return static_cast<float>(value - shift); });
+  }
+  return result;
 }
 
-// Raw logits share a large offset that would hide errors. In f32 this is the largest difference of
-// a log-probability. In 16 bits, where single ones stray, it is the root mean square.
+// In f32 this is the largest difference. In 16 bits, where single ones stray, it is the root mean
+// square.
 double log_probability_error(const Tensor& actual, const Tensor& expected, DType narrowest) {
-  if (expected.count() == 0) return 0;
-  const Tensor ours = convert(actual, DType::f32);
-  const Tensor theirs = convert(expected, DType::f32);
-  const int64_t vocabulary = expected.shape.back();
+  const int64_t count = expected.count();
   double largest = 0;
   double squares = 0;
-  for (int64_t at = 0, end = expected.count(); at < end; at += vocabulary) {
-    const std::vector<double> a = log_softmax(ours.as<float>() + at, vocabulary);
-    const std::vector<double> b = log_softmax(theirs.as<float>() + at, vocabulary);
-    for (int64_t i = 0; i < vocabulary; ++i) {
-      if (a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i]))) continue;
-      const double difference = std::abs(a[i] - b[i]);
-      if (std::isnan(difference)) return INFINITY;
-      largest = std::max(largest, difference);
-      squares += difference * difference;
-    }
+  for (int64_t i = 0; i < count; ++i) {
+    const double a = actual.as<float>()[i];
+    const double b = expected.as<float>()[i];
+    if (a == b || (std::isnan(a) && std::isnan(b))) continue;
+    if (std::isnan(a - b)) return INFINITY;
+    largest = std::max(largest, std::abs(a - b));
+    squares += (a - b) * (a - b);
   }
-  return narrowest == DType::f32 ? largest
-                                 : std::sqrt(squares / static_cast<double>(expected.count()));
+  return narrowest == DType::f32 || count == 0 ? largest
+                                               : std::sqrt(squares / static_cast<double>(count));
 }
 
 struct Checker {
@@ -172,6 +175,11 @@ struct Checker {
 
   void judge_logits(const std::string& subject, const Tensor& actual,
                     const Tensor& expected) const {
+    judge_log_probabilities(subject, log_softmax(actual), log_softmax(expected));
+  }
+
+  void judge_log_probabilities(const std::string& subject, const Tensor& actual,
+                               const Tensor& expected) const {
     const DType type = coarsest();
     const double half_bound = type == DType::f16 ? 0.05 : 0.4;
     judge(subject, type == DType::f32 ? "largest log-probability" : "RMS log-probability",
@@ -205,6 +213,21 @@ struct Checker {
     }
   }
 
+  void score() const {
+    Tensors inputs = call ? call->inputs : random_inputs(source.graph(), selection.sizes);
+    const Tensor ids = inputs.at(plan().inputs.front().name);
+    const Tensor targets = random_targets(plan(), selection.sizes);
+    const Tensor all = log_softmax(
+        columns(oracle(inputs).at(step::kLogits), ids.shape[1] - targets.shape[1], ids.shape[1]));
+    const Tensor expected = Tensor::zeros(DType::f32, targets.shape);
+    for (int64_t i = 0; i < expected.count(); ++i)
+      expected.set(i, all.get(i * all.shape.back() + targets.as<int32_t>()[i]));
+    inputs[scoring::kTargets] = targets;
+    launches(inputs);
+    judge_log_probabilities("the targets",
+                            GpuModel(loaded).score(ids, targets).at(scoring::kLogprob), expected);
+  }
+
   // The user's ids as far as they go, or seeded ones.
   Tensor ids(int64_t tokens) const {
     const Declared& input = plan().inputs.front();
@@ -234,26 +257,22 @@ struct Checker {
   }
 };
 
-Gpu gpu_to_check(const Options& options) {
-  if (options.device == DeviceKind::cpu) fail("check needs a GPU, so it cannot take --device cpu");
-  return in_place("check needs a GPU", [&] { return choose_gpu(options, true).gpu.value(); });
-}
-
 }  // namespace
 
 void check_model(const Source& source, const Options& options, const std::optional<Path>& input,
                  const Bindings& dims, const std::function<void(const Agreement&)>& report) {
-  const Gpu gpu = gpu_to_check(options);
+  const Gpu gpu = require_gpu(options, "check");
   const std::optional<CallInputs> call =
       input ? std::optional(read_call(source, *input)) : std::nullopt;
   const LeafSource checkpoint = open_weights(source);
   const Bindings& fixed = call ? call->sizes : dims;
-  const Compilation compilation = build(source, with_room_for(options, source, fixed), gpu);
+  const Compilation compilation =
+      build(source, compile_options(source, with_room_for(options, source, fixed), gpu), options);
   const Plan& plan = compilation.plan;
   check_symbol_names(plan, dims);
 
   std::vector<Selection> selections;
-  Preload preload{{Role::forward, Role::prefill, Role::decode}, {}};
+  Preload preload{{Role::forward, Role::prefill, Role::decode, Role::score}, {}};
   for (int index = 0; index < plan.programs.size(); ++index) {
     if (const std::optional<Selection> selection = sizes_for(plan, index, fixed, gpu)) {
       selections.push_back(*selection);
@@ -269,8 +288,12 @@ void check_model(const Source& source, const Options& options, const std::option
   for (const Selection& selection : selections) {
     const Checker checker{
         source, call, weights, loaded, report, selection, compilation.graphs[selection.program]};
-    const bool is_forward = plan.programs[selection.program].role == Role::forward;
-    in_place(checker.title(), [&] { is_forward ? checker.forward() : checker.cached(); });
+    const Role role = plan.programs[selection.program].role;
+    in_place(checker.title(), [&] {
+      role == Role::forward ? checker.forward()
+      : role == Role::score ? checker.score()
+                            : checker.cached();
+    });
   }
 }
 

@@ -152,7 +152,7 @@ double check_launches(const std::shared_ptr<LoadedPlan>& loaded, const Selection
                              : compare(actual, expected[i]));
       known[buffer.node] = actual;
     }
-    if (program.role != Role::forward && index + 1 == launches.size()) {
+    if (is_step(program.role) && index + 1 == launches.size()) {
       const int64_t batch = sizes.at(step::kBatch);
       const TensorType rows = {DType::f32, {batch, plan.language_model.value().vocabulary}};
       const Tensor logits = executor.read(call.outputs.at(step::kLogits), rows, {});

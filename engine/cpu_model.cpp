@@ -21,8 +21,9 @@ Tensors CpuModel::evaluate_with(const Graph& graph, const Tensors& inputs, const
   });
 }
 
-Tensors CpuModel::forward(const Tensors& inputs, const Bindings& sizes) {
-  return evaluate_with(graphs_.forward, inputs, sizes);
+Tensors CpuModel::forward(Role role, const Tensors& inputs, const Bindings& sizes) {
+  return evaluate_with(role == Role::score ? graphs_.score.value() : graphs_.forward, inputs,
+                       sizes);
 }
 
 Tensor CpuModel::step(const Tensor& ids, int64_t length) {

@@ -10,7 +10,7 @@ namespace tinyfuse {
 
 std::vector<TextFile> dump(const Source& source, const Options& options, Stage stage) {
   if (stage == Stage::lowered) return {{"lowered.txt", to_string(source.graph())}};
-  const Compilation compilation = build(source, options);
+  const Compilation compilation = build(source, compile_options(source, options), options);
   const Plan& plan = compilation.plan;
   if (stage == Stage::cuda) return {{"kernels.cu", print_cuda(plan, compilation.kernels)}};
   if (stage == Stage::fused) {

@@ -11,16 +11,6 @@
 namespace tinyfuse {
 namespace {
 
-// Configs keep a default id when the vocabulary is made smaller, so not every one is a token.
-int32_t start_token(const SpecialTokens& special, const LanguageModel& language) {
-  for (const int32_t token : special.starts) {
-    if (token < language.vocabulary) return token;
-  }
-  fail(
-      "the prompt is empty, and the model has no bos_token_id or eos_token_id to start from. Give "
-      "it some text.");
-}
-
 void check_prompt(const std::vector<int32_t>& ids, const Source& source,
                   const LanguageModel& language) {
   const auto length = static_cast<int64_t>(ids.size());
@@ -28,25 +18,14 @@ void check_prompt(const std::vector<int32_t>& ids, const Source& source,
     fail("the prompt has {} tokens, but the context holds {}. {}", length, language.capacity,
          how_to_fit(source, length).value_or("Shorten the prompt."));
   }
-  const int32_t largest = *std::max_element(ids.begin(), ids.end());
-  if (largest >= language.vocabulary) {
-    fail(
-        "the prompt has the token {}, but the model's vocabulary has {}. Give the model's own "
-        "tokenizer with --tokenizer.",
-        largest, language.vocabulary);
-  }
+  in_place("the prompt", [&] { check_vocabulary(ids, language); });
 }
 
 }  // namespace
 
 Generation generate_text(const Source& source, const Options& options, const std::string& prompt,
                          int64_t count, const Sampling& sampling, const TextCallback& on_text) {
-  if (!is_language_model(source.graph())) {
-    fail(
-        "{}: generate needs a language model: a graph with one integer [batch, tokens] input and "
-        "an output named \"logits\". Use `run` for any other graph.",
-        source.name);
-  }
+  require_language_model(source, "generate");
   const Tokenizer tokenizer = load_tokenizer(source.origins);
   const SpecialTokens special = find_special_tokens(source, tokenizer);
   std::vector<int32_t> ids = tokenizer.encode(prompt);
@@ -54,7 +33,8 @@ Generation generate_text(const Source& source, const Options& options, const std
   const Options roomy = with_context_for(options, source, length + count);
   // The prompt is judged before any weight is downloaded.
   const LanguageModel language = limits_of(source, roomy);
-  if (ids.empty()) ids = {start_token(special, language)};
+  if (ids.empty())
+    ids = {in_place("the prompt is empty", [&] { return start_token(special, language); })};
   check_prompt(ids, source, language);
 
   const auto model = open_model(

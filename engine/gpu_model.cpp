@@ -49,8 +49,8 @@ GpuModel::GpuModel(const std::shared_ptr<LoadedPlan>& loaded, Note note,
       note_(std::move(note)),
       schedule_(schedule.value_or(plan().schedule)) {}
 
-Tensors GpuModel::forward(const Tensors& inputs, const Bindings& sizes) {
-  const Selection selection = select_forward(plan(), executor_.complete(sizes));
+Tensors GpuModel::forward(Role role, const Tensors& inputs, const Bindings& sizes) {
+  const Selection selection = select_forward(plan(), executor_.complete(sizes), role);
   return executor_.run(plan().programs[selection.program], selection.sizes, inputs);
 }
 

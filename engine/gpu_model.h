@@ -22,6 +22,7 @@ class GpuModel final : public Model {
 
   const Plan& plan() const { return executor_.plan(); }
   const Gpu& gpu() const { return executor_.device().gpu(); }
+  int64_t tokens_in_a_batch() const override { return 16384; }
   // Those that the latest step of `append` or `generate` sampled from: f32[batch, vocabulary].
   Tensor last_logits(int64_t batch);
 
@@ -43,7 +44,7 @@ class GpuModel final : public Model {
     CudaGraph graph;  // of its launches, unless it is persistent
   };
 
-  Tensors forward(const Tensors& inputs, const Bindings& sizes) override;
+  Tensors forward(Role role, const Tensors& inputs, const Bindings& sizes) override;
   Tensor step(const Tensor& ids, int64_t length) override;
   bool continue_prompt(const Tensor& prompt, int64_t count, const Sampling& sampling,
                        const TokenCallback& on_token) override;

@@ -54,12 +54,30 @@ Tensors Model::run(Tensors inputs) {
     const auto ids = inputs.find(language_model_->input);
     if (ids != inputs.end()) ids->second = convert_ids(ids->second, inputs_.front().type.dtype);
   }
-  return forward(inputs, bind_sizes(inputs_, requirements_, inputs));
+  return forward(Role::forward, inputs, bind_sizes(inputs_, requirements_, inputs));
 }
 
 const LanguageModel& Model::language_model() const {
   if (!language_model_) fail("the graph is not a language model");
   return *language_model_;
+}
+
+Tensors Model::score(const Tensor& ids, const Tensor& targets) {
+  const LanguageModel& model = language_model();
+  Tensors inputs = {{model.input, convert_ids(ids, inputs_.front().type.dtype)}};
+  Bindings sizes = bind_sizes(inputs_, requirements_, inputs);
+  if (targets.dtype != DType::i32 || targets.shape.size() != 2 || targets.count() == 0 ||
+      targets.shape[0] != ids.shape[0] || targets.shape[1] > ids.shape[1]) {
+    fail("the targets {} do not follow the ids {}", to_string(targets.type()),
+         to_string(ids.type()));
+  }
+  for (const int32_t target : std::span(targets.as<int32_t>(), targets.count())) {
+    if (target < 0 || target >= model.vocabulary)
+      fail("the target {} is outside the vocabulary of {}", target, model.vocabulary);
+  }
+  inputs[scoring::kTargets] = targets;
+  sizes[scoring::kScored] = targets.shape[1];
+  return forward(Role::score, inputs, sizes);
 }
 
 Tensor Model::append(const Tensor& ids) {

@@ -31,6 +31,12 @@ class Model {
   // The rest is for language models, and throws an Error for any other graph.
   const LanguageModel& language_model() const;
 
+  // How likely targets[batch, scored] are after the last `scored` of ids[batch, tokens]: gives
+  // scoring::kLogprob and kGreedy. Both are i32. The cache is left alone.
+  Tensors score(const Tensor& ids, const Tensor& targets);
+  // Enough to keep the device busy, in memory that it can spare.
+  virtual int64_t tokens_in_a_batch() const = 0;
+
   void reset() { length_ = 0; }
   int64_t length() const { return length_; }  // tokens in each row of the cache
 
@@ -47,7 +53,8 @@ class Model {
   Model(std::vector<Declared> inputs, std::vector<Requirement> requirements,
         std::optional<LanguageModel> language_model);
 
-  virtual Tensors forward(const Tensors& inputs, const Bindings& sizes) = 0;
+  // `role` is forward or score.
+  virtual Tensors forward(Role role, const Tensors& inputs, const Bindings& sizes) = 0;
   // As `append`, of i32 ids that fit, onto rows that hold `length` tokens.
   virtual Tensor step(const Tensor& ids, int64_t length) = 0;
   // Makes `count` tokens, which fit, unless the callback declines. Says whether it never did. This

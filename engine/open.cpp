@@ -23,7 +23,8 @@ Preload preload_for(const Plan& plan, const Workload& workload, const Gpu& gpu) 
       if (plan.programs[i].role == role) preload.programs.push_back(i);
     }
   };
-  if (workload.run || !has_cache(plan))
+  if (workload.score) add_role(Role::score, true);
+  if (workload.run || (workload.generate && !has_cache(plan)))
     add_role(Role::forward, workload.run && !workload.run_sizes);
   if (workload.run_sizes) {
     Bindings sizes = *workload.run_sizes;
@@ -47,7 +48,9 @@ Preload preload_for(const Plan& plan, const Workload& workload, const Gpu& gpu) 
 std::unique_ptr<GpuModel> open_on(const Gpu& gpu, const Source& source, const Options& options,
                                   const Workload& workload) {
   const LeafSource weights = open_weights(source);
-  Plan plan = source.plan ? read_plan(*source.plan, options) : build(source, options, gpu).plan;
+  CompileOptions chosen = compile_options(source, options, gpu);
+  chosen.scores = workload.score;
+  Plan plan = source.plan ? read_plan(*source.plan, options) : build(source, chosen, options).plan;
   const Preload preload = preload_for(plan, workload, gpu);
   const CubinSource cubins = source.plan ? saved_cubins(*source.plan) : build_cubins;
   return std::make_unique<GpuModel>(
@@ -68,6 +71,7 @@ std::unique_ptr<Model> open_on_cpu(const Source& source, const Options& options,
                              name_of(*chosen.dtype)));
   }
   if (chosen.schedule != Schedule::automatic) options.note("--schedule applies to a GPU");
+  if (!options.tiles.empty()) options.note("--tile applies to a GPU");
   if (chosen.quantized)
     options.note("--quantize applies to a GPU; the CPU keeps the weights as they are");
   for (const std::string& note : graphs.notes) options.note(note);

@@ -14,6 +14,7 @@ namespace tinyfuse {
 struct Workload {
   bool run = true;
   bool generate = true;  // and append
+  bool score = false;
   // If these are set, only the kernels for such a call are compiled at once, and others as they are
   // first needed.
   std::optional<Bindings> run_sizes;

@@ -8,10 +8,14 @@
 #include <string>
 
 #include "ir/plan.h"
+#include "passes/tiles.h"
 
 namespace tinyfuse {
 
 enum class DeviceKind { automatic, cpu, cuda };
+
+// Hears how far a long task has come.
+using Progress = std::function<void(std::string_view task, int64_t done, int64_t total)>;
 
 struct Options {
   std::string weights;    // a folder, a file, a hub name or "random"
@@ -27,9 +31,11 @@ struct Options {
   std::set<std::string> disabled;               // passes
   std::optional<Schedule> schedule;
   bool quantized = false;
+  std::map<std::string, Tile> tiles;  // as TileSettings::by_hand
 
   // Receives what the user should know, such as that the model runs on the CPU.
   std::function<void(const std::string&)> note = [](const std::string&) {};
+  Progress progress = [](std::string_view, int64_t, int64_t) {};
 };
 
 }  // namespace tinyfuse

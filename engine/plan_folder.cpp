@@ -55,7 +55,18 @@ json to_json(const CompileOptions& options) {
   // These are left out unless they were given, so a manifest without them has the same checksum.
   if (options.schedule != Schedule::automatic) saved["schedule"] = name_of(options.schedule);
   if (options.quantized) saved["quantize"] = "int8";
+  for (const auto& [name, tile] : options.tiles.by_hand) saved["tile"][name] = to_string(tile);
+  for (const auto& [key, tile] : options.tiles.tuned) saved["tuned"][key] = to_string(tile);
+  if (options.multiprocessors != kTypicalMultiprocessors)
+    saved["multiprocessors"] = options.multiprocessors;
   return saved;
+}
+
+std::map<std::string, Tile> tiles_from(const json& saved, const char* key) {
+  std::map<std::string, Tile> tiles;
+  for (const auto& [name, text] : saved.value(key, std::map<std::string, std::string>()))
+    tiles[name] = parse_tile(text);
+  return tiles;
 }
 
 CompileOptions options_from(const json& saved) {
@@ -70,6 +81,8 @@ CompileOptions options_from(const json& saved) {
   saved.at("disable").get_to(options.disabled);
   options.schedule = find_schedule(saved.value("schedule", "auto")).value_or(Schedule::automatic);
   options.quantized = saved.contains("quantize");
+  options.tiles = {tiles_from(saved, "tile"), tiles_from(saved, "tuned")};
+  options.multiprocessors = saved.value("multiprocessors", kTypicalMultiprocessors);
   return options;
 }
 
@@ -155,8 +168,11 @@ bool is_plan_folder(const Path& path) {
          (fs::exists(path / kManifest, ignored) && fs::exists(path / kGraph, ignored));
 }
 
-Plan compile_to_folder(const Source& source, const Options& options, const Path& folder) {
+WrittenPlan compile_to_folder(const Source& source, const Options& options, const Path& folder,
+                              bool tunes) {
   check_replaceable(folder);
+  const std::optional<Gpu> gpu =
+      tunes ? std::optional(require_gpu(options, "--tune")) : std::nullopt;
   Origins origins = source.origins;
   if (nodes_of(source.graph(), Op::weight).empty()) origins.weights.reset();
   if (origins.weights) open_weights(source);
@@ -165,7 +181,14 @@ Plan compile_to_folder(const Source& source, const Options& options, const Path&
   // So that all of `generate`'s files are sound, and at hand later.
   if (tokenizer) find_special_tokens(source, read_tokenizer(*tokenizer));
 
-  Plan plan = build(source, options).plan;
+  CompileOptions chosen =
+      gpu ? compile_options(source, options, gpu) : compile_options(source, options);
+  std::vector<TunedKernel> tuned;
+  if (gpu) {
+    tuned = tune(source, chosen, *gpu, options);
+    chosen.tiles.tuned = winners_of(tuned);
+  }
+  Plan plan = build(source, chosen, options).plan;
   std::vector<int> kernels(plan.kernels.size());
   std::iota(kernels.begin(), kernels.end(), 0);
   const std::vector<std::string> cubins = build_cubins(plan, kernels);
@@ -177,8 +200,6 @@ Plan compile_to_folder(const Source& source, const Options& options, const Path&
     files[kernel_file(plan.kernels[kernel], "cu")] = plan.kernels[kernel].source;
     files[kernel_file(plan.kernels[kernel], "cubin")] = cubins[kernel];
   }
-  CompileOptions chosen = compile_options(source, options, std::nullopt);
-  chosen.target = plan.target;
   json manifest = {{"format", kFormat},
                    {"options", to_json(chosen)},
                    {"set", source.text.settings},
@@ -192,7 +213,7 @@ Plan compile_to_folder(const Source& source, const Options& options, const Path&
     fail("{}: a plan cannot record a path or a setting that is not UTF-8", folder.string());
   }
   write_folder(folder, files);
-  return plan;
+  return {std::move(plan), std::move(tuned)};
 }
 
 Manifest read_manifest(const Path& folder) {

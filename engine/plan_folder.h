@@ -2,15 +2,22 @@
 #pragma once
 
 #include "engine/source.h"
+#include "engine/tune.h"
 #include "runtime/loaded_plan.h"
 
 namespace tinyfuse {
 
 bool is_plan_folder(const Path& path);
 
+struct WrittenPlan {
+  Plan plan;
+  std::vector<TunedKernel> tuned;
+};
+
 // Compiles every kernel and writes the folder whole. It replaces an empty folder or an earlier
-// plan, and refuses anything else. Gives the plan that it wrote.
-Plan compile_to_folder(const Source& source, const Options& options, const Path& folder);
+// plan, and refuses anything else.
+WrittenPlan compile_to_folder(const Source& source, const Options& options, const Path& folder,
+                              bool tunes = false);
 
 // These run no pass and no NVRTC. A file that does not match its checksum is an Error.
 Manifest read_manifest(const Path& folder);

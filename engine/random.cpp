@@ -102,4 +102,10 @@ Tensors random_inputs(const Graph& graph, const Bindings& sizes) {
   return inputs;
 }
 
+Tensor random_targets(const Plan& plan, const Bindings& sizes) {
+  const int64_t batch = evaluate(plan.inputs[0].type.shape[0], sizes);
+  return random_integers(scoring::kTargets, DType::i32, {batch, sizes.at(scoring::kScored)},
+                         plan.language_model.value().vocabulary);
+}
+
 }  // namespace tinyfuse

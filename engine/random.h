@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/graph.h"
+#include "ir/plan.h"
 #include "ir/tensor.h"
 
 namespace tinyfuse {
@@ -22,5 +22,8 @@ Tensor random_weight(const Graph& graph, NodeId weight);
 
 // Every input of the graph. Integers are in range of whatever they index.
 Tensors random_inputs(const Graph& graph, const Bindings& sizes);
+
+// The targets of a score program.
+Tensor random_targets(const Plan& plan, const Bindings& sizes);
 
 }  // namespace tinyfuse

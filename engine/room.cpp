@@ -65,6 +65,15 @@ Options with_room_for(Options options, const Source& source, const Bindings& siz
   return with_room_for(std::move(options), source, size(step::kBatch), size(step::kTokens));
 }
 
+Options with_batch_up_to(Options options, const Source& source, int64_t batch) {
+  if (options.max_batch || source.plan) return options;
+  // Kernels depend on the bound, so it grows in steps.
+  auto rows = static_cast<int64_t>(std::bit_ceil<uint64_t>(batch));
+  while (rows > 1 && !allows(source, {.max_batch = rows})) rows /= 2;
+  options.max_batch = rows;
+  return options;
+}
+
 LanguageModel limits_of(const Source& source, const Options& options) {
   return limits(source, compile_options(source, options, std::nullopt));
 }

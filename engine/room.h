@@ -17,6 +17,9 @@ Options with_room_for(Options options, const Source& source, int64_t batch, int6
 // The same, for the step::kBatch and step::kTokens of `sizes`.
 Options with_room_for(Options options, const Source& source, const Bindings& sizes);
 
+// Unless --max-batch is given, raises it towards `batch` as far as the model allows.
+Options with_batch_up_to(Options options, const Source& source, int64_t batch);
+
 // The limits that a language model has under these options.
 LanguageModel limits_of(const Source& source, const Options& options);
 

@@ -99,6 +99,7 @@ void check_against_plan(const Manifest& plan, const Options& options, const Grap
     const auto found = plan.graph.settings.find(name);
     require(found != plan.graph.settings.end() && found->second == value, "--set " + name);
   }
+  require(options.tiles.empty() || options.tiles == made.tiles.by_hand, "--tile");
   for (const std::string& pass : options.disabled)
     require(made.disabled.contains(pass), "--disable");
 }
@@ -174,6 +175,14 @@ Origins resolve_origins(const std::string& model, const Options& options) {
   Origins origins = read_manifest(model).origins;
   apply_options(origins, options);
   return origins;
+}
+
+void require_language_model(const Source& source, std::string_view command) {
+  if (is_language_model(source.graph())) return;
+  fail(
+      "{}: {} needs a language model: a graph with one integer [batch, tokens] input and an output "
+      "named \"logits\". Use `run` for any other graph.",
+      source.name, command);
 }
 
 std::optional<Location> find_tokenizer(const Origins& origins) {

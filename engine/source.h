@@ -46,6 +46,8 @@ Source resolve_source(const std::string& model, const Options& options);
 // Reads no graph, so it serves any checkpoint.
 Origins resolve_origins(const std::string& model, const Options& options);
 
+void require_language_model(const Source& source, std::string_view command);
+
 std::optional<Location> find_tokenizer(const Origins& origins);
 Tokenizer load_tokenizer(const Origins& origins);
 

@@ -48,4 +48,22 @@ SpecialTokens find_special_tokens(const Source& source, const Tokenizer& tokeniz
   return tokens;
 }
 
+// Configs keep a default id when the vocabulary is made smaller, so not every one is a token.
+int32_t start_token(const SpecialTokens& special, const LanguageModel& language) {
+  for (const int32_t token : special.starts) {
+    if (token < language.vocabulary) return token;
+  }
+  fail("the model has no bos_token_id or eos_token_id to start from. Give it some text.");
+}
+
+void check_vocabulary(std::span<const int32_t> tokens, const LanguageModel& language) {
+  for (const int32_t token : tokens) {
+    if (token < language.vocabulary) continue;
+    fail(
+        "it has the token {}, but the model's vocabulary has {}. Give the model's own tokenizer "
+        "with --tokenizer.",
+        token, language.vocabulary);
+  }
+}
+
 }  // namespace tinyfuse

@@ -1,6 +1,7 @@
-// The tokens that start and end a model's text.
+// The tokens that start and end a model's text, and those that it knows at all.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "engine/source.h"
@@ -15,5 +16,11 @@ struct SpecialTokens {
 // From bos_token_id and eos_token_id in config.json and generation_config.json, each a number or a
 // list. A model with no end token there takes the tokenizer's <|endoftext|>.
 SpecialTokens find_special_tokens(const Source& source, const Tokenizer& tokenizer);
+
+// What a text follows when nothing is before it. Throws an Error if the model has no such token.
+int32_t start_token(const SpecialTokens& special, const LanguageModel& language);
+
+// Throws an Error if the tokenizer gave a token that the model lacks.
+void check_vocabulary(std::span<const int32_t> tokens, const LanguageModel& language);
 
 }  // namespace tinyfuse

@@ -87,6 +87,15 @@ DEVICE u32 pack(float low, float high, bf16) {
 #endif
 }
 
+DEVICE float max_keeping_nan(float a, float b) {
+#if OLDEST_ARCH >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
 DEVICE float exp2_fast(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -198,6 +207,8 @@ DEVICE T choose(bool condition, T a, T b) {
   return condition ? a : b;
 }
 
+DEVICE float maximum(float a, float b) { return max_keeping_nan(a, b); }
+
 // A tensor's 32-bit integers are chosen between in 64 bits. From sm_90 on, ptxas 13.0 joins two
 // 32-bit minima or maxima into one instruction, and can lose the sign of a negated operand.
 DEVICE int choose(bool condition, int a, int b) {
@@ -207,6 +218,7 @@ DEVICE int minimum(int a, int b) { return static_cast<int>(minimum(widen(a), wid
 DEVICE int maximum(int a, int b) { return static_cast<int>(maximum(widen(a), widen(b))); }
 DEVICE int relu(int x) { return maximum(x, 0); }
 
+DEVICE float exp_fast(float x) { return exp2_fast(x * 1.442695041f); }
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 DEVICE float silu(float x) { return x / (1.0f + expf(-x)); }
 

@@ -112,4 +112,18 @@ Bindings bind_sizes(const std::vector<Declared>& inputs,
   return sizes;
 }
 
+Bindings shrunk(const std::vector<Declared>& inputs, Bindings values, const Size& size,
+                int64_t most) {
+  for (const Declared& input : inputs) {
+    for (const Size& extent : input.type.shape) {
+      for (const auto& [name, symbol] : variables_of(extent)) {
+        const int64_t least = std::max<int64_t>(range_of(symbol).min, 1);
+        while (depends_on(size, name) && values[name] > least && evaluate(size, values) > most)
+          values[name] = std::max(values[name] / 2, least);
+      }
+    }
+  }
+  return values;
+}
+
 }  // namespace tinyfuse

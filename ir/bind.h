@@ -21,4 +21,8 @@ std::vector<Declared> inputs_of(const Graph& graph);
 Bindings bind_sizes(const std::vector<Declared>& inputs,
                     const std::vector<Requirement>& requirements, const Tensors& given);
 
+// Halves the inputs' sizes, outermost first, until `size` is at most `most`.
+Bindings shrunk(const std::vector<Declared>& inputs, Bindings values, const Size& size,
+                int64_t most);
+
 }  // namespace tinyfuse

@@ -36,13 +36,16 @@ inline constexpr const char* kDepth = "$k";
 inline constexpr const char* kQuery = "$query";
 inline constexpr const char* kKey = "$key";
 inline constexpr const char* kPosition = "$position";
+inline constexpr const char* kPart = "$part";  // of a row, whose columns are reduced together
+inline constexpr const char* kInside =
+    "$inside";                                 // 0 if the row only stands in for one past the edge
 inline constexpr const char* kLane = "$lane";  // within a vector
 }  // namespace variable
 
 enum class Opcode {
   constant,   // `value`
   index,      // `index` as a number
-  argument,   // what the template passes: sums[index], or a query's product with a key
+  argument,   // what the template passes: a matmul's sum, or a query's product with a key
   load,       // parameter[index]
   lookup,     // makes its operand the variable `defines`, a position below `index`
   pointwise,  // `function` of its operands
@@ -98,6 +101,7 @@ struct Function {
   int steps = 0;  // that a thread takes over a row, if they are few enough to unroll
 
   bool approximate = false;  // may use functions that are good to 16 bits
+  bool fast_exp = false;     // may use an exp that is good to about 20
 
   bool operator==(const Function&) const = default;
 };

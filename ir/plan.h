@@ -95,7 +95,10 @@ enum class Role {
   forward,  // the graph as it is written
   prefill,  // appends tokens to the KV cache, and samples the one after them
   decode,   // the same, for one token a row
+  score,    // how likely given tokens are after the last few of its ids, with no cache
 };
+
+inline bool is_step(Role role) { return role == Role::prefill || role == Role::decode; }
 
 // How a decode step runs.
 enum class Schedule {
@@ -125,6 +128,16 @@ inline constexpr const char* kLogits = "logits";       // output f32[batch, 1, v
 inline constexpr const char* kNext = "$next";        // output i32[batch]
 inline constexpr const char* kHistory = "$history";  // output i32[batch, capacity + 1]
 }  // namespace step
+
+// A score program has these, beside the graph's own input and symbols.
+namespace scoring {
+inline constexpr const char* kScored =
+    "$scored";  // the last so many tokens are followed by targets
+inline constexpr const char* kTargets = "$targets";  // input i32[batch, scored], in the vocabulary
+inline constexpr const char* kLogprob = "logprob";   // output f32[batch, scored]
+inline constexpr const char* kGreedy =
+    "greedy";  // output bool[batch, scored]: no token is likelier
+}  // namespace scoring
 
 // Where the target has dependent launch, every launch but a program's first uses it. The first
 // waits for all earlier work, so inputs and the cache rows of earlier calls are settled throughout.

@@ -26,7 +26,7 @@ Names spellings(Op) { return names_up_to(Op::cache_write); }
 Names spellings(Reduction) { return names_up_to(Reduction::argmax); }
 Names spellings(Tier) { return names_up_to(Tier::wgmma); }
 Names spellings(Schedule) { return names_up_to(Schedule::persistent); }
-Names spellings(Role) { return {"forward", "prefill", "decode"}; }
+Names spellings(Role) { return names_up_to(Role::score); }
 Names spellings(Storage) {
   return {"input", "output", "weight", "state", "arena", "tickets", "fault", "exchange"};
 }

@@ -2,6 +2,7 @@
 #include "ir/select_program.h"
 
 #include <algorithm>
+#include <array>
 
 #include "support/error.h"
 
@@ -48,14 +49,17 @@ bool has_cache(const Plan& plan) {
   return plan.language_model && plan.language_model->cache_obstacle.empty();
 }
 
-Selection select_forward(const Plan& plan, const Bindings& sizes) {
+Selection select_forward(const Plan& plan, const Bindings& sizes, Role role) {
+  if (std::ranges::count(plan.programs, role, &Program::role) == 0)
+    fail("the plan has no {} program. Rebuild it with `tinyfuse compile PLAN -o PLAN`.",
+         name_of(role));
   for (const auto& [name, symbol] : input_symbols(plan)) {
     check_bounds(name, evaluate(symbol, sizes), range_of(symbol));
   }
   for (const Requirement& requirement : plan.requirements) {
     if (evaluate(requirement.nonnegative, sizes) < 0) throw Error(requirement.message);
   }
-  return select(plan, Role::forward, sizes);
+  return select(plan, role, sizes);
 }
 
 Selection select_step(const Plan& plan, Bindings sizes, int64_t length,
@@ -86,6 +90,11 @@ void set_schedule(Plan& plan, Schedule schedule) {
   const Bindings one_token = {{step::kBatch, 1}, {step::kTokens, 1}};
   const Program& program = plan.programs[select_step(plan, one_token, 0).program];
   if (program.schedule != schedule) refuse(program.reason);
+}
+
+std::string_view name_of(Role role) {
+  constexpr std::array<std::string_view, 4> kNames = {"forward", "prefill", "decode", "score"};
+  return kNames[static_cast<int>(role)];
 }
 
 std::string_view name_of(Schedule schedule) {

@@ -14,7 +14,8 @@ struct Selection {
 bool has_cache(const Plan& plan);
 
 // Both throw an Error for sizes that the plan does not allow. `sizes` must bind kMultiprocessors.
-Selection select_forward(const Plan& plan, const Bindings& sizes);
+// `role` is forward or score, which take the graph's own symbols.
+Selection select_forward(const Plan& plan, const Bindings& sizes, Role role = Role::forward);
 // `sizes` binds step::kBatch and kTokens, and each row already holds `length` tokens. One token a
 // row takes a decode program if there is one. Its context is the capacity, so it can be replayed.
 // It has the plan's schedule, or `schedule` if that is given, where there is a choice.
@@ -23,6 +24,7 @@ Selection select_step(const Plan& plan, Bindings sizes, int64_t length,
 
 // Throws an Error that says why, if no decode step can have that schedule.
 void set_schedule(Plan& plan, Schedule schedule);
+std::string_view name_of(Role role);
 std::string_view name_of(Schedule schedule);  // as --schedule spells it
 std::optional<Schedule> find_schedule(std::string_view name);
 

@@ -1,6 +1,7 @@
 // The GPU architecture that a plan is compiled for, and what its kernels may use.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -9,6 +10,9 @@ namespace tinyfuse {
 
 // Families of kernel templates, oldest first. A target may use its own and those before it.
 enum class Tier { plain, mma, wgmma };
+
+// What schedules are chosen for where the card is not known. A plan is correct for any count.
+inline constexpr int64_t kTypicalMultiprocessors = 132;
 
 struct Target {
   int capability = 90;  // sm_90 is 90

@@ -129,21 +129,11 @@ class Chooser {
                            provably_multiple(depth, per_packet(stored.type.dtype)) &&
                            weight->row_stride == depth && weight->start == 0 &&
                            is_static({depth, node.shape().back()});
-    const bool tensor_cores = has_tensor_cores(target_, dtype);
-    if (by_weight) {
-      constexpr int64_t kMostBytesRead = 10 << 20;  // each block of rows reads the whole weight
-      const int in_block = rows_in_a_block(left.rows(graph()));
-      const int64_t rows = evaluate(left.rows(graph()), typical_);
-      const int64_t row_bytes = range_of(depth).max * size_of(dtype);
-      const int64_t weight_bytes = row_bytes * range_of(node.shape().back()).max;
-      const bool is_short = tensor_cores && !limits_.for_stages && rows <= kShortRows &&
-                            (rows + in_block - 1) / in_block * weight_bytes <= kMostBytesRead;
-      const int most_groups = in_block <= kFewRows && !limits_.for_stages ? 2 : 4;
-      if ((in_block <= kFewRows || is_short) &&
-          few_rows_shared_bytes(in_block, row_bytes, most_groups) <= target_.max_shared_bytes())
-        return Template::matmul_few_rows;
-    }
-    if (!tensor_cores || limits_.for_stages) return Template::matmul_plain;
+    if (by_weight && !limits_.only_tiles &&
+        has_few_rows(left.rows(graph()), graph()[right.node].type, target_, typical_,
+                     limits_.for_stages))
+      return Template::matmul_few_rows;
+    if (!has_tensor_cores(target_, dtype) || limits_.for_stages) return Template::matmul_plain;
     return target_.tier == Tier::wgmma ? Template::matmul_wgmma : Template::matmul_mma;
   }
 
@@ -205,6 +195,21 @@ class Chooser {
 };
 
 }  // namespace
+
+bool has_few_rows(const Size& rows, const TensorType& weight, const Target& target,
+                  const Bindings& typical, bool for_stages) {
+  constexpr int64_t kMostBytesRead = 10 << 20;  // each block of rows reads the whole weight
+  const int in_block = rows_in_a_block(rows);
+  const int64_t count = evaluate(rows, typical);
+  const int64_t row_bytes = range_of(weight.shape[0]).max * size_of(weight.dtype);
+  const int64_t weight_bytes = row_bytes * range_of(weight.shape[1]).max;
+  const bool is_short = has_tensor_cores(target, weight.dtype) && !for_stages &&
+                        count <= kShortRows &&
+                        (count + in_block - 1) / in_block * weight_bytes <= kMostBytesRead;
+  const int most_groups = in_block <= kFewRows && !for_stages ? 2 : 4;
+  return (in_block <= kFewRows || is_short) &&
+         few_rows_shared_bytes(in_block, row_bytes, most_groups) <= target.max_shared_bytes();
+}
 
 Shape Operand::batch_shape(const Graph& graph) const {
   return {graph[node].shape().begin(), graph[node].shape().begin() + batch_axes};

@@ -42,6 +42,10 @@ inline bool has_tensor_cores(const Target& target, DType dtype) {
   return is_half(dtype) && target.tier >= Tier::mma;
 }
 
+// Whether a product of `rows` by a weight[depth, columns] is better off without tiles.
+bool has_few_rows(const Size& rows, const TensorType& weight, const Target& target,
+                  const Bindings& typical, bool for_stages = false);
+
 // An operand as a batch of matrices whose rows run along its last axis, or with `transposed` along
 // the axis before that. Its first `batch_axes` axes count the matrices, and the rest the rows.
 struct Operand {
@@ -82,6 +86,7 @@ struct Layout {
 // What rules some templates out, besides the target.
 struct TemplateLimits {
   bool for_stages = false;  // of a persistent kernel
+  bool only_tiles = false;  // for matmuls, whatever their rows
   // A language model's f32 is held to a bound on each logit, and a few positions magnify rounding
   // twentyfold. So its attention is not split into 16-bit parts.
   bool whole_f32 = false;

@@ -10,15 +10,20 @@
 #include "passes/language_model.h"
 #include "passes/make_persistent.h"
 #include "passes/quantize.h"
-#include "passes/schedule.h"
+#include "passes/reduce_in_tiles.h"
+#include "passes/schedule_program.h"
 #include "support/error.h"
-#include "support/names.h"
 
 namespace tinyfuse {
 namespace {
 
 // What a symbol is tuned for when nothing is known of it.
 constexpr int64_t kTypicalSize = 1024;
+// Rows that fill any card, so that more would take the same tiles.
+constexpr int64_t kManyRows = 8192;
+
+using SharedGraph = std::shared_ptr<const Graph>;
+SharedGraph shared(Graph graph) { return std::make_shared<const Graph>(std::move(graph)); }
 
 bool runs(const CompileOptions& options, const std::string& pass) {
   return !options.disabled.contains(pass);
@@ -48,42 +53,23 @@ std::optional<Size> rows_by_weights(const Graph& graph) {
   return std::nullopt;
 }
 
-// Halves the inputs' sizes, outermost first, until `size` is at most `most`.
-Bindings shrunk(const std::vector<Declared>& inputs, Bindings values, const Size& size,
-                int64_t most) {
-  for (const Declared& input : inputs) {
-    for (const Size& extent : input.type.shape) {
-      for (const auto& [name, symbol] : variables_of(extent)) {
-        const int64_t least = std::max<int64_t>(range_of(symbol).min, 1);
-        while (depends_on(size, name) && values[name] > least && evaluate(size, values) > most)
-          values[name] = std::max(values[name] / 2, least);
-      }
-    }
-  }
-  return values;
-}
-
 class PlanBuilder {
  public:
   PlanBuilder(Compilation& result, const CompileOptions& options)
       : result_(result), options_(options) {}
 
-  void add_program(Program program, const Graph& graph, const Size& appended = 0) {
-    add(std::get<Scheduled>(schedule_program(std::move(program), graph, appended)));
-  }
-
   // Both schedules of one decode step, the faster first.
-  void add_decode(Program program, const Graph& graph) {
-    std::vector<Scheduled> both{std::get<Scheduled>(schedule_program(program, graph, 1))};
+  void add_decode(Program program, const SharedGraph& graph) {
+    std::vector<ScheduledProgram> both{std::get<ScheduledProgram>(schedule(program, graph))};
     program.schedule = Schedule::persistent;
     program.name = "persistent " + program.name;
     const auto obstacle = persistent_obstacle(options_.target, program.typical.at(step::kBatch));
-    auto persistent = obstacle ? *obstacle : schedule_program(program, graph, 1);
+    auto persistent = obstacle ? *obstacle : schedule(program, graph);
     if (const auto* why_not = std::get_if<std::string>(&persistent)) {
       both[0].program.reason = *why_not;
     } else {
-      both.push_back(std::move(std::get<Scheduled>(persistent)));
-      for (Scheduled& each : both)
+      both.push_back(std::move(std::get<ScheduledProgram>(persistent)));
+      for (ScheduledProgram& each : both)
         each.program.predicted_microseconds =
             std::llround(predict_microseconds(each.program, each.kernels));
       const int64_t launched = both[0].program.predicted_microseconds;
@@ -94,41 +80,46 @@ class PlanBuilder {
           staged, launched, both[0].kernels.size());
       if (staged <= launched) std::swap(both[0], both[1]);
     }
-    for (Scheduled& each : both) add(std::move(each));
+    for (ScheduledProgram& each : both) add_program(result_, std::move(each));
   }
 
   // Fusion and tiles differ between one row and thousands, so each range of sizes gets a program.
-  void add_steps(const Graph& graph, const LanguageModel& model) {
+  void add_steps(const SharedGraph& graph, const LanguageModel& model) {
     const Size batch = Size::symbol(step::kBatch, 1, model.max_batch);
-    const Size tokens = Size::symbol(step::kTokens, 1, model.capacity);
-    const auto sizes = [&](int64_t rows, int64_t length, int64_t context) {
-      return Bindings{{step::kBatch, rows}, {step::kTokens, length}, {step::kContext, context}};
+    const Size rows = batch * Size::symbol(step::kTokens, 1, model.capacity);
+    const int64_t most_rows = model.max_batch * model.capacity;
+    const auto sizes = [&](int64_t count, int64_t length, int64_t context) {
+      return Bindings{{step::kBatch, count}, {step::kTokens, length}, {step::kContext, context}};
     };
-    constexpr int64_t kShortPrompt = 2048;  // tokens, in all rows
-    const int64_t length = std::min(model.capacity, kTypicalSize);
-    if (model.max_batch * model.capacity > kShortPrompt) {
-      add_program(
-          {"prefill", Role::prefill, {kShortPrompt - batch * tokens}, sizes(1, length, length)},
-          graph, tokens);
-      add_program({"long prefill",
-                   Role::prefill,
-                   {},
-                   sizes(model.max_batch, model.capacity, model.capacity)},
-                  graph, tokens);
-    } else {
-      add_program({"prefill", Role::prefill, {}, sizes(1, length, length)}, graph, tokens);
-    }
+    // It is tuned for `typical` rows, in as few texts as hold them.
+    const auto add_prefill = [&](const char* name, int64_t typical, int64_t most) {
+      const int64_t length = std::min(typical, model.capacity);
+      add({name, Role::prefill, most < most_rows ? std::vector{most - rows} : std::vector<Size>{},
+           sizes(std::min(typical / length, model.max_batch), length, length)},
+          graph);
+    };
+    constexpr int64_t kMiddlingRows = 2048;
+    if (most_rows > kShortRows && has_tiles())
+      add_prefill("short prefill", kShortRows / 2, kShortRows);
+    add_prefill("prefill", kTypicalSize, kMiddlingRows);
+    if (most_rows > kMiddlingRows) add_prefill("long prefill", kManyRows, most_rows);
+
     for (const int64_t most :
          std::set<int64_t>{1, std::min<int64_t>(kFewRows, model.max_batch), model.max_batch}) {
-      const Graph one_token = simplify(
-          substitute(graph, {{step::kTokens, 1},
-                             {step::kBatch, most == 1 ? 1 : Size::symbol(step::kBatch, 1, most)}}));
+      const Graph one_token = simplify(substitute(
+          *graph, {{step::kTokens, 1},
+                   {step::kBatch, most == 1 ? 1 : Size::symbol(step::kBatch, 1, most)}}));
       const std::string name = most == 1 ? "decode" : fmt::format("decode to batch {}", most);
-      const Bindings typical = sizes(most, 1, model.capacity);
-      const bool is_tiled = most > kFewRows && options_.target.tier >= Tier::mma;
-      add_decode({name, Role::decode, {most - batch}, typical},
-                 is_tiled ? split_depth(one_token, typical) : one_token);
+      add_decode({name, Role::decode, {most - batch}, sizes(most, 1, model.capacity)},
+                 shared(one_token));
     }
+  }
+
+  void add_score(const SharedGraph& graph, const Bindings& typical) {
+    const Shape& ids = result_.plan.inputs[0].type.shape;
+    Bindings sizes = shrunk(result_.plan.inputs, typical, element_count(ids), kManyRows);
+    sizes[scoring::kScored] = evaluate(ids[1], sizes);
+    add({"score", Role::score, {}, sizes}, graph);
   }
 
   // A language model's short calls are its steps. Any other graph gets a program for few rows.
@@ -146,97 +137,27 @@ class PlanBuilder {
         program.conditions.push_back(most - symbol);
       }
       if (evaluate(*rows, few) <= kShortRows)
-        add_program(std::move(program), simplify(substitute(graph, bounded)));
+        add(std::move(program), shared(simplify(substitute(graph, bounded))));
     }
-    add_program({"forward", Role::forward, {}, typical}, graph);
+    add({"forward", Role::forward, {}, typical}, shared(graph));
   }
 
  private:
-  // A program that is not yet in the plan, and a kernel for each of its launches.
-  struct Scheduled {
-    Program program;
-    std::vector<Kernel> kernels;
-    Graph graph;
-  };
-
-  // Fuses and schedules a graph, and plans its memory. Steps give the tokens that they append. A
-  // persistent kernel may not fit, and then this says why.
-  std::variant<Scheduled, std::string> schedule_program(Program program, const Graph& graph,
-                                                        const Size& appended) const {
-    const TemplateLimits limits{.for_stages = program.schedule == Schedule::persistent,
-                                .whole_f32 = result_.plan.language_model.has_value()};
-    Layout layout = choose_templates(graph, options_.target, program.typical, limits);
-    const Fusion fusion = fuse(layout, runs(options_, "fuse"));
-    ProgramDraft draft{layout, fusion, options_.target, std::move(program)};
-    draft.program.typical[kMultiprocessors] = kTypicalMultiprocessors;
-    for (const NodeId input : nodes_of(layout.graph, Op::input)) draft.buffer_of(input);
-    std::vector<ScheduledKernel> scheduled;
-    if (const auto& model = result_.plan.language_model; model && appended != 0) {
-      scheduled.push_back(schedule_sampling(draft, appended, model->capacity));
-    }
-    for (auto group = fusion.groups.rbegin(); group != fusion.groups.rend(); ++group) {
-      if (!group->is_prologue && !group->members.empty())
-        scheduled.push_back(schedule(draft, *group));
-    }
-    // Without fusion, a view that a template reads in place has a group with nothing to do.
-    std::erase_if(scheduled, [](const ScheduledKernel& each) {
-      return each.kernel.kind == "map" && each.kernel.functions[0].body.empty();
-    });
-    std::reverse(scheduled.begin(), scheduled.end());
-    if (draft.is_staged()) {
-      auto whole = make_persistent(draft, std::move(scheduled));
-      if (const auto* why_not = std::get_if<std::string>(&whole)) return *why_not;
-      scheduled = {std::move(std::get<ScheduledKernel>(whole))};
-    }
-    std::vector<Kernel> kernels;
-    for (ScheduledKernel& each : scheduled) {
-      kernels.push_back(std::move(each.kernel));
-      draft.program.launches.push_back(std::move(each.launch));
-    }
-    plan_memory(draft.program);
-    return Scheduled{std::move(draft.program), std::move(kernels), std::move(layout.graph)};
+  bool has_tiles() const {
+    return has_tensor_cores(options_.target, result_.plan.dtype.value_or(DType::f32));
   }
 
-  void add(Scheduled scheduled) {
-    Program& program = scheduled.program;
-    for (size_t i = 0; i < program.launches.size(); ++i)
-      program.launches[i].kernel = share(std::move(scheduled.kernels[i]), program.role);
-    result_.plan.programs.push_back(std::move(program));
-    result_.graphs.push_back(std::move(scheduled.graph));
+  std::variant<ScheduledProgram, std::string> schedule(Program header, SharedGraph graph) const {
+    return schedule_program({std::move(header), std::move(graph)}, options_,
+                            result_.plan.language_model);
   }
 
-  // The suffix also keeps a kernel's name from meeting one of CUDA's own.
-  KernelCode name_and_describe(Kernel& kernel, const char* suffix) {
-    kernel.name.text = claim_name(identifier_of(kernel.name.text) + suffix, names_);
-    KernelCode code{kernel.name.text, kernel.kind,    kernel.schedule,
-                    kernel.tier,      kernel.threads, kernel.shared_bytes};
-    for (Kernel& body : kernel.bodies) code.bodies.push_back(name_and_describe(body, "_in_step"));
-    return code;
-  }
-
-  static ScheduledKernel schedule(ProgramDraft& draft, const Group& group) {
-    if (group.kind == Group::Kind::map) return schedule_map(draft, group);
-    if (group.kind == Group::Kind::rows) return schedule_rows(draft, group);
-    const bool is_matmul = draft.layout.graph[group.members[0]].op == Op::matmul;
-    return is_matmul ? schedule_matmul(draft, group) : schedule_attention(draft, group);
-  }
-
-  // Equal layers give equal kernels, which are kept once.
-  int share(Kernel kernel, Role role) {
-    std::vector<Kernel>& kernels = result_.kernels;
-    const auto found = std::find(kernels.begin(), kernels.end(), kernel);
-    if (found != kernels.end()) return static_cast<int>(found - kernels.begin());
-    const char* suffix = role == Role::forward   ? "_forward"
-                         : role == Role::prefill ? "_prefill"
-                                                 : "_decode";
-    result_.plan.kernels.push_back(name_and_describe(kernel, suffix));
-    kernels.push_back(std::move(kernel));
-    return static_cast<int>(kernels.size()) - 1;
+  void add(Program header, SharedGraph graph) {
+    add_program(result_, std::get<ScheduledProgram>(schedule(std::move(header), std::move(graph))));
   }
 
   Compilation& result_;
   const CompileOptions& options_;
-  std::set<std::string> names_;
 };
 
 Bindings typical_sizes(const Plan& plan) {
@@ -277,6 +198,7 @@ Compilation compile(const Graph& source, const CompileOptions& options) {
   if (runs(options, "fold_norms")) graph = fold_norms(graph);
   if (plan.dtype) graph = set_precision(graph, *plan.dtype);
   if (runs(options, "merge")) graph = merge_matmuls(graph);
+  if (options.target.tier >= Tier::mma) graph = pad_depth(graph);
   using Quantize = WeightGraph::Quantize;
   WeightGraph weights(!options.quantized    ? Quantize::none
                       : plan.language_model ? Quantize::all_but_head
@@ -284,11 +206,17 @@ Compilation compile(const Graph& source, const CompileOptions& options) {
   PlanBuilder builder(result, options);
   if (plan.language_model) {
     const auto step = step_of(graph, plan.inputs[0].type, options, *plan.language_model);
-    if (step) builder.add_steps(weights.hoist_from(*step), *plan.language_model);
+    if (step) builder.add_steps(shared(weights.hoist_from(*step)), *plan.language_model);
+  }
+  if (plan.language_model && options.scores) {
+    const Graph score =
+        derive_scoring(graph, plan.inputs[0].type, *plan.language_model, kPartColumns);
+    builder.add_score(shared(weights.hoist_from(score)), typical_sizes(plan));
   }
   builder.add_forward(weights.hoist_from(graph), typical_sizes(plan));
   plan.weights = weights.finish();
   set_schedule(plan, options.schedule);
+  check_tiles_were_used(options.tiles, result.choices);
   return result;
 }
 
@@ -302,6 +230,8 @@ CpuGraphs prepare_for_cpu(const Graph& source, const CompileOptions& options) {
   const Graph bounded = with_bounds(source, model);
   result.forward = analyse(bounded, options, result.notes);
   result.step = step_of(result.forward, inputs_of(bounded)[0].type, options, model);
+  result.score =
+      derive_scoring(result.forward, inputs_of(bounded)[0].type, model, model.vocabulary);
   return result;
 }
 

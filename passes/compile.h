@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -9,6 +10,7 @@
 
 #include "ir/kernel.h"
 #include "ir/plan.h"
+#include "passes/tiles.h"
 
 namespace tinyfuse {
 
@@ -20,6 +22,15 @@ struct CompileOptions {
   std::set<std::string> disabled;  // names from optional_passes()
   Schedule schedule = Schedule::automatic;
   bool quantized = false;
+  TileSettings tiles;
+  int64_t multiprocessors = kTypicalMultiprocessors;  // of the card that tiles are chosen for
+  bool scores = true;  // whether a language model gets a score program
+};
+
+// What a program is scheduled from.
+struct ProgramSource {
+  Program header;  // with no buffers or launches
+  std::shared_ptr<const Graph> graph;
 };
 
 struct Compilation {
@@ -28,6 +39,9 @@ struct Compilation {
   // One for each of plan.programs: the graph that it computes. Weight nodes here name outputs of
   // plan.weights.
   std::vector<Graph> graphs;
+  std::vector<ProgramSource> sources;            // likewise
+  std::vector<std::vector<TileChoice>> choices;  // likewise
+  std::set<std::string> kernel_names;
 };
 
 // Throws an Error for options that do not fit the graph.
@@ -45,6 +59,7 @@ struct CpuGraphs {
   std::optional<LanguageModel> language_model;
   // If the cache was derived: from step::kIds, kSlots and kLengths to step::kLogits.
   std::optional<Graph> step;
+  std::optional<Graph> score;  // of a language model, as in namespace scoring
   std::vector<std::string> notes;
 };
 CpuGraphs prepare_for_cpu(const Graph& graph, const CompileOptions& options);

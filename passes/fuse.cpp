@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "passes/reduce_in_tiles.h"
 #include "passes/rewrite.h"
 
 namespace tinyfuse {
@@ -47,6 +48,7 @@ class Fuser {
     for (const auto& [matmul, chosen] : layout_.templates) {
       if (chosen == Template::matmul_few_rows) take_prologue(matmul);
     }
+    reduce_in_tiles(layout_, fusion_);
     return std::move(fusion_);
   }
 

@@ -16,7 +16,9 @@ struct Group {
   std::vector<NodeId> members;  // in order; a product's first is its matmul or attention
   int axis = 0;                 // that a rows group reduces
   int prologue = -1;            // a rows group that this few-row matmul computes for itself
+  int epilogue = -1;            // a rows group that this matmul computes on parts of its tiles
   bool is_prologue = false;
+  bool is_epilogue = false;
   // Its domain ends in pairs of columns and then their two sides, which are computed together. So
   // a member may read what the group holds on the other side.
   bool paired = false;

@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "ir/bind.h"
+#include "ir/target.h"
 #include "passes/rewrite.h"
+#include "passes/tiles.h"
 
 namespace tinyfuse {
 
@@ -28,6 +30,9 @@ Graph set_precision(const Graph& graph, DType dtype);
 // Makes one matmul of those that share an input, and makes neighbours of columns that meet.
 Graph merge_matmuls(const Graph& graph);
 
+// Gives 16-bit matmuls a depth that tensor cores can take.
+Graph pad_depth(const Graph& graph);
+
 struct CacheShape {
   int64_t slots;
   int64_t capacity;
@@ -37,11 +42,19 @@ struct CacheShape {
 // tokens to a KV cache and gives their logits. Otherwise says which op is in the way.
 std::variant<Graph, std::string> derive_cache(const Graph& graph, const CacheShape& cache);
 
-// Keeps only the last position of the one output's axis 1, and computes no more than that needs.
-Graph keep_last_token(const Graph& graph);
+// Where the same conditions hold, makes work on positions alone a table of `capacity` of them.
+Graph tabulate_positions(const Graph& graph, const Shape& ids, int64_t capacity);
 
-// Cuts each deep matmul of few rows into a batch of shallower ones. `typical` binds every symbol.
-Graph split_depth(const Graph& graph, const Bindings& typical);
+// Keeps only the last `count` positions of the one output's axis 1, and drops the work for others.
+Graph keep_last_tokens(const Graph& graph, const Size& count);
+
+// Turns a graph of f32 logits into one from scoring::kTargets to kLogprob and kGreedy. It reduces
+// the vocabulary `part` columns at a time.
+Graph score_targets(const Graph& graph, int64_t part);
+
+// Cuts deep matmuls of few tiles into batches of shallower ones. `typical` binds every symbol.
+Graph split_depth(const Graph& graph, const Target& target, const Bindings& typical,
+                  TileChooser& tiles);
 
 // The work that runs once at load. All of a plan's programs share it.
 class WeightGraph {

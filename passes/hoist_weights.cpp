@@ -39,6 +39,9 @@ Graph WeightGraph::hoist_from(const Graph& graph) {
       if (first_weight[id].empty()) first_weight[id] = first_weight[input];
       input = in_work[input];
     }
+    // Padding is part of its weight.
+    if (node.op == Op::concat && count_of(id) <= 2 * largest_weight[id])
+      largest_weight[id] = std::max(largest_weight[id], count_of(id));
     // A table counts as a weight from here on.
     const bool is_costly =
         node.op == Op::matmul || (node.op == Op::pointwise && info_of(node.function).cost > kCheap);

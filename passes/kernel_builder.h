@@ -9,6 +9,7 @@
 #include "ir/kernel.h"
 #include "ir/plan.h"
 #include "passes/fuse.h"
+#include "passes/tiles.h"
 
 namespace tinyfuse {
 
@@ -18,6 +19,7 @@ struct ProgramDraft {
   const Layout& layout;
   const Fusion& fusion;
   const Target& target;
+  TileChooser& tiles;
   Program program;
   std::map<NodeId, int> buffers;
   std::optional<int> next_weights;  // the buffer of the few-row matmul that runs next

@@ -52,6 +52,15 @@ int64_t longest_prompt(const Graph& graph, const Size& tokens) {
   return longest;
 }
 
+// The graph with one output: its logits, in f32.
+Graph only_logits(Graph graph) {
+  Builder ending{std::move(graph), step::kLogits, "cast"};
+  ending.graph.outputs = {
+      {step::kLogits, ending.cast(logits_of(ending.graph).value_or(0), DType::f32)}};
+  ending.graph.requirements.clear();
+  return std::move(ending.graph);
+}
+
 }  // namespace
 
 bool is_language_model(const Graph& graph) {
@@ -102,17 +111,20 @@ std::optional<Graph> derive_step(Graph graph, const TensorType& ids, LanguageMod
                                        model.input, to_string(ids));
     return std::nullopt;
   }
-  Builder ending{std::move(graph), step::kLogits, "cast"};
-  ending.graph.outputs = {
-      {step::kLogits, ending.cast(logits_of(ending.graph).value_or(0), DType::f32)}};
-  ending.graph.requirements.clear();
   const Substitution renamed{{to_string(batch), Size::symbol(step::kBatch, 1, model.max_batch)},
                              {to_string(tokens), Size::symbol(step::kTokens, 1, model.capacity)}};
-  const auto derived =
-      derive_cache(simplify(substitute(ending.graph, renamed)), {model.max_batch, model.capacity});
-  if (const auto* cached = std::get_if<Graph>(&derived)) return keep_last_token(*cached);
+  const auto derived = derive_cache(simplify(substitute(only_logits(std::move(graph)), renamed)),
+                                    {model.max_batch, model.capacity});
+  if (const auto* cached = std::get_if<Graph>(&derived)) return keep_last_tokens(*cached, 1);
   model.cache_obstacle = std::get<std::string>(derived);
   return std::nullopt;
+}
+
+Graph derive_scoring(Graph graph, const TensorType& ids, const LanguageModel& model, int64_t part) {
+  graph = simplify(only_logits(std::move(graph)));
+  if (model.cache_obstacle.empty()) graph = tabulate_positions(graph, ids.shape, model.capacity);
+  const Size scored = Size::symbol(scoring::kScored, 1, model.capacity);
+  return score_targets(keep_last_tokens(graph, scored), part);
 }
 
 }  // namespace tinyfuse

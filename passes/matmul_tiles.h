@@ -1,16 +1,10 @@
-// Picks the tile of a matmul on tensor cores.
+// The cost model of a matmul on tensor cores: which tiles fit it, and how long each would take.
 #pragma once
 
 #include "ir/kernel.h"
+#include "passes/tiles.h"
 
 namespace tinyfuse {
-
-struct MatmulSizes {
-  int64_t matrices;
-  int64_t rows;
-  int64_t columns;
-  int64_t depth;
-};
 
 // What an epilogue loads for each run of `width` columns.
 struct EpilogueLoads {
@@ -20,14 +14,30 @@ struct EpilogueLoads {
 };
 EpilogueLoads count_loads(const Function& epilogue, const Kernel& kernel, int width);
 
-struct MatmulTile {
-  int rows;
-  int columns;
-  bool ping_pong = false;
-  int fetch_ahead = 1;  // runs of the epilogue whose loads fit in the spare registers
+// A matmul at its typical sizes, on a card.
+struct MatmulWork {
+  Target target;
+  int64_t multiprocessors;
+  int64_t matrices;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  EpilogueLoads loads;
+  int part = 1;  // columns that its epilogue reduces together, which one warp must hold
+
+  // As TileChooser takes them. Splitting the depth leaves them as they are.
+  std::vector<int64_t> sizes() const { return {rows, columns, matrices * depth}; }
 };
 
-MatmulTile choose_mma_tile(const MatmulSizes& sizes, const EpilogueLoads& loads);
-MatmulTile choose_wgmma_tile(const MatmulSizes& sizes, const EpilogueLoads& loads);
+// The tiles of the target's template that fit, each with all the stages that do, the best first.
+std::vector<Tile> rank_tiles(const MatmulWork& work);
+// The ways to split its depth, the best first. Unless a kernel that runs anyway adds the parts up,
+// that takes a launch.
+std::vector<int> rank_splits(const MatmulWork& work, bool takes_a_launch);
+
+int stage_depth(const MatmulWork& work, const Tile& tile);
+int shared_bytes(const MatmulWork& work, const Tile& tile);
+// The runs of the epilogue whose loads fit in the spare registers.
+int fetch_ahead(const MatmulWork& work, const Tile& tile);
 
 }  // namespace tinyfuse

@@ -8,9 +8,6 @@
 
 namespace tinyfuse {
 
-// Plans do not depend on the card, so tiles are chosen for a large one. Any count is correct.
-inline constexpr int64_t kTypicalMultiprocessors = 132;
-
 // The threads of a block that run the stages of a persistent kernel.
 inline constexpr int kStageThreads = 256;
 inline constexpr int kMostResidentBlocks = 256;  // in its grid, which has one a multiprocessor
@@ -41,6 +38,9 @@ Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand
 // Makes it take `width` columns at once, and gives it to the kernel.
 void add_epilogue(KernelBuilder& kernel, Function epilogue, const Group& group, const Size& columns,
                   int width);
+// The same two for a matmul whose epilogue is a rows group, which a team of threads takes.
+Function build_part_epilogue(KernelBuilder& kernel, const Group& group);
+void add_part_epilogue(KernelBuilder& kernel, Function epilogue, int team, int width);
 // Adds `<name>_start(matrix)`, the offset of each of an operand's matrices, and gives their layout.
 Strided add_start_function(KernelBuilder& kernel, const Operand& operand, const std::string& name);
 // The same, and also adds `<name>_stride()` and hands the operand's buffer to the template.

@@ -177,9 +177,11 @@ class AttentionScheduler {
   int one_query() {
     builder_.use_template("attention", "attention_one_query", "attention_one_query", Tier::plain);
     const int64_t heads = std::max<int64_t>(draft_.typical(matrices_), 1);
-    // With few heads, a large block takes a short context without a merge between blocks.
+    // With few heads, a large block takes a short context without a merge between blocks. Its
+    // threads have too few registers for a wide head.
+    const bool is_large = heads <= kTypicalMultiprocessors && std::max(depth_, columns_) <= 64;
     const int threads = draft_.is_staged()                     ? kStageThreads
-                        : heads <= kTypicalMultiprocessors     ? 512
+                        : is_large                             ? 512
                         : heads <= 4 * kTypicalMultiprocessors ? 256
                                                                : 128;
     const int rounds = divide_up(draft_.typical(keys_), set_round(threads));
@@ -205,7 +207,9 @@ class AttentionScheduler {
           "$tickets" + to_string(matrices_), Storage::tickets, {DType::i32, {matrices_}}};
       builder_.pass_buffer(partials, true, 0, "partials");
       builder_.pass_buffer(draft_.add_buffer(tickets), true, 0, "tickets");
-      builder_.set("kLoadsEarly", reads_cache() && draft_.target.dependent_launch());
+      // Only a decode step leaves all but one row of the cache as it was.
+      builder_.set("kLoadsEarly", reads_cache() && draft_.program.role == Role::decode &&
+                                      draft_.target.dependent_launch());
     }
     builder_.kernel.threads = threads;
     builder_.kernel.shared_bytes = threads / 32 * 4 * static_cast<int>(columns_ + 2);
@@ -217,7 +221,22 @@ class AttentionScheduler {
   // Whether blocks of 128 queries would be too few to keep every multiprocessor busy.
   bool is_scarce() const {
     return draft_.typical(matrices_) * divide_up(draft_.typical(queries_), 128) <
-           2 * kTypicalMultiprocessors;
+           2 * draft_.tiles.multiprocessors;
+  }
+
+  // `usual` leads the tiles that fit.
+  template <class Bytes>
+  Tile choose_tile(const Tile& usual, std::vector<Tile> tiles, Bytes bytes) {
+    std::erase_if(tiles, [&](const Tile& tile) {
+      return tile == usual || bytes(tile) > draft_.target.max_shared_bytes();
+    });
+    tiles.insert(tiles.begin(), usual);
+    const Tile tile = draft_.tiles.choose(
+        node_.name,
+        {draft_.typical(matrices_), draft_.typical(queries_), draft_.typical(keys_), depth_},
+        std::move(tiles));
+    builder_.kernel.shared_bytes = bytes(tile);
+    return tile;
   }
 
   // What codegen/kernels/query_band.cuh asks for. Returns the width of the epilogue.
@@ -239,30 +258,27 @@ class AttentionScheduler {
 
   int mma() {
     builder_.use_template("attention", "attention_mma", "attention_mma", Tier::mma);
-    struct Tile {
-      int queries;
-      int keys;
-    };
     const auto bytes = [&](const Tile& tile) {
-      return padded_tile_bytes(dtype_, tile.queries + 2 * tile.keys, depth_) +
-             padded_tile_bytes(dtype_, 2 * tile.keys, columns_);
+      return padded_tile_bytes(dtype_, tile.rows + 2 * tile.columns, depth_) +
+             padded_tile_bytes(dtype_, 2 * tile.columns, columns_);
     };
+    std::vector<Tile> tiles = {{128, 64}, {128, 32}, {64, 64}, {64, 32}, {64, 16}, {32, 16}};
+    const bool is_narrow = std::max(depth_, columns_) <= 64;
+    if (!is_narrow) tiles.erase(tiles.begin(), tiles.begin() + 2);
+    for (Tile& each : tiles) each.stages = 2;
     // The largest tile that fits twice in the largest multiprocessor, and once in any.
     const int most_bytes = std::min(draft_.target.max_shared_bytes(), 113 * 1024);
-    const bool is_narrow = std::max(depth_, columns_) <= 64;
-    constexpr std::array<Tile, 6> kTiles = {
-        {{128, 64}, {128, 32}, {64, 64}, {64, 32}, {64, 16}, {32, 16}}};
-    const Tile tile =
-        *std::find_if(kTiles.begin() + (is_narrow && !is_scarce() ? 0 : 2), kTiles.end() - 1,
+    const Tile usual =
+        *std::find_if(tiles.begin() + (is_narrow && is_scarce() ? 2 : 0), tiles.end() - 1,
                       [&](const Tile& each) { return bytes(each) <= most_bytes; });
+    const Tile tile = choose_tile(usual, tiles, bytes);
     // Two bands to a warp halve its reads of shared memory, where there are registers for them.
-    const int bands = tile.queries == 128 && !score_loads_ ? 2 : 1;
-    builder_.kernel.threads = tile.queries / 16 / bands * 32;
+    const int bands = tile.rows == 128 && !score_loads_ ? 2 : 1;
+    builder_.kernel.threads = tile.rows / 16 / bands * 32;
     builder_.kernel.blocks_per_multiprocessor = score_loads_ ? 1 : 2;
-    builder_.kernel.shared_bytes = bytes(tile);
     builder_.set("KeyPart", is_half(dtype_) ? dtype_ : DType::f16);
     builder_.set("ValuePart", is_half(dtype_) ? dtype_ : DType::bf16);
-    return set_tiles(tile.queries, tile.keys);
+    return set_tiles(tile.rows, tile.columns);
   }
 
   int wgmma() {
@@ -272,23 +288,31 @@ class AttentionScheduler {
     // Small tiles waste less at the two edges of a narrow window.
     const bool is_narrow = node_.band.low && node_.band.high &&
                            draft_.typical(*node_.band.high - *node_.band.low) < 512;
-    const int groups = is_scarce() || is_narrow || parts > 4 ? 1 : 2;
-    const int tile_keys = is_narrow || parts > 4 ? 64 : 128;
-    constexpr int kStages = 2;
+    const Tile usual{.rows = is_scarce() || is_narrow || parts > 4 ? 64 : 128,
+                     .columns = is_narrow || parts > 4 ? 64 : 128,
+                     .stages = 2};
+    std::vector<Tile> tiles;
+    for (const int stages : {2, 3}) {
+      for (const int keys : {128, 64}) {
+        for (const int queries : {128, 64}) tiles.push_back({queries, keys, false, stages});
+      }
+    }
+    const Tile tile = choose_tile(usual, tiles, [&](const Tile& each) {
+      return (each.rows * key_parts + each.stages * each.columns * parts) * 128 + 1024;
+    });
     for (size_t i = 0; i < operands_.size(); ++i) {
       builder_.pass_tensor_map(
-          matrix_map(builder_, operands_[i], strided_[i], i == 0 ? 64 * groups : tile_keys), 0,
+          matrix_map(builder_, operands_[i], strided_[i], i == 0 ? tile.rows : tile.columns), 0,
           std::string(kOperandNames[i]) + "_map");
     }
-    builder_.set("kStages", kStages);
-    builder_.kernel.threads = 128 * groups;
+    builder_.set("kStages", tile.stages);
+    builder_.kernel.threads = 2 * tile.rows;
     // Heads of up to 64 leave registers for three or four warpgroups on a multiprocessor.
     builder_.kernel.blocks_per_multiprocessor = parts > 2 || score_loads_ ? 1
-                                                : is_narrow               ? 4
-                                                                          : 4 - groups;
-    builder_.kernel.shared_bytes =
-        (64 * groups * key_parts + kStages * tile_keys * parts) * 128 + 1024;
-    return set_tiles(64 * groups, tile_keys);
+                                                : tile.rows == 128        ? 2
+                                                : tile.columns == 128     ? 3
+                                                                          : 4;
+    return set_tiles(tile.rows, tile.columns);
   }
 
   ProgramDraft& draft_;

@@ -7,6 +7,7 @@
 #include "passes/function_builder.h"
 #include "passes/matmul_tiles.h"
 #include "passes/quantize.h"
+#include "passes/reduce_in_tiles.h"
 #include "passes/schedule.h"
 #include "passes/vectorise.h"
 
@@ -32,7 +33,8 @@ class MatmulScheduler {
         rows_(left_.rows(graph_)),
         columns_(right_.rows(graph_)),
         depth_(left_.columns(graph_)),
-        epilogue_(build_epilogue(builder_, group, {matmul_, left_.batch_axes})) {}
+        epilogue_(reduces() ? build_part_epilogue(builder_, group)
+                            : build_epilogue(builder_, group, {matmul_, left_.batch_axes})) {}
 
   ScheduledKernel run() {
     builder_.set_size("rows", rows_);
@@ -45,7 +47,13 @@ class MatmulScheduler {
                                                             : plain();
 
     epilogue_.approximate = epilogue_.approximate && builder_.kernel.tier != Tier::plain;
-    add_epilogue(builder_, std::move(epilogue_), group_, columns_, width);
+    if (reduces()) {
+      // The threads that hold a part: a quad on tensor cores, and else a row of patches.
+      add_part_epilogue(builder_, std::move(epilogue_), chosen == Template::matmul_plain ? 16 : 4,
+                        width);
+    } else {
+      add_epilogue(builder_, std::move(epilogue_), group_, columns_, width);
+    }
     builder_.launch.flops = builder_.launch.flops + 2 * matrices_ * rows_ * columns_ * depth_;
     return builder_.finish(graph_[matmul_].name,
                            fmt::format("{} x {}", to_string(graph_[left_.node].type),
@@ -53,6 +61,7 @@ class MatmulScheduler {
   }
 
  private:
+  bool reduces() const { return group_.epilogue >= 0; }
   int sides() const { return group_.paired ? 2 : 1; }
 
   // The columns that make each of the epilogue's stores a whole packet, up to the 8 that can be
@@ -101,7 +110,7 @@ class MatmulScheduler {
     builder_.kernel.shared_bytes = 2 * 16 * 68 * size_of(accumulator);
     builder_.kernel.schedule = "plain 64x64";
     builder_.launch.blocks = matrices_ * ceil_div(rows_, 64) * ceil_div(columns_, 64);
-    return dividing_width(columns_, 4);
+    return reduces() ? 4 : dividing_width(columns_, 4);
   }
 
   void add_prologue(int team) {
@@ -215,39 +224,48 @@ class MatmulScheduler {
     return tile.width;
   }
 
+  // The matmul at its typical sizes, with an epilogue that takes `width` columns at once.
+  MatmulWork work_of(int width) const {
+    return {draft_.target,
+            draft_.tiles.multiprocessors,
+            draft_.typical(matrices_),
+            draft_.typical(rows_),
+            draft_.typical(columns_),
+            draft_.typical(depth_),
+            reduces() ? EpilogueLoads{width} : loads_of(width),
+            reduces() ? kPartColumns : 1};
+  }
+
+  Tile choose_tile(int width) {
+    const MatmulWork work = work_of(width);
+    return draft_.tiles.choose(graph_[matmul_].name, work.sizes(), rank_tiles(work));
+  }
+
   // What codegen/kernels/tile_epilogue.cuh asks for. Returns the number of tiles.
-  Size set_tiles(const MatmulTile& tile, int stages) {
+  Size set_tiles(const Tile& tile, int width) {
+    const MatmulWork work = work_of(width);
     builder_.set("Operand", dtype_);
     builder_.set("kTileRows", tile.rows);
     builder_.set("kTileColumns", tile.columns);
-    builder_.set("kStages", stages);
-    builder_.set("kFetchAhead", tile.fetch_ahead);
+    builder_.set("kStages", tile.stages);
+    if (!reduces()) builder_.set("kFetchAhead", fetch_ahead(work, tile));
     builder_.set_size("matrices", matrices_);
+    builder_.kernel.shared_bytes = shared_bytes(work, tile);
     builder_.kernel.schedule = fmt::format("{} {}x{}{}", name_of(builder_.kernel.tier), tile.rows,
                                            tile.columns, tile.ping_pong ? " ping-pong" : "");
     return matrices_ * ceil_div(rows_, tile.rows) * ceil_div(columns_, tile.columns);
-  }
-
-  MatmulSizes typical_sizes() const {
-    return {draft_.typical(matrices_), draft_.typical(rows_), draft_.typical(columns_),
-            draft_.typical(depth_)};
   }
 
   int mma() {
     builder_.use_template("matmul", "matmul_mma", "matmul_mma", Tier::mma);
     pass_rows(builder_, left_, "left");
     pass_rows(builder_, right_, "right");
-    const int width = dividing_width(columns_, packet_width());
-    const MatmulTile tile = choose_mma_tile(typical_sizes(), loads_of(width));
-    // Either way a stage is about 20 KB.
-    const int tile_depth = tile.rows == 64 ? 64 : 32;
-    constexpr int kStages = 4;
-    builder_.set("kTileDepth", tile_depth);
+    const int width = reduces() ? 2 : dividing_width(columns_, packet_width());
+    const Tile tile = choose_tile(width);
+    builder_.set("kTileDepth", stage_depth(work_of(width), tile));
     builder_.kernel.threads = 128;
     builder_.kernel.blocks_per_multiprocessor = 2;
-    builder_.kernel.shared_bytes =
-        kStages * padded_tile_bytes(dtype_, tile.rows + tile.columns, tile_depth);
-    builder_.launch.blocks = set_tiles(tile, kStages);
+    builder_.launch.blocks = set_tiles(tile, width);
     return width;
   }
 
@@ -267,23 +285,22 @@ class MatmulScheduler {
 
     const Strided left = add_start_function(builder_, left_, "left");
     const Strided right = add_start_function(builder_, right_, "right");
-    const int width = right.start == 0 && provably_multiple(columns_, 16)
-                          ? dividing_width(floor_div(columns_, 4), packet_width())
-                          : dividing_width(columns_, 2);
-    const MatmulTile tile = choose_wgmma_tile(typical_sizes(), loads_of(width));
+    int width = reduces() ? 2
+                : right.start == 0 && provably_multiple(columns_, 16)
+                    ? dividing_width(floor_div(columns_, 4), packet_width())
+                    : dividing_width(columns_, 2);
+    const Tile tile = choose_tile(width);
+    width = dividing_width(tile.columns / 4, width);
     builder_.pass_tensor_map(matrix_map(builder_, left_, left, tile.rows),
                              matrices_ * rows_ * depth_, "left_map");
     builder_.pass_tensor_map(width > 2 ? dealing_map(right, width, tile.columns)
                                        : matrix_map(builder_, right_, right, tile.columns),
                              matrices_ * columns_ * depth_, "right_map");
 
-    const int stage_bytes = (tile.rows + tile.columns) * 128;
-    const int stages = std::min(12, (draft_.target.max_shared_bytes() - 1024) / stage_bytes);
     builder_.set("kRightIsWeight", graph_[right.source].op == Op::weight);
     builder_.set("kPingPong", tile.ping_pong);
     builder_.kernel.threads = 384;
-    builder_.kernel.shared_bytes = stages * stage_bytes + 1024;
-    builder_.launch.blocks = min(set_tiles(tile, stages), Size::symbol(kMultiprocessors, 1));
+    builder_.launch.blocks = min(set_tiles(tile, width), Size::symbol(kMultiprocessors, 1));
     return width;
   }
 

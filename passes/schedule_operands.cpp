@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "passes/function_builder.h"
+#include "passes/reduce_in_tiles.h"
 #include "passes/schedule.h"
 #include "passes/vectorise.h"
 
@@ -58,6 +59,31 @@ void add_epilogue(KernelBuilder& kernel, Function epilogue, const Group& group, 
       instruction.index = instruction.index + sides * Size::index(variable::kLane, epilogue.width);
   }
   kernel.set("kWidth", width);
+  kernel.kernel.functions.push_back(std::move(epilogue));
+}
+
+Function build_part_epilogue(KernelBuilder& kernel, const Group& group) {
+  const Group& rows = kernel.draft.fusion.groups[group.epilogue];
+  FunctionBuilder reduce(kernel, "reduce", Function::Form::row,
+                         {variable::kRow, variable::kPart, variable::kInside},
+                         element_count(rows.domain));
+  reduce.compute_group(group, sum_in_part(rows, kernel.graph[group.members[0]]));
+  reduce.compute_group(rows, point_in_part(rows));
+  Function function = reduce.finish();
+  function.columns = kPartColumns;
+  for (Instruction& instruction : function.body) {
+    if (instruction.code == Opcode::store)
+      instruction.guard.push_back(Size::index(variable::kInside, 2) - 1);
+  }
+  return function;
+}
+
+void add_part_epilogue(KernelBuilder& kernel, Function epilogue, int team, int width) {
+  vectorise(epilogue, variable::kColumn, kPartColumns, width);
+  epilogue.fast_exp = kernel.kernel.tier != Tier::plain;  // its sums are of 16-bit operands
+  epilogue.steps = kPartColumns / (team * width);
+  kernel.set("kWidth", width);
+  kernel.set("kPart", kPartColumns);
   kernel.kernel.functions.push_back(std::move(epilogue));
 }
 

@@ -1,56 +1,75 @@
-// A product of a few dozen rows by a deep, narrow weight has too few tiles to fill the card. Cut
-// along its depth, it becomes a batch of shallower ones, and whatever reads it adds those up.
+// A product of few rows by a deep, narrow weight has too few tiles to fill the card. Cut along its
+// depth, it becomes a batch of shallower ones, and whatever reads it adds those up.
+#include <algorithm>
+
 #include "passes/choose_templates.h"
 #include "passes/graph_passes.h"
-#include "passes/schedule.h"
+#include "passes/matmul_tiles.h"
 
 namespace tinyfuse {
 namespace {
 
-constexpr int kTile = 64;
-constexpr int kLeastDepth = 512;  // of a part; below it, the kernel's fixed costs are most of it
+// Whether a reduction reads the node through pointwise work alone, as the norm after a residual
+// does. That kernel can add the parts up.
+bool feeds_a_reduction(const Graph& graph, const std::vector<std::vector<NodeId>>& users, NodeId id,
+                       int steps = 6) {
+  return steps > 0 && std::ranges::any_of(users[id], [&](NodeId user) {
+           return graph[user].op == Op::reduce ||
+                  (is_elementwise(graph[user]) && feeds_a_reduction(graph, users, user, steps - 1));
+         });
+}
 
-int count_parts(const Graph& graph, NodeId id, const Bindings& typical) {
+// Whether it multiplies by a weight, in tiles on tensor cores.
+bool can_split(const Graph& graph, NodeId id, const Target& target, const Bindings& typical) {
   const Node& node = graph[id];
-  if (node.op != Op::matmul || node.paired || node.type.dtype != DType::f32) return 1;
+  if (node.op != Op::matmul || node.paired) return false;
   const Node& right = graph[node.inputs[1]];
-  if (graph[behind_views(graph, node.inputs[1])].op != Op::weight || right.type.rank() != 2 ||
-      !is_half(right.type.dtype))
-    return 1;
-  const int64_t depth = evaluate(right.shape()[0], typical);
-  const int64_t tiles =
-      int64_t{divide_up(evaluate(operands_of(graph, id)[0].rows(graph), typical), kTile)} *
-      divide_up(evaluate(right.shape()[1], typical), kTile);
-  for (const int parts : {8, 4, 3, 2}) {
-    if (depth % (int64_t{parts} * kTile) == 0 && depth / parts >= kLeastDepth &&
-        tiles * parts <= kTypicalMultiprocessors)
-      return parts;
-  }
-  return 1;
+  return graph[behind_views(graph, node.inputs[1])].op == Op::weight && right.type.rank() == 2 &&
+         is_static(right.shape()) && has_tensor_cores(target, right.type.dtype) &&
+         provably_multiple(right.shape()[0], 128) &&
+         !has_few_rows(operands_of(graph, id)[0].rows(graph), right.type, target, typical);
+}
+
+NodeId add_in_parts(Builder& out, const Node& matmul, int parts) {
+  const Shape right = out[matmul.inputs[1]].shape();
+  const Size rows = element_count({matmul.shape().begin(), matmul.shape().end() - 1});
+  const Size depth = floor_div(right[0], parts);
+  const Size& columns = right[1];
+  Node batched = matmul;
+  batched.type = {DType::f32, {parts, rows, columns}};
+  batched.inputs = {out.transpose(out.reshape(matmul.inputs[0], {rows, parts, depth}), {1, 0, 2}),
+                    out.reshape(matmul.inputs[1], {parts, depth, columns})};
+  const NodeId products = out.add(std::move(batched));
+  const Index at = identity_index({rows, columns});
+  NodeId sum = out.view(products, {rows, columns}, {0, at[0], at[1]});
+  for (int part = 1; part < parts; ++part)
+    sum = out.pointwise(Pointwise::add,
+                        {sum, out.view(products, {rows, columns}, {part, at[0], at[1]})});
+  return out.cast(out.reshape(sum, matmul.shape()), matmul.type.dtype);
 }
 
 }  // namespace
 
-Graph split_depth(const Graph& graph, const Bindings& typical) {
+Graph split_depth(const Graph& graph, const Target& target, const Bindings& typical,
+                  TileChooser& tiles) {
+  const std::vector<std::vector<NodeId>> users = users_of(graph);
+  std::vector<int> parts(graph.size(), 1);
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    if (!can_split(graph, id, target, typical)) continue;
+    const Shape& right = graph[graph[id].inputs[1]].shape();
+    const MatmulWork work{target,
+                          tiles.multiprocessors,
+                          1,
+                          evaluate(operands_of(graph, id)[0].rows(graph), typical),
+                          evaluate(right[1], typical),
+                          evaluate(right[0], typical)};
+    parts[id] = tiles.choose_splits(graph[id].name, work.sizes(),
+                                    rank_splits(work, !feeds_a_reduction(graph, users, id)));
+  }
+  if (std::ranges::count(parts, 1) == graph.size()) return graph;
   Rewriter out(graph);
   return out.rewrite([&](NodeId id) {
-    const int parts = count_parts(graph, id, typical);
-    if (parts == 1) return out.copy(id);
-    const Node node = out.with_new_inputs(id);
-    const Size rows = operands_of(graph, id)[0].rows(graph);
-    const Size depth = floor_div(out[node.inputs[1]].shape()[0], parts);
-    const Size columns = node.shape().back();
-    Node batched = node;
-    batched.type.shape = {parts, rows, columns};
-    batched.inputs = {out.transpose(out.reshape(node.inputs[0], {rows, parts, depth}), {1, 0, 2}),
-                      out.reshape(node.inputs[1], {parts, depth, columns})};
-    const NodeId products = out.add(std::move(batched));
-    const Index at = identity_index({rows, columns});
-    NodeId sum = out.view(products, {rows, columns}, {0, at[0], at[1]});
-    for (int part = 1; part < parts; ++part)
-      sum = out.pointwise(Pointwise::add,
-                          {sum, out.view(products, {rows, columns}, {part, at[0], at[1]})});
-    return out.reshape(sum, node.shape());
+    return parts[id] == 1 ? out.copy(id) : add_in_parts(out, out.with_new_inputs(id), parts[id]);
   });
 }
 

@@ -1,5 +1,5 @@
-// An entry is one file, named by the hash of all that decides the cubin. It holds the cubin and
-// then the cubin's hash. Entries appear by rename, so processes may race to write one.
+// An entry is one file, named by the hash of all that decides its bytes. It holds those and
+// then their hash. Entries appear by rename, so processes may race to write one.
 #include "runtime/kernel_cache.h"
 
 #include "runtime/nvrtc.h"
@@ -22,26 +22,10 @@ std::string describe_compiler(const Target& target) {
   return text + "\n";
 }
 
-std::optional<std::string> read_entry(const Path& path) {
-  try {
-    const std::string entry = read_file(path);
-    if (entry.size() <= kHashLength) return std::nullopt;
-    std::string cubin = entry.substr(0, entry.size() - kHashLength);
-    if (entry.ends_with(hash_hex(cubin))) return cubin;
-    return std::nullopt;
-  } catch (const Error&) {
-    return std::nullopt;
-  }
-}
-
-void write_entry(const Path& path, const std::string& cubin) {
-  std::error_code ignored;
-  std::filesystem::create_directories(path.parent_path(), ignored);
-  try {
-    write_file(path, cubin + hash_hex(cubin));
-  } catch (const Error&) {
-    // A read-only or full disk: the kernel is compiled again next time.
-  }
+std::optional<Path> entry_for(const Target& target, const std::string& key, std::string_view kind) {
+  const std::optional<Path> folder = kernel_cache_folder();
+  if (!folder) return std::nullopt;
+  return *folder / fmt::format("{}.{}", hash_hex(describe_compiler(target) + key), kind);
 }
 
 }  // namespace
@@ -53,23 +37,43 @@ std::optional<Path> kernel_cache_folder() {
   return std::nullopt;
 }
 
+std::optional<std::string> read_cached(const Target& target, const std::string& key,
+                                       std::string_view kind) {
+  const std::optional<Path> path = entry_for(target, key, kind);
+  if (!path) return std::nullopt;
+  try {
+    const std::string entry = read_file(*path);
+    if (entry.size() <= kHashLength) return std::nullopt;
+    std::string bytes = entry.substr(0, entry.size() - kHashLength);
+    if (entry.ends_with(hash_hex(bytes))) return bytes;
+    return std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+void write_cached(const Target& target, const std::string& key, std::string_view kind,
+                  const std::string& bytes) {
+  const std::optional<Path> path = entry_for(target, key, kind);
+  if (!path) return;
+  std::error_code ignored;
+  std::filesystem::create_directories(path->parent_path(), ignored);
+  try {
+    write_file(*path, bytes + hash_hex(bytes));
+  } catch (const Error&) {
+    // A read-only or full disk: the work is done again next time.
+  }
+}
+
 std::vector<std::string> build_cubins(const Plan& plan, const std::vector<int>& kernels) {
-  if (kernels.empty()) return {};
-  const std::string compiler = describe_compiler(plan.target);
-  const std::optional<Path> folder = kernel_cache_folder();
   std::vector<std::string> cubins(kernels.size());
   parallel_for(kernels.size(), [&](size_t i) {
     const KernelCode& kernel = plan.kernels[kernels[i]];
-    if (!folder) {
-      cubins[i] = compile_to_cubin(kernel, plan.target);
-      return;
-    }
-    const Path entry = *folder / (hash_hex(compiler + kernel.source) + ".cubin");
-    if (std::optional<std::string> cached = read_entry(entry)) {
+    if (std::optional<std::string> cached = read_cached(plan.target, kernel.source, "cubin")) {
       cubins[i] = std::move(*cached);
     } else {
       cubins[i] = compile_to_cubin(kernel, plan.target);
-      write_entry(entry, cubins[i]);
+      write_cached(plan.target, kernel.source, "cubin", cubins[i]);
     }
   });
   return cubins;

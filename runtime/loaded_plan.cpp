@@ -9,13 +9,16 @@
 
 namespace tinyfuse {
 
+void require_runs_on(const Target& target, const Gpu& gpu) {
+  if (runs_on(target, gpu)) return;
+  fail("code for {} does not run on cuda:{} ({}, sm_{}). Compile the model with --arch sm_{}.",
+       target.arch(), gpu.ordinal, gpu.name, gpu.capability, gpu.capability);
+}
+
 LoadedPlan::LoadedPlan(Plan plan, const Gpu& gpu, const Preload& preload,
                        const LeafSource& checkpoint, CubinSource cubins)
     : plan_(std::move(plan)), cubins_(std::move(cubins)) {
-  if (!runs_on(plan_.target, gpu)) {
-    fail("code for {} does not run on cuda:{} ({}, sm_{}). Compile the model with --arch sm_{}.",
-         plan_.target.arch(), gpu.ordinal, gpu.name, gpu.capability, gpu.capability);
-  }
+  require_runs_on(plan_.target, gpu);
   std::vector<const Program*> programs;
   programs.reserve(preload.programs.size());
   for (const int index : preload.programs) programs.push_back(&plan_.programs[index]);

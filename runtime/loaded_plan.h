@@ -25,6 +25,9 @@ struct Preload {
   std::vector<int> programs;  // the kernels of any other are loaded when it first runs
 };
 
+// Throws an Error that names the card and the way out.
+void require_runs_on(const Target& target, const Gpu& gpu);
+
 class LoadedPlan {
  public:
   // `checkpoint` serves the weight nodes of plan.weights, from several threads at once. Neither it

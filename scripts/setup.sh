@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what the build needs and this machine lacks. With --linters, the linters too. With
-# --nvrtc-12, only that older NVRTC, into build/nvrtc-12.
+# --nvrtc-12 or --nvdisasm, only that older NVRTC or the disassembler, into a folder of build/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -86,20 +86,23 @@ nvrtc_for_driver() {
   fi
 }
 
-# fetch_nvrtc WHEEL FOLDER. A caller tests the status, which turns `set -e` off: hence each `|| exit`.
-fetch_nvrtc() (
+# fetch WHEEL FOLDER FILES. A caller tests the status, which turns `set -e` off: hence each `|| exit`.
+fetch() (
   wheel=$1
   folder=$2
+  files=$3
   install_missing "python3-pip python3 -m pip --version" || exit
-  echo "Fetching NVIDIA's NVRTC ($wheel) into $folder" >&2
-  mkdir -p build && work=$(mktemp -d build/nvrtc.XXXXXX) || exit
+  echo "Fetching NVIDIA's $wheel into $folder" >&2
+  mkdir -p build && work=$(mktemp -d build/wheel.XXXXXX) || exit
   trap 'rm -rf "$work"' EXIT
   python3 -m pip download --disable-pip-version-check --no-deps --only-binary :all: \
     --dest "$work" "$wheel" || exit
   python3 -m zipfile -e "$work"/*.whl "$work/wheel" && mkdir "$work/flat" || exit
-  find "$work/wheel" -name 'libnvrtc*.so*' ! -name '*.alt.*' -exec mv -t "$work/flat" {} + || exit
-  compgen -G "$work/flat/libnvrtc.so.*" >/dev/null && mv -T "$work/flat" "$folder"
+  find "$work/wheel" -type f -name "$files" ! -name '*.alt.*' -exec mv -t "$work/flat" {} + || exit
+  chmod +x "$work"/flat/* && mv -T "$work/flat" "$folder"
 )
+
+fetch_nvrtc() { fetch "$1" "$2" 'libnvrtc*.so*'; }
 
 install_python_linters() {
   cmp -s scripts/linters.txt build/linters/installed.txt && return
@@ -122,8 +125,11 @@ case "$*" in
   --nvrtc-12)
     [[ -e build/nvrtc-12/libnvrtc.so.12 ]] || fetch_nvrtc "$nvrtc_12" build/nvrtc-12
     ;;
+  --nvdisasm)
+    [[ -e build/nvdisasm/nvdisasm ]] || fetch "nvidia-cuda-nvdisasm==13.2.*" build/nvdisasm nvdisasm
+    ;;
   *)
-    echo "usage: $0 [--linters | --nvrtc-12]" >&2
+    echo "usage: $0 [--linters | --nvrtc-12 | --nvdisasm]" >&2
     exit 2
     ;;
 esac

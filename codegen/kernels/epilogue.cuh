@@ -4,9 +4,28 @@
 // and the stores. Its loads are apart from it, so that a template can start them early. Those of
 // `fetch_settled` read weights and the program's inputs, and need not even wait for the kernel
 // ahead. Those of `fetch_fresh` come after them, and read what earlier kernels wrote.
+//
+// A tiled matmul may have `reduce` instead. The threads that hold kPart adjacent sums of a row then
+// reduce them as a team, and store only what holds for that whole part.
 #pragma once
 
-#include "vector.cuh"
+#include "team.cuh"
+
+template <class Kernel>
+constexpr bool kReduces = requires {
+  Kernel::kPart;
+};
+
+// `sums` are this thread's runs of the part that starts at `column`. The whole warp must call it
+// for one part, so a row past the edge goes through the motions.
+template <int Threads, class Kernel, class Index, class Sums>
+DEVICE void reduce_part(const Kernel& kernel, Index matrix, Index row, Index column,
+                        const Sums& sums) {
+  if (column >= kernel.columns()) return;
+  Team<Threads> team{};
+  const Index rows = kernel.rows();
+  kernel.reduce(team, matrix * rows + min(row, rows - 1), column / Kernel::kPart, row < rows, sums);
+}
 
 template <class Kernel, class Index>
 DEVICE typename Kernel::Fetched fetch(const Kernel& kernel, Index matrix, Index row, Index column) {

@@ -102,8 +102,11 @@ DEVICE void matmul_plain(const Kernel& kernel, Task task = own_task()) {
       Vector<T, Kernel::kWidth> run;
 #pragma unroll
       for (int lane = 0; lane < Kernel::kWidth; ++lane) run[lane] = sums[i][j + lane];
-      if (row < kernel.rows() && column < kernel.columns())
+      if constexpr (kReduces<Kernel>) {
+        reduce_part<kPlainTile / kPlainPatch>(kernel, matrix, row, first_column, &run);
+      } else if (row < kernel.rows() && column < kernel.columns()) {
         fetch_and_finish(kernel, matrix, row, column, run);
+      }
     }
   }
 }

@@ -82,6 +82,15 @@ DEVICE u32 pack(float low, float high, bf16) {
 #endif
 }
 
+DEVICE float max_keeping_nan(float a, float b) {
+#if OLDEST_ARCH >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
 DEVICE float exp2_fast(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -116,11 +116,20 @@ DEVICE void pin(float (&registers)[Count]) {
 // clang-format off
 #define SUMS_8(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3]), \
   "+f"(sums[(i) + 4]), "+f"(sums[(i) + 5]), "+f"(sums[(i) + 6]), "+f"(sums[(i) + 7])
-#define SUMS_32(i) SUMS_8(i), SUMS_8((i) + 8), SUMS_8((i) + 16), SUMS_8((i) + 24)
+#define SUMS_16(i) SUMS_8(i), SUMS_8((i) + 8)
+#define SUMS_32(i) SUMS_16(i), SUMS_16((i) + 16)
+#define SUMS_64(i) SUMS_32(i), SUMS_32((i) + 32)
 #define TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
+#define SEVENTY TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6)
+#define NAMES_16 TEN() "%10,%11,%12,%13,%14,%15"
 #define NAMES_32 TEN() TEN(1) TEN(2) "%30,%31"
+#define NAMES_48 TEN() TEN(1) TEN(2) TEN(3) "%40,%41,%42,%43,%44,%45,%46,%47"
 #define NAMES_64 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63"
-#define NAMES_96 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) "%90,%91,%92,%93,%94,%95"
+#define NAMES_72 SEVENTY "%70,%71"
+#define NAMES_80 NAMES_72 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define NAMES_96 SEVENTY TEN(7) TEN(8) "%90,%91,%92,%93,%94,%95"
+#define NAMES_112 SEVENTY TEN(7) TEN(8) TEN(9) TEN(10) "%110,%111"
+#define NAMES_128 SEVENTY TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127"
 
 // Starts sums[64 x N] = a[64 x 16] * b[N x 16] transposed, plus the old sums if `accumulate`. The
 // operands are descriptors of shared memory. Warp w holds rows 16 w to 16 w + 15, and each four
@@ -136,9 +145,15 @@ DEVICE void pin(float (&registers)[Count]) {
 // wgmma_from_registers starts sums[64 x 64] += a[64 x 16] * b[16 x 64], with `a` held as in mma
 // and the 64 columns of `b` adjacent in shared memory.
 #define DEFINE_WGMMAS(T)                                                                   \
+  DEFINE_WGMMA(T, 32, NAMES_16, 16, 17, 18, SUMS_16(0))                                    \
   DEFINE_WGMMA(T, 64, NAMES_32, 32, 33, 34, SUMS_32(0))                                    \
-  DEFINE_WGMMA(T, 128, NAMES_64, 64, 65, 66, SUMS_32(0), SUMS_32(32))                      \
-  DEFINE_WGMMA(T, 192, NAMES_96, 96, 97, 98, SUMS_32(0), SUMS_32(32), SUMS_32(64))         \
+  DEFINE_WGMMA(T, 96, NAMES_48, 48, 49, 50, SUMS_32(0), SUMS_16(32))                       \
+  DEFINE_WGMMA(T, 128, NAMES_64, 64, 65, 66, SUMS_64(0))                                   \
+  DEFINE_WGMMA(T, 144, NAMES_72, 72, 73, 74, SUMS_64(0), SUMS_8(64))                       \
+  DEFINE_WGMMA(T, 160, NAMES_80, 80, 81, 82, SUMS_64(0), SUMS_16(64))                      \
+  DEFINE_WGMMA(T, 192, NAMES_96, 96, 97, 98, SUMS_64(0), SUMS_32(64))                      \
+  DEFINE_WGMMA(T, 224, NAMES_112, 112, 113, 114, SUMS_64(0), SUMS_32(64), SUMS_16(96))     \
+  DEFINE_WGMMA(T, 256, NAMES_128, 128, 129, 130, SUMS_64(0), SUMS_64(64))                  \
   DEVICE void wgmma_from_registers(float (&sums)[32], const u32 (&a)[4], u64 b, T) {       \
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." #T "." #T                   \
                  " {" NAMES_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                 \

@@ -38,7 +38,6 @@ struct TileEpilogue {
   static constexpr int kHeld = kWidth == 1 ? 2 : kWidth;
   static constexpr int kSpan = 4 * kHeld;
   static constexpr int kRuns = 2 * Bands * Columns / (4 * kWidth);
-  static constexpr int kAhead = Kernel::kFetchAhead < kRuns ? Kernel::kFetchAhead : kRuns;
 
   // Runs go down the thread's rows, which then share their weights. Four runs of f32 go together
   // along a row first: memory serves 256 adjacent bytes better than 64.
@@ -60,10 +59,12 @@ struct TileEpilogue {
   };
 
   const Kernel& kernel;
+  const Index first_column;  // of the warp
   const Corner<Index> mine;
 
   DEVICE TileEpilogue(const Kernel& kernel, const Corner<Index>& of_warp)
       : kernel(kernel),
+        first_column(of_warp.column),
         mine{of_warp.matrix, of_warp.row + static_cast<int>(threadIdx.x % 32 / 4),
              of_warp.column + static_cast<int>(threadIdx.x % 4 * kHeld)} {}
 
@@ -81,9 +82,38 @@ struct TileEpilogue {
     return fetch(kernel, mine.matrix, clamped_row(run), has_column(run) ? column(run) : 0);
   }
 
-  // The loads run kAhead runs ahead of their use, the first of them before `await_sums`.
   template <class Await>
   DEVICE void finish(Sums& sums, Await await_sums) const {
+    if constexpr (kReduces<Kernel>) {
+      await_sums();
+      reduce_parts(sums);
+    } else {
+      finish_runs(sums, await_sums);
+    }
+  }
+
+  // Columns are not dealt, so a quad holds a part as a team takes a row: two columns at a time.
+  DEVICE void reduce_parts(const Sums& sums) const {
+    constexpr int kSteps = Kernel::kPart / 8;
+    static_assert(kWidth == 2 && Columns % Kernel::kPart == 0);
+#pragma unroll
+    for (int i = 0; i < Columns / Kernel::kPart * 2 * Bands; ++i) {
+      const int part = i / (2 * Bands);
+      const Run run(i % (2 * Bands));
+      Vector<float, 2> pairs[kSteps];
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const int held = 4 * (part * kSteps + step) + 2 * run.half;
+        pairs[step] = {sums[run.band][held], sums[run.band][held + 1]};
+      }
+      reduce_part<4>(kernel, mine.matrix, row(run), first_column + part * Kernel::kPart, pairs);
+    }
+  }
+
+  // The loads run kAhead runs ahead of their use, the first of them before `await_sums`.
+  template <class Await>
+  DEVICE void finish_runs(Sums& sums, Await await_sums) const {
+    constexpr int kAhead = Kernel::kFetchAhead < kRuns ? Kernel::kFetchAhead : kRuns;
     typename Kernel::Fetched fetched[kAhead];
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) fetched[i] = fetch_run(i);

@@ -29,6 +29,13 @@ struct Outcome {
   std::string err;
 };
 
+inline std::vector<json> json_lines(const std::string& text) {
+  std::vector<json> lines;
+  for (size_t start = 0; start < text.size(); start = text.find('\n', start) + 1)
+    lines.push_back(json::parse(text.substr(start, text.find('\n', start) - start)));
+  return lines;
+}
+
 inline constexpr const char* kIdentityGraph = R"({
   "format": 1,
   "inputs": {"x": {"dtype": "f32", "shape": ["rows", 8]}},

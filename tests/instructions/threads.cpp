@@ -89,6 +89,14 @@ TEST_CASE("the fast functions are as close as they promise") {
   }
 }
 
+TEST_CASE("a maximum keeps a NaN from either side") {
+  Rig rig("threads.cu");
+  const auto out = rig.allocate(16);
+  rig.launch("maxima", {1, 4}, rig.upload<float>({-INFINITY, 2, -3, NAN, 5}), out);
+  const auto y = rig.download<float>(out, 4);
+  CHECK((y[0] == 2 && y[1] == 2 && std::isnan(y[2]) && std::isnan(y[3])));
+}
+
 TEST_CASE("barriers, shuffles and votes, after a warp has exited") {
   std::vector<int64_t> expected;
   for (int64_t t = 0; t < 64; ++t) {

@@ -28,6 +28,10 @@ extern "C" __global__ void fast_functions(const float* x, float* out) {
   out[4 * i + 3] = rsqrtf(fabsf(x[i]) + 1.0f);
 }
 
+extern "C" __global__ void maxima(const float* x, float* out) {
+  out[threadIdx.x] = max_keeping_nan(x[threadIdx.x], x[threadIdx.x + 1]);
+}
+
 // The third warp leaves before the barriers.
 extern "C" __global__ __launch_bounds__(96) void exchange(i64* out) {
   const int thread = threadIdx.x;

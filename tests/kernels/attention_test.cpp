@@ -121,6 +121,16 @@ TEST_CASE("the large tiles that many heads get") {
   }
 }
 
+TEST_CASE("the tiles that only a tuner or a user picks") {
+  const auto text = [](int size) { return attention(400, 400, size, DType::f16, kCausal); };
+  if (is_hopper()) {
+    check_tile(text(24), {}, Tier::wgmma, "128x64,stages=3");
+    check_tile(text(72), {}, Tier::wgmma, "64x128,stages=3");
+  }
+  if (require_gpu().capability < 80) return;
+  for (const char* tile : {"128x32", "64x16", "32x16"}) check_tile(text(24), {}, Tier::mma, tile);
+}
+
 TEST_CASE("one query over keys that are split between blocks") {
   CHECK(check_graph(attention(1, 700, 64, DType::f16, kHoles), {}, DType::f16)
             .contains("attention_one_query"));

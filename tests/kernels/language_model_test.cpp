@@ -21,7 +21,8 @@ Options gpt2(DType dtype, std::optional<Tier> tier, int64_t max_batch) {
 }
 
 TEST_CASE("a two-layer GPT-2 matches the oracle in prefill and through the cache") {
-  std::set<std::string> all = {"prefill", "decode", "decode to batch 3", "forward"};
+  std::set<std::string> all = {"prefill", "decode", "decode to batch 3", "score", "forward"};
+  if (require_gpu().capability >= 80) all.insert("short prefill");
   if (require_gpu().capability == 90)
     all.insert({"persistent decode", "persistent decode to batch 3"});
   CHECK(check("models/gpt2.json", gpt2(DType::f16, std::nullopt, 3)) == all);
@@ -34,6 +35,7 @@ TEST_CASE("a two-layer GPT-2 matches the oracle in prefill and through the cache
 TEST_CASE("so does a wide batch whose deep matmuls are cut") {
   Options deep = gpt2(DType::bf16, std::nullopt, 11);
   deep.settings["n_inner"] = "1024";
+  if (require_gpu().capability >= 80) add_tile_setting(deep.tiles, "mlp.down=split=2");
   CHECK(check("models/gpt2.json", deep, {{"batch", 11}, {"tokens", 1}})
             .contains("decode to batch 11"));
 }

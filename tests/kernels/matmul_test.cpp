@@ -24,11 +24,6 @@ std::string linear(int most_rows, int columns, int depth, DType dtype) {
 
 Bindings rows(int count) { return {{"copies", 1}, {"rows", count}}; }
 
-std::string schedule_of(const std::string& text, const Target& target) {
-  const Plan plan = compile(read(text), {.target = target}).plan;
-  return plan.kernels[plan.programs.back().launches.back().kernel].schedule;
-}
-
 TEST_CASE("a few rows by a weight") {
   for (const DType dtype : {DType::f16, DType::bf16, DType::f32}) {
     const auto reached = check_graph(linear(8, 45, 296, dtype), rows(5), dtype);
@@ -41,35 +36,35 @@ TEST_CASE("a few rows by a weight") {
               DType::f16);  // blocks walk the columns
 }
 
-TEST_CASE("every tile of wgmma, with more steps than stages and with ragged edges") {
+TEST_CASE("every width and kind of wgmma tile, with more steps than stages and ragged edges") {
   if (!is_hopper()) return;
-  // A tile is chosen for the bound on the rows, and the rows that run are fewer.
-  std::set<std::string> schedules;
-  const std::string bare =
-      graph_text(input("x", "`rows`, 584", "f16") + ", " + input("w", "584, 2032", "f16"),
-                 node("y", "matmul", "`x`, `w`"));
-  for (const std::string& text :
-       {linear(260, 80, 584, DType::f16), linear(8192, 224, 584, DType::f16),
-        linear(8192, 368, 584, DType::f16), linear(8192, 1040, 584, DType::f16),
-        linear(8192, 80, 3080, DType::f16), bare}) {
-    schedules.insert(schedule_of(text, {}));
-    check_graph(text, rows(259), DType::f16, {}, {Target{}});
-  }
-  CHECK(schedules.size() == 6);
+  for (const char* tile : {"128x192,ping-pong", "128x128,ping-pong", "64x64,ping-pong", "128x192",
+                           "128x128", "128x64", "64x32,ping-pong,stages=2", "256x96", "128x144",
+                           "256x160", "128x224,stages=3", "64x256,ping-pong"})
+    check_tile(linear(8192, 352, 840, DType::f16), rows(259), Tier::wgmma, tile);
+  check_tile(graph_text(input("x", "`rows`, 584", "f16") + ", " + input("w", "584, 400", "f16"),
+                        node("y", "matmul", "`x`, `w`")),
+             rows(259), Tier::wgmma, "128x192,ping-pong");
   for (const int columns : {1002, 77})
     check_graph(linear(300, columns, 72, DType::bf16), rows(261), DType::bf16);
 }
 
 TEST_CASE("each tile of mma, with more steps than stages and with ragged edges") {
-  const std::vector<Target> mma{{require_gpu().capability, Tier::mma}};
-  if (mma[0].capability < 80) return;
-  std::set<std::string> schedules;
-  for (const int columns : {77, 1002, 328}) {
-    const std::string text = linear(columns == 328 ? 8192 : 300, columns, 328, DType::f16);
-    schedules.insert(schedule_of(text, mma[0]));
-    CHECK(check_graph(text, rows(259), DType::f16, {}, mma).contains("matmul_mma"));
+  if (require_gpu().capability < 80) return;
+  for (const auto& [columns, tile] : {std::pair{77, "64x64"},
+                                      {1002, "64x128,stages=2"},
+                                      {328, "128x64,stages=3"},
+                                      {328, "128x128"}})
+    check_tile(linear(300, columns, 328, DType::f16), rows(259), Tier::mma, tile);
+}
+
+TEST_CASE("a depth that is split, and one that is padded") {
+  if (require_gpu().capability < 80) return;
+  for (const Target& target : targets_of(require_gpu())) {
+    if (target.tier != Tier::plain)
+      check_tile(linear(300, 88, 384, DType::f16), rows(261), target.tier, "split=3");
   }
-  CHECK(schedules == std::set<std::string>{"mma 64x64", "mma 128x128"});
+  CHECK(check_graph(linear(300, 77, 77, DType::f16), rows(261), DType::f16).contains("matmul_mma"));
 }
 
 TEST_CASE("a norm that feeds a few-row matmul is still there for its other readers") {

@@ -29,7 +29,7 @@ Options gpt2(DType dtype, Settings settings = {}, int64_t max_batch = 1) {
 struct Compiled {
   explicit Compiled(const Options& options)
       : source(resolve_source(TINYFUSE_SOURCE_DIR "/models/gpt2.json", options)),
-        plan(build(source, options, require_gpu()).plan) {}
+        plan(build(source, compile_options(source, options, require_gpu())).plan) {}
 
   Launch& persistent_launch(const std::string& name = "persistent decode") {
     return std::ranges::find(plan.programs, name, &Program::name)->launches[0];

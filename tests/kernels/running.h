@@ -30,7 +30,7 @@ inline GpuModel load_on(const Gpu& gpu, const Graph& graph, const CompileOptions
     if (reached != nullptr)
       reached->insert({kernel.template_function, std::string(name_of(kernel.tier))});
   }
-  const Preload everything{{Role::forward, Role::prefill, Role::decode}};
+  const Preload everything{{Role::forward, Role::prefill, Role::decode, Role::score}};
   return GpuModel(std::make_shared<LoadedPlan>(std::move(compiled.plan), gpu, everything, weights,
                                                build_cubins));
 }

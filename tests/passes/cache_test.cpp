@@ -120,7 +120,7 @@ void check_cache(const Graph& source, int64_t slots = 3) {
   fill_cache(on_cpu, step, step, on_cpu.weights(), slots);
   for (const DType dtype : {DType::f32, DType::f16}) {
     const Compilation compiled = compile(source, {.dtype = dtype, .max_batch = slots});
-    const size_t widest_decode = compiled.graphs.size() - 2;
+    const size_t widest_decode = compiled.graphs.size() - 3;
     REQUIRE(compiled.plan.programs[widest_decode].role == Role::decode);
     Texts texts(source, dtype == DType::f32 ? 2e-5 : 1e-2);
     fill_cache(texts, compiled.graphs[0], compiled.graphs[widest_decode],
@@ -130,7 +130,7 @@ void check_cache(const Graph& source, int64_t slots = 3) {
 
 void check_recomputed(const Graph& source, const std::string& obstacle) {
   const Plan plan = compile(source, {}).plan;
-  CHECK(plan.programs.size() == 1);
+  CHECK(std::ranges::none_of(plan.programs, is_step, &Program::role));
   const std::string given = plan.language_model.value_or(LanguageModel{}).cache_obstacle;
   CHECK_MESSAGE(contains(given, obstacle), given);
 

@@ -80,16 +80,5 @@ TEST_CASE("a persistent kernel that cannot be had is refused with the reason") {
   CHECK(contains(refusal(graph_of("input x f32 8; y = sin x;"), {}), "language model"));
 }
 
-TEST_CASE("a wide batch cuts its deep matmuls, and computes the same") {
-  const Graph graph = graph_of(
-      "input x f16 5, 4, 2048; weight w f16 2048, 40; p = matmul x w; y = cast p | `dtype`: "
-      "`f32`;");
-  Builder wide{graph};
-  wide.graph.nodes[nodes_of(graph, Op::matmul)[0]].type.dtype = DType::f32;
-  const Graph cut = split_depth(wide.graph, {});
-  CHECK(cut[nodes_of(cut, Op::matmul).at(0)].shape() == Shape{4, 20, 40});
-  CHECK(error_against(wide.graph, cut, {}) < 1e-5);
-}
-
 }  // namespace
 }  // namespace tinyfuse::testing

@@ -157,11 +157,11 @@ TEST_CASE("all the passes together keep GPT-2's logits") {
   CHECK(error_against(source, compile(source, {.max_batch = 2}), prompt()) < 3e-3);
 }
 
-TEST_CASE("keep_last_token sinks its slice until tokens meet") {
+TEST_CASE("keep_last_tokens sinks its slice until tokens meet") {
   const std::string whole = R"(
       input x f32 2, `n + 1`, 8;  weight w f32 8, 8;  a = matmul x w;  m = reduce_max a | `axis`: 1, `keepdims`: true;
       b = sub a m;  c = softmax b;  z = matmul c w;)";
-  const Graph graph = keep_last_token(simplify(graph_of(whole + "y = relu z;")));
+  const Graph graph = keep_last_tokens(simplify(graph_of(whole + "y = relu z;")), 1);
   const std::vector<NodeId> matmuls = nodes_of(graph, Op::matmul);
   CHECK(to_string(graph[matmuls.at(0)].shape()) == "[2, n + 1, 8]");
   CHECK(to_string(graph[matmuls.at(1)].shape()) == "[2, 1, 8]");

@@ -24,6 +24,30 @@ TEST_CASE_FIXTURE(OnGpu, "generation in f32 gives the CPU's tokens, up to the co
   }
 }
 
+TEST_CASE_FIXTURE(OnGpu, "scores are the CPU's, also from a plan with no NVRTC") {
+  const std::string file = R"({"text": "Of shoes and ships and sealing wax, of cabbages"}
+    {"context": "the time", "continuation": " has"}
+    {"text": "walrus and"})";
+  const auto scores_of = [&](Words words) {
+    words.insert(words.begin(), "score");
+    words.insert(words.end(), {"-", "--json"});
+    return json_lines(succeeds(words, file).out);
+  };
+  const std::vector<json> expected = scores_of({"tiny", "--device", "cpu"});
+  const auto check = [&](const std::vector<json>& actual, double bound) {
+    REQUIRE(actual.size() == 3);
+    for (size_t i = 0; i < actual.size(); ++i) {
+      CHECK(actual[i]["count"] == expected[i]["count"]);
+      CHECK(actual[i]["logprob"].get<double>() ==
+            doctest::Approx(expected[i]["logprob"].get<double>()).epsilon(bound));
+    }
+  };
+  check(scores_of({"tiny", "--device", "cuda"}), 2e-3);
+  succeeds({"compile", "tiny", "-o", "plan", "--dtype", "f32"});
+  hide("TINYFUSE_NVRTC");
+  check(scores_of({"plan"}), 1e-5);
+}
+
 TEST_CASE_FIXTURE(OnGpu, "with no cache, generation recomputes on the GPU") {
   write_file(at("uncached.json"), kUncachedGraph);
   CHECK(succeeds({"generate", "uncached.json", "ba", "-n", "3", "--tokenizer", "tiny", "--device",

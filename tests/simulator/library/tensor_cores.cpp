@@ -50,7 +50,7 @@ int place_of(u32 thread, int pair, int columns) {
 #endif
 void multiply(float* sums, int rows, int columns, const uint16_t* a, const uint16_t* b,
               bool b_by_columns, const float* values) {
-  float wide[16][192];
+  float wide[16][256];
   for (int k = 0; k < 16; ++k) {
     for (int j = 0; j < columns; ++j)
       wide[k][j] = values[b[b_by_columns ? j * 16 + k : k * columns + j]];

@@ -33,6 +33,7 @@ float fmodf(float, float);
 float copysignf(float, float);
 }
 
+inline float max_keeping_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 
 // The fast division multiplies by a reciprocal, which is flushed to zero for a huge divisor.
@@ -115,7 +116,7 @@ void wgmma_wait(int line = __builtin_LINE()) {
   }                                                                                \
   template <int Count>                                                             \
   void wgmma(float(&sums)[Count], u64 a, u64 b, bool accumulate, T) {              \
-    static_assert(Count == 32 || Count == 64 || Count == 96);                      \
+    static_assert(Count % 4 == 0 && Count <= 128);                                 \
     simulator::wgmma(sums, 2 * Count, a, b, accumulate, simulator::Element::T);    \
   }                                                                                \
   inline void wgmma_from_registers(float(&sums)[32], const u32(&a)[4], u64 b, T) { \

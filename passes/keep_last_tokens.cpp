@@ -1,5 +1,5 @@
-// Sinks a slice of the last token from the logits towards the inputs. It passes every node whose
-// users all want only that token, which in a transformer is everything after the last attention.
+// Sinks a slice of the last tokens from the logits towards the inputs. It passes every node whose
+// users all want only those tokens. In a transformer that is the last attention and all after it.
 #include <algorithm>
 #include <utility>
 
@@ -13,12 +13,20 @@ namespace {
 constexpr int kWhole = -1;
 
 std::vector<int> operand_axes(const Graph& graph, const Node& node, int axis) {
-  if (is_elementwise(node) || (node.op == Op::concat && node.axis != axis))
-    return std::vector(node.inputs.size(), axis);
+  std::vector<int> axes(node.inputs.size(), axis);
+  if (is_elementwise(node) || (node.op == Op::concat && node.axis != axis)) return axes;
   if (node.op == Op::reduce) return {axis + (axis >= node.axis ? 1 : 0)};
   if (node.op == Op::matmul && graph[node.inputs[1]].type.rank() == 2 &&
       axis < node.type.rank() - 1)
     return {axis, kWhole};
+  if ((node.op == Op::attention || node.op == Op::scores) && axis == node.type.rank() - 2) {
+    std::fill(axes.begin() + 1, axes.end(), kWhole);
+    return axes;
+  }
+  if (node.op == Op::gather && !varies_along(node, axis)) {
+    axes[0] = kWhole;
+    return axes;
+  }
   if (node.op != Op::view) return {};
   const auto moves = [&](const Size& size) { return depends_on(size, axis_name(axis)); };
   const auto source =
@@ -29,17 +37,17 @@ std::vector<int> operand_axes(const Graph& graph, const Node& node, int axis) {
   return passes ? std::vector{source} : std::vector<int>{};
 }
 
-NodeId last_along(Builder& out, NodeId x, int axis) {
+NodeId last_along(Builder& out, NodeId x, int axis, const Size& count) {
   Shape shape = out[x].shape();
-  const Size last = std::exchange(shape[axis], 1) - 1;
+  const Size skipped = std::exchange(shape[axis], count) - count;
   Index map = identity_index(shape);
-  map[axis] = last;
+  map[axis] = map[axis] + skipped;
   return out.view(x, shape, map);
 }
 
 }  // namespace
 
-Graph keep_last_token(const Graph& graph) {
+Graph keep_last_tokens(const Graph& graph, const Size& count) {
   const NodeId logits = graph.outputs[0].node;
   std::vector<std::set<int>> wanted(graph.size());
   std::vector<std::vector<int>> passed_on(graph.size());
@@ -48,22 +56,27 @@ Graph keep_last_token(const Graph& graph) {
     const Node& node = graph[id];
     if (wanted[id].size() == 1 && !wanted[id].contains(kWhole))
       passed_on[id] = operand_axes(graph, node, *wanted[id].begin());
-    for (size_t i = 0; i < node.inputs.size(); ++i)
-      wanted[node.inputs[i]].insert(passed_on[id].empty() ? kWhole : passed_on[id][i]);
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      // Queries stay whole. They leave one matmul with the keys, and attention reads them in place.
+      const bool stops = passed_on[id].empty() || node.op == Op::scores;
+      wanted[node.inputs[i]].insert(stops ? kWhole : passed_on[id][i]);
+    }
   }
 
   Rewriter out(graph);
   return out.rewrite([&](NodeId id) {
     if (passed_on[id].empty())
-      return id == logits ? last_along(out, out.copy(id), 1) : out.copy(id);
+      return id == logits ? last_along(out, out.copy(id), 1, count) : out.copy(id);
     const int axis = *wanted[id].begin();
     Node node = out.with_new_inputs(id);
-    node.type.shape[axis] = 1;
-    node.map = substitute(node.map, {{axis_name(axis), 0}});
+    const Size skipped = std::exchange(node.type.shape[axis], count) - count;
+    node.map = substitute(node.map, {{axis_name(axis), identity_index(node.shape())[axis]}});
+    if (node.band.low) node.band.low = *node.band.low + skipped;
+    if (node.band.high) node.band.high = *node.band.high + skipped;
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const bool is_whole = passed_on[graph[id].inputs[i]].empty();
       if (is_whole && passed_on[id][i] != kWhole)
-        node.inputs[i] = last_along(out, node.inputs[i], passed_on[id][i]);
+        node.inputs[i] = last_along(out, node.inputs[i], passed_on[id][i], count);
     }
     return out.add(std::move(node));
   });

@@ -1,0 +1,19 @@
+// Results go to stdout. Notes and progress go to stderr, and never share a line with them.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace tinyfuse::cli {
+
+// False if the reader has gone, as `head` does, which is no failure.
+bool print(std::string_view text);
+void end_line();  // if one is open on stdout
+
+// Writes "label: message" to stderr.
+void tell(std::string_view label, std::string_view message);
+
+// A bar that is redrawn on a terminal, and anywhere else gets a line every few seconds.
+void show_progress(std::string_view task, int64_t done, int64_t total);
+
+}  // namespace tinyfuse::cli

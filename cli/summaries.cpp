@@ -1,0 +1,69 @@
+// Totals and tables.
+#include "cli/summaries.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "report/table.h"
+
+namespace tinyfuse::cli {
+
+std::string list_candidates(const std::vector<TunedKernel>& kernels) {
+  std::string text;
+  for (const TunedKernel& kernel : kernels) {
+    std::vector<Row> rows = {{"tile", "us a call", "change", ""}};
+    const Candidate& untuned = kernel.candidates.front();
+    for (const Candidate& each : kernel.candidates) {
+      const double change = 100 * (each.microseconds / untuned.microseconds - 1);
+      rows.push_back(!each.refusal.empty()
+                         ? Row{to_string(each.tile), "", "", each.refusal}
+                         : Row{to_string(each.tile), fmt::format("{:.1f}", each.microseconds),
+                               &each == &untuned ? "untuned" : fmt::format("{:+.1f}%", change),
+                               &each == &kernel.winner() ? "kept" : ""});
+    }
+    text += fmt::format("{}{}\n{}\n", kernel.key, kernel.is_from_cache ? " (from the cache)" : "",
+                        format_table(rows, {1, 2}));
+  }
+  return text;
+}
+
+std::string summarise(const std::vector<TunedKernel>& kernels) {
+  if (kernels.empty()) return "nothing, since no kernel is left with a choice of tile";
+  const auto changed = std::ranges::count_if(kernels, [](const TunedKernel& kernel) {
+    return &kernel.winner() != &kernel.candidates.front();
+  });
+  return fmt::format("{} kernel{}, {} from the cache; {} took another tile", kernels.size(),
+                     kernels.size() == 1 ? "" : "s",
+                     std::ranges::count(kernels, true, &TunedKernel::is_from_cache), changed);
+}
+
+std::string summarise(const Passages& passages, const Scoring& scoring) {
+  Score all;
+  for (const Score& score : scoring.scores)
+    all = {all.logprob + score.logprob, all.count + score.count};
+  const auto lines = static_cast<double>(passages.all.size());
+  std::vector<Row> rows = {
+      {"read as", passages.is_json_lines
+                      ? fmt::format("JSON Lines, {} of them", passages.all.size())
+                      : "plain text"},
+      {"tokens scored", std::to_string(all.count)},
+      {"log-probability", fmt::format("{:.4f}", all.logprob)}};
+  if (all.count > 0) {
+    rows.push_back({"perplexity", fmt::format("{:.4f}", std::exp(-all.logprob /
+                                                                 static_cast<double>(all.count)))});
+  }
+  // A set of continuations is judged by the line.
+  if (std::ranges::all_of(passages.all,
+                          [](const Passage& each) { return each.context.has_value(); })) {
+    const auto greedy =
+        static_cast<double>(std::ranges::count(scoring.scores, true, &Score::greedy));
+    rows.push_back({"perplexity a line", fmt::format("{:.4f}", std::exp(-all.logprob / lines))});
+    rows.push_back({"greedy lines", fmt::format("{:.4f}", greedy / lines)});
+  }
+  rows.push_back({"seconds once loaded", fmt::format("{:.2f}", scoring.seconds)});
+  return format_table(rows, {});
+}
+
+}  // namespace tinyfuse::cli

@@ -1,0 +1,16 @@
+// What tuning and scoring found, for people to read.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "engine/score_text.h"
+#include "engine/tune.h"
+
+namespace tinyfuse::cli {
+
+std::string list_candidates(const std::vector<TunedKernel>& kernels);
+std::string summarise(const std::vector<TunedKernel>& kernels);  // completes "tuned: ..."
+std::string summarise(const Passages& passages, const Scoring& scoring);
+
+}  // namespace tinyfuse::cli

@@ -1,0 +1,26 @@
+// Reads the file that `score` is given: plain text, or JSON Lines.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tinyfuse {
+
+struct Passage {
+  std::string place;                   // for messages
+  std::optional<std::string> context;  // that `text` continues, and which is not scored
+  std::string text;
+};
+
+struct Passages {
+  bool is_json_lines = false;
+  std::vector<Passage> all;
+};
+
+// It is JSON Lines if its name ends so, or if it opens as an object with a key does. Plain text is
+// one passage. Throws an Error that names the line of the first fault.
+Passages read_passages(const std::string& name, std::string_view bytes);
+
+}  // namespace tinyfuse

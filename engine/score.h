@@ -1,0 +1,42 @@
+// Scores runs of tokens: cuts long ones into windows, and batches those by length.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "engine/model.h"
+#include "engine/options.h"
+
+namespace tinyfuse {
+
+struct Scorable {
+  std::vector<int32_t> tokens;
+  int64_t first_scored = 1;  // at least 1; those before it are only context
+};
+
+struct Score {
+  double logprob = 0;  // the sum over the scored tokens, in nats
+  int64_t count = 0;
+  bool greedy = true;  // whether each was the most likely
+};
+
+// Tokens `begin` up to `end` of a run, of which those from `first_scored` on are scored.
+struct Window {
+  size_t run;
+  int64_t begin;
+  int64_t first_scored;
+  int64_t end;
+
+  int64_t length() const { return end - begin - 1; }  // that the model reads: the last is a target
+};
+
+// Windows of `context` tokens, each `stride` after the last, in which every token to be scored is
+// scored once. The longest come first.
+std::vector<Window> cut_windows(std::span<const Scorable> runs, int64_t context, int64_t stride);
+
+// One for each run. Every token must be in the vocabulary.
+std::vector<Score> score_windows(Model& model, std::span<const Scorable> runs,
+                                 std::span<const Window> windows, const Progress& progress);
+
+}  // namespace tinyfuse

@@ -1,0 +1,79 @@
+// Every passage is judged before any weight is downloaded.
+#include "engine/score_text.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "engine/open.h"
+#include "engine/room.h"
+#include "engine/special_tokens.h"
+#include "support/error.h"
+#include "support/parallel.h"
+
+namespace tinyfuse {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int64_t kMostRows = 128;  // of a batch, unless --max-batch says otherwise
+
+// Context and continuation are tokenized as the one text that they are. A token that spans both is
+// scored, since it holds some of the continuation.
+Scorable tokenize(const Passage& passage, const Tokenizer& tokenizer, const SpecialTokens& special,
+                  const LanguageModel& language) {
+  Scorable run{tokenizer.encode(passage.context.value_or("") + passage.text)};
+  if (passage.context) {
+    const std::vector<int32_t> context = tokenizer.encode(*passage.context);
+    run.first_scored = std::ranges::mismatch(context, run.tokens).in1 - context.begin();
+  }
+  if (run.first_scored == 0) {
+    if (!run.tokens.empty()) run.tokens.insert(run.tokens.begin(), start_token(special, language));
+    run.first_scored = 1;
+  }
+  check_vocabulary(run.tokens, language);
+  return run;
+}
+
+}  // namespace
+
+Scoring score_passages(const Source& source, const Options& options,
+                       std::span<const Passage> passages, std::optional<int64_t> stride) {
+  require_language_model(source, "score");
+  const Tokenizer tokenizer = load_tokenizer(source.origins);
+  const SpecialTokens special = find_special_tokens(source, tokenizer);
+  const LanguageModel language = limits_of(source, options);
+  if (stride > language.capacity) {
+    fail("--stride is {}, but the context holds {} tokens, so some would go unscored. {}", *stride,
+         language.capacity, how_to_fit(source, *stride).value_or("Give a smaller one."));
+  }
+
+  const Clock::time_point start = Clock::now();
+  std::vector<Scorable> runs(passages.size());
+  parallel_for(runs.size(), [&](size_t i) {
+    runs[i] = in_place(passages[i].place,
+                       [&] { return tokenize(passages[i], tokenizer, special, language); });
+  });
+  const std::vector<Window> windows =
+      cut_windows(runs, language.capacity, stride.value_or((language.capacity + 1) / 2));
+  const auto cut = std::ranges::count_if(windows, [&](const Window& window) {
+    return window.begin > 0 && window.first_scored == runs[window.run].first_scored;
+  });
+  if (cut > 0) {
+    options.note(fmt::format("{} of the contexts lost their start, to fit in {} tokens", cut,
+                             language.capacity));
+  }
+  const Clock::duration tokenizing = Clock::now() - start;
+
+  const int64_t rows = std::min(std::ssize(windows), kMostRows);
+  const auto model = open_model(source, with_batch_up_to(options, source, rows),
+                                {.run = false, .generate = false, .score = true});
+  if (source.plan && rows > 1 && language.max_batch == 1)
+    options.note("the plan takes one row at a time. One with a larger --max-batch is faster.");
+  const Clock::time_point loaded = Clock::now();
+  Scoring scoring{in_place(source.name,
+                           [&] { return score_windows(*model, runs, windows, options.progress); })};
+  scoring.seconds = std::chrono::duration<double>(Clock::now() - loaded + tokenizing).count();
+  return scoring;
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,23 @@
+// Scoring passages: tokenizing them, and loading a model with room for their batches.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "engine/passages.h"
+#include "engine/score.h"
+#include "engine/source.h"
+
+namespace tinyfuse {
+
+struct Scoring {
+  std::vector<Score> scores;  // one for each passage
+  double seconds = 0;         // of tokenizing and scoring, but not of loading
+};
+
+// `stride` defaults to half the context.
+Scoring score_passages(const Source& source, const Options& options,
+                       std::span<const Passage> passages, std::optional<int64_t> stride);
+
+}  // namespace tinyfuse

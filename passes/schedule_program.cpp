@@ -1,0 +1,107 @@
+// The order of the passes that each program goes through, and the names of its kernels.
+#include "passes/schedule_program.h"
+
+#include <algorithm>
+
+#include "ir/select_program.h"
+#include "passes/graph_passes.h"
+#include "passes/make_persistent.h"
+#include "passes/schedule.h"
+#include "support/names.h"
+
+namespace tinyfuse {
+namespace {
+
+ScheduledKernel schedule(ProgramDraft& draft, const Group& group) {
+  if (group.kind == Group::Kind::map) return schedule_map(draft, group);
+  if (group.kind == Group::Kind::rows) return schedule_rows(draft, group);
+  const bool is_matmul = draft.layout.graph[group.members[0]].op == Op::matmul;
+  return is_matmul ? schedule_matmul(draft, group) : schedule_attention(draft, group);
+}
+
+std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft,
+                                             const std::optional<LanguageModel>& model) {
+  std::vector<ScheduledKernel> scheduled;
+  if (model && is_step(draft.program.role)) {
+    const Size appended =
+        draft.program.role == Role::decode ? 1 : Size::symbol(step::kTokens, 1, model->capacity);
+    scheduled.push_back(schedule_sampling(draft, appended, model->capacity));
+  }
+  const std::vector<Group>& groups = draft.fusion.groups;
+  for (auto group = groups.rbegin(); group != groups.rend(); ++group) {
+    if (!group->is_prologue && !group->is_epilogue && !group->members.empty())
+      scheduled.push_back(schedule(draft, *group));
+  }
+  // Without fusion, a view that a template reads in place has a group with nothing to do.
+  std::erase_if(scheduled, [](const ScheduledKernel& each) {
+    return each.kernel.kind == "map" && each.kernel.functions[0].body.empty();
+  });
+  std::ranges::reverse(scheduled);
+  return scheduled;
+}
+
+// The suffix also keeps a kernel's name from meeting one of CUDA's own.
+KernelCode name_and_describe(Kernel& kernel, std::string_view suffix,
+                             std::set<std::string>& names) {
+  kernel.name.text = claim_name(identifier_of(kernel.name.text) + "_" + std::string(suffix), names);
+  KernelCode code{kernel.name.text, kernel.kind,    kernel.schedule,
+                  kernel.tier,      kernel.threads, kernel.shared_bytes};
+  for (Kernel& body : kernel.bodies)
+    code.bodies.push_back(name_and_describe(body, "in_step", names));
+  return code;
+}
+
+}  // namespace
+
+std::variant<ScheduledProgram, std::string> schedule_program(
+    const ProgramSource& source, const CompileOptions& options,
+    const std::optional<LanguageModel>& model) {
+  const Program& header = source.header;
+  const TemplateLimits limits{.for_stages = header.schedule == Schedule::persistent,
+                              .only_tiles = header.role == Role::score,
+                              .whole_f32 = model.has_value()};
+  TileChooser tiles(options.tiles, header.name, options.multiprocessors);
+  const Graph graph = limits.for_stages
+                          ? *source.graph
+                          : split_depth(*source.graph, options.target, header.typical, tiles);
+  Layout layout = choose_templates(graph, options.target, header.typical, limits);
+  const Fusion fusion = fuse(layout, !options.disabled.contains("fuse"));
+  ProgramDraft draft{layout, fusion, options.target, tiles, header};
+  draft.program.typical[kMultiprocessors] = kTypicalMultiprocessors;
+  for (const NodeId input : nodes_of(layout.graph, Op::input)) draft.buffer_of(input);
+  std::vector<ScheduledKernel> scheduled = schedule_groups(draft, model);
+  if (draft.is_staged()) {
+    auto whole = make_persistent(draft, std::move(scheduled));
+    if (const auto* why_not = std::get_if<std::string>(&whole)) return *why_not;
+    scheduled = {std::move(std::get<ScheduledKernel>(whole))};
+  }
+  std::vector<Kernel> kernels;
+  for (ScheduledKernel& each : scheduled) {
+    kernels.push_back(std::move(each.kernel));
+    draft.program.launches.push_back(std::move(each.launch));
+  }
+  plan_memory(draft.program);
+  std::erase_if(tiles.choices, [](const TileChoice& choice) { return choice.tiles.empty(); });
+  return ScheduledProgram{source, std::move(draft.program), std::move(kernels),
+                          std::move(layout.graph), std::move(tiles.choices)};
+}
+
+void add_program(Compilation& compilation, ScheduledProgram scheduled) {
+  Program& program = scheduled.program;
+  std::vector<Kernel>& kernels = compilation.kernels;
+  for (size_t i = 0; i < program.launches.size(); ++i) {
+    Kernel& kernel = scheduled.kernels[i];
+    const auto found = std::ranges::find(kernels, kernel);
+    program.launches[i].kernel = static_cast<int>(found - kernels.begin());
+    if (found != kernels.end()) continue;
+    compilation.plan.kernels.push_back(
+        name_and_describe(kernel, name_of(program.role), compilation.kernel_names));
+    kernels.push_back(std::move(kernel));
+  }
+  compilation.plan.programs.push_back(std::move(program));
+  compilation.graphs.push_back(std::move(scheduled.graph));
+  compilation.sources.push_back(std::move(scheduled.source));
+  compilation.choices.push_back(std::move(scheduled.choices));
+}
+
+}  // namespace tinyfuse

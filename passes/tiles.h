@@ -1,0 +1,72 @@
+// The tiles of tensor-core kernels: how they are written, and whose choice counts.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tinyfuse {
+
+// For attention, rows are queries and columns are keys. In a setting, 0 leaves a number open.
+struct Tile {
+  int rows = 0;
+  int columns = 0;
+  bool ping_pong = false;  // two warpgroups take turns on tiles, rather than share each
+  int stages = 0;
+  int splits = 0;  // of a matmul's depth
+  bool operator==(const Tile&) const = default;
+};
+
+// Such as "128x192,ping-pong,stages=4,split=2", in which any part may be left out.
+std::string to_string(const Tile& tile);
+Tile parse_tile(std::string_view text);  // throws an Error
+
+struct TileSettings {
+  // By the identifier of a kernel's name, or "" for all. Each holds wherever it fits.
+  std::map<std::string, Tile> by_hand;
+  std::map<std::string, Tile> tuned;  // by TileChoice::key
+  bool operator==(const TileSettings&) const = default;
+};
+
+// Adds "TILE" or "NAME=TILE" to TileSettings::by_hand. Throws an Error for any other text.
+void add_tile_setting(std::map<std::string, Tile>& by_hand, std::string_view text);
+
+// What was open to the kernels of one name and size in one program.
+struct TileChoice {
+  std::string key;
+  std::string name;         // of the first such launch
+  std::vector<Tile> tiles;  // all that fit, the cost model's choice first
+  std::vector<int> splits;  // likewise; empty if the depth cannot be split
+  Tile chosen;
+  bool is_by_hand = false;
+};
+
+// Settles each choice of a program: by hand, else as tuned, else by the cost model.
+class TileChooser {
+ public:
+  TileChooser(const TileSettings& settings, std::string program, int64_t multiprocessors)
+      : multiprocessors(multiprocessors), settings_(settings), program_(std::move(program)) {}
+
+  // `sizes` tell kernels of one name apart. A tile also fits with fewer stages, down to 2.
+  Tile choose(const std::string& name, const std::vector<int64_t>& sizes, std::vector<Tile> ranked);
+  int choose_splits(const std::string& name, const std::vector<int64_t>& sizes,
+                    std::vector<int> ranked);
+
+  const int64_t multiprocessors;  // of the card that the cost model counts waves over
+  std::vector<TileChoice> choices;
+
+ private:
+  TileChoice& choice_for(const std::string& name, const std::vector<int64_t>& sizes);
+  std::vector<const Tile*> settings_for(const std::string& name, const std::string& key) const;
+
+  const TileSettings& settings_;
+  std::string program_;
+};
+
+// Throws an Error that lists the choices if a tile that was set by hand holds for no kernel.
+void check_tiles_were_used(const TileSettings& settings,
+                           const std::vector<std::vector<TileChoice>>& choices);
+
+}  // namespace tinyfuse

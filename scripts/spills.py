@@ -1,0 +1,147 @@
+"""Fails if a kernel of a shipped model uses local memory in a main loop. `make spills` runs it.
+
+ptxas reports only the bytes that a whole kernel spills, so this reads the machine code. A main
+loop is an innermost one that holds a product on tensor cores, or in a kernel with no such product,
+any loop. A kernel whose code cannot be read fails too.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / "build"
+sys.path.insert(0, str(ROOT / "bench"))
+
+from cases import GPT2_XL, LLAMA_1B, MINILM, SMOLLM2  # noqa: E402
+
+MODELS: dict[str, tuple[str, dict[str, object], list[str]]] = {
+    "GPT-2": ("gpt2.json", {}, []),
+    "GPT-2, batch 64": ("gpt2.json", {}, ["--max-batch", "64"]),
+    "GPT-2 XL": ("gpt2.json", dict(GPT2_XL), []),
+    "SmolLM2-135M": ("llama.json", dict(SMOLLM2), ["--max-batch", "8"]),
+    "Llama-3.2-1B": ("llama.json", dict(LLAMA_1B), []),
+    "Llama-2-7B": ("llama.json", {}, []),
+    "BERT": ("bert.json", {}, []),
+    "MiniLM-L6": ("bert.json", dict(MINILM), []),
+}
+
+LABEL = re.compile(r"(\.L\w+):")
+INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]+\*/\s+(@!?\w+\s+)?([A-Z0-9_]+)(?:.*`\((\.L\w+)\))?")
+PRODUCTS = {"HGMMA", "HMMA"}
+LOCAL_ACCESSES = {"LDL", "STL"}
+
+
+@dataclass
+class Spills:
+    """Instructions that read or write local memory."""
+
+    in_main_loops: int
+    in_all: int
+
+
+def find_successors(listing: str) -> tuple[list[str], list[list[int]]]:
+    """Each instruction's opcode, and the instructions that may follow it."""
+    labels: dict[str, int] = {}
+    code: list[tuple[str | None, str, str | None]] = []
+    for line in listing.splitlines():
+        if label := LABEL.match(line):
+            labels[label[1]] = len(code)
+        elif instruction := INSTRUCTION.match(line):
+            guard, opcode, target = instruction.groups()
+            # A branch may also take its condition as an operand.
+            code.append((guard or ("operand" if "," in line else None), opcode, target))
+    successors = []
+    for at, (condition, opcode, target) in enumerate(code):
+        goes_on = condition is not None or opcode not in {"BRA", "EXIT", "RET"}
+        following = [at + 1] if goes_on and at + 1 < len(code) else []
+        successors.append(following + ([labels[target]] if opcode == "BRA" and target else []))
+    return [opcode for _, opcode, _ in code], successors
+
+
+def reachable(edges: list[list[int]], start: int, barred: int) -> set[int]:
+    """All that `start` leads to without passing `barred`."""
+    seen = {start, barred}
+    pending = [start] if start != barred else []
+    while pending:
+        fresh = set(edges[pending.pop()]) - seen
+        seen |= fresh
+        pending += fresh
+    return seen
+
+
+def find_loops(successors: list[list[int]]) -> list[set[int]]:
+    """A backward branch closes a loop if it can only be reached through its target."""
+    predecessors: list[list[int]] = [[] for _ in successors]
+    for at, following in enumerate(successors):
+        for each in following:
+            predecessors[each].append(at)
+    loops: dict[int, set[int]] = {}
+    for at, following in enumerate(successors):
+        for head in (each for each in following if each <= at):
+            body = reachable(predecessors, at, head)
+            if head == 0 or 0 not in body:
+                loops.setdefault(head, set()).update(body)
+    return list(loops.values())
+
+
+def find_spills(listing: str) -> Spills:
+    opcodes, successors = find_successors(listing)
+    if "EXIT" not in opcodes:
+        raise ValueError("the listing holds no kernel")
+    local = {at for at, opcode in enumerate(opcodes) if opcode in LOCAL_ACCESSES}
+    if not local:
+        return Spills(0, 0)
+    loops = find_loops(successors)
+    if products := [at for at, opcode in enumerate(opcodes) if opcode in PRODUCTS]:
+        around = ([loop for loop in loops if at in loop] for at in products)
+        loops = [min(each, key=len) for each in around if each]
+    return Spills(len(local & set().union(*loops)), len(local))
+
+
+def read_spills(cubin: Path) -> Spills:
+    command = [BUILD / "nvdisasm" / "nvdisasm", "-c", cubin]
+    return find_spills(subprocess.check_output(command, text=True))
+
+
+def check(title: str, arch: str, plan: Path) -> bool:
+    graph, config, options = MODELS[title]
+    command = [str(BUILD / "tinyfuse"), "compile", str(ROOT / "models" / graph), "-o", str(plan)]
+    command += ["--arch", arch, "--dtype", "f16", *options]
+    command += [f"--set={name}={json.dumps(value)}" for name, value in config.items()]
+    subprocess.run(command, check=True)
+    names = [kernel["name"] for kernel in json.loads((plan / "plan.json").read_text())["kernels"]]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        found = list(pool.map(read_spills, (plan / "kernels" / f"{name}.cubin" for name in names)))
+    for name, spills in zip(names, found, strict=True):
+        if spills.in_all > 0:
+            print(
+                f"{'error' if spills.in_main_loops else 'note'}: {title}: {name} has "
+                f"{spills.in_all} local accesses, {spills.in_main_loops} in main loops",
+                flush=True,
+            )
+    return not any(spills.in_main_loops for spills in found)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arch", default="sm_90a")
+    arch = parser.parse_args().arch
+    os.environ.setdefault("TINYFUSE_CACHE", str(BUILD / "tests" / "cache"))
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            results = [check(title, arch, Path(folder, "plan")) for title in MODELS]
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        sys.exit(f"error: a kernel could not be checked: {error}")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

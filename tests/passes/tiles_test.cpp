@@ -1,0 +1,114 @@
+// The choice of a matmul's tile: by the cost model, by the tuner's record and by hand.
+#include "passes/matmul_tiles.h"
+#include "passes/schedule.h"
+#include "tests/passes/graphs.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+Graph linear(int rows, int columns, int depth) {
+  return graph_of(
+      fmt::format("input x f16 {0}, {2};  weight w f16 {2}, {1};  up = matmul x w;  y = relu up;",
+                  rows, columns, depth));
+}
+
+TileSettings by_hand(const std::vector<std::string>& texts) {
+  TileSettings settings;
+  for (const std::string& text : texts) add_tile_setting(settings.by_hand, text);
+  return settings;
+}
+
+TileChoice choice_with(const TileSettings& settings) {
+  return compile(linear(512, 512, 2048), {.tiles = settings}).choices.back().at(0);
+}
+
+// The share of the card's tile slots, over all waves, that holds results.
+double filled(int64_t multiprocessors, int64_t rows, int64_t columns, int64_t depth) {
+  const Tile tile = rank_tiles({Target{}, multiprocessors, 1, rows, columns, depth}).front();
+  const int64_t tiles = int64_t{divide_up(rows, tile.rows)} * divide_up(columns, tile.columns);
+  const int64_t slots = divide_up(tiles, multiprocessors) * multiprocessors;
+  return static_cast<double>(rows * columns) /
+         static_cast<double>(slots * tile.rows * tile.columns);
+}
+
+TEST_CASE("a tile is read as it is written") {
+  for (const char* text : {"128x192", "64x64,ping-pong,stages=4,split=2", "stages=3", "split=1"})
+    CHECK(to_string(parse_tile(text)) == text);
+  for (const char* text : {"", "128", "128x", "0x64", "64x-64", "64x64,", "ping-pong", "stages=two",
+                           "64x64x64", "99999999999x64"})
+    CHECK_MESSAGE(contains(error_of([&] { parse_tile(text); }), "is not a tile"), text);
+}
+
+TEST_CASE("no size leaves much of the card idle, whatever its multiprocessors") {
+  for (const int multiprocessors : {114, 132}) {
+    for (int size = 1024; size <= 4096; size += 64) {
+      for (const int past : {0, 1})
+        CHECK_MESSAGE(filled(multiprocessors, size + past, size + past, size) > 0.55,
+                      (size + past));
+    }
+  }
+  CHECK(filled(132, 1793, 1793, 1800) > 0.95 * filled(132, 1792, 1792, 1792));
+}
+
+TEST_CASE("every tile that is ranked fits its card") {
+  for (const char* arch : {"sm_86", "sm_90a"}) {
+    const MatmulWork work{make_target(arch), 132, 1, 1000, 1000, 1000};
+    for (const Tile& tile : rank_tiles(work)) {
+      CHECK(tile.stages >= 2);
+      CHECK(shared_bytes(work, tile) <= work.target.max_shared_bytes());
+    }
+  }
+}
+
+TEST_CASE("only a deep product of few tiles is split") {
+  const auto splits = [](int64_t rows, int64_t columns, int64_t depth) {
+    return rank_splits({Target{}, 132, 1, rows, columns, depth}, false).front();
+  };
+  CHECK(splits(128, 768, 3072) > 1);
+  CHECK(splits(128, 768, 768) == 1);
+  CHECK(splits(8192, 768, 3072) == 1);
+  const Graph source = graph_of("input x f16 5, 60, 256;  weight w f16 256, 40;  y = matmul x w;");
+  const Compilation split = compile(source, {.tiles = by_hand({"split=4"})});
+  CHECK(split.plan.programs.back().launches.size() == 2);
+  CHECK(error_against(source, split, {}) < 1e-3);
+}
+
+TEST_CASE("a tile by hand wins over a tuned one, and that over the cost model's") {
+  const TileChoice untuned = choice_with({});
+  CHECK(untuned.chosen.columns == untuned.tiles.front().columns);
+  const Tile tuned = parse_tile("128x144,stages=3,split=2");
+  TileSettings settings{.tuned = {{untuned.key, tuned}}};
+  CHECK(choice_with(settings).chosen == tuned);
+  settings.by_hand = by_hand({"256x96,stages=2,split=1"}).by_hand;
+  CHECK(to_string(choice_with(settings).chosen) == "256x96,stages=2,split=1");
+  // A record that no longer fits is passed over.
+  CHECK(choice_with({.tuned = {{untuned.key, parse_tile("32x8")}}}).chosen == untuned.chosen);
+}
+
+TEST_CASE("a tile that no kernel takes is refused, with those that would do") {
+  const auto refusal = [](const std::string& text) {
+    return error_of([&] { choice_with(by_hand({text})); });
+  };
+  CHECK(contains(refusal("100x100"), "128x192,ping-pong,stages=5"));
+  CHECK(contains(refusal("up=128x192,stages=9"), "fits no kernel"));
+  CHECK(contains(refusal("stages=1"), "down to 2"));
+  CHECK(contains(refusal("split=3"), "Its split may be 1, 2, 4, 8"));
+  CHECK(contains(refusal("down=128x192"), "a choice of tile are up"));
+  CHECK(contains(error_of([] {
+                   compile(linear(512, 512, 512),
+                           {.target = make_target("sm_75"), .tiles = by_hand({"64x64"})});
+                 }),
+                 "needs tensor cores"));
+}
+
+TEST_CASE("a depth that is no multiple of 8 still reaches tensor cores") {
+  const Graph source = linear(300, 40, 77);
+  const Compilation compiled = compile(source, {});
+  const std::vector<Launch>& launches = compiled.plan.programs.back().launches;
+  CHECK(launches.size() == 2);  // the weight is padded at load
+  CHECK(compiled.plan.kernels[launches.back().kernel].tier == Tier::wgmma);
+  CHECK(error_against(source, compiled, {}) < 1e-3);
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing
