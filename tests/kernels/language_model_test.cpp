@@ -68,7 +68,7 @@ TEST_CASE("so does a model with rotary positions, grouped heads, a gate and a wi
                                      {"vocab_size", "101"},
                                      {"max_position_embeddings", "300"}}};
     const auto programs = check("models/llama.json", qwen2, {{"batch", 2}, {"tokens", 70}});
-    CHECK(programs.contains("prefill"));
+    CHECK(programs.contains(target.tier == Tier::plain ? "prefill" : "short prefill"));
     CHECK(programs.contains("decode to batch 2"));
   }
 }

@@ -62,11 +62,12 @@ TEST_CASE("a plan keeps both schedules, in its JSON too, and says why it prefers
 }
 
 TEST_CASE("launches are preferred where stages would be slow") {
-  // A depth that is no multiple of 8 takes the plain matmul, which polls badly.
+  // In f32, a depth that is no multiple of 8 takes the plain matmul, which polls badly.
   const Graph graph = small_gpt2({{"n_inner", "3001"}});
-  CHECK(step_of(compile(graph, {}).plan).schedule == Schedule::launches);
-  CHECK(step_of(compile(graph, {.schedule = Schedule::persistent}).plan).schedule ==
-        Schedule::persistent);
+  CompileOptions options{.dtype = DType::f32};
+  CHECK(step_of(compile(graph, options).plan).schedule == Schedule::launches);
+  options.schedule = Schedule::persistent;
+  CHECK(step_of(compile(graph, options).plan).schedule == Schedule::persistent);
 }
 
 TEST_CASE("a persistent kernel that cannot be had is refused with the reason") {

@@ -38,15 +38,18 @@ struct Tiles : Sandbox {
 
   json saved_options() const { return json::parse(read_file(at("plan/manifest.json")))["options"]; }
 
-  // The cache's entry for the graph's kernel on one tile.
-  Path entry_of(const std::string& graph, const std::string& tile) {
+  // Tunes the graph, forgets the times, and gives the cache's entry for the second candidate.
+  Path second_candidate_of(const std::string& graph) {
     const std::set<Path> before = files();
-    succeeds({"compile", graph, "-o", "plan", "--tier", "mma", "--tile", tile});
+    tune(graph);
+    Path found;
     for (const Path& file : files()) {
-      if (!before.contains(file) && file.parent_path() == at("cache")) return file;
+      if (before.contains(file) || file.parent_path() != at("cache")) continue;
+      if (contains(read_file(file), "up_forward_2")) found = file;
+      if (file.extension() == ".tuned") std::filesystem::remove(file);
     }
-    FAIL("nothing was compiled");
-    return {};
+    REQUIRE_FALSE(found.empty());
+    return found;
   }
 
   const bool has_tiles = require_gpu().capability >= 80;
@@ -98,13 +101,13 @@ TEST_CASE_FIXTURE(Tiles, "a candidate that computes the wrong thing gets no time
   if (!has_tiles) return;
   std::string other = kLinear;
   write_file(at("other.json"), other.replace(other.find("relu"), 4, "abs"));
-  const std::string wrong = read_file(entry_of("other.json", "128x64"));
-  write_file(entry_of("linear.json", "128x64"), wrong);
+  const std::string wrong = read_file(second_candidate_of("other.json"));
+  write_file(second_candidate_of("linear.json"), wrong);
   const Outcome outcome = tune();
   REQUIRE(contains(outcome.out, "gives another result"));
-  CHECK(row_with(outcome.out, "gives another result") == "128x64,stages=4");
-  CHECK(row_with(outcome.out, "kept") != "128x64,stages=4");
-  CHECK(contains(outcome.err, "128x64,stages=4 is left out"));
+  const std::string faulty = row_with(outcome.out, "gives another result");
+  CHECK(row_with(outcome.out, "kept") != faulty);
+  CHECK(contains(outcome.err, faulty + " is left out"));
 }
 
 }  // namespace
