@@ -132,7 +132,8 @@ void add_model(CLI::App& app, Arguments& arguments) {
            options.schedule = find_schedule(text);
            if (!options.schedule) fail("\"{}\" is not one of auto, persistent, launches", text);
          });
-  shared("--max-batch", "N", "Rows in a language model's cache (default 1)",
+  shared("--max-batch", "N",
+         "Rows in a language model's cache or batch (default: what the call needs)",
          [&](const std::string& text) { options.max_batch = parse_count(text, 1); });
   shared("--max-context", "N",
          "Tokens in a language model's context (default: the model's, up to 4096 or what the call "
@@ -245,7 +246,9 @@ std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& argume
   add_sampling(generate, arguments.sampling);
 
   CLI::App& score = add_command("score", score_command, "Give the log-probability of text");
-  add_path(score, "FILE", "", "Plain text or JSON Lines, or - to read stdin", arguments.input)
+  add_path(score, "FILE", "",
+           "Plain text, or JSON Lines with text or with context and continuation. - reads stdin",
+           arguments.input)
       ->required();
   add(score, "--stride", "N", "Tokens from one window to the next (default: half the context)",
       [&](const std::string& text) { arguments.stride = parse_count(text, 1); });

@@ -41,13 +41,17 @@ std::string summarise(const std::vector<TunedKernel>& kernels) {
 
 std::string summarise(const Passages& passages, const Scoring& scoring) {
   Score all;
-  for (const Score& score : scoring.scores)
+  double lines = 0;  // in which something was scored
+  double greedy = 0;
+  for (const Score& score : scoring.scores) {
     all = {all.logprob + score.logprob, all.count + score.count};
-  const auto lines = static_cast<double>(passages.all.size());
+    lines += score.count > 0 ? 1 : 0;
+    greedy += score.count > 0 && score.greedy ? 1 : 0;
+  }
   std::vector<Row> rows = {
-      {"read as", passages.is_json_lines
-                      ? fmt::format("JSON Lines, {} of them", passages.all.size())
-                      : "plain text"},
+      {"read as", passages.is_json_lines ? "JSON Lines" : "plain text"},
+      {"passages", std::to_string(passages.all.size())},
+      {"context", fmt::format("{}, stride {}", scoring.context, scoring.stride)},
       {"tokens scored", std::to_string(all.count)},
       {"log-probability", fmt::format("{:.4f}", all.logprob)}};
   if (all.count > 0) {
@@ -55,10 +59,9 @@ std::string summarise(const Passages& passages, const Scoring& scoring) {
                                                                  static_cast<double>(all.count)))});
   }
   // A set of continuations is judged by the line.
-  if (std::ranges::all_of(passages.all,
-                          [](const Passage& each) { return each.context.has_value(); })) {
-    const auto greedy =
-        static_cast<double>(std::ranges::count(scoring.scores, true, &Score::greedy));
+  if (lines > 0 && std::ranges::all_of(passages.all, [](const Passage& each) {
+        return each.context.has_value();
+      })) {
     rows.push_back({"perplexity a line", fmt::format("{:.4f}", std::exp(-all.logprob / lines))});
     rows.push_back({"greedy lines", fmt::format("{:.4f}", greedy / lines)});
   }

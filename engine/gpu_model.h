@@ -22,7 +22,8 @@ class GpuModel final : public Model {
 
   const Plan& plan() const { return executor_.plan(); }
   const Gpu& gpu() const { return executor_.device().gpu(); }
-  int64_t tokens_in_a_batch() const override { return 16384; }
+  // The head reads all its rows again for each tile of columns, so they should stay in L2.
+  int64_t tokens_in_a_batch() const override { return 8192; }
   // Those that the latest step of `append` or `generate` sampled from: f32[batch, vocabulary].
   Tensor last_logits(int64_t batch);
 

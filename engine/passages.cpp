@@ -16,14 +16,20 @@ using nlohmann::json;
 
 constexpr std::string_view kSpace = " \t\r\n";
 
-bool is_json_lines(const std::string& name, std::string_view text) {
+bool is_named_json(const std::string& name) {
   std::string extension = Path(name).extension().string();
   std::ranges::transform(extension, extension.begin(),
                          [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
-  if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json") return true;
-  const size_t first = text.find_first_not_of(kSpace);
-  const size_t second = text.find_first_not_of(kSpace, first + 1);
-  return text[first] == '{' && second != std::string_view::npos && text[second] == '"';
+  return extension == ".jsonl" || extension == ".ndjson" || extension == ".json";
+}
+
+// The first characters that are not white space.
+std::string opening_of(std::string_view text) {
+  std::string opening;
+  for (size_t i = 0; i < text.size() && opening.size() < 3; ++i) {
+    if (kSpace.find(text[i]) == std::string_view::npos) opening += text[i];
+  }
+  return opening;
 }
 
 json parse_line(std::string_view line) {
@@ -63,9 +69,12 @@ Passage read_line(const std::string& place, std::string_view line) {
   if (text && !context && !continuation) return {place, std::nullopt, *text};
   if (!text && context && continuation) return {place, context, *continuation};
   std::string keys;
-  for (const auto& item : object.items())
+  for (const auto& item : object.items()) {
     keys += (keys.empty() ? "" : ", ") + json(item.key()).dump();
-  fail("a line must be {}, but this one has {:.200}.", expected, keys.empty() ? "no keys" : keys);
+    if (item.value().is_null()) keys += " (null)";
+  }
+  fail("a line must be {}{}, but this one has {:.200}.", expected, text ? " and no \"text\"" : "",
+       keys.empty() ? "no keys" : keys);
 }
 
 std::string with_plain_line_ends(std::string_view text) {
@@ -81,7 +90,10 @@ std::string with_plain_line_ends(std::string_view text) {
 
 Passages read_passages(const std::string& name, std::string_view bytes) {
   const std::string_view text = in_place(name, [&] { return checked_text(bytes); });
-  if (!is_json_lines(name, text))
+  const std::string opening = opening_of(text);
+  if (opening == "[{\"")
+    fail("{} is a JSON array. Give one object a line, as `jq -c '.[]'` prints them.", name);
+  if (!is_named_json(name) && !opening.starts_with("{\"") && !opening.starts_with("{'"))
     return {false, {{name, std::nullopt, with_plain_line_ends(text)}}};
   Passages passages{true};
   for (size_t start = 0, number = 1; start < text.size(); ++number) {

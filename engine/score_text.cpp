@@ -53,8 +53,18 @@ Scoring score_passages(const Source& source, const Options& options,
     runs[i] = in_place(passages[i].place,
                        [&] { return tokenize(passages[i], tokenizer, special, language); });
   });
-  const std::vector<Window> windows =
-      cut_windows(runs, language.capacity, stride.value_or((language.capacity + 1) / 2));
+  Scoring scoring{.context = language.capacity,
+                  .stride = stride.value_or((language.capacity + 1) / 2)};
+  const std::vector<Window> windows = cut_windows(runs, scoring.context, scoring.stride);
+  const auto is_empty = [](const Scorable& run) {
+    return run.first_scored >= std::ssize(run.tokens);
+  };
+  if (const auto first = std::ranges::find_if(runs, is_empty); first != runs.end()) {
+    options.note(fmt::format(
+        "{} of the passages have no token to score, which takes a continuation or a text of two "
+        "tokens. The first is {}.",
+        std::ranges::count_if(runs, is_empty), passages[first - runs.begin()].place));
+  }
   const auto cut = std::ranges::count_if(windows, [&](const Window& window) {
     return window.begin > 0 && window.first_scored == runs[window.run].first_scored;
   });
@@ -70,8 +80,8 @@ Scoring score_passages(const Source& source, const Options& options,
   if (source.plan && rows > 1 && language.max_batch == 1)
     options.note("the plan takes one row at a time. One with a larger --max-batch is faster.");
   const Clock::time_point loaded = Clock::now();
-  Scoring scoring{in_place(source.name,
-                           [&] { return score_windows(*model, runs, windows, options.progress); })};
+  scoring.scores =
+      in_place(source.name, [&] { return score_windows(*model, runs, windows, options.progress); });
   scoring.seconds = std::chrono::duration<double>(Clock::now() - loaded + tokenizing).count();
   return scoring;
 }

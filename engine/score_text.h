@@ -13,7 +13,9 @@ namespace tinyfuse {
 
 struct Scoring {
   std::vector<Score> scores;  // one for each passage
-  double seconds = 0;         // of tokenizing and scoring, but not of loading
+  int64_t context = 0;
+  int64_t stride = 0;
+  double seconds = 0;  // of tokenizing and scoring, but not of loading
 };
 
 // `stride` defaults to half the context.

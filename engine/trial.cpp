@@ -52,8 +52,13 @@ bool write_the_same(const Program& a, const Launch& of_a, const Program& b, cons
   });
 }
 
-size_t find_launch(const Program& program, const std::string& name) {
-  return std::ranges::find(program.launches, name, &Launch::name) - program.launches.begin();
+// The kernel that scales a matmul's input can have its name too.
+size_t find_launch(const Plan& plan, const Program& program, const std::string& name) {
+  const auto found = std::ranges::find_if(program.launches, [&](const Launch& launch) {
+    const std::string& kind = plan.kernels[launch.kernel].kind;
+    return launch.name == name && (kind == "matmul" || kind == "attention");
+  });
+  return found - program.launches.begin();
 }
 
 }  // namespace
@@ -100,10 +105,13 @@ std::vector<Tensor> Trial::written_by(const Program& program, size_t launch) {
 }
 
 std::string Trial::find_fault(int variant, const std::string& launch) {
-  const Program& program = executor_.plan().programs[variant];
+  const Plan& plan = executor_.plan();
+  const Program& program = plan.programs[variant];
   // A split changes what is stored, so the two may next agree on that a launch or two later.
-  for (size_t theirs = find_launch(program, launch); theirs < program.launches.size(); ++theirs) {
-    for (size_t ours = find_launch(program_, launch); ours < program_.launches.size(); ++ours) {
+  for (size_t theirs = find_launch(plan, program, launch); theirs < program.launches.size();
+       ++theirs) {
+    for (size_t ours = find_launch(plan, program_, launch); ours < program_.launches.size();
+         ++ours) {
       if (!write_the_same(program, program.launches[theirs], program_, program_.launches[ours]))
         continue;
       if (expected_.empty() || expected_launch_ != ours) expected_ = written_by(program_, ours);

@@ -16,8 +16,8 @@ class Trial {
   // cannot run at its typical sizes.
   Trial(std::shared_ptr<LoadedPlan> loaded, int program, const Graph& source, const Graph& graph);
 
-  // Compares what a variant's first launch of this name writes with what the program's own does.
-  // Empty if they agree; otherwise it completes "it ...".
+  // Compares what a variant's first matmul or attention of this name writes with what the program's
+  // own does. Empty if they agree; otherwise it completes "it ...".
   std::string find_fault(int variant, const std::string& launch);
 
   // The microseconds of one call of each.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <charconv>
 #include <set>
+#include <utility>
 
 #include "support/error.h"
 #include "support/names.h"
@@ -13,16 +14,17 @@
 namespace tinyfuse {
 namespace {
 
-// Whether `text` is `before` and then a positive number.
+// Whether `text` is `before` and then a positive number, and `number` had none.
 bool read_number(std::string_view text, std::string_view before, int& number) {
-  if (!text.starts_with(before)) return false;
+  if (number != 0 || !text.starts_with(before)) return false;
   const char* end = text.data() + text.size();
   const auto parsed = std::from_chars(text.data() + before.size(), end, number);
   return parsed.ec == std::errc() && parsed.ptr == end && number > 0;
 }
 
+// False too if the tile already has that part.
 bool read_part(std::string_view text, Tile& tile) {
-  if (text == "ping-pong") return tile.ping_pong = true;
+  if (text == "ping-pong") return !std::exchange(tile.ping_pong, true);
   const size_t times = std::min(text.find('x'), text.size());
   return read_number(text, "stages=", tile.stages) || read_number(text, "split=", tile.splits) ||
          (read_number(text.substr(0, times), "", tile.rows) &&
@@ -39,20 +41,31 @@ bool obeys(const Tile& tile, const Tile& setting) {
          (setting.splits == 0 || std::max(tile.splits, 1) == setting.splits);
 }
 
-std::string describe(const TileChoice& choice) {
-  std::map<std::tuple<bool, int, int>, int> most_stages;
+// The part of a setting that a kernel cannot take.
+std::string why_not(const TileChoice& choice, const Tile& setting) {
+  std::map<bool, std::set<std::pair<int, int>>> sizes;  // without ping-pong, and with it
+  int most_stages = 0;
   for (const Tile& tile : choice.tiles) {
-    int& most = most_stages[{tile.ping_pong, tile.rows, tile.columns}];
-    most = std::max(most, tile.stages);
+    sizes[tile.ping_pong].emplace(tile.rows, tile.columns);
+    if (has_shape_of(tile, setting)) most_stages = std::max(most_stages, tile.stages);
   }
-  std::string text = choice.key + " takes these, or them with fewer stages, down to 2:";
-  for (const auto& [shape, stages] : most_stages) {
-    const auto [ping_pong, rows, columns] = shape;
-    text += " " + to_string({rows, columns, ping_pong, stages});
+  if (!sizes.contains(setting.ping_pong)) return "has no ping-pong, which needs a wgmma matmul";
+  if (most_stages == 0) {
+    std::string text = "takes";
+    for (const auto& [ping_pong, of_kind] : sizes) {
+      if (ping_pong) text += ", or with ping-pong";
+      for (const auto& [rows, columns] : of_kind) text += " " + to_string({rows, columns});
+    }
+    return text;
   }
+  if (setting.stages == 1 || setting.stages > most_stages)
+    return fmt::format("takes from 2 to {} stages", most_stages);
   const std::set<int> splits(choice.splits.begin(), choice.splits.end());
-  return text + (splits.size() > 1 ? fmt::format(". Its split may be {}.", fmt::join(splits, ", "))
-                                   : ". It cannot be split.");
+  if (splits.size() <= 1)
+    return "cannot be split, which needs a small result and a weight whose depth is a multiple of "
+           "128";
+  return fmt::format("takes a split of {}, since each part's depth is a multiple of 64",
+                     fmt::join(splits, ", "));
 }
 
 }  // namespace
@@ -74,15 +87,22 @@ Tile parse_tile(std::string_view text) {
     is_read = read_part(text.substr(start, end - start), tile);
     start = end + 1;
   }
-  if (!is_read || (tile.ping_pong && tile.rows == 0))
-    fail("\"{}\" is not a tile, such as 128x192 or 128x192,ping-pong,stages=4,split=2", text);
+  if (!is_read) {
+    fail("\"{}\" is not a tile, which has each part at most once, as in {}", text,
+         "128x192,ping-pong,stages=4,split=2");
+  }
+  if (tile.ping_pong && tile.rows == 0)
+    fail("\"{}\" is not a tile: ping-pong needs a size, as in 128x192,ping-pong", text);
   return tile;
 }
 
 void add_tile_setting(std::map<std::string, Tile>& by_hand, std::string_view text) {
   const std::string_view name = text.substr(0, text.find('='));
-  const bool is_named = name.size() < text.size() && name != "stages" && name != "split" &&
-                        name.find(',') == std::string_view::npos;
+  // A bare number follows a part's name, and never a kernel's.
+  const bool is_named =
+      text.find_first_not_of("=0123456789", name.size()) != std::string_view::npos &&
+      !name.empty() && name != "stages" && name != "split" &&
+      name.find(',') == std::string_view::npos;
   by_hand[is_named ? identifier_of(name) : ""] =
       parse_tile(text.substr(is_named ? name.size() + 1 : 0));
 }
@@ -105,25 +125,29 @@ std::vector<const Tile*> TileChooser::settings_for(const std::string& name,
   return found;
 }
 
+bool TileChooser::is_by_hand(const std::string& name, const Tile* setting) const {
+  return std::ranges::count(settings_for(name, ""), setting) > 0;
+}
+
 Tile TileChooser::choose(const std::string& name, const std::vector<int64_t>& sizes,
                          std::vector<Tile> ranked) {
   TileChoice& choice = choice_for(name, sizes);
   Tile tile = ranked.front();
   for (const Tile* setting : settings_for(name, choice.key)) {
+    if (setting->rows == 0 && setting->stages == 0) continue;
     const auto fits = std::ranges::find_if(ranked, [&](const Tile& each) {
       return has_shape_of(each, *setting) && setting->stages != 1 && setting->stages <= each.stages;
     });
     if (fits == ranked.end()) continue;
     tile = *fits;
     if (setting->stages > 0) tile.stages = setting->stages;
+    choice.is_by_hand |= is_by_hand(name, setting);
     break;
   }
   // Kernels are built last first, so the first launch has the last word.
   choice.name = name;
   choice.tiles = std::move(ranked);
   choice.chosen = {tile.rows, tile.columns, tile.ping_pong, tile.stages, choice.chosen.splits};
-  choice.is_by_hand = std::ranges::any_of(
-      settings_for(name, ""), [&](const Tile* setting) { return obeys(choice.chosen, *setting); });
   return tile;
 }
 
@@ -134,6 +158,7 @@ int TileChooser::choose_splits(const std::string& name, const std::vector<int64_
   for (const Tile* setting : settings_for(name, choice.key)) {
     if (std::ranges::count(ranked, setting->splits) == 0) continue;
     splits = setting->splits;
+    choice.is_by_hand |= is_by_hand(name, setting);
     break;
   }
   choice.splits = std::move(ranked);
@@ -157,10 +182,12 @@ void check_tiles_were_used(const TileSettings& settings,
     if (is_used) continue;
     const std::string option =
         fmt::format("--tile {}{}{}", name, name.empty() ? "" : "=", to_string(setting));
-    if (named != nullptr) fail("{} fits no kernel. {}", option, describe(*named));
+    if (named != nullptr)
+      fail("{} fits no kernel. {} {}.", option, named->key, why_not(*named, setting));
     if (names.empty())
       fail("{}: no kernel has a choice of tile, which needs tensor cores and many rows", option);
-    fail("{}: the kernels with a choice of tile are {}", option, fmt::join(names, ", "));
+    fail("{}: no kernel of that name has a choice of tile. These do: {}", option,
+         fmt::join(names, ", "));
   }
 }
 

@@ -40,7 +40,7 @@ struct TileChoice {
   std::vector<Tile> tiles;  // all that fit, the cost model's choice first
   std::vector<int> splits;  // likewise; empty if the depth cannot be split
   Tile chosen;
-  bool is_by_hand = false;
+  bool is_by_hand = false;  // in any part
 };
 
 // Settles each choice of a program: by hand, else as tuned, else by the cost model.
@@ -60,6 +60,7 @@ class TileChooser {
  private:
   TileChoice& choice_for(const std::string& name, const std::vector<int64_t>& sizes);
   std::vector<const Tile*> settings_for(const std::string& name, const std::string& key) const;
+  bool is_by_hand(const std::string& name, const Tile* setting) const;
 
   const TileSettings& settings_;
   std::string program_;

@@ -39,12 +39,15 @@ DEVICE void one_query_stage(Workers<Step>& block, const Kernel& kernel, Queries 
     const auto query = queries + kernel.query_start(stage.matrix);
     const auto key = new_keys + kernel.key_start(stage.matrix) / Kernel::kCapacity;
     const auto value = new_values + kernel.value_start(stage.matrix) / Kernel::kCapacity;
+    // A wide head's tagged words would not all fit in registers, so its query comes first.
+    constexpr bool kQueryFirst = Stage::Held::kKeyPackets > 2;
+    const auto reader = [](Poll& poll) {
+      return [&poll](Packet& packet, auto from, bool wanted) { poll.read(packet, from, wanted); };
+    };
+    if constexpr (kQueryFirst) receive([&](Poll& poll) { stage.read_query(query, reader(poll)); });
     receive([&](Poll& poll) {
-      const auto read = [&](Packet& packet, auto from, bool wanted) {
-        poll.read(packet, from, wanted);
-      };
-      stage.read_query(query, read);
-      stage.read_newest(key, value, read);
+      if constexpr (!kQueryFirst) stage.read_query(query, reader(poll));
+      stage.read_newest(key, value, reader(poll));
     });
 
     PartialPair all = stage.attend(&task.shared<typename Stage::Partial>());

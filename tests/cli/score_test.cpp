@@ -80,15 +80,16 @@ TEST_CASE_FIXTURE(Scores, "a line is greedy when every one of its tokens is") {
   const Outcome outcome =
       succeeds({"score", "uncached.json", "-", "--tokenizer", "tiny", "--json"},
                after_a("b") + after_a("c") + line({{"context", "bca"}, {"continuation", "d"}}) +
-                   after_a("bc"));
+                   after_a("bc") + after_a(""));
   const std::vector<json> scores = json_lines(outcome.out);
-  REQUIRE(scores.size() == 4);
+  REQUIRE(scores.size() == 5);
   CHECK(scores[0]["greedy"] == true);
   CHECK(scores[1]["greedy"] == false);
   CHECK(scores[2]["greedy"] == true);
   CHECK(scores[3]["greedy"] == false);  // the model wants "c" at both places
   check_score(scores[0], 1 - std::log(256 + std::exp(1)), 1);
-  CHECK(contains(outcome.err, "0.5000"));
+  CHECK(contains(outcome.err, "0.5000"));  // the empty one counts for nothing
+  CHECK(contains(outcome.err, "The first is stdin: line 5"));
 }
 
 TEST_CASE_FIXTURE(Scores, "a long text is scored in windows, each token once") {
@@ -137,11 +138,16 @@ TEST_CASE_FIXTURE(Scores, "a bad file is refused, with its line") {
            {R"({"text": 5})", "must be a string"},
            {R"({"prompt": "a"})", "\"prompt\""},
            {R"({"context": "a"})", "\"continuation\""},
-           {R"({"text": "a", "context": "b", "continuation": "c"})", "this one has"},
+           {R"({"text": "a", "context": "b", "continuation": "c"})", "and no \"text\""},
+           {R"({"text": null})", "\"text\" (null)"},
            {R"({"text": "a", "text": "b"})", "twice"}}) {
     write_file(at("bad.jsonl"), "{\"text\": \"fine\"}\n" + second);
     refuses({"score", "tiny", "bad.jsonl", "--json"}, {"bad.jsonl: line 2", cause});
   }
+  write_file(at("array.txt"), "[\n  {\"text\": \"a\"}\n]");
+  refuses({"score", "tiny", "array.txt"}, {"array.txt is a JSON array"});
+  write_file(at("python.txt"), "{'text': 'a'}");
+  refuses({"score", "tiny", "python.txt"}, {"python.txt: line 1", "JSON object"});
   write_file(at("wide.txt"), std::string("\xFF\xFEh\0i\0", 6));
   refuses({"score", "tiny", "wide.txt"}, {"wide.txt", "UTF-16"});
   write_file(at("latin.txt"), "caf\xE9 au lait");

@@ -85,6 +85,22 @@ TEST_CASE("scoring stores no logits, on any tier and in any type") {
   CHECK(widest_row({.disabled = {"fuse"}}) >= 50257);
 }
 
+TEST_CASE("a costly bias on pairs of positions is made for the tokens, and not for the context") {
+  const std::string text =
+      replaced(source_file("tests/passes/language_model.json"), R"(["slopes", "distance"])",
+               R"(["slopes", {"op": "tanh", "in": [{"op": "sin", "in": ["distance"]}]}])");
+  const Graph source = read_graph({"model.json", text, "", {{"positions", "alibi"}}}).graph;
+  CHECK(score_error(source, 17, 5) < 1e-4);
+  const Compilation compiled = compile(source, {});
+  const int64_t capacity = compiled.plan.language_model.value().capacity;
+  const Graph& score = compiled.graphs[place_of(compiled.plan, "score")];
+  for (NodeId id = 0; id < score.size(); ++id) {
+    const Shape& shape = score[id].shape();
+    if (score[id].op == Op::pointwise)
+      CHECK_MESSAGE(std::ranges::count(shape, Size(capacity)) < 2, score[id].name);
+  }
+}
+
 TEST_CASE("from its last attention on, a prefill computes one token") {
   const Plan plan = compile(small_gpt2({{"n_layer", "2"}}), {}).plan;
   const Program& prefill = plan.programs[place_of(plan, "prefill")];

@@ -35,7 +35,7 @@ TEST_CASE("a tile is read as it is written") {
   for (const char* text : {"128x192", "64x64,ping-pong,stages=4,split=2", "stages=3", "split=1"})
     CHECK(to_string(parse_tile(text)) == text);
   for (const char* text : {"", "128", "128x", "0x64", "64x-64", "64x64,", "ping-pong", "stages=two",
-                           "64x64x64", "99999999999x64"})
+                           "64x64x64", "64x64,64x32", "split=2,split=4", "99999999999x64"})
     CHECK_MESSAGE(contains(error_of([&] { parse_tile(text); }), "is not a tile"), text);
 }
 
@@ -87,15 +87,28 @@ TEST_CASE("a tile by hand wins over a tuned one, and that over the cost model's"
   CHECK(choice_with({.tuned = {{untuned.key, parse_tile("32x8")}}}).chosen == untuned.chosen);
 }
 
+TEST_CASE("a kernel that takes any part of a setting is not left to the tuner") {
+  const Graph two = graph_of(
+      "input x f16 512, 256;  weight v f16 256, 72;  weight w f16 72, 64;  up = matmul x v;  "
+      "y = matmul up w;");
+  const auto is_by_hand = [&](const std::string& text) {
+    const Compilation compiled = compile(two, {.tiles = by_hand({text})});
+    return std::ranges::count(compiled.choices.back(), true, &TileChoice::is_by_hand);
+  };
+  CHECK(is_by_hand("split=2") == 1);
+  CHECK(is_by_hand("128x128,split=2") == 2);
+}
+
 TEST_CASE("a tile that no kernel takes is refused, with those that would do") {
   const auto refusal = [](const std::string& text) {
     return error_of([&] { choice_with(by_hand({text})); });
   };
-  CHECK(contains(refusal("100x100"), "128x192,ping-pong,stages=5"));
-  CHECK(contains(refusal("up=128x192,stages=9"), "fits no kernel"));
-  CHECK(contains(refusal("stages=1"), "down to 2"));
-  CHECK(contains(refusal("split=3"), "Its split may be 1, 2, 4, 8"));
-  CHECK(contains(refusal("down=128x192"), "a choice of tile are up"));
+  CHECK(contains(refusal("100x100"), "or with ping-pong 64x32"));
+  CHECK(contains(refusal("up=128x192,stages=9"), "takes from 2 to 5 stages"));
+  CHECK(contains(refusal("stages=1"), "takes from 2 to"));
+  CHECK(contains(refusal("split=3"), "a split of 1, 2, 4, 8"));
+  CHECK(contains(refusal("stage=3"), "\"stage=3\" is not a tile"));
+  CHECK(contains(refusal("down=128x192"), "These do: up"));
   CHECK(contains(error_of([] {
                    compile(linear(512, 512, 512),
                            {.target = make_target("sm_75"), .tiles = by_hand({"64x64"})});
