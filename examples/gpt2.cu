@@ -4119,7 +4119,7 @@ void ln_1_prefill_2(const float* attended, const float* mlp_down,
   reduce_rows(Ln1Prefill2{attended, mlp_down, c_proj_bias, residual, ln_1, batch, tokens});
 }
 
-// attn_mix_prefill_2: attention, one query, split up to 1 ways.
+// attn_mix_prefill_2: attention, one query.
 //   matmul, mul, attention
 //   queries f16[batch, 12, 1, 64], keys f16[batch, 12, $context, 64]
 struct AttnMixPrefill2 {

@@ -213,7 +213,8 @@ class AttentionScheduler {
     }
     builder_.kernel.threads = threads;
     builder_.kernel.shared_bytes = threads / 32 * 4 * static_cast<int>(columns_ + 2);
-    builder_.kernel.schedule = fmt::format("one query, split up to {} ways", splits);
+    builder_.kernel.schedule =
+        splits == 1 ? "one query" : fmt::format("one query, split up to {} ways", splits);
     builder_.launch.blocks = matrices_ * splits;
     return 2;
   }
