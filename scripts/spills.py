@@ -107,7 +107,7 @@ def find_spills(listing: str) -> Spills:
 
 
 def read_spills(cubin: Path) -> Spills:
-    command = [BUILD / "nvdisasm" / "nvdisasm", "-c", cubin]
+    command = [str(BUILD / "nvdisasm" / "nvdisasm"), "-c", str(cubin)]
     return find_spills(subprocess.check_output(command, text=True))
 
 
