@@ -42,10 +42,9 @@ struct Case {
 };
 
 Case read_case(const std::string& name) {
-  const std::map<std::string, Role> roles = {{"decode", Role::decode},
-                                             {"prefill", Role::prefill},
-                                             {"score", Role::score},
-                                             {"forward", Role::forward}};
+  std::map<std::string, Role> roles;
+  for (const Role each : {Role::decode, Role::prefill, Role::score, Role::forward})
+    roles.emplace(name_of(each), each);
   const auto role = roles.find(name.substr(0, name.find('-')));
   std::istringstream shape(name.substr(name.find('-') + 1));
   int64_t batch = 0;
