@@ -203,4 +203,8 @@ CASES = {
     **{
         f"tuned-{name}": against_itself(case, "tuned", ["--tune"]) for name, case in PROMPTS.items()
     },
+    **{
+        f"norm-{name}": against_itself(case, "norms fused", ["--tile", "norm"])
+        for name, case in PROMPTS.items()
+    },
 }

@@ -29,10 +29,12 @@ std::vector<ValueId> all_of(const Function& function) {
   return ids;
 }
 
-// Whether a row is a part of a matmul's tile, which the template holds in registers.
-bool takes_sums(const Function& function) {
-  return std::ranges::count(function.body, Opcode::argument, &Instruction::code) > 0;
+bool has(const Function& function, Opcode code) {
+  return std::ranges::count(function.body, code, &Instruction::code) > 0;
 }
+
+// Whether a row is a part of a matmul's tile, which the template holds in registers.
+bool takes_sums(const Function& function) { return has(function, Opcode::argument); }
 
 // An epilogue is three functions: two that load ahead of the sums, and one that does the rest.
 class EpiloguePrinter {
@@ -47,10 +49,13 @@ class EpiloguePrinter {
         printer_(function, namer, fetched_, requested_) {}
 
   Lines print() const {
-    Lines lines{fetched_.empty() ? "struct Fetched {};" : "struct Fetched {"};
+    Lines members;
+    if (has(function_, Opcode::kept)) members.emplace_back("Vector<float, kRowValues> of_row;");
     for (const ValueId id : fetched_)
-      lines.push_back(fmt::format("  {} {};", fetched_type(id), printer_.name(id)));
-    if (!fetched_.empty()) lines.emplace_back("};");
+      members.push_back(fmt::format("{} {};", fetched_type(id), printer_.name(id)));
+    Lines lines{members.empty() ? "struct Fetched {};" : "struct Fetched {"};
+    append(lines, members, 2);
+    if (!members.empty()) lines.emplace_back("};");
     append(lines, define("void fetch_settled(Fetched& fetched, {})", function_, fetch(settled)));
     append(lines, define("void fetch_fresh(Fetched& fetched, {})", function_, fetch(fresh)));
     lines.emplace_back();
@@ -77,8 +82,8 @@ class EpiloguePrinter {
       if (instruction.code == Opcode::load &&
           kernel_.parameters[instruction.parameter].kind == Parameter::Kind::read)
         stages[id] = fresh;
-      if (instruction.code == Opcode::argument || has_effect(id) ||
-          (instruction.varies == Varies::by_lane && !instruction.whole_vector))
+      if (instruction.code == Opcode::argument || instruction.code == Opcode::kept ||
+          has_effect(id) || (instruction.varies == Varies::by_lane && !instruction.whole_vector))
         stages[id] = late;
       for (const ValueId read : dependencies_[id]) stages[id] = std::max(stages[id], stages[read]);
     }
@@ -219,7 +224,12 @@ class RowPrinter {
   // A short row is read once, into registers, if it has several passes or is exchanged.
   std::vector<ValueId> loads_to_keep() const {
     const size_t most_kept = function_.steps <= 2 ? 8 : 3;
-    if (function_.steps == 0 || takes_sums(function_)) return {};
+    // A tile's sums leave few registers, and only what is also stored is worth some.
+    const auto is_stored_by_column = [&](ValueId id) {
+      return body_[id].code == Opcode::store && body_[id].varies != Varies::never;
+    };
+    if (function_.steps == 0 || (takes_sums(function_) && select(is_stored_by_column).empty()))
+      return {};
     const bool reduces =
         !select([&](ValueId id) { return body_[id].code == Opcode::reduce; }).empty();
     std::vector<bool> waits(body_.size());  // for a reduction or a column
@@ -309,6 +319,7 @@ Lines print_function(const Kernel& kernel, const Function& function, const Namer
   if (function.form == Function::Form::row) {
     const std::string more = last.code == Opcode::result ? ", Operand* staged"
                              : takes_sums(function)      ? ", const Sums& sums"
+                             : last.code == Opcode::keep ? ", Vector<float, kRowValues>& of_row"
                                                          : "";
     Lines lines{takes_sums(function) ? "template <class Team, class Sums>"
                                      : "template <class Team>"};

@@ -29,7 +29,7 @@ constexpr const char* kReserved =
     "fetch_settled "
     "fetched "
     "floor_div floor_mod floorf i64 i8 infinity k key lane load logf matrix maximum minimum "
-    "not_a_number inside part exp_fast "
+    "not_a_number inside part exp_fast of_row "
     "position powf product query relu result row rsqrtf sigmoid silu sinf sqrtf staged step store "
     "sums "
     "tanh_fast tanhf team to_bf16 to_f16 to_i32 to_i64 u32 u64 widen wrap_abs wrap_add wrap_mul "

@@ -14,10 +14,6 @@ namespace {
 // A value with one use joins its user's expression until that has about this many characters.
 constexpr size_t kLongestInlined = 44;
 
-bool writes(const Instruction& instruction) {
-  return instruction.code == Opcode::store || instruction.code == Opcode::result;
-}
-
 // How tightly a pattern from the pointwise table binds.
 Expression::Binding binding_of(std::string_view pattern) {
   using enum Expression::Binding;
@@ -87,10 +83,12 @@ void StatementPrinter::choose_names() {
       names_[id] = namer_.local("row_" + kind);
     } else if (instruction.code == Opcode::result) {
       names_[id] = "result";
-    } else if (instruction.code != Opcode::store) {
+    } else if (instruction.code == Opcode::kept) {
+      names_[id] = namer_.local(identifier_of(label));
+    } else if (instruction.gives_a_value()) {
       const Instruction& user = body_[users[id].empty() ? id : users[id][0]];
       const bool is_part =
-          user.name.text == label || instruction.code != Opcode::pointwise || writes(user);
+          user.name.text == label || instruction.code != Opcode::pointwise || !user.gives_a_value();
       const bool same_loop = user.varies == instruction.varies || user.code == Opcode::reduce;
       if (users[id].size() == 1 && is_part && same_loop &&
           compute(id).text.size() <= kLongestInlined)
@@ -195,6 +193,8 @@ Expression StatementPrinter::compute(ValueId id) const {
       if (function_.form == Function::Form::scalar) return {"product"};
       if (function_.form == Function::Form::row) return {"sums[step][lane]"};
       return {"sums[" + namer_.size(instruction.index).text + "]"};
+    case Opcode::kept:
+      return {"fetched.of_row[" + namer_.size(instruction.index).text + "]"};
     case Opcode::load:
       if (is_half(instruction.dtype)) return {"widen(" + memory_read(id) + ")"};
       return {memory_read(id),
@@ -223,6 +223,8 @@ Lines StatementPrinter::write(const Instruction& instruction, const std::string&
     const bool needs_braces = function_.form == Function::Form::vector && function_.width == 1;
     return {fmt::format(fmt::runtime(needs_braces ? "return {{{}}};" : "return {};"), value)};
   }
+  if (instruction.code == Opcode::keep)
+    return {fmt::format("of_row[{}] = {};", namer_.size(instruction.index).text, value)};
   const std::string store = fmt::format("store({}, {});", address(instruction), value);
   std::string condition = namer_.all_hold(instruction.guard);
   // What holds for a whole row is stored by one of its team.
@@ -235,7 +237,7 @@ Lines StatementPrinter::write(const Instruction& instruction, const std::string&
 
 Lines StatementPrinter::statement(ValueId id) const {
   const Instruction& instruction = body_[id];
-  if (writes(instruction)) return write(instruction, compute(id).text);
+  if (!instruction.gives_a_value()) return write(instruction, compute(id).text);
   if (instruction.code == Opcode::reduce) {
     const std::string column = instruction.reduction == Reduction::argmax
                                    ? ", " + namer_.size(instruction.index).text

@@ -10,6 +10,7 @@
 #include "engine/build.h"
 #include "engine/trial.h"
 #include "engine/weights.h"
+#include "passes/defer_norms.h"
 #include "passes/schedule_program.h"
 #include "runtime/kernel_cache.h"
 #include "support/error.h"
@@ -34,10 +35,11 @@ std::vector<Candidate> candidates_for(const TileChoice& choice) {
     shallow.stages = kFewStages;
     candidates.push_back({shallow});
   }
-  // Another split takes the tile that the cost model gives it.
+  // Another split, or the norm, takes the tile that the cost model gives it.
   for (const int other : choice.splits) {
     if (other != choice.chosen.splits) candidates.push_back({{.splits = other}});
   }
+  if (choice.has_norm) candidates.push_back({{.norm = true}});
   return candidates;
 }
 
@@ -130,6 +132,7 @@ class Tuner {
       options_.progress("scheduling candidates", static_cast<int64_t>(++done),
                         std::ssize(contests_));
     }
+    add_column_sums(compilation_.plan);
     print_kernels(compilation_.plan, compilation_.kernels);
   }
 

@@ -874,11 +874,17 @@ DEVICE void load_matrix_tile(Tile<Rows>& to, const TensorMap& map, Barrier& done
 // ahead. Those of `fetch_fresh` come after them, and read what earlier kernels wrote.
 //
 // A tiled matmul may have `reduce` instead. The threads that hold kPart adjacent sums of a row then
-// reduce them as a team, and store only what holds for that whole part.
+// reduce them as a team. Or it may have `summarise`, in which the threads that hold a row work out
+// a few values for it before the product. `finish` finds them in `fetched.of_row`.
 
 template <class Kernel>
 constexpr bool kReduces = requires {
   Kernel::kPart;
+};
+
+template <class Kernel>
+constexpr bool kSummarises = requires {
+  Kernel::kRowValues;
 };
 
 // `sums` are this thread's runs of the part that starts at `column`. The whole warp must call it
@@ -989,37 +995,63 @@ struct TileEpilogue {
     return fetch(kernel, mine.matrix, clamped_row(run), has_column(run) ? column(run) : 0);
   }
 
-  template <class Await>
-  DEVICE void finish(Sums& sums, Await await_sums) const {
+  // What `summarise` gives for each of the thread's rows, if the kernel has it.
+  DEVICE auto summarise_rows() const {
+    if constexpr (kSummarises<Kernel>) {
+      struct {
+        Vector<float, Kernel::kRowValues> of[Bands][2];
+      } rows;
+#pragma unroll
+      for (int i = 0; i < 2 * Bands; ++i) {
+        Team<4> quad{};
+        const Run run(i * kTogether);
+        kernel.summarise(quad, clamped_row(run), rows.of[run.band][run.half]);
+      }
+      return rows;
+    } else {
+      return nullptr;
+    }
+  }
+
+  template <class Rows, class Await>
+  DEVICE void finish(Sums& sums, const Rows& rows, Await await_sums) const {
     if constexpr (kReduces<Kernel>) {
       await_sums();
       reduce_parts(sums);
     } else {
-      finish_runs(sums, await_sums);
+      finish_runs(sums, rows, await_sums);
     }
   }
 
-  // Columns are not dealt, so a quad holds a part as a team takes a row: two columns at a time.
+  DEVICE static Vector<float, kWidth> sums_of(const Sums& sums, Run run, int first) {
+    Vector<float, kWidth> values;
+#pragma unroll
+    for (int lane = 0; lane < kWidth; ++lane) {
+      const int held = first + lane;
+      values[lane] = sums[run.band][held / 2 * 4 + 2 * run.half + held % 2];
+    }
+    return values;
+  }
+
+  // A quad holds a part as a team takes a row: kWidth columns each, in turn.
   DEVICE void reduce_parts(const Sums& sums) const {
-    constexpr int kSteps = Kernel::kPart / 8;
-    static_assert(kWidth == 2 && Columns % Kernel::kPart == 0);
+    constexpr int kSteps = Kernel::kPart / kSpan;
+    static_assert(kWidth > 1 && Columns % Kernel::kPart == 0);
 #pragma unroll
     for (int i = 0; i < Columns / Kernel::kPart * 2 * Bands; ++i) {
       const int part = i / (2 * Bands);
-      const Run run(i % (2 * Bands));
-      Vector<float, 2> pairs[kSteps];
+      const Run run(i % (2 * Bands) * kTogether);
+      Vector<float, kWidth> runs[kSteps];
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        const int held = 4 * (part * kSteps + step) + 2 * run.half;
-        pairs[step] = {sums[run.band][held], sums[run.band][held + 1]};
-      }
-      reduce_part<4>(kernel, mine.matrix, row(run), first_column + part * Kernel::kPart, pairs);
+      for (int step = 0; step < kSteps; ++step)
+        runs[step] = sums_of(sums, run, (part * kSteps + step) * kWidth);
+      reduce_part<4>(kernel, mine.matrix, row(run), first_column + part * Kernel::kPart, runs);
     }
   }
 
   // The loads run kAhead runs ahead of their use, the first of them before `await_sums`.
-  template <class Await>
-  DEVICE void finish_runs(Sums& sums, Await await_sums) const {
+  template <class Rows, class Await>
+  DEVICE void finish_runs(Sums& sums, const Rows& rows, Await await_sums) const {
     constexpr int kAhead = Kernel::kFetchAhead < kRuns ? Kernel::kFetchAhead : kRuns;
     typename Kernel::Fetched fetched[kAhead];
 #pragma unroll
@@ -1028,12 +1060,8 @@ struct TileEpilogue {
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
       const Run run(i);
-      Vector<float, kWidth> values;
-#pragma unroll
-      for (int lane = 0; lane < kWidth; ++lane) {
-        const int held = run.first + lane;
-        values[lane] = sums[run.band][held / 2 * 4 + 2 * run.half + held % 2];
-      }
+      const Vector<float, kWidth> values = sums_of(sums, run, run.first);
+      if constexpr (kSummarises<Kernel>) fetched[i % kAhead].of_row = rows.of[run.band][run.half];
       if (row(run) < kernel.rows() && has_column(run))
         kernel.finish(fetched[i % kAhead], mine.matrix, clamped_row(run), column(run), values);
       if (i + kAhead < kRuns) fetched[i % kAhead] = fetch_run(i + kAhead);
@@ -1126,19 +1154,24 @@ struct WgmmaMatmul {
     }
   }
 
+  DEVICE Epilogue epilogue_of(int turn, int first_row) const {
+    Corner<Index> corner = corner_of(kernel, tile_of(turn));
+    corner.row += first_row + threadIdx.x % 128 / 32 * 16;
+    return Epilogue(kernel, corner);
+  }
+
   DEVICE void consume(int group) {
     constexpr bool kPingPong = Kernel::kPingPong;
     const int first_row = kPingPong ? 0 : group * kRows / 2;
     for (int turn = kPingPong ? group : 0; tile_of(turn) < tiles; turn += kPingPong ? 2 : 1) {
       Sums sums;
       const u32 first_step = static_cast<u32>(turn) * steps;
+      const auto rows = epilogue_of(turn, first_row).summarise_rows();
       if (kPingPong && turn > 0) named_barrier_wait(1 + group, 256);
       multiply(sums, first_step, first_row);
       if (kPingPong && tile_of(turn + 1) < tiles) named_barrier_arrive(2 - group, 256);
 
-      Corner<Index> corner = corner_of(kernel, tile_of(turn));
-      corner.row += first_row + threadIdx.x % 128 / 32 * 16;
-      Epilogue(kernel, corner).finish(sums, [&] {
+      epilogue_of(turn, first_row).finish(sums, rows, [&] {
         wgmma_wait<0>();
         release(first_step + steps - 1);
 #pragma unroll

@@ -36,6 +36,10 @@ std::string describe(const Instruction& instruction, const Kernel& kernel) {
       return fmt::format("{}({})", name_of(instruction.reduction), operands);
     case Opcode::store:
       return fmt::format("{} = {}", element(), operands);
+    case Opcode::keep:
+      return fmt::format("of_row[{}] = {}", to_string(instruction.index), operands);
+    case Opcode::kept:
+      return fmt::format("of_row[{}]", to_string(instruction.index));
     case Opcode::result:
       break;
   }
@@ -72,9 +76,9 @@ std::string to_string(const Kernel& kernel) {
                         function.width);
     for (size_t id = 0; id < function.body.size(); ++id) {
       const Instruction& instruction = function.body[id];
-      const bool has_value =
-          instruction.code != Opcode::store && instruction.code != Opcode::result;
-      text += has_value ? fmt::format("    %{}: {} = ", id, name_of(instruction.dtype)) : "    ";
+      text += instruction.gives_a_value()
+                  ? fmt::format("    %{}: {} = ", id, name_of(instruction.dtype))
+                  : "    ";
       text += describe(instruction, kernel);
       if (!instruction.guard.empty()) text += " if " + to_string(instruction.guard) + " >= 0";
       text += "\n";

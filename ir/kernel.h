@@ -53,6 +53,8 @@ enum class Opcode {
   reduce,  // `reduction` of its operand over the row's columns
   store,   // parameter[index] = its operand
   result,  // hands its operand back to the template
+  keep,    // hands the template its operand as value `index` of the row
+  kept,    // takes that value back, in the epilogue
 };
 
 // The innermost loop that a value changes in.
@@ -80,6 +82,9 @@ struct Instruction {
   Varies varies = Varies::never;
   bool whole_vector = false;  // a load or store of all lanes at once, from `index` on
 
+  bool gives_a_value() const {
+    return code != Opcode::store && code != Opcode::result && code != Opcode::keep;
+  }
   bool operator==(const Instruction&) const = default;
 };
 

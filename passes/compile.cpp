@@ -6,6 +6,7 @@
 
 #include "ir/select_program.h"
 #include "passes/choose_schedule.h"
+#include "passes/defer_norms.h"
 #include "passes/graph_passes.h"
 #include "passes/language_model.h"
 #include "passes/make_persistent.h"
@@ -215,6 +216,7 @@ Compilation compile(const Graph& source, const CompileOptions& options) {
   }
   builder.add_forward(weights.hoist_from(graph), typical_sizes(plan));
   plan.weights = weights.finish();
+  add_column_sums(plan);
   set_schedule(plan, options.schedule);
   check_tiles_were_used(options.tiles, result.choices);
   return result;

@@ -242,6 +242,16 @@ void FunctionBuilder::compute_group(const Group& group, const Index& at) {
   for (const auto& [id, placement] : stores) store(id, placement);
 }
 
+void FunctionBuilder::keep(const std::vector<NodeId>& members) {
+  for (int64_t slot = 0; const NodeId id : members)
+    add({.code = Opcode::keep, .operands = {element(id, {})}, .index = slot++});
+}
+
+void FunctionBuilder::take_kept(const std::vector<NodeId>& members) {
+  for (int64_t slot = 0; const NodeId id : members)
+    members_[id][{}] = add({.code = Opcode::kept, .name = {graph_[id].name}, .index = slot++});
+}
+
 ValueId FunctionBuilder::offset(Element element, NodeId source) {
   while (element.node != source) {
     const Node& node = graph_[element.node];
@@ -266,9 +276,8 @@ Function FunctionBuilder::finish() {
   const auto dependencies = dependencies_of(body);
   std::vector<bool> live(body.size());
   for (auto id = static_cast<ValueId>(body.size()) - 1; id >= 0; --id) {
-    const Opcode code = body[id].code;
-    live[id] = live[id] || code == Opcode::store || code == Opcode::result ||
-               (code == Opcode::lookup && body[id].parameter >= 0);
+    live[id] = live[id] || !body[id].gives_a_value() ||
+               (body[id].code == Opcode::lookup && body[id].parameter >= 0);
     for (const ValueId read : dependencies[id]) live[read] = live[read] || live[id];
   }
   std::vector<ValueId> new_ids(body.size());

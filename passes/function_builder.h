@@ -22,6 +22,9 @@ class FunctionBuilder {
   ValueId element(NodeId id, const Index& index, const std::vector<Size>& guard = {});
   // Computes a group's members at a point of its domain, and stores those that are needed later.
   void compute_group(const Group& group, const Index& at);
+  // Members of a prologue pass through the template's registers from its function to the epilogue.
+  void keep(const std::vector<NodeId>& members);
+  void take_kept(const std::vector<NodeId>& members);
   // The offset of an element that is in memory, from the start of the buffer `source`.
   ValueId offset(Element element, NodeId source);
   ValueId index_value(const Size& value, DType dtype);

@@ -15,7 +15,8 @@ struct Group {
   Shape domain;
   std::vector<NodeId> members;  // in order; a product's first is its matmul or attention
   int axis = 0;                 // that a rows group reduces
-  int prologue = -1;            // a rows group that this few-row matmul computes for itself
+  int prologue = -1;            // a rows group that this matmul computes for its own rows
+  std::vector<NodeId> kept;     // the prologue's members that a tiled matmul's epilogue reads
   int epilogue = -1;            // a rows group that this matmul computes on parts of its tiles
   bool is_prologue = false;
   bool is_epilogue = false;

@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 
+#include "passes/rewrite.h"
 #include "passes/schedule.h"
 
 namespace tinyfuse {
@@ -85,6 +86,30 @@ std::vector<Tile> rank_mma_tiles(const MatmulWork& work) {
 
 }  // namespace
 
+bool is_tiled_by_weight(const Graph& graph, NodeId id, const Target& target,
+                        const Bindings& typical) {
+  if (graph[id].op != Op::matmul) return false;
+  const TensorType& right = graph[graph[id].inputs[1]].type;
+  if (right.rank() != 2 || !is_static(right.shape) || !has_tensor_cores(target, right.dtype))
+    return false;
+  const Index at = identity_index(right.shape);
+  const Element weight = behind_views(graph, {graph[id].inputs[1], at});
+  return graph[weight.node].op == Op::weight && weight.index == Index{at[1], at[0]} &&
+         graph[weight.node].shape() == Shape{right.shape[1], right.shape[0]} &&
+         !has_few_rows(operands_of(graph, id)[0].rows(graph), right, target, typical);
+}
+
+MatmulWork work_by_weight(const Graph& graph, NodeId id, const Target& target,
+                          const TileChooser& tiles, const Bindings& typical) {
+  const Shape& right = graph[graph[id].inputs[1]].shape();
+  return {target,
+          tiles.multiprocessors,
+          1,
+          evaluate(operands_of(graph, id)[0].rows(graph), typical),
+          evaluate(right[1], typical),
+          evaluate(right[0], typical)};
+}
+
 EpilogueLoads count_loads(const Function& epilogue, const Kernel& kernel, int width) {
   EpilogueLoads loads{width};
   for (const Instruction& load : epilogue.body) {
@@ -111,7 +136,10 @@ int shared_bytes(const MatmulWork& work, const Tile& tile) {
 }
 
 int fetch_ahead(const MatmulWork& work, const Tile& tile) {
-  const int spare_registers = kUsableRegisters - tile.rows * tile.columns / threads_of(work, tile);
+  const int threads = threads_of(work, tile);
+  const int rows_held = tile.rows * (is_wgmma(work) ? 4 : 8) / threads;  // by each thread
+  const int spare_registers =
+      kUsableRegisters - tile.rows * tile.columns / threads - rows_held * work.row_values;
   return std::max(spare_registers / std::max(work.loads.registers, 1), 1);
 }
 

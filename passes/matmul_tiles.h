@@ -1,6 +1,7 @@
 // The cost model of a matmul on tensor cores: which tiles fit it, and how long each would take.
 #pragma once
 
+#include "ir/bind.h"
 #include "ir/kernel.h"
 #include "passes/tiles.h"
 
@@ -23,11 +24,18 @@ struct MatmulWork {
   int64_t columns;
   int64_t depth;
   EpilogueLoads loads;
-  int part = 1;  // columns that its epilogue reduces together, which one warp must hold
+  int part = 1;        // columns that its epilogue reduces together, which one warp must hold
+  int row_values = 0;  // that its epilogue is given for each row
 
   // As TileChooser takes them. Splitting the depth leaves them as they are.
   std::vector<int64_t> sizes() const { return {rows, columns, matrices * depth}; }
 };
+
+// Whether a node multiplies by one whole weight, in tiles on tensor cores, and if so its work.
+bool is_tiled_by_weight(const Graph& graph, NodeId id, const Target& target,
+                        const Bindings& typical);
+MatmulWork work_by_weight(const Graph& graph, NodeId id, const Target& target,
+                          const TileChooser& tiles, const Bindings& typical);
 
 // The tiles of the target's template that fit, each with all the stages that do, the best first.
 std::vector<Tile> rank_tiles(const MatmulWork& work);

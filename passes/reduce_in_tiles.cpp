@@ -1,6 +1,9 @@
-// The reduction is a rows group over [..., parts, part]. It can run where the sums are if it reads
-// each sum only at that sum's own place, needs nothing from a later kernel, and stores only what
-// holds for a whole part.
+// A reduction after the matmul is a rows group over [..., parts, part]. It can run where the sums
+// are if it reads each sum only at that sum's own place, needs nothing from a later kernel, and
+// stores only what holds for a whole part.
+//
+// A reduction before it is a short rows group over [..., parts]. It can run in each tile if only
+// the epilogue reads it, and only for its own row.
 #include "passes/reduce_in_tiles.h"
 
 #include <algorithm>
@@ -17,6 +20,12 @@ Index row_of(const Shape& shape) {
   return unflatten(Size::index(variable::kRow, element_count(shape)), shape);
 }
 
+// Whether it does so in a kernel of its own, so far.
+bool reduces_last_axis(const Group& group) {
+  return group.kind == Group::Kind::rows && !group.is_prologue && !group.is_epilogue &&
+         group.axis + 1 == group.domain.size();
+}
+
 class Mover {
  public:
   Mover(const Layout& layout, Fusion& fusion, const std::vector<std::vector<NodeId>>& users,
@@ -30,11 +39,20 @@ class Mover {
 
   void run() {
     Group& product = fusion_.groups[product_];
-    if (product.paired || !find_reader() || !has_parts() || !can_run_there()) return;
-    // The pointwise work before the reduction is computed as that reads it.
-    for (const NodeId member : product.members) fusion_.group_of[member] = kNoGroup;
-    product.members = {matmul_};
-    fusion_.group_of[matmul_] = product_;
+    if (product.paired || !find_reader() || !can_run_there()) return;
+    // Pointwise work that no other kernel needs is computed as the reduction reads it.
+    std::vector<NodeId> members{matmul_};
+    for (const NodeId id : product.members) {
+      if (!outlives(id)) continue;
+      const Placement& placement = fusion_.placements[id];
+      if (!placement.guard.empty() || placement.index != identity_index(product.domain) ||
+          !provably_multiple(product.domain.back(), kPartColumns))
+        return;
+      if (id != matmul_) members.push_back(id);
+    }
+    for (const NodeId id : product.members) fusion_.group_of[id] = kNoGroup;
+    for (const NodeId id : members) fusion_.group_of[id] = product_;
+    product.members = std::move(members);
     product.epilogue = reader_;
     fusion_.groups[reader_].is_epilogue = true;
   }
@@ -42,33 +60,47 @@ class Mover {
  private:
   const Group& rows() const { return fusion_.groups[reader_]; }
 
-  // Whether all that is made from the sums ends in one other group.
-  bool find_reader() {
+  // The groups that read a node, be it through loose nodes.
+  std::set<int> readers_of(NodeId first) const {
+    std::set<int> readers;
     std::set<NodeId> seen;
-    for (std::vector<NodeId> pending{matmul_}; !pending.empty();) {
+    for (std::vector<NodeId> pending = users_[first]; !pending.empty();) {
       const NodeId id = pending.back();
       pending.pop_back();
-      const int group = fusion_.group_of[id];
-      if (group != kNoGroup && group != product_) {
-        if (reader_ != kNoGroup && reader_ != group) return false;
-        reader_ = group;
+      if (fusion_.group_of[id] != kNoGroup) {
+        readers.insert(fusion_.group_of[id]);
       } else if (seen.insert(id).second) {
-        if (layout_.must_store[id]) return false;
         pending.insert(pending.end(), users_[id].begin(), users_[id].end());
       }
     }
-    return reader_ != kNoGroup;
+    return readers;
   }
 
-  bool has_parts() const {
-    const Shape& domain = rows().domain;
+  bool find_reader() {
+    for (const NodeId id : fusion_.groups[product_].members) {
+      for (const int group : readers_of(id)) {
+        if (!has_parts(fusion_.groups[group])) continue;
+        reader_ = group;
+        return true;
+      }
+    }
+    return false;
+  }
+
+  bool has_parts(const Group& group) const {
+    const Shape& domain = group.domain;
     const Shape& result = graph_[matmul_].shape();
-    if (rows().kind != Group::Kind::rows || rows().is_prologue || domain.size() < 3 ||
-        rows().axis + 1 != domain.size())
-      return false;
+    if (!reduces_last_axis(group) || domain.size() < 3) return false;
     return domain.back() == kPartColumns &&
            domain.end()[-2] == ceil_div(result.back(), domain.back()) &&
            element_count(leading(domain, 2)) == element_count(leading(result, 1));
+  }
+
+  // Whether a member of the product must be stored for the rest of the program.
+  bool outlives(NodeId id) const {
+    return layout_.must_store[id] || std::ranges::any_of(readers_of(id), [&](int group) {
+             return group != product_ && group != reader_;
+           });
   }
 
   bool is_read_elsewhere(NodeId id) const {
@@ -127,7 +159,78 @@ class Mover {
   std::set<std::pair<NodeId, Index>> visited_;
 };
 
+class RowValues {
+ public:
+  RowValues(const Layout& layout, Fusion& fusion, const std::vector<std::vector<NodeId>>& users,
+            NodeId matmul)
+      : layout_(layout), graph_(layout.graph), fusion_(fusion), users_(users), matmul_(matmul) {}
+
+  void run() {
+    Group& product = fusion_.groups[fusion_.group_of[matmul_]];
+    if (product.epilogue >= 0 || graph_[graph_[matmul_].inputs[1]].type.rank() != 2) return;
+    // Only the group just before it is tried, which is where defer_norms puts one.
+    const int source = fusion_.group_of[matmul_] - 1;
+    if (source < 0 || !is_short_row(fusion_.groups[source])) return;
+    product.kept = read_by_epilogue(source);
+    if (product.kept.empty()) return;
+    product.prologue = source;
+    fusion_.groups[source].is_prologue = true;
+  }
+
+ private:
+  const Shape& shape() const { return graph_[matmul_].shape(); }
+
+  bool is_short_row(const Group& group) const {
+    return reduces_last_axis(group) && leading(group.domain, 1) == leading(shape(), 1) &&
+           group.domain.back().constant().value_or(kLargestSize) <= kMostParts;
+  }
+
+  // Whether only the epilogue reads the node, each element beside the sum of the same place.
+  bool meets_the_sums(NodeId id) const {
+    return std::ranges::all_of(users_[id], [&](NodeId user) {
+      if (!is_elementwise(graph_[user])) return false;
+      if (fusion_.group_of[user] == kNoGroup) return meets_the_sums(user);
+      return fusion_.group_of[user] == fusion_.group_of[matmul_] &&
+             fusion_.placements[user].index == fusion_.placements[matmul_].index;
+    });
+  }
+
+  // Empty unless each is read just for its own row, and nothing else reads any member.
+  std::vector<NodeId> read_by_epilogue(int source) const {
+    const auto is_inside = [&](NodeId id) { return fusion_.group_of[id] == source; };
+    std::set<NodeId> kept;
+    for (const NodeId id : fusion_.groups[source].members) {
+      if (layout_.must_store[id]) return {};
+      for (const NodeId user : users_[id]) {
+        if (is_inside(user)) continue;
+        const Node& view = graph_[user];
+        if (view.op != Op::view || fusion_.group_of[user] != kNoGroup) return {};
+        if (std::ranges::all_of(users_[user], is_inside)) continue;
+        const Placement& held = fusion_.placements[id];
+        if (view.type != TensorType{DType::f32, shape()} || view.map != held.index ||
+            !held.guard.empty() || varies_along(view, view.type.rank() - 1) ||
+            !meets_the_sums(user))
+          return {};
+        kept.insert(id);
+      }
+    }
+    return {kept.begin(), kept.end()};
+  }
+
+  const Layout& layout_;
+  const Graph& graph_;
+  Fusion& fusion_;
+  const std::vector<std::vector<NodeId>>& users_;
+  NodeId matmul_;
+};
+
 }  // namespace
+
+Index point_in_row(const Group& rows) {
+  Index at = row_of(leading(rows.domain, 1));
+  at.push_back(Size::index(variable::kColumn, rows.domain.back()));
+  return at;
+}
 
 Index point_in_part(const Group& rows) {
   Index at = row_of(leading(rows.domain, 2));
@@ -148,6 +251,8 @@ void reduce_in_tiles(const Layout& layout, Fusion& fusion) {
   for (const auto& [id, chosen] : layout.templates) {
     if (layout.graph[id].op == Op::matmul && chosen != Template::matmul_few_rows)
       Mover(layout, fusion, users, id).run();
+    if (chosen == Template::matmul_mma || chosen == Template::matmul_wgmma)
+      RowValues(layout, fusion, users, id).run();
   }
 }
 

@@ -38,7 +38,10 @@ Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand
 // Makes it take `width` columns at once, and gives it to the kernel.
 void add_epilogue(KernelBuilder& kernel, Function epilogue, const Group& group, const Size& columns,
                   int width);
-// The same two for a matmul whose epilogue is a rows group, which a team of threads takes.
+// Adds the function in which a tiled matmul computes its prologue, for a row of its result.
+void add_row_values(KernelBuilder& kernel, const Group& group);
+// build_epilogue and add_epilogue for a matmul whose epilogue is a rows group, which a team of
+// threads takes.
 Function build_part_epilogue(KernelBuilder& kernel, const Group& group);
 void add_part_epilogue(KernelBuilder& kernel, Function epilogue, int team, int width);
 // Adds `<name>_start(matrix)`, the offset of each of an operand's matrices, and gives their layout.

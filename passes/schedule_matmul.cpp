@@ -46,6 +46,7 @@ class MatmulScheduler {
                       : chosen == Template::matmul_few_rows ? few_rows()
                                                             : plain();
 
+    if (!group_.kept.empty()) add_row_values(builder_, group_);
     epilogue_.approximate = epilogue_.approximate && builder_.kernel.tier != Tier::plain;
     if (reduces()) {
       // The threads that hold a part: a quad on tensor cores, and else a row of patches.
@@ -62,6 +63,12 @@ class MatmulScheduler {
 
  private:
   bool reduces() const { return group_.epilogue >= 0; }
+  // Columns are dealt out only to make wide stores.
+  bool deals() const {
+    return !reduces() || std::ranges::any_of(epilogue_.body, [](const Instruction& each) {
+      return each.code == Opcode::store && depends_on(each.index, variable::kColumn);
+    });
+  }
   int sides() const { return group_.paired ? 2 : 1; }
 
   // The columns that make each of the epilogue's stores a whole packet, up to the 8 that can be
@@ -232,8 +239,9 @@ class MatmulScheduler {
             draft_.typical(rows_),
             draft_.typical(columns_),
             draft_.typical(depth_),
-            reduces() ? EpilogueLoads{width} : loads_of(width),
-            reduces() ? kPartColumns : 1};
+            deals() ? loads_of(width) : EpilogueLoads{width},
+            reduces() ? kPartColumns : 1,
+            static_cast<int>(group_.kept.size())};
   }
 
   Tile choose_tile(int width) {
@@ -260,7 +268,7 @@ class MatmulScheduler {
     builder_.use_template("matmul", "matmul_mma", "matmul_mma", Tier::mma);
     pass_rows(builder_, left_, "left");
     pass_rows(builder_, right_, "right");
-    const int width = reduces() ? 2 : dividing_width(columns_, packet_width());
+    const int width = deals() ? dividing_width(columns_, packet_width()) : 2;
     const Tile tile = choose_tile(width);
     builder_.set("kTileDepth", stage_depth(work_of(width), tile));
     builder_.kernel.threads = 128;
@@ -285,7 +293,7 @@ class MatmulScheduler {
 
     const Strided left = add_start_function(builder_, left_, "left");
     const Strided right = add_start_function(builder_, right_, "right");
-    int width = reduces() ? 2
+    int width = !deals() ? 2
                 : right.start == 0 && provably_multiple(columns_, 16)
                     ? dividing_width(floor_div(columns_, 4), packet_width())
                     : dividing_width(columns_, 2);

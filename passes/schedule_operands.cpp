@@ -29,6 +29,7 @@ Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand
   FunctionBuilder finish(kernel, "finish", Function::Form::epilogue,
                          {variable::kMatrix, variable::kRow, variable::kColumn},
                          element_count(group.domain));
+  finish.take_kept(group.kept);
   // It is built in the variables that fusion reasoned in, so that what was proved there shows here.
   finish.compute_group(group, identity_index(group.domain));
   Function function = finish.finish();
@@ -60,6 +61,18 @@ void add_epilogue(KernelBuilder& kernel, Function epilogue, const Group& group, 
   }
   kernel.set("kWidth", width);
   kernel.kernel.functions.push_back(std::move(epilogue));
+}
+
+void add_row_values(KernelBuilder& kernel, const Group& group) {
+  constexpr int kQuad = 4;
+  const Group& rows = kernel.draft.fusion.groups[group.prologue];
+  FunctionBuilder summarise(kernel, "summarise", Function::Form::row, {variable::kRow},
+                            element_count(rows.domain));
+  summarise.compute_group(rows, point_in_row(rows));
+  summarise.keep(group.kept);
+  kernel.set("kRowValues", static_cast<int>(group.kept.size()));
+  kernel.kernel.functions.push_back(
+      finish_row_function(kernel.draft, summarise.finish(), rows.domain.back(), kQuad));
 }
 
 Function build_part_epilogue(KernelBuilder& kernel, const Group& group) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "ir/select_program.h"
+#include "passes/defer_norms.h"
 #include "passes/graph_passes.h"
 #include "passes/make_persistent.h"
 #include "passes/schedule.h"
@@ -61,9 +62,11 @@ std::variant<ScheduledProgram, std::string> schedule_program(
                               .only_tiles = header.role == Role::score,
                               .whole_f32 = model.has_value()};
   TileChooser tiles(options.tiles, header.name, options.multiprocessors);
-  const Graph graph = limits.for_stages
-                          ? *source.graph
-                          : split_depth(*source.graph, options.target, header.typical, tiles);
+  Graph graph = *source.graph;
+  if (!limits.for_stages) {
+    graph = defer_norms(graph, options.target, header.typical, tiles);
+    graph = split_depth(graph, options.target, header.typical, tiles);
+  }
   Layout layout = choose_templates(graph, options.target, header.typical, limits);
   const Fusion fusion = fuse(layout, !options.disabled.contains("fuse"));
   ProgramDraft draft{layout, fusion, options.target, tiles, header};

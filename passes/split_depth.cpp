@@ -2,7 +2,6 @@
 // depth, it becomes a batch of shallower ones, and whatever reads it adds those up.
 #include <algorithm>
 
-#include "passes/choose_templates.h"
 #include "passes/graph_passes.h"
 #include "passes/matmul_tiles.h"
 
@@ -17,17 +16,6 @@ bool feeds_a_reduction(const Graph& graph, const std::vector<std::vector<NodeId>
            return graph[user].op == Op::reduce ||
                   (is_elementwise(graph[user]) && feeds_a_reduction(graph, users, user, steps - 1));
          });
-}
-
-// Whether it multiplies by a weight, in tiles on tensor cores.
-bool can_split(const Graph& graph, NodeId id, const Target& target, const Bindings& typical) {
-  const Node& node = graph[id];
-  if (node.op != Op::matmul || node.paired) return false;
-  const Node& right = graph[node.inputs[1]];
-  return graph[behind_views(graph, node.inputs[1])].op == Op::weight && right.type.rank() == 2 &&
-         is_static(right.shape()) && has_tensor_cores(target, right.type.dtype) &&
-         provably_multiple(right.shape()[0], 128) &&
-         !has_few_rows(operands_of(graph, id)[0].rows(graph), right.type, target, typical);
 }
 
 NodeId add_in_parts(Builder& out, const Node& matmul, int parts) {
@@ -55,14 +43,9 @@ Graph split_depth(const Graph& graph, const Target& target, const Bindings& typi
   const std::vector<std::vector<NodeId>> users = users_of(graph);
   std::vector<int> parts(graph.size(), 1);
   for (NodeId id = 0; id < graph.size(); ++id) {
-    if (!can_split(graph, id, target, typical)) continue;
-    const Shape& right = graph[graph[id].inputs[1]].shape();
-    const MatmulWork work{target,
-                          tiles.multiprocessors,
-                          1,
-                          evaluate(operands_of(graph, id)[0].rows(graph), typical),
-                          evaluate(right[1], typical),
-                          evaluate(right[0], typical)};
+    if (graph[id].paired || !is_tiled_by_weight(graph, id, target, typical)) continue;
+    const MatmulWork work = work_by_weight(graph, id, target, tiles, typical);
+    if (work.depth % 128 != 0) continue;
     parts[id] = tiles.choose_splits(graph[id].name, work.sizes(),
                                     rank_splits(work, !feeds_a_reduction(graph, users, id)));
   }

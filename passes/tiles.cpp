@@ -25,6 +25,7 @@ bool read_number(std::string_view text, std::string_view before, int& number) {
 // False too if the tile already has that part.
 bool read_part(std::string_view text, Tile& tile) {
   if (text == "ping-pong") return !std::exchange(tile.ping_pong, true);
+  if (text == "norm") return !std::exchange(tile.norm, true);
   const size_t times = std::min(text.find('x'), text.size());
   return read_number(text, "stages=", tile.stages) || read_number(text, "split=", tile.splits) ||
          (read_number(text.substr(0, times), "", tile.rows) &&
@@ -38,7 +39,8 @@ bool has_shape_of(const Tile& tile, const Tile& setting) {
 
 bool obeys(const Tile& tile, const Tile& setting) {
   return has_shape_of(tile, setting) && (setting.stages == 0 || tile.stages == setting.stages) &&
-         (setting.splits == 0 || std::max(tile.splits, 1) == setting.splits);
+         (setting.splits == 0 || std::max(tile.splits, 1) == setting.splits) &&
+         (tile.norm || !setting.norm);
 }
 
 // The part of a setting that a kernel cannot take.
@@ -60,6 +62,9 @@ std::string why_not(const TileChoice& choice, const Tile& setting) {
   }
   if (setting.stages == 1 || setting.stages > most_stages)
     return fmt::format("takes from 2 to {} stages", most_stages);
+  if (setting.norm)
+    return "has no norm to take, which needs one straight after it, over a multiple of 64 columns, "
+           "that only tiled matmuls by 16-bit weights read";
   const std::set<int> splits(choice.splits.begin(), choice.splits.end());
   if (splits.size() <= 1)
     return "cannot be split, which needs a small result and a weight whose depth is a multiple of "
@@ -76,6 +81,7 @@ std::string to_string(const Tile& tile) {
   if (tile.ping_pong) parts.emplace_back("ping-pong");
   if (tile.stages > 0) parts.push_back(fmt::format("stages={}", tile.stages));
   if (tile.splits > 0) parts.push_back(fmt::format("split={}", tile.splits));
+  if (tile.norm) parts.emplace_back("norm");
   return fmt::format("{}", fmt::join(parts, ","));
 }
 
@@ -93,6 +99,8 @@ Tile parse_tile(std::string_view text) {
   }
   if (tile.ping_pong && tile.rows == 0)
     fail("\"{}\" is not a tile: ping-pong needs a size, as in 128x192,ping-pong", text);
+  if (tile.norm && tile.splits > 1)
+    fail("\"{}\" is not a tile: a split matmul has no whole sums for a norm", text);
   return tile;
 }
 
@@ -147,8 +155,9 @@ Tile TileChooser::choose(const std::string& name, const std::vector<int64_t>& si
   // Kernels are built last first, so the first launch has the last word.
   choice.name = name;
   choice.tiles = std::move(ranked);
-  choice.chosen = {tile.rows, tile.columns, tile.ping_pong, tile.stages, choice.chosen.splits};
-  return tile;
+  tile.splits = choice.chosen.splits;
+  tile.norm = choice.chosen.norm;
+  return choice.chosen = tile;
 }
 
 int TileChooser::choose_splits(const std::string& name, const std::vector<int64_t>& sizes,
@@ -162,7 +171,18 @@ int TileChooser::choose_splits(const std::string& name, const std::vector<int64_
     break;
   }
   choice.splits = std::move(ranked);
-  return choice.chosen.splits = splits;
+  return choice.chosen.splits = choice.chosen.norm ? 1 : splits;
+}
+
+bool TileChooser::choose_norm(const std::string& name, const std::vector<int64_t>& sizes) {
+  TileChoice& choice = choice_for(name, sizes);
+  choice.has_norm = true;
+  for (const Tile* setting : settings_for(name, choice.key)) {
+    if (!setting->norm && setting->splits == 0) continue;
+    choice.is_by_hand |= setting->norm && is_by_hand(name, setting);
+    return choice.chosen.norm = setting->norm;
+  }
+  return false;
 }
 
 void check_tiles_were_used(const TileSettings& settings,

@@ -15,11 +15,12 @@ struct Tile {
   int columns = 0;
   bool ping_pong = false;  // two warpgroups take turns on tiles, rather than share each
   int stages = 0;
-  int splits = 0;  // of a matmul's depth
+  int splits = 0;     // of a matmul's depth
+  bool norm = false;  // it sums for the norm after it, which the next matmul finishes
   bool operator==(const Tile&) const = default;
 };
 
-// Such as "128x192,ping-pong,stages=4,split=2", in which any part may be left out.
+// Such as "128x192,ping-pong,stages=4,split=2" or "norm", in which any part may be left out.
 std::string to_string(const Tile& tile);
 Tile parse_tile(std::string_view text);  // throws an Error
 
@@ -41,6 +42,7 @@ struct TileChoice {
   std::vector<int> splits;  // likewise; empty if the depth cannot be split
   Tile chosen;
   bool is_by_hand = false;  // in any part
+  bool has_norm = false;    // that it could take
 };
 
 // Settles each choice of a program: by hand, else as tuned, else by the cost model.
@@ -53,6 +55,8 @@ class TileChooser {
   Tile choose(const std::string& name, const std::vector<int64_t>& sizes, std::vector<Tile> ranked);
   int choose_splits(const std::string& name, const std::vector<int64_t>& sizes,
                     std::vector<int> ranked);
+  // Only a setting says yes, since the cost model has no figures for it. It rules out a split.
+  bool choose_norm(const std::string& name, const std::vector<int64_t>& sizes);
 
   const int64_t multiprocessors;  // of the card that the cost model counts waves over
   std::vector<TileChoice> choices;

@@ -25,6 +25,7 @@ from cases import GPT2_XL, LLAMA_1B, MINILM, SMOLLM2  # noqa: E402
 MODELS: dict[str, tuple[str, dict[str, object], list[str]]] = {
     "GPT-2": ("gpt2.json", {}, []),
     "GPT-2, batch 64": ("gpt2.json", {}, ["--max-batch", "64"]),
+    "GPT-2, norms fused": ("gpt2.json", {}, ["--max-batch", "8", "--tile", "norm"]),
     "GPT-2 XL": ("gpt2.json", dict(GPT2_XL), []),
     "SmolLM2-135M": ("llama.json", dict(SMOLLM2), ["--max-batch", "8"]),
     "Llama-3.2-1B": ("llama.json", dict(LLAMA_1B), []),

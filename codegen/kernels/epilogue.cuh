@@ -6,7 +6,8 @@
 // ahead. Those of `fetch_fresh` come after them, and read what earlier kernels wrote.
 //
 // A tiled matmul may have `reduce` instead. The threads that hold kPart adjacent sums of a row then
-// reduce them as a team, and store only what holds for that whole part.
+// reduce them as a team. Or it may have `summarise`, in which the threads that hold a row work out
+// a few values for it before the product. `finish` finds them in `fetched.of_row`.
 #pragma once
 
 #include "team.cuh"
@@ -14,6 +15,11 @@
 template <class Kernel>
 constexpr bool kReduces = requires {
   Kernel::kPart;
+};
+
+template <class Kernel>
+constexpr bool kSummarises = requires {
+  Kernel::kRowValues;
 };
 
 // `sums` are this thread's runs of the part that starts at `column`. The whole warp must call it

@@ -46,6 +46,8 @@ DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
 
   const int first_row = threadIdx.x / 64 * 16 * kBands;
   const int first_column = threadIdx.x / 32 % 2 * kColumns;
+  const Corner<Index> of_warp{corner.matrix, corner.row + first_row, corner.column + first_column};
+  const auto row_values = Epilogue(kernel, of_warp).summarise_rows();
   typename Epilogue::Sums sums = {};
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
@@ -67,6 +69,5 @@ DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
       }
     }
   }
-  Epilogue(kernel, {corner.matrix, corner.row + first_row, corner.column + first_column})
-      .finish(sums, [] {});
+  Epilogue(kernel, of_warp).finish(sums, row_values, [] {});
 }

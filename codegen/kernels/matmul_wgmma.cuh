@@ -86,19 +86,24 @@ struct WgmmaMatmul {
     }
   }
 
+  DEVICE Epilogue epilogue_of(int turn, int first_row) const {
+    Corner<Index> corner = corner_of(kernel, tile_of(turn));
+    corner.row += first_row + threadIdx.x % 128 / 32 * 16;
+    return Epilogue(kernel, corner);
+  }
+
   DEVICE void consume(int group) {
     constexpr bool kPingPong = Kernel::kPingPong;
     const int first_row = kPingPong ? 0 : group * kRows / 2;
     for (int turn = kPingPong ? group : 0; tile_of(turn) < tiles; turn += kPingPong ? 2 : 1) {
       Sums sums;
       const u32 first_step = static_cast<u32>(turn) * steps;
+      const auto rows = epilogue_of(turn, first_row).summarise_rows();
       if (kPingPong && turn > 0) named_barrier_wait(1 + group, 256);
       multiply(sums, first_step, first_row);
       if (kPingPong && tile_of(turn + 1) < tiles) named_barrier_arrive(2 - group, 256);
 
-      Corner<Index> corner = corner_of(kernel, tile_of(turn));
-      corner.row += first_row + threadIdx.x % 128 / 32 * 16;
-      Epilogue(kernel, corner).finish(sums, [&] {
+      epilogue_of(turn, first_row).finish(sums, rows, [&] {
         wgmma_wait<0>();
         release(first_step + steps - 1);
 #pragma unroll

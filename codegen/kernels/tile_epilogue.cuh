@@ -82,37 +82,63 @@ struct TileEpilogue {
     return fetch(kernel, mine.matrix, clamped_row(run), has_column(run) ? column(run) : 0);
   }
 
-  template <class Await>
-  DEVICE void finish(Sums& sums, Await await_sums) const {
+  // What `summarise` gives for each of the thread's rows, if the kernel has it.
+  DEVICE auto summarise_rows() const {
+    if constexpr (kSummarises<Kernel>) {
+      struct {
+        Vector<float, Kernel::kRowValues> of[Bands][2];
+      } rows;
+#pragma unroll
+      for (int i = 0; i < 2 * Bands; ++i) {
+        Team<4> quad{};
+        const Run run(i * kTogether);
+        kernel.summarise(quad, clamped_row(run), rows.of[run.band][run.half]);
+      }
+      return rows;
+    } else {
+      return nullptr;
+    }
+  }
+
+  template <class Rows, class Await>
+  DEVICE void finish(Sums& sums, const Rows& rows, Await await_sums) const {
     if constexpr (kReduces<Kernel>) {
       await_sums();
       reduce_parts(sums);
     } else {
-      finish_runs(sums, await_sums);
+      finish_runs(sums, rows, await_sums);
     }
   }
 
-  // Columns are not dealt, so a quad holds a part as a team takes a row: two columns at a time.
+  DEVICE static Vector<float, kWidth> sums_of(const Sums& sums, Run run, int first) {
+    Vector<float, kWidth> values;
+#pragma unroll
+    for (int lane = 0; lane < kWidth; ++lane) {
+      const int held = first + lane;
+      values[lane] = sums[run.band][held / 2 * 4 + 2 * run.half + held % 2];
+    }
+    return values;
+  }
+
+  // A quad holds a part as a team takes a row: kWidth columns each, in turn.
   DEVICE void reduce_parts(const Sums& sums) const {
-    constexpr int kSteps = Kernel::kPart / 8;
-    static_assert(kWidth == 2 && Columns % Kernel::kPart == 0);
+    constexpr int kSteps = Kernel::kPart / kSpan;
+    static_assert(kWidth > 1 && Columns % Kernel::kPart == 0);
 #pragma unroll
     for (int i = 0; i < Columns / Kernel::kPart * 2 * Bands; ++i) {
       const int part = i / (2 * Bands);
-      const Run run(i % (2 * Bands));
-      Vector<float, 2> pairs[kSteps];
+      const Run run(i % (2 * Bands) * kTogether);
+      Vector<float, kWidth> runs[kSteps];
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        const int held = 4 * (part * kSteps + step) + 2 * run.half;
-        pairs[step] = {sums[run.band][held], sums[run.band][held + 1]};
-      }
-      reduce_part<4>(kernel, mine.matrix, row(run), first_column + part * Kernel::kPart, pairs);
+      for (int step = 0; step < kSteps; ++step)
+        runs[step] = sums_of(sums, run, (part * kSteps + step) * kWidth);
+      reduce_part<4>(kernel, mine.matrix, row(run), first_column + part * Kernel::kPart, runs);
     }
   }
 
   // The loads run kAhead runs ahead of their use, the first of them before `await_sums`.
-  template <class Await>
-  DEVICE void finish_runs(Sums& sums, Await await_sums) const {
+  template <class Rows, class Await>
+  DEVICE void finish_runs(Sums& sums, const Rows& rows, Await await_sums) const {
     constexpr int kAhead = Kernel::kFetchAhead < kRuns ? Kernel::kFetchAhead : kRuns;
     typename Kernel::Fetched fetched[kAhead];
 #pragma unroll
@@ -121,12 +147,8 @@ struct TileEpilogue {
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
       const Run run(i);
-      Vector<float, kWidth> values;
-#pragma unroll
-      for (int lane = 0; lane < kWidth; ++lane) {
-        const int held = run.first + lane;
-        values[lane] = sums[run.band][held / 2 * 4 + 2 * run.half + held % 2];
-      }
+      const Vector<float, kWidth> values = sums_of(sums, run, run.first);
+      if constexpr (kSummarises<Kernel>) fetched[i % kAhead].of_row = rows.of[run.band][run.half];
       if (row(run) < kernel.rows() && has_column(run))
         kernel.finish(fetched[i % kAhead], mine.matrix, clamped_row(run), column(run), values);
       if (i + kAhead < kRuns) fetched[i % kAhead] = fetch_run(i + kAhead);

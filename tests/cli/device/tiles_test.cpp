@@ -96,6 +96,29 @@ TEST_CASE_FIXTURE(Tiles, "the tuner keeps its winner in the plan and in the cach
   refuses({"compile", "linear.json", "-o", "plan", "--candidates"}, {"--tune"}, 2);
 }
 
+TEST_CASE_FIXTURE(Tiles, "the tuner tries a norm in its matmuls, and a plan keeps one") {
+  if (!has_tiles) return;
+  write_file(at("norm.json"), R"({
+    "format": 1,
+    "inputs": {"x": {"dtype": "f16", "shape": [260, 128]}},
+    "weights": {"v": {"shape": [128, 64]}, "w": {"shape": [64, 8]}, "gain": {"shape": [64]},
+                "shift": {"shape": [64]}},
+    "nodes": [
+      {"out": "down", "op": "matmul", "in": [{"op": "cast", "in": ["x"], "dtype": "f32"}, "v"]},
+      {"out": "n", "op": "layer_norm", "in": ["down", "gain", "shift"], "eps": 1e-5},
+      {"out": "y", "op": "matmul", "in": ["n", "w"]}
+    ],
+    "outputs": ["y"]
+  })");
+  const Outcome tuned = tune("norm.json", {"--dtype", "f16", "--tile", "y=64x64"});
+  CHECK(row_with(tuned.out, "norm") == "norm");
+  CHECK_FALSE(contains(tuned.err, "left out"));
+  succeeds({"compile", "norm.json", "-o", "plan", "--dtype", "f16", "--tile", "down=norm"});
+  succeeds({"compile", "plan", "-o", "rebuilt"});
+  CHECK_FALSE(contains(succeeds({"explain", "rebuilt"}).out, "rows"));
+  CHECK(compare(result_from("plan"), result_from("norm.json", {"--device", "cpu"})).error < 2e-3);
+}
+
 // The cache is made to hand out another graph's kernel for one tile, as a faulty template would.
 TEST_CASE_FIXTURE(Tiles, "a candidate that computes the wrong thing gets no time") {
   if (!has_tiles) return;
