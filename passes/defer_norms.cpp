@@ -18,7 +18,8 @@ namespace {
 // The sums for a weight W are the weight $W.column_sums.
 constexpr std::string_view kColumnSums = ".column_sums";
 
-// A residual can outgrow f16, where its norm cannot. This much headroom costs nothing above 0.001.
+// A residual can outgrow f16, where its norm cannot, so x is divided by this before it is rounded.
+// Values of x under 0.001 then lose bits.
 constexpr double kHeadroom = 16;
 
 // cast((x - centre) * scale), where scale comes from the sum of (x - centre)^2.
@@ -42,19 +43,26 @@ class Deferrer {
       : graph_(graph), target_(target), typical_(typical), users_(users_of(graph)), out_(graph) {}
 
   Graph run(TileChooser& tiles) {
+    const auto sizes_of = [&](NodeId matmul) {
+      return work_by_weight(graph_, matmul, target_, tiles, typical_).sizes();
+    };
     for (const NodeId id : nodes_of(graph_, Op::cast)) {
       const std::optional<Norm> norm = match(id);
       const NodeId maker = norm && !norm_after_.contains(norm->x) ? maker_of(norm->x) : -1;
       if (maker < 0 || !is_tiled(maker) || graph_[maker].paired) continue;
-      const MatmulWork work = work_by_weight(graph_, maker, target_, tiles, typical_);
-      if (!tiles.choose_norm(graph_[maker].name, work.sizes())) continue;
+      std::vector<std::string> readers;
+      for (const NodeId matmul : users_[id]) readers.push_back(graph_[matmul].name);
+      if (!tiles.choose_norm(graph_[maker].name, sizes_of(maker), readers)) continue;
       norm_after_[norm->x] = norms_.size();
       for (const NodeId sum : {norm->sum, norm->squares}) {
         if (sum < 0) continue;
         norm_of_[sum] = norms_.size();
         if (divides_by_number(users_[sum][0])) means_.insert(users_[sum][0]);
       }
-      for (const NodeId matmul : users_[id]) norm_of_[matmul] = norms_.size();
+      for (const NodeId matmul : users_[id]) {
+        norm_of_[matmul] = norms_.size();
+        if (!graph_[matmul].paired) tiles.finish_norm_in(graph_[matmul].name, sizes_of(matmul));
+      }
       norms_.push_back(*norm);
     }
     if (norms_.empty()) return graph_;
@@ -145,7 +153,7 @@ class Deferrer {
     return norm;
   }
 
-  // The last node that x is, or that a few steps of pointwise work make it from. Otherwise -1.
+  // Looks back from x through a few pointwise ops, and gives the latest other op there, or -1.
   NodeId maker_of(NodeId x, int steps = 4) const {
     if (graph_[behind_views(graph_, x)].inputs.empty()) return -1;
     if (!is_elementwise(graph_[x])) return x;

@@ -12,7 +12,8 @@ namespace tinyfuse {
 std::string WeightGraph::publish(NodeId node, const std::string& wanted_name) {
   const auto [entry, is_new] = published_.try_emplace(node);
   if (is_new) {
-    entry->second = claim_name(wanted_name, names_);
+    // Names that start with $ are kept for what later passes add.
+    entry->second = claim_name((wanted_name.starts_with('$') ? "_" : "") + wanted_name, names_);
     work_.builder.graph.outputs.push_back({entry->second, node});
   }
   return entry->second;

@@ -20,7 +20,7 @@ Index row_of(const Shape& shape) {
   return unflatten(Size::index(variable::kRow, element_count(shape)), shape);
 }
 
-// Whether it does so in a kernel of its own, so far.
+// Only a group that no matmul has taken yet counts.
 bool reduces_last_axis(const Group& group) {
   return group.kind == Group::Kind::rows && !group.is_prologue && !group.is_epilogue &&
          group.axis + 1 == group.domain.size();

@@ -43,6 +43,10 @@ bool obeys(const Tile& tile, const Tile& setting) {
          (tile.norm || !setting.norm);
 }
 
+constexpr const char* kNormNeeds =
+    "That needs a layer_norm or rms_norm in f32 straight after a matmul, over a multiple of 64 "
+    "columns, which only tiled matmuls read and whose gain folds into their 16-bit weights";
+
 // The part of a setting that a kernel cannot take.
 std::string why_not(const TileChoice& choice, const Tile& setting) {
   std::map<bool, std::set<std::pair<int, int>>> sizes;  // without ping-pong, and with it
@@ -53,7 +57,7 @@ std::string why_not(const TileChoice& choice, const Tile& setting) {
   }
   if (!sizes.contains(setting.ping_pong)) return "has no ping-pong, which needs a wgmma matmul";
   if (most_stages == 0) {
-    std::string text = "takes";
+    std::string text = choice.chosen.norm ? "with a norm takes" : "takes";
     for (const auto& [ping_pong, of_kind] : sizes) {
       if (ping_pong) text += ", or with ping-pong";
       for (const auto& [rows, columns] : of_kind) text += " " + to_string({rows, columns});
@@ -62,9 +66,8 @@ std::string why_not(const TileChoice& choice, const Tile& setting) {
   }
   if (setting.stages == 1 || setting.stages > most_stages)
     return fmt::format("takes from 2 to {} stages", most_stages);
-  if (setting.norm)
-    return "has no norm to take, which needs one straight after it, over a multiple of 64 columns, "
-           "that only tiled matmuls by 16-bit weights read";
+  if (setting.norm) return fmt::format("has no norm to take. {}", kNormNeeds);
+  if (choice.finishes_norm) return "cannot be split, since it finishes a norm";
   const std::set<int> splits(choice.splits.begin(), choice.splits.end());
   if (splits.size() <= 1)
     return "cannot be split, which needs a small result and a weight whose depth is a multiple of "
@@ -95,7 +98,7 @@ Tile parse_tile(std::string_view text) {
   }
   if (!is_read) {
     fail("\"{}\" is not a tile, which has each part at most once, as in {}", text,
-         "128x192,ping-pong,stages=4,split=2");
+         "128x192,ping-pong,stages=4,split=2 or 128x128,norm");
   }
   if (tile.ping_pong && tile.rows == 0)
     fail("\"{}\" is not a tile: ping-pong needs a size, as in 128x192,ping-pong", text);
@@ -163,6 +166,7 @@ Tile TileChooser::choose(const std::string& name, const std::vector<int64_t>& si
 int TileChooser::choose_splits(const std::string& name, const std::vector<int64_t>& sizes,
                                std::vector<int> ranked) {
   TileChoice& choice = choice_for(name, sizes);
+  if (choice.finishes_norm) ranked = {1};
   int splits = ranked.front();
   for (const Tile* setting : settings_for(name, choice.key)) {
     if (std::ranges::count(ranked, setting->splits) == 0) continue;
@@ -174,15 +178,25 @@ int TileChooser::choose_splits(const std::string& name, const std::vector<int64_
   return choice.chosen.splits = choice.chosen.norm ? 1 : splits;
 }
 
-bool TileChooser::choose_norm(const std::string& name, const std::vector<int64_t>& sizes) {
+bool TileChooser::choose_norm(const std::string& name, const std::vector<int64_t>& sizes,
+                              const std::vector<std::string>& readers) {
+  const bool has_split_reader = std::ranges::any_of(readers, [&](const std::string& reader) {
+    return std::ranges::any_of(settings_for(reader, ""),
+                               [](const Tile* by_hand) { return by_hand->splits > 1; });
+  });
   TileChoice& choice = choice_for(name, sizes);
-  choice.has_norm = true;
+  choice.has_norm = !has_split_reader;
   for (const Tile* setting : settings_for(name, choice.key)) {
     if (!setting->norm && setting->splits == 0) continue;
+    if (has_split_reader && !is_by_hand(name, setting)) break;
     choice.is_by_hand |= setting->norm && is_by_hand(name, setting);
     return choice.chosen.norm = setting->norm;
   }
   return false;
+}
+
+void TileChooser::finish_norm_in(const std::string& name, const std::vector<int64_t>& sizes) {
+  choice_for(name, sizes).finishes_norm = true;
 }
 
 void check_tiles_were_used(const TileSettings& settings,
@@ -195,13 +209,16 @@ void check_tiles_were_used(const TileSettings& settings,
       for (const TileChoice& choice : of_program) {
         names.insert(identifier_of(choice.name));
         if (!name.empty() && name != identifier_of(choice.name)) continue;
-        if (named == nullptr) named = &choice;
+        if (named == nullptr || (setting.norm && choice.has_norm && !named->has_norm))
+          named = &choice;
         is_used = is_used || obeys(choice.chosen, setting);
       }
     }
     if (is_used) continue;
     const std::string option =
         fmt::format("--tile {}{}{}", name, name.empty() ? "" : "=", to_string(setting));
+    if (name.empty() && setting.norm && named != nullptr && !named->has_norm)
+      fail("{}: no kernel has a norm to take. {}.", option, kNormNeeds);
     if (named != nullptr)
       fail("{} fits no kernel. {} {}.", option, named->key, why_not(*named, setting));
     if (names.empty())

@@ -43,6 +43,7 @@ struct TileChoice {
   Tile chosen;
   bool is_by_hand = false;  // in any part
   bool has_norm = false;    // that it could take
+  bool finishes_norm = false;
 };
 
 // Settles each choice of a program: by hand, else as tuned, else by the cost model.
@@ -55,8 +56,12 @@ class TileChooser {
   Tile choose(const std::string& name, const std::vector<int64_t>& sizes, std::vector<Tile> ranked);
   int choose_splits(const std::string& name, const std::vector<int64_t>& sizes,
                     std::vector<int> ranked);
-  // Only a setting says yes, since the cost model has no figures for it. It rules out a split.
-  bool choose_norm(const std::string& name, const std::vector<int64_t>& sizes);
+  // Only a setting says yes, since the cost model has no figures for it. It rules out a split,
+  // but a tuned yes gives way to one that is set by hand on a matmul that reads the norm.
+  bool choose_norm(const std::string& name, const std::vector<int64_t>& sizes,
+                   const std::vector<std::string>& readers);
+  // Marks a matmul that reads such a norm. It needs whole sums too.
+  void finish_norm_in(const std::string& name, const std::vector<int64_t>& sizes);
 
   const int64_t multiprocessors;  // of the card that the cost model counts waves over
   std::vector<TileChoice> choices;

@@ -10,8 +10,12 @@ constexpr bool kSameType<T, T> = true;
 template <class T>
 constexpr bool kIsHalf = kSameType<T, f16> || kSameType<T, bf16>;
 
+// The largest power of two that divides a size, up to a packet's 16 bytes.
+template <int Bytes>
+constexpr int kAlignment = Bytes % 16 == 0 ? 16 : Bytes & -Bytes;
+
 template <class T, int Width>
-struct alignas(sizeof(T) * Width < 16 ? sizeof(T) * Width : 16) Vector {
+struct alignas(kAlignment<sizeof(T) * Width>) Vector {
   T lanes[Width];
 
   DEVICE T& operator[](int lane) { return lanes[lane]; }

@@ -66,16 +66,19 @@ TEST_CASE("a matmul that is stored and also reduced in parts, on each tier") {
   CHECK_FALSE(check_graph(text, {{"rows", 301}}, DType::f16).contains("reduce_rows"));
 }
 
-TEST_CASE("a short row's reduction that scales a matmul's result, on each tier") {
-  const std::string text =
-      graph_text(input("a", "`rows`, 72", "f16") + ", " + input("v", "77, 72", "f16") + ", " +
-                     input("gates", "`rows`, 37"),
-                 node("peak", "reduce_max", "`gates`", "`keepdims`: true") + ", " +
-                     node("turned", "transpose", "`v`", "`perm`: [1, 0]") + ", " +
-                     node("product", "matmul", "`a`, `turned`") + ", " +
-                     node("wide", "cast", "`product`", "`dtype`: `f32`") + ", " +
-                     node("y", "mul", "`wide`, `peak`"),
-                 kManyRows);
+TEST_CASE("three reductions of a short row that a matmul's epilogue reads, on each tier") {
+  const std::string text = graph_text(
+      input("a", "`rows`, 72", "f16") + ", " + input("v", "77, 72", "f16") + ", " +
+          input("gates", "`rows`, 37"),
+      node("peak", "reduce_max", "`gates`", "`keepdims`: true") + ", " +
+          node("low", "reduce_min", "`gates`", "`keepdims`: true") + ", " +
+          node("sum", "reduce_sum", "`gates`", "`keepdims`: true") + ", " +
+          node("turned", "transpose", "`v`", "`perm`: [1, 0]") + ", " +
+          node("product", "matmul", "`a`, `turned`") + ", " +
+          node("wide", "cast", "`product`", "`dtype`: `f32`") + ", " +
+          node("scaled", "mul", "`wide`, `peak`") + ", " + node("moved", "sub", "`scaled`, `low`") +
+          ", " + node("y", "add", "`moved`, `sum`"),
+      kManyRows);
   for (const Target& target : targets_of(require_gpu())) {
     const auto reached = check_graph(text, {{"rows", 301}}, DType::f16, {}, {target});
     CHECK(reached.contains("reduce_rows") == (target.tier == Tier::plain));

@@ -86,11 +86,27 @@ TEST_CASE("a norm is left alone if more than tiled matmuls need it, or its parts
     CHECK(contains(error_of([&] { compile_with(source, {"down=norm"}); }), "has no norm to take"));
   const CompileOptions quantized{.dtype = DType::f16, .quantized = true};
   CHECK(contains(error_of([&] { compile_with(between_matmuls(kRmsNorm), {"norm"}, quantized); }),
-                 "has no norm to take"));
+                 "no kernel has a norm to take"));
+}
+
+TEST_CASE("the matmul that finishes a norm is not split") {
+  const Graph source = between_matmuls(kLayerNorm, 256);
+  CHECK(launches_of(compile_with(source, {"y=split=2"}), "matmul") == 2);
+  CHECK(contains(error_of([&] {
+                   compile_with(source, {"down=norm", "y=split=2"});
+                 }),
+                 "since it finishes a norm"));
+}
+
+TEST_CASE("a node of the user's is not taken for a weight's column sums") {
+  const Graph source = between_matmuls(
+      kLayerNorm, 192,
+      "weight b f32 72;  $w.column_sums = exp b;  z = add y $w.column_sums;  output z;");
+  CHECK(error_against(source, compile_with(source, {"norm"}), {}) < 1e-3);
 }
 
 TEST_CASE("a matmul takes a norm or is split, as the strongest setting says") {
-  const Graph source = between_matmuls(kLayerNorm);
+  const Graph source = between_matmuls(kLayerNorm, 256);
   const auto chosen = [&](const Compilation& compiled) {
     return *std::ranges::find(compiled.choices.back(), "down", &TileChoice::name);
   };
@@ -101,6 +117,7 @@ TEST_CASE("a matmul takes a norm or is split, as the strongest setting says") {
   CHECK(chosen(compile_with(source, {}, tuned)).chosen.norm);
   CHECK_FALSE(chosen(compile_with(source, {}, tuned)).is_by_hand);
   const Tile split = chosen(compile_with(source, {"down=split=2"}, tuned)).chosen;
+  CHECK_FALSE(chosen(compile_with(source, {"y=split=2"}, tuned)).chosen.norm);
   CHECK((split.splits == 2 && !split.norm));
   CHECK(to_string(parse_tile("128x128,norm")) == "128x128,norm");
   CHECK(contains(error_of([] { parse_tile("split=2,norm"); }), "no whole sums"));
