@@ -145,6 +145,10 @@ int fetch_ahead(const MatmulWork& work, const Tile& tile) {
 
 std::vector<Tile> rank_tiles(const MatmulWork& work) {
   std::vector<Tile> tiles = is_wgmma(work) ? rank_wgmma_tiles(work) : rank_mma_tiles(work);
+  // A norm's values for each row stay in registers. With no room to spare, the epilogue spills.
+  if (work.row_values > 0)
+    std::stable_partition(tiles.begin(), tiles.end(),
+                          [&](const Tile& tile) { return fetch_ahead(work, tile) > 1; });
   for (Tile& tile : tiles) {
     tile.stages = is_wgmma(work) ? kMostStages : 4;  // mma has two blocks on a multiprocessor
     while (shared_bytes(work, tile) > work.target.max_shared_bytes()) --tile.stages;

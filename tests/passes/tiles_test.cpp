@@ -39,6 +39,16 @@ TEST_CASE("a tile is read as it is written") {
     CHECK_MESSAGE(contains(error_of([&] { parse_tile(text); }), "is not a tile"), text);
 }
 
+TEST_CASE("a matmul that finishes a norm gets a tile with registers to spare") {
+  MatmulWork work{Target{}, 132, 1, 8192, 2304, 768, {.width = 8, .registers = 16}};
+  const Tile widest = rank_tiles(work).front();
+  work.row_values = 2;
+  REQUIRE(fetch_ahead(work, widest) == 1);
+  const std::vector<Tile> tiles = rank_tiles(work);
+  CHECK(fetch_ahead(work, tiles.front()) > 1);
+  CHECK(std::ranges::count(tiles, widest) == 1);  // it can still be set by hand
+}
+
 TEST_CASE("a size just past a boundary gets a tile that fills its waves") {
   for (const int multiprocessors : {114, 132}) {
     for (int size = 1280; size <= 4096; size += 64) {
