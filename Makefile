@@ -20,12 +20,13 @@ test: setup configure
 	cmake --build build --parallel $(JOBS)
 	$(CTEST) --test-dir build
 
-# The host code under AddressSanitizer and UBSan. The link lets it find a fetched NVRTC.
+# The host code under AddressSanitizer and UBSan. The link lets it find a fetched NVRTC. Filing a long
+# stack for each of the compiler's many small allocations would take most of the time.
 sanitize: setup
 	$(CMAKE) -S . -B build-sanitize -DTINYFUSE_SANITIZE=ON
 	if [ -d build/nvrtc ]; then ln -sfn ../build/nvrtc build-sanitize/nvrtc; fi
 	cmake --build build-sanitize --parallel $(JOBS)
-	$(CTEST) --test-dir build-sanitize -LE no_sanitize
+	ASAN_OPTIONS=malloc_context_size=2:$$ASAN_OPTIONS $(CTEST) --test-dir build-sanitize
 
 # Every model for every GPU architecture, and GPT-2 with an NVRTC 12.
 architectures: setup tinyfuse
