@@ -27,6 +27,8 @@ Results = dict[str, dict[str, Record]]  # in the same way
 
 SECONDS_TO_MEASURE = 30
 SECONDS_TO_TUNE = 120
+# A card that has met its power limit stays slow for a while, which would hold back the next entry.
+SECONDS_TO_REST = 0.2
 
 
 def commands_in(cases: Cases) -> set[Command]:
@@ -68,6 +70,7 @@ def measure(wave: Cases, patience: float) -> Results:
             contender.await_ready(deadline)
         for entry, name in names.items():
             seconds = SECONDS_TO_TUNE if entry.tunes else SECONDS_TO_MEASURE
+            time.sleep(SECONDS_TO_REST)
             record = records[entry] = running[entry.command].measure(entry.request, seconds)
             if "error" in record:
                 print(f"error: {name} {record['error']}", file=sys.stderr)
