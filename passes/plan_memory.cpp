@@ -12,7 +12,7 @@ struct Slot {
   int busy_until;  // the last launch that uses it
 };
 
-// The free slot that wastes least.
+// The free slot that wastes least. A tiny buffer keeps out of a large one, which another would miss.
 Slot* best_slot(std::vector<Slot>& slots, const Size& bytes, int launch, const Bindings& typical) {
   const auto waste = [&](const Slot& slot) {
     return std::abs(evaluate(slot.bytes - bytes, typical));
@@ -20,6 +20,7 @@ Slot* best_slot(std::vector<Slot>& slots, const Size& bytes, int launch, const B
   Slot* best = nullptr;
   for (Slot& slot : slots) {
     if (slot.busy_until >= launch || (best != nullptr && waste(slot) >= waste(*best))) continue;
+    if (evaluate(slot.bytes, typical) / 16 > evaluate(bytes, typical)) continue;
     if (provably_le(bytes, slot.bytes) || provably_le(slot.bytes, bytes)) best = &slot;
   }
   return best;
