@@ -85,8 +85,10 @@ def large(title: str, graph: str, config: dict[str, Any], size: int) -> Case:
     return Case(title, work, f"Reading {size / 1e9:.2f} GB", ["sum", "amax"], peer_work=reading)
 
 
-def against_itself(case: Case, title: str, options: list[str]) -> Case:
-    return Case(f"{case.title}, {title}", case.work, "tinyfuse", [], options, rival=[])
+def against_itself(
+    case: Case, title: str, options: list[str], rival: list[str] | None = None
+) -> Case:
+    return Case(f"{case.title}, {title}", case.work, "tinyfuse", [], options, rival=rival or [])
 
 
 def attention(
@@ -204,7 +206,9 @@ CASES = {
         f"tuned-{name}": against_itself(case, "tuned", ["--tune"]) for name, case in PROMPTS.items()
     },
     **{
-        f"norm-{name}": against_itself(case, "norms fused", ["--tile", "norm"])
+        f"norm-{name}": against_itself(
+            case, "norms fused", ["--tile", "norm"], ["--disable", "defer_norms"]
+        )
         for name, case in PROMPTS.items()
     },
 }

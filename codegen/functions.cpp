@@ -33,8 +33,13 @@ bool has(const Function& function, Opcode code) {
   return std::ranges::count(function.body, code, &Instruction::code) > 0;
 }
 
-// Whether a row is a part of a matmul's tile, which the template holds in registers.
-bool takes_sums(const Function& function) { return has(function, Opcode::argument); }
+Lines define_fetched(const Lines& members) {
+  if (members.empty()) return {"struct Fetched {};"};
+  Lines lines{"struct Fetched {"};
+  append(lines, members, 2);
+  lines.emplace_back("};");
+  return lines;
+}
 
 // An epilogue is three functions: two that load ahead of the sums, and one that does the rest.
 class EpiloguePrinter {
@@ -53,9 +58,7 @@ class EpiloguePrinter {
     if (has(function_, Opcode::kept)) members.emplace_back("Vector<float, kRowValues> of_row;");
     for (const ValueId id : fetched_)
       members.push_back(fmt::format("{} {};", fetched_type(id), printer_.name(id)));
-    Lines lines{members.empty() ? "struct Fetched {};" : "struct Fetched {"};
-    append(lines, members, 2);
-    if (!members.empty()) lines.emplace_back("};");
+    Lines lines = define_fetched(members);
     append(lines, define("void fetch_settled(Fetched& fetched, {})", function_, fetch(settled)));
     append(lines, define("void fetch_fresh(Fetched& fetched, {})", function_, fetch(fresh)));
     lines.emplace_back();
@@ -198,11 +201,29 @@ class RowPrinter {
         return body_[id].varies == Varies::never && body_[id].code != Opcode::reduce &&
                round_[id] == round;
       })));
-      if (round == 0) append(lines, keep_loads());
+      if (round == 0 && !takes_sums(function_)) {
+        append(lines, declare_kept());
+        append(lines, keep_loads());
+      }
     }
     append(lines, pass(select([&](ValueId id) {
              return body_[id].varies != Varies::never && !is_read(id);
            })));
+    return lines;
+  }
+
+  // A part's loads are a function of their own, which the template can call before it has the sums.
+  Lines print_fetch() const {
+    std::vector<bool> needed(body_.size());
+    for (auto id = static_cast<ValueId>(body_.size()) - 1; id >= 0; --id) {
+      for (const ValueId read : dependencies_[id])
+        needed[read] = needed[read] || needed[id] || std::ranges::count(kept_, id) > 0;
+    }
+    Lines loads = printer_.block(select([&](ValueId id) { return static_cast<bool>(needed[id]); }));
+    append(loads, keep_loads());
+    Lines lines = define_fetched(declare_kept());
+    lines.emplace_back("template <class Team>");
+    append(lines, define("void fetch_part(Fetched& fetched, Team& team, {})", function_, loads));
     return lines;
   }
 
@@ -247,13 +268,22 @@ class RowPrinter {
     return kept;
   }
 
+  // Where some threads have no column, a value that is never set would hold registers for ever.
+  Lines declare_kept() const {
+    const bool is_in_tile = body_.back().code == Opcode::keep;
+    Lines lines;
+    for (const ValueId id : kept_) {
+      lines.push_back(fmt::format("{} {}[{}]{};", printer_.loaded_type(id), printer_.name(id),
+                                  function_.steps, is_in_tile ? " = {}" : ""));
+    }
+    return lines;
+  }
+
   Lines keep_loads() const {
     Lines lines;
     Lines loads;
     Lines receives;
     for (const ValueId id : kept_) {
-      lines.push_back(
-          fmt::format("{} {}[{}];", printer_.loaded_type(id), printer_.name(id), function_.steps));
       if (is_received(id)) {
         receives.push_back(
             fmt::format("receive_row<{}>(team, {}, [&](Index column) {{ return {}; }});",
@@ -317,14 +347,20 @@ Lines print_function(const Kernel& kernel, const Function& function, const Namer
   if (function.form == Function::Form::epilogue)
     return EpiloguePrinter(kernel, function, namer).print();
   if (function.form == Function::Form::row) {
+    const RowPrinter printer(kernel, function, namer);
     const std::string more = last.code == Opcode::result ? ", Operand* staged"
-                             : takes_sums(function)      ? ", const Sums& sums"
+                             : takes_sums(function) ? ", const Fetched& fetched, const Sums& sums"
                              : last.code == Opcode::keep ? ", Vector<float, kRowValues>& of_row"
                                                          : "";
-    Lines lines{takes_sums(function) ? "template <class Team, class Sums>"
-                                     : "template <class Team>"};
+    Lines lines;
+    if (takes_sums(function)) {
+      lines = printer.print_fetch();
+      lines.emplace_back();
+    }
+    lines.emplace_back(takes_sums(function) ? "template <class Team, class Sums>"
+                                            : "template <class Team>");
     append(lines, define("void " + function.name + "(Team& team, {}" + more + ")", function,
-                         RowPrinter(kernel, function, namer).print()));
+                         printer.print()));
     return lines;
   }
   std::string type = "void";

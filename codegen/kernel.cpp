@@ -96,8 +96,9 @@ class KernelPrinter {
 
   Lines print_entry() const {
     const bool is_persistent = !kernel_.bodies.empty();
-    return {fmt::format("extern \"C\" __global__ __launch_bounds__({}, {})", kernel_.threads,
-                        kernel_.blocks_per_multiprocessor),
+    return {fmt::format("extern \"C\" __global__ __launch_bounds__({}, {}){}", kernel_.threads,
+                        kernel_.blocks_per_multiprocessor,
+                        kernel_.in_pairs ? " __cluster_dims__(2, 1, 1)" : ""),
             fmt::format(
                 "void {}({}{}) {{", kernel_.name.text, signature(true),
                 is_persistent ? ", u64* control, const u64* table, int steps, u32* clocks" : ""),

@@ -26,7 +26,7 @@ constexpr const char* kReserved =
     "xor_eq "
     "block request receive_row task functor bf16 checked_position choose column cosf element erff "
     "expf f16 fabsf fetch_fresh "
-    "fetch_settled "
+    "fetch_part fetch_settled "
     "fetched "
     "floor_div floor_mod floorf i64 i8 infinity k key lane load logf matrix maximum minimum "
     "not_a_number inside part exp_fast of_row "

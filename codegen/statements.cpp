@@ -134,7 +134,8 @@ std::string StatementPrinter::memory_read(ValueId load) const {
 }
 
 std::string StatementPrinter::fetched_name(ValueId id) const {
-  return function_.form == Function::Form::row ? names_[id] + "[step]" : "fetched." + names_[id];
+  if (function_.form != Function::Form::row) return "fetched." + names_[id];
+  return (takes_sums(function_) ? "fetched." : "") + names_[id] + "[step]";
 }
 
 Expression StatementPrinter::use(ValueId id) const {

@@ -26,9 +26,11 @@ constexpr int kFewStages = 3;
 
 std::vector<Candidate> candidates_for(const TileChoice& choice) {
   std::vector<Candidate> candidates;
-  const int splits = choice.chosen.splits > 1 ? choice.chosen.splits : 0;
+  // Without a split of 1, the cost model could give it the norm.
+  const bool names_split = choice.chosen.splits > 1 || (choice.has_norm && !choice.chosen.norm);
   for (Tile tile : std::span(choice.tiles).first(std::min(kMostTiles, choice.tiles.size()))) {
-    tile.splits = splits;
+    tile.splits = names_split ? std::max(choice.chosen.splits, 1) : 0;
+    tile.norm = choice.chosen.norm;
     candidates.push_back({tile});
   }
   if (Tile shallow = candidates[0].tile; shallow.stages > kFewStages) {
@@ -37,9 +39,10 @@ std::vector<Candidate> candidates_for(const TileChoice& choice) {
   }
   // Another split, or the norm, takes the tile that the cost model gives it.
   for (const int other : choice.splits) {
-    if (other != choice.chosen.splits) candidates.push_back({{.splits = other}});
+    if (other > 1 && other != choice.chosen.splits) candidates.push_back({{.splits = other}});
   }
-  if (choice.has_norm) candidates.push_back({{.norm = true}});
+  if (choice.chosen.splits > 1 || choice.chosen.norm) candidates.push_back({{.splits = 1}});
+  if (choice.has_norm && !choice.chosen.norm) candidates.push_back({{.norm = true}});
   return candidates;
 }
 

@@ -111,6 +111,11 @@ struct Function {
   bool operator==(const Function&) const = default;
 };
 
+// Whether a row function's row is a part of a matmul's tile, which the template holds in registers.
+inline bool takes_sums(const Function& function) {
+  return std::ranges::count(function.body, Opcode::argument, &Instruction::code) > 0;
+}
+
 // An integer that the template asks for, perhaps as a function of one variable.
 struct NamedSize {
   std::string name;
@@ -151,6 +156,7 @@ struct Kernel {
   std::string template_function;
   int threads = 0;
   int blocks_per_multiprocessor = 1;  // that registers must allow
+  bool in_pairs = false;              // its blocks are launched as clusters of two
   int shared_bytes = 0;
   bool wide_index = false;  // some offset may need more than 32 bits
 

@@ -198,7 +198,7 @@ class Chooser {
 
 bool has_few_rows(const Size& rows, const TensorType& weight, const Target& target,
                   const Bindings& typical, bool for_stages) {
-  constexpr int64_t kMostBytesRead = 10 << 20;  // each block of rows reads the whole weight
+  constexpr int64_t kMostBytesRead = 5 << 20;  // each block of rows reads the whole weight
   const int in_block = rows_in_a_block(rows);
   const int64_t count = evaluate(rows, typical);
   const int64_t row_bytes = range_of(weight.shape[0]).max * size_of(weight.dtype);

@@ -44,15 +44,28 @@ std::optional<Graph> step_of(const Graph& graph, const TensorType& ids,
   return std::nullopt;
 }
 
-// The rows of the first matmul by a weight.
-std::optional<Size> rows_by_weights(const Graph& graph) {
+// What a forward call's tiles depend on: the rows of its first matmul by a weight, or else of its
+// attention. Its fixed count of heads is left out.
+std::optional<std::pair<Size, DType>> rows_of(const Graph& graph) {
   for (const NodeId id : nodes_of(graph, Op::matmul)) {
-    if (graph[behind_dequantizing(graph, behind_views(graph, graph[id].inputs[1]))].op ==
-        Op::weight)
-      return operands_of(graph, id)[0].rows(graph);
+    const NodeId right = graph[id].inputs[1];
+    if (graph[behind_dequantizing(graph, behind_views(graph, right))].op == Op::weight)
+      return std::pair(operands_of(graph, id)[0].rows(graph), graph[right].type.dtype);
   }
-  return std::nullopt;
+  const std::vector<NodeId> attentions = nodes_of(graph, Op::attention);
+  if (attentions.empty()) return std::nullopt;
+  const Operand queries = operands_of(graph, attentions[0])[0];
+  Size rows = queries.rows(graph);
+  for (const Size& extent : queries.batch_shape(graph))
+    rows = extent.constant() ? rows : rows * extent;
+  return std::pair(rows, graph[queries.node].type.dtype);
 }
+
+// Sizes that get a program of their own. Its tiles fill the card at `typical` rows.
+struct RowRange {
+  int64_t typical;
+  int64_t most;
+};
 
 class PlanBuilder {
  public:
@@ -93,17 +106,15 @@ class PlanBuilder {
       return Bindings{{step::kBatch, count}, {step::kTokens, length}, {step::kContext, context}};
     };
     // It is tuned for `typical` rows, in as few texts as hold them.
-    const auto add_prefill = [&](const char* name, int64_t typical, int64_t most) {
+    const auto add_prefill = [&](std::string name, int64_t typical, std::vector<Size> conditions) {
       const int64_t length = std::min(typical, model.capacity);
-      add({name, Role::prefill, most < most_rows ? std::vector{most - rows} : std::vector<Size>{},
+      add({std::move(name), Role::prefill, std::move(conditions),
            sizes(std::min(typical / length, model.max_batch), length, length)},
           graph);
     };
-    constexpr int64_t kMiddlingRows = 2048;
-    if (most_rows > kShortRows && has_tiles())
-      add_prefill("short prefill", kShortRows / 2, kShortRows);
-    add_prefill("prefill", kTypicalSize, kMiddlingRows);
-    if (most_rows > kMiddlingRows) add_prefill("long prefill", kManyRows, most_rows);
+    for (const auto& [typical, most] : ranges_below(most_rows, result_.plan.dtype.value()))
+      add_prefill(fmt::format("prefill to {} rows", most), typical, {most - rows});
+    add_prefill("prefill", kManyRows, {});
 
     for (const int64_t most :
          std::set<int64_t>{1, std::min<int64_t>(kFewRows, model.max_batch), model.max_batch}) {
@@ -123,29 +134,39 @@ class PlanBuilder {
     add({"score", Role::score, {}, sizes}, graph);
   }
 
-  // A language model's short calls are its steps. Any other graph gets a program for few rows.
+  // A language model's short calls are its steps. Any other graph gets programs for fewer rows.
   void add_forward(const Graph& graph, const Bindings& typical) {
-    const std::optional<Size> rows = rows_by_weights(graph);
-    if (rows && range_of(*rows).max > kShortRows && !result_.plan.language_model) {
-      const Bindings few = shrunk(result_.plan.inputs, typical, *rows, kShortRows / 2);
-      Program program{"short forward", Role::forward, {kShortRows - *rows}, few};
-      // Bounds on its sizes let its kernels count in 32 bits.
-      Substitution bounded;
-      for (const auto& [name, symbol] : variables_of(*rows)) {
-        const int64_t most =
-            std::min(range_of(symbol).max, std::max<int64_t>(kShortRows, few.at(name)));
-        bounded[name] = Size::symbol(name, range_of(symbol).min, most);
-        program.conditions.push_back(most - symbol);
-      }
-      if (evaluate(*rows, few) <= kShortRows)
-        add(std::move(program), shared(simplify(substitute(graph, bounded))));
+    if (const auto rows = rows_of(graph); rows && !result_.plan.language_model) {
+      for (const RowRange& range : ranges_below(evaluate(rows->first, typical), rows->second))
+        add_shorter_forward(graph, typical, rows->first, range);
     }
     add({"forward", Role::forward, {}, typical}, shared(graph));
   }
 
  private:
-  bool has_tiles() const {
-    return has_tensor_cores(options_.target, result_.plan.dtype.value_or(DType::f32));
+  // Only tensor cores have a choice of tiles.
+  std::vector<RowRange> ranges_below(int64_t rows, DType dtype) const {
+    std::vector<RowRange> ranges = {{kShortRows / 2, kShortRows}};
+    if (has_tensor_cores(options_.target, dtype))
+      ranges.insert(ranges.end(), {{512, 512}, {1024, 1024}, {2048, 2048}});
+    std::erase_if(ranges, [&](const RowRange& range) { return range.most >= rows; });
+    return ranges;
+  }
+
+  void add_shorter_forward(const Graph& graph, const Bindings& typical, const Size& rows,
+                           const RowRange& range) {
+    const Bindings fewer = shrunk(result_.plan.inputs, typical, rows, range.typical);
+    if (evaluate(rows, fewer) > range.most) return;
+    Program program{
+        fmt::format("forward to {} rows", range.most), Role::forward, {range.most - rows}, fewer};
+    // Bounds on its sizes let its kernels count in 32 bits.
+    Substitution bounded;
+    for (const auto& [name, symbol] : variables_of(rows)) {
+      const int64_t most = std::min(range_of(symbol).max, std::max(range.most, fewer.at(name)));
+      bounded[name] = Size::symbol(name, range_of(symbol).min, most);
+      program.conditions.push_back(most - symbol);
+    }
+    add(std::move(program), shared(simplify(substitute(graph, bounded))));
   }
 
   std::variant<ScheduledProgram, std::string> schedule(Program header, SharedGraph graph) const {
@@ -179,7 +200,7 @@ Bindings typical_sizes(const Plan& plan) {
 }  // namespace
 
 std::vector<std::string> optional_passes() {
-  return {"attention", "fold_norms", "merge", "cache", "fuse"};
+  return {"attention", "fold_norms", "merge", "cache", "defer_norms", "fuse"};
 }
 
 Compilation compile(const Graph& source, const CompileOptions& options) {

@@ -42,7 +42,7 @@ class Deferrer {
   Deferrer(const Graph& graph, const Target& target, const Bindings& typical)
       : graph_(graph), target_(target), typical_(typical), users_(users_of(graph)), out_(graph) {}
 
-  Graph run(TileChooser& tiles) {
+  Graph run(TileChooser& tiles, bool may_round) {
     const auto sizes_of = [&](NodeId matmul) {
       return work_by_weight(graph_, matmul, target_, tiles, typical_).sizes();
     };
@@ -52,7 +52,10 @@ class Deferrer {
       if (maker < 0 || !is_tiled(maker) || graph_[maker].paired) continue;
       std::vector<std::string> readers;
       for (const NodeId matmul : users_[id]) readers.push_back(graph_[matmul].name);
-      if (!tiles.choose_norm(graph_[maker].name, sizes_of(maker), readers)) continue;
+      const MatmulWork work = work_by_weight(graph_, maker, target_, tiles, typical_);
+      if (!tiles.choose_norm(graph_[maker].name, work.sizes(), readers,
+                             may_round && gains_by_norm(work)))
+        continue;
       norm_after_[norm->x] = norms_.size();
       for (const NodeId sum : {norm->sum, norm->squares}) {
         if (sum < 0) continue;
@@ -259,8 +262,8 @@ class Deferrer {
 }  // namespace
 
 Graph defer_norms(const Graph& graph, const Target& target, const Bindings& typical,
-                  TileChooser& tiles) {
-  return Deferrer(graph, target, typical).run(tiles);
+                  TileChooser& tiles, bool may_round) {
+  return Deferrer(graph, target, typical).run(tiles, may_round);
 }
 
 void add_column_sums(Plan& plan) {

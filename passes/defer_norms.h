@@ -6,9 +6,10 @@
 
 namespace tinyfuse {
 
-// Rewrites the norms that `tiles` asks for. `typical` binds every symbol.
+// Rewrites the norms that `tiles` asks for, which rounds their inputs to 16 bits. With `may_round`,
+// also those that the cost model finds faster. `typical` binds every symbol.
 Graph defer_norms(const Graph& graph, const Target& target, const Bindings& typical,
-                  TileChooser& tiles);
+                  TileChooser& tiles, bool may_round);
 
 // Gives the plan's weight graph the sums of weights' columns that its programs have come to read.
 void add_column_sums(Plan& plan);

@@ -1,4 +1,5 @@
-// The estimate counts whole waves of tiles over the card, in cycles of an H100.
+// The estimate counts whole waves of tiles over the card. Its constants are in cycles, fitted to
+// the times of many tiles on an H100.
 #include "passes/matmul_tiles.h"
 
 #include <algorithm>
@@ -7,23 +8,18 @@
 
 #include "passes/rewrite.h"
 #include "passes/schedule.h"
+#include "passes/vectorise.h"
 
 namespace tinyfuse {
 namespace {
 
 constexpr int kUsableRegisters = 216;  // of a thread's 240 or more
-constexpr int kMostSums = 192;         // in those
-constexpr int kMostStages = 12;
-constexpr int kMemoryLatency = 800;
+constexpr int kLaunch = 3600;          // all that a kernel takes besides its tiles
+constexpr int kMemoryLatency = 740;
 constexpr int kMemoryBytes = 1700;  // in a cycle
-constexpr int kLaunch = 3000;       // from the end of one kernel to the first product of the next
+constexpr int kL2Bytes = 9600;      // likewise, where neighbours ask for the same lines
 
 constexpr std::array<int, 9> kWgmmaColumns = {32, 64, 96, 128, 144, 160, 192, 224, 256};
-
-// The estimate is fitted to these. Any other must be predicted to beat them by kDoubt.
-constexpr std::array<Tile, 6> kFitted = {
-    {{128, 192, true}, {128, 128, true}, {128, 192}, {128, 128}, {128, 64}, {64, 64, true}}};
-constexpr double kDoubt = 1.25;
 
 bool is_wgmma(const MatmulWork& work) { return work.target.tier == Tier::wgmma; }
 
@@ -31,46 +27,72 @@ int threads_of(const MatmulWork& work, const Tile& tile) {
   return is_wgmma(work) && !tile.ping_pong ? 256 : 128;
 }
 
+// Of an epilogue: see codegen/kernels/tile_epilogue.cuh.
+int runs_in_piece(const MatmulWork& work) {
+  return std::max(work.part / (4 * work.loads.width), 1);
+}
+
 double count_tiles(const MatmulWork& work, const Tile& tile) {
-  return static_cast<double>(work.matrices) * divide_up(work.rows, tile.rows) *
+  return static_cast<double>(work.matrices) * tile.blocks() *
+         divide_up(work.rows, int64_t{tile.rows} * tile.blocks()) *
          divide_up(work.columns, tile.columns);
 }
 
-// A tile takes as long as its products or its loads, whichever is longer, and then its epilogue.
-// Ping-pong hides all but the last epilogue behind the next tile.
-double cycles(const MatmulWork& work, const Tile& tile) {
-  const double waves =
-      std::ceil(count_tiles(work, tile) / static_cast<double>(work.multiprocessors));
+// The time of things that overlap, and do so less well as they near each other.
+double overlapped(double a, double b, double c = 0) {
+  return std::cbrt(a * a * a + b * b * b + c * c * c);
+}
+
+// A step of 64 along the depth is bound by its products, by L2 or by its barriers.
+double step_cycles(const Tile& tile, double busy_blocks) {
+  const int lines = tile.rows + tile.columns / tile.blocks();
+  return overlapped(tile.rows * tile.columns / 32.0, busy_blocks * lines * 128 / kL2Bytes,
+                    tile.pairs ? 350 : 140);
+}
+
+double epilogue_cycles(const MatmulWork& work, const Tile& tile) {
   const double area = tile.rows * tile.columns;
   const double each = area / threads_of(work, tile);
-  const double products =
-      divide_up(work.depth, 64) * std::max(area / 32, 2.4 * (tile.rows + tile.columns));
-  const double round_trips =
-      work.loads.reads_activations ? each / (work.loads.width * fetch_ahead(work, tile)) : 0;
-  // At one multiprocessor's share of memory.
-  const double traffic = work.loads.reads_activations ? 0.4 * area : 0;
-  const double epilogue = std::max(32 * each + round_trips * kMemoryLatency, traffic);
-  const double busy = waves * products + (tile.ping_pong ? 1 : waves) * epilogue;
-  // No tile gets a weight out of memory sooner, and the two overlap less as they near each other.
-  const double reading = 2.0 * static_cast<double>(work.matrices) *
-                         static_cast<double>(work.columns) * static_cast<double>(work.depth) /
-                         kMemoryBytes;
-  const bool is_fitted =
-      std::ranges::count(kFitted, Tile{tile.rows, tile.columns, tile.ping_pong}) > 0;
-  return (kLaunch + std::hypot(busy, reading)) * (is_fitted || !is_wgmma(work) ? 1 : kDoubt);
+  const int width = dividing_width(tile.columns / 4, work.loads.width);
+  // The first round of loads hides behind the products.
+  const double rounds = each / (runs_in_piece(work) * width * fetch_ahead(work, tile));
+  const double waits = work.loads.reads_activations ? std::max(rounds - 1, 0.0) : 0;
+  return 5 * each + 0.44 * area / width + waits * kMemoryLatency;
+}
+
+double cycles(const MatmulWork& work, const Tile& tile) {
+  constexpr int kStartingPairs = 1450;
+  const double tiles = std::max(count_tiles(work, tile), 1.0);
+  const double waves = std::ceil(tiles / static_cast<double>(work.multiprocessors));
+  const double products = divide_up(work.depth, 64) * step_cycles(tile, tiles / waves);
+  const double whole = products + epilogue_cycles(work, tile);
+  // Ping-pong hides all but the last epilogue behind the next tile, unless its stores are so narrow
+  // that they hold up the loads.
+  const bool hides = tile.ping_pong && work.loads.width > 1;
+  const double busy = whole + (waves - 1) * (hides ? std::max(products, whole / 2) : whole);
+  // No tile gets a weight out of memory sooner, nor a step of it.
+  constexpr double kStepFromMemory = 280;
+  const double bytes = 2.0 * static_cast<double>(work.matrices) *
+                       static_cast<double>(work.columns) * static_cast<double>(work.depth);
+  const double reading =
+      std::max(bytes / kMemoryBytes, kStepFromMemory * divide_up(work.depth, 64));
+  return kLaunch + (tile.pairs ? kStartingPairs : 0) + overlapped(busy, reading);
 }
 
 std::vector<Tile> rank_wgmma_tiles(const MatmulWork& work) {
-  std::vector<Tile> tiles(kFitted.begin(), kFitted.end());
-  for (const Tile& kind : {Tile{128, 0, true}, Tile{128}, Tile{256}, Tile{64, 0, true}}) {
-    for (const int columns : kWgmmaColumns) {
-      const Tile tile{kind.rows, columns, kind.ping_pong};
-      if (tile.rows * columns <= kMostSums * threads_of(work, tile) &&
-          std::ranges::count(tiles, tile) == 0)
-        tiles.push_back(tile);
+  std::vector<Tile> tiles;
+  for (const bool pairs : {false, true}) {
+    for (const Tile& kind : {Tile{128, 0, true}, Tile{128}, Tile{256}, Tile{64, 0, true}}) {
+      for (const int columns : kWgmmaColumns) {
+        const Tile tile{
+            .rows = kind.rows, .columns = columns, .ping_pong = kind.ping_pong, .pairs = pairs};
+        // More sums pay only where an epilogue that has few registers can hide.
+        const int most_sums = tile.ping_pong ? 192 : 128;
+        if (tile.rows * columns <= most_sums * threads_of(work, tile) && columns % work.part == 0)
+          tiles.push_back(tile);
+      }
     }
   }
-  std::erase_if(tiles, [&](const Tile& tile) { return tile.columns % work.part != 0; });
   std::ranges::stable_sort(tiles, {}, [&](const Tile& tile) { return cycles(work, tile); });
   return tiles;
 }
@@ -140,20 +162,28 @@ int fetch_ahead(const MatmulWork& work, const Tile& tile) {
   const int rows_held = tile.rows * (is_wgmma(work) ? 4 : 8) / threads;  // by each thread
   const int spare_registers =
       kUsableRegisters - tile.rows * tile.columns / threads - rows_held * work.row_values;
-  return std::max(spare_registers / std::max(work.loads.registers, 1), 1);
+  return std::max(spare_registers / std::max(work.loads.registers * runs_in_piece(work), 1), 1);
 }
 
 std::vector<Tile> rank_tiles(const MatmulWork& work) {
   std::vector<Tile> tiles = is_wgmma(work) ? rank_wgmma_tiles(work) : rank_mma_tiles(work);
-  // A norm's values for each row stay in registers. With no room to spare, the epilogue spills.
-  if (work.row_values > 0)
+  // A norm's values stay in registers. With no room to spare, the epilogue spills.
+  if (work.row_values > 0 || (work.part > 1 && work.loads.reads_activations))
     std::stable_partition(tiles.begin(), tiles.end(),
                           [&](const Tile& tile) { return fetch_ahead(work, tile) > 1; });
   for (Tile& tile : tiles) {
-    tile.stages = is_wgmma(work) ? kMostStages : 4;  // mma has two blocks on a multiprocessor
+    tile.stages = is_wgmma(work) ? 12 : 4;  // mma has two blocks on a multiprocessor
     while (shared_bytes(work, tile) > work.target.max_shared_bytes()) --tile.stages;
+    // A long ring is faster only if it holds the whole depth.
+    if (divide_up(work.depth, 64) > tile.stages) tile.stages = std::min(tile.stages, 6);
   }
   return tiles;
+}
+
+bool gains_by_norm(const MatmulWork& work) {
+  constexpr int64_t kMostElements = 1 << 20;
+  return is_wgmma(work) && work.rows <= kMostElements / std::max<int64_t>(work.columns, 1) &&
+         rank_splits(work, false).front() == 1;
 }
 
 std::vector<int> rank_splits(const MatmulWork& work, bool takes_a_launch) {

@@ -42,10 +42,13 @@ std::vector<Tile> rank_tiles(const MatmulWork& work);
 // The ways to split its depth, the best first. Unless a kernel that runs anyway adds the parts up,
 // that takes a launch.
 std::vector<int> rank_splits(const MatmulWork& work, bool takes_a_launch);
+// Whether it is faster summing for the norm after it. That saves a launch, and in a large or a
+// split matmul costs more.
+bool gains_by_norm(const MatmulWork& work);
 
 int stage_depth(const MatmulWork& work, const Tile& tile);
 int shared_bytes(const MatmulWork& work, const Tile& tile);
-// The runs of the epilogue whose loads fit in the spare registers.
+// The pieces of the epilogue whose loads fit in the spare registers.
 int fetch_ahead(const MatmulWork& work, const Tile& tile);
 
 }  // namespace tinyfuse

@@ -1,12 +1,14 @@
 // Tensor cores read their operands in packets of 8. A depth of 1,793 would leave a matmul to plain
-// threads, so both operands get zeros up to 1,800: a weight at load, and any other in a copy.
+// threads, so both operands get zeros up to 1,808: a weight at load, and any other in a copy. That
+// is a multiple of 16, since TMA is far slower on rows that straddle its sectors of 32 bytes.
 #include "passes/graph_passes.h"
 
 namespace tinyfuse {
 
 Graph pad_depth(const Graph& graph) {
-  constexpr int64_t kPacket = 8;
-  constexpr int64_t kLeastDepth = 64;  // below it, plain threads take no longer than the copy
+  constexpr int64_t kSector = 16;
+  constexpr int64_t kManyColumns = 1024;  // whose tiles read each row often enough to repay a copy
+  constexpr int64_t kLeastDepth = 64;     // below it, plain threads take no longer than the copy
   const std::vector<bool> known = known_at_load(graph);
   Rewriter out(graph);
   return out.rewrite([&](NodeId id) {
@@ -14,14 +16,15 @@ Graph pad_depth(const Graph& graph) {
     if (node.op != Op::matmul || known[id]) return out.add(std::move(node));
     const TensorType left = out[node.inputs[0]].type;
     const int64_t depth = left.shape.back().constant().value_or(0);
-    if (!is_half(left.dtype) || depth < kLeastDepth || depth % kPacket == 0)
+    const int64_t wanted = provably_le(kManyColumns, node.shape().back()) ? kSector : kSector / 2;
+    if (!is_half(left.dtype) || depth < kLeastDepth || depth % wanted == 0)
       return out.add(std::move(node));
     out.source_op = "pad";
     for (const int side : {0, 1}) {
       NodeId& operand = node.inputs[side];
       TensorType zeros = out[operand].type;
       const int axis = zeros.rank() - 1 - side;
-      zeros.shape[axis] = kPacket - depth % kPacket;
+      zeros.shape[axis] = kSector - depth % kSector;
       out.name = out[operand].name + ".padded";
       operand = out.concat({operand, out.constant(0.0, zeros)}, axis);
     }

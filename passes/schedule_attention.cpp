@@ -219,11 +219,12 @@ class AttentionScheduler {
     return 2;
   }
 
-  // Whether blocks of 128 queries would be too few to keep every multiprocessor busy.
-  bool is_scarce() const {
-    return draft_.typical(matrices_) * divide_up(draft_.typical(queries_), 128) <
-           2 * draft_.tiles.multiprocessors;
+  int64_t count_blocks(int tile_queries) const {
+    return draft_.typical(matrices_) * divide_up(draft_.typical(queries_), tile_queries);
   }
+
+  // Whether blocks of 128 queries would be too few to keep every multiprocessor busy.
+  bool is_scarce() const { return count_blocks(128) < 2 * draft_.tiles.multiprocessors; }
 
   // `usual` leads the tiles that fit.
   template <class Bytes>
@@ -241,19 +242,19 @@ class AttentionScheduler {
   }
 
   // What codegen/kernels/query_band.cuh asks for. Returns the width of the epilogue.
-  int set_tiles(int tile_queries, int tile_keys) {
+  int set_tiles(const Tile& tile) {
     constexpr int64_t kBytesInL2 = 24 << 20;
     const int64_t head_bytes =
         std::max<int64_t>(draft_.typical(keys_), 1) * (depth_ + columns_) * size_of(dtype_);
-    builder_.set("kTileQueries", tile_queries);
-    builder_.set("kTileKeys", tile_keys);
+    builder_.set("kTileQueries", tile.rows);
+    builder_.set("kTileKeys", tile.columns);
     builder_.set("kHasWindow", node_.band.low.has_value());
     builder_.set("kHeadsTogether",
                  static_cast<int>(std::clamp<int64_t>(kBytesInL2 / head_bytes, 1, 128)));
     builder_.kernel.schedule =
-        fmt::format("{} {}x{}{}", name_of(builder_.kernel.tier), tile_queries, tile_keys,
-                    is_half(dtype_) ? "" : ", split in two");
-    builder_.launch.blocks = matrices_ * ceil_div(queries_, tile_queries);
+        fmt::format("{} {}x{}{}{}", name_of(builder_.kernel.tier), tile.rows, tile.columns,
+                    tile.ping_pong ? " ping-pong" : "", is_half(dtype_) ? "" : ", split in two");
+    builder_.launch.blocks = matrices_ * ceil_div(queries_, tile.rows);
     return 4;
   }
 
@@ -279,27 +280,53 @@ class AttentionScheduler {
     builder_.kernel.blocks_per_multiprocessor = score_loads_ ? 1 : 2;
     builder_.set("KeyPart", is_half(dtype_) ? dtype_ : DType::f16);
     builder_.set("ValuePart", is_half(dtype_) ? dtype_ : DType::bf16);
-    return set_tiles(tile.rows, tile.columns);
+    return set_tiles(tile);
   }
 
-  int wgmma() {
-    builder_.use_template("attention", "attention_wgmma", "attention_wgmma", Tier::wgmma);
-    const int key_parts = divide_up(depth_, 64);
-    const int parts = key_parts + divide_up(columns_, 64);
+  // Whether a block can find its queries and keys without waiting for the kernel ahead.
+  bool has_settled_places() const {
+    const Kernel& kernel = builder_.kernel;
+    return std::ranges::all_of(kernel.functions, [&](const Function& function) {
+      return function.name == "score" ||
+             std::ranges::none_of(function.body, [&](const Instruction& each) {
+               return each.parameter >= 0 &&
+                      kernel.parameters[each.parameter].kind != Parameter::Kind::input;
+             });
+    });
+  }
+
+  // `parts` are the 64-column pieces of a key and a value together.
+  Tile usual_wgmma_tile(int parts) const {
+    const int64_t keys = draft_.typical(keys_);
     // Small tiles waste less at the two edges of a narrow window.
     const bool is_narrow = node_.band.low && node_.band.high &&
                            draft_.typical(*node_.band.high - *node_.band.low) < 512;
-    const Tile usual{.rows = is_scarce() || is_narrow || parts > 4 ? 64 : 128,
-                     .columns = is_narrow || parts > 4 ? 64 : 128,
-                     .stages = 2};
-    std::vector<Tile> tiles;
+    if (is_narrow || parts > 4 || keys <= 128) return {64, 64, false, 2};
+    // With wide heads, only the shorter tile of keys leaves room for two blocks.
+    const int tile_keys = parts > 2 ? 64 : 128;
+    if (!is_scarce()) return {128, tile_keys, false, 2};
+    // A few blocks are best so large that no two share a multiprocessor. Those that start early
+    // would crowd onto the ones that the kernel ahead leaves idle.
+    return {64, count_blocks(64) < 2 * draft_.tiles.multiprocessors ? tile_keys : 64, true, 2};
+  }
+
+  int wgmma() {
+    constexpr int kRegisters = 65536;  // of a multiprocessor
+    constexpr int kSharedBytes = 228 << 10;
+    builder_.use_template("attention", "attention_wgmma", "attention_wgmma", Tier::wgmma);
+    const int key_parts = divide_up(depth_, 64);
+    const int value_parts = divide_up(columns_, 64);
+    const int parts = key_parts + value_parts;
+    std::vector<Tile> tiles = {{64, 128, true, 2}, {64, 64, true, 2}};
     for (const int stages : {2, 3}) {
       for (const int keys : {128, 64}) {
         for (const int queries : {128, 64}) tiles.push_back({queries, keys, false, stages});
       }
     }
-    const Tile tile = choose_tile(usual, tiles, [&](const Tile& each) {
-      return (each.rows * key_parts + each.stages * each.columns * parts) * 128 + 1024;
+    const auto ways_of = [](const Tile& each) { return each.ping_pong ? 2 : 1; };
+    const Tile tile = choose_tile(usual_wgmma_tile(parts), tiles, [&](const Tile& each) {
+      return ways_of(each) *
+             ((each.rows * key_parts + each.stages * each.columns * parts) * 128 + 1024);
     });
     for (size_t i = 0; i < operands_.size(); ++i) {
       builder_.pass_tensor_map(
@@ -307,13 +334,16 @@ class AttentionScheduler {
           std::string(kOperandNames[i]) + "_map");
     }
     builder_.set("kStages", tile.stages);
-    builder_.kernel.threads = 2 * tile.rows;
-    // Heads of up to 64 leave registers for three or four warpgroups on a multiprocessor.
-    builder_.kernel.blocks_per_multiprocessor = parts > 2 || score_loads_ ? 1
-                                                : tile.rows == 128        ? 2
-                                                : tile.columns == 128     ? 3
-                                                                          : 4;
-    return set_tiles(tile.rows, tile.columns);
+    builder_.set("kWays", ways_of(tile));
+    builder_.set("kPlacesAreSettled", has_settled_places());
+    Kernel& kernel = builder_.kernel;
+    kernel.threads = 2 * tile.rows * ways_of(tile);
+    // A thread holds its scores, its sums and about 32 other values.
+    const int registers = std::max(tile.columns / 2 + 32 * value_parts + 32, 128);
+    const int resident = std::min(kSharedBytes / (kernel.shared_bytes + 1024),
+                                  kRegisters / (registers * kernel.threads));
+    kernel.blocks_per_multiprocessor = score_loads_ ? 1 : std::max(resident, 1);
+    return set_tiles(tile);
   }
 
   ProgramDraft& draft_;

@@ -249,19 +249,21 @@ class MatmulScheduler {
     return draft_.tiles.choose(graph_[matmul_].name, work.sizes(), rank_tiles(work));
   }
 
-  // What codegen/kernels/tile_epilogue.cuh asks for. Returns the number of tiles.
+  // What codegen/kernels/tile_epilogue.cuh asks for. Returns the number of tiles, or of pairs.
   Size set_tiles(const Tile& tile, int width) {
     const MatmulWork work = work_of(width);
     builder_.set("Operand", dtype_);
     builder_.set("kTileRows", tile.rows);
     builder_.set("kTileColumns", tile.columns);
     builder_.set("kStages", tile.stages);
-    if (!reduces()) builder_.set("kFetchAhead", fetch_ahead(work, tile));
+    builder_.set("kFetchAhead", fetch_ahead(work, tile));
     builder_.set_size("matrices", matrices_);
     builder_.kernel.shared_bytes = shared_bytes(work, tile);
-    builder_.kernel.schedule = fmt::format("{} {}x{}{}", name_of(builder_.kernel.tier), tile.rows,
-                                           tile.columns, tile.ping_pong ? " ping-pong" : "");
-    return matrices_ * ceil_div(rows_, tile.rows) * ceil_div(columns_, tile.columns);
+    builder_.kernel.schedule =
+        fmt::format("{} {}x{}{}{}", name_of(builder_.kernel.tier), tile.rows, tile.columns,
+                    tile.ping_pong ? " ping-pong" : "", tile.pairs ? " in pairs" : "");
+    return matrices_ * ceil_div(rows_, tile.rows * tile.blocks()) *
+           ceil_div(columns_, tile.columns);
   }
 
   int mma() {
@@ -277,15 +279,14 @@ class MatmulScheduler {
     return width;
   }
 
-  // Deals the right operand's rows out as tile_epilogue.cuh describes. Row e + 2 q + 8 j of each
-  // group in shared memory is row e + width q + 2 j of that group in the operand.
-  TensorMapArgument dealing_map(const Strided& right, int width, int tile_columns) {
+  // Deals the right operand's rows out as tile_epilogue.cuh describes: shared memory gets the first
+  // pair of every run of `width`, then the second pair of every run, and so on.
+  TensorMapArgument dealing_map(const Strided& right, int width, const Tile& tile) {
     const Size row_bytes = right.row_stride * 2;
-    const int span = 4 * width;
     return {draft_.buffer_of(right.source),
-            {depth_, 2, 4, width / 2, floor_div(columns_, span)},
-            {row_bytes, row_bytes * width, row_bytes * 2, row_bytes * span},
-            {64, 2, 4, width / 2, tile_columns / span}};
+            {depth_, 2, floor_div(columns_, width), width / 2},
+            {row_bytes, row_bytes * width, row_bytes * 2},
+            {64, 2, tile.columns / width, width / 2 / tile.blocks()}};
   }
 
   int wgmma() {
@@ -293,22 +294,23 @@ class MatmulScheduler {
 
     const Strided left = add_start_function(builder_, left_, "left");
     const Strided right = add_start_function(builder_, right_, "right");
-    int width = !deals() ? 2
-                : right.start == 0 && provably_multiple(columns_, 16)
-                    ? dividing_width(floor_div(columns_, 4), packet_width())
-                    : dividing_width(columns_, 2);
+    int width = deals() ? dividing_width(columns_, right.start == 0 ? packet_width() : 2) : 2;
     const Tile tile = choose_tile(width);
     width = dividing_width(tile.columns / 4, width);
     builder_.pass_tensor_map(matrix_map(builder_, left_, left, tile.rows),
                              matrices_ * rows_ * depth_, "left_map");
-    builder_.pass_tensor_map(width > 2 ? dealing_map(right, width, tile.columns)
-                                       : matrix_map(builder_, right_, right, tile.columns),
-                             matrices_ * columns_ * depth_, "right_map");
+    builder_.pass_tensor_map(
+        width > 2 ? dealing_map(right, width, tile)
+                  : matrix_map(builder_, right_, right, tile.columns / tile.blocks()),
+        matrices_ * columns_ * depth_, "right_map");
 
     builder_.set("kRightIsWeight", graph_[right.source].op == Op::weight);
     builder_.set("kPingPong", tile.ping_pong);
+    builder_.set("kPairs", tile.pairs);
+    builder_.kernel.in_pairs = tile.pairs;
     builder_.kernel.threads = 384;
-    builder_.launch.blocks = min(set_tiles(tile, width), Size::symbol(kMultiprocessors, 1));
+    const Size resident = floor_div(Size::symbol(kMultiprocessors, 1), tile.blocks());
+    builder_.launch.blocks = tile.blocks() * min(set_tiles(tile, width), max(resident, 1));
     return width;
   }
 

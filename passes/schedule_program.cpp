@@ -64,7 +64,10 @@ std::variant<ScheduledProgram, std::string> schedule_program(
   TileChooser tiles(options.tiles, header.name, options.multiprocessors);
   Graph graph = *source.graph;
   if (!limits.for_stages) {
-    graph = defer_norms(graph, options.target, header.typical, tiles);
+    if (!options.disabled.contains("defer_norms")) {
+      graph = defer_norms(graph, options.target, header.typical, tiles,
+                          (model || options.dtype) && !options.disabled.contains("fuse"));
+    }
     graph = split_depth(graph, options.target, header.typical, tiles);
   }
   Layout layout = choose_templates(graph, options.target, header.typical, limits);

@@ -8,6 +8,7 @@
 #include <set>
 #include <utility>
 
+#include "passes/reduce_in_tiles.h"
 #include "support/error.h"
 #include "support/names.h"
 
@@ -25,6 +26,7 @@ bool read_number(std::string_view text, std::string_view before, int& number) {
 // False too if the tile already has that part.
 bool read_part(std::string_view text, Tile& tile) {
   if (text == "ping-pong") return !std::exchange(tile.ping_pong, true);
+  if (text == "pairs") return !std::exchange(tile.pairs, true);
   if (text == "norm") return !std::exchange(tile.norm, true);
   const size_t times = std::min(text.find('x'), text.size());
   return read_number(text, "stages=", tile.stages) || read_number(text, "split=", tile.splits) ||
@@ -34,7 +36,7 @@ bool read_part(std::string_view text, Tile& tile) {
 
 bool has_shape_of(const Tile& tile, const Tile& setting) {
   return setting.rows == 0 || (tile.rows == setting.rows && tile.columns == setting.columns &&
-                               tile.ping_pong == setting.ping_pong);
+                               tile.ping_pong == setting.ping_pong && tile.pairs == setting.pairs);
 }
 
 bool obeys(const Tile& tile, const Tile& setting) {
@@ -55,12 +57,14 @@ std::string why_not(const TileChoice& choice, const Tile& setting) {
     sizes[tile.ping_pong].emplace(tile.rows, tile.columns);
     if (has_shape_of(tile, setting)) most_stages = std::max(most_stages, tile.stages);
   }
-  if (!sizes.contains(setting.ping_pong)) return "has no ping-pong, which needs a wgmma matmul";
+  if (!sizes.contains(setting.ping_pong)) return "has no ping-pong, which needs the wgmma tier";
+  if (setting.pairs && std::ranges::count(choice.tiles, true, &Tile::pairs) == 0)
+    return "has no pairs, which need a wgmma matmul";
   if (most_stages == 0) {
     std::string text = choice.chosen.norm ? "with a norm takes" : "takes";
     for (const auto& [ping_pong, of_kind] : sizes) {
       if (ping_pong) text += ", or with ping-pong";
-      for (const auto& [rows, columns] : of_kind) text += " " + to_string({rows, columns});
+      for (const auto& [rows, columns] : of_kind) text += " " + to_string(Tile{rows, columns});
     }
     return text;
   }
@@ -82,6 +86,7 @@ std::string to_string(const Tile& tile) {
   std::vector<std::string> parts;
   if (tile.rows > 0) parts.push_back(fmt::format("{}x{}", tile.rows, tile.columns));
   if (tile.ping_pong) parts.emplace_back("ping-pong");
+  if (tile.pairs) parts.emplace_back("pairs");
   if (tile.stages > 0) parts.push_back(fmt::format("stages={}", tile.stages));
   if (tile.splits > 0) parts.push_back(fmt::format("split={}", tile.splits));
   if (tile.norm) parts.emplace_back("norm");
@@ -100,8 +105,10 @@ Tile parse_tile(std::string_view text) {
     fail("\"{}\" is not a tile, which has each part at most once, as in {}", text,
          "128x192,ping-pong,stages=4,split=2 or 128x128,norm");
   }
-  if (tile.ping_pong && tile.rows == 0)
-    fail("\"{}\" is not a tile: ping-pong needs a size, as in 128x192,ping-pong", text);
+  if ((tile.ping_pong || tile.pairs) && tile.rows == 0) {
+    fail("\"{0}\" is not a tile: {1} needs a size, as in 128x192,{1}", text,
+         tile.pairs ? "pairs" : "ping-pong");
+  }
   if (tile.norm && tile.splits > 1)
     fail("\"{}\" is not a tile: a split matmul has no whole sums for a norm", text);
   return tile;
@@ -179,20 +186,20 @@ int TileChooser::choose_splits(const std::string& name, const std::vector<int64_
 }
 
 bool TileChooser::choose_norm(const std::string& name, const std::vector<int64_t>& sizes,
-                              const std::vector<std::string>& readers) {
-  const bool has_split_reader = std::ranges::any_of(readers, [&](const std::string& reader) {
+                              const std::vector<std::string>& readers, bool usual) {
+  const auto is_split_by_hand = [&](const std::string& reader) {
     return std::ranges::any_of(settings_for(reader, ""),
                                [](const Tile* by_hand) { return by_hand->splits > 1; });
-  });
+  };
   TileChoice& choice = choice_for(name, sizes);
-  choice.has_norm = !has_split_reader;
+  choice.has_norm = std::ranges::none_of(readers, is_split_by_hand);
   for (const Tile* setting : settings_for(name, choice.key)) {
-    if (!setting->norm && setting->splits == 0) continue;
-    if (has_split_reader && !is_by_hand(name, setting)) break;
+    if (!setting->norm && setting->splits == 0 && setting->columns % kPartColumns == 0) continue;
+    if (!choice.has_norm && !is_by_hand(name, setting)) break;
     choice.is_by_hand |= setting->norm && is_by_hand(name, setting);
     return choice.chosen.norm = setting->norm;
   }
-  return false;
+  return choice.chosen.norm = usual && choice.has_norm;
 }
 
 void TileChooser::finish_norm_in(const std::string& name, const std::vector<int64_t>& sizes) {

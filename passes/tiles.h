@@ -13,14 +13,17 @@ namespace tinyfuse {
 struct Tile {
   int rows = 0;
   int columns = 0;
-  bool ping_pong = false;  // two warpgroups take turns on tiles, rather than share each
+  bool ping_pong = false;  // two warpgroups take turns on tiles; in attention, on those of keys
   int stages = 0;
-  int splits = 0;     // of a matmul's depth
-  bool norm = false;  // it sums for the norm after it, which the next matmul finishes
+  int splits = 0;      // of a matmul's depth
+  bool norm = false;   // it sums for the norm after it, which the next matmul finishes
+  bool pairs = false;  // two blocks, one above the other, share their loads of the right operand
+
+  int blocks() const { return pairs ? 2 : 1; }
   bool operator==(const Tile&) const = default;
 };
 
-// Such as "128x192,ping-pong,stages=4,split=2" or "norm", in which any part may be left out.
+// Such as "128x192,ping-pong,pairs,stages=4,split=2" or "norm", in which any part may be left out.
 std::string to_string(const Tile& tile);
 Tile parse_tile(std::string_view text);  // throws an Error
 
@@ -56,10 +59,10 @@ class TileChooser {
   Tile choose(const std::string& name, const std::vector<int64_t>& sizes, std::vector<Tile> ranked);
   int choose_splits(const std::string& name, const std::vector<int64_t>& sizes,
                     std::vector<int> ranked);
-  // Only a setting says yes, since the cost model has no figures for it. It rules out a split,
-  // but a tuned yes gives way to one that is set by hand on a matmul that reads the norm.
+  // A yes rules out a split. Unless it is by hand, it gives way to a size that is set by hand and
+  // cannot sum, and to a split that is set by hand on a matmul that reads the norm.
   bool choose_norm(const std::string& name, const std::vector<int64_t>& sizes,
-                   const std::vector<std::string>& readers);
+                   const std::vector<std::string>& readers, bool usual);
   // Marks a matmul that reads such a norm. It needs whole sums too.
   void finish_norm_in(const std::string& name, const std::vector<int64_t>& sizes);
 

@@ -3,6 +3,9 @@
 // Each warpgroup owns 64 queries of one head and walks their keys kTileKeys at a time: a product
 // for the scores, the online softmax in registers, and a product with the values. Nothing orders
 // the warpgroups of a multiprocessor, so one's softmax runs while another's products do.
+//
+// With few heads, the longest walk is the whole time. Then kWays warpgroups have the same queries,
+// take turns on the tiles of keys, and add up their sums at the end.
 #pragma once
 
 #include "query_band.cuh"
@@ -14,6 +17,7 @@ struct WgmmaAttention {
   using Band = QueryBand<Kernel>;
   using Scores = typename Band::Scores;
   static constexpr int kKeys = Kernel::kTileKeys;
+  static constexpr int kWayThreads = Kernel::kThreads / Kernel::kWays;
   static constexpr int kKeyParts = ceil_div(Kernel::depth(), 64);
   static constexpr int kValueParts = ceil_div(Kernel::columns(), 64);
 
@@ -38,9 +42,11 @@ struct WgmmaAttention {
   }
 
   DEVICE static void add_values(Band& band, const Scores& scores, const Stage& stage) {
-    const Vector<float, 2> shrink = band.raise_tops(scores);
+    if (band.is_outgrown_by(scores)) {
+      const Vector<float, 2> shrink = band.raise_tops(scores);
 #pragma unroll
-    for (int i = 0; i < Band::kSums; ++i) band.sum(i) *= shrink[i / 2 % 2];
+      for (int i = 0; i < Band::kSums; ++i) band.sum(i) *= shrink[i / 2 % 2];
+    }
     u32 weights[kKeys / 16][4];
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) {
@@ -63,6 +69,18 @@ struct WgmmaAttention {
 #pragma unroll
     for (int part = 0; part < kValueParts; ++part) pin(band.sums[part]);
   }
+
+  // The first way gets the others' sums, through the stages that they have done with.
+  DEVICE static void join_ways(Band& band, Shared* ways, int way) {
+    static_assert(kWayThreads * sizeof(Band) <= sizeof(ways->ring.stages));
+    const auto band_of = [&](int other) -> Band& {
+      return reinterpret_cast<Band*>(ways[other].ring.stages)[threadIdx.x % kWayThreads];
+    };
+    __syncthreads();
+    if (way > 0) band_of(way) = band;
+    __syncthreads();
+    for (int other = 1; way == 0 && other < Kernel::kWays; ++other) band.absorb(band_of(other));
+  }
 };
 
 template <class Kernel, class T>
@@ -71,20 +89,35 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
                             const TensorMap& value_map) {
   using Index = typename Kernel::Index;
   using Group = WgmmaAttention<Kernel>;
-  static_assert(sizeof(typename Group::Shared) <= Kernel::kSharedBytes);
-  auto& shared = shared_memory<typename Group::Shared>();
+  using Shared = typename Group::Shared;
+  constexpr int kWays = Kernel::kWays;
+  constexpr int kWarps = Group::kWayThreads / 32;
+  static_assert(kWays * sizeof(Shared) <= Kernel::kSharedBytes);
   start_next_kernel();
-  const bool loads = threadIdx.x == Kernel::kThreads - 128;
-  if (loads) shared.ring.init(Kernel::kThreads / 32);
-  wait_for_earlier_kernels();
+  // The shuffle tells the compiler that the whole warp takes one branch.
+  const int warp = __shfl_sync(~0u, static_cast<int>(threadIdx.x / 32), 0);
+  const int way = kWays == 1 ? 0 : warp / kWarps;
+  Shared& shared = (&shared_memory<Shared>())[way];
+  const bool loads = warp % kWarps == kWarps - 4;
+  if (loads && elect_one()) {
+    prefetch_map(query_map);
+    prefetch_map(key_map);
+    prefetch_map(value_map);
+    shared.ring.init(1, kWarps);
+  }
+  __syncthreads();
+  if (!Kernel::kPlacesAreSettled) wait_for_earlier_kernels();
 
   const QueryTile<Kernel> tile(kernel);
+  const int steps = ceil_div(tile.steps - way, kWays);
   const Index key_start = kernel.key_start(tile.matrix);
   const Index value_start = kernel.value_start(tile.matrix);
   const auto load_step = [&](int step) {
-    Barrier& full = shared.ring.acquire(step, step == 0 ? sizeof(shared.queries) : 0);
+    if (!loads || step >= steps || !elect_one()) return;
     auto& stage = shared.ring.stage(step);
-    const Index first_key = tile.first_key(step);
+    Barrier& full =
+        shared.ring.acquire(step, sizeof(stage) + (step == 0 ? sizeof(shared.queries) : 0));
+    const Index first_key = tile.first_key(step * kWays + way);
     for (int part = 0; part < Group::kKeyParts; ++part) {
       if (step == 0)
         load_matrix_tile(shared.queries[part], query_map, full, kernel.query_start(tile.matrix),
@@ -95,21 +128,18 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
       load_matrix_tile(stage.values[part], value_map, full, value_start, first_key, 64 * part);
     }
   };
-  for (int step = 0; loads && step < min(tile.steps, Kernel::kStages); ++step) load_step(step);
-  __syncthreads();
+  if (Kernel::kPlacesAreSettled) wait_for_earlier_kernels();
+  for (int step = 0; step < Kernel::kStages; ++step) load_step(step);
 
-  // The shuffle tells the compiler that the whole warp takes one branch.
-  const int warp = __shfl_sync(~0u, static_cast<int>(threadIdx.x / 32), 0);
-  const int first_row = warp / 4 * 64;
+  const int first_row = warp % kWarps / 4 * 64;
   const MaskOfRows<Group::kKeys> mask{tile.keys_of_row(kernel, first_row),
                                       tile.keys_of_row(kernel, first_row + 63)};
-  typename Group::Band band{tile.first_query + 16 * warp};
+  typename Group::Band band{tile.first_query + 16 * (warp % kWarps)};
 #pragma unroll 1
-  for (int step = 0; step < tile.steps; ++step) {
-    const int first_key = tile.first_key(step);
+  for (int step = 0; step < steps; ++step) {
+    const int first_key = tile.first_key(step * kWays + way);
     const auto refill = [&] {
-      if (loads && step > 0 && step - 1 + Kernel::kStages < tile.steps)
-        load_step(step - 1 + Kernel::kStages);
+      if (step > 0) load_step(step - 1 + Kernel::kStages);
       __syncwarp();
     };
     shared.ring.wait(step);
@@ -130,5 +160,6 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
     }
     if (threadIdx.x % 32 == 0) shared.ring.release(step);
   }
-  band.finish_or_redo(kernel, queries, keys, values, tile.matrix);
+  if constexpr (kWays > 1) Group::join_ways(band, &shared_memory<Shared>(), way);
+  if (way == 0) band.finish_or_redo(kernel, queries, keys, values, tile.matrix);
 }

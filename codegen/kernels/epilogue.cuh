@@ -6,8 +6,9 @@
 // ahead. Those of `fetch_fresh` come after them, and read what earlier kernels wrote.
 //
 // A tiled matmul may have `reduce` instead. The threads that hold kPart adjacent sums of a row then
-// reduce them as a team. Or it may have `summarise`, in which the threads that hold a row work out
-// a few values for it before the product. `finish` finds them in `fetched.of_row`.
+// reduce them as a team, and `fetch_part` has the loads. Or it may have `summarise`, in which the
+// threads that hold a row work out a few values for it before the product. `finish` finds them in
+// `fetched.of_row`.
 #pragma once
 
 #include "team.cuh"
@@ -22,15 +23,27 @@ constexpr bool kSummarises = requires {
   Kernel::kRowValues;
 };
 
+template <int Threads, class Kernel, class Index>
+DEVICE typename Kernel::Fetched fetch_part(const Kernel& kernel, Index matrix, Index row,
+                                           Index column) {
+  typename Kernel::Fetched fetched;
+  Team<Threads> team{};
+  const Index rows = kernel.rows();
+  kernel.fetch_part(fetched, team, matrix * rows + min(row, rows - 1),
+                    column < kernel.columns() ? column / Kernel::kPart : 0, row < rows);
+  return fetched;
+}
+
 // `sums` are this thread's runs of the part that starts at `column`. The whole warp must call it
 // for one part, so a row past the edge goes through the motions.
 template <int Threads, class Kernel, class Index, class Sums>
-DEVICE void reduce_part(const Kernel& kernel, Index matrix, Index row, Index column,
-                        const Sums& sums) {
+DEVICE void reduce_part(const Kernel& kernel, const typename Kernel::Fetched& fetched, Index matrix,
+                        Index row, Index column, const Sums& sums) {
   if (column >= kernel.columns()) return;
   Team<Threads> team{};
   const Index rows = kernel.rows();
-  kernel.reduce(team, matrix * rows + min(row, rows - 1), column / Kernel::kPart, row < rows, sums);
+  kernel.reduce(team, matrix * rows + min(row, rows - 1), column / Kernel::kPart, row < rows,
+                fetched, sums);
 }
 
 template <class Kernel, class Index>

@@ -24,7 +24,7 @@ DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
   start_next_kernel();
   wait_for_earlier_kernels();
 
-  const Corner<Index> corner = corner_of(kernel, static_cast<Index>(blockIdx.x));
+  const Corner<Index> corner = corner_of<Kernel::kTileRows>(kernel, static_cast<Index>(blockIdx.x));
   left += kernel.left_start(corner.matrix) + corner.row * kernel.left_stride();
   right += kernel.right_start(corner.matrix) + corner.column * kernel.right_stride();
   const int steps = ceil_div(kernel.depth(), kDepth);
@@ -47,7 +47,7 @@ DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
   const int first_row = threadIdx.x / 64 * 16 * kBands;
   const int first_column = threadIdx.x / 32 % 2 * kColumns;
   const Corner<Index> of_warp{corner.matrix, corner.row + first_row, corner.column + first_column};
-  const auto row_values = Epilogue(kernel, of_warp).summarise_rows();
+  const auto row_values = Epilogue{kernel, of_warp}.summarise_rows();
   typename Epilogue::Sums sums = {};
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
@@ -69,5 +69,6 @@ DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
       }
     }
   }
-  Epilogue(kernel, of_warp).finish(sums, row_values, [] {});
+  const Epilogue epilogue{kernel, of_warp};
+  epilogue.finish(sums, row_values, epilogue.fetch_ahead());
 }

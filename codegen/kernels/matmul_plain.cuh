@@ -103,7 +103,9 @@ DEVICE void matmul_plain(const Kernel& kernel, Task task = own_task()) {
 #pragma unroll
       for (int lane = 0; lane < Kernel::kWidth; ++lane) run[lane] = sums[i][j + lane];
       if constexpr (kReduces<Kernel>) {
-        reduce_part<kPlainTile / kPlainPatch>(kernel, matrix, row, first_column, &run);
+        constexpr int kTeam = kPlainTile / kPlainPatch;
+        reduce_part<kTeam>(kernel, fetch_part<kTeam>(kernel, matrix, row, first_column), matrix,
+                           row, first_column, &run);
       } else if (row < kernel.rows() && column < kernel.columns()) {
         fetch_and_finish(kernel, matrix, row, column, run);
       }

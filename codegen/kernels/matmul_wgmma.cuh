@@ -1,8 +1,11 @@
 // Matmul on Hopper's tensor cores.
 //
-// One block stays on each multiprocessor and walks the tiles. One of its threads feeds a ring of
+// One block stays on each multiprocessor and walks the tiles. Two of its threads feed a ring of
 // stages by TMA, and two warpgroups multiply. With kPingPong they take turns on different tiles, so
 // that one's epilogue hides behind the other's products. Without it they share each tile.
+//
+// With kPairs, two blocks take tiles that lie one above the other. Each loads half of their right
+// operand for both, which spares L2.
 #pragma once
 
 #include "tile.cuh"
@@ -14,7 +17,9 @@ struct WgmmaMatmul {
   static constexpr int kRows = Kernel::kTileRows;
   static constexpr int kColumns = Kernel::kTileColumns;
   static constexpr int kWidth = Kernel::kWidth;
-  static constexpr int kBands = kRows / (Kernel::kPingPong ? 64 : 128);  // of 64 rows, a warpgroup
+  static constexpr int kBlocks = Kernel::kPairs ? 2 : 1;      // that share a right operand
+  static constexpr int kSharers = Kernel::kPingPong ? 1 : 2;  // warpgroups that share a tile
+  static constexpr int kBands = kRows / kSharers / 64;        // of 64 rows, in each of them
   using Epilogue = TileEpilogue<Kernel, kBands, 64, kColumns>;
   using Sums = typename Epilogue::Sums;
 
@@ -23,92 +28,123 @@ struct WgmmaMatmul {
     Tile<kColumns> right;
   };
   using Ring = Pipeline<Stage, Kernel::kStages>;
+  using Step = typename Ring::Step;
 
   const Kernel& kernel;
   Ring& ring = shared_memory<Ring>();
-  const Index tiles =
-      kernel.matrices() * ceil_div(kernel.rows(), kRows) * ceil_div(kernel.columns(), kColumns);
+  const int rank = blockIdx.x % kBlocks;
+  const Index tiles = kernel.matrices() * ceil_div(kernel.rows(), kBlocks* kRows) *
+                      ceil_div(kernel.columns(), kColumns);
   const int steps = ceil_div(kernel.depth(), 64);
 
-  DEVICE Index tile_of(int turn) const { return blockIdx.x + static_cast<Index>(turn) * gridDim.x; }
-
-  DEVICE void load_right(const TensorMap& right, const Corner<Index>& corner, u32 step, int k) {
-    Barrier& full = ring.acquire(step);
-    Tile<kColumns>& to = ring.stage(step).right;
-    if constexpr (kWidth <= 2) {
-      load_matrix_tile(to, right, full, kernel.right_start(corner.matrix), corner.column, k);
-    } else {
-      // This map deals the columns out, as tile_epilogue.cuh describes.
-      load_tile(&to, right, full, k, 0, 0, 0, corner.column / (4 * kWidth));
-    }
+  DEVICE Index tile_of(int turn) const {
+    return blockIdx.x / kBlocks + static_cast<Index>(turn) * (gridDim.x / kBlocks);
   }
 
-  // Weights fill the ring while the kernel ahead still runs.
-  DEVICE void produce(const TensorMap& left, const TensorMap& right) {
-    const u32 early = Kernel::kRightIsWeight ? min(steps, Kernel::kStages) : 0;
-    for (u32 step = 0; step < early; ++step)
-      load_right(right, corner_of(kernel, tile_of(0)), step, 64 * step);
+  DEVICE Corner<Index> corner_at(int turn) const {
+    Corner<Index> corner = corner_of<kBlocks * kRows>(kernel, tile_of(turn));
+    corner.row += rank * kRows;
+    return corner;
+  }
+
+  // Each operand has a thread of its own, so weights fill the ring while the kernel ahead runs.
+  DEVICE void feed_left(const TensorMap& map) {
     wait_for_earlier_kernels();
-    u32 step = 0;
+    Step step = 0;
     for (int turn = 0; tile_of(turn) < tiles; ++turn) {
-      const Corner<Index> corner = corner_of(kernel, tile_of(turn));
-      const Index left_start = kernel.left_start(corner.matrix);
-      for (int k = 0; k < 64 * steps; k += 64, ++step) {
-        if (step >= early) load_right(right, corner, step, k);
-        load_matrix_tile(ring.stage(step).left, left, ring.full[step % Kernel::kStages], left_start,
-                         corner.row, k);
+      const Corner<Index> corner = corner_at(turn);
+      const int start = kernel.left_start(corner.matrix) / 8;
+#pragma unroll 1
+      for (int k = 0; k < 64 * steps; k += 64, step.next()) {
+        Tile<kRows>& to = ring.stage(step).left;
+        load_tile(&to, map, ring.acquire(step, sizeof(to)), k, corner.row, start);
       }
     }
   }
 
-  DEVICE void release(u32 step) {
-    if (threadIdx.x % 128 == 0) ring.release(step);
+  template <class... At>
+  DEVICE void load_right(Step step, const TensorMap& map, At... at) {
+    Tile<kColumns>& to = ring.stage(step).right;
+    Barrier& full = ring.acquire(step, sizeof(to));
+    if constexpr (Kernel::kPairs) {
+      load_tile_for_pair(to.rows[rank * kColumns / 2], map, full, at...);
+    } else {
+      load_tile(&to, map, full, at...);
+    }
   }
 
-  // Returns with the last step's products still in flight.
-  DEVICE void multiply(Sums& sums, u32 first_step, int first_row) {
+  DEVICE void feed_right(const TensorMap& map) {
+    if (!Kernel::kRightIsWeight) wait_for_earlier_kernels();
+    Step step = 0;
+    for (int turn = 0; tile_of(turn) < tiles; ++turn) {
+      const Corner<Index> corner = corner_at(turn);
+      const int start = kernel.right_start(corner.matrix) / 8;
 #pragma unroll 1
-    for (int i = 0; i < steps; ++i) {
-      const Stage& stage = ring.stage(first_step + i);
-      ring.wait(first_step + i);
+      for (int k = 0; k < 64 * steps; k += 64, step.next()) {
+        if constexpr (kWidth <= 2) {
+          load_right(step, map, k, corner.column + rank * kColumns / 2, start);
+        } else {
+          // This map deals the columns out, as tile_epilogue.cuh describes.
+          load_right(step, map, k, 0, corner.column / kWidth, rank * kWidth / 4);
+        }
+      }
+    }
+    // The other block's last releases must find this one still there.
+    for (int i = 0; Kernel::kPairs && i < Kernel::kStages; ++i, step.next()) ring.await_empty(step);
+  }
+
+  DEVICE void release(Step step) {
+    if constexpr (Kernel::kPairs) {
+      if (threadIdx.x % 64 == 0) barrier_arrive_in(ring.empty[step.slot], threadIdx.x / 64 % 2);
+    } else {
+      if (threadIdx.x % 128 == 0) ring.release(step);
+    }
+  }
+
+  // Gives the last step, whose products are still in flight.
+  DEVICE Step multiply(Sums& sums, Step step, int first_row) {
+    const Stage& first = ring.stages[0];
+    Step last = step;
+#pragma unroll 2
+    for (int i = 0; i < steps; ++i, step.next()) {
+      const u32 further = step.slot * sizeof(Stage);
+      ring.wait(step);
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < 64; k += 16) {
 #pragma unroll
         for (int band = 0; band < kBands; ++band) {
-          wgmma(sums[band], stage.left.descriptor(first_row + 64 * band, k),
-                stage.right.descriptor(0, k), i > 0 || k > 0, typename Kernel::Operand{});
+          wgmma(sums[band], first.left.descriptor(first_row + 64 * band, k, further),
+                first.right.descriptor(0, k, further), i > 0 || k > 0, typename Kernel::Operand{});
         }
       }
       wgmma_commit();
       wgmma_wait<1>();
-      if (i > 0) release(first_step + i - 1);
+      if (i > 0) release(last);
+      last = step;
     }
-  }
-
-  DEVICE Epilogue epilogue_of(int turn, int first_row) const {
-    Corner<Index> corner = corner_of(kernel, tile_of(turn));
-    corner.row += first_row + threadIdx.x % 128 / 32 * 16;
-    return Epilogue(kernel, corner);
+    return last;
   }
 
   DEVICE void consume(int group) {
     constexpr bool kPingPong = Kernel::kPingPong;
     const int first_row = kPingPong ? 0 : group * kRows / 2;
     for (int turn = kPingPong ? group : 0; tile_of(turn) < tiles; turn += kPingPong ? 2 : 1) {
-      Sums sums;
-      const u32 first_step = static_cast<u32>(turn) * steps;
-      const auto rows = epilogue_of(turn, first_row).summarise_rows();
-      if (kPingPong && turn > 0) named_barrier_wait(1 + group, 256);
-      multiply(sums, first_step, first_row);
-      if (kPingPong && tile_of(turn + 1) < tiles) named_barrier_arrive(2 - group, 256);
+      Corner<Index> of_warp = corner_at(turn);
+      of_warp.row += first_row + threadIdx.x % 128 / 32 * 16;
+      const Epilogue epilogue{kernel, of_warp};
+      const auto rows = epilogue.summarise_rows();
+      const auto ahead = epilogue.fetch_ahead();
 
-      epilogue_of(turn, first_row).finish(sums, rows, [&] {
-        wgmma_wait<0>();
-        release(first_step + steps - 1);
+      Sums sums;
+      if (kPingPong && turn > 0) named_barrier_wait(1 + group, 256);
+      const Step last = multiply(sums, static_cast<u32>(turn) * steps, first_row);
+      if (kPingPong && tile_of(turn + 1) < tiles) named_barrier_arrive(2 - group, 256);
+      wgmma_wait<0>();
+      release(last);
 #pragma unroll
-        for (int band = 0; band < kBands; ++band) pin(sums[band]);
-      });
+      for (int band = 0; band < kBands; ++band) pin(sums[band]);
+      epilogue.finish(sums, rows, ahead);
     }
   }
 };
@@ -118,17 +154,22 @@ DEVICE void matmul_wgmma(const Kernel& kernel, const TensorMap& left, const Tens
   WgmmaMatmul<Kernel> matmul{kernel};
   static_assert(sizeof(matmul.ring) <= Kernel::kSharedBytes && Kernel::kThreads == 384);
   start_next_kernel();
-  if (threadIdx.x == 0) matmul.ring.init(Kernel::kPingPong ? 1 : 2);
-  __syncthreads();
-
   // The shuffle tells the compiler that the whole warp takes one branch.
-  const int group = __shfl_sync(~0u, static_cast<int>(threadIdx.x / 128), 0);
-  if (group == 2) {
+  const int warp = __shfl_sync(~0u, static_cast<int>(threadIdx.x / 32), 0);
+  if (warp == 0 && elect_one()) matmul.ring.init(2, matmul.kSharers * matmul.kBlocks);
+  if (warp == 1 && elect_one()) {
+    prefetch_map(right);
+    prefetch_map(left);
+  }
+  Kernel::kPairs ? sync_pair() : __syncthreads();
+
+  if (warp >= 8) {
     lower_registers<24>();
-    if (threadIdx.x == 256) matmul.produce(left, right);
+    if (warp == 8 && elect_one()) matmul.feed_left(left);
+    if (warp == 9 && elect_one()) matmul.feed_right(right);
   } else {
     raise_registers<240>();
     wait_for_earlier_kernels();
-    matmul.consume(group);
+    matmul.consume(warp / 4);
   }
 }

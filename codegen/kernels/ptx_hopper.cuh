@@ -76,13 +76,50 @@ DEVICE void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int 
       : "memory");
 }
 
-DEVICE void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, int w,
-                      int v) {
+DEVICE void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, int w) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(to)),
-      "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v)
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
+}
+
+// A pair is a cluster of two blocks, which run on neighbouring multiprocessors. These two copy the
+// box to the same place in both, and report to the same barrier in each.
+DEVICE void load_tile_for_pair(void* to, const TensorMap& map, Barrier& done, int x, int y, int z) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], 3;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z)
+      : "memory");
+}
+
+DEVICE void load_tile_for_pair(void* to, const TensorMap& map, Barrier& done, int x, int y, int z,
+                               int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], 3;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
+// Arrives at this barrier's place in the pair's block 0 or 1, which must not have ended.
+DEVICE void barrier_arrive_in(Barrier& barrier, int block) {
+  asm volatile(
+      "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(shared_address(&barrier)),
+      "r"(block)
+      : "memory");
+}
+
+// __syncthreads for both blocks of a pair.
+DEVICE void sync_pair() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// A hint that a load through this map is coming.
+DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 // A warpgroup gives registers back to its block, or takes more.

@@ -122,17 +122,43 @@ struct QueryBand {
     }
   }
 
+  DEVICE static float own_top(const Scores& scores, int half) {
+    float top = -infinity();
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) top = fmaxf(top, scores[i / 2 * 4 + 2 * half + i % 2]);
+    return top;
+  }
+
+  // Any origin gives the same softmax. So an old top serves until a weight would pass 256, which
+  // after the first tile is rare.
+  DEVICE bool is_outgrown_by(const Scores& scores) const {
+    constexpr float kSlack = 8 / OnlineSoftmax<Kernel>::kExponent;
+    return __any_sync(~0u, own_top(scores, 0) > softmax[0].top + kSlack ||
+                               own_top(scores, 1) > softmax[1].top + kSlack);
+  }
+
   // Returns the factors that the two queries' sums must shrink by.
   DEVICE Vector<float, 2> raise_tops(const Scores& scores) {
     Vector<float, 2> shrink;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float top = -infinity();
-#pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i) top = fmaxf(top, scores[i / 2 * 4 + 2 * half + i % 2]);
-      shrink[half] = softmax[half].raise_top(merge_lanes<4>(top, Larger()));
-    }
+    for (int half = 0; half < 2; ++half)
+      shrink[half] = softmax[half].raise_top(merge_lanes<4>(own_top(scores, half), Larger()));
     return shrink;
+  }
+
+  // Adds what the same queries have summed over other keys.
+  DEVICE void absorb(QueryBand& other) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float shrink = softmax[half].raise_top(other.softmax[half].top);
+      const float weight = softmax[half].weight_of(other.softmax[half].top);
+      softmax[half].total += other.softmax[half].total * weight;
+#pragma unroll
+      for (int i = 0; i < kSums / 2; ++i) {
+        const int at = i / 2 * 4 + 2 * half + i % 2;
+        sum(at) = sum(at) * shrink + other.sum(at) * weight;
+      }
+    }
   }
 
   // The weights of one pair of scores. Pairs lie just as the next product wants its left operand.

@@ -2,7 +2,8 @@
 //
 // mma and wgmma leave a thread with two rows of each band, 8 apart, and with pairs of columns that
 // are 8 apart. The templates deal the right operand's columns out on their way to shared memory, so
-// that those pairs make runs of kWidth adjacent columns: wide loads and stores.
+// that those pairs make runs of kWidth adjacent columns: wide loads and stores. Rows of odd length
+// have no aligned runs. There a warp turns its sums, so that it stores 32 adjacent ones at once.
 #pragma once
 
 #include "epilogue.cuh"
@@ -15,17 +16,16 @@ struct Corner {
 };
 
 // Tiles that run together share a piece of the larger operand, which is then read once.
-template <class Kernel, class Index>
+template <int Rows, class Kernel, class Index>
 DEVICE Corner<Index> corner_of(const Kernel& kernel, Index tile) {
-  constexpr int kRows = Kernel::kTileRows;
   constexpr int kColumns = Kernel::kTileColumns;
-  const Index down = ceil_div(kernel.rows(), kRows);
+  const Index down = ceil_div(kernel.rows(), Rows);
   const Index across = ceil_div(kernel.columns(), kColumns);
   const Index matrix = kernel.matrices() == 1 ? 0 : tile / (down * across);
   const Index within = tile - matrix * down * across;
   if (kernel.columns() > kernel.rows())
-    return {matrix, within % down * kRows, within / down * kColumns};
-  return {matrix, within / across * kRows, within % across * kColumns};
+    return {matrix, within % down * Rows, within / down * kColumns};
+  return {matrix, within / across * Rows, within % across * kColumns};
 }
 
 // A warp's Bands bands of 16 rows, each BandsApart rows below the last, and Columns wide.
@@ -39,13 +39,19 @@ struct TileEpilogue {
   static constexpr int kSpan = 4 * kHeld;
   static constexpr int kRuns = 2 * Bands * Columns / (4 * kWidth);
 
+  static constexpr bool kTurns = kWidth == 1 && Columns % 32 == 0 && !kSummarises<Kernel>;
+
   // Runs go down the thread's rows, which then share their weights. Four runs of f32 go together
   // along a row first: memory serves 256 adjacent bytes better than 64.
   static constexpr int kTogether = kWidth == 4 && Columns % 64 == 0 ? 4 : 1;
 
-  // Which of the operand's columns must be at this place among the tile's.
+  // Which of the operand's columns must be at this place among the tile's. The first pairs of a
+  // warp's runs come first, then their second pairs, and so on.
   DEVICE static int dealt(int place) {
-    return place / kSpan * kSpan + place % 8 / 2 * kHeld + place % kSpan / 8 * 2 + place % 2;
+    constexpr int kRunsInRow = Columns / kHeld;
+    const int pair = place % Columns / 2;
+    return place / Columns * Columns + pair % kRunsInRow * kHeld + pair / kRunsInRow * 2 +
+           place % 2;
   }
 
   struct Run {
@@ -59,18 +65,18 @@ struct TileEpilogue {
   };
 
   const Kernel& kernel;
-  const Index first_column;  // of the warp
-  const Corner<Index> mine;
+  const Corner<Index> warp;
+  const int quad = threadIdx.x % 32 / 4;
+  const Corner<Index> mine = {warp.matrix, warp.row + (kTurns ? 0 : quad),
+                              warp.column + static_cast<int>(threadIdx.x % 4 * kHeld) +
+                                  (kTurns ? quad / 2 * 8 + quad % 2 : 0)};
 
-  DEVICE TileEpilogue(const Kernel& kernel, const Corner<Index>& of_warp)
-      : kernel(kernel),
-        first_column(of_warp.column),
-        mine{of_warp.matrix, of_warp.row + static_cast<int>(threadIdx.x % 32 / 4),
-             of_warp.column + static_cast<int>(threadIdx.x % 4 * kHeld)} {}
-
-  DEVICE Index row(Run run) const { return mine.row + BandsApart * run.band + 8 * run.half; }
+  DEVICE Index row(Run run) const {
+    return mine.row + BandsApart * run.band + 8 * run.half + (kTurns ? run.first % 8 : 0);
+  }
   DEVICE Index column(Run run) const {
-    return mine.column + run.first / kHeld * kSpan + run.first % kHeld;
+    return mine.column +
+           (kTurns ? run.first / 8 * 32 : run.first / kHeld * kSpan + run.first % kHeld);
   }
   DEVICE bool has_column(Run run) const {
     return kernel.columns() % Kernel::kTileColumns == 0 || column(run) < kernel.columns();
@@ -78,8 +84,34 @@ struct TileEpilogue {
   // Loads and stores both use this row, so that they share the arithmetic that depends on it.
   DEVICE Index clamped_row(Run run) const { return min(row(run), kernel.rows() - 1); }
 
-  DEVICE auto fetch_run(Run run) const {
-    return fetch(kernel, mine.matrix, clamped_row(run), has_column(run) ? column(run) : 0);
+  // Where a band's registers have the sum for this one of the thread's columns.
+  DEVICE static constexpr int register_of(int half, int held) {
+    return (held / kHeld + held % kHeld / 2 * (Columns / kSpan)) * 4 + 2 * half + held % 2;
+  }
+
+  DEVICE static Vector<float, kWidth> sums_of(const Sums& sums, Run run, int first) {
+    Vector<float, kWidth> values;
+#pragma unroll
+    for (int lane = 0; lane < kWidth; ++lane)
+      values[lane] = sums[run.band][register_of(run.half, first + lane)];
+    return values;
+  }
+
+  // Transposes each eight of a thread's columns with the eight quads, a bit of both at a time.
+  DEVICE void turn(Sums& sums) const {
+#pragma unroll
+    for (int bit = 1; bit < 8; bit *= 2) {
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i) {
+        const Run run(i);
+        if (run.first & bit) continue;
+        float& low = sums[run.band][register_of(run.half, run.first)];
+        float& high = sums[run.band][register_of(run.half, run.first + bit)];
+        const float theirs = __shfl_xor_sync(~0u, quad & bit ? low : high, 4 * bit);
+        low = quad & bit ? theirs : low;
+        high = quad & bit ? high : theirs;
+      }
+    }
   }
 
   // What `summarise` gives for each of the thread's rows, if the kernel has it.
@@ -90,9 +122,9 @@ struct TileEpilogue {
       } rows;
 #pragma unroll
       for (int i = 0; i < 2 * Bands; ++i) {
-        Team<4> quad{};
+        Team<4> team{};
         const Run run(i * kTogether);
-        kernel.summarise(quad, clamped_row(run), rows.of[run.band][run.half]);
+        kernel.summarise(team, clamped_row(run), rows.of[run.band][run.half]);
       }
       return rows;
     } else {
@@ -100,58 +132,61 @@ struct TileEpilogue {
     }
   }
 
-  template <class Rows, class Await>
-  DEVICE void finish(Sums& sums, const Rows& rows, Await await_sums) const {
+  // The epilogue takes a piece at a time: a run, or the runs that make a part of a row. A quad
+  // holds a part as a team takes a row: kWidth columns each, in turn.
+  static constexpr int kRunsInPiece = [] {
+    if constexpr (kReduces<Kernel>) return Kernel::kPart / kSpan;
+    return 1;
+  }();
+  static constexpr int kPieces = kRuns / kRunsInPiece;
+
+  DEVICE static Run first_run(int piece) {
+    if constexpr (!kReduces<Kernel>) return piece;
+    Run run(piece % (2 * Bands) * kTogether);
+    run.first = piece / (2 * Bands) * kRunsInPiece * kWidth;
+    return run;
+  }
+
+  DEVICE auto fetch_piece(int piece) const {
+    const Run run = first_run(piece);
     if constexpr (kReduces<Kernel>) {
-      await_sums();
-      reduce_parts(sums);
+      return fetch_part<4>(kernel, mine.matrix, row(run), warp.column + 4 * run.first);
     } else {
-      finish_runs(sums, rows, await_sums);
+      return fetch(kernel, mine.matrix, clamped_row(run), has_column(run) ? column(run) : 0);
     }
   }
 
-  DEVICE static Vector<float, kWidth> sums_of(const Sums& sums, Run run, int first) {
-    Vector<float, kWidth> values;
+  // Loads run kFetchAhead pieces ahead of their use. The first can start before the products do.
+  static constexpr int kAhead = Kernel::kFetchAhead < kPieces ? Kernel::kFetchAhead : kPieces;
+  struct Ahead {
+    typename Kernel::Fetched of[kAhead];
+  };
+
+  DEVICE Ahead fetch_ahead() const {
+    Ahead ahead;
 #pragma unroll
-    for (int lane = 0; lane < kWidth; ++lane) {
-      const int held = first + lane;
-      values[lane] = sums[run.band][held / 2 * 4 + 2 * run.half + held % 2];
-    }
-    return values;
+    for (int i = 0; i < kAhead; ++i) ahead.of[i] = fetch_piece(i);
+    return ahead;
   }
 
-  // A quad holds a part as a team takes a row: kWidth columns each, in turn.
-  DEVICE void reduce_parts(const Sums& sums) const {
-    constexpr int kSteps = Kernel::kPart / kSpan;
-    static_assert(kWidth > 1 && Columns % Kernel::kPart == 0);
+  template <class Rows>
+  DEVICE void finish(Sums& sums, const Rows& rows, Ahead ahead) const {
+    if constexpr (kTurns) turn(sums);
 #pragma unroll
-    for (int i = 0; i < Columns / Kernel::kPart * 2 * Bands; ++i) {
-      const int part = i / (2 * Bands);
-      const Run run(i % (2 * Bands) * kTogether);
-      Vector<float, kWidth> runs[kSteps];
+    for (int i = 0; i < kPieces; ++i) {
+      const Run run = first_run(i);
+      typename Kernel::Fetched& fetched = ahead.of[i % kAhead];
+      Vector<float, kWidth> runs[kRunsInPiece];
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step)
-        runs[step] = sums_of(sums, run, (part * kSteps + step) * kWidth);
-      reduce_part<4>(kernel, mine.matrix, row(run), first_column + part * Kernel::kPart, runs);
-    }
-  }
-
-  // The loads run kAhead runs ahead of their use, the first of them before `await_sums`.
-  template <class Rows, class Await>
-  DEVICE void finish_runs(Sums& sums, const Rows& rows, Await await_sums) const {
-    constexpr int kAhead = Kernel::kFetchAhead < kRuns ? Kernel::kFetchAhead : kRuns;
-    typename Kernel::Fetched fetched[kAhead];
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) fetched[i] = fetch_run(i);
-    await_sums();
-#pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
-      const Run run(i);
-      const Vector<float, kWidth> values = sums_of(sums, run, run.first);
-      if constexpr (kSummarises<Kernel>) fetched[i % kAhead].of_row = rows.of[run.band][run.half];
-      if (row(run) < kernel.rows() && has_column(run))
-        kernel.finish(fetched[i % kAhead], mine.matrix, clamped_row(run), column(run), values);
-      if (i + kAhead < kRuns) fetched[i % kAhead] = fetch_run(i + kAhead);
+      for (int j = 0; j < kRunsInPiece; ++j) runs[j] = sums_of(sums, run, run.first + j * kWidth);
+      if constexpr (kSummarises<Kernel>) fetched.of_row = rows.of[run.band][run.half];
+      if constexpr (kReduces<Kernel>) {
+        static_assert(kWidth > 1 && Columns % Kernel::kPart == 0);
+        reduce_part<4>(kernel, fetched, mine.matrix, row(run), warp.column + 4 * run.first, runs);
+      } else if (row(run) < kernel.rows() && has_column(run)) {
+        kernel.finish(fetched, mine.matrix, clamped_row(run), column(run), runs[0]);
+      }
+      if (i + kAhead < kPieces) fetched = fetch_piece(i + kAhead);
     }
   }
 };

@@ -3,22 +3,50 @@
 struct Staged {
   Packet tile[128];
   Barrier full;
+  Barrier ready;
 };
 
 // Gives the 2 KB that a box leaves in shared memory.
 extern "C" __global__ void fetch(const __grid_constant__ TensorMap map, Packet* out, int rank,
-                                 int x, int y, int z, int w, int v) {
+                                 int x, int y, int z, int w) {
   Staged& staged = shared_memory<Staged>();
   if (threadIdx.x == 0) {
     barrier_init(staged.full, 1);
     fence_async();
     barrier_arrive_expecting(staged.full, sizeof staged.tile);
     if (rank == 3) load_tile(staged.tile, map, staged.full, x, y, z);
-    if (rank == 5) load_tile(staged.tile, map, staged.full, x, y, z, w, v);
+    if (rank == 4) load_tile(staged.tile, map, staged.full, x, y, z, w);
   }
   __syncthreads();
   barrier_wait(staged.full, 0);
   out[threadIdx.x] = staged.tile[threadIdx.x];
+}
+
+// The same for each block of a pair, whose second block loads for both once both have said so.
+extern "C" __global__ __launch_bounds__(128, 1)
+    __cluster_dims__(2, 1, 1) void fetch_for_pair(const __grid_constant__ TensorMap map,
+                                                  Packet* out, int rank, int x, int y, int z,
+                                                  int w) {
+  Staged& staged = shared_memory<Staged>();
+  if (threadIdx.x == 0) {
+    prefetch_map(map);
+    barrier_init(staged.full, 1);
+    barrier_init(staged.ready, 2);
+    fence_async();
+  }
+  sync_pair();
+  if (threadIdx.x == 0) {
+    barrier_arrive_expecting(staged.full, sizeof staged.tile);
+    barrier_arrive_in(staged.ready, 1);
+  }
+  if (threadIdx.x == 0 && blockIdx.x == 1) {
+    barrier_wait(staged.ready, 0);
+    if (rank == 3) load_tile_for_pair(staged.tile, map, staged.full, x, y, z);
+    if (rank == 4) load_tile_for_pair(staged.tile, map, staged.full, x, y, z, w);
+  }
+  barrier_wait(staged.full, 0);
+  out[blockIdx.x * 128 + threadIdx.x] = staged.tile[threadIdx.x];
+  sync_pair();
 }
 
 // A tile of 128-byte rows under the 128-byte swizzle.

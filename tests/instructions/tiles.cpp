@@ -56,7 +56,7 @@ std::vector<float> product(const Matrix& a, const Matrix& b, bool transpose_b, f
 
 // Fetches a box of 1,024 values, and compares it with the swizzled box of the numbered tensor.
 void check_box(const std::vector<uint64_t>& extents, const std::vector<uint64_t>& byte_strides,
-               const std::vector<uint32_t>& box, const std::array<int, 5>& corner) {
+               const std::vector<uint32_t>& box, const std::array<int, 4>& corner) {
   std::vector<uint16_t> expected(1024);
   for (size_t i = 0; i < expected.size(); ++i) {
     bool inside = true;
@@ -70,10 +70,13 @@ void check_box(const std::vector<uint64_t>& extents, const std::vector<uint64_t>
   }
   Rig rig("hopper.cu");
   const auto map = rig.tensor_map(rig.upload(numbered(40000)), extents, byte_strides, box);
-  const auto out = rig.allocate(2048);
-  rig.launch("fetch", {1, 128, 4096}, map, out, static_cast<int>(box.size()), corner[0], corner[1],
-             corner[2], corner[3], corner[4]);
-  CHECK(rig.download<uint16_t>(out, 1024) == expected);
+  for (const uint32_t blocks : {1, 2}) {
+    const auto out = rig.allocate(size_t{2048} * blocks);
+    rig.launch(blocks == 1 ? "fetch" : "fetch_for_pair", {blocks, 128, 4096}, map, out,
+               static_cast<int>(box.size()), corner[0], corner[1], corner[2], corner[3]);
+    for (size_t block = 0; block < blocks; ++block)
+      CHECK(rig.download<uint16_t>(out + 2048 * block, 1024) == expected);
+  }
 }
 
 }  // namespace
@@ -112,14 +115,14 @@ TEST_CASE("mma") {
   }
 }
 
-TEST_CASE("TMA swizzles a box, and reads zeros out of bounds") {
+TEST_CASE("TMA swizzles a box, and reads zeros out of bounds, for one block or a pair") {
   SUBCASE("inside") { check_box({200, 40, 2}, {400, 16000}, {64, 16, 1}, {72, 3, 1}); }
   SUBCASE("over the far edges") { check_box({99, 13, 2}, {208, 4000}, {64, 8, 2}, {64, 8, 1}); }
   SUBCASE("before the near edges") { check_box({99, 13, 2}, {208, 4000}, {64, 16, 1}, {-8, -2}); }
   SUBCASE("wholly outside") { check_box({64, 4, 1}, {128, 512}, {64, 16, 1}, {0, 16}); }
   SUBCASE("larger than the tensor") { check_box({24, 1, 1}, {48, 48}, {64, 16, 1}, {}); }
-  SUBCASE("five axes whose strides are unsorted and overlap") {
-    check_box({64, 9, 3, 2, 2}, {1024, 128, 16, 20000}, {64, 4, 2, 2, 1}, {0, 6, 1, 0, 1});
+  SUBCASE("four axes whose strides are unsorted and overlap") {
+    check_box({64, 9, 3, 2}, {1024, 128, 16}, {64, 4, 2, 2}, {0, 6, 1, 0});
   }
 }
 

@@ -131,6 +131,32 @@ TEST_CASE("the tiles that only a tuner or a user picks") {
   for (const char* tile : {"128x32", "64x16", "32x16"}) check_tile(text(24), {}, Tier::mma, tile);
 }
 
+TEST_CASE("two warpgroups that take turns on the keys add up to one softmax") {
+  if (!is_hopper()) return;
+  // Scores rise in one head and fall in the other: by less in a tile than makes a new top, and by
+  // more in a few.
+  const auto slope = [](Tensors& inputs) {
+    const Tensor& q = inputs["q"];
+    for (int64_t i = 0; i < q.count(); ++i) q.set(i, i < q.count() / 2 ? 0.25 : -0.25);
+    for (int64_t i = 0; i < inputs["k"].count(); ++i) inputs["k"].set(i, 0.06 * (i / 16 % 600));
+  };
+  // The first row keeps no key, and the second none of one warpgroup's.
+  const auto mask_rows = [](Tensors& inputs) {
+    for (int key = 0; key < 2 * 200; ++key) inputs["holes"].set(key, int64_t{key < 200 + 128});
+  };
+  for (const char* tile : {"64x64,ping-pong", "64x128,ping-pong"}) {
+    CAPTURE(tile);
+    const auto check = [&](const std::string& text, const std::function<void(Tensors&)>& amend) {
+      check_graph(text, {}, DType::f16, amend, {Target{}}, {{{"", parse_tile(tile)}}});
+    };
+    check(attention(600, 600, 16, DType::f16, kCausal), slope);
+    check(attention(330, 330, 40, DType::f16, window(70)), {});
+    check(attention(20, 200, 16, DType::f16, kHoles), mask_rows);
+    check(attention(20, 200, 16, DType::f16, kHoles, "-60000"), mask_rows);
+  }
+  check_tile(attention(200, 200, 128, DType::f16, kCausal), {}, Tier::wgmma, "64x64,ping-pong");
+}
+
 TEST_CASE("one query over keys that are split between blocks") {
   CHECK(check_graph(attention(1, 700, 64, DType::f16, kHoles), {}, DType::f16)
             .contains("attention_one_query"));

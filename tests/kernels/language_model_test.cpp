@@ -21,8 +21,9 @@ Options gpt2(DType dtype, std::optional<Tier> tier, int64_t max_batch) {
 }
 
 TEST_CASE("a two-layer GPT-2 matches the oracle in prefill and through the cache") {
-  std::set<std::string> all = {"prefill", "decode", "decode to batch 3", "score", "forward"};
-  if (require_gpu().capability >= 80) all.insert("short prefill");
+  std::set<std::string> all = {"prefill to 256 rows", "prefill", "decode",
+                               "decode to batch 3",   "score",   "forward"};
+  if (require_gpu().capability >= 80) all.insert("prefill to 512 rows");
   if (require_gpu().capability == 90)
     all.insert({"persistent decode", "persistent decode to batch 3"});
   CHECK(check("models/gpt2.json", gpt2(DType::f16, std::nullopt, 3)) == all);
@@ -68,7 +69,7 @@ TEST_CASE("so does a model with rotary positions, grouped heads, a gate and a wi
                                      {"vocab_size", "101"},
                                      {"max_position_embeddings", "300"}}};
     const auto programs = check("models/llama.json", qwen2, {{"batch", 2}, {"tokens", 70}});
-    CHECK(programs.contains(target.tier == Tier::plain ? "prefill" : "short prefill"));
+    CHECK(programs.contains("prefill to 256 rows"));
     CHECK(programs.contains("decode to batch 2"));
   }
 }
@@ -80,8 +81,10 @@ TEST_CASE("an encoder with a padding mask matches the oracle, on short and long 
                                   {"intermediate_size", "96"},
                                   {"num_attention_heads", "2"},
                                   {"vocab_size", "101"}}};
-  CHECK(check("models/bert.json", bert, {{"batch", 1}, {"tokens", 21}}).contains("short forward"));
-  CHECK(check("models/bert.json", bert, {{"batch", 3}, {"tokens", 90}}).contains("forward"));
+  CHECK(check("models/bert.json", bert, {{"batch", 1}, {"tokens", 21}})
+            .contains("forward to 256 rows"));
+  CHECK(check("models/bert.json", bert, {{"batch", 3}, {"tokens", 90}})
+            .contains("forward to 512 rows"));
 }
 
 // Its logits after token t are row t of a table, so the test chooses them.

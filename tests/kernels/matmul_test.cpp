@@ -40,13 +40,27 @@ TEST_CASE("every width and kind of wgmma tile, with more steps than stages and r
   if (!is_hopper()) return;
   for (const char* tile : {"128x192,ping-pong", "128x128,ping-pong", "64x64,ping-pong", "128x192",
                            "128x128", "128x64", "64x32,ping-pong,stages=2", "256x96", "128x144",
-                           "256x160", "128x224,stages=3", "64x256,ping-pong"})
+                           "128x160", "128x224,stages=3", "64x256,ping-pong"})
     check_tile(linear(8192, 352, 840, DType::f16), rows(259), Tier::wgmma, tile);
   check_tile(graph_text(input("x", "`rows`, 584", "f16") + ", " + input("w", "584, 400", "f16"),
                         node("y", "matmul", "`x`, `w`")),
              rows(259), Tier::wgmma, "128x192,ping-pong");
   for (const int columns : {1002, 77})
     check_graph(linear(300, columns, 72, DType::bf16), rows(261), DType::bf16);
+}
+
+TEST_CASE("pairs of blocks share a right operand, also where one of them has no rows") {
+  if (!is_hopper()) return;
+  for (const char* tile : {"128x192,ping-pong,pairs", "128x144,pairs,stages=2", "256x32,pairs"})
+    check_tile(linear(8192, 360, 456, DType::f16), rows(259), Tier::wgmma, tile);
+  check_tile(linear(8192, 202, 256, DType::f16), rows(300), Tier::wgmma, "64x64,ping-pong,pairs");
+  check_tile(linear(300, 88, 256, DType::f16), rows(261), Tier::wgmma, "128x64,pairs,split=2");
+}
+
+TEST_CASE("rows of odd length are stored whole from each kind of tile") {
+  if (!is_hopper()) return;
+  for (const char* tile : {"128x192,ping-pong", "256x64", "128x144", "128x96,pairs"})
+    check_tile(linear(8192, 211, 72, DType::f16), rows(259), Tier::wgmma, tile);
 }
 
 TEST_CASE("each tile of mma, with more steps than stages and with ragged edges") {

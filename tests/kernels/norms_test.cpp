@@ -50,7 +50,7 @@ TEST_CASE("a norm between two matmuls, on each kind of tile and with ragged edge
   check_block("layer_norm", 320, Tier::mma, "128x128");
   check_block("rms_norm", 64, Tier::mma, "64x128");
   if (!is_hopper()) return;
-  for (const char* tile : {"128x192,ping-pong", "256x128", "64x64,ping-pong"})
+  for (const char* tile : {"128x192,ping-pong", "256x128,pairs", "64x64,ping-pong"})
     check_block("layer_norm", 320, Tier::wgmma, tile);
   check_block("rms_norm", 1152, Tier::wgmma, "128x256");
 }

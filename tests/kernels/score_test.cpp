@@ -85,7 +85,7 @@ TEST_CASE("scores over ragged rows and a ragged vocabulary") {
 
 TEST_CASE("scores on each shape of tile") {
   if (require_gpu().capability != 90) return;
-  for (const char* tile : {"128x192,ping-pong", "128x256", "256x128", "64x64,ping-pong"}) {
+  for (const char* tile : {"128x192,ping-pong,pairs", "128x256", "256x128", "64x64,ping-pong"}) {
     CAPTURE(tile);
     Head(449).check({.max_batch = 3, .max_context = 100, .tiles = {{{"", parse_tile(tile)}}}}, 3,
                     99, 90);

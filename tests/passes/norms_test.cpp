@@ -45,7 +45,6 @@ double error_with(const Graph& source, const Compilation& compiled, double scale
 TEST_CASE("a norm that its matmuls take has no kernel, and gives the same result") {
   for (const char* norm : {kLayerNorm, kRmsNorm}) {
     const Graph source = between_matmuls(norm);
-    CHECK(launches_of(compile_with(source, {}), "rows") == 1);
     for (const char* arch : {"sm_90a", "sm_86"}) {
       const Compilation fused =
           compile_with(source, {"down=norm"}, {make_target(arch), DType::f16});
@@ -56,6 +55,29 @@ TEST_CASE("a norm that its matmuls take has no kernel, and gives the same result
     const Compilation wide = compile_with(source, {"norm"}, {.dtype = DType::bf16});
     CHECK(error_against(source, wide, {}) < 8e-3);
   }
+}
+
+TEST_CASE("unasked, only a small matmul takes a norm, and only in a type that was asked for") {
+  const auto norms = [](const Graph& source, const std::vector<std::string>& tiles,
+                        const CompileOptions& options = {.dtype = DType::f16}) {
+    return launches_of(compile_with(source, tiles, options), "rows");
+  };
+  const Graph source = between_matmuls(kLayerNorm);
+  CHECK(norms(source, {}) == 0);
+  CHECK(norms(between_matmuls(kLayerNorm, 4096), {}) == 1);
+  CHECK(norms(source, {}, {make_target("sm_86"), DType::f16}) == 1);
+  CHECK(norms(source, {}, {.dtype = DType::f16, .disabled = {"defer_norms"}}) == 1);
+  CHECK(norms(source, {"down=split=1"}) == 1);
+  CHECK(norms(source, {"down=128x96"}) == 1);
+  CHECK(norms(source, {"down=128x128"}) == 0);
+  // This graph says itself that its norm reads f32.
+  const Graph own_types = graph_of(
+      "input a f16 300, 256;  input stream f32 300, 192;  weight v f16 256, 192;  "
+      "weight w f16 192, 72;  down = matmul a v;  wide = cast down | `dtype`: `f32`;  "
+      "x = add stream wide;  n = rms_norm x 1 | `eps`: 1e-5;  narrow = cast n | `dtype`: `f16`;  "
+      "y = matmul narrow w;");
+  CHECK(norms(own_types, {}, {}) == 1);
+  CHECK(norms(own_types, {"norm"}, {}) == 0);
 }
 
 TEST_CASE("it takes a stream that is tiny, past the range of f16, off centre or constant") {

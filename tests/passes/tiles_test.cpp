@@ -1,4 +1,5 @@
 // The choice of a matmul's tile: by the cost model, by the tuner's record and by hand.
+#include "ir/select_program.h"
 #include "passes/matmul_tiles.h"
 #include "passes/schedule.h"
 #include "tests/passes/graphs.h"
@@ -32,10 +33,12 @@ double filled(int64_t multiprocessors, int64_t rows, int64_t columns, int64_t de
 }
 
 TEST_CASE("a tile is read as it is written") {
-  for (const char* text : {"128x192", "64x64,ping-pong,stages=4,split=2", "stages=3", "split=1"})
+  for (const char* text :
+       {"128x192", "64x64,ping-pong,pairs,stages=4,split=2", "stages=3", "split=1"})
     CHECK(to_string(parse_tile(text)) == text);
-  for (const char* text : {"", "128", "128x", "0x64", "64x-64", "64x64,", "ping-pong", "stages=two",
-                           "64x64x64", "64x64,64x32", "split=2,split=4", "99999999999x64"})
+  for (const char* text :
+       {"", "128", "128x", "0x64", "64x-64", "64x64,", "ping-pong", "pairs", "stages=two",
+        "64x64x64", "64x64,64x32", "split=2,split=4", "99999999999x64"})
     CHECK_MESSAGE(contains(error_of([&] { parse_tile(text); }), "is not a tile"), text);
 }
 
@@ -51,15 +54,42 @@ TEST_CASE("a matmul that finishes a norm gets a tile with registers to spare") {
 
 TEST_CASE("a size just past a boundary gets a tile that fills its waves") {
   for (const int multiprocessors : {114, 132}) {
-    for (int size = 1280; size <= 4096; size += 64) {
+    for (int size = 640; size <= 4096; size += 64) {
       for (const int past : {0, 1})
         CHECK_MESSAGE(filled(multiprocessors, size + past, size + past, size) > 0.55,
                       (size + past));
     }
   }
-  // The best tile for 1,024 would need a second wave here, for a sixth of the card.
-  const Tile tile = rank_tiles({Target{}, 132, 1, 1025, 1025, 1024}).front();
-  CHECK(divide_up(1025, tile.rows) * divide_up(1025, tile.columns) <= 132);
+  // The best tiles for 1,024 and 1,792 would need a second wave here, for a sixth of the card.
+  for (const int size : {1025, 1793}) {
+    const Tile tile = rank_tiles({Target{}, 132, 1, size, size, size - 1}).front();
+    CHECK(divide_up(size, tile.rows) * divide_up(size, tile.columns) <= 132);
+  }
+}
+
+TEST_CASE("blocks go in pairs only where there is work enough to repay their start") {
+  const auto pairs = [](int64_t rows, int64_t columns, int64_t depth) {
+    return rank_tiles({Target{}, 132, 1, rows, columns, depth, {.width = 8}}).front().pairs;
+  };
+  CHECK(pairs(8192, 3072, 768));
+  CHECK_FALSE(pairs(1024, 3072, 768));
+  CHECK_FALSE(pairs(64, 50000, 4096));
+}
+
+TEST_CASE("each range of rows gets a program whose tiles suit it") {
+  const Plan plan =
+      compile(graph_of("input x f16 `rows`, 768;  input more f16 `batch`, `rows`, 768;  "
+                       "weight w f16 768, 3072;  z = add x more;  y = matmul z w;"),
+              {})
+          .plan;
+  std::set<std::string> schedules;
+  for (const int64_t rows : {128, 512, 1024, 8192}) {
+    const Bindings sizes{{"batch", 1}, {"rows", rows}, {kMultiprocessors, 132}};
+    const Launch& matmul = plan.programs[select_forward(plan, sizes).program].launches.back();
+    CHECK(evaluate(matmul.blocks, sizes) >= 96);
+    schedules.insert(plan.kernels[matmul.kernel].schedule);
+  }
+  CHECK(schedules.size() == 4);
 }
 
 TEST_CASE("every tile that is ranked fits its card") {
@@ -133,6 +163,9 @@ TEST_CASE("a depth that is no multiple of 8 still reaches tensor cores") {
   CHECK(launches.size() == 2);  // the weight is padded at load
   CHECK(compiled.plan.kernels[launches.back().kernel].tier == Tier::wgmma);
   CHECK(error_against(source, compiled, {}) < 1e-3);
+  // Rows that straddle sectors are worth a copy only if many tiles read them.
+  CHECK(compile(linear(300, 40, 72), {}).plan.programs.back().launches.size() == 1);
+  CHECK(compile(linear(300, 1024, 72), {}).plan.programs.back().launches.size() == 2);
 }
 
 }  // namespace

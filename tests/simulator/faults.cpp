@@ -121,6 +121,13 @@ TEST_CASE_FIXTURE(Faults, "faults in a pipeline of TMA and wgmma") {
   check_says(outcome("pipeline", {1, 160, 8208}, square(allocate(8000)), out, 0), "out of bounds");
 }
 
+TEST_CASE_FIXTURE(Faults, "faults between the blocks of a pair") {
+  CHECK(outcome("signal_partner", {2, 32, 8}, 0) == "no error");
+  check_says(outcome("signal_partner", {2, 32, 8}, 1), "before barrier_init");
+  check_says(outcome("signal_partner", {2, 32, 8}, 2), "which has ended");
+  check_says(outcome("signal_partner", {3, 32, 8}, 0), "whole pairs");
+}
+
 TEST_CASE_FIXTURE(Faults, "a deadlock says where the threads stand") {
   CHECK(outcome("stand_apart", {1, 96}, 0) == "no error");
   const std::string report = outcome("stand_apart", {1, 96}, 1);

@@ -91,6 +91,18 @@ extern "C" __global__ void pipeline(const __grid_constant__ TensorMap map, float
   if (fault != 8) out[threadIdx.x] = sums[0];
 }
 
+// Block 0 signals a barrier of block 1's.
+extern "C" __global__ __launch_bounds__(32, 1)
+    __cluster_dims__(2, 1, 1) void signal_partner(int fault) {
+  Barrier& barrier = shared_memory<Barrier>();
+  if (threadIdx.x == 0 && (fault != 1 || blockIdx.x == 0)) barrier_init(barrier, 1);
+  sync_pair();
+  // With no wait on either side, whichever block ends first is signalled too late.
+  if (threadIdx.x == 0 && (fault == 2 || blockIdx.x == 0))
+    barrier_arrive_in(barrier, 1 - blockIdx.x);
+  if (fault != 2 && blockIdx.x == 1) barrier_wait(barrier, 0);
+}
+
 extern "C" __global__ void stand_apart(int fault) {
   if (fault == 1 && threadIdx.x < 32) named_barrier_wait(1, 64);
   if (fault == 2 && threadIdx.x == 3) __shfl_sync(~0u, 0, 0);

@@ -16,12 +16,20 @@ u32 offset_of(const Barrier& barrier) {
   return shared_address(&barrier) - kReservedShared;
 }
 
-MemoryBarrier& state_of(const Barrier& barrier) {
-  const auto found = self->block->memory_barriers.find(offset_of(barrier));
-  if (found == self->block->memory_barriers.end()) {
+// That of the barrier at the same place in `block`.
+MemoryBarrier& state_of(const Barrier& barrier, Block& block = *self->block) {
+  const auto found = block.memory_barriers.find(offset_of(barrier));
+  if (found == block.memory_barriers.end()) {
     fault("the barrier at shared offset {} is used before barrier_init", offset_of(barrier));
   }
   return found->second;
+}
+
+Block& block_of_pair(u32 rank) {
+  if (self->block->partner == nullptr || rank > 1) fault("there is no block {} of a pair", rank);
+  Block& block = self->block->index % 2 == rank ? *self->block : *self->block->partner;
+  if (block.gate.expected == 0) fault("reaches into block {}, which has ended", block.index);
+  return block;
 }
 
 void end_phase_if_complete(MemoryBarrier& barrier) {
@@ -29,6 +37,17 @@ void end_phase_if_complete(MemoryBarrier& barrier) {
   barrier.missing = barrier.arrivals;
   barrier.parity ^= 1;
   wake(barrier.waiting);
+}
+
+void arrive(Barrier& barrier, Block& block, int bytes) {
+  MemoryBarrier& state = state_of(barrier, block);
+  if (state.missing == 0) {
+    fault("arrives at the barrier at shared offset {}, whose last phase has had no barrier_wait",
+          offset_of(barrier));
+  }
+  state.announced_bytes += bytes;
+  if (--state.missing == 0) wake(state.waiting);
+  end_phase_if_complete(state);
 }
 
 void land_tiles(MemoryBarrier& barrier) {
@@ -60,7 +79,7 @@ void read_row(const TensorLayout& layout, const std::array<i64, 5>& at, std::byt
 }
 
 void start_tile(void* to, const TensorMap& map, Barrier& done, u32 rank,
-                const std::array<i64, 5>& corner) {
+                const std::array<i64, 5>& corner, Block& block = *self->block) {
   TensorLayout layout;
   std::memcpy(&layout, map.bytes, sizeof layout);
   if (layout.mark != TensorLayout::kMark) fault("load_tile's tensor map was never encoded");
@@ -73,9 +92,9 @@ void start_tile(void* to, const TensorMap& map, Barrier& done, u32 rank,
   check_shared(to, rows * row_bytes, 128, Access::write);
   const u32 start = shared_address(to);
 
-  MemoryBarrier& barrier = state_of(done);
+  MemoryBarrier& barrier = state_of(done, block);
   Tile& tile = barrier.tiles.emplace_back();
-  tile.to = static_cast<std::byte*>(to);
+  tile.to = block.shared + (start - kReservedShared);
   tile.bytes.resize(rows * row_bytes);
   for (size_t row = 0; row < rows; ++row) {
     std::array<i64, 5> at = corner;
@@ -90,7 +109,7 @@ void start_tile(void* to, const TensorMap& map, Barrier& done, u32 rank,
       std::memcpy(&tile.bytes[offset], values + piece, 16);
     }
   }
-  std::memset(to, kPoison, tile.bytes.size());
+  std::memset(tile.to, kPoison, tile.bytes.size());
   if (barrier.missing == 0) wake(barrier.waiting);
 }
 
@@ -126,17 +145,19 @@ void barrier_init(Barrier& barrier, int arrivals) {
   state = {arrivals, arrivals};
 }
 
-void barrier_arrive(Barrier& barrier) { barrier_arrive_expecting(barrier, 0); }
+void barrier_arrive(Barrier& barrier) { arrive(barrier, *self->block, 0); }
+void barrier_arrive_expecting(Barrier& barrier, int bytes) { arrive(barrier, *self->block, bytes); }
+void barrier_arrive_in(Barrier& barrier, int block) { arrive(barrier, block_of_pair(block), 0); }
 
-void barrier_arrive_expecting(Barrier& barrier, int bytes) {
-  MemoryBarrier& state = state_of(barrier);
-  if (state.missing == 0) {
-    fault("arrives at the barrier at shared offset {}, whose last phase has had no barrier_wait",
-          offset_of(barrier));
-  }
-  state.announced_bytes += bytes;
-  if (--state.missing == 0) wake(state.waiting);
-  end_phase_if_complete(state);
+void sync_pair() {
+  Block& block = *self->block;
+  if (block.partner == nullptr) fault("sync_pair in a kernel that has no pairs");
+  meet(block.gate, {"sync_pair"}, nullptr, [&] {
+    ++block.pair_syncs;
+    wake(block.partner->awaiting_partner);
+  });
+  while (block.partner->pair_syncs < block.pair_syncs)
+    wait_in(block.awaiting_partner, {"sync_pair"});
 }
 
 void barrier_wait(Barrier& barrier, int parity, int line) {
@@ -166,6 +187,14 @@ void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int 
   start_tile(to, map, done, 3, {x, y, z, 0, 0});
 }
 
-void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, int w, int v) {
-  start_tile(to, map, done, 5, {x, y, z, w, v});
+void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, int w) {
+  start_tile(to, map, done, 4, {x, y, z, w, 0});
+}
+
+void load_tile_for_pair(void* to, const TensorMap& map, Barrier& done, int x, int y, int z) {
+  for (const u32 rank : {0, 1}) start_tile(to, map, done, 3, {x, y, z, 0, 0}, block_of_pair(rank));
+}
+
+void load_tile_for_pair(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, int w) {
+  for (const u32 rank : {0, 1}) start_tile(to, map, done, 4, {x, y, z, w, 0}, block_of_pair(rank));
 }

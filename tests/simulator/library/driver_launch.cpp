@@ -67,6 +67,8 @@ Launch checked_launch(const LaunchConfig& config, const Function& function) {
   require(grid.y == 1 && grid.z == 1 && block.y == 1 && block.z == 1, kNotSupported,
           "kernel {}: only one-dimensional launches are simulated", name);
   require(grid.x >= 1 && grid.x < 1u << 31, kInvalidValue, "kernel {}: {} blocks", name, grid.x);
+  require(grid.x % function.entry->cluster == 0, kInvalidValue,
+          "kernel {}: {} blocks do not make whole pairs", name, grid.x);
   const u32 max_threads = std::min(function.entry->max_threads, 1024);
   require(block.x >= 1 && block.x <= max_threads, kInvalidValue,
           "kernel {}: {} threads, where it takes 1 to {}", name, block.x, max_threads);

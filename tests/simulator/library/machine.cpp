@@ -77,6 +77,29 @@ void run_block(Block& block) {
   }
 }
 
+bool can_run(const Block& block) {
+  return std::ranges::any_of(block.warps, [](const Warp& warp) { return warp.ready != 0; });
+}
+
+// The blocks of a pair wake each other. Each runs as far as it can before the other does.
+void run_cluster(std::list<Block>& blocks) {
+  do {
+    for (Block& block : blocks) run_block(block);
+  } while (diagnosis.empty() && std::ranges::any_of(blocks, can_run));
+}
+
+std::list<Block> start_cluster(const Launch& launch, u32 cluster) {
+  std::list<Block> blocks;
+  for (u32 i = 0; i < launch.entry->cluster; ++i)
+    blocks.emplace_back(launch, cluster * launch.entry->cluster + i);
+  if (blocks.size() == 2) {
+    blocks.front().partner = &blocks.back();
+    blocks.back().partner = &blocks.front();
+    if (blocks.front().random() % 2 == 0) blocks.reverse();
+  }
+  return blocks;
+}
+
 std::string describe(const Block& block) {
   const auto place_of = [&](size_t thread) {
     const auto [call, line] = block.threads[thread].place;
@@ -161,29 +184,33 @@ std::string run(const Launch& launch) {
   const DivisionTrap trap;
   polls_without_progress = 0;
   diagnosis.clear();
-  std::vector<u32> unstarted(launch.blocks);
+  std::vector<u32> unstarted(launch.blocks / launch.entry->cluster);
   std::iota(unstarted.begin(), unstarted.end(), 0);
   std::shuffle(unstarted.begin(), unstarted.end(), seeded(launch, launch.blocks));
 
-  // A block stays resident only while it polls; otherwise one runs after the other.
-  std::list<Block> resident;
+  // A cluster stays resident only while it polls; otherwise one runs after the other.
+  std::list<std::list<Block>> resident;
   while (diagnosis.empty() && !(unstarted.empty() && resident.empty())) {
-    if (!unstarted.empty() && resident.size() < resident_blocks(launch)) {
-      resident.emplace_front(launch, unstarted.back());
+    if (!unstarted.empty() && resident.size() < resident_blocks(launch) / launch.entry->cluster) {
+      resident.push_front(start_cluster(launch, unstarted.back()));
       unstarted.pop_back();
     }
-    Block& block = resident.front();
-    run_block(block);
+    std::list<Block>& blocks = resident.front();
+    run_cluster(blocks);
     if (!diagnosis.empty()) break;
-    if (block.polling.empty()) {
-      diagnosis = check_ending(block);
+    if (std::ranges::all_of(blocks, [](const Block& block) { return block.polling.empty(); })) {
+      for (const Block& block : blocks)
+        diagnosis = diagnosis.empty() ? check_ending(block) : diagnosis;
       resident.pop_front();
     } else if (polls_without_progress < kPollsInDeadlock) {
       resident.splice(resident.end(), resident, resident.begin());
     } else {
       diagnosis = fmt::format("kernel {}: deadlock, with {} blocks resident and {} not started",
-                              launch.name, resident.size(), unstarted.size());
-      for (const Block& stuck : resident) diagnosis += describe(stuck);
+                              launch.name, resident.size() * launch.entry->cluster,
+                              unstarted.size() * launch.entry->cluster);
+      for (const std::list<Block>& cluster : resident) {
+        for (const Block& stuck : cluster) diagnosis += describe(stuck);
+      }
     }
   }
   return diagnosis;

@@ -144,6 +144,9 @@ struct Block {
   std::vector<Warp> warps;
   std::vector<Warpgroup> warpgroups;
   Gate gate;
+  Block* partner = nullptr;  // in a pair
+  int pair_syncs = 0;        // that the whole block has come to
+  std::vector<Thread*> awaiting_partner;
   std::array<NamedBarrier, 16> named_barriers;
   std::map<u32, MemoryBarrier> memory_barriers;  // by offset
   bool may_overlap;                              // with earlier kernels: it has not yet waited

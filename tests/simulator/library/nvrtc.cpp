@@ -61,19 +61,20 @@ std::vector<std::string> compiler_command() {
   return command;
 }
 
-// Defines NAME_entry for each `extern "C" __global__ [__launch_bounds__(...)] void NAME(`.
+// Defines NAME_entry for each `extern "C" __global__ [__launch_bounds__(...) [PAIRS]] void NAME(`.
 std::string entries(const std::string& source) {
   constexpr std::string_view kStart = "extern \"C\" __global__";
   std::string text;
   for (size_t at = source.find(kStart); at != std::string::npos; at = source.find(kStart, at + 1)) {
     const size_t type = source.find("void", at);
     const size_t bounds = std::min(source.find('(', at), type);
+    const size_t pairs = std::min(source.find("__cluster_dims__(2, 1, 1)", at), type);
     std::string name;
     std::istringstream(source.substr(type + 4, source.find('(', type) - type - 4)) >> name;
     text += fmt::format(
         "extern \"C\" [[gnu::visibility(\"default\")]] constinit const simulator::Entry {0}_entry ="
-        " simulator::Caller<&{0}>::entry{1};\n",
-        name, bounds < type ? source.substr(bounds, type - bounds) : "()");
+        " simulator::Caller<&{0}>::entry<{2}>{1};\n",
+        name, bounds < type ? source.substr(bounds, pairs - bounds) : "()", pairs < type ? 2 : 1);
   }
   return text;
 }

@@ -7,6 +7,7 @@
 #define __forceinline__ inline
 #define __noinline__
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define DEVICE inline
 
@@ -133,6 +134,7 @@ inline void fence_grid() {}
 inline void fence_host() {}
 inline void wgmma_fence() {}
 inline void start_next_kernel() {}
+inline void prefetch_map(const TensorMap&) {}
 template <int Count>
 void pin(float (&)[Count]) {}
 template <int Count>
@@ -160,9 +162,10 @@ struct Caller<Kernel, void (*)(Parameters...)> {
   }
 
   // Takes the arguments of __launch_bounds__.
+  template <u32 Cluster>
   static constexpr Entry entry(int max_threads = 1024, int = 0) {
     return {call<__integer_pack(sizeof...(Parameters))...>, max_threads, sizeof...(Parameters),
-            kBytes};
+            kBytes, Cluster};
   }
 };
 

@@ -33,6 +33,7 @@ struct Entry {
   int max_threads;
   int parameters;
   const int* parameter_bytes;
+  u32 cluster;  // blocks that start together
 };
 
 struct Index {
@@ -111,7 +112,11 @@ void barrier_arrive_expecting(Barrier& barrier, int bytes);
 void barrier_wait(Barrier& barrier, int parity, int line = __builtin_LINE());
 void load_bytes(void* to, const void* from, int bytes, Barrier& done, bool once);
 void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z);
-void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, int w, int v);
+void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, int w);
+void load_tile_for_pair(void* to, const TensorMap& map, Barrier& done, int x, int y, int z);
+void load_tile_for_pair(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, int w);
+void barrier_arrive_in(Barrier& barrier, int block);
+void sync_pair();
 void wgmma_commit();
 
 #pragma GCC visibility pop
