@@ -121,6 +121,13 @@ def matmul(rows: int, columns: int, depth: int, bias: bool = False, gelu: bool =
     return Case(title, work, "cuBLAS", setups)
 
 
+def sustained(case: Case) -> Case:
+    """A graph as long as a large prefill, so that the card meets its power limit."""
+    case.title += ", sustained"
+    case.work.repeats = 24
+    return case
+
+
 def on_tier(tier: str, case: Case) -> Case:
     if tier:
         case.title += f", {tier} tier"
@@ -187,6 +194,7 @@ CASES = {
     ),
     **MATMULS,
     **SQUARES,
+    "sustained": sustained(matmul(4096, 4096, 4096)),
     **ATTENTIONS,
     "attention-head-128": Case(
         *attention("f16", 4, 4096, heads=16, head_size=128), "SDPA", SDPA_BACKENDS

@@ -925,10 +925,9 @@ struct Pipeline {
 
 // A matrix's tensor map has three axes: column, row, and where the matrix starts in its buffer, in
 // packets. That serves any batch of strided matrices, and both edges read as zeros.
-template <int Rows, class Index>
-DEVICE void load_matrix_tile(Tile<Rows>& to, const TensorMap& map, Barrier& done, Index start,
-                             Index row, int column) {
-  load_tile(&to, map, done, column, static_cast<int>(row), static_cast<int>(start / 8));
+template <class Index>
+DEVICE int in_packets(Index start) {
+  return static_cast<int>(start / 8);
 }
 
 // ---- epilogue.cuh ----
@@ -998,7 +997,8 @@ DEVICE void fetch_and_finish(const Kernel& kernel, Index matrix, Index row, Inde
 // mma and wgmma leave a thread with two rows of each band, 8 apart, and with pairs of columns that
 // are 8 apart. The templates deal the right operand's columns out on their way to shared memory, so
 // that those pairs make runs of kWidth adjacent columns: wide loads and stores. Rows of odd length
-// have no aligned runs. There a warp turns its sums, so that it stores 32 adjacent ones at once.
+// have no aligned runs. There a warp turns its sums, so that it stores 32 adjacent ones at once,
+// unless its threads have summarised the rows that they hold.
 
 template <class Index>
 struct Corner {
@@ -1235,7 +1235,7 @@ struct WgmmaMatmul {
     Step step = 0;
     for (int turn = 0; tile_of(turn) < tiles; ++turn) {
       const Corner<Index> corner = corner_at(turn);
-      const int start = kernel.left_start(corner.matrix) / 8;
+      const int start = in_packets(kernel.left_start(corner.matrix));
 #pragma unroll 1
       for (int k = 0; k < 64 * steps; k += 64, step.next()) {
         Tile<kRows>& to = ring.stage(step).left;
@@ -1260,7 +1260,7 @@ struct WgmmaMatmul {
     Step step = 0;
     for (int turn = 0; tile_of(turn) < tiles; ++turn) {
       const Corner<Index> corner = corner_at(turn);
-      const int start = kernel.right_start(corner.matrix) / 8;
+      const int start = in_packets(kernel.right_start(corner.matrix));
 #pragma unroll 1
       for (int k = 0; k < 64 * steps; k += 64, step.next()) {
         if constexpr (kWidth <= 2) {
@@ -1719,7 +1719,6 @@ template <class Kernel, class T>
 DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* keys, const T* values,
                             const TensorMap& query_map, const TensorMap& key_map,
                             const TensorMap& value_map) {
-  using Index = typename Kernel::Index;
   using Group = WgmmaAttention<Kernel>;
   using Shared = typename Group::Shared;
   constexpr int kWays = Kernel::kWays;
@@ -1737,31 +1736,31 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
     prefetch_map(value_map);
     shared.ring.init(1, kWarps);
   }
-  __syncthreads();
   if (!Kernel::kPlacesAreSettled) wait_for_earlier_kernels();
 
   const QueryTile<Kernel> tile(kernel);
   const int steps = ceil_div(tile.steps - way, kWays);
-  const Index key_start = kernel.key_start(tile.matrix);
-  const Index value_start = kernel.value_start(tile.matrix);
-  const auto load_step = [&](int step) {
+  const int key_start = in_packets(kernel.key_start(tile.matrix));
+  const int value_start = in_packets(kernel.value_start(tile.matrix));
+  const auto load_step = [&](int step, bool with_queries) {
     if (!loads || step >= steps || !elect_one()) return;
     auto& stage = shared.ring.stage(step);
     Barrier& full =
-        shared.ring.acquire(step, sizeof(stage) + (step == 0 ? sizeof(shared.queries) : 0));
-    const Index first_key = tile.first_key(step * kWays + way);
+        shared.ring.acquire(step, sizeof(stage) + with_queries * sizeof(shared.queries));
+    const int first_key = tile.first_key(step * kWays + way);
     for (int part = 0; part < Group::kKeyParts; ++part) {
-      if (step == 0)
-        load_matrix_tile(shared.queries[part], query_map, full, kernel.query_start(tile.matrix),
-                         tile.first_query, 64 * part);
-      load_matrix_tile(stage.keys[part], key_map, full, key_start, first_key, 64 * part);
+      if (with_queries)
+        load_tile(&shared.queries[part], query_map, full, 64 * part, tile.first_query,
+                  in_packets(kernel.query_start(tile.matrix)));
+      load_tile(&stage.keys[part], key_map, full, 64 * part, first_key, key_start);
     }
-    for (int part = 0; part < Group::kValueParts; ++part) {
-      load_matrix_tile(stage.values[part], value_map, full, value_start, first_key, 64 * part);
-    }
+    for (int part = 0; part < Group::kValueParts; ++part)
+      load_tile(&stage.values[part], value_map, full, 64 * part, first_key, value_start);
   };
   if (Kernel::kPlacesAreSettled) wait_for_earlier_kernels();
-  for (int step = 0; step < Kernel::kStages; ++step) load_step(step);
+  for (int step = 0; step < Kernel::kStages; ++step) load_step(step, step == 0);
+  // Here, it also tells the compiler that each warp is whole again, which spares many registers.
+  __syncthreads();
 
   const int first_row = warp % kWarps / 4 * 64;
   const MaskOfRows<Group::kKeys> mask{tile.keys_of_row(kernel, first_row),
@@ -1771,7 +1770,7 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
   for (int step = 0; step < steps; ++step) {
     const int first_key = tile.first_key(step * kWays + way);
     const auto refill = [&] {
-      if (step > 0) load_step(step - 1 + Kernel::kStages);
+      if (step > 0) load_step(step - 1 + Kernel::kStages, false);
       __syncwarp();
     };
     shared.ring.wait(step);

@@ -204,6 +204,10 @@ std::vector<std::string> optional_passes() {
 }
 
 Compilation compile(const Graph& source, const CompileOptions& options) {
+  for (const auto& [name, tile] : options.tiles.by_hand) {
+    if (tile.norm && !runs(options, "defer_norms"))
+      fail("--tile {} needs the pass that --disable defer_norms skips", to_string(tile));
+  }
   Compilation result{
       {.target = options.target, .dtype = options.dtype, .quantized = options.quantized}};
   Plan& plan = result.plan;

@@ -14,7 +14,8 @@ namespace tinyfuse {
 namespace {
 
 constexpr int kUsableRegisters = 216;  // of a thread's 240 or more
-constexpr int kLaunch = 3600;          // all that a kernel takes besides its tiles
+constexpr int kUsualStages = 6;
+constexpr int kLaunch = 3600;  // all that a kernel takes besides its tiles
 constexpr int kMemoryLatency = 740;
 constexpr int kMemoryBytes = 1700;  // in a cycle
 constexpr int kL2Bytes = 9600;      // likewise, where neighbours ask for the same lines
@@ -171,12 +172,16 @@ std::vector<Tile> rank_tiles(const MatmulWork& work) {
   if (work.row_values > 0 || (work.part > 1 && work.loads.reads_activations))
     std::stable_partition(tiles.begin(), tiles.end(),
                           [&](const Tile& tile) { return fetch_ahead(work, tile) > 1; });
+  std::vector<Tile> longer;
   for (Tile& tile : tiles) {
     tile.stages = is_wgmma(work) ? 12 : 4;  // mma has two blocks on a multiprocessor
     while (shared_bytes(work, tile) > work.target.max_shared_bytes()) --tile.stages;
     // A long ring is faster only if it holds the whole depth.
-    if (divide_up(work.depth, 64) > tile.stages) tile.stages = std::min(tile.stages, 6);
+    if (tile.stages <= kUsualStages || tile.stages >= divide_up(work.depth, 64)) continue;
+    longer.push_back(tile);
+    tile.stages = kUsualStages;
   }
+  tiles.insert(tiles.end(), longer.begin(), longer.end());
   return tiles;
 }
 

@@ -37,7 +37,7 @@ bool is_tiled_by_weight(const Graph& graph, NodeId id, const Target& target,
 MatmulWork work_by_weight(const Graph& graph, NodeId id, const Target& target,
                           const TileChooser& tiles, const Bindings& typical);
 
-// The tiles of the target's template that fit, each with all the stages that do, the best first.
+// The tiles of the target's template that fit, the best first. Each also fits with fewer stages.
 std::vector<Tile> rank_tiles(const MatmulWork& work);
 // The ways to split its depth, the best first. Unless a kernel that runs anyway adds the parts up,
 // that takes a launch.

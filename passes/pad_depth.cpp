@@ -7,8 +7,8 @@ namespace tinyfuse {
 
 Graph pad_depth(const Graph& graph) {
   constexpr int64_t kSector = 16;
-  constexpr int64_t kManyColumns = 1024;  // whose tiles read each row often enough to repay a copy
-  constexpr int64_t kLeastDepth = 64;     // below it, plain threads take no longer than the copy
+  constexpr int64_t kLarge = 1024;     // in rows and columns, to repay a copy that only aligns
+  constexpr int64_t kLeastDepth = 64;  // below it, plain threads take no longer than the copy
   const std::vector<bool> known = known_at_load(graph);
   Rewriter out(graph);
   return out.rewrite([&](NodeId id) {
@@ -16,7 +16,10 @@ Graph pad_depth(const Graph& graph) {
     if (node.op != Op::matmul || known[id]) return out.add(std::move(node));
     const TensorType left = out[node.inputs[0]].type;
     const int64_t depth = left.shape.back().constant().value_or(0);
-    const int64_t wanted = provably_le(kManyColumns, node.shape().back()) ? kSector : kSector / 2;
+    const bool is_large =
+        provably_le(kLarge, node.shape().back()) &&
+        provably_le(kLarge, element_count({left.shape.begin(), left.shape.end() - 1}));
+    const int64_t wanted = is_large ? kSector : kSector / 2;
     if (!is_half(left.dtype) || depth < kLeastDepth || depth % wanted == 0)
       return out.add(std::move(node));
     out.source_op = "pad";

@@ -283,7 +283,8 @@ class AttentionScheduler {
     return set_tiles(tile);
   }
 
-  // Whether a block can find its queries and keys without waiting for the kernel ahead.
+  // Whether a block can find its queries and keys without waiting for the kernel ahead. It may read
+  // inputs: a call's first launch waits for all before it, and only its last writes the lengths.
   bool has_settled_places() const {
     const Kernel& kernel = builder_.kernel;
     return std::ranges::all_of(kernel.functions, [&](const Function& function) {
@@ -304,7 +305,7 @@ class AttentionScheduler {
     if (is_narrow || parts > 4 || keys <= 128) return {64, 64, false, 2};
     // With wide heads, only the shorter tile of keys leaves room for two blocks.
     const int tile_keys = parts > 2 ? 64 : 128;
-    if (!is_scarce()) return {128, tile_keys, false, 2};
+    if (!is_scarce()) return {128, tile_keys, false, parts > 2 ? 2 : 3};
     // A few blocks are best so large that no two share a multiprocessor. Those that start early
     // would crowd onto the ones that the kernel ahead leaves idle.
     return {64, count_blocks(64) < 2 * draft_.tiles.multiprocessors ? tile_keys : 64, true, 2};

@@ -64,10 +64,10 @@ std::variant<ScheduledProgram, std::string> schedule_program(
   TileChooser tiles(options.tiles, header.name, options.multiprocessors);
   Graph graph = *source.graph;
   if (!limits.for_stages) {
-    if (!options.disabled.contains("defer_norms")) {
-      graph = defer_norms(graph, options.target, header.typical, tiles,
-                          (model || options.dtype) && !options.disabled.contains("fuse"));
-    }
+    // Only a language model's bound is PyTorch's own error, with a residual in 16 bits.
+    const bool may_round = model && !options.disabled.contains("fuse");
+    if (!options.disabled.contains("defer_norms"))
+      graph = defer_norms(graph, options.target, header.typical, tiles, may_round);
     graph = split_depth(graph, options.target, header.typical, tiles);
   }
   Layout layout = choose_templates(graph, options.target, header.typical, limits);

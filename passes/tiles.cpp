@@ -69,7 +69,8 @@ std::string why_not(const TileChoice& choice, const Tile& setting) {
     return text;
   }
   if (setting.stages == 1 || setting.stages > most_stages)
-    return fmt::format("takes from 2 to {} stages", most_stages);
+    return most_stages == 2 ? "takes 2 stages"
+                            : fmt::format("takes from 2 to {} stages", most_stages);
   if (setting.norm) return fmt::format("has no norm to take. {}", kNormNeeds);
   if (choice.finishes_norm) return "cannot be split, since it finishes a norm";
   const std::set<int> splits(choice.splits.begin(), choice.splits.end());

@@ -87,7 +87,6 @@ template <class Kernel, class T>
 DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* keys, const T* values,
                             const TensorMap& query_map, const TensorMap& key_map,
                             const TensorMap& value_map) {
-  using Index = typename Kernel::Index;
   using Group = WgmmaAttention<Kernel>;
   using Shared = typename Group::Shared;
   constexpr int kWays = Kernel::kWays;
@@ -105,31 +104,31 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
     prefetch_map(value_map);
     shared.ring.init(1, kWarps);
   }
-  __syncthreads();
   if (!Kernel::kPlacesAreSettled) wait_for_earlier_kernels();
 
   const QueryTile<Kernel> tile(kernel);
   const int steps = ceil_div(tile.steps - way, kWays);
-  const Index key_start = kernel.key_start(tile.matrix);
-  const Index value_start = kernel.value_start(tile.matrix);
-  const auto load_step = [&](int step) {
+  const int key_start = in_packets(kernel.key_start(tile.matrix));
+  const int value_start = in_packets(kernel.value_start(tile.matrix));
+  const auto load_step = [&](int step, bool with_queries) {
     if (!loads || step >= steps || !elect_one()) return;
     auto& stage = shared.ring.stage(step);
     Barrier& full =
-        shared.ring.acquire(step, sizeof(stage) + (step == 0 ? sizeof(shared.queries) : 0));
-    const Index first_key = tile.first_key(step * kWays + way);
+        shared.ring.acquire(step, sizeof(stage) + with_queries * sizeof(shared.queries));
+    const int first_key = tile.first_key(step * kWays + way);
     for (int part = 0; part < Group::kKeyParts; ++part) {
-      if (step == 0)
-        load_matrix_tile(shared.queries[part], query_map, full, kernel.query_start(tile.matrix),
-                         tile.first_query, 64 * part);
-      load_matrix_tile(stage.keys[part], key_map, full, key_start, first_key, 64 * part);
+      if (with_queries)
+        load_tile(&shared.queries[part], query_map, full, 64 * part, tile.first_query,
+                  in_packets(kernel.query_start(tile.matrix)));
+      load_tile(&stage.keys[part], key_map, full, 64 * part, first_key, key_start);
     }
-    for (int part = 0; part < Group::kValueParts; ++part) {
-      load_matrix_tile(stage.values[part], value_map, full, value_start, first_key, 64 * part);
-    }
+    for (int part = 0; part < Group::kValueParts; ++part)
+      load_tile(&stage.values[part], value_map, full, 64 * part, first_key, value_start);
   };
   if (Kernel::kPlacesAreSettled) wait_for_earlier_kernels();
-  for (int step = 0; step < Kernel::kStages; ++step) load_step(step);
+  for (int step = 0; step < Kernel::kStages; ++step) load_step(step, step == 0);
+  // Here, it also tells the compiler that each warp is whole again, which spares many registers.
+  __syncthreads();
 
   const int first_row = warp % kWarps / 4 * 64;
   const MaskOfRows<Group::kKeys> mask{tile.keys_of_row(kernel, first_row),
@@ -139,7 +138,7 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
   for (int step = 0; step < steps; ++step) {
     const int first_key = tile.first_key(step * kWays + way);
     const auto refill = [&] {
-      if (step > 0) load_step(step - 1 + Kernel::kStages);
+      if (step > 0) load_step(step - 1 + Kernel::kStages, false);
       __syncwarp();
     };
     shared.ring.wait(step);

@@ -53,7 +53,7 @@ struct WgmmaMatmul {
     Step step = 0;
     for (int turn = 0; tile_of(turn) < tiles; ++turn) {
       const Corner<Index> corner = corner_at(turn);
-      const int start = kernel.left_start(corner.matrix) / 8;
+      const int start = in_packets(kernel.left_start(corner.matrix));
 #pragma unroll 1
       for (int k = 0; k < 64 * steps; k += 64, step.next()) {
         Tile<kRows>& to = ring.stage(step).left;
@@ -78,7 +78,7 @@ struct WgmmaMatmul {
     Step step = 0;
     for (int turn = 0; tile_of(turn) < tiles; ++turn) {
       const Corner<Index> corner = corner_at(turn);
-      const int start = kernel.right_start(corner.matrix) / 8;
+      const int start = in_packets(kernel.right_start(corner.matrix));
 #pragma unroll 1
       for (int k = 0; k < 64 * steps; k += 64, step.next()) {
         if constexpr (kWidth <= 2) {

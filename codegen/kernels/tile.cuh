@@ -65,8 +65,7 @@ struct Pipeline {
 
 // A matrix's tensor map has three axes: column, row, and where the matrix starts in its buffer, in
 // packets. That serves any batch of strided matrices, and both edges read as zeros.
-template <int Rows, class Index>
-DEVICE void load_matrix_tile(Tile<Rows>& to, const TensorMap& map, Barrier& done, Index start,
-                             Index row, int column) {
-  load_tile(&to, map, done, column, static_cast<int>(row), static_cast<int>(start / 8));
+template <class Index>
+DEVICE int in_packets(Index start) {
+  return static_cast<int>(start / 8);
 }

@@ -3,7 +3,8 @@
 // mma and wgmma leave a thread with two rows of each band, 8 apart, and with pairs of columns that
 // are 8 apart. The templates deal the right operand's columns out on their way to shared memory, so
 // that those pairs make runs of kWidth adjacent columns: wide loads and stores. Rows of odd length
-// have no aligned runs. There a warp turns its sums, so that it stores 32 adjacent ones at once.
+// have no aligned runs. There a warp turns its sums, so that it stores 32 adjacent ones at once,
+// unless its threads have summarised the rows that they hold.
 #pragma once
 
 #include "epilogue.cuh"

@@ -57,27 +57,26 @@ TEST_CASE("a norm that its matmuls take has no kernel, and gives the same result
   }
 }
 
-TEST_CASE("unasked, only a small matmul takes a norm, and only in a type that was asked for") {
-  const auto norms = [](const Graph& source, const std::vector<std::string>& tiles,
-                        const CompileOptions& options = {.dtype = DType::f16}) {
-    return launches_of(compile_with(source, tiles, options), "rows");
+TEST_CASE("unasked, only a language model's small matmuls take norms") {
+  // Of the five, the first follows no matmul, and the last two serve only the last token.
+  const auto norms = [](const std::vector<std::string>& tiles, const CompileOptions& options) {
+    const Graph gpt2 = small_gpt2(
+        {{"n_layer", "2"}, {"n_embd", "768"}, {"n_head", "12"}, {"n_positions", "1024"}});
+    const Plan plan = compile_with(gpt2, tiles, options).plan;
+    const Program& prefill = *std::ranges::find(plan.programs, "prefill", &Program::name);
+    return std::ranges::count_if(prefill.launches, [&](const Launch& launch) {
+      return plan.kernels[launch.kernel].kind == "rows";
+    });
   };
-  const Graph source = between_matmuls(kLayerNorm);
-  CHECK(norms(source, {}) == 0);
-  CHECK(norms(between_matmuls(kLayerNorm, 4096), {}) == 1);
-  CHECK(norms(source, {}, {make_target("sm_86"), DType::f16}) == 1);
-  CHECK(norms(source, {}, {.dtype = DType::f16, .disabled = {"defer_norms"}}) == 1);
-  CHECK(norms(source, {"down=split=1"}) == 1);
-  CHECK(norms(source, {"down=128x96"}) == 1);
-  CHECK(norms(source, {"down=128x128"}) == 0);
-  // This graph says itself that its norm reads f32.
-  const Graph own_types = graph_of(
-      "input a f16 300, 256;  input stream f32 300, 192;  weight v f16 256, 192;  "
-      "weight w f16 192, 72;  down = matmul a v;  wide = cast down | `dtype`: `f32`;  "
-      "x = add stream wide;  n = rms_norm x 1 | `eps`: 1e-5;  narrow = cast n | `dtype`: `f16`;  "
-      "y = matmul narrow w;");
-  CHECK(norms(own_types, {}, {}) == 1);
-  CHECK(norms(own_types, {"norm"}, {}) == 0);
+  CHECK(norms({}, {}) == 1);
+  CHECK(norms({}, {.max_batch = 8}) == 3);
+  CHECK(norms({}, {make_target("sm_86")}) == 3);
+  CHECK(norms({}, {.disabled = {"defer_norms"}}) == 3);
+  CHECK(norms({"attn.out=split=1"}, {}) == 2);
+  CHECK(norms({"attn.out=128x96"}, {}) == 2);
+  CHECK(norms({"attn.out=128x128"}, {}) == 1);
+  CHECK(contains(error_of([&] { norms({"norm"}, {.disabled = {"defer_norms"}}); }), "--disable"));
+  CHECK(launches_of(compile_with(between_matmuls(kLayerNorm), {}), "rows") == 1);
 }
 
 TEST_CASE("it takes a stream that is tiny, past the range of f16, off centre or constant") {

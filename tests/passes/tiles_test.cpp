@@ -123,6 +123,7 @@ TEST_CASE("a tile by hand wins over a tuned one, and that over the cost model's"
   CHECK(choice_with(settings).chosen == tuned);
   settings.by_hand = by_hand({"256x96,stages=2,split=1"}).by_hand;
   CHECK(to_string(choice_with(settings).chosen) == "256x96,stages=2,split=1");
+  CHECK(choice_with(by_hand({"128x64,stages=9,split=1"})).chosen.stages == 9);
   // A record that no longer fits is passed over.
   CHECK(choice_with({.tuned = {{untuned.key, parse_tile("32x8")}}}).chosen == untuned.chosen);
 }
@@ -164,8 +165,8 @@ TEST_CASE("a depth that is no multiple of 8 still reaches tensor cores") {
   CHECK(compiled.plan.kernels[launches.back().kernel].tier == Tier::wgmma);
   CHECK(error_against(source, compiled, {}) < 1e-3);
   // Rows that straddle sectors are worth a copy only if many tiles read them.
-  CHECK(compile(linear(300, 40, 72), {}).plan.programs.back().launches.size() == 1);
-  CHECK(compile(linear(300, 1024, 72), {}).plan.programs.back().launches.size() == 2);
+  CHECK(compile(linear(300, 1024, 72), {}).plan.programs.back().launches.size() == 1);
+  CHECK(compile(linear(1024, 1024, 72), {}).plan.programs.back().launches.size() == 2);
 }
 
 }  // namespace
