@@ -4241,7 +4241,7 @@ void mlp_up_prefill(const float* __restrict__ weight_column_sums,
       batch, tokens}, left_map, right_map);
 }
 
-// mlp_down_prefill: matmul, wgmma 64x64 ping-pong.
+// mlp_down_prefill: matmul, wgmma 64x64 ping-pong, split 4 ways.
 //   matmul
 //   f16[4, batch * tokens, 768] x f16[4, 768, 768]
 struct MlpDownPrefill {
@@ -5095,7 +5095,7 @@ void mlp_up_prefill_3(const float* __restrict__ weight_column_sums,
       batch, tokens}, left_map, right_map);
 }
 
-// mlp_down_prefill_3: matmul, wgmma 64x96 ping-pong.
+// mlp_down_prefill_3: matmul, wgmma 64x96 ping-pong, split 2 ways.
 //   matmul
 //   f16[2, batch * tokens, 1536] x f16[2, 1536, 768]
 struct MlpDownPrefill3 {

@@ -43,18 +43,21 @@ class Deferrer {
       : graph_(graph), target_(target), typical_(typical), users_(users_of(graph)), out_(graph) {}
 
   Graph run(TileChooser& tiles, bool may_round) {
-    const auto sizes_of = [&](NodeId matmul) {
-      return work_by_weight(graph_, matmul, target_, tiles, typical_).sizes();
+    const auto work_of = [&](NodeId matmul) {
+      return work_by_weight(graph_, matmul, target_, tiles, typical_);
+    };
+    const auto splittable = [&](NodeId matmul) {
+      return Splittable{graph_[matmul].name,
+                        graph_[matmul].paired ? std::vector{1} : splits_that_fit(work_of(matmul))};
     };
     for (const NodeId id : nodes_of(graph_, Op::cast)) {
       const std::optional<Norm> norm = match(id);
       const NodeId maker = norm && !norm_after_.contains(norm->x) ? maker_of(norm->x) : -1;
       if (maker < 0 || !is_tiled(maker) || graph_[maker].paired) continue;
-      std::vector<std::string> readers;
-      for (const NodeId matmul : users_[id]) readers.push_back(graph_[matmul].name);
-      const MatmulWork work = work_by_weight(graph_, maker, target_, tiles, typical_);
-      if (!tiles.choose_norm(graph_[maker].name, work.sizes(), readers,
-                             may_round && gains_by_norm(work)))
+      std::vector<Splittable> readers;
+      for (const NodeId matmul : users_[id]) readers.push_back(splittable(matmul));
+      const bool is_usual = may_round && gains_by_norm(work_of(maker));
+      if (!tiles.choose_norm(splittable(maker), work_of(maker).sizes(), readers, is_usual))
         continue;
       norm_after_[norm->x] = norms_.size();
       for (const NodeId sum : {norm->sum, norm->squares}) {
@@ -64,7 +67,8 @@ class Deferrer {
       }
       for (const NodeId matmul : users_[id]) {
         norm_of_[matmul] = norms_.size();
-        if (!graph_[matmul].paired) tiles.finish_norm_in(graph_[matmul].name, sizes_of(matmul));
+        if (!graph_[matmul].paired)
+          tiles.finish_norm_in(graph_[matmul].name, work_of(matmul).sizes());
       }
       norms_.push_back(*norm);
     }

@@ -191,15 +191,23 @@ bool gains_by_norm(const MatmulWork& work) {
          rank_splits(work, false).front() == 1;
 }
 
+std::vector<int> splits_that_fit(const MatmulWork& work) {
+  // A result that fills the card with large tiles has nothing to gain.
+  const bool is_large =
+      work.rows > kTypicalMultiprocessors * 128 * 128 / std::max<int64_t>(work.columns, 1);
+  std::vector<int> fit = {1};
+  for (const int splits : {2, 3, 4, 8}) {
+    if (!is_large && work.depth % 128 == 0 && work.depth % (int64_t{splits} * 64) == 0)
+      fit.push_back(splits);
+  }
+  return fit;
+}
+
 std::vector<int> rank_splits(const MatmulWork& work, bool takes_a_launch) {
   constexpr int kLeastDepth = 512;       // of a part; below it, fixed costs are most of a kernel
   constexpr double kBytesInACycle = 12;  // that a multiprocessor moves to or from L2
-  // A result that fills the card with large tiles has nothing to gain.
-  if (work.rows > kTypicalMultiprocessors * 128 * 128 / std::max<int64_t>(work.columns, 1))
-    return {1};
   std::vector<std::pair<double, int>> ways;
-  for (const int splits : {1, 2, 3, 4, 8}) {
-    if (splits > 1 && work.depth % (int64_t{splits} * 64) != 0) continue;
+  for (const int splits : splits_that_fit(work)) {
     MatmulWork split = work;
     split.matrices = splits;
     split.depth = work.depth / splits;

@@ -262,6 +262,7 @@ class MatmulScheduler {
     builder_.kernel.schedule =
         fmt::format("{} {}x{}{}{}", name_of(builder_.kernel.tier), tile.rows, tile.columns,
                     tile.ping_pong ? " ping-pong" : "", tile.pairs ? " in pairs" : "");
+    if (tile.splits > 1) builder_.kernel.schedule += fmt::format(", split {} ways", tile.splits);
     return matrices_ * ceil_div(rows_, tile.rows * tile.blocks()) *
            ceil_div(columns_, tile.columns);
   }

@@ -47,7 +47,8 @@ bool obeys(const Tile& tile, const Tile& setting) {
 
 constexpr const char* kNormNeeds =
     "That needs a layer_norm or rms_norm in f32 straight after a matmul, over a multiple of 64 "
-    "columns, which only tiled matmuls read and whose gain folds into their 16-bit weights";
+    "columns, which only tiled matmuls read and whose gain folds into their 16-bit weights. A few "
+    "rows take no tiles";
 
 // The part of a setting that a kernel cannot take.
 std::string why_not(const TileChoice& choice, const Tile& setting) {
@@ -75,8 +76,8 @@ std::string why_not(const TileChoice& choice, const Tile& setting) {
   if (choice.finishes_norm) return "cannot be split, since it finishes a norm";
   const std::set<int> splits(choice.splits.begin(), choice.splits.end());
   if (splits.size() <= 1)
-    return "cannot be split, which needs a small result and a weight whose depth is a multiple of "
-           "128";
+    return "cannot be split, which needs a matmul of more than a few rows, a small result and a "
+           "weight whose depth is a multiple of 128";
   return fmt::format("takes a split of {}, since each part's depth is a multiple of 64",
                      fmt::join(splits, ", "));
 }
@@ -96,15 +97,16 @@ std::string to_string(const Tile& tile) {
 
 Tile parse_tile(std::string_view text) {
   Tile tile;
-  bool is_read = true;
-  for (size_t start = 0; start <= text.size() && is_read;) {
+  for (size_t start = 0; start <= text.size();) {
     const size_t end = std::min(text.find(',', start), text.size());
-    is_read = read_part(text.substr(start, end - start), tile);
+    const std::string_view part = text.substr(start, end - start);
+    if (!read_part(part, tile)) {
+      fail(
+          "\"{}\" is not a tile, because of \"{}\". Its parts are ROWSxCOLUMNS, ping-pong, pairs, "
+          "stages=N, split=N and norm, each at most once and with commas between",
+          text, part);
+    }
     start = end + 1;
-  }
-  if (!is_read) {
-    fail("\"{}\" is not a tile, which has each part at most once, as in {}", text,
-         "128x192,ping-pong,stages=4,split=2 or 128x128,norm");
   }
   if ((tile.ping_pong || tile.pairs) && tile.rows == 0) {
     fail("\"{0}\" is not a tile: {1} needs a size, as in 128x192,{1}", text,
@@ -186,16 +188,19 @@ int TileChooser::choose_splits(const std::string& name, const std::vector<int64_
   return choice.chosen.splits = choice.chosen.norm ? 1 : splits;
 }
 
-bool TileChooser::choose_norm(const std::string& name, const std::vector<int64_t>& sizes,
-                              const std::vector<std::string>& readers, bool usual) {
-  const auto is_split_by_hand = [&](const std::string& reader) {
-    return std::ranges::any_of(settings_for(reader, ""),
-                               [](const Tile* by_hand) { return by_hand->splits > 1; });
+bool TileChooser::choose_norm(const Splittable& maker, const std::vector<int64_t>& sizes,
+                              const std::vector<Splittable>& readers, bool usual) {
+  const auto is_split_by_hand = [&](const Splittable& reader) {
+    return std::ranges::any_of(settings_for(reader.name, ""), [&](const Tile* by_hand) {
+      return by_hand->splits > 1 && std::ranges::count(reader.splits, by_hand->splits) > 0;
+    });
   };
+  const std::string& name = maker.name;
   TileChoice& choice = choice_for(name, sizes);
   choice.has_norm = std::ranges::none_of(readers, is_split_by_hand);
   for (const Tile* setting : settings_for(name, choice.key)) {
-    if (!setting->norm && setting->splits == 0 && setting->columns % kPartColumns == 0) continue;
+    const bool has_split = std::ranges::count(maker.splits, setting->splits) > 0;
+    if (!setting->norm && !has_split && setting->columns % kPartColumns == 0) continue;
     if (!choice.has_norm && !is_by_hand(name, setting)) break;
     choice.is_by_hand |= setting->norm && is_by_hand(name, setting);
     return choice.chosen.norm = setting->norm;
@@ -217,7 +222,9 @@ void check_tiles_were_used(const TileSettings& settings,
       for (const TileChoice& choice : of_program) {
         names.insert(identifier_of(choice.name));
         if (!name.empty() && name != identifier_of(choice.name)) continue;
-        if (named == nullptr || (setting.norm && choice.has_norm && !named->has_norm))
+        // The nearest miss has the most telling reason.
+        if (named == nullptr || (setting.norm && choice.has_norm && !named->has_norm) ||
+            (setting.splits > 1 && choice.splits.size() > named->splits.size()))
           named = &choice;
         is_used = is_used || obeys(choice.chosen, setting);
       }

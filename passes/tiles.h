@@ -49,6 +49,12 @@ struct TileChoice {
   bool finishes_norm = false;
 };
 
+// A matmul, and the splits that fit it.
+struct Splittable {
+  std::string name;
+  std::vector<int> splits;
+};
+
 // Settles each choice of a program: by hand, else as tuned, else by the cost model.
 class TileChooser {
  public:
@@ -61,8 +67,8 @@ class TileChooser {
                     std::vector<int> ranked);
   // A yes rules out a split. Unless it is by hand, it gives way to a size that is set by hand and
   // cannot sum, and to a split that is set by hand on a matmul that reads the norm.
-  bool choose_norm(const std::string& name, const std::vector<int64_t>& sizes,
-                   const std::vector<std::string>& readers, bool usual);
+  bool choose_norm(const Splittable& maker, const std::vector<int64_t>& sizes,
+                   const std::vector<Splittable>& readers, bool usual);
   // Marks a matmul that reads such a norm. It needs whole sums too.
   void finish_norm_in(const std::string& name, const std::vector<int64_t>& sizes);
 

@@ -73,6 +73,8 @@ TEST_CASE("unasked, only a language model's small matmuls take norms") {
   CHECK(norms({}, {make_target("sm_86")}) == 3);
   CHECK(norms({}, {.disabled = {"defer_norms"}}) == 3);
   CHECK(norms({"attn.out=split=1"}, {}) == 2);
+  // This fits only the programs for fewer rows.
+  CHECK(norms({"mlp.up=split=2"}, {}) == 1);
   CHECK(norms({"attn.out=128x96"}, {}) == 2);
   CHECK(norms({"attn.out=128x128"}, {}) == 1);
   CHECK(contains(error_of([&] { norms({"norm"}, {.disabled = {"defer_norms"}}); }), "--disable"));

@@ -112,6 +112,7 @@ TEST_CASE("only a deep product of few tiles is split") {
   const Graph source = graph_of("input x f16 5, 60, 256;  weight w f16 256, 40;  y = matmul x w;");
   const Compilation split = compile(source, {.tiles = by_hand({"split=4"})});
   CHECK(split.plan.programs.back().launches.size() == 2);
+  CHECK(split.plan.kernels.front().schedule.ends_with("split 4 ways"));
   CHECK(error_against(source, split, {}) < 1e-3);
 }
 
@@ -149,6 +150,7 @@ TEST_CASE("a tile that no kernel takes is refused, with those that would do") {
   CHECK(contains(refusal("stages=1"), "takes from 2 to"));
   CHECK(contains(refusal("split=3"), "a split of 1, 2, 4, 8"));
   CHECK(contains(refusal("stage=3"), "\"stage=3\" is not a tile"));
+  CHECK(contains(refusal("128x128,pingpong"), "because of \"pingpong\""));
   CHECK(contains(refusal("down=128x192"), "These do: up"));
   CHECK(contains(error_of([] {
                    compile(linear(512, 512, 512),
