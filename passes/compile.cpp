@@ -135,8 +135,15 @@ class PlanBuilder {
   }
 
   // A language model's short calls are its steps. Any other graph gets programs for fewer rows.
-  void add_forward(const Graph& graph, const Bindings& typical) {
+  void add_forward(const Graph& graph, Bindings typical) {
     if (const auto rows = rows_of(graph); rows && !result_.plan.language_model) {
+      // The last program serves any number, so its tiles are for as many as fill the card.
+      for (const auto& [name, symbol] : variables_of(rows->first)) {
+        int64_t& value = typical.at(name);
+        while (value > 0 && value < std::min(kManyRows, range_of(symbol).max) &&
+               evaluate(rows->first, typical) < kManyRows)
+          value = std::min(2 * value, range_of(symbol).max);
+      }
       for (const RowRange& range : ranges_below(evaluate(rows->first, typical), rows->second))
         add_shorter_forward(graph, typical, rows->first, range);
     }

@@ -5,7 +5,7 @@ namespace tinyfuse::testing {
 namespace {
 
 // y = gelu(x @ w + bias) + residual. Kernels are chosen for `most_rows` rows, which past 1,024 are
-// copies of that many, since no one size is taken to be typically larger.
+// copies of that many.
 std::string linear(int most_rows, int columns, int depth, DType dtype) {
   const std::string type(name_of(dtype));
   return graph_text(

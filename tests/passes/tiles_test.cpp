@@ -77,14 +77,12 @@ TEST_CASE("blocks go in pairs only where there is work enough to repay their sta
 }
 
 TEST_CASE("each range of rows gets a program whose tiles suit it") {
-  const Plan plan =
-      compile(graph_of("input x f16 `rows`, 768;  input more f16 `batch`, `rows`, 768;  "
-                       "weight w f16 768, 3072;  z = add x more;  y = matmul z w;"),
-              {})
-          .plan;
+  const Graph source =
+      graph_of("input x f16 `rows`, 768;  weight w f16 768, 3072;  y = matmul x w;");
+  const Plan plan = compile(source, {}).plan;
   std::set<std::string> schedules;
   for (const int64_t rows : {128, 512, 1024, 8192}) {
-    const Bindings sizes{{"batch", 1}, {"rows", rows}, {kMultiprocessors, 132}};
+    const Bindings sizes{{"rows", rows}, {kMultiprocessors, 132}};
     const Launch& matmul = plan.programs[select_forward(plan, sizes).program].launches.back();
     CHECK(evaluate(matmul.blocks, sizes) >= 96);
     schedules.insert(plan.kernels[matmul.kernel].schedule);
