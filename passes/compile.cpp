@@ -138,12 +138,7 @@ class PlanBuilder {
   void add_forward(const Graph& graph, Bindings typical) {
     if (const auto rows = rows_of(graph); rows && !result_.plan.language_model) {
       // The last program serves any number, so its tiles are for as many as fill the card.
-      for (const auto& [name, symbol] : variables_of(rows->first)) {
-        int64_t& value = typical.at(name);
-        while (value > 0 && value < std::min(kManyRows, range_of(symbol).max) &&
-               evaluate(rows->first, typical) < kManyRows)
-          value = std::min(2 * value, range_of(symbol).max);
-      }
+      typical = grown(typical, rows->first);
       for (const RowRange& range : ranges_below(evaluate(rows->first, typical), rows->second))
         add_shorter_forward(graph, typical, rows->first, range);
     }
@@ -158,6 +153,23 @@ class PlanBuilder {
       ranges.insert(ranges.end(), {{512, 512}, {1024, 1024}, {2048, 2048}});
     std::erase_if(ranges, [&](const RowRange& range) { return range.most >= rows; });
     return ranges;
+  }
+
+  // Doubles sizes until there are many rows, as far as the graph allows.
+  Bindings grown(Bindings sizes, const Size& rows) const {
+    for (const auto& [name, symbol] : variables_of(rows)) {
+      const int64_t most = std::min(range_of(symbol).max, kManyRows);
+      while (sizes.at(name) > 0 && sizes.at(name) < most && evaluate(rows, sizes) < kManyRows) {
+        Bindings larger = sizes;
+        larger[name] = std::min(2 * sizes.at(name), most);
+        const auto is_met = [&](const Requirement& each) {
+          return evaluate(each.nonnegative, larger) >= 0;
+        };
+        if (!std::ranges::all_of(result_.plan.requirements, is_met)) break;
+        sizes = std::move(larger);
+      }
+    }
+    return sizes;
   }
 
   void add_shorter_forward(const Graph& graph, const Bindings& typical, const Size& rows,

@@ -20,6 +20,7 @@ struct WgmmaMatmul {
   static constexpr int kBlocks = Kernel::kPairs ? 2 : 1;      // that share a right operand
   static constexpr int kSharers = Kernel::kPingPong ? 1 : 2;  // warpgroups that share a tile
   static constexpr int kBands = kRows / kSharers / 64;        // of 64 rows, in each of them
+  static constexpr int kRowsTogether = kBlocks * kRows;
   using Epilogue = TileEpilogue<Kernel, kBands, 64, kColumns>;
   using Sums = typename Epilogue::Sums;
 
@@ -33,7 +34,7 @@ struct WgmmaMatmul {
   const Kernel& kernel;
   Ring& ring = shared_memory<Ring>();
   const int rank = blockIdx.x % kBlocks;
-  const Index tiles = kernel.matrices() * ceil_div(kernel.rows(), kBlocks* kRows) *
+  const Index tiles = kernel.matrices() * ceil_div(kernel.rows(), kRowsTogether) *
                       ceil_div(kernel.columns(), kColumns);
   const int steps = ceil_div(kernel.depth(), 64);
 
@@ -42,7 +43,7 @@ struct WgmmaMatmul {
   }
 
   DEVICE Corner<Index> corner_at(int turn) const {
-    Corner<Index> corner = corner_of<kBlocks * kRows>(kernel, tile_of(turn));
+    Corner<Index> corner = corner_of<kRowsTogether>(kernel, tile_of(turn));
     corner.row += rank * kRows;
     return corner;
   }

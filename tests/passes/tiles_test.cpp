@@ -88,6 +88,11 @@ TEST_CASE("each range of rows gets a program whose tiles suit it") {
     schedules.insert(plan.kernels[matmul.kernel].schedule);
   }
   CHECK(schedules.size() == 4);
+
+  const Graph with_table = graph_of(
+      "input x f16 `rows`, 64;  weight t f16 3000, 64;  weight w f16 64, 64;  "
+      "p = slice t | `axis`: 0, `stop`: `rows`;  a = add x p;  y = matmul a w;");
+  CHECK(compile(with_table, {}).plan.programs.back().typical.at("rows") == 2048);
 }
 
 TEST_CASE("every tile that is ranked fits its card") {
