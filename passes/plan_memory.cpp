@@ -12,7 +12,8 @@ struct Slot {
   int busy_until;  // the last launch that uses it
 };
 
-// The free slot that wastes least. A tiny buffer keeps out of a large one, which another would miss.
+// The free slot that wastes least. A tiny buffer keeps out of a large one, which another would
+// miss.
 Slot* best_slot(std::vector<Slot>& slots, const Size& bytes, int launch, const Bindings& typical) {
   const auto waste = [&](const Slot& slot) {
     return std::abs(evaluate(slot.bytes - bytes, typical));
