@@ -7,7 +7,7 @@ endfunction()
 
 tinyfuse_bench_program(tinyfuse_tokens print_tokens.cpp tinyfuse_text)
 if(TARGET tinyfuse_engine)
-  add_library(tinyfuse_bench STATIC arguments.cpp timer.cpp)
+  add_library(tinyfuse_bench STATIC arguments.cpp)
   target_link_libraries(tinyfuse_bench PUBLIC tinyfuse_engine)
   tinyfuse_bench_program(tinyfuse_time time_model.cpp tinyfuse_bench)
   tinyfuse_bench_program(tinyfuse_endure endure.cpp tinyfuse_bench)

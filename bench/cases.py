@@ -91,6 +91,11 @@ def against_itself(
     return Case(f"{case.title}, {title}", case.work, "tinyfuse", [], options, rival=rival or [])
 
 
+def without(case: Case, *switch: str, instead: Work | None = None) -> Case:
+    """Its speed-up is what the technique that the switch turns off is worth."""
+    return Case(case.title, case.work, "tinyfuse", [], rival=list(switch), peer_work=instead)
+
+
 def attention(
     dtype: str,
     batch: int,
@@ -162,6 +167,42 @@ GROUPS = {
     "Square matmuls": list(SQUARES),
     "Causal attention, head size 64": list(ATTENTIONS),
 }
+SMOLLM2_DECODE = Case(
+    "SmolLM2-135M decode, batch 1, context 256",
+    Work("models/llama.json", SMOLLM2, "decode", 1, 256),
+    "torch.compile",
+    ["reductions", "linear-reductions", "sdpa"],
+)
+WINDOW = Case(*attention("f16", 4, 4096, window=256), "FlexAttention", COMPILE_MODES)
+PROMPT = PROMPTS["prefill-1x1024"]
+LAYER_NORM = Case(
+    "Layer norm, 262,144 x 1024",
+    Work("examples/layer_norm.json", {"dtype": "f16"}, "forward", 1, 262144),
+    "",
+    [],
+)
+ALL_LOGITS = Case(
+    "GPT-2 1 x 1024, all logits", Work("models/gpt2.json", GPT2, "forward", 1, 1024), "", []
+)
+# Without a cache, each token takes a forward call on the whole text.
+WHOLE_TEXT = Work("models/gpt2.json", GPT2, "forward", 1, 256)
+TECHNIQUES = {
+    "fusion": without(PROMPT, "--disable", "fuse"),
+    "recompute": without(HEADLINE, "--disable", "recompute"),
+    "attention": without(PROMPT, "--disable", "attention"),
+    "window": without(WINDOW, "--disable", "bands"),
+    "merge": without(SMOLLM2_DECODE, "--disable", "merge"),
+    "cache": without(HEADLINE, "--disable", "cache", instead=WHOLE_TEXT),
+    "16-bit-decode": without(HEADLINE, "--dtype", "f32"),
+    "16-bit-prefill": without(PROMPT, "--dtype", "f32"),
+    "vectors": without(LAYER_NORM, "--disable", "vectorise"),
+    "padding-decode": without(HEADLINE, "--set", "vocab_size=50304"),
+    "padding-score": without(PROMPTS["score-8x1024"], "--set", "vocab_size=50304"),
+    "padding-forward": without(ALL_LOGITS, "--set", "vocab_size=50304"),
+    "waves": without(PROMPT, "--tile", "128x256"),
+    "tuning": against_itself(PROMPT, "tuned", ["--tune"]),
+    "persistent": without(HEADLINE, "--schedule", "launches"),
+}
 
 CASES = {
     "decode-1x256": HEADLINE,
@@ -169,7 +210,6 @@ CASES = {
     "decode-8x256": gpt2("decode", 8, 256, ["sdpa"]),
     "decode-64x256": gpt2("decode", 64, 256, ["sdpa", "attention-reductions"]),
     "decode-sampled": against_itself(HEADLINE, "top-k 50 and top-p 0.95", ["--sample"]),
-    "decode-launches": against_itself(HEADLINE, "as launches", ["--schedule", "launches"]),
     "large-gpt2-xl": large("GPT-2 XL shape", "models/gpt2.json", GPT2_XL, GPT2_XL_BYTES),
     "large-llama": LLAMA,
     "large-llama-int8": against_itself(LLAMA, "int8", ["--quantize", "int8"]),
@@ -180,12 +220,7 @@ CASES = {
         "torch.compile",
         COMPILE_MODES,
     ),
-    "smollm2": Case(
-        "SmolLM2-135M decode, batch 1, context 256",
-        Work("models/llama.json", SMOLLM2, "decode", 1, 256),
-        "torch.compile",
-        ["reductions", "linear-reductions", "sdpa"],
-    ),
+    "smollm2": SMOLLM2_DECODE,
     "minilm": Case(
         "MiniLM-L6 1 x 128",
         Work("models/bert.json", MINILM, "forward", 1, 128),
@@ -200,9 +235,7 @@ CASES = {
         *attention("f16", 4, 4096, heads=16, head_size=128), "SDPA", SDPA_BACKENDS
     ),
     "attention-f32": Case(*attention("f32", 4, 4096), "SDPA", ["default"]),
-    "attention-window": Case(
-        *attention("f16", 4, 4096, window=256), "FlexAttention", COMPILE_MODES
-    ),
+    "attention-window": WINDOW,
     "mma-attention": on_tier("mma", Case(*attention("f16", 4, 4096), "SDPA", ["flash"])),
     "mma-decode": gpt2("decode", 1, 256, ["reductions"], tier="mma"),
     "plain-attention": on_tier(
@@ -210,6 +243,7 @@ CASES = {
         Case(*attention("f16", 1, 1024), "tinyfuse", [], rival=["--disable", "attention"]),
     ),
     "plain-decode": gpt2("decode", 1, 256, ["eager"], tier="plain"),
+    **{f"technique-{name}": case for name, case in TECHNIQUES.items()},
     **{
         f"tuned-{name}": against_itself(case, "tuned", ["--tune"]) for name, case in PROMPTS.items()
     },

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import summary
 import waves
-from cases import CASES, Case
+from cases import CASES, Case, Work
 from common import BUILD, ROOT, require_program, set_options
 from contender import Record
 from summary import OURS
@@ -22,16 +22,20 @@ PEER = (sys.executable, str(ROOT / "bench" / "peer.py"))
 PEER_SERVER = (sys.executable, str(ROOT / "bench" / "peer_server.py"))
 
 
-def entries_of(case: Case, args: argparse.Namespace) -> dict[str, Entry]:
-    """OURS, then each of the peer's set-ups."""
-    work = case.work
+def time_ours(work: Work, args: argparse.Namespace) -> list[str]:
     ours = [args.binary, str(ROOT / work.graph), f"{work.role}-{work.batch}x{work.length}"]
     ours += ["--wait", "--dtype", work.dtype, *set_options(work.config)]
     ours += ["--repeats", str(work.repeats)] if work.repeats > 1 else []
-    ours += ["--launches"] if args.launches else []
-    entries = {OURS: Entry((*ours, *case.options), tunes="--tune" in case.options)}
+    return ours + (["--launches"] if args.launches else [])
+
+
+def entries_of(case: Case, args: argparse.Namespace) -> dict[str, Entry]:
+    """OURS, then each of the peer's set-ups."""
+    work = case.work
+    entries = {OURS: Entry((*time_ours(work, args), *case.options), tunes="--tune" in case.options)}
     if case.rival is not None:
-        entries[" ".join(case.rival) or "as it is"] = Entry((*ours, *case.rival))
+        rival = time_ours(case.peer_work or work, args)
+        entries[" ".join(case.rival) or "as it is"] = Entry((*rival, *case.rival))
     described = dataclasses.asdict(case.peer_work or work)
     for setup in [] if args.no_peers else case.setups:
         if case.peer_compiles():

@@ -6,17 +6,13 @@
 // and --repeats puts that many forward calls in one CUDA graph.
 #include <algorithm>
 #include <chrono>
-#include <cstring>
 #include <iostream>
 #include <nlohmann/json.hpp>
-#include <random>
 #include <sstream>
 
 #include "bench/arguments.h"
-#include "bench/timer.h"
 #include "engine/build.h"
-#include "engine/model.h"
-#include "engine/random.h"
+#include "engine/timer.h"
 #include "engine/tune.h"
 #include "engine/weights.h"
 #include "ir/select_program.h"
@@ -29,8 +25,6 @@ namespace tinyfuse {
 namespace {
 
 using Json = nlohmann::ordered_json;
-
-constexpr int kDecodePositions = 16;  // a sample of decode is these, up to the end of the context
 
 struct Case {
   std::string name;
@@ -74,86 +68,27 @@ std::shared_ptr<LoadedPlan> load(const Source& source, const CompileOptions& cho
                                       build_cubins);
 }
 
-TimedCall forward_call(Executor& executor, const Graph& graph, const Case& work) {
+TimedCall prepare(Executor& executor, const Graph& graph, const Case& work) {
   const Plan& plan = executor.plan();
-  Bindings sizes = {{"batch", work.batch}, {"tokens", work.length}};
-  if (work.batch * work.length > 1) check_symbol_names(plan, sizes);
-  sizes[scoring::kScored] = work.length;
-  const Selection selection = select_forward(plan, executor.complete(sizes), work.role);
-  const Program& program = plan.programs[selection.program];
-  Tensors inputs = random_inputs(graph, selection.sizes);
-  if (work.role == Role::score) inputs[scoring::kTargets] = random_targets(plan, sizes);
-  TimedCall call{program, executor.bind(program, selection.sizes,
-                                        executor.stage(program, selection.sizes, inputs))};
+  const CallManner manner{work.sampling, work.length, work.repeats};
+  const auto of_tokens = [&](Role role, int64_t tokens) {
+    const Bindings known = {
+        {step::kBatch, work.batch}, {step::kTokens, tokens}, {"rows", work.batch * tokens}};
+    Bindings dims;
+    for (const Declared& input : plan.inputs) {
+      for (const auto& [name, symbol] : variables_of(element_count(input.type.shape))) {
+        if (!known.contains(name)) fail("a case cannot set the size {}", name);
+        dims[name] = known.at(name);
+      }
+    }
+    return prepare_call(executor, graph, select_call(plan, role, dims), manner);
+  };
+  if (work.role != Role::decode) return of_tokens(work.role, work.length);
+  const TimedCall prompt =
+      of_tokens(Role::prefill, std::max<int64_t>(work.length - kDecodePositions, 2));
+  executor.stream().replay(prompt.graph);
   executor.finish();
-  call.steps = work.repeats;
-  call.graph = executor.stream().capture([&] {
-    for (int i = 0; i < work.repeats; ++i) call.bound.launch(executor.stream());
-  });
-  return call;
-}
-
-// One step, with its inputs on the GPU. It lasts until the executor's next one.
-struct Step {
-  const Program& program;
-  BoundProgram bound;
-  cuda::Address lengths;
-  Tensor first_lengths;
-};
-
-// Random tokens, onto rows that hold `length` tokens.
-Step prepare(Executor& executor, const SharedWords& history, const Case& work, int64_t tokens,
-             int64_t length) {
-  const int64_t batch = work.batch;
-  const Plan& plan = executor.plan();
-  const Selection selection = select_step(
-      plan, executor.complete({{step::kBatch, batch}, {step::kTokens, tokens}}), length);
-  const Program& program = plan.programs[selection.program];
-
-  std::mt19937 random;
-  std::vector<int32_t> ids(batch * tokens);
-  for (int32_t& id : ids)
-    id = static_cast<int32_t>(random() % plan.language_model.value().vocabulary);
-  Tensors inputs = step_inputs(make_ids(ids, {batch, tokens}), length);
-  const std::vector<Sampling> settings(batch, work.sampling);
-  const Tensor& sampling = inputs[step::kSampling] =
-      Tensor::zeros(DType::i32, {batch, kSamplingWords});
-  std::memcpy(sampling.data.get(), settings.data(), sampling.bytes());
-
-  // As in generation, a token goes to host memory and to where the next decode step reads it.
-  CallAddresses call = executor.stage(program, selection.sizes, inputs);
-  call.outputs[step::kHistory] = history.address();
-  if (tokens == 1) call.outputs[step::kNext] = call.inputs.at(step::kIds);
-  Step prepared{program, executor.bind(program, selection.sizes, call),
-                call.inputs.at(step::kLengths), inputs.at(step::kLengths)};
-  executor.finish();
-  return prepared;
-}
-
-TimedCall step_call(Executor& executor, const SharedWords& history, const Case& work) {
-  const Stream& stream = executor.stream();
-  const bool decode = work.role == Role::decode;
-  const int64_t cached = decode ? work.length - kDecodePositions : 0;
-  if (decode) {
-    prepare(executor, history, work, cached, 0).bound.launch(stream);
-    executor.finish();
-  }
-  Step timed = prepare(executor, history, work, decode ? 1 : work.length, cached);
-  // A step advances the lengths. Decode goes on from there, and prefill starts again.
-  const bool is_persistent = timed.program.schedule == Schedule::persistent;
-  const int steps = is_persistent ? kDecodePositions : 1;
-  const CudaGraph graph = stream.capture([&] {
-    is_persistent ? timed.bound.launch_steps(stream, steps) : timed.bound.launch(stream);
-    if (!decode) stream.zero(timed.lengths, timed.first_lengths.bytes());
-  });
-  return {timed.program,
-          std::move(timed.bound),
-          graph,
-          decode ? kDecodePositions / steps : kReplaysPerSample,
-          steps,
-          [&stream, lengths = timed.lengths, first = timed.first_lengths] {
-            stream.upload(lengths, first.data.get(), first.bytes());
-          }};
+  return of_tokens(Role::decode, 1);
 }
 
 Json group_by_kernel(const std::vector<KernelCode>& codes, const std::vector<Launch>& launches,
@@ -192,7 +127,7 @@ void add_times(Json& result, Executor& executor, const TimedCall& call, bool eac
   if (each_launch && call.program.schedule == Schedule::persistent) {
     const Launch& launch = call.program.launches[0];
     result["stages"] = group_by_kernel(plan.kernels[launch.kernel].bodies, launch.stages,
-                                       time_stages(executor.stream(), call, executor.complete({})));
+                                       time_stages(executor.stream(), call));
   } else if (each_launch) {
     result["kernels"] = group_by_kernel(plan.kernels, call.program.launches,
                                         time_launches(executor.stream(), call));
@@ -219,9 +154,7 @@ void time_case(const Source& source, const Options& options, const Case& work,
   const std::optional<LanguageModel>& model = executor.plan().language_model;
   const int64_t capacity = model ? model->capacity : work.length;
   if (work.length > capacity) fail("{}: the context holds {} tokens", work.name, capacity);
-  const SharedWords history(executor.device(), work.batch * (capacity + 1));
-  const TimedCall call = is_step(work.role) ? step_call(executor, history, work)
-                                            : forward_call(executor, source.graph(), work);
+  const TimedCall call = prepare(executor, source.graph(), work);
   if (manner.wait && !manner.tune && !await_turn(result)) return;
   add_times(result, executor, call, manner.each_launch);
   if (manner.wait) {

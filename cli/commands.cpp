@@ -12,6 +12,7 @@
 #include "engine/build.h"
 #include "engine/check.h"
 #include "engine/doctor.h"
+#include "engine/explain.h"
 #include "engine/generate.h"
 #include "engine/open.h"
 #include "engine/plan_folder.h"
@@ -52,33 +53,35 @@ void compile_command(const Arguments& arguments) {
 
 void dump_command(const Arguments& arguments) {
   const std::vector<TextFile> files =
-      dump(source_of(arguments), arguments.options, arguments.stage);
+      dump(source_of(arguments), arguments.options, arguments.stage, arguments.call);
   if (!arguments.output) {
     for (const TextFile& file : files) {
+      if (file.only_in_folder) continue;
       if (!print(file.text)) return;
       end_line();
     }
     return;
   }
-  const Path folder = *arguments.output;
-  std::error_code error;
-  std::filesystem::create_directories(folder, error);
-  if (error) fail("{}: cannot create the folder: {}", folder.string(), error.message());
   for (const TextFile& file : files) {
-    write_file(folder / file.name, file.text);
-    tell("wrote", (folder / file.name).string());
+    const Path path = Path(*arguments.output) / file.name;
+    std::error_code error;
+    std::filesystem::create_directories(path.parent_path(), error);
+    if (error)
+      fail("{}: cannot create the folder: {}", path.parent_path().string(), error.message());
+    write_file(path, file.text);
+    tell("wrote", path.string());
   }
 }
 
 void explain_command(const Arguments& arguments) {
-  const Source source = source_of(arguments);
-  Options options = with_room_for(arguments.options, source, arguments.dims);
-  options.note = [](const std::string&) {};  // the report holds the plan's notes
-  const Plan plan = source.plan ? read_plan(*source.plan, options)
-                                : build(source, compile_options(source, options)).plan;
-  const Selection selection =
-      in_place(source.name, [&] { return select_to_explain(plan, arguments.dims); });
-  print(arguments.json ? explain_as_json(plan, selection) : explain_as_text(plan, selection));
+  const Report report =
+      explain(source_of(arguments), arguments.options, arguments.call, arguments.measure);
+  if (arguments.output) {
+    write_file(*arguments.output, explain_as_html(report));
+    tell("wrote", *arguments.output);
+  }
+  if (arguments.json || !arguments.output)
+    print(arguments.json ? explain_as_json(report) : explain_as_text(report));
 }
 
 void check_command(const Arguments& arguments) {
@@ -90,7 +93,7 @@ void check_command(const Arguments& arguments) {
                       agreement.bound, agreement.measure));
   };
   const std::optional<Path> input = arguments.input;
-  check_model(source_of(arguments), arguments.options, input, arguments.dims, show);
+  check_model(source_of(arguments), arguments.options, input, arguments.call.dims, show);
   print("The GPU agrees with the CPU.\n");
 }
 

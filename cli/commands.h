@@ -19,8 +19,9 @@ struct Arguments {
   std::string text;  // a prompt, or what to tokenize; "-" is stdin
   std::optional<std::string> input;
   std::optional<std::string> output;
-  Stage stage = Stage::cuda;
-  Bindings dims;
+  std::string stage = "cuda";
+  CallChoice call;
+  bool measure = false;
   int64_t count = 64;
   Sampling sampling;
   std::optional<int64_t> stride;

@@ -57,6 +57,12 @@ Value parse_choice(const std::string& text,
   fail("\"{}\" is not one of {}", text, names);
 }
 
+std::string parse_name(const std::string& text, const std::vector<std::string>& names) {
+  if (std::ranges::count(names, text) == 0)
+    fail("\"{}\" is not one of {}", text, fmt::join(names, ", "));
+  return text;
+}
+
 // An Error from `set` is bad usage.
 CLI::Option* add(CLI::App& app, const std::string& names, const std::string& value,
                  const std::string& help, const Setter& set) {
@@ -86,12 +92,13 @@ void set_device(Options& options, const std::string& text) {
       {{"auto", DeviceKind::automatic}, {"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}});
 }
 
-void disable_pass(Options& options, const std::string& name) {
-  const std::vector<std::string> passes = optional_passes();
-  if (std::find(passes.begin(), passes.end(), name) == passes.end()) {
-    fail("\"{}\" is not one of {}", name, fmt::join(passes, ", "));
-  }
-  options.disabled.insert(name);
+std::string list_passes() {
+  std::string text =
+      "Passes, in order. `dump --stage` shows the IR after one, and --disable skips one with a "
+      "star:";
+  for (const PassInfo& pass : pass_list())
+    text += fmt::format("\n  {:<12} {} {}", pass.name, pass.is_optional ? '*' : ' ', pass.summary);
+  return text;
 }
 
 void add_model(CLI::App& app, Arguments& arguments) {
@@ -145,7 +152,9 @@ void add_model(CLI::App& app, Arguments& arguments) {
   }));
   repeatable(shared("--disable", "PASS",
                     fmt::format("Skip one of: {}", fmt::join(optional_passes(), ", ")),
-                    [&](const std::string& text) { disable_pass(options, text); }));
+                    [&](const std::string& text) {
+                      options.disabled.insert(parse_name(text, optional_passes()));
+                    }));
   repeatable(shared("--tile", "[NAME=]TILE",
                     "Set a kernel's tile, such as mlp.up=128x192,ping-pong",
                     [&](const std::string& text) { add_tile_setting(options.tiles, text); }));
@@ -164,6 +173,17 @@ CLI::Option* add_dims(CLI::App& app, Bindings& dims) {
       });
   repeatable(option);
   return option;
+}
+
+void add_call(CLI::App& app, CallChoice& call) {
+  add_dims(app, call.dims);
+  add(app, "--program", "KIND", "The kind of call: forward, prefill, decode or score",
+      [&](const std::string& text) {
+        call.role = parse_choice<Role>(text, {{"forward", Role::forward},
+                                              {"prefill", Role::prefill},
+                                              {"decode", Role::decode},
+                                              {"score", Role::score}});
+      });
 }
 
 void add_sampling(CLI::App& app, Sampling& sampling) {
@@ -214,24 +234,24 @@ std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& argume
       ->needs(tune);
 
   CLI::App& dump = add_command("dump", dump_command, "Print a model at one stage of the compiler");
-  add(dump, "--stage", "STAGE", "lowered, fused, cuda (default) or ptx",
-      [&](const std::string& text) {
-        arguments.stage = parse_choice<Stage>(text, {{"lowered", Stage::lowered},
-                                                     {"fused", Stage::fused},
-                                                     {"cuda", Stage::cuda},
-                                                     {"ptx", Stage::ptx}});
-      });
+  add(dump, "--stage", "STAGE",
+      "lowered, fused, cuda (default) or ptx; a pass, for the IR after it; or passes, for them all",
+      [&](const std::string& text) { arguments.stage = parse_name(text, dump_stages()); });
+  add_call(dump, arguments.call);
   add_path(dump, "-o,--output", "DIR", "Write files into this folder", arguments.output);
 
-  CLI::App& explain =
-      add_command("explain", explain_command, "List the kernels that a call launches");
-  add_dims(explain, arguments.dims);
+  CLI::App& explain = add_command("explain", explain_command,
+                                  "Show a call's kernels: what each computes and costs, and why");
+  add_call(explain, arguments.call);
+  explain.add_flag("--measure", arguments.measure, "Also time them on the GPU");
+  add_path(explain, "--html", "FILE", "Write the report as one web page", arguments.output);
+  for (CLI::App* command : {&app, &dump, &explain}) command->footer(list_passes());
 
   CLI::App& check =
       add_command("check", check_command, "Compare each kernel on the GPU with the CPU");
   add_path(check, "--input", "FILE", "Inputs, as safetensors (default: seeded ones)",
            arguments.input)
-      ->excludes(add_dims(check, arguments.dims));
+      ->excludes(add_dims(check, arguments.call.dims));
 
   CLI::App& run = add_command("run", run_command, "Run a model on tensors");
   add_path(run, "--input", "FILE", "The inputs, as safetensors", arguments.input)->required();

@@ -24,7 +24,7 @@ std::string list_candidates(const std::vector<TunedKernel>& kernels) {
                                &each == &kernel.winner() ? "kept" : ""});
     }
     text += fmt::format("{}{}\n{}\n", kernel.key, kernel.is_from_cache ? " (from the cache)" : "",
-                        format_table(rows, {1, 2}));
+                        format_table({rows, {1, 2}}));
   }
   return text;
 }
@@ -66,7 +66,7 @@ std::string summarise(const Passages& passages, const Scoring& scoring) {
     rows.push_back({"greedy lines", fmt::format("{:.4f}", greedy / lines)});
   }
   rows.push_back({"seconds once loaded", fmt::format("{:.2f}", scoring.seconds)});
-  return format_table(rows, {});
+  return format_table({rows, {}});
 }
 
 }  // namespace tinyfuse::cli

@@ -37,6 +37,15 @@ function(tinyfuse_tests name)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endfunction()
 
+# Lets a test program find NVIDIA's headers, where they are installed.
+function(tinyfuse_uses_cuda_headers name)
+  find_path(TINYFUSE_CUDA_HEADERS nvrtc.h
+    HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES include)
+  if(TINYFUSE_CUDA_HEADERS)
+    target_include_directories(${name}_tests SYSTEM PRIVATE ${TINYFUSE_CUDA_HEADERS})
+  endif()
+endfunction()
+
 # tinyfuse_simulator_tests(NAME DEPENDENCIES...): this folder's test program, registered as
 # NAME_simulator, which runs with the simulator as both its driver and its NVRTC.
 function(tinyfuse_simulator_tests name)

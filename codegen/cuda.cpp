@@ -4,39 +4,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <sstream>
 
 #include "codegen/kernel.h"
-#include "support/embedded.h"
-#include "support/error.h"
+#include "codegen/templates.h"
 
 namespace tinyfuse {
-
-std::span<const EmbeddedFile> template_files();
-
 namespace {
 
 constexpr size_t kLineLength = 100;
-
-// Appends a template after those that it includes, unless it is in `done`.
-void add_template(std::string_view name, std::set<std::string>& done, std::string& out) {
-  if (!done.emplace(name).second) return;
-  const auto files = template_files();
-  const auto file = std::find_if(files.begin(), files.end(),
-                                 [&](const EmbeddedFile& each) { return each.name == name; });
-  if (file == files.end()) internal_error("there is no template {}", name);
-  constexpr std::string_view kInclude = "#include \"";
-  std::string text = fmt::format("// ---- {} ----\n", name);
-  std::istringstream lines{std::string(file->text)};
-  for (std::string line; std::getline(lines, line);) {
-    if (line.starts_with(kInclude)) {
-      add_template(line.substr(kInclude.size(), line.size() - kInclude.size() - 1), done, out);
-    } else if (line != "#pragma once" && !(line.empty() && text.ends_with("\n\n"))) {
-      text += line + "\n";
-    }
-  }
-  out += text + "\n";
-}
 
 // A lower tier keeps to the instructions of its oldest card, whatever card it is compiled for.
 std::string preamble(const Target& target) {
@@ -45,17 +20,11 @@ std::string preamble(const Target& target) {
                      target.tier == Tier::mma ? 800 : 750, name_of(target.tier));
 }
 
-void add_templates(const Kernel& kernel, std::set<std::string>& done, std::string& out) {
-  for (const char* common : {"scalar.cuh", "integer.cuh"}) add_template(common, done, out);
-  add_template(kernel.template_file, done, out);
-  for (const Kernel& body : kernel.bodies) add_templates(body, done, out);
-}
-
 // Breaks a long line after a comma or an operator. A comment goes on as a comment.
 void add_line(std::string line, std::string& out) {
   const size_t indent = std::min(line.find_first_not_of(' '), line.size());
   const std::string continuation =
-      line.compare(indent, 2, "//") == 0 ? "//   " : std::string(indent + 4, ' ');
+      line.compare(indent, 2, "//") == 0 ? "//       " : std::string(indent + 4, ' ');
   while (line.size() > kLineLength) {
     size_t cut = 0;
     for (const std::string_view after : {", ", " = ", " + ", " ? ", " : ", " && "}) {
@@ -76,62 +45,131 @@ std::string text_of(const Lines& lines) {
   return text;
 }
 
+// A persistent kernel's bodies come before it, and after its template.
+void add_kernel(const Kernel& kernel, std::set<std::string>& type_names,
+                std::vector<Listing>& listings) {
+  if (!kernel.bodies.empty()) listings.push_back({kernel.template_file});
+  for (const Kernel& body : kernel.bodies)
+    listings.push_back({body.name.text, body.template_file, text_of(print_body(body, type_names))});
+  listings.push_back(
+      {kernel.name.text, kernel.template_file, text_of(print_kernel(kernel, type_names))});
+}
+
+std::string print_listing(const Listing& listing) {
+  const bool is_template = listing.template_file.empty();
+  return (is_template ? fmt::format("// ---- {} ----\n", listing.name) : "") + listing.text;
+}
+
+// The length of the run of names from `at` on that repeats over the most of them, and how often.
+std::pair<int, int> find_repeat(const std::vector<std::string>& names, size_t at) {
+  constexpr int kLongestRun = 128;
+  const auto first = names.begin() + static_cast<ptrdiff_t>(at);
+  std::pair best(1, 1);
+  for (int run = 1; run <= kLongestRun && run <= names.end() - first; ++run) {
+    int count = 1;
+    for (auto next = first + run; names.end() - next >= run && std::equal(first, first + run, next);
+         next += run)
+      ++count;
+    if (count > 1 && run * count > best.first * best.second) best = {run, count};
+  }
+  return best;
+}
+
+std::string purpose_of(const Program& program) {
+  if (program.role == Role::forward) return "the graph as it is written";
+  if (program.role == Role::score) return "the log-probabilities of given tokens";
+  return program.role == Role::prefill ? "a prompt into the KV cache, and the token after it"
+                                       : "one more token for each row";
+}
+
 // A program's launches or stages, with a run of them that repeats written once.
 std::string list_launches(const Plan& plan, const Program& program) {
   const bool is_staged = program.schedule == Schedule::persistent;
-  const std::vector<KernelCode>& kernels =
-      is_staged ? plan.kernels[program.launches[0].kernel].bodies : plan.kernels;
-  std::vector<std::string> names;
-  for (const Launch& launch : is_staged ? program.launches[0].stages : program.launches)
-    names.push_back(kernels[launch.kernel].name);
-  std::string text = fmt::format("//\n// {}, {} {}:\n", program.name, names.size(),
-                                 is_staged           ? "stages"
-                                 : names.size() == 1 ? "launch"
-                                                     : "launches");
-  constexpr int kLongestRun = 16;
-  for (auto at = names.begin(); at != names.end();) {
-    int length = 1;
-    int times = 1;
-    for (int run = 1; run <= kLongestRun; ++run) {
-      int count = 1;
-      for (auto next = at + std::min<ptrdiff_t>(run, names.end() - at);
-           names.end() - next >= run && std::equal(at, at + run, next); next += run)
-        ++count;
-      if (count > 1 && run * count > length * times)
-        std::tie(length, times) = std::pair(run, count);
+  const KernelCode* whole = is_staged ? &plan.kernels[program.launches[0].kernel] : nullptr;
+  const std::vector<Launch>& launches = is_staged ? program.launches[0].stages : program.launches;
+  const std::vector<KernelCode>& kernels = is_staged ? whole->bodies : plan.kernels;
+  std::vector<std::string> names(launches.size());
+  std::ranges::transform(launches, names.begin(),
+                         [&](const Launch& launch) { return kernels[launch.kernel].name; });
+  const std::string unit = is_staged           ? "stages of " + whole->name
+                           : names.size() == 1 ? "launch"
+                                               : "launches";
+  std::string text = fmt::format("//\n// {}: {}, in {} {}\n", program.name, purpose_of(program),
+                                 names.size(), unit);
+  for (size_t at = 0; at < names.size();) {
+    const auto [length, times] = find_repeat(names, at);
+    if (times > 1) text += fmt::format("//   {} times:\n", times);
+    for (size_t i = at; i < at + length; ++i) {
+      const KernelCode& kernel = kernels[launches[i].kernel];
+      text += fmt::format("//   {:<31} {}, {}\n", (times > 1 ? "  " : "") + kernel.name,
+                          kernel.kind, kernel.schedule);
     }
-    add_line(fmt::format("//   {}{}", times > 1 ? fmt::format("{} times: ", times) : "",
-                         fmt::join(at, at + length, ", ")),
-             text);
-    at += ptrdiff_t{length} * times;
+    at += static_cast<size_t>(length) * times;
   }
   return text;
 }
+
+constexpr const char* kGuide = R"(//
+// A kernel is a struct of constants and small functions, made from the graph, and an entry point
+// that hands it to a template, which has the loops and the tiles. Kernels come in the order of
+// their first launch, each after the templates that it is the first to need.
+)";
+constexpr const char* kSeveralPrograms = R"(//
+// A call runs one of these programs, by its kind and size. `dump --program` and `--dim` pick one.
+)";
 
 }  // namespace
 
 void print_kernels(Plan& plan, const std::vector<Kernel>& kernels) {
   for (size_t i = 0; i < kernels.size(); ++i) {
-    std::set<std::string> done;
     std::set<std::string> type_names;
-    std::string source = preamble(plan.target);
-    add_templates(kernels[i], done, source);
-    plan.kernels[i].source = source + text_of(print_kernel(kernels[i], type_names));
+    std::vector<Listing> own;
+    add_kernel(kernels[i], type_names, own);
+    Lines parts;
+    for (const Listing& listing : with_templates(own)) parts.push_back(print_listing(listing));
+    plan.kernels[i].source = fmt::format("{}{}", preamble(plan.target), fmt::join(parts, "\n"));
   }
 }
 
-std::string print_cuda(const Plan& plan, const std::vector<Kernel>& kernels) {
-  std::string text =
-      fmt::format("// Generated by tinyfuse for {}. The templates come first, then the kernels.\n",
-                  plan.target.arch());
-  for (const Program& program : plan.programs) text += list_launches(plan, program);
-  text += "\n" + preamble(plan.target);
-  std::set<std::string> done;
-  for (const Kernel& kernel : kernels) add_templates(kernel, done, text);
-  text += "// ---- The kernels ----\n";
+std::vector<Listing> list_cuda(const Plan& plan, const std::vector<Kernel>& kernels,
+                               const std::vector<int>& programs) {
+  std::set<int> listed;
   std::set<std::string> type_names;
-  for (const Kernel& kernel : kernels) text += "\n" + text_of(print_kernel(kernel, type_names));
-  return text;
+  std::vector<Listing> own;
+  for (const int program : programs) {
+    for (const Launch& launch : plan.programs[program].launches) {
+      if (listed.insert(launch.kernel).second) add_kernel(kernels[launch.kernel], type_names, own);
+    }
+  }
+  return with_templates(own);
+}
+
+std::string print_cuda(const Plan& plan, const std::vector<Kernel>& kernels,
+                       const std::vector<int>& programs) {
+  std::string text =
+      fmt::format("// Generated by tinyfuse for {}.\n{}", plan.target.arch(), kGuide);
+  if (programs.size() > 1) text += kSeveralPrograms;
+  for (const int program : programs) text += list_launches(plan, plan.programs[program]);
+  const std::vector<Listing> listings = list_cuda(plan, kernels, programs);
+  Lines parts(listings.size());
+  std::ranges::transform(listings, parts.begin(), print_listing);
+  // A program's part ends with the last kernel that no program before it has.
+  size_t start = 0;
+  for (const int program : programs) {
+    size_t end = start;
+    for (const Launch& launch : plan.programs[program].launches) {
+      const auto found =
+          std::ranges::find(listings, plan.kernels[launch.kernel].name, &Listing::name);
+      end = std::max<size_t>(end, found - listings.begin() + 1);
+    }
+    if (programs.size() > 1 && end > start) {
+      parts[start].insert(0,
+                          fmt::format("// ======== {}{} ========\n\n", plan.programs[program].name,
+                                      start > 0 ? ": its kernels that are not above" : ""));
+    }
+    start = end;
+  }
+  return fmt::format("{}\n{}{}", text, preamble(plan.target), fmt::join(parts, "\n"));
 }
 
 }  // namespace tinyfuse

@@ -60,6 +60,18 @@ std::string parameter_type(const Kernel& kernel, int index, bool may_restrict) {
               : "");
 }
 
+// A stage reads the block's own copy of an input, which the block advances from step to step.
+std::string print_stage_call(const Kernel& body) {
+  std::string call = body.name.text + "(block";
+  for (int i = 0; i < body.parameters.size(); ++i) {
+    const Parameter& parameter = body.parameters[i];
+    call += parameter.kind == Kind::input      ? ", block.inputs()." + parameter.symbol.substr(1)
+            : parameter.reach == Reach::logits ? fmt::format(", block.logits(row[{}])", i)
+                                               : fmt::format(", row[{}]", i);
+  }
+  return call + ")";
+}
+
 class KernelPrinter {
  public:
   KernelPrinter(const Kernel& kernel, std::set<std::string>& type_names)
@@ -86,8 +98,8 @@ class KernelPrinter {
     append(members, more);
 
     Lines lines{fmt::format("// {}: {}, {}.", kernel_.name.text, kernel_.kind, kernel_.schedule)};
-    for (const Label& line : kernel_.description)
-      lines.push_back("//   " + comment_text(line.text));
+    for (const std::string& line : kernel_.description)
+      lines.push_back("//   " + comment_text(line));
     lines.push_back("struct " + functor_ + " {");
     append(lines, members, 2);
     append(lines, {"};", ""});
@@ -120,20 +132,8 @@ class KernelPrinter {
       lines.push_back(fmt::format("  {}(block, {}{});", kernel_.template_function, functor(),
                                   template_arguments()));
     }
-    append(lines, {"}", ""});
+    lines.emplace_back("}");
     return lines;
-  }
-
-  // A stage reads the block's own copy of an input, which the block advances from step to step.
-  std::string print_stage_call() const {
-    std::string call = kernel_.name.text + "(block";
-    for (int i = 0; i < kernel_.parameters.size(); ++i) {
-      const Parameter& parameter = kernel_.parameters[i];
-      call += parameter.kind == Kind::input      ? ", block.inputs()." + parameter.symbol.substr(1)
-              : parameter.reach == Reach::logits ? fmt::format(", block.logits(row[{}])", i)
-                                                 : fmt::format(", row[{}]", i);
-    }
-    return call + ")";
   }
 
  private:
@@ -171,16 +171,18 @@ class KernelPrinter {
 
 }  // namespace
 
+Lines print_body(const Kernel& body, std::set<std::string>& type_names) {
+  const KernelPrinter printer(body, type_names);
+  Lines lines = printer.print_struct();
+  append(lines, printer.print_stage_entry());
+  return lines;
+}
+
 Lines print_kernel(const Kernel& kernel, std::set<std::string>& type_names) {
-  Lines lines;
   Lines runs;
   for (size_t i = 0; i < kernel.bodies.size(); ++i) {
-    const Kernel& body = kernel.bodies[i];
-    const KernelPrinter printer(body, type_names);
-    append(lines, printer.print_struct());
-    append(lines, printer.print_stage_entry());
-    append(runs, {fmt::format("if (row.body == {}) {{", i), "  " + printer.print_stage_call() + ";",
-                  "  block.end_stage(row);", "}"});
+    append(runs, {fmt::format("if (row.body == {}) {{", i),
+                  "  " + print_stage_call(kernel.bodies[i]) + ";", "  block.end_stage(row);", "}"});
   }
   Lines dispatch;
   if (!kernel.bodies.empty()) {
@@ -193,7 +195,7 @@ Lines print_kernel(const Kernel& kernel, std::set<std::string>& type_names) {
     dispatch.emplace_back("}");
   }
   const KernelPrinter printer(kernel, type_names);
-  append(lines, printer.print_struct(dispatch));
+  Lines lines = printer.print_struct(dispatch);
   append(lines, printer.print_entry());
   return lines;
 }

@@ -1,2 +1,2 @@
-tinyfuse_library(engine tinyfuse_passes tinyfuse_codegen tinyfuse_runtime tinyfuse_text)
+tinyfuse_library(engine tinyfuse_passes tinyfuse_codegen tinyfuse_runtime tinyfuse_report tinyfuse_text)
 tinyfuse_embed(tinyfuse_engine embedded_models ${PROJECT_SOURCE_DIR}/models/*.json)

@@ -14,6 +14,12 @@ struct GpuChoice {
   std::string why_not;  // when --device auto found none that it can use
 };
 
+// One call of a model, as select_call takes it.
+struct CallChoice {
+  std::optional<Role> role;
+  Bindings dims;
+};
+
 // With `required`, or under --device cuda, having no GPU is an Error.
 GpuChoice choose_gpu(const Options& options, bool required);
 

@@ -1,30 +1,111 @@
 // Runs the compiler as far as a stage, and prints what it has.
 #include "engine/dump.h"
 
+#include <algorithm>
+#include <numeric>
+
 #include "codegen/cuda.h"
-#include "engine/build.h"
+#include "ir/select_program.h"
 #include "runtime/nvrtc.h"
+#include "support/error.h"
+#include "support/names.h"
 #include "support/parallel.h"
 
 namespace tinyfuse {
+namespace {
 
-std::vector<TextFile> dump(const Source& source, const Options& options, Stage stage) {
-  if (stage == Stage::lowered) return {{"lowered.txt", to_string(source.graph())}};
-  const Compilation compilation = build(source, compile_options(source, options), options);
+constexpr const char* kAllPasses = "passes";
+
+struct Snapshot {
+  std::string pass;
+  std::string subject;
+  std::string text;
+};
+
+bool leads_to(const std::string& worked_on, const Program& program) {
+  return worked_on == subject::kGraph || worked_on == subject::kWeights ||
+         worked_on == subject::graph_of(program.role) || worked_on == program.name;
+}
+
+std::vector<TextFile> files_of(const std::vector<Snapshot>& snapshots) {
+  std::vector<TextFile> files;
+  files.reserve(snapshots.size());
+  for (const auto& [pass, worked_on, text] : snapshots) {
+    files.push_back(
+        {fmt::format("{:02}-{}-{}.txt", files.size() + 1, identifier_of(worked_on), pass),
+         fmt::format("# ---- {}, after {} ----\n{}", worked_on, pass, text)});
+  }
+  return files;
+}
+
+std::set<int> kernels_of(const Plan& plan, const std::vector<int>& programs) {
+  std::set<int> kernels;
+  for (const int program : programs) {
+    for (const Launch& launch : plan.programs[program].launches) kernels.insert(launch.kernel);
+  }
+  return kernels;
+}
+
+std::vector<TextFile> dump_kernels(const Compilation& compilation, const std::string& stage,
+                                   const std::vector<int>& programs) {
   const Plan& plan = compilation.plan;
-  if (stage == Stage::cuda) return {{"kernels.cu", print_cuda(plan, compilation.kernels)}};
-  if (stage == Stage::fused) {
+  const std::set<int> used = kernels_of(plan, programs);
+  const std::vector<int> kernels(used.begin(), used.end());
+  if (stage == "fused") {
     std::string text;
-    for (const Kernel& kernel : compilation.kernels) {
-      text += (text.empty() ? "" : "\n") + to_string(kernel);
-    }
+    for (const int kernel : kernels)
+      text += (text.empty() ? "" : "\n") + to_string(compilation.kernels[kernel]);
     return {{"fused.txt", text}};
   }
-  std::vector<TextFile> files(plan.kernels.size());
+  std::vector<TextFile> files(kernels.size());
   parallel_for(files.size(), [&](size_t i) {
-    files[i] = {plan.kernels[i].name + ".ptx", compile_to_ptx(plan.kernels[i], plan.target)};
+    const KernelCode& kernel = plan.kernels[kernels[i]];
+    files[i] = stage == "ptx" ? TextFile{kernel.name + ".ptx", compile_to_ptx(kernel, plan.target)}
+                              : TextFile{"kernels/" + kernel.name + ".cu", kernel.source, true};
   });
+  if (stage == "cuda")
+    files.insert(files.begin(), {"kernels.cu", print_cuda(plan, compilation.kernels, programs)});
   return files;
+}
+
+}  // namespace
+
+std::vector<std::string> dump_stages() {
+  std::vector<std::string> stages = {"lowered", "fused", "cuda", "ptx", kAllPasses};
+  for (const PassInfo& pass : pass_list()) {
+    if (pass.prints) stages.emplace_back(pass.name);
+  }
+  return stages;
+}
+
+std::vector<TextFile> dump(const Source& source, const Options& given, const std::string& stage,
+                           const CallChoice& call) {
+  if (stage == "lowered") return {{"lowered.txt", to_string(source.graph())}};
+  const Options options = with_room_for(given, source, call.dims);
+  CompileOptions chosen = compile_options(source, options);
+  std::vector<Snapshot> snapshots;
+  chosen.observe = [&](std::string_view pass, const std::string& worked_on, const auto& print) {
+    if (stage == pass || stage == kAllPasses)
+      snapshots.push_back({std::string(pass), worked_on, print()});
+  };
+  const Compilation compilation = build(source, chosen, options);
+  const Plan& plan = compilation.plan;
+  std::vector<int> programs(plan.programs.size());
+  std::iota(programs.begin(), programs.end(), 0);
+  if (call.role || !call.dims.empty()) {
+    programs = {
+        in_place(source.name, [&] { return select_call(plan, call.role, call.dims); }).program};
+    std::erase_if(snapshots, [&](const Snapshot& snapshot) {
+      return !leads_to(snapshot.subject, plan.programs[programs[0]]);
+    });
+  }
+  if (stage == "fused" || stage == "cuda" || stage == "ptx")
+    return dump_kernels(compilation, stage, programs);
+  if (snapshots.empty()) {
+    fail("{}: the pass {} does not run here. --stage {} shows those that do.", source.name, stage,
+         kAllPasses);
+  }
+  return files_of(snapshots);
 }
 
 }  // namespace tinyfuse

@@ -4,18 +4,21 @@
 #include <string>
 #include <vector>
 
-#include "engine/source.h"
+#include "engine/build.h"
 
 namespace tinyfuse {
-
-enum class Stage { lowered, fused, cuda, ptx };
 
 struct TextFile {
   std::string name;
   std::string text;
+  bool only_in_folder = false;  // it repeats a part of another
 };
 
-// One file, or for PTX one for each kernel.
-std::vector<TextFile> dump(const Source& source, const Options& options, Stage stage);
+// lowered, fused, cuda and ptx; `passes`, for the IR after every pass; and each pass that prints.
+std::vector<std::string> dump_stages();
+
+// Of the program that serves `call`, or with nothing set there, of all programs.
+std::vector<TextFile> dump(const Source& source, const Options& options, const std::string& stage,
+                           const CallChoice& call = {});
 
 }  // namespace tinyfuse

@@ -2,6 +2,7 @@
 // plan.json is of no more use can still be rebuilt.
 #include "engine/plan_folder.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <numeric>
 
@@ -232,6 +233,13 @@ Plan read_plan(const Manifest& manifest, const Options& options) {
     in_place(manifest.folder.string(), [&] { set_schedule(plan, *options.schedule); });
   for (const std::string& note : plan.notes) options.note(note);
   return plan;
+}
+
+bool holds_kernels_of(const Manifest& manifest, const Plan& plan) {
+  return std::ranges::all_of(plan.kernels, [&](const KernelCode& kernel) {
+    const auto saved = manifest.checksums.find(kernel_file(kernel, "cu"));
+    return saved != manifest.checksums.end() && saved->second == hash_hex(kernel.source);
+  });
 }
 
 CubinSource saved_cubins(const Manifest& manifest) {

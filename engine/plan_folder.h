@@ -21,7 +21,8 @@ WrittenPlan compile_to_folder(const Source& source, const Options& options, cons
 
 // These run no pass and no NVRTC. A file that does not match its checksum is an Error.
 Manifest read_manifest(const Path& folder);
-Plan read_plan(const Manifest& manifest, const Options& options);  // passes its notes on
+Plan read_plan(const Manifest& manifest, const Options& options);   // passes its notes on
+bool holds_kernels_of(const Manifest& manifest, const Plan& plan);  // by their source
 CubinSource saved_cubins(const Manifest& manifest);
 
 }  // namespace tinyfuse

@@ -6,10 +6,8 @@
 #include <cstring>
 
 #include "engine/check_launches.h"
-#include "engine/model.h"
-#include "engine/random.h"
+#include "engine/timed_call.h"
 #include "ir/compare.h"
-#include "ir/select_program.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -28,22 +26,6 @@ Bindings sizes_for(const Plan& plan, const Program& program) {
       bytes = bytes + byte_count(buffer.type);
   }
   return shrunk(plan.inputs, program.typical, bytes, kMostBytes);
-}
-
-Tensors inputs_for(const Plan& plan, Role role, const Graph& source, const Bindings& sizes) {
-  if (!is_step(role)) {
-    select_forward(plan, sizes, role);  // for its checks
-    Tensors inputs = random_inputs(source, sizes);
-    if (role == Role::score) inputs[scoring::kTargets] = random_targets(plan, sizes);
-    return inputs;
-  }
-  const int64_t batch = sizes.at(step::kBatch);
-  Tensors inputs =
-      step_inputs(random_integers(step::kIds, DType::i32, {batch, sizes.at(step::kTokens)},
-                                  plan.language_model.value().vocabulary),
-                  0);
-  inputs[step::kSampling] = Tensor::zeros(DType::i32, {batch, kSamplingWords});
-  return inputs;
 }
 
 bool write_the_same(const Program& a, const Launch& of_a, const Program& b, const Launch& of_b) {
@@ -69,7 +51,7 @@ Trial::Trial(std::shared_ptr<LoadedPlan> loaded, int program, const Graph& sourc
       program_(executor_.plan().programs[program]),
       sizes_(executor_.complete(sizes_for(executor_.plan(), program_))),
       bound_(launch_bound(narrowest_float(graph))) {
-  const Tensors inputs = inputs_for(executor_.plan(), program_.role, source, sizes_);
+  const Tensors inputs = seeded_inputs(executor_.plan(), program_.role, source, sizes_);
   call_ = executor_.stage(program_, sizes_, inputs);
   bind(program_).launch(executor_.stream());
   rewind();

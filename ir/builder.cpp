@@ -39,7 +39,9 @@ NodeId Builder::cast(NodeId x, DType dtype) {
 }
 
 NodeId Builder::view(NodeId x, Shape shape, Index map) {
+  std::string viewed;
   if (graph[x].op == Op::view) {
+    viewed = graph[x].name == name ? graph[x].viewed : graph[x].name;
     map = apply_map(graph[x].map, map);
     x = graph[x].inputs[0];
   }
@@ -47,6 +49,7 @@ NodeId Builder::view(NodeId x, Shape shape, Index map) {
   return add({.op = Op::view,
               .type = {graph[x].type.dtype, std::move(shape)},
               .inputs = {x},
+              .viewed = std::move(viewed),
               .map = std::move(map)});
 }
 

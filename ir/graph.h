@@ -62,6 +62,7 @@ struct Node {
   // Unique only among the inputs, weights and states.
   std::string name;
   std::string source_op;  // the op as the source graph wrote it, such as "layer_norm"
+  std::string viewed;     // the name of the view that this one was written on, and has merged with
 
   Scalar value = int64_t{0};
   Pointwise function = Pointwise::neg;

@@ -68,7 +68,7 @@ std::vector<std::vector<ValueId>> dependencies_of(const std::vector<Instruction>
 std::string to_string(const Kernel& kernel) {
   std::string text =
       fmt::format("kernel {}: {}, {}\n", kernel.name.text, kernel.kind, kernel.schedule);
-  for (const Label& line : kernel.description) text += "  # " + line.text + "\n";
+  for (const std::string& line : kernel.description) text += "  # " + line + "\n";
   for (const NamedSize& size : kernel.sizes)
     text += fmt::format("  {} = {}\n", size.name, to_string(size.value));
   for (const Function& function : kernel.functions) {

@@ -21,6 +21,11 @@ struct Label {
   bool operator==(const Label& /*other*/) const { return true; }
 };
 
+// Likewise, lines that say what a kernel computes.
+struct Description : std::vector<std::string> {
+  bool operator==(const Description& /*other*/) const { return true; }
+};
+
 // A constant as it is printed: NaN equals NaN, and 0 differs from -0.
 struct Literal : Scalar {
   bool operator==(const Literal& other) const;
@@ -147,8 +152,8 @@ struct Parameter {
 
 struct Kernel {
   Label name;
-  std::vector<Label> description;  // lines for the reader
-  std::string kind;                // as in KernelCode
+  Description description;
+  std::string kind;  // as in KernelCode
   std::string schedule;
   Tier tier = Tier::plain;
 

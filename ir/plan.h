@@ -33,6 +33,8 @@ enum class Storage {
   exchange,
 };
 
+std::string_view name_of(Storage storage);
+
 struct Buffer {
   std::string name;
   Storage storage = Storage::arena;
@@ -62,6 +64,17 @@ struct TensorMapArgument {
 
 using Argument = std::variant<BufferArgument, SizeArgument, TensorMapArgument>;
 
+// A named value of the source graph, or one that a pass added, such as a write to the cache.
+struct ComputedNode {
+  std::string name;
+  std::string ops;                 // such as "matmul, add"
+  std::string formula;             // such as "gelu(mlp.up)", with no layer numbers
+  std::vector<std::string> reads;  // the names of other such values, looking through views
+  bool is_shared = false;          // another launch computes a part of it, or all of it again
+};
+
+std::string to_string(const ComputedNode& node);  // "name = formula", with no layer numbers
+
 // One launch of a kernel, on a one-dimensional grid. With no blocks it is left out.
 struct Launch {
   int kernel = 0;
@@ -74,10 +87,16 @@ struct Launch {
   std::string note;              // why it exists, where that is not plain from its ops
   Size bytes;                    // predicted: each tensor read or written once
   Size flops;
+  // These two are not saved.
+  std::vector<ComputedNode> nodes;
+  std::string boundary;  // a sentence on why it is not part of the kernel before it
 
   // One step of a persistent kernel. Each stage's `kernel` is one of that kernel's bodies.
   std::vector<Launch> stages;
 };
+
+// The buffers that a launch reads or writes, apart from those of its stages.
+std::vector<int> buffers_of(const Launch& launch);
 
 // What the runtime and `explain` know of a kernel.
 struct KernelCode {
@@ -89,6 +108,19 @@ struct KernelCode {
   int shared_bytes = 0;
   std::string source;              // a whole translation unit
   std::vector<KernelCode> bodies;  // of a persistent kernel's stages, which have no source
+};
+
+// What a compiled kernel takes of each thread.
+struct KernelUsage {
+  int registers = 0;
+  int spill_bytes = 0;  // that it stores to local memory for want of registers
+};
+
+// A piece of CUDA to read: a template, or what was generated for one kernel or one stage's body.
+struct Listing {
+  std::string name;           // of the file, or as in KernelCode
+  std::string template_file;  // that a kernel or a body is handed to; empty for a template
+  std::string text;
 };
 
 enum class Role {
@@ -154,6 +186,8 @@ struct Program {
   std::string reason;  // for the user: what speaks for one schedule of this decode step
   int64_t predicted_microseconds = 0;  // of a decode step with a full context
 };
+
+std::string to_string(const Program& program);  // its buffers, and the launches that use them
 
 struct LanguageModel {
   std::string input;  // the graph's name for its token ids

@@ -27,9 +27,7 @@ Names spellings(Reduction) { return names_up_to(Reduction::argmax); }
 Names spellings(Tier) { return names_up_to(Tier::wgmma); }
 Names spellings(Schedule) { return names_up_to(Schedule::persistent); }
 Names spellings(Role) { return names_up_to(Role::score); }
-Names spellings(Storage) {
-  return {"input", "output", "weight", "state", "arena", "tickets", "fault", "exchange"};
-}
+Names spellings(Storage) { return names_up_to(Storage::exchange); }
 Names spellings(Pointwise) {
   Names names(pointwise_table().size());
   for (const PointwiseInfo& info : pointwise_table()) names[static_cast<int>(info.op)] = info.name;

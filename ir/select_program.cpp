@@ -78,6 +78,39 @@ Selection select_step(const Plan& plan, Bindings sizes, int64_t length,
   return select(plan, Role::prefill, sizes);
 }
 
+Selection select_call(const Plan& plan, std::optional<Role> role, const Bindings& dims) {
+  check_symbol_names(plan, dims);
+  const Role wanted = role.value_or(has_cache(plan) ? Role::prefill : Role::forward);
+  if (wanted != Role::forward && !plan.language_model)
+    fail("only a language model has a {} program", name_of(wanted));
+  if (is_step(wanted) && !has_cache(plan)) {
+    fail("there is no {} program, for want of a KV cache: {}", name_of(wanted),
+         plan.language_model.value().cache_obstacle);
+  }
+  // A role's last program is its most general.
+  Bindings sizes;
+  for (const Program& program : plan.programs) {
+    if (program.role == wanted) sizes = program.typical;
+  }
+  if (plan.language_model) {
+    const Shape& ids = plan.inputs[0].type.shape;
+    for (const auto& batch : variables_of(ids[0])) sizes[batch.first] = range_of(ids[0]).min;
+    for (const auto& tokens : variables_of(ids[1])) sizes[tokens.first] = range_of(ids[1]).max;
+  }
+  if (is_step(wanted)) {
+    sizes[step::kBatch] = 1;
+    sizes[step::kTokens] = wanted == Role::decode ? 1 : plan.language_model.value().capacity;
+  }
+  for (const auto& [name, value] : dims) sizes[name] = value;
+  if (wanted == Role::score)
+    sizes[scoring::kScored] = evaluate(plan.inputs[0].type.shape[1], sizes);
+  if (!is_step(wanted)) return select_forward(plan, sizes, wanted);
+  Selection selection = select_step(plan, sizes, 0);
+  if (role && plan.programs[selection.program].role != role)
+    fail("a step of one token is a decode, and one of more is a prefill. Leave out --program.");
+  return selection;
+}
+
 void set_schedule(Plan& plan, Schedule schedule) {
   plan.schedule = schedule;
   if (schedule != Schedule::persistent) return;

@@ -22,6 +22,11 @@ Selection select_forward(const Plan& plan, const Bindings& sizes, Role role = Ro
 Selection select_step(const Plan& plan, Bindings sizes, int64_t length,
                       std::optional<Schedule> schedule = std::nullopt);
 
+// The call that `explain` and `dump` show. `dims` sets sizes over a program's typical ones. A
+// language model has one full context, and with a cache and no `role`, one token makes it a decode
+// step and more a prefill.
+Selection select_call(const Plan& plan, std::optional<Role> role, const Bindings& dims);
+
 // Throws an Error that says why, if no decode step can have that schedule.
 void set_schedule(Plan& plan, Schedule schedule);
 std::string_view name_of(Role role);

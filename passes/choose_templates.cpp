@@ -2,6 +2,7 @@
 #include "passes/choose_templates.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "ir/kernel.h"
@@ -247,6 +248,19 @@ std::vector<Operand> operands_of(const Graph& graph, NodeId id) {
   const Node& scores = graph[scores_of(graph, node)];
   return {
       {scores.inputs[0], batch_axes}, {scores.inputs[1], batch_axes}, {node.inputs[1], batch_axes}};
+}
+
+std::string to_string(const Layout& layout) {
+  constexpr std::array<std::string_view, 8> kNames = {
+      "matmul_plain",    "matmul_few_rows",     "matmul_mma",    "matmul_wgmma",
+      "attention_plain", "attention_one_query", "attention_mma", "attention_wgmma"};
+  std::string text = to_string(layout.graph);
+  for (const auto& [id, chosen] : layout.templates)
+    text += fmt::format("template %{} = {}\n", id, kNames[static_cast<int>(chosen)]);
+  for (NodeId id = 0; id < layout.graph.size(); ++id) {
+    if (layout.must_store[id] && !is_leaf(layout.graph[id])) text += fmt::format("store %{}\n", id);
+  }
+  return text;
 }
 
 Layout choose_templates(const Graph& graph, const Target& target, const Bindings& typical,

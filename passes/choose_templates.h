@@ -83,6 +83,8 @@ struct Layout {
   std::map<Operand, Strided> places;  // of the operands that templates read in place
 };
 
+std::string to_string(const Layout& layout);  // the graph, then each template and stored node
+
 // What rules some templates out, besides the target.
 struct TemplateLimits {
   bool for_stages = false;  // of a persistent kernel

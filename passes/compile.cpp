@@ -26,22 +26,26 @@ constexpr int64_t kManyRows = 8192;
 using SharedGraph = std::shared_ptr<const Graph>;
 SharedGraph shared(Graph graph) { return std::make_shared<const Graph>(std::move(graph)); }
 
-bool runs(const CompileOptions& options, const std::string& pass) {
-  return !options.disabled.contains(pass);
-}
-
 // The passes that serve the CPU as well as the GPU.
-Graph analyse(const Graph& source, const CompileOptions& options, std::vector<std::string>& notes) {
-  Graph graph = simplify(source);
-  if (runs(options, "attention")) graph = extract_bands(recognise_attention(graph, notes));
+Graph analyse(Graph graph, const CompileOptions& options, std::vector<std::string>& notes) {
+  run_pass(options, "simplify", subject::kGraph, graph, simplify);
+  run_pass(options, "attention", subject::kGraph, graph,
+           [&](const Graph& each) { return recognise_attention(each, notes); });
+  if (options.runs("attention")) run_pass(options, "bands", subject::kGraph, graph, extract_bands);
   return graph;
 }
 
 std::optional<Graph> step_of(const Graph& graph, const TensorType& ids,
                              const CompileOptions& options, LanguageModel& model) {
-  if (runs(options, "cache")) return derive_step(graph, ids, model);
-  model.cache_obstacle = "the pass that derives it is disabled";
-  return std::nullopt;
+  for (const char* pass : {"attention", "bands", "cache"}) {
+    if (options.runs(pass)) continue;
+    model.cache_obstacle = fmt::format("it needs the pass that --disable {} skips", pass);
+    return std::nullopt;
+  }
+  std::optional<Graph> step = derive_step(graph, ids, model);
+  if (step)
+    options.observe("cache", subject::graph_of(Role::prefill), [&] { return to_string(*step); });
+  return step;
 }
 
 // What a forward call's tiles depend on: the rows of its first matmul by a weight, or else of its
@@ -218,13 +222,16 @@ Bindings typical_sizes(const Plan& plan) {
 
 }  // namespace
 
-std::vector<std::string> optional_passes() {
-  return {"attention", "fold_norms", "merge", "cache", "defer_norms", "fuse"};
+void run_pass(const CompileOptions& options, const std::string& pass, const std::string& subject,
+              Graph& graph, const std::function<Graph(const Graph&)>& rewrite) {
+  if (!options.runs(pass)) return;
+  graph = rewrite(graph);
+  options.observe(pass, subject, [&] { return to_string(graph); });
 }
 
 Compilation compile(const Graph& source, const CompileOptions& options) {
   for (const auto& [name, tile] : options.tiles.by_hand) {
-    if (tile.norm && !runs(options, "defer_norms"))
+    if (tile.norm && !options.runs("defer_norms"))
       fail("--tile {} needs the pass that --disable defer_norms skips", to_string(tile));
   }
   Compilation result{
@@ -238,28 +245,49 @@ Compilation compile(const Graph& source, const CompileOptions& options) {
   }
   plan.inputs = inputs_of(graph);
   plan.requirements = graph.requirements;
+  result.outline = Outline(source);
 
-  graph = analyse(graph, options, plan.notes);
-  if (runs(options, "fold_norms")) graph = fold_norms(graph);
-  if (plan.dtype) graph = set_precision(graph, *plan.dtype);
-  if (runs(options, "merge")) graph = merge_matmuls(graph);
-  if (options.target.tier >= Tier::mma) graph = pad_depth(graph);
+  // Only attention that was recognised can have a cache. If it is not to be fused, it is then
+  // written out again, so that the programs do the same work either way.
+  const bool spells_out =
+      plan.language_model && options.runs("cache") && !options.runs("attention");
+  CompileOptions analysing = options;
+  if (spells_out) analysing.disabled.erase("attention");
+  graph = analyse(std::move(graph), analysing, plan.notes);
+  const auto run = [&](const char* pass, const std::function<Graph(const Graph&)>& rewrite) {
+    run_pass(options, pass, subject::kGraph, graph, rewrite);
+  };
+  run("fold_norms", fold_norms);
+  if (plan.dtype)
+    run("precision", [&](const Graph& each) { return set_precision(each, plan.dtype.value()); });
+  run("merge", [&](const Graph& each) { return merge_matmuls(each, &result.outline.merged); });
+  if (options.target.tier >= Tier::mma) run("pad_depth", pad_depth);
+
   using Quantize = WeightGraph::Quantize;
   WeightGraph weights(!options.quantized    ? Quantize::none
                       : plan.language_model ? Quantize::all_but_head
                                             : Quantize::all);
+  const auto hoisted = [&](Graph of_role, Role role) {
+    if (spells_out) of_role = spell_out_attention(of_role, source);
+    run_pass(options, "hoist", subject::graph_of(role), of_role,
+             [&](const Graph& each) { return weights.hoist_from(each); });
+    return of_role;
+  };
   PlanBuilder builder(result, options);
   if (plan.language_model) {
-    const auto step = step_of(graph, plan.inputs[0].type, options, *plan.language_model);
-    if (step) builder.add_steps(shared(weights.hoist_from(*step)), *plan.language_model);
+    const auto step = step_of(graph, plan.inputs[0].type, analysing, *plan.language_model);
+    if (step) builder.add_steps(shared(hoisted(*step, Role::prefill)), *plan.language_model);
   }
+  builder.add_forward(hoisted(graph, Role::forward), typical_sizes(plan));
+  // It comes last, so that leaving it out renames no kernel.
   if (plan.language_model && options.scores) {
-    const Graph score =
-        derive_scoring(graph, plan.inputs[0].type, *plan.language_model, kPartColumns);
-    builder.add_score(shared(weights.hoist_from(score)), typical_sizes(plan));
+    run_pass(options, "scoring", subject::graph_of(Role::score), graph, [&](const Graph& each) {
+      return derive_scoring(each, plan.inputs[0].type, plan.language_model.value(), kPartColumns);
+    });
+    builder.add_score(shared(hoisted(graph, Role::score)), typical_sizes(plan));
   }
-  builder.add_forward(weights.hoist_from(graph), typical_sizes(plan));
   plan.weights = weights.finish();
+  options.observe("hoist", subject::kWeights, [&] { return to_string(plan.weights); });
   add_column_sums(plan);
   set_schedule(plan, options.schedule);
   check_tiles_were_used(options.tiles, result.choices);

@@ -10,6 +10,8 @@
 
 #include "ir/kernel.h"
 #include "ir/plan.h"
+#include "passes/outline.h"
+#include "passes/pass_list.h"
 #include "passes/tiles.h"
 
 namespace tinyfuse {
@@ -25,7 +27,14 @@ struct CompileOptions {
   TileSettings tiles;
   int64_t multiprocessors = kTypicalMultiprocessors;  // of the card that tiles are chosen for
   bool scores = true;  // whether a language model gets a score program
+  PassObserver observe = [](auto&&...) {};
+
+  bool runs(const std::string& pass) const { return !disabled.contains(pass); }
 };
+
+// Runs a pass on a graph, unless it is disabled.
+void run_pass(const CompileOptions& options, const std::string& pass, const std::string& subject,
+              Graph& graph, const std::function<Graph(const Graph&)>& rewrite);
 
 // What a program is scheduled from.
 struct ProgramSource {
@@ -42,13 +51,11 @@ struct Compilation {
   std::vector<ProgramSource> sources;            // likewise
   std::vector<std::vector<TileChoice>> choices;  // likewise
   std::set<std::string> kernel_names;
+  Outline outline;  // of the source graph
 };
 
 // Throws an Error for options that do not fit the graph.
 Compilation compile(const Graph& graph, const CompileOptions& options);
-
-// The passes that --disable accepts.
-std::vector<std::string> optional_passes();
 
 // A graph with one integer [batch, tokens] input and an output named `logits`.
 bool is_language_model(const Graph& graph);

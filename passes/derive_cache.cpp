@@ -89,7 +89,6 @@ class CacheWriter {
     const std::string name = node.name;
     const NodeId at = positions(shape, token);
     out_.name = name;
-    out_.source_op = "gather";
     return out_.gather(table, map, {token.axis}, {at});
   }
 

@@ -6,7 +6,10 @@
 // whoever reads it, unless it must be stored or costs too much: then it starts a map group.
 #include "passes/fuse.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <array>
 
 #include "passes/reduce_in_tiles.h"
 #include "passes/rewrite.h"
@@ -23,10 +26,11 @@ constexpr int kCostInMatmul = 12;
 
 class Fuser {
  public:
-  Fuser(const Layout& layout, bool enabled)
+  Fuser(const Layout& layout, const FusionOptions& options)
       : layout_(layout),
         graph_(layout.graph),
-        enabled_(enabled),
+        enabled_(options.joins),
+        recomputes_(options.recomputes),
         users_(users_of(graph_)),
         latest_(graph_.size(), kNoGroup),
         cost_(graph_.size(), 1),
@@ -39,14 +43,14 @@ class Fuser {
     mark_attention_work();
     for (NodeId id = 0; id < graph_.size(); ++id) visit(id);
     if (!enabled_) return std::move(fusion_);
-    for (NodeId id = graph_.size() - 1; id >= 0; --id) {
+    for (NodeId id = graph_.size() - 1; recomputes_ && id >= 0; --id) {
       if (is_better_loose(id)) {
         std::erase(fusion_.groups[group_of(id)].members, id);
         fusion_.group_of[id] = kNoGroup;
       }
     }
     for (const auto& [matmul, chosen] : layout_.templates) {
-      if (chosen == Template::matmul_few_rows) take_prologue(matmul);
+      if (recomputes_ && chosen == Template::matmul_few_rows) take_prologue(matmul);
     }
     reduce_in_tiles(layout_, fusion_);
     return std::move(fusion_);
@@ -86,7 +90,7 @@ class Fuser {
         cost = std::min(cost, kCostIfReadAgain);
       if (node.op == Op::matmul) cost = kCostInMatmul;
     }
-    return cost;
+    return recomputes_ || cost == kCostIfReadOnce ? cost : 0;
   }
 
   void visit(NodeId id) {
@@ -108,18 +112,19 @@ class Fuser {
     if (!needs_place && !is_elementwise(node)) return;
     if (enabled_ && try_join(id, latest_[id])) return;
     if (!needs_place || (enabled_ && try_join(id, last_group()))) return;
-    join(id, start(Kind::map, extent_of(node)), {identity_index(extent_of(node))});
+    join(id, start(id, Kind::map, extent_of(node)), {identity_index(extent_of(node))});
   }
 
   void visit_product(NodeId id) {
     Shape domain = graph_[id].shape();
-    if (!graph_[id].paired) return join(id, start(Kind::product, domain), {identity_index(domain)});
+    if (!graph_[id].paired)
+      return join(id, start(id, Kind::product, domain), {identity_index(domain)});
     domain.back() = floor_div(domain.back(), 2);
     domain.emplace_back(2);
     Index index = identity_index(domain);
     index.end()[-2] = 2 * index.end()[-2] + index.back();
     index.pop_back();
-    join(id, start(Kind::product, domain), {index});
+    join(id, start(id, Kind::product, domain), {index});
     fusion_.groups.back().paired = true;
   }
 
@@ -137,7 +142,7 @@ class Fuser {
     };
     const int group = can_host(latest_[id])    ? latest_[id]
                       : can_host(last_group()) ? last_group()
-                                               : start(Kind::rows, domain);
+                                               : start(id, Kind::rows, domain);
     fusion_.groups[group].kind = Kind::rows;
     fusion_.groups[group].axis = node.axis;
     // This kernel computes a loose operand anyway, so later kernels can read it and not redo it.
@@ -148,8 +153,8 @@ class Fuser {
     join(id, group, {index});
   }
 
-  int start(Kind kind, const Shape& domain) {
-    fusion_.groups.push_back({kind, domain});
+  int start(NodeId starter, Kind kind, const Shape& domain) {
+    fusion_.groups.push_back({.kind = kind, .domain = domain, .starter = starter});
     return last_group();
   }
 
@@ -275,8 +280,10 @@ class Fuser {
     for (const NodeId member : rows.members) {
       const auto is_outside = [&](int reader) { return reader != source; };
       if (layout_.must_store[member] ||
-          has_reader(member, is_outside, member == left ? matmul : -1))
+          has_reader(member, is_outside, member == left ? matmul : -1)) {
+        rows.also_stored = member;
         return;
+      }
     }
     rows.is_prologue = true;
     fusion_.groups[group_of(matmul)].prologue = source;
@@ -285,6 +292,7 @@ class Fuser {
   const Layout& layout_;
   const Graph& graph_;
   bool enabled_;
+  bool recomputes_;
   std::vector<std::vector<NodeId>> users_;
   std::vector<int> latest_;  // the last group that a node is in or needs
   std::vector<int> cost_;    // of reading one element
@@ -308,6 +316,23 @@ std::vector<Placement> by_side(const Group& group, const Placement& placement) {
   return sides;
 }
 
-Fusion fuse(const Layout& layout, bool enabled) { return Fuser(layout, enabled).run(); }
+Fusion fuse(const Layout& layout, const FusionOptions& options) {
+  return Fuser(layout, options).run();
+}
+
+std::string to_string(const Layout& layout, const Fusion& fusion) {
+  constexpr std::array<std::string_view, 3> kKinds = {"map", "rows", "product"};
+  std::string text = to_string(layout.graph);
+  for (size_t i = 0; i < fusion.groups.size(); ++i) {
+    const Group& group = fusion.groups[i];
+    if (group.members.empty()) continue;
+    text += fmt::format("group {} = {} over {}: %{}", i, kKinds[static_cast<int>(group.kind)],
+                        to_string(group.domain), fmt::join(group.members, ", %"));
+    if (group.prologue >= 0) text += fmt::format(", with group {} before it", group.prologue);
+    if (group.epilogue >= 0) text += fmt::format(", with group {} after it", group.epilogue);
+    text += "\n";
+  }
+  return text;
+}
 
 }  // namespace tinyfuse

@@ -23,6 +23,8 @@ struct Group {
   // Its domain ends in pairs of columns and then their two sides, which are computed together. So
   // a member may read what the group holds on the other side.
   bool paired = false;
+  NodeId also_stored = -1;  // a member that keeps it from being a matmul's prologue
+  NodeId starter = -1;      // the node that could join no earlier group
 };
 
 // Where a group holds a member: one placement, or in a paired group one for each side that has it.
@@ -37,7 +39,13 @@ struct Fusion {
   std::vector<Placement> placements;  // of members, in the axis variables of their group's domain
 };
 
-// Unless `enabled`, each op gets a kernel of its own.
-Fusion fuse(const Layout& layout, bool enabled);
+struct FusionOptions {
+  bool joins = true;       // or else each op gets a kernel of its own
+  bool recomputes = true;  // or else a value that would be computed more than once is stored
+};
+
+Fusion fuse(const Layout& layout, const FusionOptions& options);
+
+std::string to_string(const Layout& layout, const Fusion& fusion);  // each group and its members
 
 }  // namespace tinyfuse

@@ -9,6 +9,7 @@
 
 #include "ir/bind.h"
 #include "ir/target.h"
+#include "passes/outline.h"
 #include "passes/rewrite.h"
 #include "passes/tiles.h"
 
@@ -21,6 +22,10 @@ Graph recognise_attention(const Graph& graph, std::vector<std::string>& notes);
 // Moves positional masks out of each attention's logits and into its band, so tiles can be skipped.
 Graph extract_bands(const Graph& graph);
 
+// Undoes those two, for a graph whose attentions are not to be fused. A softmax takes the name
+// that it has in `source`.
+Graph spell_out_attention(const Graph& graph, const Graph& source);
+
 // Moves a norm's gain and shift into the weights of the matmul after it.
 Graph fold_norms(const Graph& graph);
 
@@ -28,7 +33,7 @@ Graph fold_norms(const Graph& graph);
 Graph set_precision(const Graph& graph, DType dtype);
 
 // Makes one matmul of those that share an input, and makes neighbours of columns that meet.
-Graph merge_matmuls(const Graph& graph);
+Graph merge_matmuls(const Graph& graph, MergedNames* names = nullptr);
 
 // Gives 16-bit matmuls a depth that tensor cores can take.
 Graph pad_depth(const Graph& graph);

@@ -7,6 +7,7 @@
 
 #include "passes/rewrite.h"
 #include "support/error.h"
+#include "support/names.h"
 
 namespace tinyfuse {
 namespace {
@@ -50,6 +51,20 @@ std::vector<Size> sizes_in(const Kernel& kernel) {
 }
 
 }  // namespace
+
+bool is_own_position(const Graph& graph, NodeId position) {
+  bool is_own = false;
+  for (const NodeId id : chain_of(graph, position)) {
+    const Node& node = graph[behind_views(graph, id)];
+    if (node.op == Op::input && (node.name == step::kSlots || node.name == step::kLengths)) {
+      is_own = true;
+    } else if (node.op != Op::index && node.op != Op::constant &&
+               !is_pointwise(graph[id], Pointwise::add)) {
+      return false;
+    }
+  }
+  return is_own;
+}
 
 int ProgramDraft::add_buffer(Buffer buffer) {
   for (int i = 0; buffer.storage != Storage::arena && i < program.buffers.size(); ++i) {
@@ -143,6 +158,44 @@ void KernelBuilder::add_size_parameters() {
   }
 }
 
+// A node's operands, looking through those that only move or convert a value for it.
+std::vector<std::string> KernelBuilder::names_read_by(NodeId id) const {
+  std::vector<std::string> names;
+  for (NodeId input : graph[id].inputs) {
+    while ((graph[input].op == Op::view || graph[input].op == Op::cast) &&
+           !draft.buffers.contains(input))
+      input = graph[input].inputs[0];
+    const Node& read = graph[input];
+    const bool is_own = read.op == Op::constant || read.op == Op::state ||
+                        read.name.starts_with('$') || is_own_position(graph, input);
+    if (!is_own && read.name != graph[id].name) names.push_back(read.name);
+  }
+  return names;
+}
+
+// The casts and views that passes add count only in a kernel that has nothing else.
+void KernelBuilder::list_nodes() {
+  std::set<std::pair<std::string, std::string>> listed;
+  std::map<std::string, size_t> places;
+  for (const NodeId id : nodes_) {
+    const Node& node = graph[id];
+    if (node.source_op.empty() && !(places.empty() && id == *nodes_.rbegin())) continue;
+    const std::string op(node.source_op.empty() ? name_of(node.op) : node.source_op);
+    if (listed.emplace(node.name, op).second) launch.ops.push_back(op);
+    const auto [place, is_new] = places.emplace(node.name, launch.nodes.size());
+    if (is_new) launch.nodes.push_back({node.name, op});
+    std::vector<std::string>& reads = launch.nodes[place->second].reads;
+    for (std::string& name : names_read_by(id)) {
+      if (std::ranges::count(reads, name) == 0) reads.push_back(std::move(name));
+    }
+  }
+  for (ComputedNode& node : launch.nodes) {
+    std::vector<std::string> operands(node.reads.size());
+    std::ranges::transform(node.reads, operands.begin(), without_layer);
+    node.formula = fmt::format("{}({})", node.ops, fmt::join(operands, ", "));
+  }
+}
+
 ScheduledKernel KernelBuilder::finish(const std::string& name, const std::string& shapes) {
   if (kernel.takes_tasks) set_size("tasks", launch.blocks);
   add_size_parameters();
@@ -154,15 +207,10 @@ ScheduledKernel KernelBuilder::finish(const std::string& name, const std::string
     const TensorType& type = draft.program.buffers[buffer].type;
     launch.bytes = launch.bytes + min(elements, element_count(type.shape)) * size_of(type.dtype);
   }
-  std::set<std::pair<std::string, std::string>> listed;
-  for (const NodeId id : nodes_) {
-    const Node& node = graph[id];
-    if (!node.source_op.empty() && listed.emplace(node.name, node.source_op).second)
-      launch.ops.push_back(node.source_op);
-  }
+  list_nodes();
   launch.name = name;
   kernel.name = {name};
-  kernel.description = {{fmt::format("{}", fmt::join(launch.ops, ", "))}, {shapes}};
+  kernel.description.push_back(shapes);
   return {std::move(kernel), std::move(launch)};
 }
 

@@ -21,6 +21,7 @@ struct ProgramDraft {
   const Target& target;
   TileChooser& tiles;
   Program program;
+  bool vectorises = true;  // its map and rows kernels
   std::map<NodeId, int> buffers;
   std::optional<int> next_weights;  // the buffer of the few-row matmul that runs next
   std::map<NodeId, int> newest;     // for each cache, the buffer that exchanges what a step adds
@@ -32,6 +33,9 @@ struct ProgramDraft {
   bool is_stored(NodeId node) const { return layout.must_store[node] || buffers.contains(node); }
   int64_t typical(const Size& size) const { return evaluate(size, program.typical); }
 };
+
+// Whether a position is made only of the slots and lengths that the engine keeps in range.
+bool is_own_position(const Graph& graph, NodeId position);
 
 struct ScheduledKernel {
   Kernel kernel;
@@ -70,6 +74,8 @@ class KernelBuilder {
  private:
   int add_parameter(int buffer, bool writes, const std::string& label);
   void add_size_parameters();
+  std::vector<std::string> names_read_by(NodeId id) const;
+  void list_nodes();
 
   std::map<int, int> parameter_of_buffer_;
   std::map<int, Size> elements_of_buffer_;

@@ -66,10 +66,11 @@ ScheduledKernel schedule_barrier(ProgramDraft& draft, bool waits) {
   builder.kernel.schedule = waits ? "arrives and waits" : "only arrives";
   builder.set("kWaits", waits);
   builder.launch.blocks = 1;
-  if (waits)
-    builder.launch.note = "the next stage reads a value that cannot be exchanged as tagged words";
-  return builder.finish("barrier",
-                        waits ? "for what the next stage reads" : "for this step's cache rows");
+  builder.launch.boundary =
+      waits ? "The next stage reads a value that cannot be exchanged as tagged words."
+            : "The next step reads the cache rows that other blocks wrote in this one.";
+  return builder.finish("barrier", waits ? "makes what the next stage reads visible to all blocks"
+                                         : "makes this step's cache rows visible to the next");
 }
 
 // What this step wrote to ordinary memory can be read only after a barrier. The stages with
@@ -264,7 +265,7 @@ std::variant<ScheduledKernel, std::string> make_persistent(ProgramDraft& draft,
                                       whole.kernel.bodies.size(), slots * 8 * chunk_bytes / 1024);
   whole.launch.blocks = min(Size::symbol(kMultiprocessors, 1), kMostResidentBlocks);
   ScheduledKernel result = whole.finish("steps", fmt::format("to {}", to_string(logits)));
-  result.kernel.description = {{"whole steps, from the ids to the next token"}};
+  result.kernel.description[0] = "whole steps, from the ids to the next token";
   for (const Launch& stage : result.launch.stages)
     result.launch.ops.insert(result.launch.ops.end(), stage.ops.begin(), stage.ops.end());
   return result;

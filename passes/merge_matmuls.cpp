@@ -38,8 +38,12 @@ std::string joint_name(const Graph& graph, const Family& family) {
 
 class Merger {
  public:
-  explicit Merger(const Graph& graph)
-      : graph_(graph), users_(users_of(graph)), known_(known_at_load(graph)), out_(graph) {}
+  Merger(const Graph& graph, MergedNames* names)
+      : graph_(graph),
+        names_(names),
+        users_(users_of(graph)),
+        known_(known_at_load(graph)),
+        out_(graph) {}
 
   Graph run() {
     return out_.rewrite([&](NodeId id) {
@@ -146,12 +150,14 @@ class Merger {
     for (const NodeId id : family.matmuls) {
       Index map = identity_index(graph_[id].shape());
       map.back() = place_of(family.first_column.at(id) + map.back());
+      if (names_ != nullptr) (*names_)[out_[all].name].push_back(graph_[id].name);
       out_.name = graph_[id].name;
       merged_[id] = out_.view(all, graph_[id].shape(), map);
     }
   }
 
   const Graph& graph_;
+  MergedNames* names_;
   std::vector<std::vector<NodeId>> users_;
   std::vector<bool> known_;
   Rewriter out_;
@@ -161,6 +167,6 @@ class Merger {
 
 }  // namespace
 
-Graph merge_matmuls(const Graph& graph) { return Merger(graph).run(); }
+Graph merge_matmuls(const Graph& graph, MergedNames* names) { return Merger(graph, names).run(); }
 
 }  // namespace tinyfuse

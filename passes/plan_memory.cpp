@@ -45,12 +45,7 @@ void plan_exchange(Program& program) {
 void plan_memory(Program& program) {
   std::vector<int> last_use(program.buffers.size());
   for (int launch = 0; launch < program.launches.size(); ++launch) {
-    for (const Argument& argument : program.launches[launch].arguments) {
-      if (const auto* plain = std::get_if<BufferArgument>(&argument))
-        last_use[plain->buffer] = launch;
-      if (const auto* map = std::get_if<TensorMapArgument>(&argument))
-        last_use[map->buffer] = launch;
-    }
+    for (const int buffer : buffers_of(program.launches[launch])) last_use[buffer] = launch;
   }
 
   std::vector<Slot> slots;

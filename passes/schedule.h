@@ -32,7 +32,7 @@ inline int divide_up(int64_t a, int64_t b) {
 
 // Vectorises a row function for a team of threads, and decides whether its loops are unrolled.
 Function finish_row_function(const ProgramDraft& draft, Function function, const Size& columns,
-                             int team);
+                             int team, bool vectorises = true);
 // The work after a product, still one column wide. `result` is the product's node.
 Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand& result);
 // Makes it take `width` columns at once, and gives it to the kernel.

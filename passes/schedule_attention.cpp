@@ -69,16 +69,31 @@ class AttentionScheduler {
     Function epilogue = build_epilogue(builder_, group_, {id_, operands_[0].batch_axes});
     epilogue.approximate = false;
     add_epilogue(builder_, std::move(epilogue), group_, columns_, width);
-    // A causal mask leaves the last query all keys, and each one before it one fewer.
-    const Size twice_the_keys = node_.band.high ? max(2 * keys_ - queries_ + 1, keys_) : 2 * keys_;
     builder_.launch.flops =
-        builder_.launch.flops + matrices_ * queries_ * twice_the_keys * (depth_ + columns_);
+        builder_.launch.flops + matrices_ * twice_the_pairs() * (depth_ + columns_);
     return builder_.finish(
         node_.name, fmt::format("queries {}, keys {}", to_string(graph_[operands_[0].node].type),
                                 to_string(graph_[operands_[1].node].type)));
   }
 
  private:
+  // Twice the pairs of a query and a key that the band holds. With a cache, the queries are taken
+  // to be the last of the keys.
+  Size twice_the_pairs() const {
+    const Size first = reads_cache() ? keys_ - queries_ : 0;
+    // Each of the positions below `end` counts the keys up to it.
+    const auto twice_below = [&](const Size& end) {
+      const Size all = max(end, 0);
+      const Size past_the_keys = max(end - keys_, 0);
+      return all * (all + 1) - past_the_keys * (past_the_keys + 1);
+    };
+    const auto twice_up_to = [&](const Size& edge) {
+      return twice_below(first + edge + queries_) - twice_below(first + edge);
+    };
+    return (node_.band.high ? twice_up_to(*node_.band.high) : 2 * queries_ * keys_) -
+           (node_.band.low ? twice_up_to(*node_.band.low - 1) : 0);
+  }
+
   void add_operands() {
     builder_.set("Operand", dtype_);
     builder_.set_size("matrices", matrices_);
@@ -251,9 +266,9 @@ class AttentionScheduler {
     builder_.set("kHasWindow", node_.band.low.has_value());
     builder_.set("kHeadsTogether",
                  static_cast<int>(std::clamp<int64_t>(kBytesInL2 / head_bytes, 1, 128)));
-    builder_.kernel.schedule =
-        fmt::format("{} {}x{}{}{}", name_of(builder_.kernel.tier), tile.rows, tile.columns,
-                    tile.ping_pong ? " ping-pong" : "", is_half(dtype_) ? "" : ", split in two");
+    builder_.kernel.schedule = fmt::format(
+        "{} {}x{}{}, {} stages{}", name_of(builder_.kernel.tier), tile.rows, tile.columns,
+        tile.ping_pong ? " ping-pong" : "", tile.stages, is_half(dtype_) ? "" : ", split in two");
     builder_.launch.blocks = matrices_ * ceil_div(queries_, tile.rows);
     return 4;
   }

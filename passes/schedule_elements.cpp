@@ -8,6 +8,7 @@
 #include "passes/quantize.h"
 #include "passes/schedule.h"
 #include "passes/vectorise.h"
+#include "support/names.h"
 
 namespace tinyfuse {
 namespace {
@@ -57,7 +58,7 @@ ScheduledKernel schedule_map(ProgramDraft& draft, const Group& group) {
   apply.compute_group(group, unflatten(Size::index(variable::kElement, elements), group.domain));
   Function vector = apply.finish();
   Function tail = vector;
-  int width = packet_lanes(vector, variable::kElement);
+  int width = draft.vectorises ? packet_lanes(vector, variable::kElement) : 1;
   while (width > 1 && range_of(elements).max < width) width /= 2;
   vectorise(vector, variable::kElement, elements, width);
   builder.kernel.functions.push_back(std::move(vector));
@@ -87,7 +88,7 @@ ScheduledKernel schedule_map(ProgramDraft& draft, const Group& group) {
 }
 
 Function finish_row_function(const ProgramDraft& draft, Function function, const Size& columns,
-                             int team) {
+                             int team, bool vectorises) {
   // A row that is reduced stays in registers from pass to pass, as does one that a stage polls for.
   const bool reduces = std::any_of(
       function.body.begin(), function.body.end(),
@@ -95,7 +96,7 @@ Function finish_row_function(const ProgramDraft& draft, Function function, const
   const int64_t most_unrolled = draft.is_staged() ? 32 : reduces ? 8 : 16;
   // Half of an exchanged packet is tags.
   const int lanes = packet_lanes(function, variable::kColumn) / (draft.is_staged() ? 2 : 1);
-  const int width = dividing_width(columns, lanes);
+  const int width = vectorises ? dividing_width(columns, lanes) : 1;
   if (draft.is_staged()) multiply_means(function);
   vectorise(function, variable::kColumn, columns, width);
   function.columns = columns;
@@ -120,7 +121,8 @@ ScheduledKernel schedule_rows(ProgramDraft& draft, const Group& group) {
 
   FunctionBuilder process(builder, "process", Form::row, {variable::kRow}, rows * columns);
   process.compute_group(group, at);
-  builder.kernel.functions.push_back(finish_row_function(draft, process.finish(), columns, team));
+  builder.kernel.functions.push_back(
+      finish_row_function(draft, process.finish(), columns, team, draft.vectorises));
   builder.kernel.threads = draft.is_staged() ? kStageThreads : std::max(team, 128);
   builder.kernel.shared_bytes = kTeamSlotBytes;
   builder.kernel.schedule = team == 1    ? "a thread a row"
@@ -173,7 +175,12 @@ ScheduledKernel schedule_sampling(ProgramDraft& draft, const Size& appended, int
   builder.launch.blocks = batch;
   builder.launch.flops = element_count(type.shape);
   builder.launch.ops = {"sample"};
-  return builder.finish("sample", to_string(type));
+  builder.launch.boundary = "It compares all of a row's logits, which many blocks make.";
+  ScheduledKernel result = builder.finish("sample", to_string(type));
+  const std::string& scores = builder.graph[logits].name;
+  result.launch.nodes = {
+      {"next token", "sample", fmt::format("sample({})", without_layer(scores)), {scores}}};
+  return result;
 }
 
 }  // namespace tinyfuse

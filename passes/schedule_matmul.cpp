@@ -259,9 +259,9 @@ class MatmulScheduler {
     builder_.set("kFetchAhead", fetch_ahead(work, tile));
     builder_.set_size("matrices", matrices_);
     builder_.kernel.shared_bytes = shared_bytes(work, tile);
-    builder_.kernel.schedule =
-        fmt::format("{} {}x{}{}{}", name_of(builder_.kernel.tier), tile.rows, tile.columns,
-                    tile.ping_pong ? " ping-pong" : "", tile.pairs ? " in pairs" : "");
+    builder_.kernel.schedule = fmt::format(
+        "{} {}x{}{}{}, {} stages", name_of(builder_.kernel.tier), tile.rows, tile.columns,
+        tile.ping_pong ? " ping-pong" : "", tile.pairs ? " in pairs" : "", tile.stages);
     if (tile.splits > 1) builder_.kernel.schedule += fmt::format(", split {} ways", tile.splits);
     return matrices_ * ceil_div(rows_, tile.rows * tile.blocks()) *
            ceil_div(columns_, tile.columns);

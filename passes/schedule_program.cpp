@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "ir/select_program.h"
+#include "passes/boundaries.h"
 #include "passes/defer_norms.h"
 #include "passes/graph_passes.h"
 #include "passes/make_persistent.h"
@@ -21,7 +22,8 @@ ScheduledKernel schedule(ProgramDraft& draft, const Group& group) {
 }
 
 std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft,
-                                             const std::optional<LanguageModel>& model) {
+                                             const std::optional<LanguageModel>& model,
+                                             const FusionOptions& fusing) {
   std::vector<ScheduledKernel> scheduled;
   if (model && is_step(draft.program.role)) {
     const Size appended =
@@ -29,16 +31,38 @@ std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft,
     scheduled.push_back(schedule_sampling(draft, appended, model->capacity));
   }
   const std::vector<Group>& groups = draft.fusion.groups;
-  for (auto group = groups.rbegin(); group != groups.rend(); ++group) {
-    if (!group->is_prologue && !group->is_epilogue && !group->members.empty())
-      scheduled.push_back(schedule(draft, *group));
+  for (auto i = static_cast<int>(groups.size()) - 1; i >= 0; --i) {
+    if (groups[i].is_prologue || groups[i].is_epilogue || groups[i].members.empty()) continue;
+    scheduled.push_back(schedule(draft, groups[i]));
+    scheduled.back().launch.boundary = explain_boundary(draft.layout, draft.fusion, i, fusing);
   }
   // Without fusion, a view that a template reads in place has a group with nothing to do.
   std::erase_if(scheduled, [](const ScheduledKernel& each) {
     return each.kernel.kind == "map" && each.kernel.functions[0].body.empty();
   });
   std::ranges::reverse(scheduled);
+  if (!scheduled.empty()) scheduled.front().launch.boundary.clear();
   return scheduled;
+}
+
+std::string print_distinct(const std::vector<ScheduledKernel>& scheduled) {
+  std::vector<Kernel> printed;
+  std::string text;
+  for (const ScheduledKernel& each : scheduled) {
+    if (std::ranges::count(printed, each.kernel) > 0) continue;
+    text += (printed.empty() ? "" : "\n") + to_string(each.kernel);
+    printed.push_back(each.kernel);
+  }
+  return text;
+}
+
+// Says what a kernel computes in its first launch, and a body in its first stage.
+void add_formulas(Kernel& kernel, const Launch& launch) {
+  for (const ComputedNode& node : launch.nodes) kernel.description.push_back(to_string(node));
+  std::set<int> described;
+  for (const Launch& stage : launch.stages) {
+    if (described.insert(stage.kernel).second) add_formulas(kernel.bodies[stage.kernel], stage);
+  }
 }
 
 // The suffix also keeps a kernel's name from meeting one of CUDA's own.
@@ -65,21 +89,29 @@ std::variant<ScheduledProgram, std::string> schedule_program(
   Graph graph = *source.graph;
   if (!limits.for_stages) {
     // Only a language model's bound is PyTorch's own error, with a residual in 16 bits.
-    const bool may_round = model && !options.disabled.contains("fuse");
-    if (!options.disabled.contains("defer_norms"))
-      graph = defer_norms(graph, options.target, header.typical, tiles, may_round);
-    graph = split_depth(graph, options.target, header.typical, tiles);
+    const bool may_round = model && options.runs("fuse");
+    run_pass(options, "defer_norms", header.name, graph, [&](const Graph& each) {
+      return defer_norms(each, options.target, header.typical, tiles, may_round);
+    });
+    run_pass(options, "split_depth", header.name, graph, [&](const Graph& each) {
+      return split_depth(each, options.target, header.typical, tiles);
+    });
   }
   Layout layout = choose_templates(graph, options.target, header.typical, limits);
-  const Fusion fusion = fuse(layout, !options.disabled.contains("fuse"));
-  ProgramDraft draft{layout, fusion, options.target, tiles, header};
+  options.observe("templates", header.name, [&] { return to_string(layout); });
+  const FusionOptions fusing{options.runs("fuse"), options.runs("recompute")};
+  const Fusion fusion = fuse(layout, fusing);
+  options.observe("fuse", header.name, [&] { return to_string(layout, fusion); });
+  ProgramDraft draft{layout, fusion, options.target, tiles, header, options.runs("vectorise")};
   draft.program.typical[kMultiprocessors] = kTypicalMultiprocessors;
   for (const NodeId input : nodes_of(layout.graph, Op::input)) draft.buffer_of(input);
-  std::vector<ScheduledKernel> scheduled = schedule_groups(draft, model);
+  std::vector<ScheduledKernel> scheduled = schedule_groups(draft, model, fusing);
+  options.observe("schedule", header.name, [&] { return print_distinct(scheduled); });
   if (draft.is_staged()) {
     auto whole = make_persistent(draft, std::move(scheduled));
     if (const auto* why_not = std::get_if<std::string>(&whole)) return *why_not;
     scheduled = {std::move(std::get<ScheduledKernel>(whole))};
+    options.observe("persistent", header.name, [&] { return print_distinct(scheduled); });
   }
   std::vector<Kernel> kernels;
   for (ScheduledKernel& each : scheduled) {
@@ -87,6 +119,7 @@ std::variant<ScheduledProgram, std::string> schedule_program(
     draft.program.launches.push_back(std::move(each.launch));
   }
   plan_memory(draft.program);
+  options.observe("memory", header.name, [&] { return to_string(draft.program); });
   std::erase_if(tiles.choices, [](const TileChoice& choice) { return choice.tiles.empty(); });
   return ScheduledProgram{source, std::move(draft.program), std::move(kernels),
                           std::move(layout.graph), std::move(tiles.choices)};
@@ -95,11 +128,13 @@ std::variant<ScheduledProgram, std::string> schedule_program(
 void add_program(Compilation& compilation, ScheduledProgram scheduled) {
   Program& program = scheduled.program;
   std::vector<Kernel>& kernels = compilation.kernels;
+  compilation.outline.account_for(program.launches);
   for (size_t i = 0; i < program.launches.size(); ++i) {
     Kernel& kernel = scheduled.kernels[i];
     const auto found = std::ranges::find(kernels, kernel);
     program.launches[i].kernel = static_cast<int>(found - kernels.begin());
     if (found != kernels.end()) continue;
+    add_formulas(kernel, program.launches[i]);
     compilation.plan.kernels.push_back(
         name_and_describe(kernel, name_of(program.role), compilation.kernel_names));
     kernels.push_back(std::move(kernel));

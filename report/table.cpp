@@ -12,7 +12,8 @@ size_t width_of(const std::string& cell) {
 
 }  // namespace
 
-std::string format_table(const std::vector<Row>& rows, const std::set<size_t>& right) {
+std::string format_table(const Table& table) {
+  const auto& [rows, right] = table;
   std::vector<size_t> widths(rows.empty() ? 0 : rows.front().size());
   for (const Row& row : rows) {
     for (size_t i = 0; i < widths.size(); ++i) widths[i] = std::max(widths[i], width_of(row[i]));

@@ -9,7 +9,11 @@ namespace tinyfuse {
 
 using Row = std::vector<std::string>;
 
-// Every row has as many cells as the first. Columns are aligned left unless they are in `right`.
-std::string format_table(const std::vector<Row>& rows, const std::set<size_t>& right = {});
+struct Table {
+  std::vector<Row> rows;   // each has as many cells as the first, which is the head
+  std::set<size_t> right;  // the columns that are not aligned left
+};
+
+std::string format_table(const Table& table);
 
 }  // namespace tinyfuse

@@ -19,7 +19,10 @@ inline constexpr Status kNotReady = 600;
 inline constexpr Status kCooperativeLaunchTooLarge = 720;
 inline constexpr Status kCompilationFailed = 6;  // from NVRTC
 
+inline constexpr int kClockRate = 13;  // in kHz, as is the memory's
 inline constexpr int kMultiprocessorCount = 16;
+inline constexpr int kMemoryClockRate = 36;
+inline constexpr int kMemoryBusBits = 37;
 inline constexpr int kCapabilityMajor = 75;
 inline constexpr int kCapabilityMinor = 76;
 

@@ -164,16 +164,27 @@ CudaGraph Stream::capture(const std::function<void()>& enqueue) const {
 }
 
 double Stream::time(const std::function<void()>& enqueue) const {
+  return time_each(1, [&](size_t) { enqueue(); })[0];
+}
+
+std::vector<double> Stream::time_each(size_t count,
+                                      const std::function<void(size_t)>& enqueue) const {
   const Driver& api = device_.enter();
-  const std::shared_ptr<void> start = make_event(device_);
-  const std::shared_ptr<void> stop = make_event(device_);
-  check_cuda(api.event_record(start.get(), handle()), "record an event");
-  enqueue();
-  check_cuda(api.event_record(stop.get(), handle()), "record an event");
-  check_cuda(api.event_synchronize(stop.get()), "finish the GPU's work");
-  float milliseconds = 0;
-  check_cuda(api.event_elapsed(&milliseconds, start.get(), stop.get()), "read a timer");
-  return 1000.0 * milliseconds;
+  std::vector<std::shared_ptr<void>> events(count + 1);
+  for (std::shared_ptr<void>& event : events) event = make_event(device_);
+  for (size_t i = 0; i <= count; ++i) {
+    check_cuda(api.event_record(events[i].get(), handle()), "record an event");
+    if (i < count) enqueue(i);
+  }
+  check_cuda(api.event_synchronize(events.back().get()), "finish the GPU's work");
+  std::vector<double> times(count);
+  for (size_t i = 0; i < count; ++i) {
+    float milliseconds = 0;
+    check_cuda(api.event_elapsed(&milliseconds, events[i].get(), events[i + 1].get()),
+               "read a timer");
+    times[i] = 1000.0 * milliseconds;
+  }
+  return times;
 }
 
 }  // namespace tinyfuse

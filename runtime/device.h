@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "ir/plan.h"
 #include "runtime/driver.h"
@@ -96,6 +97,8 @@ class Stream {
   CudaGraph capture(const std::function<void()>& enqueue) const;
   // Runs what `enqueue` launches, and gives the GPU's time for it in microseconds.
   double time(const std::function<void()>& enqueue) const;
+  // The same for enqueue(0) up to enqueue(count - 1), with no wait between them.
+  std::vector<double> time_each(size_t count, const std::function<void(size_t)>& enqueue) const;
 
  private:
   Device device_;

@@ -41,6 +41,15 @@ Driver open_driver() {
   return api;
 }
 
+int attribute(int ordinal, int which) {
+  const std::string action = fmt::format("query cuda:{}", ordinal);
+  int device = 0;
+  int value = 0;
+  check_cuda(driver().device_get(&device, ordinal), action);
+  check_cuda(driver().device_attribute(&value, which, device), action);
+  return value;
+}
+
 }  // namespace
 
 const Driver& driver() {
@@ -66,18 +75,21 @@ Gpu find_gpu(int ordinal) {
   const std::string action = fmt::format("query cuda:{}", ordinal);
   int device = 0;
   check_cuda(api.device_get(&device, ordinal), action);
-  const auto attribute = [&](int which) {
-    int value = 0;
-    check_cuda(api.device_attribute(&value, which, device), action);
-    return value;
-  };
   std::array<char, 256> name{};
   check_cuda(api.device_name(name.data(), name.size() - 1, device), action);
   Gpu gpu{ordinal, name.data()};
-  gpu.capability = 10 * attribute(cuda::kCapabilityMajor) + attribute(cuda::kCapabilityMinor);
-  gpu.multiprocessors = attribute(cuda::kMultiprocessorCount);
+  gpu.capability =
+      10 * attribute(ordinal, cuda::kCapabilityMajor) + attribute(ordinal, cuda::kCapabilityMinor);
+  gpu.multiprocessors = attribute(ordinal, cuda::kMultiprocessorCount);
   check_cuda(api.device_memory(&gpu.memory_bytes, device), action);
   return gpu;
+}
+
+GpuRates find_rates(const Gpu& gpu) {
+  // Memory moves data on both edges of its clock.
+  const double transfers = 2 * attribute(gpu.ordinal, cuda::kMemoryClockRate) / 1000.0;
+  return {attribute(gpu.ordinal, cuda::kClockRate) / 1000.0,
+          transfers * attribute(gpu.ordinal, cuda::kMemoryBusBits) / 8};
 }
 
 bool runs_on(const Target& target, const Gpu& gpu) {

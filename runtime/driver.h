@@ -32,6 +32,13 @@ struct Gpu {
 int count_gpus();
 Gpu find_gpu(int ordinal);  // cheap: it creates no context
 
+// The fastest that its multiprocessors and its memory run.
+struct GpuRates {
+  double megahertz = 0;
+  double bytes_per_microsecond = 0;
+};
+GpuRates find_rates(const Gpu& gpu);
+
 // Whether cubins for the target load on the GPU.
 bool runs_on(const Target& target, const Gpu& gpu);
 

@@ -28,6 +28,12 @@ std::optional<Path> entry_for(const Target& target, const std::string& key, std:
   return *folder / fmt::format("{}.{}", hash_hex(describe_compiler(target) + key), kind);
 }
 
+Cubin compile_into_cache(const KernelCode& kernel, const Target& target) {
+  Cubin cubin = compile_to_cubin(kernel, target);
+  write_cached(target, kernel.source, "cubin", cubin.bytes);
+  return cubin;
+}
+
 }  // namespace
 
 std::optional<Path> kernel_cache_folder() {
@@ -69,14 +75,25 @@ std::vector<std::string> build_cubins(const Plan& plan, const std::vector<int>& 
   std::vector<std::string> cubins(kernels.size());
   parallel_for(kernels.size(), [&](size_t i) {
     const KernelCode& kernel = plan.kernels[kernels[i]];
-    if (std::optional<std::string> cached = read_cached(plan.target, kernel.source, "cubin")) {
-      cubins[i] = std::move(*cached);
-    } else {
-      cubins[i] = compile_to_cubin(kernel, plan.target);
-      write_cached(plan.target, kernel.source, "cubin", cubins[i]);
-    }
+    std::optional<std::string> cached = read_cached(plan.target, kernel.source, "cubin");
+    cubins[i] = cached ? std::move(*cached) : compile_into_cache(kernel, plan.target).bytes;
   });
   return cubins;
+}
+
+std::vector<std::optional<KernelUsage>> find_usage(const Plan& plan,
+                                                   const std::vector<int>& kernels) {
+  std::vector<std::optional<KernelUsage>> usage(kernels.size());
+  parallel_for(kernels.size(), [&](size_t i) {
+    const KernelCode& kernel = plan.kernels[kernels[i]];
+    std::optional<std::string> log = read_cached(plan.target, kernel.source, "log");
+    if (!log) {
+      log = compile_into_cache(kernel, plan.target).log + "\n";
+      write_cached(plan.target, kernel.source, "log", *log);
+    }
+    usage[i] = usage_in(*log);
+  });
+  return usage;
 }
 
 }  // namespace tinyfuse

@@ -2,6 +2,7 @@
 #include "runtime/nvrtc.h"
 
 #include <algorithm>
+#include <charconv>
 #include <utility>
 
 #include "runtime/library.h"
@@ -85,7 +86,8 @@ class Compiled {
     std::vector<const char*> pointers;
     pointers.reserve(flags.size());
     for (const std::string& flag : flags) pointers.push_back(flag.c_str());
-    const std::string file = kernel.name + ".cu";
+    // Line information names this file. A relative name would bring in the working folder.
+    const std::string file = "/kernels/" + kernel.name + ".cu";
     check(api_.create(&program_.handle, kernel.source.c_str(), file.c_str(), 0, nullptr, nullptr));
     const int count = static_cast<int>(pointers.size());
     const cuda::Status status = api_.compile(program_.handle, count, pointers.data());
@@ -97,7 +99,9 @@ class Compiled {
     throw Error(message);
   }
 
-  std::string cubin() const { return bytes(api_.cubin_size, api_.cubin); }
+  Cubin cubin() const {
+    return {bytes(api_.cubin_size, api_.cubin), text(api_.log_size, api_.log)};
+  }
   std::string ptx() const { return text(api_.ptx_size, api_.ptx); }
 
  private:
@@ -147,7 +151,8 @@ std::vector<std::string> nvrtc_flags(const Target& target) {
     fail("NVRTC {}.{} ({}) does not know {}. Set TINYFUSE_NVRTC to a libnvrtc that does.",
          api.major, api.minor, api.path.string(), target.arch());
   }
-  std::vector<std::string> flags = {"-arch=" + target.arch(), "-std=c++20", "-default-device"};
+  std::vector<std::string> flags = {"-arch=" + target.arch(), "-std=c++20", "-default-device",
+                                    "-lineinfo", "--ptxas-options=-v"};
   const std::pair version(api.major, api.minor);
   if (version >= std::pair(12, 4)) flags.emplace_back("--minimal");
   // NVRTC's own cache would only repeat ours, and starts the driver to do so.
@@ -155,7 +160,23 @@ std::vector<std::string> nvrtc_flags(const Target& target) {
   return flags;
 }
 
-std::string compile_to_cubin(const KernelCode& kernel, const Target& target) {
+std::optional<KernelUsage> usage_in(const std::string& log) {
+  // The lines are "Used 168 registers, ..." and, for the kernel and each function that it calls,
+  // "0 bytes stack frame, 0 bytes spill stores, ...".
+  const auto sum_after = [&](std::string_view words) {
+    int sum = 0;
+    for (size_t at = log.find(words); at != std::string::npos; at = log.find(words, at + 1)) {
+      int number = 0;
+      std::from_chars(log.data() + at + words.size(), log.data() + log.size(), number);
+      sum += number;
+    }
+    return sum;
+  };
+  const KernelUsage usage{sum_after(": Used "), sum_after(" bytes stack frame, ")};
+  return usage.registers > 0 ? std::optional(usage) : std::nullopt;
+}
+
+Cubin compile_to_cubin(const KernelCode& kernel, const Target& target) {
   return Compiled(kernel, target).cubin();
 }
 

@@ -1,6 +1,7 @@
 // Finds NVRTC when it is first needed, and compiles kernels with it.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,8 +24,16 @@ const Nvrtc& nvrtc();
 // Throws an Error that names the library if it does not know the target.
 std::vector<std::string> nvrtc_flags(const Target& target);
 
+struct Cubin {
+  std::string bytes;
+  std::string log;
+};
+
+// What a log says of its kernel, if the assembler wrote in it.
+std::optional<KernelUsage> usage_in(const std::string& log);
+
 // Neither is cached. Source that does not compile is an InternalError with NVRTC's log.
-std::string compile_to_cubin(const KernelCode& kernel, const Target& target);
+Cubin compile_to_cubin(const KernelCode& kernel, const Target& target);
 std::string compile_to_ptx(const KernelCode& kernel, const Target& target);
 
 }  // namespace tinyfuse

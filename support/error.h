@@ -31,6 +31,7 @@ auto in_place(const std::string& place, Work&& work) {
   try {
     return work();
   } catch (const Error& error) {
+    if (std::string_view(error.what()).starts_with(place + ": ")) throw;
     throw Error(place + ": " + error.what());
   }
 }

@@ -45,6 +45,17 @@ std::string identifier_of(std::string_view name, int parts) {
   return is_digit(identifier[0]) ? "value_" + identifier : identifier;
 }
 
+std::string without_layer(std::string_view name) {
+  size_t kept = 0;
+  for (size_t start = 0, dot = name.find('.'); dot != std::string_view::npos;
+       start = dot + 1, dot = name.find('.', start)) {
+    const std::string_view part = name.substr(start, dot - start);
+    if (!part.empty() && dot + 1 < name.size() && std::ranges::all_of(part, is_digit))
+      kept = dot + 1;
+  }
+  return std::string(name.substr(kept));
+}
+
 std::string claim_name(const std::string& wanted, std::set<std::string>& taken) {
   std::string name = wanted;
   // Counting on from the number of names keeps a long run of equal wishes linear.

@@ -178,7 +178,6 @@ DEVICE void pin(float (&registers)[Count]) {
                  " {" NAMES "}, %" #A ", %" #B ", p, 1, 1, 0, 0; }"                        \
                  : __VA_ARGS__ : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)));       \
   }
-
 // wgmma_from_registers starts sums[64 x 64] += a[64 x 16] * b[16 x 64], with `a` held as in mma
 // and the 64 columns of `b` adjacent in shared memory.
 #define DEFINE_WGMMAS(T)                                                                   \

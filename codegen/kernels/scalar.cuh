@@ -4,6 +4,7 @@
 #include "ptx.cuh"
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
+
 DEVICE float not_a_number() { return __uint_as_float(0x7fc00000); }
 
 // Unlike fminf and fmaxf, these keep NaN.
@@ -34,10 +35,15 @@ DEVICE float maximum(float a, float b) { return max_keeping_nan(a, b); }
 DEVICE int choose(bool condition, int a, int b) {
   return static_cast<int>(choose(condition, widen(a), widen(b)));
 }
+
 DEVICE int minimum(int a, int b) { return static_cast<int>(minimum(widen(a), widen(b))); }
+
 DEVICE int maximum(int a, int b) { return static_cast<int>(maximum(widen(a), widen(b))); }
+
 DEVICE int relu(int x) { return maximum(x, 0); }
 
 DEVICE float exp_fast(float x) { return exp2_fast(x * 1.442695041f); }
+
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+
 DEVICE float silu(float x) { return x / (1.0f + expf(-x)); }

@@ -107,49 +107,6 @@ TEST_CASE_FIXTURE(Cpu, "tokenize needs no graph") {
   refuses({"dump", "tiny"}, {"config.json", "\"other\"", "gpt2"});
 }
 
-TEST_CASE_FIXTURE(Cpu, "dump and explain need no weights, and dump keeps a folder's other files") {
-  std::filesystem::remove(at("tiny/model.safetensors"));
-  CHECK(contains(succeeds({"dump", "tiny", "--stage", "lowered"}).out, "wte.weight"));
-  CHECK(contains(succeeds({"dump", "identity.json", "--stage", "fused"}).out, "sin"));
-  succeeds({"dump", "tiny", "-o", "tiny"});
-  CHECK(contains(read_file(at("tiny/kernels.cu")), "__global__"));
-  CHECK(has("tiny/config.json"));
-  CHECK(contains(succeeds({"explain", "tiny"}).out, "predicted"));
-  CHECK(contains(succeeds({"explain", "tiny", "--dim", "batch=4"}).out, "batch=4"));
-  refuses({"explain", "tiny", "--dim", "tokens=25"}, {"25", "24"});
-  refuses({"explain", "tiny", "--dim", "rows=1"}, {"rows", "batch, tokens"});
-}
-
-TEST_CASE_FIXTURE(Cpu, "explain gives each launch, at the sizes asked for") {
-  const json kernels = result_of({"explain", "identity.json", "--dim", "rows=10"})["kernels"];
-  REQUIRE(kernels.size() == 1);
-  CHECK(kernels[0]["kind"] == "map");
-  CHECK(kernels[0]["bytes"] == 2 * 10 * 8 * 4);
-  CHECK(kernels[0]["flops"] > 0);
-  CHECK(contains(kernels[0]["ops"].dump(), "\"cos\""));
-  CHECK(result_of({"explain", "identity.json", "--dim", "rows=0"})["kernels"].empty());
-}
-
-TEST_CASE_FIXTURE(Cpu, "explain says which schedule a decode step has, and why") {
-  Words words = {"explain", "tiny", "--dim", "tokens=1"};
-  const std::string text = succeeds(words).out;
-  for (const char* part : {"schedule: persistent", "predicted to take", "h.0.mlp.up"})
-    CHECK(contains(text, part));
-  const json chosen = result_of(words);
-  REQUIRE(chosen["kernels"].size() == 1);
-  CHECK(chosen["kernels"][0]["kind"] == "persistent");
-  CHECK(chosen["kernels"][0]["stages"].back()["kind"] == "sample");
-
-  words.insert(words.end(), {"--schedule", "launches"});
-  const json forced = result_of(words);
-  CHECK(forced["kernels"].size() > 5);
-  CHECK(forced["schedule"]["name"] == "launches");
-  CHECK(contains(forced["schedule"]["reason"], "--schedule"));
-  CHECK(contains(succeeds({"explain", "tiny", "--dim", "tokens=1", "--arch", "sm_80"}).out,
-                 "wgmma tier"));
-  refuses({"explain", "tiny", "--arch", "sm_80", "--schedule", "persistent"}, {"wgmma tier"});
-}
-
 TEST_CASE_FIXTURE(Cpu, "a bad graph, model or input is refused") {
   const std::string graph = kIdentityGraph;
   write_file(at("cut.json"), graph.substr(0, 100));

@@ -1,4 +1,5 @@
 // Generated kernels compile with the real NVRTC, which needs no GPU.
+#include <algorithm>
 #include <numeric>
 
 #include "codegen/cuda.h"
@@ -73,6 +74,35 @@ TEST_CASE("the file that dump prints compiles whole") {
        {"wgmma.mma_async", "cp.async.bulk.tensor", "mma.sync", "griddepcontrol.wait"}) {
     CHECK_MESSAGE(contains(ptx, instruction), instruction);
   }
+}
+
+TEST_CASE("NVRTC tells a kernel's registers and spills") {
+  Plan plan = plan_of(resolve_source(TINYFUSE_SOURCE_DIR "/examples/softmax.json", {}).graph(), {});
+  // A row of 128 values for each thread cannot stay in the 32 registers that these bounds allow.
+  plan.kernels.push_back({.name = "tight", .source = R"(
+    extern "C" __global__ __launch_bounds__(1024, 2) void tight(volatile float* x) {
+      float held[128];
+      _Pragma("unroll") for (int i = 0; i < 128; ++i) held[i] = x[i];
+      _Pragma("unroll") for (int i = 0; i < 128; ++i) x[i] = held[127 - i];
+    })"});
+  for (const char* source : {"compiled", "cached"}) {
+    INFO(source);
+    const auto usage = find_usage(plan, {0, 1});
+    CHECK(usage[0].value_or(KernelUsage{}).registers >= 32);
+    CHECK(usage[0].value_or(KernelUsage{0, 1}).spill_bytes == 0);
+    CHECK(usage[1].value_or(KernelUsage{}).registers == 32);
+    CHECK(usage[1].value_or(KernelUsage{}).spill_bytes >= 96 * 4);
+  }
+}
+
+TEST_CASE("line information points into the kernel's own source") {
+  const Plan plan =
+      plan_of(resolve_source(TINYFUSE_SOURCE_DIR "/examples/identity.json", {}).graph(), {});
+  const std::string& source = plan.kernels.at(0).source;
+  const std::string before = source.substr(0, source.find("= s2 + c2"));
+  const std::string ptx = compile_to_ptx(plan.kernels[0], plan.target);
+  CHECK(contains(ptx, "\"/kernels/y_forward.cu\""));
+  CHECK(contains(ptx, fmt::format(".loc\t1 {} ", std::ranges::count(before, '\n') + 1)));
 }
 
 TEST_CASE("a pointwise chain loads and stores 16 bytes at a time") {

@@ -1,6 +1,7 @@
 // Random graphs through the passes: every rewritten graph must agree with the oracle.
 #include "ir/evaluate.h"
 #include "passes/compile.h"
+#include "passes/graph_passes.h"
 #include "tests/fuzz/random_graph.h"
 #include "tests/testing.h"
 
@@ -28,6 +29,11 @@ std::string check_target(const RandomCase& test, const Oracle& oracle, const Tar
     }
     if (!serves) continue;
     served = true;
+    for (const Launch& launch : program.launches) {
+      const bool is_first = &launch == program.launches.data();
+      if (launch.nodes.empty() || launch.boundary.empty() != is_first)
+        return launch.name + " does not say what it computes, or why";
+    }
     const bool fused = !nodes_of(compiled.graphs[i], Op::attention).empty();
     if (fused != test.fuses_attention.value_or(fused)) {
       if (fused) return "a near miss was taken for attention";
@@ -48,9 +54,12 @@ TEST_CASE("the passes keep the meaning of random graphs") {
       const std::string fault = check_target(test, oracle, make_target("sm_90a", tier));
       if (!fault.empty()) return fmt::format("tier {}: {}", name_of(tier), fault);
     }
-    const std::string fault =
-        check_graph(test, oracle, prepare_for_cpu(oracle.graph, {}).forward, test.weights);
-    return fault.empty() ? fault : "for the CPU: " + fault;
+    const Graph analysed = prepare_for_cpu(oracle.graph, {}).forward;
+    std::string fault = check_graph(test, oracle, analysed, test.weights);
+    if (!fault.empty()) return "for the CPU: " + fault;
+    if (nodes_of(analysed, Op::attention).empty()) return fault;
+    fault = check_graph(test, oracle, spell_out_attention(analysed, oracle.graph), test.weights);
+    return fault.empty() ? fault : "with attention written out again: " + fault;
   };
   const std::vector<uint64_t> seeds = seeds_to_run(1000);
   for (const uint64_t seed : seeds) {

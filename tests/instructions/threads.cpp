@@ -13,7 +13,7 @@ using namespace tinyfuse::testing;
 TEST_CASE("the kernels compile for sm_90a" * doctest::test_suite("nvrtc") * doctest::skip()) {
   if (const std::string error = error_of(nvrtc); error != "no error") skip_program(error);
   for (const EmbeddedFile& file : kernel_files()) {
-    CHECK(compile_to_cubin(code_of(file.name), Target()).starts_with("\177ELF"));
+    CHECK(compile_to_cubin(code_of(file.name), Target()).bytes.starts_with("\177ELF"));
   }
 }
 

@@ -33,6 +33,15 @@ TEST_CASE("a two-layer GPT-2 matches the oracle in prefill and through the cache
             .contains("decode to batch 9"));
 }
 
+TEST_CASE("so does one whose attention is not fused, and which recomputes nothing") {
+  Options apart = gpt2(DType::f16, std::nullopt, 1);
+  apart.settings["n_layer"] = "1";
+  apart.settings["n_positions"] = "40";
+  apart.disabled = {"attention", "recompute", "vectorise"};
+  CHECK(check("models/gpt2.json", apart, {{"tokens", 21}}).contains("prefill"));
+  CHECK(check("models/gpt2.json", apart, {{"tokens", 1}}).contains("decode"));
+}
+
 TEST_CASE("so does a wide batch whose deep matmuls are cut") {
   Options deep = gpt2(DType::bf16, std::nullopt, 11);
   deep.settings["n_inner"] = "1024";

@@ -20,6 +20,7 @@ TEST_CASE("generated kernels keep the meaning of random graphs") {
     reached.insert(test.covers.begin(), test.covers.end());
     CompileOptions options{.target = target_for(test.seed, best)};
     if (test.seed % 16 == 6) options.disabled = {"fuse"};
+    if (test.seed % 16 == 10) options.disabled = {"recompute", "vectorise", "bands"};
     const Tensors outputs =
         load_on(gpu, oracle.graph, options, fuzz::leaves_of(test), &reached).run(test.inputs);
     return fuzz::find_mismatch(test, outputs, oracle.outputs);

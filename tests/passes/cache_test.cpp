@@ -42,8 +42,8 @@ Tensor logits_after(const Graph& source, Tensors leaves, const std::vector<int32
 // Texts that grow in their own slots of one cache, which starts full of NaN.
 class Texts {
  public:
-  Texts(const Graph& source, double bound)
-      : source_(source), weights_(weights_of(source)), bound_(bound) {}
+  Texts(const Graph& source, double bound, std::byte unwritten = std::byte{0xff})
+      : source_(source), weights_(weights_of(source)), bound_(bound), unwritten_(unwritten) {}
   const Tensors& weights() const { return weights_; }
 
   void append(const Graph& step, Tensors leaves, const std::vector<int32_t>& slots,
@@ -80,7 +80,7 @@ class Texts {
     const auto [entry, is_new] = states_.try_emplace(node.name);
     if (is_new) {
       entry->second = Tensor::zeros(node.type.dtype, evaluate(node.shape(), {}));
-      std::fill_n(entry->second.data.get(), entry->second.bytes(), std::byte{0xff});
+      std::fill_n(entry->second.data.get(), entry->second.bytes(), unwritten_);
     }
     return entry->second;
   }
@@ -88,6 +88,7 @@ class Texts {
   const Graph& source_;
   Tensors weights_;
   double bound_;
+  std::byte unwritten_;
   Tensors states_;
   std::map<int32_t, std::vector<int32_t>> texts_;
   int32_t last_token_ = 0;
@@ -109,6 +110,16 @@ void fill_cache(Texts& texts, const Graph& prefill, const Graph& decode, const T
   texts.append(decode, weights, {0}, 1);
 }
 
+// Attention that is written out again multiplies what it masks by 0, so its cache starts as zeros.
+void check_cache_unfused(const Graph& source, int64_t slots) {
+  const Compilation compiled =
+      compile(source, {.dtype = DType::f32, .max_batch = slots, .disabled = {"attention"}});
+  for (const Graph& graph : compiled.graphs) CHECK(count_of(graph, Op::attention) == 0);
+  Texts texts(source, 2e-5, std::byte{0});
+  fill_cache(texts, compiled.graphs[0], compiled.graphs[compiled.graphs.size() - 3],
+             run(compiled.plan.weights, {}, texts.weights()), slots);
+}
+
 // Checks the CPU's step, and the GPU's programs in two types.
 void check_cache(const Graph& source, int64_t slots = 3) {
   const CpuGraphs cpu = prepare_for_cpu(source, {.max_batch = slots});
@@ -118,6 +129,7 @@ void check_cache(const Graph& source, int64_t slots = 3) {
   const Graph step = cpu.step.value_or(Graph{});
   Texts on_cpu(source, 2e-5);
   fill_cache(on_cpu, step, step, on_cpu.weights(), slots);
+  check_cache_unfused(source, slots);
   for (const DType dtype : {DType::f32, DType::f16}) {
     const Compilation compiled = compile(source, {.dtype = dtype, .max_batch = slots});
     const size_t widest_decode = compiled.graphs.size() - 3;

@@ -29,11 +29,7 @@ Graph gpt2(int layers) {
 std::map<int, Range> lifetimes_of(const Program& program) {
   std::map<int, Range> lifetimes;
   for (int64_t at = 0; at < program.launches.size(); ++at) {
-    for (const Argument& argument : program.launches[at].arguments) {
-      const auto* plain = std::get_if<BufferArgument>(&argument);
-      const auto* map = std::get_if<TensorMapArgument>(&argument);
-      if (plain == nullptr && map == nullptr) continue;
-      const int buffer = plain != nullptr ? plain->buffer : map->buffer;
+    for (const int buffer : buffers_of(program.launches[at])) {
       if (program.buffers[buffer].storage == Storage::arena)
         lifetimes.try_emplace(buffer, Range{at, at}).first->second.max = at;
     }

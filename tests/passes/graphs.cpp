@@ -106,7 +106,8 @@ double error_against(const Graph& source, const Compilation& compiled, const Bin
   const Tensors leaves = random_leaves(source, sizes);
   Tensors prepared = run(compiled.plan.weights, {}, leaves);
   prepared.insert(leaves.begin(), leaves.end());
-  return largest_error(run(compiled.graphs.back(), sizes, prepared), run(source, sizes, leaves));
+  return largest_error(run(compiled.graphs[last_forward(compiled)], sizes, prepared),
+                       run(source, sizes, leaves));
 }
 
 }  // namespace tinyfuse::testing

@@ -1,6 +1,7 @@
 // Short ways to write a graph, and to compare what a pass makes of it with the oracle.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <string>
 
@@ -31,6 +32,12 @@ Tensors run(const Graph& graph, const Bindings& sizes, const Tensors& leaves);
 double error_against(const Graph& source, const Graph& changed, const Bindings& sizes);
 // The same for the forward program that compile() makes, with its weight graph.
 double error_against(const Graph& source, const Compilation& compiled, const Bindings& sizes);
+
+// The most general forward program. Only a score program comes after it.
+inline size_t last_forward(const Compilation& compiled) {
+  return compiled.graphs.size() - 1 -
+         std::ranges::count(compiled.plan.programs, Role::score, &Program::role);
+}
 
 inline size_t count_of(const Graph& graph, Op op) { return nodes_of(graph, op).size(); }
 

@@ -24,7 +24,8 @@ Compilation compile_with(const Graph& graph, const std::vector<std::string>& til
 }
 
 int64_t launches_of(const Compilation& compiled, const std::string& kind) {
-  return std::ranges::count_if(compiled.plan.programs.back().launches, [&](const Launch& launch) {
+  const Program& program = compiled.plan.programs[last_forward(compiled)];
+  return std::ranges::count_if(program.launches, [&](const Launch& launch) {
     return compiled.plan.kernels[launch.kernel].kind == kind;
   });
 }
@@ -131,7 +132,7 @@ TEST_CASE("a node of the user's is not taken for a weight's column sums") {
 TEST_CASE("a matmul takes a norm or is split, as the strongest setting says") {
   const Graph source = between_matmuls(kLayerNorm, 256);
   const auto chosen = [&](const Compilation& compiled) {
-    return *std::ranges::find(compiled.choices.back(), "down", &TileChoice::name);
+    return *std::ranges::find(compiled.choices[last_forward(compiled)], "down", &TileChoice::name);
   };
   const TileChoice untuned = chosen(compile_with(source, {}));
   CHECK(untuned.has_norm);

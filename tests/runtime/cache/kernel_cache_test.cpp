@@ -61,7 +61,7 @@ TEST_CASE_FIXTURE(Cache, "writers that race for an entry leave one that is whole
   for (auto& writer : writers) {
     writer = std::async(std::launch::async, [&] { return build_cubins(plan, {0})[0]; });
   }
-  const std::string cubin = compile_to_cubin(plan.kernels[0], plan.target);
+  const std::string cubin = compile_to_cubin(plan.kernels[0], plan.target).bytes;
   for (auto& writer : writers) CHECK(writer.get() == cubin);
   REQUIRE(entries().size() == 1);
   CHECK(read_file(entries()[0]) == cubin + hash_hex(cubin));
@@ -70,7 +70,7 @@ TEST_CASE_FIXTURE(Cache, "writers that race for an entry leave one that is whole
 TEST_CASE_FIXTURE(Cache, "a cache that cannot be written is harmless") {
   write_file(folder.path / "file", "");
   setenv("TINYFUSE_CACHE", (folder.path / "file" / "cache").c_str(), 1);
-  CHECK(build_cubins(plan, {0})[0] == compile_to_cubin(plan.kernels[0], plan.target));
+  CHECK(build_cubins(plan, {0})[0] == compile_to_cubin(plan.kernels[0], plan.target).bytes);
 }
 
 TEST_CASE_FIXTURE(Cache, "source that does not compile gives NVRTC's log, and leaves no entry") {

@@ -149,7 +149,10 @@ EXPORT int cuDeviceGetAttribute(int* value, int attribute, int device) {
       {5, 0x7fffffff},                  // blocks in a grid
       {8, kDefaultSharedLimit},         // shared memory of a block
       {10, 32},                         // threads in a warp
+      {13, 1000000},                    // kHz of the clock
       {16, kMultiprocessors},           // multiprocessors
+      {36, 1000000},                    // kHz of the memory's clock
+      {37, 256},                        // bits of the memory's bus
       {39, kThreadsPerMultiprocessor},  // threads on one
       {75, 9},                          // major compute capability
       {76, 0},                          // minor

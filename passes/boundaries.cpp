@@ -1,0 +1,139 @@
+// Each sentence is one of the refusals in fuse.cpp. The node that starts a group has tried to join
+// the last group that it reads, so that is the one that the sentence is about.
+#include "passes/boundaries.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "passes/rewrite.h"
+#include "support/names.h"
+
+namespace tinyfuse {
+namespace {
+
+class Boundary {
+ public:
+  Boundary(const Layout& layout, const Fusion& fusion, int group, const FusionOptions& options)
+      : layout_(layout),
+        graph_(layout.graph),
+        fusion_(fusion),
+        options_(options),
+        group_(fusion.groups[group]),
+        starter_(graph_[group_.starter]) {
+    for (const NodeId input : starter_.inputs) find_source(input, group);
+  }
+
+  std::string explain() const {
+    if (starter_.op == Op::matmul || starter_.op == Op::attention) return of_product();
+    if (!options_.joins) return "Fusion is disabled, so each op has a kernel.";
+    return starter_.op == Op::reduce ? of_reduction() : of_map();
+  }
+
+ private:
+  // Finds the value of the latest other group that a node is made from.
+  void find_source(NodeId id, int own) {
+    if (!seen_.insert(id).second) return;
+    const int group = fusion_.group_of[id];
+    const bool is_inside = group == own || group == group_.prologue;
+    if (group == kNoGroup || is_inside) {
+      for (const NodeId input : graph_[id].inputs) find_source(input, own);
+    } else if (source_ < 0 || group > fusion_.group_of[source_]) {
+      source_ = id;
+    }
+  }
+
+  const Group& maker() const { return fusion_.groups[fusion_.group_of[source_]]; }
+  bool comes_from_product() const {
+    return maker().kind == Group::Kind::product || maker().is_epilogue;
+  }
+  // Such as `the matmul "mlp.up"`.
+  std::string product_name() const {
+    const auto host =
+        std::ranges::find(fusion_.groups, fusion_.group_of[source_], &Group::epilogue);
+    const Node& node = graph_[(maker().is_epilogue ? *host : maker()).starter];
+    return fmt::format("the {} {}", name_of(node.op), quoted(node));
+  }
+  static std::string quoted(const Node& node) { return "\"" + without_layer(node.name) + "\""; }
+
+  std::string of_product() const {
+    if (source_ < 0) return "A matmul or an attention always starts a kernel.";
+    const std::string value = quoted(graph_[source_]);
+    if (starter_.op == Op::attention) {
+      return fmt::format(
+          "Each block needs all of a head's keys and values, so attention reads operands such as "
+          "{} "
+          "from memory.",
+          value);
+    }
+    if (comes_from_product()) {
+      return fmt::format("Each block sums along a whole axis of {}, which {} makes in pieces.",
+                         value, product_name());
+    }
+    const Template chosen = layout_.templates.at(group_.starter);
+    if (chosen == Template::matmul_mma || chosen == Template::matmul_wgmma) {
+      return fmt::format(
+          "Tensor cores take their tiles straight from memory, so {} is stored first.", value);
+    }
+    if (!options_.joins) return "Fusion is disabled, so each op has a kernel.";
+    if (!options_.recomputes)
+      return fmt::format("Recomputing is disabled, and many blocks read {}.", value);
+    if (chosen == Template::matmul_few_rows && maker().also_stored >= 0) {
+      return fmt::format("Each block would make {} for itself, but {} is needed elsewhere too.",
+                         value, quoted(graph_[maker().also_stored]));
+    }
+    return fmt::format("Many blocks read {}, so it is computed once and stored.", value);
+  }
+
+  std::string of_reduction() const {
+    const std::string own = fmt::format("{} along axis {}", to_string(group_.domain), group_.axis);
+    if (source_ < 0)
+      return fmt::format("It reduces {}, and needs nothing from an earlier kernel.", own);
+    const std::string value = quoted(graph_[source_]);
+    if (comes_from_product()) {
+      return fmt::format("It reduces a whole axis of {}, of which a block of {} holds only a part.",
+                         value, product_name());
+    }
+    if (maker().domain != group_.domain) {
+      return fmt::format("It reduces {}, but the kernel that makes {} runs over {}.", own, value,
+                         to_string(maker().domain));
+    }
+    if (maker().kind == Group::Kind::rows && maker().axis != group_.axis) {
+      return fmt::format("It reduces axis {}, but the kernel that makes {} reduces axis {}.",
+                         group_.axis, value, maker().axis);
+    }
+    return fmt::format("It reads {} at other places than the threads that make it hold.", value);
+  }
+
+  std::string of_map() const {
+    const bool is_output = std::ranges::count(graph_.outputs, group_.starter, &Output::node) > 0;
+    const char* need = is_output                            ? "is an output"
+                       : starter_.op == Op::cache_write     ? "goes to the cache"
+                       : layout_.must_store[group_.starter] ? "must be in memory for its reader"
+                       : !options_.recomputes               ? "may not be recomputed"
+                                              : "costs too much to compute in its readers";
+    if (source_ < 0)
+      return fmt::format("{} {}, and needs nothing from an earlier kernel.", quoted(starter_),
+                         need);
+    return fmt::format("{} {}, and reads {} at other places than the threads that make it hold.",
+                       quoted(starter_), need, quoted(graph_[source_]));
+  }
+
+  const Layout& layout_;
+  const Graph& graph_;
+  const Fusion& fusion_;
+  const FusionOptions& options_;
+  const Group& group_;
+  const Node& starter_;
+  std::set<NodeId> seen_;
+  NodeId source_ = -1;
+};
+
+}  // namespace
+
+std::string explain_boundary(const Layout& layout, const Fusion& fusion, int group,
+                             const FusionOptions& options) {
+  return Boundary(layout, fusion, group, options).explain();
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,133 @@
+// Primitives keep the name and the op that the source gave them, which is enough to undo lowering.
+#include "passes/outline.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+#include "passes/rewrite.h"
+#include "support/names.h"
+
+namespace tinyfuse {
+namespace {
+
+// Whether a primitive is all of the op that it was written as.
+bool is_whole(const Node& node) {
+  return node.source_op == (node.op == Op::pointwise ? info_of(node.function).name
+                            : node.op == Op::reduce  ? name_of(node.reduction)
+                                                     : name_of(node.op));
+}
+
+std::string formula_of(const Graph& graph, NodeId id);
+
+// Adds what the op that ends in `id` was given. The constants of a composite op are its own, and it
+// may read an operand many times.
+void add_operands(const Graph& graph, NodeId id, bool is_composite, std::set<NodeId>& seen,
+                  std::vector<std::string>& operands) {
+  const Node& node = graph[id];
+  if (!node.viewed.empty()) return operands.push_back(without_layer(node.viewed));
+  for (const NodeId input : node.inputs) {
+    const Node& read = graph[input];
+    if (is_composite && !seen.insert(input).second) continue;
+    if (read.name != node.name || is_leaf(read)) {
+      operands.push_back(without_layer(read.name));
+    } else if (read.op == Op::constant) {
+      if (!is_composite) operands.push_back(to_string(read.value));
+    } else if (read.source_op == node.source_op && (is_composite || !is_whole(read))) {
+      add_operands(graph, input, is_composite, seen, operands);
+    } else {
+      operands.push_back(formula_of(graph, input));
+    }
+  }
+}
+
+std::string formula_of(const Graph& graph, NodeId id) {
+  std::set<NodeId> seen;
+  std::vector<std::string> operands;
+  add_operands(graph, id, !is_whole(graph[id]), seen, operands);
+  return fmt::format("{}({})", graph[id].source_op, fmt::join(operands, ", "));
+}
+
+void add_once(std::vector<std::string>& names, const std::string& name) {
+  if (std::ranges::count(names, name) == 0) names.push_back(name);
+}
+
+}  // namespace
+
+Outline::Outline(const Graph& source) {
+  std::vector<bool> reads_inputs(source.size());
+  std::map<std::string, std::vector<std::string>> ops;
+  for (NodeId id = 0; id < source.size(); ++id) {
+    const Node& node = source[id];
+    reads_inputs[id] = node.op == Op::input || std::ranges::any_of(node.inputs, [&](NodeId input) {
+                         return reads_inputs[input];
+                       });
+    if (is_leaf(node)) continue;
+    Entry& entry = entries_[node.name];
+    entry.last = id;
+    if (node.op != Op::constant && node.op != Op::view) add_once(ops[node.name], node.source_op);
+    entry.computes = entry.computes || (reads_inputs[id] && node.op != Op::view);
+    for (const NodeId input : node.inputs) {
+      const std::string& read = source[behind_views(source, input)].name;
+      if (read != node.name) add_once(entry.node.reads, read);
+    }
+  }
+  for (auto& [name, entry] : entries_) {
+    entry.node.name = name;
+    if (ops[name].empty()) ops[name] = {source[entry.last].source_op};
+    entry.node.ops = fmt::format("{}", fmt::join(ops[name], ", "));
+    entry.node.formula = formula_of(source, entry.last);
+  }
+}
+
+std::vector<ComputedNode> Outline::as_written(const std::vector<ComputedNode>& nodes) const {
+  std::vector<ComputedNode> written;
+  std::set<std::string> listed;
+  for (const ComputedNode& node : nodes) {
+    const auto parts = merged.find(node.name);
+    for (const std::string& name : parts == merged.end() ? std::vector{node.name} : parts->second) {
+      const auto entry = entries_.find(name);
+      if (listed.insert(name).second)
+        written.push_back(entry == entries_.end() ? node : entry->second.node);
+    }
+  }
+  return written;
+}
+
+// A node that no launch names is computed by the first one to need it.
+std::vector<ComputedNode> Outline::with_absorbed(const std::vector<ComputedNode>& nodes,
+                                                 std::map<std::string, int>& launches_of) const {
+  std::vector<ComputedNode> all;
+  for (const ComputedNode& node : nodes) {
+    std::map<NodeId, const ComputedNode*> absorbed;
+    for (std::vector<std::string> pending = node.reads; !pending.empty();) {
+      const auto found = entries_.find(pending.back());
+      pending.pop_back();
+      if (found == entries_.end() || !found->second.computes ||
+          !launches_of.emplace(found->first, 1).second)
+        continue;
+      const Entry& entry = found->second;
+      absorbed[entry.last] = &entry.node;
+      pending.insert(pending.end(), entry.node.reads.begin(), entry.node.reads.end());
+    }
+    for (const auto& each : absorbed) all.push_back(*each.second);
+    all.push_back(node);
+    all.back().is_shared = launches_of.at(node.name) > 1;
+  }
+  return all;
+}
+
+void Outline::account_for(std::vector<Launch>& launches) const {
+  std::map<std::string, int> launches_of;
+  for (Launch& launch : launches) {
+    launch.nodes = as_written(launch.nodes);
+    for (const ComputedNode& node : launch.nodes) ++launches_of[node.name];
+  }
+  for (Launch& launch : launches) {
+    launch.nodes = with_absorbed(launch.nodes, launches_of);
+    account_for(launch.stages);
+  }
+}
+
+}  // namespace tinyfuse

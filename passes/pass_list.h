@@ -1,0 +1,35 @@
+// The passes by name, as --help lists them and as --stage and --disable take them.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ir/plan.h"
+
+namespace tinyfuse {
+
+struct PassInfo {
+  std::string_view name;
+  std::string_view summary;
+  bool is_optional = false;
+  bool prints = true;  // false for a part of the pass before it, which has no IR of its own
+};
+
+std::span<const PassInfo> pass_list();  // in the order that they run
+std::vector<std::string> optional_passes();
+
+// What a pass has worked on: one of these, or else the program of that name.
+namespace subject {
+inline constexpr const char* kGraph = "graph";  // that all programs come from
+inline constexpr const char* kWeights = "weight graph";
+std::string graph_of(Role role);  // that the programs of a role come from
+}  // namespace subject
+
+// Called after each pass that runs. `print` gives the IR, and lasts only as long as the call.
+using PassObserver = std::function<void(std::string_view pass, const std::string& subject,
+                                        const std::function<std::string()>& print)>;
+
+}  // namespace tinyfuse

@@ -1,0 +1,80 @@
+// Writes each attention as matmul, mask, softmax, matmul, with its scores in memory.
+#include <cmath>
+
+#include "passes/graph_passes.h"
+
+namespace tinyfuse {
+namespace {
+
+NodeId as_matmul(Rewriter& out, Node scores) {
+  const Shape keys = out[scores.inputs[1]].shape();
+  Shape shape = keys;
+  std::iter_swap(shape.end() - 1, shape.end() - 2);
+  Index map = identity_index(shape);
+  std::iter_swap(map.end() - 1, map.end() - 2);
+  scores.op = Op::matmul;
+  scores.inputs[1] = out.view(scores.inputs[1], shape, map);
+  return out.add(std::move(scores));
+}
+
+// The logits in f32, and -inf outside the band.
+NodeId masked(Rewriter& out, const Node& attention) {
+  out.source_op = "where";
+  NodeId logits = out.cast(attention.inputs[0], DType::f32);
+  const TensorType type = out[logits].type;
+  const TensorType positions{DType::i32, type.shape};
+  const Index at = identity_index(type.shape);
+  const NodeId first = attention.inputs.size() == 3
+                           ? out.view(attention.inputs[2], type.shape, {at.begin(), at.end() - 2})
+                           : out.constant(int64_t{0}, positions);
+  for (const auto& [edge, within] : {std::pair(attention.band.low, Pointwise::ge),
+                                     std::pair(attention.band.high, Pointwise::le)}) {
+    if (!edge) continue;
+    const NodeId ahead = out.index(at.back() - at.end()[-2] - *edge, positions);
+    logits = out.pointwise(Pointwise::where, {out.pointwise(within, {ahead, first}), logits,
+                                              out.constant(-double{INFINITY}, type)});
+  }
+  return logits;
+}
+
+NodeId softmax(Rewriter& out, NodeId logits, bool zero_if_masked) {
+  out.source_op = "softmax";
+  const TensorType type = out[logits].type;
+  const Index at = identity_index(type.shape);
+  const auto of_row = [&](Reduction reduction, NodeId x) {
+    return out.view(out.reduce(reduction, x, type.rank() - 1), type.shape,
+                    {at.begin(), at.end() - 1});
+  };
+  const NodeId top = of_row(Reduction::max, logits);
+  const NodeId raised =
+      out.pointwise(Pointwise::exp, {out.pointwise(Pointwise::sub, {logits, top})});
+  const NodeId weights = out.pointwise(Pointwise::div, {raised, of_row(Reduction::sum, raised)});
+  if (!zero_if_masked) return weights;
+  const NodeId is_masked =
+      out.pointwise(Pointwise::eq, {top, out.constant(-double{INFINITY}, type)});
+  return out.pointwise(Pointwise::where, {is_masked, out.constant(0.0, type), weights});
+}
+
+}  // namespace
+
+Graph spell_out_attention(const Graph& graph, const Graph& source) {
+  std::map<std::string, std::string> left_names;
+  for (const NodeId id : nodes_of(source, Op::matmul))
+    left_names[source[id].name] = source[behind_views(source, source[id].inputs[0])].name;
+  Rewriter out(graph);
+  return out.rewrite([&](NodeId id) {
+    const Node node = out.with_new_inputs(id);
+    if (node.op == Op::scores) return as_matmul(out, node);
+    if (node.op != Op::attention) return out.add(node);
+    if (left_names.contains(node.name)) out.name = left_names[node.name];
+    const NodeId values = node.inputs[1];
+    const NodeId weights = softmax(out, masked(out, node), node.zero_if_masked);
+    return out.add({.op = Op::matmul,
+                    .type = node.type,
+                    .inputs = {out.cast(weights, out[values].type.dtype), values},
+                    .name = node.name,
+                    .source_op = "matmul"});
+  });
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,148 @@
+// The report as one page. It has no script, and its policy forbids loading anything.
+#include <algorithm>
+#include <map>
+
+#include "report/drawings.h"
+#include "report/explain.h"
+#include "report/wording.h"
+#include "support/embedded.h"
+
+namespace tinyfuse {
+
+std::span<const EmbeddedFile> page_styles();
+
+namespace {
+
+// The rows after the head link to as many kernels as `linked`.
+Markup print_table(const Table& table, size_t linked = 0) {
+  Markup rows;
+  for (size_t i = 0; i < table.rows.size(); ++i) {
+    Markup cells;
+    for (size_t column = 0; column < table.rows[i].size(); ++column) {
+      Markup cell = escape(table.rows[i][column]);
+      if (column == 0 && i >= 1 && i <= linked)
+        cell = markup(R"(<a href="#kernel-{0}">{0} · {1}</a>)", i, cell);
+      cells += markup(R"(<{0}{1}>{2}</{0}>)", i == 0 ? "th" : "td",
+                      Markup{table.right.contains(column) ? R"( class="right")" : ""}, cell);
+    }
+    rows += markup("<tr>{}</tr>\n", cells);
+  }
+  return markup("<div class=\"wide\"><table>\n{}</table></div>\n", rows);
+}
+
+Markup print_notes(const Report& report) {
+  Markup notes;
+  if (report.program().role == Role::decode) {
+    notes += markup("<li>Schedule: {} ({})</li>", name_of(report.program().schedule),
+                    choice_of_schedule(report));
+  }
+  for (const std::string& note : report.notes) notes += markup("<li>{}</li>", note);
+  return notes.text.empty() ? notes : markup(R"(<ul class="notes">{}</ul>)", notes);
+}
+
+std::string caption_of_roofline(const Report& report, const Roofline& roofline) {
+  return fmt::format(
+      "The roofs are those of {}, whose memory gives {}. {} Kernels that only copy "
+      "are left out.",
+      roofline.card, abbreviate(1e6 * roofline.bytes, "B/s"),
+      report.roofline ? "A kernel's height is from its measured time."
+                      : "Nothing was measured, so each kernel sits at its predicted limit.");
+}
+
+std::string caption_of_memory(const Report& report) {
+  std::map<Storage, double> bytes;
+  for (const Buffer& buffer : report.program().buffers)
+    bytes[buffer.storage] +=
+        static_cast<double>(evaluate(byte_count(buffer.type), report.selection.sizes));
+  std::vector<std::string> parts;
+  for (const auto& [storage, name] : {std::pair(Storage::weight, "weights"),
+                                      {Storage::state, "cache"},
+                                      {Storage::input, "inputs"},
+                                      {Storage::output, "outputs"}}) {
+    if (bytes[storage] > 0) parts.push_back(abbreviate(bytes[storage], "B") + " of " + name);
+  }
+  return fmt::format(
+      "A temporary holds its place from the kernel that writes it, whose colour it has, "
+      "to the last that reads it.{}",
+      parts.empty() ? "" : fmt::format(" Not drawn: {}.", fmt::join(parts, ", ")));
+}
+
+Markup print_kernel(const Report& report, const Entry& entry, size_t number) {
+  const Launch& launch = *entry.launch;
+  Markup facts;
+  const auto add = [&](const char* label, const Markup& words) {
+    if (!words.text.empty()) facts += markup("<dt>{}</dt><dd>{}</dd>", label, words);
+  };
+  Markup formulas;
+  for (const ComputedNode& node : launch.nodes)
+    formulas += markup("<code>{}</code>", to_string(node));
+  const Listing& listing = *std::ranges::find(report.listings, entry.kernel->name, &Listing::name);
+  add("Boundary", escape(launch.boundary));
+  add("Computes", formulas);
+  add("Shape", escape(shape_of(report, entry)));
+  add("Template",
+      markup(R"(<a href="#{0}">{0}</a>, {1})", listing.template_file, entry.kernel->schedule));
+  add("Note", escape(launch.note));
+  return markup(R"(<section id="kernel-{0}" class="kernel {1}"><h3>{2}{3} <small>{4}</small>)"
+                R"(<a href="#">top</a></h3><dl>{5}</dl><pre>{6}</pre></section>)"
+                "\n",
+                number, entry.kernel->kind, number > 0 ? fmt::format("{} · ", number) : "",
+                launch.name, entry.kernel->name, facts, highlight(listing.text));
+}
+
+Markup print_sources(const Report& report, const std::vector<Entry>& groups) {
+  Markup sources = markup("<h2>Kernels</h2>\n");
+  for (size_t i = 0; i < groups.size(); ++i) sources += print_kernel(report, groups[i], i + 1);
+  if (report.is_staged()) sources += print_kernel(report, report.launches[0], 0);
+  sources += markup("<h2>Templates</h2>\n");
+  for (const Listing& listing : report.listings) {
+    if (!listing.template_file.empty()) continue;
+    sources += markup(R"(<details><summary>{0}</summary><pre id="{0}">{1}</pre></details>)"
+                      "\n",
+                      listing.name, highlight(listing.text));
+  }
+  return sources;
+}
+
+}  // namespace
+
+std::string explain_as_html(const Report& report) {
+  const Grouping grouping = group_equal(report.parts());
+  const std::vector<Entry>& groups = grouping.groups;
+  const Roofline roofline = report.roofline.value_or(typical_roofline());
+  const std::string legend = fmt::format("{}", fmt::join(legend_of(report), " "));
+  return markup(R"(<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{0}: tinyfuse explain</title>
+<style>
+{1}</style>
+<header><h1>{0}</h1><p>{2}</p>{3}</header>
+<main>
+<section><h2>Graph</h2>
+<p class="caption">Each outline is a kernel; click it for its source. A dashed node is shared with
+another kernel, and a dashed arrow goes on to a later layer.</p>
+{4}</section>
+<div>
+<section><h2>Fusion</h2>{5}<p class="caption">{6}</p></section>
+<section><h2>Roofline</h2>{7}<p class="caption">{8}</p></section>
+<section><h2>Memory</h2>{9}<p class="caption">{10}</p></section>
+</div>
+</main>
+<h2>Costs</h2>
+{11}<p class="caption">{6}</p>
+{12}</html>
+)",
+                report.model, Markup{std::string(page_styles()[0].text)}, heading_of(report),
+                print_notes(report), draw_graph(report, grouping),
+                print_table(table_of_levels(report)), legend, draw_roofline(roofline, groups),
+                caption_of_roofline(report, roofline), draw_memory(report, grouping),
+                caption_of_memory(report),
+                print_table(table_of_groups(report, groups), groups.size()),
+                print_sources(report, groups))
+      .text;
+}
+
+}  // namespace tinyfuse

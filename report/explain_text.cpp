@@ -1,0 +1,42 @@
+// The report for a terminal: two tables, then a paragraph for each kernel.
+#include <fmt/format.h>
+
+#include "report/explain.h"
+#include "report/wording.h"
+
+namespace tinyfuse {
+namespace {
+
+std::string describe(const Report& report, const Entry& entry) {
+  const Launch& launch = *entry.launch;
+  std::string text = fmt::format("\n{}, in {}\n", launch.name, entry.kernel->name);
+  const auto add = [&](const char* label, const std::string& words) {
+    if (!words.empty()) text += fmt::format("  {:<10}{}\n", label, words);
+  };
+  add("boundary", launch.boundary);
+  for (const ComputedNode& node : launch.nodes)
+    add(&node == launch.nodes.data() ? "computes" : "", to_string(node));
+  if (!entry.stages.empty()) add("runs", "all stages, with " + entry.kernel->schedule);
+  add("shape", shape_of(report, entry));
+  add("note", launch.note);
+  return text;
+}
+
+}  // namespace
+
+std::string explain_as_text(const Report& report) {
+  const std::vector<Entry> groups = group_equal(report.parts()).groups;
+  std::string text = fmt::format(
+      "{}\n\n{}\n{}\n{}\n", heading_of(report), format_table(table_of_groups(report, groups)),
+      format_table(table_of_levels(report)), fmt::join(legend_of(report), "\n"));
+  if (report.program().role == Role::decode) {
+    text += fmt::format("\nschedule: {} ({})\n", name_of(report.program().schedule),
+                        choice_of_schedule(report));
+  }
+  if (!report.notes.empty()) text += fmt::format("\n{}\n", fmt::join(report.notes, "\n"));
+  if (report.is_staged()) text += describe(report, report.launches[0]);
+  for (const Entry& group : groups) text += describe(report, group);
+  return text;
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,2 @@
+tinyfuse_tests(report tinyfuse_report)
+tinyfuse_uses_cuda_headers(report)
