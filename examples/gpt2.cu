@@ -44,12 +44,12 @@
 //   ln_1_prefill_3                  rows, a warp a row
 //   attn_qkv_prefill_3              matmul, wgmma 128x160, 6 stages
 //   11 times:
-//     attn_mix_prefill_5            attention, wgmma 64x128 ping-pong, 2 stages
+//     attn_mix_prefill_3            attention, wgmma 64x128 ping-pong, 2 stages
 //     attn_out_prefill_3            matmul, wgmma 128x64, 6 stages
 //     mlp_up_prefill_4              matmul, wgmma 128x192, 5 stages
 //     mlp_down_prefill_4            matmul, wgmma 128x64, 6 stages
 //     attn_qkv_prefill_4            matmul, wgmma 128x160, 6 stages
-//   attn_mix_prefill_6              attention, one query, split up to 4 ways
+//   attn_mix_prefill_5              attention, one query, split up to 4 ways
 //   attn_out_prefill_2              matmul, few rows, 8 columns a block, mma
 //   mlp_up_prefill_2                matmul, few rows, 16 columns a block, mma
 //   mlp_down_prefill_2              matmul, few rows, 8 columns a block, mma
@@ -1541,11 +1541,15 @@ struct QueryTile {
   int steps;
 
   // Heads go in sets whose keys fit in L2. In a set the last queries, which see most keys, go
-  // first.
+  // first. The heads that are left over join the last set: alone, their long walks would start
+  // late.
   DEVICE explicit QueryTile(const Kernel& kernel) {
     const u32 tiles = ceil_div(kernel.queries(), Kernel::kTileQueries);
-    const u32 set = blockIdx.x / (Kernel::kHeadsTogether * tiles) * Kernel::kHeadsTogether;
-    const u32 heads = min(static_cast<int>(kernel.matrices() - set), Kernel::kHeadsTogether);
+    const u32 all = kernel.matrices();
+    const u32 together = kernel.heads_together();
+    u32 set = blockIdx.x / (together * tiles) * together;
+    if (set > 0 && all - set < together) set -= together;
+    const u32 heads = all - set < 2 * together ? all - set : together;
     const u32 within = blockIdx.x - set * tiles;
     matrix = set + within % heads;
     first_query = static_cast<Index>(tiles - 1 - within / heads) * Kernel::kTileQueries;
@@ -1931,7 +1935,6 @@ struct AttnMixPrefill {
   static constexpr int kTileQueries = 64;
   static constexpr int kTileKeys = 64;
   static constexpr bool kHasWindow = false;
-  static constexpr int kHeadsTogether = 128;
   static constexpr int kWidth = 4;
   static constexpr int kThreads = 128;
   static constexpr int kSharedBytes = 41984;
@@ -1953,6 +1956,7 @@ struct AttnMixPrefill {
   DEVICE static constexpr Index value_stride() { return 64; }
   DEVICE static constexpr Index keys_begin(Index) { return 0; }
   DEVICE Index keys_end(Index position) const { return position + 1; }
+  DEVICE Index heads_together() const { return minimum<Index>(65536 / context, 128); }
   DEVICE Index query_start(Index matrix) const { return matrix * tokens * 64; }
   DEVICE Index key_start(Index matrix) const { return matrix * 65536; }
   DEVICE Index value_start(Index matrix) const { return matrix * 65536; }
@@ -4017,7 +4021,6 @@ struct AttnMixPrefill3 {
   static constexpr int kTileQueries = 64;
   static constexpr int kTileKeys = 128;
   static constexpr bool kHasWindow = false;
-  static constexpr int kHeadsTogether = 128;
   static constexpr int kWidth = 4;
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 149504;
@@ -4039,6 +4042,7 @@ struct AttnMixPrefill3 {
   DEVICE static constexpr Index value_stride() { return 64; }
   DEVICE static constexpr Index keys_begin(Index) { return 0; }
   DEVICE Index keys_end(Index position) const { return position + 1; }
+  DEVICE Index heads_together() const { return minimum<Index>(65536 / context, 128); }
   DEVICE Index query_start(Index matrix) const { return matrix * tokens * 64; }
   DEVICE Index key_start(Index matrix) const { return matrix * 65536; }
   DEVICE Index value_start(Index matrix) const { return matrix * 65536; }
@@ -4458,78 +4462,6 @@ void attn_qkv_prefill_3(const float* __restrict__ c_attn_bias, f16* __restrict__
     const __grid_constant__ TensorMap right_map, int batch, int tokens) {
   matmul_wgmma(AttnQkvPrefill3{c_attn_bias, attn_q, slots, lengths, cache_keys, cache_values,
       batch, tokens}, left_map, right_map);
-}
-
-// attn_mix_prefill_5: attention, wgmma 64x128 ping-pong, 2 stages.
-//   queries f16[batch, 12, tokens, 64], keys f16[batch, 12, $context, 64]
-//   attn.scores = matmul(attn.q, transpose(attn.k))
-//   attn.scaled = mul(attn.scores, 0.125)
-//   attn.masked = where(causal, attn.scaled, -inf)
-//   attn.probabilities = softmax(attn.masked)
-//   attn.mix = matmul(attn.probabilities, attn.v)
-struct AttnMixPrefill5 {
-  using Index = int;
-  using Operand = f16;
-  static constexpr bool kZeroIfMasked = false;
-  static constexpr float kScale = 0.125f;
-  static constexpr bool kScoreIsProduct = true;
-  static constexpr int kStages = 2;
-  static constexpr int kWays = 2;
-  static constexpr bool kPlacesAreSettled = true;
-  static constexpr int kTileQueries = 64;
-  static constexpr int kTileKeys = 128;
-  static constexpr bool kHasWindow = false;
-  static constexpr int kHeadsTogether = 96;
-  static constexpr int kWidth = 4;
-  static constexpr int kThreads = 256;
-  static constexpr int kSharedBytes = 149504;
-
-  const int* slots;
-  const int* lengths;
-  f16* attn_merged;
-  int context;
-  int batch;
-  int tokens;
-
-  DEVICE Index matrices() const { return batch * 12; }
-  DEVICE Index queries() const { return tokens; }
-  DEVICE Index keys() const { return context; }
-  DEVICE static constexpr Index depth() { return 64; }
-  DEVICE static constexpr Index columns() { return 64; }
-  DEVICE static constexpr Index query_stride() { return 64; }
-  DEVICE static constexpr Index key_stride() { return 64; }
-  DEVICE static constexpr Index value_stride() { return 64; }
-  DEVICE static constexpr Index keys_begin(Index) { return 0; }
-  DEVICE Index keys_end(Index position) const { return position + 1; }
-  DEVICE Index query_start(Index matrix) const { return matrix * tokens * 64; }
-  DEVICE Index key_start(Index matrix) const { return matrix * 65536; }
-  DEVICE Index value_start(Index matrix) const { return matrix * 65536; }
-  DEVICE Index first_position(Index) const { return lengths[0]; }
-  DEVICE float score(Index, Index, Index, float product) const { return product; }
-
-  struct Fetched {};
-  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index) const {}
-  DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
-
-  template <class Sums>
-  DEVICE void finish(const Fetched& fetched, Index matrix, Index row, Index column,
-      const Sums& sums) const {
-    Vector<float, 4> attn_merged_lanes;
-#pragma unroll
-    for (Index lane = 0; lane < 4; ++lane) {
-      attn_merged_lanes[lane] = sums[lane];
-    }
-    store(attn_merged + (row * 768 + matrix * 64 + column), attn_merged_lanes);
-  }
-};
-
-extern "C" __global__ __launch_bounds__(256, 1)
-void attn_mix_prefill_5(const f16* query_rows, const int* slots, const f16* key_rows,
-    const f16* value_rows, const int* lengths, const __grid_constant__ TensorMap query_map,
-    const __grid_constant__ TensorMap key_map, const __grid_constant__ TensorMap value_map,
-    f16* __restrict__ attn_merged, int context, int batch, int tokens) {
-  attention_wgmma(AttnMixPrefill5{slots, lengths, attn_merged, context, batch, tokens}, query_rows,
-      key_rows, value_rows, query_map, key_map, value_map);
 }
 
 // attn_out_prefill_3: matmul, wgmma 128x64, 6 stages.
@@ -4962,14 +4894,14 @@ void attn_qkv_prefill_4(const float* __restrict__ weight_column_sums,
       cache_values, ln_1_sums, ln_1_squares, batch, tokens}, left_map, right_map);
 }
 
-// attn_mix_prefill_6: attention, one query, split up to 4 ways.
+// attn_mix_prefill_5: attention, one query, split up to 4 ways.
 //   queries f16[batch, 12, 1, 64], keys f16[batch, 12, $context, 64]
 //   attn.scores = matmul(attn.q, transpose(attn.k))
 //   attn.scaled = mul(attn.scores, 0.125)
 //   attn.masked = where(causal, attn.scaled, -inf)
 //   attn.probabilities = softmax(attn.masked)
 //   attn.mix = matmul(attn.probabilities, attn.v)
-struct AttnMixPrefill6 {
+struct AttnMixPrefill5 {
   using Index = int;
   using Operand = f16;
   static constexpr bool kZeroIfMasked = false;
@@ -5024,10 +4956,10 @@ struct AttnMixPrefill6 {
 };
 
 extern "C" __global__ __launch_bounds__(512, 1)
-void attn_mix_prefill_6(const f16* query_rows, const int* slots, const f16* key_rows,
+void attn_mix_prefill_5(const f16* query_rows, const int* slots, const f16* key_rows,
     const f16* value_rows, const int* lengths, float* partials, int* tickets,
     f16* __restrict__ attn_merged, int context, int batch, int tokens) {
-  attention_one_query(AttnMixPrefill6{slots, lengths, attn_merged, context, batch, tokens},
+  attention_one_query(AttnMixPrefill5{slots, lengths, attn_merged, context, batch, tokens},
       query_rows, key_rows, value_rows, partials, tickets);
 }
 
@@ -7547,7 +7479,6 @@ struct AttnMixForward {
   static constexpr int kTileQueries = 64;
   static constexpr int kTileKeys = 128;
   static constexpr bool kHasWindow = false;
-  static constexpr int kHeadsTogether = 96;
   static constexpr int kWidth = 4;
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 149504;
@@ -7566,6 +7497,7 @@ struct AttnMixForward {
   DEVICE static constexpr Index value_stride() { return 64; }
   DEVICE static constexpr Index keys_begin(Index) { return 0; }
   DEVICE Index keys_end(Index position) const { return position + 1; }
+  DEVICE Index heads_together() const { return minimum<Index>(65536 / tokens, 128); }
   DEVICE Index query_start(Index matrix) const { return matrix * tokens * 64; }
   DEVICE Index key_start(Index matrix) const { return matrix * tokens * 64; }
   DEVICE Index value_start(Index matrix) const { return matrix * tokens * 64; }
@@ -7907,7 +7839,6 @@ struct AttnMixScore {
   static constexpr int kTileQueries = 64;
   static constexpr int kTileKeys = 128;
   static constexpr bool kHasWindow = false;
-  static constexpr int kHeadsTogether = 96;
   static constexpr int kWidth = 4;
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 149504;
@@ -7927,6 +7858,7 @@ struct AttnMixScore {
   DEVICE static constexpr Index value_stride() { return 64; }
   DEVICE static constexpr Index keys_begin(Index) { return 0; }
   DEVICE Index keys_end(Index position) const { return position + tokens + 1 - scored; }
+  DEVICE Index heads_together() const { return minimum<Index>(65536 / tokens, 128); }
 
   DEVICE Index query_start(Index matrix) const {
     const i64 value = matrix * tokens * 64 + tokens * 64 - scored * 64;

@@ -258,14 +258,13 @@ class AttentionScheduler {
 
   // What codegen/kernels/query_band.cuh asks for. Returns the width of the epilogue.
   int set_tiles(const Tile& tile) {
-    constexpr int64_t kBytesInL2 = 24 << 20;
-    const int64_t head_bytes =
-        std::max<int64_t>(draft_.typical(keys_), 1) * (depth_ + columns_) * size_of(dtype_);
+    // An H100's 50 MB is two halves, and each keeps its own copy of what all blocks read.
+    constexpr int64_t kBytesInL2 = 16 << 20;
+    const int64_t keys_in_l2 = kBytesInL2 / ((depth_ + columns_) * size_of(dtype_));
     builder_.set("kTileQueries", tile.rows);
     builder_.set("kTileKeys", tile.columns);
     builder_.set("kHasWindow", node_.band.low.has_value());
-    builder_.set("kHeadsTogether",
-                 static_cast<int>(std::clamp<int64_t>(kBytesInL2 / head_bytes, 1, 128)));
+    builder_.set_size("heads_together", max(min(floor_div(keys_in_l2, max(keys_, 1)), 128), 1));
     builder_.kernel.schedule = fmt::format(
         "{} {}x{}{}, {} stages{}", name_of(builder_.kernel.tier), tile.rows, tile.columns,
         tile.ping_pong ? " ping-pong" : "", tile.stages, is_half(dtype_) ? "" : ", split in two");

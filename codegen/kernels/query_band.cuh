@@ -15,11 +15,15 @@ struct QueryTile {
   int steps;
 
   // Heads go in sets whose keys fit in L2. In a set the last queries, which see most keys, go
-  // first.
+  // first. The heads that are left over join the last set: alone, their long walks would start
+  // late.
   DEVICE explicit QueryTile(const Kernel& kernel) {
     const u32 tiles = ceil_div(kernel.queries(), Kernel::kTileQueries);
-    const u32 set = blockIdx.x / (Kernel::kHeadsTogether * tiles) * Kernel::kHeadsTogether;
-    const u32 heads = min(static_cast<int>(kernel.matrices() - set), Kernel::kHeadsTogether);
+    const u32 all = kernel.matrices();
+    const u32 together = kernel.heads_together();
+    u32 set = blockIdx.x / (together * tiles) * together;
+    if (set > 0 && all - set < together) set -= together;
+    const u32 heads = all - set < 2 * together ? all - set : together;
     const u32 within = blockIdx.x - set * tiles;
     matrix = set + within % heads;
     first_query = static_cast<Index>(tiles - 1 - within / heads) * Kernel::kTileQueries;
