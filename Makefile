@@ -7,7 +7,7 @@ MODEL ?= openai-community/gpt2
 CMAKE = $(if $(shell command -v ninja),CMAKE_GENERATOR=Ninja) cmake
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 
-.PHONY: tinyfuse demo test sanitize architectures spills lint bench examples setup configure clean
+.PHONY: tinyfuse demo test sanitize architectures spills browser lint bench examples setup configure clean
 .NOTPARALLEL:
 
 tinyfuse: configure
@@ -38,6 +38,11 @@ spills: setup tinyfuse
 	scripts/setup.sh --nvdisasm
 	python3 tests/spills/spills_test.py
 	python3 scripts/spills.py
+
+# The page of `explain --html`, in Chromium.
+browser: setup tinyfuse
+	scripts/setup.sh --browser
+	build/browser/bin/python tests/browser/page_test.py
 
 lint:
 	scripts/setup.sh --linters

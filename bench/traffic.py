@@ -20,6 +20,7 @@ Json = dict[str, Any]
 
 BYTES = ["dram__bytes_read.sum", "dram__bytes_write.sum"]
 REGISTERS = "launch__registers_per_thread"
+LEAST_REGISTERS = 16  # that a launch is given
 OCCUPANCY = "sm__maximum_warps_per_active_cycle_pct"
 
 KERNELS = {
@@ -142,12 +143,12 @@ def print_attentions(profiler: Profiler) -> None:
 def print_usage(profiler: Profiler) -> None:
     launches = [launch for profile in profiler.profiles.values() for launch in profile]
     wrong = {
-        f"{each.predicted['kernel']} ({each.predicted['occupancy']:.1%}, but {each.counted})"
+        each.predicted["kernel"]
         for each in launches
-        if each.predicted["registers"] != each.counted[REGISTERS]
+        if max(each.predicted["registers"], LEAST_REGISTERS) != each.counted[REGISTERS]
         or abs(100 * each.predicted["occupancy"] - each.counted[OCCUPANCY]) > 0.1
     }
-    print(f"\nOf {len(launches)} launches, registers or occupancy differ in: {sorted(wrong)[:9]}")
+    print(f"\nOf {len(launches)} launches, registers or occupancy differ in: {sorted(wrong)}")
 
 
 def main() -> None:

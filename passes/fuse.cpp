@@ -322,7 +322,8 @@ Fusion fuse(const Layout& layout, const FusionOptions& options) {
 
 std::string to_string(const Layout& layout, const Fusion& fusion) {
   constexpr std::array<std::string_view, 3> kKinds = {"map", "rows", "product"};
-  std::string text = to_string(layout.graph);
+  std::string text =
+      to_string(layout.graph) + "# A node in no group is computed by each that reads it.\n";
   for (size_t i = 0; i < fusion.groups.size(); ++i) {
     const Group& group = fusion.groups[i];
     if (group.members.empty()) continue;

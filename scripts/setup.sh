@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the build needs and this machine lacks. With --linters, the linters too. With
 # --nvrtc-12 or --nvdisasm, only that older NVRTC or the disassembler, into a folder of build/.
+# With --browser, only Chromium and what drives it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -26,6 +27,13 @@ linter_needs=(
   "clang-format command -v clang-format"
   "clang-tidy command -v clang-tidy"
   "git command -v git"
+  "python3-venv python3 -m ensurepip --version"
+)
+
+browser_needs=(
+  "chromium command -v chromium"
+  "chromium-driver command -v chromedriver"
+  "fonts-dejavu-core test -d /usr/share/fonts/truetype/dejavu"
   "python3-venv python3 -m ensurepip --version"
 )
 
@@ -104,12 +112,13 @@ fetch() (
 
 fetch_nvrtc() { fetch "$1" "$2" 'libnvrtc*.so*'; }
 
-install_python_linters() {
-  cmp -s scripts/linters.txt build/linters/installed.txt && return
-  echo "Installing ruff and mypy into build/linters" >&2
-  python3 -m venv --clear build/linters
-  build/linters/bin/pip install -q --disable-pip-version-check -r scripts/linters.txt
-  cp scripts/linters.txt build/linters/installed.txt
+# Makes build/NAME a Python environment with what scripts/NAME.txt lists.
+install_python() {
+  cmp -s "scripts/$1.txt" "build/$1/installed.txt" && return
+  echo "Installing the packages of scripts/$1.txt into build/$1" >&2
+  python3 -m venv --clear "build/$1"
+  "build/$1/bin/pip" install -q --disable-pip-version-check -r "scripts/$1.txt"
+  cp "scripts/$1.txt" "build/$1/installed.txt"
 }
 
 case "$*" in
@@ -120,7 +129,11 @@ case "$*" in
     ;;
   --linters)
     install_missing "${needs[@]}" "${linter_needs[@]}"
-    install_python_linters
+    install_python linters
+    ;;
+  --browser)
+    install_missing "${browser_needs[@]}"
+    install_python browser
     ;;
   --nvrtc-12)
     [[ -e build/nvrtc-12/libnvrtc.so.12 ]] || fetch_nvrtc "$nvrtc_12" build/nvrtc-12
@@ -129,7 +142,7 @@ case "$*" in
     [[ -e build/nvdisasm/nvdisasm ]] || fetch "nvidia-cuda-nvdisasm==13.2.*" build/nvdisasm nvdisasm
     ;;
   *)
-    echo "usage: $0 [--linters | --nvrtc-12 | --nvdisasm]" >&2
+    echo "usage: $0 [--linters | --browser | --nvrtc-12 | --nvdisasm]" >&2
     exit 2
     ;;
 esac

@@ -6,5 +6,6 @@ endfunction()
 
 tinyfuse_tests(cli tinyfuse_engine)
 tinyfuse_runs_binary(cli)
+set_tests_properties(cli PROPERTIES ENVIRONMENT TINYFUSE_CACHE=${PROJECT_BINARY_DIR}/tests/cache)
 add_subdirectory(device)
 add_subdirectory(gpt2)
