@@ -74,6 +74,9 @@ void dump_command(const Arguments& arguments) {
 }
 
 void explain_command(const Arguments& arguments) {
+  if (std::error_code absent;
+      arguments.output && std::filesystem::equivalent(*arguments.output, arguments.model, absent))
+    fail("--html {}: that is the model itself. Name another file.", *arguments.output);
   const Report report =
       explain(source_of(arguments), arguments.options, arguments.call, arguments.measure);
   if (arguments.output) {

@@ -94,8 +94,9 @@ void set_device(Options& options, const std::string& text) {
 
 std::string list_passes() {
   std::string text =
-      "Passes, in order. `dump --stage` shows the IR after one, and --disable skips one with a "
-      "star:";
+      "Passes, in order. --disable skips one that has a star, and `dump --stage` shows the IR "
+      "after\n"
+      "one that is not part of another:";
   for (const PassInfo& pass : pass_list())
     text += fmt::format("\n  {:<12} {} {}", pass.name, pass.is_optional ? '*' : ' ', pass.summary);
   return text;

@@ -35,10 +35,6 @@ constexpr const char* kReserved =
     "tanh_fast tanhf team to_bf16 to_f16 to_i32 to_i64 u32 u64 widen wrap_abs wrap_add wrap_mul "
     "wrap_neg wrap_pow wrap_sub";
 
-bool is_word_character(char c) {
-  return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_';
-}
-
 bool has_word(const std::string& code, const std::string& word) {
   for (size_t at = code.find(word); at != std::string::npos; at = code.find(word, at + 1)) {
     if ((at == 0 || !is_word_character(code[at - 1])) && !is_word_character(code[at + word.size()]))

@@ -11,6 +11,7 @@
 
 #include "support/embedded.h"
 #include "support/error.h"
+#include "support/names.h"
 
 namespace tinyfuse {
 
@@ -26,16 +27,13 @@ struct Paragraph {
   std::string text;
   Names declared;  // none in a comment or a guard, which stay as long as their file does
   Names used;
+  std::string type;  // of storage, that it is an overload for
 };
 
 struct Template {
   std::vector<std::string> includes;
   std::vector<Paragraph> paragraphs;
 };
-
-bool is_word_character(char c) {
-  return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_';
-}
 
 std::vector<std::string> words_of(std::string_view line) {
   line = line.substr(0, line.find("//"));
@@ -69,10 +67,33 @@ std::optional<std::string> name_declared_by(const std::string& line, bool in_mac
   return head.empty() ? std::nullopt : std::optional(head.back());
 }
 
+// A function that takes or gives one of these types can only be called if a kernel names the type.
+std::string type_in(const std::string& declaration) {
+  const std::vector<std::string> words = words_of(declaration.substr(0, declaration.find('{')));
+  const bool is_function = words[0] == "DEVICE" || words[0].starts_with("DEFINE_");
+  for (const char* type : {"f16", "bf16", "i8"}) {
+    if (is_function && std::ranges::count(words, type) > 0) return type;
+  }
+  return "";
+}
+
+// A use of a macro declares what the paragraph of macros before it does.
+void add_line(const std::string& line, Names& of_macros, Paragraph& paragraph) {
+  if (const auto name = name_declared_by(line, paragraph.text.ends_with("\\\n"))) {
+    paragraph.declared.insert(*name);
+    if (line.starts_with("DEFINE_")) paragraph.declared = of_macros;
+    if (paragraph.text.find("#define") != std::string::npos) of_macros = paragraph.declared;
+    paragraph.type = type_in(line);
+  }
+  for (std::string& word : words_of(line)) paragraph.used.insert(std::move(word));
+  paragraph.text += line + "\n";
+}
+
 Template parse(std::string_view text) {
   constexpr std::string_view kInclude = "#include \"";
   Template parsed;
   Paragraph open;
+  Names of_macros;
   const auto close = [&] {
     if (!open.text.empty()) parsed.paragraphs.push_back(std::exchange(open, {}));
   };
@@ -91,10 +112,7 @@ Template parse(std::string_view text) {
       const bool is_inside = line.starts_with(" ") || line.starts_with("#pragma");
       if (is_guard || (after_blank && !is_inside)) close();
       if (std::exchange(after_blank, false) && !open.text.empty()) open.text += "\n";
-      if (const auto name = name_declared_by(line, open.text.ends_with("\\\n")))
-        open.declared.insert(*name);
-      for (std::string& word : words_of(line)) open.used.insert(std::move(word));
-      open.text += line + "\n";
+      add_line(line, of_macros, open);
       if (is_guard) close();
     }
   }
@@ -122,17 +140,23 @@ void add_in_order(const std::string& name, Names& done, std::vector<Listing>& li
 }
 
 std::set<const Paragraph*> find_used(const std::vector<Listing>& listings) {
-  std::multimap<std::string_view, const Paragraph*> unreached;
-  std::vector<std::string> pending;
+  Names generated;
   for (const Listing& listing : listings) {
     std::istringstream lines(listing.text);
-    for (std::string line; std::getline(lines, line);)
-      std::ranges::move(words_of(line), std::back_inserter(pending));
+    for (std::string line; std::getline(lines, line);) {
+      for (std::string& word : words_of(line)) generated.insert(std::move(word));
+    }
+  }
+  std::multimap<std::string_view, const Paragraph*> unreached;
+  for (const Listing& listing : listings) {
     if (!listing.template_file.empty()) continue;
     for (const Paragraph& paragraph : find_template(listing.name).paragraphs) {
+      const std::string& type = paragraph.type;
+      if (!type.empty() && !generated.contains(type) && !generated.contains("to_" + type)) continue;
       for (const std::string& name : paragraph.declared) unreached.emplace(name, &paragraph);
     }
   }
+  std::vector<std::string> pending(generated.begin(), generated.end());
   std::set<const Paragraph*> used;
   while (!pending.empty()) {
     const auto [first, last] = unreached.equal_range(pending.back());

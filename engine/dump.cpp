@@ -80,6 +80,9 @@ std::vector<std::string> dump_stages() {
 
 std::vector<TextFile> dump(const Source& source, const Options& given, const std::string& stage,
                            const CallChoice& call) {
+  const bool picks_call = call.role || !call.dims.empty();
+  if (stage == "lowered" && picks_call)
+    fail("--stage lowered comes before any program, so it takes neither --program nor --dim");
   if (stage == "lowered") return {{"lowered.txt", to_string(source.graph())}};
   const Options options = with_room_for(given, source, call.dims);
   CompileOptions chosen = compile_options(source, options);
@@ -92,7 +95,7 @@ std::vector<TextFile> dump(const Source& source, const Options& given, const std
   const Plan& plan = compilation.plan;
   std::vector<int> programs(plan.programs.size());
   std::iota(programs.begin(), programs.end(), 0);
-  if (call.role || !call.dims.empty()) {
+  if (picks_call) {
     programs = {
         in_place(source.name, [&] { return select_call(plan, call.role, call.dims); }).program};
     std::erase_if(snapshots, [&](const Snapshot& snapshot) {

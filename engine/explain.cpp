@@ -140,6 +140,8 @@ Report explain(const Source& source, const Options& given, const CallChoice& cal
         "Another version of tinyfuse compiled this plan. These are the kernels that it would get "
         "if it were compiled again.");
   }
+  if (const auto& model = compilation.plan.language_model; model && !model->cache_obstacle.empty())
+    report.notes.push_back(fmt::format("There is no KV cache: {}.", model->cache_obstacle));
   report.plan = std::make_shared<const Plan>(std::move(compilation.plan));
   report.launches = entries_of(*report.plan, report.selection);
   add_usage(report);

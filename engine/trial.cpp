@@ -34,7 +34,7 @@ bool write_the_same(const Program& a, const Launch& of_a, const Program& b, cons
   });
 }
 
-// The kernel that scales a matmul's input can have its name too.
+// A kernel that works on a matmul's result can have its name too.
 size_t find_launch(const Plan& plan, const Program& program, const std::string& name) {
   const auto found = std::ranges::find_if(program.launches, [&](const Launch& launch) {
     const std::string& kind = plan.kernels[launch.kernel].kind;

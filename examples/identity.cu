@@ -2,7 +2,8 @@
 //
 // A kernel is a struct of constants and small functions, made from the graph, and an entry point
 // that hands it to a template, which has the loops and the tiles. Kernels come in the order of
-// their first launch, each after the templates that it is the first to need.
+// their first launch, each after the templates that it is the first to need. A number at the
+// end of a kernel's name only tells it from others.
 //
 // forward: the graph as it is written, in 1 launch
 //   y_forward                       map, 4 a thread
@@ -31,45 +32,6 @@ struct f16 {
 struct bf16 {
   unsigned short bits;
 };
-
-DEVICE f16 to_f16(float x) {
-  f16 narrow;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
-  return narrow;
-}
-
-DEVICE bf16 to_bf16(float x) {
-#if OLDEST_ARCH >= 800
-  bf16 narrow;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
-  return narrow;
-#else
-  const u32 bits = __float_as_uint(x);
-  const u32 rounded = bits + 0x7fff + (bits >> 16 & 1);
-  return {static_cast<unsigned short>(x == x ? rounded >> 16 : 0x7fff)};
-#endif
-}
-
-// Two values, rounded and side by side in one register. The last argument picks the type.
-DEVICE u32 pack(float low, float high, f16) {
-#if OLDEST_ARCH >= 800
-  u32 pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-#else
-  return to_f16(low).bits | u32{to_f16(high).bits} << 16;
-#endif
-}
-
-DEVICE u32 pack(float low, float high, bf16) {
-#if OLDEST_ARCH >= 800
-  u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-#else
-  return to_bf16(low).bits | u32{to_bf16(high).bits} << 16;
-#endif
-}
 
 // The block's shared memory, aligned to 1024 bytes, seen as a T.
 template <class T>
@@ -148,8 +110,6 @@ template <class T>
 DEVICE void store(T* to, T value) {
   *to = value;
 }
-DEVICE void store(f16* to, float value) { *to = to_f16(value); }
-DEVICE void store(bf16* to, float value) { *to = to_bf16(value); }
 
 // Floats are rounded on their way to a 16-bit type, two at a time.
 template <class T, class Value, int Width>

@@ -63,6 +63,7 @@ struct Node {
   std::string name;
   std::string source_op;  // the op as the source graph wrote it, such as "layer_norm"
   std::string viewed;     // the name of the view that this one was written on, and has merged with
+  std::string remark;     // a sentence for whoever reads its kernel, from a pass that changed it
 
   Scalar value = int64_t{0};
   Pointwise function = Pointwise::neg;

@@ -29,8 +29,8 @@ std::string print_launches(const std::vector<Launch>& launches, const std::strin
 }  // namespace
 
 std::string to_string(const ComputedNode& node) {
-  return fmt::format("{} = {}{}", without_layer(node.name), node.formula,
-                     node.is_shared ? ", shared with another kernel" : "");
+  const std::string text = fmt::format("{} = {}", without_layer(node.name), node.formula);
+  return node.is_shared ? text + ", shared with another kernel" : text;
 }
 
 std::vector<int> buffers_of(const Launch& launch) {

@@ -67,7 +67,7 @@ using Argument = std::variant<BufferArgument, SizeArgument, TensorMapArgument>;
 // A named value of the source graph, or one that a pass added, such as a write to the cache.
 struct ComputedNode {
   std::string name;
-  std::string ops;                 // such as "matmul, add"
+  std::vector<std::string> ops;    // those of its ops that the launch carries out
   std::string formula;             // such as "gelu(mlp.up)", with no layer numbers
   std::vector<std::string> reads;  // the names of other such values, looking through views
   bool is_shared = false;          // another launch computes a part of it, or all of it again
@@ -84,12 +84,14 @@ struct Launch {
 
   std::string name;              // from the graph, such as "h.3.mlp.up"
   std::vector<std::string> ops;  // the source graph's ops that it carries out
-  std::string note;              // why it exists, where that is not plain from its ops
   Size bytes;                    // predicted: each tensor read or written once
   Size flops;
-  // These two are not saved.
+
+  // For readers, and not saved.
+  std::string operands;  // their types and shapes
   std::vector<ComputedNode> nodes;
-  std::string boundary;  // a sentence on why it is not part of the kernel before it
+  std::string boundary;            // a sentence on why it is not part of the kernel before it
+  std::vector<std::string> notes;  // sentences on what is not plain from its nodes
 
   // One step of a persistent kernel. Each stage's `kernel` is one of that kernel's bodies.
   std::vector<Launch> stages;

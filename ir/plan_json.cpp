@@ -112,7 +112,6 @@ void fields(auto& visit, Launch& launch) {
   visit("arguments", launch.arguments);
   visit("writes", launch.writes);
   visit("ops", launch.ops);
-  visit.unless("note", launch.note, std::string());
   visit("bytes", launch.bytes);
   visit("flops", launch.flops);
   visit.unless_empty("stages", launch.stages);

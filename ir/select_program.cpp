@@ -92,6 +92,9 @@ Selection select_call(const Plan& plan, std::optional<Role> role, const Bindings
   for (const Program& program : plan.programs) {
     if (program.role == wanted) sizes = program.typical;
   }
+  const std::map<std::string, Size> symbols = input_symbols(plan);
+  if (symbols.size() > 1 && symbols.contains(step::kBatch) && plan.requirements.empty())
+    sizes[step::kBatch] = std::max<int64_t>(range_of(symbols.at(step::kBatch)).min, 1);
   if (plan.language_model) {
     const Shape& ids = plan.inputs[0].type.shape;
     for (const auto& batch : variables_of(ids[0])) sizes[batch.first] = range_of(ids[0]).min;
@@ -150,8 +153,9 @@ void check_symbol_names(const Plan& plan, const Bindings& dims) {
   for (const auto& symbol : symbols) names += (names.empty() ? "" : ", ") + symbol.first;
   for (const auto& dim : dims) {
     if (symbols.contains(dim.first)) continue;
-    fail("--dim {}: the graph has no such size. It has {}.", dim.first,
-         names.empty() ? "only fixed sizes" : names);
+    fail("--dim {}: the graph has no such size. It has {}.{}", dim.first,
+         names.empty() ? "only fixed sizes" : names,
+         has_cache(plan) && dim.first == "context" ? " Give --max-context." : "");
   }
 }
 

@@ -61,13 +61,12 @@ class Boundary {
     const std::string value = quoted(graph_[source_]);
     if (starter_.op == Op::attention) {
       return fmt::format(
-          "Each block needs all of a head's keys and values, so attention reads operands such as "
-          "{} "
-          "from memory.",
+          "An attention reads its operands from memory as it walks the keys, so {} is stored "
+          "first.",
           value);
     }
     if (comes_from_product()) {
-      return fmt::format("Each block sums along a whole axis of {}, which {} makes in pieces.",
+      return fmt::format("It sums along a whole axis of {}, which {} makes a tile at a time.",
                          value, product_name());
     }
     const Template chosen = layout_.templates.at(group_.starter);
@@ -76,13 +75,14 @@ class Boundary {
           "Tensor cores take their tiles straight from memory, so {} is stored first.", value);
     }
     if (!options_.joins) return "Fusion is disabled, so each op has a kernel.";
-    if (!options_.recomputes)
-      return fmt::format("Recomputing is disabled, and many blocks read {}.", value);
     if (chosen == Template::matmul_few_rows && maker().also_stored >= 0) {
       return fmt::format("Each block would make {} for itself, but {} is needed elsewhere too.",
                          value, quoted(graph_[maker().also_stored]));
     }
-    return fmt::format("Many blocks read {}, so it is computed once and stored.", value);
+    if (layout_.must_store[source_])
+      return fmt::format("{} must be stored anyway, so this reads it from memory.", value);
+    return fmt::format("{} is computed once and stored, not again for each tile that reads it.",
+                       value);
   }
 
   std::string of_reduction() const {
@@ -91,8 +91,9 @@ class Boundary {
       return fmt::format("It reduces {}, and needs nothing from an earlier kernel.", own);
     const std::string value = quoted(graph_[source_]);
     if (comes_from_product()) {
-      return fmt::format("It reduces a whole axis of {}, of which a block of {} holds only a part.",
-                         value, product_name());
+      return fmt::format(
+          "It needs {} for a reduction along a whole axis, but {} ends a few columns at a time.",
+          value, product_name());
     }
     if (maker().domain != group_.domain) {
       return fmt::format("It reduces {}, but the kernel that makes {} runs over {}.", own, value,
@@ -110,7 +111,7 @@ class Boundary {
     const char* need = is_output                            ? "is an output"
                        : starter_.op == Op::cache_write     ? "goes to the cache"
                        : layout_.must_store[group_.starter] ? "must be in memory for its reader"
-                       : !options_.recomputes               ? "may not be recomputed"
+                       : !options_.recomputes ? "is stored, not computed in its readers"
                                               : "costs too much to compute in its readers";
     if (source_ < 0)
       return fmt::format("{} {}, and needs nothing from an earlier kernel.", quoted(starter_),

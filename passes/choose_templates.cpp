@@ -97,7 +97,7 @@ class Chooser {
     return add({.op = Op::view,
                 .type = {node.type.dtype, shape},
                 .inputs = {id},
-                .name = node.name,
+                .name = node.name + ".transposed",
                 .source_op = "transpose",
                 .map = map});
   }

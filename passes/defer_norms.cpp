@@ -6,6 +6,8 @@
 // that, and a difference of squares loses less than the rounding has.
 #include "passes/defer_norms.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
 #include "passes/matmul_tiles.h"
@@ -208,6 +210,11 @@ class Deferrer {
     const NodeId squares =
         named(out_.reduce(Reduction::sum, out_.pointwise(Pointwise::mul, {parts, parts}), axis),
               ".squares");
+    out_.graph.nodes[sums].remark = fmt::format(
+        "It only starts the norm: it stores the norm's input{} in 16 bits, and that value's sums "
+        "and "
+        "sums of squares over each {} columns.",
+        headroom(norm) == 1 ? "" : fmt::format(" / {}", headroom(norm)), kPartColumns);
     norm.total = out_.reduce(Reduction::sum, sums, axis - 1);
     norm.total_of_squares = out_.reduce(Reduction::sum, squares, axis - 1);
   }
@@ -240,6 +247,11 @@ class Deferrer {
         norm.centre < 0 ? -1 : along_rows(norm.centre, ".centre", 1 / headroom(norm));
     node.inputs[0] = norm.rounded;
     node.type.dtype = DType::f32;
+    node.remark = fmt::format(
+        "It multiplies the norm's input x, and ends the norm after that, from the sums of each "
+        "row: "
+        "{} * scale. The norm's gain is folded into W.",
+        centre < 0 ? "(x @ W)" : "(x @ W - mean * the column sums of W)");
     NodeId product = out_.add(std::move(node));
     if (centre >= 0) {
       const std::string& weight = graph_[behind_views(graph_, graph_[matmul].inputs[1])].name;

@@ -149,7 +149,7 @@ class CacheWriter {
                                                 of_row(slots_, fresh_shape, fresh), at},
                                      .map = write_map,
                                      .axes = {0, cache_type.rank() - 2}});
-    out_.source_op = "attention";
+    out_.source_op.clear();
     return out_.gather(written, read_map, {0}, {of_row(slots_, read_shape, token)});
   }
 

@@ -67,6 +67,8 @@ class Folder {
 
     const Shape shape = graph_[matrix].shape();
     const NodeId gains = out_.view(out_.now(gained->vector), shape, {identity_index(shape)[0]});
+    out_.graph.nodes[out_.now(gained->x)].remark =
+        "The norm's gain and shift are not applied here: they are folded into the next weights.";
     Node product = out_.with_new_inputs(id);
     product.inputs = {out_.now(gained->x),
                       out_.pointwise(Pointwise::mul, {out_.now(matrix), gains})};

@@ -22,8 +22,8 @@ Graph recognise_attention(const Graph& graph, std::vector<std::string>& notes);
 // Moves positional masks out of each attention's logits and into its band, so tiles can be skipped.
 Graph extract_bands(const Graph& graph);
 
-// Undoes those two, for a graph whose attentions are not to be fused. A softmax takes the name
-// that it has in `source`.
+// Undoes those two, for a graph whose attentions are not to be fused. A mask and a softmax take the
+// names that they have in `source`.
 Graph spell_out_attention(const Graph& graph, const Graph& source);
 
 // Moves a norm's gain and shift into the weights of the matmul after it.

@@ -52,20 +52,6 @@ std::vector<Size> sizes_in(const Kernel& kernel) {
 
 }  // namespace
 
-bool is_own_position(const Graph& graph, NodeId position) {
-  bool is_own = false;
-  for (const NodeId id : chain_of(graph, position)) {
-    const Node& node = graph[behind_views(graph, id)];
-    if (node.op == Op::input && (node.name == step::kSlots || node.name == step::kLengths)) {
-      is_own = true;
-    } else if (node.op != Op::index && node.op != Op::constant &&
-               !is_pointwise(graph[id], Pointwise::add)) {
-      return false;
-    }
-  }
-  return is_own;
-}
-
 int ProgramDraft::add_buffer(Buffer buffer) {
   for (int i = 0; buffer.storage != Storage::arena && i < program.buffers.size(); ++i) {
     if (program.buffers[i].storage == buffer.storage && program.buffers[i].name == buffer.name)
@@ -158,41 +144,41 @@ void KernelBuilder::add_size_parameters() {
   }
 }
 
-// A node's operands, looking through those that only move or convert a value for it.
+// A node's operands, looking through those that only move or convert a value for it. Of a write to
+// the cache, only the value counts.
 std::vector<std::string> KernelBuilder::names_read_by(NodeId id) const {
+  const Node& node = graph[id];
   std::vector<std::string> names;
-  for (NodeId input : graph[id].inputs) {
+  for (NodeId input : node.op == Op::cache_write ? std::vector{node.inputs[1]} : node.inputs) {
     while ((graph[input].op == Op::view || graph[input].op == Op::cast) &&
            !draft.buffers.contains(input))
       input = graph[input].inputs[0];
     const Node& read = graph[input];
-    const bool is_own = read.op == Op::constant || read.op == Op::state ||
-                        read.name.starts_with('$') || is_own_position(graph, input);
-    if (!is_own && read.name != graph[id].name) names.push_back(read.name);
+    const bool is_inner = read.name == node.name && nodes_.contains(input);
+    if (!is_inner && read.op != Op::constant && !read.name.starts_with('$'))
+      names.push_back(read.name);
   }
   return names;
 }
 
 // The casts and views that passes add count only in a kernel that has nothing else.
 void KernelBuilder::list_nodes() {
-  std::set<std::pair<std::string, std::string>> listed;
   std::map<std::string, size_t> places;
   for (const NodeId id : nodes_) {
     const Node& node = graph[id];
+    if (!node.remark.empty()) add_once(launch.notes, node.remark);
     if (node.source_op.empty() && !(places.empty() && id == *nodes_.rbegin())) continue;
-    const std::string op(node.source_op.empty() ? name_of(node.op) : node.source_op);
-    if (listed.emplace(node.name, op).second) launch.ops.push_back(op);
     const auto [place, is_new] = places.emplace(node.name, launch.nodes.size());
-    if (is_new) launch.nodes.push_back({node.name, op});
-    std::vector<std::string>& reads = launch.nodes[place->second].reads;
-    for (std::string& name : names_read_by(id)) {
-      if (std::ranges::count(reads, name) == 0) reads.push_back(std::move(name));
-    }
+    ComputedNode& listed = is_new ? launch.nodes.emplace_back() : launch.nodes[place->second];
+    listed.name = node.name;
+    const std::string op(node.source_op.empty() ? name_of(node.op) : node.source_op);
+    if (add_once(listed.ops, op)) launch.ops.push_back(op);
+    for (const std::string& name : names_read_by(id)) add_once(listed.reads, name);
   }
   for (ComputedNode& node : launch.nodes) {
     std::vector<std::string> operands(node.reads.size());
     std::ranges::transform(node.reads, operands.begin(), without_layer);
-    node.formula = fmt::format("{}({})", node.ops, fmt::join(operands, ", "));
+    node.formula = fmt::format("{}({})", node.ops.back(), fmt::join(operands, ", "));
   }
 }
 
@@ -210,7 +196,7 @@ ScheduledKernel KernelBuilder::finish(const std::string& name, const std::string
   list_nodes();
   launch.name = name;
   kernel.name = {name};
-  kernel.description.push_back(shapes);
+  launch.operands = shapes;
   return {std::move(kernel), std::move(launch)};
 }
 

@@ -34,9 +34,6 @@ struct ProgramDraft {
   int64_t typical(const Size& size) const { return evaluate(size, program.typical); }
 };
 
-// Whether a position is made only of the slots and lengths that the engine keeps in range.
-bool is_own_position(const Graph& graph, NodeId position);
-
 struct ScheduledKernel {
   Kernel kernel;
   Launch launch;

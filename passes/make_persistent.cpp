@@ -63,7 +63,7 @@ ScheduledKernel schedule_barrier(ProgramDraft& draft, bool waits) {
   builder.use_template("barrier", "persistent", "barrier_stage", Tier::plain);
   builder.kernel.takes_tasks = false;
   builder.kernel.threads = kStageThreads;
-  builder.kernel.schedule = waits ? "arrives and waits" : "only arrives";
+  builder.kernel.schedule = waits ? "all blocks wait" : "no block waits";
   builder.set("kWaits", waits);
   builder.launch.blocks = 1;
   builder.launch.boundary =
@@ -261,11 +261,10 @@ std::variant<ScheduledKernel, std::string> make_persistent(ProgramDraft& draft,
 
   whole.kernel.threads = kStageThreads + 128;
   whole.kernel.shared_bytes = fixed_bytes + slots * slot_bytes;
-  whole.kernel.schedule = fmt::format("{} bodies, {} KB of weights ahead",
+  whole.kernel.schedule = fmt::format("{} kinds of stage, loading {} KiB of weights ahead",
                                       whole.kernel.bodies.size(), slots * 8 * chunk_bytes / 1024);
   whole.launch.blocks = min(Size::symbol(kMultiprocessors, 1), kMostResidentBlocks);
-  ScheduledKernel result = whole.finish("steps", fmt::format("to {}", to_string(logits)));
-  result.kernel.description[0] = "whole steps, from the ids to the next token";
+  ScheduledKernel result = whole.finish("steps", "whole steps, from the ids to the next token");
   for (const Launch& stage : result.launch.stages)
     result.launch.ops.insert(result.launch.ops.end(), stage.ops.begin(), stage.ops.end());
   return result;

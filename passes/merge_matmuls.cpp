@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "passes/graph_passes.h"
+#include "support/names.h"
 
 namespace tinyfuse {
 namespace {
@@ -43,7 +44,9 @@ class Merger {
         names_(names),
         users_(users_of(graph)),
         known_(known_at_load(graph)),
-        out_(graph) {}
+        out_(graph) {
+    for (const Node& node : graph.nodes) taken_.insert(node.name);
+  }
 
   Graph run() {
     return out_.rewrite([&](NodeId id) {
@@ -124,6 +127,7 @@ class Merger {
     const std::optional<int64_t> distance = partner_distance(family);
     if (family.matmuls.size() == 1 && !distance) return;
     out_.name = joint_name(graph_, family);
+    if (out_.name != graph_[family.matmuls[0]].name) out_.name = claim_name(out_.name, taken_);
     std::vector<NodeId> weights;
     weights.reserve(family.matmuls.size());
     for (const NodeId id : family.matmuls) weights.push_back(copy_early(graph_[id].inputs[1]));
@@ -158,6 +162,7 @@ class Merger {
 
   const Graph& graph_;
   MergedNames* names_;
+  std::set<std::string> taken_;
   std::vector<std::vector<NodeId>> users_;
   std::vector<bool> known_;
   Rewriter out_;

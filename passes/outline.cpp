@@ -29,7 +29,7 @@ void add_operands(const Graph& graph, NodeId id, bool is_composite, std::set<Nod
   if (!node.viewed.empty()) return operands.push_back(without_layer(node.viewed));
   for (const NodeId input : node.inputs) {
     const Node& read = graph[input];
-    if (is_composite && !seen.insert(input).second) continue;
+    if (is_composite && node.op != Op::view && !seen.insert(input).second) continue;
     if (read.name != node.name || is_leaf(read)) {
       operands.push_back(without_layer(read.name));
     } else if (read.op == Op::constant) {
@@ -49,15 +49,10 @@ std::string formula_of(const Graph& graph, NodeId id) {
   return fmt::format("{}({})", graph[id].source_op, fmt::join(operands, ", "));
 }
 
-void add_once(std::vector<std::string>& names, const std::string& name) {
-  if (std::ranges::count(names, name) == 0) names.push_back(name);
-}
-
 }  // namespace
 
 Outline::Outline(const Graph& source) {
   std::vector<bool> reads_inputs(source.size());
-  std::map<std::string, std::vector<std::string>> ops;
   for (NodeId id = 0; id < source.size(); ++id) {
     const Node& node = source[id];
     reads_inputs[id] = node.op == Op::input || std::ranges::any_of(node.inputs, [&](NodeId input) {
@@ -66,7 +61,7 @@ Outline::Outline(const Graph& source) {
     if (is_leaf(node)) continue;
     Entry& entry = entries_[node.name];
     entry.last = id;
-    if (node.op != Op::constant && node.op != Op::view) add_once(ops[node.name], node.source_op);
+    if (node.op != Op::constant && node.op != Op::view) add_once(entry.node.ops, node.source_op);
     entry.computes = entry.computes || (reads_inputs[id] && node.op != Op::view);
     for (const NodeId input : node.inputs) {
       const std::string& read = source[behind_views(source, input)].name;
@@ -75,37 +70,50 @@ Outline::Outline(const Graph& source) {
   }
   for (auto& [name, entry] : entries_) {
     entry.node.name = name;
-    if (ops[name].empty()) ops[name] = {source[entry.last].source_op};
-    entry.node.ops = fmt::format("{}", fmt::join(ops[name], ", "));
+    if (entry.node.ops.empty()) entry.node.ops = {source[entry.last].source_op};
     entry.node.formula = formula_of(source, entry.last);
   }
 }
 
+// A kernel that only converts or copies a value has that value's name too, and keeps its own
+// formula.
 std::vector<ComputedNode> Outline::as_written(const std::vector<ComputedNode>& nodes) const {
   std::vector<ComputedNode> written;
-  std::set<std::string> listed;
+  std::map<std::string, size_t> places;
   for (const ComputedNode& node : nodes) {
     const auto parts = merged.find(node.name);
-    for (const std::string& name : parts == merged.end() ? std::vector{node.name} : parts->second) {
+    const bool is_merged = parts != merged.end() && std::ranges::count(node.ops, "matmul") > 0;
+    for (const std::string& name : is_merged ? parts->second : std::vector{node.name}) {
       const auto entry = entries_.find(name);
-      if (listed.insert(name).second)
-        written.push_back(entry == entries_.end() ? node : entry->second.node);
+      const auto is_its_op = [&](const std::string& op) {
+        return op == "attention" || std::ranges::count(entry->second.node.ops, op) > 0;
+      };
+      const bool is_written = entry != entries_.end() && std::ranges::any_of(node.ops, is_its_op);
+      const auto [place, is_new] = places.emplace(name, written.size());
+      if (is_new) written.push_back({name, {}, node.formula, node.reads});
+      ComputedNode& listed = written[place->second];
+      for (const std::string& op : node.ops)
+        add_once(listed.ops, op == "attention" ? "matmul" : op);
+      if (!is_written) continue;
+      listed.formula = entry->second.node.formula;
+      listed.reads = entry->second.node.reads;
     }
   }
   return written;
 }
 
-// A node that no launch names is computed by the first one to need it.
+// What an attention reads and no launch names went into it when it was recognised.
 std::vector<ComputedNode> Outline::with_absorbed(const std::vector<ComputedNode>& nodes,
-                                                 std::map<std::string, int>& launches_of) const {
+                                                 const Counts& launches_of) const {
   std::vector<ComputedNode> all;
+  std::set<std::string> seen;
   for (const ComputedNode& node : nodes) {
     std::map<NodeId, const ComputedNode*> absorbed;
     for (std::vector<std::string> pending = node.reads; !pending.empty();) {
       const auto found = entries_.find(pending.back());
       pending.pop_back();
       if (found == entries_.end() || !found->second.computes ||
-          !launches_of.emplace(found->first, 1).second)
+          launches_of.contains(found->first) || !seen.insert(found->first).second)
         continue;
       const Entry& entry = found->second;
       absorbed[entry.last] = &entry.node;
@@ -113,19 +121,27 @@ std::vector<ComputedNode> Outline::with_absorbed(const std::vector<ComputedNode>
     }
     for (const auto& each : absorbed) all.push_back(*each.second);
     all.push_back(node);
-    all.back().is_shared = launches_of.at(node.name) > 1;
   }
   return all;
 }
 
 void Outline::account_for(std::vector<Launch>& launches) const {
-  std::map<std::string, int> launches_of;
+  Counts launches_of;
+  const auto is_written = [&](const ComputedNode& node) {
+    const auto entry = entries_.find(node.name);
+    return entry != entries_.end() && entry->second.node.formula == node.formula;
+  };
   for (Launch& launch : launches) {
     launch.nodes = as_written(launch.nodes);
-    for (const ComputedNode& node : launch.nodes) ++launches_of[node.name];
+    for (const ComputedNode& node : launch.nodes) {
+      if (is_written(node)) ++launches_of[node.name];
+    }
   }
   for (Launch& launch : launches) {
-    launch.nodes = with_absorbed(launch.nodes, launches_of);
+    for (ComputedNode& node : launch.nodes)
+      node.is_shared = is_written(node) && launches_of.at(node.name) > 1;
+    if (std::ranges::count(launch.ops, "attention") > 0)
+      launch.nodes = with_absorbed(launch.nodes, launches_of);
     account_for(launch.stages);
   }
 }

@@ -25,6 +25,8 @@ class Outline {
   MergedNames merged;
 
  private:
+  using Counts = std::map<std::string, int>;
+
   struct Entry {
     ComputedNode node;
     NodeId last = 0;        // of its primitives
@@ -33,7 +35,7 @@ class Outline {
 
   std::vector<ComputedNode> as_written(const std::vector<ComputedNode>& nodes) const;
   std::vector<ComputedNode> with_absorbed(const std::vector<ComputedNode>& nodes,
-                                          std::map<std::string, int>& launches_of) const;
+                                          const Counts& launches_of) const;
 
   std::map<std::string, Entry> entries_;
 };

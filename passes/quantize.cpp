@@ -85,13 +85,14 @@ NodeId multiply_quantized(Builder& out, Node matmul, const Quantized& weight) {
   out.source_op = "dequantize";
   const std::string name = std::exchange(out.name, out.name + ".widened");
   const NodeId widened = out.transpose(out.cast(weight.values, left.type.dtype), {1, 0});
-  out.name = name;
+  out.name = name + ".input";
   out.source_op = "scale";
   // A left operand that has just been rounded is scaled first.
   const bool is_rounded = left.op == Op::cast && out[left.inputs[0]].type.dtype == DType::f32;
   matmul.inputs = {
       scaled(is_rounded ? left.inputs[0] : matmul.inputs[0], weight.depth_scales, left.type.dtype),
       widened};
+  out.name = name;
   return scaled(out.add(std::move(matmul)), weight.column_scales, result);
 }
 

@@ -90,8 +90,8 @@ class AttentionScheduler {
     const auto twice_up_to = [&](const Size& edge) {
       return twice_below(first + edge + queries_) - twice_below(first + edge);
     };
-    return (node_.band.high ? twice_up_to(*node_.band.high) : 2 * queries_ * keys_) -
-           (node_.band.low ? twice_up_to(*node_.band.low - 1) : 0);
+    const Size up_to_high = node_.band.high ? twice_up_to(*node_.band.high) : 2 * queries_ * keys_;
+    return node_.band.low ? max(up_to_high - twice_up_to(*node_.band.low - 1), 0) : up_to_high;
   }
 
   void add_operands() {

@@ -77,13 +77,12 @@ ScheduledKernel schedule_map(ProgramDraft& draft, const Group& group) {
   builder.launch.blocks = ceil_div(elements, int64_t{builder.kernel.threads} * width);
   const Node& last = builder.graph[group.members.back()];
   if (draft.layout.is_copy[group.members.back()] && last.op == Op::view) {
-    builder.launch.note =
-        "copies an operand whose rows are not contiguous and aligned, as the kernel that reads it "
-        "needs";
+    builder.launch.notes.emplace_back(
+        "It copies an operand whose rows are not contiguous and aligned, as its reader needs.");
   }
   if (behind_dequantizing(builder.graph, group.members.back()) != group.members.back())
-    builder.launch.note =
-        "widens 8-bit weights, which only a matmul of a few rows reads as they are";
+    builder.launch.notes.emplace_back(
+        "It widens 8-bit weights, which only a matmul of a few rows reads as they are.");
   return builder.finish(last.name, to_string(last.type));
 }
 
@@ -179,7 +178,7 @@ ScheduledKernel schedule_sampling(ProgramDraft& draft, const Size& appended, int
   ScheduledKernel result = builder.finish("sample", to_string(type));
   const std::string& scores = builder.graph[logits].name;
   result.launch.nodes = {
-      {"next token", "sample", fmt::format("sample({})", without_layer(scores)), {scores}}};
+      {"next token", {"sample"}, fmt::format("sample({})", without_layer(scores)), {scores}}};
   return result;
 }
 

@@ -10,6 +10,7 @@
 #include "passes/reduce_in_tiles.h"
 #include "passes/schedule.h"
 #include "passes/vectorise.h"
+#include "support/names.h"
 
 namespace tinyfuse {
 namespace {
@@ -57,11 +58,15 @@ class MatmulScheduler {
     }
     builder_.launch.flops = builder_.launch.flops + 2 * matrices_ * rows_ * columns_ * depth_;
     return builder_.finish(graph_[matmul_].name,
-                           fmt::format("{} x {}", to_string(graph_[left_.node].type),
-                                       to_string(graph_[right_.node].type)));
+                           fmt::format("left {}, right {}", describe(left_), describe(right_)));
   }
 
  private:
+  std::string describe(const Operand& operand) const {
+    return fmt::format("{}: {}", without_layer(graph_[behind_views(graph_, operand.node)].name),
+                       to_string(graph_[operand.node].type));
+  }
+
   bool reduces() const { return group_.epilogue >= 0; }
   // Columns are dealt out only to make wide stores.
   bool deals() const {
@@ -116,6 +121,11 @@ class MatmulScheduler {
     builder_.kernel.threads = 256;
     builder_.kernel.shared_bytes = 2 * 16 * 68 * size_of(accumulator);
     builder_.kernel.schedule = "plain 64x64";
+    if (is_float(dtype_) && draft_.target.tier >= Tier::mma && !draft_.is_staged()) {
+      builder_.launch.notes.emplace_back(
+          is_half(dtype_) ? "Tensor cores need a depth that is known to be a multiple of 8."
+                          : "Tensor cores need 16-bit operands, which --dtype f16 would give.");
+    }
     builder_.launch.blocks = matrices_ * ceil_div(rows_, 64) * ceil_div(columns_, 64);
     return reduces() ? 4 : dividing_width(columns_, 4);
   }

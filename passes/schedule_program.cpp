@@ -57,11 +57,13 @@ std::string print_distinct(const std::vector<ScheduledKernel>& scheduled) {
 }
 
 // Says what a kernel computes in its first launch, and a body in its first stage.
-void add_formulas(Kernel& kernel, const Launch& launch) {
+void describe(Kernel& kernel, const Launch& launch) {
+  kernel.description.push_back(launch.operands);
   for (const ComputedNode& node : launch.nodes) kernel.description.push_back(to_string(node));
+  kernel.description.insert(kernel.description.end(), launch.notes.begin(), launch.notes.end());
   std::set<int> described;
   for (const Launch& stage : launch.stages) {
-    if (described.insert(stage.kernel).second) add_formulas(kernel.bodies[stage.kernel], stage);
+    if (described.insert(stage.kernel).second) describe(kernel.bodies[stage.kernel], stage);
   }
 }
 
@@ -134,7 +136,7 @@ void add_program(Compilation& compilation, ScheduledProgram scheduled) {
     const auto found = std::ranges::find(kernels, kernel);
     program.launches[i].kernel = static_cast<int>(found - kernels.begin());
     if (found != kernels.end()) continue;
-    add_formulas(kernel, program.launches[i]);
+    describe(kernel, program.launches[i]);
     compilation.plan.kernels.push_back(
         name_and_describe(kernel, name_of(program.role), compilation.kernel_names));
     kernels.push_back(std::move(kernel));

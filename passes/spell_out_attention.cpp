@@ -58,22 +58,33 @@ NodeId softmax(Rewriter& out, NodeId logits, bool zero_if_masked) {
 }  // namespace
 
 Graph spell_out_attention(const Graph& graph, const Graph& source) {
-  std::map<std::string, std::string> left_names;
-  for (const NodeId id : nodes_of(source, Op::matmul))
-    left_names[source[id].name] = source[behind_views(source, source[id].inputs[0])].name;
+  // For each matmul, the names of its left operand and of what that is made from.
+  std::map<std::string, std::pair<std::string, std::string>> names;
+  for (const NodeId id : nodes_of(source, Op::matmul)) {
+    const Node& left = source[behind_views(source, source[id].inputs[0])];
+    const Node* before = &left;
+    while (before->name == left.name && !before->inputs.empty())
+      before = &source[before->inputs[0]];
+    names[source[id].name] = {left.name, before->name};
+  }
   Rewriter out(graph);
   return out.rewrite([&](NodeId id) {
     const Node node = out.with_new_inputs(id);
     if (node.op == Op::scores) return as_matmul(out, node);
     if (node.op != Op::attention) return out.add(node);
-    if (left_names.contains(node.name)) out.name = left_names[node.name];
+    const auto [of_softmax, of_mask] =
+        names.try_emplace(node.name, node.name, node.name).first->second;
     const NodeId values = node.inputs[1];
-    const NodeId weights = softmax(out, masked(out, node), node.zero_if_masked);
+    out.name = of_mask;
+    const NodeId logits = masked(out, node);
+    out.name = of_softmax;
+    const NodeId weights = softmax(out, logits, node.zero_if_masked);
     return out.add({.op = Op::matmul,
                     .type = node.type,
                     .inputs = {out.cast(weights, out[values].type.dtype), values},
                     .name = node.name,
-                    .source_op = "matmul"});
+                    .source_op = "matmul",
+                    .remark = node.remark});
   });
 }
 

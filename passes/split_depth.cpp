@@ -27,6 +27,7 @@ NodeId add_in_parts(Builder& out, const Node& matmul, int parts) {
   batched.type = {DType::f32, {parts, rows, columns}};
   batched.inputs = {out.transpose(out.reshape(matmul.inputs[0], {rows, parts, depth}), {1, 0, 2}),
                     out.reshape(matmul.inputs[1], {parts, depth, columns})};
+  batched.remark = "Its depth is cut into a batch of parts, whose results the next kernel adds up.";
   const NodeId products = out.add(std::move(batched));
   const Index at = identity_index({rows, columns});
   NodeId sum = out.view(products, {rows, columns}, {0, at[0], at[1]});

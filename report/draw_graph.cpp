@@ -92,7 +92,7 @@ Markup draw_nodes(const std::vector<ComputedNode>& nodes, const std::vector<Poin
                      R"(<text class="faint" x="6" y="26">{}</text></g>)",
                      nodes[i].is_shared ? " shared" : "", x, y, to_string(nodes[i]), kNodeWidth,
                      kNodeHeight, last_characters(without_layer(nodes[i].name), 16),
-                     last_characters(nodes[i].ops, 16));
+                     last_characters(fmt::format("{}", fmt::join(nodes[i].ops, ", ")), 16));
   }
   return arrows += shapes;
 }

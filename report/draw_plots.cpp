@@ -106,7 +106,7 @@ Markup draw_roofline(const Roofline& roofline, const std::vector<Entry>& groups)
   std::vector<double> intensities = {1, roofline.tensor_flops / roofline.bytes};
   std::vector<double> rates = {1e6 * roofline.tensor_flops};
   for (const Entry& group : groups) {
-    if (group.cost.intensity() == 0) continue;
+    if (group.cost.intensity() <= 0) continue;
     intensities.push_back(group.cost.intensity());
     rates.push_back(flop_rate(group, roofline));
   }
@@ -117,7 +117,8 @@ Markup draw_roofline(const Roofline& roofline, const std::vector<Entry>& groups)
   for (const auto& [flops, name] : {std::pair(roofline.tensor_flops, "tensor cores"),
                                     std::pair(roofline.plain_flops, "plain threads")}) {
     marks += markup(R"(<path class="roof" d="M{0} {1:.1f}L{2:.1f} {3:.1f}H{4}"/>)"
-                    R"(<text class="faint end" x="{4}" y="{3:.1f}" dy="-5">{5}, {6}</text>)",
+                    R"(<path class="guide" d="M{0} {3:.1f}H{2:.1f}"/>)"
+                    R"(<text class="faint" x="{0}" y="{3:.1f}" dx="4" dy="-4">{5}, {6}</text>)",
                     kLeft, y.at(1e6 * roofline.bytes * x.low), x.at(flops / roofline.bytes),
                     y.at(1e6 * flops), kRight, name, abbreviate(1e6 * flops, "FLOP/s"));
   }
@@ -125,7 +126,7 @@ Markup draw_roofline(const Roofline& roofline, const std::vector<Entry>& groups)
   std::vector<Place> taken;
   for (size_t i = 0; i < groups.size(); ++i) {
     const Entry& group = groups[i];
-    if (group.cost.intensity() == 0) continue;
+    if (group.cost.intensity() <= 0) continue;
     const double rate = flop_rate(group, roofline);
     const Place point{x.at(group.cost.intensity()), y.at(rate)};
     const Place badge = taken.emplace_back(find_free_place(point, taken));
@@ -176,8 +177,9 @@ Markup draw_memory(const Report& report, const Grouping& grouping) {
         std::max(y.at(offset) - y.at(offset + bytes), 0.5), buffer.name, to_string(buffer.type),
         abbreviate(bytes, "B"));
   }
-  if (y.high == 0 || marks.text.empty()) return markup("<p>This call stores no temporary.</p>");
-  return draw_plot("memory", x, report.is_staged() ? "stage" : "launch", y, "B", marks);
+  if (y.high == 0 || marks.text.empty()) return {};
+  return draw_plot("memory", x, report.is_staged() ? "stages, in order" : "launches, in order", y,
+                   "B", marks);
 }
 
 }  // namespace tinyfuse

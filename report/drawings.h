@@ -9,6 +9,6 @@ namespace tinyfuse {
 
 Markup draw_graph(const Report& report, const Grouping& grouping);
 Markup draw_roofline(const Roofline& roofline, const std::vector<Entry>& groups);
-Markup draw_memory(const Report& report, const Grouping& grouping);
+Markup draw_memory(const Report& report, const Grouping& grouping);  // empty with no temporaries
 
 }  // namespace tinyfuse

@@ -6,6 +6,7 @@
 #include "report/explain.h"
 #include "report/wording.h"
 #include "support/embedded.h"
+#include "support/names.h"
 
 namespace tinyfuse {
 
@@ -42,11 +43,20 @@ Markup print_notes(const Report& report) {
 
 std::string caption_of_roofline(const Report& report, const Roofline& roofline) {
   return fmt::format(
-      "The roofs are those of {}, whose memory gives {}. {} Kernels that only copy "
-      "are left out.",
+      "The roofs are those of {}, whose memory gives {}. Each dot is a kernel with flops, {}.",
       roofline.card, abbreviate(1e6 * roofline.bytes, "B/s"),
-      report.roofline ? "A kernel's height is from its measured time."
-                      : "Nothing was measured, so each kernel sits at its predicted limit.");
+      report.roofline ? "at a height from its measured time"
+                      : "at its predicted limit, since nothing was measured");
+}
+
+Markup print_colours(const std::vector<Entry>& groups) {
+  std::vector<std::string> kinds;
+  Markup colours;
+  for (const Entry& group : groups) {
+    if (add_once(kinds, group.kernel->kind))
+      colours += markup(R"( <span class="colour {0}">{0}</span>)", group.kernel->kind);
+  }
+  return colours;
 }
 
 std::string caption_of_memory(const Report& report) {
@@ -61,10 +71,15 @@ std::string caption_of_memory(const Report& report) {
                                       {Storage::output, "outputs"}}) {
     if (bytes[storage] > 0) parts.push_back(abbreviate(bytes[storage], "B") + " of " + name);
   }
-  return fmt::format(
-      "A temporary holds its place from the kernel that writes it, whose colour it has, "
-      "to the last that reads it.{}",
-      parts.empty() ? "" : fmt::format(" Not drawn: {}.", fmt::join(parts, ", ")));
+  const auto arena = static_cast<double>(evaluate(
+      report.program().arena_bytes + report.program().exchange_bytes, report.selection.sizes));
+  const std::string drawn =
+      arena == 0 ? "This call stores no temporary."
+                 : fmt::format(
+                       "Temporaries share {}. Each holds its place from the kernel that writes "
+                       "it, whose colour it has, to the last that reads it.",
+                       abbreviate(arena, "B"));
+  return parts.empty() ? drawn : fmt::format("{} It also uses {}.", drawn, fmt::join(parts, ", "));
 }
 
 Markup print_kernel(const Report& report, const Entry& entry, size_t number) {
@@ -79,10 +94,11 @@ Markup print_kernel(const Report& report, const Entry& entry, size_t number) {
   const Listing& listing = *std::ranges::find(report.listings, entry.kernel->name, &Listing::name);
   add("Boundary", escape(launch.boundary));
   add("Computes", formulas);
+  add("On", escape(launch.operands));
   add("Shape", escape(shape_of(report, entry)));
   add("Template",
       markup(R"(<a href="#{0}">{0}</a>, {1})", listing.template_file, entry.kernel->schedule));
-  add("Note", escape(launch.note));
+  for (const std::string& note : launch.notes) add("Note", escape(note));
   return markup(R"(<section id="kernel-{0}" class="kernel {1}"><h3>{2}{3} <small>{4}</small>)"
                 R"(<a href="#">top</a></h3><dl>{5}</dl><pre>{6}</pre></section>)"
                 "\n",
@@ -119,11 +135,11 @@ std::string explain_as_html(const Report& report) {
 <title>{0}: tinyfuse explain</title>
 <style>
 {1}</style>
-<header><h1>{0}</h1><p>{2}</p>{3}</header>
+<header><h1>{0}</h1><p>{2}{14}</p>{3}</header>
 <main>
 <section><h2>Graph</h2>
-<p class="caption">Each outline is a kernel; click it for its source. A dashed node is shared with
-another kernel, and a dashed arrow goes on to a later layer.</p>
+<p class="caption">Each outline is a {13}; click it for its source. A node that two of them share is
+dashed, and so is an arrow to a later layer.</p>
 {4}</section>
 <div>
 <section><h2>Fusion</h2>{5}<p class="caption">{6}</p></section>
@@ -141,7 +157,9 @@ another kernel, and a dashed arrow goes on to a later layer.</p>
                 caption_of_roofline(report, roofline), draw_memory(report, grouping),
                 caption_of_memory(report),
                 print_table(table_of_groups(report, groups), groups.size()),
-                print_sources(report, groups))
+                print_sources(report, groups),
+                report.is_staged() ? "stage of the persistent kernel" : "kernel",
+                print_colours(groups))
       .text;
 }
 

@@ -20,7 +20,7 @@ void add_cost(Json& json, const Cost& cost) {
   if (cost.microseconds) json["measured"]["microseconds"] = *cost.microseconds;
 }
 
-Json describe(const Report& report, const std::vector<Entry>& entries, Json& notes) {
+Json describe(const Report& report, const std::vector<Entry>& entries) {
   const std::vector<size_t> group_of = group_equal(entries).group_of;
   const double total = total_of(entries).microseconds.value_or(0);
   Json all = Json::array();
@@ -54,8 +54,8 @@ Json describe(const Report& report, const std::vector<Entry>& entries, Json& not
       json["measured"]["share"] = entry.cost.microseconds.value_or(0) / total;
       json["measured"]["roofline"] = fraction_of_roofline(entry, *report.roofline);
     }
-    if (!launch.note.empty()) notes.push_back(launch.name + ": " + launch.note);
-    if (!entry.stages.empty()) json["stages"] = describe(report, entry.stages, notes);
+    json["notes"] = launch.notes;
+    if (!entry.stages.empty()) json["stages"] = describe(report, entry.stages);
     all.push_back(std::move(json));
   }
   return all;
@@ -64,11 +64,19 @@ Json describe(const Report& report, const std::vector<Entry>& entries, Json& not
 }  // namespace
 
 std::string explain_as_json(const Report& report) {
-  Json notes = report.notes;
-  Json json = {{"kernels", describe(report, report.launches, notes)},
+  const Plan& plan = *report.plan;
+  Json sizes = Json::object();
+  for (const auto& [name, value] : report.selection.sizes) {
+    if (!name.starts_with('$')) sizes[name] = value;
+  }
+  Json json = {{"program", name_of(report.program().role)},
+               {"arch", plan.target.arch()},
+               {"dtype", plan.dtype ? Json(name_of(*plan.dtype)) : Json()},
+               {"sizes", sizes},
+               {"kernels", describe(report, report.launches)},
                {"totals", Json::object()},
-               {"predicted", {"bytes", "flops", "intensity", "occupancy"}}};
-  json["notes"] = notes;
+               {"predicted", {"bytes", "flops", "intensity", "occupancy"}},
+               {"notes", report.notes}};
   for (const auto& [name, total] : report.levels) {
     Json& level = json["totals"][identifier_of(name)] = {{"launches", total.count}};
     add_cost(level, total);

@@ -3,22 +3,24 @@
 
 #include "report/explain.h"
 #include "report/wording.h"
+#include "support/names.h"
 
 namespace tinyfuse {
 namespace {
 
 std::string describe(const Report& report, const Entry& entry) {
   const Launch& launch = *entry.launch;
-  std::string text = fmt::format("\n{}, in {}\n", launch.name, entry.kernel->name);
+  std::string text = fmt::format("\n{}, in {}\n", printable(launch.name), entry.kernel->name);
   const auto add = [&](const char* label, const std::string& words) {
-    if (!words.empty()) text += fmt::format("  {:<10}{}\n", label, words);
+    if (!words.empty()) text += fmt::format("  {:<10}{}\n", label, printable(words));
   };
   add("boundary", launch.boundary);
   for (const ComputedNode& node : launch.nodes)
     add(&node == launch.nodes.data() ? "computes" : "", to_string(node));
-  if (!entry.stages.empty()) add("runs", "all stages, with " + entry.kernel->schedule);
+  add(entry.stages.empty() ? "on" : "runs", launch.operands);
+  if (!entry.stages.empty()) add("with", entry.kernel->schedule);
   add("shape", shape_of(report, entry));
-  add("note", launch.note);
+  for (const std::string& note : launch.notes) add("note", note);
   return text;
 }
 
@@ -33,7 +35,7 @@ std::string explain_as_text(const Report& report) {
     text += fmt::format("\nschedule: {} ({})\n", name_of(report.program().schedule),
                         choice_of_schedule(report));
   }
-  if (!report.notes.empty()) text += fmt::format("\n{}\n", fmt::join(report.notes, "\n"));
+  for (const std::string& note : report.notes) text += "\n" + printable(note) + "\n";
   if (report.is_staged()) text += describe(report, report.launches[0]);
   for (const Entry& group : groups) text += describe(report, group);
   return text;

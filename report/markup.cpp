@@ -4,12 +4,10 @@
 #include <algorithm>
 #include <set>
 
+#include "support/names.h"
+
 namespace tinyfuse {
 namespace {
-
-bool is_word_character(char c) {
-  return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_';
-}
 
 std::string_view class_of_word(std::string_view word) {
   static const std::set<std::string_view> keywords = {"DEVICE",

@@ -57,7 +57,8 @@ Grouping group_equal(const std::vector<Entry>& entries) {
   std::map<std::tuple<int, std::string, double, double>, size_t> places;
   for (const Entry& entry : entries) {
     const Launch& launch = *entry.launch;
-    std::string words = launch.boundary + launch.note;
+    std::string words = launch.boundary;
+    for (const std::string& note : launch.notes) words += note;
     for (const ComputedNode& node : launch.nodes) words += "\n" + without_layer(node.name);
     const auto [place, is_new] = places.try_emplace(
         {launch.kernel, words, entry.cost.bytes, entry.cost.flops}, grouping.groups.size());

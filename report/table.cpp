@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "support/names.h"
+
 namespace tinyfuse {
 namespace {
 
@@ -16,14 +18,16 @@ std::string format_table(const Table& table) {
   const auto& [rows, right] = table;
   std::vector<size_t> widths(rows.empty() ? 0 : rows.front().size());
   for (const Row& row : rows) {
-    for (size_t i = 0; i < widths.size(); ++i) widths[i] = std::max(widths[i], width_of(row[i]));
+    for (size_t i = 0; i < widths.size(); ++i)
+      widths[i] = std::max(widths[i], width_of(printable(row[i])));
   }
   std::string text;
   for (const Row& row : rows) {
     std::string line;
     for (size_t i = 0; i < widths.size(); ++i) {
-      const std::string padding(widths[i] - width_of(row[i]), ' ');
-      line += right.contains(i) ? padding + row[i] : row[i] + padding;
+      const std::string cell = printable(row[i]);
+      const std::string padding(widths[i] - width_of(cell), ' ');
+      line += right.contains(i) ? padding + cell : cell + padding;
       line += "  ";
     }
     text += line.substr(0, line.find_last_not_of(' ') + 1);

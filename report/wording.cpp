@@ -66,7 +66,7 @@ Table table_of_groups(const Report& report, const std::vector<Entry>& groups) {
     table.rows.push_back(
         joined(joined(std::move(start), predicted), report.roofline ? measured : Row()));
   };
-  add({report.is_staged() ? "each stage" : "each launch", "times", "kind", "tile"},
+  add({report.is_staged() ? "each stage" : "each launch", "count", "kind", "tile"},
       heads_of_cells(), {"us", "share", "roofline"});
   for (const Entry& group : groups) {
     Row measured;

@@ -2,7 +2,8 @@
 #include "support/names.h"
 
 #include <algorithm>
-#include <vector>
+#include <array>
+#include <cctype>
 
 namespace tinyfuse {
 namespace {
@@ -67,10 +68,41 @@ std::string claim_name(const std::string& wanted, std::set<std::string>& taken) 
   return name;
 }
 
+bool add_once(std::vector<std::string>& names, const std::string& name) {
+  const bool is_new = std::ranges::count(names, name) == 0;
+  if (is_new) names.push_back(name);
+  return is_new;
+}
+
+bool is_word_character(char c) {
+  return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_';
+}
+
+std::string printable(std::string_view text) {
+  // UTF-8 sorts as its characters do.
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kControls = {
+      {{{"\0", 1}, "\x1f"},
+       {"\x7f", "\xc2\x9f"},
+       {"\xe2\x80\x8e", "\xe2\x80\x8f"},    // U+200E and U+200F
+       {"\xe2\x80\xa8", "\xe2\x80\xae"},    // U+2028 to U+202E
+       {"\xe2\x81\xa6", "\xe2\x81\xa9"}}};  // U+2066 to U+2069
+  std::string safe;
+  while (!text.empty()) {
+    size_t length = 1;
+    while (length < text.size() && (text[length] & 0xC0) == 0x80) ++length;
+    const std::string_view character = text.substr(0, length);
+    const bool is_control = std::ranges::any_of(kControls, [&](const auto& range) {
+      return character >= range.first && character <= range.second;
+    });
+    safe += is_control ? "?" : character;
+    text.remove_prefix(length);
+  }
+  return safe;
+}
+
 std::string comment_text(std::string_view text) {
-  std::string safe(text);
-  std::replace_if(
-      safe.begin(), safe.end(), [](char c) { return c < ' ' || c > '~' || c == '\\'; }, '?');
+  std::string safe = printable(text);
+  std::replace(safe.begin(), safe.end(), '\\', '?');
   return safe;
 }
 

@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace tinyfuse {
 
@@ -17,7 +18,15 @@ std::string without_layer(std::string_view name);
 // `wanted`, or else `wanted` with the first number that is free. Adds the result to `taken`.
 std::string claim_name(const std::string& wanted, std::set<std::string>& taken);
 
-// Text that cannot end or continue a // comment: printable ASCII with no backslash.
+// Appends a name unless it is there already, and says whether it did.
+bool add_once(std::vector<std::string>& names, const std::string& name);
+
+bool is_word_character(char c);  // of an identifier
+
+// UTF-8 with a "?" for each character that would steer a terminal, end a line or turn one around.
+std::string printable(std::string_view text);
+
+// Text that cannot end or continue a // comment: printable, and with no backslash.
 std::string comment_text(std::string_view text);
 
 }  // namespace tinyfuse

@@ -16,9 +16,9 @@ DEVICE u32 dequantize_pair(u32 bytes, int pair, bf16) {
   return subtract_pairs(spread & 0xff7fff7f, spread & 0xff80ff80, bf16{});
 }
 
-// The first or second half of a packet.
+// The first or second half of a packet. The last two arguments are the types from and to.
 template <class T>
-DEVICE Packet dequantize(const Packet& bytes, int half) {
+DEVICE Packet dequantize(const Packet& bytes, int half, i8, T) {
   Packet wide;
 #pragma unroll
   for (int i = 0; i < 4; ++i)

@@ -11,6 +11,7 @@
 
 #include "dequantize.cuh"
 #include "epilogue.cuh"
+#include "ptx_mma.cuh"
 #include "team.cuh"
 
 template <class Kernel>
@@ -62,7 +63,7 @@ struct FewRows {
     if constexpr (kPiecesEach == 1) {
       return weights[group][piece];
     } else {
-      return dequantize<T>(weights[group][piece / 2], piece % 2);
+      return dequantize(weights[group][piece / 2], piece % 2, typename Kernel::Weight{}, T{});
     }
   }
 

@@ -196,6 +196,8 @@ DEVICE void pin(float (&registers)[Count]) {
                  : SUMS_32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));       \
   }
 // clang-format on
+
 DEFINE_WGMMAS(f16)
+
 DEFINE_WGMMAS(bf16)
 #endif

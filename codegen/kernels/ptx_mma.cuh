@@ -17,7 +17,9 @@
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])         \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])); \
   }
+
 DEFINE_MMA(f16)
+
 DEFINE_MMA(bf16)
 
 // a - b, for two pairs of 16-bit values.

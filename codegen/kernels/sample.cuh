@@ -1,4 +1,4 @@
-// Chooses each row's next token, one block a row, and advances the row. See ir/sampling.h.
+// Chooses each row's next token, one block a row, and advances the row.
 //
 // Top-k and top-p each come down to a threshold on the logits, found without sorting; a small k has
 // a quicker way, in shortlist.cuh. Adding Gumbel noise to the logits that pass and taking the

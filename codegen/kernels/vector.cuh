@@ -34,7 +34,9 @@ template <class T>
 DEVICE void store(T* to, T value) {
   *to = value;
 }
+
 DEVICE void store(f16* to, float value) { *to = to_f16(value); }
+
 DEVICE void store(bf16* to, float value) { *to = to_bf16(value); }
 
 // Floats are rounded on their way to a 16-bit type, two at a time.

@@ -89,6 +89,19 @@ TEST_CASE_FIXTURE(Cpu, "explain does without NVRTC, and cannot measure without a
   refuses({"explain", "identity.json", "--html", "absent/page.html"}, {"absent/page.html"});
 }
 
+TEST_CASE_FIXTURE(Cpu, "explain keeps the model's file, and names cannot steer a terminal") {
+  refuses({"explain", "identity.json", "--html", "./identity.json"}, {"the model itself"});
+  CHECK(read_file(at("identity.json")) == kIdentityGraph);
+  write_file(at("odd.json"), R"({"format": 1, "inputs": {"x": {"dtype": "f32", "shape": [8]}},
+    "nodes": [{"out": "名\u001b[2J\n\u202e\u0085é", "op": "sin", "in": ["x"]}],
+    "outputs": ["名\u001b[2J\n\u202e\u0085é"]})");
+  for (const char* command : {"explain", "dump"}) {
+    const std::string out = succeeds({command, "odd.json"}).out;
+    CHECK(contains(out, "名?[2J???é = sin(x)"));
+    CHECK_FALSE(contains(out, "\x1b"));
+  }
+}
+
 TEST_CASE_FIXTURE(Cpu, "dump prints the IR after each pass that --help lists") {
   const std::string help = succeeds({"--help"}).out;
   const std::string all = succeeds({"dump", "tiny", "--stage", "passes"}).out;

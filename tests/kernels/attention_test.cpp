@@ -46,6 +46,10 @@ TEST_CASE("attention over several tiles, for each width of head") {
   check_graph(attention(33, 33, 7, DType::f32, kCausal), {}, DType::f32);
 }
 
+TEST_CASE("heads go in sets of 128, and those that are left over join the last") {
+  check_graph(attention(3, 3, 8, DType::f16, kCausal, "`-inf`", "261"), {}, DType::f16);
+}
+
 // The queries are the last of the keys. Values are wider than keys, so their strides differ.
 std::string attention_from_the_end(int queries, const std::string& mask) {
   return graph_text(

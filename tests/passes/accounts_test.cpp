@@ -90,6 +90,44 @@ TEST_CASE("a layer's kernels name no node of another layer, though they share it
   }
 }
 
+TEST_CASE("a kernel claims no node that it only scales, copies or repeats") {
+  const auto lines_of = [](const std::string& statements, const CompileOptions& options = {}) {
+    std::vector<Lines> lines;
+    for (const Launch& launch : launches_of(statements, options))
+      lines.push_back(formulas_of(launch));
+    return lines;
+  };
+  CHECK(lines_of("input x f16 512, 512; input w f16 512, 512; y = matmul x w;")[0] ==
+        Lines{"w.transposed = transpose(w)"});
+  CHECK(lines_of("input x f32 8; output x;")[0] == Lines{"x = copy(x)"});
+  CHECK(lines_of("input x f32 64, 64; a = matmul x x; b = matmul x x; c = add a b; y = softmax c;")
+            .back() == Lines{"y = softmax(c)"});
+  CHECK(lines_of("input x f32 8, 64; weight g f32 64; y = layer_norm x g g | `eps`: 0.5;")[0] ==
+        Lines{"y = layer_norm(x, g, g)"});
+  CHECK(lines_of("input x f32 512, 64; weight w f32 64, 64; p = softmax x; y = matmul p w;",
+                 {.dtype = DType::f16, .quantized = true})[0] ==
+        Lines{"p = softmax(x)", "y.input = scale(p, w.depth_scales)"});
+  // Both pairs would be called "layer_layer".
+  const auto merged = lines_of(
+      "input x f32 64, 64; input z f32 64, 64; weight u f32 64, 64; weight v f32 64, 64;"
+      "layer_1 = matmul x u; layer_2 = matmul x v; layer_3 = matmul z u; layer_4 = matmul z v;"
+      "output layer_1; output layer_2; output layer_3; output layer_4;");
+  REQUIRE(merged.size() == 2);
+  CHECK(merged[1] == Lines{"layer_3 = matmul(z, u)", "layer_4 = matmul(z, v)"});
+}
+
+TEST_CASE("a kernel says what a pass did to its nodes") {
+  const Plan plan = compile(model("models/gpt2.json", {{"n_layer", "2"}}), {}).plan;
+  const Program& program = plan.programs[select_call(plan, Role::prefill, {}).program];
+  for (const auto& [launch, words] : {std::pair("h.0.ln_1", "folded into the next weights"),
+                                      {"h.0.attn.out", "stores the norm's input / 16"},
+                                      {"h.0.mlp.up", "ends the norm"},
+                                      {"h.1.attn.mix", "only the last tokens"}}) {
+    CHECK(contains(launch_named(program, launch).notes.at(0), words));
+  }
+  CHECK(launch_named(program, "h.0.attn.mix").notes.empty());
+}
+
 TEST_CASE("each boundary has the reason that fusion stopped there") {
   struct Case {
     std::string statements;
@@ -103,17 +141,19 @@ TEST_CASE("each boundary has the reason that fusion stopped there") {
       {f32 + "a = sin x; y = cos a;", "Fusion is disabled", {"fuse"}},
       {f32 + "a = sin x; y = matmul w w; output a; output y;", "always starts a kernel"},
       {f16 + "a = matmul x w; y = matmul a w;",
-       R"(axis of "a", which the matmul "a" makes in pieces)"},
+       R"(axis of "a", which the matmul "a" makes a tile at a time)"},
       {f16 + "a = sin x; y = matmul a w;",
        R"(Tensor cores take their tiles straight from memory, so "a")"},
-      {f32 + "a = softmax x; y = matmul w a;", R"(Many blocks read "a")"},
-      {f32 + "a = neg x; y = matmul a w;", "Recomputing is disabled", {"recompute"}},
+      {f32 + "a = softmax x; y = matmul w a;", R"("a" is computed once and stored)"},
+      {f32 + "a = neg x; y = matmul a w;", R"("a" is computed once and stored)", {"recompute"}},
+      {f32 + "a = neg x; y = matmul a w; output a; output y;", R"("a" must be stored anyway)"},
       {one_row + "a = softmax x; y = matmul a w; output a; output y;",
        R"("a" is needed elsewhere too)"},
       {"input x f16 99, 64; input w f16 99, 64; k = sin w; t = transpose k; s = matmul x t; p = "
        "softmax s; y = matmul p w;",
-       R"(attention reads operands such as "k" from memory)"},
-      {f16 + "a = matmul x w; y = softmax a;", R"(a block of the matmul "a" holds only a part)"},
+       R"(as it walks the keys, so "k" is stored)"},
+      {f16 + "a = matmul x w; y = softmax a;",
+       R"(but the matmul "a" ends a few columns at a time)"},
       {f32 + "a = softmax x; y = softmax a | `axis`: 0;",
        R"(reduces axis 0, but the kernel that makes "a" reduces axis 1)"},
       {f32 + "a = reduce_sum x; y = reduce_max a;", R"(makes "a" runs over [512, 512])"},
@@ -140,6 +180,7 @@ TEST_CASE("an attention's flops are those of the pairs in its band") {
   };
   CHECK(flops_of({}) == 100 * 101 / 2);
   CHECK(flops_of({{"window", "10"}}) == 10 * 11 / 2 + 90 * 10);
+  CHECK(flops_of({{"window", "-5"}}) == 0);
   CHECK(flops_of({{"window", "1000"}}) == 100 * 101 / 2);
   CHECK(flops_of({}, {.disabled = {"bands"}}) >= 100 * 100);
 }

@@ -34,7 +34,6 @@ Plan example_plan() {
                       .writes = {0},
                       .name = "h.0.up",
                       .ops = {"matmul"},
-                      .note = "why",
                       .bytes = 2 * tokens,
                       .flops = tokens * tokens};
   const Buffer buffer{"x", Storage::arena, {DType::f16, {tokens, 64}}, 256 * tokens};

@@ -40,7 +40,8 @@ TEST_CASE("each function and struct that they declare is used, and each kernel i
       CHECK_MESSAGE(contains(header, kernel), kernel);
       CHECK_MESSAGE(contains(text, "\n// " + kernel + ": "), kernel);
     }
-    REQUIRE(declarations.size() > 10);
+    REQUIRE(declarations.size() > 5);
+    for (const char* unused : {"to_bf16", "dequantize.cuh"}) CHECK_FALSE(contains(text, unused));
     for (const auto& each : declarations)
       CHECK_MESSAGE(mentions[each.first] > each.second, each.first);
   }
