@@ -20,15 +20,14 @@ std::string preamble(const Target& target) {
                      target.tier == Tier::mma ? 800 : 750, name_of(target.tier));
 }
 
-// Breaks a long line after a comma or an operator. A comment goes on as a comment.
+// Breaks a long line after a comma or an operator. A comment breaks at a space, and goes on as one.
 void add_line(std::string line, std::string& out) {
   const size_t indent = std::min(line.find_first_not_of(' '), line.size());
   const bool is_comment = line.compare(indent, 2, "//") == 0;
   const std::string continuation = is_comment ? "//       " : std::string(indent + 4, ' ');
   while (line.size() > kLineLength) {
-    size_t cut = 0;
-    for (const std::string_view after :
-         {", ", " = ", " + ", " ? ", " : ", " && ", is_comment ? " " : ", "}) {
+    size_t cut = is_comment ? line.rfind(' ', kLineLength) : 0;
+    for (const std::string_view after : {", ", " = ", " + ", " ? ", " : ", " && "}) {
       const size_t at = line.rfind(after, kLineLength - after.size());
       if (at != std::string::npos && cut < kLineLength / 2)
         cut = std::max(cut, at + after.size() - 1);

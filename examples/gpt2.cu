@@ -1976,8 +1976,8 @@ void attn_mix_prefill(const f16* query_rows, const int* slots, const f16* key_ro
 //   attn.out = add(matmul(attn.merged, attn.c_proj.weight), attn.c_proj.bias)
 //   attended = add(embedding, attn.out)
 //   ln_2 = layer_norm(attended, ln_2.weight, ln_2.bias), shared with another kernel
-//   It only starts the norm: it stores the norm's input / 16 in 16 bits,
-//       and that value's sums and sums of squares over each 64 columns.
+//   It only starts the norm: it stores the norm's input / 16 in 16 bits, and that value's sums and
+//       sums of squares over each 64 columns.
 struct AttnOutPrefill {
   using Index = int;
   static constexpr bool kRightIsWeight = true;
@@ -2081,9 +2081,8 @@ void attn_out_prefill(const float* embedding, const float* __restrict__ c_proj_b
 //   ln_2 = layer_norm(attended, ln_2.weight, ln_2.bias), shared with another kernel
 //   mlp.up = add(matmul(ln_2, mlp.c_fc.weight), mlp.c_fc.bias)
 //   mlp.hidden = gelu(mlp.up)
-//   It multiplies the norm's input x, and ends the norm after that,
-//       from the sums of each row: (x @ W - mean * the column sums of W) * scale. The norm's gain
-//       is folded into W.
+//   It multiplies the norm's input x, and ends the norm after that, from the sums of each row: (x @
+//       W - mean * the column sums of W) * scale. The norm's gain is folded into W.
 struct MlpUpPrefill {
   using Index = int;
   static constexpr bool kRightIsWeight = true;
@@ -2182,8 +2181,8 @@ void mlp_up_prefill(const float* __restrict__ weight_column_sums,
 
 // mlp_down_prefill: matmul, wgmma 64x64 ping-pong, 12 stages, split 4 ways.
 //   left mlp.hidden: f16[4, batch * tokens, 768], right mlp.c_proj.weight: f16[4, 768, 768]
-//   mlp.down = add(matmul(mlp.hidden, mlp.c_proj.weight), mlp.c_proj.bias),
-//       shared with another kernel
+//   mlp.down = add(matmul(mlp.hidden, mlp.c_proj.weight), mlp.c_proj.bias), shared with another
+//       kernel
 //   Its depth is cut into a batch of parts, whose results the next kernel adds up.
 struct MlpDownPrefill {
   using Index = int;
@@ -2234,8 +2233,8 @@ void mlp_down_prefill(float* __restrict__ mlp_down, const __grid_constant__ Tens
 
 // ln_1_prefill_2: rows, a block a row.
 //   f32[batch, tokens, 768] along axis 2
-//   mlp.down = add(matmul(mlp.hidden, mlp.c_proj.weight), mlp.c_proj.bias),
-//       shared with another kernel
+//   mlp.down = add(matmul(mlp.hidden, mlp.c_proj.weight), mlp.c_proj.bias), shared with another
+//       kernel
 //   residual = add(attended, mlp.down)
 //   ln_1 = layer_norm(residual, ln_1.weight, ln_1.bias)
 //   The norm's gain and shift are not applied here: they are folded into the next weights.
@@ -4034,9 +4033,8 @@ void attn_mix_prefill_3(const f16* query_rows, const int* slots, const f16* key_
 //   ln_2 = layer_norm(attended, ln_2.weight, ln_2.bias), shared with another kernel
 //   mlp.up = add(matmul(ln_2, mlp.c_fc.weight), mlp.c_fc.bias)
 //   mlp.hidden = gelu(mlp.up)
-//   It multiplies the norm's input x, and ends the norm after that,
-//       from the sums of each row: (x @ W - mean * the column sums of W) * scale. The norm's gain
-//       is folded into W.
+//   It multiplies the norm's input x, and ends the norm after that, from the sums of each row: (x @
+//       W - mean * the column sums of W) * scale. The norm's gain is folded into W.
 struct MlpUpPrefill3 {
   using Index = int;
   static constexpr bool kRightIsWeight = true;
@@ -4135,8 +4133,8 @@ void mlp_up_prefill_3(const float* __restrict__ weight_column_sums,
 
 // mlp_down_prefill_3: matmul, wgmma 64x96 ping-pong, 6 stages, split 2 ways.
 //   left mlp.hidden: f16[2, batch * tokens, 1536], right mlp.c_proj.weight: f16[2, 1536, 768]
-//   mlp.down = add(matmul(mlp.hidden, mlp.c_proj.weight), mlp.c_proj.bias),
-//       shared with another kernel
+//   mlp.down = add(matmul(mlp.hidden, mlp.c_proj.weight), mlp.c_proj.bias), shared with another
+//       kernel
 //   Its depth is cut into a batch of parts, whose results the next kernel adds up.
 struct MlpDownPrefill3 {
   using Index = int;
@@ -4187,8 +4185,8 @@ void mlp_down_prefill_3(float* __restrict__ mlp_down, const __grid_constant__ Te
 
 // ln_1_prefill_4: rows, a warp a row.
 //   f32[batch, tokens, 768] along axis 2
-//   mlp.down = add(matmul(mlp.hidden, mlp.c_proj.weight), mlp.c_proj.bias),
-//       shared with another kernel
+//   mlp.down = add(matmul(mlp.hidden, mlp.c_proj.weight), mlp.c_proj.bias), shared with another
+//       kernel
 //   residual = add(attended, mlp.down)
 //   ln_1 = layer_norm(residual, ln_1.weight, ln_1.bias)
 //   The norm's gain and shift are not applied here: they are folded into the next weights.
@@ -4430,8 +4428,8 @@ void attn_qkv_prefill_3(const float* __restrict__ c_attn_bias, f16* __restrict__
 //   attn.out = add(matmul(attn.merged, attn.c_proj.weight), attn.c_proj.bias)
 //   attended = add(embedding, attn.out)
 //   ln_2 = layer_norm(attended, ln_2.weight, ln_2.bias), shared with another kernel
-//   It only starts the norm: it stores the norm's input / 16 in 16 bits,
-//       and that value's sums and sums of squares over each 64 columns.
+//   It only starts the norm: it stores the norm's input / 16 in 16 bits, and that value's sums and
+//       sums of squares over each 64 columns.
 struct AttnOutPrefill3 {
   using Index = int;
   static constexpr bool kRightIsWeight = true;
@@ -4535,9 +4533,8 @@ void attn_out_prefill_3(const float* embedding, const float* __restrict__ c_proj
 //   ln_2 = layer_norm(attended, ln_2.weight, ln_2.bias), shared with another kernel
 //   mlp.up = add(matmul(ln_2, mlp.c_fc.weight), mlp.c_fc.bias)
 //   mlp.hidden = gelu(mlp.up)
-//   It multiplies the norm's input x, and ends the norm after that,
-//       from the sums of each row: (x @ W - mean * the column sums of W) * scale. The norm's gain
-//       is folded into W.
+//   It multiplies the norm's input x, and ends the norm after that, from the sums of each row: (x @
+//       W - mean * the column sums of W) * scale. The norm's gain is folded into W.
 struct MlpUpPrefill4 {
   using Index = int;
   static constexpr bool kRightIsWeight = true;
@@ -4639,8 +4636,8 @@ void mlp_up_prefill_4(const float* __restrict__ weight_column_sums,
 //   mlp.down = add(matmul(mlp.hidden, mlp.c_proj.weight), mlp.c_proj.bias)
 //   residual = add(attended, mlp.down)
 //   ln_1 = layer_norm(residual, ln_1.weight, ln_1.bias), shared with another kernel
-//   It only starts the norm: it stores the norm's input / 16 in 16 bits,
-//       and that value's sums and sums of squares over each 64 columns.
+//   It only starts the norm: it stores the norm's input / 16 in 16 bits, and that value's sums and
+//       sums of squares over each 64 columns.
 struct MlpDownPrefill4 {
   using Index = int;
   static constexpr bool kRightIsWeight = true;
@@ -4745,9 +4742,8 @@ void mlp_down_prefill_4(const float* attended, const float* __restrict__ c_proj_
 //   attn.qkv = add(matmul(ln_1, attn.c_attn.weight), attn.c_attn.bias)
 //   keys = cache_write(attn.qkv)
 //   values = cache_write(attn.qkv)
-//   It multiplies the norm's input x, and ends the norm after that,
-//       from the sums of each row: (x @ W - mean * the column sums of W) * scale. The norm's gain
-//       is folded into W.
+//   It multiplies the norm's input x, and ends the norm after that, from the sums of each row: (x @
+//       W - mean * the column sums of W) * scale. The norm's gain is folded into W.
 struct AttnQkvPrefill4 {
   using Index = int;
   static constexpr bool kRightIsWeight = true;
@@ -7512,9 +7508,8 @@ void attn_mix_forward(const f16* query_rows, const f16* key_rows, const f16* val
 //   left ln_1: f16[batch, tokens, 768], right attn.c_attn.weight: f16[768, 2304]
 //   ln_1 = layer_norm(residual, ln_1.weight, ln_1.bias), shared with another kernel
 //   attn.qkv = add(matmul(ln_1, attn.c_attn.weight), attn.c_attn.bias)
-//   It multiplies the norm's input x, and ends the norm after that,
-//       from the sums of each row: (x @ W - mean * the column sums of W) * scale. The norm's gain
-//       is folded into W.
+//   It multiplies the norm's input x, and ends the norm after that, from the sums of each row: (x @
+//       W - mean * the column sums of W) * scale. The norm's gain is folded into W.
 struct AttnQkvForward2 {
   using Index = int;
   static constexpr bool kRightIsWeight = true;

@@ -122,12 +122,15 @@ class PlanBuilder {
 
     for (const int64_t most :
          std::set<int64_t>{1, std::min<int64_t>(kFewRows, model.max_batch), model.max_batch}) {
-      const Graph one_token = simplify(substitute(
+      Graph one_token = simplify(substitute(
           *graph, {{step::kTokens, 1},
                    {step::kBatch, most == 1 ? 1 : Size::symbol(step::kBatch, 1, most)}}));
+      for (Node& node : one_token.nodes) {
+        if (node.remark == kLastTokensRemark) node.remark.clear();  // the last is the only one
+      }
       const std::string name = most == 1 ? "decode" : fmt::format("decode to batch {}", most);
       add_decode({name, Role::decode, {most - batch}, sizes(most, 1, model.capacity)},
-                 shared(one_token));
+                 shared(std::move(one_token)));
     }
   }
 

@@ -52,6 +52,8 @@ Graph tabulate_positions(const Graph& graph, const Shape& ids, int64_t capacity)
 
 // Keeps only the last `count` positions of the one output's axis 1, and drops the work for others.
 Graph keep_last_tokens(const Graph& graph, const Size& count);
+inline constexpr const char* kLastTokensRemark =
+    "From here on, only the last tokens are computed: no others' logits are wanted.";
 
 // Turns a graph of f32 logits into one from scoring::kTargets to kLogprob and kGreedy. It reduces
 // the vocabulary `part` columns at a time.

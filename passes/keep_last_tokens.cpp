@@ -71,9 +71,7 @@ Graph keep_last_tokens(const Graph& graph, const Size& count) {
     Node node = out.with_new_inputs(id);
     const Size skipped = std::exchange(node.type.shape[axis], count) - count;
     node.map = substitute(node.map, {{axis_name(axis), identity_index(node.shape())[axis]}});
-    if (node.op == Op::attention)
-      node.remark =
-          "From here on, only the last tokens are computed: no others' logits are wanted.";
+    if (node.op == Op::attention) node.remark = kLastTokensRemark;
     if (node.band.low) node.band.low = *node.band.low + skipped;
     if (node.band.high) node.band.high = *node.band.high + skipped;
     for (size_t i = 0; i < node.inputs.size(); ++i) {

@@ -77,7 +77,7 @@ struct Place {
   double y;
 };
 
-// For a point's number: the nearest place under it that no other number has.
+// For a point's number: the nearest place under it that no other point or number has.
 Place find_free_place(const Place& point, const std::vector<Place>& taken) {
   constexpr double kApart = 16;
   for (int down = 1; down <= 6; ++down) {
@@ -122,13 +122,19 @@ Markup draw_roofline(const Roofline& roofline, const std::vector<Entry>& groups)
                     kLeft, y.at(1e6 * roofline.bytes * x.low), x.at(flops / roofline.bytes),
                     y.at(1e6 * flops), kRight, name, abbreviate(1e6 * flops, "FLOP/s"));
   }
+  const auto place_of = [&](const Entry& group) {
+    return Place{x.at(group.cost.intensity()), y.at(flop_rate(group, roofline))};
+  };
   Markup badges;
   std::vector<Place> taken;
+  for (const Entry& group : groups) {
+    if (group.cost.intensity() > 0) taken.push_back(place_of(group));
+  }
   for (size_t i = 0; i < groups.size(); ++i) {
     const Entry& group = groups[i];
     if (group.cost.intensity() <= 0) continue;
     const double rate = flop_rate(group, roofline);
-    const Place point{x.at(group.cost.intensity()), y.at(rate)};
+    const Place point = place_of(group);
     const Place badge = taken.emplace_back(find_free_place(point, taken));
     marks += markup(R"(<path class="leader {}" d="M{:.1f} {:.1f}L{:.1f} {:.1f}"/>)"
                     R"(<circle class="dot {}" cx="{:.1f}" cy="{:.1f}" r="2.5"/>)",
