@@ -1926,6 +1926,7 @@ struct AttnMixPrefill {
   const int* lengths;
   f16* attn_merged;
   int context;
+  int heads_in_l2;
   int batch;
   int tokens;
 
@@ -1939,7 +1940,7 @@ struct AttnMixPrefill {
   DEVICE static constexpr Index value_stride() { return 64; }
   DEVICE static constexpr Index keys_begin(Index) { return 0; }
   DEVICE Index keys_end(Index position) const { return position + 1; }
-  DEVICE Index heads_together() const { return minimum<Index>(65536 / context, 128); }
+  DEVICE Index heads_together() const { return heads_in_l2; }
   DEVICE Index query_start(Index matrix) const { return matrix * tokens * 64; }
   DEVICE Index key_start(Index matrix) const { return matrix * 65536; }
   DEVICE Index value_start(Index matrix) const { return matrix * 65536; }
@@ -1966,9 +1967,9 @@ extern "C" __global__ __launch_bounds__(128, 4)
 void attn_mix_prefill(const f16* query_rows, const int* slots, const f16* key_rows,
     const f16* value_rows, const int* lengths, const __grid_constant__ TensorMap query_map,
     const __grid_constant__ TensorMap key_map, const __grid_constant__ TensorMap value_map,
-    f16* __restrict__ attn_merged, int context, int batch, int tokens) {
-  attention_wgmma(AttnMixPrefill{slots, lengths, attn_merged, context, batch, tokens}, query_rows,
-      key_rows, value_rows, query_map, key_map, value_map);
+    f16* __restrict__ attn_merged, int context, int heads_in_l2, int batch, int tokens) {
+  attention_wgmma(AttnMixPrefill{slots, lengths, attn_merged, context, heads_in_l2, batch, tokens},
+      query_rows, key_rows, value_rows, query_map, key_map, value_map);
 }
 
 // attn_out_prefill: matmul, wgmma 64x64 ping-pong, 12 stages.
@@ -3983,6 +3984,7 @@ struct AttnMixPrefill3 {
   const int* lengths;
   f16* attn_merged;
   int context;
+  int heads_in_l2;
   int batch;
   int tokens;
 
@@ -3996,7 +3998,7 @@ struct AttnMixPrefill3 {
   DEVICE static constexpr Index value_stride() { return 64; }
   DEVICE static constexpr Index keys_begin(Index) { return 0; }
   DEVICE Index keys_end(Index position) const { return position + 1; }
-  DEVICE Index heads_together() const { return minimum<Index>(65536 / context, 128); }
+  DEVICE Index heads_together() const { return heads_in_l2; }
   DEVICE Index query_start(Index matrix) const { return matrix * tokens * 64; }
   DEVICE Index key_start(Index matrix) const { return matrix * 65536; }
   DEVICE Index value_start(Index matrix) const { return matrix * 65536; }
@@ -4023,9 +4025,9 @@ extern "C" __global__ __launch_bounds__(256, 1)
 void attn_mix_prefill_3(const f16* query_rows, const int* slots, const f16* key_rows,
     const f16* value_rows, const int* lengths, const __grid_constant__ TensorMap query_map,
     const __grid_constant__ TensorMap key_map, const __grid_constant__ TensorMap value_map,
-    f16* __restrict__ attn_merged, int context, int batch, int tokens) {
-  attention_wgmma(AttnMixPrefill3{slots, lengths, attn_merged, context, batch, tokens}, query_rows,
-      key_rows, value_rows, query_map, key_map, value_map);
+    f16* __restrict__ attn_merged, int context, int heads_in_l2, int batch, int tokens) {
+  attention_wgmma(AttnMixPrefill3{slots, lengths, attn_merged, context, heads_in_l2, batch,
+      tokens}, query_rows, key_rows, value_rows, query_map, key_map, value_map);
 }
 
 // mlp_up_prefill_3: matmul, wgmma 128x96, 6 stages.
@@ -7459,6 +7461,7 @@ struct AttnMixForward {
   static constexpr int kSharedBytes = 149504;
 
   f16* attn_merged;
+  int heads_in_l2;
   int batch;
   int tokens;
 
@@ -7472,7 +7475,7 @@ struct AttnMixForward {
   DEVICE static constexpr Index value_stride() { return 64; }
   DEVICE static constexpr Index keys_begin(Index) { return 0; }
   DEVICE Index keys_end(Index position) const { return position + 1; }
-  DEVICE Index heads_together() const { return minimum<Index>(65536 / tokens, 128); }
+  DEVICE Index heads_together() const { return heads_in_l2; }
   DEVICE Index query_start(Index matrix) const { return matrix * tokens * 64; }
   DEVICE Index key_start(Index matrix) const { return matrix * tokens * 64; }
   DEVICE Index value_start(Index matrix) const { return matrix * tokens * 64; }
@@ -7498,10 +7501,10 @@ struct AttnMixForward {
 extern "C" __global__ __launch_bounds__(256, 1)
 void attn_mix_forward(const f16* query_rows, const f16* key_rows, const f16* value_rows,
     const __grid_constant__ TensorMap query_map, const __grid_constant__ TensorMap key_map,
-    const __grid_constant__ TensorMap value_map, f16* __restrict__ attn_merged, int batch,
-    int tokens) {
-  attention_wgmma(AttnMixForward{attn_merged, batch, tokens}, query_rows, key_rows, value_rows,
-      query_map, key_map, value_map);
+    const __grid_constant__ TensorMap value_map, f16* __restrict__ attn_merged, int heads_in_l2,
+    int batch, int tokens) {
+  attention_wgmma(AttnMixForward{attn_merged, heads_in_l2, batch, tokens}, query_rows, key_rows,
+      value_rows, query_map, key_map, value_map);
 }
 
 // attn_qkv_forward_2: matmul, wgmma 128x160, 6 stages.
@@ -7822,6 +7825,7 @@ struct AttnMixScore {
   static constexpr int kSharedBytes = 149504;
 
   f16* attn_merged;
+  int heads_in_l2;
   int scored;
   int batch;
   int tokens;
@@ -7836,7 +7840,7 @@ struct AttnMixScore {
   DEVICE static constexpr Index value_stride() { return 64; }
   DEVICE static constexpr Index keys_begin(Index) { return 0; }
   DEVICE Index keys_end(Index position) const { return position + tokens + 1 - scored; }
-  DEVICE Index heads_together() const { return minimum<Index>(65536 / tokens, 128); }
+  DEVICE Index heads_together() const { return heads_in_l2; }
 
   DEVICE Index query_start(Index matrix) const {
     const i64 value = matrix * tokens * 64 + tokens * 64 - scored * 64;
@@ -7867,10 +7871,10 @@ struct AttnMixScore {
 extern "C" __global__ __launch_bounds__(256, 1)
 void attn_mix_score(const f16* query_rows, const f16* key_rows, const f16* value_rows,
     const __grid_constant__ TensorMap query_map, const __grid_constant__ TensorMap key_map,
-    const __grid_constant__ TensorMap value_map, f16* __restrict__ attn_merged, int scored,
-    int batch, int tokens) {
-  attention_wgmma(AttnMixScore{attn_merged, scored, batch, tokens}, query_rows, key_rows,
-      value_rows, query_map, key_map, value_map);
+    const __grid_constant__ TensorMap value_map, f16* __restrict__ attn_merged, int heads_in_l2,
+    int scored, int batch, int tokens) {
+  attention_wgmma(AttnMixScore{attn_merged, heads_in_l2, scored, batch, tokens}, query_rows,
+      key_rows, value_rows, query_map, key_map, value_map);
 }
 
 // attn_out_score: matmul, wgmma 64x96 ping-pong, 6 stages.

@@ -91,6 +91,12 @@ void KernelBuilder::use_stage(const std::string& name) {
   kernel.takes_tasks = false;
 }
 
+Size KernelBuilder::from_host(const std::string& symbol, const Size& value) {
+  if (value.constant()) return value;
+  from_host_[symbol] = value;
+  return Size::symbol(symbol, range_of(value).min, range_of(value).max);
+}
+
 int KernelBuilder::add_parameter(int buffer, bool writes, const std::string& label) {
   using Kind = Parameter::Kind;
   const Buffer& held = draft.program.buffers[buffer];
@@ -140,7 +146,7 @@ void KernelBuilder::add_size_parameters() {
   }
   for (const auto& [name, symbol] : symbols) {
     kernel.parameters.push_back({.kind = Parameter::Kind::size, .name = {name}, .symbol = name});
-    launch.arguments.emplace_back(SizeArgument{symbol, kernel.wide_index});
+    launch.arguments.emplace_back(SizeArgument{substitute(symbol, from_host_), kernel.wide_index});
   }
 }
 

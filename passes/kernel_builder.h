@@ -53,6 +53,9 @@ class KernelBuilder {
     kernel.sizes.push_back({std::move(name), std::move(value), std::move(variables)});
   }
 
+  // Stands for a size that the host works out for each launch, unless that is a constant.
+  Size from_host(const std::string& symbol, const Size& value);
+
   // The parameter through which the kernel's functions reach `elements` elements of a buffer.
   int access(int buffer, bool writes, const Size& elements);
   // Hands a buffer or a tensor map to the template, after those handed to it so far.
@@ -77,6 +80,7 @@ class KernelBuilder {
   std::map<int, int> parameter_of_buffer_;
   std::map<int, Size> elements_of_buffer_;
   std::set<NodeId> nodes_;
+  Substitution from_host_;
 };
 
 }  // namespace tinyfuse

@@ -264,7 +264,9 @@ class AttentionScheduler {
     builder_.set("kTileQueries", tile.rows);
     builder_.set("kTileKeys", tile.columns);
     builder_.set("kHasWindow", node_.band.low.has_value());
-    builder_.set_size("heads_together", max(min(floor_div(keys_in_l2, max(keys_, 1)), 128), 1));
+    // Worked out in the kernel, this leads ptxas to a main loop that is 8% slower on the mma tier.
+    const Size heads = max(min(floor_div(keys_in_l2, max(keys_, 1)), 128), 1);
+    builder_.set_size("heads_together", builder_.from_host("$heads_in_l2", heads));
     builder_.kernel.schedule = fmt::format(
         "{} {}x{}{}, {} stages{}", name_of(builder_.kernel.tier), tile.rows, tile.columns,
         tile.ping_pong ? " ping-pong" : "", tile.stages, is_half(dtype_) ? "" : ", split in two");
