@@ -2,12 +2,15 @@ cmake_minimum_required(VERSION 3.22)
 project(tinyfuse VERSION 0.1.0 LANGUAGES CXX)
 
 option(TINYFUSE_TESTS "Build the tests" ON)
-option(TINYFUSE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+set(TINYFUSE_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Every folder goes into the shared library.
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
@@ -20,8 +23,8 @@ endif()
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
 if(TINYFUSE_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
-  add_link_options(-fsanitize=address,undefined)
+  add_compile_options(-O1 -g1 -fsanitize=${TINYFUSE_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${TINYFUSE_SANITIZE})
 endif()
 
 find_package(Threads REQUIRED)
@@ -29,10 +32,11 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 find_package(PkgConfig REQUIRED)
 
+include(GNUInstallDirs)
 include(cmake/helpers.cmake)
 
 # In the order of their layers: a folder links only to folders before it.
-foreach(folder support ir passes codegen runtime report text engine cli bench)
+foreach(folder support ir passes codegen runtime report export text engine cli bench examples/completion)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

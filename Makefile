@@ -7,7 +7,8 @@ MODEL ?= openai-community/gpt2
 CMAKE = $(if $(shell command -v ninja),CMAKE_GENERATOR=Ninja) cmake
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 
-.PHONY: tinyfuse demo test sanitize architectures spills browser lint bench examples setup configure clean
+.PHONY: tinyfuse demo test sanitize threads shipping architectures spills browser lint bench examples \
+  setup configure clean
 .NOTPARALLEL:
 
 tinyfuse: configure
@@ -23,10 +24,23 @@ test: setup configure
 # The host code under AddressSanitizer and UBSan. The link lets it find a fetched NVRTC. Filing a long
 # stack for each of the compiler's many small allocations would take most of the time.
 sanitize: setup
-	$(CMAKE) -S . -B build-sanitize -DTINYFUSE_SANITIZE=ON
+	$(CMAKE) -S . -B build-sanitize -DTINYFUSE_SANITIZE=address,undefined
 	if [ -d build/nvrtc ]; then ln -sfn ../build/nvrtc build-sanitize/nvrtc; fi
 	cmake --build build-sanitize --parallel $(JOBS)
 	ASAN_OPTIONS=malloc_context_size=2:$$ASAN_OPTIONS $(CTEST) --test-dir build-sanitize
+
+# The library on several threads, under ThreadSanitizer.
+threads: setup
+	$(CMAKE) -S . -B build-threads -DTINYFUSE_SANITIZE=thread
+	cmake --build build-threads --parallel $(JOBS) --target library_tests
+	TSAN_OPTIONS="suppressions=$(CURDIR)/tests/library/suppressions.txt $$TSAN_OPTIONS" \
+	  $(CTEST) --test-dir build-threads -R '^library_simulator'
+
+# An installed copy of the library, and exported projects, each built outside the checkout.
+shipping: setup configure
+	scripts/setup.sh --nvcc
+	cmake --build build --parallel $(JOBS) --target tinyfuse tinyfuse_library tinyfuse_simulator
+	PATH="$$PATH:$(CURDIR)/build/cuda/bin" python3 tests/shipping/shipping_test.py
 
 # Every model for every GPU architecture, and GPT-2 with an NVRTC 12.
 architectures: setup tinyfuse
@@ -52,7 +66,7 @@ lint:
 # The programs that the scripts in bench/ run.
 bench: configure
 	cmake --build build --parallel $(JOBS) --target tinyfuse tinyfuse_time tinyfuse_logits tinyfuse_tokens \
-	  tinyfuse_endure
+	  tinyfuse_endure tinyfuse_typing
 
 # The generated CUDA that is kept for readers. A test fails when it is out of date.
 examples: tinyfuse
@@ -66,4 +80,4 @@ configure:
 	$(CMAKE) -S . -B build
 
 clean:
-	rm -rf build build-sanitize
+	rm -rf build build-sanitize build-threads

@@ -16,13 +16,15 @@ namespace tinyfuse {
 namespace {
 
 // The last logits depend on every row of the cache, and so on every step before them.
-std::string hash_of_text(GpuModel& model, const Sampling& sampling, int64_t& made) {
+std::string hash_of_text(GpuInstance& model, const Sampling& sampling, int64_t& made) {
   std::string bytes;
-  model.generate(std::vector{0, 1}, model.language_model().capacity, sampling, [&](int32_t token) {
-    bytes += std::to_string(token) + " ";
-    ++made;
-    return true;
-  });
+  model.reset();
+  model.generate(std::vector{0, 1}, model.language_model().capacity, sampling,
+                 [&](const Token& token) {
+                   bytes += fmt::format("{} {} ", token.id, token.logprob);
+                   ++made;
+                   return true;
+                 });
   const Tensor logits = model.last_logits(1);
   return hash_hex(bytes.append(logits.as<char>(), logits.bytes()));
 }

@@ -14,7 +14,7 @@
 namespace tinyfuse {
 namespace {
 
-Tensor answer(Model& model, const std::string& request) {
+Tensor answer(Instance& model, const std::string& request) {
   std::istringstream words(request);
   std::string verb;
   words >> verb;
@@ -33,7 +33,7 @@ void run(std::vector<std::string> arguments) {
   const Options options = take_options(arguments);
   if (arguments.size() != 1) fail("usage: tinyfuse_logits MODEL [OPTIONS] < REQUESTS");
   const Source source = resolve_source(arguments[0], options);
-  const std::unique_ptr<Model> model = open_model(source, options);
+  const std::unique_ptr<Instance> model = open_model(source, options);
   for (std::string request; std::getline(std::cin, request);) {
     const Tensor logits = convert(answer(*model, request), DType::f32);
     const size_t written = std::fwrite(logits.data.get(), 1, logits.bytes(), stdout);

@@ -64,8 +64,8 @@ std::shared_ptr<LoadedPlan> load(const Source& source, const CompileOptions& cho
     if (!has_cache(plan)) fail("{} is not a language model with a KV cache", source.name);
     preload.roles = {Role::prefill, Role::decode};
   }
-  return std::make_shared<LoadedPlan>(std::move(plan), gpu, preload, open_weights(source),
-                                      build_cubins);
+  const WeightSource weights = prepare_weights(plan, open_weights(source));
+  return std::make_shared<LoadedPlan>(std::move(plan), gpu, preload, weights, build_cubins);
 }
 
 TimedCall prepare(Executor& executor, const Graph& graph, const Case& work) {

@@ -11,8 +11,10 @@
 #include "cli/summaries.h"
 #include "engine/build.h"
 #include "engine/check.h"
+#include "engine/completion.h"
 #include "engine/doctor.h"
 #include "engine/explain.h"
+#include "engine/export.h"
 #include "engine/generate.h"
 #include "engine/open.h"
 #include "engine/plan_folder.h"
@@ -39,16 +41,20 @@ Source source_of(const Arguments& arguments) {
 
 void compile_command(const Arguments& arguments) {
   const std::string& folder = arguments.output.value();
-  const auto [plan, tuned] =
-      compile_to_folder(source_of(arguments), arguments.options, folder, arguments.tune);
-  if (arguments.candidates) print(list_candidates(tuned));
-  if (arguments.tune) tell("tuned", summarise(tuned));
-  const std::optional<LanguageModel>& model = plan.language_model;
-  const std::string limits = model ? fmt::format(", at --max-batch {} and --max-context {}",
-                                                 model->max_batch, model->capacity)
-                                   : "";
-  tell("wrote", fmt::format("{}, with {} kernel{} for {}{}", folder, plan.kernels.size(),
-                            plan.kernels.size() == 1 ? "" : "s", plan.target.arch(), limits));
+  const WrittenPlan written =
+      compile_to_folder(source_of(arguments), arguments.options, folder, arguments.plan);
+  if (arguments.candidates) print(list_candidates(written.tuned));
+  if (arguments.plan.tunes) tell("tuned", summarise(written.tuned));
+  tell("wrote", fmt::format("{}, {}with {}", folder, written.is_bundle ? "a bundle " : "",
+                            summarise(written.plans)));
+}
+
+void export_command(const Arguments& arguments) {
+  const std::string& folder = arguments.output.value();
+  const Plan plan =
+      export_to_folder(source_of(arguments), arguments.options, folder, arguments.name);
+  tell("wrote", fmt::format("{}, with {}. Its README.md says how to build it.", folder,
+                            summarise(std::span(&plan, 1))));
 }
 
 void dump_command(const Arguments& arguments) {
@@ -111,13 +117,24 @@ void run_command(const Arguments& arguments) {
 
 void generate_command(const Arguments& arguments) {
   const std::string prompt = text_of(arguments);
-  const auto stream = [&](const std::string& text) {
-    return arguments.json || print(text.empty() ? prompt : text);
+  const auto stream = [&](const Piece& piece) {
+    const bool is_first = piece.text.empty() && piece.tokens.empty();
+    return arguments.json || print(is_first ? prompt : piece.text);
   };
-  const Generation generation = generate_text(source_of(arguments), arguments.options, prompt,
-                                              arguments.count, arguments.sampling, stream);
+  const Completion completion =
+      generate_text(source_of(arguments), arguments.options, prompt, arguments.generating, stream);
   if (arguments.json) {
-    print(nlohmann::json{{"text", generation.text}, {"tokens", generation.tokens}}.dump());
+    std::vector<int32_t> tokens;
+    std::vector<float> logprobs;
+    for (const Token& token : completion.tokens) {
+      tokens.push_back(token.id);
+      logprobs.push_back(token.logprob);
+    }
+    print(nlohmann::ordered_json{{"text", completion.text},
+                                 {"tokens", tokens},
+                                 {"logprobs", logprobs},
+                                 {"stop_reason", name_of(completion.stop_reason)}}
+              .dump());
   }
   end_line();
 }

@@ -6,7 +6,7 @@
 
 #include "engine/dump.h"
 #include "engine/options.h"
-#include "ir/sampling.h"
+#include "engine/plan_folder.h"
 #include "ir/size.h"
 
 namespace tinyfuse::cli {
@@ -22,17 +22,18 @@ struct Arguments {
   std::string stage = "cuda";
   CallChoice call;
   bool measure = false;
-  int64_t count = 64;
-  Sampling sampling;
+  GenerateOptions generating;
   std::optional<int64_t> stride;
-  bool tune = false;
+  PlanRequest plan;
   bool candidates = false;
+  std::string name = "model";  // of an export
 };
 
 void compile_command(const Arguments& arguments);
 void dump_command(const Arguments& arguments);
 void explain_command(const Arguments& arguments);
 void check_command(const Arguments& arguments);
+void export_command(const Arguments& arguments);
 void run_command(const Arguments& arguments);
 void generate_command(const Arguments& arguments);
 void score_command(const Arguments& arguments);

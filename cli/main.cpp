@@ -10,6 +10,7 @@
 
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "export/project.h"
 #include "ir/select_program.h"
 #include "passes/compile.h"
 #include "support/error.h"
@@ -84,14 +85,6 @@ void repeatable(CLI::Option* option) {
   option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
 }
 
-void set_device(Options& options, const std::string& text) {
-  const bool is_numbered = text.starts_with("cuda:");
-  if (is_numbered) options.ordinal = parse_count(text.substr(5), 0);
-  options.device = parse_choice<DeviceKind>(
-      is_numbered ? "cuda" : text,
-      {{"auto", DeviceKind::automatic}, {"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}});
-}
-
 std::string list_passes() {
   std::string text =
       "Passes, in order. --disable skips one that has a star, and `dump --stage` shows the IR "
@@ -118,8 +111,16 @@ void add_model(CLI::App& app, Arguments& arguments) {
          [&](const std::string& text) { options.tokenizer = text; });
   shared("--device", "DEVICE", "auto (default), cpu, cuda or cuda:N",
          [&](const std::string& text) { set_device(options, text); });
-  shared("--arch", "ARCH", "Such as sm_86 (default: the GPU's, else sm_90a)",
-         [&](const std::string& text) { options.arch = make_target(text).arch(); });
+  if (app.get_name() == "compile") {
+    repeatable(shared("--arch", "ARCH",
+                      "Such as sm_86; repeatable (default: the GPU's, else sm_90a)",
+                      [&](const std::string& text) {
+                        arguments.plan.architectures.push_back(make_target(text).arch());
+                      }));
+  } else {
+    shared("--arch", "ARCH", "Such as sm_86 (default: the GPU's, else sm_90a)",
+           [&](const std::string& text) { options.arch = make_target(text).arch(); });
+  }
   shared("--tier", "TIER", "The newest kernel templates to use: plain, mma or wgmma",
          [&](const std::string& text) {
            options.tier = parse_choice<Tier>(
@@ -187,7 +188,7 @@ void add_call(CLI::App& app, CallChoice& call) {
       });
 }
 
-void add_sampling(CLI::App& app, Sampling& sampling) {
+void add_sampling(CLI::App& app, GenerateOptions& sampling) {
   std::random_device entropy;
   sampling.seed = uint64_t{entropy()} << 32 | entropy();
   add(app, "--temperature", "T", "0 is greedy (default: 0, or 1 with --top-k or --top-p)",
@@ -201,6 +202,13 @@ void add_sampling(CLI::App& app, Sampling& sampling) {
       [&](const std::string& text) {
         sampling.top_p = parse_number(text, std::numeric_limits<float>::min(), 1.0F,
                                       "a number above 0 and at most 1");
+      });
+  add(app, "--repetition-penalty", "R",
+      "Above 1, makes tokens that the text has less likely (default 1)",
+      [&](const std::string& text) {
+        sampling.repetition_penalty =
+            parse_number(text, std::numeric_limits<float>::min(), std::numeric_limits<float>::max(),
+                         "a number above 0");
       });
   add(app, "--seed", "S", "Makes sampling repeatable (default: a random one)",
       [&](const std::string& text) {
@@ -229,10 +237,19 @@ std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& argume
 
   CLI::App& compile = add_command("compile", compile_command, "Compile a model to a plan folder");
   add_path(compile, "-o,--output", "PLAN", "The folder to write", arguments.output)->required();
-  CLI::Option* tune =
-      compile.add_flag("--tune", arguments.tune, "Time tiles on the GPU, and keep the fastest");
+  CLI::Option* tune = compile.add_flag("--tune", arguments.plan.tunes,
+                                       "Time tiles on the GPU, and keep the fastest");
   compile.add_flag("--candidates", arguments.candidates, "Print each tile that was timed")
       ->needs(tune);
+  compile.add_flag("--bundle", arguments.plan.bundles,
+                   "Put the weights and the tokenizer into the plan");
+
+  CLI::App& exporting =
+      add_command("export", export_command, "Write a CUDA project that needs only nvcc");
+  add_path(exporting, "-o,--output", "DIR", "The folder to write", arguments.output)->required();
+  add(exporting, "--name", "NAME",
+      "Of the C library, and the prefix of its functions (default: model)",
+      [&](const std::string& text) { check_library_name(arguments.name = text); });
 
   CLI::App& dump = add_command("dump", dump_command, "Print a model at one stage of the compiler");
   add(dump, "--stage", "STAGE",
@@ -263,8 +280,14 @@ std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& argume
   CLI::App& generate = add_command("generate", generate_command, "Continue a text");
   add_text(generate, "PROMPT");
   add(generate, "-n", "N", "The most tokens to add (default 64)",
-      [&](const std::string& text) { arguments.count = parse_count(text, 0); });
-  add_sampling(generate, arguments.sampling);
+      [&](const std::string& text) { arguments.generating.max_tokens = parse_count(text, 0); });
+  repeatable(add(generate, "--stop", "TEXT", "End before this text; repeatable",
+                 [&](const std::string& text) { arguments.generating.stop.push_back(text); }));
+  add(generate, "--truncate", "SIDE", "left drops the start of a prompt that leaves no room",
+      [&](const std::string& text) {
+        arguments.generating.truncate_left = parse_choice<bool>(text, {{"left", true}});
+      });
+  add_sampling(generate, arguments.generating);
 
   CLI::App& score = add_command("score", score_command, "Give the log-probability of text");
   add_path(score, "FILE", "",

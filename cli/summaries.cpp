@@ -69,4 +69,16 @@ std::string summarise(const Passages& passages, const Scoring& scoring) {
   return format_table({rows, {}});
 }
 
+std::string summarise(std::span<const Plan> plans) {
+  std::string text;
+  for (const Plan& plan : plans) {
+    text += fmt::format("{}{} kernel{} for {}", text.empty() ? "" : " and ", plan.kernels.size(),
+                        plan.kernels.size() == 1 ? "" : "s", plan.target.arch());
+  }
+  if (const std::optional<LanguageModel>& model = plans.front().language_model)
+    text +=
+        fmt::format(", at --max-batch {} and --max-context {}", model->max_batch, model->capacity);
+  return text;
+}
+
 }  // namespace tinyfuse::cli

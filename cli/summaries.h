@@ -13,4 +13,7 @@ std::string list_candidates(const std::vector<TunedKernel>& kernels);
 std::string summarise(const std::vector<TunedKernel>& kernels);  // completes "tuned: ..."
 std::string summarise(const Passages& passages, const Scoring& scoring);
 
+// The kernels for each architecture, and a language model's limits.
+std::string summarise(std::span<const Plan> plans);
+
 }  // namespace tinyfuse::cli

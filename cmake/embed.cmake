@@ -1,8 +1,7 @@
-# Writes OUTPUT, a C++ file whose FUNCTION returns the names and text of the files that match GLOB.
-file(GLOB files ${GLOB})
+# Writes OUTPUT, a C++ file whose FUNCTION returns the text of FILES, each named by its path from BASE.
 set(entries "")
-foreach(file ${files})
-  get_filename_component(name ${file} NAME)
+foreach(file ${FILES})
+  file(RELATIVE_PATH name ${BASE} ${file})
   file(READ ${file} text)
   string(APPEND entries "      {\"${name}\", R\"embedded(${text})embedded\"},\n")
 endforeach()

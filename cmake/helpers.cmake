@@ -8,13 +8,15 @@ function(tinyfuse_library name)
   target_link_libraries(tinyfuse_${name} PUBLIC ${ARGN})
 endfunction()
 
-# tinyfuse_embed(TARGET FUNCTION GLOB): adds `std::span<const EmbeddedFile> FUNCTION()` to TARGET.
-function(tinyfuse_embed target function glob)
-  file(GLOB files CONFIGURE_DEPENDS ${glob})
+# tinyfuse_embed(TARGET FUNCTION BASE GLOBS...): adds `std::span<const EmbeddedFile> FUNCTION()` to
+# TARGET, with the files that match within the folder BASE.
+function(tinyfuse_embed target function base)
+  list(TRANSFORM ARGN PREPEND ${base}/ OUTPUT_VARIABLE globs)
+  file(GLOB files CONFIGURE_DEPENDS ${globs})
   set(output ${CMAKE_CURRENT_BINARY_DIR}/${function}.cpp)
   add_custom_command(
     OUTPUT ${output}
-    COMMAND ${CMAKE_COMMAND} -DFUNCTION=${function} -DGLOB=${glob} -DOUTPUT=${output}
+    COMMAND ${CMAKE_COMMAND} -DFUNCTION=${function} -DBASE=${base} "-DFILES=${files}" -DOUTPUT=${output}
             -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
     DEPENDS ${files} ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
     VERBATIM)

@@ -67,16 +67,21 @@ std::optional<Selection> sizes_for(const Plan& plan, int index, const Bindings& 
 Tensors varied_step_inputs(const Plan& plan, const Selection& selection, const Tensor& ids) {
   Tensors inputs = step_inputs(convert_ids(ids, DType::i32), 0);
   const int64_t batch = ids.shape[0];
-  const Tensor settings = inputs[step::kSampling] =
-      Tensor::zeros(DType::i32, {batch, kSamplingWords});
+  const std::vector<Sampling> ways = {
+      {},
+      {.temperature = 0.8F, .top_p = 0.9F, .top_k = 40, .seed = 1},
+      {.repetition_penalty = 1.5F},
+      {.temperature = 1, .top_k = 5, .repetition_penalty = 3, .seed = 2}};
+  std::vector<Sampling> rows;
   for (int64_t row = 0; row < batch; ++row) {
     inputs[step::kSlots].set(row, plan.language_model.value().max_batch - 1 - row);
     inputs[step::kLengths].set(
         row, std::max<int64_t>(cached_length(plan, selection.sizes) - 7 * row, 0));
-    const bool is_greedy = (row + selection.program) % 2 == 0;
-    const Sampling sampling = is_greedy ? Sampling() : Sampling{0.8F, 0.9F, 40, 0, 1};
-    std::memcpy(settings.as<int32_t>() + row * kSamplingWords, &sampling, sizeof(Sampling));
+    rows.push_back(ways[(row + selection.program) % ways.size()]);
   }
+  add_sampling_inputs(inputs, rows, plan.language_model.value().vocabulary);
+  const Tensor& seen = inputs[step::kSeen];
+  for (int64_t token = 0; token < seen.count(); token += 2) seen.as<uint8_t>()[token] = 1;
   return inputs;
 }
 
@@ -201,7 +206,7 @@ struct Checker {
     const Tensors inputs = call ? call->inputs : random_inputs(source.graph(), selection.sizes);
     const Tensors expected = oracle(inputs);
     launches(inputs);
-    const Tensors actual = GpuModel(loaded).run(inputs);
+    const Tensors actual = GpuInstance(loaded).run(inputs);
     for (const auto& [name, tensor] : expected) {
       const std::string subject = fmt::format("output \"{}\"", name);
       if (plan().language_model && name == step::kLogits) {
@@ -224,8 +229,8 @@ struct Checker {
       expected.set(i, all.get(i * all.shape.back() + targets.as<int32_t>()[i]));
     inputs[scoring::kTargets] = targets;
     launches(inputs);
-    judge_log_probabilities("the targets",
-                            GpuModel(loaded).score(ids, targets).at(scoring::kLogprob), expected);
+    judge_log_probabilities(
+        "the targets", GpuInstance(loaded).score(ids, targets).at(scoring::kLogprob), expected);
   }
 
   // The user's ids as far as they go, or seeded ones.
@@ -246,7 +251,7 @@ struct Checker {
     launches(varied_step_inputs(plan(), selection, ids(tokens)));
     const Tensor text = ids(std::min((tokens == 1 ? 5 : tokens) + 2, language.capacity));
     const Tensor expected = oracle({{language.input, text}}).at(step::kLogits);
-    GpuModel model(
+    GpuInstance model(
         loaded, [](const std::string&) {}, plan().programs[selection.program].schedule);
     for (int64_t end = std::max<int64_t>(text.shape[1] - 2, 1); end <= text.shape[1]; ++end) {
       const std::string subject = fmt::format(
@@ -272,7 +277,7 @@ void check_model(const Source& source, const Options& options, const std::option
   check_symbol_names(plan, dims);
 
   std::vector<Selection> selections;
-  Preload preload{{Role::forward, Role::prefill, Role::decode, Role::score}, {}};
+  Preload preload{kEveryRole};
   for (int index = 0; index < plan.programs.size(); ++index) {
     if (const std::optional<Selection> selection = sizes_for(plan, index, fixed, gpu)) {
       selections.push_back(*selection);
@@ -283,7 +288,8 @@ void check_model(const Source& source, const Options& options, const std::option
     }
   }
   if (selections.empty()) fail("no program was checked. Give every size with --dim.");
-  const auto loaded = std::make_shared<LoadedPlan>(plan, gpu, preload, checkpoint, build_cubins);
+  const auto loaded = std::make_shared<LoadedPlan>(plan, gpu, preload,
+                                                   prepare_weights(plan, checkpoint), build_cubins);
   const LeafSource weights = remember(checkpoint);
   for (const Selection& selection : selections) {
     const Checker checker{

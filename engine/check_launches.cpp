@@ -46,7 +46,9 @@ Tensor expected_tokens(const Tensor& logits, const Tensors& inputs) {
     const int64_t position =
         inputs.at(step::kLengths).as<int32_t>()[row] + inputs.at(step::kIds).shape[1];
     const std::span<const float> values(logits.as<float>() + row * vocabulary, vocabulary);
-    tokens.as<int32_t>()[row] = sample_token(values, sampling, static_cast<int32_t>(position));
+    const std::span seen(inputs.at(step::kSeen).as<uint8_t>() + row * vocabulary, vocabulary);
+    tokens.as<int32_t>()[row] = sample_token(penalise(values, seen, sampling.repetition_penalty),
+                                             sampling, static_cast<int32_t>(position));
   }
   return tokens;
 }

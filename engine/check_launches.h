@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "ir/evaluate.h"
 #include "ir/select_program.h"
 #include "runtime/loaded_plan.h"
 

@@ -43,8 +43,9 @@ double measure(const Source& source, const Gpu& gpu, const Plan& plan, const Sel
   Source seeded = source;
   seeded.origins = {.random_weights = true};
   const Program& program = plan.programs[selection.program];
-  Executor executor(std::make_shared<LoadedPlan>(
-      plan, gpu, Preload{{program.role}, {selection.program}}, open_weights(seeded), build_cubins));
+  Executor executor(
+      std::make_shared<LoadedPlan>(plan, gpu, Preload{{program.role}, {selection.program}},
+                                   prepare_weights(plan, open_weights(seeded)), build_cubins));
   const Stream& stream = executor.stream();
   const TimedCall call = prepare_call(executor, source.graph(), selection);
   const double whole = median_microseconds(stream, call);

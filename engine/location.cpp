@@ -73,4 +73,17 @@ Tokenizer read_tokenizer(const Location& location) {
                                                           : folder_of(location.path));
 }
 
+std::map<std::string, std::string> tokenizer_files(const Location& location) {
+  const char* const whole = "tokenizer.json";
+  if (!location.repo && is_tokenizer_file(location.path))
+    return {{whole, read_file(location.path)}};
+  if (const std::optional<Path> file = find_file(location, whole))
+    return {{whole, read_file(*file)}};
+  std::map<std::string, std::string> files;
+  for (const char* name : Tokenizer::kOlderFiles) {
+    if (const std::optional<Path> file = find_file(location, name)) files[name] = read_file(*file);
+  }
+  return files;
+}
+
 }  // namespace tinyfuse

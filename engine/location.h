@@ -28,5 +28,7 @@ std::optional<Path> find_file(const Location& location, const std::string& name)
 Path fetch_weights(const Location& location);  // a path for Checkpoint
 bool has_tokenizer(const Location& location);
 Tokenizer read_tokenizer(const Location& location);
+// The bytes of its files, by the names under which a folder would give the same tokenizer.
+std::map<std::string, std::string> tokenizer_files(const Location& location);
 
 }  // namespace tinyfuse

@@ -4,7 +4,8 @@
 #include <algorithm>
 
 #include "engine/build.h"
-#include "engine/cpu_model.h"
+#include "engine/bundle.h"
+#include "engine/cpu_instance.h"
 #include "engine/plan_folder.h"
 #include "engine/weights.h"
 #include "runtime/kernel_cache.h"
@@ -45,20 +46,23 @@ Preload preload_for(const Plan& plan, const Workload& workload, const Gpu& gpu) 
   return preload;
 }
 
-std::unique_ptr<GpuModel> open_on(const Gpu& gpu, const Source& source, const Options& options,
-                                  const Workload& workload) {
-  const LeafSource weights = open_weights(source);
+std::unique_ptr<GpuInstance> open_on(const Gpu& gpu, const Source& source, const Options& options,
+                                     const Workload& workload) {
+  const CallersContext callers;
+  if (source.plan) require_runs_on(*source.plan, gpu);
+  const PreparedWeights prepared = open_prepared_weights(source);
   CompileOptions chosen = compile_options(source, options, gpu);
   chosen.scores = workload.score;
   Plan plan = source.plan ? read_plan(*source.plan, options) : build(source, chosen, options).plan;
   const Preload preload = preload_for(plan, workload, gpu);
+  const WeightSource weights = prepared(plan);
   const CubinSource cubins = source.plan ? saved_cubins(*source.plan) : build_cubins;
-  return std::make_unique<GpuModel>(
+  return std::make_unique<GpuInstance>(
       std::make_shared<LoadedPlan>(std::move(plan), gpu, preload, weights, cubins), options.note);
 }
 
-std::unique_ptr<Model> open_on_cpu(const Source& source, const Options& options,
-                                   const std::string& why) {
+std::unique_ptr<Instance> open_on_cpu(const Source& source, const Options& options,
+                                      const std::string& why) {
   LeafSource weights = open_weights(source);
   const CompileOptions chosen = compile_options(source, options, std::nullopt);
   CpuGraphs graphs = in_place(source.name, [&] { return prepare_for_cpu(source.graph(), chosen); });
@@ -75,7 +79,7 @@ std::unique_ptr<Model> open_on_cpu(const Source& source, const Options& options,
   if (chosen.quantized)
     options.note("--quantize applies to a GPU; the CPU keeps the weights as they are");
   for (const std::string& note : graphs.notes) options.note(note);
-  return std::make_unique<CpuModel>(std::move(graphs), std::move(weights));
+  return std::make_unique<CpuInstance>(std::move(graphs), std::move(weights));
 }
 
 GpuChoice choose_or_advise(const Source& source, const Options& options) {
@@ -93,15 +97,21 @@ GpuChoice choose_or_advise(const Source& source, const Options& options) {
 
 }  // namespace
 
-std::unique_ptr<Model> open_model(const Source& source, const Options& options,
-                                  const Workload& workload) {
+std::unique_ptr<Instance> open_model(const Source& source, const Options& options,
+                                     const Workload& workload) {
   const GpuChoice choice = choose_or_advise(source, options);
   if (choice.gpu) return open_on(*choice.gpu, source, options, workload);
   return open_on_cpu(source, options, choice.why_not);
 }
 
-std::unique_ptr<GpuModel> open_gpu_model(const Source& source, const Options& options,
-                                         const Workload& workload) {
+void note_if_uncached(const Instance& language_model, const Options& options) {
+  const std::string& obstacle = language_model.language_model().cache_obstacle;
+  if (!obstacle.empty())
+    options.note("there is no KV cache, so each token recomputes all before it: " + obstacle);
+}
+
+std::unique_ptr<GpuInstance> open_gpu_model(const Source& source, const Options& options,
+                                            const Workload& workload) {
   return open_on(find_gpu(options.ordinal), source, options, workload);
 }
 

@@ -4,8 +4,8 @@
 #include <memory>
 #include <optional>
 
-#include "engine/gpu_model.h"
-#include "engine/model.h"
+#include "engine/gpu_instance.h"
+#include "engine/instance.h"
 #include "engine/source.h"
 
 namespace tinyfuse {
@@ -22,12 +22,14 @@ struct Workload {
   bool only_one_token = false;  // is wanted after that prompt
 };
 
-std::unique_ptr<Model> open_model(const Source& source, const Options& options,
-                                  const Workload& workload = {});
+std::unique_ptr<Instance> open_model(const Source& source, const Options& options,
+                                     const Workload& workload = {});
+
+void note_if_uncached(const Instance& language_model, const Options& options);
 
 // Never falls back to the CPU.
-std::unique_ptr<GpuModel> open_gpu_model(const Source& source, const Options& options,
-                                         const Workload& workload = {});
+std::unique_ptr<GpuInstance> open_gpu_model(const Source& source, const Options& options,
+                                            const Workload& workload = {});
 
 // A caller's tensors, checked against the graph, with a language model's ids in the graph's type.
 struct CallInputs {

@@ -38,4 +38,7 @@ struct Options {
   Progress progress = [](std::string_view, int64_t, int64_t) {};
 };
 
+// From auto, cpu, cuda or cuda:N. Throws an Error for anything else.
+void set_device(Options& options, std::string_view name);
+
 }  // namespace tinyfuse

@@ -7,7 +7,7 @@ namespace tinyfuse {
 namespace {
 
 // How many of the windows, which are sorted, make the next batch.
-size_t batch_size(const Model& model, std::span<const Window> windows) {
+size_t batch_size(const Instance& model, std::span<const Window> windows) {
   const LanguageModel& language = model.language_model();
   const int64_t length = windows.front().length();
   const int64_t most = std::clamp<int64_t>(model.tokens_in_a_batch() / length, 1,
@@ -19,7 +19,7 @@ size_t batch_size(const Model& model, std::span<const Window> windows) {
   return rows;
 }
 
-void score_batch(Model& model, std::span<const Scorable> runs, std::span<const Window> batch,
+void score_batch(Instance& model, std::span<const Scorable> runs, std::span<const Window> batch,
                  std::vector<Score>& scores) {
   const int64_t length = batch.front().length();
   int64_t skipped = length;  // positions that no row scores the token after
@@ -74,7 +74,7 @@ std::vector<Window> cut_windows(std::span<const Scorable> runs, int64_t context,
   return windows;
 }
 
-std::vector<Score> score_windows(Model& model, std::span<const Scorable> runs,
+std::vector<Score> score_windows(Instance& model, std::span<const Scorable> runs,
                                  std::span<const Window> windows, const Progress& progress) {
   const auto tokens_in = [](std::span<const Window> some) {
     int64_t tokens = 0;

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/model.h"
+#include "engine/instance.h"
 #include "engine/options.h"
 
 namespace tinyfuse {
@@ -13,12 +13,6 @@ namespace tinyfuse {
 struct Scorable {
   std::vector<int32_t> tokens;
   int64_t first_scored = 1;  // at least 1; those before it are only context
-};
-
-struct Score {
-  double logprob = 0;  // the sum over the scored tokens, in nats
-  int64_t count = 0;
-  bool greedy = true;  // whether each was the most likely
 };
 
 // Tokens `begin` up to `end` of a run, of which those from `first_scored` on are scored.
@@ -36,7 +30,7 @@ struct Window {
 std::vector<Window> cut_windows(std::span<const Scorable> runs, int64_t context, int64_t stride);
 
 // One for each run. Every token must be in the vocabulary.
-std::vector<Score> score_windows(Model& model, std::span<const Scorable> runs,
+std::vector<Score> score_windows(Instance& model, std::span<const Scorable> runs,
                                  std::span<const Window> windows, const Progress& progress);
 
 }  // namespace tinyfuse

@@ -6,7 +6,6 @@
 
 #include "engine/open.h"
 #include "engine/room.h"
-#include "engine/special_tokens.h"
 #include "support/error.h"
 #include "support/parallel.h"
 
@@ -17,10 +16,12 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int64_t kMostRows = 128;  // of a batch, unless --max-batch says otherwise
 
+}  // namespace
+
 // Context and continuation are tokenized as the one text that they are. A token that spans both is
 // scored, since it holds some of the continuation.
-Scorable tokenize(const Passage& passage, const Tokenizer& tokenizer, const SpecialTokens& special,
-                  const LanguageModel& language) {
+Scorable make_scorable(const Passage& passage, const Tokenizer& tokenizer,
+                       const SpecialTokens& special, const LanguageModel& language) {
   Scorable run{tokenizer.encode(passage.context.value_or("") + passage.text)};
   if (passage.context) {
     const std::vector<int32_t> context = tokenizer.encode(*passage.context);
@@ -33,8 +34,6 @@ Scorable tokenize(const Passage& passage, const Tokenizer& tokenizer, const Spec
   check_vocabulary(run.tokens, language);
   return run;
 }
-
-}  // namespace
 
 Scoring score_passages(const Source& source, const Options& options,
                        std::span<const Passage> passages, std::optional<int64_t> stride) {
@@ -51,10 +50,10 @@ Scoring score_passages(const Source& source, const Options& options,
   std::vector<Scorable> runs(passages.size());
   parallel_for(runs.size(), [&](size_t i) {
     runs[i] = in_place(passages[i].place,
-                       [&] { return tokenize(passages[i], tokenizer, special, language); });
+                       [&] { return make_scorable(passages[i], tokenizer, special, language); });
   });
   Scoring scoring{.context = language.capacity,
-                  .stride = stride.value_or((language.capacity + 1) / 2)};
+                  .stride = stride.value_or(default_stride(language.capacity))};
   const std::vector<Window> windows = cut_windows(runs, scoring.context, scoring.stride);
   const auto is_empty = [](const Scorable& run) {
     return run.first_scored >= std::ssize(run.tokens);

@@ -8,6 +8,7 @@
 #include "engine/passages.h"
 #include "engine/score.h"
 #include "engine/source.h"
+#include "engine/special_tokens.h"
 
 namespace tinyfuse {
 
@@ -18,7 +19,11 @@ struct Scoring {
   double seconds = 0;  // of tokenizing and scoring, but not of loading
 };
 
-// `stride` defaults to half the context.
+Scorable make_scorable(const Passage& passage, const Tokenizer& tokenizer,
+                       const SpecialTokens& special, const LanguageModel& language);
+
+inline int64_t default_stride(int64_t context) { return (context + 1) / 2; }
+
 Scoring score_passages(const Source& source, const Options& options,
                        std::span<const Passage> passages, std::optional<int64_t> stride);
 

@@ -3,7 +3,8 @@
 
 #include <algorithm>
 
-#include "engine/plan_folder.h"
+#include "engine/build.h"
+#include "engine/manifest.h"
 #include "ir/json.h"
 #include "support/embedded.h"
 #include "support/error.h"
@@ -20,6 +21,7 @@ bool is_graph_file(const Location& location) {
 }
 
 void apply_options(Origins& origins, const Options& options) {
+  if (!options.weights.empty()) origins.bundle.reset();
   if (options.weights == "random") {
     origins.weights.reset();
     origins.random_weights = true;
@@ -88,8 +90,6 @@ void check_against_plan(const Manifest& plan, const Options& options, const Grap
   };
   const bool is_language = is_language_model(graph);
   const std::optional<DType> dtype = is_language ? made.dtype.value_or(DType::f16) : made.dtype;
-  require(!options.arch || make_target(*options.arch).capability == made.target.capability,
-          "--arch");
   require(!options.tier || options.tier == made.target.tier, "--tier");
   require(!options.dtype || options.dtype == dtype, "--dtype");
   require(!options.quantized || made.quantized, "--quantize");
@@ -102,6 +102,17 @@ void check_against_plan(const Manifest& plan, const Options& options, const Grap
   require(options.tiles.empty() || options.tiles == made.tiles.by_hand, "--tile");
   for (const std::string& pass : options.disabled)
     require(made.disabled.contains(pass), "--disable");
+}
+
+// By --arch, else the newest that the GPU runs, else the first.
+CompileOptions choose_target(const Manifest& plan, const Options& options) {
+  if (options.arch) return target_for(plan, *options.arch);
+  if (plan.targets.size() == 1) return plan.targets[0];
+  Options any = options;
+  if (any.device == DeviceKind::cuda)
+    any.device = DeviceKind::automatic;  // a later step says why not
+  const std::optional<Gpu> gpu = choose_gpu(any, false).gpu;
+  return plan.targets[gpu ? best_target(plan.targets, *gpu) : 0];
 }
 
 // Kernels do not depend on weight values, so a plan takes any weights whose config gives its graph.
@@ -117,7 +128,8 @@ void adopt_config(Source& source, const Config& config) {
 }
 
 Source resolve_plan(const std::string& model, const Options& options) {
-  const Manifest plan = read_manifest(model);
+  Manifest plan = read_manifest(model);
+  plan.options = choose_target(plan, options);
   Source source{model, plan.graph, read_graph(plan.graph), plan.origins, plan};
   check_against_plan(plan, options, source.graph());
   apply_options(source.origins, options);

@@ -16,6 +16,7 @@ namespace tinyfuse {
 struct Origins {
   std::optional<Location> weights;
   bool random_weights = false;
+  std::optional<Path> bundle;         // whose prepared weights serve, since no others were named
   std::optional<Location> tokenizer;  // if one was named
   std::vector<Location> checkpoints;  // that may hold a config and a tokenizer, best first
 };
@@ -24,7 +25,8 @@ struct Origins {
 struct Manifest {
   Path folder;
   GraphSource graph;
-  CompileOptions options;
+  std::vector<CompileOptions> targets;  // one for each architecture
+  CompileOptions options;               // those of them that are to be used
   Origins origins;
   std::map<std::string, std::string> checksums;  // by path within the folder
 };

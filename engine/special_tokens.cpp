@@ -7,9 +7,11 @@
 namespace tinyfuse {
 namespace {
 
-void add_ids(const Json& config, std::string_view key, std::vector<int32_t>& tokens) {
+// Leaves the tokens alone if the config does not speak of them.
+void read_ids(const Json& config, std::string_view key, std::vector<int32_t>& tokens) {
   const Json* value = config.find(key);
   if (value == nullptr || value->get_if<std::monostate>()) return;
+  tokens.clear();
   const auto* list = value->get_if<Json::List>();
   for (const Json& item : list ? *list : Json::List{*value}) {
     const auto* id = item.get_if<int64_t>();
@@ -20,31 +22,34 @@ void add_ids(const Json& config, std::string_view key, std::vector<int32_t>& tok
   }
 }
 
-void add_config(const std::string& place, const std::string& text, SpecialTokens& tokens) {
+void read_config(const std::string& place, const std::string& text, SpecialTokens& tokens) {
   in_place(place, [&] {
     const Json config = parse_json(text);
     config.object("the file");
-    add_ids(config, "bos_token_id", tokens.starts);
-    add_ids(config, "eos_token_id", tokens.ends);
+    read_ids(config, "bos_token_id", tokens.starts);
+    read_ids(config, "eos_token_id", tokens.ends);
   });
 }
 
 }  // namespace
 
-SpecialTokens find_special_tokens(const Source& source, const Tokenizer& tokenizer) {
+std::optional<Path> find_generation_config(const Source& source) {
+  if (source.origins.weights) return find_file(*source.origins.weights, kGenerationConfig);
+  if (!source.origins.bundle) return std::nullopt;
+  return find_file({*source.origins.bundle}, kGenerationConfig);
+}
+
+SpecialTokens find_special_tokens(const Source& source, const std::optional<Tokenizer>& tokenizer) {
   SpecialTokens tokens;
   if (!source.text.config.empty()) {
-    add_config(source.name + ": config.json", source.text.config, tokens);
+    read_config(source.name + ": config.json", source.text.config, tokens);
   }
-  if (const std::optional<Location>& weights = source.origins.weights) {
-    if (const std::optional<Path> file = find_file(*weights, "generation_config.json")) {
-      add_config(file->string(), read_file(*file), tokens);
-    }
-  }
-  const std::optional<int32_t> end_of_text = tokenizer.find_token("<|endoftext|>");
-  if (tokens.ends.empty() && end_of_text) tokens.ends.push_back(*end_of_text);
+  if (const std::optional<Path> file = find_generation_config(source))
+    read_config(file->string(), read_file(*file), tokens);
+  const int32_t end_of_text = tokenizer ? tokenizer->find_token("<|endoftext|>").value_or(-1) : -1;
+  if (tokens.ends.empty() && end_of_text >= 0) tokens.ends.push_back(end_of_text);
   tokens.starts.insert(tokens.starts.end(), tokens.ends.begin(), tokens.ends.end());
-  if (end_of_text) tokens.starts.push_back(*end_of_text);
+  if (end_of_text >= 0) tokens.starts.push_back(end_of_text);
   return tokens;
 }
 

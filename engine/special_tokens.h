@@ -13,9 +13,12 @@ struct SpecialTokens {
   std::vector<int32_t> ends;
 };
 
-// From bos_token_id and eos_token_id in config.json and generation_config.json, each a number or a
-// list. A model with no end token there takes the tokenizer's <|endoftext|>.
-SpecialTokens find_special_tokens(const Source& source, const Tokenizer& tokenizer);
+// From bos_token_id and eos_token_id, each a number or a list, in generation_config.json or else in
+// config.json. A model with no end token there takes the tokenizer's <|endoftext|>.
+SpecialTokens find_special_tokens(const Source& source, const std::optional<Tokenizer>& tokenizer);
+
+inline constexpr const char* kGenerationConfig = "generation_config.json";
+std::optional<Path> find_generation_config(const Source& source);
 
 // What a text follows when nothing is before it. Throws an Error if the model has no such token.
 int32_t start_token(const SpecialTokens& special, const LanguageModel& language);

@@ -2,9 +2,8 @@
 #include "engine/timed_call.h"
 
 #include <algorithm>
-#include <cstring>
 
-#include "engine/model.h"
+#include "engine/instance.h"
 #include "engine/random.h"
 
 namespace tinyfuse {
@@ -18,14 +17,12 @@ TimedCall prepare_step(Executor& executor, const Program& program, const Binding
   const int64_t context = manner.context.value_or(capacity);
   const auto positions = static_cast<int>(std::min<int64_t>(kDecodePositions, context));
   const Tensor first_lengths = inputs.at(step::kLengths);
-  for (int64_t row = 0; row < batch; ++row) {
-    first_lengths.as<int32_t>()[row] = static_cast<int32_t>(decodes ? context - positions : 0);
-    std::memcpy(inputs.at(step::kSampling).as<int32_t>() + row * kSamplingWords, &manner.sampling,
-                sizeof(Sampling));
-  }
+  std::fill_n(first_lengths.as<int32_t>(), batch, decodes ? context - positions : 0);
+  add_sampling_inputs(inputs, std::vector(batch, manner.sampling),
+                      executor.plan().language_model.value().vocabulary);
 
   // As in generation, a token goes to host memory and to where the next decode step reads it.
-  const SharedWords history(executor.device(), batch * (capacity + 1));
+  const SharedWords history(executor.device(), 2 * batch * (capacity + 1));
   CallAddresses addresses = executor.stage(program, sizes, inputs);
   addresses.outputs[step::kHistory] = history.address();
   if (decodes) addresses.outputs[step::kNext] = addresses.inputs.at(step::kIds);
@@ -61,7 +58,7 @@ Tensors seeded_inputs(const Plan& plan, Role role, const Graph& source, const Bi
       step_inputs(random_integers(step::kIds, DType::i32, {batch, sizes.at(step::kTokens)},
                                   plan.language_model.value().vocabulary),
                   0);
-  inputs[step::kSampling] = Tensor::zeros(DType::i32, {batch, kSamplingWords});
+  add_sampling_inputs(inputs, std::vector<Sampling>(batch), plan.language_model.value().vocabulary);
   return inputs;
 }
 

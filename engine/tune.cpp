@@ -183,7 +183,8 @@ class Tuner {
                                                 : cubins_[kernel]);
       return found;
     };
-    return std::make_shared<LoadedPlan>(plan(), gpu_, preload, open_weights(random), cubins);
+    return std::make_shared<LoadedPlan>(plan(), gpu_, preload,
+                                        prepare_weights(plan(), open_weights(random)), cubins);
   }
 
   void hold_contest(Trial& trial, const Contest& contest) {

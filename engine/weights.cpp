@@ -1,6 +1,9 @@
 // Matching weight nodes with a checkpoint's tensors.
 #include "engine/weights.h"
 
+#include <algorithm>
+#include <mutex>
+
 #include "engine/random.h"
 #include "runtime/safetensors.h"
 #include "support/error.h"
@@ -13,6 +16,12 @@ LeafSource open_weights(const Source& source) {
   for (const NodeId id : nodes_of(graph, Op::weight)) ids[graph[id].name] = id;
   if (ids.empty() || source.origins.random_weights) {
     return [graph, ids](const Node& node) { return random_weight(graph, ids.at(node.name)); };
+  }
+  if (source.origins.bundle) {
+    fail(
+        "{}: a bundle holds its weights only as its own kernels read them on a GPU, and this needs "
+        "the checkpoint's. Say where they are with --weights.",
+        source.name);
   }
   if (!source.origins.weights) {
     fail(
@@ -35,8 +44,19 @@ LeafSource open_weights(const Source& source) {
   };
 }
 
+WeightSource prepare_weights(const Plan& plan, LeafSource checkpoint) {
+  return [work = plan.weights, checkpoint = std::move(checkpoint)](const std::string& name) {
+    const auto output = std::ranges::find(work.outputs, name, &Output::name);
+    if (output == work.outputs.end()) internal_error("nothing makes the weight \"{}\"", name);
+    const Tensor tensor = evaluate_nodes(work, {}, checkpoint, {output->node}).front();
+    return WeightBytes{tensor.data, tensor.bytes()};
+  };
+}
+
 LeafSource remember(LeafSource weights) {
-  return [weights = std::move(weights), kept = std::make_shared<Tensors>()](const Node& node) {
+  return [weights = std::move(weights), kept = std::make_shared<Tensors>(),
+          mutex = std::make_shared<std::mutex>()](const Node& node) {
+    const std::lock_guard<std::mutex> lock(*mutex);
     const auto found = kept->find(node.name);
     if (found != kept->end()) return found->second;
     return (*kept)[node.name] = weights(node);

@@ -3,6 +3,7 @@
 
 #include "engine/source.h"
 #include "ir/evaluate.h"
+#include "runtime/loaded_plan.h"
 
 namespace tinyfuse {
 
@@ -10,7 +11,10 @@ namespace tinyfuse {
 // result is safe to call from several threads, and keeps no tensor.
 LeafSource open_weights(const Source& source);
 
-// Keeps each tensor that `weights` gives. For one thread.
+// Runs the plan's work on those weights, a buffer at a time.
+WeightSource prepare_weights(const Plan& plan, LeafSource checkpoint);
+
+// Keeps each tensor that `weights` gives. Copies share them, also between threads.
 LeafSource remember(LeafSource weights);
 
 }  // namespace tinyfuse

@@ -3424,13 +3424,14 @@ void logits_prefill(float* __restrict__ logits, const float* residual,
 }
 
 // ---- ranked.cuh ----
-// What the sampling templates share: a row's settings, and tokens in the order of their logits.
+// What the sampling templates share: a row's settings, tokens in the order of their logits, and
+// the sums behind a log-probability.
 
 struct Sampling {
   float temperature;
   float top_p;
   int top_k;
-  int unused;
+  float repetition_penalty;
   u64 seed;
 };
 
@@ -3455,6 +3456,19 @@ struct Likelier {
     return a > b ? a : b;
   }
 };
+
+// A mass is a sum of exp(logit - origin), where the origin follows the largest logit. It stays
+// finite, so that logits of -inf weigh nothing. NaN counts as -inf.
+DEVICE float origin_at(float top) { return fmaxf(top, -3e38f); }
+DEVICE float origin_at(Ranked likeliest) { return origin_at(logit_of(likeliest >> 32)); }
+DEVICE float mass_of(float logit, float origin) {
+  return exp_fast(fmaxf(logit, -infinity()) - origin);
+}
+
+// What the host reads of a new token. It is one word, so both halves arrive together.
+DEVICE i64 record_of(int token, float logprob) {
+  return u64{__float_as_uint(logprob)} << 32 | static_cast<u32>(token);
+}
 
 // ---- shortlist.cuh ----
 // Top-k for a small k, in one pass over the logits.
@@ -3574,7 +3588,8 @@ struct Shortlist {
 //
 // Top-k and top-p each come down to a threshold on the logits, found without sorting; a small k has
 // a quicker way, in shortlist.cuh. Adding Gumbel noise to the logits that pass and taking the
-// largest draws a token with its softmax probability.
+// largest draws a token with its softmax probability. A repetition penalty makes a copy of the
+// logits, so a token's log-probability is always the model's own.
 
 DEVICE u64 mix_bits(u64 x) {
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
@@ -3591,6 +3606,7 @@ DEVICE float noise(u64 seed, int position, int token) {
 template <int Threads, int Vocabulary>
 struct Sampler {
   using Few = Shortlist<Threads, Vocabulary>;
+  static constexpr int kLongBatch = 25;
   struct Shared {
     TeamSlots slots;
     typename Few::Shared few;
@@ -3636,11 +3652,13 @@ struct Sampler {
     });
   }
 
-  DEVICE Ranked own_likeliest() const {
-    constexpr int kLongBatch = 25;
+  // The likeliest token of this thread's part, after prepare(first, logits) has seen each batch.
+  template <class Prepare>
+  DEVICE Ranked own_likeliest(Prepare prepare) const {
     float best = -infinity();
     int best_at = 0;
-    for_batches<kLongBatch>([&](int first, const float(&batch)[kLongBatch]) {
+    for_batches<kLongBatch>([&](int first, float(&batch)[kLongBatch]) {
+      prepare(first, batch);
 #pragma unroll
       for (int i = 0; i < kLongBatch; ++i) {
         if (batch[i] > best) best_at = first + i * Threads;
@@ -3648,6 +3666,41 @@ struct Sampler {
       }
     });
     return ranked(best_at, best);
+  }
+
+  // Gives own_likeliest, and sets the log of the sum of exp(logit) over the whole vocabulary.
+  DEVICE Ranked weigh(float& log_total) {
+    float origin = origin_at(-infinity());
+    float mass = 0;
+    const Ranked own = own_likeliest([&](int, const float(&batch)[kLongBatch]) {
+      const float earlier = origin;
+#pragma unroll
+      for (const float logit : batch) origin = fmaxf(origin, logit);
+      mass *= mass_of(earlier, origin);
+#pragma unroll
+      for (const float logit : batch) mass += mass_of(logit, origin);
+    });
+    const float top = Max<float>{origin}.over(team);
+    log_total = top + logf(team.merge(mass * mass_of(origin, top), Add()));
+    return own;
+  }
+
+  // Goes on with a copy of the logits in which the tokens that the text has are less likely, and
+  // gives own_likeliest of that. Other threads read the copy only after a barrier.
+  DEVICE Ranked penalise(const bool* seen, float penalty, float* copy) {
+    const Ranked own = own_likeliest([&](int first, float(&batch)[kLongBatch]) {
+      bool is_seen[kLongBatch];
+#pragma unroll
+      for (int i = 0; i < kLongBatch; ++i)
+        is_seen[i] = i * Threads < Vocabulary - first && (seen + first)[i * Threads];
+#pragma unroll
+      for (int i = 0; i < kLongBatch; ++i) {
+        if (is_seen[i]) batch[i] = batch[i] < 0 ? batch[i] * penalty : batch[i] / penalty;
+        if (i * Threads < Vocabulary - first) (copy + first)[i * Threads] = batch[i];
+      }
+    });
+    logits = copy;
+    return own;
   }
 
   // The sum of the bins before this thread's.
@@ -3750,24 +3803,31 @@ struct Sampler {
 // This is a program's last kernel, and the only one that writes its inputs.
 template <class Kernel>
 DEVICE void sample_next(const Kernel& kernel, const float* logits, const int* sampling,
-                        int* lengths, int* next, int* history) {
+                        int* lengths, int* next, i64* history, bool* seen, float* penalised) {
   using RowSampler = Sampler<Kernel::kThreads, Kernel::vocabulary()>;
   static_assert(sizeof(typename RowSampler::Shared) <= Kernel::kSharedBytes);
   const i64 row = blockIdx.x;
   const Sampling settings = reinterpret_cast<const Sampling*>(sampling)[row];
   const int position = lengths[row] + kernel.appended();
   wait_for_earlier_kernels();
-  RowSampler sampler{logits + row * kernel.vocabulary(),
-                     shared_memory<typename RowSampler::Shared>()};
+  const i64 start = row * kernel.vocabulary();
+  RowSampler sampler{logits + start, shared_memory<typename RowSampler::Shared>()};
+  float log_total = 0;
+  Ranked own = sampler.weigh(log_total);
+  const bool penalises = settings.repetition_penalty != 1;
+  if (penalises)
+    own = sampler.penalise(seen + start, settings.repetition_penalty, penalised + start);
   const auto search_alone = [](auto& few, float bound) {
     few.find_tokens(bound, 0, 1);
     return true;
   };
-  const int token = sampler.sample(settings, position, sampler.own_likeliest(), search_alone);
+  const int token = sampler.sample(settings, position, own, search_alone);
   if (threadIdx.x != 0) return;
   lengths[row] = position;
   next[row] = token;
-  history[row * (kernel.capacity() + 1) + position] = token;
+  if (penalises) seen[start + token] = true;
+  history[row * (kernel.capacity() + 1) + position] =
+      record_of(token, logits[start + token] - log_total);
 }
 
 // sample_prefill: sample, a block a row.
@@ -3787,8 +3847,8 @@ struct SamplePrefill {
 
 extern "C" __global__ __launch_bounds__(1024, 1)
 void sample_prefill(const float* logits, const int* sampling, int* lengths, int* next,
-    int* history, int tokens) {
-  sample_next(SamplePrefill{tokens}, logits, sampling, lengths, next, history);
+    i64* history, bool* seen, float* penalised, int tokens) {
+  sample_next(SamplePrefill{tokens}, logits, sampling, lengths, next, history, seen, penalised);
 }
 
 // ======== prefill to 512 rows: its kernels that are not above ========
@@ -5232,18 +5292,20 @@ struct GridBarrier {
 
 // ---- logits.cuh ----
 // How a stage of the persistent kernel stores logits. Each thread remembers the likeliest token
-// that it stores for each row, so that greedy sampling never reads them back.
+// that it stores for each row, and the mass of them all, so that greedy sampling never reads them
+// back.
 
 // Stands in for a pointer.
 struct Logits {
   float* start;
   Ranked* likeliest;  // this thread's, of the first row
+  float* mass;        // likewise
   u32 threads;        // between one row's and the next's
   u32 vocabulary;
   u32 offset = 0;
 
   DEVICE Logits operator+(i64 more) const {
-    return {start, likeliest, threads, vocabulary, offset + static_cast<u32>(more)};
+    return {start, likeliest, mass, threads, vocabulary, offset + static_cast<u32>(more)};
   }
 };
 
@@ -5252,9 +5314,13 @@ DEVICE void store(Logits to, const Vector<float, Width>& logits) {
   store(to.start + to.offset, logits);
 #pragma unroll
   for (int lane = 0; lane < Width; ++lane) {
-    Ranked& best = to.likeliest[(to.offset + lane) / to.vocabulary * to.threads];
+    const u32 own = (to.offset + lane) / to.vocabulary * to.threads;
     const int token = (to.offset + lane) % to.vocabulary;
-    best = Likelier()(best, ranked(token, fmaxf(logits[lane], -infinity())));
+    const Ranked earlier = to.likeliest[own];
+    const Ranked best = Likelier()(earlier, ranked(token, fmaxf(logits[lane], -infinity())));
+    to.likeliest[own] = best;
+    to.mass[own] = to.mass[own] * mass_of(origin_at(earlier), origin_at(best)) +
+                   mass_of(logits[lane], origin_at(best));
   }
 }
 
@@ -5471,6 +5537,7 @@ struct StepMemory {
   u32 stages_timed;
   StepInputs inputs;
   Ranked likeliest[Step::kMaxRows][kWorkers];
+  float mass[Step::kMaxRows][kWorkers];
   u64 table[Step::kTableWords + 2];
   alignas(16) char scratch[Step::kScratchBytes];
   Ring ring;
@@ -5487,7 +5554,8 @@ struct Workers {
 
   DEVICE StepInputs& inputs() const { return shared.inputs; }
   DEVICE Logits logits(float* start) const {
-    return {start, &shared.likeliest[0][0] + threadIdx.x, kWorkers, Step::kVocabulary};
+    return {start, &shared.likeliest[0][0] + threadIdx.x, &shared.mass[0][0] + threadIdx.x,
+            kWorkers, Step::kVocabulary};
   }
 
   DEVICE void end_stage(StageRow& row) {
@@ -5573,6 +5641,7 @@ DEVICE void persistent_steps(const Step& step, const int* ids, const int* slots,
   }
   if (thread < kWorkers) {
     for (auto& of_row : shared.likeliest) of_row[thread] = 0;
+    for (auto& of_row : shared.mass) of_row[thread] = 0;
   } else if (thread == kWorkers) {
     shared.watchdog = {control + 1, fault + 1, static_cast<u32>(step.patience())};
     shared.stages_timed = 0;
@@ -6414,7 +6483,16 @@ DEVICE void logits_in_step(Block& block, Logits logits, Exchanged<float> residua
 //
 // Each block tells all the others its likeliest token, so under greedy sampling each knows the
 // next token at once. Otherwise one block draws it, and tells the rest. Either way no block begins
-// a step until all have ended the last, so its words can be written again.
+// a step until all have ended the last, so its words can be written again. The first block also
+// gathers the others' masses, for the token's log-probability.
+
+// A ranked token travels as two words.
+DEVICE Vector<int, 2> halves_of(Ranked token) {
+  return {static_cast<int>(token), static_cast<int>(token >> 32)};
+}
+DEVICE Ranked joined(const Vector<int, 2>& halves) {
+  return u64{bits_of(halves[1])} << 32 | bits_of(halves[0]);
+}
 
 // The likeliest token of the blocks `first`, `first + Stride` and so on.
 template <int Stride>
@@ -6431,19 +6509,49 @@ DEVICE Ranked receive_likeliest(Exchanged<int> of_blocks, u32 first) {
       }
     });
 #pragma unroll
-    for (const Vector<int, 2>& each : halves)
-      best = Likelier()(best, u64{bits_of(each[1])} << 32 | bits_of(each[0]));
+    for (const Vector<int, 2>& each : halves) best = Likelier()(best, joined(each));
   }
   return best;
 }
 
+// The log of the sum of exp(logit), from that of each block. A whole warp calls it.
+DEVICE float receive_log_total(Exchanged<float> of_blocks, u32 lane) {
+  constexpr int kTogether = 5;
+  float origin = origin_at(-infinity());
+  float mass = 0;
+  for (u32 first = lane; first < gridDim.x; first += kTogether * 32) {
+    Vector<float, 1> parts[kTogether];
+    receive([&](Poll& poll) {
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i)
+        poll.read(parts[i], of_blocks + (first + i * 32), first + i * 32 < gridDim.x);
+    });
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i) {
+      const float part = first + i * 32 < gridDim.x ? parts[i][0] : -infinity();
+      const float earlier = origin;
+      origin = fmaxf(origin, part);
+      mass = mass * mass_of(earlier, origin) + mass_of(part, origin);
+    }
+  }
+  const float top = merge_lanes<32>(origin, Likelier());
+  return top + logf(merge_lanes<32>(mass * mass_of(origin, top), Add()));
+}
+
+// Whether a row's token is other than the likeliest, perhaps.
+DEVICE bool is_drawn(const Sampling& settings) {
+  return settings.temperature != 0 || settings.repetition_penalty != 1;
+}
+
 // One block would take long to read all the logits, so several each search a share. The last gets
 // the tokens that the others found: a word for each thread, which is -1 past the end of a list.
+// Penalised logits are the last block's own, so it searches those alone.
 template <int Shares, class Few>
-DEVICE bool search_together(Few& few, float bound, int share, Exchanged<int> lists) {
+DEVICE bool search_together(Few& few, float bound, int share, bool alone, Exchanged<int> lists) {
   static_assert(Few::kMostTokens == kWorkers);
   const int thread = few.team.rank;
-  few.find_tokens(bound, share, Shares);
+  few.find_tokens(bound, alone ? 0 : share, alone ? 1 : Shares);
+  if (alone) return true;
   if (share < Shares - 1) {
     store(lists + (share * kWorkers + thread),
           thread < few.shared.count ? few.shared.tokens[thread] : -1);
@@ -6468,8 +6576,9 @@ DEVICE void sample_stage(Scout<Step>&, Rest...) {}
 
 template <class Step, class Kernel>
 DEVICE void sample_stage(Workers<Step>& block, const Kernel& kernel, const float* logits,
-                         int* lengths, int* next, int* history, Exchanged<int> likeliest,
-                         Exchanged<int> found, Exchanged<int> drawn) {
+                         int* lengths, int* next, i64* history, bool* seen, float* penalised,
+                         Exchanged<int> likeliest, Exchanged<float> totals, Exchanged<int> found,
+                         Exchanged<int> drawn) {
   using RowSampler = Sampler<kWorkers, Kernel::vocabulary()>;
   StepInputs& inputs = block.inputs();
   const int rows = kernel.rows();
@@ -6477,28 +6586,36 @@ DEVICE void sample_stage(Workers<Step>& block, const Kernel& kernel, const float
   const int lane = thread % 32;
   const int row = thread / 32;
   // A block with no work can be a step ahead of a slow reader, so two sets of words take turns.
-  const auto of_blocks = [&](int of_row) {
-    return likeliest + 2 * (2 * of_row + likeliest.tag / 2 % 2) * gridDim.x;
+  const auto first_block = [&](int of_row) {
+    return (2 * of_row + likeliest.tag / 2 % 2) * gridDim.x;
   };
+  const auto of_blocks = [&](int of_row) { return likeliest + 2 * first_block(of_row); };
 
   GridBarrier<kWorkers>::wait();  // for the cache rows of this step
-  int token = 0;
+  Ranked chosen = 0;
   if (row < rows) {
+    Ranked* const of_threads = block.shared.likeliest[row] + lane;
+    float* const masses = block.shared.mass[row] + lane;
     Ranked best = 0;
 #pragma unroll
-    for (int i = 0; i < kWorkers; i += 32) {
-      best = Likelier()(best, block.shared.likeliest[row][i + lane]);
-      block.shared.likeliest[row][i + lane] = 0;
-    }
+    for (int i = 0; i < kWorkers; i += 32) best = Likelier()(best, of_threads[i]);
     best = merge_lanes<32>(best, Likelier());
-    const bool is_greedy = inputs.sampling[row].temperature == 0;
+    const bool is_greedy = !is_drawn(inputs.sampling[row]);
     if (lane == 0) {
       if (!is_greedy) fence_grid();  // for the logits
-      store(of_blocks(row) + 2 * blockIdx.x,
-            Vector<int, 2>{static_cast<int>(best), static_cast<int>(best >> 32)});
+      store(of_blocks(row) + 2 * blockIdx.x, halves_of(best));
     }
+    float mass = 0;
+#pragma unroll
+    for (int i = 0; i < kWorkers; i += 32) {
+      mass += masses[i] * mass_of(origin_at(of_threads[i]), origin_at(best));
+      of_threads[i] = 0;
+      masses[i] = 0;
+    }
+    mass = merge_lanes<32>(mass, Add());
+    if (lane == 0) store(totals + (first_block(row) + blockIdx.x), origin_at(best) + logf(mass));
     if (is_greedy)
-      token = token_of(merge_lanes<32>(receive_likeliest<32>(of_blocks(row), lane), Likelier()));
+      chosen = merge_lanes<32>(receive_likeliest<32>(of_blocks(row), lane), Likelier());
   }
 
 #pragma unroll 1
@@ -6507,29 +6624,43 @@ DEVICE void sample_stage(Workers<Step>& block, const Kernel& kernel, const float
     const int share = task % Kernel::kShares;
     const bool draws = share == Kernel::kShares - 1;
     const Sampling& settings = inputs.sampling[mine];
-    if (settings.temperature == 0 || !(draws || RowSampler::Few::serves(settings))) continue;
-    const Ranked own = receive_likeliest<kWorkers / 2>(of_blocks(mine), thread / 2);
+    const bool penalises = settings.repetition_penalty != 1;
+    const bool helps = RowSampler::Few::serves(settings) && !penalises;
+    if (!is_drawn(settings) || !(draws || helps)) continue;
+    Ranked own = receive_likeliest<kWorkers / 2>(of_blocks(mine), thread / 2);
     sync_threads<kWorkers>();
     if (thread == 0) fence_grid();  // The sampler passes a barrier before it reads a logit.
-    RowSampler sampler{logits + mine * kernel.vocabulary(),
-                       block.template scratch<typename RowSampler::Shared>()};
-    const int chosen =
+    const int start = mine * kernel.vocabulary();
+    RowSampler sampler{logits + start, block.template scratch<typename RowSampler::Shared>()};
+    if (penalises) {
+      sync_threads<kWorkers>();
+      own = sampler.penalise(seen + start, settings.repetition_penalty, penalised + start);
+    }
+    const int token =
         sampler.sample(settings, inputs.lengths[mine] + 1, own, [&](auto& few, float bound) {
-          return search_together<Kernel::kShares>(few, bound, share,
+          return search_together<Kernel::kShares>(few, bound, share, penalises,
                                                   found + (task - share) * kWorkers);
         });
-    if (draws && thread == 0) store(drawn + mine, chosen);
+    // A wait that was given up leaves any number at all.
+    if (draws && thread == 0) {
+      const int at = start + min(static_cast<u32>(token), kernel.vocabulary() - 1u);
+      store(drawn + 2 * mine, halves_of(ranked(token, logits[at])));
+      if (penalises) seen[at] = true;
+    }
     sync_threads<kWorkers>();
   }
 
+  const bool reports = blockIdx.x == 0 && row < rows;
+  const float log_total = reports ? receive_log_total(totals + first_block(row), lane) : 0;
   if (row < rows && lane == 0) {
-    if (inputs.sampling[row].temperature != 0) token = drawn[row];
+    if (is_drawn(inputs.sampling[row])) chosen = joined(load<2>(drawn + 2 * row));
     const int position = ++inputs.lengths[row];
-    inputs.ids[row] = token;
-    if (blockIdx.x == 0) {
+    inputs.ids[row] = token_of(chosen);
+    if (reports) {
       lengths[row] = position;
-      next[row] = token;
-      history[i64{row} * (kernel.capacity() + 1) + position] = token;
+      next[row] = token_of(chosen);
+      history[i64{row} * (kernel.capacity() + 1) + position] =
+          record_of(token_of(chosen), logit_of(chosen >> 32) - log_total);
     }
   }
   sync_threads<kWorkers>();
@@ -6552,27 +6683,29 @@ struct SampleInStep {
 
 template <class Block>
 DEVICE void sample_in_step(Block& block, const float* logits, int* lengths, int* next,
-    int* history, Exchanged<int> likeliest, Exchanged<int> found, Exchanged<int> drawn) {
-  sample_stage(block, SampleInStep{}, logits, lengths, next, history, likeliest, found, drawn);
+    i64* history, bool* seen, float* penalised, Exchanged<int> likeliest, Exchanged<float> totals,
+    Exchanged<int> found, Exchanged<int> drawn) {
+  sample_stage(block, SampleInStep{}, logits, lengths, next, history, seen, penalised, likeliest,
+      totals, found, drawn);
 }
 
-// steps_decode: persistent, 10 kinds of stage, loading 204 KiB of weights ahead.
+// steps_decode: persistent, 10 kinds of stage, loading 192 KiB of weights ahead.
 //   whole steps, from the ids to the next token
 struct StepsDecode {
   using Index = int;
   static constexpr int kMaxRows = 1;
   static constexpr int kVocabulary = 50257;
   static constexpr int kBarriers = 1;
-  static constexpr int kTableWords = 491;
+  static constexpr int kTableWords = 494;
   static constexpr int kScratchBytes = 6976;
   static constexpr int kChunkBytes = 1536;
-  static constexpr int kSlots = 17;
+  static constexpr int kSlots = 16;
   static constexpr int kPacedCycles = 147200;
   static constexpr int kInFlight = 3;
   static constexpr int kInFlightAlone = 4;
   static constexpr int kKeptOneIn = 3;
   static constexpr int kThreads = 384;
-  static constexpr int kSharedBytes = 231848;
+  static constexpr int kSharedBytes = 220080;
 
   DEVICE static constexpr Index rows() { return 1; }
   DEVICE static constexpr Index patience() { return 100000; }
@@ -6621,7 +6754,8 @@ struct StepsDecode {
       block.end_stage(row);
     }
     if (row.body == 9) {
-      sample_in_step(block, row[0], row[1], row[2], row[3], row[4], row[5], row[6]);
+      sample_in_step(block, row[0], row[1], row[2], row[3], row[4], row[5], row[6], row[7], row[8],
+          row[9]);
       block.end_stage(row);
     }
   }
@@ -7276,9 +7410,9 @@ struct SampleDecode {
 };
 
 extern "C" __global__ __launch_bounds__(1024, 1)
-void sample_decode(const float* logits, const int* sampling, int* lengths, int* next,
-    int* history) {
-  sample_next(SampleDecode{}, logits, sampling, lengths, next, history);
+void sample_decode(const float* logits, const int* sampling, int* lengths, int* next, i64* history,
+    bool* seen, float* penalised) {
+  sample_next(SampleDecode{}, logits, sampling, lengths, next, history, seen, penalised);
 }
 
 // ======== forward: its kernels that are not above ========

@@ -90,6 +90,13 @@ std::vector<Declared> inputs_of(const Graph& graph) {
   return inputs;
 }
 
+std::vector<Declared> outputs_of(const Graph& graph) {
+  std::vector<Declared> outputs;
+  for (const Output& output : graph.outputs)
+    outputs.push_back({output.name, graph[output.node].type});
+  return outputs;
+}
+
 Bindings bind_sizes(const std::vector<Declared>& inputs,
                     const std::vector<Requirement>& requirements, const Tensors& given) {
   for (const Declared& input : inputs) check_present(input, given);

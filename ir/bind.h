@@ -15,6 +15,7 @@ struct Declared {
 };
 
 std::vector<Declared> inputs_of(const Graph& graph);
+std::vector<Declared> outputs_of(const Graph& graph);
 
 // Throws an Error that names the input if one is missing, has another type or shape, or puts a
 // symbol outside its bounds; or with the requirement's message if one is not met.

@@ -7,11 +7,11 @@
 #include <string_view>
 #include <variant>
 
+#include "tinyfuse/types.h"
+
 namespace tinyfuse {
 
-// i8 holds quantized weights, and no graph can name it. A cast to it rounds to the nearest.
-enum class DType { f32, f16, bf16, i32, i64, boolean, i8 };
-
+// No graph can name i8. A cast to it rounds to the nearest.
 std::string_view name_of(DType dtype);  // as a graph spells it
 std::optional<DType> find_dtype(std::string_view name);
 int size_of(DType dtype);  // in bytes; a bool takes one

@@ -159,8 +159,13 @@ inline constexpr const char* kLogits = "logits";       // output f32[batch, 1, v
 // The last launch samples. It adds `tokens` to the lengths in place, and writes each row's token
 // to kNext, which may be the memory of kIds, and to kHistory at the row's new length. So a decode
 // program can be replayed with no help from the host.
-inline constexpr const char* kNext = "$next";        // output i32[batch]
-inline constexpr const char* kHistory = "$history";  // output i32[batch, capacity + 1]
+inline constexpr const char* kNext = "$next";  // output i32[batch]
+// Output i64[batch, capacity + 1]: a token in the low half, and its f32 log-probability above.
+inline constexpr const char* kHistory = "$history";
+
+// Only a row with a repetition penalty touches these. It marks each new token as seen.
+inline constexpr const char* kSeen = "$seen";            // input bool[batch, vocabulary]
+inline constexpr const char* kPenalised = "$penalised";  // output f32[batch, vocabulary]
 }  // namespace step
 
 // A score program has these, beside the graph's own input and symbols.

@@ -55,6 +55,32 @@ float noise(uint64_t seed, int32_t position, int32_t token) {
   return -std::log(-std::log(uniform));
 }
 
+std::vector<uint8_t> mark_seen(std::span<const int32_t> text, int64_t vocabulary) {
+  std::vector<uint8_t> seen(vocabulary);
+  for (const int32_t token : text) {
+    if (token >= 0 && token < vocabulary) seen[token] = 1;
+  }
+  return seen;
+}
+
+std::vector<float> penalise(std::span<const float> logits, std::span<const uint8_t> seen,
+                            float penalty) {
+  std::vector<float> result(logits.begin(), logits.end());
+  for (size_t token = 0; token < result.size(); ++token) {
+    float& logit = result[token];
+    if (seen[token] != 0) logit = logit < 0 ? logit * penalty : logit / penalty;
+  }
+  return result;
+}
+
+float log_probability(std::span<const float> logits, int32_t token) {
+  float largest = -kInfinity;
+  for (const float logit : logits) largest = std::fmax(largest, logit);
+  double mass = 0;
+  for (const float logit : logits) mass += std::isnan(logit) ? 0 : std::exp(logit - largest);
+  return static_cast<float>(logits[token] - largest - std::log(mass));
+}
+
 int32_t sample_token(std::span<const float> logits, const Sampling& settings, int32_t position) {
   std::vector<float> clean(logits.begin(), logits.end());
   std::ranges::replace_if(

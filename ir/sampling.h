@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 namespace tinyfuse {
 
@@ -11,10 +12,21 @@ struct Sampling {
   float temperature = 0;  // 0 takes the first of the largest logits
   float top_p = 1;
   int32_t top_k = 0;  // 0 keeps every token
-  int32_t unused = 0;
+  float repetition_penalty = 1;
   uint64_t seed = 0;
 };
 inline constexpr int kSamplingWords = sizeof(Sampling) / 4;
+
+// A 1 for each token of the vocabulary that the text has.
+std::vector<uint8_t> mark_seen(std::span<const int32_t> text, int64_t vocabulary);
+
+// The logits to sample from. That of a token which is `seen` is divided by the penalty, or
+// multiplied if it is negative.
+std::vector<float> penalise(std::span<const float> logits, std::span<const uint8_t> seen,
+                            float penalty);
+
+// Under the softmax of the logits, in which NaN counts as -inf.
+float log_probability(std::span<const float> logits, int32_t token);
 
 // Top-k keeps the logits that are at least the k-th largest. Among those, top-p keeps the fewest of
 // the largest whose probability at this temperature reaches p, and any that tie with the last. The

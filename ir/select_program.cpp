@@ -29,14 +29,6 @@ Selection select(const Plan& plan, Role role, const Bindings& sizes) {
   fail("the plan has no program for{}", values);
 }
 
-std::map<std::string, Size> input_symbols(const Plan& plan) {
-  std::map<std::string, Size> symbols;
-  for (const Declared& input : plan.inputs) {
-    for (const Size& size : input.type.shape) symbols.merge(variables_of(size));
-  }
-  return symbols;
-}
-
 void check_bounds(const std::string& name, int64_t value, Range range) {
   if (value < range.min || value > range.max) {
     fail("{} is {}, but must be from {} to {}", name, value, range.min, range.max);
@@ -44,6 +36,14 @@ void check_bounds(const std::string& name, int64_t value, Range range) {
 }
 
 }  // namespace
+
+std::map<std::string, Size> input_symbols(const Plan& plan) {
+  std::map<std::string, Size> symbols;
+  for (const Declared& input : plan.inputs) {
+    for (const Size& size : input.type.shape) symbols.merge(variables_of(size));
+  }
+  return symbols;
+}
 
 bool has_cache(const Plan& plan) {
   return plan.language_model && plan.language_model->cache_obstacle.empty();

@@ -11,6 +11,7 @@ struct Selection {
   Bindings sizes;
 };
 
+std::map<std::string, Size> input_symbols(const Plan& plan);
 bool has_cache(const Plan& plan);
 
 // Both throw an Error for sizes that the plan does not allow. `sizes` must bind kMultiprocessors.

@@ -230,7 +230,7 @@ std::variant<ScheduledKernel, std::string> make_persistent(ProgramDraft& draft,
   // The ring gets what is left of shared memory.
   const Shape& logits = whole.graph[whole.graph.outputs[0].node].shape();
   const auto rows = static_cast<int>(range_of(logits[0]).max);
-  const int fixed_bytes = 1024 + 8 * (rows * kStageThreads + table_words) + scratch_bytes;
+  const int fixed_bytes = 1024 + 12 * rows * kStageThreads + 8 * table_words + scratch_bytes;
   const int slot_bytes = 8 * (chunk_bytes + 64) + 16;
   const int slots = (draft.target.max_shared_bytes() - fixed_bytes) / slot_bytes;
   if (slots < most_chunks_at_once(whole.kernel, chunk_bytes)) {

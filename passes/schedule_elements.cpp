@@ -144,25 +144,29 @@ ScheduledKernel schedule_sampling(ProgramDraft& draft, const Size& appended, int
   const NodeId logits = builder.graph.outputs[0].node;
   const TensorType& type = builder.graph[logits].type;
   const Size& batch = type.shape[0];
-  const auto pass = [&](const char* name, Storage storage, const Shape& shape, bool writes) {
-    builder.pass_buffer(draft.add_buffer({name, storage, {DType::i32, shape}}), writes, batch,
-                        name);
+  const auto pass = [&](const char* name, Storage storage, const Shape& shape,
+                        DType dtype = DType::i32) {
+    const bool writes = std::string_view(name) != step::kSampling;
+    builder.pass_buffer(draft.add_buffer({name, storage, {dtype, shape}}), writes, batch, name);
   };
   builder.pass_buffer(draft.buffer_of(logits), false, element_count(type.shape), "logits");
-  if (!draft.is_staged()) pass(step::kSampling, Storage::input, {batch, kSamplingWords}, false);
-  pass(step::kLengths, Storage::input, {batch}, true);
-  pass(step::kNext, Storage::output, {batch}, true);
-  pass(step::kHistory, Storage::output, {batch, capacity + 1}, true);
+  if (!draft.is_staged()) pass(step::kSampling, Storage::input, {batch, kSamplingWords});
+  pass(step::kLengths, Storage::input, {batch});
+  pass(step::kNext, Storage::output, {batch});
+  pass(step::kHistory, Storage::output, {batch, capacity + 1}, DType::i64);
+  pass(step::kSeen, Storage::input, {batch, type.shape[2]}, DType::boolean);
+  pass(step::kPenalised, Storage::output, {batch, type.shape[2]}, DType::f32);
 
   builder.kernel.threads = 1024;
   builder.kernel.schedule = "a block a row";
   if (draft.is_staged()) {
     builder.use_stage("sample");
-    pass("likeliest", Storage::arena, {batch, 2, kMostResidentBlocks, 2}, true);
+    pass("likeliest", Storage::arena, {batch, 2, kMostResidentBlocks, 2});
+    pass("totals", Storage::arena, {batch, 2, kMostResidentBlocks}, DType::f32);
     constexpr int kShares = 4;
     builder.set("kShares", kShares);
-    pass("found", Storage::arena, {batch, kShares, kStageThreads}, true);
-    pass("drawn", Storage::arena, {batch}, true);
+    pass("found", Storage::arena, {batch, kShares, kStageThreads});
+    pass("drawn", Storage::arena, {batch, 2});
     builder.set_size("rows", batch);
     builder.kernel.threads = kStageThreads;
     builder.kernel.schedule = "each block's likeliest token";

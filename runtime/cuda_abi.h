@@ -29,6 +29,8 @@ inline constexpr int kCapabilityMinor = 76;
 inline constexpr int kMaxDynamicSharedBytes = 8;
 inline constexpr int kPreferredSharedCarveout = 9;
 
+inline constexpr int kDevicePointer = 3;  // an attribute of a pointer
+
 inline constexpr unsigned kHostAllocDeviceMap = 2;
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr int kCaptureThreadLocal = 1;
@@ -79,6 +81,7 @@ struct LaunchConfig {
   X(memory_info, cuMemGetInfo_v2, size_t*, size_t*)                                               \
   X(memory_allocate, cuMemAlloc_v2, Address*, size_t)                                             \
   X(memory_free, cuMemFree_v2, Address)                                                           \
+  X(pointer_attribute, cuPointerGetAttribute, void*, int, Address)                                \
   X(host_allocate, cuMemHostAlloc, void**, size_t, unsigned)                                      \
   X(host_address, cuMemHostGetDevicePointer_v2, Address*, void*, unsigned)                        \
   X(host_free, cuMemFreeHost, void*)                                                              \

@@ -48,9 +48,16 @@ size_t Device::free_bytes() const {
   return free;
 }
 
+bool Device::can_reach(cuda::Address address) const {
+  cuda::Address mapped = 0;
+  return enter().pointer_attribute(&mapped, cuda::kDevicePointer, address) == cuda::kSuccess &&
+         mapped == address;
+}
+
 std::shared_ptr<void> Device::own(cuda::Handle handle,
                                   cuda::Status (*destroy)(cuda::Handle)) const {
   return {handle, [context = context_, destroy](cuda::Handle owned) {
+            const CallersContext callers;
             driver().context_set(context.get());
             destroy(owned);
           }};
@@ -88,6 +95,14 @@ void SharedWords::store(size_t index, int32_t value) const {
   std::atomic_ref<int32_t>(static_cast<int32_t*>(memory_.get())[index]).store(value);
 }
 
+int64_t SharedWords::load_pair(size_t index) const {
+  return std::atomic_ref<int64_t>(static_cast<int64_t*>(memory_.get())[index]).load();
+}
+
+void SharedWords::store_pair(size_t index, int64_t value) const {
+  std::atomic_ref<int64_t>(static_cast<int64_t*>(memory_.get())[index]).store(value);
+}
+
 LoadedKernel::LoadedKernel(const Device& device, const KernelCode& kernel,
                            const std::string& cubin) {
   const Driver& api = device.enter();
@@ -103,7 +118,19 @@ LoadedKernel::LoadedKernel(const Device& device, const KernelCode& kernel,
         error.what());
   }
   module_ = device.own(module, api.module_unload);
-  check_cuda(api.module_function(&function_, module, kernel.name.c_str()), action);
+  find_function(device, kernel);
+}
+
+LoadedKernel::LoadedKernel(const Device& device, const KernelCode& kernel,
+                           const LoadedKernel& sibling)
+    : module_(sibling.module_) {
+  find_function(device, kernel);
+}
+
+void LoadedKernel::find_function(const Device& device, const KernelCode& kernel) {
+  const Driver& api = device.enter();
+  const std::string action = "load the kernel " + kernel.name;
+  check_cuda(api.module_function(&function_, module_.get(), kernel.name.c_str()), action);
   check_cuda(api.function_set(function_, cuda::kMaxDynamicSharedBytes, kernel.shared_bytes),
              action);
   // Two kernels can share a multiprocessor only if they split its L1 and shared memory alike.
@@ -116,6 +143,9 @@ Stream::Stream(const Device& device) : device_(device) {
   check_cuda(api.stream_create(&stream, cuda::kStreamNonBlocking), "create a stream");
   stream_ = device.own(stream, api.stream_destroy);
 }
+
+Stream::Stream(Device device, cuda::Handle callers)
+    : device_(std::move(device)), stream_(callers, [](cuda::Handle) {}) {}
 
 void Stream::upload(cuda::Address to, const void* from, size_t bytes) const {
   if (bytes > 0) check_cuda(device_.enter().upload(to, from, bytes, handle()), "copy to the GPU");

@@ -21,6 +21,7 @@ class Device {
   const Gpu& gpu() const { return gpu_; }
   const Driver& enter() const;  // makes the context this thread's, ready for driver calls
   size_t free_bytes() const;
+  bool can_reach(cuda::Address address) const;  // from a kernel
 
   // Calls `destroy` on the handle, in this context, when the last copy of the result goes.
   std::shared_ptr<void> own(cuda::Handle handle, cuda::Status (*destroy)(cuda::Handle)) const;
@@ -28,6 +29,19 @@ class Device {
  private:
   Gpu gpu_;
   std::shared_ptr<void> context_;
+};
+
+// Gives the thread its context back at the end of a call from other CUDA code, which may be working
+// on another GPU.
+class CallersContext {
+ public:
+  CallersContext() { driver().context_get(&context_); }
+  CallersContext(const CallersContext&) = delete;
+  CallersContext& operator=(const CallersContext&) = delete;
+  ~CallersContext() { driver().context_set(context_); }
+
+ private:
+  cuda::Handle context_ = nullptr;
 };
 
 // Uninitialised device memory. Even no bytes have an address.
@@ -45,7 +59,7 @@ class DeviceMemory {
   size_t bytes_ = 0;
 };
 
-// Words of host memory that kernels can write while the host watches them.
+// 32-bit words of host memory that kernels can write while the host watches them.
 class SharedWords {
  public:
   SharedWords(const Device& device, size_t count);
@@ -53,6 +67,9 @@ class SharedWords {
   cuda::Address address() const { return address_; }
   int32_t load(size_t index) const;
   void store(size_t index, int32_t value) const;
+  // The words at 2 * index and after it, at once.
+  int64_t load_pair(size_t index) const;
+  void store_pair(size_t index, int64_t value) const;
 
  private:
   std::shared_ptr<void> memory_;
@@ -63,10 +80,14 @@ class SharedWords {
 class LoadedKernel {
  public:
   LoadedKernel(const Device& device, const KernelCode& kernel, const std::string& cubin);
+  // From the cubin that `sibling` came from.
+  LoadedKernel(const Device& device, const KernelCode& kernel, const LoadedKernel& sibling);
 
   cuda::Handle handle() const { return function_; }
 
  private:
+  void find_function(const Device& device, const KernelCode& kernel);
+
   std::shared_ptr<void> module_;
   cuda::Handle function_ = nullptr;
 };
@@ -80,6 +101,7 @@ struct CudaGraph {
 class Stream {
  public:
   explicit Stream(const Device& device);
+  Stream(Device device, cuda::Handle callers);  // which stays the caller's; null is the default one
 
   const Device& device() const { return device_; }
   cuda::Handle handle() const { return stream_.get(); }

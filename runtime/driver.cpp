@@ -53,7 +53,8 @@ int attribute(int ordinal, int which) {
 }  // namespace
 
 const Driver& driver() {
-  static const Driver api = open_driver();
+  // It is never destroyed, since a caller's static objects may hold device memory.
+  static const Driver& api = *new Driver(open_driver());
   return api;
 }
 
@@ -69,7 +70,7 @@ int count_gpus() {
 
 Gpu find_gpu(int ordinal) {
   const Driver& api = driver();
-  if (const int count = count_gpus(); ordinal >= count) {
+  if (const int count = count_gpus(); ordinal < 0 || ordinal >= count) {
     fail("there is no GPU cuda:{}; the CUDA driver finds {}", ordinal, count);
   }
   const std::string action = fmt::format("query cuda:{}", ordinal);

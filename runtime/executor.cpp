@@ -20,6 +20,9 @@ cuda::Address given(const std::map<std::string, cuda::Address>& addresses, const
 Executor::Executor(std::shared_ptr<LoadedPlan> loaded)
     : loaded_(std::move(loaded)), stream_(device()), fault_(device(), 2) {}
 
+Executor::Executor(std::shared_ptr<LoadedPlan> loaded, cuda::Handle callers_stream)
+    : loaded_(std::move(loaded)), stream_(device(), callers_stream), fault_(device(), 2) {}
+
 Bindings Executor::complete(Bindings sizes) const {
   sizes[kMultiprocessors] = device().gpu().multiprocessors;
   return sizes;
@@ -80,31 +83,14 @@ BoundProgram Executor::bind(const Program& program, const Bindings& sizes,
   return {plan(), program, sizes, std::move(addresses), exchange_.address(), functions, stream_};
 }
 
-CallAddresses Executor::stage(const Program& program, const Bindings& sizes,
-                              const Tensors& inputs) {
-  CallAddresses call;
-  for (const Buffer& buffer : program.buffers) {
-    const bool is_input = buffer.storage == Storage::input;
-    if (!is_input && buffer.storage != Storage::output) continue;
-    const size_t bytes = evaluate(byte_count(buffer.type), sizes);
-    DeviceMemory& memory = named_[{buffer.storage, buffer.name}];
-    grow(memory, bytes, fmt::format("the {} \"{}\"", is_input ? "input" : "output", buffer.name));
-    (is_input ? call.inputs : call.outputs)[buffer.name] = memory.address();
-    if (!is_input) continue;
-    const auto found = inputs.find(buffer.name);
-    if (found == inputs.end() || found->second.bytes() != bytes) {
-      internal_error("the input \"{}\" is not {}", buffer.name, to_string(buffer.type));
-    }
-    stream_.upload(memory.address(), found->second.data.get(), bytes);
+void Executor::finish_after(const std::function<void()>& enqueue) {
+  try {
+    enqueue();
+  } catch (...) {
+    finish();
+    throw;
   }
-  return call;
-}
-
-Tensor Executor::read(cuda::Address address, const TensorType& type, const Bindings& sizes) const {
-  Tensor tensor = Tensor::zeros(type.dtype, evaluate(type.shape, sizes));
-  stream_.download(tensor.data.get(), address, tensor.bytes());
-  stream_.synchronize();
-  return tensor;
+  finish();
 }
 
 void Executor::finish() {
@@ -122,19 +108,6 @@ void Executor::finish() {
   fail(
       "an index is out of range: a gather was given a position outside its table, such as a token "
       "id outside the vocabulary. Run with --device cpu to learn which node.");
-}
-
-Tensors Executor::run(const Program& program, const Bindings& sizes, const Tensors& inputs) {
-  const CallAddresses call = stage(program, sizes, inputs);
-  const BoundProgram bound = bind(program, sizes, call);
-  bound.launch(stream_);
-  finish();
-  Tensors outputs;
-  for (const Buffer& buffer : program.buffers) {
-    if (buffer.storage != Storage::output) continue;
-    outputs[buffer.name] = read(call.outputs.at(buffer.name), buffer.type, sizes);
-  }
-  return outputs;
 }
 
 }  // namespace tinyfuse

@@ -15,12 +15,16 @@ namespace tinyfuse {
 struct CallAddresses {
   std::map<std::string, cuda::Address> inputs;
   std::map<std::string, cuda::Address> outputs;
+
+  bool operator==(const CallAddresses&) const = default;
 };
 
 class Executor {
  public:
   explicit Executor(std::shared_ptr<LoadedPlan> loaded);
+  Executor(std::shared_ptr<LoadedPlan> loaded, cuda::Handle callers_stream);
 
+  const std::shared_ptr<LoadedPlan>& loaded() const { return loaded_; }
   const Plan& plan() const { return loaded_->plan(); }
   const Device& device() const { return loaded_->device(); }
   const Stream& stream() const { return stream_; }
@@ -43,6 +47,8 @@ class Executor {
   bool has_faulted() const { return fault_.load(0) != 0 || fault_.load(1) != 0; }
   // Waits for the stream. If a kernel has faulted, clears the flag and throws an Error.
   void finish();
+  // Finishes even if `enqueue` throws, since what it queued may use memory that is about to go.
+  void finish_after(const std::function<void()>& enqueue);
 
   // All of the above, from host tensors to host tensors.
   Tensors run(const Program& program, const Bindings& sizes, const Tensors& inputs);

@@ -9,6 +9,31 @@
 
 namespace tinyfuse {
 
+WeightSource weights_in_file(const Path& file, const Plan& plan,
+                             std::map<std::string, size_t> offsets) {
+  return [file, mapped = std::make_shared<const MappedFile>(file), offsets = std::move(offsets),
+          sizes = weight_sizes(plan, kEveryRole)](const std::string& name) {
+    const auto offset = offsets.find(name);
+    const size_t end = mapped->bytes().size();
+    if (offset == offsets.end() || offset->second > end || sizes.at(name) > end - offset->second) {
+      fail("{}: it lacks the weight \"{}\", so it is cut off or is another model's", file.string(),
+           name);
+    }
+    return WeightBytes{{mapped, mapped->bytes().data() + offset->second}, sizes.at(name)};
+  };
+}
+
+std::map<std::string, size_t> weight_sizes(const Plan& plan, const std::set<Role>& roles) {
+  std::map<std::string, size_t> sizes;
+  for (const Program& program : plan.programs) {
+    for (const Buffer& buffer : program.buffers) {
+      if (roles.contains(program.role) && buffer.storage == Storage::weight)
+        sizes[buffer.name] = evaluate(byte_count(buffer.type), {});
+    }
+  }
+  return sizes;
+}
+
 void require_runs_on(const Target& target, const Gpu& gpu) {
   if (runs_on(target, gpu)) return;
   fail("code for {} does not run on cuda:{} ({}, sm_{}). Compile the model with --arch sm_{}.",
@@ -16,7 +41,7 @@ void require_runs_on(const Target& target, const Gpu& gpu) {
 }
 
 LoadedPlan::LoadedPlan(Plan plan, const Gpu& gpu, const Preload& preload,
-                       const LeafSource& checkpoint, CubinSource cubins)
+                       const WeightSource& weights, CubinSource cubins)
     : plan_(std::move(plan)), cubins_(std::move(cubins)) {
   require_runs_on(plan_.target, gpu);
   std::vector<const Program*> programs;
@@ -29,46 +54,38 @@ LoadedPlan::LoadedPlan(Plan plan, const Gpu& gpu, const Preload& preload,
     late_cubins_ = std::async(std::launch::async, [this] { return cubins_(plan_, late_kernels_); });
   auto compiled = std::async(std::launch::async, [&] { return cubins_(plan_, kernels); });
   device_.emplace(gpu);
-  upload_weights(preload.roles, checkpoint);
+  upload_weights(preload.roles, weights);
   load_kernels(kernels, compiled.get());
   if (late_cubins_.valid() &&
       late_cubins_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
     load_kernels(late_kernels_, late_cubins_.get());
 }
 
-void LoadedPlan::upload_weights(const std::set<Role>& roles, const LeafSource& checkpoint) {
-  std::set<std::string> used;
-  for (const Program& program : plan_.programs) {
-    for (const Buffer& buffer : program.buffers) {
-      if (roles.contains(program.role) && buffer.storage == Storage::weight)
-        used.insert(buffer.name);
-    }
-  }
-  struct Piece {
-    NodeId node;
-    size_t offset;
+void LoadedPlan::upload_weights(const std::set<Role>& roles, const WeightSource& source) {
+  struct Weight {
+    std::string name;
     size_t bytes;
   };
-  std::vector<Piece> pieces;
+  std::vector<Weight> pieces;
   size_t total = 0;
-  for (const Output& output : plan_.weights.outputs) {
-    if (!used.contains(output.name)) continue;
-    const size_t bytes = evaluate(byte_count(plan_.weights[output.node].type), {});
-    pieces.push_back({output.node, total, bytes});
-    weight_offsets_[output.name] = total;
+  for (const auto& [name, bytes] : weight_sizes(plan_, roles)) {
+    pieces.push_back({name, bytes});
+    weight_offsets_[name] = total;
     total += (bytes + kBufferAlignment - 1) / kBufferAlignment * kBufferAlignment;
   }
   weights_ = DeviceMemory(device(), total, "the weights");
 
   // The largest go first, so that no thread is left with one at the end.
   std::sort(pieces.begin(), pieces.end(),
-            [](const Piece& a, const Piece& b) { return a.bytes > b.bytes; });
+            [](const Weight& a, const Weight& b) { return a.bytes > b.bytes; });
   const Stream stream(device());
   std::mutex stream_mutex;
   parallel_for(pieces.size(), [&](size_t i) {
-    const Tensor tensor = evaluate_nodes(plan_.weights, {}, checkpoint, {pieces[i].node}).front();
+    const auto& [name, bytes] = pieces[i];
+    const WeightBytes given = source(name);
+    if (given.size != bytes) internal_error("the weight \"{}\" has the wrong size", name);
     const std::lock_guard<std::mutex> lock(stream_mutex);
-    stream.upload(weights_.address() + pieces[i].offset, tensor.data.get(), pieces[i].bytes);
+    stream.upload(weight(name), given.data.get(), bytes);
     stream.synchronize();
   });
 }
@@ -92,7 +109,12 @@ std::vector<int> LoadedPlan::missing_kernels(const std::vector<const Program*>& 
 void LoadedPlan::load_kernels(const std::vector<int>& kernels,
                               const std::vector<std::string>& cubins) {
   for (size_t i = 0; i < kernels.size(); ++i) {
-    functions_.try_emplace(kernels[i], device(), plan_.kernels[kernels[i]], cubins[i]);
+    const KernelCode& kernel = plan_.kernels[kernels[i]];
+    if (i < cubins.size()) {
+      functions_.try_emplace(kernels[i], device(), kernel, cubins[i]);
+    } else {
+      functions_.try_emplace(kernels[i], device(), kernel, functions_.at(kernels[0]));
+    }
   }
 }
 
@@ -105,6 +127,10 @@ std::vector<cuda::Handle> LoadedPlan::functions_for(const Program& program) {
   std::vector<cuda::Handle> handles(plan_.kernels.size());
   for (const auto& [index, function] : functions_) handles[index] = function.handle();
   return handles;
+}
+
+void LoadedPlan::load_every_program() {
+  for (const Program& program : plan_.programs) functions_for(program);
 }
 
 }  // namespace tinyfuse

@@ -10,14 +10,31 @@
 #include <string>
 #include <vector>
 
-#include "ir/evaluate.h"
 #include "ir/plan.h"
 #include "runtime/device.h"
 
 namespace tinyfuse {
 
-// Gives the cubins of the plan's kernels at these indices, as build_cubins does.
+// Gives the cubins of the plan's kernels at these indices, as build_cubins does, or one cubin
+// that holds them all.
 using CubinSource = std::function<std::vector<std::string>(const Plan&, const std::vector<int>&)>;
+
+// Gives the bytes of a weight buffer by its name, ready for the GPU. Several threads call it at
+// once.
+struct WeightBytes {
+  std::shared_ptr<const std::byte> data;
+  size_t size = 0;
+};
+using WeightSource = std::function<WeightBytes(const std::string& name)>;
+
+// Serves weights that lie in a file at these offsets, each with the size that the plan gives it.
+WeightSource weights_in_file(const Path& file, const Plan& plan,
+                             std::map<std::string, size_t> offsets);
+
+// The size of each weight buffer that the plan's programs of these roles read.
+std::map<std::string, size_t> weight_sizes(const Plan& plan, const std::set<Role>& roles);
+
+inline const std::set<Role> kEveryRole = {Role::forward, Role::prefill, Role::decode, Role::score};
 
 // What to have ready when loading ends.
 struct Preload {
@@ -30,9 +47,8 @@ void require_runs_on(const Target& target, const Gpu& gpu);
 
 class LoadedPlan {
  public:
-  // `checkpoint` serves the weight nodes of plan.weights, from several threads at once. Neither it
-  // nor its tensors are kept.
-  LoadedPlan(Plan plan, const Gpu& gpu, const Preload& preload, const LeafSource& checkpoint,
+  // Neither `weights` nor its bytes are kept.
+  LoadedPlan(Plan plan, const Gpu& gpu, const Preload& preload, const WeightSource& weights,
              CubinSource cubins);
 
   const Plan& plan() const { return plan_; }
@@ -41,9 +57,10 @@ class LoadedPlan {
 
   // One for each of the plan's kernels, of which the program's own are not null. Thread-safe.
   std::vector<cuda::Handle> functions_for(const Program& program);
+  void load_every_program();  // after which no call waits for a kernel
 
  private:
-  void upload_weights(const std::set<Role>& roles, const LeafSource& checkpoint);
+  void upload_weights(const std::set<Role>& roles, const WeightSource& source);
   std::vector<int> missing_kernels(const std::vector<const Program*>& programs) const;
   void load_kernels(const std::vector<int>& kernels, const std::vector<std::string>& cubins);
 

@@ -14,7 +14,7 @@ check() {
   done
   shift
   echo "== $tool"
-  git ls-files -z --cached --others --exclude-standard -- "${patterns[@]}" ':!examples' |
+  git ls-files -z --cached --others --exclude-standard -- "${patterns[@]}" ':!examples/*.cu' |
     xargs -0 -r "$@" || failed+=("$tool")
 }
 

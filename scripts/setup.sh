@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Installs what the build needs and this machine lacks. With --linters, the linters too. With
 # --nvrtc-12 or --nvdisasm, only that older NVRTC or the disassembler, into a folder of build/.
-# With --browser, only Chromium and what drives it.
+# With --nvcc, only a compiler for exports, into build/cuda. With --browser, only Chromium and what
+# drives it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -112,6 +113,19 @@ fetch() (
 
 fetch_nvrtc() { fetch "$1" "$2" 'libnvrtc*.so*'; }
 
+# NVIDIA's wheels unpack to one toolkit, but for the names that nvcc and CMake look for.
+fetch_nvcc() {
+  install_missing "python3-pip python3 -m pip --version"
+  echo "Fetching NVIDIA's nvcc into build/cuda" >&2
+  rm -rf build/cuda build/cuda-wheels
+  python3 -m pip install -q --disable-pip-version-check --no-deps --only-binary :all: --target build/cuda-wheels \
+    nvidia-{cuda-nvcc,cuda-crt,cuda-cccl,cuda-runtime,nvvm}"==13.0.*"
+  ln -s lib build/cuda-wheels/nvidia/cu13/lib64
+  ln -s libcudart.so.13 build/cuda-wheels/nvidia/cu13/lib/libcudart.so
+  mv build/cuda-wheels/nvidia/cu13 build/cuda
+  rm -rf build/cuda-wheels
+}
+
 # Makes build/NAME a Python environment with what scripts/NAME.txt lists.
 install_python() {
   cmp -s "scripts/$1.txt" "build/$1/installed.txt" && return
@@ -135,6 +149,9 @@ case "$*" in
     install_missing "${browser_needs[@]}"
     install_python browser
     ;;
+  --nvcc)
+    command -v nvcc >/dev/null || [[ -x build/cuda/bin/nvcc ]] || fetch_nvcc
+    ;;
   --nvrtc-12)
     [[ -e build/nvrtc-12/libnvrtc.so.12 ]] || fetch_nvrtc "$nvrtc_12" build/nvrtc-12
     ;;
@@ -142,7 +159,7 @@ case "$*" in
     [[ -e build/nvdisasm/nvdisasm ]] || fetch "nvidia-cuda-nvdisasm==13.2.*" build/nvdisasm nvdisasm
     ;;
   *)
-    echo "usage: $0 [--linters | --browser | --nvrtc-12 | --nvdisasm]" >&2
+    echo "usage: $0 [--linters | --browser | --nvcc | --nvrtc-12 | --nvdisasm]" >&2
     exit 2
     ;;
 esac

@@ -103,10 +103,7 @@ Tokenizer Tokenizer::load(HubRepo& repo) {
     repo.fetch("vocab.json");
     repo.fetch("merges.txt");
   });
-  for (const char* file :
-       {"tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"}) {
-    repo.try_fetch(file);
-  }
+  for (const char* file : kOlderFiles) repo.try_fetch(file);
   return load(repo.snapshot());
 }
 
@@ -123,6 +120,8 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_t
     tokens.insert(tokens.end(), tables.last_tokens.begin(), tables.last_tokens.end());
   return tokens;
 }
+
+std::span<const int32_t> Tokenizer::first_tokens() const { return tables_->first_tokens; }
 
 std::string Tokenizer::decode(std::span<const int32_t> tokens) const {
   StreamDecoder stream(*this);

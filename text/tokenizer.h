@@ -1,6 +1,7 @@
 // Turning text into token ids and back, with the byte-level BPE tokenizers of Hugging Face.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -25,12 +26,18 @@ class Tokenizer {
   // Fetches whichever of those files the repository has.
   static Tokenizer load(HubRepo& repo);
 
+  // The files that stand for a tokenizer.json in older folders. Only the first two must be there.
+  static constexpr std::array kOlderFiles = {"vocab.json", "merges.txt", "tokenizer_config.json",
+                                             "added_tokens.json", "special_tokens_map.json"};
+
   // Whether `folder` holds files that `load` would read.
   static bool is_in(const Path& folder);
 
   // Fails on invalid UTF-8. `add_special_tokens` adds what the tokenizer puts around every text,
   // such as Llama 3's first token.
   std::vector<int32_t> encode(std::string_view text, bool add_special_tokens = true) const;
+
+  std::span<const int32_t> first_tokens() const;  // those that it puts before a text
 
   // Always valid UTF-8: bytes that form no character become U+FFFD.
   std::string decode(std::span<const int32_t> tokens) const;

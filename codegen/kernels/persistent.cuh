@@ -31,6 +31,7 @@ struct StepMemory {
   u32 stages_timed;
   StepInputs inputs;
   Ranked likeliest[Step::kMaxRows][kWorkers];
+  float mass[Step::kMaxRows][kWorkers];
   u64 table[Step::kTableWords + 2];
   alignas(16) char scratch[Step::kScratchBytes];
   Ring ring;
@@ -47,7 +48,8 @@ struct Workers {
 
   DEVICE StepInputs& inputs() const { return shared.inputs; }
   DEVICE Logits logits(float* start) const {
-    return {start, &shared.likeliest[0][0] + threadIdx.x, kWorkers, Step::kVocabulary};
+    return {start, &shared.likeliest[0][0] + threadIdx.x, &shared.mass[0][0] + threadIdx.x,
+            kWorkers, Step::kVocabulary};
   }
 
   DEVICE void end_stage(StageRow& row) {
@@ -133,6 +135,7 @@ DEVICE void persistent_steps(const Step& step, const int* ids, const int* slots,
   }
   if (thread < kWorkers) {
     for (auto& of_row : shared.likeliest) of_row[thread] = 0;
+    for (auto& of_row : shared.mass) of_row[thread] = 0;
   } else if (thread == kWorkers) {
     shared.watchdog = {control + 1, fault + 1, static_cast<u32>(step.patience())};
     shared.stages_timed = 0;

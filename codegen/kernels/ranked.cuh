@@ -1,4 +1,5 @@
-// What the sampling templates share: a row's settings, and tokens in the order of their logits.
+// What the sampling templates share: a row's settings, tokens in the order of their logits, and
+// the sums behind a log-probability.
 #pragma once
 
 #include "team.cuh"
@@ -7,7 +8,7 @@ struct Sampling {
   float temperature;
   float top_p;
   int top_k;
-  int unused;
+  float repetition_penalty;
   u64 seed;
 };
 
@@ -32,3 +33,16 @@ struct Likelier {
     return a > b ? a : b;
   }
 };
+
+// A mass is a sum of exp(logit - origin), where the origin follows the largest logit. It stays
+// finite, so that logits of -inf weigh nothing. NaN counts as -inf.
+DEVICE float origin_at(float top) { return fmaxf(top, -3e38f); }
+DEVICE float origin_at(Ranked likeliest) { return origin_at(logit_of(likeliest >> 32)); }
+DEVICE float mass_of(float logit, float origin) {
+  return exp_fast(fmaxf(logit, -infinity()) - origin);
+}
+
+// What the host reads of a new token. It is one word, so both halves arrive together.
+DEVICE i64 record_of(int token, float logprob) {
+  return u64{__float_as_uint(logprob)} << 32 | static_cast<u32>(token);
+}

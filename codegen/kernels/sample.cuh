@@ -2,7 +2,8 @@
 //
 // Top-k and top-p each come down to a threshold on the logits, found without sorting; a small k has
 // a quicker way, in shortlist.cuh. Adding Gumbel noise to the logits that pass and taking the
-// largest draws a token with its softmax probability.
+// largest draws a token with its softmax probability. A repetition penalty makes a copy of the
+// logits, so a token's log-probability is always the model's own.
 #pragma once
 
 #include "shortlist.cuh"
@@ -22,6 +23,7 @@ DEVICE float noise(u64 seed, int position, int token) {
 template <int Threads, int Vocabulary>
 struct Sampler {
   using Few = Shortlist<Threads, Vocabulary>;
+  static constexpr int kLongBatch = 25;
   struct Shared {
     TeamSlots slots;
     typename Few::Shared few;
@@ -67,11 +69,13 @@ struct Sampler {
     });
   }
 
-  DEVICE Ranked own_likeliest() const {
-    constexpr int kLongBatch = 25;
+  // The likeliest token of this thread's part, after prepare(first, logits) has seen each batch.
+  template <class Prepare>
+  DEVICE Ranked own_likeliest(Prepare prepare) const {
     float best = -infinity();
     int best_at = 0;
-    for_batches<kLongBatch>([&](int first, const float(&batch)[kLongBatch]) {
+    for_batches<kLongBatch>([&](int first, float(&batch)[kLongBatch]) {
+      prepare(first, batch);
 #pragma unroll
       for (int i = 0; i < kLongBatch; ++i) {
         if (batch[i] > best) best_at = first + i * Threads;
@@ -79,6 +83,41 @@ struct Sampler {
       }
     });
     return ranked(best_at, best);
+  }
+
+  // Gives own_likeliest, and sets the log of the sum of exp(logit) over the whole vocabulary.
+  DEVICE Ranked weigh(float& log_total) {
+    float origin = origin_at(-infinity());
+    float mass = 0;
+    const Ranked own = own_likeliest([&](int, const float(&batch)[kLongBatch]) {
+      const float earlier = origin;
+#pragma unroll
+      for (const float logit : batch) origin = fmaxf(origin, logit);
+      mass *= mass_of(earlier, origin);
+#pragma unroll
+      for (const float logit : batch) mass += mass_of(logit, origin);
+    });
+    const float top = Max<float>{origin}.over(team);
+    log_total = top + logf(team.merge(mass * mass_of(origin, top), Add()));
+    return own;
+  }
+
+  // Goes on with a copy of the logits in which the tokens that the text has are less likely, and
+  // gives own_likeliest of that. Other threads read the copy only after a barrier.
+  DEVICE Ranked penalise(const bool* seen, float penalty, float* copy) {
+    const Ranked own = own_likeliest([&](int first, float(&batch)[kLongBatch]) {
+      bool is_seen[kLongBatch];
+#pragma unroll
+      for (int i = 0; i < kLongBatch; ++i)
+        is_seen[i] = i * Threads < Vocabulary - first && (seen + first)[i * Threads];
+#pragma unroll
+      for (int i = 0; i < kLongBatch; ++i) {
+        if (is_seen[i]) batch[i] = batch[i] < 0 ? batch[i] * penalty : batch[i] / penalty;
+        if (i * Threads < Vocabulary - first) (copy + first)[i * Threads] = batch[i];
+      }
+    });
+    logits = copy;
+    return own;
   }
 
   // The sum of the bins before this thread's.
@@ -181,22 +220,29 @@ struct Sampler {
 // This is a program's last kernel, and the only one that writes its inputs.
 template <class Kernel>
 DEVICE void sample_next(const Kernel& kernel, const float* logits, const int* sampling,
-                        int* lengths, int* next, int* history) {
+                        int* lengths, int* next, i64* history, bool* seen, float* penalised) {
   using RowSampler = Sampler<Kernel::kThreads, Kernel::vocabulary()>;
   static_assert(sizeof(typename RowSampler::Shared) <= Kernel::kSharedBytes);
   const i64 row = blockIdx.x;
   const Sampling settings = reinterpret_cast<const Sampling*>(sampling)[row];
   const int position = lengths[row] + kernel.appended();
   wait_for_earlier_kernels();
-  RowSampler sampler{logits + row * kernel.vocabulary(),
-                     shared_memory<typename RowSampler::Shared>()};
+  const i64 start = row * kernel.vocabulary();
+  RowSampler sampler{logits + start, shared_memory<typename RowSampler::Shared>()};
+  float log_total = 0;
+  Ranked own = sampler.weigh(log_total);
+  const bool penalises = settings.repetition_penalty != 1;
+  if (penalises)
+    own = sampler.penalise(seen + start, settings.repetition_penalty, penalised + start);
   const auto search_alone = [](auto& few, float bound) {
     few.find_tokens(bound, 0, 1);
     return true;
   };
-  const int token = sampler.sample(settings, position, sampler.own_likeliest(), search_alone);
+  const int token = sampler.sample(settings, position, own, search_alone);
   if (threadIdx.x != 0) return;
   lengths[row] = position;
   next[row] = token;
-  history[row * (kernel.capacity() + 1) + position] = token;
+  if (penalises) seen[start + token] = true;
+  history[row * (kernel.capacity() + 1) + position] =
+      record_of(token, logits[start + token] - log_total);
 }

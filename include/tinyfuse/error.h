@@ -3,10 +3,13 @@
 
 #include <stdexcept>
 
+// Marks what the shared library exports.
+#define TINYFUSE_API [[gnu::visibility("default")]]
+
 namespace tinyfuse {
 
 // The message names the place, the cause and, where there is one, the way out.
-class Error : public std::runtime_error {
+class TINYFUSE_API Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };

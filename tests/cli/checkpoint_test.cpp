@@ -27,9 +27,13 @@ struct Checkpoints : Cpu {
   }
 };
 
-TEST_CASE_FIXTURE(Checkpoints, "generation_config.json adds end tokens") {
+TEST_CASE_FIXTURE(Checkpoints,
+                  "the end tokens are those of generation_config.json, if it has any") {
   const json tokens = continuation("a");
+  set("eos_token_id", tokens[0]);
   const Path file = at("tiny/generation_config.json");
+  write_file(file, "{}");
+  CHECK(continuation("a").empty());
   write_file(file, json{{"eos_token_id", {256, tokens[3]}}}.dump());
   CHECK(continuation("a") ==
         json(tokens.begin(), std::find(tokens.begin(), tokens.end(), tokens[3])));
@@ -58,14 +62,20 @@ TEST_CASE_FIXTURE(Checkpoints, "a tokenizer's first token is fed to the model, a
       "single": [{"SpecialToken": {"id": "^"}}, {"Sequence": {"id": "A"}}]})"));
   CHECK(continuation("") == alone);
   CHECK(continuation("a") == with_text);
+  const auto truncated = [&](const std::string& prompt) {
+    return result_of({"generate", "tiny", prompt, "-n", "8", "--truncate", "left"})["tokens"];
+  };
+  CHECK(truncated("what goes, and fifteen to keep") == continuation("fifteen to keep"));
   CHECK(succeeds({"generate", "tiny", "a", "-n", "0"}).out == "a\n");
 }
 
 TEST_CASE_FIXTURE(Checkpoints, "a token that the tokenizer lacks is counted, and has no text") {
   write_file(at("uncached.json"), kUncachedGraph);
   write_file(at("tiny/vocab.json"), R"({"a": 97, "c": 99})");
-  CHECK(result_of({"generate", "uncached.json", "a", "-n", "3", "--tokenizer", "tiny"}) ==
-        json{{"text", "c"}, {"tokens", {98, 99, 100}}});
+  const json result =
+      result_of({"generate", "uncached.json", "a", "-n", "3", "--tokenizer", "tiny"});
+  CHECK(result["text"] == "c");
+  CHECK(result["tokens"] == json{98, 99, 100});
 }
 
 TEST_CASE_FIXTURE(Checkpoints, "bf16 shards give what one f32 file of their values gives") {

@@ -36,6 +36,14 @@ inline std::vector<json> json_lines(const std::string& text) {
   return lines;
 }
 
+// Two results of `generate --json` in f32, which may have rounded differently.
+inline void check_same_completion(const json& a, const json& b) {
+  for (const char* key : {"text", "tokens", "stop_reason"}) CHECK(a[key] == b[key]);
+  REQUIRE(a["logprobs"].size() == b["logprobs"].size());
+  for (size_t i = 0; i < a["logprobs"].size(); ++i)
+    CHECK(std::abs(a["logprobs"][i].get<double>() - b["logprobs"][i].get<double>()) < 1e-4);
+}
+
 inline constexpr const char* kIdentityGraph = R"({
   "format": 1,
   "inputs": {"x": {"dtype": "f32", "shape": ["rows", 8]}},

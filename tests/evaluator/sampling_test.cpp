@@ -101,5 +101,16 @@ TEST_CASE("the noise of a seed never changes") {
   CHECK(noise(12345, 17, 50256) == doctest::Approx(-0.4942474));
 }
 
+TEST_CASE("a repetition penalty lowers each seen token once, whatever its sign") {
+  const std::vector<float> logits = {4, -4, 4, -4, 0};
+  CHECK(penalise(logits, mark_seen(std::vector{0, 1, 1, 4}, 5), 2) ==
+        std::vector<float>{2, -8, 4, -4, 0});
+}
+
+TEST_CASE("a log-probability ignores a shared offset, NaN and -inf") {
+  const std::vector<float> logits = {-900, -900 + std::log(3.0F), NAN, -INFINITY};
+  CHECK(log_probability(logits, 0) == doctest::Approx(std::log(0.25)).epsilon(1e-4));
+}
+
 }  // namespace
 }  // namespace tinyfuse::testing

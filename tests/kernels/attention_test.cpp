@@ -71,7 +71,7 @@ void check_edges(int queries, const std::string& mask, int64_t fewest_keys, int6
   const Gpu gpu = require_gpu();
   const Graph graph = read(attention_from_the_end(queries, mask));
   for (const Target& target : targets_of(gpu)) {
-    GpuModel model = load_on(gpu, graph, {.target = target});
+    GpuInstance model = load_on(gpu, graph, {.target = target});
     for (int64_t keys = fewest_keys; keys <= most_keys; ++keys) {
       Tensors inputs = random_inputs(graph, {{"keys", keys}});
       const Tensor& q = inputs["q"];

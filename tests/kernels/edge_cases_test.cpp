@@ -83,7 +83,7 @@ TEST_CASE("kernels that differ only in the sign of a zero are not shared") {
                                       inverse("a", "x", "0.0") + ", " + inverse("b", "z", "-0.0") +
                                           ", " + node("y", "concat", "`a`, `b`")));
   const Tensor ones = tensor_of(DType::f32, {4}, {1, 1, 1, 1});
-  GpuModel model = load_on(gpu, graph, {.target = targets_of(gpu)[0], .disabled = {"fuse"}});
+  GpuInstance model = load_on(gpu, graph, {.target = targets_of(gpu)[0], .disabled = {"fuse"}});
   CHECK(numbers_of(model.run({{"x", ones}, {"z", ones}}).at("y")) == Numbers{INFINITY, -INFINITY});
 }
 
@@ -121,7 +121,7 @@ TEST_CASE("a cache that an earlier prompt left full of NaN serves a prompt in pi
                           }).at("logits");
 
   for (const Target& target : targets_of(gpu)) {
-    GpuModel model = load_on(gpu, graph, {.target = target}, [&](const Node&) { return table; });
+    GpuInstance model = load_on(gpu, graph, {.target = target}, [&](const Node&) { return table; });
     REQUIRE(model.language_model().cache_obstacle == "");
     CHECK(std::isnan(numbers_of(model.append(Tensor::zeros(DType::i32, {1, 40})))[0]));
     model.reset();

@@ -30,7 +30,7 @@ TEST_CASE("a position out of range is an error, and the model still works") {
   const Gpu gpu = require_gpu();
   const Graph graph = read(graph_text(input("table", "5, 8") + ", " + input("at", "2", "i32"),
                                       node("y", "gather", "`table`, `at`")));
-  GpuModel model = load_on(gpu, graph, {.target = targets_of(gpu)[0]});
+  GpuInstance model = load_on(gpu, graph, {.target = targets_of(gpu)[0]});
   const Tensors inputs{{"table", counting({5, 8})}, {"at", counting({2}, DType::i32)}};
   inputs.at("at").set(1, int64_t{5});
   check_error([&] { model.run(inputs); }, "range");

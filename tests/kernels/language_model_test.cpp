@@ -111,34 +111,48 @@ struct TableModel {
                     .graph;
 
   void check_against_cpu(const std::vector<Sampling>& all) const {
-    GpuModel model = load_on(gpu, graph, {.target = targets_of(gpu)[0], .dtype = DType::f32},
-                             [&](const Node&) { return table; });
+    GpuInstance model = load_on(gpu, graph, {.target = targets_of(gpu)[0], .dtype = DType::f32},
+                                [&](const Node&) { return table; });
     for (const Sampling& settings : all) {
-      std::vector<int32_t> actual;
-      std::vector<int32_t> expected;
-      model.generate(std::vector{0, 0}, kNewTokens, settings, [&](int32_t token) {
-        expected.push_back(sample_token({table.as<float>(), kVocabulary}, settings,
-                                        2 + static_cast<int>(actual.size())));
-        actual.push_back(token);
+      const std::span<const float> logits(table.as<float>(), kVocabulary);
+      std::vector<int32_t> text = {0, sample_token(logits, {}, 0)};
+      model.reset();
+      model.generate(std::vector(text), kNewTokens, settings, [&](const Token& token) {
+        const auto penalised =
+            penalise(logits, mark_seen(text, kVocabulary), settings.repetition_penalty);
+        CHECK_MESSAGE(token.id == sample_token(penalised, settings, static_cast<int>(text.size())),
+                      "seed ", settings.seed);
+        CHECK(std::abs(token.logprob - log_probability(logits, token.id)) < 1e-4);
+        text.push_back(token.id);
         return true;
       });
-      CHECK(actual.size() == kNewTokens);
-      CHECK_MESSAGE(actual == expected, "seed ", settings.seed);
+      CHECK(text.size() == 2 + kNewTokens);
     }
   }
 };
 
 TEST_CASE_FIXTURE(TableModel, "the GPU draws the tokens that the CPU draws") {
   check_against_cpu({{},
-                     {1.0F, 1.0F, 0, 0, 1},
-                     {3.0F, 1.0F, 5, 0, 2},
-                     {0.7F, 0.3F, 0, 0, 3},
-                     {5.0F, 0.5F, 40, 0, 4},
-                     {9.0F, 1e-9F, 3, 0, 5},
-                     {1.0F, 1.0F, 99999, 0, 6},
-                     {1.0F, 0.95F, 50, 0, 7},
-                     {9.0F, 1.0F, 100, 0, 8},
-                     {9.0F, 0.99F, 101, 0, 9}});
+                     {1.0F, 1.0F, 0, 1, 1},
+                     {3.0F, 1.0F, 5, 1, 2},
+                     {0.7F, 0.3F, 0, 1, 3},
+                     {5.0F, 0.5F, 40, 1, 4},
+                     {9.0F, 1e-9F, 3, 1, 5},
+                     {1.0F, 1.0F, 99999, 1, 6},
+                     {1.0F, 0.95F, 50, 1, 7},
+                     {9.0F, 1.0F, 100, 1, 8},
+                     {9.0F, 0.99F, 101, 1, 9}});
+}
+
+TEST_CASE_FIXTURE(TableModel, "a repetition penalty reaches the prompt's tokens and the new ones") {
+  table.set(40, 3.0);
+  table.set(kVocabulary - 1, 2.5);
+  table.set(41, 2.0);
+  check_against_cpu({{.repetition_penalty = 1.4F},
+                     {0.3F, 1.0F, 0, 9, 1},
+                     {1.0F, 0.9F, 3, 9, 2},
+                     {1.0F, 0.5F, 200, 9, 3},
+                     {1.0F, 1.0F, 5, 0.5F, 4}});
 }
 
 TEST_CASE_FIXTURE(TableModel, "sampling copes with ties, NaN and -inf") {
@@ -146,10 +160,10 @@ TEST_CASE_FIXTURE(TableModel, "sampling copes with ties, NaN and -inf") {
     table.set(token, token % 3 == 0 ? NAN : token % 3 == 1 ? -INFINITY : -1.0F);
   for (const int token : {1100, 77, kVocabulary - 1}) table.set(token, 2.0);
   check_against_cpu({{},
-                     {1.0F, 1.0F, 2, 0, 1},
-                     {1.0F, 0.01F, 0, 0, 2},
-                     {1.0F, 0.9F, 2000, 0, 3},
-                     {1.0F, 1.0F, 5, 0, 4}});
+                     {1.0F, 1.0F, 2, 1, 1},
+                     {1.0F, 0.01F, 0, 1, 2},
+                     {1.0F, 0.9F, 2000, 1, 3},
+                     {1.0F, 1.0F, 5, 1, 4}});
 }
 
 }  // namespace

@@ -35,11 +35,11 @@ struct Compiled {
     return std::ranges::find(plan.programs, name, &Program::name)->launches[0];
   }
 
-  GpuModel load(Schedule schedule) {
+  GpuInstance load(Schedule schedule) {
     const Preload steps{{Role::prefill, Role::decode}};
-    return GpuModel(
-        std::make_shared<LoadedPlan>(plan, require_gpu(), steps, open_weights(source),
-                                     build_cubins),
+    return GpuInstance(
+        std::make_shared<LoadedPlan>(plan, require_gpu(), steps,
+                                     prepare_weights(plan, open_weights(source)), build_cubins),
         [this](const std::string& note) { notes.push_back(note); }, schedule);
   }
 
@@ -48,10 +48,11 @@ struct Compiled {
   std::vector<std::string> notes;
 };
 
-Ints generate(Model& model, int64_t count, const Sampling& sampling = {}, size_t wanted = 999) {
+Ints generate(Instance& model, int64_t count, const Sampling& sampling = {}, size_t wanted = 999) {
   Ints tokens;
-  model.generate(Ints{5, 6, 7}, count, sampling, [&](int32_t token) {
-    tokens.push_back(token);
+  model.reset();
+  model.generate(Ints{5, 6, 7}, count, sampling, [&](const Token& token) {
+    tokens.push_back(token.id);
     return tokens.size() < wanted;
   });
   return tokens;
@@ -64,9 +65,10 @@ bool same_bits(const Tensor& a, const Tensor& b) {
 TEST_CASE("both schedules make the same text over several launches, and the same bits again") {
   if (!has_persistent()) return;
   Compiled compiled(gpt2(DType::f32, {{"n_layer", "1"}}));
-  GpuModel persistent = compiled.load(Schedule::persistent);
-  GpuModel launches = compiled.load(Schedule::launches);
-  for (const Sampling& sampling : {Sampling{}, Sampling{1.0F, 0.9F, 20, 0, 7}, Sampling{2.0F}}) {
+  GpuInstance persistent = compiled.load(Schedule::persistent);
+  GpuInstance launches = compiled.load(Schedule::launches);
+  for (const Sampling& sampling : {Sampling{}, Sampling{1.0F, 0.9F, 20, 1, 7}, Sampling{2.0F},
+                                   Sampling{.repetition_penalty = 2}}) {
     const Ints tokens = generate(persistent, 40, sampling);
     const Tensor logits = persistent.last_logits(1);
     CHECK(tokens.size() == 40);
@@ -92,7 +94,7 @@ TEST_CASE("a long context is split between blocks, at each size of head") {
     for (int i = 0; i < context; ++i) ids[i] = i * 7 % 301;
     const Tensor expected = compiled.load(Schedule::launches).append(make_ids(ids, {1, context}));
     for (const Schedule schedule : {Schedule::persistent, Schedule::launches}) {
-      GpuModel model = compiled.load(schedule);
+      GpuInstance model = compiled.load(schedule);
       model.append(make_ids(std::span(ids).first(context - 2), {1, context - 2}));
       model.append(make_ids({&ids[context - 2], 1}, {1, 1}));
       CHECK(compare(model.append(make_ids({&ids.back(), 1}, {1, 1})), expected).error < 2e-3);
@@ -142,9 +144,9 @@ TEST_CASE("a stuck stage ends in an error, and the model still works") {
   std::string& source = compiled.plan.kernels[launch.kernel].source;
   source.replace(source.find("100000"), 6, "320");
 
-  GpuModel model = compiled.load(Schedule::persistent);
+  GpuInstance model = compiled.load(Schedule::persistent);
   Ints tokens;
-  const auto keep = [&](int32_t token) { return tokens.emplace_back(token) >= 0; };
+  const auto keep = [&](const Token& token) { return tokens.emplace_back(token.id) >= 0; };
   CHECK(contains(error_of([&] { model.generate(Ints{5, 6}, 9, {}, keep); }), "gave up waiting"));
   CHECK(tokens.size() == 1);  // the prefill's
   CHECK(same_bits(model.append(ids), expected));
@@ -153,13 +155,13 @@ TEST_CASE("a stuck stage ends in an error, and the model still works") {
 TEST_CASE("a grid that cannot be co-resident falls back to launches, unless it was asked for") {
   if (!has_persistent()) return;
   Compiled compiled(gpt2(DType::f32));
-  GpuModel launches = compiled.load(Schedule::launches);
+  GpuInstance launches = compiled.load(Schedule::launches);
   compiled.persistent_launch().blocks = 2 * Size::symbol(kMultiprocessors, 1);
-  GpuModel automatic = compiled.load(Schedule::automatic);
+  GpuInstance automatic = compiled.load(Schedule::automatic);
   CHECK(generate(automatic, 6) == generate(launches, 6));
   REQUIRE(compiled.notes.size() == 1);
   CHECK(contains(compiled.notes[0], "cannot hold"));
-  GpuModel forced = compiled.load(Schedule::persistent);
+  GpuInstance forced = compiled.load(Schedule::persistent);
   CHECK(contains(error_of([&] { generate(forced, 6); }), "--schedule launches"));
 }
 

@@ -5,7 +5,8 @@
 #include <string>
 
 #include "codegen/cuda.h"
-#include "engine/gpu_model.h"
+#include "engine/gpu_instance.h"
+#include "engine/weights.h"
 #include "passes/compile.h"
 #include "runtime/kernel_cache.h"
 #include "tests/device_testing.h"
@@ -22,17 +23,18 @@ inline std::vector<Target> targets_of(const Gpu& gpu) {
 }
 
 // Adds to `reached` each template and tier that the plan uses.
-inline GpuModel load_on(const Gpu& gpu, const Graph& graph, const CompileOptions& options,
-                        const LeafSource& weights = {}, std::set<std::string>* reached = nullptr) {
+inline GpuInstance load_on(const Gpu& gpu, const Graph& graph, const CompileOptions& options,
+                           const LeafSource& weights = {},
+                           std::set<std::string>* reached = nullptr) {
   Compilation compiled = compile(graph, options);
   print_kernels(compiled.plan, compiled.kernels);
   for (const Kernel& kernel : compiled.kernels) {
     if (reached != nullptr)
       reached->insert({kernel.template_function, std::string(name_of(kernel.tier))});
   }
-  const Preload everything{{Role::forward, Role::prefill, Role::decode, Role::score}};
-  return GpuModel(std::make_shared<LoadedPlan>(std::move(compiled.plan), gpu, everything, weights,
-                                               build_cubins));
+  const WeightSource prepared = prepare_weights(compiled.plan, weights);
+  return GpuInstance(std::make_shared<LoadedPlan>(std::move(compiled.plan), gpu,
+                                                  Preload{kEveryRole}, prepared, build_cubins));
 }
 
 }  // namespace tinyfuse::testing

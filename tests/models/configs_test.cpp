@@ -1,5 +1,5 @@
 // The graphs in models/ honour each config key as transformers does, or refuse it by name.
-#include "engine/cpu_model.h"
+#include "engine/cpu_instance.h"
 #include "tests/models/recorded.h"
 #include "tests/reader/reading.h"
 
@@ -17,7 +17,7 @@ TEST_CASE("small models on the CPU give the outputs of transformers") {
     const json& expected = item.value();
     if (!expected.contains("config")) continue;
     INFO(item.key());
-    CpuModel model(prepare_for_cpu(graph_for(expected["config"]).graph, {}), weight_for);
+    CpuInstance model(prepare_for_cpu(graph_for(expected["config"]).graph, {}), weight_for);
     if (expected.contains("ids")) {
       check_cached(model, expected, kBound);
     } else {

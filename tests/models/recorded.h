@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
-#include "engine/model.h"
+#include "engine/instance.h"
 #include "ir/read_graph.h"
 #include "tests/testing.h"
 
@@ -49,7 +49,7 @@ inline double error_against(const json& expected, const Tensor& actual, int64_t 
   return std::sqrt(difference / size);
 }
 
-inline void check_encoder(Model& model, const json& expected, double bound) {
+inline void check_encoder(Instance& model, const json& expected, double bound) {
   Tensors inputs;
   for (const auto& [name, rows] : expected.at("inputs").items()) {
     const auto batch = static_cast<int64_t>(rows.size());
@@ -64,7 +64,7 @@ inline void check_encoder(Model& model, const json& expected, double bound) {
 }
 
 // All the ids but the last as a prefill, and then that one through the cache.
-inline void check_cached(Model& model, const json& expected, double bound) {
+inline void check_cached(Instance& model, const json& expected, double bound) {
   const std::vector<int32_t> ids = expected.at("ids");
   const auto before = static_cast<int64_t>(ids.size()) - 1;
   REQUIRE(model.language_model().cache_obstacle.empty());

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/cpu_model.h"
+#include "engine/cpu_instance.h"
 #include "ir/compare.h"
 #include "ir/read_graph.h"
 #include "tests/passes/graphs.h"
@@ -147,15 +147,15 @@ void check_recomputed(const Graph& source, const std::string& obstacle) {
   CHECK_MESSAGE(contains(given, obstacle), given);
 
   const Tensors weights = weights_of(source);
-  CpuModel cpu(prepare_for_cpu(source, {}),
-               [&](const Node& node) { return weights.at(node.name); });
+  CpuInstance cpu(prepare_for_cpu(source, {}),
+                  [&](const Node& node) { return weights.at(node.name); });
   const std::vector<int32_t> prompt{3, 1, 4};
   std::vector<int32_t> text = prompt;
-  cpu.generate(prompt, 4, {.temperature = 0}, [&](int32_t token) {
+  cpu.generate(prompt, 4, {.temperature = 0}, [&](const Token& token) {
     const Tensor logits = logits_after(source, weights, text);
     const float* first = logits.as<float>();
-    CHECK(token == std::max_element(first, first + kVocabulary) - first);
-    text.push_back(token);
+    CHECK(token.id == std::max_element(first, first + kVocabulary) - first);
+    text.push_back(token.id);
     return true;
   });
   CHECK(text.size() == 7);

@@ -12,14 +12,15 @@ struct OnGpu : Sandbox {
 };
 
 TEST_CASE_FIXTURE(OnGpu, "generation in f32 gives the CPU's tokens, up to the context limit") {
-  for (const Words& sampling : {Words{}, Words{"--top-k", "20", "--top-p", "0.9", "--seed", "3"}}) {
+  for (const Words& sampling : {Words{}, Words{"--top-k", "20", "--top-p", "0.9", "--seed", "3"},
+                                Words{"--repetition-penalty", "1.3"}}) {
     for (const char* prompt : {"a", "hello"}) {
       const auto result_on = [&](const char* device) {
         Words words = {"generate", "tiny", prompt, "--dtype", "f32", "--device", device};
         words.insert(words.end(), sampling.begin(), sampling.end());
         return result_of(words);
       };
-      CHECK(result_on("cuda") == result_on("cpu"));
+      check_same_completion(result_on("cuda"), result_on("cpu"));
     }
   }
 }
@@ -70,14 +71,15 @@ TEST_CASE_FIXTURE(OnGpu,
   refuses({"explain", "tiny/moved", "--dim", "batch=2"}, {"2 rows", "larger --max-batch"});
   hide("TINYFUSE_DRIVER");
   refuses({"generate", "tiny/moved", "a"}, {"absent.so", "--device cpu"});
-  CHECK(result_of({"generate", "tiny/moved", "hello", "-n", "8", "--device", "cpu"}) == expected);
+  check_same_completion(
+      result_of({"generate", "tiny/moved", "hello", "-n", "8", "--device", "cpu"}), expected);
 
   std::filesystem::rename(at("tiny/moved"), at("plan"));
   std::filesystem::rename(at("tiny"), at("elsewhere"));
   Words words = {"generate", "plan", "hello", "-n", "8", "--device", "cpu"};
   refuses(words, {"no longer at", "tiny", "--weights"});
   words.insert(words.end(), {"--weights", "elsewhere"});
-  CHECK(result_of(words) == expected);
+  check_same_completion(result_of(words), expected);
   config["layer_norm_epsilon"] = 0.5;
   write_file(at("elsewhere/config.json"), config.dump());
   refuses(words, {"elsewhere", "another model"});
@@ -97,8 +99,9 @@ TEST_CASE_FIXTURE(OnGpu, "a plan remembers its quantization and schedule, and ca
   CHECK(schedule_of({"--schedule", "auto"}) == "persistent");
   CHECK(contains(succeeds({"dump", "plan"}).out, "using Weight = i8"));
   hide("TINYFUSE_NVRTC");
-  CHECK(result_of({"generate", "plan", "hello", "-n", "8", "--schedule", "persistent"}) ==
-        result_of({"generate", "plan", "hello", "-n", "8", "--quantize", "int8"}));
+  check_same_completion(
+      result_of({"generate", "plan", "hello", "-n", "8", "--schedule", "persistent"}),
+      result_of({"generate", "plan", "hello", "-n", "8", "--quantize", "int8"}));
 }
 
 TEST_CASE_FIXTURE(OnGpu, "compile replaces only a plan, and a damaged plan is refused") {

@@ -21,11 +21,11 @@ Source download(const std::string& name) {
 TEST_CASE("SmolLM2") {
   const std::string name = "HuggingFaceTB/SmolLM2-135M-Instruct";
   const json expected = recorded().at(name);
-  const std::unique_ptr<Model> model = open_model(download(name), kOnCpu);
+  const std::unique_ptr<Instance> model = open_model(download(name), kOnCpu);
   check_cached(*model, expected, 5e-5);
   json tokens;
-  model->generate(expected.at("ids").get<std::vector<int32_t>>(), 8, {}, [&](int32_t token) {
-    tokens.push_back(token);
+  model->generate(expected.at("ids").get<std::vector<int32_t>>(), 8, {}, [&](const Token& token) {
+    tokens.push_back(token.id);
     return true;
   });
   CHECK(tokens == expected.at("greedy"));

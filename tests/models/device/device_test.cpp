@@ -7,7 +7,7 @@ namespace {
 
 constexpr double kBound = 6e-3;
 
-GpuModel load(const json& expected, const Target& target) {
+GpuInstance load(const json& expected, const Target& target) {
   return load_on(require_gpu(), graph_for(expected.at("config")).graph,
                  {.target = target, .dtype = DType::f16}, weight_for);
 }
@@ -16,14 +16,14 @@ TEST_CASE("an encoder's mask may have holes, or hide a whole row, on each tier")
   const json expected = recorded().at("bert");
   for (const Target& target : targets_of(require_gpu())) {
     INFO(name_of(target.tier));
-    GpuModel model = load(expected, target);
+    GpuInstance model = load(expected, target);
     check_encoder(model, expected, kBound);
   }
 }
 
 TEST_CASE("rotary positions, grouped heads and a window hold through the cache") {
   const json expected = recorded().at("qwen2 with a window");
-  GpuModel model = load(expected, targets_of(require_gpu())[0]);
+  GpuInstance model = load(expected, targets_of(require_gpu())[0]);
   check_cached(model, expected, kBound);
 }
 

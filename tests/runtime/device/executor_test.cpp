@@ -1,5 +1,6 @@
 // Loading, binding and launching, on a plan that is small enough to write by hand.
 #include "runtime/executor.h"
+#include "engine/weights.h"
 
 #include "ir/builder.h"
 #include "runtime/kernel_cache.h"
@@ -71,8 +72,9 @@ Tensor checkpoint(const Node& node) {
 
 std::shared_ptr<LoadedPlan> load_small_plan() {
   const Gpu gpu = require_gpu();
-  return std::make_shared<LoadedPlan>(small_plan(gpu), gpu, Preload{{Role::forward}, {}},
-                                      checkpoint, build_cubins);
+  const Plan plan = small_plan(gpu);
+  return std::make_shared<LoadedPlan>(plan, gpu, Preload{{Role::forward}, {}},
+                                      prepare_weights(plan, checkpoint), build_cubins);
 }
 
 Ints run(Executor& executor, const Ints& ids) {
@@ -141,7 +143,7 @@ TEST_CASE("a plan for another architecture is refused, with both names") {
   Plan plan = small_plan(gpu);
   plan.target = make_target(gpu.capability == 75 ? "sm_80" : "sm_75");
   const std::string message =
-      error_of([&] { const LoadedPlan loaded(plan, gpu, {}, checkpoint, build_cubins); });
+      error_of([&] { const LoadedPlan loaded(plan, gpu, {}, nullptr, build_cubins); });
   CHECK(contains(message, plan.target.arch()));
   CHECK(contains(message, gpu.name));
 }

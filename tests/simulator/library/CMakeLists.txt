@@ -7,7 +7,7 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(tinyfuse_simulator SHARED ${sources})
-tinyfuse_embed(tinyfuse_simulator twin_files ${CMAKE_CURRENT_SOURCE_DIR}/twin.*)
+tinyfuse_embed(tinyfuse_simulator twin_files ${CMAKE_CURRENT_SOURCE_DIR} twin.*)
 target_include_directories(tinyfuse_simulator PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(tinyfuse_simulator PRIVATE fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_definitions(tinyfuse_simulator PRIVATE

@@ -194,6 +194,16 @@ EXPORT int cuMemHostGetDevicePointer_v2(void** on_device, void* on_host, unsigne
   return context_call([&] { check_range(on_host, 1); });
 }
 
+EXPORT int cuPointerGetAttribute(void** value, int attribute, void* pointer) {
+  constexpr int kDevicePointer = 3;
+  *value = pointer;
+  return context_call([&] {
+    require(attribute == kDevicePointer, kNotSupported, "pointer attribute {} is not simulated",
+            attribute);
+    check_range(pointer, 1);
+  });
+}
+
 EXPORT int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
   return transfer(stream, to, bytes, [=] { std::memcpy(to, from, bytes); });
 }

@@ -1,8 +1,10 @@
 // What the CPU and the GPU share: checking a call, and generation that samples on the host.
-#include "engine/model.h"
+#include "engine/instance.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "support/error.h"
 
@@ -43,13 +45,20 @@ Tensors step_inputs(const Tensor& ids, int64_t length) {
           {step::kLengths, make_ids(lengths, {batch})}};
 }
 
-Model::Model(std::vector<Declared> inputs, std::vector<Requirement> requirements,
-             std::optional<LanguageModel> language_model)
+void add_sampling_inputs(Tensors& inputs, std::span<const Sampling> rows, int64_t vocabulary) {
+  const Tensor settings = Tensor::zeros(DType::i32, {std::ssize(rows), kSamplingWords});
+  std::memcpy(settings.data.get(), rows.data(), rows.size_bytes());
+  inputs[step::kSampling] = settings;
+  inputs[step::kSeen] = Tensor::zeros(DType::boolean, {std::ssize(rows), vocabulary});
+}
+
+Instance::Instance(std::vector<Declared> inputs, std::vector<Requirement> requirements,
+                   std::optional<LanguageModel> language_model)
     : inputs_(std::move(inputs)),
       requirements_(std::move(requirements)),
       language_model_(std::move(language_model)) {}
 
-Tensors Model::run(Tensors inputs) {
+Tensors Instance::run(Tensors inputs) {
   if (language_model_) {
     const auto ids = inputs.find(language_model_->input);
     if (ids != inputs.end()) ids->second = convert_ids(ids->second, inputs_.front().type.dtype);
@@ -57,12 +66,12 @@ Tensors Model::run(Tensors inputs) {
   return forward(Role::forward, inputs, bind_sizes(inputs_, requirements_, inputs));
 }
 
-const LanguageModel& Model::language_model() const {
+const LanguageModel& Instance::language_model() const {
   if (!language_model_) fail("the graph is not a language model");
   return *language_model_;
 }
 
-Tensors Model::score(const Tensor& ids, const Tensor& targets) {
+Tensors Instance::score(const Tensor& ids, const Tensor& targets) {
   const LanguageModel& model = language_model();
   Tensors inputs = {{model.input, convert_ids(ids, inputs_.front().type.dtype)}};
   Bindings sizes = bind_sizes(inputs_, requirements_, inputs);
@@ -80,7 +89,12 @@ Tensors Model::score(const Tensor& ids, const Tensor& targets) {
   return forward(Role::score, inputs, sizes);
 }
 
-Tensor Model::append(const Tensor& ids) {
+void Instance::reset() {
+  length_ = 0;
+  cached_.clear();
+}
+
+Tensor Instance::append(const Tensor& ids) {
   const LanguageModel& model = language_model();
   if (!model.cache_obstacle.empty()) fail("the model has no KV cache: {}", model.cache_obstacle);
   if (!is_integer(ids.dtype) || ids.shape.size() != 2 || ids.count() == 0) {
@@ -95,6 +109,7 @@ Tensor Model::append(const Tensor& ids) {
     fail("the batch has {} rows, but the cache was filled with {}. Reset it first.", batch, batch_);
   }
   check_fits(length_ + ids.shape[1], model.capacity);
+  cached_.clear();
   Tensor logits = step(convert_ids(ids, DType::i32), length_);
   logits.shape = {batch, model.vocabulary};
   batch_ = batch;
@@ -102,41 +117,55 @@ Tensor Model::append(const Tensor& ids) {
   return logits;
 }
 
-Stop Model::generate(std::span<const int32_t> prompt, int64_t count, const Sampling& sampling,
-                     const TokenCallback& on_token) {
-  const int64_t capacity = language_model().capacity;
-  const auto length = static_cast<int64_t>(prompt.size());
+Continuation Instance::generate(std::span<const int32_t> prompt, int64_t count,
+                                const Sampling& sampling, const TokenCallback& on_token) {
+  const LanguageModel& model = language_model();
+  const int64_t length = std::ssize(prompt);
   if (length == 0) fail("the prompt has no tokens");
-  check_fits(length, capacity);
-  reset();
-  const int64_t fitting = std::min(count, capacity - length);
-  if (fitting > 0 && !continue_prompt(make_ids(prompt, {1, length}), fitting, sampling, on_token)) {
-    return Stop::callback;
-  }
-  return fitting < count ? Stop::context : Stop::count;
+  check_fits(length, model.capacity);
+  const int64_t fitting = std::min(count, model.capacity - length);
+  const StopReason at_end = fitting < count ? StopReason::context : StopReason::length;
+  length_ = 0;
+  if (fitting <= 0) return {at_end, 0};
+
+  // The last token is always read, since the logits after it are not kept. A failure leaves the
+  // cache empty.
+  const std::vector<int32_t> earlier = std::exchange(cached_, {});
+  const int64_t reused =
+      std::mismatch(earlier.begin(), earlier.end(), prompt.begin(), prompt.end() - 1).first -
+      earlier.begin();
+  std::vector<int32_t> text(prompt.begin(), prompt.end());
+  const bool completed = continue_text(prompt, reused, fitting, sampling, [&](const Token& token) {
+    text.push_back(token.id);
+    return on_token(token);
+  });
+  text.pop_back();  // which no step need have read
+  if (model.cache_obstacle.empty()) cached_ = std::move(text);
+  return {completed ? at_end : StopReason::cancelled, reused};
 }
 
-Tensor Model::recompute(const std::vector<int32_t>& tokens) {
+Tensor Instance::recompute(const std::vector<int32_t>& tokens) {
   const Tensor ids = make_ids(tokens, {1, static_cast<int64_t>(tokens.size())});
   return run({{language_model().input, ids}}).at(step::kLogits);
 }
 
-bool Model::continue_prompt(const Tensor& prompt, int64_t count, const Sampling& sampling,
-                            const TokenCallback& on_token) {
+bool Instance::continue_text(std::span<const int32_t> text, int64_t cached, int64_t count,
+                             const Sampling& sampling, const TokenCallback& on_token) {
   const LanguageModel& model = language_model();
-  std::vector<int32_t> tokens(prompt.as<int32_t>(), prompt.as<int32_t>() + prompt.count());
-  Tensor uncached = prompt;
+  std::vector<int32_t> tokens(text.begin(), text.end());
   for (int64_t made = 0; made < count; ++made) {
     const auto length = static_cast<int32_t>(tokens.size());
-    const Tensor logits =
-        convert(model.cache_obstacle.empty() ? step(uncached, length - uncached.count())
-                                             : recompute(tokens),
-                DType::f32);
+    const Tensor uncached = make_ids(std::span(tokens).subspan(cached), {1, length - cached});
+    const Tensor logits = convert(
+        model.cache_obstacle.empty() ? step(uncached, cached) : recompute(tokens), DType::f32);
     const auto last =
         std::span<const float>(logits.as<float>(), logits.count()).last(model.vocabulary);
-    tokens.push_back(sample_token(last, sampling, length));
-    if (!on_token(tokens.back())) return false;
-    uncached = make_ids({&tokens.back(), 1}, {1, 1});
+    const int32_t token = sample_token(
+        penalise(last, mark_seen(tokens, model.vocabulary), sampling.repetition_penalty), sampling,
+        length);
+    if (!on_token({token, log_probability(last, token)})) return false;
+    tokens.push_back(token);
+    cached = length;
   }
   return true;
 }

@@ -1,24 +1,26 @@
-// A model that runs on the CPU evaluator.
+// An instance that runs on the CPU evaluator.
 #pragma once
 
-#include "engine/model.h"
+#include "engine/instance.h"
 #include "ir/evaluate.h"
 #include "passes/compile.h"
 
 namespace tinyfuse {
 
-class CpuModel final : public Model {
+class CpuInstance final : public Instance {
  public:
-  CpuModel(CpuGraphs graphs, LeafSource weights);
+  CpuInstance(CpuGraphs graphs, LeafSource weights);
 
+  std::unique_ptr<Instance> another() const override;
   int64_t tokens_in_a_batch() const override { return 1024; }  // their logits are all held
 
  private:
+  CpuInstance(std::shared_ptr<const CpuGraphs> graphs, LeafSource remembered);
   Tensors forward(Role role, const Tensors& inputs, const Bindings& sizes) override;
   Tensor step(const Tensor& ids, int64_t length) override;
   Tensors evaluate_with(const Graph& graph, const Tensors& inputs, const Bindings& sizes);
 
-  CpuGraphs graphs_;
+  std::shared_ptr<const CpuGraphs> graphs_;
   LeafSource weights_;
   Tensors states_;
 };

@@ -1,8 +1,10 @@
-// A model that is ready to run, on the CPU or on a GPU. engine/open.h makes one.
+// A model that is ready to run on the CPU or on a GPU, with a KV cache of its own. engine/open.h
+// makes one.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -10,20 +12,24 @@
 #include "ir/plan.h"
 #include "ir/sampling.h"
 #include "ir/tensor.h"
+#include "runtime/stepper.h"
 
 namespace tinyfuse {
 
-// Receives each new token, and says whether to go on.
-using TokenCallback = std::function<bool(int32_t token)>;
+struct Continuation {
+  StopReason stop_reason;  // length, context or cancelled
+  int64_t reused_tokens;   // of the prompt, which the cache held already
+};
 
-enum class Stop { count, context, callback };
-
-// One thread uses a model at a time. After an Error it can be used again.
-class Model {
+// One thread uses an instance at a time. After an Error it can be used again.
+class Instance {
  public:
-  Model(const Model&) = delete;
-  Model& operator=(const Model&) = delete;
-  virtual ~Model() = default;
+  Instance(const Instance&) = delete;
+  Instance& operator=(const Instance&) = delete;
+  virtual ~Instance() = default;
+
+  // One that shares the weights and kernels, and nothing else. Any thread may ask at any time.
+  virtual std::unique_ptr<Instance> another() const = 0;
 
   // The graph as it is written. A language model's ids may be of either integer type.
   Tensors run(Tensors inputs);
@@ -37,30 +43,31 @@ class Model {
   // Enough to keep the device busy, in memory that it can spare.
   virtual int64_t tokens_in_a_batch() const = 0;
 
-  void reset() { length_ = 0; }
+  void reset();                               // empties the cache
   int64_t length() const { return length_; }  // tokens in each row of the cache
 
   // Adds ids[batch, tokens] to the cache, and gives the logits after the last: f32[batch,
   // vocabulary]. The batch stays the same until `reset`.
   Tensor append(const Tensor& ids);
 
-  // Resets the cache and continues the prompt, until there are `count` new tokens, the text fills
-  // the context or the callback declines. The cache is left empty.
-  Stop generate(std::span<const int32_t> prompt, int64_t count, const Sampling& sampling,
-                const TokenCallback& on_token);
+  // Continues the prompt, until there are `count` new tokens, the text fills the context or the
+  // callback declines. The cache keeps the text for the next call, which reads only what is new.
+  // `append` starts afresh after it.
+  Continuation generate(std::span<const int32_t> prompt, int64_t count, const Sampling& sampling,
+                        const TokenCallback& on_token);
 
  protected:
-  Model(std::vector<Declared> inputs, std::vector<Requirement> requirements,
-        std::optional<LanguageModel> language_model);
+  Instance(std::vector<Declared> inputs, std::vector<Requirement> requirements,
+           std::optional<LanguageModel> language_model);
 
   // `role` is forward or score.
   virtual Tensors forward(Role role, const Tensors& inputs, const Bindings& sizes) = 0;
   // As `append`, of i32 ids that fit, onto rows that hold `length` tokens.
   virtual Tensor step(const Tensor& ids, int64_t length) = 0;
-  // Makes `count` tokens, which fit, unless the callback declines. Says whether it never did. This
-  // one samples on the host, and recomputes the prefix if there is no cache.
-  virtual bool continue_prompt(const Tensor& prompt, int64_t count, const Sampling& sampling,
-                               const TokenCallback& on_token);
+  // As Stepper::generate. This one samples on the host, and recomputes the text if there is no
+  // cache.
+  virtual bool continue_text(std::span<const int32_t> text, int64_t cached, int64_t count,
+                             const Sampling& sampling, const TokenCallback& on_token);
 
  private:
   Tensor recompute(const std::vector<int32_t>& tokens);
@@ -70,6 +77,7 @@ class Model {
   std::optional<LanguageModel> language_model_;
   int64_t batch_ = 0;
   int64_t length_ = 0;
+  std::vector<int32_t> cached_;  // what `generate` left in the first row
 };
 
 // An i32 tensor that holds a copy of the values.
@@ -80,5 +88,8 @@ Tensor convert_ids(const Tensor& ids, DType to);
 
 // The inputs of a step in which row i uses cache slot i, and every row holds `length` tokens.
 Tensors step_inputs(const Tensor& ids, int64_t length);
+
+// Adds those that its sampling reads, with one setting for each row. No token is seen yet.
+void add_sampling_inputs(Tensors& inputs, std::span<const Sampling> rows, int64_t vocabulary);
 
 }  // namespace tinyfuse

@@ -1,0 +1,84 @@
+// A token's bytes wait until they are whole characters, and those until they are no stop text.
+#include "engine/completion.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "support/error.h"
+#include "text/stop_finder.h"
+
+namespace tinyfuse {
+
+void check_options(const GenerateOptions& options) {
+  const auto require = [](bool holds, const char* name, auto value, const char* range) {
+    if (!holds) fail("{} is {}, but must be {}", name, value, range);
+  };
+  const float penalty = options.repetition_penalty;
+  require(options.max_tokens >= 0, "max_tokens", options.max_tokens, "0 or more");
+  require(options.temperature >= 0 && std::isfinite(options.temperature), "temperature",
+          options.temperature, "finite, and 0 or more");
+  require(options.top_k >= 0, "top_k", options.top_k, "0 or more");
+  require(options.top_p > 0 && options.top_p <= 1, "top_p", options.top_p, "above 0 and at most 1");
+  require(penalty > 0 && std::isfinite(penalty), "repetition_penalty", penalty,
+          "finite, and above 0");
+  const StopFinder checked(options.stop);
+}
+
+std::vector<int32_t> fit_prompt(std::vector<int32_t> ids, const GenerateOptions& options,
+                                const Vocabulary& vocabulary, const LanguageModel& language) {
+  if (ids.empty())
+    return {
+        in_place("the prompt is empty", [&] { return start_token(vocabulary.special, language); })};
+  const int64_t room = language.capacity - std::min(options.max_tokens, language.capacity / 2);
+  if (!options.truncate_left || std::ssize(ids) <= room) return ids;
+  // A model that was trained with a first token, as Llama was, makes nonsense without it.
+  const auto first =
+      vocabulary.tokenizer ? vocabulary.tokenizer->first_tokens() : std::span<const int32_t>();
+  const bool keeps_first =
+      std::ssize(first) < room && std::equal(first.begin(), first.end(), ids.begin());
+  const auto start = ids.begin() + (keeps_first ? std::ssize(first) : 0);
+  ids.erase(start, start + (std::ssize(ids) - room));
+  return ids;
+}
+
+Completion complete(Instance& instance, const Vocabulary& vocabulary,
+                    std::span<const int32_t> prompt, const GenerateOptions& options,
+                    const PieceCallback& on_piece) {
+  Completion result{.prompt_tokens = std::ssize(prompt)};
+  std::optional<StreamDecoder> decoder;
+  if (vocabulary.tokenizer) decoder.emplace(*vocabulary.tokenizer);
+  StopFinder stops(options.stop);
+  bool has_ended = false;
+  bool is_wanted = true;
+  const auto emit = [&](const std::string& text, std::span<const Token> tokens) {
+    result.text += text;
+    result.tokens.insert(result.tokens.end(), tokens.begin(), tokens.end());
+    if (is_wanted && on_piece) is_wanted = on_piece({text, tokens});
+  };
+
+  const Sampling sampling{options.temperature, options.top_p, options.top_k,
+                          options.repetition_penalty, options.seed};
+  const Continuation made =
+      instance.generate(prompt, options.max_tokens, sampling, [&](const Token& token) {
+        has_ended = std::ranges::count(vocabulary.special.ends, token.id) > 0;
+        if (!has_ended) emit(decoder ? stops.push(decoder->push(token.id)) : "", {&token, 1});
+        return is_wanted && !has_ended && !stops.has_stopped();
+      });
+  std::string rest = decoder ? stops.push(decoder->finish()) : "";
+  rest += stops.finish();
+  if (!rest.empty()) emit(rest, {});
+  result.stop_reason = stops.has_stopped() ? StopReason::stop_text
+                       : has_ended         ? StopReason::end_token
+                                           : made.stop_reason;
+  result.reused_tokens = made.reused_tokens;
+  return result;
+}
+
+std::string_view name_of(StopReason reason) {
+  constexpr std::array<std::string_view, 5> kNames = {"length", "context", "end_token", "stop_text",
+                                                      "cancelled"};
+  return kNames[static_cast<int>(reason)];
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,125 @@
+// The public Model: loading everything at once, tokenizing and scoring.
+#include <cstdio>
+
+#include "engine/library/state.h"
+#include "engine/open.h"
+#include "engine/score_text.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+Options options_of(const LoadOptions& given) {
+  Options options{.weights = given.weights,
+                  .tokenizer = given.tokenizer,
+                  .dtype = given.dtype,
+                  .max_batch = given.max_batch,
+                  .max_context = given.max_context,
+                  .note = given.note};
+  in_place("device", [&] { set_device(options, given.device); });
+  if (given.dtype && !is_float(*given.dtype)) fail("dtype must be f32, f16 or bf16");
+  for (const auto& [name, value] :
+       {std::pair("max_batch", given.max_batch), std::pair("max_context", given.max_context)}) {
+    if (value && (*value < 1 || *value > INT32_MAX))
+      fail("{} is {}, but must be from 1 to {}", name, *value, INT32_MAX);
+  }
+  if (!options.note) {
+    options.note = [](const std::string& note) {
+      std::fprintf(stderr, "tinyfuse: %s\n", note.c_str());
+    };
+  }
+  return options;
+}
+
+}  // namespace
+
+Tensor tensor_of(const TensorView& view) {
+  return {view.dtype, view.shape, {std::shared_ptr<void>(), static_cast<std::byte*>(view.data)}};
+}
+
+const LanguageModel& Model::State::language_model() const {
+  in_place(name, [&] { instance->language_model(); });
+  return instance->language_model();
+}
+
+const Tokenizer& Model::State::tokenizer() const {
+  language_model();
+  if (!vocabulary.tokenizer) fail("{}: it takes only token ids: {}", name, why_no_tokenizer);
+  return *vocabulary.tokenizer;
+}
+
+Bindings Model::State::sizes_of(const TensorViews& given) const {
+  Tensors tensors;
+  for (const auto& [input, view] : given) tensors[input] = tensor_of(view);
+  return bind_sizes(inputs, requirements, tensors);
+}
+
+Model::Model(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+Model Model::load(const std::string& model, const LoadOptions& given) {
+  const Options options = options_of(given);
+  const Source source = resolve_source(model, options);
+  const Graph& graph = source.graph();
+  auto state = std::make_shared<State>();
+  state->name = model;
+  state->inputs = inputs_of(graph);
+  state->requirements = graph.requirements;
+  state->outputs = outputs_of(graph);
+
+  const bool is_language = is_language_model(graph);
+  if (is_language) {
+    // A model whose tokenizer is missing, or of a kind that we lack, still serves token ids.
+    try {
+      state->vocabulary.tokenizer = load_tokenizer(source.origins);
+    } catch (const Error& error) {
+      if (source.origins.tokenizer) throw;
+      state->why_no_tokenizer = error.what();
+      options.note("the model takes only token ids: " + state->why_no_tokenizer);
+    }
+    state->vocabulary.special = find_special_tokens(source, state->vocabulary.tokenizer);
+  }
+  state->instance = open_model(source, options, {.score = is_language});
+  if (is_language) note_if_uncached(*state->instance, options);
+  if (const auto* gpu = dynamic_cast<const GpuInstance*>(state->instance.get())) {
+    const CallersContext callers;
+    state->on_gpu = gpu->loaded();
+    state->on_gpu->load_every_program();
+  }
+  return Model(std::move(state));
+}
+
+std::string Model::device() const {
+  return state_->on_gpu ? fmt::format("cuda:{}", state_->on_gpu->device().gpu().ordinal) : "cpu";
+}
+
+TensorViews Model::outputs_for(const TensorViews& inputs) const {
+  const Bindings sizes = state_->sizes_of(inputs);
+  TensorViews outputs;
+  for (const auto& [name, type] : state_->outputs)
+    outputs[name] = {nullptr, type.dtype, evaluate(type.shape, sizes)};
+  return outputs;
+}
+
+int64_t Model::max_context() const { return state_->language_model().capacity; }
+
+std::vector<int32_t> Model::tokenize(std::string_view text) const {
+  return state_->tokenizer().encode(text);
+}
+
+std::string Model::detokenize(std::span<const int32_t> ids) const {
+  return state_->tokenizer().decode(ids);
+}
+
+Score Model::score(std::string_view context, std::string_view continuation) const {
+  const LanguageModel& language = state_->language_model();
+  const Passage passage{"", std::string(context), std::string(continuation)};
+  const std::vector<Scorable> runs = {
+      make_scorable(passage, state_->tokenizer(), state_->vocabulary.special, language)};
+  const std::vector<Window> windows =
+      cut_windows(runs, language.capacity, default_stride(language.capacity));
+  const std::lock_guard<std::mutex> lock(state_->scoring);
+  const auto callers = state_->keep_context();
+  return score_windows(*state_->instance, runs, windows, Options().progress).front();
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,38 @@
+// What a public Model shares with its sequences and runners.
+#pragma once
+
+#include <mutex>
+
+#include "engine/completion.h"
+#include "tinyfuse/tinyfuse.h"
+
+namespace tinyfuse {
+
+struct Model::State {
+  std::string name;  // for messages
+  std::vector<Declared> inputs;
+  std::vector<Requirement> requirements;
+  std::vector<Declared> outputs;
+  Vocabulary vocabulary;
+  std::string why_no_tokenizer;
+  std::shared_ptr<LoadedPlan> on_gpu;  // null on the CPU
+
+  std::unique_ptr<Instance> instance;  // which others are made from, and which scores
+  std::mutex scoring;
+
+  // These throw an Error if the model has none.
+  const LanguageModel& language_model() const;
+  const Tokenizer& tokenizer() const;
+
+  Bindings sizes_of(const TensorViews& inputs) const;
+
+  // Every public call that may reach the driver holds one.
+  std::optional<CallersContext> keep_context() const {
+    return on_gpu ? std::optional<CallersContext>(std::in_place) : std::nullopt;
+  }
+};
+
+// It shares the caller's memory.
+Tensor tensor_of(const TensorView& view);
+
+}  // namespace tinyfuse

@@ -1,0 +1,12 @@
+tinyfuse_library(export tinyfuse_runtime)
+tinyfuse_embed(tinyfuse_export project_templates ${CMAKE_CURRENT_SOURCE_DIR}/templates *)
+# What an exported project launches with. These may use the standard library and POSIX, and of fmt
+# only what templates/fmt.h has.
+tinyfuse_embed(tinyfuse_export runtime_sources ${PROJECT_SOURCE_DIR}
+  export/exported_model.* export/plan_text.*
+  runtime/cuda_abi.h runtime/device.* runtime/driver.* runtime/executor.* runtime/forward_caller.*
+  runtime/launcher.* runtime/library.* runtime/loaded_plan.* runtime/stepper.*
+  ir/bind.h ir/dtype.* ir/graph.h ir/plan.h ir/pointwise.h ir/sampling.* ir/select_program.* ir/shape.*
+  ir/size* ir/target.* ir/tensor.h
+  support/error.h support/files.* support/parallel.*
+  include/tinyfuse/error.h include/tinyfuse/types.h LICENSE)

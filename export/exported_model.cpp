@@ -1,0 +1,70 @@
+// No exception crosses into C.
+#include "export/exported_model.h"
+
+#include <numeric>
+
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+thread_local std::string error_message;
+
+std::shared_ptr<LoadedPlan> load(const PlanText& text, std::string_view cubin, const char* weights,
+                                 int device) {
+  if (weights == nullptr) fail("the path of the weights is null");
+  if (const size_t bytes = MappedFile(weights).bytes().size(); bytes != text.weight_file_bytes) {
+    fail("{}: it has {} bytes and not {}, so it is cut off or is another model's", weights, bytes,
+         text.weight_file_bytes);
+  }
+  Preload everything{kEveryRole, std::vector<int>(text.plan.programs.size())};
+  std::iota(everything.programs.begin(), everything.programs.end(), 0);
+  const auto one_for_all = [cubin](const Plan&, const std::vector<int>&) {
+    return std::vector{std::string(cubin)};
+  };
+  return std::make_shared<LoadedPlan>(text.plan, find_gpu(device), everything,
+                                      weights_in_file(weights, text.plan, text.weight_offsets),
+                                      one_for_all);
+}
+
+}  // namespace
+
+int status_of(const std::function<void()>& work) {
+  try {
+    const CallersContext callers;
+    work();
+    return 0;
+  } catch (const std::exception& error) {
+    error_message = error.what();
+    return 1;
+  }
+}
+
+const char* last_error() { return error_message.c_str(); }
+
+ExportedModel::ExportedModel(const PlanText& text, std::string_view cubin, const char* weights,
+                             int device, cuda::Handle stream)
+    : loaded_(load(text, cubin, weights, device)), forward_(loaded_, stream), executor_(loaded_) {}
+
+void ExportedModel::extend(int64_t position, const int32_t* ids, int64_t count, int32_t* next,
+                           float* logits) {
+  const LanguageModel& model = loaded_->plan().language_model.value();
+  if (position < 0 || position > length_)
+    fail("the position is {}, but the cache holds {} tokens", position, length_);
+  if (ids == nullptr || count < 1) fail("there are no ids");
+  if (count > model.capacity - position)
+    fail("{} tokens do not fit after {}, since the context holds {}", count, position,
+         model.capacity);
+  for (const int32_t id : std::span(ids, count)) {
+    if (id < 0 || id >= model.vocabulary)
+      fail("the token {} is outside the vocabulary of {}", id, model.vocabulary);
+  }
+  if (!stepper_) stepper_.emplace(executor_, loaded_->plan().schedule, [](const std::string&) {});
+  length_ = position;
+  const Token token = stepper_->step(std::span(ids, count), 1, position);
+  length_ += count;
+  if (next != nullptr) *next = token.id;
+  if (logits != nullptr) stepper_->read_logits(std::span(logits, model.vocabulary));
+}
+
+}  // namespace tinyfuse

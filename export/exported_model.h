@@ -1,0 +1,37 @@
+// What lies behind an exported project's C functions.
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "export/plan_text.h"
+#include "runtime/forward_caller.h"
+#include "runtime/stepper.h"
+
+namespace tinyfuse {
+
+// Gives 0, or 1 if `work` throws. Its message is then this thread's last_error().
+int status_of(const std::function<void()>& work);
+const char* last_error();
+
+class ExportedModel {
+ public:
+  ExportedModel(const PlanText& text, std::string_view cubin, const char* weights, int device,
+                cuda::Handle stream);
+
+  void run(const Bindings& sizes, const CallAddresses& call) { forward_.run(sizes, call); }
+  void finish() { forward_.finish(); }
+
+  // Keeps `position` tokens of the cache, and adds these. Either result may be null.
+  void extend(int64_t position, const int32_t* ids, int64_t count, int32_t* next, float* logits);
+  int64_t length() const { return length_; }
+
+ private:
+  std::shared_ptr<LoadedPlan> loaded_;
+  ForwardCaller forward_;
+  Executor executor_;
+  std::optional<Stepper> stepper_;
+  int64_t length_ = 0;
+};
+
+}  // namespace tinyfuse

@@ -1,0 +1,73 @@
+// The plain values that go into tinyfuse and come out. Later releases may add members at the end.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tinyfuse {
+
+// A bool takes one byte. i8 holds only quantized weights, so no input or output has it.
+enum class DType { f32, f16, bf16, i32, i64, boolean, i8 };
+
+// A dense, row-major tensor in memory that the caller owns.
+struct TensorView {
+  void* data = nullptr;
+  DType dtype = DType::f32;
+  std::vector<int64_t> shape = {};
+};
+using TensorViews = std::map<std::string, TensorView>;  // by their names in the graph
+
+struct Score {
+  double logprob = 0;  // the sum over the scored tokens, in nats
+  int64_t count = 0;   // of those tokens
+  bool greedy = true;  // whether each was the most likely
+};
+
+struct GenerateOptions {
+  int64_t max_tokens = 64;
+  float temperature = 0;  // 0 takes the likeliest token, whatever top_k and top_p say
+  int32_t top_k = 0;      // 0 keeps every token
+  float top_p = 1;
+  uint64_t seed = 0;
+  float repetition_penalty = 1;        // above 1, tokens that the text has become less likely
+  std::vector<std::string> stop = {};  // the continuation ends before the first of these
+  bool truncate_left = false;          // drops a long prompt's start, to leave room for new tokens
+};
+
+struct Token {
+  int32_t id = 0;
+  float logprob = 0;  // the model's own: before temperature, top-k, top-p and any penalty
+
+  bool operator==(const Token&) const = default;
+};
+
+enum class StopReason {
+  length,     // max_tokens were made
+  context,    // the text filled the context
+  end_token,  // the model made one of its end tokens
+  stop_text,  // one of GenerateOptions::stop appeared
+  cancelled,  // the callback declined
+};
+
+struct Completion {
+  std::string text;           // without the prompt, and without a stop text
+  std::vector<Token> tokens;  // without an end token, but with those that made a stop text
+  StopReason stop_reason = StopReason::length;
+  int64_t prompt_tokens = 0;  // after any truncation
+  int64_t reused_tokens = 0;  // of those, the ones that the cache held already
+};
+
+// What a completion has grown by, valid during the callback. Text waits while it could be the start
+// of a character or of a stop text, so either part may be empty.
+struct Piece {
+  std::string_view text;
+  std::span<const Token> tokens;
+};
+using PieceCallback = std::function<bool(const Piece&)>;  // false cancels
+
+}  // namespace tinyfuse

@@ -1,0 +1,47 @@
+// An executor's calls on tensors in host memory.
+#include "runtime/executor.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+
+CallAddresses Executor::stage(const Program& program, const Bindings& sizes,
+                              const Tensors& inputs) {
+  CallAddresses call;
+  for (const Buffer& buffer : program.buffers) {
+    const bool is_input = buffer.storage == Storage::input;
+    if (!is_input && buffer.storage != Storage::output) continue;
+    const size_t bytes = evaluate(byte_count(buffer.type), sizes);
+    DeviceMemory& memory = named_[{buffer.storage, buffer.name}];
+    grow(memory, bytes, fmt::format("the {} \"{}\"", is_input ? "input" : "output", buffer.name));
+    (is_input ? call.inputs : call.outputs)[buffer.name] = memory.address();
+    if (!is_input) continue;
+    const auto found = inputs.find(buffer.name);
+    if (found == inputs.end() || found->second.bytes() != bytes) {
+      internal_error("the input \"{}\" is not {}", buffer.name, to_string(buffer.type));
+    }
+    stream_.upload(memory.address(), found->second.data.get(), bytes);
+  }
+  return call;
+}
+
+Tensor Executor::read(cuda::Address address, const TensorType& type, const Bindings& sizes) const {
+  Tensor tensor = Tensor::zeros(type.dtype, evaluate(type.shape, sizes));
+  stream_.download(tensor.data.get(), address, tensor.bytes());
+  stream_.synchronize();
+  return tensor;
+}
+
+Tensors Executor::run(const Program& program, const Bindings& sizes, const Tensors& inputs) {
+  const CallAddresses call = stage(program, sizes, inputs);
+  const BoundProgram bound = bind(program, sizes, call);
+  bound.launch(stream_);
+  finish();
+  Tensors outputs;
+  for (const Buffer& buffer : program.buffers) {
+    if (buffer.storage != Storage::output) continue;
+    outputs[buffer.name] = read(call.outputs.at(buffer.name), buffer.type, sizes);
+  }
+  return outputs;
+}
+
+}  // namespace tinyfuse

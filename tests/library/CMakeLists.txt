@@ -1,0 +1,2 @@
+tinyfuse_device_tests(library tinyfuse::tinyfuse tinyfuse_engine)
+tinyfuse_runs_binary(library)
