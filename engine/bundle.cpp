@@ -3,9 +3,9 @@
 
 #include <nlohmann/json.hpp>
 
-#include "engine/plan_folder.h"
 #include "engine/special_tokens.h"
 #include "engine/weights.h"
+#include "ir/plan_json.h"
 #include "support/error.h"
 #include "support/hash.h"
 #include "support/parallel.h"
@@ -27,21 +27,19 @@ WeightOffsets read_offsets(const Manifest& manifest) {
 }
 
 // A plan that was rebuilt from the bundle's graph can take its weights if it prepares them alike.
-WeightSource bundled_weights(Manifest manifest, const Plan& plan) {
-  manifest.options = target_for(manifest, plan.target.arch());
-  const bool is_rebuilt = !plan.kernels.empty() && !plan.kernels[0].source.empty();
-  if (is_rebuilt && to_string(read_plan(manifest, {}).weights) != to_string(plan.weights)) {
-    fail(
-        "{}: these kernels need the weights in another form than the bundle's. Give the checkpoint "
-        "with --weights.",
-        manifest.folder.string());
-  }
-  return weights_in_file(manifest.folder / plan_file::kWeights, plan, read_offsets(manifest));
+void check_prepared_alike(const Manifest& manifest, const Plan& rebuilt) {
+  const Plan saved =
+      plan_from_json(read_checked(manifest, target_file(manifest, plan_file::kPlan)));
+  if (to_string(saved.weights) == to_string(rebuilt.weights)) return;
+  fail(
+      "{}: these kernels need the weights in another form than the bundle's. Give the checkpoint "
+      "with --weights.",
+      manifest.folder.string());
 }
 
 }  // namespace
 
-PreparedWeights open_prepared_weights(const Source& source) {
+PreparedWeights open_prepared_weights(const Source& source, bool is_rebuilt) {
   if (!source.origins.bundle) {
     return [checkpoint = open_weights(source)](const Plan& plan) {
       return prepare_weights(plan, checkpoint);
@@ -50,7 +48,12 @@ PreparedWeights open_prepared_weights(const Source& source) {
   const Manifest& manifest = source.plan.value();
   const MappedFile file(manifest.folder / plan_file::kWeights);
   verify_file(manifest, plan_file::kWeights, as_text(file.bytes().data(), file.bytes().size()));
-  return [manifest](const Plan& plan) { return bundled_weights(manifest, plan); };
+  return [manifest, is_rebuilt](const Plan& plan) {
+    Manifest of_plan = manifest;
+    of_plan.options = target_for(manifest, plan.target.arch());
+    if (is_rebuilt) check_prepared_alike(of_plan, plan);
+    return weights_in_file(manifest.folder / plan_file::kWeights, plan, read_offsets(of_plan));
+  };
 }
 
 std::string print_offsets(const WeightOffsets& offsets) {

@@ -12,9 +12,9 @@
 namespace tinyfuse {
 
 // Serves a plan's weight buffers from the source's bundle, or else from its checkpoint. Opening it
-// checks the files.
+// checks the files. Unless `is_rebuilt`, a bundle is given only the plan that it holds.
 using PreparedWeights = std::function<WeightSource(const Plan&)>;
-PreparedWeights open_prepared_weights(const Source& source);
+PreparedWeights open_prepared_weights(const Source& source, bool is_rebuilt = true);
 
 using WeightOffsets = std::map<std::string, size_t>;
 std::string print_offsets(const WeightOffsets& offsets);

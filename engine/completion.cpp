@@ -54,7 +54,7 @@ Completion complete(Instance& instance, const Vocabulary& vocabulary,
   const auto emit = [&](const std::string& text, std::span<const Token> tokens) {
     result.text += text;
     result.tokens.insert(result.tokens.end(), tokens.begin(), tokens.end());
-    if (is_wanted && on_piece) is_wanted = on_piece({text, tokens});
+    if (on_piece) is_wanted = on_piece({text, tokens});
   };
 
   const Sampling sampling{options.temperature, options.top_p, options.top_k,
@@ -65,9 +65,11 @@ Completion complete(Instance& instance, const Vocabulary& vocabulary,
         if (!has_ended) emit(decoder ? stops.push(decoder->push(token.id)) : "", {&token, 1});
         return is_wanted && !has_ended && !stops.has_stopped();
       });
-  std::string rest = decoder ? stops.push(decoder->finish()) : "";
-  rest += stops.finish();
-  if (!rest.empty()) emit(rest, {});
+  if (is_wanted) {
+    std::string rest = decoder ? stops.push(decoder->finish()) : "";
+    rest += stops.finish();
+    if (!rest.empty()) emit(rest, {});
+  }
   result.stop_reason = stops.has_stopped() ? StopReason::stop_text
                        : has_ended         ? StopReason::end_token
                                            : made.stop_reason;

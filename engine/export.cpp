@@ -47,7 +47,7 @@ Plan export_to_folder(const Source& source, const Options& options, const Path& 
   WeightPacker packer;
   const WeightOffsets offsets = packer.add(plan, prepared(plan));
   const std::string& weights = files[plan_file::kWeights] = packer.finish();
-  files["plan.cpp"] = print_plan(plan, offsets, weights.size());
+  files["plan.cpp"] = print_plan(plan, offsets, fingerprint_of(std::as_bytes(std::span(weights))));
   write_folder(folder, files);
   return std::move(plan);
 }

@@ -121,9 +121,10 @@ void verify(const Manifest& manifest, const std::string& file, const std::string
   const auto recorded = manifest.checksums.find(file);
   if (recorded != manifest.checksums.end() && recorded->second == checksum) return;
   fail(
-      "{}: the file is damaged or was changed, if only in its line endings: it does not match its "
-      "checksum. Compile the model again.",
-      (manifest.folder / file).string());
+      "{}: the file is damaged or was changed{}: it does not match its checksum. Compile the model "
+      "again.",
+      (manifest.folder / file).string(),
+      file.ends_with("bin") ? "" : ", if only in its line endings");
 }
 
 std::string architectures_of(const Manifest& manifest) {
@@ -175,7 +176,8 @@ Manifest read_manifest(const Path& folder) {
   std::vector<const char*> texts = {"tokenizer.json", kGenerationConfig};
   texts.insert(texts.end(), Tokenizer::kOlderFiles.begin(), Tokenizer::kOlderFiles.end());
   for (const char* file : texts) {
-    if (manifest.checksums.contains(file)) read_checked(manifest, file);
+    if (manifest.checksums.contains(file) || (manifest.origins.bundle && is_present(folder / file)))
+      read_checked(manifest, file);
   }
   return manifest;
 }
@@ -212,7 +214,7 @@ const CompileOptions& target_for(const Manifest& manifest, const std::string& ar
   }
   fail(
       "{}: the plan was compiled with another --arch, for {}. Leave the option out, or compile the "
-      "model again with it.",
+      "checkpoint or graph again with it.",
       manifest.folder.string(), architectures_of(manifest));
 }
 

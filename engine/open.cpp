@@ -50,7 +50,7 @@ std::unique_ptr<GpuInstance> open_on(const Gpu& gpu, const Source& source, const
                                      const Workload& workload) {
   const CallersContext callers;
   if (source.plan) require_runs_on(*source.plan, gpu);
-  const PreparedWeights prepared = open_prepared_weights(source);
+  const PreparedWeights prepared = open_prepared_weights(source, false);
   CompileOptions chosen = compile_options(source, options, gpu);
   chosen.scores = workload.score;
   Plan plan = source.plan ? read_plan(*source.plan, options) : build(source, chosen, options).plan;
@@ -91,7 +91,8 @@ GpuChoice choose_or_advise(const Source& source, const Options& options) {
     const std::string plan = source.plan ? source.name + " is compiled for a GPU: " : "";
     std::string_view cause = error.what();
     if (cause.ends_with('.')) cause.remove_suffix(1);
-    fail("{}{}. Give --device cpu to run on the CPU.", plan, cause);
+    fail("{}{}. Give --device cpu{} to run on the CPU.", plan, cause,
+         source.origins.bundle ? ", and the checkpoint as --weights," : "");
   }
 }
 

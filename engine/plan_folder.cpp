@@ -49,6 +49,12 @@ void check_replaceable(const Path& folder) {
   }
 }
 
+bool lies_within(const Location& location, const Path& folder) {
+  std::error_code absent;
+  return !location.repo && (fs::equivalent(location.path, folder, absent) ||
+                            fs::equivalent(location.path.parent_path(), folder, absent));
+}
+
 std::vector<CompileOptions> choose_targets(const Source& source, const Options& options,
                                            const std::vector<std::string>& architectures,
                                            const std::optional<Gpu>& gpu) {
@@ -69,6 +75,8 @@ std::vector<CompileOptions> choose_targets(const Source& source, const Options& 
     if (std::ranges::count(targets, chosen.target, &CompileOptions::target) == 0)
       targets.push_back(std::move(chosen));
   }
+  if (source.plan && targets.size() < source.plan->targets.size())
+    options.note("the new plan has only the architectures that --arch names");
   return targets;
 }
 
@@ -122,6 +130,11 @@ WrittenPlan compile_to_folder(const Source& source, const Options& options, cons
     manifest.origins.random_weights = source.origins.random_weights;
     if (has_weights) manifest.origins.weights = source.origins.weights;
     if (tokenizer) manifest.origins.checkpoints = {*tokenizer};
+    if (tokenizer && lies_within(*tokenizer, folder))
+      fail(
+          "{}: the plan would replace the tokenizer that it points to. Give --bundle, or another "
+          "-o.",
+          folder.string());
   }
   files[kGraph] = source.text.text;
   if (!source.text.config.empty()) files[kConfig] = source.text.config;

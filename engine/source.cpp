@@ -49,12 +49,16 @@ struct Config {
   Json json;
 };
 
+// A mistyped path is the likeliest reason to be asking the hub in vain.
+std::string taken_for_hub_name(const Location& location) {
+  return location.name() + " is no file or folder, so it was taken for a hub name";
+}
+
 Config find_config(const std::vector<Location>& checkpoints) {
   for (const Location& location : checkpoints) {
-    // Only the hub can fail here, and a mistyped path is the likeliest reason to be asking it.
+    // Only the hub can fail here.
     const std::optional<Path> file =
-        in_place(location.name() + " is no file or folder, so it was taken for a hub name",
-                 [&] { return find_file(location, "config.json"); });
+        in_place(taken_for_hub_name(location), [&] { return find_file(location, "config.json"); });
     if (!file) continue;
     Config config{file->string(), read_file(*file)};
     in_place(config.place, [&] { (config.json = parse_json(config.text)).object("the file"); });
@@ -168,7 +172,8 @@ Source resolve_source(const std::string& model, const Options& options) {
     check_graph_file(source, options);
   } else {
     if (config.text.empty()) {
-      if (location.repo) location.repo->fetch("config.json");  // fails, and says why
+      if (location.repo)  // it fails, and says why
+        in_place(taken_for_hub_name(location), [&] { location.repo->fetch("config.json"); });
       fail(
           "{}: there is no config.json to say what model this is. Give a graph file as MODEL and "
           "the weights as --weights.",

@@ -34,9 +34,12 @@ void read_config(const std::string& place, const std::string& text, SpecialToken
 }  // namespace
 
 std::optional<Path> find_generation_config(const Source& source) {
-  if (source.origins.weights) return find_file(*source.origins.weights, kGenerationConfig);
-  if (!source.origins.bundle) return std::nullopt;
-  return find_file({*source.origins.bundle}, kGenerationConfig);
+  const std::optional<Location>& weights = source.origins.weights;
+  std::optional<Path> file = weights ? find_file(*weights, kGenerationConfig) : std::nullopt;
+  // As with the tokenizer, a bundle's own serves other weights that bring none.
+  if (!file && source.plan && source.plan->origins.bundle)
+    file = find_file({*source.plan->origins.bundle}, kGenerationConfig);
+  return file;
 }
 
 SpecialTokens find_special_tokens(const Source& source, const std::optional<Tokenizer>& tokenizer) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "engine/manifest.h"
 #include "engine/random.h"
 #include "runtime/safetensors.h"
 #include "support/error.h"
@@ -19,8 +20,8 @@ LeafSource open_weights(const Source& source) {
   }
   if (source.origins.bundle) {
     fail(
-        "{}: a bundle holds its weights only as its own kernels read them on a GPU, and this needs "
-        "the checkpoint's. Say where they are with --weights.",
+        "{}: this needs the original weights, and a bundle has only those prepared for a GPU. Give "
+        "the checkpoint as --weights.",
         source.name);
   }
   if (!source.origins.weights) {
@@ -34,6 +35,9 @@ LeafSource open_weights(const Source& source) {
     fail("{}: its weights are no longer at {}. Say where they are with --weights.", source.name,
          path.string());
   }
+  if (is_plan_folder(path))
+    fail("{}: it is a plan, and --weights takes a checkpoint. Give the plan as MODEL.",
+         path.string());
   const auto checkpoint = std::make_shared<const Checkpoint>(path);
   const auto& names = source.loaded.weight_names;
   for (const NodeId id : nodes_of(graph, Op::weight)) {

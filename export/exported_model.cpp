@@ -13,10 +13,8 @@ thread_local std::string error_message;
 std::shared_ptr<LoadedPlan> load(const PlanText& text, std::string_view cubin, const char* weights,
                                  int device) {
   if (weights == nullptr) fail("the path of the weights is null");
-  if (const size_t bytes = MappedFile(weights).bytes().size(); bytes != text.weight_file_bytes) {
-    fail("{}: it has {} bytes and not {}, so it is cut off or is another model's", weights, bytes,
-         text.weight_file_bytes);
-  }
+  if (fingerprint_of(MappedFile(weights).bytes()) != text.weight_file)
+    fail("{}: it is cut off, damaged or another export's: it does not match its checksum", weights);
   Preload everything{kEveryRole, std::vector<int>(text.plan.programs.size())};
   std::iota(everything.programs.begin(), everything.programs.end(), 0);
   const auto one_for_all = [cubin](const Plan&, const std::vector<int>&) {

@@ -1,6 +1,9 @@
 // Only the inputs' sizes keep their bounds, for checking a call. The others are just evaluated.
 #include "export/plan_text.h"
 
+#include <algorithm>
+#include <bit>
+#include <cstring>
 #include <sstream>
 
 namespace tinyfuse {
@@ -36,6 +39,17 @@ Launch launch_of(const char* name, int kernel, const char* blocks, PlanText::Arg
 }
 
 }  // namespace
+
+// Each step can be undone, so a change to any one word changes the result.
+Fingerprint fingerprint_of(std::span<const std::byte> file) {
+  uint64_t checksum = 0;
+  for (size_t at = 0; at < file.size(); at += sizeof(uint64_t)) {
+    uint64_t word = 0;
+    std::memcpy(&word, &file[at], std::min(sizeof word, file.size() - at));
+    checksum = std::rotl((checksum ^ word) * 0x9e3779b97f4a7c15, 29);
+  }
+  return {file.size(), checksum};
+}
 
 void PlanText::symbol(const char* name, int64_t min, int64_t max) {
   input_symbols[name] = Size::symbol(name, min, max);

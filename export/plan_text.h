@@ -3,6 +3,7 @@
 
 #include <initializer_list>
 #include <map>
+#include <span>
 #include <string>
 
 #include "ir/plan.h"
@@ -31,6 +32,15 @@ constexpr ArgumentText tensor_map(int index, const char* extents, const char* by
 }
 }  // namespace argument
 
+// Tells a file from a damaged or another one. An export has no hashing library.
+struct Fingerprint {
+  size_t bytes = 0;
+  uint64_t checksum = 0;
+
+  bool operator==(const Fingerprint&) const = default;
+};
+Fingerprint fingerprint_of(std::span<const std::byte> file);
+
 // Buffers and launches go to the latest program, and stages to the latest launch.
 struct PlanText {
   using Arguments = std::initializer_list<ArgumentText>;
@@ -49,7 +59,7 @@ struct PlanText {
 
   Plan plan;
   std::map<std::string, size_t> weight_offsets;
-  size_t weight_file_bytes = 0;
+  Fingerprint weight_file;
   Substitution input_symbols;
 };
 

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include "ir/select_program.h"
+#include "support/error.h"
 #include "support/names.h"
 
 namespace tinyfuse {
@@ -102,6 +103,8 @@ using namespace argument;
 }  // namespace
 
 std::string string_literal(std::string_view text) {
+  if (text.find('\0') != std::string_view::npos)
+    fail("the name \"{}\" holds a NUL character, which C cannot. Rename it.", printable(text));
   std::string literal = "\"";
   for (const unsigned char byte : text) {
     if (byte < ' ' || byte > '~') {
@@ -115,10 +118,10 @@ std::string string_literal(std::string_view text) {
 }
 
 std::string print_plan(const Plan& plan, const std::map<std::string, size_t>& weight_offsets,
-                       size_t weight_file_bytes) {
+                       const Fingerprint& weight_file) {
   std::string functions;
-  std::string body =
-      print_interface(plan) + fmt::format("  text.weight_file_bytes = {};\n", weight_file_bytes);
+  std::string body = print_interface(plan) + fmt::format("  text.weight_file = {{{}, {:#x}}};\n",
+                                                         weight_file.bytes, weight_file.checksum);
   for (const auto& [name, offset] : weight_offsets)
     body += fmt::format("  text.weight({}, {});\n", string_literal(name), offset);
   for (size_t i = 0; i < plan.kernels.size(); ++i) {

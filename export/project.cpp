@@ -40,16 +40,14 @@ class RunPrinter {
  public:
   RunPrinter(const Plan& plan, Values& values) : values_(values) {
     // The example takes the smallest call that the plan was tuned for.
-    const Bindings& typical =
-        std::ranges::find(plan.programs, Role::forward, &Program::role)->typical;
-    for (const auto& [name, symbol] : input_symbols(plan)) {
-      const Range range = range_of(symbol);
-      const std::string parameter =
-          declare("int64_t ", "n_", name,
-                  range.max < kLargestSize ? fmt::format("from {} to {}", range.min, range.max)
-                                           : fmt::format("{} or more", range.min));
-      append("SIZES", ", ", fmt::format("{{{}, {}}}", string_literal(name), parameter));
-      append("EXAMPLE_ARGUMENTS", ", ", std::to_string(example_[name] = typical.at(name)));
+    example_ = std::ranges::find(plan.programs, Role::forward, &Program::role)->typical;
+    std::set<std::string> added;
+    for (const Declared& input : plan.inputs) {
+      for (const Size& extent : input.type.shape) {
+        for (const auto& [name, symbol] : variables_of(extent)) {
+          if (added.insert(name).second) add_size(name, range_of(symbol));
+        }
+      }
     }
   }
 
@@ -71,6 +69,15 @@ class RunPrinter {
   }
 
  private:
+  void add_size(const std::string& name, Range range) {
+    const std::string parameter =
+        declare("int64_t ", "n_", name,
+                range.max < kLargestSize ? fmt::format("from {} to {}", range.min, range.max)
+                                         : fmt::format("{} or more", range.min));
+    append("SIZES", ", ", fmt::format("{{{}, {}}}", string_literal(name), parameter));
+    append("EXAMPLE_ARGUMENTS", ", ", std::to_string(example_.at(name)));
+  }
+
   void append(const char* key, std::string_view separator, const std::string& text) {
     std::string& value = values_[key];
     value.append(value.empty() ? "" : separator).append(text);

@@ -38,7 +38,7 @@ Stepper::Stepper(Executor& executor, Schedule schedule, Note note)
       model_(executor.plan().language_model.value()),
       schedule_(schedule),
       note_(std::move(note)),
-      seen_(executor.device(), model_.max_batch * model_.vocabulary, "the logits"),
+      seen_(executor.device(), model_.max_batch * model_.vocabulary, "the seen tokens"),
       logits_(executor.device(), sizeof(float) * seen_.bytes(), "the logits"),
       penalised_(executor.device(), logits_.bytes(), "the logits"),
       history_(executor.device(), 2 * model_.max_batch * (model_.capacity + 1)) {

@@ -1,4 +1,4 @@
-# The shared library, which exports only what include/tinyfuse declares, and its CMake package.
+# The shared library behind include/tinyfuse, which hides the other folders, and its CMake package.
 include(CMakePackageConfigHelpers)
 
 add_library(tinyfuse_library SHARED model.cpp runner.cpp sequence.cpp)

@@ -1,5 +1,6 @@
 // The public Model: loading everything at once, tokenizing and scoring.
 #include <cstdio>
+#include <system_error>
 
 #include "engine/library/state.h"
 #include "engine/open.h"
@@ -56,7 +57,7 @@ Bindings Model::State::sizes_of(const TensorViews& given) const {
 
 Model::Model(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
-Model Model::load(const std::string& model, const LoadOptions& given) {
+Model Model::load(const std::string& model, const LoadOptions& given) try {
   const Options options = options_of(given);
   const Source source = resolve_source(model, options);
   const Graph& graph = source.graph();
@@ -86,6 +87,8 @@ Model Model::load(const std::string& model, const LoadOptions& given) {
     state->on_gpu->load_every_program();
   }
   return Model(std::move(state));
+} catch (const std::system_error& error) {
+  fail("{}: {}", model, error.what());
 }
 
 std::string Model::device() const {

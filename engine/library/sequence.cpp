@@ -10,7 +10,8 @@ struct Sequence::State {
   bool is_generating = false;
 
   void require_idle() const {
-    if (is_generating) fail("the sequence is generating, so its callback must use another");
+    if (is_generating)
+      fail("the sequence is generating, so its callback, or another thread, must use another");
   }
 };
 

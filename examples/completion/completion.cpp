@@ -7,7 +7,7 @@
 
 namespace {
 
-void suggest(tinyfuse::Sequence& sequence, const std::string& typed) {
+void suggest(tinyfuse::Sequence& sequence, const std::string& typed) try {
   const tinyfuse::GenerateOptions options{
       .max_tokens = 8, .repetition_penalty = 1.1F, .stop = {"\n", "."}, .truncate_left = true};
   const auto show = [](const tinyfuse::Piece& piece) {
@@ -17,6 +17,8 @@ void suggest(tinyfuse::Sequence& sequence, const std::string& typed) {
   const tinyfuse::Completion completion = sequence.generate(typed, options, show);
   std::cerr << "[reused " << completion.reused_tokens << " of " << completion.prompt_tokens
             << " tokens]";
+} catch (const tinyfuse::Error& error) {
+  std::cerr << "[" << error.what() << "]";  // and the sequence serves the next request
 }
 
 }  // namespace

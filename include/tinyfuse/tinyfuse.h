@@ -1,7 +1,9 @@
 // The tinyfuse library. Bad input and failures throw a tinyfuse::Error, after which every object
-// can still be used.
+// can still be used. A fault in tinyfuse itself throws a std::logic_error. An object that was moved
+// from can only be assigned to or destroyed.
 #pragma once
 
+#include <initializer_list>
 #include <memory>
 #include <optional>
 
@@ -41,9 +43,10 @@ class TINYFUSE_API Model {
 
   // The ids include what the tokenizer puts around every text, such as Llama 3's first token.
   std::vector<int32_t> tokenize(std::string_view text) const;
-  std::string detokenize(std::span<const int32_t> ids) const;
+  std::string detokenize(std::span<const int32_t> ids) const;  // an unknown id has no text
 
-  // How likely the continuation is after the context. Calls on one model take turns.
+  // How likely the continuation is after the context. The two are tokenized as one text, and a
+  // token that spans both is scored. Calls on one model take turns.
   Score score(std::string_view context, std::string_view continuation) const;
 
  private:
@@ -70,6 +73,11 @@ class TINYFUSE_API Sequence {
   // The same from token ids. If the model has no tokenizer, the text stays empty.
   Completion generate(std::span<const int32_t> prompt, const GenerateOptions& options = {},
                       const PieceCallback& on_piece = {});
+  // Without this, braces such as {0, 5} would make a string_view.
+  Completion generate(std::initializer_list<int32_t> prompt, const GenerateOptions& options = {},
+                      const PieceCallback& on_piece = {}) {
+    return generate(std::span<const int32_t>(prompt), options, on_piece);
+  }
 
   void clear();  // forgets the cached tokens
 

@@ -35,7 +35,7 @@ struct GenerateOptions {
   float top_p = 1;
   uint64_t seed = 0;
   float repetition_penalty = 1;        // above 1, tokens that the text has become less likely
-  std::vector<std::string> stop = {};  // the continuation ends before the first of these
+  std::vector<std::string> stop = {};  // the text ends before whichever is complete first
   bool truncate_left = false;          // drops a long prompt's start, to leave room for new tokens
 };
 

@@ -17,6 +17,10 @@ TEST_CASE_FIXTURE(Cpu, "an export replaces nothing, and needs weights and a name
   refuses({"export", "tiny", "-o", "tiny"}, {"new or empty"});
   refuses({"export", "tiny", "-o", "identity.json"}, {"new or empty"});
   refuses({"export", TINYFUSE_SOURCE_DIR "/models/gpt2.json", "-o", "out"}, {"--weights"});
+  write_file(at("nul.json"),
+             R"({"format": 1, "inputs": {"x\u0000a": {"dtype": "f32", "shape": [2]}},
+    "nodes": [{"out": "y", "op": "neg", "in": ["x\u0000a"]}], "outputs": ["y"]})");
+  refuses({"export", "nul.json", "-o", "out"}, {"NUL"});
   for (const char* name : {"2x", "a-b", "../a", "A"})
     refuses({"export", "tiny", "-o", "out", "--name", name}, {"--name"}, 2);
   refuses({"export", "tiny", "-o", "out", "--arch", "80", "--arch", "90"}, {"--arch"}, 2);

@@ -85,19 +85,21 @@ TEST_CASE_FIXTURE(Loading, "a bad request or a throwing callback leaves the sequ
     CHECK(sequence.generate(std::string(25, 'a'), {.max_tokens = 2, .truncate_left = true})
               .prompt_tokens == 22);
   }
+  std::filesystem::create_symlink("loop", at("loop"));
+  CHECK(contains(error_of([&] { load("cpu", "loop"); }), "loop"));
   CHECK(contains(error_of([&] { load("gpu"); }), "cuda:N"));
   CHECK(
       contains(error_of([&] { Sequence(load("cpu", "identity.json")); }), "not a language model"));
 }
 
 TEST_CASE_FIXTURE(Loading, "a model with no tokenizer generates from ids") {
-  const Completion expected = Sequence(load("cpu")).generate(Ints{5, 6}, {.max_tokens = 3});
+  const Completion expected = Sequence(load("cpu")).generate({0, 6}, {.max_tokens = 3});
   std::filesystem::remove(at("tiny/vocab.json"));
   std::string notes;
   const Model model = Model::load(
       at("tiny"), {.device = "cpu", .note = [&](const std::string& note) { notes += note; }});
   CHECK(contains(notes, "only token ids"));
-  CHECK(Sequence(model).generate(Ints{5, 6}, {.max_tokens = 3}).tokens == expected.tokens);
+  CHECK(Sequence(model).generate(Ints{0, 6}, {.max_tokens = 3}).tokens == expected.tokens);
   CHECK(contains(error_of([&] { Sequence(model).generate("a"); }), "no tokenizer"));
 }
 

@@ -104,8 +104,8 @@ class Shipping(unittest.TestCase):
         self.assertEqual(run(example, weights, 12, *ids).stdout.split(), list(map(str, expected)))
         self.assertIn("vocabulary of 256", run(example, weights, 1, 256, status=1).stderr)
         self.assertIn("holds 32", run(example, weights, 1, *[1] * 33, status=1).stderr)
-        weights.write_bytes(weights.read_bytes()[:-1])
-        self.assertIn("cut off", run(example, weights, 1, 1, status=1).stderr)
+        weights.write_bytes(weights.read_bytes()[::-1])
+        self.assertIn("checksum", run(example, weights, 1, 1, status=1).stderr)
 
     def test_any_graph_runs_on_the_callers_memory_whatever_its_names(self):
         x, y = 'x" @NAME@ ??/\n#error', "int */ é\\"

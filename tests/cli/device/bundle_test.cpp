@@ -25,6 +25,11 @@ TEST_CASE_FIXTURE(Bundling, "a bundle that was compiled with no GPU needs nothin
   fs::rename(at("made"), at("bundle"));
   fs::rename(at("tiny"), at("elsewhere"));
   succeeds({"compile", "bundle", "-o", "bundle"});  // which stays one
+  fs::remove(at("elsewhere/generation_config.json"));
+  succeeds({"compile", "bundle", "--weights", "elsewhere", "-o", "bundle"});  // and keeps its own
+  refuses({"compile", "elsewhere", "--tokenizer", "bundle", "-o", "bundle"},
+          {"replace the tokenizer"});
+  refuses({"generate", "elsewhere", "a", "--weights", "bundle"}, {"is a plan"});
 
   hide("TINYFUSE_NVRTC");
   Words words = {"generate", "bundle", "hello", "-n", "8"};
@@ -44,6 +49,9 @@ TEST_CASE_FIXTURE(Bundling, "a bundle that was compiled with no GPU needs nothin
     refuses(words, {name});
     write_file(file, bytes);
   }
+  write_file(at("bundle/added_tokens.json"), "{}");
+  refuses(words, {"added_tokens.json", "checksum"});
+  fs::remove(at("bundle/added_tokens.json"));
   words.insert(words.end(), {"--device", "cpu"});
   refuses(words, {"bundle", "--weights"});
   words.insert(words.end(), {"--weights", "elsewhere"});
