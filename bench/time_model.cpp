@@ -1,9 +1,10 @@
-// tinyfuse_time GRAPH CASE... [OPTIONS] [--sample] [--launches] [--tune] [--repeats N] [--wait]:
-// tinyfuse's side of bench/run.py. A case is decode-BATCHxCONTEXT, or prefill-, score- or
+// tinyfuse_time GRAPH CASE... [OPTIONS] [--sample] [--penalise] [--launches] [--tune] [--repeats N]
+// [--wait]: tinyfuse's side of bench/run.py. A case is decode-BATCHxCONTEXT, or prefill-, score- or
 // forward-BATCHxTOKENS, with random weights and inputs, and gives one line of JSON. OPTIONS are in
 // arguments.h, and --wait in contender.py.
-// --sample draws tokens with top-k 50 and top-p 0.95, --launches times each launch or stage too,
-// and --repeats puts that many forward calls in one CUDA graph.
+// --sample draws tokens with top-k 50 and top-p 0.95, --penalise adds a repetition penalty,
+// --launches times each launch or stage too, and --repeats puts that many forward calls in one CUDA
+// graph.
 #include <algorithm>
 #include <chrono>
 #include <iostream>
@@ -178,12 +179,14 @@ void run(std::vector<std::string> arguments) {
   const auto take = [&](const char* flag) { return std::erase(arguments, flag) > 0; };
   const Manner manner{take("--launches"), take("--wait"), take("--tune")};
   const bool samples = take("--sample");
+  const bool penalises = take("--penalise");
   const int repeats = take_repeats(arguments);
   Options options = take_options(arguments);
   options.weights = "random";
   if (arguments.size() < 2) {
     fail(
-        "usage: tinyfuse_time GRAPH CASE... [OPTIONS] [--sample] [--launches] [--tune] "
+        "usage: tinyfuse_time GRAPH CASE... [OPTIONS] [--sample] [--penalise] [--launches] "
+        "[--tune] "
         "[--repeats N] [--wait]");
   }
   std::vector<Case> cases(arguments.size() - 1);
@@ -191,6 +194,7 @@ void run(std::vector<std::string> arguments) {
   const Source source = resolve_source(arguments[0], options);
   for (Case& work : cases) {
     if (samples) work.sampling = {.temperature = 1, .top_p = 0.95F, .top_k = 50, .seed = 1};
+    if (penalises) work.sampling.repetition_penalty = 1.2F;
     work.repeats = repeats;
     time_case(source, options, work, manner);
   }

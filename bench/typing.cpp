@@ -101,7 +101,7 @@ void run(std::vector<std::string> arguments) {
 
     const Clock::time_point tokenizing = Clock::now();
     const std::vector<int32_t> before = std::exchange(earlier, model.tokenize(prompt));
-    times["tokenizing alone"].push_back(microseconds_since(tokenizing));
+    times["Model::tokenize alone"].push_back(microseconds_since(tokenizing));
     if (request % 10 != 0) continue;
     const bool only_adds = before.size() <= earlier.size() &&
                            std::equal(before.begin(), before.end(), earlier.begin());

@@ -148,4 +148,15 @@ void Bpe::encode(std::string_view word, std::vector<int32_t>& tokens) const {
   }
 }
 
+void RecentWords::encode(const Bpe& bpe, std::string_view word, std::vector<int32_t>& tokens) {
+  const size_t start = next_ == 0 ? 0 : words_[next_ - 1].end;
+  if (next_ == words_.size() || words_[next_].text != word) {
+    words_.resize(next_);
+    tokens_.resize(start);
+    bpe.encode(word, tokens_);
+    words_.push_back({std::string(word), tokens_.size()});
+  }
+  tokens.insert(tokens.end(), tokens_.data() + start, tokens_.data() + words_[next_++].end);
+}
+
 }  // namespace tinyfuse

@@ -39,4 +39,21 @@ struct Bpe {
   void encode(std::string_view word, std::vector<int32_t>& tokens) const;
 };
 
+// The words of the latest text with their tokens, so that a text which starts alike merges only its
+// new words. It serves one Bpe and one thread.
+class RecentWords {
+ public:
+  void start_text() { next_ = 0; }
+  void encode(const Bpe& bpe, std::string_view word, std::vector<int32_t>& tokens);
+
+ private:
+  struct Word {
+    std::string text;
+    size_t end;  // of its tokens
+  };
+  std::vector<Word> words_;
+  std::vector<int32_t> tokens_;
+  size_t next_ = 0;
+};
+
 }  // namespace tinyfuse

@@ -53,20 +53,21 @@ void encode_around(const AddedTokens& added, std::string_view text, Tokens& toke
   if (done < text.size()) encode_between(text.substr(done));
 }
 
-void encode_words(const TokenizerTables& tables, std::string_view piece, Tokens& tokens) {
+void encode_words(const TokenizerTables& tables, std::string_view piece, RecentWords* recent,
+                  Tokens& tokens) {
   std::string spaced;
   if (tables.add_prefix_space && !piece.starts_with(' ')) {
     spaced = " " + std::string(piece);
     piece = spaced;
   }
-  if (!tables.words) {
-    tables.bpe.encode(piece, tokens);
-    return;
-  }
-  tables.words->split(piece, [&](std::string_view word, bool) { tables.bpe.encode(word, tokens); });
+  const auto encode = [&](std::string_view word, bool) {
+    recent != nullptr ? recent->encode(tables.bpe, word, tokens) : tables.bpe.encode(word, tokens);
+  };
+  tables.words ? tables.words->split(piece, encode) : encode(piece, true);
 }
 
-void encode_normalized(const TokenizerTables& tables, std::string_view text, Tokens& tokens) {
+void encode_normalized(const TokenizerTables& tables, std::string_view text, RecentWords* recent,
+                       Tokens& tokens) {
   std::vector<std::string_view> pieces = {text};
   for (const SplitStep& step : tables.splits) {
     for (const std::string_view piece : std::exchange(pieces, {})) {
@@ -75,7 +76,7 @@ void encode_normalized(const TokenizerTables& tables, std::string_view text, Tok
       });
     }
   }
-  for (const std::string_view piece : pieces) encode_words(tables, piece, tokens);
+  for (const std::string_view piece : pieces) encode_words(tables, piece, recent, tokens);
 }
 
 }  // namespace
@@ -107,14 +108,17 @@ Tokenizer Tokenizer::load(HubRepo& repo) {
   return load(repo.snapshot());
 }
 
-std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens,
+                                       RecentWords* recent) const {
   require_utf8(text);
+  if (recent != nullptr) recent->start_text();
   const TokenizerTables& tables = *tables_;
   Tokens tokens = add_special_tokens ? tables.first_tokens : Tokens{};
   encode_around(tables.raw_tokens, text, tokens, [&](std::string_view raw) {
     const std::string normalized = tables.nfc ? to_nfc(raw) : std::string(raw);
-    encode_around(tables.normalized_tokens, normalized, tokens,
-                  [&](std::string_view piece) { encode_normalized(tables, piece, tokens); });
+    encode_around(tables.normalized_tokens, normalized, tokens, [&](std::string_view piece) {
+      encode_normalized(tables, piece, recent, tokens);
+    });
   });
   if (add_special_tokens)
     tokens.insert(tokens.end(), tables.last_tokens.begin(), tables.last_tokens.end());

@@ -15,6 +15,7 @@
 
 namespace tinyfuse {
 
+class RecentWords;
 struct TokenizerTables;
 
 // Immutable, so it is cheap to copy and safe to share between threads.
@@ -34,8 +35,9 @@ class Tokenizer {
   static bool is_in(const Path& folder);
 
   // Fails on invalid UTF-8. `add_special_tokens` adds what the tokenizer puts around every text,
-  // such as Llama 3's first token.
-  std::vector<int32_t> encode(std::string_view text, bool add_special_tokens = true) const;
+  // such as Llama 3's first token. `recent` changes only the time that it takes.
+  std::vector<int32_t> encode(std::string_view text, bool add_special_tokens = true,
+                              RecentWords* recent = nullptr) const;
 
   std::span<const int32_t> first_tokens() const;  // those that it puts before a text
 

@@ -1,12 +1,14 @@
 // The public Sequence: an instance of its own, and the checks on a request.
 #include "engine/library/state.h"
 #include "support/error.h"
+#include "text/bpe.h"
 
 namespace tinyfuse {
 
 struct Sequence::State {
   std::shared_ptr<const Model::State> model;
   std::unique_ptr<Instance> instance;
+  RecentWords words;
   bool is_generating = false;
 
   void require_idle() const {
@@ -27,8 +29,10 @@ Sequence::~Sequence() = default;
 
 Completion Sequence::generate(std::string_view prompt, const GenerateOptions& options,
                               const PieceCallback& on_piece) {
+  state_->require_idle();
   const Tokenizer& tokenizer = state_->model->tokenizer();
-  const std::vector<int32_t> ids = in_place("the prompt", [&] { return tokenizer.encode(prompt); });
+  const std::vector<int32_t> ids =
+      in_place("the prompt", [&] { return tokenizer.encode(prompt, true, &state_->words); });
   in_place("the prompt", [&] { check_vocabulary(ids, state_->instance->language_model()); });
   return generate(ids, options, on_piece);
 }

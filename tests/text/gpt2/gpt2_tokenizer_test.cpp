@@ -1,5 +1,6 @@
 // GPT-2's real tokenizer, from the hub. The expected ids are those of Hugging Face's `tokenizers`.
 #include "tests/testing.h"
+#include "text/bpe.h"
 #include "text/tokenizer.h"
 
 namespace tinyfuse::testing {
@@ -50,6 +51,11 @@ TEST_CASE("both forms of GPT-2's tokenizer agree with Hugging Face") {
   const Tokenizer tokenizer = Tokenizer::load(download("tokenizer.json"));
   check_against_hugging_face(tokenizer);
   check_against_hugging_face(Tokenizer::load(older.path));
+
+  RecentWords recent;
+  for (const char* typed : {"we", "we'", "we'll ", "we'll  ", "we'll  go on", "we'll", "",
+                            "he'll  go on<|endoftext|>x", "he"})
+    CHECK(tokenizer.encode(typed, true, &recent) == tokenizer.encode(typed));
 
   for (const char filler : {' ', '\n', 'a', '7', '='}) {
     const std::string run = std::string(200'000, filler) + "x";
