@@ -22,8 +22,9 @@ TEST_CASE_FIXTURE(Loading, "a sequence reads only what is new, and gives what a 
           GenerateOptions{
               .max_tokens = 3, .temperature = 1, .top_k = 9, .seed = 4, .repetition_penalty = 2}}) {
       sequence.clear();
-      for (const auto& [prompt, reused] : requests) {
-        INFO(device, ": ", std::string(prompt));
+      for (const auto& request : requests) {
+        INFO(std::string(device), ": ", request.first);
+        const auto& [prompt, reused] = request;
         const Completion completion = sequence.generate(prompt, options);
         CHECK(completion.prompt_tokens == model.tokenize(prompt).size());
         CHECK(completion.reused_tokens == reused);

@@ -56,8 +56,8 @@ TEST_CASE_FIXTURE(Bundling, "a bundle that was compiled with no GPU needs nothin
   refuses(words, {"bundle", "--weights"});
   words.insert(words.end(), {"--weights", "elsewhere"});
   check_same_completion(result_of(words), expected);
-  refuses({"compile", TINYFUSE_SOURCE_DIR "/models/gpt2.json", "-o", "empty", "--bundle"},
-          {"--weights"});
+  const std::string graph = TINYFUSE_SOURCE_DIR "/models/gpt2.json";
+  refuses({"compile", graph, "-o", "empty", "--bundle"}, {"--weights"});
 }
 
 TEST_CASE_FIXTURE(Bundling,
