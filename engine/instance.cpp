@@ -80,10 +80,8 @@ Tensors Instance::score(const Tensor& ids, const Tensor& targets) {
     fail("the targets {} do not follow the ids {}", to_string(targets.type()),
          to_string(ids.type()));
   }
-  for (const int32_t target : std::span(targets.as<int32_t>(), targets.count())) {
-    if (target < 0 || target >= model.vocabulary)
-      fail("the target {} is outside the vocabulary of {}", target, model.vocabulary);
-  }
+  in_place("the targets",
+           [&] { check_ids(std::span(targets.as<int32_t>(), targets.count()), model); });
   inputs[scoring::kTargets] = targets;
   sizes[scoring::kScored] = targets.shape[1];
   return forward(Role::score, inputs, sizes);

@@ -53,10 +53,7 @@ void ExportedModel::extend(int64_t position, const int32_t* ids, int64_t count, 
   if (count > model.capacity - position)
     fail("{} tokens do not fit after {}, since the context holds {}", count, position,
          model.capacity);
-  for (const int32_t id : std::span(ids, count)) {
-    if (id < 0 || id >= model.vocabulary)
-      fail("the token {} is outside the vocabulary of {}", id, model.vocabulary);
-  }
+  check_ids(std::span(ids, count), model);
   if (!stepper_) stepper_.emplace(executor_, loaded_->plan().schedule, [](const std::string&) {});
   length_ = position;
   const Token token = stepper_->step(std::span(ids, count), 1, position);

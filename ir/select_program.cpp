@@ -49,6 +49,13 @@ bool has_cache(const Plan& plan) {
   return plan.language_model && plan.language_model->cache_obstacle.empty();
 }
 
+void check_ids(std::span<const int32_t> ids, const LanguageModel& model) {
+  for (const int32_t id : ids) {
+    if (id < 0 || id >= model.vocabulary)
+      fail("the token {} is outside the vocabulary of {}", id, model.vocabulary);
+  }
+}
+
 Selection select_forward(const Plan& plan, const Bindings& sizes, Role role) {
   if (std::ranges::count(plan.programs, role, &Program::role) == 0)
     fail("the plan has no {} program. Rebuild it with `tinyfuse compile PLAN -o PLAN`.",

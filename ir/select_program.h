@@ -1,6 +1,8 @@
 // Which of a plan's programs serves a call.
 #pragma once
 
+#include <span>
+
 #include "ir/plan.h"
 
 namespace tinyfuse {
@@ -13,6 +15,9 @@ struct Selection {
 
 std::map<std::string, Size> input_symbols(const Plan& plan);
 bool has_cache(const Plan& plan);
+
+// Throws an Error that names the first id which is not one of the model's tokens.
+void check_ids(std::span<const int32_t> ids, const LanguageModel& model);
 
 // Both throw an Error for sizes that the plan does not allow. `sizes` must bind kMultiprocessors.
 // `role` is forward or score, which take the graph's own symbols.

@@ -44,10 +44,7 @@ Completion Sequence::generate(std::span<const int32_t> prompt, const GenerateOpt
   const LanguageModel& language = state_->instance->language_model();
   check_options(options);
   if (!options.stop.empty()) model.tokenizer();
-  for (const int32_t id : prompt) {
-    if (id < 0 || id >= language.vocabulary)
-      fail("the prompt has the token {}, but the model's are 0 to {}", id, language.vocabulary - 1);
-  }
+  in_place("the prompt", [&] { check_ids(prompt, language); });
   const std::vector<int32_t> ids =
       fit_prompt({prompt.begin(), prompt.end()}, options, model.vocabulary, language);
   if (std::ssize(ids) > language.capacity) {

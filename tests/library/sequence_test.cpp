@@ -70,7 +70,7 @@ TEST_CASE_FIXTURE(Loading, "a bad request or a throwing callback leaves the sequ
                              const PieceCallback& callback = {}) {
       return error_of([&] { sequence.generate(prompt, options, callback); });
     };
-    CHECK(contains(refusal(Ints{1, 257}), "0 to 256"));
+    CHECK(contains(refusal(Ints{1, 257}), "token 257 is outside the vocabulary of 257"));
     CHECK(contains(refusal(Ints{-1}), "-1"));
     CHECK(contains(refusal("\xFF"), "UTF-8"));
     CHECK(contains(refusal(std::string(25, 'a')), "truncate_left"));
