@@ -42,6 +42,11 @@ foreach(folder support ir passes codegen runtime report export text engine cli b
   endif()
 endforeach()
 
+# pip sets this, through scikit-build-core.
+if(SKBUILD)
+  add_subdirectory(python)
+endif()
+
 if(TINYFUSE_TESTS)
   enable_testing()
   add_subdirectory(tests)

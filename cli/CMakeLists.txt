@@ -1,9 +1,12 @@
 find_package(CLI11 REQUIRED)
 
-add_executable(tinyfuse main.cpp commands.cpp console.cpp summaries.cpp)
-target_link_libraries(tinyfuse PRIVATE tinyfuse_engine CLI11::CLI11)
-target_compile_definitions(tinyfuse PRIVATE TINYFUSE_VERSION="${PROJECT_VERSION}")
-set_target_properties(tinyfuse PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+add_library(tinyfuse_cli STATIC command_line.cpp commands.cpp console.cpp summaries.cpp)
+target_link_libraries(tinyfuse_cli PUBLIC tinyfuse_engine PRIVATE CLI11::CLI11)
+target_compile_definitions(tinyfuse_cli PUBLIC TINYFUSE_VERSION="${PROJECT_VERSION}")
 # CLI11 is slow to optimise, and parsing runs once.
-set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(command_line.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+add_executable(tinyfuse main.cpp)
+target_link_libraries(tinyfuse PRIVATE tinyfuse_cli)
+set_target_properties(tinyfuse PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 install(TARGETS tinyfuse)

@@ -87,6 +87,10 @@ Files text_files_of(const Source& source, const std::optional<Location>& tokeniz
   if (!tokenizer)
     options.note("found no tokenizer, so the bundle takes only token ids. --tokenizer adds one.");
   Files files = tokenizer ? tokenizer_files(*tokenizer) : Files();
+  for (const char* name : kChatFiles) {
+    if (const std::optional<Path> file = tokenizer ? find_file(*tokenizer, name) : std::nullopt)
+      files[name] = read_file(*file);
+  }
   if (const std::optional<Path> file = find_generation_config(source))
     files[kGenerationConfig] = read_file(*file);
   return files;

@@ -30,7 +30,8 @@ class WeightPacker {
   std::map<std::string, size_t> offset_of_hash_;
 };
 
-// The tokenizer's files and the generation config. It notes a language model with no tokenizer.
+// The tokenizer's files, its chat template and the generation config. It notes a language model
+// with no tokenizer.
 Files text_files_of(const Source& source, const std::optional<Location>& tokenizer,
                     const Options& options);
 

@@ -10,7 +10,7 @@ CpuInstance::CpuInstance(CpuGraphs graphs, LeafSource weights)
                   remember(std::move(weights))) {}
 
 CpuInstance::CpuInstance(std::shared_ptr<const CpuGraphs> graphs, LeafSource remembered)
-    : Instance(inputs_of(graphs->forward), graphs->forward.requirements, graphs->language_model),
+    : Instance(graphs->inputs, graphs->forward.requirements, graphs->language_model),
       graphs_(std::move(graphs)),
       weights_(std::move(remembered)) {}
 

@@ -1,6 +1,7 @@
 // A place that holds a checkpoint's files: a folder, a file in one, or a repository on the hub.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
@@ -26,6 +27,9 @@ Location find_location(const std::string& name);
 // These download what they need. A file's config and tokenizer are those in its folder.
 std::optional<Path> find_file(const Location& location, const std::string& name);
 Path fetch_weights(const Location& location);  // a path for Checkpoint
+// Either may hold a chat template, which the Python package applies.
+inline constexpr std::array kChatFiles = {"chat_template.jinja", "tokenizer_config.json"};
+
 bool has_tokenizer(const Location& location);
 Tokenizer read_tokenizer(const Location& location);
 // The bytes of its files, by the names under which a folder would give the same tokenizer.

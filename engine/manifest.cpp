@@ -173,7 +173,7 @@ Manifest read_manifest(const Path& folder) {
   manifest.graph.text = read_checked(manifest, kGraph);
   if (manifest.checksums.contains(kConfig)) manifest.graph.config = read_checked(manifest, kConfig);
   // Other code reads a bundle's tokenizer and generation config, as it would a checkpoint's.
-  std::vector<const char*> texts = {"tokenizer.json", kGenerationConfig};
+  std::vector<const char*> texts = {"tokenizer.json", kGenerationConfig, kChatFiles[0]};
   texts.insert(texts.end(), Tokenizer::kOlderFiles.begin(), Tokenizer::kOlderFiles.end());
   for (const char* file : texts) {
     if (manifest.checksums.contains(file) || (manifest.origins.bundle && is_present(folder / file)))

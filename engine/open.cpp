@@ -54,7 +54,8 @@ std::unique_ptr<GpuInstance> open_on(const Gpu& gpu, const Source& source, const
   CompileOptions chosen = compile_options(source, options, gpu);
   chosen.scores = workload.score;
   Plan plan = source.plan ? read_plan(*source.plan, options) : build(source, chosen, options).plan;
-  const Preload preload = preload_for(plan, workload, gpu);
+  Preload preload = preload_for(plan, workload, gpu);
+  if (!workload.compiles_ahead) preload.programs.clear();
   const WeightSource weights = prepared(plan);
   const CubinSource cubins = source.plan ? saved_cubins(*source.plan) : build_cubins;
   return std::make_unique<GpuInstance>(

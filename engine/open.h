@@ -20,6 +20,7 @@ struct Workload {
   std::optional<Bindings> run_sizes;
   std::optional<int64_t> prompt_tokens;
   bool only_one_token = false;  // is wanted after that prompt
+  bool compiles_ahead = true;   // otherwise every kernel waits until it is needed
 };
 
 std::unique_ptr<Instance> open_model(const Source& source, const Options& options,

@@ -170,6 +170,8 @@ Source resolve_source(const std::string& model, const Options& options) {
   if (is_graph_file(location)) {
     source.text = {model, read_file(model), config.text, options.settings};
     check_graph_file(source, options);
+  } else if (const Path own = Path(model) / plan_file::kGraph; !location.repo && is_present(own)) {
+    source.text = {own.string(), read_file(own), config.text, options.settings};
   } else {
     if (config.text.empty()) {
       if (location.repo)  // it fails, and says why

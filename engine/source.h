@@ -16,6 +16,7 @@ namespace tinyfuse {
 struct Origins {
   std::optional<Location> weights;
   bool random_weights = false;
+  Tensors in_memory;                  // weights by name, in place of a checkpoint
   std::optional<Path> bundle;         // whose prepared weights serve, since no others were named
   std::optional<Location> tokenizer;  // if one was named
   std::vector<Location> checkpoints;  // that may hold a config and a tokenizer, best first
@@ -41,8 +42,9 @@ struct Source {
   const Graph& graph() const { return loaded.graph; }
 };
 
-// `model` is a graph file, a plan folder, a checkpoint or a hub name. Of a hub model this fetches
-// only the config. Throws an Error for options that contradict a plan.
+// `model` is a graph file, a plan folder, a hub name or a checkpoint, which may bring its own
+// graph.json. Of a hub model this fetches only the config. Throws an Error for options that
+// contradict a plan.
 Source resolve_source(const std::string& model, const Options& options);
 
 // Reads no graph, so it serves any checkpoint.

@@ -18,6 +18,9 @@ LeafSource open_weights(const Source& source) {
   if (ids.empty() || source.origins.random_weights) {
     return [graph, ids](const Node& node) { return random_weight(graph, ids.at(node.name)); };
   }
+  if (!source.origins.in_memory.empty()) {
+    return [tensors = source.origins.in_memory](const Node& node) { return tensors.at(node.name); };
+  }
   if (source.origins.bundle) {
     fail(
         "{}: this needs the original weights, and a bundle has only those prepared for a GPU. Give "

@@ -300,15 +300,16 @@ Compilation compile(const Graph& source, const CompileOptions& options) {
 CpuGraphs prepare_for_cpu(const Graph& source, const CompileOptions& options) {
   CpuGraphs result;
   if (!is_language_model(source)) {
+    result.inputs = inputs_of(source);
     result.forward = analyse(source, options, result.notes);
     return result;
   }
   LanguageModel& model = result.language_model.emplace(describe_language_model(source, options));
   const Graph bounded = with_bounds(source, model);
+  result.inputs = inputs_of(bounded);
   result.forward = analyse(bounded, options, result.notes);
-  result.step = step_of(result.forward, inputs_of(bounded)[0].type, options, model);
-  result.score =
-      derive_scoring(result.forward, inputs_of(bounded)[0].type, model, model.vocabulary);
+  result.step = step_of(result.forward, result.inputs[0].type, options, model);
+  result.score = derive_scoring(result.forward, result.inputs[0].type, model, model.vocabulary);
   return result;
 }
 

@@ -62,6 +62,7 @@ bool is_language_model(const Graph& graph);
 
 // What the CPU evaluator runs. These graphs keep the source's types and read its weights.
 struct CpuGraphs {
+  std::vector<Declared> inputs;  // with those that `forward` does not read
   Graph forward;
   std::optional<LanguageModel> language_model;
   // If the cache was derived: from step::kIds, kSlots and kLengths to step::kLogits.

@@ -34,6 +34,8 @@ inline constexpr int kDevicePointer = 3;  // an attribute of a pointer
 inline constexpr unsigned kHostAllocDeviceMap = 2;
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr int kCaptureThreadLocal = 1;
+inline constexpr int kCaptureRelaxed = 2;
+inline constexpr uintptr_t kStreamPerThread = 2;  // a handle that means another stream in each
 inline constexpr int kCooperative = 2;
 inline constexpr int kProgrammaticStreamSerialization = 6;
 
@@ -106,6 +108,8 @@ struct LaunchConfig {
     const uint64_t*, const uint32_t*, const uint32_t*, int, int, int, int)                        \
   X(capture_begin, cuStreamBeginCapture_v2, Handle, int)                                          \
   X(capture_end, cuStreamEndCapture, Handle, Handle*)                                             \
+  X(capture_status, cuStreamIsCapturing, Handle, int*)                                            \
+  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int*)                               \
   X(graph_instantiate, cuGraphInstantiateWithFlags, Handle*, Handle, unsigned long long)          \
   X(graph_launch, cuGraphLaunch, Handle, Handle)                                                  \
   X(graph_exec_destroy, cuGraphExecDestroy, Handle)                                               \

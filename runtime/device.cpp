@@ -175,6 +175,12 @@ bool Stream::is_idle() const {
   return true;
 }
 
+bool Stream::is_captured() const {
+  int status = 0;
+  check_cuda(device_.enter().capture_status(handle(), &status), "query a stream");
+  return status != 0;
+}
+
 CudaGraph Stream::capture(const std::function<void()>& enqueue) const {
   const Driver& api = device_.enter();
   check_cuda(api.capture_begin(handle(), cuda::kCaptureThreadLocal), "capture a CUDA graph");

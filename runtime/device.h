@@ -114,6 +114,7 @@ class Stream {
   // These two throw an Error if queued work has failed.
   void synchronize() const;
   bool is_idle() const;
+  bool is_captured() const;  // whether its work is being recorded, and not run
 
   // Records what `enqueue` launches on this stream, and runs none of it.
   CudaGraph capture(const std::function<void()>& enqueue) const;

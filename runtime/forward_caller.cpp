@@ -1,11 +1,18 @@
 // A kernel that is given a host pointer ends the whole CUDA context, so memory is checked first.
 #include "runtime/forward_caller.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "ir/select_program.h"
 #include "support/error.h"
 
 namespace tinyfuse {
 namespace {
+
+// A caching allocator hands a loop the same few sets of addresses in turn.
+constexpr size_t kRecentCalls = 16;
+constexpr int kUsesBeforeGraph = 3;
 
 struct Extent {
   const Buffer* buffer;
@@ -39,15 +46,36 @@ void check_memory(const Device& device, const Program& program, const Bindings& 
 
 }  // namespace
 
-void ForwardCaller::run(const Bindings& sizes, const CallAddresses& call) {
-  if (!latest_ || latest_->sizes != sizes || latest_->addresses != call) {
-    latest_.reset();
-    const Selection selection = select_forward(executor_.plan(), executor_.complete(sizes));
-    const Program& program = executor_.plan().programs[selection.program];
-    check_memory(executor_.device(), program, selection.sizes, call);
-    latest_.emplace(BoundCall{sizes, call, executor_.bind(program, selection.sizes, call)});
+ForwardCaller::BoundCall& ForwardCaller::find_or_bind(const Bindings& sizes,
+                                                      const CallAddresses& call) {
+  const auto forget_stale = [&] {
+    if (std::exchange(epoch_, executor_.epoch()) != executor_.epoch()) recent_.clear();
+  };
+  forget_stale();  // a call that failed may have moved the arena too
+  const auto found = std::find_if(recent_.begin(), recent_.end(), [&](const BoundCall& each) {
+    return each.sizes == sizes && each.addresses == call;
+  });
+  if (found != recent_.end()) {
+    recent_.splice(recent_.begin(), recent_, found);
+    return recent_.front();
   }
-  latest_->program.launch(executor_.stream());
+  const Selection selection = select_forward(executor_.plan(), executor_.complete(sizes));
+  const Program& program = executor_.plan().programs[selection.program];
+  check_memory(executor_.device(), program, selection.sizes, call);
+  BoundProgram bound = executor_.bind(program, selection.sizes, call);
+  forget_stale();
+  if (recent_.size() == kRecentCalls) recent_.pop_back();
+  return recent_.emplace_front(BoundCall{sizes, call, std::move(bound)});
+}
+
+void ForwardCaller::run(const Bindings& sizes, const CallAddresses& call) {
+  BoundCall& bound = find_or_bind(sizes, call);
+  if (replays_ && !bound.graph && bound.program.launch_count() > 1 &&
+      ++bound.uses == kUsesBeforeGraph) {
+    const Stream recorder(executor_.device());  // the default stream cannot be captured
+    bound.graph = recorder.capture([&] { bound.program.launch(recorder); });
+  }
+  bound.graph ? executor_.stream().replay(*bound.graph) : bound.program.launch(executor_.stream());
 }
 
 }  // namespace tinyfuse

@@ -31,6 +31,7 @@ class BoundProgram {
   BoundProgram(BoundProgram&&) = default;
 
   cuda::Address address(int buffer) const { return addresses_[buffer]; }
+  size_t launch_count() const { return launches_.size(); }
 
   void launch(const Stream& stream) const;
   // Several steps of a persistent program. Unless `clocks` is 0, it gets a u32 for each step, stage

@@ -2,6 +2,7 @@
 #include "runtime/nvrtc.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <utility>
 
@@ -14,8 +15,13 @@ namespace {
 namespace fs = std::filesystem;
 
 // The empty path stands for the loader's own search.
+std::vector<Path>& first_folders() {
+  static std::vector<Path> folders = {Path()};
+  return folders;
+}
+
 std::vector<Path> search_folders() {
-  std::vector<Path> folders = {Path()};
+  std::vector<Path> folders = first_folders();
   for (const char* variable : {"CUDA_HOME", "CUDA_PATH"}) {
     if (const auto root = environment(variable)) {
       folders.push_back(Path(*root) / "lib64");
@@ -32,6 +38,16 @@ std::vector<Path> search_folders() {
   return folders;
 }
 
+// A driver loads only cubins of its own major version or an older one. Asking does not start it.
+bool has_older_driver() {
+  const Library library(environment("TINYFUSE_DRIVER").value_or("libcuda.so.1"));
+  if (!library.is_open()) return false;
+  cuda::Status (*ask)(int*) = nullptr;
+  library.bind(ask, "cuDriverGetVersion");
+  int version = 0;
+  return ask(&version) == cuda::kSuccess && version < 13000;
+}
+
 Library find_library() {
   if (const auto chosen = environment("TINYFUSE_NVRTC")) {
     Library library(*chosen);
@@ -39,7 +55,9 @@ Library find_library() {
     fail("cannot load the NVRTC that TINYFUSE_NVRTC names: {}", library.failure());
   }
   const std::vector<Path> folders = search_folders();
-  for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12"}) {
+  std::array names = {"libnvrtc.so.13", "libnvrtc.so.12"};
+  if (has_older_driver()) std::swap(names[0], names[1]);
+  for (const char* name : names) {
     for (const Path& folder : folders) {
       Library library(folder / name);
       if (library.is_open()) return library;
@@ -139,6 +157,8 @@ class Compiled {
 };
 
 }  // namespace
+
+void add_nvrtc_folder(const Path& folder) { first_folders().push_back(folder); }
 
 const Nvrtc& nvrtc() {
   static const Nvrtc api = open_nvrtc();

@@ -18,6 +18,10 @@ struct Nvrtc : cuda::NvrtcFunctions {
   std::vector<int> capabilities;  // that it compiles for
 };
 
+// Adds a place to look, after the loader's path and before any toolkit. Call it before any thread
+// needs NVRTC.
+void add_nvrtc_folder(const Path& folder);
+
 // Throws an Error that says where it looked if there is none.
 const Nvrtc& nvrtc();
 

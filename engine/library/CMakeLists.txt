@@ -1,7 +1,11 @@
 # The shared library behind include/tinyfuse, which hides the other folders, and its CMake package.
 include(CMakePackageConfigHelpers)
 
-add_library(tinyfuse_library SHARED model.cpp runner.cpp sequence.cpp)
+# The Python package builds on the same objects.
+add_library(tinyfuse_api OBJECT model.cpp runner.cpp sequence.cpp)
+target_link_libraries(tinyfuse_api PUBLIC tinyfuse_engine)
+
+add_library(tinyfuse_library SHARED $<TARGET_OBJECTS:tinyfuse_api>)
 add_library(tinyfuse::tinyfuse ALIAS tinyfuse_library)
 target_link_libraries(tinyfuse_library PRIVATE tinyfuse_engine)
 target_link_options(tinyfuse_library PRIVATE LINKER:--exclude-libs,ALL)

@@ -3,7 +3,6 @@
 #include <system_error>
 
 #include "engine/library/state.h"
-#include "engine/open.h"
 #include "engine/score_text.h"
 #include "support/error.h"
 
@@ -57,12 +56,10 @@ Bindings Model::State::sizes_of(const TensorViews& given) const {
 
 Model::Model(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
-Model Model::load(const std::string& model, const LoadOptions& given) try {
-  const Options options = options_of(given);
-  const Source source = resolve_source(model, options);
+Model Internals::open(const Source& source, const Options& options, Workload workload) {
   const Graph& graph = source.graph();
   auto state = std::make_shared<State>();
-  state->name = model;
+  state->name = source.name;
   state->inputs = inputs_of(graph);
   state->requirements = graph.requirements;
   state->outputs = outputs_of(graph);
@@ -79,14 +76,20 @@ Model Model::load(const std::string& model, const LoadOptions& given) try {
     }
     state->vocabulary.special = find_special_tokens(source, state->vocabulary.tokenizer);
   }
-  state->instance = open_model(source, options, {.score = is_language});
+  workload.score = is_language;
+  state->instance = open_model(source, options, workload);
   if (is_language) note_if_uncached(*state->instance, options);
-  if (const auto* gpu = dynamic_cast<const GpuInstance*>(state->instance.get())) {
-    const CallersContext callers;
+  if (const auto* gpu = dynamic_cast<const GpuInstance*>(state->instance.get()))
     state->on_gpu = gpu->loaded();
-    state->on_gpu->load_every_program();
-  }
   return Model(std::move(state));
+}
+
+Model Model::load(const std::string& model, const LoadOptions& given) try {
+  const Options options = options_of(given);
+  Model loaded = Internals::open(resolve_source(model, options), options, {});
+  const auto callers = loaded.state_->keep_context();
+  if (loaded.state_->on_gpu) loaded.state_->on_gpu->load_every_program();
+  return loaded;
 } catch (const std::system_error& error) {
   fail("{}: {}", model, error.what());
 }

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "engine/completion.h"
+#include "engine/open.h"
 #include "tinyfuse/tinyfuse.h"
 
 namespace tinyfuse {
@@ -30,6 +31,13 @@ struct Model::State {
   std::optional<CallersContext> keep_context() const {
     return on_gpu ? std::optional<CallersContext>(std::in_place) : std::nullopt;
   }
+};
+
+// For the Python package, which has every option of the command line and needs more of a model.
+struct Internals {
+  using State = Model::State;
+  static Model open(const Source& source, const Options& options, Workload workload);
+  static const State& state_of(const Model& model) { return *model.state_; }
 };
 
 // It shares the caller's memory.

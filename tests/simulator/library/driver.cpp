@@ -259,6 +259,17 @@ EXPORT int cuStreamBeginCapture_v2(Stream* stream, int) {
   });
 }
 
+EXPORT int cuStreamIsCapturing(Stream* stream, int* status) {
+  *status = stream != nullptr && stream->captured ? 1 : 0;
+  return 0;
+}
+
+EXPORT int cuThreadExchangeStreamCaptureMode(int* mode) {
+  thread_local int current = 0;
+  std::swap(current, *mode);
+  return 0;
+}
+
 EXPORT int cuStreamEndCapture(Stream* stream, Graph** graph) {
   return driver_call([&] {
     require(stream != nullptr && stream->captured, kIllegalState, "the stream is not captured");

@@ -1,0 +1,375 @@
+// Every command's flags, and how their values are read.
+#include "cli/command_line.h"
+
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <charconv>
+#include <csignal>
+#include <limits>
+#include <random>
+
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "export/project.h"
+#include "ir/select_program.h"
+#include "passes/compile.h"
+#include "support/error.h"
+#include "support/files.h"
+
+namespace tinyfuse::cli {
+namespace {
+
+using Command = void (*)(const Arguments&);
+using Setter = std::function<void(const std::string&)>;
+
+constexpr int32_t kLargestCount = std::numeric_limits<int32_t>::max();
+
+// Decimal only, and all of the text. NaN is in no range.
+template <class Number>
+Number parse_number(const std::string& text, Number low, Number high, std::string_view expected) {
+  Number value{};
+  const char* end = text.data() + text.size();
+  const std::from_chars_result parsed = std::from_chars(text.data(), end, value);
+  if (parsed.ec != std::errc() || parsed.ptr != end || !(value >= low && value <= high)) {
+    fail("\"{}\" is not {}", text, expected);
+  }
+  return value;
+}
+
+int32_t parse_count(const std::string& text, int32_t low) {
+  return parse_number(text, low, kLargestCount,
+                      fmt::format("a whole number from {} to {}", low, kLargestCount));
+}
+
+std::pair<std::string, std::string> parse_assignment(const std::string& text) {
+  const size_t equals = text.find('=');
+  if (equals == 0 || equals == std::string::npos) fail("\"{}\" is not NAME=VALUE", text);
+  return {text.substr(0, equals), text.substr(equals + 1)};
+}
+
+template <class Value>
+Value parse_choice(const std::string& text,
+                   const std::vector<std::pair<std::string, Value>>& choices) {
+  std::string names;
+  for (const auto& [name, value] : choices) {
+    if (name == text) return value;
+    names += (names.empty() ? "" : ", ") + name;
+  }
+  fail("\"{}\" is not one of {}", text, names);
+}
+
+std::string parse_name(const std::string& text, const std::vector<std::string>& names) {
+  if (std::ranges::count(names, text) == 0)
+    fail("\"{}\" is not one of {}", text, fmt::join(names, ", "));
+  return text;
+}
+
+// An Error from `set` is bad usage.
+CLI::Option* add(CLI::App& app, const std::string& names, const std::string& value,
+                 const std::string& help, const Setter& set) {
+  const auto set_all = [names, set](const CLI::results_t& texts) {
+    try {
+      for (const std::string& text : texts) {
+        if (text.empty()) fail("the value is empty");
+        set(text);
+      }
+    } catch (const Error& error) {
+      throw CLI::ValidationError(names, error.what());
+    }
+    return true;
+  };
+  return app.add_option(names, set_all, help)->type_name(value);
+}
+
+void repeatable(CLI::Option* option) {
+  option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+}
+
+std::string list_passes() {
+  std::string text =
+      "Passes, in order. --disable skips one that has a star, and `dump --stage` shows the IR "
+      "after\n"
+      "one that is not part of another:";
+  for (const PassInfo& pass : pass_list())
+    text += fmt::format("\n  {:<12} {} {}", pass.name, pass.is_optional ? '*' : ' ', pass.summary);
+  return text;
+}
+
+void add_model_options(CLI::App& app, Arguments& arguments) {
+  Options& options = arguments.options;
+  const auto shared = [&](const char* name, const char* value, const std::string& help,
+                          const Setter& set) {
+    return add(app, name, value, help, set)->group("Model options");
+  };
+  shared("--weights", "WHERE", "A folder, .safetensors file, hub name, or `random`",
+         [&](const std::string& text) { options.weights = text; });
+  shared("--tokenizer", "WHERE", "A folder, tokenizer.json or hub name",
+         [&](const std::string& text) { options.tokenizer = text; });
+  shared("--device", "DEVICE", "auto (default), cpu, cuda or cuda:N",
+         [&](const std::string& text) { set_device(options, text); });
+  if (app.get_name() == "compile") {
+    repeatable(shared("--arch", "ARCH",
+                      "Such as sm_86; repeatable (default: the GPU's, else sm_90a)",
+                      [&](const std::string& text) {
+                        arguments.plan.architectures.push_back(make_target(text).arch());
+                      }));
+  } else {
+    shared("--arch", "ARCH", "Such as sm_86 (default: the GPU's, else sm_90a)",
+           [&](const std::string& text) { options.arch = make_target(text).arch(); });
+  }
+  shared("--tier", "TIER", "The newest kernel templates to use: plain, mma or wgmma",
+         [&](const std::string& text) {
+           options.tier = parse_choice<Tier>(
+               text, {{"plain", Tier::plain}, {"mma", Tier::mma}, {"wgmma", Tier::wgmma}});
+         });
+  shared("--dtype", "TYPE", "Of weights, matmul operands and the cache: f32, f16 or bf16",
+         [&](const std::string& text) {
+           options.dtype = parse_choice<DType>(
+               text, {{"f32", DType::f32}, {"f16", DType::f16}, {"bf16", DType::bf16}});
+         });
+  shared("--quantize", "TYPE",
+         "int8 stores matmul weights in 8 bits, but for a language model's head",
+         [&](const std::string& text) {
+           options.quantized = parse_choice<bool>(text, {{"int8", true}});
+         });
+  shared("--schedule", "HOW", "Of a decode step: auto (default), persistent or launches",
+         [&](const std::string& text) {
+           options.schedule = find_schedule(text);
+           if (!options.schedule) fail("\"{}\" is not one of auto, persistent, launches", text);
+         });
+  shared("--max-batch", "N",
+         "Rows in a language model's cache or batch (default: what the call needs)",
+         [&](const std::string& text) { options.max_batch = parse_count(text, 1); });
+  shared("--max-context", "N",
+         "Tokens in a language model's context (default: the model's, up to 4096 or what the call "
+         "needs)",
+         [&](const std::string& text) { options.max_context = parse_count(text, 1); });
+  repeatable(shared("--set", "NAME=VALUE", "Override a config value", [&](const std::string& text) {
+    const auto [name, value] = parse_assignment(text);
+    options.settings[name] = value;
+  }));
+  repeatable(shared("--disable", "PASS",
+                    fmt::format("Skip one of: {}", fmt::join(optional_passes(), ", ")),
+                    [&](const std::string& text) {
+                      options.disabled.insert(parse_name(text, optional_passes()));
+                    }));
+  repeatable(shared("--tile", "[NAME=]TILE",
+                    "Set a kernel's tile, such as mlp.up=128x192,ping-pong",
+                    [&](const std::string& text) { add_tile_setting(options.tiles, text); }));
+}
+
+void add_model(CLI::App& app, Arguments& arguments) {
+  app.add_option("MODEL", arguments.model,
+                 "A graph file, plan folder, checkpoint folder or hub name")
+      ->required()
+      ->type_name("");
+  add_model_options(app, arguments);
+}
+
+CLI::Option* add_path(CLI::App& app, const std::string& names, const std::string& value,
+                      const std::string& help, std::optional<std::string>& path) {
+  return add(app, names, value, help, [&](const std::string& text) { path = text; });
+}
+
+CLI::Option* add_dims(CLI::App& app, Bindings& dims) {
+  CLI::Option* option =
+      add(app, "--dim", "NAME=N", "Set a size, such as tokens=128", [&](const std::string& text) {
+        const auto [name, value] = parse_assignment(text);
+        dims[name] = parse_number<int64_t>(value, 0, kLargestSize, "a size");
+      });
+  repeatable(option);
+  return option;
+}
+
+void add_call(CLI::App& app, CallChoice& call) {
+  add_dims(app, call.dims);
+  add(app, "--program", "KIND", "The kind of call: forward, prefill, decode or score",
+      [&](const std::string& text) {
+        call.role = parse_choice<Role>(text, {{"forward", Role::forward},
+                                              {"prefill", Role::prefill},
+                                              {"decode", Role::decode},
+                                              {"score", Role::score}});
+      });
+}
+
+void add_sampling(CLI::App& app, GenerateOptions& sampling) {
+  std::random_device entropy;
+  sampling.seed = uint64_t{entropy()} << 32 | entropy();
+  add(app, "--temperature", "T", "0 is greedy (default: 0, or 1 with --top-k or --top-p)",
+      [&](const std::string& text) {
+        sampling.temperature = parse_number(text, 0.0F, std::numeric_limits<float>::max(),
+                                            "a number that is 0 or more");
+      });
+  add(app, "--top-k", "K", "Draw from the K likeliest tokens; 0 keeps all",
+      [&](const std::string& text) { sampling.top_k = parse_count(text, 0); });
+  add(app, "--top-p", "P", "Draw from the fewest likeliest tokens whose probability reaches P",
+      [&](const std::string& text) {
+        sampling.top_p = parse_number(text, std::numeric_limits<float>::min(), 1.0F,
+                                      "a number above 0 and at most 1");
+      });
+  add(app, "--repetition-penalty", "R",
+      "Above 1, makes tokens that the text has less likely (default 1)",
+      [&](const std::string& text) {
+        sampling.repetition_penalty =
+            parse_number(text, std::numeric_limits<float>::min(), std::numeric_limits<float>::max(),
+                         "a number above 0");
+      });
+  add(app, "--seed", "S", "Makes sampling repeatable (default: a random one)",
+      [&](const std::string& text) {
+        sampling.seed = parse_number<uint64_t>(text, 0, std::numeric_limits<uint64_t>::max(),
+                                               "a whole number from 0 to 2^64 - 1");
+      });
+  app.callback([&] {
+    const bool filters = app.count("--top-k") + app.count("--top-p") > 0;
+    if (filters && app.count("--temperature") == 0) sampling.temperature = 1;
+  });
+}
+
+std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& arguments) {
+  std::map<const CLI::App*, Command> commands;
+  const auto add_command = [&](const char* name, Command command, const char* help) -> CLI::App& {
+    CLI::App* subcommand = app.add_subcommand(name, help);
+    commands[subcommand] = command;
+    if (command != doctor_command) add_model(*subcommand, arguments);
+    return *subcommand;
+  };
+  const auto add_text = [&](CLI::App& command, const char* name) {
+    command.add_option(name, arguments.text, "Text, or - to read it from stdin")
+        ->required()
+        ->type_name("");
+  };
+
+  CLI::App& compile = add_command("compile", compile_command, "Compile a model to a plan folder");
+  add_path(compile, "-o,--output", "PLAN", "The folder to write", arguments.output)->required();
+  CLI::Option* tune = compile.add_flag("--tune", arguments.plan.tunes,
+                                       "Time tiles on the GPU, and keep the fastest");
+  compile.add_flag("--candidates", arguments.candidates, "Print each tile that was timed")
+      ->needs(tune);
+  compile.add_flag("--bundle", arguments.plan.bundles,
+                   "Put the weights and the tokenizer into the plan");
+
+  CLI::App& exporting =
+      add_command("export", export_command, "Write a CUDA project that needs only nvcc");
+  add_path(exporting, "-o,--output", "DIR", "The folder to write", arguments.output)->required();
+  add(exporting, "--name", "NAME",
+      "Of the C library, and the prefix of its functions (default: model)",
+      [&](const std::string& text) { check_library_name(arguments.name = text); });
+
+  CLI::App& dump = add_command("dump", dump_command, "Print a model at one stage of the compiler");
+  add(dump, "--stage", "STAGE",
+      "lowered, fused, cuda (default) or ptx; a pass, for the IR after it; or passes, for them all",
+      [&](const std::string& text) { arguments.stage = parse_name(text, dump_stages()); });
+  add_call(dump, arguments.call);
+  add_path(dump, "-o,--output", "DIR", "Write files into this folder", arguments.output);
+
+  CLI::App& explain = add_command("explain", explain_command,
+                                  "Show a call's kernels: what each computes and costs, and why");
+  add_call(explain, arguments.call);
+  explain.add_flag("--measure", arguments.measure, "Also time them on the GPU");
+  add_path(explain, "--html", "FILE", "Write the report as one web page", arguments.output);
+  for (CLI::App* command : {&app, &dump, &explain}) command->footer(list_passes());
+
+  CLI::App& check =
+      add_command("check", check_command, "Compare each kernel on the GPU with the CPU");
+  add_path(check, "--input", "FILE", "Inputs, as safetensors (default: seeded ones)",
+           arguments.input)
+      ->excludes(add_dims(check, arguments.call.dims));
+
+  CLI::App& run = add_command("run", run_command, "Run a model on tensors");
+  add_path(run, "--input", "FILE", "The inputs, as safetensors", arguments.input)->required();
+  add_path(run, "-o,--output", "FILE", "Where to write the outputs, as safetensors",
+           arguments.output)
+      ->required();
+
+  CLI::App& generate = add_command("generate", generate_command, "Continue a text");
+  add_text(generate, "PROMPT");
+  add(generate, "-n", "N", "The most tokens to add (default 64)",
+      [&](const std::string& text) { arguments.generating.max_tokens = parse_count(text, 0); });
+  repeatable(add(generate, "--stop", "TEXT", "End before this text; repeatable",
+                 [&](const std::string& text) { arguments.generating.stop.push_back(text); }));
+  add(generate, "--truncate", "SIDE", "left drops the start of a prompt that leaves no room",
+      [&](const std::string& text) {
+        arguments.generating.truncate_left = parse_choice<bool>(text, {{"left", true}});
+      });
+  add_sampling(generate, arguments.generating);
+
+  CLI::App& score = add_command("score", score_command, "Give the log-probability of text");
+  add_path(score, "FILE", "",
+           "Plain text, or JSON Lines with text or with context and continuation. - reads stdin",
+           arguments.input)
+      ->required();
+  add(score, "--stride", "N", "Tokens from one window to the next (default: half the context)",
+      [&](const std::string& text) { arguments.stride = parse_count(text, 1); });
+
+  CLI::App& tokenize = add_command("tokenize", tokenize_command, "Print a text's token ids");
+  add_text(tokenize, "TEXT");
+
+  add_command("doctor", doctor_command, "Show the driver, GPUs, NVRTC and caches");
+  for (CLI::App* command : {&explain, &generate, &score, &tokenize}) {
+    command->add_flag("--json", arguments.json, "Print the result as JSON");
+  }
+  return commands;
+}
+
+int parse_and_run(int argc, const char* const* argv) {
+  Arguments arguments;
+  arguments.options.note = [](const std::string& note) { tell("note", note); };
+  arguments.options.progress = show_progress;
+  CLI::App app("Compiles a transformer graph to a few fused CUDA kernels, and runs them.",
+               "tinyfuse");
+  app.set_version_flag("--version", "tinyfuse " TINYFUSE_VERSION);
+  app.require_subcommand(0, 1);
+  const std::map<const CLI::App*, Command> commands = add_commands(app, arguments);
+  try {
+    app.parse(argc, argv);
+    if (app.get_subcommands().empty()) throw CLI::RequiredError("A command");
+  } catch (const CLI::Success& request) {
+    return app.exit(request);  // --help or --version
+  } catch (const CLI::ParseError& error) {
+    const std::vector<CLI::App*> chosen = app.get_subcommands();
+    const std::string_view cause = error.what();
+    tell("error",
+         fmt::format("{}{} See `tinyfuse {}--help`.", cause, cause.ends_with('.') ? "" : ".",
+                     chosen.empty() ? "" : chosen.front()->get_name() + " "));
+    return 2;
+  }
+  commands.at(app.get_subcommands().front())(arguments);
+  return 0;
+}
+
+}  // namespace
+
+Arguments parse_flags(std::vector<std::string> flags) {
+  Arguments arguments;
+  CLI::App app;
+  add_model_options(app, arguments);
+  add_call(app, arguments.call);
+  std::reverse(flags.begin(), flags.end());  // as CLI11 takes them
+  try {
+    app.parse(flags);
+  } catch (const CLI::ParseError& error) {
+    fail("{}", error.what());
+  }
+  return arguments;
+}
+
+int run_command_line(int argc, const char* const* argv) {
+  // A closed pipe and a limit on file sizes show as failed writes instead.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  finish_writes_before_signals();
+  try {
+    return parse_and_run(argc, argv);
+  } catch (const std::bad_alloc&) {
+    tell("error", "out of host memory. Use a smaller input, --max-batch or --max-context.");
+  } catch (const std::runtime_error& error) {
+    tell("error", error.what());
+  } catch (const std::exception& error) {
+    tell("internal error", error.what());
+  }
+  return 1;
+}
+
+}  // namespace tinyfuse::cli

@@ -1,0 +1,191 @@
+// Between Python's values and an OpenModel. Whatever takes time runs without the GIL.
+#include <fmt/format.h>
+
+#include <chrono>
+
+#include "cli/command_line.h"
+#include "engine/dump.h"
+#include "engine/explain.h"
+#include "python/core/bindings.h"
+#include "python/core/model.h"
+#include "report/explain.h"
+#include "support/error.h"
+
+namespace tinyfuse::python {
+namespace {
+
+using Flags = std::vector<std::string>;
+using Types = std::map<std::string, Type>;
+
+nb::str decoded(std::string_view text) {
+  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+}
+
+Options options_of(const Flags& flags) {
+  Options options = cli::parse_flags(flags).options;
+  options.note = [](const std::string& note) {
+    const nb::gil_scoped_acquire held;
+    nb::module_::import_("logging")
+        .attr("getLogger")("tinyfuse")
+        .attr("warning")("tinyfuse: %s", decoded(note));
+  };
+  return options;
+}
+
+Tensors without_data(const Types& types) {
+  Tensors tensors;
+  for (const auto& [name, type] : types) tensors[name] = tensor_at(type, 0);
+  return tensors;
+}
+
+std::unique_ptr<OpenModel> load(const std::string& model, const Flags& flags) {
+  Options options = options_of(flags);
+  Source source = resolve_source(model, options);
+  return std::make_unique<OpenModel>(std::move(source), std::move(options), std::nullopt);
+}
+
+// A GPU copies the weights. The CPU goes on reading them where they are.
+std::unique_ptr<OpenModel> load_text(const std::string& name, const std::string& text,
+                                     const std::map<std::string, Memory>& weights,
+                                     const Flags& flags, const Types& first_call) {
+  Source source{name, {name, text}};
+  source.loaded = read_graph(source.text);
+  source.origins.in_memory = tensors_at(weights);
+  return std::make_unique<OpenModel>(std::move(source), options_of(flags),
+                                     without_data(first_call));
+}
+
+std::vector<std::tuple<std::string, std::string, Flags>> describe(
+    const std::vector<Declared>& tensors) {
+  std::vector<std::tuple<std::string, std::string, Flags>> described;
+  for (const auto& [name, type] : tensors) {
+    Flags shape;
+    for (const Size& size : type.shape) shape.push_back(to_string(size));
+    described.emplace_back(name, name_of(type.dtype), shape);
+  }
+  return described;
+}
+
+std::vector<Type> output_types(const Call& call) {
+  std::vector<Type> types;
+  types.reserve(call.outputs.size());
+  for (const Tensor& output : call.outputs) types.emplace_back(name_of(output.dtype), output.shape);
+  return types;
+}
+
+// An exception, such as a KeyboardInterrupt, cancels the text and is raised afterwards.
+nb::tuple generate(OpenModel& model, const OpenModel::Prompt& prompt,
+                   const GenerateOptions& options, const nb::object& on_text) {
+  using Clock = std::chrono::steady_clock;
+  constexpr auto kBetweenSignalChecks = std::chrono::milliseconds(100);
+  Clock::time_point checked = Clock::now();
+  std::optional<nb::python_error> raised;
+  const bool streams = !on_text.is_none();
+  const auto on_piece = [&](const Piece& piece) {
+    const bool tells = streams && !piece.text.empty();
+    if (raised || (!tells && Clock::now() - checked < kBetweenSignalChecks)) return !raised;
+    const nb::gil_scoped_acquire held;
+    checked = Clock::now();
+    try {
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      return !tells || !on_text(decoded(piece.text)).is(nb::bool_(false));
+    } catch (nb::python_error& error) {
+      raised.emplace(std::move(error));
+      return false;
+    }
+  };
+  Completion completion;
+  {
+    const nb::gil_scoped_release released;
+    completion = model.generate(prompt, options, on_piece);
+  }
+  if (raised) throw nb::python_error(std::move(*raised));
+  std::vector<std::pair<int32_t, float>> tokens;
+  tokens.reserve(completion.tokens.size());
+  for (const Token& token : completion.tokens) tokens.emplace_back(token.id, token.logprob);
+  return nb::make_tuple(decoded(completion.text), tokens,
+                        std::string(name_of(completion.stop_reason)));
+}
+
+std::string explain_model(const OpenModel& model, const Flags& call, const std::string& format,
+                          bool measures) {
+  const Report report =
+      explain(model.source(), model.options(), cli::parse_flags(call).call, measures);
+  return format == "json"   ? explain_as_json(report)
+         : format == "html" ? explain_as_html(report)
+                            : explain_as_text(report);
+}
+
+std::string dump_model(const OpenModel& model, const Flags& call, const std::string& stage) {
+  const std::vector<std::string> stages = dump_stages();
+  if (std::ranges::count(stages, stage) == 0)
+    fail("the stage \"{}\" is not one of {}", stage, fmt::join(stages, ", "));
+  std::string text;
+  for (const TextFile& file :
+       dump(model.source(), model.options(), stage, cli::parse_flags(call).call)) {
+    if (!file.only_in_folder) text += (text.empty() ? "" : "\n") + file.text;
+  }
+  return text;
+}
+
+// The bytes of a file that lies beside the tokenizer.
+std::optional<nb::bytes> read_beside_tokenizer(const OpenModel& model, const std::string& name) {
+  std::string bytes;
+  {
+    const nb::gil_scoped_release released;
+    const std::optional<Location> location = find_tokenizer(model.source().origins);
+    const std::optional<Path> file = location ? find_file(*location, name) : std::nullopt;
+    if (!file) return std::nullopt;
+    bytes = read_file(*file);
+  }
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+void bind_language_model(nb::class_<OpenModel>& model) {
+  model.def("with_room", &OpenModel::with_room, WithoutGil())
+      .def_prop_ro("max_context", [](const OpenModel& self) { return self.model().max_context(); })
+      .def("generate", generate, nb::arg(), nb::arg(), nb::arg().none())
+      .def(
+          "score",
+          [](const OpenModel& self, const std::string& context, const std::string& continuation) {
+            const Score score = self.model().score(context, continuation);
+            return std::tuple(score.logprob, score.count, score.greedy);
+          },
+          WithoutGil())
+      .def(
+          "tokenize",
+          [](const OpenModel& self, const std::string& text, bool adds_special_tokens) {
+            return self.state().tokenizer().encode(text, adds_special_tokens);
+          },
+          WithoutGil())
+      .def("detokenize",
+           [](const OpenModel& self, const std::vector<int32_t>& ids) {
+             return decoded(self.model().detokenize(ids));
+           })
+      .def("read_beside_tokenizer", read_beside_tokenizer);
+}
+
+}  // namespace
+
+void bind_model(nb::module_& module) {
+  nb::class_<GenerateOptions>(module, "GenerateOptions")
+      .def(nb::init<int64_t, float, int32_t, float, uint64_t, float, Flags, bool>());
+  nb::class_<Call>(module, "Call").def_prop_ro("outputs", output_types);
+  nb::class_<OpenModel> model(module, "Model");
+  model.def_prop_ro("device", [](const OpenModel& self) { return self.model().device(); })
+      .def_prop_ro("inputs", [](const OpenModel& self) { return describe(self.state().inputs); })
+      .def_prop_ro("outputs", [](const OpenModel& self) { return describe(self.state().outputs); })
+      .def_prop_ro("is_language_model",
+                   [](const OpenModel& self) { return is_language_model(self.source().graph()); })
+      .def("check", [](const OpenModel& self,
+                       const Types& types) { return self.check(without_data(types)); })
+      .def("run_on_host", &OpenModel::run_on_host, WithoutGil())
+      .def("run_on_gpu", &OpenModel::run_on_gpu, WithoutGil())
+      .def("explain", explain_model, WithoutGil())
+      .def("dump", dump_model, WithoutGil());
+  bind_language_model(model);
+  module.def("load", load, WithoutGil());
+  module.def("load_text", load_text, WithoutGil());
+}
+
+}  // namespace tinyfuse::python

@@ -1,0 +1,79 @@
+// A loaded model as the Python package needs it. Nothing here touches Python, so it runs without
+// the GIL, and any number of threads may use one model at once.
+#pragma once
+
+#include <mutex>
+
+#include "engine/build.h"
+#include "engine/library/state.h"
+#include "runtime/stream_callers.h"
+
+namespace tinyfuse::python {
+
+// Lends each thread an object of its own, and makes another only when all are in use.
+template <class Item>
+class Pool {
+ public:
+  template <class Make, class Use>
+  auto lend(Make make, Use use) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    std::optional<Item> item;
+    if (!idle_.empty()) {
+      item.emplace(std::move(idle_.back()));
+      idle_.pop_back();
+    }
+    lock.unlock();
+    if (!item) item.emplace(make());
+    auto result = use(*item);
+    lock.lock();
+    idle_.push_back(std::move(*item));
+    return result;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<Item> idle_;
+};
+
+// The types of a call's tensors, once they are checked. Each list is in the graph's order.
+struct Call {
+  Bindings sizes;
+  std::vector<Tensor> inputs;  // with no data
+  std::vector<Tensor> outputs;
+};
+
+class OpenModel {
+ public:
+  // With `first_call`, its kernels compile while the weights load. All others compile when needed.
+  OpenModel(Source source, Options options, const std::optional<Tensors>& first_call);
+
+  const Source& source() const { return source_; }
+  const Options& options() const { return options_; }
+  const Model& model() const { return model_; }
+  const Internals::State& state() const { return Internals::state_of(model_); }
+
+  // The language model loaded again so that it takes such ids. Null if it takes them already, or
+  // never will.
+  std::unique_ptr<OpenModel> with_room(int64_t batch, int64_t tokens) const;
+
+  Call check(const Tensors& inputs) const;
+  // `addresses` has the inputs' and then the outputs'.
+  void run_on_host(const Call& call, const std::vector<uintptr_t>& addresses);
+  void run_on_gpu(const Call& call, const std::vector<uintptr_t>& addresses, uintptr_t stream,
+                  bool reports_faults);
+
+  using Prompt = std::variant<std::string, std::vector<int32_t>>;
+  Completion generate(const Prompt& prompt, const GenerateOptions& options,
+                      const PieceCallback& on_piece);
+
+ private:
+  Source source_;
+  Options options_;
+  Options asked_;  // by the user, before any room was added
+  Model model_;
+  std::unique_ptr<StreamCallers> callers_;
+  Pool<std::unique_ptr<Instance>> instances_;
+  Pool<Sequence> sequences_;
+};
+
+}  // namespace tinyfuse::python

@@ -1,0 +1,49 @@
+"""tinyfuse compiles a small transformer to a few fused CUDA kernels, and runs them.
+
+PyTorch and onnx are imported only by the functions that need them.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from . import _core, _nvrtc
+from ._core import Error
+
+if TYPE_CHECKING:
+    from ._model import Completion, Model, Score, load
+    from ._onnx.importer import from_onnx
+    from ._torch.attention import attention
+    from ._torch.export import from_torch
+
+__all__ = ["Completion", "Error", "Model", "Score", "attention", "from_onnx", "from_torch", "load"]
+__version__ = _core.VERSION
+
+_HOMES = {
+    "attention": "._torch.attention",
+    "from_torch": "._torch.export",
+    "from_onnx": "._onnx.importer",
+}
+
+_nvrtc.add_wheels()
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:  # where it would make every misspelt name valid
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'tinyfuse' has no attribute {name!r}")
+        try:
+            module = importlib.import_module(_HOMES.get(name, "._model"), __name__)
+        except ModuleNotFoundError as error:
+            if error.name not in ("torch", "onnx"):
+                raise
+            advice = f"tinyfuse.{name} needs {error.name}: pip install {error.name}"
+            raise ModuleNotFoundError(advice, name=error.name) from error
+        globals()[name] = getattr(module, name)
+        return globals()[name]

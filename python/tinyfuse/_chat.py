@@ -1,0 +1,105 @@
+"""Applies a checkpoint's chat template. It is a stranger's code, so it runs in Jinja's sandbox."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from ._core import Error
+
+Message = Mapping[str, Any]
+
+_CONFIG = "tokenizer_config.json"
+_TEMPLATE = "chat_template.jinja"
+
+
+class _Generation(jinja2.ext.Extension):
+    """{% generation %} marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)
+
+
+def _to_json(value: object, **options: Any) -> str:  # noqa: ANN401
+    """Jinja's own filter escapes HTML, which a model was not trained on."""
+    return json.dumps(value, **{"ensure_ascii": False, **options})
+
+
+def _environment() -> jinja2.Environment:
+    """With what templates on the hub expect to find."""
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+def _default_of(written: object) -> object:
+    """A config may list several templates by name."""
+    if not isinstance(written, list):
+        return written
+    named = (each for each in written if isinstance(each, dict) and each.get("name") == "default")
+    return next(named, {}).get("template")
+
+
+class ChatTemplate:
+    def __init__(self, read: Callable[[str], bytes | None]) -> None:
+        """`read` gives a file of the tokenizer's, or None."""
+        try:
+            config = json.loads(read(_CONFIG) or b"{}")
+        except ValueError as error:
+            raise Error(f"{_CONFIG}: it is not JSON: {error}") from error
+        if not isinstance(config, dict):
+            raise Error(f"{_CONFIG}: it must hold an object")
+        file = read(_TEMPLATE)
+        try:
+            text = file.decode("utf-8-sig") if file else _default_of(config.get("chat_template"))
+            if not isinstance(text, str):
+                raise Error(
+                    f"the model has no chat template, in {_TEMPLATE} or in {_CONFIG}. "
+                    "Give a prompt in place of messages."
+                )
+            self._template = _environment().from_string(text)
+        except (UnicodeDecodeError, jinja2.TemplateError) as error:
+            raise Error(f"the chat template cannot be read: {error}") from error
+        self._tokens = {
+            key: token.get("content") if isinstance(token, dict) else token
+            for key, token in config.items()
+            if key.endswith("_token") and isinstance(token, str | dict)
+        }
+
+    def apply(self, messages: Sequence[Message]) -> str:
+        """The text up to where the assistant's reply starts."""
+        if isinstance(messages, str | Mapping) or not messages:
+            raise Error('messages must be a list such as [{"role": "user", "content": "Hello"}]')
+        for number, message in enumerate(messages):
+            if not isinstance(message, Mapping) or "role" not in message:
+                raise Error(f'messages[{number}] must be a dict with "role" and "content"')
+            if "content" not in message and "tool_calls" not in message:
+                raise Error(f'messages[{number}] has no "content"')
+        try:
+            return self._template.render(
+                self._tokens,
+                messages=list(messages),
+                add_generation_prompt=True,
+                tools=None,
+                documents=None,
+            )
+        except Exception as error:  # a template can make Python raise nearly anything
+            raise Error(f"the chat template failed: {error}") from error

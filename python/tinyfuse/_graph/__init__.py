@@ -1,0 +1,1 @@
+"""Writes JSON graphs. Both importers and the attention op are built on this."""

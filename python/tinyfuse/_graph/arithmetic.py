@@ -1,0 +1,136 @@
+"""Functions and reductions that the graph format lacks, in terms of those that it has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from .._arrays import FLOATS, HALVES
+from .._core import Error, provably_le
+from . import shapes
+from .graph import Operand, Value
+
+# A running sum costs the square of its length.
+LONGEST_RUNNING_SUM = 8192
+
+
+def in_f32(function: Callable[..., Value], x: Value, *others: Operand) -> Value:
+    """Applies a function of several steps, and rounds 16-bit values only at its end."""
+    if x.dtype not in HALVES:
+        return function(x, *others)
+    wide = [each.cast("f32") if isinstance(each, Value) else each for each in (x, *others)]
+    return function(*wide).cast(x.dtype)
+
+
+def reciprocal(x: Value) -> Value:
+    return x.graph.op("div", 1, x)
+
+
+def ceil(x: Value) -> Value:
+    return -(-x).op("floor") if x.dtype in FLOATS else x
+
+
+def truncate(x: Value) -> Value:
+    return (x < 0).where(ceil(x), x.op("floor")) if x.dtype in FLOATS else x
+
+
+def round_to_even(x: Value) -> Value:
+    def rounded(x: Value) -> Value:
+        below = x.op("floor")
+        rest = x - below
+        is_odd = below.op("mod", 2).op("ne", 0)
+        return ((rest > 0.5) | (rest.op("eq", 0.5) & is_odd)).where(below + 1, below)
+
+    return in_f32(rounded, x) if x.dtype in FLOATS else x
+
+
+def sign(x: Value) -> Value:
+    """NaN stays NaN."""
+    return (x > 0).where(1, (x < 0).where(-1, x))
+
+
+def is_nan(x: Value) -> Value:
+    return x.op("ne", x)
+
+
+def is_infinite(x: Value) -> Value:
+    return x.op("abs").op("eq", math.inf) if x.dtype in FLOATS else is_nan(x)
+
+
+def log1p(x: Value) -> Value:
+    # The second factor makes up for what 1 + x rounds away.
+    def exact(x: Value) -> Value:
+        total = x + 1
+        is_plain = total.op("eq", 1) | total.op("eq", math.inf)
+        return is_plain.where(x, total.op("log") * (x / (total - 1)))
+
+    return in_f32(exact, x)
+
+
+def expm1(x: Value) -> Value:
+    # Near 0 the difference would cancel, so there it is 2 t / (1 - t), with t = tanh(x / 2).
+    def exact(x: Value) -> Value:
+        t = (x * 0.5).op("tanh")
+        return (x.op("abs") < 1).where(t * 2 / (-t + 1), x.op("exp") - 1)
+
+    return in_f32(exact, x)
+
+
+def softplus(x: Value) -> Value:
+    return in_f32(lambda x: x.op("relu") + log1p((-x.op("abs")).op("exp")), x)
+
+
+def power(x: Value, exponent: float) -> Value:
+    """By a number. The usual ones cost a few instructions."""
+    if exponent in (1, 2, 3):
+        return x if exponent == 1 else in_f32(lambda x: power(x, exponent - 1) * x, x)
+    if x.dtype in FLOATS and exponent in (0.5, -0.5, -1):
+        return reciprocal(x) if exponent == -1 else x.op("sqrt" if exponent > 0 else "rsqrt")
+    return in_f32(lambda x: x.op("pow", exponent), x)
+
+
+def truncated_remainder(a: Value, b: Value) -> Value:
+    """It has the sign of `a`, as in C."""
+    if a.dtype in FLOATS:
+        rest = a.op("abs").op("mod", b.op("abs"))
+        return (a < 0).where(-rest, rest)
+    rest = a.op("mod", b)
+    return (rest.op("ne", 0) & (a < 0).op("ne", b < 0)).where(rest - b, rest)
+
+
+def truncated_quotient(a: Value, b: Value) -> Value:
+    if a.dtype in FLOATS:
+        return in_f32(lambda a, b: truncate(a / b), a, b)
+    if a.graph.is_within(a, 0) and a.graph.is_within(b, 0):
+        return a / b
+    return (a - truncated_remainder(a, b)) / b
+
+
+def reduce(op: str, x: Value, axes: Sequence[int], keeps_axes: bool) -> Value:
+    """One of the graph format's reductions, over several axes at once or none."""
+    reduced = sorted({shapes.axis_of(axis, x.rank) for axis in axes})
+    if len(reduced) == 1:
+        return x.op(op, axis=reduced[0], **({"keepdims": True} if keeps_axes else {}))
+    kept = [axis for axis in range(x.rank) if axis not in reduced]
+    count = shapes.count_of([x.shape[axis] for axis in reduced])
+    rows = shapes.reshape(shapes.transpose(x, kept + reduced), [*[x.shape[k] for k in kept], count])
+    result = rows.op(op, axis=-1)
+    ones = [1 if axis in reduced else size for axis, size in enumerate(x.shape)]
+    return shapes.reshape(result, ones) if keeps_axes else result
+
+
+def reversed_order(x: Value) -> Value:
+    """What makes the smallest element the largest. Negating the least integer would not."""
+    return ~x if x.dtype == "bool" else -x if x.dtype in FLOATS else x.graph.op("sub", -1, x)
+
+
+def running_sum(x: Value, axis: int, exclusive: bool = False, backwards: bool = False) -> Value:
+    """Each element sums those up to it. A kernel never stores the square that this spells."""
+    axis = shapes.axis_of(axis, x.rank)
+    size = x.shape[axis]
+    if provably_le(LONGEST_RUNNING_SUM + 1, size):
+        raise Error(f"its axis has over {LONGEST_RUNNING_SUM} elements")
+    ahead = shapes.distances(x.graph, size, size)
+    counts = ahead >= int(exclusive) if backwards else ahead <= -int(exclusive)
+    rows = shapes.unsqueeze(shapes.swap(x, axis, -1), -2)
+    return shapes.swap(counts.where(rows, 0).op("reduce_sum", axis=-1), axis, -1)

@@ -1,0 +1,157 @@
+"""Ops that move elements, in terms of the graph format's. Axes may be negative."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import mul
+
+from .._core import Error, larger, provably_le
+from .graph import Extent, Graph, Number, Value
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise Error(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def count_of(shape: Sequence[Extent]) -> Extent:
+    return reduce(mul, shape, 1)
+
+
+def reshape(x: Value, shape: Sequence[Extent]) -> Value:
+    return x if tuple(shape) == x.shape else x.op("reshape", shape=shape)
+
+
+def assume(x: Value, shape: Sequence[Extent]) -> Value:
+    """Takes each size of `x` that is a symbol to be the one that it meets in `shape`, from the
+    last axis, unless that is 1. A call in which they differ is refused."""
+    sizes = list(x.shape)
+    for axis in range(-min(x.rank, len(shape)), 0):
+        own, other = sizes[axis], shape[axis]
+        if isinstance(own, int) or other in (own, 1):
+            continue
+        x.graph.require(-larger(own - other, other - own), f"{own} must equal {other}")
+        sizes[axis] = other
+    return reshape(x, sizes)
+
+
+def broadcast(x: Value, shape: Sequence[Extent]) -> Value:
+    return x if tuple(shape) == x.shape else x.op("broadcast", shape=shape)
+
+
+def transpose(x: Value, order: Sequence[int]) -> Value:
+    order = [axis_of(axis, x.rank) for axis in order]
+    return x if order == list(range(x.rank)) else x.op("transpose", perm=order)
+
+
+def swap(x: Value, first: int = -2, second: int = -1) -> Value:
+    order = list(range(x.rank))
+    order[axis_of(first, x.rank)], order[axis_of(second, x.rank)] = second, first
+    return transpose(x, order)
+
+
+def unsqueeze(x: Value, axis: int) -> Value:
+    axis = axis_of(axis, x.rank + 1)
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def squeeze(x: Value, axes: Sequence[int]) -> Value:
+    dropped = {axis_of(axis, x.rank) for axis in axes}
+    return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+def along(x: Value, axis: int, rank: int) -> Value:
+    """A vector, shaped to broadcast along one axis of a tensor of this rank."""
+    return reshape(x, (*x.shape, *[1] * (rank - 1 - axis_of(axis, rank))))
+
+
+def cut(
+    x: Value,
+    axis: int,
+    start: Extent | None = None,
+    stop: Extent | None = None,
+    step: Extent = 1,
+) -> Value:
+    """A slice, as in Python."""
+    axis = axis_of(axis, x.rank)
+    if step == 1 and start in (None, 0) and (stop is None or provably_le(x.shape[axis], stop)):
+        return x
+    ends = {"start": start, "stop": stop, "step": None if step == 1 else step}
+    return x.op("slice", axis=axis, **{key: end for key, end in ends.items() if end is not None})
+
+
+def select(x: Value, axis: int, index: Extent) -> Value:
+    """One position of an axis, which the result lacks."""
+    return squeeze(cut(x, axis, index, None if index == -1 else index + 1), [axis])
+
+
+def split(x: Value, axis: int, sizes: Sequence[Extent]) -> list[Value]:
+    parts = []
+    start: Extent = 0
+    for size in sizes:
+        parts.append(cut(x, axis, start, start + size))
+        start += size
+    return parts
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    return parts[0] if len(parts) == 1 else parts[0].op("concat", *parts[1:], axis=axis)
+
+
+def full(graph: Graph, shape: Sequence[Extent], number: Number, dtype: str) -> Value:
+    return broadcast(graph.scalar(number, dtype), shape)
+
+
+def pad(x: Value, axis: int, before: Extent, after: Extent, fill: Value) -> Value:
+    """`fill` is a scalar. A negative amount takes elements away."""
+    axis = axis_of(axis, x.rank)
+
+    def border(size: Extent) -> list[Value]:
+        shape = (*x.shape[:axis], larger(size, 0), *x.shape[axis + 1 :])
+        return [] if provably_le(size, 0) else [broadcast(fill, shape)]
+
+    padded = concat([*border(before), x, *border(after)], axis)
+    return cut(padded, axis, larger(-before, 0), padded.shape[axis] - larger(-after, 0))
+
+
+def tile(x: Value, repeats: Sequence[Extent]) -> Value:
+    """One count for each axis."""
+    pairs = list(zip(repeats, x.shape, strict=True))
+    apart = reshape(x, [size for _, own in pairs for size in (1, own)])
+    tiled = broadcast(apart, [size for pair in pairs for size in pair])
+    return reshape(tiled, [times * own for times, own in pairs])
+
+
+def distances(graph: Graph, rows: Extent, columns: Extent) -> Value:
+    """How far each element of a matrix lies to the right of the diagonal."""
+    return graph.iota(columns) - unsqueeze(graph.iota(rows), 1)
+
+
+def take(x: Value, axis: int, indices: Sequence[Value]) -> Value:
+    """Indexes neighbouring axes, from `axis` on, with tensors that broadcast together."""
+    axis = axis_of(axis, x.rank)
+    if len(indices) == 1:
+        return x.op("gather", indices[0], axis=axis)
+    graph, sizes = x.graph, x.shape[axis : axis + len(indices)]
+    offset, valid = None, None
+    for index, size in zip(indices, sizes, strict=True):
+        index = index.cast("i64")
+        if not graph.is_within(index, 0, size - 1):
+            fits = (index >= -size) & (index < size)
+            valid = fits if valid is None else valid & fits
+            index = (index < 0).where(index + size, index)
+        offset = index if offset is None else offset * size + index
+    assert offset is not None
+    if valid is not None:
+        offset = valid.where(offset, count_of(sizes))  # which the gather refuses
+    flat = reshape(x, (*x.shape[:axis], count_of(sizes), *x.shape[axis + len(indices) :]))
+    return flat.op("gather", offset, axis=axis)
+
+
+def take_along(x: Value, axis: int, indices: Value) -> Value:
+    """As numpy.take_along_axis, except that the other axes of `indices` may be shorter."""
+    axis = axis_of(axis, x.rank)
+    own = [along(x.graph.iota(size), k, x.rank) for k, size in enumerate(indices.shape)]
+    return take(x, 0, [*own[:axis], indices, *own[axis + 1 :]])

@@ -1,0 +1,304 @@
+"""A loaded model: calling it, generating, scoring and looking at its kernels."""
+
+from __future__ import annotations
+
+import operator
+import os
+import secrets
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+from . import _core
+from ._core import Error
+from ._tensors import Tensor, library_of, place_of
+
+if TYPE_CHECKING:
+    from ._chat import ChatTemplate, Message
+
+Location = str | os.PathLike[str]
+Program = Literal["forward", "prefill", "decode", "score"]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """It prints as its text."""
+
+    text: str  # without the prompt, and without a stop text
+    tokens: list[int]
+    logprobs: list[float]  # the model's own, before temperature and any penalty
+    stop_reason: str  # length, context, end_token, stop_text or cancelled
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Score:
+    logprob: float  # the sum over the scored tokens, in nats
+    count: int  # of those tokens
+    greedy: bool  # whether each was the most likely
+
+
+def load(
+    model: Location,
+    *,
+    device: str = "auto",
+    weights: Location | None = None,
+    tokenizer: Location | None = None,
+    dtype: Literal["f32", "f16", "bf16"] | None = None,
+    quantize: Literal["int8"] | None = None,
+    max_batch: int | None = None,
+    max_context: int | None = None,
+    schedule: Literal["auto", "persistent", "launches"] | None = None,
+    arch: str | None = None,
+    tier: Literal["plain", "mma", "wgmma"] | None = None,
+    set: Mapping[str, object] | None = None,
+    disable: Sequence[str] = (),
+) -> Model:
+    """Loads a graph file, a plan, a checkpoint folder or a hub name.
+
+    The options are the command line's. Kernels compile when they are first needed.
+    """
+    flags = _flags(
+        device=device,
+        weights=weights,
+        tokenizer=tokenizer,
+        dtype=dtype,
+        quantize=quantize,
+        max_batch=max_batch,
+        max_context=max_context,
+        schedule=schedule,
+        arch=arch,
+        tier=tier,
+        set=set,
+        disable=disable,
+    )
+    return Model(_core.load(_text("the model's name", os.fspath(model)), flags))
+
+
+class Model:
+    """What `load` gives. Any number of threads may use one, and its work releases the GIL."""
+
+    def __init__(self, loaded: _core.Model) -> None:
+        self._loaded = loaded
+        self._growing = threading.Lock()
+        self._dtypes = {name: dtype for name, dtype, _ in loaded.inputs}
+        self._outputs = [name for name, _, _ in loaded.outputs]
+        self._is_language_model = loaded.is_language_model
+
+    def __repr__(self) -> str:
+        def listed(tensors: Mapping[str, str]) -> str:
+            return ", ".join(f"{name}: {kind}" for name, kind in tensors.items())
+
+        return f"<tinyfuse.Model on {self.device} ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
+
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda:N"."""
+        return self._loaded.device
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """The type of each, such as "i32[batch, tokens]"."""
+        return _types_of(self._loaded.inputs)
+
+    @property
+    def outputs(self) -> dict[str, str]:
+        return _types_of(self._loaded.outputs)
+
+    def __call__(
+        self,
+        inputs: Mapping[str, Tensor] | None = None,
+        /,
+        *,
+        stream: int | None = None,
+        **named: Tensor,
+    ) -> dict[str, Tensor]:
+        """Runs the graph. Outputs are of the inputs' library, and lie where they do.
+
+        Tensors on a GPU are read in place, on `stream`: a cudaStream_t, by default the library's
+        current one.
+        """
+        if inputs is not None and not isinstance(inputs, Mapping):
+            raise TypeError(f"inputs go by name. The model's are: {', '.join(self._dtypes)}")
+        given = {**(inputs or {}), **named}
+        library = library_of(list(given.values()), self._place_of(given), stream)
+        borrowed = {}
+        for name, tensor in given.items():
+            try:
+                borrowed[name] = library.borrow(tensor, self._dtypes[name])
+            except Error as error:
+                raise Error(f'input "{name}": {error}') from None
+        types = {name: kind for name, (_, (kind, _)) in borrowed.items()}
+        loaded = self._loaded
+        if self._is_language_model and [len(shape) for _, shape in types.values()] == [2]:
+            loaded = self._with_room(*next(iter(types.values()))[1])
+        call = loaded.check(types)
+        outputs = [library.allocate(kind) for kind in call.outputs]
+        addresses = [borrowed[name][1][1] for name in self._dtypes] + [at for _, at in outputs]
+        if library.stream is None:
+            loaded.run_on_host(call, addresses)
+        else:
+            loaded.run_on_gpu(call, addresses, library.stream, True)
+        pairs = zip(self._outputs, outputs, strict=True)
+        return {name: library.give(output) for name, (output, _) in pairs}
+
+    def generate(
+        self,
+        prompt: str | Iterable[int] | None = None,
+        *,
+        messages: Sequence[Message] | None = None,
+        max_tokens: int = 64,
+        temperature: float | None = None,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        repetition_penalty: float = 1.0,
+        stop: str | Sequence[str] = (),
+        truncate: Literal["left"] | None = None,
+        on_text: Callable[[str], object] | None = None,
+    ) -> Completion:
+        """Continues a text or a list of token ids, or replies to `messages`.
+
+        It is greedy unless `temperature`, `top_k` or `top_p` is given. `on_text` hears each new
+        piece, and may return False to stop. The cache is kept, so a prompt that starts as the last
+        one did is read only from where they part.
+        """
+        if (prompt is None) == (messages is None):
+            raise TypeError("generate takes either a prompt or messages")
+        if truncate not in (None, "left"):
+            raise Error(f'truncate is {truncate!r}, but must be "left" or None')
+        if messages is not None:
+            prompt = self._loaded.tokenize(_text("a message", self._chat.apply(messages)), False)
+        if temperature is None:
+            temperature = 1.0 if top_k != 0 or top_p != 1 else 0.0
+        options = _core.GenerateOptions(
+            _whole("max_tokens", max_tokens),
+            _real("temperature", temperature),
+            _whole("top_k", top_k),
+            _real("top_p", top_p),
+            secrets.randbits(64) if seed is None else _whole("seed", seed, 2**64),
+            _real("repetition_penalty", repetition_penalty),
+            [_text("stop", each) for each in ([stop] if isinstance(stop, str) else stop)],
+            truncate == "left",
+        )
+        given = _text("the prompt", prompt) if isinstance(prompt, str) else _ids(prompt)
+        text, tokens, stop_reason = self._loaded.generate(given, options, on_text)
+        return Completion(text, [id for id, _ in tokens], [each for _, each in tokens], stop_reason)
+
+    def score(self, text: str, continuation: str | None = None) -> Score:
+        """How likely a text is or, with `continuation`, how likely that is after it."""
+        parts = ("", text) if continuation is None else (text, continuation)
+        return Score(*self._loaded.score(*[_text("the text", part) for part in parts]))
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._loaded.tokenize(_text("the text", text), True)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self._loaded.detokenize(_ids(ids))
+
+    def explain(
+        self,
+        *,
+        dims: Mapping[str, int] | None = None,
+        program: Program | None = None,
+        measure: bool = False,
+        format: Literal["text", "json", "html"] = "text",
+    ) -> str:
+        """What `tinyfuse explain` prints: the kernels of one call, and why each exists."""
+        if format not in ("text", "json", "html"):
+            raise Error(f'format is {format!r}, but must be "text", "json" or "html"')
+        return self._loaded.explain(_flags(dim=dims, program=program), format, bool(measure))
+
+    def source(
+        self,
+        stage: str = "cuda",
+        *,
+        dims: Mapping[str, int] | None = None,
+        program: Program | None = None,
+    ) -> str:
+        """What `tinyfuse dump` prints: the CUDA, or a stage such as "lowered" or "ptx"."""
+        return self._loaded.dump(_flags(dim=dims, program=program), _text("stage", stage))
+
+    @cached_property
+    def _chat(self) -> ChatTemplate:
+        from ._chat import ChatTemplate
+
+        return ChatTemplate(self._loaded.read_beside_tokenizer)
+
+    def _place_of(self, inputs: Mapping[str, Tensor]) -> str:
+        places = {name: place_of(tensor) for name, tensor in inputs.items()}
+        for name, place in places.items():
+            if name not in self._dtypes:
+                raise Error(f'the model has no input "{name}". It has: {", ".join(self._dtypes)}')
+            if place not in ("cpu", self.device):
+                raise Error(f'input "{name}" is on {place}, but the model is on {self.device}')
+        if len(distinct := set(places.values())) > 1:
+            listed = ", ".join(f'"{name}" on {place}' for name, place in places.items())
+            raise Error(f"the inputs must lie in one place, but are {listed}")
+        return next(iter(distinct), "cpu")
+
+    def _with_room(self, batch: int, tokens: int) -> _core.Model:
+        with self._growing:
+            self._loaded = self._loaded.with_room(batch, tokens) or self._loaded
+            return self._loaded
+
+
+def _types_of(tensors: Iterable[tuple[str, str, list[str]]]) -> dict[str, str]:
+    return {name: f"{dtype}[{', '.join(shape)}]" for name, dtype, shape in tensors}
+
+
+def _flags(**options: object) -> list[str]:
+    """Spells options as the command line does, whose parser then checks them."""
+
+    def spelled(value: object) -> str:
+        if value is None or isinstance(value, bool):
+            return "null" if value is None else str(value).lower()
+        return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+    flags = []
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            values = [f"{key}={spelled(each)}" for key, each in value.items()]
+        elif isinstance(value, list | tuple):
+            values = [spelled(each) for each in value]
+        else:
+            values = [] if value is None else [spelled(value)]
+        for each in values:
+            flags += [f"--{name.replace('_', '-')}", _text(name, each)]
+    return flags
+
+
+def _text(what: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{what} must be a str, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise Error(f"{what} has half a surrogate pair at {error.start}, which is no text") from None
+    return text
+
+
+def _whole(what: str, number: int, limit: int = 2**31) -> int:
+    try:
+        number = operator.index(number)
+    except TypeError:
+        raise TypeError(f"{what} must be an int, not {type(number).__name__}") from None
+    if not 0 <= number < limit:
+        raise Error(f"{what} is {number}, but must be from 0 to {limit - 1}")
+    return number
+
+
+def _real(what: str, number: float) -> float:
+    if not hasattr(number, "__float__"):
+        raise TypeError(f"{what} must be a number, not {type(number).__name__}")
+    return float(number)
+
+
+def _ids(ids: object) -> list[int]:
+    if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Iterable):
+        raise TypeError(f"token ids must be a list of ints, not {type(ids).__name__}")
+    return [_whole("a token id", each) for each in ids]

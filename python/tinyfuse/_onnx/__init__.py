@@ -1,0 +1,1 @@
+"""ONNX: its ops, and from_onnx."""

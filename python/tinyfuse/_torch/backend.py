@@ -1,0 +1,93 @@
+"""The backend of torch.compile(model, backend="tinyfuse")."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule
+
+from .._core import Error
+from .partition import Partition, Region
+from .region import CompiledRegion
+from .registry import decompositions
+from .tensors import needs_gradient
+
+_OPTIONS = ("strict", "copy_weights", "save")
+
+_saved: defaultdict[Path, Iterator[int]] = defaultdict(itertools.count)
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[object],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., object]:
+    """`mode` chooses among Inductor's settings, and means nothing here."""
+    settings = dict(options or {})
+    for name in settings.keys() - _OPTIONS:
+        raise Error(f'tinyfuse has no option "{name}". It has: {", ".join(_OPTIONS)}')
+
+    def leave_to_pytorch(why: str) -> None:
+        if settings.get("strict"):
+            raise Error(f"tinyfuse cannot compile {why}")
+        warnings.warn(f"tinyfuse leaves to PyTorch {why}", stacklevel=1)
+
+    if _needs_gradients(module, example_inputs):
+        leave_to_pytorch("a call that needs gradients. For inference, use torch.no_grad().")
+        forward: Callable[..., object] = module.forward
+        return forward
+    names = _parameter_names(module, example_inputs)
+
+    def compile_region(region: Region) -> CompiledRegion:
+        folder = Path(settings["save"]).absolute() if settings.get("save") else None
+        folder = folder and folder / str(next(_saved[folder]))
+        return CompiledRegion(region, names, settings.get("copy_weights"), folder)
+
+    def compile_aten(aten: GraphModule, examples: Sequence[object]) -> object:
+        _guard_signs(examples)
+        partition = Partition(aten)
+        if partition.refusals:
+            leave_to_pytorch(f"these ops:\n{partition.refusals}")
+        return make_boxed_func(partition.rewrite(compile_region).forward)
+
+    backend = aot_autograd(fw_compiler=compile_aten, decompositions=decompositions())
+    compiled: Callable[..., object] = backend(module, example_inputs)
+    return compiled
+
+
+def _needs_gradients(module: GraphModule, example_inputs: Sequence[object]) -> bool:
+    """The graph may switch gradients off itself, or on."""
+    results = module.graph.output_node().all_input_nodes
+    examples = [node.meta.get("example_value") for node in results]
+    if all(example is not None for example in examples):
+        return any(getattr(example, "requires_grad", False) for example in examples)
+    return any(map(needs_gradient, [*example_inputs, *module.parameters()]))
+
+
+def _guard_signs(examples: Sequence[object]) -> None:
+    """A graph's symbols are never negative. Asking makes PyTorch compile anew if that changes."""
+    for example in examples:
+        if isinstance(example, torch.SymInt) and example < 0:
+            int(example)
+
+
+def _parameter_names(module: GraphModule, example_inputs: Sequence[object]) -> dict[int, str]:
+    """From names such as l_self_modules_wte_parameters_weight_."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    return {
+        id(tensor): re.sub("_(modules|parameters)_", ".", node.name).partition(".")[2].strip("_")
+        or node.name
+        for node, tensor in zip(placeholders, example_inputs, strict=False)
+        if isinstance(tensor, torch.nn.Parameter)
+    }

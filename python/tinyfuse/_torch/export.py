@@ -1,0 +1,214 @@
+"""from_torch: a module, through torch.export, to a folder that every command takes."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+import torch.fx.experimental._config
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+from torch.utils import _pytree
+
+from .._core import Error, larger
+from .._graph.folder import Refusals, write_folder
+from .._graph.graph import Graph, Value
+from .registry import decompositions
+from .symbols import Symbols, expression_of
+from .tensors import name_of, to_array
+from .translate import Translator, checks_only_types, is_arithmetic_of_sizes, op_of, place_of
+
+
+def from_torch(
+    module: torch.nn.Module,
+    example_inputs: torch.Tensor | Sequence[object] | Mapping[str, object],
+    out_dir: str | os.PathLike[str],
+    *,
+    dynamic_shapes: object = None,
+    output_names: Sequence[str] | None = None,
+) -> Path:
+    """Writes graph.json and model.safetensors into `out_dir`, and returns it.
+
+    `example_inputs` is a tensor, a tuple of arguments or a dict of them by name. Each of their
+    sizes may vary later if the module allows it, except the last of a float tensor;
+    `dynamic_shapes` says otherwise, as it does to torch.export.
+    """
+    program = _export(module, example_inputs, dynamic_shapes)
+    inputs = [node for node in _placeholders(program, InputKind.USER_INPUT) if _is_tensor(node)]
+    outputs = _name_outputs(program, inputs, output_names)
+    graph = Graph([*[node.name for node in inputs], *outputs])
+    symbols = Symbols(graph, _name_symbols(inputs))
+    refusals = Refusals()
+    leaves = _Leaves(program, graph, symbols)
+    translator = Translator(graph, symbols, leaves.read)
+    for node in inputs:
+        try:
+            translator.value(node)
+        except Error as error:
+            raise Error(f'input "{node.name}": {error}') from None
+    for node in program.graph.nodes:
+        if node.op != "call_function" or is_arithmetic_of_sizes(node) or _is_check(node):
+            continue
+        try:
+            translator.add(node)
+        except Error as error:
+            if node.target is not operator.getitem:
+                refusals.add(op_of(node), place_of(node), str(error))
+    if refusals:
+        raise Error(f"{type(module).__name__} cannot be imported, because of these ops:\n{refusals}")
+    _require_guards(graph, symbols, inputs)
+    values = {name: translator.value(node) for name, node in outputs.items()}
+    return write_folder(out_dir, *graph.finish(values))
+
+
+@contextlib.contextmanager
+def _for_inference(module: torch.nn.Module) -> Iterator[None]:
+    modes = {each: each.training for each in module.modules()}
+    module.eval()
+    try:
+        # Without the second, an example with one row would fix the batch at 1.
+        with torch.no_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=True):
+            yield
+    finally:
+        for each, mode in modes.items():
+            each.training = mode
+
+
+def _export(module: object, examples: object, dynamic_shapes: object) -> torch.export.ExportedProgram:
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
+    named = dict(examples) if isinstance(examples, Mapping) else {}
+    arguments = () if named else tuple(examples) if isinstance(examples, list | tuple) else (examples,)
+    # One tensor that is given twice would be traced as one input.
+    arguments, named = _pytree.tree_map_only(torch.Tensor, torch.clone, (arguments, named))
+    if dynamic_shapes is None:
+        dynamic_shapes = varying = torch.export.ShapesCollection()
+        for tensor in _pytree.tree_leaves((arguments, named)):
+            if isinstance(tensor, torch.Tensor):
+                axes = range(tensor.ndim - (tensor.is_floating_point() and tensor.ndim > 1))
+                varying[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
+    with _for_inference(module):
+        program = torch.export.export(module, arguments, named, dynamic_shapes=dynamic_shapes)
+        program = program.run_decompositions(decompositions())
+    for output in program.graph_signature.output_specs:
+        if output.kind != OutputKind.USER_OUTPUT:
+            raise Error(f"the module changes {output.target} as it runs, which a graph cannot do")
+    return program
+
+
+def _is_tensor(node: object) -> bool:
+    return isinstance(node, Node) and isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def _is_check(node: Node) -> bool:
+    """Those of sizes come back as guards."""
+    of_sizes = op_of(node).startswith(("aten._assert_scalar", "aten.sym_constrain_range"))
+    return of_sizes or checks_only_types(node)
+
+
+def _placeholders(program: torch.export.ExportedProgram, kind: InputKind) -> list[Node]:
+    specs = program.graph_signature.input_specs
+    nodes = program.graph.find_nodes(op="placeholder")
+    return [node for node, spec in zip(nodes, specs, strict=True) if spec.kind == kind]
+
+
+class _Leaves:
+    """Inputs, parameters, and buffers, whose values may be masks."""
+
+    def __init__(self, program: torch.export.ExportedProgram, graph: Graph, symbols: Symbols) -> None:
+        self._specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
+        self._tensors = {**program.constants, **program.state_dict}
+        self._graph = graph
+        self._symbols = symbols
+        self._weights: dict[object, Value] = {}
+
+    def read(self, node: Node) -> Value:
+        example, spec = node.meta["val"], self._specs.get(node.name)
+        dtype = name_of(example.dtype)
+        if spec is None or spec.kind == InputKind.USER_INPUT:
+            # The result of a refused op stands in as an input, so that later ones are tried too.
+            name = node.name if spec else f"<{node.name}>"
+            return self._graph.input(name, dtype, self._symbols.shape(example))
+        tensor = self._tensors[spec.target]
+        if tensor.is_meta:
+            raise Error(f"{spec.target} is on the meta device, so it has no values")
+        if spec.kind != InputKind.PARAMETER:
+            return self._graph.constant(to_array(tensor), spec.target)
+        tied = (tensor.data_ptr(), dtype, tensor.shape, tensor.stride())
+        if tied not in self._weights:
+            self._weights[tied] = self._graph.weight(spec.target, dtype, tensor.shape, to_array(tensor))
+        return self._weights[tied]
+
+
+def _name_symbols(inputs: Sequence[Node]) -> dict[sympy.Symbol, str]:
+    names: dict[sympy.Symbol, str] = {}
+    for node in inputs:
+        shape = node.meta["val"].shape
+        usual = ["batch", "tokens"] if len(shape) in (2, 3) else ["batch"]
+        for axis, size in enumerate(shape):
+            is_free = axis < len(usual) and usual[axis] not in names.values()
+            if (symbol := expression_of(size)).is_Symbol:
+                names.setdefault(symbol, usual[axis] if is_free else f"{node.name}_{axis}")
+    return names
+
+
+def _gives_logits(program: torch.export.ExportedProgram, inputs: Sequence[Node], output: Node) -> bool:
+    """Whether it has a number for each row of the table that the one input looks up."""
+    shape = output.meta["val"].shape
+    lookups = program.graph.find_nodes(op="call_function", target=torch.ops.aten.embedding.default)
+    tables = [node.args[0].meta["val"].shape[0] for node in lookups if [node.args[1]] == inputs]
+    return len(shape) == 3 and any(expression_of(shape[2]) == rows for rows in tables)
+
+
+def _name_outputs(
+    program: torch.export.ExportedProgram, inputs: Sequence[Node], names: Sequence[str] | None
+) -> dict[str, Node]:
+    results = _pytree.tree_unflatten(program.graph.output_node().args[0], program.call_spec.out_spec)
+    found = [each for each in _pytree.tree_flatten_with_path(results)[0] if _is_tensor(each[1])]
+    if not found:
+        raise Error("the module returns no tensor")
+    nodes = [node for _, node in found]
+    if names is None:
+        keys: list[list[Any]] = [[*map(_key_of, path)] for path, _ in found]
+        names = ["_".join(map(str, key if key and isinstance(key[0], str) else ["output", *key])) for key in keys]
+        if len(nodes) == 1 and names[0].startswith("output"):
+            names = ["logits" if _gives_logits(program, inputs, nodes[0]) else "output"]
+    if isinstance(names, str) or len(set(names)) != len(nodes) or len(names) != len(nodes):
+        raise Error(f"the module returns {len(nodes)} tensors, so output_names must list as many")
+    return dict(zip(names, nodes, strict=True))
+
+
+def _key_of(entry: object) -> object:
+    return next(getattr(entry, field) for field in ("key", "name", "idx") if hasattr(entry, field))
+
+
+def _require_guards(graph: Graph, symbols: Symbols, inputs: Sequence[Node]) -> None:
+    """The trace holds only for sizes that take the example's branches."""
+    sizes = [size for node in inputs for size in node.meta["val"].shape]
+    shape_env = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
+    for guard in shape_env.guards if shape_env else ():
+        condition = shape_env.replace(guard.expr)
+        if not condition.free_symbols:
+            continue
+        graph.require(_slack(symbols, condition), f"the module was traced where {condition}")
+
+
+def _slack(symbols: Symbols, condition: sympy.Expr) -> Any:  # noqa: ANN401
+    """A size that is negative just where the condition fails."""
+    if isinstance(condition, sympy.And | sympy.Or):
+        parts = [_slack(symbols, each) for each in condition.args]
+        sign = 1 if isinstance(condition, sympy.Or) else -1
+        return sign * reduce(larger, [sign * part for part in parts])
+    if not isinstance(condition, sympy.Rel):
+        raise Error(f"the module branches on {condition}, which a graph cannot check")
+    ahead = symbols.whole(condition.lhs) - symbols.whole(condition.rhs)
+    apart = larger(ahead, -ahead)
+    slacks = {">=": ahead, ">": ahead - 1, "<=": -ahead, "<": -ahead - 1, "==": -apart, "!=": apart - 1}
+    return slacks[condition.rel_op]

@@ -1,0 +1,200 @@
+"""ATen's reductions, matmuls, norms and attention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .._core import Error
+from .._graph import arithmetic, layers, shapes
+from .._graph.graph import Extent, Operand, Value
+from .ops_pointwise import compute
+from .registry import Call, Result, lowers
+
+Dims = int | Sequence[int] | None
+
+
+def _axes(x: Value, dim: Dims) -> Sequence[int]:
+    """No axes means all of them."""
+    axes = [dim] if isinstance(dim, int) else dim
+    return axes if axes and x.rank > 0 else range(x.rank)
+
+
+def _register_reduction(names: str, op: str) -> None:
+    @lowers(names)
+    def lower(call: Call, x: Value, dim: Dims = None, keepdim: bool = False, **_: object) -> Value:
+        return arithmetic.reduce(op, call.value(x), _axes(x, dim), keepdim)
+
+
+_register_reduction("sum sum.dim_IntList prims.sum", "reduce_sum")
+_register_reduction("mean mean.dim", "reduce_mean")
+_register_reduction("amax max", "reduce_max")
+_register_reduction("amin min", "reduce_min")
+
+
+@lowers("any any.dim any.dims")
+def any_of(call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    if dim == []:  # here, unlike elsewhere, it means none
+        return call.value(x)
+    return arithmetic.reduce("reduce_max", call.value(x), _axes(x, dim), keepdim)
+
+
+@lowers("argmax")
+def argmax(call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    return arithmetic.reduce("argmax", x, _axes(x, dim), keepdim)
+
+
+@lowers("argmin")
+def argmin(call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    return argmax(call, arithmetic.reversed_order(x), dim, keepdim)
+
+
+@lowers("max.dim")
+def largest(call: Call, x: Value, dim: int, keepdim: bool = False) -> Result:
+    return arithmetic.reduce("reduce_max", x, _axes(x, dim), keepdim), argmax(call, x, dim, keepdim)
+
+
+@lowers("min.dim")
+def least(call: Call, x: Value, dim: int, keepdim: bool = False) -> Result:
+    return arithmetic.reduce("reduce_min", x, _axes(x, dim), keepdim), argmin(call, x, dim, keepdim)
+
+
+@lowers("var_mean.correction")
+def variance_and_mean(
+    call: Call, x: Value, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+) -> tuple[Value, Value]:
+    axes, x = _axes(x, dim), x.cast("f32")
+    mean = arithmetic.reduce("reduce_mean", x, axes, True)
+    squares = arithmetic.reduce("reduce_sum", (x - mean) * (x - mean), axes, keepdim)
+    count = call.graph.scalar(shapes.count_of([x.shape[axis] for axis in axes]), "f32")
+    variance = squares / (count - (1 if correction is None else correction)).op("max", 0)
+    return call.value(variance), call.value(shapes.reshape(mean, variance.shape))
+
+
+@lowers("var.correction prims.var")
+def variance(
+    call: Call, x: Value, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+) -> Value:
+    return variance_and_mean(call, x, dim, correction, keepdim)[0]
+
+
+@lowers("linalg_vector_norm")
+def vector_norm(
+    call: Call, x: Value, ord: float = 2, dim: Dims = None, keepdim: bool = False, **_: object
+) -> Value:
+    sizes, axes = x.cast("f32").op("abs"), _axes(x, dim)
+    if abs(ord) == float("inf"):
+        return arithmetic.reduce("reduce_max" if ord > 0 else "reduce_min", sizes, axes, keepdim)
+    terms = arithmetic.power(sizes, ord) if ord != 0 else sizes.op("ne", 0).cast("f32")
+    return arithmetic.power(arithmetic.reduce("reduce_sum", terms, axes, keepdim), 1 / (ord or 1))
+
+
+@lowers("cumsum")
+def running_sum(call: Call, x: Value, dim: int, **_: object) -> Value:
+    return arithmetic.running_sum(call.value(x), dim) if x.rank > 0 else call.value(x)
+
+
+def _register_softmax(op: str) -> None:
+    @lowers(f"_{op}")
+    def lower(call: Call, x: Value, dim: int, half_to_float: bool) -> Value:
+        return shapes.reshape(call.value(x), x.shape or [1]).op(op, axis=dim)
+
+
+_register_softmax("softmax")
+_register_softmax("log_softmax")
+
+
+@lowers("mm bmm")
+def matmul(call: Call, a: Value, b: Value) -> Value:
+    return a @ b
+
+
+@lowers("addmm")
+def addmm(call: Call, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
+    def scaled(x: Value, factor: Operand) -> Value:
+        return x if factor == 1 else compute(call, lambda x, factor: x * factor, x, factor)
+
+    product = scaled(a @ b, alpha)
+    return product if beta == 0 else product + scaled(bias, beta)
+
+
+@lowers("native_layer_norm")
+def layer_norm(
+    call: Call, x: Value, shape: Sequence[Extent], gain: Value | None, shift: Value | None, eps: float
+) -> Result:
+    return layers.norm("layer_norm", x, len(shape), gain, shift, eps), None, None
+
+
+@lowers("convolution")
+def convolution(
+    call: Call,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[int],
+    padding: Sequence[Extent],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: object,
+    groups: int,
+) -> Value:
+    if transposed or groups != 1:
+        raise Error("it is transposed or has groups")
+    axes = x.rank - 2  # one number may serve them all
+    sides = [(each, each) for each in [*padding] * (axes // len(padding))]
+    strides, dilations = ([*each] * (axes // len(each)) for each in (stride, dilation))
+    return layers.convolution(x, weight, bias, strides, sides, dilations)
+
+
+@lowers("scaled_dot_product_attention")
+def attention(
+    call: Call,
+    q: Value,
+    k: Value,
+    v: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    if dropout_p != 0:
+        raise Error("it has dropout. Call eval() on the model.")
+    return own_attention(call, q, k, v, is_causal, None, attn_mask, scale)
+
+
+def _register_attention_kernel(name: str, *parameters: str) -> None:
+    """What scaled_dot_product_attention has become, if PyTorch chose a kernel as it traced."""
+
+    @lowers(name)
+    def lower(call: Call, q: Value, k: Value, v: Value, *given: object, **named: object) -> Result:
+        options = {"attn_mask": named.pop("attn_bias", None)} | named
+        options |= dict(zip(parameters, given, strict=False))
+        for unused in ("compute_log_sumexp", "return_debug_mask"):
+            options.pop(unused, None)
+        result = attention(call, q, k, v, **options)  # type: ignore[arg-type]
+        return [result, *[None] * (len(call.node.meta["val"]) - 1)]
+
+
+_MASKED = ("attn_mask", "compute_log_sumexp", "dropout_p", "is_causal", "return_debug_mask")
+_register_attention_kernel("_scaled_dot_product_flash_attention", *_MASKED[2:])
+_register_attention_kernel("_scaled_dot_product_flash_attention_for_cpu", *_MASKED[2:])
+_register_attention_kernel("_scaled_dot_product_efficient_attention", *_MASKED)
+_register_attention_kernel("_scaled_dot_product_cudnn_attention", *_MASKED)
+
+
+@lowers("tinyfuse.attention")
+def own_attention(
+    call: Call,
+    q: Value,
+    k: Value,
+    v: Value,
+    causal: bool,
+    window: int | None,
+    mask: Value | None,
+    scale: float | None,
+) -> Value:
+    # PyTorch traces its attention kernels without noting which of their sizes must be equal.
+    k = shapes.assume(k, (*q.shape[:-3], *k.shape[-3:-1], q.shape[-1]))
+    v = shapes.assume(v, (*k.shape[:-1], v.shape[-1]))
+    mask = None if mask is None else shapes.assume(mask, (*q.shape[:-1], k.shape[-2]))
+    return layers.attention(q, k, v, causal, window, mask, scale)

@@ -1,0 +1,85 @@
+"""PyTorch's tensors as the compiled module takes them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from .._arrays import INTEGERS, NUMPY_TYPES, Array, no_such_type
+from .._core import Error
+
+if TYPE_CHECKING:
+    from .._core import Memory, Type
+
+TORCH_TYPES = {
+    "f32": torch.float32,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "i32": torch.int32,
+    "i64": torch.int64,
+    "bool": torch.bool,
+}
+_NAMES = {dtype: name for name, dtype in TORCH_TYPES.items()}
+
+ALIGNMENT = 256  # bytes, of a tensor on a GPU. PyTorch's allocator gives 512.
+
+
+def name_of(dtype: torch.dtype) -> str:
+    if dtype not in _NAMES:
+        raise no_such_type(dtype)
+    return _NAMES[dtype]
+
+
+def to_array(tensor: torch.Tensor, copy: bool = False) -> Array:
+    dtype = NUMPY_TYPES[name_of(tensor.dtype)]
+    host = tensor.detach().contiguous().to("cpu", copy=copy)
+    array: Array = (host.view(torch.int16) if host.dtype == torch.bfloat16 else host).numpy()
+    return array.view(dtype)
+
+
+def current_stream(device: torch.device) -> int:
+    # The public call builds a Stream object, and takes as long as two launches.
+    stream: int = torch._C._cuda_getCurrentRawStream(device.index)
+    return stream
+
+
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor that a kernel can read: this one, if it is so."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.is_cuda and tensor.data_ptr() % ALIGNMENT else tensor
+
+
+def needs_gradient(tensor: object) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.requires_grad and torch.is_grad_enabled()
+
+
+class TorchTensors:
+    """The tensors of one call of a loaded model."""
+
+    def __init__(self, device: torch.device, stream: int | None) -> None:
+        self._device = device
+        self.stream = current_stream(device) if device.type == "cuda" else None
+        if stream is not None and self.stream not in (None, stream):
+            raise Error("PyTorch's tensors follow its current stream. Use torch.cuda.stream().")
+
+    def borrow(self, tensor: torch.Tensor, dtype: str) -> tuple[object, Memory]:
+        if needs_gradient(tensor):
+            raise Error("it needs a gradient, which tinyfuse cannot give. Use torch.no_grad().")
+        if tensor.layout != torch.strided:
+            raise Error(f"its layout is {tensor.layout}. Make it dense.")
+        own = name_of(tensor.dtype)
+        if own != dtype and own in INTEGERS and dtype in INTEGERS:
+            limits = torch.iinfo(torch.int32)
+            if own == "i64":  # so that a number too large stays out of any table's range
+                tensor = tensor.clamp(limits.min, limits.max)
+            tensor, own = tensor.to(TORCH_TYPES[dtype]), dtype
+        tensor = aligned(tensor.resolve_neg())
+        return tensor, ((own, tensor.shape), tensor.data_ptr())
+
+    def allocate(self, kind: Type) -> tuple[object, int]:
+        tensor = torch.empty(kind[1], dtype=TORCH_TYPES[kind[0]], device=self._device)
+        return tensor, tensor.data_ptr()
+
+    def give(self, output: torch.Tensor) -> torch.Tensor:
+        return output

@@ -1,0 +1,54 @@
+// Calls on one stream take turns, so the stream's own order keeps its arena safe.
+#include "runtime/stream_callers.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+// Lets this thread allocate memory and load kernels during a capture.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
+
+ private:
+  int mode_ = cuda::kCaptureRelaxed;
+};
+
+bool can_fault(const Plan& plan) {
+  return std::any_of(plan.programs.begin(), plan.programs.end(), [](const Program& program) {
+    return program.role == Role::forward &&
+           std::ranges::count(program.buffers, Storage::fault, &Buffer::storage) > 0;
+  });
+}
+
+}  // namespace
+
+void StreamCallers::record(cuda::Handle stream, const Bindings& sizes, const CallAddresses& call) {
+  const RelaxedCapture relaxed;
+  const std::lock_guard<std::mutex> lock(mutex_);
+  recorded_.emplace_back(loaded_, stream).run(sizes, call);
+}
+
+void StreamCallers::run(cuda::Handle stream, const Bindings& sizes, const CallAddresses& call,
+                        bool reports_faults) {
+  if (Stream(loaded_->device(), stream).is_captured()) return record(stream, sizes, call);
+  const bool is_per_thread = reinterpret_cast<uintptr_t>(stream) == cuda::kStreamPerThread;
+  std::unique_lock<std::mutex> finding(mutex_);
+  OfStream& own =
+      streams_[{stream, is_per_thread ? std::this_thread::get_id() : std::thread::id()}];
+  finding.unlock();
+
+  const std::lock_guard<std::mutex> lock(own.mutex);
+  ForwardCaller& caller = own.caller ? *own.caller : own.caller.emplace(loaded_, stream, true);
+  if (caller.has_faulted()) in_place("in an earlier call", [&] { caller.finish(); });
+  caller.run(sizes, call);
+  if (reports_faults && can_fault(loaded_->plan())) caller.finish();
+}
+
+}  // namespace tinyfuse
