@@ -57,6 +57,7 @@ class Chooser {
       if (node.op == Op::matmul) {
         new_ids.push_back(add_matmul(std::move(node)));
       } else {
+        if (node.op == Op::attention) node.inputs[1] = with_distinct_heads(node.inputs[1]);
         new_ids.push_back(add(std::move(node)));
         if (graph().nodes.back().op == Op::attention) choose_for_attention(new_ids.back());
       }
@@ -100,6 +101,25 @@ class Chooser {
                 .name = node.name + ".transposed",
                 .source_op = "transpose",
                 .map = map});
+  }
+
+  // Grouped values that must be copied are copied once a group, which their producer can do.
+  NodeId with_distinct_heads(NodeId values) {
+    Node node = graph()[values];
+    const int axis = node.type.rank() - 3;
+    const int64_t heads = axis < 0 ? 1 : node.shape()[axis].constant().value_or(1);
+    const int64_t repeats = repeats_along(node, axis, heads);
+    if (repeats == 1 || as_strided(layout_, {values, axis + 1})) return values;
+    Node distinct = node;
+    distinct.type.shape[axis] = heads / repeats;
+    Index first_of_group = identity_index(distinct.shape());
+    first_of_group[axis] = first_of_group[axis] * repeats;
+    distinct.map = apply_map(node.map, first_of_group);
+    node.inputs = {add(std::move(distinct))};
+    layout_.is_copy[node.inputs[0]] = true;
+    node.map = identity_index(node.shape());
+    node.map[axis] = floor_div(node.map[axis], repeats);
+    return add(std::move(node));
   }
 
   // Whether the operand can be read where it is. If so, that place is kept in memory.

@@ -65,6 +65,12 @@ std::optional<std::pair<Size, DType>> rows_of(const Graph& graph) {
   return std::pair(rows, graph[queries.node].type.dtype);
 }
 
+bool meets_requirements(const Plan& plan, const Bindings& sizes) {
+  return std::ranges::all_of(plan.requirements, [&](const Requirement& each) {
+    return evaluate(each.nonnegative, sizes) >= 0;
+  });
+}
+
 // Sizes that get a program of their own. Its tiles fill the card at `typical` rows.
 struct RowRange {
   int64_t typical;
@@ -169,10 +175,7 @@ class PlanBuilder {
       while (sizes.at(name) > 0 && sizes.at(name) < most && evaluate(rows, sizes) < kManyRows) {
         Bindings larger = sizes;
         larger[name] = std::min(2 * sizes.at(name), most);
-        const auto is_met = [&](const Requirement& each) {
-          return evaluate(each.nonnegative, larger) >= 0;
-        };
-        if (!std::ranges::all_of(result_.plan.requirements, is_met)) break;
+        if (!meets_requirements(result_.plan, larger)) break;
         sizes = std::move(larger);
       }
     }
@@ -208,19 +211,27 @@ class PlanBuilder {
   const CompileOptions& options_;
 };
 
-Bindings typical_sizes(const Plan& plan) {
-  Bindings typical;
+Bindings sizes_up_to(const Plan& plan, int64_t most) {
+  Bindings sizes;
   for (const Declared& input : plan.inputs) {
-    const int64_t usual =
-        input.type.rank() > 2 && variables_of(element_count(input.type.shape)).size() > 2
-            ? 64
-            : kTypicalSize;
+    const bool has_many =
+        input.type.rank() > 2 && variables_of(element_count(input.type.shape)).size() > 2;
+    const int64_t usual = has_many ? std::min<int64_t>(64, most) : most;
     for (const Size& size : input.type.shape) {
       for (const auto& [name, symbol] : variables_of(size))
-        typical.try_emplace(name, std::clamp(usual, range_of(symbol).min, range_of(symbol).max));
+        sizes.try_emplace(name, std::clamp(usual, range_of(symbol).min, range_of(symbol).max));
     }
   }
-  return typical;
+  return sizes;
+}
+
+// A graph may bound a symbol only by what it does, as by slicing a table of positions.
+Bindings typical_sizes(const Plan& plan) {
+  for (int64_t most = kTypicalSize; most > 0; most /= 2) {
+    Bindings sizes = sizes_up_to(plan, most);
+    if (meets_requirements(plan, sizes)) return sizes;
+  }
+  return sizes_up_to(plan, kTypicalSize);
 }
 
 }  // namespace

@@ -92,21 +92,6 @@ class CacheWriter {
     return out_.gather(table, map, {token.axis}, {at});
   }
 
-  // How many neighbours along an axis a view fills from one element, as grouped heads do. Each row
-  // of the batch has `heads` positions of that axis.
-  static int64_t repeats_along(const Node& node, int axis, int64_t heads) {
-    for (int64_t repeats = node.op == Op::view ? heads : 1; repeats > 1; --repeats) {
-      if (heads % repeats != 0) continue;
-      const Size group = Size::index("$group", floor_div(node.shape()[axis], repeats));
-      const Size member = Size::index("$member", repeats);
-      const Index map = substitute(node.map, {{axis_name(axis), group * repeats + member}});
-      if (std::none_of(map.begin(), map.end(),
-                       [](const Size& size) { return depends_on(size, "$member"); }))
-        return repeats;
-    }
-    return 1;
-  }
-
   // Writes [..., tokens, size] to a cache of its own, and reads [..., context, size] back.
   NodeId through_cache(NodeId old, std::string_view what) {
     const Node& node = graph_[old];
@@ -122,13 +107,13 @@ class CacheWriter {
       const Size read = Size::index(axis_name(axis), read_shape[axis]);
       const bool is_row = depends_on(token.row, axis_name(axis));
       const Size each = is_row ? floor_div(fresh_shape[axis], batch_) : fresh_shape[axis];
-      const int64_t repeats =
-          axis < token.axis ? repeats_along(node, axis, each.constant().value_or(1)) : 1;
+      const int64_t repeats = axis < token.axis ? repeats_along(node, axis, range_of(each).max) : 1;
       fresh_shape[axis] = floor_div(fresh_shape[axis], repeats);
       const Size written = Size::index(axis_name(axis), fresh_shape[axis]);
       fresh_map.push_back(written * repeats);
       if (!is_row) {
-        cache_type.shape.push_back(axis == token.axis ? cache_.capacity : fresh_shape[axis]);
+        cache_type.shape.push_back(axis == token.axis ? cache_.capacity
+                                                      : range_of(fresh_shape[axis]).max);
         write_map.push_back(axis == token.axis ? 0 : written);
         read_map.push_back(floor_div(read, repeats));
       } else if (const Size heads = floor_div(each, repeats); heads != 1) {

@@ -14,12 +14,31 @@ bool holds_symbol(const Size& size) {
   });
 }
 
+// Of a position and a fixed size, as in the offset of a row, if it cannot wrap.
+std::optional<Size> exact_product(const Graph& graph, const Node& node, int steps) {
+  const std::optional<Size> position = exact_integer(graph, node.inputs[0], steps);
+  const std::optional<Size> factor = exact_integer(graph, node.inputs[1], steps);
+  if (!position || !factor || factor->terms().size() > 1) return std::nullopt;
+  const auto largest = [](const Size& size) {
+    double sum = 0;
+    for (const Size::Term& term : size.terms())
+      sum += std::fabs(static_cast<double>(term.coefficient));
+    const Range range = range_of(size);
+    return std::max(sum, static_cast<double>(std::max(range.max, -range.min)));
+  };
+  const double limit = node.type.dtype == DType::i64 ? 0x1p52 : 0x1p31;
+  if (largest(*position) * largest(*factor) >= limit) return std::nullopt;
+  return *position * *factor;
+}
+
 // The value that an op would have if its type never rounded.
 std::optional<Size> unrounded(const Graph& graph, const Node& node, int steps) {
   const double number = as_double(node.value);
   if (node.op == Op::index) return node.map[0];
   if (node.op == Op::constant && std::fabs(number) < 0x1p28 && number == std::floor(number))
     return static_cast<int64_t>(number);
+  if (steps > 0 && is_pointwise(node, Pointwise::mul) && is_integer(node.type.dtype))
+    return exact_product(graph, node, steps - 1);
   const bool adds = is_pointwise(node, Pointwise::add);
   const bool negates = is_pointwise(node, Pointwise::neg) || is_pointwise(node, Pointwise::sub);
   if (steps == 0 || (node.op != Op::cast && node.op != Op::view && !adds && !negates))
@@ -135,6 +154,19 @@ bool repeats_elements(const Graph& graph, const Node& view) {
       return true;
   }
   return false;
+}
+
+int64_t repeats_along(const Node& node, int axis, int64_t heads) {
+  for (int64_t repeats = node.op == Op::view ? heads : 1; repeats > 1; --repeats) {
+    if (heads % repeats != 0) continue;
+    const Size group = Size::index("$group", floor_div(node.shape()[axis], repeats));
+    const Size member = Size::index("$member", repeats);
+    const Index map = substitute(node.map, {{axis_name(axis), group * repeats + member}});
+    if (std::none_of(map.begin(), map.end(),
+                     [](const Size& size) { return depends_on(size, "$member"); }))
+      return repeats;
+  }
+  return 1;
 }
 
 std::vector<bool> known_at_load(const Graph& graph) {

@@ -48,6 +48,7 @@ class Simplifier {
   NodeId add_once(Node node);
   NodeId constant(const Scalar& value, const Node& like);
   NodeId add_view(Node node);
+  NodeId add_gather(Node node);
   NodeId add_pointwise(Node node);
 
   std::unordered_map<std::string, NodeId> known_;
@@ -84,6 +85,9 @@ std::optional<Size> exact_integer(const Graph& graph, NodeId id, int steps = 8);
 bool varies_along(const Node& node, int axis);  // whether its map depends on that axis
 // Whether a view may read an element more than once, as a broadcast does.
 bool repeats_elements(const Graph& graph, const Node& view);
+// How many neighbours along an axis a view fills from one element, as grouped heads do. It divides
+// `heads`, which is the count of that axis's positions that one row of the batch has.
+int64_t repeats_along(const Node& node, int axis, int64_t heads);
 // Which nodes are known once the weights are: static in shape, and made of no input or state.
 std::vector<bool> known_at_load(const Graph& graph);
 

@@ -24,6 +24,11 @@ bool has_exact_reciprocal(double x) {
   return std::fabs(std::frexp(x, &exponent)) == 0.5 && std::abs(exponent) < 14;
 }
 
+// Beyond that a sum of i32 wraps, and is no longer what its expression says.
+bool is_within_i32(const Size& size) {
+  return range_of(size).min >= INT32_MIN && range_of(size).max <= INT32_MAX;
+}
+
 Graph without_dead_nodes(Graph graph) {
   std::vector<bool> live(graph.size());
   for (const Output& output : graph.outputs) live[output.node] = true;
@@ -75,6 +80,24 @@ NodeId Simplifier::add_view(Node node) {
   return moves_nothing ? node.inputs[0] : add_once(std::move(node));
 }
 
+// Frameworks index by ranges, and such a gather is a view.
+NodeId Simplifier::add_gather(Node node) {
+  Index map = node.map;
+  for (size_t k = 0; k < node.axes.size(); ++k) {
+    const std::optional<Size> position = exact_integer(builder.graph, node.inputs[k + 1]);
+    const Size& size = builder[node.inputs[0]].shape()[node.axes[k]];
+    if (!position || !is_within_i32(*position) || !provably_le(0, *position) ||
+        !provably_le(*position + 1, size))
+      return add_once(std::move(node));
+    map[node.axes[k]] = *position;
+  }
+  node.op = Op::view;
+  node.inputs.resize(1);
+  node.axes.clear();
+  node.map = std::move(map);
+  return add_view(std::move(node));
+}
+
 NodeId Simplifier::add_pointwise(Node node) {
   const std::vector<NodeId> in = node.inputs;
   const auto number = [&](NodeId id) {
@@ -92,6 +115,9 @@ NodeId Simplifier::add_pointwise(Node node) {
   switch (node.function) {
     case Pointwise::where:
       if (first) return *first != 0 ? in[1] : in[2];
+      break;
+    case Pointwise::add:
+      if (last == 0.0 && is_integer(node.type.dtype)) return in[0];
       break;
     case Pointwise::mul:
     case Pointwise::logical_and:
@@ -127,6 +153,8 @@ NodeId Simplifier::add(Node node) {
   switch (node.op) {
     case Op::view:
       return add_view(std::move(node));
+    case Op::gather:
+      return add_gather(std::move(node));
     case Op::pointwise:
       return add_pointwise(std::move(node));
     case Op::cast:

@@ -118,7 +118,8 @@ class Tracer {
     for (int axis = 0; axis < token.axis; ++axis) {
       const bool has_rows = depends_on(token.row, axis_name(axis));
       const Size each = has_rows ? floor_div(shape[axis], batch_) : shape[axis];
-      if (!each.constant()) return false;
+      // With one row at most, batch * heads shows no row, and is fixed all the same.
+      if (range_of(each).min != range_of(each).max) return false;
       if (has_rows && token.row != floor_div(identity_index(shape)[axis], each)) return false;
     }
     return true;
@@ -158,7 +159,7 @@ class Tracer {
       case Op::attention:
         token = last;
         apart = first.kind == Kind::per_pair && is_by_token(node.inputs[1]) &&
-                first.row == last.row && node.band.high && provably_le(*node.band.high, 0) &&
+                first.has_row_of(last) && node.band.high && provably_le(*node.band.high, 0) &&
                 !counts_tokens(*node.band.high) && !counts_tokens(node.band.low.value_or(0));
         break;
       default:

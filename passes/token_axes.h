@@ -22,7 +22,13 @@ struct TokenAxis {
   Size row;      // the row of the batch, in the node's axis variables
 
   bool from_ids() const { return kind == Kind::per_token || kind == Kind::per_pair; }
-  bool operator==(const TokenAxis&) const = default;
+  // With one row at most, a row may be spelled 0 or in any other way.
+  bool has_row_of(const TokenAxis& other) const {
+    return row == other.row || (provably_le(row, 0) && provably_le(other.row, 0));
+  }
+  bool operator==(const TokenAxis& other) const {
+    return kind == other.kind && axis == other.axis && has_row_of(other);
+  }
 };
 
 // One for each node, or a sentence that names the first node in which tokens meet. The ids are

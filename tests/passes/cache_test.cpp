@@ -184,6 +184,10 @@ TEST_CASE("cache: i64 ids") { check_cache(model({}, {{"\"i32\"", "\"i64\""}})); 
 TEST_CASE("cache: rows merged with tokens") { check_cache(model({{"merge_rows", "true"}})); }
 TEST_CASE("cache: rows merged with heads") { check_cache(model({{"merge_heads", "true"}})); }
 
+TEST_CASE("cache: one row merged with grouped heads") {
+  check_cache(model({{"merge_heads", "true"}, {"kv_heads", "2"}}), 1);
+}
+
 TEST_CASE("cache: rows merged with grouped heads, which are still kept once") {
   const Graph source = model({{"merge_heads", "true"}, {"kv_heads", "2"}});
   check_cache(source);

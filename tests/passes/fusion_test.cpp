@@ -154,6 +154,18 @@ TEST_CASE("a Llama layer is at most 8 launches in prefill and 5 in decode, on ev
   }
 }
 
+TEST_CASE("grouped values that share a matmul with paired columns need no launch to be copied") {
+  CHECK(launches_of(R"(
+      input x f16 256, 128;  input q f16 4, 256, 64;  input k f16 4, 256, 64;
+      weight a f16 128, 64;  weight b f16 128, 64;  weight w f16 128, 128;
+      gate = matmul x a;  up = matmul x b;  gated = mul gate up;  flat = matmul x w;
+      split = reshape flat | `shape`: [256, 2, 1, 64];  heads = transpose split | `perm`: [1, 2, 0, 3];
+      wide = broadcast heads | `shape`: [2, 2, 256, 64];  v = reshape wide | `shape`: [4, 256, 64];
+      t = transpose k | `perm`: [0, 2, 1];  s = matmul q t;  p = softmax s;  y = matmul p v;
+      output y;  output gated;)",
+                    {.target = make_target("sm_90a")}) == "matmul attention");
+}
+
 TEST_CASE("live buffers of random graphs never overlap") {
   size_t buffers = 0;
   const auto check = [&](const fuzz::RandomCase& /*test*/, const fuzz::Oracle& oracle) {

@@ -34,6 +34,23 @@ TEST_CASE("simplify shares, folds and drops nodes") {
   CHECK(error_against(source, graph, {{"n", 3}}) == 0);
 }
 
+TEST_CASE("a gather by positions that provably fit is a view, and no other is") {
+  const auto gathers_in = [](const std::string& indices) {
+    const Graph source = graph_of(
+        "input x f32 24;  i = iota | `size`: 4;  j = iota | `size`: 6;"
+        "row = reshape i | `shape`: [4, 1];" +
+        indices + "y = gather x at;");
+    const Graph graph = simplify(source);
+    CHECK(error_against(source, graph, {}) == 0);
+    return count_of(graph, Op::gather);
+  };
+  CHECK(gathers_in("start = mul row 6;  at = add start j;") == 0);
+  CHECK(gathers_in("at = sub j 1;") == 1);
+  CHECK(gathers_in("low = lt j 1;  at = where low 9 j;") == 1);
+  const Graph beyond = simplify(graph_of("input x f32 5;  j = iota | `size`: 6;  y = gather x j;"));
+  CHECK(count_of(beyond, Op::gather) == 1);
+}
+
 TEST_CASE("rewrites keep the edge cases of arithmetic") {
   using Numbers = std::vector<double>;
   CHECK(std::isnan(compiled_result("input x f32 1;  y = max x 0;", {NAN})[0]));

@@ -6,6 +6,7 @@ refused as they stand, and then run with that input as a constant.
 
 import re
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -27,10 +28,10 @@ LIMITS = "|".join(
     [
         r"the type \w+ is not one of",
         r"input .*: it is a \w+, and not a tensor",
-        r"(mode|group|softcap) = \S+ is not supported",
-        r"Attention: (nonpad_kv_seqlen|its output 4|its attribute \w+_window_size) is not supported",
+        r"(mode|group|\w+_window_size) = \S+ is not supported",
+        r"Attention: (nonpad_kv_seqlen|its output 4) is not supported",
         r"Dropout: it is in training mode",
-        r"must be a constant",
+        r"Einsum: a letter twice",
     ]
 )
 
@@ -76,6 +77,26 @@ def check_refusal(case, error):
         assert line.endswith("it is not supported") if name in unknown else re.search(LIMITS, line)
 
 
+def tolerance_of(case, dtype):
+    """ONNX's own runner allows bfloat16 two units in the last place. Attention in float16 gets the
+    same here, since its reference rounds after every step and is itself one unit out."""
+    if dtype == "bfloat16":
+        return max(case.rtol, 2**-6)
+    return 2**-9 if dtype == "float16" and "attention" in case.name else case.rtol
+
+
+def test_the_docs_list_the_ops_and_the_counts(tmp_path):
+    listed = DOCS.partition("## Ops")[2].partition("\n## ")[0]
+    assert set(re.findall(r"`([A-Z]\w+)`", listed)) == LOWERINGS.keys()
+    if f"onnx {onnx.__version__}" not in DOCS:
+        pytest.skip("the docs count the tests of another version of onnx")
+    outcomes = [(try_import(case, tmp_path), case) for case in CASES]
+    counts = Counter(each if isinstance(each, str) else "refused" for each, _ in outcomes)
+    assert all(f"| {count:,} |" in DOCS for count in counts.values()), counts
+    passing = [case.model.graph.node for outcome, case in outcomes if isinstance(outcome, str)]
+    assert {node.op_type for nodes in passing for node in nodes} == LOWERINGS.keys()
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_node(case, device, tmp_path):
     outcome = try_import(case, tmp_path)
@@ -92,7 +113,6 @@ def test_node(case, device, tmp_path):
             if theirs.dtype.kind in "ib":
                 np.testing.assert_array_equal(mine, theirs)
                 continue
-            # ONNX's own runner allows bfloat16 two units in the last place.
-            rtol = max(case.rtol, 2**-6) if theirs.dtype.name == "bfloat16" else case.rtol
+            rtol = tolerance_of(case, theirs.dtype.name)
             mine, theirs = mine.astype(np.float64), theirs.astype(np.float64)
             np.testing.assert_allclose(mine, theirs, rtol=rtol, atol=case.atol)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from .. import _core
-from .._arrays import NUMPY_TYPES, Array, dense, dtype_of
+from .._arrays import INTEGERS, NUMPY_TYPES, Array, dense, dtype_of
 from .._core import Error, Size
 from . import constants, fold
 
@@ -39,6 +39,7 @@ class Value:
     name: str | None = None
     known: Array | None = None  # its elements; of dtype object if any is a Size
     label: str = ""  # the name that a constant would like
+    reshaped: Value | None = None  # what it is a reshape of
 
     @property
     def rank(self) -> int:
@@ -120,7 +121,8 @@ class Graph:
     def symbol(self, wanted: str, low: int = 0, high: int = LARGEST_SIZE) -> Extent:
         """A size that varies. It must be the whole size of an axis of some input."""
         name = "_".join(re.findall("[A-Za-z0-9]+", wanted))[:100]
-        while not name[:1].isalpha() or name in self._symbols or _KEYWORDS.fullmatch(name):
+        used = (self._taken - self._public) | self._symbols.keys()
+        while not name[:1].isalpha() or name in used or _KEYWORDS.fullmatch(name):
             name = "n_" + name
         self._taken.add(name)
         size = self._draft.symbol(name, low, min(high, LARGEST_SIZE))
@@ -172,7 +174,22 @@ class Graph:
         beside = next((each for each in typed if each.known is None or each.rank > 0), None)
         if beside is not None and op in fold.ELEMENTWISE:
             operands = tuple(_in_place(each, beside.dtype) for each in operands)
-        return self.add(op, operands, **attributes)
+        # transformers spells a mask that hides nothing as `position >= 0`.
+        x, low = operands[0], operands[-1]
+        if op == "ge" and isinstance(x, Value) and x.dtype in INTEGERS and isinstance(low, int) and self.is_within(x, low):
+            return self.scalar(True, "bool").op("broadcast", shape=x.shape)
+        return self.add(op, self._agreed(op, operands, attributes), **attributes)
+
+    def assume(self, x: Value, axis: int, size: Extent) -> Value:
+        """Takes a size of `x` that is a symbol to be this one. A call where it is not fails."""
+        own = x.shape[axis]
+        if own == size or isinstance(own, int):
+            return x
+        self.require(_core.smaller(own - size, size - own), f"the sizes {own} and {size} differ")
+        # Unlike a reshape, these leave each element's position as it is.
+        shape = list(x.shape)
+        shape[axis] = size
+        return self.add("broadcast", [self.add("slice", [x], axis=axis, stop=size)], shape=shape)
 
     def add(self, op: str, operands: Sequence[Operand], **attributes: object) -> Value:
         """Adds the node as it stands, unless there is an equal one."""
@@ -188,9 +205,11 @@ class Graph:
     def require(self, nonnegative: Extent, reason: str) -> None:
         """Makes a call fail, with the reason in its message, if the size is negative."""
         if not _core.provably_le(0, nonnegative):
-            name = self._claim(reason)
-            self._append(name, {"op": "iota", "size": self._attribute(_core.smaller(nonnegative, 0))})
-            self._required.append(name)
+            name = f"check: {reason}"[:500]  # which no expression can spell
+            if name not in self._taken:
+                self._taken.add(name)
+                size = self._attribute(_core.smaller(nonnegative, 0))
+                self._required.append(self._name_of(self._append(name, {"op": "iota", "size": size})))
 
     def is_within(self, indices: Value, low: Extent, high: Extent = 4 * LARGEST_SIZE) -> bool:
         """Whether every element provably lies from `low` to `high`."""
@@ -224,6 +243,25 @@ class Graph:
         arrays = {name: dense(data) for name, (_, data) in weights.items() if data is not None}
         return _laid_out(sections, nodes, list(outputs)), arrays
 
+    def _agreed(self, op: str, operands: Sequence[Operand], attributes: Node) -> list[Operand]:
+        """A model may give one size two names, which the graph format never takes to be equal."""
+        agreed = list(operands)
+        tensors = {k: each for k, each in enumerate(agreed) if isinstance(each, Value)}
+        ranks = [each.rank for each in tensors.values()]
+        axes = range(-max(ranks, default=0), 0)
+        if op == "matmul" and min(ranks) >= 2:
+            meetings = [{0: -1, 1: -2}, *[{0: axis, 1: axis} for axis in axes[:-2]]]
+        elif op == "concat":
+            meetings = [dict.fromkeys(tensors, k) for k in axes if (k - attributes["axis"]) % len(axes)]
+        else:
+            meetings = [dict.fromkeys(tensors, axis) for axis in axes if op in fold.ELEMENTWISE]
+        for meeting in meetings:
+            met = {k: axis for k, axis in meeting.items() if -axis <= tensors[k].rank}
+            sizes = {tensors[k].shape[axis] for k, axis in met.items()} - {1}
+            for k, axis in met.items() if len(sizes) > 1 else ():
+                agreed[k] = tensors[k] = self.assume(tensors[k], axis, min(sizes, key=_plainness))
+        return agreed
+
     def _known(self, array: Array, dtype: str) -> Value:
         if not any(isinstance(each, Size) for each in array.flat):
             array = array.astype(NUMPY_TYPES[dtype])
@@ -235,7 +273,7 @@ class Graph:
 
     def _claim(self, wanted: str) -> str:
         # Other characters could spell an expression, which a tensor of that name would hide.
-        stem = re.sub(r"^[^A-Za-z_]+|[^\w.]+", "_", wanted[-200:], flags=re.ASCII) or "_"
+        stem = re.sub(r"[^\w.]+", "_", wanted[-200:], flags=re.ASCII) or "_"
         name = stem
         while name in self._taken:
             self._suffixes[stem] = self._suffixes.get(stem, 1) + 1
@@ -271,6 +309,10 @@ class Graph:
 
     def _declaration(self, value: Value) -> Node:
         return {"dtype": value.dtype, "shape": self._attribute(value.shape)}
+
+
+def _plainness(size: Extent) -> tuple[bool, int, str]:
+    return isinstance(size, Size), len(str(size)), str(size)
 
 
 def _in_place(operand: Operand, dtype: str) -> Operand:

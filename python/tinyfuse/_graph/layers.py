@@ -30,10 +30,12 @@ def attention(
     mask: Value | None = None,
     scale: float | None = None,
     first_query: Extent = 0,
+    cap: float = 0,
 ) -> Value:
     """As PyTorch's scaled_dot_product_attention. A row that sees no key gives zeros.
 
-    `first_query` is the position of that query among the keys.
+    `first_query` is the position of that query among the keys. Scores are softly held within
+    `cap`, unless that is 0.
     """
     if min(q.rank, k.rank, v.rank) >= 3 and q.shape[-3] != 1:
         k, v = repeat_heads(k, q.shape[-3]), repeat_heads(v, q.shape[-3])
@@ -41,6 +43,8 @@ def attention(
     if scale is None and isinstance(size := q.shape[-1], int):
         scale = 1 / math.sqrt(max(size, 1))
     scores *= q.graph.scalar(q.shape[-1], "f32").op("rsqrt") if scale is None else scale
+    if cap != 0:
+        scores = (scores / cap).op("tanh") * cap
     if mask is not None:
         scores = mask.where(scores, -math.inf) if mask.dtype == "bool" else scores + mask.cast("f32")
     ahead = shapes.distances(q.graph, q.shape[-2], k.shape[-2])

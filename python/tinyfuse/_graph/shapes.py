@@ -21,24 +21,25 @@ def count_of(shape: Sequence[Extent]) -> Extent:
 
 
 def reshape(x: Value, shape: Sequence[Extent]) -> Value:
-    return x if tuple(shape) == x.shape else x.op("reshape", shape=shape)
+    source = x if x.reshaped is None else x.reshaped
+    for each in (x, source):
+        if each.shape == tuple(shape):
+            return each
+    result = source.op("reshape", shape=shape)
+    result.reshaped = source
+    return result
 
 
 def assume(x: Value, shape: Sequence[Extent]) -> Value:
     """Takes each size of `x` that is a symbol to be the one that it meets in `shape`, from the
-    last axis, unless that is 1. A call in which they differ is refused."""
-    sizes = list(x.shape)
+    last axis, unless that is 1."""
     for axis in range(-min(x.rank, len(shape)), 0):
-        own, other = sizes[axis], shape[axis]
-        if isinstance(own, int) or other in (own, 1):
-            continue
-        x.graph.require(-larger(own - other, other - own), f"{own} must equal {other}")
-        sizes[axis] = other
-    return reshape(x, sizes)
+        x = x if shape[axis] == 1 else x.graph.assume(x, axis, shape[axis])
+    return x
 
 
 def broadcast(x: Value, shape: Sequence[Extent]) -> Value:
-    return x if tuple(shape) == x.shape else x.op("broadcast", shape=shape)
+    return x if tuple(shape) == x.shape else assume(x, shape).op("broadcast", shape=shape)
 
 
 def transpose(x: Value, order: Sequence[int]) -> Value:

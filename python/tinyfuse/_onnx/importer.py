@@ -82,7 +82,7 @@ class _Importer:
         self._sizes: dict[str, Extent] = dict(dims)
         versions = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
         self._opset = max(versions, default=NEWEST_OPSET)
-        named = {axis.dim_param for each in self._inputs for axis in each.type.tensor_type.shape.dim}
+        self._named = named = {axis.dim_param for each in self._inputs for axis in each.type.tensor_type.shape.dim}
         for name, size in dims.items():
             if name not in named:
                 raise Error(f'no input has an axis "{name}". They have: {sorted(named - {""})}')
@@ -95,6 +95,8 @@ class _Importer:
                 f"its opset is {self._opset}, but must be from {OLDEST_OPSET} to {NEWEST_OPSET}. "
                 "onnx.version_converter changes it."
             )
+        for name in sorted(filter(str.isidentifier, self._named)):  # before any sum of them
+            self._size(name, "")
         for declared in self._inputs:
             try:
                 self._values[declared.name] = self._declare(declared)

@@ -10,6 +10,7 @@ from .._core import Error, larger
 from .._graph import arithmetic, layers, shapes
 from .._graph.arithmetic import in_f32
 from .._graph.graph import Extent, Value
+from .einsum import contract
 from .registry import Call, Result, dtype_of, lowers
 
 Reduce = Callable[[str, Value], Value]
@@ -107,6 +108,23 @@ def gemm(call: Call, a: Value, b: Value, bias: Value | None = None) -> Value:
     return product if bias is None or beta == 0 else product + scaled(bias, beta)
 
 
+@lowers("Einsum")
+def einsum(call: Call, *operands: Value) -> Value:
+    return contract(call.need("equation"), operands)
+
+
+@lowers("LpNormalization")
+def normalise(call: Call, x: Value) -> Value:
+    call.only("p", 2, 1)
+    axis = call.get("axis", -1)
+
+    def unit(x: Value) -> Value:
+        length = _REDUCTIONS[f"L{call.get('p', 2)}"](x, lambda op, x: x.op(op, axis=axis, keepdims=True))
+        return length.op("eq", 0).where(0, x / length)
+
+    return in_f32(unit, x)
+
+
 def _norm(call: Call, op: str, x: Value, gain: Value, shift: Value | None) -> tuple[Value, range]:
     call.only("stash_type", 1)
     axes = range(shapes.axis_of(call.get("axis", -1), x.rank), x.rank)
@@ -171,10 +189,10 @@ def attention(
     past_v: Value | None = None,
     lengths: Value | None = None,
 ) -> Sequence[Value]:
-    call.only("softcap", 0)
     call.get("qk_matmul_output_mode")  # of an output that is refused
-    if (precision := call.get("softmax_precision")) is not None:
-        dtype_of(precision)
+    dtype_of(call.get("softmax_precision", 1))  # which is f32 here, whatever it says
+    call.only("left_window_size", -1)
+    call.only("right_window_size", -1)
     if lengths is not None:
         raise Error("nonpad_kv_seqlen is not supported")
     is_flat, counts = q.rank == 3, (call.get("q_num_heads"), call.get("kv_num_heads"))
@@ -184,10 +202,11 @@ def attention(
     is_causal, offset = bool(call.get("is_causal")), 0 if past_k is None else past_k.shape[2]
     if past_k is not None and past_v is not None:
         k, v = shapes.concat([past_k, k], 2), shapes.concat([past_v, v], 2)
-    if mask is not None and isinstance(k.shape[2] - mask.shape[-1], int):
+    if mask is not None and call.opset >= 24 and isinstance(k.shape[2] - mask.shape[-1], int):
         fill = call.graph.scalar(False if mask.dtype == "bool" else -math.inf, mask.dtype)
         mask = shapes.pad(mask, -1, 0, k.shape[2] - mask.shape[-1], fill)
-    result = layers.attention(q, k, v, is_causal, None, mask, call.get("scale"), offset)
+    scale, cap = call.get("scale"), call.get("softcap", 0)
+    result = layers.attention(q, k, v, is_causal, None, mask, scale, offset, cap)
     return _join_heads(result) if is_flat else result, k, v
 
 

@@ -6,9 +6,10 @@ import math
 
 import numpy as np
 
-from .._arrays import FLOATS
+from .._arrays import FLOATS, INTEGERS
 from .._core import Error, larger, provably_le, smaller
 from .._graph import shapes
+from .._graph.fold import MOST_ELEMENTS
 from .._graph.graph import Extent, Value
 from .registry import Call, Result, array_of, lowers, sizes_of
 
@@ -42,6 +43,8 @@ def arange(call: Call, start: Value, limit: Value, delta: Value) -> Value:
         raise Error("its step is 0")
     is_float = start.dtype in FLOATS
     count = math.ceil((end - first) / step) if is_float else -((first - end) // step)
+    if start.dtype in INTEGERS and isinstance(count, int) and count <= MOST_ELEMENTS:  # as of axes
+        return call.graph.sizes([first + k * step for k in range(count)]).cast(start.dtype)
     numbers = call.graph.iota(larger(count, 0)).cast("f32" if is_float else start.dtype)
     numbers = numbers if step == 1 else numbers * step
     return (numbers if first == 0 else numbers + first).cast(start.dtype)
@@ -98,7 +101,7 @@ def expand(call: Call, x: Value, shape: Value) -> Value:
     sizes = [1] * (x.rank - len(sizes)) + sizes
     own: list[Extent] = [*[1] * (len(sizes) - x.rank), *x.shape]
     wider = [mine if size == 1 else size for mine, size in zip(own, sizes, strict=True)]
-    return shapes.broadcast(shapes.assume(x, wider), wider)
+    return shapes.broadcast(x, wider)
 
 
 @lowers("Transpose")

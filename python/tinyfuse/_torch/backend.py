@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+from unittest import mock
 
 import torch
 from functorch.compile import make_boxed_func
@@ -19,7 +21,6 @@ from .._core import Error
 from .partition import Partition, Region
 from .region import CompiledRegion
 from .registry import decompositions
-from .tensors import needs_gradient
 
 _OPTIONS = ("strict", "copy_weights", "save")
 
@@ -43,10 +44,6 @@ def compile_graph(
             raise Error(f"tinyfuse cannot compile {why}")
         warnings.warn(f"tinyfuse leaves to PyTorch {why}", stacklevel=1)
 
-    if _needs_gradients(module, example_inputs):
-        leave_to_pytorch("a call that needs gradients. For inference, use torch.no_grad().")
-        forward: Callable[..., object] = module.forward
-        return forward
     names = _parameter_names(module, example_inputs)
 
     def compile_region(region: Region) -> CompiledRegion:
@@ -61,18 +58,41 @@ def compile_graph(
             leave_to_pytorch(f"these ops:\n{partition.refusals}")
         return make_boxed_func(partition.rewrite(compile_region).forward)
 
-    backend = aot_autograd(fw_compiler=compile_aten, decompositions=decompositions())
-    compiled: Callable[..., object] = backend(module, example_inputs)
+    _fix_floats(module)
+    backend = aot_autograd(
+        inference_compiler=compile_aten,
+        fw_compiler=_refuse_training,
+        partition_fn=_refuse_training,
+        decompositions=decompositions(),
+    )
+    compiled: Callable[..., object]
+    try:
+        # Otherwise PyTorch turns arithmetic on floats into ops on f64 tensors of the CPU.
+        with mock.patch.dict(os.environ, TENSORIFY_PYTHON_SCALARS="0"):
+            compiled = backend(module, example_inputs)
+    except _NeedsGradientsError:
+        compiled = module.forward
+    else:
+        return compiled
+    leave_to_pytorch("a call that needs gradients. For inference, use torch.no_grad().")
     return compiled
 
 
-def _needs_gradients(module: GraphModule, example_inputs: Sequence[object]) -> bool:
-    """The graph may switch gradients off itself, or on."""
-    results = module.graph.output_node().all_input_nodes
-    examples = [node.meta.get("example_value") for node in results]
-    if all(example is not None for example in examples):
-        return any(getattr(example, "requires_grad", False) for example in examples)
-    return any(map(needs_gradient, [*example_inputs, *module.parameters()]))
+class _NeedsGradientsError(Exception):
+    pass
+
+
+def _refuse_training(*_: object, **__: object) -> NoReturn:
+    """PyTorch comes here if it finds any result, or any write to an input, that needs them."""
+    raise _NeedsGradientsError
+
+
+def _fix_floats(module: GraphModule) -> None:
+    """A float such as a scale belongs in the kernel. Reading one makes its value a guard."""
+    for node in module.graph.find_nodes(op="call_method", target="item"):
+        number = node.meta.get("example_value")
+        if isinstance(number, torch.SymFloat) and number.node.has_hint():
+            float(number)
 
 
 def _guard_signs(examples: Sequence[object]) -> None:

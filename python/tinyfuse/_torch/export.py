@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import sympy
 import torch
-import torch.fx.experimental._config
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.utils import _pytree
@@ -24,6 +23,8 @@ from .registry import decompositions
 from .symbols import Symbols, expression_of
 from .tensors import name_of, to_array
 from .translate import Translator, checks_only_types, is_arithmetic_of_sizes, op_of, place_of
+
+_PYTORCH = Path(torch.__file__).parent
 
 
 def from_torch(
@@ -73,8 +74,7 @@ def _for_inference(module: torch.nn.Module) -> Iterator[None]:
     modes = {each: each.training for each in module.modules()}
     module.eval()
     try:
-        # Without the second, an example with one row would fix the batch at 1.
-        with torch.no_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        with torch.no_grad():
             yield
     finally:
         for each, mode in modes.items():
@@ -86,21 +86,34 @@ def _export(module: object, examples: object, dynamic_shapes: object) -> torch.e
         raise TypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
     named = dict(examples) if isinstance(examples, Mapping) else {}
     arguments = () if named else tuple(examples) if isinstance(examples, list | tuple) else (examples,)
-    # One tensor that is given twice would be traced as one input.
-    arguments, named = _pytree.tree_map_only(torch.Tensor, torch.clone, (arguments, named))
-    if dynamic_shapes is None:
-        dynamic_shapes = varying = torch.export.ShapesCollection()
-        for tensor in _pytree.tree_leaves((arguments, named)):
-            if isinstance(tensor, torch.Tensor):
-                axes = range(tensor.ndim - (tensor.is_floating_point() and tensor.ndim > 1))
-                varying[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
+    tensors = [each for each in _pytree.tree_leaves((arguments, named)) if torch.is_tensor(each)]
+
+    def trace(prepare: Callable[[torch.Tensor], torch.Tensor]) -> torch.export.ExportedProgram:
+        given = _pytree.tree_map_only(torch.Tensor, prepare, (arguments, named))
+        varying = _varying_sizes(given) if dynamic_shapes is None else dynamic_shapes
+        traced = torch.export.export(module, *given, dynamic_shapes=varying)
+        return traced.run_decompositions(decompositions())
+
     with _for_inference(module):
-        program = torch.export.export(module, arguments, named, dynamic_shapes=dynamic_shapes)
-        program = program.run_decompositions(decompositions())
+        program = None
+        # PyTorch fixes a size of 1, so a batch of one is traced as two, if the module takes that.
+        if dynamic_shapes is None and all(each.shape[:1] in ((), (1,)) for each in tensors):
+            with contextlib.suppress(Exception):
+                program = trace(lambda x: torch.cat([x, x]) if x.ndim > 0 else x.clone())
+        # A tensor that is given twice would be traced as one input.
+        program = program or trace(lambda x: x.clone(memory_format=torch.contiguous_format))
     for output in program.graph_signature.output_specs:
         if output.kind != OutputKind.USER_OUTPUT:
             raise Error(f"the module changes {output.target} as it runs, which a graph cannot do")
     return program
+
+
+def _varying_sizes(examples: object) -> torch.export.ShapesCollection:
+    varying = torch.export.ShapesCollection()
+    for tensor in filter(torch.is_tensor, _pytree.tree_leaves(examples)):
+        axes = range(tensor.ndim - (tensor.is_floating_point() and tensor.ndim > 1))
+        varying[tensor] = {axis: torch.export.Dim.AUTO for axis in axes if tensor.shape[axis] > 1}
+    return varying
 
 
 def _is_tensor(node: object) -> bool:
@@ -195,9 +208,12 @@ def _require_guards(graph: Graph, symbols: Symbols, inputs: Sequence[Node]) -> N
     shape_env = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
     for guard in shape_env.guards if shape_env else ():
         condition = shape_env.replace(guard.expr)
-        if not condition.free_symbols:
-            continue
-        graph.require(_slack(symbols, condition), f"the module was traced where {condition}")
+        # PyTorch's own code asks whether sizes differ only to learn if a tensor is contiguous.
+        asker = Path(getattr(guard.sloc.framework_loc, "filename", ""))
+        is_about_layout = isinstance(condition, sympy.Ne) and asker.is_relative_to(_PYTORCH)
+        if condition.free_symbols and not is_about_layout:
+            named = condition.xreplace({k: sympy.Symbol(str(v)) for k, v in symbols.declared.items()})
+            graph.require(_slack(symbols, condition), f"the module was traced where {named}")
 
 
 def _slack(symbols: Symbols, condition: sympy.Expr) -> Any:  # noqa: ANN401

@@ -103,9 +103,24 @@ _register_softmax("softmax")
 _register_softmax("log_softmax")
 
 
-@lowers("mm bmm")
+def _unflattened(x: Value, kept: int) -> Value:
+    """PyTorch joins the leading axes before a matmul. The passes see more with them apart."""
+    source = x.reshaped
+    is_joined = source is not None and source.rank > x.rank and source.shape[-kept:] == x.shape[-kept:]
+    return source if source is not None and is_joined else x
+
+
+@lowers("mm")
 def matmul(call: Call, a: Value, b: Value) -> Value:
-    return a @ b
+    return _unflattened(a, 1) @ b
+
+
+@lowers("bmm")
+def batch_matmul(call: Call, a: Value, b: Value) -> Value:
+    batch = max((_unflattened(each, 2).shape[:-2] for each in (a, b)), key=len)
+    if a.shape[0] != b.shape[0]:
+        return a @ b
+    return shapes.reshape(a, (*batch, *a.shape[1:])) @ shapes.reshape(b, (*batch, *b.shape[1:]))
 
 
 @lowers("addmm")
@@ -113,7 +128,7 @@ def addmm(call: Call, bias: Value, a: Value, b: Value, beta: float = 1, alpha: f
     def scaled(x: Value, factor: Operand) -> Value:
         return x if factor == 1 else compute(call, lambda x, factor: x * factor, x, factor)
 
-    product = scaled(a @ b, alpha)
+    product = scaled(matmul(call, a, b) if bias.rank < 2 else a @ b, alpha)
     return product if beta == 0 else product + scaled(bias, beta)
 
 
@@ -193,8 +208,4 @@ def own_attention(
     mask: Value | None,
     scale: float | None,
 ) -> Value:
-    # PyTorch traces its attention kernels without noting which of their sizes must be equal.
-    k = shapes.assume(k, (*q.shape[:-3], *k.shape[-3:-1], q.shape[-1]))
-    v = shapes.assume(v, (*k.shape[:-1], v.shape[-1]))
-    mask = None if mask is None else shapes.assume(mask, (*q.shape[:-1], k.shape[-2]))
     return layers.attention(q, k, v, causal, window, mask, scale)

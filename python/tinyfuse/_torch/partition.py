@@ -115,16 +115,18 @@ class Partition:
             try:
                 self._check_place(node)
                 translator.add(node)
-                if not _is_view(node) and not all(map(_is_dense, tensors_of(node)[:1])):
-                    raise Error("its result has gaps in memory")
                 ours.add(node)
             except Error as error:
-                translator.forget(node)
                 if node.target is not operator.getitem and not _is_view(node):
                     self.refusals.add(op_of(node), place_of(node), str(error))
         for node in reversed(self._nodes):
-            if _is_view(node) and not ours.issuperset(node.users):
-                ours.discard(node)
+            if node not in ours or ours.issuperset(node.users):
+                continue
+            if _is_view(node):
+                ours.remove(node)
+            elif node.target is not operator.getitem and not _is_dense(tensors_of(node)[0]):
+                ours.remove(node)
+                self.refusals.add(op_of(node), place_of(node), "its result has gaps in memory")
         return ours
 
     def _check_place(self, node: Node) -> None:

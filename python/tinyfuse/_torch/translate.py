@@ -16,7 +16,7 @@ from .._graph import shapes
 from .._graph.graph import Graph, Value
 from . import ops_layers, ops_pointwise, ops_shapes  # noqa: F401 (they fill the table)
 from .registry import LOWERINGS, Call, Result
-from .symbols import SYMBOLIC, Symbols
+from .symbols import SYMBOLIC, Symbols, expression_of
 from .tensors import name_of
 
 _signature_of = cache(inspect.signature)
@@ -44,9 +44,11 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
 
 def is_arithmetic_of_sizes(node: Node) -> bool:
     """A graph gets such numbers from their expressions, and not from their nodes."""
-    reads_values = op_of(node).startswith(("aten._local_scalar_dense", "aten.item"))
-    is_number = isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
-    return node.op == "call_function" and is_number and not reads_values
+    number = node.meta.get("val")
+    if node.op != "call_function" or not isinstance(number, (*SYMBOLIC, int, float)):
+        return False
+    reads_a_tensor = op_of(node).startswith(("aten._local_scalar_dense", "aten.item"))
+    return not reads_a_tensor or not expression_of(number).free_symbols
 
 
 def checks_only_types(node: Node) -> bool:
@@ -83,9 +85,6 @@ class Translator:
             raise Error(f"its arguments are not those that are supported: {error}") from None
         self._results[node] = self._conformed(node, lowering(call, *arguments, **named))
 
-    def forget(self, node: Node) -> None:
-        self._results.pop(node, None)
-
     def value(self, node: Node) -> Value:
         if node not in self._results:
             self._results[node] = self._leaf(node)
@@ -105,7 +104,9 @@ class Translator:
         """With the types and shapes that PyTorch gives, which may know more of the sizes."""
 
         def like(value: Value, example: torch.Tensor) -> Value:
-            return shapes.reshape(value.cast(name_of(example.dtype)), self.symbols.shape(example))
+            shape = self.symbols.shape(example)
+            value = shapes.assume(value, shape) if value.rank == len(shape) else value
+            return shapes.reshape(value.cast(name_of(example.dtype)), shape)
 
         if isinstance(result, Value):
             return like(result, node.meta["val"])

@@ -4,6 +4,7 @@
 
 #include "ir/builder.h"
 #include "runtime/kernel_cache.h"
+#include "runtime/stream_callers.h"
 #include "tests/device_testing.h"
 #include "tests/testing.h"
 
@@ -127,6 +128,66 @@ TEST_CASE(
   CHECK(out() == Ints{-8});
   bound.launch_one(stream, 1);
   CHECK(out() == Ints{-7});
+}
+
+// Calls on the test's own memory and streams.
+class Framework {
+ public:
+  void queue(const Stream& stream, const Ints& ids, bool reports_faults = false) {
+    stream.upload(ids_.address(), ids.data(), ids.size() * sizeof(int32_t));
+    stream.synchronize();
+    run(stream, std::ssize(ids), reports_faults);
+  }
+  void run(const Stream& stream, int64_t count, bool reports_faults) {
+    const CallAddresses call{{{"ids", ids_.address()}}, {{"out", out_.address()}}};
+    callers_.run(stream.handle(), {{"n", count}}, call, reports_faults);
+  }
+  int32_t first_result(const Stream& stream) const {
+    int32_t result = 0;
+    stream.download(&result, out_.address(), sizeof(result));
+    stream.synchronize();
+    return result;
+  }
+  const Device& device() const { return loaded_->device(); }
+
+ private:
+  std::shared_ptr<LoadedPlan> loaded_ = load_small_plan();
+  StreamCallers callers_{loaded_};
+  DeviceMemory ids_{device(), 4096, "ids"};
+  DeviceMemory out_{device(), 4096, "results"};
+};
+
+TEST_CASE("a call that is replayed reads its new input, also after the arena has moved") {
+  Framework framework;
+  const Stream stream(framework.device());
+  int32_t calls = 0;
+  for (const int count : {1, 1, 1, 1, 1, 1000, 1, 1, 1, 1, 1000}) {
+    const int32_t id = ++calls % 4;
+    framework.queue(stream, Ints(count, id));
+    CHECK(framework.first_result(stream) == calls - 10 * (id + 1));
+  }
+  const Stream other(framework.device());
+  framework.queue(other, {0});
+  CHECK(framework.first_result(other) == -9);  // it has memory of its own
+}
+
+TEST_CASE("a fault is told at once if that is asked for, and otherwise by the next call") {
+  Framework framework;
+  const Stream stream(framework.device());
+  CHECK(contains(error_of([&] { framework.queue(stream, {4}, true); }), "out of range"));
+  framework.queue(stream, {4});
+  CHECK(contains(error_of([&] { framework.queue(stream, {0}); }), "in an earlier call"));
+  framework.queue(stream, {0}, true);
+  CHECK(framework.first_result(stream) == -7);
+}
+
+TEST_CASE("a caller's own CUDA graph keeps its memory, whatever is called later") {
+  Framework framework;
+  const Stream stream(framework.device());
+  const CudaGraph graph = stream.capture([&] { framework.run(stream, 1, true); });
+  framework.queue(stream, Ints(1000, 2));
+  stream.replay(graph);
+  CHECK(framework.first_result(stream) == -29);
 }
 
 TEST_CASE("running out of memory says how much was needed, and what to lower") {

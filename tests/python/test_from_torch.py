@@ -1,0 +1,157 @@
+"""from_torch, and the folders that it writes."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from models import FAMILIES, LAYERS, PlainGpt, error_of, make_inputs, make_transformer
+from safetensors.numpy import load_file, save_file
+from torch import nn
+
+import tinyfuse
+
+SIMULATOR = Path(__file__).parents[2] / "build" / "tests" / "libtinyfuse_simulator.so"
+
+
+class Calls(nn.Module):
+    def __init__(self, function, **buffers):
+        super().__init__()
+        self.function = function
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+@pytest.fixture(scope="module")
+def gpt(tmp_path_factory):
+    torch.manual_seed(0)
+    module = PlainGpt()
+    folder = tinyfuse.from_torch(module, torch.zeros(1, 8, dtype=torch.long), tmp_path_factory.mktemp("gpt"))
+    assert module.training
+    return module.eval(), folder
+
+
+def check_greedy(module, prompt, tokens, near_tie):
+    with torch.no_grad():
+        logits = module(torch.tensor([prompt + tokens]))[0, len(prompt) - 1 : -1]
+    assert len(tokens) == 12
+    assert (logits.amax(-1) - logits[range(12), tokens] <= near_tie).all()
+
+
+def test_a_plain_gpt_gets_a_cache_and_the_persistent_kernel(gpt, device, kernels_of):
+    module, folder = gpt
+    model = tinyfuse.load(folder, device=device, dtype="f32")
+    assert model.outputs == {"logits": "f32[batch, tokens, 211]"}
+    assert not any("mask" in name for name in load_file(folder / "model.safetensors"))
+    ids = torch.randint(211, (3, 96))
+    assert error_of(model(ids=ids)["logits"], module(ids).detach()) < 5e-5
+    check_greedy(module, [5, 6, 7], model.generate([5, 6, 7], max_tokens=12).tokens, 4e-3)
+    assert [kernel["kind"] for kernel in kernels_of(folder, "decode")] == ["persistent"]
+    with pytest.raises(tinyfuse.Error, match="at most 96"):
+        model(ids=np.zeros((1, 97), int))
+
+
+def test_it_generates_in_the_persistent_kernel(gpt):
+    """On the simulator, unless there is an H100."""
+    has_h100 = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    simulated = dict.fromkeys(["TINYFUSE_DRIVER", "TINYFUSE_NVRTC"], str(SIMULATOR))
+    script = """import sys, tinyfuse
+model = tinyfuse.load(sys.argv[1], device="cuda", schedule="persistent")
+print(model.generate([5, 6, 7], max_tokens=12).tokens)"""
+    environment = os.environ | ({} if has_h100 else simulated)
+    printed = subprocess.check_output([sys.executable, "-c", script, gpt[1]], env=environment)
+    check_greedy(gpt[0], [5, 6, 7], json.loads(printed), 2e-2)
+
+
+def test_the_commands_take_the_folder(gpt, tmp_path):
+    module, folder = gpt
+
+    def run(*words):
+        return subprocess.check_output([sys.executable, "-m", "tinyfuse", *words], text=True)
+
+    save_file({"ids": np.array([[1, 2, 3]])}, tmp_path / "in.safetensors")
+    files = ["--input", tmp_path / "in.safetensors", "--output", tmp_path / "out.safetensors"]
+    run("run", folder, "--device", "cpu", *files)
+    logits = load_file(tmp_path / "out.safetensors")["logits"]
+    assert error_of(logits, module(torch.tensor([[1, 2, 3]])).detach()) < 5e-5
+    assert "__global__" in run("dump", folder)
+    run("export", folder, "-o", tmp_path / "project")
+    assert (tmp_path / "project" / "CMakeLists.txt").exists()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_transformers_models(family, tmp_path, kernels_of):
+    module = make_transformer(family, "eager" if family in ("gpt2", "vit") else "sdpa")
+    more = {"use_cache": False} if family in ("gpt2", "llama") else {}
+    tinyfuse.from_torch(module, make_inputs(family, 1, 8, padded=True) | more, tmp_path)
+    model = tinyfuse.load(tmp_path, device="cpu")
+    for batch, tokens in (3, 20), (1, 5):
+        inputs = make_inputs(family, batch, tokens, padded=True)
+        with torch.no_grad():
+            wanted = module(**inputs, **more)
+        found = model(inputs)
+        assert list(found) == list(wanted)
+        assert all(error_of(found[name], wanted[name]) < 5e-5 for name in wanted)
+    assert [kernel["kind"] for kernel in kernels_of(tmp_path)].count("attention") == LAYERS
+
+
+ONES = torch.ones(20, 30)
+MASKS = {
+    "triangle": (ONES.tril(), True),
+    "above, as bool": (ONES.triu(1).bool(), True),
+    "additive band": (ONES.tril(2).triu(-5).log().expand(2, 20, 30), True),
+    "outside a band": ((1 - ONES.tril().triu(-3)).long(), True),
+    "with a hole": (ONES.tril().index_put((torch.tensor(9), torch.tensor(4)), torch.tensor(0.0)), False),
+    "two bands": (ONES.tril().triu(-1) + ONES.triu(5).tril(6), False),
+    "three values": (ONES.tril() + ONES.tril(3), False),
+    "one for each head": (torch.stack([ONES.tril(), ONES.tril(1)]), False),
+}
+
+
+@pytest.mark.parametrize(("mask", "is_band"), MASKS.values(), ids=MASKS)
+def test_only_a_true_band_becomes_a_comparison(mask, is_band, tmp_path):
+    module = Calls(lambda self, x: self.mask + x, mask=mask)
+    tinyfuse.from_torch(module, torch.ones(()), tmp_path)
+    assert bool(load_file(tmp_path / "model.safetensors")) != is_band
+    assert torch.equal(tinyfuse.load(tmp_path)(x=torch.ones(()))["output"], mask + 1.0)
+
+
+def test_a_size_that_takes_another_branch_is_refused(tmp_path):
+    module = Calls(lambda self, x: x + 1 if x.shape[0] % 3 == 0 else x - 1)
+    model = tinyfuse.load(tinyfuse.from_torch(module, torch.ones(6, 2), tmp_path))
+    assert (model(x=torch.ones(9, 2))["output"] == 2).all()
+    with pytest.raises(tinyfuse.Error, match="traced"):
+        model(x=torch.ones(7, 2))
+
+
+def test_names_of_outputs_and_tied_weights(tmp_path):
+    module = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
+    module[1].weight = module[0].weight
+    tinyfuse.from_torch(module, torch.ones(2, 4), tmp_path, output_names=["y"])
+    assert len(load_file(tmp_path / "model.safetensors")) == 1
+    assert list(tinyfuse.load(tmp_path).outputs) == ["y"]
+    tinyfuse.from_torch(Calls(lambda self, x: (x + 1, None, {"a": x})), torch.ones(2), tmp_path)
+    assert list(tinyfuse.load(tmp_path).outputs) == ["output_0", "output_2_a"]
+
+
+def test_unsupported_ops_are_listed_at_once(tmp_path):
+    module = Calls(lambda self, x: torch.lgamma(x.sort().values + 1).atan() * 2)
+    with pytest.raises(tinyfuse.Error, match=r"(?s)aten\.sort.*aten\.lgamma.*aten\.atan"):
+        tinyfuse.from_torch(module, torch.ones(3), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    with pytest.raises(tinyfuse.Error, match="changes count as it runs"):
+        tinyfuse.from_torch(Calls(lambda self, x: self.count.add_(1) + x, count=torch.ones(1)), torch.ones(3), tmp_path)
+
+
+def test_a_checkpoint_is_not_replaced(tmp_path):
+    (tmp_path / "model.safetensors").write_text("the only copy")
+    with pytest.raises(tinyfuse.Error, match="would be lost"):
+        tinyfuse.from_torch(nn.ReLU(), torch.ones(3), tmp_path)
+    assert (tmp_path / "model.safetensors").read_text() == "the only copy"
