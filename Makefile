@@ -7,8 +7,8 @@ MODEL ?= openai-community/gpt2
 CMAKE = $(if $(shell command -v ninja),CMAKE_GENERATOR=Ninja) cmake
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 
-.PHONY: tinyfuse demo test sanitize threads shipping architectures spills browser lint bench examples \
-  setup configure clean
+.PHONY: tinyfuse demo test sanitize threads shipping python wheel architectures spills browser lint \
+  bench examples setup configure clean
 .NOTPARALLEL:
 
 tinyfuse: configure
@@ -41,6 +41,23 @@ shipping: setup configure
 	scripts/setup.sh --nvcc
 	cmake --build build --parallel $(JOBS) --target tinyfuse tinyfuse_library tinyfuse_simulator
 	PATH="$$PATH:$(CURDIR)/build/cuda/bin" python3 tests/shipping/shipping_test.py
+
+# The Python package, installed in place into an environment of its own.
+python: setup configure
+	scripts/setup.sh --python
+	cmake --build build --parallel $(JOBS) --target tinyfuse_simulator
+	build/python/bin/pip install -q --disable-pip-version-check --no-build-isolation --no-deps \
+	  -Cbuild-dir=build-python -e .
+	OMP_NUM_THREADS=1 build/python/bin/pytest -q -n $(JOBS)
+
+# A wheel that needs no system package, in build/wheels, and a test of it outside the checkout.
+wheel: setup
+	scripts/setup.sh --python
+	rm -rf build/wheels
+	build/python/bin/pip wheel -q --disable-pip-version-check --no-build-isolation --no-deps \
+	  -Cbuild-dir=build-python -w build/wheels/linked .
+	PATH="$(CURDIR)/build/python/bin:$$PATH" auditwheel repair -w build/wheels build/wheels/linked/*.whl
+	python3 tests/shipping/package_test.py build/wheels/*.whl
 
 # Every model for every GPU architecture, and GPT-2 with an NVRTC 12.
 architectures: setup tinyfuse
@@ -80,4 +97,4 @@ configure:
 	$(CMAKE) -S . -B build
 
 clean:
-	rm -rf build build-sanitize build-threads
+	rm -rf build build-sanitize build-threads build-python

@@ -26,6 +26,7 @@ import checks
 import tinyfuse
 from accuracy import Tally, log_probabilities
 from common import read_passages
+from peers import DTYPES
 
 PASSAGES = 200
 BATCH = 8
@@ -94,7 +95,9 @@ def check(job: Job) -> tuple[bool, str]:
         passes = tally.passes(job.dtype)
         figure = f"largest {tally.largest_error:.1e}, {tally.greedy_misses} greedy misses"
         if job.dtype != "f32":
-            figure = f"KL {tally.kl / tally.positions:.1e}, {tally.kl / tally.pytorch_kl:.2f}x PyTorch's"
+            figure = (
+                f"KL {tally.kl / tally.positions:.1e}, {tally.kl / tally.pytorch_kl:.2f}x PyTorch's"
+            )
     layers = config.num_hidden_layers
     return passes and fused == layers, f"{figure} | {fused} of {layers}"
 
@@ -106,7 +109,7 @@ def main() -> None:
     parser.add_argument("models", nargs="+", help="checkpoint folders or hub names")
     parser.add_argument("--passages", type=Path, required=True, help="JSON Lines, with `text`")
     parser.add_argument("--images", nargs="+", default=[], help="files, for a ViT")
-    parser.add_argument("--dtype", choices=checks.DTYPES, nargs="+", default=list(checks.DTYPES))
+    parser.add_argument("--dtype", choices=DTYPES, nargs="+", default=list(DTYPES))
     args = parser.parse_args()
     passages = read_passages(args.passages)[:PASSAGES]
     jobs = [
@@ -121,7 +124,9 @@ def main() -> None:
         for job, future in zip(jobs, [pool.submit(check, job) for job in jobs], strict=True):
             error = future.exception()
             passes, figures = (False, f"{error!r} |") if error else future.result()
-            print(f"| {' | '.join(job[:3])} | {figures} | {'ok' if passes else 'MISS'} |", flush=True)
+            print(
+                f"| {' | '.join(job[:3])} | {figures} | {'ok' if passes else 'MISS'} |", flush=True
+            )
             verdicts.append(passes)
     sys.exit(0 if all(verdicts) else 1)
 

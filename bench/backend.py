@@ -52,12 +52,13 @@ def make_model(job: Job) -> tuple[Any, dict[str, Any]]:
     import torch
     import transformers
 
-    kind, config = {
+    kinds: dict[str, tuple[Any, dict[str, Any]]] = {
         "gpt2": (transformers.GPT2LMHeadModel, {}),
         "llama": (transformers.LlamaForCausalLM, SMOLLM2),
         "bert": (transformers.BertModel, {}),
         "vit": (transformers.ViTForImageClassification, {"num_labels": 1000}),
-    }[job.family]
+    }
+    kind, config = kinds[job.family]
     with torch.device("cuda"):
         model = kind(kind.config_class(**config, attn_implementation=job.attention)).half().eval()
         if job.family == "vit":
@@ -99,7 +100,9 @@ def measure(job: Job, caches: str, turns: Turns) -> Times:
     with turns.timing, torch.no_grad():
         for _ in range(20):
             compiled(**inputs)
-        times = [microseconds(lambda: compiled(**inputs), torch.cuda.synchronize, n) for n in (1, 50)]
+        times = [
+            microseconds(lambda: compiled(**inputs), torch.cuda.synchronize, n) for n in (1, 50)
+        ]
     return Times(first_s, *times)
 
 

@@ -54,7 +54,11 @@ def embed(sentences: list[str]) -> NDArray[np.float32]:
 
 
 def main() -> None:
-    sentences = sys.argv[1:] or ["A cat sits on the mat.", "A kitten lies on a rug.", "Stocks fell."]
+    sentences = sys.argv[1:] or [
+        "A cat sits on the mat.",
+        "A kitten lies on a rug.",
+        "Stocks fell.",
+    ]
     embeddings = embed(sentences)
     for similarity, sentence in zip(embeddings @ embeddings[0], sentences, strict=True):
         print(f"{similarity:6.3f}  {sentence}")

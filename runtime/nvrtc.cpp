@@ -158,7 +158,9 @@ class Compiled {
 
 }  // namespace
 
-void add_nvrtc_folder(const Path& folder) { first_folders().push_back(folder); }
+void add_nvrtc_folder(const Path& folder) {
+  first_folders().insert(first_folders().end() - 1, folder);
+}
 
 const Nvrtc& nvrtc() {
   static const Nvrtc api = open_nvrtc();

@@ -18,7 +18,7 @@ struct Nvrtc : cuda::NvrtcFunctions {
   std::vector<int> capabilities;  // that it compiles for
 };
 
-// Adds a place to look, after the loader's path and before any toolkit. Call it before any thread
+// Adds a place to look, before the loader's path and any toolkit. Call it before any thread
 // needs NVRTC.
 void add_nvrtc_folder(const Path& folder);
 

@@ -19,14 +19,20 @@ check() {
 }
 
 check clang-format '*.h' '*.cpp' '*.cuh' '*.cu' -- clang-format --dry-run --Werror
-check "ruff check" '*.py' -- build/linters/bin/ruff check
-check "ruff format" '*.py' -- build/linters/bin/ruff format --diff
+check "ruff check" '*.py' '*.pyi' -- build/linters/bin/ruff check
+check "ruff format" '*.py' '*.pyi' -- build/linters/bin/ruff format --diff
 check mypy '*.py' ':!tests' -- build/linters/bin/mypy
 echo "== chart"
 build/linters/bin/python bench/chart.py --check || failed+=(chart)
 # Headers are checked through the files that include them. -w leaves warnings to the compiler.
-check clang-tidy '*.cpp' -- -n 1 -P "${JOBS:-$(nproc)}" \
-  clang-tidy -p build --quiet --extra-arg=-w --extra-arg=-fno-caret-diagnostics
+tidy=(clang-tidy --quiet --extra-arg=-w --extra-arg=-fno-caret-diagnostics)
+jobs=${JOBS:-$(nproc)}
+check clang-tidy '*.cpp' ':!python' -- -n 1 -P "$jobs" "${tidy[@]}" -p build
+# Only pip configures the Python module, so build/ has no commands for it.
+check "clang-tidy of the Python module" 'python/*.cpp' -- -I FILE -P "$jobs" "${tidy[@]}" FILE -- \
+  -std=c++20 -I"$PWD" -I"$PWD/include" -DTINYFUSE_VERSION='""' \
+  -isystem "$(build/linters/bin/python -m nanobind --include_dir)" \
+  -isystem "$(build/linters/bin/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
 if ((${#failed[@]} > 0)); then
   printf 'error: %s failed\n' "${failed[@]}" >&2

@@ -2,7 +2,7 @@
 # Installs what the build needs and this machine lacks. With --linters, the linters too. With
 # --nvrtc-12 or --nvdisasm, only that older NVRTC or the disassembler, into a folder of build/.
 # With --nvcc, only a compiler for exports, into build/cuda. With --browser, only Chromium and what
-# drives it.
+# drives it. With --python, only what the Python tests need, into build/python.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -24,11 +24,15 @@ needs=(
   "libutf8proc-dev pkg-config libutf8proc"
   "libcurl4-openssl-dev pkg-config libcurl"
 )
+python_needs=(
+  "python3-dev has_python_header"
+  "python3-venv python3 -m ensurepip --version"
+)
 linter_needs=(
   "clang-format command -v clang-format"
   "clang-tidy command -v clang-tidy"
   "git command -v git"
-  "python3-venv python3 -m ensurepip --version"
+  "${python_needs[@]}"
 )
 
 browser_needs=(
@@ -39,6 +43,7 @@ browser_needs=(
 )
 
 has_header() { c++ -std=c++20 -x c++ -E - <<<"#if !__has_include(<$1>)"$'\n#error\n#endif'; }
+has_python_header() { [[ -e $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]]; }
 has_apt() { command -v apt-get >/dev/null && command -v dpkg-query >/dev/null; }
 is_installed() { [[ $(dpkg-query -W -f '${Status}' "$1") == *" installed" ]]; }
 
@@ -145,6 +150,10 @@ case "$*" in
     install_missing "${needs[@]}" "${linter_needs[@]}"
     install_python linters
     ;;
+  --python)
+    install_missing "${python_needs[@]}"
+    install_python python
+    ;;
   --browser)
     install_missing "${browser_needs[@]}"
     install_python browser
@@ -159,7 +168,7 @@ case "$*" in
     [[ -e build/nvdisasm/nvdisasm ]] || fetch "nvidia-cuda-nvdisasm==13.2.*" build/nvdisasm nvdisasm
     ;;
   *)
-    echo "usage: $0 [--linters | --browser | --nvcc | --nvrtc-12 | --nvdisasm]" >&2
+    echo "usage: $0 [--linters | --python | --browser | --nvcc | --nvrtc-12 | --nvdisasm]" >&2
     exit 2
     ;;
 esac

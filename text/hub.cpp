@@ -109,6 +109,15 @@ void link_to_blob(const Path& link, const Path& blob) {
   if (error) move_file(blob, link);  // The file system has no links.
 }
 
+// A libcurl that came in a wheel knows only the path of the system that built it.
+Path system_certificates() {
+  for (const char* file : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+                           "/etc/ssl/ca-bundle.pem"}) {
+    if (is_file(file)) return file;
+  }
+  return {};
+}
+
 }  // namespace
 
 bool is_hub_name(std::string_view name) {
@@ -133,7 +142,8 @@ HubSettings HubSettings::from_environment() {
   }
   settings.token = without_white_space(settings.token);
   settings.certificates =
-      path_from("SSL_CERT_FILE").value_or(path_from("CURL_CA_BUNDLE").value_or(""));
+      path_from("SSL_CERT_FILE")
+          .value_or(path_from("CURL_CA_BUNDLE").value_or(system_certificates()));
   settings.offline = is_switched_on("HF_HUB_OFFLINE");
   settings.progress = !is_switched_on("HF_HUB_DISABLE_PROGRESS_BARS");
   return settings;

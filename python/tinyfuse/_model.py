@@ -93,7 +93,9 @@ class Model:
         def listed(tensors: Mapping[str, str]) -> str:
             return ", ".join(f"{name}: {kind}" for name, kind in tensors.items())
 
-        return f"<tinyfuse.Model on {self.device} ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
+        return (
+            f"<tinyfuse.Model on {self.device} ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
+        )
 
     @property
     def device(self) -> str:
@@ -278,7 +280,9 @@ def _text(what: str, text: object) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise Error(f"{what} has half a surrogate pair at {error.start}, which is no text") from None
+        raise Error(
+            f"{what} has half a surrogate pair at {error.start}, which is no text"
+        ) from None
     return text
 
 

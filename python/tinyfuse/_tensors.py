@@ -72,7 +72,9 @@ class HostArrays:
             if (array != (converted := array.astype(wanted))).any():
                 raise Error(f"it holds a number that does not fit in {dtype}")
             array = converted
-        elif isinstance(tensor, list | float) and array.dtype.kind == "f" and dtype in _arrays.FLOATS:
+        elif (
+            isinstance(tensor, list | float) and array.dtype.kind == "f" and dtype in _arrays.FLOATS
+        ):
             array = array.astype(wanted)
         array = _arrays.dense(array)
         return array, _arrays.memory_of(array)

@@ -17,10 +17,14 @@ def make_transformer(family, attention):
     if family == "gpt2":
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **text))
     elif family == "llama":
-        config = transformers.LlamaConfig(**sizes, **text, intermediate_size=96, num_key_value_heads=2)
+        config = transformers.LlamaConfig(
+            **sizes, **text, intermediate_size=96, num_key_value_heads=2
+        )
         model = transformers.LlamaForCausalLM(config)
     elif family == "bert":
-        model = transformers.BertModel(transformers.BertConfig(**sizes, **text, intermediate_size=96))
+        model = transformers.BertModel(
+            transformers.BertConfig(**sizes, **text, intermediate_size=96)
+        )
     else:
         config = transformers.ViTConfig(**sizes, intermediate_size=96, image_size=32, patch_size=8)
         model = transformers.ViTForImageClassification(config)
@@ -50,9 +54,13 @@ class Block(nn.Module):
         self.heads = heads
         self.norm_1, self.norm_2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.project = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
         self.dropout = nn.Dropout(0.1)
-        self.register_buffer("mask", torch.ones(context, context).tril().view(1, 1, context, context))
+        self.register_buffer(
+            "mask", torch.ones(context, context).tril().view(1, 1, context, context)
+        )
 
     def forward(self, x):
         batch, tokens, width = x.shape

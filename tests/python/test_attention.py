@@ -21,7 +21,9 @@ def reference(q, k, v, causal=False, window=None, mask=None, scale=None):
 def check(q, k, v, **options):
     found = tinyfuse.attention(q, k, v, **options)
     wanted = reference(q.double(), k.double(), v.double(), **options)
-    bound = 5e-5 if q.dtype == torch.float32 else 1.5 * error_of(reference(q, k, v, **options), wanted)
+    bound = (
+        5e-5 if q.dtype == torch.float32 else 1.5 * error_of(reference(q, k, v, **options), wanted)
+    )
     assert found.dtype == q.dtype and error_of(found, wanted) < bound
 
 

@@ -25,7 +25,9 @@ def compiled(model, dynamic=None, **options):
 
 
 def make_mlp(device):
-    return nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Linear(32, 8)).to(device)
+    return nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Linear(32, 8)).to(
+        device
+    )
 
 
 def test_sizes_and_numbers_may_vary(device, tmp_path):
@@ -86,9 +88,9 @@ def test_inputs_that_are_written_to(device):
         torch.testing.assert_close([fast(*mine), *mine], [function(*theirs), *theirs])
 
 
-def step_optimizer(model):
+def step_optimizer(model, **options):
     model[0].weight.grad = torch.randn_like(model[0].weight)
-    torch.optim.SGD(model.parameters(), lr=1).step()
+    torch.optim.SGD(model.parameters(), lr=1, **options).step()
 
 
 CHANGES = {
@@ -99,6 +101,8 @@ CHANGES = {
     "new parameter": lambda model: setattr(model[3], "bias", nn.Parameter(model[3].bias + 1)),
     "state dict": lambda model: model.load_state_dict(make_mlp("cpu").state_dict()),
     "optimizer": step_optimizer,
+    "fused optimizer": lambda model: step_optimizer(model, fused=True),
+    "many at once": lambda model: torch._foreach_mul_([model[0].weight, model[3].bias], 2),
 }
 
 

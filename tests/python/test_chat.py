@@ -12,7 +12,11 @@ TEMPLATE = "{{ bos_token }}{{ messages[0].content }}{% if add_generation_prompt 
 
 
 def apply(config=None, file=None, messages=MESSAGES):
-    files = {"tokenizer_config.json": config if isinstance(config, bytes) else json.dumps(config or {}).encode()}
+    files = {
+        "tokenizer_config.json": config
+        if isinstance(config, bytes)
+        else json.dumps(config or {}).encode()
+    }
     files["chat_template.jinja"] = file and file.encode()
     return ChatTemplate(files.get).apply(messages)
 
@@ -22,7 +26,13 @@ def apply(config=None, file=None, messages=MESSAGES):
     [
         ({"chat_template": TEMPLATE, "bos_token": "<s>"}, None),
         ({"chat_template": "old", "bos_token": {"content": "<s>"}}, "\ufeff" + TEMPLATE + "\r\n"),
-        ({"chat_template": [{"name": "tools"}, {"name": "default", "template": TEMPLATE}], "bos_token": "<s>"}, None),
+        (
+            {
+                "chat_template": [{"name": "tools"}, {"name": "default", "template": TEMPLATE}],
+                "bos_token": "<s>",
+            },
+            None,
+        ),
     ],
 )
 def test_a_message_stays_text(config, file):

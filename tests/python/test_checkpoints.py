@@ -29,7 +29,9 @@ def smol():
 def test_a_reply_is_that_of_transformers(smol):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     reference = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    inputs = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt")
+    inputs = tokenizer.apply_chat_template(
+        QUESTION, add_generation_prompt=True, return_tensors="pt"
+    )
     wanted = reference.generate(**inputs, max_new_tokens=20, do_sample=False)
     wanted = wanted[0, inputs["input_ids"].shape[1] :]
     pieces = []

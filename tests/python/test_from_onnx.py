@@ -45,7 +45,9 @@ def test_pytorchs_exports(family, attention, options, device, tmp_path, kernels_
     folder = tinyfuse.from_onnx(tmp_path / "m.onnx", tmp_path / "out")
     model = tinyfuse.load(folder, device=device)
     for batch, tokens in (3, 21), (1, 6):
-        inputs = {name: x.numpy() for name, x in make_inputs(family, batch, tokens, padded=True).items()}
+        inputs = {
+            name: x.numpy() for name, x in make_inputs(family, batch, tokens, padded=True).items()
+        }
         assert error_of(model(inputs)["logits"], session.run(None, inputs)[0]) < 5e-5
     assert [kernel["kind"] for kernel in kernels_of(folder)].count("attention") == LAYERS
 
@@ -136,7 +138,11 @@ def test_bad_files(tmp_path):
     (tmp_path / "inner").mkdir()
     (tmp_path / "outside.bin").write_bytes(bytes(8))
     (tmp_path / "inner" / "short.bin").write_bytes(bytes(4))
-    for name, cause in ("../outside.bin", "outside"), ("absent.bin", "absent.bin"), ("short.bin", '"w"'):
+    for name, cause in (
+        ("../outside.bin", "outside"),
+        ("absent.bin", "absent.bin"),
+        ("short.bin", '"w"'),
+    ):
         location.value = name
         (tmp_path / "inner" / "m.onnx").write_bytes(model.SerializeToString())
         assert cause in refusal(tmp_path / "inner" / "m.onnx")

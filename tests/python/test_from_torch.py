@@ -33,7 +33,9 @@ class Calls(nn.Module):
 def gpt(tmp_path_factory):
     torch.manual_seed(0)
     module = PlainGpt()
-    folder = tinyfuse.from_torch(module, torch.zeros(1, 8, dtype=torch.long), tmp_path_factory.mktemp("gpt"))
+    folder = tinyfuse.from_torch(
+        module, torch.zeros(1, 8, dtype=torch.long), tmp_path_factory.mktemp("gpt")
+    )
     assert module.training
     return module.eval(), folder
 
@@ -108,7 +110,10 @@ MASKS = {
     "above, as bool": (ONES.triu(1).bool(), True),
     "additive band": (ONES.tril(2).triu(-5).log().expand(2, 20, 30), True),
     "outside a band": ((1 - ONES.tril().triu(-3)).long(), True),
-    "with a hole": (ONES.tril().index_put((torch.tensor(9), torch.tensor(4)), torch.tensor(0.0)), False),
+    "with a hole": (
+        ONES.tril().index_put((torch.tensor(9), torch.tensor(4)), torch.tensor(0.0)),
+        False,
+    ),
     "two bands": (ONES.tril().triu(-1) + ONES.triu(5).tril(6), False),
     "three values": (ONES.tril() + ONES.tril(3), False),
     "one for each head": (torch.stack([ONES.tril(), ONES.tril(1)]), False),
@@ -147,7 +152,11 @@ def test_unsupported_ops_are_listed_at_once(tmp_path):
         tinyfuse.from_torch(module, torch.ones(3), tmp_path / "out")
     assert not (tmp_path / "out").exists()
     with pytest.raises(tinyfuse.Error, match="changes count as it runs"):
-        tinyfuse.from_torch(Calls(lambda self, x: self.count.add_(1) + x, count=torch.ones(1)), torch.ones(3), tmp_path)
+        tinyfuse.from_torch(
+            Calls(lambda self, x: self.count.add_(1) + x, count=torch.ones(1)),
+            torch.ones(3),
+            tmp_path,
+        )
 
 
 def test_a_checkpoint_is_not_replaced(tmp_path):

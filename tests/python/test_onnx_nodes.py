@@ -37,7 +37,9 @@ LIMITS = "|".join(
 
 
 def as_array(data):
-    return onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else np.asarray(data)
+    return (
+        onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else np.asarray(data)
+    )
 
 
 def with_constants(model, inputs):
@@ -54,7 +56,9 @@ def with_constants(model, inputs):
 
 def try_import(case, folder):
     """Gives "as it stands", "with constants", or the refusal."""
-    inputs = dict(zip([each.name for each in case.model.graph.input], case.data_sets[0][0], strict=True))
+    inputs = dict(
+        zip([each.name for each in case.model.graph.input], case.data_sets[0][0], strict=True)
+    )
     model, outcome = case.model, "as it stands"
     while True:
         onnx.save(model, folder / "model.onnx")

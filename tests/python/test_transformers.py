@@ -9,7 +9,11 @@ from models import FAMILIES, LAYERS, error_of, make_inputs, make_transformer
 
 def compiled(model, folder, **options):
     return torch.compile(
-        model, backend="tinyfuse", fullgraph=True, options={"strict": True, "save": folder}, **options
+        model,
+        backend="tinyfuse",
+        fullgraph=True,
+        options={"strict": True, "save": folder},
+        **options,
     )
 
 

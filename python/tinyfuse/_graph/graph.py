@@ -176,7 +176,13 @@ class Graph:
             operands = tuple(_in_place(each, beside.dtype) for each in operands)
         # transformers spells a mask that hides nothing as `position >= 0`.
         x, low = operands[0], operands[-1]
-        if op == "ge" and isinstance(x, Value) and x.dtype in INTEGERS and isinstance(low, int) and self.is_within(x, low):
+        if (
+            op == "ge"
+            and isinstance(x, Value)
+            and x.dtype in INTEGERS
+            and isinstance(low, int)
+            and self.is_within(x, low)
+        ):
             return self.scalar(True, "bool").op("broadcast", shape=x.shape)
         return self.add(op, self._agreed(op, operands, attributes), **attributes)
 
@@ -209,7 +215,9 @@ class Graph:
             if name not in self._taken:
                 self._taken.add(name)
                 size = self._attribute(_core.smaller(nonnegative, 0))
-                self._required.append(self._name_of(self._append(name, {"op": "iota", "size": size})))
+                self._required.append(
+                    self._name_of(self._append(name, {"op": "iota", "size": size}))
+                )
 
     def is_within(self, indices: Value, low: Extent, high: Extent = 4 * LARGEST_SIZE) -> bool:
         """Whether every element provably lies from `low` to `high`."""
@@ -252,7 +260,9 @@ class Graph:
         if op == "matmul" and min(ranks) >= 2:
             meetings = [{0: -1, 1: -2}, *[{0: axis, 1: axis} for axis in axes[:-2]]]
         elif op == "concat":
-            meetings = [dict.fromkeys(tensors, k) for k in axes if (k - attributes["axis"]) % len(axes)]
+            meetings = [
+                dict.fromkeys(tensors, k) for k in axes if (k - attributes["axis"]) % len(axes)
+            ]
         else:
             meetings = [dict.fromkeys(tensors, axis) for axis in axes if op in fold.ELEMENTWISE]
         for meeting in meetings:

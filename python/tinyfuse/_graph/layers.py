@@ -17,7 +17,9 @@ def repeat_heads(x: Value, heads: Extent) -> Value:
         return x
     if heads % groups != 0:
         raise Error(f"{heads} heads of queries cannot share {groups} of keys and values")
-    apart = shapes.broadcast(shapes.unsqueeze(x, -3), (*batch, groups, heads // groups, tokens, size))
+    apart = shapes.broadcast(
+        shapes.unsqueeze(x, -3), (*batch, groups, heads // groups, tokens, size)
+    )
     return shapes.reshape(apart, (*batch, heads, tokens, size))
 
 
@@ -46,7 +48,9 @@ def attention(
     if cap != 0:
         scores = (scores / cap).op("tanh") * cap
     if mask is not None:
-        scores = mask.where(scores, -math.inf) if mask.dtype == "bool" else scores + mask.cast("f32")
+        scores = (
+            mask.where(scores, -math.inf) if mask.dtype == "bool" else scores + mask.cast("f32")
+        )
     ahead = shapes.distances(q.graph, q.shape[-2], k.shape[-2])
     ahead = ahead if first_query == 0 else ahead - first_query
     if causal:

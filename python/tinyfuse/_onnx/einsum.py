@@ -48,7 +48,9 @@ def _product(a: Term, b: Term, wanted: str) -> Term:
 
 def contract(equation: str, operands: Sequence[Value]) -> Value:
     given, arrow, result = equation.replace(" ", "").partition("->")
-    terms = [(x, _spelled_out(each, x.rank)) for x, each in zip(operands, given.split(","), strict=True)]
+    terms = [
+        (x, _spelled_out(each, x.rank)) for x, each in zip(operands, given.split(","), strict=True)
+    ]
     if any(len(own) != x.rank for x, own in terms):
         raise Error(f"the equation {equation} does not fit the ranks of its inputs")
     if any(len(set(own)) != len(own) for _, own in terms):

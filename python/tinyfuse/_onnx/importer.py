@@ -82,7 +82,9 @@ class _Importer:
         self._sizes: dict[str, Extent] = dict(dims)
         versions = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
         self._opset = max(versions, default=NEWEST_OPSET)
-        self._named = named = {axis.dim_param for each in self._inputs for axis in each.type.tensor_type.shape.dim}
+        self._named = named = {
+            axis.dim_param for each in self._inputs for axis in each.type.tensor_type.shape.dim
+        }
         for name, size in dims.items():
             if name not in named:
                 raise Error(f'no input has an axis "{name}". They have: {sorted(named - {""})}')
@@ -113,7 +115,9 @@ class _Importer:
         outputs = {each.name: self._value(each.name) for each in self._source.output}
         if self._refusals:
             raise Error(f"it cannot be imported, because of:\n{self._refusals}")
-        return self._graph.finish({name: each for name, each in outputs.items() if each is not None})
+        return self._graph.finish(
+            {name: each for name, each in outputs.items() if each is not None}
+        )
 
     def _declare(self, declared: onnx.ValueInfoProto) -> Value:
         if (kind := declared.type.WhichOneof("value")) != "tensor_type":
@@ -124,7 +128,11 @@ class _Importer:
         shape = []
         for axis, size in enumerate(tensor.shape.dim):
             is_fixed = size.HasField("dim_value") and size.dim_value >= 0
-            shape.append(size.dim_value if is_fixed else self._size(size.dim_param, f"{declared.name}_{axis}"))
+            shape.append(
+                size.dim_value
+                if is_fixed
+                else self._size(size.dim_param, f"{declared.name}_{axis}")
+            )
         return self._graph.input(declared.name, dtype_of(tensor.elem_type), shape)
 
     def _size(self, name: str, unnamed: str) -> Extent:

@@ -75,7 +75,7 @@ def argmin(call: Call, x: Value) -> Value:
 
 @lowers("CumSum")
 def running_sum(call: Call, x: Value, axis: Value) -> Value:
-    (along,) = call.integers("axis", axis) or ()
+    (along,) = call.integers("axis", axis) or []
     return arithmetic.running_sum(x, along, bool(call.get("exclusive")), bool(call.get("reverse")))
 
 
@@ -119,7 +119,9 @@ def normalise(call: Call, x: Value) -> Value:
     axis = call.get("axis", -1)
 
     def unit(x: Value) -> Value:
-        length = _REDUCTIONS[f"L{call.get('p', 2)}"](x, lambda op, x: x.op(op, axis=axis, keepdims=True))
+        length = _REDUCTIONS[f"L{call.get('p', 2)}"](
+            x, lambda op, x: x.op(op, axis=axis, keepdims=True)
+        )
         return length.op("eq", 0).where(0, x / length)
 
     return in_f32(unit, x)

@@ -149,7 +149,9 @@ def hard_sigmoid(call: Call, x: Value) -> Value:
 
 
 @lowers("Dropout")
-def dropout(call: Call, x: Value, ratio: Value | None = None, trains: Value | None = None) -> Result:
+def dropout(
+    call: Call, x: Value, ratio: Value | None = None, trains: Value | None = None
+) -> Result:
     call.get("ratio"), call.get("seed")
     if any(call.integers("training_mode", trains) or ()):
         raise Error("it is in training mode")

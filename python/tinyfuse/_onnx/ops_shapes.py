@@ -160,7 +160,9 @@ def pad(
     amounts = call.sizes("pads", pads) or []
     fill = call.graph.scalar(call.get("value", 0), x.dtype) if fill is None else fill
     along = call.integers("axes", axes) or range(x.rank)
-    for axis, before, after in zip(along, amounts[: len(along)], amounts[len(along) :], strict=True):
+    for axis, before, after in zip(
+        along, amounts[: len(along)], amounts[len(along) :], strict=True
+    ):
         x = shapes.pad(x, axis, before, after, shapes.reshape(fill, []))
     return x
 

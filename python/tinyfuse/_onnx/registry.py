@@ -25,7 +25,9 @@ _TYPES = {
 def dtype_of(element_type: int) -> str:
     if element_type not in _TYPES:
         is_known = element_type in onnx.TensorProto.DataType.values()
-        raise no_such_type(onnx.TensorProto.DataType.Name(element_type) if is_known else element_type)
+        raise no_such_type(
+            onnx.TensorProto.DataType.Name(element_type) if is_known else element_type
+        )
     return _TYPES[element_type]
 
 

@@ -38,7 +38,7 @@ def attention(
 
 def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> None:
     def refuse(reason: str) -> Error:
-        given = [each for each in zip(_NAMES, (q, k, v, mask), strict=True) if each[1] is not None]
+        given = zip(_NAMES, [q, k, v] if mask is None else [q, k, v, mask], strict=False)
         kinds = [f"{name} is {x.dtype}{list(x.shape)} on {x.device}" for name, x in given]
         return Error(f"attention: {reason}, but {', '.join(kinds)}")
 
@@ -139,7 +139,9 @@ def _run(
             return out.zero_()
         kinds = _kinds_of(tensors)
         kind = (*options, q.device, kinds)
-        program = _by_kind.get(kind) or Program("attention", _write(kinds, *options), tensors, q.device)
+        program = _by_kind.get(kind) or Program(
+            "attention", _write(kinds, *options), tensors, q.device
+        )
         _remember(_by_shape, seen, _remember(_by_kind, kind, program))
     return program(tensors)[0]
 

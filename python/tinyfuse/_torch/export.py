@@ -63,7 +63,9 @@ def from_torch(
             if node.target is not operator.getitem:
                 refusals.add(op_of(node), place_of(node), str(error))
     if refusals:
-        raise Error(f"{type(module).__name__} cannot be imported, because of these ops:\n{refusals}")
+        raise Error(
+            f"{type(module).__name__} cannot be imported, because of these ops:\n{refusals}"
+        )
     _require_guards(graph, symbols, inputs)
     values = {name: translator.value(node) for name, node in outputs.items()}
     return write_folder(out_dir, *graph.finish(values))
@@ -81,11 +83,15 @@ def _for_inference(module: torch.nn.Module) -> Iterator[None]:
             each.training = mode
 
 
-def _export(module: object, examples: object, dynamic_shapes: object) -> torch.export.ExportedProgram:
+def _export(
+    module: object, examples: object, dynamic_shapes: object
+) -> torch.export.ExportedProgram:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
     named = dict(examples) if isinstance(examples, Mapping) else {}
-    arguments = () if named else tuple(examples) if isinstance(examples, list | tuple) else (examples,)
+    arguments = (
+        () if named else tuple(examples) if isinstance(examples, list | tuple) else (examples,)
+    )
     tensors = [each for each in _pytree.tree_leaves((arguments, named)) if torch.is_tensor(each)]
 
     def trace(prepare: Callable[[torch.Tensor], torch.Tensor]) -> torch.export.ExportedProgram:
@@ -135,7 +141,9 @@ def _placeholders(program: torch.export.ExportedProgram, kind: InputKind) -> lis
 class _Leaves:
     """Inputs, parameters, and buffers, whose values may be masks."""
 
-    def __init__(self, program: torch.export.ExportedProgram, graph: Graph, symbols: Symbols) -> None:
+    def __init__(
+        self, program: torch.export.ExportedProgram, graph: Graph, symbols: Symbols
+    ) -> None:
         self._specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
         self._tensors = {**program.constants, **program.state_dict}
         self._graph = graph
@@ -156,7 +164,9 @@ class _Leaves:
             return self._graph.constant(to_array(tensor), spec.target)
         tied = (tensor.data_ptr(), dtype, tensor.shape, tensor.stride())
         if tied not in self._weights:
-            self._weights[tied] = self._graph.weight(spec.target, dtype, tensor.shape, to_array(tensor))
+            self._weights[tied] = self._graph.weight(
+                spec.target, dtype, tensor.shape, to_array(tensor)
+            )
         return self._weights[tied]
 
 
@@ -172,7 +182,9 @@ def _name_symbols(inputs: Sequence[Node]) -> dict[sympy.Symbol, str]:
     return names
 
 
-def _gives_logits(program: torch.export.ExportedProgram, inputs: Sequence[Node], output: Node) -> bool:
+def _gives_logits(
+    program: torch.export.ExportedProgram, inputs: Sequence[Node], output: Node
+) -> bool:
     """Whether it has a number for each row of the table that the one input looks up."""
     shape = output.meta["val"].shape
     lookups = program.graph.find_nodes(op="call_function", target=torch.ops.aten.embedding.default)
@@ -183,14 +195,19 @@ def _gives_logits(program: torch.export.ExportedProgram, inputs: Sequence[Node],
 def _name_outputs(
     program: torch.export.ExportedProgram, inputs: Sequence[Node], names: Sequence[str] | None
 ) -> dict[str, Node]:
-    results = _pytree.tree_unflatten(program.graph.output_node().args[0], program.call_spec.out_spec)
+    results = _pytree.tree_unflatten(
+        program.graph.output_node().args[0], program.call_spec.out_spec
+    )
     found = [each for each in _pytree.tree_flatten_with_path(results)[0] if _is_tensor(each[1])]
     if not found:
         raise Error("the module returns no tensor")
     nodes = [node for _, node in found]
     if names is None:
         keys: list[list[Any]] = [[*map(_key_of, path)] for path, _ in found]
-        names = ["_".join(map(str, key if key and isinstance(key[0], str) else ["output", *key])) for key in keys]
+        names = [
+            "_".join(map(str, key if key and isinstance(key[0], str) else ["output", *key]))
+            for key in keys
+        ]
         if len(nodes) == 1 and names[0].startswith("output"):
             names = ["logits" if _gives_logits(program, inputs, nodes[0]) else "output"]
     if isinstance(names, str) or len(set(names)) != len(nodes) or len(names) != len(nodes):
@@ -205,14 +222,19 @@ def _key_of(entry: object) -> object:
 def _require_guards(graph: Graph, symbols: Symbols, inputs: Sequence[Node]) -> None:
     """The trace holds only for sizes that take the example's branches."""
     sizes = [size for node in inputs for size in node.meta["val"].shape]
-    shape_env = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
-    for guard in shape_env.guards if shape_env else ():
+    varying = [size for size in sizes if isinstance(size, torch.SymInt)]
+    if not varying:
+        return
+    shape_env = varying[0].node.shape_env
+    for guard in shape_env.guards:
         condition = shape_env.replace(guard.expr)
         # PyTorch's own code asks whether sizes differ only to learn if a tensor is contiguous.
         asker = Path(getattr(guard.sloc.framework_loc, "filename", ""))
         is_about_layout = isinstance(condition, sympy.Ne) and asker.is_relative_to(_PYTORCH)
         if condition.free_symbols and not is_about_layout:
-            named = condition.xreplace({k: sympy.Symbol(str(v)) for k, v in symbols.declared.items()})
+            named = condition.xreplace(
+                {k: sympy.Symbol(str(v)) for k, v in symbols.declared.items()}
+            )
             graph.require(_slack(symbols, condition), f"the module was traced where {named}")
 
 
@@ -226,5 +248,12 @@ def _slack(symbols: Symbols, condition: sympy.Expr) -> Any:  # noqa: ANN401
         raise Error(f"the module branches on {condition}, which a graph cannot check")
     ahead = symbols.whole(condition.lhs) - symbols.whole(condition.rhs)
     apart = larger(ahead, -ahead)
-    slacks = {">=": ahead, ">": ahead - 1, "<=": -ahead, "<": -ahead - 1, "==": -apart, "!=": apart - 1}
+    slacks = {
+        ">=": ahead,
+        ">": ahead - 1,
+        "<=": -ahead,
+        "<": -ahead - 1,
+        "==": -apart,
+        "!=": apart - 1,
+    }
     return slacks[condition.rel_op]

@@ -106,7 +106,9 @@ _register_softmax("log_softmax")
 def _unflattened(x: Value, kept: int) -> Value:
     """PyTorch joins the leading axes before a matmul. The passes see more with them apart."""
     source = x.reshaped
-    is_joined = source is not None and source.rank > x.rank and source.shape[-kept:] == x.shape[-kept:]
+    is_joined = (
+        source is not None and source.rank > x.rank and source.shape[-kept:] == x.shape[-kept:]
+    )
     return source if source is not None and is_joined else x
 
 
@@ -134,7 +136,12 @@ def addmm(call: Call, bias: Value, a: Value, b: Value, beta: float = 1, alpha: f
 
 @lowers("native_layer_norm")
 def layer_norm(
-    call: Call, x: Value, shape: Sequence[Extent], gain: Value | None, shift: Value | None, eps: float
+    call: Call,
+    x: Value,
+    shape: Sequence[Extent],
+    gain: Value | None,
+    shift: Value | None,
+    eps: float,
 ) -> Result:
     return layers.norm("layer_norm", x, len(shape), gain, shift, eps), None, None
 

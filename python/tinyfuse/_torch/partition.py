@@ -15,7 +15,14 @@ from .._graph.folder import Refusals
 from .._graph.graph import Graph, Value
 from .symbols import SYMBOLIC, Symbols, expression_of, hint_of
 from .tensors import name_of
-from .translate import Translator, checks_only_types, is_arithmetic_of_sizes, op_of, place_of, tensors_of
+from .translate import (
+    Translator,
+    checks_only_types,
+    is_arithmetic_of_sizes,
+    op_of,
+    place_of,
+    tensors_of,
+)
 
 
 @dataclass(frozen=True)
@@ -147,7 +154,9 @@ class Partition:
         for node in self._nodes:
             is_ours = node in ours
             sources = [each for each in node.all_input_nodes if not is_ours or tensors_of(each)]
-            stage[node] = max((stage[each] + (each in ours and not is_ours) for each in sources), default=0)
+            stage[node] = max(
+                (stage[each] + (each in ours and not is_ours) for each in sources), default=0
+            )
             if node.op == "call_function" and not is_ours and not is_arithmetic_of_sizes(node):
                 stage[node] = max(stage[node], stage[theirs[-1]] if theirs else 0)
                 theirs.append(node)
@@ -155,7 +164,9 @@ class Partition:
         last = max(stage.values())
         for node in reversed(self._nodes):
             if node in ours:
-                stage[node] = min((stage[user] - (user not in ours) for user in node.users), default=last)
+                stage[node] = min(
+                    (stage[user] - (user not in ours) for user in node.users), default=last
+                )
         stages: list[tuple[list[Node], list[Node]]] = [([], []) for _ in range(last + 1)]
         for node in theirs:
             stages[stage[node]][0].append(node)
@@ -171,8 +182,15 @@ class Partition:
         read = list(dict.fromkeys(each for node in nodes for each in node.all_input_nodes))
         outside = [node for node in read if node not in members and tensors_of(node)]
         numbers = [node.meta["val"] for node in read if isinstance(node.meta.get("val"), SYMBOLIC)]
-        numbers += [size for node in read + nodes for each in tensors_of(node)[:1] for size in each.shape]
-        symbols = {each for number in numbers if isinstance(number, SYMBOLIC) for each in expression_of(number).free_symbols}
+        numbers += [
+            size for node in read + nodes for each in tensors_of(node)[:1] for size in each.shape
+        ]
+        symbols = {
+            each
+            for number in numbers
+            if isinstance(number, SYMBOLIC)
+            for each in expression_of(number).free_symbols
+        }
         return Region(
             nodes,
             [node for node in outside if node not in self._constants],
@@ -182,7 +200,9 @@ class Partition:
             self._device,
         )
 
-    def _find_symbol(self, graph: torch.fx.Graph, copy: Callable[[Node], Node], symbol: sympy.Symbol) -> Node:
+    def _find_symbol(
+        self, graph: torch.fx.Graph, copy: Callable[[Node], Node], symbol: sympy.Symbol
+    ) -> Node:
         for node in self._module.graph.find_nodes(op="placeholder"):
             example = node.meta.get("val")
             if isinstance(example, torch.SymInt) and expression_of(example) == symbol:

@@ -44,7 +44,9 @@ class Layout(NamedTuple):
 
     def declare(self, graph: Graph, name: str, dtype: str, shape: Shape) -> Value:
         """Adds the input, and gives it in PyTorch's shape."""
-        stored = graph.input(name, dtype, [1 if k in self.repeated else shape[k] for k in self.order])
+        stored = graph.input(
+            name, dtype, [1 if k in self.repeated else shape[k] for k in self.order]
+        )
         return shapes.broadcast(shapes.transpose(stored, self.inverse()), shape)
 
     def inverse(self) -> list[int]:
@@ -73,7 +75,9 @@ class _Checked(NamedTuple):
 
 
 class Program:
-    def __init__(self, name: str, source: Source, first_call: Sequence[torch.Tensor], device: torch.device) -> None:
+    def __init__(
+        self, name: str, source: Source, first_call: Sequence[torch.Tensor], device: torch.device
+    ) -> None:
         self._device = device
         self._is_cuda = device.type == "cuda"
         self._names = list(source.inputs)

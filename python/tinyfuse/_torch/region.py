@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from .._graph import shapes
 from .._graph.folder import write_folder
-from .._graph.graph import Graph, Value
+from .._graph.graph import Extent, Graph, Value
 from .partition import Region
 from .program import Layout, Program, Source
 from .symbols import Symbols, hint_of
@@ -40,7 +40,11 @@ class CompiledRegion:
     """It compiles at its first call, when it sees real tensors."""
 
     def __init__(
-        self, region: Region, names: Mapping[int, str], copies_weights: bool | None, folder: Path | None
+        self,
+        region: Region,
+        names: Mapping[int, str],
+        copies_weights: bool | None,
+        folder: Path | None,
     ) -> None:
         """`names` has those of the parameters, by their `id`."""
         self.__name__ = "tinyfuse_region"
@@ -60,7 +64,9 @@ class CompiledRegion:
         loaded.calls += 1
         return loaded.program(self._tensors(arguments, loaded.inputs, loaded.sizes))
 
-    def _tensors(self, arguments: Sequence[torch.Tensor], inputs: list[int], sizes: list[int]) -> list[torch.Tensor]:
+    def _tensors(
+        self, arguments: Sequence[torch.Tensor], inputs: list[int], sizes: list[int]
+    ) -> list[torch.Tensor]:
         # A size that no tensor has arrives as the shape of an empty one.
         device = self._region.device
         empty = [torch.empty(0, arguments[k], dtype=torch.bool, device=device) for k in sizes]
@@ -83,7 +89,7 @@ class CompiledRegion:
             k
             for k, node in enumerate(self._region.inputs)
             if self._copies
-            and isinstance(arguments[k], torch.nn.Parameter)
+            and type(arguments[k]) is torch.nn.Parameter
             and not any(isinstance(size, torch.SymInt) for size in node.meta["val"].shape)
         ]
         can = watchable([arguments[k] for k in chosen])
@@ -99,7 +105,9 @@ class CompiledRegion:
         program = Program("the compiled graph", source, first_call, self._region.device)
         return _Loaded(program, inputs, sizes, weights, watch)
 
-    def _write(self, arguments: Sequence[torch.Tensor], weights: set[int]) -> tuple[Source, list[int], list[int]]:
+    def _write(
+        self, arguments: Sequence[torch.Tensor], weights: set[int]
+    ) -> tuple[Source, list[int], list[int]]:
         region = self._region
         positions = {node: k for k, node in enumerate(region.inputs)}
         names = [f"output_{k}" for k in range(len(region.outputs))]
@@ -108,7 +116,7 @@ class CompiledRegion:
         layouts: dict[str, Layout] = {}
         inputs: list[int] = []
         sizes: list[int] = []
-        given = set()
+        given: set[Extent] = set()
 
         def leaf(node: Node) -> Value:
             if node in region.constants:
@@ -129,7 +137,10 @@ class CompiledRegion:
         for node in region.nodes:
             translator.add(node)
         examples = [node.meta["val"] for node in region.outputs]
-        placed = [Layout.of([*map(hint_of, each.shape)], [*map(hint_of, each.stride())]) for each in examples]
+        placed = [
+            Layout.of([*map(hint_of, each.shape)], [*map(hint_of, each.stride())])
+            for each in examples
+        ]
         outputs = {
             name: shapes.transpose(translator.value(node), layout.order)
             for name, node, layout in zip(names, region.outputs, placed, strict=True)

@@ -1,0 +1,100 @@
+"""Each kind of ATen op that is written by hand, against PyTorch."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tinyfuse._torch.registry import LOWERINGS
+
+
+def pointwise(x, i):
+    edges = torch.cat([x.flatten(), x.new_tensor([0, 0.5, 1.5, -2.5, 1e-9, torch.inf, torch.nan])])
+    names = "neg abs exp log sqrt rsqrt sin cos tanh erf floor relu sigmoid reciprocal ceil trunc"
+    names += " round sign log1p expm1 log2 log10 exp2 isnan isinf logical_not"
+    layers = F.silu, F.gelu, F.elu, F.softplus, F.leaky_relu, F.hardtanh, F.mish
+    return [getattr(edges, name)() for name in names.split()], [each(x) for each in layers], x.tan()
+
+
+def promotion(x, i):
+    half, flags = x.half(), i > 0
+    return (
+        (i / 2, i * 0.5, i + flags, 3 - i, i.int() + i, x.sum() * half, i**2, 2**x, x**3, i < 0.5),
+        (half * 1e5 * 1e-5, half + 1e-8, x.add(half, alpha=3), flags + flags, flags * flags),
+        (flags & ~flags, flags ^ True, flags | (x < 0), torch.where(flags, i, 0.5), x.long()),
+        (x.clamp(-1, 0.5), i.clamp(min=0), x.maximum(i), x.abs() ** -0.5, x.bool()),
+    )
+
+
+def division(x, i):
+    pairs = (i, 3), (i, -3), (x, 0.7), (x.new_ones(1), 0.1), (x, x.flip(0) + 0.01)
+    modes = "floor", "trunc"
+    return [(a % b, a.fmod(b), [a.div(b, rounding_mode=m) for m in modes]) for a, b in pairs]
+
+
+def reductions(x, i):
+    return (
+        (x.sum(), x.sum((0, 2), keepdim=True), (i > 0).sum(1), x.mean(-1), x.amax((0, 1)), x.min()),
+        (x.argmax(), i.argmin(1), tuple(i.max(2)), tuple(x.min(0, keepdim=True)), (i > 3).any(1)),
+        ((i > -9).all(), x.var(1), x.std((0, 2), correction=0), torch.var_mean(x, 2), x.cumsum(1)),
+        (x.norm(dim=1), F.normalize(x, p=1), x.softmax(0), x.log_softmax(-1), x[:0].sum(0)),
+    )
+
+
+def moves(x, i):
+    written = x.clone()
+    written[1:, ::2, 1] = 7
+    written[0, 1:3] = x[1, :2]
+    views = x.permute(2, 0, 1), x[-1, 1:-1, ::3], x.split([1, 3], 1)[1]
+    return (
+        [each + 1 for each in (*views, x[:, :1].squeeze(1), x[None].expand(2, -1, -1, -1))],
+        (torch.cat([x, i, x.new_empty(0)], 1), torch.stack([x, x], -1), x.repeat(2, 1, 2, 1)),
+        (x.flip(0, 2), x.roll(2, 1), x.tril(1), F.pad(x, (1, -2, 0, 3), value=4), written),
+        (torch.arange(9, 2, -2, device=x.device), torch.arange(0, 1, 0.3, device=x.device)),
+    )
+
+
+def indexing(x, i):
+    rows, columns = i[0, :2] % 3, i[1, :2] % 5 - 5
+    return (
+        (
+            x[rows],
+            x[:, rows],
+            x[rows, :, columns],
+            x[:, rows, columns],
+            x.gather(1, i[:2, :, :3] % 4),
+        ),
+        (x.index_select(2, rows[0]), F.embedding(rows, x[0]), x.masked_fill(i > 0, -torch.inf)),
+    )
+
+
+def layers(x, i):
+    gain, image = x[0, 0], x[None]
+    return (
+        (x @ x[0].T, x @ x.mT, F.linear(x, x[0], gain[:4]), torch.einsum("abc,adc->bd", x, x)),
+        (torch.addmm(x[0, :, :4], x[1], x[2].T, beta=2, alpha=0.5), F.rms_norm(x, [5], gain)),
+        (F.layer_norm(x, [5], gain, gain), F.layer_norm(x, [4, 5]), F.group_norm(x, 2)),
+        (F.conv1d(x, x[:2, :, :3], gain[:2], 2, 1), F.conv2d(image, image[..., :2, :2], stride=2)),
+        F.conv2d(image, image[..., :2, :2], padding=(1, 2), dilation=2),
+    )
+
+
+@pytest.mark.parametrize(
+    "function", [pointwise, promotion, division, reductions, moves, indexing, layers]
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_against_pytorch(function, dynamic, device):
+    x, i = torch.randn(3, 4, 5, device=device), torch.randint(-7, 8, (3, 4, 5), device=device)
+    compiled = torch.compile(
+        function, backend="tinyfuse", dynamic=dynamic, options={"strict": True}
+    )
+    torch.testing.assert_close(compiled(x, i), function(x, i), equal_nan=True)
+
+
+def test_every_name_in_the_table_is_an_op():
+    import tinyfuse._torch.attention
+    import tinyfuse._torch.backend  # noqa: F401
+
+    assert len(LOWERINGS) > 100
+    for name in LOWERINGS:
+        space, op, overload = name.split(".")
+        assert overload in getattr(getattr(torch.ops, space), op).overloads(), name
