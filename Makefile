@@ -6,6 +6,9 @@ MODEL ?= openai-community/gpt2
 # CMake reads this only for a new build folder, so one made by hand keeps its generator.
 CMAKE = $(if $(shell command -v ninja),CMAKE_GENERATOR=Ninja) cmake
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
+# With the compiler named as CMake names it, ccache serves pip what build/ has compiled.
+PIP = CXX=$${CXX:-c++} build/python/bin/pip -q --disable-pip-version-check
+IN_PLACE = --no-build-isolation --no-deps -Cbuild-dir=build-python
 
 .PHONY: tinyfuse demo test sanitize threads shipping python wheel architectures spills browser lint \
   bench examples setup configure clean
@@ -46,16 +49,14 @@ shipping: setup configure
 python: setup configure
 	scripts/setup.sh --python
 	cmake --build build --parallel $(JOBS) --target tinyfuse_simulator
-	build/python/bin/pip install -q --disable-pip-version-check --no-build-isolation --no-deps \
-	  -Cbuild-dir=build-python -e .
+	$(PIP) install $(IN_PLACE) -e .
 	OMP_NUM_THREADS=1 build/python/bin/pytest -q -n $(JOBS)
 
 # A wheel that needs no system package, in build/wheels, and a test of it outside the checkout.
 wheel: setup
 	scripts/setup.sh --python
 	rm -rf build/wheels
-	build/python/bin/pip wheel -q --disable-pip-version-check --no-build-isolation --no-deps \
-	  -Cbuild-dir=build-python -w build/wheels/linked .
+	$(PIP) wheel $(IN_PLACE) -w build/wheels/linked .
 	PATH="$(CURDIR)/build/python/bin:$$PATH" auditwheel repair -w build/wheels build/wheels/linked/*.whl
 	python3 tests/shipping/package_test.py build/wheels/*.whl
 

@@ -165,6 +165,8 @@ void check_graph_file(const Source& source, const Options& options) {
 Source resolve_source(const std::string& model, const Options& options) {
   if (is_plan_folder(model)) return resolve_plan(model, options);
   const Location location = find_location(model);
+  if (location.path.extension() == ".onnx" && is_graph_file(location))
+    fail("{}: an ONNX file is imported first, with tinyfuse.from_onnx in Python", model);
   Source source{.name = model, .origins = origins_of(location, options)};
   const Config config = find_config(source.origins.checkpoints);
   if (is_graph_file(location)) {
@@ -198,10 +200,24 @@ Origins resolve_origins(const std::string& model, const Options& options) {
 
 void require_language_model(const Source& source, std::string_view command) {
   if (is_language_model(source.graph())) return;
-  fail(
-      "{}: {} needs a language model: a graph with one integer [batch, tokens] input and an output "
-      "named \"logits\". Use `run` for any other graph.",
-      source.name, command);
+  fail("{}: {} needs a language model: {}. Use `run` for any other graph.", source.name, command,
+       what_a_language_model_is(inputs_of(source.graph()), outputs_of(source.graph())));
+}
+
+std::string what_a_language_model_is(const std::vector<Declared>& inputs,
+                                     const std::vector<Declared>& outputs) {
+  const auto listed = [](const std::vector<Declared>& tensors) {
+    constexpr size_t kListed = 4;
+    std::string text;
+    for (size_t i = 0; i < std::min(tensors.size(), kListed); ++i)
+      text +=
+          fmt::format("{}{} {}", i > 0 ? ", " : "", tensors[i].name, to_string(tensors[i].type));
+    return tensors.size() > kListed ? text + ", ..." : text;
+  };
+  return fmt::format(
+      "a graph with one integer [batch, tokens] input and an output named \"logits\", for every "
+      "token. This one takes ({}) and gives ({})",
+      listed(inputs), listed(outputs));
 }
 
 std::optional<Location> find_tokenizer(const Origins& origins) {

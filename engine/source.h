@@ -51,6 +51,9 @@ Source resolve_source(const std::string& model, const Options& options);
 Origins resolve_origins(const std::string& model, const Options& options);
 
 void require_language_model(const Source& source, std::string_view command);
+// For a graph that is not one.
+std::string what_a_language_model_is(const std::vector<Declared>& inputs,
+                                     const std::vector<Declared>& outputs);
 
 std::optional<Location> find_tokenizer(const Origins& origins);
 Tokenizer load_tokenizer(const Origins& origins);

@@ -2,6 +2,7 @@
 #include "runtime/stream_callers.h"
 
 #include <algorithm>
+#include <list>
 
 #include "support/error.h"
 
@@ -27,17 +28,22 @@ bool can_fault(const Plan& plan) {
   });
 }
 
-}  // namespace
-
-void StreamCallers::record(cuda::Handle stream, const Bindings& sizes, const CallAddresses& call) {
+// The caller's CUDA graph may be replayed at any time, so what it uses lasts as long as the
+// process.
+void record(const std::shared_ptr<LoadedPlan>& loaded, cuda::Handle stream, const Bindings& sizes,
+            const CallAddresses& call) {
+  static std::mutex mutex;
+  static auto& recorded = *new std::list<ForwardCaller>;
   const RelaxedCapture relaxed;
-  const std::lock_guard<std::mutex> lock(mutex_);
-  recorded_.emplace_back(loaded_, stream).run(sizes, call);
+  const std::lock_guard<std::mutex> lock(mutex);
+  recorded.emplace_back(loaded, stream).run(sizes, call);
 }
+
+}  // namespace
 
 void StreamCallers::run(cuda::Handle stream, const Bindings& sizes, const CallAddresses& call,
                         bool reports_faults) {
-  if (Stream(loaded_->device(), stream).is_captured()) return record(stream, sizes, call);
+  if (Stream(loaded_->device(), stream).is_captured()) return record(loaded_, stream, sizes, call);
   const bool is_per_thread = reinterpret_cast<uintptr_t>(stream) == cuda::kStreamPerThread;
   std::unique_lock<std::mutex> finding(mutex_);
   OfStream& own =

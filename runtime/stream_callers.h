@@ -1,7 +1,6 @@
 // Runs a plan's graph on whichever stream each call names, as a framework's op must.
 #pragma once
 
-#include <list>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -26,12 +25,9 @@ class StreamCallers {
     std::optional<ForwardCaller> caller;
   };
 
-  void record(cuda::Handle stream, const Bindings& sizes, const CallAddresses& call);
-
   std::shared_ptr<LoadedPlan> loaded_;
   std::mutex mutex_;
   std::map<std::pair<cuda::Handle, std::thread::id>, OfStream> streams_;
-  std::list<ForwardCaller> recorded_;  // whose memory the caller's CUDA graphs go on using
 };
 
 }  // namespace tinyfuse

@@ -25,6 +25,7 @@ needs=(
   "libcurl4-openssl-dev pkg-config libcurl"
 )
 python_needs=(
+  "ccache command -v ccache" # so that pip reuses what build/ has compiled
   "python3-dev has_python_header"
   "python3-venv python3 -m ensurepip --version"
 )

@@ -38,7 +38,10 @@ Tensor tensor_of(const TensorView& view) {
 }
 
 const LanguageModel& Model::State::language_model() const {
-  in_place(name, [&] { instance->language_model(); });
+  if (!is_language) {
+    fail("{}: the graph is not a language model, which is {}", name,
+         what_a_language_model_is(inputs, outputs));
+  }
   return instance->language_model();
 }
 
@@ -64,7 +67,7 @@ Model Internals::open(const Source& source, const Options& options, Workload wor
   state->requirements = graph.requirements;
   state->outputs = outputs_of(graph);
 
-  const bool is_language = is_language_model(graph);
+  const bool is_language = state->is_language = is_language_model(graph);
   if (is_language) {
     // A model whose tokenizer is missing, or of a kind that we lack, still serves token ids.
     try {

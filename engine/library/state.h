@@ -14,6 +14,7 @@ struct Model::State {
   std::vector<Declared> inputs;
   std::vector<Requirement> requirements;
   std::vector<Declared> outputs;
+  bool is_language = false;
   Vocabulary vocabulary;
   std::string why_no_tokenizer;
   std::shared_ptr<LoadedPlan> on_gpu;  // null on the CPU

@@ -23,8 +23,10 @@ nb::str decoded(std::string_view text) {
 
 Options options_of(const Flags& flags) {
   Options options = cli::parse_flags(flags).options;
-  options.note = [](const std::string& note) {
+  // A model that is loaded again, or explained, does not repeat itself. The GIL guards the set.
+  options.note = [told = std::make_shared<std::set<std::string>>()](const std::string& note) {
     const nb::gil_scoped_acquire held;
+    if (!told->insert(note).second) return;
     nb::module_::import_("logging")
         .attr("getLogger")("tinyfuse")
         .attr("warning")("tinyfuse: %s", decoded(note));

@@ -75,7 +75,8 @@ class Draft {
 
   // Whether every element of an integer tensor provably lies from `low` to `high`.
   bool is_within(const std::string& name, const Size& low, const Size& high) const {
-    const std::optional<Size> value = exact_integer(builder_.graph, nodes_.at(name));
+    constexpr int kSteps = 12;  // more than usual, since nothing is simplified yet
+    const std::optional<Size> value = exact_integer(builder_.graph, nodes_.at(name), kSteps);
     return value && provably_le(low, *value) && provably_le(*value, high);
   }
 

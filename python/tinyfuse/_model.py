@@ -171,6 +171,8 @@ class Model:
         """
         if (prompt is None) == (messages is None):
             raise TypeError("generate takes either a prompt or messages")
+        if isinstance(prompt, list) and any(isinstance(each, Mapping) for each in prompt):
+            raise TypeError("give a conversation as messages=, and not as the prompt")
         if truncate not in (None, "left"):
             raise Error(f'truncate is {truncate!r}, but must be "left" or None')
         if messages is not None:

@@ -115,6 +115,7 @@ class ForeignTensors:
         if stream is None and getattr(self._module, "__name__", "") == "cupy":
             stream = self._module.cuda.get_current_stream(self._ordinal).ptr
         self.stream: int | None = stream or 0
+        self._is_own_stream = stream is not None
 
     def borrow(self, tensor: Tensor, dtype: str) -> tuple[object, Memory]:
         try:
@@ -128,4 +129,6 @@ class ForeignTensors:
         return tensor, tensor.allocation.address
 
     def give(self, output: Any) -> Tensor:  # noqa: ANN401
+        if not self._is_own_stream:  # the library could reuse an input's memory on one of its own
+            output.allocation.wait_for(0)
         return self._module.from_dlpack(output) if hasattr(self._module, "from_dlpack") else output

@@ -45,6 +45,8 @@ TEST_CASE("a gather by positions that provably fit is a view, and no other is") 
     return count_of(graph, Op::gather);
   };
   CHECK(gathers_in("start = mul row 6;  at = add start j;") == 0);
+  CHECK(gathers_in("later = add j 4;  at = concat i later;") == 0);
+  CHECK(gathers_in("later = add j 5;  at = concat i later;") == 1);
   CHECK(gathers_in("at = sub j 1;") == 1);
   CHECK(gathers_in("low = lt j 1;  at = where low 9 j;") == 1);
   const Graph beyond = simplify(graph_of("input x f32 5;  j = iota | `size`: 6;  y = gather x j;"));

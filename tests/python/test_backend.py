@@ -43,15 +43,22 @@ def test_sizes_and_numbers_may_vary(device, tmp_path):
     torch.testing.assert_close(fast(x, 3, 1.5), function(x, 3, 1.5))
 
 
-def test_a_number_may_turn_negative(device):
-    fast, x = compiled(lambda x, n: x + n), torch.ones(3, device=device)
-    assert [fast(x, n)[0].item() for n in (2, 3, 0, -4, 5, -6)] == [3, 4, 1, -3, 6, -5]
+def test_a_number_may_leave_the_range_of_sizes(device):
+    fast, x = compiled(lambda x, n: x + n), torch.zeros(3, dtype=torch.long, device=device)
+    numbers = [2, 3, 0, -4, 5, 2**41, -6]
+    assert [fast(x, n)[0].item() for n in numbers] == numbers
+
+
+def test_an_index_may_be_a_symbol(device):
+    fast, x = compiled(lambda x, a, b: x[-a] + x[a - b]), torch.arange(5.0, device=device)
+    for a, b in (3, 1), (2, 2), (1, 2), (1, 0):
+        assert fast(x, a, b) == x[-a] + x[a - b]
 
 
 def test_inputs_of_any_strides(device):
     fast, whole = compiled(lambda x: x.sin().sum(0)), torch.randn(6, 7, 8, device=device)
     views = [whole.permute(2, 0, 1), whole[1:], whole[:, ::2, 3:], whole[:1].expand(5, 7, 8)]
-    for x in [whole, *views, whole[2:], whole[:0]]:
+    for x in [whole, *views, whole[2:], whole[:0], torch._neg_view(whole)]:
         torch.testing.assert_close(fast(x), x.sin().sum(0))
 
 
@@ -93,12 +100,23 @@ def step_optimizer(model, **options):
     torch.optim.SGD(model.parameters(), lr=1, **options).step()
 
 
+def view_anew(model):
+    weight = model[3].weight
+    weight.data = weight.data.as_strided(
+        weight.shape, (1, 8) if weight.is_contiguous() else (32, 1)
+    )
+
+
 CHANGES = {
     "in place": lambda model: model[0].weight.mul_(2),
     "through data": lambda model: model[3].weight.data.add_(torch.randn_like(model[3].weight)),
     "one element": lambda model: model[3].bias.data[2:3].add_(1),
     "new data": lambda model: setattr(model[3].bias, "data", model[3].bias + 1),
     "new parameter": lambda model: setattr(model[3], "bias", nn.Parameter(model[3].bias + 1)),
+    "another view": view_anew,
+    "swapped": lambda model: torch.utils.swap_tensors(
+        model[3].bias, nn.Parameter(model[3].bias + 1)
+    ),
     "state dict": lambda model: model.load_state_dict(make_mlp("cpu").state_dict()),
     "optimizer": step_optimizer,
     "fused optimizer": lambda model: step_optimizer(model, fused=True),
@@ -132,6 +150,30 @@ def test_weights_are_copied_once_until_they_keep_changing(device, tmp_path):
         model[0].bias.add_(1)
         fast(x)
     assert '"weights"' not in file.read_text()
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_converted_model_is_never_misread(copies, device):
+    model, ids = nn.Embedding(5, 4).to(device), torch.tensor([1, 4], device=device)
+    fast = compiled(nn.Sequential(model, nn.Tanh()), copy_weights=copies)
+    fast(ids)
+    model.bfloat16()
+    try:
+        found = fast(ids)  # where PyTorch itself notices
+    except tinyfuse.Error as error:
+        assert "torch.compiler.reset()" in str(error)
+        torch.compiler.reset()
+        found = fast(ids)
+    torch.testing.assert_close(found, model(ids).tanh())
+
+
+def test_other_optimizers_are_left_alone():
+    fast = compiled(make_mlp("cpu"), copy_weights=True)
+    fast(torch.ones(16))
+    sparse = nn.Parameter(torch.eye(3).to_sparse())
+    sparse.grad = torch.eye(3).to_sparse()
+    torch.optim.SGD([sparse], lr=1).step()
+    assert sparse.to_dense().sum() == 0
 
 
 def test_one_graph_serves_several_modules(device):

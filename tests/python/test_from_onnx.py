@@ -93,6 +93,33 @@ def test_arithmetic_of_shapes_leaves_no_nodes(tmp_path):
     assert fixed.outputs == {"y": "f32[3, 2]"}
 
 
+def test_sizes_through_floats_divisions_and_backward_slices(tmp_path):
+    path = save(
+        tmp_path,
+        """g (float[n] x) => (float[] counted, float[] halved, float[] reversed)
+        <float zero = {0}, float one = {1}, int64[1] three = {3}, int64[1] two = {2},
+         int64[1] start = {-5}, int64[1] end = {-99}, int64[1] axis = {0}, int64[1] back = {-1}> {
+            shape = Shape(x)
+            size = ReduceSum<keepdims = 0>(shape)
+            limit = Cast<to = 1>(size)
+            counted = Range(zero, limit, one)
+            less = Sub(shape, three)
+            half = Div(less, two)
+            wanted = Add(half, three)
+            halved = Expand(one, wanted)
+            reversed = Slice(x, start, end, axis, back)
+        }""",
+    )
+    model = tinyfuse.load(tinyfuse.from_onnx(path, tmp_path))
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    for size in 2, 3, 8:
+        inputs = {"x": np.arange(size, dtype=np.float32)}
+        for found, wanted in zip(model(inputs).values(), session.run(None, inputs), strict=True):
+            np.testing.assert_array_equal(found, wanted)
+    with pytest.raises(tinyfuse.Error, match=r"tinyfuse\.from_onnx"):
+        tinyfuse.load(path)
+
+
 def test_unsupported_ops_are_listed_at_once(tmp_path):
     path = save(
         tmp_path,

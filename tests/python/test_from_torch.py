@@ -100,6 +100,7 @@ def test_transformers_models(family, tmp_path, kernels_of):
             wanted = module(**inputs, **more)
         found = model(inputs)
         assert list(found) == list(wanted)
+        assert all(kind.partition("[")[2].startswith("batch,") for kind in model.inputs.values())
         assert all(error_of(found[name], wanted[name]) < 5e-5 for name in wanted)
     assert [kernel["kind"] for kernel in kernels_of(tmp_path)].count("attention") == LAYERS
 
@@ -134,6 +135,38 @@ def test_a_size_that_takes_another_branch_is_refused(tmp_path):
     assert (model(x=torch.ones(9, 2))["output"] == 2).all()
     with pytest.raises(tinyfuse.Error, match="traced"):
         model(x=torch.ones(7, 2))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, x: x.squeeze(0).softmax(0),
+        lambda self, x: x + 1 if x.shape[0] == 1 else x - 1,
+        lambda self, x: x + torch.ones(2, 4),
+    ],
+)
+def test_a_batch_of_one_that_matters_stays_one(function, tmp_path):
+    x = torch.randn(1, 4)
+    model = tinyfuse.load(tinyfuse.from_torch(Calls(function), x, tmp_path))
+    torch.testing.assert_close(model(x=x)["output"], function(None, x))
+
+
+def test_a_size_that_an_op_treats_apart_is_refused(tmp_path):
+    module = Calls(lambda self, x: x[1:].squeeze(0).softmax(0))
+    model = tinyfuse.load(tinyfuse.from_torch(module, torch.ones(5, 4), tmp_path))
+    with pytest.raises(tinyfuse.Error, match="batch"):
+        model(x=torch.ones(2, 4))
+
+
+@pytest.mark.parametrize(("family", "attention"), [("gpt2", "eager"), ("llama", "sdpa")])
+def test_a_transformers_decoder_gets_a_cache(family, attention, tmp_path, kernels_of):
+    module, inputs = make_transformer(family, attention), make_inputs(family, 1, 8)
+    with pytest.raises(tinyfuse.Error, match='Give it "use_cache": False'):
+        tinyfuse.from_torch(module, inputs, tmp_path)
+    tinyfuse.from_torch(module, inputs | {"use_cache": False}, tmp_path)
+    assert kernels_of(tmp_path, "decode")
+    tokens = tinyfuse.load(tmp_path, device="cpu").generate([5, 6], max_tokens=12).tokens
+    check_greedy(lambda ids: module(ids).logits, [5, 6], tokens, 4e-3)
 
 
 def test_names_of_outputs_and_tied_weights(tmp_path):

@@ -93,6 +93,7 @@ def test_pytorch_tensors_stay_where_they_are(device, graph):
         ({"x": "text", "at": [0]}, 'input "x": the type <U4 is not'),
         ({"x": [[1.0], []], "at": [0]}, 'input "x": it is not a tensor'),
         ({"x": X, "at": [2**32]}, 'input "at": it holds a number that does not fit in i32'),
+        ({"x": X, "at": torch.tensor([2**40])}, 'input "at": it holds a number that does not fit'),
         ({"x": X, "at": [6]}, "out of range"),
         ({"x": torch.ones(2, 4, requires_grad=True), "at": [0]}, 'input "x": it needs a gradient'),
         ({"x": torch.ones(2, 4, device="meta"), "at": [0]}, 'input "x" is on meta'),

@@ -5,21 +5,36 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from .._arrays import FLOATS, HALVES
+from .._arrays import FLOATS, HALVES, INTEGERS
 from .._core import Error, provably_le
 from . import shapes
 from .graph import Operand, Value
+
+Function = Callable[..., Value]
 
 # A running sum costs the square of its length.
 LONGEST_RUNNING_SUM = 8192
 
 
-def in_f32(function: Callable[..., Value], x: Value, *others: Operand) -> Value:
+def in_f32(function: Function, x: Value, *others: Operand) -> Value:
     """Applies a function of several steps, and rounds 16-bit values only at its end."""
     if x.dtype not in HALVES:
         return function(x, *others)
     wide = [each.cast("f32") if isinstance(each, Value) else each for each in (x, *others)]
     return function(*wide).cast(x.dtype)
+
+
+def named(op: str) -> Function:
+    """An op of the graph format, as a function."""
+    return lambda x, *others: x.op(op, *others)
+
+
+def in_steps(function: Function) -> Function:
+    return lambda *values: in_f32(function, *values)
+
+
+def tan(x: Value) -> Value:
+    return in_f32(lambda x: x.op("sin") / x.op("cos"), x)
 
 
 def reciprocal(x: Value) -> Value:
@@ -103,6 +118,8 @@ def truncated_quotient(a: Value, b: Value) -> Value:
         return in_f32(lambda a, b: truncate(a / b), a, b)
     if a.graph.is_within(a, 0) and a.graph.is_within(b, 0):
         return a / b
+    if a.known is not None and a.known.dtype == object and a.graph.is_within(b, 0):
+        return a.op("max", 0) / b - (-a).op("max", 0) / b  # which folds to a size
     return (a - truncated_remainder(a, b)) / b
 
 
@@ -128,6 +145,10 @@ def running_sum(x: Value, axis: int, exclusive: bool = False, backwards: bool = 
     """Each element sums those up to it. A kernel never stores the square that this spells."""
     axis = shapes.axis_of(axis, x.rank)
     size = x.shape[axis]
+    for each in (0, 1) if x.dtype in INTEGERS and not backwards else ():
+        if x.graph.is_within(x, each, each):  # as when positions are counted from a mask of ones
+            sums = x.graph.iota(size).cast(x.dtype) + int(not exclusive)
+            return shapes.broadcast(shapes.along(sums, axis, x.rank) if each else x, x.shape)
     if provably_le(LONGEST_RUNNING_SUM + 1, size):
         raise Error(f"its axis has over {LONGEST_RUNNING_SUM} elements")
     ahead = shapes.distances(x.graph, size, size)

@@ -30,6 +30,12 @@ def _equal(a: int | Size, b: int | Size) -> bool:
     return a == b
 
 
+def _exact(array: Array) -> Array:
+    if array.dtype != object:
+        raise _UnknownError
+    return array
+
+
 _COMPARISONS: dict[str, Callable[..., object]] = {
     "eq": _equal,
     "ne": lambda a, b: not _equal(a, b),
@@ -62,7 +68,7 @@ _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "mul": np.multiply,
     "div": np.divide,
 }
-_MOVES: dict[str, Callable[..., Any]] = {
+_ON_ARRAYS: dict[str, Callable[..., Any]] = {
     "where": lambda condition, a, b: np.where(condition.astype(bool), a, b),
     "reshape": lambda x, shape: x.reshape(shape),
     "broadcast": lambda x, shape: np.broadcast_to(x, shape),
@@ -71,6 +77,7 @@ _MOVES: dict[str, Callable[..., Any]] = {
         (slice(None),) * (axis % x.ndim) + (slice(start, stop, step),)
     ],
     "concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "reduce_sum": lambda x, axis, keepdims=False: _exact(x).sum(axis, keepdims=keepdims),
     "gather": lambda x, indices, axis: np.take(x, indices.astype(np.int64), axis),
 }
 ELEMENTWISE = {*_ON_INTEGERS, "pow", "where"}
@@ -103,8 +110,10 @@ def _apply(
         arrays = [array.astype(object) for array in arrays]  # of Python's numbers, which never wrap
     if op == "cast":
         return arrays[0], attributes["dtype"]
-    if op in _MOVES:
-        return np.asarray(_MOVES[op](*arrays, **attributes), object if is_exact else None), dtype
+    if op in _ON_ARRAYS:
+        return np.asarray(
+            _ON_ARRAYS[op](*arrays, **attributes), object if is_exact else None
+        ), dtype
     if is_exact and op in _ON_INTEGERS:
         result = np.frompyfunc(_ON_INTEGERS[op], len(arrays), 1)(*arrays)
         return np.asarray(result, object), "bool" if op in _COMPARISONS else dtype

@@ -40,6 +40,7 @@ class Value:
     known: Array | None = None  # its elements; of dtype object if any is a Size
     label: str = ""  # the name that a constant would like
     reshaped: Value | None = None  # what it is a reshape of
+    counted: Value | None = None  # the sizes that it is a cast to f32 of
 
     @property
     def rank(self) -> int:
@@ -49,7 +50,14 @@ class Value:
         return self.graph.op(op, self, *others, **attributes)
 
     def cast(self, dtype: str) -> Value:
-        return self if dtype == self.dtype else self.op("cast", dtype=dtype)
+        if dtype == self.dtype:
+            return self
+        if self.counted is not None and dtype in INTEGERS:
+            return self.counted.cast(dtype)
+        result = self.op("cast", dtype=dtype)
+        if dtype == "f32" and self.known is not None and self.known.dtype == object:
+            result.counted = self
+        return result
 
     def where(self, then: Operand, otherwise: Operand) -> Value:
         return self.op("where", then, otherwise)
@@ -174,16 +182,8 @@ class Graph:
         beside = next((each for each in typed if each.known is None or each.rank > 0), None)
         if beside is not None and op in fold.ELEMENTWISE:
             operands = tuple(_in_place(each, beside.dtype) for each in operands)
-        # transformers spells a mask that hides nothing as `position >= 0`.
-        x, low = operands[0], operands[-1]
-        if (
-            op == "ge"
-            and isinstance(x, Value)
-            and x.dtype in INTEGERS
-            and isinstance(low, int)
-            and self.is_within(x, low)
-        ):
-            return self.scalar(True, "bool").op("broadcast", shape=x.shape)
+        if (outcome := self._outcome(op, *operands)) is not None:
+            return outcome
         return self.add(op, self._agreed(op, operands, attributes), **attributes)
 
     def assume(self, x: Value, axis: int, size: Extent) -> Value:
@@ -219,8 +219,10 @@ class Graph:
                     self._name_of(self._append(name, {"op": "iota", "size": size}))
                 )
 
-    def is_within(self, indices: Value, low: Extent, high: Extent = 4 * LARGEST_SIZE) -> bool:
-        """Whether every element provably lies from `low` to `high`."""
+    def is_within(self, indices: Value, low: Extent, high: Extent | None = None) -> bool:
+        """Whether every element provably lies from `low` to `high`, or to where it would wrap."""
+        if high is None:
+            high = 2**31 - 1 if indices.dtype == "i32" else 4 * LARGEST_SIZE
         if indices.known is None:
             return self._draft.is_within(self._name_of(indices), low, high)
         ends = indices.known.flat
@@ -250,6 +252,15 @@ class Graph:
         nodes = [node for node in self._nodes if node["out"] in live]
         arrays = {name: dense(data) for name, (_, data) in weights.items() if data is not None}
         return _laid_out(sections, nodes, list(outputs)), arrays
+
+    def _outcome(self, op: str, x: Operand, *others: Operand) -> Value | None:
+        """Of comparing positions with a number, where all agree. transformers' masks do that."""
+        number = others[0] if op in ("ge", "eq", "ne") else None
+        if not isinstance(x, Value) or x.dtype not in INTEGERS or not isinstance(number, int):
+            return None
+        if not self.is_within(x, number, None if op == "ge" else number):
+            return None
+        return self.scalar(op != "ne", "bool").op("broadcast", shape=x.shape)
 
     def _agreed(self, op: str, operands: Sequence[Operand], attributes: Node) -> list[Operand]:
         """A model may give one size two names, which the graph format never takes to be equal."""

@@ -85,7 +85,12 @@ def cut(
 
 def select(x: Value, axis: int, index: Extent) -> Value:
     """One position of an axis, which the result lacks."""
-    return squeeze(cut(x, axis, index, None if index == -1 else index + 1), [axis])
+    if provably_le(index, -1):
+        index += x.shape[axis_of(axis, x.rank)]
+    elif not provably_le(0, index):
+        return x.op("gather", index, axis=axis)
+    x.graph.require(index, f"the index of axis {axis} is out of range")
+    return squeeze(cut(x, axis, index, index + 1), [axis])
 
 
 def split(x: Value, axis: int, sizes: Sequence[Extent]) -> list[Value]:

@@ -3,29 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import reduce
 
 from .._arrays import FLOATS
 from .._core import Error
 from .._graph import arithmetic, shapes
-from .._graph.arithmetic import in_f32
+from .._graph.arithmetic import Function, in_f32, in_steps, named
 from .._graph.graph import Value
 from .registry import Call, Result, dtype_of, lowers
 
-Function = Callable[..., Value]
-
-
-def _op(name: str) -> Function:
-    return lambda x, *others: x.op(name, *others)
-
 
 def _of_many(name: str) -> Function:
-    return lambda *values: reduce(_op(name), values)
-
-
-def _in_steps(function: Function) -> Function:
-    return lambda *values: in_f32(function, *values)
+    return lambda *values: reduce(named(name), values)
 
 
 def _unit_interval(x: Value) -> Value:
@@ -33,18 +22,18 @@ def _unit_interval(x: Value) -> Value:
 
 
 _SAME_NAME = "Neg Abs Exp Log Sqrt Sin Cos Tanh Erf Floor Relu Sigmoid Add Sub Mul Not And Or Where"
-_PLAIN: dict[str, Function] = {name: _op(name.lower()) for name in _SAME_NAME.split()} | {
+_PLAIN: dict[str, Function] = {name: named(name.lower()) for name in _SAME_NAME.split()} | {
     "Identity": lambda x: x,
-    "Equal": _op("eq"),
-    "Less": _op("lt"),
-    "LessOrEqual": _op("le"),
-    "Greater": _op("gt"),
-    "GreaterOrEqual": _op("ge"),
-    "Xor": _op("ne"),
+    "Equal": named("eq"),
+    "Less": named("lt"),
+    "LessOrEqual": named("le"),
+    "Greater": named("gt"),
+    "GreaterOrEqual": named("ge"),
+    "Xor": named("ne"),
     "Min": _of_many("min"),
     "Max": _of_many("max"),
     "Sum": _of_many("add"),
-    "Mean": _in_steps(lambda *values: _of_many("add")(*values) / len(values)),
+    "Mean": in_steps(lambda *values: _of_many("add")(*values) / len(values)),
     "Div": lambda a, b: a / b if a.dtype in FLOATS else arithmetic.truncated_quotient(a, b),
     "Reciprocal": arithmetic.reciprocal,
     "Ceil": arithmetic.ceil,
@@ -52,10 +41,10 @@ _PLAIN: dict[str, Function] = {name: _op(name.lower()) for name in _SAME_NAME.sp
     "Sign": arithmetic.sign,
     "IsNaN": arithmetic.is_nan,
     "Softplus": arithmetic.softplus,
-    "Tan": _in_steps(lambda x: x.op("sin") / x.op("cos")),
-    "Softsign": _in_steps(lambda x: x / (x.op("abs") + 1)),
-    "Mish": _in_steps(lambda x: x * arithmetic.softplus(x).op("tanh")),
-    "HardSwish": _in_steps(lambda x: x * _unit_interval(x / 6 + 0.5)),
+    "Tan": arithmetic.tan,
+    "Softsign": in_steps(lambda x: x / (x.op("abs") + 1)),
+    "Mish": in_steps(lambda x: x * arithmetic.softplus(x).op("tanh")),
+    "HardSwish": in_steps(lambda x: x * _unit_interval(x / 6 + 0.5)),
     "PRelu": lambda x, slope: (x < 0).where(x * slope, x),
 }
 

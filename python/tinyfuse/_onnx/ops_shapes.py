@@ -10,7 +10,7 @@ from .._arrays import FLOATS, INTEGERS
 from .._core import Error, larger, provably_le, smaller
 from .._graph import shapes
 from .._graph.fold import MOST_ELEMENTS
-from .._graph.graph import Extent, Value
+from .._graph.graph import LARGEST_SIZE, Extent, Value
 from .registry import Call, Result, array_of, lowers, sizes_of
 
 
@@ -36,13 +36,15 @@ def constant_of_shape(call: Call, shape: Value) -> Value:
 def arange(call: Call, start: Value, limit: Value, delta: Value) -> Value:
     call.only("stash_type", 1)
     first, end, step = (
-        sizes_of(name, each)[0]
+        sizes_of(name, each if each.counted is None else each.counted)[0]
         for name, each in (("start", start), ("limit", limit), ("delta", delta))
     )
     if step == 0:
         raise Error("its step is 0")
     is_float = start.dtype in FLOATS
-    count = math.ceil((end - first) / step) if is_float else -((first - end) // step)
+    if is_float and limit.counted is not None and first == int(first) and step == int(step):
+        first, step = int(first), int(step)
+    count = math.ceil((end - first) / step) if isinstance(step, float) else -((first - end) // step)
     if start.dtype in INTEGERS and isinstance(count, int) and count <= MOST_ELEMENTS:  # as of axes
         return call.graph.sizes([first + k * step for k in range(count)]).cast(start.dtype)
     numbers = call.graph.iota(larger(count, 0)).cast("f32" if is_float else start.dtype)
@@ -100,7 +102,13 @@ def expand(call: Call, x: Value, shape: Value) -> Value:
     sizes = sizes_of("shape", shape)
     sizes = [1] * (x.rank - len(sizes)) + sizes
     own: list[Extent] = [*[1] * (len(sizes) - x.rank), *x.shape]
-    wider = [mine if size == 1 else size for mine, size in zip(own, sizes, strict=True)]
+    wider = [size if mine == 1 else mine for mine, size in zip(own, sizes, strict=True)]
+    for axis, size in enumerate(sizes):
+        if size not in (1, wider[axis]):  # then it is the same size by another name, or is 1
+            apart = larger(size - wider[axis], wider[axis] - size)
+            call.graph.require(
+                -smaller(apart, size - 1), f"Expand cannot make {wider[axis]} {size}"
+            )
     return shapes.broadcast(x, wider)
 
 
@@ -137,8 +145,10 @@ def cut(
     strides = call.sizes("steps", steps) or [1] * len(firsts)
     for axis, start, stop, step in zip(along, firsts, lasts, strides, strict=True):
         size = x.shape[shapes.axis_of(axis, x.rank)]
-        if provably_le(step, 0) and provably_le(start, -size):  # where Python would give nothing
-            start = 0
+        if provably_le(step, 0) and provably_le(start, -2):
+            start = larger(
+                larger(start, -LARGEST_SIZE) + size, 0
+            )  # where Python would give nothing
         x = shapes.cut(x, axis, start, stop, step)
     return x
 

@@ -32,6 +32,9 @@ def attention(
     Query i sees key j if j <= i when `causal`, if |i - j| < `window`, and where a bool `mask` is
     true. A float mask is added to the scores. K and V may have fewer heads, each shared by a group.
     """
+    for name, tensor in zip(_NAMES, (q, k, v, q if mask is None else mask), strict=True):
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
     window = None if window is None else operator.index(window)
     return torch.ops.tinyfuse.attention(q, k, v, causal, window, mask, scale)
 

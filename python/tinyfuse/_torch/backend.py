@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import re
@@ -10,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
-from unittest import mock
 
 import torch
 from functorch.compile import make_boxed_func
@@ -18,6 +18,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 from .._core import Error
+from .._graph.graph import LARGEST_SIZE
 from .partition import Partition, Region
 from .region import CompiledRegion
 from .registry import decompositions
@@ -52,7 +53,7 @@ def compile_graph(
         return CompiledRegion(region, names, settings.get("copy_weights"), folder)
 
     def compile_aten(aten: GraphModule, examples: Sequence[object]) -> object:
-        _guard_signs(examples)
+        _guard_ranges(examples)
         partition = Partition(aten)
         if partition.refusals:
             leave_to_pytorch(f"these ops:\n{partition.refusals}")
@@ -67,8 +68,7 @@ def compile_graph(
     )
     compiled: Callable[..., object]
     try:
-        # Otherwise PyTorch turns arithmetic on floats into ops on f64 tensors of the CPU.
-        with mock.patch.dict(os.environ, TENSORIFY_PYTHON_SCALARS="0"):
+        with _floats_as_numbers():
             compiled = backend(module, example_inputs)
     except _NeedsGradientsError:
         compiled = module.forward
@@ -87,6 +87,20 @@ def _refuse_training(*_: object, **__: object) -> NoReturn:
     raise _NeedsGradientsError
 
 
+@contextlib.contextmanager
+def _floats_as_numbers() -> Iterator[None]:
+    """Otherwise PyTorch turns arithmetic on floats into ops on f64 tensors of the CPU."""
+    switch = "TENSORIFY_PYTHON_SCALARS"
+    before, os.environ[switch] = os.environ.get(switch), "0"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[switch]
+        else:
+            os.environ[switch] = before
+
+
 def _fix_floats(module: GraphModule) -> None:
     """A float such as a scale belongs in the kernel. Reading one makes its value a guard."""
     for node in module.graph.find_nodes(op="call_method", target="item"):
@@ -95,10 +109,14 @@ def _fix_floats(module: GraphModule) -> None:
             float(number)
 
 
-def _guard_signs(examples: Sequence[object]) -> None:
-    """A graph's symbols are never negative. Asking makes PyTorch compile anew if that changes."""
+def _guard_ranges(examples: Sequence[object]) -> None:
+    """An int argument is a symbol only within the range of sizes, and otherwise a fixed number.
+    Asking makes PyTorch trace anew when the answer changes."""
     for example in examples:
-        if isinstance(example, torch.SymInt) and example < 0:
+        if not isinstance(example, torch.SymInt):
+            continue
+        is_size = example.node.shape_env.bound_sympy(example.node.expr).lower >= 0
+        if not is_size and (example < 0 or example > LARGEST_SIZE):
             int(example)
 
 

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import reduce
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import sympy
 import torch
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind
 from torch.fx import Node
 from torch.utils import _pytree
 
-from .._core import Error, larger
+from .._core import Error
 from .._graph.folder import Refusals, write_folder
 from .._graph.graph import Graph, Value
-from .registry import decompositions
-from .symbols import Symbols, expression_of
+from .symbols import Symbols, expression_of, hint_of
 from .tensors import name_of, to_array
+from .trace import require_guards, trace
 from .translate import Translator, checks_only_types, is_arithmetic_of_sizes, op_of, place_of
-
-_PYTORCH = Path(torch.__file__).parent
 
 
 def from_torch(
@@ -41,7 +37,7 @@ def from_torch(
     sizes may vary later if the module allows it, except the last of a float tensor;
     `dynamic_shapes` says otherwise, as it does to torch.export.
     """
-    program = _export(module, example_inputs, dynamic_shapes)
+    program = trace(module, example_inputs, dynamic_shapes)
     inputs = [node for node in _placeholders(program, InputKind.USER_INPUT) if _is_tensor(node)]
     outputs = _name_outputs(program, inputs, output_names)
     graph = Graph([*[node.name for node in inputs], *outputs])
@@ -66,60 +62,9 @@ def from_torch(
         raise Error(
             f"{type(module).__name__} cannot be imported, because of these ops:\n{refusals}"
         )
-    _require_guards(graph, symbols, inputs)
+    require_guards(graph, symbols, inputs)
     values = {name: translator.value(node) for name, node in outputs.items()}
     return write_folder(out_dir, *graph.finish(values))
-
-
-@contextlib.contextmanager
-def _for_inference(module: torch.nn.Module) -> Iterator[None]:
-    modes = {each: each.training for each in module.modules()}
-    module.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for each, mode in modes.items():
-            each.training = mode
-
-
-def _export(
-    module: object, examples: object, dynamic_shapes: object
-) -> torch.export.ExportedProgram:
-    if not isinstance(module, torch.nn.Module):
-        raise TypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
-    named = dict(examples) if isinstance(examples, Mapping) else {}
-    arguments = (
-        () if named else tuple(examples) if isinstance(examples, list | tuple) else (examples,)
-    )
-    tensors = [each for each in _pytree.tree_leaves((arguments, named)) if torch.is_tensor(each)]
-
-    def trace(prepare: Callable[[torch.Tensor], torch.Tensor]) -> torch.export.ExportedProgram:
-        given = _pytree.tree_map_only(torch.Tensor, prepare, (arguments, named))
-        varying = _varying_sizes(given) if dynamic_shapes is None else dynamic_shapes
-        traced = torch.export.export(module, *given, dynamic_shapes=varying)
-        return traced.run_decompositions(decompositions())
-
-    with _for_inference(module):
-        program = None
-        # PyTorch fixes a size of 1, so a batch of one is traced as two, if the module takes that.
-        if dynamic_shapes is None and all(each.shape[:1] in ((), (1,)) for each in tensors):
-            with contextlib.suppress(Exception):
-                program = trace(lambda x: torch.cat([x, x]) if x.ndim > 0 else x.clone())
-        # A tensor that is given twice would be traced as one input.
-        program = program or trace(lambda x: x.clone(memory_format=torch.contiguous_format))
-    for output in program.graph_signature.output_specs:
-        if output.kind != OutputKind.USER_OUTPUT:
-            raise Error(f"the module changes {output.target} as it runs, which a graph cannot do")
-    return program
-
-
-def _varying_sizes(examples: object) -> torch.export.ShapesCollection:
-    varying = torch.export.ShapesCollection()
-    for tensor in filter(torch.is_tensor, _pytree.tree_leaves(examples)):
-        axes = range(tensor.ndim - (tensor.is_floating_point() and tensor.ndim > 1))
-        varying[tensor] = {axis: torch.export.Dim.AUTO for axis in axes if tensor.shape[axis] > 1}
-    return varying
 
 
 def _is_tensor(node: object) -> bool:
@@ -171,12 +116,15 @@ class _Leaves:
 
 
 def _name_symbols(inputs: Sequence[Node]) -> dict[sympy.Symbol, str]:
+    """First axes that are equal in the example are one batch."""
     names: dict[sympy.Symbol, str] = {}
+    batches = [hint_of(size) for node in inputs for size in node.meta["val"].shape[:1]]
     for node in inputs:
         shape = node.meta["val"].shape
         usual = ["batch", "tokens"] if len(shape) in (2, 3) else ["batch"]
         for axis, size in enumerate(shape):
-            is_free = axis < len(usual) and usual[axis] not in names.values()
+            shares_batch = axis == 0 and hint_of(size) == batches[0]
+            is_free = shares_batch or (axis < len(usual) and usual[axis] not in names.values())
             if (symbol := expression_of(size)).is_Symbol:
                 names.setdefault(symbol, usual[axis] if is_free else f"{node.name}_{axis}")
     return names
@@ -217,43 +165,3 @@ def _name_outputs(
 
 def _key_of(entry: object) -> object:
     return next(getattr(entry, field) for field in ("key", "name", "idx") if hasattr(entry, field))
-
-
-def _require_guards(graph: Graph, symbols: Symbols, inputs: Sequence[Node]) -> None:
-    """The trace holds only for sizes that take the example's branches."""
-    sizes = [size for node in inputs for size in node.meta["val"].shape]
-    varying = [size for size in sizes if isinstance(size, torch.SymInt)]
-    if not varying:
-        return
-    shape_env = varying[0].node.shape_env
-    for guard in shape_env.guards:
-        condition = shape_env.replace(guard.expr)
-        # PyTorch's own code asks whether sizes differ only to learn if a tensor is contiguous.
-        asker = Path(getattr(guard.sloc.framework_loc, "filename", ""))
-        is_about_layout = isinstance(condition, sympy.Ne) and asker.is_relative_to(_PYTORCH)
-        if condition.free_symbols and not is_about_layout:
-            named = condition.xreplace(
-                {k: sympy.Symbol(str(v)) for k, v in symbols.declared.items()}
-            )
-            graph.require(_slack(symbols, condition), f"the module was traced where {named}")
-
-
-def _slack(symbols: Symbols, condition: sympy.Expr) -> Any:  # noqa: ANN401
-    """A size that is negative just where the condition fails."""
-    if isinstance(condition, sympy.And | sympy.Or):
-        parts = [_slack(symbols, each) for each in condition.args]
-        sign = 1 if isinstance(condition, sympy.Or) else -1
-        return sign * reduce(larger, [sign * part for part in parts])
-    if not isinstance(condition, sympy.Rel):
-        raise Error(f"the module branches on {condition}, which a graph cannot check")
-    ahead = symbols.whole(condition.lhs) - symbols.whole(condition.rhs)
-    apart = larger(ahead, -ahead)
-    slacks = {
-        ">=": ahead,
-        ">": ahead - 1,
-        "<=": -ahead,
-        "<": -ahead - 1,
-        "==": -apart,
-        "!=": apart - 1,
-    }
-    return slacks[condition.rel_op]

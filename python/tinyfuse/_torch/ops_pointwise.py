@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import torch
 
 from .._arrays import FLOATS, HALVES
 from .._core import Error, Size
 from .._graph import arithmetic
+from .._graph.arithmetic import Function, in_steps, named
 from .._graph.graph import Operand, Value
 from .registry import Call, lowers
 from .tensors import name_of
-
-Function = Callable[..., Value]
 
 
 def _fits(call: Call, operand: Operand) -> bool:
@@ -31,10 +29,6 @@ def compute(call: Call, function: Function, *operands: Operand) -> Value:
     return function(*[call.value(operand, dtype) for operand in operands]).cast(call.dtype)
 
 
-def _op(name: str) -> Function:
-    return lambda x, *others: x.op(name, *others)
-
-
 def _on_bools(name: str, otherwise: str | None = None) -> Function:
     def function(x: Value, *others: Value) -> Value:
         if x.dtype != "bool" and otherwise is None:
@@ -44,12 +38,8 @@ def _on_bools(name: str, otherwise: str | None = None) -> Function:
     return function
 
 
-def _in_steps(function: Function) -> Function:
-    return lambda x: arithmetic.in_f32(function, x)
-
-
 _SAME_NAME = "neg abs exp log sqrt rsqrt sin cos tanh erf floor relu sigmoid silu"
-_ARITHMETIC: dict[str, Function] = {name: _op(name) for name in _SAME_NAME.split()} | {
+_ARITHMETIC: dict[str, Function] = {name: named(name) for name in _SAME_NAME.split()} | {
     "reciprocal": arithmetic.reciprocal,
     "ceil": arithmetic.ceil,
     "trunc": arithmetic.truncate,
@@ -57,24 +47,24 @@ _ARITHMETIC: dict[str, Function] = {name: _op(name) for name in _SAME_NAME.split
     "sign": lambda x: (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype),
     "log1p": arithmetic.log1p,
     "expm1": arithmetic.expm1,
-    "log2": _in_steps(lambda x: x.op("log") / math.log(2)),
-    "log10": _in_steps(lambda x: x.op("log") / math.log(10)),
+    "log2": in_steps(lambda x: x.op("log") / math.log(2)),
+    "log10": in_steps(lambda x: x.op("log") / math.log(10)),
     "exp2": lambda x: x.graph.op("pow", 2, x),
-    "tan": _in_steps(lambda x: x.op("sin") / x.op("cos")),
+    "tan": arithmetic.tan,
     "mul.Tensor mul.Scalar": _on_bools("and", "mul"),
-    "remainder.Tensor remainder.Scalar": _op("mod"),
+    "remainder.Tensor remainder.Scalar": named("mod"),
     "fmod.Tensor fmod.Scalar": arithmetic.truncated_remainder,
-    "pow.Tensor_Tensor pow.Scalar": _op("pow"),
-    "minimum min.other": _op("min"),
-    "maximum max.other": _op("max"),
+    "pow.Tensor_Tensor pow.Scalar": named("pow"),
+    "minimum min.other": named("min"),
+    "maximum max.other": named("max"),
     "bitwise_not": _on_bools("not"),
     "bitwise_and.Tensor bitwise_and.Scalar": _on_bools("and"),
     "bitwise_or.Tensor bitwise_or.Scalar": _on_bools("or"),
     "bitwise_xor.Tensor bitwise_xor.Scalar": _on_bools("ne"),
-    "logical_not": _op("not"),
-    "logical_and": _op("and"),
-    "logical_or": _op("or"),
-    "logical_xor": _op("ne"),
+    "logical_not": named("not"),
+    "logical_and": named("and"),
+    "logical_or": named("or"),
+    "logical_xor": named("ne"),
 }
 
 
@@ -112,7 +102,7 @@ def add(call: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
 
 @lowers("sub.Tensor sub.Scalar")
 def sub(call: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
-    return _sum(call, _op("sub"), a, b, alpha)
+    return _sum(call, named("sub"), a, b, alpha)
 
 
 def _floor_quotient(a: Value, b: Value) -> Value:
@@ -130,7 +120,7 @@ def _floor_quotient(a: Value, b: Value) -> Value:
 
 @lowers("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
 def div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
-    modes = {None: _op("div"), "floor": _floor_quotient, "trunc": arithmetic.truncated_quotient}
+    modes = {None: named("div"), "floor": _floor_quotient, "trunc": arithmetic.truncated_quotient}
     return compute(call, modes[rounding_mode], a, b)
 
 
@@ -138,7 +128,7 @@ def div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) ->
 def power(call: Call, x: Value, exponent: Operand) -> Value:
     if isinstance(exponent, int | float):
         return arithmetic.power(call.value(x), exponent)
-    return compute(call, _op("pow"), x, exponent)
+    return compute(call, named("pow"), x, exponent)
 
 
 @lowers("clamp clamp.Tensor")

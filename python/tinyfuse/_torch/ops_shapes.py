@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from .._arrays import FLOATS, INTEGERS
-from .._core import Error
+from .._core import Error, larger
 from .._graph import shapes
 from .._graph.graph import Extent, Operand, Value
 from .registry import Call, lowers
@@ -51,8 +52,23 @@ def iota(call: Call, length: Extent, *, start: Extent, step: Extent, **_: object
     return arange(call, start, 0, step)
 
 
-@lowers("view _unsafe_view reshape unsqueeze squeeze squeeze.dim squeeze.dims")
+@lowers("view _unsafe_view reshape unsqueeze")
 def reshape(call: Call, x: Value, *_: object) -> Value:
+    return shapes.reshape(x, call.shape)
+
+
+def squeezed_sizes(shape: Sequence[Any], dim: int | Sequence[int] | None = None) -> list[Any]:
+    """Those that a squeeze drops if they are 1."""
+    axes = range(len(shape)) if dim is None else [dim] if isinstance(dim, int) else dim
+    return [shape[axis] for axis in axes if shape]
+
+
+@lowers("squeeze squeeze.dim squeeze.dims")
+def squeeze(call: Call, x: Value, dim: int | Sequence[int] | None = None) -> Value:
+    for size in squeezed_sizes(x.shape, dim):
+        if not isinstance(size, int):
+            reason = f"squeeze was traced where {size} is not 1"
+            call.graph.require(larger(size - 2, -size), reason)
     return shapes.reshape(x, call.shape)
 
 

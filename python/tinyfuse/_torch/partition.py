@@ -37,10 +37,17 @@ class Region:
     device: torch.device
 
 
-def _is_view(node: Node) -> bool:
+def _is_free(node: Node) -> bool:
+    """A view, or a number that PyTorch has wrapped in a tensor."""
     if node.target is operator.getitem:
-        return _is_view(node.args[0])
-    return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+        return _is_free(node.args[0])
+    is_op = isinstance(node.target, torch._ops.OpOverload)
+    return is_op and (node.target.is_view or _is_number(node))
+
+
+def _is_number(node: Node) -> bool:
+    makers = ("aten.lift_fresh_copy.default", "aten.scalar_tensor.default", "aten.full.default")
+    return op_of(node) in makers and node.meta["val"].ndim == 0 and node.meta["val"].is_cpu
 
 
 def _is_dense(example: torch.Tensor) -> bool:
@@ -60,7 +67,7 @@ class Partition:
         for node in reversed(module.graph.nodes):
             if checks_only_types(node):
                 module.graph.erase_node(node)
-            elif _is_view(node):
+            elif _is_free(node):
                 self._copy_for_each_user(node)
         self._nodes = list(module.graph.nodes)
         devices = [each.device for node in self._nodes for each in tensors_of(node)]
@@ -98,12 +105,12 @@ class Partition:
         copy(self._nodes[-1])
         return GraphModule(self._module, graph)
 
-    def _copy_for_each_user(self, view: Node) -> None:
-        """A view costs nothing on either side, so it goes wherever its user does. What leaves a
-        region is then dense, and shares memory just as it would in PyTorch."""
-        for user in list(view.users)[1:]:
-            with view.graph.inserting_after(view):
-                user.replace_input_with(view, view.graph.node_copy(view))
+    def _copy_for_each_user(self, free: Node) -> None:
+        """It costs nothing on either side, so it goes wherever its user does. What leaves a region
+        is then dense, and shares memory just as it would in PyTorch."""
+        for user in list(free.users)[1:]:
+            with free.graph.inserting_after(free):
+                user.replace_input_with(free, free.graph.node_copy(free))
 
     def _choose(self) -> set[Node]:
         """Writes each node into a graph that is thrown away, to see which can be."""
@@ -124,12 +131,12 @@ class Partition:
                 translator.add(node)
                 ours.add(node)
             except Error as error:
-                if node.target is not operator.getitem and not _is_view(node):
+                if node.target is not operator.getitem and not _is_free(node):
                     self.refusals.add(op_of(node), place_of(node), str(error))
         for node in reversed(self._nodes):
             if node not in ours or ours.issuperset(node.users):
                 continue
-            if _is_view(node):
+            if _is_free(node):
                 ours.remove(node)
             elif node.target is not operator.getitem and not _is_dense(tensors_of(node)[0]):
                 ours.remove(node)
@@ -137,7 +144,7 @@ class Partition:
         return ours
 
     def _check_place(self, node: Node) -> None:
-        if node.target is operator.getitem:
+        if node.target is operator.getitem or _is_number(node):
             return
         read = [each for source in node.all_input_nodes for each in tensors_of(source)]
         for tensor in [*tensors_of(node)[:1], *[each for each in read if each.ndim > 0]]:
@@ -171,7 +178,7 @@ class Partition:
         for node in theirs:
             stages[stage[node]][0].append(node)
         for node in filter(ours.__contains__, self._nodes):
-            if node.target is operator.getitem and not _is_view(node):
+            if node.target is operator.getitem and not _is_free(node):
                 stage[node] = stage[node.args[0]]
             if node.users:
                 stages[stage[node]][1].append(node)

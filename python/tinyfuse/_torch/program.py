@@ -10,12 +10,16 @@ import torch
 
 from .. import _core
 from .._arrays import Array, memory_of
+from .._core import Error
 from .._graph import shapes
 from .._graph.graph import Graph, Shape, Value
 from .tensors import ALIGNMENT, TORCH_TYPES, aligned, current_stream, name_of
 
 if TYPE_CHECKING:
     from .._core import Type
+
+# torch.compile does not notice when only the `.data` of a parameter is replaced.
+RESET = "After converting or resizing a model's parameters, call torch.compiler.reset()."
 
 _MOST_SHAPES = 4096  # whose checks are remembered
 
@@ -38,7 +42,7 @@ class Layout(NamedTuple):
         """The view of it that the graph declares."""
         for axis in self.repeated:
             if tensor.stride(axis) != 0 and tensor.shape[axis] != 1:
-                raise RuntimeError("tinyfuse compiled a graph for a tensor with other strides")
+                raise Error("a tensor has other strides than were traced.")
             tensor = tensor.narrow(axis, 0, 1)
         return tensor.permute(self.order)
 
@@ -91,7 +95,7 @@ class Program:
 
     def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """Queues the work on the current stream. It may replace items of the list."""
-        key = tuple([(tensor.shape, tensor.stride()) for tensor in tensors])
+        key = tuple([(x.shape, x.stride(), x.dtype, x.device) for x in tensors])
         call, copied, kinds = self._checked.get(key) or self._check(key, tensors)
         for k in copied:
             tensors[k] = aligned(self._inputs[k].stored(tensors[k].to(self._device)))
@@ -120,11 +124,14 @@ class Program:
         return {name: (name_of(each.dtype), each.shape) for name, each in pairs}
 
     def _check(self, key: object, tensors: Sequence[torch.Tensor]) -> _Checked:
-        call = self._model.check(self._types(tensors))
+        try:
+            call = self._model.check(self._types(tensors))
+        except Error as error:
+            raise Error(f"{error} {RESET}") from None
         copied = [
             k
             for k, each in enumerate(self._stored(tensors))
-            if not each.is_contiguous() or each.device != self._device
+            if not each.is_contiguous() or each.device != self._device or each.is_neg()
         ]
         outputs = [
             (*layout.placed(shape), TORCH_TYPES[dtype])

@@ -10,15 +10,16 @@ from pathlib import Path
 import torch
 from torch.fx import Node
 
+from .._core import Error
 from .._graph import shapes
 from .._graph.folder import write_folder
 from .._graph.graph import Extent, Graph, Value
 from .partition import Region
-from .program import Layout, Program, Source
+from .program import RESET, Layout, Program, Source
 from .symbols import Symbols, hint_of
 from .tensors import name_of, to_array
 from .translate import Translator
-from .watch import Watch, watchable
+from .watch import Watch, is_plain_parameter, mark
 
 # Copying weights takes as long as hundreds of calls. After this many copies in a row that each
 # served only a few, they are read in place for good.
@@ -34,6 +35,15 @@ class _Loaded:
     weights: list[int]
     watch: Watch
     calls: int = 0
+
+
+def _check_as_traced(tensor: torch.Tensor, traced: torch.Tensor) -> None:
+    sizes = zip(traced.shape, tensor.shape, strict=False)
+    has_its_shape = all(isinstance(a, torch.SymInt) or a == b for a, b in sizes)
+    if not has_its_shape or any(
+        getattr(tensor, name) != getattr(traced, name) for name in ("ndim", "dtype", "device")
+    ):
+        raise Error(f"a tensor is not of the type, shape or device that was traced. {RESET}")
 
 
 class CompiledRegion:
@@ -89,13 +99,15 @@ class CompiledRegion:
             k
             for k, node in enumerate(self._region.inputs)
             if self._copies
-            and type(arguments[k]) is torch.nn.Parameter
+            and is_plain_parameter(arguments[k])
             and not any(isinstance(size, torch.SymInt) for size in node.meta["val"].shape)
         ]
-        can = watchable([arguments[k] for k in chosen])
+        can = mark([arguments[k] for k in chosen])
         return [k for k, is_watchable in zip(chosen, can, strict=True) if is_watchable]
 
     def _load(self, arguments: Sequence[torch.Tensor]) -> _Loaded:
+        for node, tensor in zip(self._region.inputs, arguments, strict=False):
+            _check_as_traced(tensor, node.meta["val"])
         weights = self._choose_weights(arguments)
         source, inputs, sizes = self._write(arguments, set(weights))
         watch = Watch([arguments[k] for k in weights])

@@ -37,6 +37,14 @@ _Function = TypeVar("_Function", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}  # by names such as aten.add.Tensor
 
+# Why an op is refused, where the user can avoid it.
+_FAST_PATH = "it is a whole layer in one op. Call torch.backends.mha.set_fastpath_enabled(False)."
+ADVICE = {
+    "aten._transformer_encoder_layer_fwd.default": _FAST_PATH,
+    "aten._native_multi_head_attention.default": _FAST_PATH,
+    "aten.native_dropout.default": "it is for training. Call eval() on the model.",
+}
+
 # Beyond those that PyTorch takes to reach its core set of ops.
 _ALSO_DECOMPOSED = (
     "_native_batch_norm_legit_no_training _native_batch_norm_legit_functional _adaptive_avg_pool2d "

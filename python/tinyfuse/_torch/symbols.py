@@ -104,5 +104,9 @@ class Symbols:
             low = 1 if bounds.lower == 2 else int(bounds.lower)
             high = int(bounds.upper) if bounds.upper < LARGEST_SIZE else LARGEST_SIZE
             name = self._names.get(symbol, str(symbol))
-            self.declared[symbol] = self._graph.symbol(name, low, high)
+            # Symbols that were given one name are taken to be equal.
+            twin = next((each for each in self.declared if self._names.get(each) == name), None)
+            size = self._graph.symbol(name, low, high) if twin is None else self.declared[twin]
+            self._graph.require(smaller(size - low, high - size), f"{name} is out of its range")
+            self.declared[symbol] = size
         return self.declared[symbol]

@@ -46,12 +46,21 @@ def current_stream(device: torch.device) -> int:
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """A contiguous tensor that a kernel can read: this one, if it is so."""
-    tensor = tensor.contiguous()
+    tensor = tensor.resolve_neg().contiguous()
     return tensor.clone() if tensor.is_cuda and tensor.data_ptr() % ALIGNMENT else tensor
 
 
 def needs_gradient(tensor: object) -> bool:
     return isinstance(tensor, torch.Tensor) and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _as_integers(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
+    """Looking at a GPU's numbers would wait for it, so there one that is too large saturates."""
+    limits, wide = torch.iinfo(TORCH_TYPES[dtype]), tensor.long()
+    held = wide.clamp(limits.min, limits.max)
+    if not tensor.is_cuda and not torch.equal(held, wide):
+        raise Error(f"it holds a number that does not fit in {dtype}")
+    return held.to(TORCH_TYPES[dtype])
 
 
 class TorchTensors:
@@ -68,13 +77,14 @@ class TorchTensors:
             raise Error("it needs a gradient, which tinyfuse cannot give. Use torch.no_grad().")
         if tensor.layout != torch.strided:
             raise Error(f"its layout is {tensor.layout}. Make it dense.")
-        own = name_of(tensor.dtype)
-        if own != dtype and own in INTEGERS and dtype in INTEGERS:
-            limits = torch.iinfo(torch.int32)
-            if own == "i64":  # so that a number too large stays out of any table's range
-                tensor = tensor.clamp(limits.min, limits.max)
-            tensor, own = tensor.to(TORCH_TYPES[dtype]), dtype
-        tensor = aligned(tensor.resolve_neg())
+        is_integer = not (tensor.is_floating_point() or tensor.is_complex())
+        if (
+            dtype in INTEGERS
+            and is_integer
+            and tensor.dtype not in (torch.bool, TORCH_TYPES[dtype])
+        ):
+            tensor = _as_integers(tensor, dtype)
+        own, tensor = name_of(tensor.dtype), aligned(tensor)
         return tensor, ((own, tensor.shape), tensor.data_ptr())
 
     def allocate(self, kind: Type) -> tuple[object, int]:

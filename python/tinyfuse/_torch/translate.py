@@ -15,7 +15,7 @@ from .._core import Error
 from .._graph import shapes
 from .._graph.graph import Graph, Value
 from . import ops_layers, ops_pointwise, ops_shapes  # noqa: F401 (they fill the table)
-from .registry import LOWERINGS, Call, Result
+from .registry import ADVICE, LOWERINGS, Call, Result
 from .symbols import SYMBOLIC, Symbols, expression_of
 from .tensors import name_of
 
@@ -75,7 +75,7 @@ class Translator:
             return
         lowering = LOWERINGS.get(op_of(node))
         if lowering is None:
-            raise Error("")
+            raise Error(ADVICE.get(op_of(node), ""))
         first = tensors_of(node)[0]
         call = Call(self.graph, node, name_of(first.dtype), self.symbols.shape(first))
         arguments, named = torch.fx.node.map_arg((node.args, node.kwargs), self._argument)

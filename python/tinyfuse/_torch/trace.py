@@ -1,0 +1,167 @@
+"""Traces a module with torch.export, and keeps the conditions under which that trace holds."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+from torch.utils import _pytree
+
+from .._core import Error, larger
+from .._graph.graph import Graph
+from .ops_shapes import squeezed_sizes
+from .registry import decompositions
+from .symbols import Symbols, expression_of
+from .translate import op_of
+
+Arguments = tuple[tuple[object, ...], dict[str, object]]
+
+
+def trace(module: object, examples: object, dynamic_shapes: object) -> ExportedProgram:
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
+    given = _arguments_of(examples)
+
+    def export(prepare: Callable[[torch.Tensor], torch.Tensor]) -> ExportedProgram:
+        copies = _pytree.tree_map_only(torch.Tensor, prepare, given)
+        varying = _varying_sizes(copies) if dynamic_shapes is None else dynamic_shapes
+        program = torch.export.export(module, *copies, dynamic_shapes=varying)
+        return program.run_decompositions(decompositions())
+
+    with _for_inference(module):
+        # PyTorch fixes a size of 1, so a batch of one is traced as two, if that gives the same.
+        if dynamic_shapes is None and all(x.shape[:1] in ((), (1,)) for x in _tensors_in(given)):
+            with contextlib.suppress(Exception):
+                program = export(lambda x: torch.cat([x, x]) if x.ndim > 0 else x.clone())
+                if not _changed_by(program) and _serves(program, module, given):
+                    return program
+        try:
+            # A tensor that is given twice would be traced as one input.
+            program = export(lambda x: x.clone(memory_format=torch.contiguous_format))
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            advice = ' Give it "use_cache": False.' if "Cache" in cause else ""
+            name = type(module).__name__
+            raise Error(f"torch.export cannot trace {name}.{advice} It says: {cause}") from error
+    for name in _changed_by(program):
+        raise Error(f"the module changes {name} as it runs, which a graph cannot do")
+    return program
+
+
+def _arguments_of(examples: object) -> Arguments:
+    given: Arguments
+    if isinstance(examples, Mapping):
+        given = (), dict(examples)
+    else:
+        given = tuple(examples) if isinstance(examples, list | tuple) else (examples,), {}
+    for each in _pytree.tree_leaves(given):
+        if hasattr(each, "__array__") and not torch.is_tensor(each):
+            raise TypeError(f"an example must be a torch.Tensor, not {type(each).__name__}")
+    return given
+
+
+def _tensors_in(tree: object) -> list[torch.Tensor]:
+    return [each for each in _pytree.tree_leaves(tree) if torch.is_tensor(each)]
+
+
+@contextlib.contextmanager
+def _for_inference(module: torch.nn.Module) -> Iterator[None]:
+    modes = {each: each.training for each in module.modules()}
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for each, mode in modes.items():
+            each.training = mode
+
+
+def _varying_sizes(examples: object) -> torch.export.ShapesCollection:
+    varying = torch.export.ShapesCollection()
+    for tensor in _tensors_in(examples):
+        axes = range(tensor.ndim - (tensor.is_floating_point() and tensor.ndim > 1))
+        varying[tensor] = {axis: torch.export.Dim.AUTO for axis in axes if tensor.shape[axis] > 1}
+    return varying
+
+
+def _changed_by(program: ExportedProgram) -> list[str]:
+    outputs = program.graph_signature.output_specs
+    return [output.target for output in outputs if output.kind != OutputKind.USER_OUTPUT]
+
+
+def _serves(program: ExportedProgram, module: torch.nn.Module, given: Arguments) -> bool:
+    """Whether the batch may still vary, and the example gets the module's own results."""
+    names = program.graph_signature.user_inputs
+    inputs = [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    batches = [x.shape[0] for x in _tensors_in([node.meta["val"] for node in inputs]) if x.ndim]
+    if not all(isinstance(size, torch.SymInt) and size.node.expr.is_Symbol for size in batches):
+        return False
+    symbols = {size.node.expr for size in batches}
+    for node in program.graph.nodes:
+        if op_of(node).startswith("aten.squeeze."):  # which the trace has taken to do nothing
+            sizes = squeezed_sizes(node.args[0].meta["val"].shape, *node.args[1:])
+            if symbols.intersection(map(expression_of, sizes)):
+                return False
+    traced = program.module(check_guards=False)
+    results = [_tensors_in(each(*given[0], **given[1])) for each in (traced, module)]
+    for found, wanted in zip(*results, strict=True):
+        bound = 1e-4 if wanted.dtype.itemsize >= 4 else 5e-2
+        found, wanted = (x.float().nan_to_num(0, 0, 0) for x in (found, wanted))
+        if found.shape != wanted.shape or (found - wanted).norm() > bound * wanted.norm():
+            return False
+    return True
+
+
+def require_guards(graph: Graph, symbols: Symbols, inputs: Sequence[Node]) -> None:
+    """Makes the graph refuse sizes that would take another branch than the example did."""
+    sizes = [size for node in inputs for size in node.meta["val"].shape]
+    varying = [size for size in sizes if isinstance(size, torch.SymInt)]
+    if not varying:
+        return
+    shape_env = varying[0].node.shape_env
+    askers: dict[sympy.Expr, set[str]] = {}
+    for guard in shape_env.guards:
+        function = getattr(guard.sloc.framework_loc, "name", "")
+        askers.setdefault(shape_env.replace(guard.expr), set()).add(function)
+    names = {symbol: sympy.Symbol(str(size)) for symbol, size in symbols.declared.items()}
+    for condition, functions in askers.items():
+        if condition.free_symbols and not _is_about_layout(condition, functions):
+            reason = f"the module was traced where {condition.xreplace(names)}"
+            graph.require(_slack(symbols, condition), reason)
+
+
+def _is_about_layout(condition: sympy.Expr, askers: set[str]) -> bool:
+    """A slice is contiguous when it is as long as its source, which changes no value. What C++
+    asks is put down to the call that led there, and says nothing either way."""
+    known = askers - {"_call_impl", "__call__"}
+    helpers = [re.search("contig|stride|non_overlapping|channels_last", name) for name in known]
+    return isinstance(condition, sympy.Ne) and bool(helpers) and all(helpers)
+
+
+def _slack(symbols: Symbols, condition: sympy.Expr) -> Any:  # noqa: ANN401
+    """A size that is negative just where the condition fails."""
+    if isinstance(condition, sympy.And | sympy.Or):
+        parts = [_slack(symbols, each) for each in condition.args]
+        sign = 1 if isinstance(condition, sympy.Or) else -1
+        return sign * reduce(larger, [sign * part for part in parts])
+    if not isinstance(condition, sympy.Rel):
+        raise Error(f"the module branches on {condition}, which a graph cannot check")
+    ahead = symbols.whole(condition.lhs) - symbols.whole(condition.rhs)
+    apart = larger(ahead, -ahead)
+    slacks = {
+        ">=": ahead,
+        ">": ahead - 1,
+        "<=": -ahead,
+        "<": -ahead - 1,
+        "==": -apart,
+        "!=": apart - 1,
+    }
+    return slacks[condition.rel_op]
