@@ -30,6 +30,7 @@ from peers import DTYPES
 
 PASSAGES = 200
 BATCH = 8
+JOBS = 6
 KINDS = {
     "bert": transformers.AutoModel,
     "vit": transformers.AutoModelForImageClassification,
@@ -84,7 +85,9 @@ def check(job: Job) -> tuple[bool, str]:
             if config.model_type in KINDS:
                 outputs.append(results)
             else:
-                tally.add(*map(log_probabilities, results))
+                for rows in zip(*[each.split(128) for each in results], strict=True):
+                    tally.add(*map(log_probabilities, rows))
+            torch.cuda.empty_cache()  # the jobs share the card
         fused = min(map(count_attentions, Path(saved).iterdir()))
     if outputs:
         wanted, *others = map(torch.cat, zip(*outputs, strict=True))
@@ -119,7 +122,7 @@ def main() -> None:
         for dtype in args.dtype
     ]
     verdicts = []
-    with ProcessPoolExecutor(12, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(JOBS, multiprocessing.get_context("spawn")) as pool:
         print("| Model | Attention | Type | Error | Attentions fused | Verdict |")
         for job, future in zip(jobs, [pool.submit(check, job) for job in jobs], strict=True):
             error = future.exception()
