@@ -90,7 +90,8 @@ struct TemplateLimits {
   bool for_stages = false;  // of a persistent kernel
   bool only_tiles = false;  // for matmuls, whatever their rows
   // A language model's f32 is held to a bound on each logit, and a few positions magnify rounding
-  // twentyfold. So its attention is not split into 16-bit parts.
+  // twentyfold. So its attention is not split into 16-bit parts. An imported one looks like any
+  // other graph, so that goes for all that have matmuls too, which in f32 take most of the time.
   bool whole_f32 = false;
 };
 

@@ -86,7 +86,7 @@ std::variant<ScheduledProgram, std::string> schedule_program(
   const Program& header = source.header;
   const TemplateLimits limits{.for_stages = header.schedule == Schedule::persistent,
                               .only_tiles = header.role == Role::score,
-                              .whole_f32 = model.has_value()};
+                              .whole_f32 = model || !nodes_of(*source.graph, Op::matmul).empty()};
   TileChooser tiles(options.tiles, header.name, options.multiprocessors);
   Graph graph = *source.graph;
   if (!limits.for_stages) {

@@ -166,6 +166,18 @@ TEST_CASE("grouped values that share a matmul with paired columns need no launch
                     {.target = make_target("sm_90a")}) == "matmul attention");
 }
 
+TEST_CASE("attention in f32 is split into 16-bit parts only where it stands alone") {
+  const auto tier_of_attention = [](const std::string& ending) {
+    const Graph graph = graph_of(
+        "input q f32 2, 256, 64;  input k f32 2, 256, 64;  input v f32 2, 256, 64;"
+        "t = transpose k | `perm`: [0, 2, 1];  s = matmul q t;  p = softmax s;  a = matmul p v;" +
+        ending);
+    return compile(graph, {.target = make_target("sm_90a")}).kernels.front().tier;
+  };
+  CHECK(tier_of_attention("y = neg a;") == Tier::mma);
+  CHECK(tier_of_attention("weight w f32 64, 64;  y = matmul a w;") == Tier::plain);
+}
+
 TEST_CASE("live buffers of random graphs never overlap") {
   size_t buffers = 0;
   const auto check = [&](const fuzz::RandomCase& /*test*/, const fuzz::Oracle& oracle) {
