@@ -6,6 +6,7 @@ PyTorch and onnx are imported only by the functions that need them.
 from __future__ import annotations
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING
 
 from . import _core, _nvrtc
@@ -20,10 +21,11 @@ if TYPE_CHECKING:
 __all__ = ["Completion", "Error", "Model", "Score", "attention", "from_onnx", "from_torch", "load"]
 __version__ = _core.VERSION
 
+# The module that defines each, and the library that it needs.
 _HOMES = {
-    "attention": "._torch.attention",
-    "from_torch": "._torch.export",
-    "from_onnx": "._onnx.importer",
+    "attention": ("._torch.attention", "torch"),
+    "from_torch": ("._torch.export", "torch"),
+    "from_onnx": ("._onnx.importer", "onnx"),
 }
 
 _nvrtc.add_wheels()
@@ -38,12 +40,9 @@ if not TYPE_CHECKING:  # where it would make every misspelt name valid
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'tinyfuse' has no attribute {name!r}")
-        try:
-            module = importlib.import_module(_HOMES.get(name, "._model"), __name__)
-        except ModuleNotFoundError as error:
-            if error.name not in ("torch", "onnx"):
-                raise
-            advice = f"tinyfuse.{name} needs {error.name}: pip install {error.name}"
-            raise ModuleNotFoundError(advice, name=error.name) from error
-        globals()[name] = getattr(module, name)
+        home, library = _HOMES.get(name, ("._model", "numpy"))
+        if importlib.util.find_spec(library) is None:
+            advice = f"tinyfuse.{name} needs {library}: pip install {library}"
+            raise ModuleNotFoundError(advice, name=library)
+        globals()[name] = getattr(importlib.import_module(home, __name__), name)
         return globals()[name]
