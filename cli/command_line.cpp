@@ -109,6 +109,11 @@ void add_model_options(CLI::App& app, Arguments& arguments) {
          [&](const std::string& text) { options.tokenizer = text; });
   shared("--device", "DEVICE", "auto (default), cpu, cuda or cuda:N",
          [&](const std::string& text) { set_device(options, text); });
+  if (app.get_name().empty() || app.get_name() == "generate" || app.get_name() == "score") {
+    shared("--devices", "LIST", "A replica on each of these GPUs, such as 0,1,2, or on all",
+           [&](const std::string& text) { set_devices(options, text); })
+        ->excludes("--device");
+  }
   if (app.get_name() == "compile") {
     repeatable(shared("--arch", "ARCH",
                       "Such as sm_86; repeatable (default: the GPU's, else sm_90a)",
@@ -221,9 +226,54 @@ void add_sampling(CLI::App& app, GenerateOptions& sampling) {
         sampling.seed = parse_number<uint64_t>(text, 0, std::numeric_limits<uint64_t>::max(),
                                                "a whole number from 0 to 2^64 - 1");
       });
-  app.callback([&] {
+}
+
+CLI::Option* add_text(CLI::App& app, const char* name, std::string& text) {
+  return app.add_option(name, text, "Text, or - to read it from stdin")->type_name("");
+}
+
+void add_generating(CLI::App& app, Arguments& arguments) {
+  GenerateOptions& options = arguments.generating;
+  CLI::Option* prompt = add_text(app, "PROMPT", arguments.text);
+  add(app, "-n", "N", "The most tokens to add (default 64)",
+      [&](const std::string& text) { options.max_tokens = parse_count(text, 0); });
+  repeatable(add(app, "--stop", "TEXT", "End before this text; repeatable",
+                 [&](const std::string& text) { options.stop.push_back(text); }));
+  add(app, "--truncate", "SIDE", "left drops the start of a prompt that leaves no room",
+      [&](const std::string& text) {
+        options.truncate_left = parse_choice<bool>(text, {{"left", true}});
+      });
+  add_sampling(app, options);
+
+  CLI::Option* file =
+      add_path(app, "--prompts", "FILE", "A prompt on each line, plain or as JSON. - reads stdin",
+               arguments.input)
+          ->excludes(prompt);
+  CLI::Option* output =
+      add_path(app, "-o,--output", "FILE",
+               "Where to write the results, as JSON Lines (default: stdout)", arguments.output)
+          ->needs(file);
+  CLI::Option* batch = add(app, "--batch", "N",
+                           "Texts at once on each device (default: up to 256, as memory allows)",
+                           [&](const std::string& text) { arguments.batch = parse_count(text, 1); })
+                           ->needs(file);
+  CLI::Option* resume =
+      app.add_flag("--resume", arguments.resumes, "Skip the prompts that the output has already")
+          ->needs(output);
+  for (CLI::Option* option : {file, output, batch, resume}) option->group("Many prompts");
+  app.footer(
+      "A JSON line has \"prompt\", and may have \"id\", \"max_tokens\", \"temperature\", "
+      "\"top_k\",\n"
+      "\"top_p\", \"seed\", \"repetition_penalty\", \"stop\" and \"truncate\".");
+
+  app.callback([&, prompt, file] {
+    if (prompt->empty() && file->empty()) throw CLI::RequiredError("PROMPT or --prompts");
+    if (arguments.output == "-" && arguments.resumes)
+      throw CLI::ValidationError("--resume", "it needs a file as the output, and not stdout");
+    if (arguments.output == "-") arguments.output.reset();
+    arguments.has_temperature = app.count("--temperature") > 0;
     const bool filters = app.count("--top-k") + app.count("--top-p") > 0;
-    if (filters && app.count("--temperature") == 0) sampling.temperature = 1;
+    if (filters && !arguments.has_temperature) options.temperature = 1;
   });
 }
 
@@ -234,11 +284,6 @@ std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& argume
     commands[subcommand] = command;
     if (command != doctor_command) add_model(*subcommand, arguments);
     return *subcommand;
-  };
-  const auto add_text = [&](CLI::App& command, const char* name) {
-    command.add_option(name, arguments.text, "Text, or - to read it from stdin")
-        ->required()
-        ->type_name("");
   };
 
   CLI::App& compile = add_command("compile", compile_command, "Compile a model to a plan folder");
@@ -283,17 +328,9 @@ std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& argume
            arguments.output)
       ->required();
 
-  CLI::App& generate = add_command("generate", generate_command, "Continue a text");
-  add_text(generate, "PROMPT");
-  add(generate, "-n", "N", "The most tokens to add (default 64)",
-      [&](const std::string& text) { arguments.generating.max_tokens = parse_count(text, 0); });
-  repeatable(add(generate, "--stop", "TEXT", "End before this text; repeatable",
-                 [&](const std::string& text) { arguments.generating.stop.push_back(text); }));
-  add(generate, "--truncate", "SIDE", "left drops the start of a prompt that leaves no room",
-      [&](const std::string& text) {
-        arguments.generating.truncate_left = parse_choice<bool>(text, {{"left", true}});
-      });
-  add_sampling(generate, arguments.generating);
+  CLI::App& generate =
+      add_command("generate", generate_command, "Continue a text, or each of a file's");
+  add_generating(generate, arguments);
 
   CLI::App& score = add_command("score", score_command, "Give the log-probability of text");
   add_path(score, "FILE", "",
@@ -304,7 +341,7 @@ std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& argume
       [&](const std::string& text) { arguments.stride = parse_count(text, 1); });
 
   CLI::App& tokenize = add_command("tokenize", tokenize_command, "Print a text's token ids");
-  add_text(tokenize, "TEXT");
+  add_text(tokenize, "TEXT", arguments.text)->required();
 
   add_command("doctor", doctor_command, "Show the driver, GPUs, NVRTC and caches");
   for (CLI::App* command : {&explain, &generate, &score, &tokenize}) {

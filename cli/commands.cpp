@@ -11,13 +11,14 @@
 #include "cli/summaries.h"
 #include "engine/build.h"
 #include "engine/check.h"
-#include "engine/completion.h"
 #include "engine/doctor.h"
 #include "engine/explain.h"
 #include "engine/export.h"
 #include "engine/generate.h"
+#include "engine/generate_file.h"
 #include "engine/open.h"
 #include "engine/plan_folder.h"
+#include "engine/results_file.h"
 #include "engine/room.h"
 #include "engine/score_text.h"
 #include "report/explain.h"
@@ -35,6 +36,21 @@ std::string text_of(const Arguments& arguments) {
 
 Source source_of(const Arguments& arguments) {
   return resolve_source(arguments.model, arguments.options);
+}
+
+void generate_from_file(const Arguments& arguments) {
+  const FileRequest request{arguments.input.value(),
+                            {arguments.generating, arguments.has_temperature},
+                            arguments.batch,
+                            arguments.output,
+                            arguments.resumes,
+                            print,
+                            [](const std::string& fault) { tell("bad line", fault); }};
+  const FileSummary summary = generate_file(source_of(arguments), arguments.options, request);
+  if (summary.finished + summary.earlier > 0) tell("finished", summarise(summary));
+  if (summary.bad == 0) return;
+  fail("{} of the {} prompts had a bad line, and got no result.{}", summary.bad, summary.prompts,
+       arguments.output ? " Mend those where they stand, and run again with --resume." : "");
 }
 
 }  // namespace
@@ -116,6 +132,7 @@ void run_command(const Arguments& arguments) {
 }
 
 void generate_command(const Arguments& arguments) {
+  if (arguments.input) return generate_from_file(arguments);
   const std::string prompt = text_of(arguments);
   const auto stream = [&](const Piece& piece) {
     const bool is_first = piece.text.empty() && piece.tokens.empty();
@@ -123,19 +140,7 @@ void generate_command(const Arguments& arguments) {
   };
   const Completion completion =
       generate_text(source_of(arguments), arguments.options, prompt, arguments.generating, stream);
-  if (arguments.json) {
-    std::vector<int32_t> tokens;
-    std::vector<float> logprobs;
-    for (const Token& token : completion.tokens) {
-      tokens.push_back(token.id);
-      logprobs.push_back(token.logprob);
-    }
-    print(nlohmann::ordered_json{{"text", completion.text},
-                                 {"tokens", tokens},
-                                 {"logprobs", logprobs},
-                                 {"stop_reason", name_of(completion.stop_reason)}}
-              .dump());
-  }
+  if (arguments.json) print(to_json(completion));
   end_line();
 }
 

@@ -23,6 +23,9 @@ struct Arguments {
   CallChoice call;
   bool measure = false;
   GenerateOptions generating;
+  bool has_temperature = false;
+  std::optional<int64_t> batch;
+  bool resumes = false;
   std::optional<int64_t> stride;
   PlanRequest plan;
   bool candidates = false;

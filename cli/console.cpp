@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <chrono>
 #include <cstdio>
+#include <mutex>
 #include <system_error>
 
 #include "support/error.h"
@@ -13,6 +14,7 @@
 namespace tinyfuse::cli {
 namespace {
 
+std::recursive_mutex console_mutex;  // a replica may have a note, on its own thread
 bool line_is_open = false;
 bool bar_is_shown = false;
 
@@ -24,7 +26,9 @@ void erase_bar() {
 }  // namespace
 
 bool print(std::string_view text) {
+  const std::scoped_lock lock(console_mutex);
   if (text.empty()) return true;
+  erase_bar();
   if (std::fwrite(text.data(), 1, text.size(), stdout) == text.size() && std::fflush(stdout) == 0) {
     line_is_open = text.back() != '\n';
     return true;
@@ -35,10 +39,12 @@ bool print(std::string_view text) {
 }
 
 void end_line() {
+  const std::scoped_lock lock(console_mutex);
   if (line_is_open) print("\n");
 }
 
 void tell(std::string_view label, std::string_view message) {
+  const std::scoped_lock lock(console_mutex);
   erase_bar();
   if (line_is_open) {
     std::fputc('\n', stdout);
@@ -49,6 +55,7 @@ void tell(std::string_view label, std::string_view message) {
 }
 
 void show_progress(std::string_view task, int64_t done, int64_t total) {
+  const std::scoped_lock lock(console_mutex);
   using Clock = std::chrono::steady_clock;
   constexpr int64_t kWidth = 30;
   constexpr std::chrono::seconds kBetweenLines(5);

@@ -81,4 +81,14 @@ std::string summarise(std::span<const Plan> plans) {
   return text;
 }
 
+std::string summarise(const FileSummary& run) {
+  std::string text = fmt::format("{} of {} prompts", run.earlier + run.finished, run.prompts);
+  if (run.earlier > 0) text += fmt::format(", {} of them in an earlier run", run.earlier);
+  if (run.finished == 0) return text;
+  return text +
+         fmt::format("; {} new tokens in {:.2f} s once loaded, at batch {}{}", run.new_tokens,
+                     run.seconds, run.batch,
+                     run.replicas > 1 ? fmt::format(" on each of {} replicas", run.replicas) : "");
+}
+
 }  // namespace tinyfuse::cli

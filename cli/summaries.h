@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/generate_file.h"
 #include "engine/score_text.h"
 #include "engine/tune.h"
 
@@ -15,5 +16,6 @@ std::string summarise(const Passages& passages, const Scoring& scoring);
 
 // The kernels for each architecture, and a language model's limits.
 std::string summarise(std::span<const Plan> plans);
+std::string summarise(const FileSummary& run);
 
 }  // namespace tinyfuse::cli

@@ -1,6 +1,9 @@
 // Choosing the device and the target, and calling the compiler.
 #include "engine/build.h"
 
+#include <algorithm>
+#include <numeric>
+
 #include "codegen/cuda.h"
 #include "support/error.h"
 
@@ -16,6 +19,19 @@ GpuChoice choose_gpu(const Options& options, bool required) {
     if (!required && options.device == DeviceKind::automatic) return {std::nullopt, error.what()};
     throw;
   }
+}
+
+std::vector<int> ordinals_of(const Options& options) {
+  if (!options.replicas) return {options.ordinal};
+  std::vector<int> ordinals = *options.replicas;
+  in_place("--devices", [&] {
+    if (ordinals.empty()) {
+      ordinals.resize(std::max(count_gpus(), 1));
+      std::iota(ordinals.begin(), ordinals.end(), 0);
+    }
+    for (const int ordinal : ordinals) find_gpu(ordinal);
+  });
+  return ordinals;
 }
 
 Gpu require_gpu(const Options& options, const std::string& what) {

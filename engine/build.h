@@ -23,6 +23,9 @@ struct CallChoice {
 // With `required`, or under --device cuda, having no GPU is an Error.
 GpuChoice choose_gpu(const Options& options, bool required);
 
+// The GPU of each replica. Throws an Error if one is missing.
+std::vector<int> ordinals_of(const Options& options);
+
 // For a command or an option that cannot do without one.
 Gpu require_gpu(const Options& options, const std::string& what);
 

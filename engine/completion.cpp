@@ -6,7 +6,6 @@
 #include <cmath>
 
 #include "support/error.h"
-#include "text/stop_finder.h"
 
 namespace tinyfuse {
 
@@ -42,37 +41,51 @@ std::vector<int32_t> fit_prompt(std::vector<int32_t> ids, const GenerateOptions&
   return ids;
 }
 
+Sampling sampling_of(const GenerateOptions& options) {
+  return {options.temperature, options.top_p, options.top_k, options.repetition_penalty,
+          options.seed};
+}
+
+CompletionBuilder::CompletionBuilder(const Vocabulary& vocabulary, const GenerateOptions& options,
+                                     int64_t prompt_tokens, PieceCallback on_piece)
+    : end_tokens_(vocabulary.special.ends),
+      decoder_(vocabulary.tokenizer),
+      stops_(options.stop),
+      on_piece_(std::move(on_piece)),
+      result_{.prompt_tokens = prompt_tokens} {}
+
+void CompletionBuilder::emit(const std::string& text, std::span<const Token> tokens) {
+  result_.text += text;
+  result_.tokens.insert(result_.tokens.end(), tokens.begin(), tokens.end());
+  if (on_piece_) is_wanted_ = on_piece_({text, tokens});
+}
+
+bool CompletionBuilder::add(const Token& token) {
+  has_ended_ = std::ranges::count(end_tokens_, token.id) > 0;
+  if (!has_ended_) emit(decoder_ ? stops_.push(decoder_->push(token.id)) : "", {&token, 1});
+  return is_wanted_ && !has_ended_ && !stops_.has_stopped();
+}
+
+Completion CompletionBuilder::finish(StopReason reason) {
+  if (is_wanted_) {
+    std::string rest = decoder_ ? stops_.push(decoder_->finish()) : "";
+    rest += stops_.finish();
+    if (!rest.empty()) emit(rest, {});
+  }
+  result_.stop_reason = stops_.has_stopped() ? StopReason::stop_text
+                        : has_ended_         ? StopReason::end_token
+                                             : reason;
+  return std::move(result_);
+}
+
 Completion complete(Instance& instance, const Vocabulary& vocabulary,
                     std::span<const int32_t> prompt, const GenerateOptions& options,
                     const PieceCallback& on_piece) {
-  Completion result{.prompt_tokens = std::ssize(prompt)};
-  std::optional<StreamDecoder> decoder;
-  if (vocabulary.tokenizer) decoder.emplace(*vocabulary.tokenizer);
-  StopFinder stops(options.stop);
-  bool has_ended = false;
-  bool is_wanted = true;
-  const auto emit = [&](const std::string& text, std::span<const Token> tokens) {
-    result.text += text;
-    result.tokens.insert(result.tokens.end(), tokens.begin(), tokens.end());
-    if (on_piece) is_wanted = on_piece({text, tokens});
-  };
-
-  const Sampling sampling{options.temperature, options.top_p, options.top_k,
-                          options.repetition_penalty, options.seed};
+  CompletionBuilder builder(vocabulary, options, std::ssize(prompt), on_piece);
   const Continuation made =
-      instance.generate(prompt, options.max_tokens, sampling, [&](const Token& token) {
-        has_ended = std::ranges::count(vocabulary.special.ends, token.id) > 0;
-        if (!has_ended) emit(decoder ? stops.push(decoder->push(token.id)) : "", {&token, 1});
-        return is_wanted && !has_ended && !stops.has_stopped();
-      });
-  if (is_wanted) {
-    std::string rest = decoder ? stops.push(decoder->finish()) : "";
-    rest += stops.finish();
-    if (!rest.empty()) emit(rest, {});
-  }
-  result.stop_reason = stops.has_stopped() ? StopReason::stop_text
-                       : has_ended         ? StopReason::end_token
-                                           : made.stop_reason;
+      instance.generate(prompt, options.max_tokens, sampling_of(options),
+                        [&](const Token& token) { return builder.add(token); });
+  Completion result = builder.finish(made.stop_reason);
   result.reused_tokens = made.reused_tokens;
   return result;
 }

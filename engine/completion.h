@@ -7,6 +7,7 @@
 
 #include "engine/instance.h"
 #include "engine/special_tokens.h"
+#include "text/stop_finder.h"
 #include "tinyfuse/types.h"
 
 namespace tinyfuse {
@@ -24,6 +25,30 @@ void check_options(const GenerateOptions& options);
 // allow. Otherwise it may still be longer than the context.
 std::vector<int32_t> fit_prompt(std::vector<int32_t> ids, const GenerateOptions& options,
                                 const Vocabulary& vocabulary, const LanguageModel& language);
+
+Sampling sampling_of(const GenerateOptions& options);
+
+// Makes a completion of tokens as they come.
+class CompletionBuilder {
+ public:
+  CompletionBuilder(const Vocabulary& vocabulary, const GenerateOptions& options,
+                    int64_t prompt_tokens, PieceCallback on_piece = {});
+
+  bool add(const Token& token);  // says whether to go on
+  // `reason` stands unless an end token or a stop text came.
+  Completion finish(StopReason reason);
+
+ private:
+  void emit(const std::string& text, std::span<const Token> tokens);
+
+  std::span<const int32_t> end_tokens_;
+  std::optional<StreamDecoder> decoder_;
+  StopFinder stops_;
+  PieceCallback on_piece_;
+  Completion result_;
+  bool has_ended_ = false;
+  bool is_wanted_ = true;
+};
 
 Completion complete(Instance& instance, const Vocabulary& vocabulary,
                     std::span<const int32_t> prompt, const GenerateOptions& options,

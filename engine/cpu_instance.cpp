@@ -1,6 +1,8 @@
 // Feeding the evaluator its leaves. Weights stay in the mapped file when they have the right type.
 #include "engine/cpu_instance.h"
 
+#include <algorithm>
+
 #include "engine/weights.h"
 
 namespace tinyfuse {
@@ -35,12 +37,45 @@ Tensors CpuInstance::forward(Role role, const Tensors& inputs, const Bindings& s
                        sizes);
 }
 
+Tensor CpuInstance::evaluate_step(const Tensors& inputs, int64_t longest) {
+  const std::vector<int64_t>& ids = inputs.at(step::kIds).shape;
+  const Bindings sizes = {
+      {step::kBatch, ids[0]}, {step::kTokens, ids[1]}, {step::kContext, longest + ids[1]}};
+  return convert(evaluate_with(graphs_->step.value(), inputs, sizes).at(step::kLogits), DType::f32);
+}
+
 Tensor CpuInstance::step(const Tensor& ids, int64_t length) {
-  const Bindings sizes = {{step::kBatch, ids.shape[0]},
-                          {step::kTokens, ids.shape[1]},
-                          {step::kContext, length + ids.shape[1]}};
-  const Tensors outputs = evaluate_with(graphs_->step.value(), step_inputs(ids, length), sizes);
-  return convert(outputs.at(step::kLogits), DType::f32);
+  return evaluate_step(step_inputs(ids, length), length);
+}
+
+Tensor CpuInstance::step_rows(const Tensor& ids, std::span<const BatchRow> rows, bool are_cached) {
+  const Tensors inputs = step_inputs(ids, 0);
+  auto* lengths = inputs.at(step::kLengths).as<int32_t>();
+  for (size_t i = 0; i < rows.size(); ++i) {
+    inputs.at(step::kSlots).as<int32_t>()[i] = rows[i].slot;
+    if (are_cached) lengths[i] = static_cast<int32_t>(rows[i].text.size() - 1);
+  }
+  return evaluate_step(inputs, *std::max_element(lengths, lengths + rows.size()));
+}
+
+void CpuInstance::start_rows(std::span<const BatchRow> rows) {
+  if (!graphs_->step) return;
+  const std::vector<int32_t> ids = padded_prompts(rows);
+  step_rows(make_ids(ids, {std::ssize(rows), std::ssize(ids) / std::ssize(rows)}), rows, false);
+}
+
+std::vector<Token> CpuInstance::advance_rows(std::span<const BatchRow> rows, int64_t most_steps) {
+  if (!graphs_->step) return Instance::advance_rows(rows, most_steps);
+  std::vector<int32_t> ids;
+  for (const BatchRow& row : rows) ids.push_back(row.text.back());
+  const Tensor logits = step_rows(make_ids(ids, {std::ssize(rows), 1}), rows, true);
+  const size_t vocabulary = language_model().vocabulary;
+  std::vector<Token> tokens;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    tokens.push_back(choose_token({logits.as<float>() + i * vocabulary, vocabulary}, rows[i].text,
+                                  rows[i].sampling));
+  }
+  return tokens;
 }
 
 }  // namespace tinyfuse

@@ -14,10 +14,15 @@ class CpuInstance final : public Instance {
   std::unique_ptr<Instance> another() const override;
   int64_t tokens_in_a_batch() const override { return 1024; }  // their logits are all held
 
+  void start_rows(std::span<const BatchRow> rows) override;
+  std::vector<Token> advance_rows(std::span<const BatchRow> rows, int64_t most_steps) override;
+
  private:
   CpuInstance(std::shared_ptr<const CpuGraphs> graphs, LeafSource remembered);
   Tensors forward(Role role, const Tensors& inputs, const Bindings& sizes) override;
   Tensor step(const Tensor& ids, int64_t length) override;
+  Tensor step_rows(const Tensor& ids, std::span<const BatchRow> rows, bool are_cached);
+  Tensor evaluate_step(const Tensors& inputs, int64_t longest);
   Tensors evaluate_with(const Graph& graph, const Tensors& inputs, const Bindings& sizes);
 
   std::shared_ptr<const CpuGraphs> graphs_;

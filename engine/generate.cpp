@@ -22,11 +22,7 @@ Completion generate_text(const Source& source, const Options& options, const std
   const LanguageModel language = limits_of(source, roomy);
   const std::vector<int32_t> ids = fit_prompt(whole, generating, vocabulary, language);
   const int64_t length = std::ssize(ids);
-  if (length > language.capacity) {
-    fail("the prompt has {} tokens, but the context holds {}. {} Or give --truncate left.", length,
-         language.capacity, how_to_fit(source, length).value_or("Shorten the prompt."));
-  }
-  in_place("the prompt", [&] { check_vocabulary(ids, language); });
+  require_fit(ids, language, source);
   if (ids.size() < whole.size()) {
     options.note(fmt::format("the model sees {} of the prompt's {} tokens", length, whole.size()));
   }

@@ -41,4 +41,18 @@ bool GpuInstance::continue_text(std::span<const int32_t> text, int64_t cached, i
   return stepper().generate(text, cached, count, sampling, on_token);
 }
 
+void GpuInstance::begin_batch(int64_t size) {
+  Instance::begin_batch(size);
+  if (has_cache(plan())) stepper().begin_batch(size);
+}
+
+void GpuInstance::start_rows(std::span<const BatchRow> rows) {
+  if (has_cache(plan())) stepper().start_rows(rows);
+}
+
+std::vector<Token> GpuInstance::advance_rows(std::span<const BatchRow> rows, int64_t most_steps) {
+  return has_cache(plan()) ? stepper().advance_rows(rows, most_steps)
+                           : Instance::advance_rows(rows, most_steps);
+}
+
 }  // namespace tinyfuse

@@ -26,6 +26,10 @@ class GpuInstance final : public Instance {
   // Those of the latest step of `append` or `generate`: f32[batch, vocabulary].
   Tensor last_logits(int64_t batch);
 
+  void begin_batch(int64_t size) override;
+  void start_rows(std::span<const BatchRow> rows) override;
+  std::vector<Token> advance_rows(std::span<const BatchRow> rows, int64_t most_steps) override;
+
  private:
   Tensors forward(Role role, const Tensors& inputs, const Bindings& sizes) override;
   Tensor step(const Tensor& ids, int64_t length) override;

@@ -15,7 +15,19 @@ void check_fits(int64_t tokens, int64_t capacity) {
   if (tokens > capacity) fail("the text has {} tokens, but the context holds {}", tokens, capacity);
 }
 
+std::span<const float> last_row(const Tensor& logits, int64_t vocabulary) {
+  return std::span<const float>(logits.as<float>(), logits.count()).last(vocabulary);
+}
+
 }  // namespace
+
+Token choose_token(std::span<const float> logits, std::span<const int32_t> text,
+                   const Sampling& sampling) {
+  const int32_t token = sample_token(
+      penalise(logits, mark_seen(text, std::ssize(logits)), sampling.repetition_penalty), sampling,
+      static_cast<int32_t>(text.size()));
+  return {token, log_probability(logits, token)};
+}
 
 Tensor make_ids(std::span<const int32_t> values, std::vector<int64_t> shape) {
   Tensor ids = Tensor::zeros(DType::i32, std::move(shape));
@@ -142,9 +154,24 @@ Continuation Instance::generate(std::span<const int32_t> prompt, int64_t count,
   return {completed ? at_end : StopReason::cancelled, reused};
 }
 
-Tensor Instance::recompute(const std::vector<int32_t>& tokens) {
-  const Tensor ids = make_ids(tokens, {1, static_cast<int64_t>(tokens.size())});
-  return run({{language_model().input, ids}}).at(step::kLogits);
+void Instance::begin_batch(int64_t size) {
+  if (size < 1 || size > language_model().max_batch) internal_error("no room for {} rows", size);
+  reset();
+}
+
+std::vector<Token> Instance::advance_rows(std::span<const BatchRow> rows, int64_t /*most_steps*/) {
+  std::vector<Token> tokens;
+  for (const BatchRow& row : rows) {
+    const Tensor logits = recompute(row.text);
+    tokens.push_back(
+        choose_token(last_row(logits, language_model().vocabulary), row.text, row.sampling));
+  }
+  return tokens;
+}
+
+Tensor Instance::recompute(std::span<const int32_t> text) {
+  const Tensor ids = make_ids(text, {1, std::ssize(text)});
+  return convert(run({{language_model().input, ids}}).at(step::kLogits), DType::f32);
 }
 
 bool Instance::continue_text(std::span<const int32_t> text, int64_t cached, int64_t count,
@@ -154,15 +181,10 @@ bool Instance::continue_text(std::span<const int32_t> text, int64_t cached, int6
   for (int64_t made = 0; made < count; ++made) {
     const auto length = static_cast<int32_t>(tokens.size());
     const Tensor uncached = make_ids(std::span(tokens).subspan(cached), {1, length - cached});
-    const Tensor logits = convert(
-        model.cache_obstacle.empty() ? step(uncached, cached) : recompute(tokens), DType::f32);
-    const auto last =
-        std::span<const float>(logits.as<float>(), logits.count()).last(model.vocabulary);
-    const int32_t token = sample_token(
-        penalise(last, mark_seen(tokens, model.vocabulary), sampling.repetition_penalty), sampling,
-        length);
-    if (!on_token({token, log_probability(last, token)})) return false;
-    tokens.push_back(token);
+    const Tensor logits = model.cache_obstacle.empty() ? step(uncached, cached) : recompute(tokens);
+    const Token token = choose_token(last_row(logits, model.vocabulary), tokens, sampling);
+    if (!on_token(token)) return false;
+    tokens.push_back(token.id);
     cached = length;
   }
   return true;

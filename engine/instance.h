@@ -56,6 +56,15 @@ class Instance {
   Continuation generate(std::span<const int32_t> prompt, int64_t count, const Sampling& sampling,
                         const TokenCallback& on_token);
 
+  // Gives the cache over to a batch of up to `size` texts that come and go, each in a slot below
+  // that number, and takes all the memory for it. engine/batch.h drives the two below.
+  virtual void begin_batch(int64_t size);
+  // Fills the slots of new texts. Padded to the longest, they keep to contexts_in_a_prefill.
+  virtual void start_rows(std::span<const BatchRow> /*rows*/) {}
+  // Gives the next tokens[rows, steps] of all the batch's texts, for at least one step and at most
+  // `most_steps`, which the context must hold. This one recomputes each text, for want of a cache.
+  virtual std::vector<Token> advance_rows(std::span<const BatchRow> rows, int64_t most_steps);
+
  protected:
   Instance(std::vector<Declared> inputs, std::vector<Requirement> requirements,
            std::optional<LanguageModel> language_model);
@@ -70,7 +79,7 @@ class Instance {
                              const Sampling& sampling, const TokenCallback& on_token);
 
  private:
-  Tensor recompute(const std::vector<int32_t>& tokens);
+  Tensor recompute(std::span<const int32_t> text);
 
   std::vector<Declared> inputs_;
   std::vector<Requirement> requirements_;
@@ -79,6 +88,10 @@ class Instance {
   int64_t length_ = 0;
   std::vector<int32_t> cached_;  // what `generate` left in the first row
 };
+
+// The token after `text`, by the logits of its last position.
+Token choose_token(std::span<const float> logits, std::span<const int32_t> text,
+                   const Sampling& sampling);
 
 // An i32 tensor that holds a copy of the values.
 Tensor make_ids(std::span<const int32_t> values, std::vector<int64_t> shape);

@@ -12,6 +12,7 @@
 #include "runtime/nvrtc.h"
 #include "runtime/safetensors.h"
 #include "support/error.h"
+#include "support/parallel.h"
 
 namespace tinyfuse {
 namespace {
@@ -33,15 +34,21 @@ Preload preload_for(const Plan& plan, const Workload& workload, const Gpu& gpu) 
     preload.programs.push_back(select_forward(plan, sizes).program);
   }
   if (!workload.generate || !has_cache(plan)) return preload;
-  add_role(Role::prefill, !workload.prompt_tokens);
-  add_role(Role::decode, !workload.prompt_tokens);
+  for (const Role role : {Role::prefill, Role::decode})
+    add_role(role, !workload.prompt_tokens && !workload.batch);
+  const auto add_step = [&](int64_t batch, int64_t tokens) {
+    const Bindings sizes = {
+        {step::kBatch, batch}, {step::kTokens, tokens}, {kMultiprocessors, gpu.multiprocessors}};
+    preload.programs.push_back(select_step(plan, sizes, 0).program);
+  };
   if (workload.prompt_tokens) {
-    for (const int64_t tokens :
-         {*workload.prompt_tokens, workload.only_one_token ? *workload.prompt_tokens : 1}) {
-      const Bindings sizes = {
-          {step::kBatch, 1}, {step::kTokens, tokens}, {kMultiprocessors, gpu.multiprocessors}};
-      preload.programs.push_back(select_step(plan, sizes, 0).program);
-    }
+    add_step(1, *workload.prompt_tokens);
+    if (!workload.only_one_token) add_step(1, 1);
+  }
+  if (workload.batch) {
+    const LanguageModel& model = plan.language_model.value();
+    add_step(contexts_in_a_prefill(model, *workload.batch), model.capacity);
+    add_step(*workload.batch, 1);
   }
   return preload;
 }
@@ -104,6 +111,23 @@ std::unique_ptr<Instance> open_model(const Source& source, const Options& option
   const GpuChoice choice = choose_or_advise(source, options);
   if (choice.gpu) return open_on(*choice.gpu, source, options, workload);
   return open_on_cpu(source, options, choice.why_not);
+}
+
+// The first downloads and compiles for them all, and says what there is to say.
+Replicas open_replicas(const Source& source, const Options& options, const Workload& workload,
+                       std::unique_ptr<Instance> first) {
+  const std::vector<int> ordinals = ordinals_of(options);
+  Replicas replicas(ordinals.size());
+  replicas[0] = first ? std::move(first) : open_model(source, options, workload);
+  parallel_for(replicas.size() - 1, [&](size_t i) {
+    Options own = options;
+    own.ordinal = ordinals[i + 1];
+    own.note = Options().note;
+    // A plan for several architectures is read anew, since this card may take another.
+    replicas[i + 1] = source.plan ? open_model(resolve_source(source.name, own), own, workload)
+                                  : open_model(source, own, workload);
+  });
+  return replicas;
 }
 
 void note_if_uncached(const Instance& language_model, const Options& options) {

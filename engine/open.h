@@ -19,12 +19,19 @@ struct Workload {
   // first needed.
   std::optional<Bindings> run_sizes;
   std::optional<int64_t> prompt_tokens;
-  bool only_one_token = false;  // is wanted after that prompt
-  bool compiles_ahead = true;   // otherwise every kernel waits until it is needed
+  bool only_one_token = false;   // is wanted after that prompt
+  std::optional<int64_t> batch;  // of many texts, in place of that prompt
+  bool compiles_ahead = true;    // otherwise every kernel waits until it is needed
 };
 
 std::unique_ptr<Instance> open_model(const Source& source, const Options& options,
                                      const Workload& workload = {});
+
+// One for each of --devices, with weights of its own; or else just one. `first` is taken for the
+// first of them, unless it is null.
+using Replicas = std::vector<std::unique_ptr<Instance>>;
+Replicas open_replicas(const Source& source, const Options& options, const Workload& workload,
+                       std::unique_ptr<Instance> first = nullptr);
 
 void note_if_uncached(const Instance& language_model, const Options& options);
 

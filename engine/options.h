@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "ir/plan.h"
 #include "passes/tiles.h"
@@ -21,7 +22,8 @@ struct Options {
   std::string weights;    // a folder, a file, a hub name or "random"
   std::string tokenizer;  // a folder, a file or a hub name
   DeviceKind device = DeviceKind::automatic;
-  int ordinal = 0;  // of the GPU
+  int ordinal = 0;                           // of the GPU, or the first replica's
+  std::optional<std::vector<int>> replicas;  // the GPU of each; empty for one on every GPU
   std::optional<std::string> arch;
   std::optional<Tier> tier;
   std::optional<DType> dtype;
@@ -40,5 +42,8 @@ struct Options {
 
 // From auto, cpu, cuda or cuda:N. Throws an Error for anything else.
 void set_device(Options& options, std::string_view name);
+
+// From all, or GPUs' numbers between commas. Throws an Error for anything else.
+void set_devices(Options& options, std::string_view list);
 
 }  // namespace tinyfuse

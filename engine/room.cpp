@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "engine/build.h"
+#include "engine/special_tokens.h"
 #include "passes/language_model.h"
 #include "support/error.h"
 
@@ -81,6 +82,16 @@ LanguageModel limits_of(const Source& source, const Options& options) {
 std::optional<std::string> how_to_fit(const Source& source, int64_t tokens) {
   if (!allows(source, {.max_context = tokens})) return std::nullopt;
   return how_to_raise(source, "--max-context");
+}
+
+void require_fit(std::span<const int32_t> prompt, const LanguageModel& limits,
+                 const Source& source) {
+  const int64_t length = std::ssize(prompt);
+  if (length > limits.capacity) {
+    fail("the prompt has {} tokens, but the context holds {}. {} Or give --truncate left.", length,
+         limits.capacity, how_to_fit(source, length).value_or("Shorten the prompt."));
+  }
+  in_place("the prompt", [&] { check_vocabulary(prompt, limits); });
 }
 
 }  // namespace tinyfuse

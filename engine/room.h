@@ -1,6 +1,7 @@
 // How many rows and tokens a language model is given room for. Other graphs are left alone.
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "engine/source.h"
@@ -20,11 +21,18 @@ Options with_room_for(Options options, const Source& source, const Bindings& siz
 // Unless --max-batch is given, raises it towards `batch` as far as the model allows.
 Options with_batch_up_to(Options options, const Source& source, int64_t batch);
 
+inline constexpr const char* kOneRowNote =
+    "the plan takes one row at a time. One with a larger --max-batch is faster.";
+
 // The limits that a language model has under these options.
 LanguageModel limits_of(const Source& source, const Options& options);
 
 // A sentence that says how to get a context of `tokens`, or nothing if the model has no such
 // context.
 std::optional<std::string> how_to_fit(const Source& source, int64_t tokens);
+
+// Throws an Error, with the way out, for a prompt that is too long or has a token the model lacks.
+void require_fit(std::span<const int32_t> prompt, const LanguageModel& limits,
+                 const Source& source);
 
 }  // namespace tinyfuse

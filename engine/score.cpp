@@ -2,6 +2,9 @@
 #include "engine/score.h"
 
 #include <algorithm>
+#include <mutex>
+
+#include "support/parallel.h"
 
 namespace tinyfuse {
 namespace {
@@ -19,8 +22,9 @@ size_t batch_size(const Instance& model, std::span<const Window> windows) {
   return rows;
 }
 
+// Adds to `scores`, which has one for each window.
 void score_batch(Instance& model, std::span<const Scorable> runs, std::span<const Window> batch,
-                 std::vector<Score>& scores) {
+                 std::span<Score> scores) {
   const int64_t length = batch.front().length();
   int64_t skipped = length;  // positions that no row scores the token after
   for (const Window& window : batch)
@@ -43,7 +47,7 @@ void score_batch(Instance& model, std::span<const Scorable> runs, std::span<cons
   const auto* logprobs = results.at(scoring::kLogprob).as<float>();
   const auto* greedy = results.at(scoring::kGreedy).as<uint8_t>();
   for (int64_t row = 0; row < std::ssize(batch); ++row) {
-    Score& score = scores[batch[row].run];
+    Score& score = scores[row];
     for (int64_t token = batch[row].first_scored; token < batch[row].end; ++token) {
       score.logprob += logprobs[place_of(row, token)];
       score.greedy = score.greedy && greedy[place_of(row, token)] != 0;
@@ -74,20 +78,42 @@ std::vector<Window> cut_windows(std::span<const Scorable> runs, int64_t context,
   return windows;
 }
 
-std::vector<Score> score_windows(Instance& model, std::span<const Scorable> runs,
-                                 std::span<const Window> windows, const Progress& progress) {
+std::vector<Score> score_windows(std::span<const std::unique_ptr<Instance>> replicas,
+                                 std::span<const Scorable> runs, std::span<const Window> windows,
+                                 const Progress& progress) {
   const auto tokens_in = [](std::span<const Window> some) {
     int64_t tokens = 0;
     for (const Window& window : some) tokens += window.length();
     return tokens;
   };
   const int64_t total = tokens_in(windows);
+  std::vector<Score> of_windows(windows.size());
+  std::mutex mutex;
+  size_t next = 0;
+  int64_t done = 0;
+  parallel_for(
+      replicas.size(),
+      [&](size_t replica) {
+        Instance& model = *replicas[replica];
+        std::unique_lock<std::mutex> lock(mutex);
+        while (next < windows.size()) {
+          const size_t first = next;
+          const size_t count = batch_size(model, windows.subspan(first));
+          next += count;
+          lock.unlock();
+          score_batch(model, runs, windows.subspan(first, count),
+                      std::span(of_windows).subspan(first, count));
+          lock.lock();
+          progress("scoring", done += tokens_in(windows.subspan(first, count)), total);
+        }
+      },
+      replicas.size());
   std::vector<Score> scores(runs.size());
-  for (int64_t done = 0; !windows.empty();) {
-    const std::span<const Window> batch = windows.first(batch_size(model, windows));
-    score_batch(model, runs, batch, scores);
-    windows = windows.subspan(batch.size());
-    progress("scoring", done += tokens_in(batch), total);
+  for (size_t i = 0; i < windows.size(); ++i) {
+    Score& score = scores[windows[i].run];
+    score.logprob += of_windows[i].logprob;
+    score.count += of_windows[i].count;
+    score.greedy = score.greedy && of_windows[i].greedy;
   }
   return scores;
 }

@@ -29,8 +29,10 @@ struct Window {
 // scored once. The longest come first.
 std::vector<Window> cut_windows(std::span<const Scorable> runs, int64_t context, int64_t stride);
 
-// One for each run. Every token must be in the vocabulary.
-std::vector<Score> score_windows(Instance& model, std::span<const Scorable> runs,
-                                 std::span<const Window> windows, const Progress& progress);
+// One for each run. Every token must be in the vocabulary. The replicas take batches from one
+// queue, and their number changes no result.
+std::vector<Score> score_windows(std::span<const std::unique_ptr<Instance>> replicas,
+                                 std::span<const Scorable> runs, std::span<const Window> windows,
+                                 const Progress& progress);
 
 }  // namespace tinyfuse

@@ -74,13 +74,12 @@ Scoring score_passages(const Source& source, const Options& options,
   const Clock::duration tokenizing = Clock::now() - start;
 
   const int64_t rows = std::min(std::ssize(windows), kMostRows);
-  const auto model = open_model(source, with_batch_up_to(options, source, rows),
-                                {.run = false, .generate = false, .score = true});
-  if (source.plan && rows > 1 && language.max_batch == 1)
-    options.note("the plan takes one row at a time. One with a larger --max-batch is faster.");
+  const Replicas replicas = open_replicas(source, with_batch_up_to(options, source, rows),
+                                          {.run = false, .generate = false, .score = true});
+  if (source.plan && rows > 1 && language.max_batch == 1) options.note(kOneRowNote);
   const Clock::time_point loaded = Clock::now();
-  scoring.scores =
-      in_place(source.name, [&] { return score_windows(*model, runs, windows, options.progress); });
+  scoring.scores = in_place(
+      source.name, [&] { return score_windows(replicas, runs, windows, options.progress); });
   scoring.seconds = std::chrono::duration<double>(Clock::now() - loaded + tokenizing).count();
   return scoring;
 }

@@ -47,6 +47,8 @@ float threshold(std::vector<float> logits, float largest, const Sampling& settin
 
 }  // namespace
 
+uint64_t seed_at(uint64_t seed, int64_t index) { return seed ^ mix(index); }
+
 float noise(uint64_t seed, int32_t position, int32_t token) {
   const uint64_t stream = mix(seed + kGolden * (static_cast<uint64_t>(position) + 1));
   const uint64_t bits = mix(stream + kGolden * (static_cast<uint64_t>(token) + 1));

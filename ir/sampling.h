@@ -34,6 +34,9 @@ float log_probability(std::span<const float> logits, int32_t token);
 // kept, which draws it with its probability. NaN counts as -inf. `position` is the new token's.
 int32_t sample_token(std::span<const float> logits, const Sampling& settings, int32_t position);
 
+// The seed of the prompt at `index` among many. The first has `seed` itself.
+uint64_t seed_at(uint64_t seed, int64_t index);
+
 // Gumbel noise that depends on nothing but its arguments.
 float noise(uint64_t seed, int32_t position, int32_t token);
 

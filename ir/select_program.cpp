@@ -85,6 +85,14 @@ Selection select_step(const Plan& plan, Bindings sizes, int64_t length,
   return select(plan, Role::prefill, sizes);
 }
 
+// A large batch takes in many prompts at once, and a small one suits tiles for fewer rows.
+int64_t contexts_in_a_prefill(const LanguageModel& model, int64_t size) {
+  constexpr int64_t kMostTokens = 8192;
+  constexpr int64_t kTokensForEachText = 32;
+  return std::clamp<int64_t>(std::min(kMostTokens, kTokensForEachText * size) / model.capacity, 1,
+                             size);
+}
+
 Selection select_call(const Plan& plan, std::optional<Role> role, const Bindings& dims) {
   check_symbol_names(plan, dims);
   const Role wanted = role.value_or(has_cache(plan) ? Role::prefill : Role::forward);

@@ -28,6 +28,9 @@ Selection select_forward(const Plan& plan, const Bindings& sizes, Role role = Ro
 Selection select_step(const Plan& plan, Bindings sizes, int64_t length,
                       std::optional<Schedule> schedule = std::nullopt);
 
+// How many full contexts set the limit on the tokens of one prefill, in a batch of `size` texts.
+int64_t contexts_in_a_prefill(const LanguageModel& model, int64_t size);
+
 // The call that `explain` and `dump` show. `dims` sets sizes over a program's typical ones. A
 // language model has one full context, and with a cache and no `role`, one token makes it a decode
 // step and more a prefill.

@@ -58,26 +58,40 @@ Stepper::Stepper(Executor& executor, Schedule schedule, Note note)
                    {step::kHistory, history_.address()}};
 }
 
-void Stepper::upload(std::span<const int32_t> ids, int64_t batch, int64_t length,
-                     const Sampling& sampling) {
+void Stepper::upload(std::span<const int32_t> ids, std::span<const RowInputs> rows) {
   const auto start = [&](const char* name) {
-    return (call_.inputs.at(name) - inputs_.address()) / sizeof(int32_t);
+    return &host_inputs_[(call_.inputs.at(name) - inputs_.address()) / sizeof(int32_t)];
   };
-  host_inputs_.resize(start(step::kIds));
-  for (int32_t row = 0; row < batch; ++row) {
-    std::memcpy(&host_inputs_[start(step::kSampling) + row * kSamplingWords], &sampling,
-                sizeof(Sampling));
-    host_inputs_[start(step::kSlots) + row] = row;
-    host_inputs_[start(step::kLengths) + row] = static_cast<int32_t>(length);
+  host_inputs_.resize((call_.inputs.at(step::kIds) - inputs_.address()) / sizeof(int32_t));
+  int32_t* sampling = start(step::kSampling);
+  int32_t* slots = start(step::kSlots);
+  int32_t* lengths = start(step::kLengths);
+  for (size_t row = 0; row < rows.size(); ++row) {
+    std::memcpy(sampling + row * kSamplingWords, &rows[row].sampling, sizeof(Sampling));
+    slots[row] = rows[row].slot;
+    lengths[row] = rows[row].length;
   }
   host_inputs_.insert(host_inputs_.end(), ids.begin(), ids.end());
   executor_.stream().upload(inputs_.address(), host_inputs_.data(),
                             sizeof(int32_t) * host_inputs_.size());
 }
 
-void Stepper::upload_seen(std::span<const int32_t> text) {
+void Stepper::upload_seen(std::span<const int32_t> text, int64_t row) {
   host_seen_ = mark_seen(text, model_.vocabulary);
-  executor_.stream().upload(seen_.address(), host_seen_.data(), host_seen_.size());
+  executor_.stream().upload(seen_.address() + row * model_.vocabulary, host_seen_.data(),
+                            host_seen_.size());
+}
+
+// The program that serves `like`, which is no smaller, at the sizes of `shape`.
+Selection Stepper::select(const StepShape& shape, const StepShape& like) const {
+  Selection selection =
+      select_step(executor_.plan(),
+                  executor_.complete({{step::kBatch, like.batch}, {step::kTokens, like.tokens}}),
+                  like.length, schedule_);
+  selection.sizes[step::kBatch] = shape.batch;
+  selection.sizes[step::kTokens] = shape.tokens;
+  selection.sizes[step::kContext] = shape.length + shape.tokens;
+  return selection;
 }
 
 const Stepper::BoundStep& Stepper::bound_step(const Selection& selection) {
@@ -95,12 +109,12 @@ const Stepper::BoundStep& Stepper::bound_step(const Selection& selection) {
 }
 
 // Queues a step, and further ones if that takes no further launch. Says how many.
-int64_t Stepper::enqueue(int64_t batch, int64_t tokens, int64_t length, int64_t most_steps) {
-  const Bindings sizes = executor_.complete({{step::kBatch, batch}, {step::kTokens, tokens}});
-  Selection selection = select_step(executor_.plan(), sizes, length, schedule_);
+int64_t Stepper::enqueue(const StepShape& shape, int64_t most_steps,
+                         const std::optional<StepShape>& like) {
+  Selection selection = select(shape, like.value_or(shape));
   const Program& program = executor_.plan().programs[selection.program];
   const Stream& stream = executor_.stream();
-  if (tokens > 1 && batch * tokens > kFewTokens) {
+  if (program.role == Role::prefill && shape.batch * shape.tokens > kFewTokens) {
     executor_.bind(program, selection.sizes, call_).launch(stream);
     return 1;
   }
@@ -118,15 +132,17 @@ int64_t Stepper::enqueue(int64_t batch, int64_t tokens, int64_t length, int64_t 
     if (schedule_ == Schedule::persistent) fail("{}. Give --schedule launches.", refusal.what());
     note_(fmt::format("decoding with a launch for each stage: {}", refusal.what()));
     schedule_ = Schedule::launches;
-    return enqueue(batch, tokens, length);
+    return enqueue(shape, 1, like);
   }
 }
 
 Token Stepper::step(std::span<const int32_t> ids, int64_t batch, int64_t length) {
   const int64_t tokens = std::ssize(ids) / batch;
+  std::vector<RowInputs> rows(batch);
+  for (int32_t row = 0; row < batch; ++row) rows[row] = {row, static_cast<int32_t>(length)};
   executor_.finish_after([&] {
-    upload(ids, batch, length, {});
-    enqueue(batch, tokens, length);
+    upload(ids, rows);
+    enqueue({batch, tokens, length});
   });
   return token_in(history_.load_pair(length + tokens));
 }
@@ -157,7 +173,7 @@ bool Stepper::stream_tokens(int64_t length, int64_t count, const TokenCallback& 
     // The first token goes out before a decode step is needed, whose kernel may still be compiling.
     // Launches grow with the text, so a short one that is stopped leaves little to wait for.
     while (made > 0 && queued < std::min(count, made + 1 + kStepsAhead)) {
-      queued += enqueue(1, 1, length + queued - 1,
+      queued += enqueue({1, 1, length + queued - 1},
                         std::min(count - queued, std::max(kStepsAhead, queued / 2)));
     }
     const std::optional<Token> token = await_token(length + made);
@@ -171,10 +187,11 @@ bool Stepper::generate(std::span<const int32_t> text, int64_t cached, int64_t co
   const int64_t length = std::ssize(text);
   bool completed = false;
   executor_.finish_after([&] {
-    if (sampling.repetition_penalty != 1) upload_seen(text);
-    upload(text.subspan(cached), 1, cached, sampling);
+    if (sampling.repetition_penalty != 1) upload_seen(text, 0);
+    const RowInputs row{0, static_cast<int32_t>(cached), sampling};
+    upload(text.subspan(cached), {&row, 1});
     for (int64_t i = 0; i < count; ++i) history_.store_pair(length + i, kUnwritten);
-    enqueue(1, length - cached, cached);
+    enqueue({1, length - cached, cached});
     completed = stream_tokens(length, count, on_token);
   });
   return completed;

@@ -19,6 +19,17 @@ using Note = std::function<void(const std::string&)>;
 // The token in a word of step::kHistory.
 Token token_in(int64_t record);
 
+// One text of a batch. The cache holds all of it but the last token, which the next step reads.
+struct BatchRow {
+  int32_t slot = 0;
+  std::span<const int32_t> text;
+  Sampling sampling;
+};
+
+// The ids[rows, tokens] of a prefill that brings each text's cache to that state. What lies past a
+// short text's end is overwritten before any step reads it.
+std::vector<int32_t> padded_prompts(std::span<const BatchRow> rows);
+
 // The ids that it is given must fit the cache. Each call ends with the stream idle.
 class Stepper {
  public:
@@ -36,18 +47,37 @@ class Stepper {
   // Those of the latest step, for as many rows as fill `logits`.
   void read_logits(std::span<float> logits) const;
 
+  // As the methods of these names in engine/instance.h. They are in stepper_batch.cpp.
+  void begin_batch(int64_t size);
+  void start_rows(std::span<const BatchRow> rows);
+  std::vector<Token> advance_rows(std::span<const BatchRow> rows, int64_t steps);
+
  private:
+  // What a step reads of one row, beside its ids.
+  struct RowInputs {
+    int32_t slot = 0;
+    int32_t length = 0;
+    Sampling sampling;
+  };
+
+  struct StepShape {
+    int64_t batch = 1;
+    int64_t tokens = 1;
+    int64_t length = 0;  // that the longest row holds already
+  };
+
   // A step that is ready to repeat.
   struct BoundStep {
     BoundProgram program;
     CudaGraph graph;  // of a decode step's launches
   };
 
-  void upload(std::span<const int32_t> ids, int64_t batch, int64_t length,
-              const Sampling& sampling);
-  void upload_seen(std::span<const int32_t> text);
+  void upload(std::span<const int32_t> ids, std::span<const RowInputs> rows);
+  void upload_seen(std::span<const int32_t> text, int64_t row);
+  Selection select(const StepShape& shape, const StepShape& like) const;
   const BoundStep& bound_step(const Selection& selection);
-  int64_t enqueue(int64_t batch, int64_t tokens, int64_t length, int64_t most_steps = 1);
+  int64_t enqueue(const StepShape& shape, int64_t most_steps = 1,
+                  const std::optional<StepShape>& like = std::nullopt);
   std::optional<Token> await_token(int64_t position) const;
   bool stream_tokens(int64_t length, int64_t count, const TokenCallback& on_token);
 
@@ -55,6 +85,9 @@ class Stepper {
   const LanguageModel& model_;
   Schedule schedule_;
   Note note_;
+  // A batch runs the programs that serve these, whatever its rows are.
+  StepShape largest_prefill_;
+  StepShape largest_decode_;
 
   // Sized for the largest step.
   DeviceMemory inputs_;  // side by side with the ids last, so that one copy sends them all

@@ -33,16 +33,6 @@ void end_unless_writing(int number) {
   std::raise(number);
 }
 
-[[noreturn]] void fail_on(const Path& path, std::string_view action) {
-  const int number = errno;
-  std::error_code not_a_link;
-  const Path target = fs::read_symlink(path, not_a_link);
-  fail("{}: cannot {}: {}", path.string(), action,
-       number == ENOENT && !not_a_link
-           ? fmt::format("it is a link to {}, which is missing", target.string())
-           : std::generic_category().message(number));
-}
-
 // Renaming onto a link would replace the link, and leave its target as it was.
 Path through_links(const Path& path) {
   std::error_code error;
@@ -97,6 +87,16 @@ std::string read_all(int descriptor, const Path& path) {
 }
 
 }  // namespace
+
+void fail_on(const Path& path, std::string_view action) {
+  const int number = errno;
+  std::error_code not_a_link;
+  const Path target = fs::read_symlink(path, not_a_link);
+  fail("{}: cannot {}: {}", path.string(), action,
+       number == ENOENT && !not_a_link
+           ? fmt::format("it is a link to {}, which is missing", target.string())
+           : std::generic_category().message(number));
+}
 
 bool is_present(const Path& path) {
   std::error_code ignored;

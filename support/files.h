@@ -13,6 +13,9 @@ namespace tinyfuse {
 
 using Path = std::filesystem::path;
 
+// Throws an Error, "PATH: cannot ACTION: what errno says".
+[[noreturn]] void fail_on(const Path& path, std::string_view action);
+
 // A link counts even if its target is gone, so that a broken file is not taken for an absent one.
 bool is_present(const Path& path);
 

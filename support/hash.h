@@ -1,6 +1,7 @@
 // Content hashes, for cache keys and for noticing damage.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -8,5 +9,8 @@ namespace tinyfuse {
 
 // The 128-bit XXH3 hash, as 32 hexadecimal digits.
 std::string hash_hex(std::string_view bytes);
+
+// The 64-bit XXH3 hash.
+uint64_t hash_of(std::string_view bytes, uint64_t seed = 0);
 
 }  // namespace tinyfuse

@@ -9,7 +9,7 @@
 
 namespace tinyfuse {
 
-void parallel_for(size_t count, const std::function<void(size_t)>& job) {
+void parallel_for(size_t count, const std::function<void(size_t)>& job, size_t threads) {
   std::atomic<size_t> next = 0;
   std::atomic<bool> failed = false;
   std::exception_ptr failure;
@@ -23,9 +23,9 @@ void parallel_for(size_t count, const std::function<void(size_t)>& job) {
     }
   };
   {
-    std::vector<std::jthread> threads;
-    const size_t workers = std::min<size_t>(count, std::thread::hardware_concurrency());
-    for (size_t i = 1; i < workers; ++i) threads.emplace_back(work);
+    std::vector<std::jthread> others;
+    if (threads == 0) threads = std::thread::hardware_concurrency();
+    for (size_t i = 1; i < std::min(count, threads); ++i) others.emplace_back(work);
     work();
   }
   if (failure) std::rethrow_exception(failure);

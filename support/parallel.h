@@ -7,6 +7,7 @@
 namespace tinyfuse {
 
 // Calls job(0) to job(count - 1), in any order. If jobs throw, rethrows one of their exceptions.
-void parallel_for(size_t count, const std::function<void(size_t)>& job);
+// With no number of `threads`, there is one for each core.
+void parallel_for(size_t count, const std::function<void(size_t)>& job, size_t threads = 0);
 
 }  // namespace tinyfuse

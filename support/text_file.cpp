@@ -18,6 +18,8 @@ void refuse_lfs_pointer(std::string_view bytes) {
 std::string_view checked_text(std::string_view bytes) {
   const std::string_view text = without_byte_order_mark(bytes);
   if (text.find_first_not_of(" \t\r\n") == std::string_view::npos) fail("the file is empty.");
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
+    fail("the file is UTF-16. Save it as UTF-8.");
   if (text.find('\0') != std::string_view::npos) {
     fail("the file holds NUL bytes, so it is UTF-16 or not text. Save it as UTF-8.");
   }

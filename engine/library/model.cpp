@@ -128,7 +128,7 @@ Score Model::score(std::string_view context, std::string_view continuation) cons
       cut_windows(runs, language.capacity, default_stride(language.capacity));
   const std::lock_guard<std::mutex> lock(state_->scoring);
   const auto callers = state_->keep_context();
-  return score_windows(*state_->instance, runs, windows, Options().progress).front();
+  return score_windows({&state_->instance, 1}, runs, windows, Options().progress).front();
 }
 
 }  // namespace tinyfuse

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <functional>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -33,6 +34,30 @@ inline std::vector<json> json_lines(const std::string& text) {
   std::vector<json> lines;
   for (size_t start = 0; start < text.size(); start = text.find('\n', start) + 1)
     lines.push_back(json::parse(text.substr(start, text.find('\n', start) - start)));
+  return lines;
+}
+
+// The results of `generate --prompts`, of which none may come twice.
+inline std::map<int, json> by_index(const std::string& text) {
+  std::map<int, json> results;
+  for (const json& line : json_lines(text)) CHECK(results.emplace(line["index"], line).second);
+  return results;
+}
+
+// JSON Lines whose prompts and settings all differ, some of which fill a context of 24.
+inline std::string varied_prompts(int count) {
+  const std::vector<json> settings = {json::object(),
+                                      {{"top_k", 20}},
+                                      {{"repetition_penalty", 1.5}},
+                                      {{"temperature", 0.7}, {"top_p", 0.9}, {"stop", "e"}}};
+  std::string lines;
+  for (int i = 0; i < count; ++i) {
+    json line = settings[i % settings.size()];
+    line["prompt"] =
+        (std::to_string(i) + " of shoes and ships, and sealing wax").substr(0, 1 + i * 7 % 24);
+    line["max_tokens"] = 1 + i * 5 % 11;
+    lines += line.dump() + "\n";
+  }
   return lines;
 }
 
@@ -121,6 +146,7 @@ struct Sandbox {
       if (chdir(folder.path.c_str()) == 0) execv(argv[0], argv.data());
       std::_Exit(127);
     }
+    meanwhile(child);
     int status = 0;
     waitpid(child, &status, 0);
     return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status),
@@ -162,6 +188,7 @@ struct Sandbox {
                  {"n_head", 1},          {"n_layer", 1},
                  {"eos_token_id", 256},  {"tie_word_embeddings", false}};
   Tensors weights;
+  std::function<void(pid_t)> meanwhile = [](pid_t) {};  // is called while the binary runs
   std::map<std::string, std::string> variables = {{"HF_HUB_OFFLINE", "1"},
                                                   {"HF_HUB_CACHE", at("hub")}};
 };

@@ -170,6 +170,15 @@ TEST_CASE_FIXTURE(Faults, "launches and copies are refused as the driver refuses
   check_says(error_of([&] { download<int>(out, 2); }), "not within one allocation");
 }
 
+TEST_CASE_FIXTURE(Faults, "one card cannot reach another's memory") {
+  setenv("TINYFUSE_SIMULATED_CARDS", "2", 1);
+  const DeviceMemory other(Device(find_gpu(1)), 4, "a test");
+  unsetenv("TINYFUSE_SIMULATED_CARDS");
+  check_says(outcome("copy_one", {4, 64, 16}, other.address(), allocate(4), 0, 0, 0),
+             "out of bounds");
+  check_says(error_of([&] { download<int>(other.address(), 1); }), "not within one allocation");
+}
+
 TEST_CASE_FIXTURE(Faults, "tensor maps are refused as the driver refuses them") {
   const auto base = allocate(8192);
   check_says(error_of([&] { square(base + 8); }), "base");

@@ -19,6 +19,7 @@ constexpr size_t kMargin = size_t{16} << 20;
 struct Allocation {
   uintptr_t start = 0;
   size_t bytes = 0;
+  int card = 0;
   std::vector<char> unsettled;  // empty, or a flag for each byte: written by a running kernel
 
   bool holds(uintptr_t address, size_t count) const {
@@ -42,7 +43,9 @@ Allocation* find(const void* pointer, size_t bytes) {
   const auto address = reinterpret_cast<uintptr_t>(pointer);
   Allocation*& found = recent[address / kMargin % recent.size()];
   if (found == nullptr || !found->holds(address, bytes)) found = near(address);
-  return found != nullptr && found->holds(address, bytes) ? found : nullptr;
+  const bool is_reached =
+      found != nullptr && found->holds(address, bytes) && found->card == current_card;
+  return is_reached ? found : nullptr;
 }
 
 const char* verb(Access access) { return access == Access::read ? "reads" : "writes"; }
@@ -85,6 +88,8 @@ bool in_module(const void* address) {
 
 }  // namespace
 
+int current_card = 0;
+
 void* allocate(size_t bytes) {
   if (bytes > free_bytes()) return nullptr;
   void* mapping = mmap(nullptr, bytes + 2 * kMargin, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -96,7 +101,7 @@ void* allocate(size_t bytes) {
   }
   std::memset(memory, kPoison, bytes);
   const auto start = reinterpret_cast<uintptr_t>(memory);
-  allocations[start] = {start, bytes};
+  allocations[start] = {start, bytes, current_card};
   used_bytes += bytes;
   return memory;
 }

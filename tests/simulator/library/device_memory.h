@@ -9,6 +9,10 @@ namespace simulator {
 
 inline constexpr size_t kMemoryBytes = size_t{4} << 30;
 
+// Whose context the running call is in. Memory belongs to the card that allocated it, and no other
+// can reach it.
+extern int current_card;
+
 // Returns poisoned memory, or null if there is no room.
 void* allocate(size_t bytes);
 // Returns false if this is not the start of an allocation.

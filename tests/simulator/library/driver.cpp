@@ -2,8 +2,11 @@
 // queued, so the call that launches a faulty kernel fails, and the context stays usable.
 #include "driver.h"
 
+#include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <mutex>
 
@@ -12,7 +15,7 @@
 
 namespace simulator {
 
-struct Context {};
+struct Context {};  // one for each card
 struct Event {
   std::optional<std::chrono::steady_clock::time_point> time;
 };
@@ -21,12 +24,19 @@ using Graph = std::vector<Work>;
 namespace {
 
 std::mutex lock;
-Context primary_context;
+std::array<Context, 8> primary_contexts;
 thread_local Context* current_context = nullptr;
 thread_local int last_status = kSuccess;
 thread_local std::string last_reason;
 
-void check_device(int device) { require(device == 0, kInvalidDevice, "there is only device 0"); }
+int count_cards() {
+  const char* count = std::getenv("TINYFUSE_SIMULATED_CARDS");
+  return std::clamp<int>(count != nullptr ? std::atoi(count) : 1, 1, primary_contexts.size());
+}
+
+void check_device(int device) {
+  require(device >= 0 && device < count_cards(), kInvalidDevice, "there is no device {}", device);
+}
 
 void check_range(const void* address, size_t bytes) {
   require(bytes == 0 || is_allocated(address, bytes), kInvalidValue,
@@ -88,11 +98,18 @@ int driver_call(const Work& body) {
 int context_call(const Work& body) {
   return driver_call([&] {
     require(current_context != nullptr, kInvalidContext, "this thread has no current context");
+    current_card = static_cast<int>(current_context - primary_contexts.data());
     body();
   });
 }
 
+void check_card(int card, const char* what) {
+  require(card == current_card, kInvalidHandle, "{} of card {} is used in the context of card {}",
+          what, card, current_card);
+}
+
 void enqueue(Stream* stream, const Work& work) {
+  if (stream != nullptr) check_card(stream->card, "a stream");
   if (stream == nullptr || !stream->captured) return work();
   stream->captured->push_back(work);
 }
@@ -131,7 +148,7 @@ EXPORT int cuGetErrorString(int status, const char** text) {
   return give(text, last_reason.c_str());
 }
 
-EXPORT int cuDeviceGetCount(int* count) { return give(count, 1); }
+EXPORT int cuDeviceGetCount(int* count) { return give(count, count_cards()); }
 
 EXPORT int cuDeviceGet(int* device, int ordinal) {
   *device = ordinal;
@@ -169,8 +186,10 @@ EXPORT int cuDeviceGetAttribute(int* value, int attribute, int device) {
 EXPORT int cuDeviceTotalMem_v2(size_t* bytes, int) { return give(bytes, kMemoryBytes); }
 
 EXPORT int cuDevicePrimaryCtxRetain(Context** context, int device) {
-  *context = &primary_context;
-  return driver_call([&] { check_device(device); });
+  return driver_call([&] {
+    check_device(device);
+    *context = &primary_contexts[device];
+  });
 }
 
 EXPORT int cuDevicePrimaryCtxRelease_v2(int) { return kSuccess; }
@@ -217,7 +236,7 @@ EXPORT int cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* 
 }
 
 EXPORT int cuStreamCreate(Stream** stream, unsigned) {
-  return context_call([&] { *stream = new Stream; });
+  return context_call([&] { *stream = new Stream{current_card}; });
 }
 
 EXPORT int cuStreamDestroy_v2(Stream* stream) { return destroy(stream); }
@@ -240,7 +259,7 @@ EXPORT int cuEventDestroy_v2(Event* event) { return destroy(event); }
 EXPORT int cuEventSynchronize(Event*) { return kSuccess; }
 
 EXPORT int cuEventRecord(Event* event, Stream* stream) {
-  return driver_call(
+  return context_call(
       [&] { enqueue(stream, [=] { event->time = std::chrono::steady_clock::now(); }); });
 }
 

@@ -55,7 +55,11 @@ int driver_call(const Work& body);
 // The same, for a call that needs a current context.
 int context_call(const Work& body);
 
+// Refuses an object that was made in another card's context.
+void check_card(int card, const char* what);
+
 struct Stream {
+  int card = 0;
   std::optional<std::vector<Work>> captured;
 };
 

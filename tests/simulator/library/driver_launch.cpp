@@ -6,6 +6,7 @@
 #include <fstream>
 #include <span>
 
+#include "device_memory.h"
 #include "driver.h"
 #include "machine.h"
 #include "scratch_folder.h"
@@ -17,11 +18,13 @@ struct Function {
   std::shared_ptr<void> library;
   std::string name;
   const Entry* entry = nullptr;
+  int card = 0;
   int shared_limit = kDefaultSharedLimit;
 };
 
 struct Module {
   std::shared_ptr<void> library;
+  int card = 0;
   std::map<std::string, Function> functions;
 };
 
@@ -113,7 +116,7 @@ EXPORT int cuModuleLoadData(Module** module, const char* image) {
     const auto* architecture = static_cast<int*>(dlsym(library.get(), "module_architecture"));
     require(architecture != nullptr && *architecture == 90, kNoBinaryForGpu,
             "the cubin was not compiled for sm_90");
-    *module = new Module{library};
+    *module = new Module{library, current_card};
   });
 }
 
@@ -125,7 +128,7 @@ EXPORT int cuModuleGetFunction(Function** function, Module* module, const char* 
   return driver_call([&] {
     const void* entry = dlsym(module->library.get(), fmt::format("{}_entry", name).c_str());
     require(entry != nullptr, kNotFound, "the module has no kernel {}", name);
-    const Function found = {module->library, name, static_cast<const Entry*>(entry)};
+    const Function found = {module->library, name, static_cast<const Entry*>(entry), module->card};
     *function = &module->functions.try_emplace(name, found).first->second;
   });
 }
@@ -147,6 +150,7 @@ EXPORT int cuFuncSetAttribute(Function* function, int attribute, int value) {
 EXPORT int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** arguments,
                             void**) {
   return context_call([&] {
+    check_card(function->card, "a kernel");
     Launch launch = checked_launch(*config, *function);
     // The arguments are copied, for a graph to keep. None is larger than a tensor map.
     std::vector<TensorMap> values(launch.entry->parameters);

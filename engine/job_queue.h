@@ -1,0 +1,69 @@
+// The one queue that all replicas take prompts from, and hand their completions back to.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tinyfuse/types.h"
+
+namespace tinyfuse {
+
+// What tells a prompt's completion from the others.
+struct JobLabel {
+  int64_t index = 0;
+  std::string id;  // the user's, as JSON; or empty
+  uint32_t prompt_hash = 0;
+};
+
+struct Job {
+  JobLabel label;
+  std::vector<int32_t> prompt;
+  GenerateOptions options;
+};
+
+struct FinishedJob {
+  JobLabel label;
+  Completion completion;
+};
+
+class JobQueue {
+ public:
+  explicit JobQueue(size_t replicas) : replicas_(replicas), working_(replicas) {}
+
+  // For a replica. It waits for all `wanted` jobs unless the input has ended, so what a lone
+  // replica takes never depends on timing. Nothing at all means that the run was cancelled.
+  std::optional<std::vector<Job>> take(size_t wanted);
+  void hand_back(std::vector<FinishedJob> jobs);
+  // A replica's last call. A failure cancels the run.
+  void leave(const std::exception_ptr& failure);
+
+  // For the thread that feeds them.
+  struct News {
+    std::vector<FinishedJob> finished;
+    bool wants_jobs = false;
+    bool is_over = false;  // every replica has left
+    std::exception_ptr failure;
+  };
+  // Waits a tenth of a second at most. Jobs are wanted while fewer than `enough` wait.
+  News await_news(size_t enough);
+  void add(std::vector<Job> jobs);  // none ends the input
+  void cancel();
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Job> waiting_;
+  std::vector<FinishedJob> finished_;
+  size_t replicas_;
+  size_t working_;
+  bool has_ended_ = false;
+  bool is_cancelled_ = false;
+  std::exception_ptr failure_;
+};
+
+}  // namespace tinyfuse

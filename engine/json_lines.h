@@ -1,0 +1,26 @@
+// What the files of `score` and of `generate --prompts` share: each is plain text, or JSON Lines.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace tinyfuse {
+
+// It is if its name ends so, or if it opens as an object with a key does. `start` is its text, or
+// the first lines. Throws an Error if it is one JSON array.
+bool is_json_lines(const std::string& name, std::string_view start);
+
+bool is_blank(std::string_view line);
+
+// Throws an Error for a syntax error or a repeated key.
+nlohmann::json parse_line(std::string_view line);
+
+// Null counts as absent, as it does in a table that was saved with several kinds of row.
+const nlohmann::json* value_at(const nlohmann::json& object, const char* key);
+std::optional<std::string> text_at(const nlohmann::json& object, const char* key);
+
+std::string list_keys(const nlohmann::json& object);  // for a message
+
+}  // namespace tinyfuse

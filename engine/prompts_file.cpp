@@ -1,0 +1,140 @@
+// A bad line becomes a prompt with a fault, so that the lines after it keep their indices.
+#include "engine/prompts_file.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "engine/completion.h"
+#include "engine/json_lines.h"
+#include "support/error.h"
+#include "support/hash.h"
+#include "support/text_file.h"
+#include "text/unicode.h"
+
+namespace tinyfuse {
+namespace {
+
+using nlohmann::json;
+
+constexpr size_t kMostIgnoredKeys = 10;
+constexpr std::array<std::string_view, 10> kKeys = {
+    "prompt", "id",   "max_tokens",         "temperature", "top_k",
+    "top_p",  "seed", "repetition_penalty", "stop",        "truncate"};
+
+std::string describe(const json& value) {
+  return value.is_structured() ? fmt::format("an {}", value.type_name())
+                               : fmt::format("{:.40}", value.dump());
+}
+
+// A table with gaps in a column of whole numbers saves them as 16.0.
+template <class Whole>
+void read_whole(const json& object, const char* key, uint64_t most, Whole& to) {
+  constexpr double kLargestExact = 9007199254740992.0;
+  const json* value = value_at(object, key);
+  if (value == nullptr) return;
+  const double real = value->is_number() ? value->get<double>() : -1;
+  const bool is_whole = value->is_number_unsigned() ||
+                        (real >= 0 && real <= kLargestExact && real == std::floor(real));
+  if (!is_whole || value->get<uint64_t>() > most)
+    fail("\"{}\" is {}, but must be a whole number from 0 to {}.", key, describe(*value), most);
+  to = static_cast<Whole>(value->get<uint64_t>());
+}
+
+void read_real(const json& object, const char* key, float& to) {
+  const json* value = value_at(object, key);
+  if (value == nullptr) return;
+  if (!value->is_number()) fail("\"{}\" is {}, but must be a number.", key, describe(*value));
+  to = value->get<float>();
+}
+
+std::vector<std::string> stops_in(const json& value) {
+  if (value.is_string()) return {value.get<std::string>()};
+  if (!value.is_array() || !std::all_of(value.begin(), value.end(), std::mem_fn(&json::is_string)))
+    fail("\"stop\" must be a string, or an array of strings.");
+  return value.get<std::vector<std::string>>();
+}
+
+void read_settings(const json& object, bool has_temperature, GenerateOptions& options) {
+  read_whole(object, "max_tokens", INT32_MAX, options.max_tokens);
+  read_whole(object, "top_k", INT32_MAX, options.top_k);
+  read_whole(object, "seed", UINT64_MAX, options.seed);
+  read_real(object, "top_p", options.top_p);
+  if (!has_temperature && (options.top_k > 0 || options.top_p < 1)) options.temperature = 1;
+  read_real(object, "temperature", options.temperature);
+  read_real(object, "repetition_penalty", options.repetition_penalty);
+  if (const json* stop = value_at(object, "stop")) options.stop = stops_in(*stop);
+  if (const json* side = value_at(object, "truncate")) {
+    if (*side != "left") fail("\"truncate\" is {}, but must be \"left\".", describe(*side));
+    options.truncate_left = true;
+  }
+  check_options(options);
+}
+
+}  // namespace
+
+PromptsFile::PromptsFile(const Path& path, PromptDefaults defaults)
+    : lines_(path), defaults_(std::move(defaults)) {
+  std::string start = next_line().value_or(Line()).text;
+  in_place(name(), [&] { checked_text(start); });
+  // A JSON array may put its bracket and its first brace on lines of their own.
+  for (int more = 0; more < 2; ++more) start += next_line().value_or(Line()).text;
+  is_json_lines_ = is_json_lines(name(), start);
+  rewind();
+}
+
+void PromptsFile::rewind() {
+  lines_.rewind();
+  count_ = 0;
+}
+
+// Files that were joined may each have brought a byte-order mark.
+std::optional<Line> PromptsFile::next_line() {
+  while (std::optional<Line> line = lines_.next()) {
+    line->text.erase(0, line->text.size() - without_byte_order_mark(line->text).size());
+    if (!is_blank(line->text)) return line;
+  }
+  return std::nullopt;
+}
+
+std::optional<Prompt> PromptsFile::next() {
+  std::optional<Line> line = next_line();
+  if (!line) return std::nullopt;
+  Prompt prompt{{count_++}, line->number, "", defaults_.options};
+  prompt.options.seed = seed_at(defaults_.options.seed, prompt.label.index);
+  try {
+    if (line->is_too_long) fail("the line is longer than {} MiB.", Line::kLongest >> 20);
+    require_utf8(line->text);
+    if (is_json_lines_) {
+      read_json(line->text, prompt);
+    } else {
+      prompt.text = std::move(line->text);
+    }
+    prompt.label.prompt_hash = static_cast<uint32_t>(hash_of(prompt.text));
+  } catch (const Error& error) {
+    prompt.fault = error.what();
+  }
+  return prompt;
+}
+
+void PromptsFile::read_json(std::string_view line, Prompt& prompt) {
+  const json object = parse_line(line);
+  const char* expected = R"(a line must be an object with "prompt")";
+  if (!object.is_object()) fail("{}, but its type is {}.", expected, object.type_name());
+  std::optional<std::string> text = text_at(object, "prompt");
+  if (!text) fail("{}, but this one has {}.", expected, list_keys(object));
+  prompt.text = std::move(*text);
+  if (const json* id = value_at(object, "id")) {
+    if (!id->is_string() && !id->is_number())
+      fail("\"id\" is {}, but must be a string or a number.", describe(*id));
+    prompt.label.id = id->dump();
+  }
+  read_settings(object, defaults_.has_temperature, prompt.options);
+  for (const auto& item : object.items()) {
+    if (std::ranges::count(kKeys, item.key()) == 0 && ignored_keys_.size() < kMostIgnoredKeys)
+      ignored_keys_.insert(describe(item.key()));
+  }
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,128 @@
+// The results are their own record of progress: a line is there whole, or its prompt is done again.
+#include "engine/results_file.h"
+
+#include <unistd.h>
+
+#include <charconv>
+#include <nlohmann/json.hpp>
+
+#include "engine/completion.h"
+#include "engine/json_lines.h"
+#include "support/error.h"
+#include "support/hash.h"
+
+namespace tinyfuse {
+namespace {
+
+using nlohmann::json;
+
+constexpr std::string_view kOpening = R"({"index":)";
+
+std::optional<JobLabel> label_in(std::string_view line) {
+  const json object = json::parse(line, nullptr, false);
+  const json* index = value_at(object, "index");
+  const json* hash = value_at(object, "prompt_hash");
+  if (index == nullptr || !index->is_number_unsigned() || *index >= INT64_MAX || hash == nullptr ||
+      !hash->is_string())
+    return std::nullopt;
+  JobLabel label{index->get<int64_t>()};
+  const auto& digits = hash->get_ref<const std::string&>();
+  std::from_chars(digits.data(), digits.data() + digits.size(), label.prompt_hash, 16);
+  return label;
+}
+
+// A machine that stops may leave zeros in place of what it had not yet written.
+bool may_be_torn(const Line& line) {
+  const std::string_view text = std::string_view(line.text).substr(0, line.text.find('\0'));
+  return !line.is_ended && (text.starts_with(kOpening) || kOpening.starts_with(text));
+}
+
+}  // namespace
+
+std::string to_json(const Completion& completion) {
+  std::vector<int32_t> tokens;
+  std::vector<float> logprobs;
+  for (const Token& token : completion.tokens) {
+    tokens.push_back(token.id);
+    logprobs.push_back(token.logprob);
+  }
+  return nlohmann::ordered_json{{"text", completion.text},
+                                {"tokens", tokens},
+                                {"logprobs", logprobs},
+                                {"stop_reason", name_of(completion.stop_reason)}}
+      .dump();
+}
+
+std::string to_json_line(const FinishedJob& job) {
+  const std::string object = to_json(job.completion);
+  return fmt::format("{}{},{}{},\"prompt_hash\":\"{:08x}\"}}\n", kOpening, job.label.index,
+                     job.label.id.empty() ? "" : "\"id\":" + job.label.id + ",",
+                     object.substr(1, object.size() - 2), job.label.prompt_hash);
+}
+
+bool PromptSet::contains(int64_t index) const {
+  const auto after = ends_.upper_bound(index);
+  return after != ends_.begin() && index < std::prev(after)->second;
+}
+
+void PromptSet::add(const JobLabel& label) {
+  int64_t end = label.index + 1;
+  if (const auto next = ends_.extract(end)) end = next.mapped();
+  const bool extends = contains(label.index - 1);
+  ends_[extends ? std::prev(ends_.upper_bound(label.index))->first : label.index] = end;
+  ++size_;
+  digest_ += hash_of(std::to_string(label.index), label.prompt_hash);
+}
+
+ResultsFile::ResultsFile(Path path, bool resumes) : path_(std::move(path)) {
+  if (!is_present(path_)) {
+    const Path folder = std::filesystem::absolute(path_).parent_path();
+    if (::access(folder.c_str(), W_OK) != 0) fail_on(path_, "write");
+    return;
+  }
+  writer_.emplace(path_);
+  std::error_code not_regular;
+  if (std::filesystem::file_size(path_, not_regular) == 0 || not_regular) return;
+  if (!resumes) {
+    fail("{}: the file exists. Give --resume to go on with it, or remove it to start again.",
+         path_.string());
+  }
+  read_earlier();
+}
+
+void ResultsFile::read_earlier() {
+  LineReader lines(std::filesystem::absolute(path_));
+  while (const std::optional<Line> line = lines.next()) {
+    if (may_be_torn(*line)) {
+      torn_line_ = line->start;
+    } else if (!is_blank(line->text)) {
+      const std::optional<JobLabel> label = label_in(line->text);
+      if (!label || !line->is_ended || finished_.contains(label->index)) {
+        fail(
+            "{}: line {} {}, so the run cannot be resumed. Remove that line, or name another file.",
+            path_.string(), line->number,
+            label && line->is_ended ? fmt::format("repeats the index {}", label->index)
+                                    : "is not a whole result of `generate --prompts`");
+      }
+      finished_.add(*label);
+    }
+  }
+}
+
+void ResultsFile::append(std::string_view lines) {
+  if (!writer_) {
+    writer_.emplace(path_);
+    if (std::filesystem::file_size(path_) > 0)
+      fail("{}: another process has written it meanwhile. Name another file.", path_.string());
+  }
+  if (torn_line_) writer_->truncate(*torn_line_);
+  torn_line_.reset();
+  writer_->append(lines);
+}
+
+void ResultsFile::close() {
+  append("");
+  writer_->sync();
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,99 @@
+// Through the C library's buffered files.
+#include "support/line_files.h"
+
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+OpenFile open_file(const Path& path, const char* mode, std::string_view action) {
+  OpenFile file(std::fopen(path.c_str(), mode), std::fclose);
+  if (!file) fail_on(path, action);
+  return file;
+}
+
+bool is_regular(const OpenFile& file) {
+  struct stat status {};
+  return ::fstat(::fileno(file.get()), &status) == 0 && S_ISREG(status.st_mode);
+}
+
+OpenFile temporary_copy(const OpenFile& file, const std::string& name) {
+  constexpr std::string_view kCopying = "copy it to a temporary file";
+  OpenFile copy(std::tmpfile(), std::fclose);
+  if (!copy) fail_on(name, kCopying);
+  std::array<char, 65536> block{};
+  while (const size_t count = std::fread(block.data(), 1, block.size(), file.get())) {
+    if (std::fwrite(block.data(), 1, count, copy.get()) != count) fail_on(name, kCopying);
+  }
+  if (std::ferror(file.get()) != 0) fail_on(name, "read");
+  if (std::fseek(copy.get(), 0, SEEK_SET) != 0) fail_on(name, kCopying);
+  return copy;
+}
+
+}  // namespace
+
+LineReader::LineReader(const Path& path)
+    : name_(path == "-" ? "stdin" : path.string()),
+      file_(path == "-" ? OpenFile(stdin, [](std::FILE*) { return 0; })
+                        : open_file(path, "rbe", "open")) {
+  if (!is_regular(file_)) file_ = temporary_copy(file_, name_);
+  origin_ = ::ftello(file_.get());
+}
+
+std::optional<Line> LineReader::next() {
+  std::FILE* file = file_.get();
+  const auto take = [&] {
+    const int byte = ::getc_unlocked(file);
+    if (byte != EOF) ++offset_;
+    return byte;
+  };
+  Line line{.number = ++lines_, .start = offset_};
+  int byte = take();
+  for (; byte != EOF && byte != '\n' && byte != '\r'; byte = take()) {
+    line.is_too_long = line.text.size() == Line::kLongest;
+    if (!line.is_too_long) line.text += static_cast<char>(byte);
+  }
+  line.is_ended = byte != EOF;
+  if (byte == '\r' && (byte = take()) != '\n' && byte != EOF) {
+    std::ungetc(byte, file);
+    --offset_;
+  }
+  if (std::ferror(file) != 0) fail_on(name_, "read");
+  if (offset_ == line.start) return std::nullopt;
+  return line;
+}
+
+void LineReader::rewind() {
+  if (::fseeko(file_.get(), origin_, SEEK_SET) != 0) fail_on(name_, "read");
+  offset_ = lines_ = 0;
+}
+
+LineWriter::LineWriter(const Path& path) : path_(path), file_(open_file(path, "abe", "write")) {
+  std::setbuf(file_.get(), nullptr);
+  // A file system with no locks is no reason to refuse.
+  if (is_regular(file_) && ::flock(::fileno(file_.get()), LOCK_EX | LOCK_NB) != 0 &&
+      errno == EWOULDBLOCK)
+    fail("{}: another process is writing it. Wait for that, or name another file.", path.string());
+}
+
+void LineWriter::truncate(int64_t bytes) {
+  if (::ftruncate(::fileno(file_.get()), bytes) != 0) fail_on(path_, "write");
+}
+
+void LineWriter::append(std::string_view lines) {
+  if (std::fwrite(lines.data(), 1, lines.size(), file_.get()) != lines.size())
+    fail_on(path_, "write");
+}
+
+void LineWriter::sync() {
+  if (is_regular(file_) && ::fdatasync(::fileno(file_.get())) != 0) fail_on(path_, "write");
+}
+
+}  // namespace tinyfuse
