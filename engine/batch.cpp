@@ -105,10 +105,10 @@ class Batch {
 
   // Of rows that start with the longest.
   size_t rows_in_a_prefill(std::span<const BatchRow> rows) const {
-    const int64_t width = std::ssize(rows[0].text);
+    const int64_t width = padded_width(rows.first(1), model_.language_model());
     int64_t count = 1;
     for (int64_t padding = 0; count < std::ssize(rows); ++count) {
-      padding += width - std::ssize(rows[count].text);
+      padding += std::ssize(rows[0].text) - std::ssize(rows[count].text);
       if ((count + 1) * width > prefill_tokens_ || padding > kFreePadding) break;
     }
     return count;

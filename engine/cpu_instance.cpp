@@ -60,8 +60,8 @@ Tensor CpuInstance::step_rows(const Tensor& ids, std::span<const BatchRow> rows,
 
 void CpuInstance::start_rows(std::span<const BatchRow> rows) {
   if (!graphs_->step) return;
-  const std::vector<int32_t> ids = padded_prompts(rows);
-  step_rows(make_ids(ids, {std::ssize(rows), std::ssize(ids) / std::ssize(rows)}), rows, false);
+  const int64_t width = least_width(rows);
+  step_rows(make_ids(padded_prompts(rows, width), {std::ssize(rows), width}), rows, false);
 }
 
 std::vector<Token> CpuInstance::advance_rows(std::span<const BatchRow> rows, int64_t most_steps) {

@@ -59,7 +59,7 @@ class Instance {
   // Gives the cache over to a batch of up to `size` texts that come and go, each in a slot below
   // that number, and takes all the memory for it. engine/batch.h drives the two below.
   virtual void begin_batch(int64_t size);
-  // Fills the slots of new texts. Padded to the longest, they keep to contexts_in_a_prefill.
+  // Fills the slots of new texts. At their padded_width, they keep to contexts_in_a_prefill.
   virtual void start_rows(std::span<const BatchRow> /*rows*/) {}
   // Gives the next tokens[rows, steps] of all the batch's texts, for at least one step and at most
   // `most_steps`, which the context must hold. This one recomputes each text, for want of a cache.

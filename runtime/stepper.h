@@ -26,9 +26,12 @@ struct BatchRow {
   Sampling sampling;
 };
 
-// The ids[rows, tokens] of a prefill that brings each text's cache to that state. What lies past a
+// The ids[rows, width] of a prefill that brings each text's cache to that state. What lies past a
 // short text's end is overwritten before any step reads it.
-std::vector<int32_t> padded_prompts(std::span<const BatchRow> rows);
+std::vector<int32_t> padded_prompts(std::span<const BatchRow> rows, int64_t width);
+// The tokens that the longest of them needs in such a prefill, and what a GPU pads those to.
+int64_t least_width(std::span<const BatchRow> rows);
+int64_t padded_width(std::span<const BatchRow> rows, const LanguageModel& model);
 
 // The ids that it is given must fit the cache. Each call ends with the stream idle.
 class Stepper {

@@ -7,13 +7,24 @@
 
 namespace tinyfuse {
 
-std::vector<int32_t> padded_prompts(std::span<const BatchRow> rows) {
-  size_t width = 1;
-  for (const BatchRow& row : rows) width = std::max(width, row.text.size() - 1);
+std::vector<int32_t> padded_prompts(std::span<const BatchRow> rows, int64_t width) {
   std::vector<int32_t> ids(rows.size() * width);
   for (size_t i = 0; i < rows.size(); ++i)
-    std::copy_n(rows[i].text.begin(), std::min(width, rows[i].text.size()), &ids[i * width]);
+    std::copy_n(rows[i].text.begin(), std::min(width, std::ssize(rows[i].text)), &ids[i * width]);
   return ids;
+}
+
+int64_t least_width(std::span<const BatchRow> rows) {
+  int64_t width = 1;
+  for (const BatchRow& row : rows) width = std::max(width, std::ssize(row.text) - 1);
+  return width;
+}
+
+// The queries of one QueryBand decide together when to rescale, which shows in their rounding. So a
+// text's last band is always filled, and with the same padding, however long its neighbours are.
+int64_t padded_width(std::span<const BatchRow> rows, const LanguageModel& model) {
+  constexpr int64_t kBand = 16;
+  return std::min((least_width(rows) + kBand - 1) / kBand * kBand, model.capacity);
 }
 
 // Binding the steps that need the most memory leaves nothing to allocate later.
@@ -45,10 +56,10 @@ void Stepper::start_rows(std::span<const BatchRow> rows) {
     if (row.sampling.repetition_penalty != 1)
       executor_.finish_after([&] { upload_seen(row.text, row.slot); });
   }
-  const std::vector<int32_t> ids = padded_prompts(rows);
+  const int64_t width = padded_width(rows, model_);
   executor_.finish_after([&] {
-    upload(ids, inputs);
-    enqueue({std::ssize(rows), std::ssize(ids) / std::ssize(rows)}, 1, largest_prefill_);
+    upload(padded_prompts(rows, width), inputs);
+    enqueue({std::ssize(rows), width}, 1, largest_prefill_);
   });
 }
 

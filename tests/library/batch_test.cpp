@@ -136,5 +136,23 @@ TEST_CASE("in 16 bits a text gets the same bits whatever its slot, neighbours an
   }
 }
 
+// Unscaled scores are large enough for a second tile of keys to move a softmax's origin.
+TEST_CASE("the padding that a longer neighbour brings changes no bit") {
+  require_gpu();
+  Options options = small(DeviceKind::cuda);
+  options.settings["scale_attn_weights"] = "false";
+  options.settings["scale_attn_by_inverse_layer_idx"] = "true";
+  options.settings["n_layer"] = "4";
+  options.settings["n_positions"] = "256";
+  const Source source = gpt2(options);
+  Batcher batcher(source, set_up_batch(source, options, {.batch = 32}));
+  for (int variant = 0; variant < 10; ++variant) {
+    Job job{{0}, Ints(246), {.max_tokens = 1}};
+    for (int i = 0; i < 246; ++i) job.prompt[i] = (variant + i * i + i / 3) % 100;
+    const Job longer{{1}, Ints(255), {.max_tokens = 1}};
+    CHECK(results_of(batcher, {job, longer}).at(0) == results_of(batcher, {job}).at(0));
+  }
+}
+
 }  // namespace
 }  // namespace tinyfuse::testing
