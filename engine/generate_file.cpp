@@ -36,9 +36,18 @@ class FileRun {
   FileSummary run() {
     const BatchSetup setup = set_up_batch(source_, options_, survey());
     limits_ = setup.limits;
+    if (longest_line_ > 0) {
+      options_.note(fmt::format(
+          "{}: line {} raises the context to {} tokens, which each of the batch's {} texts then "
+          "takes memory for. --max-context sets a limit.",
+          file_.name(), longest_line_, limits_.capacity, setup.batch));
+    }
     // With nothing left to do, no model is loaded.
     std::vector<Job> first = next_jobs(1);
-    if (first.empty()) return summary_;
+    if (first.empty()) {
+      if (results_) results_->close();
+      return summary_;
+    }
     Batcher batcher(source_, setup);
     summary_.batch = batcher.batch();
     summary_.replicas = batcher.replica_count();
@@ -83,9 +92,10 @@ class FileRun {
       summary_.prompts = ++needs.prompts;
       if (is_finished(*prompt)) found.add(prompt->label);
       const int64_t most = std::ssize(prompt->text) + kMostAddedTokens + prompt->options.max_tokens;
-      if (may_grow && most > needs.tokens && prompt->fault.empty())
-        needs.add(source_, std::ssize(vocabulary_.tokenizer->encode(prompt->text)),
-                  prompt->options);
+      if (!may_grow || most <= needs.tokens || !prompt->fault.empty()) continue;
+      const int64_t before = needs.tokens;
+      needs.add(source_, std::ssize(vocabulary_.tokenizer->encode(prompt->text)), prompt->options);
+      if (needs.tokens > before) longest_line_ = prompt->line;
     }
     file_.rewind();
     summary_.earlier = found.size();
@@ -95,10 +105,7 @@ class FileRun {
           "the prompts that were changed, moved or removed, or name another file.",
           request_.output->string(), file_.name());
     }
-    if (!file_.ignored_keys().empty()) {
-      options_.note(fmt::format("{}: ignoring the keys {}. See `tinyfuse generate --help`.",
-                                file_.name(), fmt::join(file_.ignored_keys(), ", ")));
-    }
+    for (const std::string& note : file_.notes()) options_.note(note);
     return needs;
   }
 
@@ -171,7 +178,8 @@ class FileRun {
   LanguageModel limits_;
   FileSummary summary_;
   std::atomic<int64_t> truncated_ = 0;
-  int64_t filled_ = 0;  // texts that stopped at the end of the context
+  int64_t longest_line_ = 0;  // if it needs more than the usual context
+  int64_t filled_ = 0;        // texts that stopped at the end of the context
 };
 
 }  // namespace

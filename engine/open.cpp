@@ -113,20 +113,24 @@ std::unique_ptr<Instance> open_model(const Source& source, const Options& option
   return open_on_cpu(source, options, choice.why_not);
 }
 
-// The first downloads and compiles for them all, and says what there is to say.
+// The first downloads and compiles for them all, and has the only notes about that.
 Replicas open_replicas(const Source& source, const Options& options, const Workload& workload,
                        std::unique_ptr<Instance> first) {
   const std::vector<int> ordinals = ordinals_of(options);
   Replicas replicas(ordinals.size());
   replicas[0] = first ? std::move(first) : open_model(source, options, workload);
+  const auto are_open = std::make_shared<bool>(false);
   parallel_for(replicas.size() - 1, [&](size_t i) {
     Options own = options;
     own.ordinal = ordinals[i + 1];
-    own.note = Options().note;
+    own.note = [are_open, note = options.note](const std::string& text) {
+      if (*are_open) note(text);
+    };
     // A plan for several architectures is read anew, since this card may take another.
     replicas[i + 1] = source.plan ? open_model(resolve_source(source.name, own), own, workload)
                                   : open_model(source, own, workload);
   });
+  *are_open = true;
   return replicas;
 }
 

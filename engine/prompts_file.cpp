@@ -1,6 +1,8 @@
 // A bad line becomes a prompt with a fault, so that the lines after it keep their indices.
 #include "engine/prompts_file.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -19,6 +21,7 @@ namespace {
 using nlohmann::json;
 
 constexpr size_t kMostIgnoredKeys = 10;
+constexpr double kLargestExact = 9007199254740992.0;
 constexpr std::array<std::string_view, 10> kKeys = {
     "prompt", "id",   "max_tokens",         "temperature", "top_k",
     "top_p",  "seed", "repetition_penalty", "stop",        "truncate"};
@@ -31,7 +34,6 @@ std::string describe(const json& value) {
 // A table with gaps in a column of whole numbers saves them as 16.0.
 template <class Whole>
 void read_whole(const json& object, const char* key, uint64_t most, Whole& to) {
-  constexpr double kLargestExact = 9007199254740992.0;
   const json* value = value_at(object, key);
   if (value == nullptr) return;
   const double real = value->is_number() ? value->get<double>() : -1;
@@ -106,9 +108,11 @@ std::optional<Prompt> PromptsFile::next() {
   try {
     if (line->is_too_long) fail("the line is longer than {} MiB.", Line::kLongest >> 20);
     require_utf8(line->text);
+    if (line->text.find('\0') != std::string::npos) fail("the line holds a NUL byte.");
     if (is_json_lines_) {
       read_json(line->text, prompt);
     } else {
+      if (!json_in_plain_text_ && line->text.starts_with("{\"")) json_in_plain_text_ = line->number;
       prompt.text = std::move(line->text);
     }
     prompt.label.prompt_hash = static_cast<uint32_t>(hash_of(prompt.text));
@@ -116,6 +120,20 @@ std::optional<Prompt> PromptsFile::next() {
     prompt.fault = error.what();
   }
   return prompt;
+}
+
+std::vector<std::string> PromptsFile::notes() const {
+  std::vector<std::string> notes;
+  if (!ignored_keys_.empty()) {
+    notes.push_back(fmt::format("{}: ignoring the keys {}. See `tinyfuse generate --help`.", name(),
+                                fmt::join(ignored_keys_, ", ")));
+  }
+  if (json_in_plain_text_) {
+    notes.push_back(fmt::format(
+        "{}: line {} looks like JSON, but the first does not, so every line is plain text.", name(),
+        *json_in_plain_text_));
+  }
+  return notes;
 }
 
 void PromptsFile::read_json(std::string_view line, Prompt& prompt) {
@@ -128,6 +146,8 @@ void PromptsFile::read_json(std::string_view line, Prompt& prompt) {
   if (const json* id = value_at(object, "id")) {
     if (!id->is_string() && !id->is_number())
       fail("\"id\" is {}, but must be a string or a number.", describe(*id));
+    if (id->is_number_float() && std::abs(id->get<double>()) > kLargestExact)
+      fail("\"id\" is too large a number to copy exactly. Give it as a string.");
     prompt.label.id = id->dump();
   }
   read_settings(object, defaults_.has_temperature, prompt.options);

@@ -32,8 +32,8 @@ class PromptsFile {
   std::optional<Prompt> next();
   void rewind();
 
-  // Some of those that the lines so far have, and that mean nothing here.
-  const std::set<std::string>& ignored_keys() const { return ignored_keys_; }
+  // What may be a mistake in the lines so far, though it makes none of them bad.
+  std::vector<std::string> notes() const;
 
  private:
   std::optional<Line> next_line();
@@ -44,6 +44,7 @@ class PromptsFile {
   bool is_json_lines_ = false;
   int64_t count_ = 0;
   std::set<std::string> ignored_keys_;
+  std::optional<int64_t> json_in_plain_text_;  // the first such line
 };
 
 }  // namespace tinyfuse

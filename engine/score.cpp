@@ -101,8 +101,14 @@ std::vector<Score> score_windows(std::span<const std::unique_ptr<Instance>> repl
           const size_t count = batch_size(model, windows.subspan(first));
           next += count;
           lock.unlock();
-          score_batch(model, runs, windows.subspan(first, count),
-                      std::span(of_windows).subspan(first, count));
+          try {
+            score_batch(model, runs, windows.subspan(first, count),
+                        std::span(of_windows).subspan(first, count));
+          } catch (...) {
+            lock.lock();
+            next = windows.size();  // so that the other replicas stop too
+            throw;
+          }
           lock.lock();
           progress("scoring", done += tokens_in(windows.subspan(first, count)), total);
         }

@@ -115,6 +115,9 @@ TEST_CASE_FIXTURE(Checkpoints, "a long context is given only as far as a call ne
       succeeds({"generate", "tiny", "a", "--weights", "random", "--max-context", "2"});
   CHECK(contains(limited.err, "larger --max-context"));
   const std::string prompt(5000, 'a');
+  const Outcome many = succeeds(
+      {"generate", "tiny", "--prompts", "-", "-n", "0", "--weights", "random"}, "a\n" + prompt);
+  CHECK(contains(many.err, "line 2 raises the context to 8192"));
   CHECK(succeeds({"generate", "tiny", prompt, "-n", "0", "--weights", "random"}).out ==
         prompt + "\n");
 }

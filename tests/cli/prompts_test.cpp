@@ -98,6 +98,11 @@ TEST_CASE_FIXTURE(Prompts, "line ends, blank lines and a byte-order mark change 
   }
 }
 
+TEST_CASE_FIXTURE(Prompts, "JSON Lines under a title get a note") {
+  const Outcome outcome = succeeds(command({"-", "-n", "1"}), "title\n{\"prompt\": \"a\"}\n");
+  CHECK(contains(outcome.err, "line 2 looks like JSON"));
+}
+
 TEST_CASE_FIXTURE(Prompts, "a bad line is reported by number, and is done once it is mended") {
   const std::vector<std::pair<std::string, std::string>> bad = {
       {R"({"prompt": "a)", "column"},
@@ -106,6 +111,8 @@ TEST_CASE_FIXTURE(Prompts, "a bad line is reported by number, and is done once i
       {R"({"prompt": 1})", "must be a string"},
       {R"({"prompt": "a", "prompt": "b"})", "twice"},
       {R"({"prompt": "a", "id": [1]})", "\"id\" is an array"},
+      {R"({"prompt": "a", "id": 123456789012345678901234567890})", "as a string"},
+      {std::string("{\0}", 3), "NUL"},
       {R"({"prompt": "a", "max_tokens": -1})", "whole number"},
       {R"({"prompt": "a", "top_k": 1.5})", "whole number"},
       {R"({"prompt": "a", "temperature": "hot"})", "must be a number"},
@@ -124,7 +131,7 @@ TEST_CASE_FIXTURE(Prompts, "a bad line is reported by number, and is done once i
   const Words words = command({"in.jsonl", "-o", "out.jsonl", "-n", "1", "--resume"});
   const Outcome outcome = tinyfuse(words);
   CHECK(outcome.status == 1);
-  CHECK(contains(outcome.err, "13 of the 27 prompts"));
+  CHECK(contains(outcome.err, "15 of the 31 prompts"));
   CHECK(contains(outcome.err, "ignoring the keys \"temprature\""));
   for (int i = 0; i < bad.size(); ++i) {
     const size_t start = outcome.err.find(fmt::format("in.jsonl: line {}: ", 3 + 2 * i));
@@ -133,10 +140,10 @@ TEST_CASE_FIXTURE(Prompts, "a bad line is reported by number, and is done once i
         contains(outcome.err.substr(start, outcome.err.find('\n', start) - start), bad[i].second));
     CHECK(saved().contains(2 * i + 2));
   }
-  CHECK(saved().size() == 14);
+  CHECK(saved().size() == 16);
   write_file(at("in.jsonl"), mended);
   succeeds(words);
-  CHECK(saved().size() == 27);
+  CHECK(saved().size() == 31);
 }
 
 TEST_CASE_FIXTURE(Prompts, "--resume finishes a file that was cut off anywhere") {
