@@ -46,6 +46,17 @@ std::unique_ptr<OpenModel> load(const std::string& model, const Flags& flags) {
   return std::make_unique<OpenModel>(std::move(source), std::move(options), std::nullopt);
 }
 
+// It has room for the largest batch from the start, so only a longer context loads it again.
+std::unique_ptr<OpenModel> load_for_batches(const std::string& model, const Flags& flags,
+                                            std::optional<int64_t> batch) {
+  const Options options = options_of(flags);
+  Source source = resolve_source(model, options);
+  require_language_model(source, "generate");
+  Options roomy = options;
+  roomy.max_batch = set_up_batch(source, options, {INT64_MAX, 1, batch}).limits.max_batch;
+  return std::make_unique<OpenModel>(std::move(source), std::move(roomy), options);
+}
+
 // A GPU copies the weights. The CPU goes on reading them where they are.
 std::unique_ptr<OpenModel> load_text(const std::string& name, const std::string& text,
                                      const std::map<std::string, Memory>& weights,
@@ -75,38 +86,83 @@ std::vector<Type> output_types(const Call& call) {
   return types;
 }
 
-// An exception, such as a KeyboardInterrupt, cancels the text and is raised afterwards.
-nb::tuple generate(OpenModel& model, const OpenModel::Prompt& prompt,
-                   const GenerateOptions& options, const nb::object& on_text) {
-  using Clock = std::chrono::steady_clock;
-  constexpr auto kBetweenSignalChecks = std::chrono::milliseconds(100);
-  Clock::time_point checked = Clock::now();
-  std::optional<nb::python_error> raised;
-  const bool streams = !on_text.is_none();
-  const auto on_piece = [&](const Piece& piece) {
-    const bool tells = streams && !piece.text.empty();
-    if (raised || (!tells && Clock::now() - checked < kBetweenSignalChecks)) return !raised;
+// Runs Python's signal handlers and callbacks from work that has released the GIL. An exception,
+// such as a KeyboardInterrupt, cancels the work and is raised afterwards.
+class Interruptions {
+ public:
+  // Each says whether to go on.
+  bool check() {
+    constexpr auto kBetweenChecks = std::chrono::milliseconds(100);
+    return Clock::now() - checked_ < kBetweenChecks ? !raised_ : call([] { return true; });
+  }
+
+  template <class Callback>
+  bool call(Callback callback) {
+    if (raised_) return false;
     const nb::gil_scoped_acquire held;
-    checked = Clock::now();
+    checked_ = Clock::now();
     try {
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
-      return !tells || !on_text(decoded(piece.text)).is(nb::bool_(false));
+      return callback();
     } catch (nb::python_error& error) {
-      raised.emplace(std::move(error));
+      raised_.emplace(std::move(error));
       return false;
     }
-  };
-  Completion completion;
-  {
-    const nb::gil_scoped_release released;
-    completion = model.generate(prompt, options, on_piece);
   }
-  if (raised) throw nb::python_error(std::move(*raised));
-  std::vector<std::pair<int32_t, float>> tokens;
-  tokens.reserve(completion.tokens.size());
-  for (const Token& token : completion.tokens) tokens.emplace_back(token.id, token.logprob);
-  return nb::make_tuple(decoded(completion.text), tokens,
+
+  template <class Work>
+  auto without_gil(Work work) {
+    auto result = [&] {
+      const nb::gil_scoped_release released;
+      return work();
+    }();
+    if (raised_) throw nb::python_error(std::move(*raised_));
+    return result;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  Clock::time_point checked_ = Clock::now();
+  std::optional<nb::python_error> raised_;
+};
+
+nb::tuple to_tuple(const Completion& completion) {
+  std::vector<int32_t> ids;
+  std::vector<float> logprobs;
+  for (const Token& token : completion.tokens) {
+    ids.push_back(token.id);
+    logprobs.push_back(token.logprob);
+  }
+  return nb::make_tuple(decoded(completion.text), ids, logprobs,
                         std::string(name_of(completion.stop_reason)));
+}
+
+nb::tuple generate(OpenModel& model, const OpenModel::Prompt& prompt,
+                   const GenerateOptions& options, const nb::object& on_text) {
+  Interruptions interruptions;
+  const bool streams = !on_text.is_none();
+  const auto on_piece = [&](const Piece& piece) {
+    if (!streams || piece.text.empty()) return interruptions.check();
+    return interruptions.call([&] { return !on_text(decoded(piece.text)).is(nb::bool_(false)); });
+  };
+  return to_tuple(
+      interruptions.without_gil([&] { return model.generate(prompt, options, on_piece); }));
+}
+
+nb::list generate_many(OpenModel& model, std::vector<OpenModel::Request> requests,
+                       std::optional<int64_t> batch, bool is_strict) {
+  Interruptions interruptions;
+  const std::vector<OpenModel::Outcome> outcomes = interruptions.without_gil([&] {
+    return model.generate_many(std::move(requests), batch, is_strict,
+                               [&] { return interruptions.check(); });
+  });
+  nb::list results;
+  for (const OpenModel::Outcome& outcome : outcomes) {
+    const auto* fault = std::get_if<std::string>(&outcome);
+    results.append(fault ? nb::object(decoded(*fault)) : to_tuple(std::get<Completion>(outcome)));
+  }
+  return results;
 }
 
 std::string explain_model(const OpenModel& model, const Flags& call, const std::string& format,
@@ -147,6 +203,7 @@ void bind_language_model(nb::class_<OpenModel>& model) {
   model.def("with_room", &OpenModel::with_room, WithoutGil())
       .def_prop_ro("max_context", [](const OpenModel& self) { return self.model().max_context(); })
       .def("generate", generate, nb::arg(), nb::arg(), nb::arg().none())
+      .def("generate_many", generate_many, nb::arg(), nb::arg().none(), nb::arg())
       .def(
           "score",
           [](const OpenModel& self, const std::string& context, const std::string& continuation) {
@@ -171,7 +228,8 @@ void bind_language_model(nb::class_<OpenModel>& model) {
 
 void bind_model(nb::module_& module) {
   nb::class_<GenerateOptions>(module, "GenerateOptions")
-      .def(nb::init<int64_t, float, int32_t, float, uint64_t, float, Flags, bool>());
+      .def(nb::init<int64_t, float, int32_t, float, uint64_t, float, Flags, bool>())
+      .def("check", check_options);
   nb::class_<Call>(module, "Call").def_prop_ro("outputs", output_types);
   nb::class_<OpenModel> model(module, "Model");
   model.def_prop_ro("device", [](const OpenModel& self) { return self.model().device(); })
@@ -186,7 +244,10 @@ void bind_model(nb::module_& module) {
       .def("explain", explain_model, WithoutGil())
       .def("dump", dump_model, WithoutGil());
   bind_language_model(model);
+  module.def("seed_at", seed_at);
   module.def("load", load, WithoutGil());
+  module.def("load_for_batches", load_for_batches, nb::arg(), nb::arg(), nb::arg().none(),
+             WithoutGil());
   module.def("load_text", load_text, WithoutGil());
 }
 

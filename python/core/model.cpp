@@ -30,6 +30,11 @@ OpenModel::OpenModel(Source source, Options options, const std::optional<Tensors
   source_.origins.in_memory.clear();  // which Python may now free
 }
 
+OpenModel::OpenModel(Source source, Options roomy, Options asked)
+    : OpenModel(std::move(source), std::move(roomy), std::nullopt) {
+  asked_ = std::move(asked);
+}
+
 std::unique_ptr<OpenModel> OpenModel::with_room(int64_t batch, int64_t tokens) const {
   const LanguageModel& room = state().language_model();
   if (batch <= room.max_batch && tokens <= room.capacity) return nullptr;
@@ -38,9 +43,7 @@ std::unique_ptr<OpenModel> OpenModel::with_room(int64_t batch, int64_t tokens) c
   larger = with_context_for(std::move(larger), source_, std::max(tokens, room.capacity));
   const LanguageModel most = limits_of(source_, larger);
   if (batch > most.max_batch || tokens > most.capacity) return nullptr;
-  auto model = std::make_unique<OpenModel>(source_, larger, std::nullopt);
-  model->asked_ = asked_;
-  return model;
+  return std::make_unique<OpenModel>(source_, larger, asked_);
 }
 
 Call OpenModel::check(const Tensors& inputs) const {

@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "engine/batcher.h"
 #include "engine/build.h"
 #include "engine/library/state.h"
 #include "runtime/stream_callers.h"
@@ -46,6 +47,8 @@ class OpenModel {
  public:
   // With `first_call`, its kernels compile while the weights load. All others compile when needed.
   OpenModel(Source source, Options options, const std::optional<Tensors>& first_call);
+  // `roomy` is what the user `asked`, with room added.
+  OpenModel(Source source, Options roomy, Options asked);
 
   const Source& source() const { return source_; }
   const Options& options() const { return options_; }
@@ -66,6 +69,13 @@ class OpenModel {
   Completion generate(const Prompt& prompt, const GenerateOptions& options,
                       const PieceCallback& on_piece);
 
+  using Request = std::pair<Prompt, GenerateOptions>;
+  using Outcome = std::variant<Completion, std::string>;  // or why the prompt is bad
+  // One for each request. If one is bad and `is_strict`, none is run. `goes_on` is asked now and
+  // then. Calls take turns.
+  std::vector<Outcome> generate_many(std::vector<Request> requests, std::optional<int64_t> batch,
+                                     bool is_strict, const std::function<bool()>& goes_on);
+
  private:
   Source source_;
   Options options_;
@@ -74,6 +84,8 @@ class OpenModel {
   std::unique_ptr<StreamCallers> callers_;
   Pool<std::unique_ptr<Instance>> instances_;
   Pool<Sequence> sequences_;
+  std::mutex batching_;
+  std::optional<Batcher> batcher_;  // once a list is given
 };
 
 }  // namespace tinyfuse::python

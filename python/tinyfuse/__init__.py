@@ -1,6 +1,6 @@
 """tinyfuse compiles a small transformer to a few fused CUDA kernels, and runs them.
 
-PyTorch and onnx are imported only by the functions that need them.
+PyTorch, onnx and Ray are imported only by the functions that need them.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from . import _core, _nvrtc
 from ._core import Error
 
 if TYPE_CHECKING:
+    from . import ray as ray
     from ._model import Completion, Model, Score, load
     from ._onnx.importer import from_onnx
     from ._torch.attention import attention
@@ -38,6 +39,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # where it would make every misspelt name valid
 
     def __getattr__(name: str) -> object:
+        if name == "ray":
+            return importlib.import_module(".ray", __name__)
         if name not in __all__:
             raise AttributeError(f"module 'tinyfuse' has no attribute {name!r}")
         home, library = _HOMES.get(name, ("._model", "numpy"))

@@ -7,6 +7,8 @@ Type = tuple[str, Sequence[int]]
 Memory = tuple[Type, int]
 # A name, a dtype, and the sizes as the graph writes them.
 Declared = tuple[str, str, list[str]]
+# A text, its tokens, their log-probabilities, and why it stopped.
+Completion = tuple[str, list[int], list[float], str]
 
 VERSION: str
 
@@ -67,6 +69,7 @@ class GenerateOptions:
         truncate_left: bool,
         /,
     ) -> None: ...
+    def check(self) -> None: ...
 
 class Call:
     @property
@@ -97,13 +100,22 @@ class Model:
         options: GenerateOptions,
         on_text: Callable[[str], object] | None,
         /,
-    ) -> tuple[str, list[tuple[int, float]], str]: ...
+    ) -> Completion: ...
+    def generate_many(
+        self,
+        requests: Sequence[tuple[str | Sequence[int], GenerateOptions]],
+        batch: int | None,
+        is_strict: bool,
+        /,
+    ) -> list[Completion | str]: ...
     def score(self, context: str, continuation: str, /) -> tuple[float, int, bool]: ...
     def tokenize(self, text: str, adds_special_tokens: bool, /) -> list[int]: ...
     def detokenize(self, ids: Sequence[int], /) -> str: ...
     def read_beside_tokenizer(self, name: str, /) -> bytes | None: ...
 
+def seed_at(seed: int, index: int, /) -> int: ...
 def load(model: str, flags: Sequence[str], /) -> Model: ...
+def load_for_batches(model: str, flags: Sequence[str], batch: int | None, /) -> Model: ...
 def load_text(
     name: str,
     text: str,

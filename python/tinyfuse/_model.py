@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import operator
 import os
-import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypedDict, cast, overload
 
 from . import _core
+from ._checks import as_batch, as_flags, as_ids, as_text
 from ._core import Error
+from ._prompts import Prompt, check_settings, is_id, make_request
 from ._tensors import Tensor, library_of, place_of
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from ._chat import ChatTemplate, Message
 
 Location = str | os.PathLike[str]
@@ -35,6 +37,17 @@ class Completion:
         return self.text
 
 
+class _Settings(TypedDict, total=False):
+    max_tokens: int
+    temperature: float | None
+    top_k: int
+    top_p: float
+    seed: int | None
+    repetition_penalty: float
+    stop: str | Sequence[str]
+    truncate: Literal["left"] | None
+
+
 @dataclass(frozen=True)
 class Score:
     logprob: float  # the sum over the scored tokens, in nats
@@ -45,7 +58,8 @@ class Score:
 def load(
     model: Location,
     *,
-    device: str = "auto",
+    device: str | None = None,
+    devices: Sequence[int] | Literal["all"] | None = None,
     weights: Location | None = None,
     tokenizer: Location | None = None,
     dtype: Literal["f32", "f16", "bf16"] | None = None,
@@ -62,8 +76,9 @@ def load(
 
     The options are the command line's. Kernels compile when they are first needed.
     """
-    flags = _flags(
+    flags = as_flags(
         device=device,
+        devices=devices,
         weights=weights,
         tokenizer=tokenizer,
         dtype=dtype,
@@ -76,7 +91,7 @@ def load(
         set=set,
         disable=disable,
     )
-    return Model(_core.load(_text("the model's name", os.fspath(model)), flags))
+    return Model(_core.load(as_text("the model's name", os.fspath(model)), flags))
 
 
 class Model:
@@ -148,11 +163,31 @@ class Model:
         pairs = zip(self._outputs, outputs, strict=True)
         return {name: library.give(output) for name, (output, _) in pairs}
 
+    @overload
     def generate(
         self,
-        prompt: str | Iterable[int] | None = None,
+        prompt: Prompt | None = None,
         *,
         messages: Sequence[Message] | None = None,
+        on_text: Callable[[str], object] | None = None,
+        **settings: Unpack[_Settings],
+    ) -> Completion: ...
+
+    @overload
+    def generate(
+        self,
+        prompt: Iterable[Prompt | Mapping[str, object]] | None = None,
+        *,
+        messages: Sequence[Sequence[Message]] | None = None,
+        batch: int | None = None,
+        **settings: Unpack[_Settings],
+    ) -> list[Completion]: ...
+
+    def generate(
+        self,
+        prompt: Prompt | Iterable[Prompt | Mapping[str, object]] | None = None,
+        *,
+        messages: Sequence[Message] | Sequence[Sequence[Message]] | None = None,
         max_tokens: int = 64,
         temperature: float | None = None,
         top_k: int = 0,
@@ -162,47 +197,48 @@ class Model:
         stop: str | Sequence[str] = (),
         truncate: Literal["left"] | None = None,
         on_text: Callable[[str], object] | None = None,
-    ) -> Completion:
+        batch: int | None = None,
+    ) -> Completion | list[Completion]:
         """Continues a text or a list of token ids, or replies to `messages`.
 
         It is greedy unless `temperature`, `top_k` or `top_p` is given. `on_text` hears each new
         piece, and may return False to stop. The cache is kept, so a prompt that starts as the last
         one did is read only from where they part.
+
+        A list of prompts or of conversations gives a list, made `batch` at a time. A prompt there
+        may be a dict with "prompt" and settings of its own.
         """
         if (prompt is None) == (messages is None):
             raise TypeError("generate takes either a prompt or messages")
-        if isinstance(prompt, list) and any(isinstance(each, Mapping) for each in prompt):
-            raise TypeError("give a conversation as messages=, and not as the prompt")
-        if truncate not in (None, "left"):
-            raise Error(f'truncate is {truncate!r}, but must be "left" or None')
-        if messages is not None:
-            prompt = self._loaded.tokenize(_text("a message", self._chat.apply(messages)), False)
-        if temperature is None:
-            temperature = 1.0 if top_k != 0 or top_p != 1 else 0.0
-        options = _core.GenerateOptions(
-            _whole("max_tokens", max_tokens),
-            _real("temperature", temperature),
-            _whole("top_k", top_k),
-            _real("top_p", top_p),
-            secrets.randbits(64) if seed is None else _whole("seed", seed, 2**64),
-            _real("repetition_penalty", repetition_penalty),
-            [_text("stop", each) for each in ([stop] if isinstance(stop, str) else stop)],
-            truncate == "left",
-        )
-        given = _text("the prompt", prompt) if isinstance(prompt, str) else _ids(prompt)
-        text, tokens, stop_reason = self._loaded.generate(given, options, on_text)
-        return Completion(text, [id for id, _ in tokens], [each for _, each in tokens], stop_reason)
+        settings = {
+            "max_tokens": max_tokens,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "seed": seed,
+            "repetition_penalty": repetition_penalty,
+            "stop": stop,
+            "truncate": truncate,
+        }
+        given: object = prompt if messages is None else self._prompt_of(messages)
+        if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
+            given = items = list(given)
+            if not items or not is_id(items[0]):
+                if on_text is not None:
+                    raise TypeError("on_text streams one prompt, and not a list of them")
+                return self._generate_many(items, settings, batch)
+        return Completion(*self._loaded.generate(*make_request(given, settings), on_text))
 
     def score(self, text: str, continuation: str | None = None) -> Score:
         """How likely a text is or, with `continuation`, how likely that is after it."""
         parts = ("", text) if continuation is None else (text, continuation)
-        return Score(*self._loaded.score(*[_text("the text", part) for part in parts]))
+        return Score(*self._loaded.score(*[as_text("the text", part) for part in parts]))
 
     def tokenize(self, text: str) -> list[int]:
-        return self._loaded.tokenize(_text("the text", text), True)
+        return self._loaded.tokenize(as_text("the text", text), True)
 
     def detokenize(self, ids: Iterable[int]) -> str:
-        return self._loaded.detokenize(_ids(ids))
+        return self._loaded.detokenize(as_ids(ids))
 
     def explain(
         self,
@@ -215,7 +251,7 @@ class Model:
         """What `tinyfuse explain` prints: the kernels of one call, and why each exists."""
         if format not in ("text", "json", "html"):
             raise Error(f'format is {format!r}, but must be "text", "json" or "html"')
-        return self._loaded.explain(_flags(dim=dims, program=program), format, bool(measure))
+        return self._loaded.explain(as_flags(dim=dims, program=program), format, bool(measure))
 
     def source(
         self,
@@ -225,13 +261,47 @@ class Model:
         program: Program | None = None,
     ) -> str:
         """What `tinyfuse dump` prints: the CUDA, or a stage such as "lowered" or "ptx"."""
-        return self._loaded.dump(_flags(dim=dims, program=program), _text("stage", stage))
+        return self._loaded.dump(as_flags(dim=dims, program=program), as_text("stage", stage))
 
     @cached_property
     def _chat(self) -> ChatTemplate:
         from ._chat import ChatTemplate
 
         return ChatTemplate(self._loaded.read_beside_tokenizer)
+
+    def _prompt_of(self, messages: Sequence[Message] | Sequence[Sequence[Message]]) -> object:
+        """The token ids of a conversation, or a list of those."""
+
+        def ids_of(conversation: object) -> list[int]:
+            text = self._chat.apply(cast("Sequence[Message]", conversation))
+            return self._loaded.tokenize(as_text("a message", text), False)
+
+        if (
+            isinstance(messages, list | tuple)
+            and messages
+            and isinstance(messages[0], list | tuple)
+        ):
+            return [ids_of(each) for each in messages]
+        return ids_of(messages)
+
+    def _generate_many(
+        self, items: Sequence[object], settings: Mapping[str, object], batch: int | None
+    ) -> list[Completion]:
+        check_settings(settings)
+        requests = []
+        for index, item in enumerate(items):
+            try:
+                requests.append(make_request(item, settings, index))
+            except (Error, TypeError) as error:
+                raise type(error)(f"prompt {index}: {error}") from None
+        completions = []
+        for index, outcome in enumerate(
+            self._loaded.generate_many(requests, as_batch(batch), True)
+        ):
+            if isinstance(outcome, str):
+                raise Error(f"prompt {index}: {outcome}")
+            completions.append(Completion(*outcome))
+        return completions
 
     def _place_of(self, inputs: Mapping[str, Tensor]) -> str:
         places = {name: place_of(tensor) for name, tensor in inputs.items()}
@@ -253,58 +323,3 @@ class Model:
 
 def _types_of(tensors: Iterable[tuple[str, str, list[str]]]) -> dict[str, str]:
     return {name: f"{dtype}[{', '.join(shape)}]" for name, dtype, shape in tensors}
-
-
-def _flags(**options: object) -> list[str]:
-    """Spells options as the command line does, whose parser then checks them."""
-
-    def spelled(value: object) -> str:
-        if value is None or isinstance(value, bool):
-            return "null" if value is None else str(value).lower()
-        return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-
-    flags = []
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            values = [f"{key}={spelled(each)}" for key, each in value.items()]
-        elif isinstance(value, list | tuple):
-            values = [spelled(each) for each in value]
-        else:
-            values = [] if value is None else [spelled(value)]
-        for each in values:
-            flags += [f"--{name.replace('_', '-')}", _text(name, each)]
-    return flags
-
-
-def _text(what: str, text: object) -> str:
-    if not isinstance(text, str):
-        raise TypeError(f"{what} must be a str, not {type(text).__name__}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise Error(
-            f"{what} has half a surrogate pair at {error.start}, which is no text"
-        ) from None
-    return text
-
-
-def _whole(what: str, number: int, limit: int = 2**31) -> int:
-    try:
-        number = operator.index(number)
-    except TypeError:
-        raise TypeError(f"{what} must be an int, not {type(number).__name__}") from None
-    if not 0 <= number < limit:
-        raise Error(f"{what} is {number}, but must be from 0 to {limit - 1}")
-    return number
-
-
-def _real(what: str, number: float) -> float:
-    if not hasattr(number, "__float__"):
-        raise TypeError(f"{what} must be a number, not {type(number).__name__}")
-    return float(number)
-
-
-def _ids(ids: object) -> list[int]:
-    if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Iterable):
-        raise TypeError(f"token ids must be a list of ints, not {type(ids).__name__}")
-    return [_whole("a token id", each) for each in ids]

@@ -1,13 +1,22 @@
 """Small models with random weights, and the accuracy contract."""
 
 import math
+from pathlib import Path
 
 import torch
 import transformers
 from torch import nn
 
+import tinyfuse
+
+GPT2_GRAPH = Path(__file__).parents[2] / "models" / "gpt2.json"
+SMALL_GPT2 = {"n_layer": 1, "n_embd": 64, "n_head": 2, "vocab_size": 97, "n_positions": 32}
 LAYERS = 2
 FAMILIES = ["gpt2", "llama", "bert", "vit"]
+
+
+def small_gpt2(device, **options):
+    return tinyfuse.load(GPT2_GRAPH, weights="random", set=SMALL_GPT2, device=device, **options)
 
 
 def make_transformer(family, attention):

@@ -10,12 +10,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from models import error_of
+from models import error_of, small_gpt2
 
 import tinyfuse
 
 ROOT = Path(__file__).parents[2]
-SMALL_GPT2 = {"n_layer": 1, "n_embd": 64, "n_head": 2, "vocab_size": 97, "n_positions": 32}
 
 
 @pytest.fixture
@@ -39,11 +38,6 @@ def graph(tmp_path):
         return tmp_path / "graph.json"
 
     return write
-
-
-def small_gpt2(device, **options):
-    path = ROOT / "models" / "gpt2.json"
-    return tinyfuse.load(path, weights="random", set=SMALL_GPT2, device=device, **options)
 
 
 class OnlyDlpack:
@@ -149,7 +143,7 @@ def test_generate_from_ids_follows_the_logits(device):
         ({}, TypeError, "either a prompt or messages"),
         ({"prompt": [97]}, tinyfuse.Error, "97"),
         ({"prompt": [-1]}, tinyfuse.Error, "a token id is -1"),
-        ({"prompt": ["a", "b"]}, TypeError, "a token id must be an int, not str"),
+        ({"prompt": [1, "b"]}, TypeError, "a token id must be an int, not str"),
         ({"prompt": [1] * 33}, tinyfuse.Error, "the context holds 32"),
         ({"prompt": [1], "top_p": 2}, tinyfuse.Error, "top_p"),
         ({"prompt": [1], "max_tokens": 1.5}, TypeError, "max_tokens must be an int"),

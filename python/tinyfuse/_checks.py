@@ -1,0 +1,71 @@
+"""Checks on a caller's values, so that an error names the argument and not the compiled module."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from typing import SupportsFloat, SupportsIndex, cast
+
+from ._core import Error
+
+
+def as_text(what: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{what} must be a str, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise Error(
+            f"{what} has half a surrogate pair at {error.start}, which is no text"
+        ) from None
+    return text
+
+
+def as_whole(what: str, given: object, limit: int = 2**31) -> int:
+    try:
+        number = operator.index(cast(SupportsIndex, given))
+    except TypeError:
+        raise TypeError(f"{what} must be an int, not {type(given).__name__}") from None
+    if not 0 <= number < limit:
+        raise Error(f"{what} is {number}, but must be from 0 to {limit - 1}")
+    return number
+
+
+def as_batch(batch: object) -> int | None:
+    if batch == 0:
+        raise Error("batch is 0, but must be 1 or more")
+    return None if batch is None else as_whole("batch", batch)
+
+
+def as_real(what: str, number: object) -> float:
+    if not isinstance(number, SupportsFloat):
+        raise TypeError(f"{what} must be a number, not {type(number).__name__}")
+    return float(number)
+
+
+def as_ids(ids: object) -> list[int]:
+    if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Iterable):
+        raise TypeError(f"token ids must be a list of ints, not {type(ids).__name__}")
+    return [as_whole("a token id", each) for each in ids]
+
+
+def as_flags(**options: object) -> list[str]:
+    """Spells options as the command line does, whose parser then checks them."""
+
+    def spelled(value: object) -> str:
+        if value is None or isinstance(value, bool):
+            return "null" if value is None else str(value).lower()
+        return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+    flags = []
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            values = [f"{key}={spelled(each)}" for key, each in value.items()]
+        elif name == "devices" and isinstance(value, list | tuple | range):
+            values = [",".join(map(spelled, value))]
+        elif isinstance(value, list | tuple):
+            values = [spelled(each) for each in value]
+        else:
+            values = [] if value is None else [spelled(value)]
+        for each in values:
+            flags += [f"--{name.replace('_', '-')}", as_text(name, each)]
+    return flags

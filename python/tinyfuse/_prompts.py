@@ -1,0 +1,72 @@
+"""What `generate` is given: one prompt or many, and the settings of each."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import SupportsIndex
+
+from . import _core
+from ._checks import as_ids, as_real, as_text, as_whole
+from ._core import Error
+
+Prompt = str | Iterable[int]
+Request = tuple[str | list[int], _core.GenerateOptions]
+
+DEFAULTS: Mapping[str, object] = {
+    "max_tokens": 64,
+    "temperature": None,
+    "top_k": 0,
+    "top_p": 1.0,
+    "seed": None,
+    "repetition_penalty": 1.0,
+    "stop": (),
+    "truncate": None,
+}
+
+
+def is_id(item: object) -> bool:
+    """Whether it is a number, and so not a prompt. An array of ids has `__index__` too."""
+    return isinstance(item, SupportsIndex | float) and getattr(item, "ndim", 0) == 0
+
+
+def temperature_of(settings: Mapping[str, object]) -> object:
+    if settings["temperature"] is not None:
+        return settings["temperature"]
+    return 1.0 if settings["top_k"] != 0 or settings["top_p"] != 1 else 0.0
+
+
+def check_settings(shared: Mapping[str, object]) -> None:
+    """Raises for a fault that would otherwise be laid to each prompt."""
+    make_request("", shared)[1].check()
+
+
+def make_request(item: object, shared: Mapping[str, object], index: int = 0) -> Request:
+    """`item` is a prompt, or a dict of one and the settings in which it differs from `shared`."""
+    own: dict[str, object] = {"prompt": item}
+    if isinstance(item, Mapping):
+        own = {key: value for key, value in item.items() if value is not None}
+        if "role" in own:
+            raise TypeError("give a conversation as messages=, and not as the prompt")
+        if unknown := [key for key in own if key not in (*DEFAULTS, "prompt", "id")]:
+            raise TypeError(f"{unknown[0]!r} is none of prompt, id, {', '.join(DEFAULTS)}")
+    prompt = own.get("prompt")
+    if prompt is None:
+        raise TypeError("there is no prompt")
+    settings = {**shared, **own}
+    if settings["truncate"] not in (None, "left"):
+        raise Error(f'truncate is {settings["truncate"]!r}, but must be "left" or None')
+    seed = secrets.randbits(64) if settings["seed"] is None else settings["seed"]
+    stop = settings["stop"]
+    stops = stop if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+    options = _core.GenerateOptions(
+        as_whole("max_tokens", settings["max_tokens"]),
+        as_real("temperature", temperature_of(settings)),
+        as_whole("top_k", settings["top_k"]),
+        as_real("top_p", settings["top_p"]),
+        _core.seed_at(as_whole("seed", seed, 2**64), 0 if "seed" in own else index),
+        as_real("repetition_penalty", settings["repetition_penalty"]),
+        [as_text("stop", each) for each in stops],
+        settings["truncate"] == "left",
+    )
+    return as_text("the prompt", prompt) if isinstance(prompt, str) else as_ids(prompt), options

@@ -1,0 +1,110 @@
+"""tinyfuse.ray, on a local Ray with CPU workers."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+from models import GPT2_GRAPH, SMALL_GPT2, small_gpt2
+
+import tinyfuse
+
+OPTIONS = {"weights": "random", "set": SMALL_GPT2, "device": "cpu"}
+PROMPTS = [[(3 * row + at) % 97 for at in range(1 + row * 7 % 20)] for row in range(96)]
+
+# The first actor to start its second block is killed before it hands that back.
+JOB = """
+import json, os, signal, sys
+from pathlib import Path
+import ray, tinyfuse.ray
+
+folder, graph, (options, rows) = Path(sys.argv[1]), sys.argv[2], json.load(sys.stdin)
+
+class Mortal(tinyfuse.ray.Generate):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.blocks = 0
+        with open(folder / "loads", "a") as loads:
+            print(os.getpid(), file=loads)
+
+    def __call__(self, rows):
+        results = super().__call__(rows)
+        self.blocks += 1
+        if self.blocks == 2:
+            try:
+                (folder / "killed").symlink_to(str(os.getpid()))
+            except FileExistsError:
+                return results
+            os.kill(os.getpid(), signal.SIGKILL)
+        return results
+
+ray.init("local", num_cpus=3, num_gpus=0, include_dashboard=False, object_store_memory=200 << 20)
+ray.data.from_items(rows, override_num_blocks=12).map_batches(
+    Mortal,
+    fn_constructor_args=[graph],
+    fn_constructor_kwargs=options,
+    batch_size=8,
+    num_cpus=1,
+    compute=ray.data.ActorPoolStrategy(size=2),
+).write_parquet(folder / "results")
+"""
+
+
+def run_job(folder, options, rows):
+    # Ray asks cloud metadata servers where it is unless it finds this file, reports its use, and
+    # listens on every address. None of that belongs in a test.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    alone = {
+        "HOME": str(folder),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    command = [sys.executable, "-c", JOB, folder, GPT2_GRAPH]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, env=os.environ | alone, start_new_session=True
+    ) as job:
+        try:
+            job.communicate(json.dumps([options, rows]).encode(), timeout=600)
+        except subprocess.TimeoutExpired:
+            os.killpg(job.pid, signal.SIGKILL)
+    assert job.returncode == 0
+    return pyarrow.parquet.read_table(folder / "results").sort_by("index").to_pylist()
+
+
+def test_a_killed_worker_loses_and_repeats_nothing(tmp_path):
+    rows = [
+        {"index": at, "prompt": prompt, "max_tokens": at % 7 or None, "note": f"row {at}"}
+        for at, prompt in enumerate(PROMPTS)
+    ]
+    settings = {"temperature": 1, "seed": 3, "max_tokens": 9}
+    bad = {"index": len(rows), "prompt": [1] * 40, "max_tokens": 1, "note": "too long"}
+    *results, refused = run_job(tmp_path, OPTIONS | settings, [bad, *reversed(rows)])
+
+    own = [{"prompt": row["prompt"], "max_tokens": row["max_tokens"]} for row in rows]
+    expected = small_gpt2("cpu").generate(own, **settings)
+    assert [row["note"] for row in results] == [row["note"] for row in rows]
+    assert [row["tokens"] for row in results] == [each.tokens for each in expected]
+    assert {row["error"] for row in results} == {None}
+    assert "the context holds 32" in refused["error"] and refused["text"] is None
+    loads = (tmp_path / "loads").read_text().split()
+    assert os.readlink(tmp_path / "killed") in loads
+    assert len(loads) == len(set(loads)) <= 3
+
+
+def test_bad_rows_and_columns():
+    stage = tinyfuse.ray.Generate(GPT2_GRAPH, **OPTIONS, max_tokens=2)
+    rows = {"prompt": np.array([[1], None, [2]], object), "top_p": np.array([np.nan, 1, 7])}
+    errors = stage(rows)["error"].to_pylist()
+    assert errors[0] is None and "no prompt" in errors[1] and "top_p is 7" in errors[2]
+    with pytest.raises(tinyfuse.Error, match="no column 'prompt', but only question"):
+        stage({"question": [[1]]})
+    with pytest.raises(tinyfuse.Error, match="would replace the column 'text'"):
+        stage({"prompt": [[1]], "text": ["mine"]})
+    with pytest.raises(tinyfuse.Error, match="temperature is -1"):
+        tinyfuse.ray.Generate(GPT2_GRAPH, **OPTIONS, temperature=-1)
+    with pytest.raises(tinyfuse.Error, match="needs a column 'index'"):
+        tinyfuse.ray.Generate(GPT2_GRAPH, **OPTIONS, seed=1, top_k=5)({"prompt": [[1]]})
