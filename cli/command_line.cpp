@@ -249,6 +249,7 @@ void add_generating(CLI::App& app, Arguments& arguments) {
       add_path(app, "--prompts", "FILE", "A prompt on each line, plain or as JSON. - reads stdin",
                arguments.input)
           ->excludes(prompt);
+  app.get_option("--devices")->needs(file);
   CLI::Option* output =
       add_path(app, "-o,--output", "FILE",
                "Where to write the results, as JSON Lines (default: stdout)", arguments.output)

@@ -101,12 +101,22 @@ class FileRun {
     summary_.earlier = found.size();
     if (results_ && found.digest() != results_->finished().digest()) {
       fail(
-          "{}: its results are not all for the prompts that {} now has at those indices. Put back "
-          "the prompts that were changed, moved or removed, or name another file.",
-          request_.output->string(), file_.name());
+          "{}: its results are not all for the prompts of {}, {}. Put back the lines that were "
+          "changed, moved or removed, bad ones too, or name another file.",
+          request_.output->string(), file_.name(), first_change());
     }
     for (const std::string& note : file_.notes()) options_.note(note);
     return needs;
+  }
+
+  std::string first_change() {
+    const std::map<int64_t, uint32_t> hashes = results_->read_hashes();
+    while (const std::optional<Prompt> prompt = file_.next()) {
+      const auto earlier = hashes.find(prompt->label.index);
+      if (earlier != hashes.end() && earlier->second != prompt->label.prompt_hash)
+        return fmt::format("whose line {} now has another", prompt->line);
+    }
+    return "which now has too few";
   }
 
   // Gives none only at the end of the file.

@@ -21,7 +21,7 @@ namespace {
 using nlohmann::json;
 
 constexpr size_t kMostIgnoredKeys = 10;
-constexpr double kLargestExact = 9007199254740992.0;
+constexpr double kLeastInexact = 0x1p53;  // from here on, a double may be a rounded integer
 constexpr std::array<std::string_view, 10> kKeys = {
     "prompt", "id",   "max_tokens",         "temperature", "top_k",
     "top_p",  "seed", "repetition_penalty", "stop",        "truncate"};
@@ -38,7 +38,7 @@ void read_whole(const json& object, const char* key, uint64_t most, Whole& to) {
   if (value == nullptr) return;
   const double real = value->is_number() ? value->get<double>() : -1;
   const bool is_whole = value->is_number_unsigned() ||
-                        (real >= 0 && real <= kLargestExact && real == std::floor(real));
+                        (real >= 0 && real < kLeastInexact && real == std::floor(real));
   if (!is_whole || value->get<uint64_t>() > most)
     fail("\"{}\" is {}, but must be a whole number from 0 to {}.", key, describe(*value), most);
   to = static_cast<Whole>(value->get<uint64_t>());
@@ -146,7 +146,7 @@ void PromptsFile::read_json(std::string_view line, Prompt& prompt) {
   if (const json* id = value_at(object, "id")) {
     if (!id->is_string() && !id->is_number())
       fail("\"id\" is {}, but must be a string or a number.", describe(*id));
-    if (id->is_number_float() && std::abs(id->get<double>()) > kLargestExact)
+    if (id->is_number_float() && std::abs(id->get<double>()) >= kLeastInexact)
       fail("\"id\" is too large a number to copy exactly. Give it as a string.");
     prompt.label.id = id->dump();
   }

@@ -109,6 +109,16 @@ void ResultsFile::read_earlier() {
   }
 }
 
+std::map<int64_t, uint32_t> ResultsFile::read_hashes() const {
+  std::map<int64_t, uint32_t> hashes;
+  LineReader lines(std::filesystem::absolute(path_));
+  while (const std::optional<Line> line = lines.next()) {
+    const std::optional<JobLabel> label = label_in(line->text);
+    if (label && line->is_ended) hashes[label->index] = label->prompt_hash;
+  }
+  return hashes;
+}
+
 void ResultsFile::append(std::string_view lines) {
   if (!writer_) {
     writer_.emplace(path_);

@@ -34,6 +34,8 @@ class ResultsFile {
   ResultsFile(Path path, bool resumes);
 
   const PromptSet& finished() const { return finished_; }  // by earlier runs
+  // Their prompts' hashes by index, read anew. Unlike the set, this grows with the file.
+  std::map<int64_t, uint32_t> read_hashes() const;
   void append(std::string_view lines);
   void close();
 

@@ -20,6 +20,7 @@ std::string_view checked_text(std::string_view bytes) {
   if (text.find_first_not_of(" \t\r\n") == std::string_view::npos) fail("the file is empty.");
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
     fail("the file is UTF-16. Save it as UTF-8.");
+  if (text.starts_with("\x1F\x8B")) fail("the file is compressed. Unpack it with gzip.");
   if (text.find('\0') != std::string_view::npos) {
     fail("the file holds NUL bytes, so it is UTF-16 or not text. Save it as UTF-8.");
   }

@@ -92,6 +92,7 @@ TEST_CASE_FIXTURE(Prompts, "line ends, blank lines and a byte-order mark change 
        std::map<std::string, std::string>{{"\n\n", "empty"},
                                           {std::string("a\0\n\0", 4), "UTF-16"},
                                           {"\xFF\xFE\x2D\x4E", "UTF-16"},
+                                          {"\x1F\x8B\x08", "gzip"},
                                           {"[\n  {\n    \"prompt\": \"a\"}]", "JSON array"}}) {
     write_file(at("in.txt"), text);
     refuses(command({"in.txt", "-o", "out.jsonl"}), {"in.txt", cause});
@@ -191,9 +192,10 @@ TEST_CASE_FIXTURE(Prompts, "a file of results is never replaced, nor resumed wit
   refuses(command({"in.txt", "-o", "out.jsonl"}), {"--resume"});
   refuses(command({"in.txt", "-o", "in.txt", "--resume"}), {"file of prompts"});
   refuses(command({"in.txt", "-o", "absent/out.jsonl"}), {"cannot write"});
-  for (const char* other : {"b\na\n", "a\n", "new\na\nb\n"}) {
+  for (const auto& [other, where] : std::map<std::string, std::string>{
+           {"b\na\n", "line 1"}, {"a\n", "too few"}, {"a\n\nnew\nb\n", "line 3"}}) {
     write_file(at("in.txt"), other);
-    refuses(words, {"not all for the prompts"});
+    refuses(words, {"not all for the prompts", where});
   }
   write_file(at("in.txt"), "a\nb\nc\n");
   const int holder = open(at("out.jsonl").c_str(), O_RDONLY | O_CLOEXEC);
@@ -222,11 +224,12 @@ TEST_CASE_FIXTURE(Prompts, "flags that do not go together are bad usage") {
   refuses({"generate", "tiny"}, {"PROMPT or --prompts"}, 2);
   refuses({"generate", "tiny", "a", "--prompts", "in.txt"}, {"--prompts"}, 2);
   refuses({"generate", "tiny", "a", "--batch", "2"}, {"--prompts"}, 2);
+  refuses({"generate", "tiny", "a", "--devices", "0"}, {"--prompts"}, 2);
   refuses(command({"in.txt", "--resume"}), {"--output"}, 2);
   refuses(command({"in.txt", "--batch", "0"}), {"--batch"}, 2);
   refuses(command({"in.txt", "--devices", "0"}), {"--device"}, 2);
   for (const char* list : {"0,", "cpu", "-1", "0,all"})
-    refuses({"generate", "tiny", "a", "--devices", list}, {"--devices"}, 2);
+    refuses({"score", "tiny", "in.txt", "--devices", list}, {"--devices"}, 2);
   write_file(at("in.txt"), "a b");
   refuses({"score", "tiny", "in.txt", "--devices", "all"}, {"CUDA driver"});
 }
