@@ -7,12 +7,12 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, TypedDict, cast, overload
+from typing import TYPE_CHECKING, Literal, TypedDict, TypeVar, cast, overload
 
 from . import _core
 from ._checks import as_batch, as_flags, as_ids, as_text
 from ._core import Error
-from ._prompts import Prompt, check_settings, is_id, make_request
+from ._prompts import Prompt, check_settings, is_id, items_of, make_request
 from ._tensors import Tensor, library_of, place_of
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from ._chat import ChatTemplate, Message
 
+_T = TypeVar("_T")
 Location = str | os.PathLike[str]
 Program = Literal["forward", "prefill", "decode", "score"]
 
@@ -222,7 +223,7 @@ class Model:
         }
         given: object = prompt if messages is None else self._prompt_of(messages)
         if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
-            given = items = list(given)
+            given = items = items_of(given)
             if not items or not is_id(items[0]):
                 if on_text is not None:
                     raise TypeError("on_text streams one prompt, and not a list of them")
@@ -281,19 +282,14 @@ class Model:
             and messages
             and isinstance(messages[0], list | tuple)
         ):
-            return [ids_of(each) for each in messages]
+            return _each_of("conversation", messages, lambda each, _: ids_of(each))
         return ids_of(messages)
 
     def _generate_many(
         self, items: Sequence[object], settings: Mapping[str, object], batch: int | None
     ) -> list[Completion]:
         check_settings(settings)
-        requests = []
-        for index, item in enumerate(items):
-            try:
-                requests.append(make_request(item, settings, index))
-            except (Error, TypeError) as error:
-                raise type(error)(f"prompt {index}: {error}") from None
+        requests = _each_of("prompt", items, lambda item, at: make_request(item, settings, at))
         completions = []
         for index, outcome in enumerate(
             self._loaded.generate_many(requests, as_batch(batch), True)
@@ -319,6 +315,17 @@ class Model:
         with self._growing:
             self._loaded = self._loaded.with_room(batch, tokens) or self._loaded
             return self._loaded
+
+
+def _each_of(noun: str, items: Iterable[object], make: Callable[[object, int], _T]) -> list[_T]:
+    """An error says which item it is about."""
+    made = []
+    for index, item in enumerate(items):
+        try:
+            made.append(make(item, index))
+        except (Error, TypeError) as error:
+            raise type(error)(f"{noun} {index}: {error}") from None
+    return made
 
 
 def _types_of(tensors: Iterable[tuple[str, str, list[str]]]) -> dict[str, str]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import SupportsIndex
 
 from . import _core
@@ -30,6 +32,27 @@ def is_id(item: object) -> bool:
     return isinstance(item, SupportsIndex | float) and getattr(item, "ndim", 0) == 0
 
 
+def items_of(given: Iterable[object]) -> list[object]:
+    if hasattr(given, "columns"):
+        raise TypeError("a table is no list of prompts. Give one column, or a dict for each row.")
+    if isinstance(given, Set):
+        raise TypeError("a set has no order, so its results could not be told apart. Give a list.")
+    return list(given)
+
+
+def without_gaps(row: Mapping[str, object]) -> dict[str, object]:
+    """A table spells a gap as None or NaN, and whole numbers in such a column as floats."""
+    values: dict[str, object] = {}
+    for name, value in row.items():
+        if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
+            real = float(value)
+            if not math.isnan(real):
+                values[name] = int(real) if real.is_integer() and abs(real) < 2**53 else real
+        elif value is not None:
+            values[name] = value
+    return values
+
+
 def temperature_of(settings: Mapping[str, object]) -> object:
     if settings["temperature"] is not None:
         return settings["temperature"]
@@ -45,7 +68,7 @@ def make_request(item: object, shared: Mapping[str, object], index: int = 0) -> 
     """`item` is a prompt, or a dict of one and the settings in which it differs from `shared`."""
     own: dict[str, object] = {"prompt": item}
     if isinstance(item, Mapping):
-        own = {key: value for key, value in item.items() if value is not None}
+        own = without_gaps(item)
         if "role" in own:
             raise TypeError("give a conversation as messages=, and not as the prompt")
         if unknown := [key for key in own if key not in (*DEFAULTS, "prompt", "id")]:
@@ -53,6 +76,8 @@ def make_request(item: object, shared: Mapping[str, object], index: int = 0) -> 
     prompt = own.get("prompt")
     if prompt is None:
         raise TypeError("there is no prompt")
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        raise TypeError("give conversations as messages=, and not as the prompts")
     settings = {**shared, **own}
     if settings["truncate"] not in (None, "left"):
         raise Error(f'truncate is {settings["truncate"]!r}, but must be "left" or None')

@@ -1,22 +1,23 @@
 """Generation as a stage of Ray Data, which does the scheduling, the transport and the retries.
 
-dataset.map_batches(Generate, fn_constructor_args=[MODEL], batch_size=4096, num_gpus=1)
+dataset.map_batches(Generate, fn_constructor_args=[MODEL], batch_format="pyarrow", num_gpus=1)
 """
 
 from __future__ import annotations
 
-import math
-import numbers
+import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from . import _core
 from ._checks import as_batch, as_flags, as_text, as_whole
 from ._core import Error
-from ._prompts import DEFAULTS, check_settings, make_request, temperature_of
+from ._model import load
+from ._prompts import DEFAULTS, check_settings, make_request, temperature_of, without_gaps
 
 __all__ = ["Generate"]
 
@@ -50,40 +51,53 @@ class Generate:
         self._batch = as_batch(batch)
         self._settings = {name: options.pop(name, usual) for name, usual in DEFAULTS.items()}
         check_settings(self._settings)
+        if unknown := options.keys() - inspect.signature(load).parameters.keys():
+            raise TypeError(f"{min(unknown)!r} is no keyword of tinyfuse.load or of generate")
         name = as_text("the model's name", os.fspath(model))
         self._model = _core.load_for_batches(name, as_flags(**options), self._batch)
 
-    def __call__(self, rows: Mapping[str, Any]) -> dict[str, Any]:
-        self._check_columns(rows)
-        count = len(rows[self._column])
+    def __call__(self, rows: pa.Table | Mapping[str, Any]) -> pa.Table | dict[str, Any]:
+        is_table = isinstance(rows, pa.Table)
+        columns = {name: rows[name] for name in getattr(rows, "column_names", rows)}
+        self._check_columns(columns)
+        read = {
+            name: column.to_pylist() if is_table else list(column)
+            for name, column in columns.items()
+            if name in (self._column, "index", *DEFAULTS)
+        }
+        results = self._generate(
+            [dict(zip(read, row, strict=True)) for row in zip(*read.values(), strict=True)]
+        )
+        added = {
+            name: pa.array([result[at] for result in results], kind)
+            for at, (name, kind) in enumerate(_RESULTS.items())
+        }
+        if is_table:
+            return pa.table(columns | added)
+        return {name: _with_nulls(np.asarray(column)) for name, column in columns.items()} | added
+
+    def _generate(self, rows: Sequence[Mapping[str, object]]) -> list[tuple[object, ...]]:
+        """For each row, its value in each of _RESULTS."""
         faults: dict[int, str] = {}
         requests = []
-        for row in range(count):
-            own = {name: _plain(rows[name][row]) for name in DEFAULTS if name in rows}
-            own = {name: value for name, value in own.items() if value is not None}
-            own["prompt"] = _plain(rows[self._column][row])
+        for at, row in enumerate(rows):
+            cells = without_gaps(row)
+            own = {name: cells[name] for name in DEFAULTS if not _is_empty(cells.get(name, ""))}
+            own["prompt"] = cells.get(self._column)
             is_indexed = self._needs_index(own)
-            if is_indexed and "index" not in rows:
+            if is_indexed and "index" not in row:
                 raise Error(
                     "sampling with one seed needs a column 'index' with a number for each prompt, "
                     "since Ray's rows have no order. Add it, or leave out the seed."
                 )
             try:
-                index = as_whole("index", _plain(rows["index"][row]), 2**63) if is_indexed else 0
+                index = as_whole("index", cells.get("index"), 2**63) if is_indexed else 0
                 requests.append(make_request(own, self._settings, index))
             except (Error, TypeError) as error:
-                faults[row] = str(error)
-
+                faults[at] = str(error)
         made = iter(self._model.generate_many(requests, self._batch, False))
-        outcomes = [faults[row] if row in faults else next(made) for row in range(count)]
-        results = [
-            (None,) * 4 + (each,) if isinstance(each, str) else (*each, None) for each in outcomes
-        ]
-        added = {
-            name: pa.array([result[at] for result in results], kind)
-            for at, (name, kind) in enumerate(_RESULTS.items())
-        }
-        return {**rows, **added}
+        outcomes = [faults[at] if at in faults else next(made) for at in range(len(rows))]
+        return [(None,) * 4 + (x,) if isinstance(x, str) else (*x, None) for x in outcomes]
 
     def _check_columns(self, rows: Mapping[str, Any]) -> None:
         if self._column not in rows:
@@ -102,9 +116,15 @@ class Generate:
         return shares_seed and temperature_of({**self._settings, **own}) != 0
 
 
-def _plain(value: object) -> object:
-    """Ray gives a column of whole numbers with gaps as floats, with NaN in the gaps."""
-    if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
-        real = float(value)
-        return None if math.isnan(real) else int(real) if real.is_integer() else real
-    return value
+def _is_empty(cell: object) -> bool:
+    """CSV spells a gap in a column of texts so."""
+    return isinstance(cell, str) and not cell
+
+
+def _with_nulls(column: np.ndarray[Any, Any]) -> object:
+    """Ray gives a gap among texts as NaN, and would pickle such a column if it came back."""
+    if column.dtype != object or column.ndim != 1:
+        return column
+    column = column.copy()
+    column[[isinstance(cell, float) and np.isnan(cell) for cell in column]] = None
+    return column

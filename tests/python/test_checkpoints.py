@@ -40,6 +40,14 @@ def test_a_reply_is_that_of_transformers(smol):
     assert reply.stop_reason == "end_token"
 
 
+def test_a_list_of_conversations(smol):
+    replies = smol.generate(messages=[QUESTION] * 2, max_tokens=3)
+    alone = smol.generate(messages=QUESTION, max_tokens=3)
+    assert [each.text for each in replies] == [alone.text] * 2
+    with pytest.raises(tinyfuse.Error, match=r"conversation 1: messages\[0\] has no"):
+        smol.generate(messages=[QUESTION, [{"role": "user"}]])
+
+
 def test_a_callback_can_stop_the_text_or_raise(smol):
     assert smol.generate("Once upon", on_text=lambda text: False).stop_reason == "cancelled"
     with pytest.raises(ZeroDivisionError):

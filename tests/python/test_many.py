@@ -4,6 +4,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas
 import pytest
 from models import small_gpt2
 
@@ -42,7 +43,8 @@ def test_seeds_and_own_settings(device):
     assert len(set(map(tuple, drawn))) == 4
     assert drawn[0] == model.generate([1], top_k=50, seed=7, max_tokens=9).tokens
     own = [{"prompt": [1], "seed": 7, "top_k": 50}, {"prompt": [1], "top_k": 50, "id": "b"}]
-    mixed = model.generate([[5], {"prompt": [6], "max_tokens": 2}, *own], seed=7, max_tokens=9)
+    from_a_table = {"prompt": [6], "max_tokens": 2.0, "top_p": float("nan"), "stop": None}
+    mixed = model.generate([[5], from_a_table, *own], seed=7, max_tokens=9)
     assert tokens_of(mixed[2:]) == [drawn[0], drawn[3]]
     assert len(mixed[1].tokens) == 2
 
@@ -58,6 +60,9 @@ def test_seeds_and_own_settings(device):
         ({"prompt": [{"prompt": [1], "n": 2}]}, TypeError, "'n' is none of"),
         ({"prompt": [{"role": "user", "content": "a"}]}, TypeError, "as messages="),
         ({"prompt": [[1]], "top_p": 2}, tinyfuse.Error, "^top_p is 2"),
+        ({"prompt": [[{"role": "user", "content": "a"}]]}, TypeError, "as messages="),
+        ({"prompt": pandas.DataFrame({"prompt": ["a"]})}, TypeError, "a table"),
+        ({"prompt": {"a", "b"}}, TypeError, "no order"),
         ({"prompt": [[1]], "batch": 0}, tinyfuse.Error, "batch is 0"),
         ({"prompt": [[1]], "on_text": print}, TypeError, "one prompt"),
     ],

@@ -48,6 +48,7 @@ ray.data.from_items(rows, override_num_blocks=12).map_batches(
     fn_constructor_args=[graph],
     fn_constructor_kwargs=options,
     batch_size=8,
+    batch_format="pyarrow",
     num_cpus=1,
     compute=ray.data.ActorPoolStrategy(size=2),
 ).write_parquet(folder / "results")
@@ -108,3 +109,25 @@ def test_bad_rows_and_columns():
         tinyfuse.ray.Generate(GPT2_GRAPH, **OPTIONS, temperature=-1)
     with pytest.raises(tinyfuse.Error, match="needs a column 'index'"):
         tinyfuse.ray.Generate(GPT2_GRAPH, **OPTIONS, seed=1, top_k=5)({"prompt": [[1]]})
+    with pytest.raises(TypeError, match="'max_new_tokens' is no keyword"):
+        tinyfuse.ray.Generate(GPT2_GRAPH, **OPTIONS, max_new_tokens=1)
+
+
+def test_columns_with_gaps_are_kept():
+    stage = tinyfuse.ray.Generate(GPT2_GRAPH, **OPTIONS, max_tokens=5, temperature=1)
+    large = 2**53 + 1
+    table = pyarrow.table({"prompt": [[1], [1]], "seed": [large, None], "stop": ["", None]})
+    results = stage(table)
+    assert results.select(table.column_names) == table
+    expected = small_gpt2("cpu").generate([1], max_tokens=5, temperature=1, seed=large)
+    assert results["tokens"][0].as_py() == expected.tokens
+    assert results["error"].to_pylist() == [None, None]
+
+    arrays = {
+        "prompt": np.array([[1], [1]]),
+        "seed": np.array([large, np.nan]),
+        "note": np.array(["a", np.nan], object),
+    }
+    results = stage(arrays)
+    assert list(results["note"]) == ["a", None]
+    assert results["error"].to_pylist() == ["seed must be an int, not float", None]
