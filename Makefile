@@ -9,6 +9,9 @@ CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 # With the compiler named as CMake names it, ccache serves pip what build/ has compiled.
 PIP = CXX=$${CXX:-c++} build/python/bin/pip -q --disable-pip-version-check
 IN_PLACE = --no-build-isolation --no-deps -Cbuild-dir=build-python
+# Gives another build folder the kernels that build/ has compiled, and any NVRTC that was fetched.
+BORROW = mkdir -p build/tests/cache && rm -rf $(1)/tests/cache && ln -s ../../build/tests/cache $(1)/tests && \
+  if [ -d build/nvrtc ]; then ln -sfn ../build/nvrtc $(1)/nvrtc; fi
 
 .PHONY: tinyfuse demo test sanitize threads shipping python wheel architectures spills browser lint \
   bench examples setup configure clean
@@ -24,17 +27,18 @@ test: setup configure
 	cmake --build build --parallel $(JOBS)
 	$(CTEST) --test-dir build
 
-# The host code under AddressSanitizer and UBSan. The link lets it find a fetched NVRTC. Filing a long
-# stack for each of the compiler's many small allocations would take most of the time.
+# The host code under AddressSanitizer and UBSan. Filing a long stack for each of the compiler's many
+# small allocations would take most of the time.
 sanitize: setup
 	$(CMAKE) -S . -B build-sanitize -DTINYFUSE_SANITIZE=address,undefined
-	if [ -d build/nvrtc ]; then ln -sfn ../build/nvrtc build-sanitize/nvrtc; fi
+	$(call BORROW,build-sanitize)
 	cmake --build build-sanitize --parallel $(JOBS)
 	ASAN_OPTIONS=malloc_context_size=2:$$ASAN_OPTIONS $(CTEST) --test-dir build-sanitize
 
 # The library on several threads, under ThreadSanitizer.
 threads: setup
 	$(CMAKE) -S . -B build-threads -DTINYFUSE_SANITIZE=thread
+	$(call BORROW,build-threads)
 	cmake --build build-threads --parallel $(JOBS) --target library_tests
 	TSAN_OPTIONS="suppressions=$(CURDIR)/tests/library/suppressions.txt $$TSAN_OPTIONS" \
 	  $(CTEST) --test-dir build-threads -R '^library_simulator'

@@ -15,6 +15,10 @@ target_compile_definitions(tinyfuse_simulator PRIVATE
 
 # Always optimised, and never sanitised: the sanitizers do not follow its switches of stack.
 target_compile_options(tinyfuse_simulator PRIVATE -O2 -fno-sanitize=all -fno-strict-aliasing)
+if(TINYFUSE_SANITIZE)
+  # The kernel cache tells compilers apart by their size, so keep it that of the plain build's.
+  target_compile_options(tinyfuse_simulator PRIVATE -g0)
+endif()
 set_source_files_properties(tensor_cores.cpp PROPERTIES COMPILE_OPTIONS -O3)
 target_link_options(tinyfuse_simulator PRIVATE -fno-sanitize=all LINKER:-z,nodelete,-Bsymbolic)
 set_target_properties(tinyfuse_simulator PROPERTIES
