@@ -5,7 +5,8 @@ MODEL ?= openai-community/gpt2
 
 # CMake reads this only for a new build folder, so one made by hand keeps its generator.
 CMAKE = $(if $(shell command -v ninja),CMAKE_GENERATOR=Ninja) cmake
-CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
+# Idle BLAS threads are to sleep, and not spin beside the other tests.
+CTEST = OPENBLAS_THREAD_TIMEOUT=4 ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 # With the compiler named as CMake names it, ccache serves pip what build/ has compiled.
 PIP = CXX=$${CXX:-c++} build/python/bin/pip -q --disable-pip-version-check
 IN_PLACE = --no-build-isolation --no-deps -Cbuild-dir=build-python

@@ -29,6 +29,11 @@ function(tinyfuse_test_program name)
   add_executable(${name}_tests ${sources})
   target_link_libraries(${name}_tests PRIVATE tinyfuse_test_main ${ARGN})
   target_compile_options(${name}_tests PRIVATE -O0)
+  if(tinyfuse_engine IN_LIST ARGN)
+    # The linker keeps an inline function's first copy, so these go before the unoptimised ones.
+    target_link_options(${name}_tests PRIVATE
+      LINKER:--whole-archive,$<TARGET_FILE:tinyfuse_ir>,$<TARGET_FILE:tinyfuse_passes>,--no-whole-archive)
+  endif()
   set_target_properties(${name}_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endfunction()
 
