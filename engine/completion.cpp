@@ -90,6 +90,15 @@ Completion complete(Instance& instance, const Vocabulary& vocabulary,
   return result;
 }
 
+TokenLists as_lists(std::span<const Token> tokens) {
+  TokenLists lists;
+  for (const Token& token : tokens) {
+    lists.ids.push_back(token.id);
+    lists.logprobs.push_back(token.logprob);
+  }
+  return lists;
+}
+
 std::string_view name_of(StopReason reason) {
   constexpr std::array<std::string_view, 5> kNames = {"length", "context", "end_token", "stop_text",
                                                       "cancelled"};

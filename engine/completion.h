@@ -56,4 +56,11 @@ Completion complete(Instance& instance, const Vocabulary& vocabulary,
 
 std::string_view name_of(StopReason reason);  // as `generate --json` spells it
 
+// Tokens as the two lists that JSON and Python give.
+struct TokenLists {
+  std::vector<int32_t> ids;
+  std::vector<float> logprobs;
+};
+TokenLists as_lists(std::span<const Token> tokens);
+
 }  // namespace tinyfuse

@@ -40,12 +40,7 @@ bool may_be_torn(const Line& line) {
 }  // namespace
 
 std::string to_json(const Completion& completion) {
-  std::vector<int32_t> tokens;
-  std::vector<float> logprobs;
-  for (const Token& token : completion.tokens) {
-    tokens.push_back(token.id);
-    logprobs.push_back(token.logprob);
-  }
+  const auto [tokens, logprobs] = as_lists(completion.tokens);
   return nlohmann::ordered_json{{"text", completion.text},
                                 {"tokens", tokens},
                                 {"logprobs", logprobs},

@@ -128,12 +128,7 @@ class Interruptions {
 };
 
 nb::tuple to_tuple(const Completion& completion) {
-  std::vector<int32_t> ids;
-  std::vector<float> logprobs;
-  for (const Token& token : completion.tokens) {
-    ids.push_back(token.id);
-    logprobs.push_back(token.logprob);
-  }
+  const auto [ids, logprobs] = as_lists(completion.tokens);
   return nb::make_tuple(decoded(completion.text), ids, logprobs,
                         std::string(name_of(completion.stop_reason)));
 }
