@@ -94,13 +94,6 @@ const auto kTable = std::to_array<PointwiseInfo>({
 std::span<const PointwiseInfo> pointwise_table() { return kTable; }
 const PointwiseInfo& info_of(Pointwise op) { return kTable[static_cast<int>(op)]; }
 
-std::optional<Pointwise> find_pointwise(std::string_view name) {
-  for (const PointwiseInfo& info : kTable) {
-    if (info.name == name) return info.op;
-  }
-  return std::nullopt;
-}
-
 bool accepts(Pointwise op, DType dtype) {
   const Accepts accepted = info_of(op).accepts;
   if (dtype == DType::boolean) return accepted == bools || accepted == anything;

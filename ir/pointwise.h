@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string_view>
 
@@ -37,7 +36,6 @@ struct PointwiseInfo {
 
 std::span<const PointwiseInfo> pointwise_table();
 const PointwiseInfo& info_of(Pointwise op);
-std::optional<Pointwise> find_pointwise(std::string_view name);
 bool accepts(Pointwise op, DType dtype);
 
 // Applies an op to values whose types it accepts, and converts the result to `result`.

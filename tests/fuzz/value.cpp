@@ -322,8 +322,9 @@ Value evaluate_with_error(const Operation& operation, const Bindings& sizes) {
     if (!operand.exact()) y.coarsest = coarser(y.coarsest, operand.coarsest);
   }
 
-  if (const std::optional<Pointwise> function = find_pointwise(op)) {
-    estimate_pointwise(info_of(*function), in, y);
+  const auto pointwise = std::ranges::find(pointwise_table(), op, &PointwiseInfo::name);
+  if (pointwise != pointwise_table().end()) {
+    estimate_pointwise(*pointwise, in, y);
   } else if (op == "cast") {
     estimate_cast(in[0], y);
   } else if (op == "gelu") {
