@@ -20,8 +20,7 @@ struct Watchdog {
   DEVICE bool gives_up(u32 polls) const {
     if (polls >= patience) {
       tell_host(stuck, 1);
-      fence_host();
-      publish(given_up, 1);
+      publish(given_up, read_back(stuck));  // so the host knows before any wrong token comes
     }
     u64 by_any = 0;
     peek(by_any, given_up, true);

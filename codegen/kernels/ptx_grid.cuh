@@ -34,9 +34,6 @@ DEVICE void publish(u64* to, u64 first, u64 second) {
 // the writer had seen.
 DEVICE void fence_grid() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
-// The same, where the reader is the host.
-DEVICE void fence_host() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
-
 // The reader's half of `fence_grid`. From CUDA 12.8 on it only empties L1, and waits for no store.
 DEVICE void fence_after_reading() {
 #if OLDEST_ARCH >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
@@ -44,6 +41,22 @@ DEVICE void fence_after_reading() {
 #else
   fence_grid();
 #endif
+}
+
+// Reads the host's memory past every cache, so a word that this thread stored there has arrived
+// once it is read back. A system-wide fence would do as well, but the driver leaks host memory for
+// each one in a kernel that it loads.
+DEVICE int read_back(const int* from) {
+  int word;
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1202
+  asm volatile("ld.mmio.relaxed.sys.b32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+#else
+  asm volatile("fence.acq_rel.sys; ld.relaxed.sys.b32 %0, [%1];"
+               : "=r"(word)
+               : "l"(from)
+               : "memory");
+#endif
+  return word;
 }
 
 // A clock that all blocks share.

@@ -15,6 +15,15 @@ TEST_CASE("a published word reaches every block, and with fences so do earlier w
   CHECK(rig.download<uint32_t>(totals, 3) == std::vector<uint32_t>(3, 300 + 3 * 6));
 }
 
+TEST_CASE("the host's memory is read back, with the thread's own stores") {
+  Rig rig("grid.cu");
+  const SharedWords words(rig.stream().device(), 3);
+  words.store(0, 40);
+  rig.launch("add_to_host", {1, 32}, words.address());
+  rig.stream().synchronize();
+  CHECK(words.load(2) == 42);
+}
+
 TEST_CASE("one elected lane copies bytes to shared memory") {
   std::vector<uint32_t> values(32);
   std::iota(values.begin(), values.end(), 1);

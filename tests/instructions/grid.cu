@@ -22,7 +22,11 @@ extern "C" __global__ void gather_words(u64 words_address, u32* plain, u32* tota
   }
   while (nanoseconds() == start || cycles() == first_cycle) continue;
   totals[blockIdx.x] = total;
-  fence_host();
+}
+
+extern "C" __global__ void add_to_host(int* words) {
+  words[1] = read_back(words) + 1;
+  words[2] = read_back(words + 1) + 1;
 }
 
 struct Copied {

@@ -13,7 +13,6 @@ Target target_for(uint64_t seed, const Target& best) {
 
 TEST_CASE("generated kernels keep the meaning of random graphs") {
   const Gpu gpu = require_gpu();
-  const Device keeps_the_context(gpu);
   const Target best = targets_of(gpu).front();
   std::set<std::string> reached;
   const auto check = [&](const fuzz::RandomCase& test, const fuzz::Oracle& oracle) {

@@ -26,6 +26,7 @@ inline std::vector<Target> targets_of(const Gpu& gpu) {
 inline GpuInstance load_on(const Gpu& gpu, const Graph& graph, const CompileOptions& options,
                            const LeafSource& weights = {},
                            std::set<std::string>* reached = nullptr) {
+  static const Device keeps_the_context(gpu);  // a new one takes longer than most tests
   Compilation compiled = compile(graph, options);
   print_kernels(compiled.plan, compiled.kernels);
   for (const Kernel& kernel : compiled.kernels) {

@@ -126,7 +126,7 @@ TEST_CASE_FIXTURE(Reloading, "200 loads leak nothing") {
   CHECK(after.threads - before.threads < kLoads / 20);  // a joined one may be listed for a moment
   CHECK(after.descriptors == before.descriptors);
   CHECK(after.mappings - before.mappings < kLoads / 4);
-  CHECK(after.heap - before.heap < kLoads * (is_real ? 2048 : 24));
+  CHECK(after.heap - before.heap < kLoads * (is_real ? 256 : 24));
   MESSAGE(fmt::format("round by round, the heap had grown by {} bytes; the mappings grew by {}",
                       fmt::join(growth, ", "), after.mappings - before.mappings));
 }

@@ -131,8 +131,9 @@ SIMULATOR_PRODUCTS(bf16)
 inline int take_ticket(int* count) { return atomicAdd(count, 1); }
 inline void fence_async() {}
 inline void fence_grid() {}
-inline void fence_host() {}
+inline void fence_host() {}  // in plans of format 1
 inline void fence_after_reading() {}
+inline int read_back(const int* from) { return *from; }
 inline void wgmma_fence() {}
 inline void start_next_kernel() {}
 inline void prefetch_map(const TensorMap&) {}
