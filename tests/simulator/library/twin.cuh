@@ -131,7 +131,7 @@ SIMULATOR_PRODUCTS(bf16)
 inline int take_ticket(int* count) { return atomicAdd(count, 1); }
 inline void fence_async() {}
 inline void fence_grid() {}
-inline void fence_host() {}  // in plans of format 1
+inline void fence_host() {}  // for the saved plan in tests/fixtures
 inline void fence_after_reading() {}
 inline int read_back(const int* from) { return *from; }
 inline void wgmma_fence() {}
