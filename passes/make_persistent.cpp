@@ -251,7 +251,7 @@ std::variant<ScheduledKernel, std::string> make_persistent(ProgramDraft& draft,
   whole.set("kSlots", slots);
   // A stage takes about this many cycles if its weights are there. Where they cannot be, the stream
   // must fill memory's queues, whatever that does to the polls.
-  const int paced_cycles = static_cast<int>(whole.launch.stages.size()) * (rows == 1 ? 2300 : 3400);
+  const int paced_cycles = static_cast<int>(whole.launch.stages.size()) * (rows == 1 ? 2100 : 3400);
   const bool is_bound_by_memory = total_bytes(weights) > 2 * kBytesPerCycle * paced_cycles;
   whole.set("kPacedCycles", paced_cycles);
   whole.set("kInFlight", std::min(slots, is_bound_by_memory ? 5 : 3));

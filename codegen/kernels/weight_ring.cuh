@@ -98,24 +98,33 @@ struct WeightStream {
   // `copied` chunks of this matmul came before. Columns past the last repeat it.
   DEVICE void copy_chunk(const Weights& weights, int first_column, int offset, int bytes,
                          int copied) {
-    const bool is_paced = copied < Step::kSlots;
-    const bool once = is_paced || copied % Step::kKeptOneIn != 0;  // the others stay in L2
     const int column = min(first_column, weights.columns - 1);
     const char* from = weights.start + i64{column} * weights.column_bytes + offset;
+    const auto copy_columns = [&](int first, int count, bool once) {
+      if (!elect_one()) return;
+      if (first == 0) barrier_arrive_expecting(ring.filled[next.slot], 8 * bytes);
+#pragma unroll
+      for (int i = first; i < first + count; ++i) {
+        const u32 apart = min(i, weights.columns - 1 - column) * weights.column_bytes;
+        load_bytes(ring.chunks[next.slot][i], from + apart, bytes, ring.filled[next.slot], once);
+      }
+    };
+    const bool is_paced = copied < Step::kSlots;
     paced_chunks += is_paced;
     limit_to((is_paced ? Step::kInFlight : Step::kInFlightAlone) - 1);
     barrier_wait(ring.emptied[next.slot], next.parity ^ 1);
-#pragma unroll 1
-    for (int first = 0; first < 8; first += kBurst) {
-      if (is_paced) pause();
-      if (elect_one()) {
-        if (first == 0) barrier_arrive_expecting(ring.filled[next.slot], 8 * bytes);
+    // One warp can barely start copies as fast as memory serves them. Constant arguments take most
+    // of the instructions out of each, so the three cases stay apart.
+    if (is_paced) {
 #pragma unroll
-        for (int i = first; i < first + kBurst; ++i) {
-          const u32 apart = min(i, weights.columns - 1 - column) * weights.column_bytes;
-          load_bytes(ring.chunks[next.slot][i], from + apart, bytes, ring.filled[next.slot], once);
-        }
+      for (int first = 0; first < 8; first += kBurst) {
+        pause();
+        copy_columns(first, kBurst, true);
       }
+    } else if (copied % Step::kKeptOneIn != 0) {
+      copy_columns(0, 8, true);
+    } else {
+      copy_columns(0, 8, false);  // these stay in L2
     }
     next = next.after(1);
     ++on_their_way;
