@@ -8,15 +8,24 @@
 #include "support/error.h"
 
 namespace tinyfuse {
+namespace {
+
+float temperature_of(const GenerateOptions& options) {
+  if (options.temperature != kDefaultTemperature) return options.temperature;
+  return options.top_k > 0 || options.top_p < 1 ? 1 : 0;
+}
+
+}  // namespace
 
 void check_options(const GenerateOptions& options) {
   const auto require = [](bool holds, const char* name, auto value, const char* range) {
     if (!holds) fail("{} is {}, but must be {}", name, value, range);
   };
+  const float temperature = temperature_of(options);
   const float penalty = options.repetition_penalty;
   require(options.max_tokens >= 0, "max_tokens", options.max_tokens, "0 or more");
-  require(options.temperature >= 0 && std::isfinite(options.temperature), "temperature",
-          options.temperature, "finite, and 0 or more");
+  require(temperature >= 0 && std::isfinite(temperature), "temperature", temperature,
+          "finite, and 0 or more");
   require(options.top_k >= 0, "top_k", options.top_k, "0 or more");
   require(options.top_p > 0 && options.top_p <= 1, "top_p", options.top_p, "above 0 and at most 1");
   require(penalty > 0 && std::isfinite(penalty), "repetition_penalty", penalty,
@@ -42,7 +51,7 @@ std::vector<int32_t> fit_prompt(std::vector<int32_t> ids, const GenerateOptions&
 }
 
 Sampling sampling_of(const GenerateOptions& options) {
-  return {options.temperature, options.top_p, options.top_k, options.repetition_penalty,
+  return {temperature_of(options), options.top_p, options.top_k, options.repetition_penalty,
           options.seed};
 }
 

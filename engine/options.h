@@ -22,6 +22,7 @@ using Progress = std::function<void(std::string_view task, int64_t done, int64_t
 struct Options {
   std::string weights;    // a folder, a file, a hub name or "random"
   std::string tokenizer;  // a folder, a file or a hub name
+  std::string revision;   // of the checkpoint on the hub; empty for main
   DeviceKind device = DeviceKind::automatic;
   int ordinal = 0;                           // of the GPU, or the first replica's
   std::optional<std::vector<int>> replicas;  // the GPU of each; empty for one on every GPU

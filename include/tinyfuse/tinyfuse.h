@@ -23,6 +23,7 @@ struct LoadOptions {
   // Hears what the command line prints as a note, such as that the model runs on the CPU. Any
   // thread that uses the model may call it. Without it, notes go to stderr.
   std::function<void(const std::string&)> note = {};
+  std::string revision = {};
 };
 
 // A model's kernels, weights and tokenizer. Copies share them, as do its sequences and runners,

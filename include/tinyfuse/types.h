@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <map>
 #include <span>
 #include <string>
@@ -28,10 +29,13 @@ struct Score {
   bool greedy = true;  // whether each was the most likely
 };
 
+// Stands for 1 where top_k or top_p is set, and else for 0.
+inline constexpr float kDefaultTemperature = std::numeric_limits<float>::lowest();
+
 struct GenerateOptions {
   int64_t max_tokens = 64;
-  float temperature = 0;  // 0 takes the likeliest token, whatever top_k and top_p say
-  int32_t top_k = 0;      // 0 keeps every token
+  float temperature = kDefaultTemperature;  // 0 is greedy, whatever top_k and top_p say
+  int32_t top_k = 0;                        // 0 keeps every token
   float top_p = 1;
   uint64_t seed = 0;
   float repetition_penalty = 1;        // above 1, tokens that the text has become less likely
