@@ -3,7 +3,8 @@
     python3 bench/backend.py
 
 Each contender has a fresh process and empty caches, and has the machine to itself for its first
-call and for its timing. The weights are random, in f16. A text is 1 x 128 tokens.
+call and for its timing. The weights are random, in f16. A text is 1 x 128 tokens. The contender
+"tinyfuse" reads the weights in place, as it does by default, and "copied" has "copy_weights": True.
 """
 
 import multiprocessing
@@ -23,7 +24,7 @@ from common import script_parser
 FAMILIES = ["gpt2", "llama", "bert", "vit"]
 SETTINGS: dict[str, dict[str, Any]] = {
     "tinyfuse": {"backend": "tinyfuse", "options": {"strict": True}},
-    "in place": {"backend": "tinyfuse", "options": {"strict": True, "copy_weights": False}},
+    "copied": {"backend": "tinyfuse", "options": {"strict": True, "copy_weights": True}},
     "peer": {"mode": "reduce-overhead"},
 }
 CACHES = ["TINYFUSE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"]
@@ -110,7 +111,7 @@ def main() -> None:
     parser = script_parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=FAMILIES, default=FAMILIES)
     parser.add_argument("--attention", nargs="+", default=["eager", "sdpa"])
-    parser.add_argument("--contenders", nargs="+", choices=SETTINGS, default=["tinyfuse", "peer"])
+    parser.add_argument("--contenders", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--mask", action="store_true", help="give texts an attention_mask")
     parser.add_argument("--together", action="store_true", help="compile side by side, for speed")
     args = parser.parse_args()

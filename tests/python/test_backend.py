@@ -121,41 +121,31 @@ CHANGES = {
     "optimizer": step_optimizer,
     "fused optimizer": lambda model: step_optimizer(model, fused=True),
     "many at once": lambda model: torch._foreach_mul_([model[0].weight, model[3].bias], 2),
+    "many, through data": lambda model: torch._foreach_mul_([model[3].weight.data], 2),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_weights_that_change_between_calls(change, device):
     model, x = make_mlp(device), torch.randn(4, 16, device=device)
-    # Two graphs copy the same weights, and each must see a change that the other saw first.
-    first = compiled(model, copy_weights=True)
-    second = compiled(lambda x: -model(x), copy_weights=True)
+    fast = compiled(model)
     for _ in range(5):
-        found = first(x), -second(x)
-        assert max(error_of(each, copy.deepcopy(model)(x)) for each in found) < 5e-5
-        first(x), second(x)
+        assert error_of(fast(x), copy.deepcopy(model)(x)) < 5e-5
         change(model)
 
 
-def test_weights_are_copied_once_until_they_keep_changing(device, tmp_path):
+def test_copied_weights_are_frozen_at_the_first_call(device, tmp_path):
     model, x = make_mlp(device), torch.randn(4, 16, device=device)
-    fast, file = compiled(model, copy_weights=True, save=tmp_path), tmp_path / "0" / "graph.json"
-    fast(x)
-    assert '"0.weight"' in file.read_text()
-    file.rename(tmp_path / "first.json")
-    file.with_name("model.safetensors").unlink()
-    fast(x), model(x), fast(x)
-    assert not file.exists()
-    for _ in range(4):
-        model[0].bias.add_(1)
-        fast(x)
-    assert '"weights"' not in file.read_text()
+    fast, wanted = compiled(model, copy_weights=True, save=tmp_path), model(x)
+    for _ in range(2):
+        assert error_of(fast(x), wanted) < 5e-5
+        model[3].bias.add_(1)
+    assert '"0.weight"' in (tmp_path / "0" / "graph.json").read_text()
 
 
-@pytest.mark.parametrize("copies", [False, True])
-def test_a_converted_model_is_never_misread(copies, device):
+def test_a_converted_model_is_never_misread(device):
     model, ids = nn.Embedding(5, 4).to(device), torch.tensor([1, 4], device=device)
-    fast = compiled(nn.Sequential(model, nn.Tanh()), copy_weights=copies)
+    fast = compiled(nn.Sequential(model, nn.Tanh()))
     fast(ids)
     model.bfloat16()
     try:
@@ -167,27 +157,23 @@ def test_a_converted_model_is_never_misread(copies, device):
     torch.testing.assert_close(found, model(ids).tanh())
 
 
-def test_other_optimizers_are_left_alone():
-    fast = compiled(make_mlp("cpu"), copy_weights=True)
-    fast(torch.ones(16))
-    sparse = nn.Parameter(torch.eye(3).to_sparse())
-    sparse.grad = torch.eye(3).to_sparse()
-    torch.optim.SGD([sparse], lr=1).step()
-    assert sparse.to_dense().sum() == 0
-
-
-def test_one_graph_serves_several_modules(device):
+@pytest.mark.parametrize("copies", [False, True])
+def test_one_graph_serves_several_modules(copies, device):
     models, x = [make_mlp(device) for _ in range(3)], torch.randn(4, 16, device=device)
-    fast = [compiled(model, copy_weights=True) for model in models]
+    fast = compiled(lambda model: model(x), copy_weights=copies)
     for k in [0, 1, 2] * 3:
-        assert error_of(fast[k](x), models[k](x)) < 5e-5
+        assert error_of(fast(models[k]), models[k](x)) < 5e-5
+    for _ in range(5):  # a new parameter often takes the address of one that was freed
+        models[0][3].bias = None
+        models[0][3].bias = nn.Parameter(torch.randn(8, device=device))
+        assert error_of(fast(models[0]), models[0](x)) < 5e-5
 
 
-def test_weights_in_memory_that_cannot_be_watched():
+def test_weights_in_numpys_memory():
     model, x = make_mlp("cpu"), torch.randn(4, 16)
     array = model[3].bias.numpy().copy()
     model[3].bias = nn.Parameter(torch.from_numpy(array))
-    fast = compiled(model, copy_weights=True)
+    fast = compiled(model)
     before = fast(x)
     array += 1
     torch.testing.assert_close(fast(x), before + 1)
@@ -260,7 +246,8 @@ def test_frozen_weights_need_no_no_grad(device):
 def test_inference_mode_and_autocast(device):
     with torch.inference_mode():
         model, x = make_mlp(device), torch.randn(64, 16, device=device)
-        fast = compiled(model, copy_weights=True)
+        assert error_of(compiled(model, copy_weights=True)(x), model(x)) < 5e-5
+        fast = compiled(model)
         for _ in range(2):
             assert error_of(fast(x), model(x)) < 5e-5
             model[3].bias.add_(1)

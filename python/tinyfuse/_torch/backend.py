@@ -50,7 +50,7 @@ def compile_graph(
     def compile_region(region: Region) -> CompiledRegion:
         folder = Path(settings["save"]).absolute() if settings.get("save") else None
         folder = folder and folder / str(next(_saved[folder]))
-        return CompiledRegion(region, names, settings.get("copy_weights"), folder)
+        return CompiledRegion(region, names, bool(settings.get("copy_weights")), folder)
 
     def compile_aten(aten: GraphModule, examples: Sequence[object]) -> object:
         _guard_ranges(examples)

@@ -1,8 +1,9 @@
-"""Runs one region of a torch.compile graph, and keeps its copy of the weights current."""
+"""Compiles and runs one region of a torch.compile graph."""
 
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,22 +20,14 @@ from .program import RESET, Layout, Program, Source
 from .symbols import Symbols, hint_of
 from .tensors import name_of, to_array
 from .translate import Translator
-from .watch import Watch, is_plain_parameter, mark
-
-# Copying weights takes as long as hundreds of calls. After this many copies in a row that each
-# served only a few, they are read in place for good.
-_MOST_WASTED_COPIES = 3
-_CALLS_WORTH_A_COPY = 100
 
 
 @dataclass
 class _Loaded:
     program: Program
-    inputs: list[int]  # positions among the region's arguments, as are the next two
+    inputs: list[int]  # positions among the region's arguments, as are the sizes
     sizes: list[int]  # of symbols that no input's shape gives
-    weights: list[int]
-    watch: Watch
-    calls: int = 0
+    parameters: list[weakref.ref[torch.Tensor]]  # those that it has copied
 
 
 def _check_as_traced(tensor: torch.Tensor, traced: torch.Tensor) -> None:
@@ -50,28 +43,28 @@ class CompiledRegion:
     """It compiles at its first call, when it sees real tensors."""
 
     def __init__(
-        self,
-        region: Region,
-        names: Mapping[int, str],
-        copies_weights: bool | None,
-        folder: Path | None,
+        self, region: Region, names: Mapping[int, str], copies_weights: bool, folder: Path | None
     ) -> None:
         """`names` has those of the parameters, by their `id`."""
         self.__name__ = "tinyfuse_region"
         self._region = region
         self._names = names
-        self._copies = region.device.type == "cuda" if copies_weights is None else copies_weights
         self._folder = folder
-        self._loaded: _Loaded | None = None
-        self._wasted_copies = 0
+        # The positions of the arguments to copy, which the first call shows.
+        self._weights: list[int] | None = None if copies_weights else []
+        # By the ids of those arguments, since PyTorch runs one graph for all modules of a class.
+        self._loaded: dict[tuple[int, ...], _Loaded] = {}
         self._loading = threading.Lock()
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
-        loaded = self._loaded
-        if loaded is None or not loaded.watch.holds([arguments[k] for k in loaded.weights]):
-            del loaded  # so that its memory is free for the next
-            loaded = self._reload(arguments)
-        loaded.calls += 1
+        if self._weights is None:
+            self._weights = self._find_parameters(arguments)
+        key = tuple([id(arguments[k]) for k in self._weights])
+        if key not in self._loaded:
+            with self._loading:
+                if key not in self._loaded:
+                    self._loaded[key] = self._load(arguments, self._weights, key)
+        loaded = self._loaded[key]
         return loaded.program(self._tensors(arguments, loaded.inputs, loaded.sizes))
 
     def _tensors(
@@ -82,40 +75,29 @@ class CompiledRegion:
         empty = [torch.empty(0, arguments[k], dtype=torch.bool, device=device) for k in sizes]
         return [arguments[k] for k in inputs] + empty
 
-    def _reload(self, arguments: Sequence[torch.Tensor]) -> _Loaded:
-        with self._loading:
-            if self._loaded is not None:
-                if self._loaded.watch.holds([arguments[k] for k in self._loaded.weights]):
-                    return self._loaded  # another thread was first
-                was_wasted = self._loaded.calls < _CALLS_WORTH_A_COPY
-                self._wasted_copies = self._wasted_copies + 1 if was_wasted else 0
-                self._copies &= self._wasted_copies < _MOST_WASTED_COPIES
-                self._loaded = None
-            self._loaded = self._load(arguments)
-            return self._loaded
-
-    def _choose_weights(self, arguments: Sequence[torch.Tensor]) -> list[int]:
-        chosen = [
+    def _find_parameters(self, arguments: Sequence[torch.Tensor]) -> list[int]:
+        return [
             k
             for k, node in enumerate(self._region.inputs)
-            if self._copies
-            and is_plain_parameter(arguments[k])
+            if isinstance(arguments[k], torch.nn.Parameter)
             and not any(isinstance(size, torch.SymInt) for size in node.meta["val"].shape)
         ]
-        can = mark([arguments[k] for k in chosen])
-        return [k for k, is_watchable in zip(chosen, can, strict=True) if is_watchable]
 
-    def _load(self, arguments: Sequence[torch.Tensor]) -> _Loaded:
+    def _load(
+        self, arguments: Sequence[torch.Tensor], weights: list[int], key: tuple[int, ...]
+    ) -> _Loaded:
         for node, tensor in zip(self._region.inputs, arguments, strict=False):
             _check_as_traced(tensor, node.meta["val"])
-        weights = self._choose_weights(arguments)
         source, inputs, sizes = self._write(arguments, set(weights))
-        watch = Watch([arguments[k] for k in weights])
         if self._folder is not None:
             write_folder(self._folder, source.text, source.weights)
         first_call = self._tensors(arguments, inputs, sizes)
         program = Program("the compiled graph", source, first_call, self._region.device)
-        return _Loaded(program, inputs, sizes, weights, watch)
+        # A copy goes when one of its parameters does, whose id another tensor may then take.
+        parameters = [
+            weakref.ref(arguments[k], lambda _: self._loaded.pop(key, None)) for k in weights
+        ]
+        return _Loaded(program, inputs, sizes, parameters)
 
     def _write(
         self, arguments: Sequence[torch.Tensor], weights: set[int]
