@@ -33,6 +33,10 @@ TEST_CASE("a cubin runs on later cards of its generation, unless it uses one car
   CHECK_FALSE(runs("sm_86", 80));
   CHECK_FALSE(runs("sm_80", 90));
   CHECK_FALSE(runs("sm_90a", 100));
+  CHECK(runs("sm_87", 87));
+  CHECK_FALSE(runs("sm_87", 89));  // a Jetson's on a desktop card
+  CHECK_FALSE(runs("sm_86", 87));
+  CHECK_FALSE(runs("sm_100", 101));
 }
 
 TEST_CASE("the cache's folder follows the environment") {
