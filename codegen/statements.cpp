@@ -202,11 +202,12 @@ Expression StatementPrinter::compute(ValueId id) const {
               instruction.guard.empty() ? Expression::primary : Expression::select};
     case Opcode::lookup:
       if (instruction.parameter < 0) return use(instruction.operands[0]);
-      return guarded(instruction,
-                     {fmt::format("checked_position({}, {}, {})", use(instruction.operands[0]).text,
-                                  namer_.size(instruction.index).text,
-                                  namer_.parameter(instruction.parameter))},
-                     "0");
+      return guarded(
+          instruction,
+          {fmt::format("checked_position{}({}, {}, {})", instruction.from_end ? "_from_end" : "",
+                       use(instruction.operands[0]).text, namer_.size(instruction.index).text,
+                       namer_.parameter(instruction.parameter))},
+          "0");
     case Opcode::pointwise:
       return pointwise(instruction);
     case Opcode::cast:

@@ -89,15 +89,21 @@ class Batch {
     return count > 0;
   }
 
-  void vacate(int32_t slot) {
+  void vacate(int32_t slot, std::string error = {}) {
     Text& text = *slots_[slot];
-    finished_.push_back({std::move(text.label), text.builder.finish(text.at_end)});
+    finished_.push_back(
+        {std::move(text.label), text.builder.finish(text.at_end), std::move(error)});
     slots_[slot].reset();
   }
 
   void extend(int32_t slot, std::span<const Token> tokens) {
     Text& text = *slots_[slot];
     for (const Token& token : tokens) {
+      try {
+        check_logprob(token.logprob, model_.language_model());
+      } catch (const Error& error) {
+        return vacate(slot, error.what());
+      }
       text.tokens.push_back(token.id);
       if (!text.builder.add(token) || --text.remaining == 0) return vacate(slot);
     }

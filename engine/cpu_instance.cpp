@@ -20,28 +20,29 @@ std::unique_ptr<Instance> CpuInstance::another() const {
   return std::unique_ptr<Instance>(new CpuInstance(graphs_, weights_));
 }
 
-Tensors CpuInstance::evaluate_with(const Graph& graph, const Tensors& inputs,
-                                   const Bindings& sizes) {
-  return evaluate(graph, sizes, [&](const Node& node) {
+LeafSource CpuInstance::leaves(const Tensors& inputs, const Bindings& sizes) {
+  return [&](const Node& node) {
     if (node.op == Op::input) return inputs.at(node.name);
     if (node.op == Op::weight) return weights_(node);
     if (!states_.contains(node.name)) {
       states_.emplace(node.name, Tensor::zeros(node.type.dtype, evaluate(node.shape(), sizes)));
     }
     return states_.at(node.name);
-  });
+  };
 }
 
 Tensors CpuInstance::forward(Role role, const Tensors& inputs, const Bindings& sizes) {
-  return evaluate_with(role == Role::score ? graphs_->score.value() : graphs_->forward, inputs,
-                       sizes);
+  if (role == Role::forward) return evaluate(graphs_->forward, sizes, leaves(inputs, sizes));
+  constexpr int kTokenAxis = 1;
+  return evaluate_in_slices(graphs_->score.value(), sizes, leaves(inputs, sizes), kTokenAxis);
 }
 
 Tensor CpuInstance::evaluate_step(const Tensors& inputs, int64_t longest) {
   const std::vector<int64_t>& ids = inputs.at(step::kIds).shape;
   const Bindings sizes = {
       {step::kBatch, ids[0]}, {step::kTokens, ids[1]}, {step::kContext, longest + ids[1]}};
-  return convert(evaluate_with(graphs_->step.value(), inputs, sizes).at(step::kLogits), DType::f32);
+  return convert(evaluate(graphs_->step.value(), sizes, leaves(inputs, sizes)).at(step::kLogits),
+                 DType::f32);
 }
 
 Tensor CpuInstance::step(const Tensor& ids, int64_t length) {

@@ -12,7 +12,7 @@ class CpuInstance final : public Instance {
   CpuInstance(CpuGraphs graphs, LeafSource weights);
 
   std::unique_ptr<Instance> another() const override;
-  int64_t tokens_in_a_batch() const override { return 1024; }  // their logits are all held
+  int64_t tokens_in_a_batch() const override { return 1024; }
 
   void start_rows(std::span<const BatchRow> rows) override;
   std::vector<Token> advance_rows(std::span<const BatchRow> rows, int64_t most_steps) override;
@@ -23,7 +23,7 @@ class CpuInstance final : public Instance {
   Tensor step(const Tensor& ids, int64_t length) override;
   Tensor step_rows(const Tensor& ids, std::span<const BatchRow> rows, bool are_cached);
   Tensor evaluate_step(const Tensors& inputs, int64_t longest);
-  Tensors evaluate_with(const Graph& graph, const Tensors& inputs, const Bindings& sizes);
+  LeafSource leaves(const Tensors& inputs, const Bindings& sizes);  // it refers to both
 
   std::shared_ptr<const CpuGraphs> graphs_;
   LeafSource weights_;

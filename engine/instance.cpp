@@ -146,6 +146,7 @@ Continuation Instance::generate(std::span<const int32_t> prompt, int64_t count,
       earlier.begin();
   std::vector<int32_t> text(prompt.begin(), prompt.end());
   const bool completed = continue_text(prompt, reused, fitting, sampling, [&](const Token& token) {
+    check_logprob(token.logprob, model);
     text.push_back(token.id);
     return on_token(token);
   });

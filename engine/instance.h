@@ -52,7 +52,7 @@ class Instance {
 
   // Continues the prompt, until there are `count` new tokens, the text fills the context or the
   // callback declines. The cache keeps the text for the next call, which reads only what is new.
-  // `append` starts afresh after it.
+  // `append` starts afresh after it. Logits that are NaN are an Error.
   Continuation generate(std::span<const int32_t> prompt, int64_t count, const Sampling& sampling,
                         const TokenCallback& on_token);
 

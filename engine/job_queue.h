@@ -29,6 +29,7 @@ struct Job {
 struct FinishedJob {
   JobLabel label;
   Completion completion;
+  std::string error;  // if the text failed, and so has no completion
 };
 
 class JobQueue {

@@ -8,20 +8,6 @@
 #include "support/error.h"
 
 namespace tinyfuse {
-namespace {
-
-// Such as -100, with which transformers marks a label that is to be ignored.
-void note_negative_id(const Tensor& ids, const Path& file, const Options& options) {
-  const Tensor wide = convert(ids, DType::i64);
-  for (const int64_t id : std::span(wide.as<int64_t>(), wide.count())) {
-    if (id >= 0) continue;
-    options.note(fmt::format("{}: the token id {} counts from the end of the vocabulary",
-                             file.string(), id));
-    return;
-  }
-}
-
-}  // namespace
 
 CallInputs read_call(const Source& source, const Path& safetensors) {
   CallInputs call{read_safetensors(safetensors)};
@@ -46,8 +32,6 @@ void run_on_file(const Source& source, const Options& options, const Path& input
   refuse_to_replace(source, output);
   refuse_to_replace(input, output, "the file of inputs");
   const CallInputs call = read_call(source, input);
-  if (is_language_model(source.graph()))
-    note_negative_id(call.inputs.at(inputs_of(source.graph())[0].name), input, options);
   const auto model = open_model(source, with_room_for(options, source, call.sizes),
                                 {.generate = false, .run_sizes = call.sizes});
   write_safetensors(output, in_place(source.name, [&] { return model->run(call.inputs); }));

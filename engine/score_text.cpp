@@ -80,6 +80,13 @@ Scoring score_passages(const Source& source, const Options& options,
   const Clock::time_point loaded = Clock::now();
   scoring.scores = in_place(
       source.name, [&] { return score_windows(replicas, runs, windows, options.progress); });
+  for (size_t i = 0; i < passages.size(); ++i) {
+    try {
+      check_logprob(scoring.scores[i].logprob, replicas.front()->language_model());
+    } catch (const Error& error) {
+      scoring.errors[i] = fmt::format("{}: {}", passages[i].place, error.what());
+    }
+  }
   scoring.seconds = std::chrono::duration<double>(Clock::now() - loaded + tokenizing).count();
   return scoring;
 }

@@ -1,6 +1,7 @@
 // Scoring passages: tokenizing them, and loading a model with room for their batches.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 #include <vector>
@@ -13,7 +14,8 @@
 namespace tinyfuse {
 
 struct Scoring {
-  std::vector<Score> scores;  // one for each passage
+  std::vector<Score> scores;             // one for each passage
+  std::map<size_t, std::string> errors;  // by passage: why its score is NaN
   int64_t context = 0;
   int64_t stride = 0;
   double seconds = 0;  // of tokenizing and scoring, but not of loading

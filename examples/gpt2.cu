@@ -95,7 +95,7 @@
 //   logits_decode                   matmul, few rows, 16 columns a block, mma
 //   sample_decode                   sample, a block a row
 //
-// forward: the graph as it is written, in 63 launches
+// forward: the graph as it is written, in 64 launches
 //   ln_1_forward                    rows, a warp a row
 //   attn_qkv_forward                matmul, wgmma 128x160, 6 stages
 //   11 times:
@@ -110,6 +110,7 @@
 //   mlp_down_forward                matmul, wgmma 64x96 ping-pong, 6 stages
 //   ln_f_forward                    rows, a warp a row
 //   logits_forward                  matmul, wgmma 128x256 in pairs, 4 stages
+//   bad_index_forward               poison, one block
 //
 // score: the log-probabilities of given tokens, in 65 launches
 //   ln_1_forward                    rows, a warp a row
@@ -333,10 +334,10 @@ DEVICE T wrap_sub(T a, T b) {
   return static_cast<T>(static_cast<u64>(a) - static_cast<u64>(b));
 }
 
-// A position that came from a tensor. A negative one counts from the end. One that is out of range
-// raises the flag rather than trapping, which would end the CUDA context.
+// A position that came from a tensor. One that is out of range raises the flag rather than
+// trapping, which would end the CUDA context.
 DEVICE i64 checked_position(i64 position, i64 extent, int* fault) {
-  if (position >= -extent && position < extent) return position < 0 ? position + extent : position;
+  if (position >= 0 && position < extent) return position;
   tell_host(fault, 1);
   return 0;
 }
@@ -1516,6 +1517,10 @@ struct OnlineSoftmax {
 
   // A row of -inf gives 0 * inf, the NaN of the unfused graph, unless that graph guards it.
   DEVICE float normaliser(const Kernel& kernel) const {
+    // Skipped keys have a finite fill, and would count in a row whose best score is near it.
+    if constexpr (requires { Kernel::kLeastTop; }) {
+      if (top * Kernel::kScale < Kernel::kLeastTop) return not_a_number();
+    }
     return total == 0 && (Kernel::kZeroIfMasked || kernel.keys() == 0) ? 0.0f
                                                                        : __fdividef(1.0f, total);
   }
@@ -3466,12 +3471,11 @@ struct Likelier {
 };
 
 // A mass is a sum of exp(logit - origin), where the origin follows the largest logit. It stays
-// finite, so that logits of -inf weigh nothing. NaN counts as -inf.
+// finite, so that logits of -inf weigh nothing. A NaN reaches the token's log-probability, which
+// is how the host learns of it.
 DEVICE float origin_at(float top) { return fmaxf(top, -3e38f); }
 DEVICE float origin_at(Ranked likeliest) { return origin_at(logit_of(likeliest >> 32)); }
-DEVICE float mass_of(float logit, float origin) {
-  return exp_fast(fmaxf(logit, -infinity()) - origin);
-}
+DEVICE float mass_of(float logit, float origin) { return exp_fast(logit - origin); }
 
 // What the host reads of a new token. It is one word, so both halves arrive together.
 DEVICE i64 record_of(int token, float logprob) {
@@ -3628,7 +3632,7 @@ struct Sampler {
   Team<Threads> team{&shared.slots, static_cast<int>(own_thread() % Threads)};
 
   // Calls visit(first, logits) for this thread's part of the vocabulary: tokens `Threads` apart, in
-  // batches whose loads overlap. Those past the end are NaN.
+  // batches whose loads overlap. Those past the end are -inf.
   template <int Batch, class Visit>
   DEVICE void for_batches(Visit visit) const {
 #pragma unroll 1
@@ -3637,7 +3641,7 @@ struct Sampler {
 #pragma unroll
       for (int i = 0; i < Batch; ++i) {
         const bool exists = i * Threads < Vocabulary - first;
-        batch[i] = exists ? (logits + first)[i * Threads] : not_a_number();
+        batch[i] = exists ? (logits + first)[i * Threads] : -infinity();
       }
       visit(first, batch);
     }
@@ -7966,6 +7970,42 @@ extern "C" __global__ __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1)
 void logits_forward(float* __restrict__ logits, const __grid_constant__ TensorMap left_map,
     const __grid_constant__ TensorMap right_map, int batch, int tokens) {
   matmul_wgmma(LogitsForward{logits, batch, tokens}, left_map, right_map);
+}
+
+// ---- poison.cuh ----
+// Ends a call that checks indices. If one was out of range, it makes the float outputs NaN, so
+// that a caller who cannot wait for the flag, as in a CUDA graph, gets no plausible numbers.
+
+// The flag goes from 1 to 2, which the host still reports but which spoils no later call.
+template <class Kernel>
+DEVICE void poison_outputs(const Kernel& kernel, int* fault) {
+  start_next_kernel();
+  wait_for_earlier_kernels();
+  if (!__syncthreads_or(threadIdx.x == 0 && *static_cast<volatile int*>(fault) == 1)) return;
+  for (i64 element = threadIdx.x; element < kernel.elements(); element += Kernel::kThreads)
+    kernel.fill(element);
+  if (Kernel::kIsLast && threadIdx.x == 0) tell_host(fault, 2);
+}
+
+// bad_index_forward: poison, one block.
+//   1 output
+//   It makes the outputs NaN if an index was out of range, and else does nothing.
+struct BadIndexForward {
+  using Index = int;
+  static constexpr bool kIsLast = true;
+  static constexpr int kThreads = 256;
+
+  float* logits;
+  int batch;
+  int tokens;
+
+  DEVICE Index elements() const { return batch * tokens * 50257; }
+  DEVICE void fill(Index element) const { store(logits + element, not_a_number()); }
+};
+
+extern "C" __global__ __launch_bounds__(256, 1)
+void bad_index_forward(int* fault, float* __restrict__ logits, int batch, int tokens) {
+  poison_outputs(BadIndexForward{logits, batch, tokens}, fault);
 }
 
 // ======== score: its kernels that are not above ========

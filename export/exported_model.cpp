@@ -57,6 +57,7 @@ void ExportedModel::extend(int64_t position, const int32_t* ids, int64_t count, 
   if (!stepper_) stepper_.emplace(executor_, loaded_->plan().schedule, [](const std::string&) {});
   length_ = position;
   const Token token = stepper_->step(std::span(ids, count), 1, position);
+  check_logprob(token.logprob, model);
   length_ += count;
   if (next != nullptr) *next = token.id;
   if (logits != nullptr) stepper_->read_logits(std::span(logits, model.vocabulary));

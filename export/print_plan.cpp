@@ -73,9 +73,10 @@ std::string print_interface(const Plan& plan) {
   if (plan.schedule != Schedule::automatic)
     text += fmt::format("  text.plan.schedule = Schedule::{};\n", name_of(plan.schedule));
   if (const std::optional<LanguageModel>& model = plan.language_model) {
-    text += fmt::format("  text.plan.language_model = {{{}, {}, {}, {}, {}}};\n",
+    text += fmt::format("  text.plan.language_model = {{{}, {}, {}, {}, {}, {}}};\n",
                         string_literal(model->input), model->vocabulary, model->capacity,
-                        model->max_batch, string_literal(model->cache_obstacle));
+                        model->max_batch, string_literal(model->cache_obstacle),
+                        string_literal(model->nan_causes));
   }
   for (const auto& [name, symbol] : input_symbols(plan))
     text += fmt::format("  text.symbol({}, {}, {});\n", string_literal(name), range_of(symbol).min,

@@ -5,14 +5,13 @@
 #include <optional>
 
 #include "ir/evaluate_ops.h"
+#include "ir/evaluate_slices.h"
 #include "support/error.h"
 
 namespace tinyfuse {
 namespace {
 
 using cpu::Array;
-
-bool is_leaf(Op op) { return op == Op::input || op == Op::weight || op == Op::state; }
 
 Array concat(const Node& node, const cpu::Extents& shape, std::span<const Array> parts) {
   Array result = cpu::new_array(node.type.dtype, shape);
@@ -25,7 +24,7 @@ Array concat(const Node& node, const cpu::Extents& shape, std::span<const Array>
   return result;
 }
 
-Array compute(const Node& node, const Bindings& sizes, std::span<const Array> in) {
+Array dispatch(const Node& node, const Bindings& sizes, std::span<const Array> in) {
   const DType dtype = node.type.dtype;
   const cpu::Extents shape = evaluate(node.shape(), sizes);
   if (std::ranges::any_of(shape, [](int64_t extent) { return extent <= 0; })) {
@@ -75,17 +74,23 @@ Array checked(const Node& node, const Bindings& sizes, const Tensor& tensor) {
   return cpu::array_of(tensor);
 }
 
-}  // namespace
-
-std::vector<Tensor> evaluate_nodes(const Graph& graph, const Bindings& sizes,
+std::vector<Array> evaluate_arrays(const Graph& graph, const Bindings& sizes,
                                    const LeafSource& leaves, const std::vector<NodeId>& wanted,
                                    const std::map<NodeId, Tensor>& known) {
-  const auto is_given = [&](NodeId id) { return is_leaf(graph[id].op) || known.contains(id); };
+  const auto is_given = [&](NodeId id) { return is_leaf(graph[id]) || known.contains(id); };
+  std::map<NodeId, cpu::SlicedGroup> sliced;  // long attentions, by their queries
+  const auto operands_of = [&](NodeId id) -> const std::vector<NodeId>& {
+    return sliced.contains(id) ? sliced.at(id).operands : graph[id].inputs;
+  };
   std::vector<int> uses_left(graph.size(), 0);
   for (const NodeId id : wanted) ++uses_left[id];
   for (NodeId id = graph.size(); id-- > 0;) {
     if (uses_left[id] == 0 || is_given(id)) continue;
-    for (const NodeId input : graph[id].inputs) ++uses_left[input];
+    if (graph[id].op == Op::attention) {
+      auto group = cpu::find_sliced_group(graph, sizes, {id}, graph[id].type.rank() - 2, is_given);
+      if (group) sliced[id] = std::move(*group);
+    }
+    for (const NodeId input : operands_of(id)) ++uses_left[input];
   }
 
   std::vector<std::optional<Array>> values(graph.size());
@@ -103,37 +108,68 @@ std::vector<Tensor> evaluate_nodes(const Graph& graph, const Bindings& sizes,
 
   for (NodeId id = 0; id < graph.size(); ++id) {
     if (uses_left[id] == 0 || is_given(id)) continue;
-    const Node& node = graph[id];
     std::vector<Array> inputs;
-    inputs.reserve(node.inputs.size());
-    for (const NodeId input : node.inputs) inputs.push_back(use(input));
-    try {
-      values[id] = compute(node, sizes, inputs);
-    } catch (const Error& error) {
-      const std::string_view op = node.source_op.empty() ? name_of(node.op) : node.source_op;
-      fail("node \"{}\" ({}): {}", node.name, op, error.what());
-    }
+    inputs.reserve(operands_of(id).size());
+    for (const NodeId input : operands_of(id)) inputs.push_back(use(input));
+    values[id] = sliced.contains(id)
+                     ? cpu::compute_in_slices(graph, sizes, sliced.at(id), inputs)[0]
+                     : cpu::compute(graph[id], sizes, inputs);
   }
 
-  std::vector<Tensor> results;
+  std::vector<Array> results;
   for (const NodeId id : wanted) {
     const Array array = use(id);
     // A window on a state would change under its holder at the next write.
     const bool is_window = (graph[id].op == Op::view || graph[id].op == Op::gather) &&
                            std::ranges::count(states, array.storage.get()) > 0;
-    results.push_back(cpu::to_tensor(is_window ? cpu::dense_copy(array, array.dtype) : array));
+    results.push_back(is_window ? cpu::dense_copy(array, array.dtype) : array);
   }
   return results;
 }
 
-Tensors evaluate(const Graph& graph, const Bindings& sizes, const LeafSource& leaves) {
-  std::vector<NodeId> wanted;
-  wanted.reserve(graph.outputs.size());
-  for (const Output& output : graph.outputs) wanted.push_back(output.node);
-  const std::vector<Tensor> values = evaluate_nodes(graph, sizes, leaves, wanted);
+std::vector<NodeId> output_nodes(const Graph& graph) {
+  std::vector<NodeId> nodes;
+  nodes.reserve(graph.outputs.size());
+  for (const Output& output : graph.outputs) nodes.push_back(output.node);
+  return nodes;
+}
+
+Tensors as_outputs(const Graph& graph, const std::vector<Array>& values) {
   Tensors outputs;
-  for (size_t i = 0; i < values.size(); ++i) outputs[graph.outputs[i].name] = values[i];
+  for (size_t i = 0; i < values.size(); ++i)
+    outputs[graph.outputs[i].name] = cpu::to_tensor(values[i]);
   return outputs;
+}
+
+}  // namespace
+
+Array cpu::compute(const Node& node, const Bindings& sizes, std::span<const Array> inputs) try {
+  return dispatch(node, sizes, inputs);
+} catch (const Error& error) {
+  const std::string_view op = node.source_op.empty() ? name_of(node.op) : node.source_op;
+  fail("node \"{}\" ({}): {}", node.name, op, error.what());
+}
+
+std::vector<Tensor> evaluate_nodes(const Graph& graph, const Bindings& sizes,
+                                   const LeafSource& leaves, const std::vector<NodeId>& wanted,
+                                   const std::map<NodeId, Tensor>& known) {
+  std::vector<Tensor> results;
+  for (const Array& array : evaluate_arrays(graph, sizes, leaves, wanted, known))
+    results.push_back(cpu::to_tensor(array));
+  return results;
+}
+
+Tensors evaluate(const Graph& graph, const Bindings& sizes, const LeafSource& leaves) {
+  return as_outputs(graph, evaluate_arrays(graph, sizes, leaves, output_nodes(graph), {}));
+}
+
+Tensors evaluate_in_slices(const Graph& graph, const Bindings& sizes, const LeafSource& leaves,
+                           int axis) {
+  const auto group = cpu::find_sliced_group(graph, sizes, output_nodes(graph), axis,
+                                            [&](NodeId id) { return is_leaf(graph[id]); });
+  if (!group) return evaluate(graph, sizes, leaves);
+  const std::vector<Array> operands = evaluate_arrays(graph, sizes, leaves, group->operands, {});
+  return as_outputs(graph, cpu::compute_in_slices(graph, sizes, *group, operands));
 }
 
 }  // namespace tinyfuse

@@ -18,6 +18,11 @@ using LeafSource = std::function<Tensor(const Node&)>;
 // names the node if a position is out of range.
 Tensors evaluate(const Graph& graph, const Bindings& sizes, const LeafSource& leaves);
 
+// The same for outputs that share an axis, along which the end of the graph is computed a slice at
+// a time. That way a language model's scores need only a few tokens' logits at once.
+Tensors evaluate_in_slices(const Graph& graph, const Bindings& sizes, const LeafSource& leaves,
+                           int axis);
+
 // The values of `wanted`, computing only what they need. Nodes in `known` are taken as given.
 std::vector<Tensor> evaluate_nodes(const Graph& graph, const Bindings& sizes,
                                    const LeafSource& leaves, const std::vector<NodeId>& wanted,

@@ -138,6 +138,12 @@ Array with_shape(Array array, const Extents& shape) {
   return array;
 }
 
+Array slice(Array array, int axis, int64_t begin, int64_t end) {
+  array.offset += begin * array.strides[axis];
+  array.shape[axis] = end - begin;
+  return array;
+}
+
 Array drop_axis(Array array, int axis) {
   array.shape.erase(array.shape.begin() + axis);
   array.strides.erase(array.strides.begin() + axis);

@@ -46,6 +46,7 @@ Tensor to_tensor(const Array& array);  // copies only if it is not dense
 Extents distinct_shape(std::span<const Array> arrays);
 Array with_shape(Array array, const Extents& shape);
 Array drop_axis(Array array, int axis);  // its position 0
+Array slice(Array array, int axis, int64_t begin, int64_t end);
 
 // Steps the first `axes` entries of `position` in row-major order. False once they wrap to zeros.
 bool advance(Extents& position, const Extents& shape, int axes);

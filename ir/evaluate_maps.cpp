@@ -136,18 +136,19 @@ Range reach(int64_t base, const Extents& strides, const Extents& shape) {
 }
 
 // Checks every position, so that a bad one is found before anything is read or written.
-Array shifts_of(const Array& table, const std::vector<int>& axes,
-                std::span<const Array> positions) {
+Array shifts_of(const Node& node, const Array& table, std::span<const Array> positions) {
+  const std::vector<int>& axes = node.axes;
   const Array shifts = new_array(DType::i64, distinct_shape(positions));
   for (size_t k = 0; k < axes.size(); ++k) {
     const int64_t extent = table.shape[axes[k]];
+    const int64_t least = node.from_end ? -extent : 0;
     const std::array arrays{shifts, with_shape(positions[k], shifts.shape)};
     for_each_run(arrays, [&](std::span<const Run> runs, int64_t count) {
       std::array<int64_t, kLongestRun> at;
       load(runs[1], count, at.data());
       auto* shift = reinterpret_cast<int64_t*>(runs[0].first);
       for (int64_t i = 0; i < count; ++i) {
-        if (at[i] < -extent || at[i] >= extent) fail_out_of_range(at[i], axes[k], table);
+        if (at[i] < least || at[i] >= extent) fail_out_of_range(at[i], axes[k], table);
         shift[i * runs[0].stride] += (at[i] < 0 ? at[i] + extent : at[i]) * table.strides[axes[k]];
       }
     });
@@ -159,7 +160,7 @@ Array shifts_of(const Array& table, const std::vector<int>& axes,
 Addressing address(const Node& node, const Bindings& sizes, const Extents& shape,
                    const Array& table, std::span<const Array> positions) {
   Addressing addressing(shape);
-  if (!positions.empty()) addressing.shifts = shifts_of(table, node.axes, positions);
+  if (!positions.empty()) addressing.shifts = shifts_of(node, table, positions);
   for (int axis = 0; axis < table.rank(); ++axis) {
     const Sum sum = bind_symbols(node.map[axis], sizes, shape);
     Addressing alone(shape);

@@ -8,11 +8,13 @@
 
 #include "ir/evaluate_ops.h"
 #include "support/error.h"
+#include "support/fork_barrier.h"
 
 namespace tinyfuse::cpu {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 constexpr int64_t kQueryBlock = 128;  // queries whose weights are held at once
 
 // The matrix at one position of the leading axes. An array without any serves every position.
@@ -22,12 +24,6 @@ Array matrix_at(const Array& array, const Extents& position) {
           {array.strides.end() - 2, array.strides.end()},
           array.storage,
           array.offset + (array.rank() > 2 ? offset_at(position, array.strides) : 0)};
-}
-
-Array slice(Array matrix, int axis, int64_t begin, int64_t end) {
-  matrix.offset += begin * matrix.strides[axis];
-  matrix.shape[axis] = end - begin;
-  return matrix;
 }
 
 Array transposed(Array array) {
@@ -68,6 +64,8 @@ void multiply(const Array& left, const Array& right, float* product) {
   const bool b_plain = leading_dimension(b) > 0;
   const int lda = leading_dimension(a_plain ? a : transposed(a));
   const int ldb = leading_dimension(b_plain ? b : transposed(b));
+  const ForkBarrier
+      barrier;   // OpenBLAS stops its threads for a fork, and hangs if they are at work
   if (m == 1) {  // gemm would first repack the whole of b
     cblas_sgemv(CblasRowMajor, b_plain ? CblasTrans : CblasNoTrans, b_plain ? k : n,
                 b_plain ? n : k, 1, floats(b), ldb, floats(a), a_plain ? 1 : lda, 0, product, 1);
@@ -93,10 +91,11 @@ void multiply_integers(const Array& left, const Array& right, const Array& produ
   }
 }
 
-void softmax(std::span<float> row, bool zero_if_masked) {
+void softmax(std::span<float> row, const Node& attention) {
   float largest = -kInfinity;
   for (const float logit : row) largest = logit > largest || std::isnan(logit) ? logit : largest;
-  if (largest == -kInfinity && zero_if_masked) {
+  if (attention.mask_fill && largest < attention.least_top()) largest = kNan;
+  if (largest == -kInfinity && attention.zero_if_masked) {
     std::ranges::fill(row, 0.0f);
     return;
   }
@@ -121,7 +120,7 @@ struct Keys {
 
 // Attention for the queries from `top` up to `bottom` of one head.
 void attend(const Array& logits, const Array& values, const Keys& keys, int64_t top, int64_t bottom,
-            bool zero_if_masked, const Array& result) {
+            const Node& attention, const Array& result) {
   const int64_t first = keys.begin(top);
   const int64_t last = keys.end(bottom - 1);
   const Array weights = new_array(DType::f32, {bottom - top, last - first});
@@ -133,7 +132,7 @@ void attend(const Array& logits, const Array& values, const Keys& keys, int64_t 
     const int64_t count = keys.end(i) - keys.begin(i);
     float* row = floats(weights_of(i));
     load(logits.run(offset_at({i, keys.begin(i)}, logits.strides), logits.strides[1]), count, row);
-    softmax({row, static_cast<size_t>(count)}, zero_if_masked);
+    softmax({row, static_cast<size_t>(count)}, attention);
   }
   multiply(weights, slice(values, 0, first, last), floats(slice(result, 0, top, bottom)));
 
@@ -141,7 +140,7 @@ void attend(const Array& logits, const Array& values, const Keys& keys, int64_t 
   for (int64_t i = top; i < bottom; ++i) {
     const std::span<float> row(floats(slice(result, 0, i, i + 1)), result.shape[1]);
     if (keys.begin(i) == keys.end(i)) {
-      std::ranges::fill(row, zero_if_masked ? 0.0f : std::numeric_limits<float>::quiet_NaN());
+      std::ranges::fill(row, attention.zero_if_masked ? 0.0f : kNan);
     } else if (!std::ranges::all_of(row, [](float x) { return std::isfinite(x); })) {
       std::ranges::fill(row, 0.0f);
       multiply(weights_of(i), slice(values, 0, keys.begin(i), keys.end(i)), row.data());
@@ -194,7 +193,7 @@ Array attention(const Node& node, const Bindings& sizes, std::span<const Array> 
     const Array values = for_blas(matrix_at(inputs[1], position));
     for (int64_t top = 0; top < queries; top += kQueryBlock) {
       attend(matrix_at(logits, position), values, keys, top, std::min(queries, top + kQueryBlock),
-             node.zero_if_masked, matrix_at(result, position));
+             node, matrix_at(result, position));
     }
   } while (advance(position, result.shape, batch_axes));
   return cast(result, node.type.dtype);

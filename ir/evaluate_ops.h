@@ -8,6 +8,9 @@
 
 namespace tinyfuse::cpu {
 
+// Any op but a leaf. Its Errors name the node.
+Array compute(const Node& node, const Bindings& sizes, std::span<const Array> inputs);
+
 // Ops with an index map. A view is a gather with no positions.
 Array index(const Node& node, const Bindings& sizes);
 Array gather(const Node& node, const Bindings& sizes, const Array& table,

@@ -3,6 +3,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <array>
 
 namespace tinyfuse {
@@ -17,13 +18,15 @@ std::string attributes_of(const Node& node) {
       return " " + to_string(node.map);
     case Op::gather:
     case Op::cache_write:
-      return fmt::format(" {} axes={}", to_string(node.map), fmt::join(node.axes, ","));
+      return fmt::format(" {} axes={}{}", to_string(node.map), fmt::join(node.axes, ","),
+                         node.from_end ? "" : " from_end=false");
     case Op::concat:
     case Op::reduce:
       return fmt::format(" axis={}", node.axis);
     case Op::attention:
       return (node.band.low ? " low=" + to_string(*node.band.low) : "") +
              (node.band.high ? " high=" + to_string(*node.band.high) : "") +
+             (node.mask_fill ? fmt::format(" mask_fill={}", *node.mask_fill) : "") +
              (node.zero_if_masked ? " zero_if_masked" : "");
     default:
       return "";
@@ -43,6 +46,17 @@ std::string_view name_of(Reduction reduction) {
   constexpr std::array<std::string_view, 4> kNames = {"reduce_sum", "reduce_max", "reduce_min",
                                                       "argmax"};
   return kNames[static_cast<int>(reduction)];
+}
+
+bool is_elementwise(const Node& node) { return node.op == Op::pointwise || node.op == Op::cast; }
+
+bool is_leaf(const Node& node) {
+  return node.op == Op::input || node.op == Op::weight || node.op == Op::state;
+}
+
+bool varies_along(const Node& node, int axis) {
+  const std::string name = axis_name(axis);
+  return std::ranges::any_of(node.map, [&](const Size& size) { return depends_on(size, name); });
 }
 
 std::vector<NodeId> nodes_of(const Graph& graph, Op op) {

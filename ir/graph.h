@@ -25,7 +25,7 @@ enum class Op {
   cast,       // the input, converted to the result's type
   view,       // input[map(i)]: every reshape, broadcast, transpose and slice
   // As a view, except that the position along axes[k] is the integer inputs[k + 1][i], and the map
-  // holds 0 there. A negative position counts from the end; one out of range is an error.
+  // holds 0 there. A position that is out of range is an error.
   gather,
   concat,  // along `axis`
   reduce,  // `reduction` along `axis`, which the result lacks; of nothing it is the identity
@@ -72,10 +72,16 @@ struct Node {
   Index map;
   std::vector<int> axes;
   Band band;
+  // attention: the finite logit, if any, that the graph as written gives the keys outside the band.
+  // Those would count in a row whose best logit is near it, so such a row is NaN.
+  std::optional<double> mask_fill;
+  bool from_end = true;  // gather: a negative position counts from the end, or else is out of range
   bool zero_if_masked = false;  // attention: a row of -inf has weights of 0 rather than NaN
   bool paired = false;          // matmul: a hint that columns 2i and 2i + 1 are used together
 
   const Shape& shape() const { return type.shape; }
+  // What an attention's best logit must reach in each row.
+  double least_top() const { return mask_fill.value() / 2; }
 };
 
 struct Output {
@@ -100,6 +106,9 @@ struct Graph {
 
 std::string_view name_of(Op op);
 std::string_view name_of(Reduction reduction);
+bool is_elementwise(const Node& node);          // pointwise or a cast
+bool is_leaf(const Node& node);                 // already in memory
+bool varies_along(const Node& node, int axis);  // whether its map depends on that axis
 std::vector<NodeId> nodes_of(const Graph& graph, Op op);
 // For each node, the nodes that read it, once for each operand.
 std::vector<std::vector<NodeId>> users_of(const Graph& graph);

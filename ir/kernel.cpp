@@ -26,7 +26,8 @@ std::string describe(const Instruction& instruction, const Kernel& kernel) {
     case Opcode::load:
       return element();
     case Opcode::lookup:
-      return fmt::format("lookup({}) as {} < {}", operands, instruction.defines,
+      return fmt::format("lookup({}){} as {} < {}", operands,
+                         instruction.from_end ? " from_end" : "", instruction.defines,
                          to_string(instruction.index));
     case Opcode::pointwise:
       return fmt::format("{}({})", info_of(instruction.function).name, operands);

@@ -80,6 +80,7 @@ struct Instruction {
   int parameter = -1;  // for a lookup, the fault flag, unless the position is the compiler's own
   Size index;
   std::string defines;
+  bool from_end = false;  // a lookup's negative position counts from the end
   // Where one of these is negative, a store does nothing and a load, lookup or constant gives 0.
   std::vector<Size> guard;
 

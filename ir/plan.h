@@ -26,7 +26,7 @@ enum class Storage {
   arena,    // lasts within one call, at `offset` in the arena
   tickets,  // i32 counters, zero before every launch and after it; programs share them by name
   // Two i32, zero until a kernel sets the first on meeting a position out of range, or the second
-  // on giving up a wait.
+  // on giving up a wait. A forward program then ends by making its float outputs NaN.
   fault,
   // Passes between the stages of a persistent kernel as tagged words, at `offset` in the exchange.
   // See codegen/kernels/exchange.cuh.
@@ -103,7 +103,7 @@ std::vector<int> buffers_of(const Launch& launch);
 // What the runtime and `explain` know of a kernel.
 struct KernelCode {
   std::string name;      // of its __global__ function; unique in the plan
-  std::string kind;      // map, rows, matmul, attention, sample, barrier or persistent
+  std::string kind;      // map, rows, matmul, attention, sample, poison, barrier or persistent
   std::string schedule;  // the template and its tile, in a few words
   Tier tier = Tier::plain;
   int threads = 0;
@@ -111,6 +111,9 @@ struct KernelCode {
   std::string source;              // a whole translation unit
   std::vector<KernelCode> bodies;  // of a persistent kernel's stages, which have no source
 };
+
+// The kind of kernel that makes outputs NaN after a position was out of range.
+inline constexpr const char* kPoisonKind = "poison";
 
 // What a compiled kernel takes of each thread.
 struct KernelUsage {
@@ -203,6 +206,7 @@ struct LanguageModel {
   int64_t max_batch = 0;  // cache slots
   // Empty if the plan has prefill and decode programs. Otherwise it names the op in their way.
   std::string cache_obstacle;
+  std::string nan_causes;  // sentences on why its logits may be NaN, and the way out
 };
 
 struct Plan {

@@ -73,6 +73,7 @@ void fields(auto& visit, Node& node) {
   visit.unless("reduction", node.reduction, usual.reduction);
   visit.unless("axis", node.axis, usual.axis);
   visit.unless("axes", node.axes, usual.axes);
+  visit.unless("from_end", node.from_end, usual.from_end);
   visit.unless("low", node.band.low, usual.band.low);
   visit.unless("high", node.band.high, usual.band.high);
   visit.unless("zero_if_masked", node.zero_if_masked, usual.zero_if_masked);
@@ -157,6 +158,7 @@ void fields(auto& visit, LanguageModel& model) {
   visit("capacity", model.capacity);
   visit("max_batch", model.max_batch);
   visit("cache_obstacle", model.cache_obstacle);
+  visit("nan_causes", model.nan_causes);
 }
 
 void fields(auto& visit, Plan& plan) {

@@ -11,8 +11,9 @@ namespace tinyfuse {
 
 // Numbers all that a saved plan and its cubins expect of the runtime: the fields of plan.json and
 // their meaning, the buffers of steps, the words of Sampling, and a persistent kernel's arguments.
-// Raise it with any change to those. Plans with another number are compiled again from their graph.
-inline constexpr int64_t kPlanLayout = 1;
+// Raise it with any change to those, or when older kernels turn out to be wrong. Plans with another
+// number are compiled again from their graph.
+inline constexpr int64_t kPlanLayout = 2;
 
 std::string plan_to_json(const Plan& plan);
 

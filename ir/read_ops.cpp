@@ -209,7 +209,7 @@ std::map<std::string, CoreOp> make_core_ops() {
       {"transpose", {1, {"perm"}, lower_transpose}},
       {"slice", {1, {"axis", "start", "stop", "step"}, lower_slice}},
       {"concat", {-1, {"axis"}, lower_concat}},
-      {"gather", {2, {"axis"}, lower_gather}},
+      {"gather", {2, {"axis", "from_end"}, lower_gather}},
       {"reduce_sum", {1, {"axis", "keepdims"}, lower_reduce<Reduction::sum>}},
       {"reduce_max", {1, {"axis", "keepdims"}, lower_reduce<Reduction::max>}},
       {"reduce_min", {1, {"axis", "keepdims"}, lower_reduce<Reduction::min>}},

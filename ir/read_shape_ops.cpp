@@ -1,9 +1,11 @@
 // NumPy's broadcasting, and the lowering of the core ops whose work is mostly about shapes.
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "ir/read_ops.h"
 #include "support/error.h"
+#include "support/work.h"
 
 namespace tinyfuse::reader {
 namespace {
@@ -77,6 +79,21 @@ NodeId remove_axis(Builder& builder, NodeId x, int axis) {
   Index map = identity_index(shape);
   map.insert(map.begin() + axis, 0);
   return builder.view(x, shape, map);
+}
+
+// Whether the indices are an input of two axes, as token ids are, and the table is made of weights.
+bool embeds_ids(const Builder& builder, NodeId table, NodeId indices) {
+  while (builder[indices].op == Op::view || builder[indices].op == Op::cast)
+    indices = builder[indices].inputs[0];
+  if (builder[indices].op != Op::input || builder[indices].type.rank() != 2) return false;
+  bool has_weight = false;
+  for (std::set<NodeId> left{table}; !left.empty(); count_work(1)) {
+    const Node& node = builder[left.extract(std::prev(left.end())).value()];
+    if (node.op == Op::input) return false;
+    has_weight = has_weight || node.op == Op::weight;
+    left.insert(node.inputs.begin(), node.inputs.end());
+  }
+  return has_weight;
 }
 
 }  // namespace
@@ -249,12 +266,15 @@ NodeId lower_gather(const Call& call) {
   Shape shape = call.shape_of(table);
   const int axis = call.axis(0, static_cast<int>(shape.size()));
   NodeId indices = call.operands[1].node;
+  const bool from_end = call.json.find("from_end") != nullptr
+                            ? call.flag("from_end")
+                            : !call.operands[1].is_tensor() || !embeds_ids(builder, table, indices);
   if (!call.operands[1].is_tensor()) {
     const Size index = to_size(call.operands[1].number, "an index");
     const std::string message = fmt::format("the index {} is out of range: {}.", to_string(index),
                                             call.describe(call.operands[0]));
     call.require(shape[axis] - 1 - index, message);
-    call.require(shape[axis] + index, message);
+    call.require(from_end ? shape[axis] + index : index, message);
     indices = fill(builder, index, {DType::i64, {}});
   }
   const TensorType type = builder[indices].type;
@@ -269,7 +289,9 @@ NodeId lower_gather(const Call& call) {
   const auto begin = map.begin() + axis;
   const NodeId positions = builder.view(indices, shape, {begin, begin + type.rank()});
   map.insert(map.erase(begin, begin + type.rank()), 0);
-  return builder.gather(table, map, {axis}, {positions});
+  const NodeId gathered = builder.gather(table, map, {axis}, {positions});
+  builder.graph.nodes[gathered].from_end = from_end;
+  return gathered;
 }
 
 NodeId lower_matmul(const Call& call) {

@@ -79,7 +79,7 @@ float log_probability(std::span<const float> logits, int32_t token) {
   float largest = -kInfinity;
   for (const float logit : logits) largest = std::fmax(largest, logit);
   double mass = 0;
-  for (const float logit : logits) mass += std::isnan(logit) ? 0 : std::exp(logit - largest);
+  for (const float logit : logits) mass += std::exp(logit - largest);
   return static_cast<float>(logits[token] - largest - std::log(mass));
 }
 

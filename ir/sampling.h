@@ -25,7 +25,7 @@ std::vector<uint8_t> mark_seen(std::span<const int32_t> text, int64_t vocabulary
 std::vector<float> penalise(std::span<const float> logits, std::span<const uint8_t> seen,
                             float penalty);
 
-// Under the softmax of the logits, in which NaN counts as -inf.
+// Under the softmax of the logits. It is NaN if any of them is.
 float log_probability(std::span<const float> logits, int32_t token);
 
 // Top-k keeps the logits that are at least the k-th largest. Among those, top-p keeps the fewest of

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "support/error.h"
 
@@ -54,6 +55,10 @@ void check_ids(std::span<const int32_t> ids, const LanguageModel& model) {
     if (id < 0 || id >= model.vocabulary)
       fail("the token {} is outside the vocabulary of {}", id, model.vocabulary);
   }
+}
+
+void check_logprob(double logprob, const LanguageModel& model) {
+  if (std::isnan(logprob)) fail("the model's logits are NaN or infinite. {}", model.nan_causes);
 }
 
 Selection select_forward(const Plan& plan, const Bindings& sizes, Role role) {

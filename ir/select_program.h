@@ -19,6 +19,10 @@ bool has_cache(const Plan& plan);
 // Throws an Error that names the first id which is not one of the model's tokens.
 void check_ids(std::span<const int32_t> ids, const LanguageModel& model);
 
+// Throws an Error that names the likely cause if the log-probability is NaN. Every sampler and
+// scorer gives that when a logit is NaN or infinitely large, or when all are -inf.
+void check_logprob(double logprob, const LanguageModel& model);
+
 // Both throw an Error for sizes that the plan does not allow. `sizes` must bind kMultiprocessors.
 // `role` is forward or score, which take the graph's own symbols.
 Selection select_forward(const Plan& plan, const Bindings& sizes, Role role = Role::forward);

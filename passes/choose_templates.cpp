@@ -107,7 +107,8 @@ class Chooser {
            .source_op = gather.source_op,
            .remark = "It checks all the positions of a gather that may be read only in part.",
            .map = {0},
-           .axes = {0}});
+           .axes = {0},
+           .from_end = gather.from_end});
     }
   }
 

@@ -23,14 +23,16 @@ Graph analyse(Graph graph, const CompileOptions& options, std::vector<std::strin
 
 std::optional<Graph> step_of(const Graph& graph, const TensorType& ids,
                              const CompileOptions& options, LanguageModel& model) {
+  model.nan_causes = explain_nan(graph);
   for (const char* pass : {"attention", "bands", "cache"}) {
     if (options.runs(pass)) continue;
     model.cache_obstacle = fmt::format("it needs the pass that --disable {} skips", pass);
     return std::nullopt;
   }
   std::optional<Graph> step = derive_step(graph, ids, model);
-  if (step)
-    options.observe("cache", subject::graph_of(Role::prefill), [&] { return to_string(*step); });
+  if (!step) return step;
+  model.nan_causes = explain_nan(*step);
+  options.observe("cache", subject::graph_of(Role::prefill), [&] { return to_string(*step); });
   return step;
 }
 

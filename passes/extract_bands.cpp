@@ -5,6 +5,7 @@
 // are, then that side of the comparison is masked. This holds for any spelling of the mask.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "passes/graph_passes.h"
 
@@ -12,6 +13,8 @@ namespace tinyfuse {
 namespace {
 
 constexpr double kLargestFill = -1e4;
+// Such as the lowest number of f32 or bf16. A score that comes near it is about to overflow.
+constexpr double kHugeFill = -1e38;
 
 // The keys for which `slack` is not negative, if they lie to one side of a diagonal.
 std::optional<Band> half_plane(const Shape& shape, const Size& slack) {
@@ -130,7 +133,8 @@ std::map<NodeId, Knowledge> suppose(const Graph& graph, const std::set<NodeId>& 
 
 struct Mask {
   Band band;
-  Outcomes outcomes;  // for every key in the band
+  Outcomes outcomes;                                       // for every key in the band
+  double fill = -std::numeric_limits<double>::infinity();  // the largest outside it
 };
 
 Mask find_mask(const Graph& graph, const std::set<NodeId>& chain, double largest_fill) {
@@ -143,6 +147,7 @@ Mask find_mask(const Graph& graph, const std::set<NodeId>& chain, double largest
       const bool is_masked = outside && as_double(outside->value) <= largest_fill;
       if (!is_masked) continue;
       mask.outcomes[id] = kept;
+      mask.fill = std::max(mask.fill, as_double(outside->value));
       mask.band = intersection(mask.band, *side);
     }
   }
@@ -249,21 +254,44 @@ Graph drop_added_zeros(const Graph& graph) {
   });
 }
 
-}  // namespace
+// The mask that an attention's band can take over, if it has one with a fill that low.
+std::optional<Mask> movable_mask(const Graph& graph, NodeId id, double largest_fill) {
+  const Node& attention = graph[id];
+  if (attention.op != Op::attention) return std::nullopt;
+  const std::set<NodeId> chain = chain_of(graph, attention.inputs[0]);
+  const auto within_band = [&](double fill) {
+    Mask mask = find_mask(graph, chain, fill);
+    mask.band = intersection(mask.band, attention.band);
+    return mask;
+  };
+  Mask mask = within_band(largest_fill);
+  if (!every_row_keeps_a_key(graph, chain, mask)) mask = within_band(-INFINITY);
+  if (mask.outcomes.empty() || !keeps_scores(graph, chain, mask)) return std::nullopt;
+  return mask;
+}
 
-Graph extract_bands(const Graph& graph) {
+Graph move_masks(const Graph& graph, double largest_fill) {
   Rewriter out(graph);
   return drop_added_zeros(out.rewrite([&](NodeId id) {
-    if (graph[id].op != Op::attention) return out.copy(id);
-    const std::set<NodeId> chain = chain_of(graph, graph[id].inputs[0]);
-    Mask mask = find_mask(graph, chain, kLargestFill);
-    if (!every_row_keeps_a_key(graph, chain, mask)) mask = find_mask(graph, chain, -INFINITY);
-    if (!keeps_scores(graph, chain, mask)) return out.copy(id);
+    const std::optional<Mask> mask = movable_mask(graph, id, largest_fill);
+    if (!mask) return out.copy(id);
     Node attention = out.with_new_inputs(id);
-    attention.inputs[0] = logits_inside(graph, out, chain, mask);
-    attention.band = mask.band;
+    attention.inputs[0] = logits_inside(graph, out, chain_of(graph, graph[id].inputs[0]), *mask);
+    attention.band = mask->band;
+    if (mask->fill > kHugeFill) attention.mask_fill = mask->fill;
     return out.add(std::move(attention));
   }));
+}
+
+}  // namespace
+
+Graph extract_bands(const Graph& graph) { return move_masks(graph, kHugeFill); }
+
+Graph extract_mild_bands(const Graph& graph) {
+  const auto has_one = [&](NodeId id) { return movable_mask(graph, id, kLargestFill).has_value(); };
+  return std::ranges::any_of(nodes_of(graph, Op::attention), has_one)
+             ? move_masks(graph, kLargestFill)
+             : graph;
 }
 
 }  // namespace tinyfuse

@@ -18,10 +18,11 @@ FunctionBuilder::FunctionBuilder(KernelBuilder& kernel, std::string name, Functi
 ValueId FunctionBuilder::add(Instruction instruction) {
   const auto id = static_cast<ValueId>(function_.body.size());
   if (instruction.code != Opcode::reduce && instruction.code != Opcode::store) {
-    const auto [entry, is_new] = known_.try_emplace(
-        {instruction.code, instruction.dtype, instruction.function, to_string(instruction.value),
-         instruction.parameter, instruction.index, instruction.operands, instruction.guard},
-        id);
+    const auto [entry, is_new] =
+        known_.try_emplace({instruction.code, instruction.dtype, instruction.function,
+                            to_string(instruction.value), instruction.parameter, instruction.index,
+                            instruction.operands, instruction.guard, instruction.from_end},
+                           id);
     if (!is_new) return entry->second;
   }
   if (instruction.code == Opcode::lookup) instruction.defines = "$at" + std::to_string(id);
@@ -78,9 +79,9 @@ Index FunctionBuilder::look_up(const Node& node, const Index& index, std::vector
                        .name = {graph_[behind_views(graph_, source)].name},
                        .index = extent};
     if (!is_own_position(graph_, source)) {
-      const int fault = kernel_.draft.add_buffer({"$fault", Storage::fault, {DType::i32, {}}});
-      lookup.parameter = kernel_.access(fault, true, 0);
+      lookup.parameter = kernel_.access(kernel_.draft.fault_flag(), true, 0);
       lookup.guard = outer_guard;
+      lookup.from_end = node.from_end;
     }
     const ValueId id = add(std::move(lookup));
     position[node.axes[k]] = Size::index(function_.body[id].defines, extent);

@@ -48,7 +48,7 @@ class FunctionBuilder {
   std::map<NodeId, std::map<Index, ValueId>> members_;
   std::map<std::tuple<NodeId, Index, std::vector<Size>>, ValueId> elements_;
   using Key = std::tuple<Opcode, DType, Pointwise, std::string, int, Size, std::vector<ValueId>,
-                         std::vector<Size>>;
+                         std::vector<Size>, bool>;
   std::map<Key, ValueId> known_;
 };
 

@@ -21,7 +21,10 @@ namespace tinyfuse {
 Graph recognise_attention(const Graph& graph, std::vector<std::string>& notes);
 
 // Moves positional masks out of each attention's logits and into its band, so tiles can be skipped.
+// It takes only masks whose fill no score can compete with, so results stay the same.
 Graph extract_bands(const Graph& graph);
+// The same for a mild fill, such as -1e4, which a KV cache cannot do without. It sets mask_fill.
+Graph extract_mild_bands(const Graph& graph);
 
 // Undoes those two, for a graph whose attentions are not to be fused. A mask and a softmax take the
 // names that they have in `source`.

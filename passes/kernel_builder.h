@@ -32,6 +32,7 @@ struct ProgramDraft {
   bool is_staged() const { return program.schedule == Schedule::persistent; }
   int buffer_of(NodeId node);
   int add_buffer(Buffer buffer);  // one of a name, unless it is in the arena
+  int fault_flag() { return add_buffer({"$fault", Storage::fault, {DType::i32, {}}}); }
   bool is_stored(NodeId node) const { return layout.must_store[node] || buffers.contains(node); }
   int64_t typical(const Size& size) const { return evaluate(size, program.typical); }
 };

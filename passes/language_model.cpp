@@ -113,16 +113,34 @@ std::optional<Graph> derive_step(Graph graph, const TensorType& ids, LanguageMod
   }
   const Substitution renamed{{to_string(batch), Size::symbol(step::kBatch, 1, model.max_batch)},
                              {to_string(tokens), Size::symbol(step::kTokens, 1, model.capacity)}};
-  const auto derived = derive_cache(simplify(substitute(only_logits(std::move(graph)), renamed)),
-                                    {model.max_batch, model.capacity});
+  const auto derived =
+      derive_cache(extract_mild_bands(simplify(substitute(only_logits(std::move(graph)), renamed))),
+                   {model.max_batch, model.capacity});
   if (const auto* cached = std::get_if<Graph>(&derived)) return keep_last_tokens(*cached, 1);
   model.cache_obstacle = std::get<std::string>(derived);
   return std::nullopt;
 }
 
+std::string explain_nan(const Graph& graph) {
+  const auto& nodes = graph.nodes;
+  std::string causes =
+      std::ranges::any_of(nodes, [](const Node& node) { return node.type.dtype == DType::f16; })
+          ? "Most likely a value passed 65,504, the largest in f16: use the dtype bf16 or f32."
+          : "Most likely a weight or a config value is wrong, as after training that diverged.";
+  const auto masked =
+      std::ranges::find_if(nodes, [](const Node& node) { return node.mask_fill.has_value(); });
+  if (masked == nodes.end()) return causes;
+  return fmt::format(
+      "Either the best score of a row of an attention, such as \"{}\", came near its mask's fill "
+      "of {}, so that "
+      "later tokens would count: fill the mask with -inf. Or else: {}",
+      masked->name, masked->mask_fill.value_or(0), causes);
+}
+
 Graph derive_scoring(Graph graph, const TensorType& ids, const LanguageModel& model, int64_t part) {
   graph = simplify(only_logits(std::move(graph)));
-  if (model.cache_obstacle.empty()) graph = tabulate_positions(graph, ids.shape, model.capacity);
+  if (model.cache_obstacle.empty())
+    graph = tabulate_positions(extract_mild_bands(graph), ids.shape, model.capacity);
   const Size scored = Size::symbol(scoring::kScored, 1, model.capacity);
   return score_targets(keep_last_tokens(graph, scored), part);
 }

@@ -15,6 +15,9 @@ Graph with_bounds(const Graph& graph, const LanguageModel& model);
 // be derived there is none, and the model's `cache_obstacle` says why.
 std::optional<Graph> derive_step(Graph graph, const TensorType& ids, LanguageModel& model);
 
+// Why such a graph may give NaN, for LanguageModel::nan_causes.
+std::string explain_nan(const Graph& graph);
+
 // The graph of a score program, which reduces the vocabulary `part` columns at a time. It
 // comes after derive_step, which tells whether the model is causal.
 Graph derive_scoring(Graph graph, const TensorType& ids, const LanguageModel& model, int64_t part);

@@ -44,10 +44,6 @@ NodeId behind_views(const Graph& graph, NodeId node) {
 bool is_pointwise(const Node& node, Pointwise function) {
   return node.op == Op::pointwise && node.function == function;
 }
-bool is_elementwise(const Node& node) { return node.op == Op::pointwise || node.op == Op::cast; }
-bool is_leaf(const Node& node) {
-  return node.op == Op::input || node.op == Op::weight || node.op == Op::state;
-}
 bool is_output(const Graph& graph, NodeId id) {
   return std::ranges::count(graph.outputs, id, &Output::node) > 0;
 }
@@ -66,8 +62,6 @@ std::set<NodeId> chain_of(const Graph& graph, NodeId last) {
 bool depends_on(const std::vector<Size>& sizes, const std::string& variable) {
   return std::ranges::any_of(sizes, [&](const Size& size) { return depends_on(size, variable); });
 }
-
-bool varies_along(const Node& node, int axis) { return depends_on(node.map, axis_name(axis)); }
 
 bool repeats_elements(const Graph& graph, const Node& view) {
   if (view.op != Op::view) return false;

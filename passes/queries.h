@@ -24,8 +24,6 @@ Element behind_views(const Graph& graph, Element element);
 NodeId behind_views(const Graph& graph, NodeId node);
 
 bool is_pointwise(const Node& node, Pointwise function);
-bool is_elementwise(const Node& node);  // pointwise or a cast
-bool is_leaf(const Node& node);         // already in memory
 bool is_output(const Graph& graph, NodeId id);
 // `last`, the pointwise nodes and casts behind it, and the nodes that those read.
 std::set<NodeId> chain_of(const Graph& graph, NodeId last);
@@ -33,7 +31,6 @@ std::set<NodeId> chain_of(const Graph& graph, NodeId last);
 // whole numbers, and no type on the way rounds it.
 std::optional<Size> exact_integer(const Graph& graph, NodeId id, int steps = 8);
 bool depends_on(const std::vector<Size>& sizes, const std::string& variable);  // any of them
-bool varies_along(const Node& node, int axis);  // whether its map depends on that axis
 // Whether a view may read an element more than once, as a broadcast does.
 bool repeats_elements(const Graph& graph, const Node& view);
 // How many neighbours along an axis a view fills from one element, as grouped heads do. It divides

@@ -19,6 +19,10 @@ ScheduledKernel schedule_attention(ProgramDraft& draft, const Group& group);
 // The last launch of a prefill or decode program.
 ScheduledKernel schedule_sampling(ProgramDraft& draft, const Size& appended, int64_t capacity);
 
+// The last launches of a forward program that may meet a position out of range. After one, they
+// make its float outputs NaN, for a caller who does not wait to be told.
+std::vector<ScheduledKernel> schedule_poison(ProgramDraft& draft);
+
 // Sets the offset of each buffer in the arena, so that buffers that are never needed together
 // share, and of each in the exchange, where none do.
 void plan_memory(Program& program);

@@ -123,6 +123,7 @@ class AttentionScheduler {
       if (id > logits.node && is_elementwise(graph_[id])) builder_.carries_out(id);  // as kScale
     }
     builder_.set("kScale", static_cast<float>(logits.scale));
+    if (node_.mask_fill) builder_.set("kLeastTop", static_cast<float>(node_.least_top()));
     builder_.set("kScoreIsProduct", graph_[logits.node].op == Op::scores);
     FunctionBuilder score(builder_, "score", Form::scalar,
                           {variable::kMatrix, variable::kQuery, variable::kKey},

@@ -40,6 +40,8 @@ std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft,
     return each.kernel.kind == "map" && each.kernel.functions[0].body.empty();
   });
   std::ranges::reverse(scheduled);
+  if (draft.program.role == Role::forward)
+    std::ranges::move(schedule_poison(draft), std::back_inserter(scheduled));
   if (!scheduled.empty()) scheduled.front().launch.boundary.clear();
   return scheduled;
 }

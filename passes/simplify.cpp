@@ -13,11 +13,12 @@ namespace {
 auto identity_of(const Node& node) {
   const auto* whole = std::get_if<int64_t>(&node.value);
   const int64_t bits = whole != nullptr ? *whole : std::bit_cast<int64_t>(as_double(node.value));
-  return std::tuple_cat(std::tie(node.inputs, node.op),
-                        std::tuple(is_leaf(node) ? std::string_view(node.name) : "", bits),
-                        std::tie(node.function, node.reduction, node.axis, node.axes,
-                                 node.zero_if_masked, node.paired, node.type.dtype, node.type.shape,
-                                 node.map, node.band.low, node.band.high));
+  return std::tuple_cat(
+      std::tie(node.inputs, node.op),
+      std::tuple(is_leaf(node) ? std::string_view(node.name) : "", bits),
+      std::tie(node.function, node.reduction, node.axis, node.axes, node.mask_fill, node.from_end,
+               node.zero_if_masked, node.paired, node.type.dtype, node.type.shape, node.map,
+               node.band.low, node.band.high));
 }
 
 bool is_empty(const Node& node) { return std::ranges::count(node.shape(), Size()) > 0; }

@@ -26,18 +26,23 @@ NodeId masked(Rewriter& out, const Node& attention) {
   return logits;
 }
 
-NodeId softmax(Rewriter& out, NodeId logits, bool zero_if_masked) {
+NodeId softmax(Rewriter& out, NodeId logits, const Node& attention) {
   out.source_op = "softmax";
   const TensorType type = out[logits].type;
   const int keys = type.rank() - 1;
   const auto of_row = [&](Reduction reduction, NodeId x) {
     return spread(out, out.reduce(reduction, x, keys), type.shape, keys);
   };
-  const NodeId top = of_row(Reduction::max, logits);
+  NodeId top = of_row(Reduction::max, logits);
+  if (attention.mask_fill) {
+    const NodeId is_near_fill =
+        out.pointwise(Pointwise::lt, {top, out.constant(attention.least_top(), type)});
+    top = out.pointwise(Pointwise::where, {is_near_fill, out.constant(double{NAN}, type), top});
+  }
   const NodeId raised =
       out.pointwise(Pointwise::exp, {out.pointwise(Pointwise::sub, {logits, top})});
   const NodeId weights = out.pointwise(Pointwise::div, {raised, of_row(Reduction::sum, raised)});
-  if (!zero_if_masked) return weights;
+  if (!attention.zero_if_masked) return weights;
   const NodeId is_masked =
       out.pointwise(Pointwise::eq, {top, out.constant(-double{INFINITY}, type)});
   return out.pointwise(Pointwise::where, {is_masked, out.constant(0.0, type), weights});
@@ -69,7 +74,7 @@ Graph spell_out_attention(const Graph& graph, const Graph& source) {
     out.name = of_mask;
     const NodeId logits = masked(out, node);
     out.name = of_softmax;
-    const NodeId weights = softmax(out, logits, node.zero_if_masked);
+    const NodeId weights = softmax(out, logits, node);
     return out.add({.op = Op::matmul,
                     .type = node.type,
                     .inputs = {out.cast(weights, out[values].type.dtype), values},

@@ -33,6 +33,9 @@ inline constexpr int kDevicePointer = 3;  // an attribute of a pointer
 
 inline constexpr unsigned kHostAllocDeviceMap = 2;
 inline constexpr unsigned kStreamNonBlocking = 1;
+inline constexpr unsigned kEventUntimed = 2;
+inline constexpr unsigned kNoDestructorSync = 1;  // of a user object
+inline constexpr unsigned kMoveReference = 1;     // to a user object, into a graph
 inline constexpr int kCaptureThreadLocal = 1;
 inline constexpr int kCaptureRelaxed = 2;
 inline constexpr uintptr_t kStreamPerThread = 2;  // a handle that means another stream in each
@@ -109,6 +112,10 @@ struct LaunchConfig {
   X(capture_begin, cuStreamBeginCapture_v2, Handle, int)                                          \
   X(capture_end, cuStreamEndCapture, Handle, Handle*)                                             \
   X(capture_status, cuStreamIsCapturing, Handle, int*)                                            \
+  X(capture_info, cuStreamGetCaptureInfo_v2, Handle, int*, uint64_t*, Handle*, const Handle**,    \
+    size_t*)                                                                                      \
+  X(user_object_create, cuUserObjectCreate, Handle*, void*, void (*)(void*), unsigned, unsigned)  \
+  X(graph_retain, cuGraphRetainUserObject, Handle, Handle, unsigned, unsigned)                    \
   X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int*)                               \
   X(graph_instantiate, cuGraphInstantiateWithFlags, Handle*, Handle, unsigned long long)          \
   X(graph_launch, cuGraphLaunch, Handle, Handle)                                                  \

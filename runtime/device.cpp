@@ -17,13 +17,6 @@ cuda::Status free_memory(cuda::Handle memory) {
   return driver().memory_free(reinterpret_cast<cuda::Address>(memory));
 }
 
-std::shared_ptr<void> make_event(const Device& device) {
-  const Driver& api = device.enter();
-  cuda::Handle event = nullptr;
-  check_cuda(api.event_create(&event, 0), "create an event");
-  return device.own(event, api.event_destroy);
-}
-
 }  // namespace
 
 Device::Device(const Gpu& gpu) : gpu_(gpu) {
@@ -146,6 +139,28 @@ void LoadedKernel::find_function(const Device& device, const KernelCode& kernel)
   check_cuda(api.function_set(function_, cuda::kPreferredSharedCarveout, 100), action);
 }
 
+Event::Event(const Device& device, bool is_timed) : device_(device) {
+  const Driver& api = device.enter();
+  cuda::Handle event = nullptr;
+  check_cuda(api.event_create(&event, is_timed ? 0 : cuda::kEventUntimed), "create an event");
+  event_ = device.own(event, api.event_destroy);
+}
+
+void Event::record(const Stream& stream) const {
+  check_cuda(device_.enter().event_record(event_.get(), stream.handle()), "record an event");
+}
+
+void Event::synchronize() const {
+  check_cuda(device_.enter().event_synchronize(event_.get()), "finish the GPU's work");
+}
+
+double Event::microseconds_since(const Event& earlier) const {
+  float milliseconds = 0;
+  check_cuda(device_.enter().event_elapsed(&milliseconds, earlier.event_.get(), event_.get()),
+             "read a timer");
+  return 1000.0 * milliseconds;
+}
+
 Stream::Stream(const Device& device) : device_(device) {
   const Driver& api = device.enter();
   cuda::Handle stream = nullptr;
@@ -214,21 +229,15 @@ double Stream::time(const std::function<void()>& enqueue) const {
 
 std::vector<double> Stream::time_each(size_t count,
                                       const std::function<void(size_t)>& enqueue) const {
-  const Driver& api = device_.enter();
-  std::vector<std::shared_ptr<void>> events(count + 1);
-  for (std::shared_ptr<void>& event : events) event = make_event(device_);
+  std::vector<Event> events;
+  for (size_t i = 0; i <= count; ++i) events.emplace_back(device_, true);
   for (size_t i = 0; i <= count; ++i) {
-    check_cuda(api.event_record(events[i].get(), handle()), "record an event");
+    events[i].record(*this);
     if (i < count) enqueue(i);
   }
-  check_cuda(api.event_synchronize(events.back().get()), "finish the GPU's work");
+  events.back().synchronize();
   std::vector<double> times(count);
-  for (size_t i = 0; i < count; ++i) {
-    float milliseconds = 0;
-    check_cuda(api.event_elapsed(&milliseconds, events[i].get(), events[i + 1].get()),
-               "read a timer");
-    times[i] = 1000.0 * milliseconds;
-  }
+  for (size_t i = 0; i < count; ++i) times[i] = events[i + 1].microseconds_since(events[i]);
   return times;
 }
 

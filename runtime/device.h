@@ -121,6 +121,22 @@ struct CudaGraph {
   std::shared_ptr<void> executable;
 };
 
+class Stream;
+
+// A mark in a stream's work, which the host can wait for.
+class Event {
+ public:
+  explicit Event(const Device& device, bool is_timed = false);
+
+  void record(const Stream& stream) const;
+  void synchronize() const;  // throws an Error if the work before it has failed
+  double microseconds_since(const Event& earlier) const;
+
+ private:
+  Device device_;
+  std::shared_ptr<void> event_;
+};
+
 // A queue of work. Host memory that is given to a copy must last until the next `synchronize`.
 class Stream {
  public:

@@ -22,12 +22,8 @@ cuda::Address given(const std::map<std::string, cuda::Address>& addresses, const
 std::string name_gathers(const Plan& plan) {
   std::set<std::string> gathers;
   for (const Program& program : plan.programs) {
-    const auto is_flag = [&](const Argument& argument) {
-      const auto* plain = std::get_if<BufferArgument>(&argument);
-      return plain != nullptr && program.buffers[plain->buffer].storage == Storage::fault;
-    };
     for (const Launch& launch : program.launches) {
-      if (std::ranges::none_of(launch.arguments, is_flag)) continue;
+      if (!checks_positions(plan, program, launch)) continue;
       for (const ComputedNode& node : launch.nodes) {
         if (std::ranges::count(node.ops, "gather") > 0) gathers.insert(node.name);
       }

@@ -69,13 +69,32 @@ ForwardCaller::BoundCall& ForwardCaller::find_or_bind(const Bindings& sizes,
 }
 
 void ForwardCaller::run(const Bindings& sizes, const CallAddresses& call) {
-  BoundCall& bound = find_or_bind(sizes, call);
-  if (replays_ && !bound.graph && bound.program.launch_count() > 1 &&
-      ++bound.uses == kUsesBeforeGraph) {
+  find_or_bind(sizes, call).program.launch(executor_.stream());
+}
+
+void ForwardCaller::enqueue_part(const BoundCall& bound, CudaGraph& graph, size_t first,
+                                 size_t end) {
+  if (bound.uses == kUsesBeforeGraph && !graph.executable && end > first + 1) {
     const Stream recorder(executor_.device());  // the default stream cannot be captured
-    bound.graph = recorder.capture([&] { bound.program.launch(recorder); });
+    graph = recorder.capture([&] { bound.program.launch_range(recorder, first, end); });
   }
-  bound.graph ? executor_.stream().replay(*bound.graph) : bound.program.launch(executor_.stream());
+  const Stream& stream = executor_.stream();
+  graph.executable ? stream.replay(graph) : bound.program.launch_range(stream, first, end);
+}
+
+// The rest is queued before the wait, so the GPU has work while the host prepares its next call.
+void ForwardCaller::run_and_check(const Bindings& sizes, const CallAddresses& call) {
+  BoundCall& bound = find_or_bind(sizes, call);
+  bound.uses = std::min(bound.uses + 1, kUsesBeforeGraph);
+  const size_t checking = bound.program.checking_launches();
+  const size_t all = bound.program.launch_count();
+  if (checking == 0) return enqueue_part(bound, bound.graphs[1], 0, all);
+  if (!checked_) checked_.emplace(executor_.device());
+  enqueue_part(bound, bound.graphs[0], 0, checking);
+  checked_->record(executor_.stream());
+  enqueue_part(bound, bound.graphs[1], checking, all);
+  checked_->synchronize();
+  if (executor_.has_faulted()) executor_.finish();
 }
 
 }  // namespace tinyfuse

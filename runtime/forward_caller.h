@@ -1,6 +1,7 @@
 // Runs a plan's graph on memory and a stream that belong to the caller.
 #pragma once
 
+#include <array>
 #include <list>
 #include <optional>
 
@@ -10,15 +11,18 @@ namespace tinyfuse {
 
 class ForwardCaller {
  public:
-  // With `replays`, a call that keeps coming back becomes a CUDA graph.
-  ForwardCaller(std::shared_ptr<LoadedPlan> loaded, cuda::Handle stream, bool replays = false)
-      : executor_(std::move(loaded), stream), replays_(replays) {}
+  ForwardCaller(std::shared_ptr<LoadedPlan> loaded, cuda::Handle stream)
+      : executor_(std::move(loaded), stream) {}
 
   // Queues the call. Throws an Error for sizes that the plan does not allow, and for memory that
   // a kernel could not use. A call like a recent one is not checked or bound again.
   void run(const Bindings& sizes, const CallAddresses& call);
-  bool has_faulted() const { return executor_.has_faulted(); }
+  // Waits for the stream. Throws an Error if a `run` since the last has met an index out of range.
   void finish() { executor_.finish(); }
+
+  // As `run`, but it waits until the indices are checked, and throws for one that is out of range.
+  // A call that keeps coming back is replayed from CUDA graphs.
+  void run_and_check(const Bindings& sizes, const CallAddresses& call);
 
  private:
   struct BoundCall {
@@ -26,13 +30,16 @@ class ForwardCaller {
     CallAddresses addresses;
     BoundProgram program;
     int uses = 0;
-    std::optional<CudaGraph> graph;
+    // Of the launches up to the last check of an index, and of the rest.
+    std::array<CudaGraph, 2> graphs;
   };
 
   BoundCall& find_or_bind(const Bindings& sizes, const CallAddresses& call);
 
+  void enqueue_part(const BoundCall& bound, CudaGraph& graph, size_t first, size_t end);
+
   Executor executor_;
-  bool replays_;
+  std::optional<Event> checked_;
   std::list<BoundCall> recent_;  // the latest first
   int64_t epoch_ = 0;            // the executor's, when those were bound
 };

@@ -54,6 +54,15 @@ bool takes_dependent_launches(const Stream& stream) {
 
 }  // namespace
 
+bool checks_positions(const Plan& plan, const Program& program, const Launch& launch) {
+  const auto is_flag = [&](const Argument& argument) {
+    const auto* plain = std::get_if<BufferArgument>(&argument);
+    return plain != nullptr && program.buffers[plain->buffer].storage == Storage::fault;
+  };
+  return plan.kernels[launch.kernel].kind != kPoisonKind &&
+         std::ranges::any_of(launch.arguments, is_flag);
+}
+
 BoundProgram::BoundProgram(const Plan& plan, const Program& program, const Bindings& sizes,
                            std::vector<cuda::Address> addresses, cuda::Address exchange,
                            std::span<const cuda::Handle> functions, const Stream& stream)
@@ -66,6 +75,7 @@ BoundProgram::BoundProgram(const Plan& plan, const Program& program, const Bindi
     BoundLaunch& bound = launches_.emplace_back();
     bound.blocks = narrow(std::max<int64_t>(evaluate(launch.blocks, sizes), 0), launch.blocks);
     if (bound.blocks == 0 && program.schedule == Schedule::launches) continue;
+    if (checks_positions(plan, program, launch)) checking_launches_ = launches_.size();
     bound.action = "launch the kernel " + kernel.name;
     bound.function = functions[launch.kernel];
     bound.threads = kernel.threads;
@@ -109,11 +119,14 @@ BoundProgram::Value BoundProgram::bind(const Argument& argument, const Program& 
 }
 
 void BoundProgram::launch(const Stream& stream) const {
-  if (table_) return launch_steps(stream, 1);
+  table_ ? launch_steps(stream, 1) : launch_range(stream, 0, launches_.size());
+}
+
+void BoundProgram::launch_range(const Stream& stream, size_t first, size_t end) const {
   stream.device().enter();
   const bool overlaps = dependent_launch_ && takes_dependent_launches(stream);
   std::optional<int> attribute;
-  for (const BoundLaunch& launch : launches_) {
+  for (const BoundLaunch& launch : std::span(launches_).subspan(first, end - first)) {
     if (launch.blocks == 0) continue;
     enqueue(stream, launch, launch.arguments, attribute);
     if (overlaps) attribute = cuda::kProgrammaticStreamSerialization;
@@ -130,10 +143,7 @@ void BoundProgram::launch_steps(const Stream& stream, int32_t steps, cuda::Addre
 }
 
 void BoundProgram::launch_one(const Stream& stream, size_t index) const {
-  if (table_) return launch(stream);
-  stream.device().enter();
-  const BoundLaunch& launch = launches_[index];
-  if (launch.blocks > 0) enqueue(stream, launch, launch.arguments, std::nullopt);
+  table_ ? launch(stream) : launch_range(stream, index, index + 1);
 }
 
 void BoundProgram::enqueue(const Stream& stream, const BoundLaunch& launch,

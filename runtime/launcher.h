@@ -18,6 +18,9 @@ struct NotCoResident : Error {
   using Error::Error;
 };
 
+// Whether the launch may meet a position that is out of range, and raise the fault flag.
+bool checks_positions(const Plan& plan, const Program& program, const Launch& launch);
+
 class BoundProgram {
  public:
   // `addresses` has one for each of the program's buffers, and `functions` one for each of the
@@ -33,7 +36,12 @@ class BoundProgram {
   cuda::Address address(int buffer) const { return addresses_[buffer]; }
   size_t launch_count() const { return launches_.size(); }
 
+  // So many launches lead up to the last that checks positions.
+  size_t checking_launches() const { return checking_launches_; }
+
   void launch(const Stream& stream) const;
+  // Those from `first` up to `end`, of a program that is not persistent.
+  void launch_range(const Stream& stream, size_t first, size_t end) const;
   // Several steps of a persistent program. Unless `clocks` is 0, it gets a u32 for each step, stage
   // and block: the time in nanoseconds at which that block ended that stage.
   void launch_steps(const Stream& stream, int32_t steps, cuda::Address clocks = 0) const;
@@ -61,6 +69,7 @@ class BoundProgram {
 
   std::vector<cuda::Address> addresses_;
   std::vector<BoundLaunch> launches_;
+  size_t checking_launches_ = 0;
   bool dependent_launch_;
   cuda::Address exchange_;
   std::optional<DeviceMemory> table_;  // of a persistent program's stages

@@ -1,36 +1,49 @@
 // Calls on one stream take turns, so the stream's own order keeps its arena safe.
 #include "runtime/stream_callers.h"
 
-#include <algorithm>
-#include <list>
+#include <cstdlib>
 
 #include "support/error.h"
 
 namespace tinyfuse {
 namespace {
 
-bool can_fault(const Plan& plan) {
-  return std::any_of(plan.programs.begin(), plan.programs.end(), [](const Program& program) {
-    return program.role == Role::forward &&
-           std::ranges::count(program.buffers, Storage::fault, &Buffer::storage) > 0;
+// Frees a recorded call. The driver calls this, and forbids its own functions there, so another
+// thread does the work. That must not run on while the driver shuts down.
+void release(void* caller) {
+  static std::mutex mutex;
+  static bool is_exiting = false;
+  [[maybe_unused]] static const int added = std::atexit([] {
+    const std::scoped_lock lock(mutex);
+    is_exiting = true;
   });
+  std::thread([caller] {
+    const std::scoped_lock lock(mutex);
+    if (!is_exiting) delete static_cast<ForwardCaller*>(caller);
+  }).detach();
 }
 
-// The caller's CUDA graph may be replayed at any time, so what it uses lasts as long as the
-// process.
+// The caller's CUDA graph may be replayed at any time, so it owns all that the call uses.
 void record(const std::shared_ptr<LoadedPlan>& loaded, cuda::Handle stream, const Bindings& sizes,
             const CallAddresses& call) {
-  static std::mutex mutex;
-  static auto& recorded = *new std::list<ForwardCaller>;
   const RelaxedCapture relaxed;
-  const std::lock_guard<std::mutex> lock(mutex);
-  recorded.emplace_back(loaded, stream).run(sizes, call);
+  const char* const action = "record a call in a CUDA graph";
+  const Driver& api = loaded->device().enter();
+  int status = 0;
+  cuda::Handle graph = nullptr;
+  check_cuda(api.capture_info(stream, &status, nullptr, &graph, nullptr, nullptr), action);
+  auto made = std::make_unique<ForwardCaller>(loaded, stream);
+  cuda::Handle owner = nullptr;
+  check_cuda(api.user_object_create(&owner, made.get(), release, 1, cuda::kNoDestructorSync),
+             action);
+  ForwardCaller* caller = made.release();
+  check_cuda(api.graph_retain(graph, owner, 1, cuda::kMoveReference), action);
+  caller->run(sizes, call);
 }
 
 }  // namespace
 
-void StreamCallers::run(cuda::Handle stream, const Bindings& sizes, const CallAddresses& call,
-                        bool reports_faults) {
+void StreamCallers::run(cuda::Handle stream, const Bindings& sizes, const CallAddresses& call) {
   if (Stream(loaded_->device(), stream).is_captured()) return record(loaded_, stream, sizes, call);
   const bool is_per_thread = reinterpret_cast<uintptr_t>(stream) == cuda::kStreamPerThread;
   std::unique_lock<std::mutex> finding(mutex_);
@@ -39,10 +52,8 @@ void StreamCallers::run(cuda::Handle stream, const Bindings& sizes, const CallAd
   finding.unlock();
 
   const std::lock_guard<std::mutex> lock(own.mutex);
-  ForwardCaller& caller = own.caller ? *own.caller : own.caller.emplace(loaded_, stream, true);
-  if (caller.has_faulted()) in_place("in an earlier call", [&] { caller.finish(); });
-  caller.run(sizes, call);
-  if (reports_faults && can_fault(loaded_->plan())) caller.finish();
+  if (!own.caller) own.caller.emplace(loaded_, stream);
+  own.caller->run_and_check(sizes, call);
 }
 
 }  // namespace tinyfuse

@@ -14,10 +14,9 @@ class StreamCallers {
  public:
   explicit StreamCallers(std::shared_ptr<LoadedPlan> loaded) : loaded_(std::move(loaded)) {}
 
-  // Queues the call, or records it if the stream is being captured. With `reports_faults`, a graph
-  // that can meet an index out of range is waited for, and throws. Otherwise a later call does.
-  void run(cuda::Handle stream, const Bindings& sizes, const CallAddresses& call,
-           bool reports_faults);
+  // Queues the call, and throws an Error for an index that is out of range. If the stream is being
+  // captured it records the call instead, and such an index makes a replay's float outputs NaN.
+  void run(cuda::Handle stream, const Bindings& sizes, const CallAddresses& call);
 
  private:
   struct OfStream {

@@ -63,10 +63,15 @@ DEVICE float floor_mod(float a, float b) {
 DEVICE int to_i32(float x) { return x == x ? __float2int_rz(x) : 0; }
 DEVICE i64 to_i64(float x) { return x == x ? __float2ll_rz(x) : 0; }
 
-// A position that came from a tensor. A negative one counts from the end. One that is out of range
-// raises the flag rather than trapping, which would end the CUDA context.
+// A position that came from a tensor. One that is out of range raises the flag rather than
+// trapping, which would end the CUDA context.
 DEVICE i64 checked_position(i64 position, i64 extent, int* fault) {
-  if (position >= -extent && position < extent) return position < 0 ? position + extent : position;
+  if (position >= 0 && position < extent) return position;
   tell_host(fault, 1);
   return 0;
+}
+
+// The same, where a negative position counts from the end.
+DEVICE i64 checked_position_from_end(i64 position, i64 extent, int* fault) {
+  return checked_position(position < 0 ? position + extent : position, extent, fault);
 }

@@ -35,12 +35,11 @@ struct Likelier {
 };
 
 // A mass is a sum of exp(logit - origin), where the origin follows the largest logit. It stays
-// finite, so that logits of -inf weigh nothing. NaN counts as -inf.
+// finite, so that logits of -inf weigh nothing. A NaN reaches the token's log-probability, which
+// is how the host learns of it.
 DEVICE float origin_at(float top) { return fmaxf(top, -3e38f); }
 DEVICE float origin_at(Ranked likeliest) { return origin_at(logit_of(likeliest >> 32)); }
-DEVICE float mass_of(float logit, float origin) {
-  return exp_fast(fmaxf(logit, -infinity()) - origin);
-}
+DEVICE float mass_of(float logit, float origin) { return exp_fast(logit - origin); }
 
 // What the host reads of a new token. It is one word, so both halves arrive together.
 DEVICE i64 record_of(int token, float logprob) {

@@ -38,7 +38,7 @@ struct Sampler {
   Team<Threads> team{&shared.slots, static_cast<int>(own_thread() % Threads)};
 
   // Calls visit(first, logits) for this thread's part of the vocabulary: tokens `Threads` apart, in
-  // batches whose loads overlap. Those past the end are NaN.
+  // batches whose loads overlap. Those past the end are -inf.
   template <int Batch, class Visit>
   DEVICE void for_batches(Visit visit) const {
 #pragma unroll 1
@@ -47,7 +47,7 @@ struct Sampler {
 #pragma unroll
       for (int i = 0; i < Batch; ++i) {
         const bool exists = i * Threads < Vocabulary - first;
-        batch[i] = exists ? (logits + first)[i * Threads] : not_a_number();
+        batch[i] = exists ? (logits + first)[i * Threads] : -infinity();
       }
       visit(first, batch);
     }

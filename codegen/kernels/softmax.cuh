@@ -49,6 +49,10 @@ struct OnlineSoftmax {
 
   // A row of -inf gives 0 * inf, the NaN of the unfused graph, unless that graph guards it.
   DEVICE float normaliser(const Kernel& kernel) const {
+    // Skipped keys have a finite fill, and would count in a row whose best score is near it.
+    if constexpr (requires { Kernel::kLeastTop; }) {
+      if (top * Kernel::kScale < Kernel::kLeastTop) return not_a_number();
+    }
     return total == 0 && (Kernel::kZeroIfMasked || kernel.keys() == 0) ? 0.0f
                                                                        : __fdividef(1.0f, total);
   }

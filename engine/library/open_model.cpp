@@ -76,7 +76,7 @@ void OpenModel::run_on_host(const CheckedCall& call, const std::vector<uintptr_t
 }
 
 void OpenModel::run_on_gpu(const CheckedCall& call, const std::vector<uintptr_t>& addresses,
-                           uintptr_t stream, bool reports_faults) {
+                           uintptr_t stream, bool /*reports_faults*/) {
   check_count(call, addresses);
   if (!callers_) internal_error("the model is not on a GPU");
   auto address = addresses.begin();
@@ -84,7 +84,7 @@ void OpenModel::run_on_gpu(const CheckedCall& call, const std::vector<uintptr_t>
   for (const Declared& input : state().inputs) named.inputs[input.name] = *address++;
   for (const Declared& output : state().outputs) named.outputs[output.name] = *address++;
   const CallersContext callers;
-  callers_->run(reinterpret_cast<cuda::Handle>(stream), call.sizes, named, reports_faults);
+  callers_->run(reinterpret_cast<cuda::Handle>(stream), call.sizes, named);
 }
 
 Completion OpenModel::generate(const Prompt& prompt, const GenerateOptions& options,

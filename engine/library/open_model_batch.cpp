@@ -59,7 +59,10 @@ std::vector<OpenModel::Outcome> OpenModel::generate_many(std::vector<Request> re
         return std::vector<Job>(std::make_move_iterator(first), std::make_move_iterator(next));
       },
       [&](std::span<FinishedJob> finished) {
-        for (FinishedJob& job : finished) outcomes[job.label.index] = std::move(job.completion);
+        for (FinishedJob& job : finished) {
+          outcomes[job.label.index] =
+              job.error.empty() ? Outcome(std::move(job.completion)) : Outcome(job.error);
+        }
         return goes_on();
       });
   return outcomes;

@@ -45,12 +45,11 @@ TEST_CASE_FIXTURE(Cpu, "an output replaces an earlier one, but nothing that the 
   succeeds(run_to("tiny/out.safetensors"));
 }
 
-TEST_CASE_FIXTURE(Cpu, "run says that a negative token id counts from the end") {
+TEST_CASE_FIXTURE(Cpu, "run refuses a negative token id") {
   const Tensor ids = Tensor::zeros(DType::i64, {1, 3});
   ids.as<int64_t>()[1] = -100;
   write_safetensors(at("ids.safetensors"), {{"ids", ids}});
-  CHECK(contains(succeeds({"run", "tiny", "--input", "ids.safetensors", "-o", "out"}).err,
-                 "the token id -100 counts from the end"));
+  refuses({"run", "tiny", "--input", "ids.safetensors", "-o", "out"}, {"-100 is out of range"});
 }
 
 TEST_CASE_FIXTURE(Cpu, "run takes a language model's ids in any batch and either integer type") {

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "engine/instance.h"
+#include "tests/caps.h"
 #include "tests/cli/command.h"
 
 namespace tinyfuse::testing {
@@ -159,6 +160,17 @@ TEST_CASE_FIXTURE(Scores, "a bad file is refused, with its line") {
   refuses({"score", "tiny", "empty.txt"}, {"empty.txt", "empty"});
   refuses({"score", "tiny", "absent.txt"}, {"absent.txt"});
   refuses({"score", "identity.json", "latin.txt"}, {"language model"});
+}
+
+// Whole, its logits would take 410 MB and each step of its attention 270.
+TEST_CASE_FIXTURE(Cpu, "a long text is scored in little memory") {
+  if (kIsSanitized) return;
+  write_file(at("long.txt"), std::string(2048, 'a'));
+  variables["OPENBLAS_NUM_THREADS"] = "1";
+  meanwhile = [](pid_t child) { cap_process(child, 500, 60); };
+  CHECK(result_of({"score", TINYFUSE_SOURCE_DIR "/models/gpt2.json", "long.txt", "--weights",
+                   "random", "--tokenizer", "tiny", "--set", "n_layer=1", "--set", "n_embd=32",
+                   "--set", "n_head=16", "--set", "n_positions=2048"})["count"] == 2047);
 }
 
 }  // namespace

@@ -107,9 +107,12 @@ TEST_CASE("a repetition penalty lowers each seen token once, whatever its sign")
         std::vector<float>{2, -8, 4, -4, 0});
 }
 
-TEST_CASE("a log-probability ignores a shared offset, NaN and -inf") {
-  const std::vector<float> logits = {-900, -900 + std::log(3.0F), NAN, -INFINITY};
+TEST_CASE("a log-probability ignores a shared offset and -inf, but not NaN or inf") {
+  const std::vector<float> logits = {-900, -900 + std::log(3.0F), -INFINITY};
   CHECK(log_probability(logits, 0) == doctest::Approx(std::log(0.25)).epsilon(1e-4));
+  CHECK(std::isnan(log_probability(std::vector<float>{1, NAN}, 0)));
+  CHECK(std::isnan(log_probability(std::vector<float>{1, INFINITY}, 1)));
+  CHECK(std::isnan(log_probability(std::vector<float>{-INFINITY, -INFINITY}, 0)));
 }
 
 }  // namespace

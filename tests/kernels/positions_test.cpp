@@ -1,5 +1,6 @@
 // A position out of range is an error wherever its gather runs, and the next call is right.
 #include "engine/cpu_instance.h"
+#include "runtime/stream_callers.h"
 #include "tests/kernels/beside_oracle.h"
 
 namespace tinyfuse::testing {
@@ -95,6 +96,70 @@ TEST_CASE("a position out of range among the weights is an error at load") {
   };
   check_error([&] { load_on(gpu, graph, {.target = targets_of(gpu)[0]}, weights); },
               kNamed + std::string("position 5 is out of range"));
+}
+
+TEST_CASE(
+    "a negative position is out of range in an embedding of ids, or where the graph says so") {
+  const Gpu gpu = require_gpu();
+  const auto first_row = [&](const std::string& shape, const std::string& attributes) {
+    const Graph graph =
+        read(graph_text(input("at", shape, "i32"), node("y", "gather", "`table`, `at`", attributes),
+                        "`weights`: {`table`: {`shape`: [5, 1]}}"));
+    const LeafSource weights = [](const Node&) { return counting({5, 1}); };
+    const Tensors inputs{
+        {"at", make_ids(std::vector{-2}, evaluate(inputs_of(graph)[0].type.shape, {}))}};
+    GpuInstance on_gpu = load_on(gpu, graph, {.target = targets_of(gpu)[0]}, weights);
+    CpuInstance on_cpu(prepare_for_cpu(graph, {}), weights);
+    Numbers rows;
+    for (Instance* model : std::vector<Instance*>{&on_gpu, &on_cpu}) {
+      try {
+        rows.push_back(numbers_of(model->run(inputs).at("y"))[0]);
+      } catch (const Error& error) {
+        CHECK(contains(error.what(), "out of range"));
+      }
+    }
+    return rows;
+  };
+  CHECK(first_row("1, 1", "").empty());
+  CHECK(first_row("1, 1", "`from_end`: true") == Numbers{3, 3});
+  CHECK(first_row("1", "") == Numbers{3, 3});
+  CHECK(first_row("1", "`from_end`: false").empty());
+  check_refused(graph_text(input("x", "4"), node("y", "gather", "`x`, -1", "`from_end`: false")),
+                "out of range");
+}
+
+TEST_CASE("a call that nobody waits for has NaN in its float outputs after a bad position") {
+  const Gpu gpu = require_gpu();
+  // So many outputs take two launches to fill. They differ in type and size.
+  std::string nodes = node("g", "gather", "`table`, `at`") + ", " + node("y", "neg", "`at`");
+  std::string outputs = "`y`";
+  for (int k = 0; k < 66; ++k) {
+    const std::string name = fmt::format("y{}", k);
+    nodes += ", " + (k == 1 ? node(name, "cast", "`table`", "`dtype`: `f16`")
+                            : node(name, "add", fmt::format("`g`, {}", k)));
+    outputs += ", `" + name + "`";
+  }
+  std::string text = graph_text(input("table", "5") + ", " + input("at", "3", "i32"), nodes);
+  std::ranges::replace(outputs, '`', '"');
+  text.replace(text.rfind("\"y\""), 3, outputs);
+  const Graph graph = read(text);
+  const GpuInstance model = load_on(gpu, graph, {.target = targets_of(gpu)[0]});
+  Executor memory(model.loaded());
+  const Stream& stream = memory.stream();
+  Tensors inputs{{"table", counting({5})}, {"at", counting({3}, DType::i32)}};
+  const CallAddresses call = memory.stage(model.plan().programs[0], {}, inputs);
+  StreamCallers callers(model.loaded());
+  const CudaGraph recorded = stream.capture([&] { callers.run(stream.handle(), {}, call); });
+  for (const int64_t position : {2, 5, 2, -6}) {
+    inputs.at("at").set(2, position);
+    memory.stage(model.plan().programs[0], {}, inputs);
+    stream.replay(recorded);
+    for (const auto& [name, type] : outputs_of(graph)) {
+      const Numbers values = numbers_of(memory.read(call.outputs.at(name), type, {}));
+      const auto nans = std::ranges::count_if(values, [](double x) { return std::isnan(x); });
+      CHECK(nans == (position == 2 || name == "y" ? 0 : values.size()));
+    }
+  }
 }
 
 }  // namespace

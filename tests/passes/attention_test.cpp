@@ -28,7 +28,8 @@ struct Analysed {
 Analysed analyse(const std::string& statements) {
   const Graph source = graph_of(statements);
   Analysed result;
-  result.graph = extract_bands(recognise_attention(simplify(source), result.notes));
+  result.graph =
+      extract_mild_bands(extract_bands(recognise_attention(simplify(source), result.notes)));
   for (const int64_t n : {1, 5, 8})
     CHECK_MESSAGE(error_against(source, result.graph, {{"n", n}}) < 1e-5, statements);
   return result;
@@ -66,6 +67,21 @@ TEST_CASE("positional masks become bands, however they are spelled") {
   CHECK(band_of(
             "d = sub j i;  f = cast d | `dtype`: `f32`;  b = add s f;  l = where causal b -1e9;") ==
         "..0");
+}
+
+TEST_CASE("a fill that a score can fall below is computed as it is written") {
+  const auto compiled_band = [](const std::string& fill, const std::string& shift) {
+    const Graph source = graph_of(
+        fmt::format("{} t = sub s {};  l = where causal t {};  p = softmax l;  y = matmul p v;",
+                    kScores, shift, fill));
+    const Analysed result{prepare_for_cpu(source, {}).forward};
+    CHECK(error_against(source, result.graph, {{"n", 5}}) < 1e-5);
+    return result.band();
+  };
+  CHECK(compiled_band("-1e4", "2e4") == "..");
+  CHECK(compiled_band("-1e9", "2e9") == "..");
+  CHECK(compiled_band("-1e30", "2e30") == "..");
+  CHECK(compiled_band("-3.38e38", "2e30") == "..0");
 }
 
 TEST_CASE("what does not exclude a key is no band") {

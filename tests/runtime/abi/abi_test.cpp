@@ -12,6 +12,11 @@
 
 #if defined(CUDA_VERSION) && CUDA_VERSION >= 12000
 
+// CUDA 13 still exports it but no longer declares it, and CUDA 12.0 lacks its successor.
+// NOLINTNEXTLINE(readability-identifier-naming,readability-redundant-declaration)
+extern "C" CUresult cuStreamGetCaptureInfo_v2(CUstream, CUstreamCaptureStatus*, cuuint64_t*,
+                                              CUgraph*, const CUgraphNode**, size_t*);
+
 namespace tinyfuse::cuda {
 namespace {
 
@@ -31,6 +36,9 @@ static_assert(kPreferredSharedCarveout == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEM
 static_assert(kDevicePointer == CU_POINTER_ATTRIBUTE_DEVICE_POINTER);
 static_assert(kHostAllocDeviceMap == CU_MEMHOSTALLOC_DEVICEMAP);
 static_assert(kStreamNonBlocking == CU_STREAM_NON_BLOCKING);
+static_assert(kEventUntimed == CU_EVENT_DISABLE_TIMING);
+static_assert(kNoDestructorSync == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+static_assert(kMoveReference == CU_GRAPH_USER_OBJECT_MOVE);
 static_assert(kCaptureThreadLocal == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
 static_assert(kCaptureRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(kCooperativeLaunchTooLarge == CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE);

@@ -133,14 +133,14 @@ TEST_CASE(
 // Calls on the test's own memory and streams.
 class Framework {
  public:
-  void queue(const Stream& stream, const Ints& ids, bool reports_faults = false) {
+  void queue(const Stream& stream, const Ints& ids) {
     stream.upload(ids_.address(), ids.data(), ids.size() * sizeof(int32_t));
     stream.synchronize();
-    run(stream, std::ssize(ids), reports_faults);
+    run(stream, std::ssize(ids));
   }
-  void run(const Stream& stream, int64_t count, bool reports_faults) {
+  void run(const Stream& stream, int64_t count) {
     const CallAddresses call{{{"ids", ids_.address()}}, {{"out", out_.address()}}};
-    callers_.run(stream.handle(), {{"n", count}}, call, reports_faults);
+    callers_.run(stream.handle(), {{"n", count}}, call);
   }
   int32_t first_result(const Stream& stream) const {
     int32_t result = 0;
@@ -171,20 +171,43 @@ TEST_CASE("a call that is replayed reads its new input, also after the arena has
   CHECK(framework.first_result(other) == -9);  // it has memory of its own
 }
 
-TEST_CASE("a fault is told at once if that is asked for, and otherwise by the next call") {
+TEST_CASE("a call throws for its own bad index, and waits for no more than the check") {
   Framework framework;
   const Stream stream(framework.device());
-  CHECK(contains(error_of([&] { framework.queue(stream, {4}, true); }), "out of range"));
-  framework.queue(stream, {4});
-  CHECK(contains(error_of([&] { framework.queue(stream, {0}); }), "in an earlier call"));
-  framework.queue(stream, {0}, true);
-  CHECK(framework.first_result(stream) == -7);
+  for (int call = 0; call < 3; ++call) {  // the later ones are replayed
+    CHECK(contains(error_of([&] { framework.queue(stream, {4}); }), "out of range"));
+    framework.queue(stream, {0});
+  }
+  CHECK(framework.first_result(stream) == -4);
+  std::string order;
+  const Spy<&Driver::launch> launches([&](auto...) { order += "launch "; });
+  const Spy<&Driver::event_record> marks([&](auto...) { order += "mark "; });
+  const Spy<&Driver::event_synchronize> waits([&](auto...) { order += "wait"; });
+  const Spy<&Driver::stream_synchronize> finishes([&](auto...) { order += "finish"; });
+  framework.run(stream, 1);
+  CHECK(order == "launch mark launch wait");
+}
+
+TEST_CASE("a caller's own CUDA graph gives its memory back when it goes") {
+  const std::shared_ptr<LoadedPlan> loaded = load_small_plan();
+  const Stream stream(loaded->device());
+  const DeviceMemory ids(loaded->device(), 4, "ids");
+  const DeviceMemory out(loaded->device(), 4, "results");
+  std::optional<CudaGraph> graph = stream.capture([&] {
+    StreamCallers(loaded).run(stream.handle(), {{"n", 1}},
+                              {{{"ids", ids.address()}}, {{"out", out.address()}}});
+  });
+  CHECK(loaded.use_count() == 2);
+  graph.reset();
+  for (int tries = 0; tries < 1000 && loaded.use_count() > 1; ++tries)  // another thread frees it
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  CHECK(loaded.use_count() == 1);
 }
 
 TEST_CASE("a caller's own CUDA graph keeps its memory, whatever is called later") {
   Framework framework;
   const Stream stream(framework.device());
-  const CudaGraph graph = stream.capture([&] { framework.run(stream, 1, true); });
+  const CudaGraph graph = stream.capture([&] { framework.run(stream, 1); });
   framework.queue(stream, Ints(1000, 2));
   stream.replay(graph);
   CHECK(framework.first_result(stream) == -29);
@@ -204,7 +227,7 @@ TEST_CASE("freeing during a capture does not spoil it") {
     driver().exchange_capture_mode(&mode);
   });
   stream.replay(stream.capture([&] {
-    framework.run(stream, 1, false);
+    framework.run(stream, 1);
     unwanted.reset();
   }));
   CHECK(framework.first_result(stream) == -9);

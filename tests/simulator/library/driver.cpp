@@ -283,6 +283,26 @@ EXPORT int cuStreamIsCapturing(Stream* stream, int* status) {
   return 0;
 }
 
+EXPORT int cuStreamGetCaptureInfo_v2(Stream* stream, int* status, u64*, Graph** graph, void*,
+                                     size_t*) {
+  cuStreamIsCapturing(stream, status);
+  return give(graph, *status != 0 ? &stream->captured.value() : nullptr);
+}
+
+EXPORT int cuUserObjectCreate(std::shared_ptr<void>** object, void* data, void (*destroy)(void*),
+                              unsigned, unsigned) {
+  return give(object, new std::shared_ptr<void>(data, destroy));
+}
+
+// The graph takes the caller's reference, in a piece of work that does nothing.
+EXPORT int cuGraphRetainUserObject(Graph* graph, std::shared_ptr<void>* object, unsigned,
+                                   unsigned) {
+  return driver_call([&] {
+    graph->emplace_back([kept = *object] {});
+    delete object;
+  });
+}
+
 EXPORT int cuThreadExchangeStreamCaptureMode(int* mode) {
   thread_local int current = 0;
   std::swap(current, *mode);
