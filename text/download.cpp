@@ -19,6 +19,9 @@ namespace {
 
 constexpr int redirect_limit = 10;
 constexpr int fruitless_attempt_limit = 3;
+constexpr int retry_limit = 5;
+constexpr std::chrono::seconds longest_back_off(8);
+constexpr std::chrono::seconds longest_wait(600);  // The hub's rate limits last five minutes.
 
 // A bar that redraws itself on a terminal. Elsewhere it takes a line for each tenth.
 class ProgressBar {
@@ -52,7 +55,7 @@ class ProgressBar {
 
 // Follows redirects. The reply carries the hub's own headers from the first hop that gave them,
 // since the last hop is often a storage host that knows nothing of commits.
-HttpReply ask(const HubSettings& settings, HttpRequest request) {
+HttpReply ask_once(const HubSettings& settings, HttpRequest request) {
   const std::string hub = in_place("HF_ENDPOINT", [&] { return origin_of(settings.endpoint); });
   request.headers.emplace_back("Accept-Encoding: identity");  // Sizes are those of the file itself.
   const std::vector<std::string> headers = request.headers;
@@ -78,13 +81,41 @@ HttpReply ask(const HubSettings& settings, HttpRequest request) {
   fail("{} redirected more than {} times", hub, redirect_limit);
 }
 
-[[noreturn]] void fail_on_status(const HubSettings& settings, const HttpReply& reply) {
-  if (reply.header("x-error-code") == "RevisionNotFound") {
-    fail(
-        "{} knows no such revision. Check its spelling; if the repository's history was "
-        "rewritten, remove its folder from {}.",
-        settings.endpoint, settings.cache.string());
+// The hub gives the end of a rate limit as `RateLimit: "resolvers";r=0;t=SECONDS`.
+std::chrono::seconds wait_asked_for(const HttpReply& reply) {
+  constexpr std::string_view used_up = ";r=0;t=";
+  std::string limit = reply.header("ratelimit");
+  std::erase(limit, ' ');
+  uint32_t seconds = 0;
+  if (const size_t at = limit.find(used_up); reply.status == 429 && at != std::string::npos)
+    std::from_chars(limit.data() + at + used_up.size(), limit.data() + limit.size(), seconds);
+  return std::max(reply.retry_after, std::chrono::seconds(seconds));
+}
+
+// Asks again, after a wait, while the server is busy or at fault.
+HttpReply ask(const HubSettings& settings, const HttpRequest& request) {
+  std::chrono::seconds back_off(1);
+  for (int retry = 1;; ++retry) {
+    HttpReply reply = ask_once(settings, request);
+    const bool may_pass = reply.status == 408 || reply.status == 429 || reply.status / 100 == 5;
+    if (!may_pass || retry > retry_limit) return reply;
+    const std::chrono::seconds asked = wait_asked_for(reply);
+    if (asked > longest_wait) {
+      fail("{} answered HTTP {}, and asks for a wait of {} seconds. Try again after that.",
+           settings.endpoint, reply.status, asked.count());
+    }
+    // A second more, since the server may have rounded down.
+    const std::chrono::seconds wait = std::max(back_off, asked + std::chrono::seconds(1));
+    if (settings.progress) {
+      fmt::print(stderr, "The hub answered HTTP {}. Retry {} of {} follows in {} s.\n",
+                 reply.status, retry, retry_limit, wait.count());
+    }
+    settings.sleep(wait);
+    back_off = std::min(2 * back_off, longest_back_off);
   }
+}
+
+[[noreturn]] void fail_on_status(const HubSettings& settings, const HttpReply& reply) {
   if (reply.status == 401 || reply.status == 403 || reply.status == 404) {
     fail(
         "{} has no such repository, or denies access to it (HTTP {}). Check the name; a private "
@@ -143,7 +174,7 @@ void download_to_size(const HubSettings& settings, const std::string& url, uint6
   uint64_t furthest = size_on_disk(partial);
   for (int fruitless = 0; size_on_disk(partial) != size;) {
     const HttpReply reply = download_rest(settings, url, size, partial, bar);
-    if (reply.status / 100 == 4) fail_on_status(settings, reply);
+    if (reply.status >= 400) fail_on_status(settings, reply);
     const uint64_t done = size_on_disk(partial);
     fruitless = done > furthest ? 0 : fruitless + 1;
     furthest = std::max(furthest, done);
@@ -167,6 +198,8 @@ RemoteFile describe_remote_file(const HubSettings& settings, const std::string& 
   RemoteFile file{.commit = reply.header("x-repo-commit")};
   // Mirrors often give no code.
   const std::string code = reply.header("x-error-code");
+  file.is_revision_unknown = code == "RevisionNotFound";
+  if (file.is_revision_unknown) return file;
   if (reply.status == 404 && (code.empty() || code == "EntryNotFound")) return file;
   if (reply.status != 200 && reply.redirect.empty()) fail_on_status(settings, reply);
 

@@ -11,6 +11,7 @@ namespace tinyfuse {
 // What the hub says of a file. Nothing in it has been checked for use as a path.
 struct RemoteFile {
   bool exists = false;
+  bool is_revision_unknown = false;
   std::string commit;  // May be empty if the file does not exist.
   std::string etag;    // The hash of its content, which names its blob.
   uint64_t size = 0;

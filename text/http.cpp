@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "support/error.h"
+#include "support/interruption.h"
 
 namespace tinyfuse {
 namespace {
@@ -22,6 +23,16 @@ struct Exchange {
   CURL* curl;
   HttpReply reply;
   std::exception_ptr thrown;  // An exception must not unwind through libcurl.
+
+  // Whether `work` got through.
+  bool attempt(const std::function<void()>& work) {
+    try {
+      work();
+    } catch (...) {
+      thrown = std::current_exception();
+    }
+    return !thrown;
+  }
 };
 
 std::string trimmed(std::string_view text) {
@@ -50,13 +61,13 @@ size_t on_body(char* data, size_t, size_t size, void* context) {
   Exchange& exchange = *static_cast<Exchange*>(context);
   curl_easy_getinfo(exchange.curl, CURLINFO_RESPONSE_CODE, &exchange.reply.status);
   if (exchange.reply.status / 100 != 2 || !exchange.request.receive) return size;
-  try {
-    exchange.request.receive(exchange.reply, {data, size});
-    return size;
-  } catch (...) {
-    exchange.thrown = std::current_exception();
-    return 0;
-  }
+  const auto receive = [&] { exchange.request.receive(exchange.reply, {data, size}); };
+  return exchange.attempt(receive) ? size : 0;
+}
+
+// libcurl calls this about once a second even while nothing arrives.
+int on_progress(void* context, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
+  return static_cast<Exchange*>(context)->attempt(check_interruption) ? 0 : 1;
 }
 
 }  // namespace
@@ -91,6 +102,9 @@ HttpReply send_request(const HttpRequest& request) {
   curl_easy_setopt(curl, CURLOPT_HEADERDATA, &exchange);
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
   curl_easy_setopt(curl, CURLOPT_WRITEDATA, &exchange);
+  curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
+  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, on_progress);
+  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &exchange);
   if (!request.certificates.empty())
     curl_easy_setopt(curl, CURLOPT_CAINFO, request.certificates.c_str());
 
@@ -104,6 +118,9 @@ HttpReply send_request(const HttpRequest& request) {
   const char* redirect = nullptr;
   curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &redirect);
   if (redirect != nullptr) reply.redirect = redirect;
+  curl_off_t seconds = 0;
+  curl_easy_getinfo(curl, CURLINFO_RETRY_AFTER, &seconds);
+  reply.retry_after = std::chrono::seconds(seconds);
   return reply;
 }
 

@@ -1,6 +1,7 @@
 // Single HTTP requests. Redirects are left to the caller, who decides where a token may go.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <map>
 #include <string>
@@ -16,6 +17,7 @@ struct HttpReply {
   std::map<std::string, std::string> headers;  // By lower-case name.
   std::string redirect;                        // An absolute URL, or empty.
   std::string failure;                         // Why the exchange broke off, or empty.
+  std::chrono::seconds retry_after{0};         // As the header of that name asks.
 
   // Empty if there is none.
   std::string header(const std::string& name) const;

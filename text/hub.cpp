@@ -33,6 +33,10 @@ bool is_commit(std::string_view text) {
   return text.size() == 40 && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
+void check_commit(const std::string& commit) {
+  if (!is_commit(commit)) fail("the hub gave \"{}\" as its commit. Check HF_ENDPOINT.", commit);
+}
+
 // File names may come from a downloaded index of shards.
 bool stays_inside(const std::string& relative) {
   const Path path = relative;
@@ -58,21 +62,27 @@ void create_parent(const Path& path) {
 // The lock that Python's client takes too, so that one process at a time downloads a blob.
 class BlobLock {
  public:
-  BlobLock(const Path& path, bool announce) {
+  explicit BlobLock(const Path& path) {
     create_parent(path);
     descriptor_ = ::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0664);
     if (descriptor_ < 0) fail_on(path, "open");
-    // A file system without locks gives another error, and the hash is then the only guard.
-    if (::flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return;
-    if (announce)
-      std::fputs("Waiting for another process that is downloading the same file.\n", stderr);
-    while (::flock(descriptor_, LOCK_EX) != 0 && errno == EINTR) continue;
   }
   BlobLock(const BlobLock&) = delete;
   BlobLock& operator=(const BlobLock&) = delete;
   ~BlobLock() { ::close(descriptor_); }
 
+  void acquire(bool announce) const {
+    if (announce && !try_to_acquire())
+      std::fputs("Waiting for another process that is downloading the same file.\n", stderr);
+    while (!try_to_acquire()) sleep_interruptibly(std::chrono::milliseconds(100));
+  }
+
  private:
+  // A file system without locks gives another error, and the hash is then the only guard.
+  bool try_to_acquire() const {
+    return ::flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+  }
+
   int descriptor_;
 };
 
@@ -101,20 +111,23 @@ bool is_hub_name(std::string_view name) {
 }
 
 HubRepo::HubRepo(std::string name, std::string revision, HubSettings settings)
-    : name_(std::move(name)), revision_(std::move(revision)), settings_(std::move(settings)) {
+    : name_(std::move(name)), settings_(std::move(settings)) {
   if (!is_hub_name(name_)) fail("\"{}\" is not a hub name, which looks like OWNER/MODEL", name_);
-  if (!stays_inside(revision_))
-    fail("{}: \"{}\" is not a branch, a tag or a commit", name_, revision_);
   while (settings_.endpoint.ends_with('/')) settings_.endpoint.pop_back();
   std::string folder = "models--" + name_;
   if (const size_t slash = folder.find('/'); slash != std::string::npos)
     folder.replace(slash, 1, "--");
   folder_ = settings_.cache / folder;
+  set_revision(std::move(revision));
+}
 
-  const Path ref = folder_ / "refs" / revision_;
+void HubRepo::set_revision(std::string revision) {
+  if (!stays_inside(revision))
+    fail("{}: \"{}\" is not a branch, a tag or a commit", name_, revision);
+  revision_ = std::move(revision);
   std::string seen = revision_;
-  if (!is_commit(revision_)) std::ifstream(ref) >> seen;
-  if (is_commit(seen)) commit_ = seen;
+  if (!is_commit(revision_)) std::ifstream(folder_ / "refs" / revision_) >> seen;
+  commit_ = is_commit(seen) ? seen : "";
 }
 
 std::optional<Path> HubRepo::cached(const std::string& file) const {
@@ -125,31 +138,81 @@ std::optional<Path> HubRepo::cached(const std::string& file) const {
 }
 
 Path HubRepo::fetch(const std::string& file) {
-  if (const std::optional<Path> path = cached(file)) return *path;
-  if (settings_.offline) {
+  std::optional<Path> path = cached(file);
+  if (!path && settings_.offline) {
     fail(
         "{}: {} is not in the cache at {}, and HF_HUB_OFFLINE forbids downloading it. Unset that, "
         "or give a local folder.",
         name_, file, settings_.cache.string());
   }
   // This asks even if the file is noted as absent, so that a mirror's slip does not last for ever.
-  if (const std::optional<Path> path = fetch_from_hub(file)) return *path;
-  fail("{}: {} has no {} for it. Check the name of the model.", name_, settings_.endpoint, file);
+  if (!path) path = fetch_from_hub(file);
+  if (!path && update_for({file})) path = fetch_from_hub(file);
+  if (!path)
+    fail("{}: {} has no {} for it. Check the name of the model.", name_, settings_.endpoint, file);
+  give_out(file, path);
+  return *path;
 }
 
 std::optional<Path> HubRepo::try_fetch(const std::string& file) {
-  if (std::optional<Path> path = cached(file)) return path;
-  if (settings_.offline || (!commit_.empty() && is_file(absence_note(file)))) return std::nullopt;
-  return fetch_from_hub(file);
+  const std::optional<Path> path = cached(file);
+  const bool is_known =
+      path || settings_.offline || (!commit_.empty() && is_file(absence_note(file)));
+  return give_out(file, is_known ? path : fetch_from_hub(file));
+}
+
+std::optional<Path> HubRepo::give_out(const std::string& file, std::optional<Path> path) {
+  const std::scoped_lock lock(mutex_);
+  return given_[file] = std::move(path);
+}
+
+bool HubRepo::update_for(const std::vector<std::string>& files) {
+  if (settings_.offline || commit_.empty() || is_commit(revision_)) return false;
+  return std::ranges::any_of(files, [&](const std::string& file) {
+    const RemoteFile remote =
+        in_place(name_, [&] { return describe_remote_file(settings_, url_of(revision_, file)); });
+    if (!remote.exists || remote.commit == commit_) return false;
+    move_to(remote.commit, files);
+    return true;
+  });
+}
+
+void HubRepo::move_to(const std::string& commit, const std::vector<std::string>& awaited) {
+  check_commit(commit);
+  save_ref(commit);
+  HubRepo newest(name_, commit, settings_);
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [file, path] : given_) {
+    if (std::ranges::count(awaited, file) > 0) continue;
+    const std::optional<Path> now = newest.try_fetch(file);
+    std::error_code ignored;
+    if (path && now ? fs::equivalent(*path, *now, ignored) : path == now) continue;
+    fail(
+        "{}: the cached commit lacks {}, and the newest of {} has another {}, which was read "
+        "already. The cache now points to the newest, so run this again.",
+        name_, awaited.front(), revision_, file);
+  }
+  commit_ = commit;
+}
+
+std::string HubRepo::url_of(const std::string& revision, const std::string& file) const {
+  return fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, name_, url_escape(revision),
+                     url_escape(file, "/"));
 }
 
 std::optional<Path> HubRepo::fetch_from_hub(const std::string& file) {
-  const auto url = [&] {
-    return fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, name_,
-                       url_escape(commit_.empty() ? revision_ : commit_), url_escape(file, "/"));
-  };
+  const auto url = [&] { return url_of(commit_.empty() ? revision_ : commit_, file); };
   return in_place(name_ + ": " + file, [&]() -> std::optional<Path> {
-    const RemoteFile remote = describe_remote_file(settings_, url());
+    RemoteFile remote = describe_remote_file(settings_, url());
+    if (remote.is_revision_unknown && !commit_.empty() && commit_ != revision_) {
+      // The branch's history was rewritten, and the cached commit is gone.
+      remote = describe_remote_file(settings_, url_of(revision_, file));
+      if (!remote.commit.empty()) move_to(remote.commit, {file});
+    }
+    if (remote.is_revision_unknown) {
+      fail("{} knows no such revision as \"{}\". Give a branch, a tag or a commit.",
+           settings_.endpoint, revision_);
+    }
     if (!remote.commit.empty()) adopt_commit(remote.commit);
     std::error_code error;
     if (!remote.exists) {
@@ -164,8 +227,8 @@ std::optional<Path> HubRepo::fetch_from_hub(const std::string& file) {
     if (!is_plain_name(remote.etag))
       fail("the hub gave \"{}\" as its hash. Check HF_ENDPOINT.", remote.etag);
 
-    const BlobLock lock(settings_.cache / ".locks" / folder_.filename() / (remote.etag + ".lock"),
-                        settings_.progress);
+    const BlobLock lock(settings_.cache / ".locks" / folder_.filename() / (remote.etag + ".lock"));
+    lock.acquire(settings_.progress);
     if (std::optional<Path> path = cached(file)) return path;  // Another process was quicker.
     const Path blob = folder_ / "blobs" / remote.etag;
     if (!is_copy_of(remote, blob)) {
@@ -181,17 +244,21 @@ std::optional<Path> HubRepo::fetch_from_hub(const std::string& file) {
 }
 
 void HubRepo::adopt_commit(const std::string& commit) {
-  if (!is_commit(commit)) fail("the hub gave \"{}\" as its commit. Check HF_ENDPOINT.", commit);
+  check_commit(commit);
   if (commit_ == commit) return;
   if (!commit_.empty()) {
     fail(
         "asked for commit {}, but was offered {}. Check HF_ENDPOINT, or remove {} to start afresh.",
         commit_, commit, folder_.string());
   }
+  save_ref(commit);
+  commit_ = commit;
+}
+
+void HubRepo::save_ref(const std::string& commit) const {
   const Path ref = folder_ / "refs" / revision_;
   create_parent(ref);
   write_file(ref, commit);
-  commit_ = commit;
 }
 
 }  // namespace tinyfuse

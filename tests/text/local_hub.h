@@ -22,7 +22,8 @@ inline Response ranged(const Request& request, const std::string& content) {
           content.substr(from)};
 }
 
-// Serves the repository "owner/model". A test plants a fault by setting `tamper`.
+// Serves the repository "owner/model", whose tag v2 is its second commit. A test plants a fault by
+// setting `tamper`.
 struct Hub {
   static constexpr const char* weights = "0123456789abcdefghijklmnopqrstuvwxyz";
 
@@ -31,7 +32,9 @@ struct Hub {
     if (!request.path.starts_with(prefix)) return {401};
     const size_t slash = request.path.find('/', prefix.size());
     const std::string revision = request.path.substr(prefix.size(), slash - prefix.size());
-    const std::string commit = revision == "main" ? head : revision;
+    const std::string commit = revision == "main" ? head
+                               : revision == "v2" ? second_commit
+                                                  : revision;
     if (!commits.contains(commit)) return {404, {"X-Error-Code: RevisionNotFound"}};
     const auto file = commits[commit].find(request.path.substr(slash + 1));
     if (file == commits[commit].end())
@@ -70,7 +73,11 @@ struct Hub {
     if (tamper) tamper(request, response);
     return response;
   }};
-  HubSettings settings{.endpoint = server.url() + "/", .cache = temporary.path / "hub"};
+  std::vector<int64_t> waits;  // before each retry, in seconds
+  HubSettings settings{
+      .endpoint = server.url() + "/",
+      .cache = temporary.path / "hub",
+      .sleep = [this](std::chrono::milliseconds time) { waits.push_back(time.count() / 1000); }};
 };
 
 }  // namespace tinyfuse::testing
