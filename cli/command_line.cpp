@@ -69,6 +69,9 @@ void add_model_options(CLI::App& app, Arguments& arguments) {
          [&](const std::string& text) { options.weights = text; });
   shared("--tokenizer", "WHERE", "A folder, tokenizer.json or hub name",
          [&](const std::string& text) { options.tokenizer = text; });
+  shared("--revision", "REVISION",
+         "A branch, tag or commit of the hub's checkpoint (default: main)",
+         [&](const std::string& text) { options.revision = text; });
   shared("--device", "DEVICE", "auto (default), cpu, cuda or cuda:N",
          [&](const std::string& text) { set_device(options, text); });
   if (app.get_name().empty() || app.get_name() == "generate" || app.get_name() == "score") {
@@ -91,7 +94,9 @@ void add_model_options(CLI::App& app, Arguments& arguments) {
            options.tier = parse_choice<Tier>(
                text, {{"plain", Tier::plain}, {"mma", Tier::mma}, {"wgmma", Tier::wgmma}});
          });
-  shared("--dtype", "TYPE", "Of weights, matmul operands and the cache: f32, f16 or bf16",
+  shared("--dtype", "TYPE",
+         "Of weights, matmul operands and the cache: f32, f16 or bf16 (a language model's default: "
+         "bf16 if its checkpoint is stored so, else f16)",
          [&](const std::string& text) {
            options.dtype = parse_choice<DType>(
                text, {{"f32", DType::f32}, {"f16", DType::f16}, {"bf16", DType::bf16}});

@@ -85,10 +85,13 @@ Files text_files_of(const Source& source, const std::optional<Location>& tokeniz
   if (!is_language_model(source.graph())) return {};
   if (!tokenizer)
     options.note("found no tokenizer, so the bundle takes only token ids. --tokenizer adds one.");
-  Files files = tokenizer ? tokenizer_files(*tokenizer) : Files();
-  for (const char* name : kChatFiles) {
-    if (const std::optional<Path> file = tokenizer ? find_file(*tokenizer, name) : std::nullopt)
-      files[name] = read_file(*file);
+  Files files;
+  if (tokenizer) {
+    for (const auto& [name, path] : find_tokenizer_files(*tokenizer)) files[name] = read_file(path);
+    // The bundle's config.json is the model's, which may not be the one beside the tokenizer.
+    const auto config = files.extract(plan_file::kConfig);
+    if ((config ? config.mapped() : "") != source.text.config)
+      files[Tokenizer::kOwnConfig] = config ? config.mapped() : "{}\n";
   }
   if (const std::optional<Path> file = find_generation_config(source))
     files[kGenerationConfig] = read_file(*file);

@@ -17,6 +17,24 @@ bool is_tokenizer_file(const Path& path) {
          !fs::is_directory(path);
 }
 
+Path fetch_safetensors(HubRepo& repo) {
+  const char* const whole = "model.safetensors";
+  const char* const index_name = "model.safetensors.index.json";
+  if (!repo.cached(index_name) && repo.try_fetch(whole)) return repo.snapshot();
+  if (const std::optional<Path> index = repo.try_fetch(index_name)) {
+    for (const auto& entry : read_shard_index(*index)) repo.fetch(entry.second);
+    return repo.snapshot();
+  }
+  if (repo.update_for({whole, index_name})) return fetch_safetensors(repo);
+  try {
+    return repo.fetch(whole);
+  } catch (const Error& error) {
+    // A repository that is not cached whole may well have safetensors.
+    if (repo.is_offline()) throw;
+    fail("{} {}", error.what(), kHowToConvert);
+  }
+}
+
 }  // namespace
 
 std::string Location::name() const { return repo ? repo->name() : path.string(); }
@@ -44,20 +62,9 @@ std::optional<Path> find_file(const Location& location, const std::string& name)
 
 Path fetch_weights(const Location& location) {
   if (!location.repo) return location.path;
-  HubRepo& repo = *location.repo;
-  const char* const index_name = "model.safetensors.index.json";
-  if (!repo.cached(index_name) && repo.try_fetch("model.safetensors")) return repo.snapshot();
-  if (const std::optional<Path> index = repo.try_fetch(index_name)) {
-    for (const auto& entry : read_shard_index(*index)) repo.fetch(entry.second);
-    return repo.snapshot();
-  }
-  try {
-    return repo.fetch("model.safetensors");
-  } catch (const Error& error) {
-    // A repository that is not cached whole may well have safetensors.
-    if (repo.is_offline()) throw;
-    fail("{} {}", error.what(), kHowToConvert);
-  }
+  Path path = fetch_safetensors(*location.repo);
+  location.repo->try_fetch(kGenerationConfig);  // so that an offline run has the end tokens
+  return path;
 }
 
 bool has_tokenizer(const Location& location) {
@@ -68,23 +75,14 @@ bool has_tokenizer(const Location& location) {
   return is_tokenizer_file(location.path) || Tokenizer::is_in(folder_of(location.path));
 }
 
-Tokenizer read_tokenizer(const Location& location) {
-  if (location.repo) return Tokenizer::load(*location.repo);
-  return Tokenizer::load(is_tokenizer_file(location.path) ? location.path
-                                                          : folder_of(location.path));
+TokenizerFiles find_tokenizer_files(const Location& location) {
+  if (location.repo) return Tokenizer::fetch_files(*location.repo);
+  return Tokenizer::files_at(is_tokenizer_file(location.path) ? location.path
+                                                              : folder_of(location.path));
 }
 
-std::map<std::string, std::string> tokenizer_files(const Location& location) {
-  const char* const whole = "tokenizer.json";
-  if (!location.repo && is_tokenizer_file(location.path))
-    return {{whole, read_file(location.path)}};
-  if (const std::optional<Path> file = find_file(location, whole))
-    return {{whole, read_file(*file)}};
-  std::map<std::string, std::string> files;
-  for (const char* name : Tokenizer::kOlderFiles) {
-    if (const std::optional<Path> file = find_file(location, name)) files[name] = read_file(*file);
-  }
-  return files;
+Tokenizer read_tokenizer(const Location& location) {
+  return Tokenizer::load(find_tokenizer_files(location));
 }
 
 }  // namespace tinyfuse

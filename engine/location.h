@@ -24,15 +24,15 @@ bool is_weights_file(const Path& path);
 // A path that exists, else a hub name. It downloads nothing.
 Location find_location(const std::string& name);
 
-// These download what they need. A file's config and tokenizer are those in its folder.
-std::optional<Path> find_file(const Location& location, const std::string& name);
-Path fetch_weights(const Location& location);  // a path for Checkpoint
+inline constexpr const char* kGenerationConfig = "generation_config.json";
 // Either may hold a chat template, which the Python package applies.
 inline constexpr std::array kChatFiles = {"chat_template.jinja", "tokenizer_config.json"};
 
+// These download what they need. A file's config and tokenizer are those in its folder.
+std::optional<Path> find_file(const Location& location, const std::string& name);
+Path fetch_weights(const Location& location);  // a path for Checkpoint
 bool has_tokenizer(const Location& location);
+TokenizerFiles find_tokenizer_files(const Location& location);
 Tokenizer read_tokenizer(const Location& location);
-// The bytes of its files, by the names under which a folder would give the same tokenizer.
-std::map<std::string, std::string> tokenizer_files(const Location& location);
 
 }  // namespace tinyfuse

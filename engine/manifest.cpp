@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "engine/special_tokens.h"
 #include "ir/json.h"
 #include "ir/select_program.h"
 #include "support/error.h"
@@ -199,7 +198,8 @@ Manifest read_manifest(const Path& folder) {
   manifest.graph.text = read_checked(manifest, kGraph);
   if (manifest.checksums.contains(kConfig)) manifest.graph.config = read_checked(manifest, kConfig);
   // Other code reads a bundle's tokenizer and generation config, as it would a checkpoint's.
-  std::vector<const char*> texts = {"tokenizer.json", kGenerationConfig, kChatFiles[0]};
+  std::vector<const char*> texts = {"tokenizer.json", kGenerationConfig, kChatFiles[0],
+                                    Tokenizer::kOwnConfig};
   texts.insert(texts.end(), Tokenizer::kOlderFiles.begin(), Tokenizer::kOlderFiles.end());
   for (const char* file : texts) {
     if (manifest.checksums.contains(file) || (manifest.origins.bundle && is_present(folder / file)))

@@ -6,13 +6,33 @@
 #include "support/error.h"
 
 namespace tinyfuse {
+namespace {
+
+// The revision is that of the first hub name among `named`, wherever that name is given.
+void apply_revision(const std::vector<std::optional<Location>>& named,
+                    const std::string& revision) {
+  std::string name;
+  for (const std::optional<Location>& location : named) {
+    if (!location || !location->repo) continue;
+    if (name.empty()) name = location->name();
+    if (location->name() == name) location->repo->set_revision(revision);
+  }
+  if (name.empty()) {
+    fail(
+        "--revision chooses a version on the hub, but none of MODEL, --weights and --tokenizer is "
+        "a "
+        "hub name. Leave it out.");
+  }
+}
+
+}  // namespace
 
 bool is_graph_file(const Location& location) {
   return !location.repo && !std::filesystem::is_directory(location.path) &&
          !is_weights_file(location.path);
 }
 
-void apply_options(Origins& origins, const Options& options) {
+void apply_options(Origins& origins, const Options& options, const std::optional<Location>& model) {
   if (!options.weights.empty()) origins.bundle.reset();
   if (options.weights == "random") {
     origins.weights.reset();
@@ -23,6 +43,10 @@ void apply_options(Origins& origins, const Options& options) {
     origins.checkpoints.insert(origins.checkpoints.begin(), *origins.weights);
   }
   if (!options.tokenizer.empty()) origins.tokenizer = find_location(options.tokenizer);
+  if (options.revision.empty()) return;
+  apply_revision(
+      {options.weights.empty() ? std::nullopt : origins.weights, model, origins.tokenizer},
+      options.revision);
 }
 
 Origins origins_of(const Location& model, const Options& options) {
@@ -31,7 +55,7 @@ Origins origins_of(const Location& model, const Options& options) {
     origins.weights = model;
     origins.checkpoints = {model};
   }
-  apply_options(origins, options);
+  apply_options(origins, options, model);
   return origins;
 }
 
@@ -46,6 +70,8 @@ Tokenizer load_tokenizer(const Origins& origins) {
   if (const std::optional<Location> location = find_tokenizer(origins))
     return read_tokenizer(*location);
   for (const Location& location : origins.checkpoints) {
+    if (location.repo && location.repo->update_for({"tokenizer.json", "vocab.json"}))
+      return read_tokenizer(location);
     if (location.repo && location.repo->is_offline())
       location.repo->fetch("tokenizer.json");  // fails, and says why
     if (!location.repo && !is_present(location.path)) {

@@ -21,8 +21,10 @@ struct Origins {
 
 bool is_graph_file(const Location& location);
 
-// Lets --weights and --tokenizer win over what is there.
-void apply_options(Origins& origins, const Options& options);
+// Lets --weights and --tokenizer win over what is there, and applies --revision. A plan has no
+// `model`, and keeps the commits that it recorded.
+void apply_options(Origins& origins, const Options& options,
+                   const std::optional<Location>& model = std::nullopt);
 Origins origins_of(const Location& model, const Options& options);  // for any model but a plan
 
 std::optional<Location> find_tokenizer(const Origins& origins);

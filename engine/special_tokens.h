@@ -17,7 +17,6 @@ struct SpecialTokens {
 // config.json. A model with no end token there takes the tokenizer's <|endoftext|>.
 SpecialTokens find_special_tokens(const Source& source, const std::optional<Tokenizer>& tokenizer);
 
-inline constexpr const char* kGenerationConfig = "generation_config.json";
 std::optional<Path> find_generation_config(const Source& source);
 
 // What a text follows when nothing is before it. Throws an Error if the model has no such token.

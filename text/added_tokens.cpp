@@ -32,7 +32,8 @@ const AddedTokens::ByText::value_type* AddedTokens::longest_at_start(std::string
   return nullptr;
 }
 
-void AddedTokens::encode(std::string_view text, std::vector<int32_t>& tokens,
+void AddedTokens::encode(std::string_view text, std::string_view escape,
+                         std::vector<int32_t>& tokens,
                          const std::function<void(std::string_view)>& encode_between) const {
   size_t done = 0;
   for (size_t at = 0; at < text.size();) {
@@ -41,6 +42,8 @@ void AddedTokens::encode(std::string_view text, std::vector<int32_t>& tokens,
     at += match != nullptr ? match->first.size() : 1;
     if (match == nullptr) continue;
     const AddedToken& token = match->second;
+    if (token.special && splits_special) continue;
+    if (!escape.empty() && text.substr(at).starts_with(escape)) continue;
     if (token.single_word && touches_a_word(text.substr(0, start), text.substr(at))) continue;
 
     std::string_view before = text.substr(done, start - std::min(done, start));

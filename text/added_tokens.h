@@ -13,6 +13,8 @@ namespace tinyfuse {
 
 struct AddedToken {
   int32_t id;
+  bool special = false;      // Marks a text's structure, such as the end of a turn.
+  bool normalized = false;   // Is matched after normalisation.
   bool single_word = false;  // Does not match beside a letter or digit.
   bool strip_left = false;   // Swallows the white space before it.
   bool strip_right = false;
@@ -23,12 +25,13 @@ class AddedTokens {
   using ByText = std::map<std::string, AddedToken, std::less<>>;
 
   void add(std::string text, const AddedToken& token);  // `text` must not be empty
-  const ByText& by_text() const { return by_text_; }
 
   // Appends those in `text`, and has `encode_between` append what lies between them. Of several
-  // that start at one place, the longest wins.
-  void encode(std::string_view text, std::vector<int32_t>& tokens,
+  // that start at one place, the longest wins. One that `escape` follows stays text.
+  void encode(std::string_view text, std::string_view escape, std::vector<int32_t>& tokens,
               const std::function<void(std::string_view)>& encode_between) const;
+
+  bool splits_special = false;  // Special tokens stay text.
 
  private:
   const ByText::value_type* longest_at_start(std::string_view text) const;

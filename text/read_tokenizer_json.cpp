@@ -2,10 +2,8 @@
 #include "support/error.h"
 #include "text/tokenizer_files.h"
 
-namespace tinyfuse {
+namespace tinyfuse::tokenizer_files {
 namespace {
-
-using namespace tokenizer_files;
 
 constexpr size_t kMaxSteps = 64;  // of a stage, and tokens that are put around a text
 
@@ -137,10 +135,10 @@ TokenizerTables read_tokenizer_json(const Path& file) {
     }
     for (const Json& token : field(json, "added_tokens")) {
       const auto text = token.at("content").get<std::string>();
-      add_token(token, text, read_id(token.at("id"), text), tables);
+      add_token(token, text, tables, read_id(token.at("id"), text));
     }
   });
   return tables;
 }
 
-}  // namespace tinyfuse
+}  // namespace tinyfuse::tokenizer_files

@@ -4,13 +4,16 @@
 #include <utility>
 
 #include "support/error.h"
-#include "text/tokenizer_tables.h"
+#include "support/interruption.h"
+#include "text/tokenizer_files.h"
 #include "text/unicode.h"
 
 namespace tinyfuse {
 namespace {
 
 using Tokens = std::vector<int32_t>;
+
+constexpr size_t kTokensBetweenChecks = 1024;
 
 void encode_words(const TokenizerTables& tables, std::string_view piece, RecentWords* recent,
                   Tokens& tokens) {
@@ -20,6 +23,7 @@ void encode_words(const TokenizerTables& tables, std::string_view piece, RecentW
     piece = spaced;
   }
   const auto encode = [&](std::string_view word, bool) {
+    if (tokens.size() % kTokensBetweenChecks == 0) check_interruption();
     recent != nullptr ? recent->encode(tables.bpe, word, tokens) : tables.bpe.encode(word, tokens);
   };
   tables.words ? tables.words->split(piece, encode) : encode(piece, true);
@@ -38,51 +42,68 @@ void encode_normalized(const TokenizerTables& tables, std::string_view text, Rec
   for (const std::string_view piece : pieces) encode_words(tables, piece, recent, tokens);
 }
 
+std::string without(std::string_view escape, std::string_view text) {
+  std::string rest;
+  for (size_t at = 0; (at = text.find(escape)) != std::string_view::npos;) {
+    rest += text.substr(0, at);
+    text.remove_prefix(at + escape.size());
+  }
+  return rest += text;
+}
+
+void encode_text(const TokenizerTables& tables, std::string_view text, std::string_view escape,
+                 RecentWords* recent, Tokens& tokens) {
+  require_utf8(text);
+  const auto normalized = [&](std::string_view raw) {
+    return tables.nfc ? to_nfc(raw) : std::string(raw);
+  };
+  tables.raw_tokens.encode(text, escape, tokens, [&](std::string_view raw) {
+    tables.normalized_tokens.encode(normalized(raw), escape, tokens, [&](std::string_view piece) {
+      escape.empty()
+          ? encode_normalized(tables, piece, recent, tokens)
+          : encode_normalized(tables, normalized(without(escape, piece)), recent, tokens);
+    });
+  });
+}
+
 }  // namespace
 
-bool Tokenizer::is_in(const Path& folder) {
-  return is_present(folder / "tokenizer.json") ||
-         (is_present(folder / "vocab.json") && is_present(folder / "merges.txt"));
-}
-
-Tokenizer Tokenizer::load(const Path& path) {
-  std::error_code ignored;
-  const bool folder = std::filesystem::is_directory(path, ignored);
-  if (folder && !is_in(path)) {
-    fail("{}: no tokenizer here: it needs tokenizer.json, or vocab.json and merges.txt",
-         path.string());
+Tokenizer Tokenizer::load(const TokenizerFiles& files) {
+  using namespace tokenizer_files;
+  const bool is_older = !files.contains("tokenizer.json");
+  TokenizerTables tables =
+      is_older ? read_vocab_and_merges(files.at("vocab.json"), files.at("merges.txt"))
+               : read_tokenizer_json(files.at("tokenizer.json"));
+  read_tokenizer_config(files, tables);
+  if (is_older) check_merges_are_whole(files.at("merges.txt"), tables);
+  for (const auto& [text, token] : tables.added) {
+    (token.normalized ? tables.normalized_tokens : tables.raw_tokens)
+        .add(token.normalized && tables.nfc ? to_nfc(text) : text, token);
   }
-  const Path file = folder ? path / "tokenizer.json" : path;
-  return Tokenizer(std::make_shared<const TokenizerTables>(
-      folder && !is_present(file) ? read_vocab_and_merges(path) : read_tokenizer_json(file)));
-}
-
-Tokenizer Tokenizer::load(HubRepo& repo) {
-  if (const std::optional<Path> file = repo.try_fetch("tokenizer.json")) return load(*file);
-  in_place("found no tokenizer.json, and looked for the older files", [&] {
-    repo.fetch("vocab.json");
-    repo.fetch("merges.txt");
-  });
-  for (const char* file : kOlderFiles) repo.try_fetch(file);
-  return load(repo.snapshot());
+  return Tokenizer(std::make_shared<const TokenizerTables>(std::move(tables)));
 }
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens,
                                        RecentWords* recent) const {
-  require_utf8(text);
   if (recent != nullptr) recent->start_text();
   const TokenizerTables& tables = *tables_;
   Tokens tokens = add_special_tokens ? tables.first_tokens : Tokens{};
-  tables.raw_tokens.encode(text, tokens, [&](std::string_view raw) {
-    const std::string normalized = tables.nfc ? to_nfc(raw) : std::string(raw);
-    tables.normalized_tokens.encode(normalized, tokens, [&](std::string_view piece) {
-      encode_normalized(tables, piece, recent, tokens);
-    });
-  });
+  encode_text(tables, text, "", recent, tokens);
   if (add_special_tokens)
     tokens.insert(tokens.end(), tables.last_tokens.begin(), tables.last_tokens.end());
   return tokens;
 }
+
+std::vector<int32_t> Tokenizer::encode_escaped(std::string_view text,
+                                               std::string_view escape) const {
+  Tokens tokens;
+  encode_text(*tables_, text, escape, nullptr, tokens);
+  return tokens;
+}
+
+const AddedTokens::ByText& Tokenizer::added_tokens() const { return tables_->added; }
+
+const std::map<std::string, std::string>& Tokenizer::named_tokens() const { return tables_->named; }
 
 std::span<const int32_t> Tokenizer::first_tokens() const { return tables_->first_tokens; }
 
@@ -103,7 +124,7 @@ std::optional<int32_t> Tokenizer::find_token(std::string_view text) const {
   if (text.empty()) return std::nullopt;
   const int32_t added = tables_->added_id(text);
   const int32_t id = added != no_token ? added : tables_->bpe.id_of(spell_bytes(text));
-  return id == no_token ? std::nullopt : std::optional(id);
+  return id == no_token || id >= tables_->listed_ids ? std::nullopt : std::optional(id);
 }
 
 int32_t Tokenizer::size() const { return static_cast<int32_t>(tables_->bytes.size()); }

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include "support/files.h"
+#include "text/added_tokens.h"
 #include "text/hub.h"
 
 namespace tinyfuse {
@@ -18,18 +20,26 @@ namespace tinyfuse {
 class RecentWords;
 struct TokenizerTables;
 
+// Where each of a tokenizer's files is, by its usual name.
+using TokenizerFiles = std::map<std::string, Path>;
+
 // Immutable, so it is cheap to copy and safe to share between threads.
 class Tokenizer {
  public:
-  // `path` is a tokenizer.json, or a folder that holds one, or else vocab.json and merges.txt.
-  static Tokenizer load(const Path& path);
+  static Tokenizer load(const TokenizerFiles& files);
+  static Tokenizer load(const Path& path) { return load(files_at(path)); }
+  static Tokenizer load(HubRepo& repo) { return load(fetch_files(repo)); }
 
-  // Fetches whichever of those files the repository has.
-  static Tokenizer load(HubRepo& repo);
+  // `path` is a tokenizer.json, or a folder that holds one, or else vocab.json and merges.txt. With
+  // them come the files beside them: options, added tokens, a chat template and config.json.
+  static TokenizerFiles files_at(const Path& path);
+  static TokenizerFiles fetch_files(HubRepo& repo);
 
-  // The files that stand for a tokenizer.json in older folders. Only the first two must be there.
+  // The files of an older folder. The first two stand for a tokenizer.json.
   static constexpr std::array kOlderFiles = {"vocab.json", "merges.txt", "tokenizer_config.json",
                                              "added_tokens.json", "special_tokens_map.json"};
+  // Stands for the tokenizer's config.json in a folder where that name is another model's.
+  static constexpr const char* kOwnConfig = "tokenizer_model_config.json";
 
   // Whether `folder` holds files that `load` would read.
   static bool is_in(const Path& folder);
@@ -39,6 +49,12 @@ class Tokenizer {
   std::vector<int32_t> encode(std::string_view text, bool add_special_tokens = true,
                               RecentWords* recent = nullptr) const;
 
+  // For text that is partly a stranger's. A character that `escape` follows is never part of an
+  // added token. Nothing is put around the text, and `escape` itself is left out.
+  std::vector<int32_t> encode_escaped(std::string_view text, std::string_view escape) const;
+
+  const AddedTokens::ByText& added_tokens() const;
+  const std::map<std::string, std::string>& named_tokens() const;  // such as eos_token
   std::span<const int32_t> first_tokens() const;  // those that it puts before a text
 
   // Always valid UTF-8: bytes that form no character become U+FFFD.
@@ -48,7 +64,8 @@ class Tokenizer {
   // in a model whose embedding table is padded.
   std::string_view bytes_of(int32_t token) const;
 
-  // The id of the token that stands for exactly `text`, such as "<|endoftext|>".
+  // The id of the token that stands for exactly `text`, such as "<|endoftext|>". Nothing for a
+  // special token to which no file gives an id, since the model was not trained with that.
   std::optional<int32_t> find_token(std::string_view text) const;
 
   // One more than the largest id.

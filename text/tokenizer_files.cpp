@@ -4,7 +4,6 @@
 #include "support/error.h"
 #include "support/json_extent.h"
 #include "support/text_file.h"
-#include "text/unicode.h"
 
 namespace tinyfuse::tokenizer_files {
 namespace {
@@ -88,20 +87,21 @@ void add_merge_line(std::string_view line, int32_t rank, Bpe& bpe) {
   bpe.add_merge(std::string(line.substr(0, space)), std::string(line.substr(space + 1)), rank);
 }
 
-void add_token(const Json& options, std::string text, int32_t id, TokenizerTables& tables) {
+void add_token(const Json& options, const std::string& text, TokenizerTables& tables,
+               std::optional<int32_t> id) {
   if (text.empty()) return;
-  if (const int32_t known = tables.bpe.id_of(text); known != no_token) {
-    id = known;
-  } else {
-    set_bytes(tables, id, text);
+  AddedToken& token =
+      tables.added.try_emplace(text, AddedToken{tables.bpe.id_of(text)}).first->second;
+  if (token.id == no_token) {
+    token.id = id ? *id : read_id(tables.bytes.size(), text);
+    set_bytes(tables, token.id, text);
   }
-  const bool normalized = field_or(options, "normalized", !field_or(options, "special", true));
-  if (normalized && tables.nfc) text = to_nfc(text);
-  if (tables.added_id(text) != no_token) return;
-  (normalized ? tables.normalized_tokens : tables.raw_tokens)
-      .add(std::move(text),
-           {id, field_or(options, "single_word", false), field_or(options, "lstrip", false),
-            field_or(options, "rstrip", false)});
+  const bool special = field_or(options, "special", false);
+  token.special = token.special || special;
+  token.normalized = field_or(options, "normalized", !special);
+  token.single_word = field_or(options, "single_word", false);
+  token.strip_left = field_or(options, "lstrip", false);
+  token.strip_right = field_or(options, "rstrip", false);
 }
 
 }  // namespace tinyfuse::tokenizer_files

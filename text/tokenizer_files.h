@@ -4,6 +4,7 @@
 #include <functional>
 #include <nlohmann/json.hpp>
 
+#include "text/tokenizer.h"
 #include "text/tokenizer_tables.h"
 
 namespace tinyfuse::tokenizer_files {
@@ -32,7 +33,18 @@ int32_t read_id(const Json& id, std::string_view token);
 void read_vocabulary(const Json& vocabulary, TokenizerTables& tables);
 void add_merge_line(std::string_view line, int32_t rank, Bpe& bpe);
 
-// A token of the vocabulary keeps its id there. A later mention of the same text changes nothing.
-void add_token(const Json& options, std::string text, int32_t id, TokenizerTables& tables);
+// A token that is known already keeps its id, and takes these options. A new one takes `id`, or
+// else the next that is free.
+void add_token(const Json& options, const std::string& text, TokenizerTables& tables,
+               std::optional<int32_t> id = std::nullopt);
+
+TokenizerTables read_tokenizer_json(const Path& file);
+
+// The older form. It says nothing of how text is cut into words.
+TokenizerTables read_vocab_and_merges(const Path& vocabulary, const Path& merges);
+void check_merges_are_whole(const Path& merges, const TokenizerTables& tables);
+
+// Applies what the files beside either form say, and the defaults of the class that they name.
+void read_tokenizer_config(const TokenizerFiles& files, TokenizerTables& tables);
 
 }  // namespace tinyfuse::tokenizer_files

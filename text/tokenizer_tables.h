@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "support/files.h"
 #include "text/added_tokens.h"
 #include "text/bpe.h"
 #include "text/pattern.h"
@@ -33,18 +32,14 @@ struct TokenizerTables {
 
   std::vector<std::string> bytes;  // For decoding, by id.
 
+  AddedTokens::ByText added;  // As the files spell them. The two indexes above are made of these.
+  std::map<std::string, std::string> named;  // The text of bos_token, eos_token and so on.
+  size_t listed_ids = 0;  // Later ones are of special tokens to which no file gives an id.
+
   int32_t added_id(std::string_view text) const {
-    for (const AddedTokens* added : {&raw_tokens, &normalized_tokens}) {
-      const auto found = added->by_text().find(text);
-      if (found != added->by_text().end()) return found->second.id;
-    }
-    return no_token;
+    const auto found = added.find(text);
+    return found == added.end() ? no_token : found->second.id;
   }
 };
-
-TokenizerTables read_tokenizer_json(const Path& file);
-
-// The older form: vocab.json and merges.txt, with options and added tokens in files beside them.
-TokenizerTables read_vocab_and_merges(const Path& folder);
 
 }  // namespace tinyfuse

@@ -5,6 +5,7 @@
 #include "engine/library/state.h"
 #include "engine/score_text.h"
 #include "support/error.h"
+#include "support/interruption.h"
 
 namespace tinyfuse {
 namespace {
@@ -12,6 +13,7 @@ namespace {
 Options options_of(const LoadOptions& given) {
   Options options{.weights = given.weights,
                   .tokenizer = given.tokenizer,
+                  .revision = given.revision,
                   .dtype = given.dtype,
                   .max_batch = given.max_batch,
                   .max_context = given.max_context,
@@ -55,6 +57,18 @@ Bindings Model::State::sizes_of(const TensorViews& given) const {
   Tensors tensors;
   for (const auto& [input, view] : given) tensors[input] = tensor_of(view);
   return bind_sizes(inputs, requirements, tensors);
+}
+
+Score Model::State::score(std::string_view context, std::string_view continuation,
+                          int64_t window) const {
+  const Passage passage{"", std::string(context), std::string(continuation)};
+  const std::vector<Scorable> runs = {
+      make_scorable(passage, tokenizer(), vocabulary.special, language_model())};
+  const std::vector<Window> windows = cut_windows(runs, window, default_stride(window));
+  const std::lock_guard<std::mutex> lock(scoring);
+  const auto callers = keep_context();
+  const auto after_batch = [](std::string_view, int64_t, int64_t) { check_interruption(); };
+  return score_windows({&instance, 1}, runs, windows, after_batch).front();
 }
 
 Model::Model(std::shared_ptr<State> state) : state_(std::move(state)) {}
@@ -120,15 +134,7 @@ std::string Model::detokenize(std::span<const int32_t> ids) const {
 }
 
 Score Model::score(std::string_view context, std::string_view continuation) const {
-  const LanguageModel& language = state_->language_model();
-  const Passage passage{"", std::string(context), std::string(continuation)};
-  const std::vector<Scorable> runs = {
-      make_scorable(passage, state_->tokenizer(), state_->vocabulary.special, language)};
-  const std::vector<Window> windows =
-      cut_windows(runs, language.capacity, default_stride(language.capacity));
-  const std::lock_guard<std::mutex> lock(state_->scoring);
-  const auto callers = state_->keep_context();
-  return score_windows({&state_->instance, 1}, runs, windows, Options().progress).front();
+  return state_->score(context, continuation, max_context());
 }
 
 }  // namespace tinyfuse

@@ -33,17 +33,40 @@ OpenModel::OpenModel(Source source, Options options, const std::optional<Tensors
 OpenModel::OpenModel(Source source, Options roomy, Options asked)
     : OpenModel(std::move(source), std::move(roomy), std::nullopt) {
   asked_ = std::move(asked);
+  asked_context_ = limits_of(source_, asked_).capacity;
+}
+
+// Room only grows, in steps. A limit that the user set stays, and the call says what it lacks.
+Options OpenModel::grown_for(int64_t batch, int64_t tokens) const {
+  const LanguageModel& room = state().language_model();
+  return with_context_for(with_batch_up_to(asked_, source_, std::max(batch, room.max_batch)),
+                          source_, std::max(tokens, room.capacity));
 }
 
 std::unique_ptr<OpenModel> OpenModel::with_room(int64_t batch, int64_t tokens) const {
   const LanguageModel& room = state().language_model();
   if (batch <= room.max_batch && tokens <= room.capacity) return nullptr;
-  // Room only grows, in steps. A limit that the user set stays, and the call says what it lacks.
-  Options larger = with_batch_up_to(asked_, source_, std::max(batch, room.max_batch));
-  larger = with_context_for(std::move(larger), source_, std::max(tokens, room.capacity));
+  const Options larger = grown_for(batch, tokens);
   const LanguageModel most = limits_of(source_, larger);
   if (batch > most.max_batch || tokens > most.capacity) return nullptr;
   return std::make_unique<OpenModel>(source_, larger, asked_);
+}
+
+std::unique_ptr<OpenModel> OpenModel::with_room_to_generate(const Prompt& prompt,
+                                                            const GenerateOptions& options) const {
+  const int64_t capacity = state().language_model().capacity;
+  if (source_.plan || asked_.max_context) return nullptr;
+  const auto* ids = std::get_if<std::vector<int32_t>>(&prompt);
+  const int64_t length =
+      std::ssize(ids ? *ids : state().tokenizer().encode(std::get<std::string>(prompt)));
+  BatchNeeds needs{.tokens = capacity};
+  needs.add(source_, std::max<int64_t>(length, 1), options);
+  if (needs.tokens == capacity) return nullptr;
+  return with_room(1, limits_of(source_, grown_for(1, needs.tokens)).capacity);
+}
+
+Score OpenModel::score(std::string_view context, std::string_view continuation) const {
+  return state().score(context, continuation, asked_context_.value_or(model_.max_context()));
 }
 
 CheckedCall OpenModel::check(const Tensors& inputs) const {

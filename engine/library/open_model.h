@@ -66,8 +66,14 @@ class OpenModel {
                   uintptr_t stream, bool reports_faults);
 
   using Prompt = std::variant<std::string, std::vector<int32_t>>;
+  // As with_room, for the prompt and its new tokens, or as many of those as the model can hold.
+  std::unique_ptr<OpenModel> with_room_to_generate(const Prompt& prompt,
+                                                   const GenerateOptions& options) const;
   Completion generate(const Prompt& prompt, const GenerateOptions& options,
                       const PieceCallback& on_piece);
+
+  // Its windows are those of the context that was asked for, whatever room was added since.
+  Score score(std::string_view context, std::string_view continuation) const;
 
   using Request = std::pair<Prompt, GenerateOptions>;
   using Outcome = std::variant<Completion, std::string>;  // or why the prompt is bad
@@ -77,10 +83,13 @@ class OpenModel {
                                      bool is_strict, const std::function<bool()>& goes_on);
 
  private:
+  Options grown_for(int64_t batch, int64_t tokens) const;
+
   Source source_;
   Options options_;
   Options asked_;  // by the user, before any room was added
   Model model_;
+  std::optional<int64_t> asked_context_;  // if room was added
   std::unique_ptr<StreamCallers> callers_;
   Pool<std::unique_ptr<Instance>> instances_;
   Pool<Sequence> sequences_;

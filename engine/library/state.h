@@ -20,11 +20,14 @@ struct Model::State {
   std::shared_ptr<LoadedPlan> on_gpu;  // null on the CPU
 
   std::unique_ptr<Instance> instance;  // which others are made from, and which scores
-  std::mutex scoring;
+  mutable std::mutex scoring;
 
   // These throw an Error if the model has none.
   const LanguageModel& language_model() const;
   const Tokenizer& tokenizer() const;
+
+  // A text of more than `window` tokens is scored in windows of that many.
+  Score score(std::string_view context, std::string_view continuation, int64_t window) const;
 
   Bindings sizes_of(const TensorViews& inputs) const;
 

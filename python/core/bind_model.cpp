@@ -1,13 +1,12 @@
 // Between Python's values and an OpenModel. Whatever takes time runs without the GIL.
 #include <fmt/ranges.h>
 
-#include <chrono>
-
 #include "cli/command_line.h"
 #include "engine/dump.h"
 #include "engine/explain.h"
 #include "engine/library/open_model.h"
 #include "python/core/bindings.h"
+#include "python/core/interruptions.h"
 #include "support/error.h"
 
 namespace tinyfuse::python {
@@ -85,47 +84,6 @@ std::vector<Type> output_types(const CheckedCall& call) {
   return types;
 }
 
-// Runs Python's signal handlers and callbacks from work that has released the GIL. An exception,
-// such as a KeyboardInterrupt, cancels the work and is raised afterwards.
-class Interruptions {
- public:
-  // Each says whether to go on.
-  bool check() {
-    constexpr auto kBetweenChecks = std::chrono::milliseconds(100);
-    return Clock::now() - checked_ < kBetweenChecks ? !raised_ : call([] { return true; });
-  }
-
-  template <class Callback>
-  bool call(Callback callback) {
-    if (raised_) return false;
-    const nb::gil_scoped_acquire held;
-    checked_ = Clock::now();
-    try {
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
-      return callback();
-    } catch (nb::python_error& error) {
-      raised_.emplace(std::move(error));
-      return false;
-    }
-  }
-
-  template <class Work>
-  auto without_gil(Work work) {
-    auto result = [&] {
-      const nb::gil_scoped_release released;
-      return work();
-    }();
-    if (raised_) throw nb::python_error(std::move(*raised_));
-    return result;
-  }
-
- private:
-  using Clock = std::chrono::steady_clock;
-
-  Clock::time_point checked_ = Clock::now();
-  std::optional<nb::python_error> raised_;
-};
-
 nb::tuple to_tuple(const Completion& completion) {
   const auto [ids, logprobs] = as_lists(completion.tokens);
   return nb::make_tuple(decoded(completion.text), ids, logprobs,
@@ -180,42 +138,61 @@ std::string dump_model(const OpenModel& model, const Flags& call, const std::str
   return text;
 }
 
-// The bytes of a file that lies beside the tokenizer.
-std::optional<nb::bytes> read_beside_tokenizer(const OpenModel& model, const std::string& name) {
-  std::string bytes;
-  {
-    const nb::gil_scoped_release released;
-    const std::optional<Location> location = find_tokenizer(model.source().origins);
-    const std::optional<Path> file = location ? find_file(*location, name) : std::nullopt;
-    if (!file) return std::nullopt;
-    bytes = read_file(*file);
-  }
-  return nb::bytes(bytes.data(), bytes.size());
+void run_on_host(OpenModel& model, const CheckedCall& call,
+                 const std::vector<uintptr_t>& addresses) {
+  model.run_on_host(call, addresses);
+}
+
+std::tuple<double, int64_t, bool> score(const OpenModel& model, const std::string& context,
+                                        const std::string& continuation) {
+  const Score score = model.score(context, continuation);
+  return {score.logprob, score.count, score.greedy};
+}
+
+std::vector<int32_t> tokenize(const OpenModel& model, const std::string& text) {
+  return model.model().tokenize(text);
+}
+
+std::vector<int32_t> tokenize_escaped(const OpenModel& model, const std::string& text,
+                                      const std::string& escape) {
+  return model.state().tokenizer().encode_escaped(text, escape);
+}
+
+// By its text, each one's id and whether it is special.
+std::map<std::string, std::pair<int32_t, bool>> added_tokens(const OpenModel& model) {
+  std::map<std::string, std::pair<int32_t, bool>> tokens;
+  for (const auto& [text, token] : model.state().tokenizer().added_tokens())
+    tokens[text] = {token.id, token.special};
+  return tokens;
+}
+
+std::optional<nb::bytes> read_tokenizer_file(const OpenModel& model, const std::string& name) {
+  const std::optional<std::string> bytes =
+      Interruptions().without_gil([&]() -> std::optional<std::string> {
+        const std::optional<Location> location = find_tokenizer(model.source().origins);
+        const TokenizerFiles files = location ? find_tokenizer_files(*location) : TokenizerFiles();
+        return files.contains(name) ? std::optional(read_file(files.at(name))) : std::nullopt;
+      });
+  return bytes ? std::optional(nb::bytes(bytes->data(), bytes->size())) : std::nullopt;
 }
 
 void bind_language_model(nb::class_<OpenModel>& model) {
-  model.def("with_room", &OpenModel::with_room, WithoutGil())
+  model.def("with_room", interruptible(&OpenModel::with_room))
+      .def("with_room_to_generate", interruptible(&OpenModel::with_room_to_generate))
       .def_prop_ro("max_context", [](const OpenModel& self) { return self.model().max_context(); })
       .def("generate", generate, nb::arg(), nb::arg(), nb::arg().none())
       .def("generate_many", generate_many, nb::arg(), nb::arg().none(), nb::arg())
-      .def(
-          "score",
-          [](const OpenModel& self, const std::string& context, const std::string& continuation) {
-            const Score score = self.model().score(context, continuation);
-            return std::tuple(score.logprob, score.count, score.greedy);
-          },
-          WithoutGil())
-      .def(
-          "tokenize",
-          [](const OpenModel& self, const std::string& text, bool adds_special_tokens) {
-            return self.state().tokenizer().encode(text, adds_special_tokens);
-          },
-          WithoutGil())
+      .def("score", interruptible(score))
+      .def("tokenize", interruptible(tokenize))
+      .def("tokenize_escaped", interruptible(tokenize_escaped))
       .def("detokenize",
            [](const OpenModel& self, const std::vector<int32_t>& ids) {
              return decoded(self.model().detokenize(ids));
            })
-      .def("read_beside_tokenizer", read_beside_tokenizer);
+      .def_prop_ro("added_tokens", added_tokens)
+      .def_prop_ro("named_tokens",
+                   [](const OpenModel& self) { return self.state().tokenizer().named_tokens(); })
+      .def("read_tokenizer_file", read_tokenizer_file);
 }
 
 }  // namespace
@@ -233,16 +210,16 @@ void bind_model(nb::module_& module) {
                    [](const OpenModel& self) { return is_language_model(self.source().graph()); })
       .def("check", [](const OpenModel& self,
                        const Types& types) { return self.check(without_data(types)); })
-      .def("run_on_host", &OpenModel::run_on_host, WithoutGil())
+      .def("run_on_host", interruptible(run_on_host))
       .def("run_on_gpu", &OpenModel::run_on_gpu, WithoutGil())
-      .def("explain", explain_model, WithoutGil())
-      .def("dump", dump_model, WithoutGil());
+      .def("explain", interruptible(explain_model))
+      .def("dump", interruptible(dump_model));
   bind_language_model(model);
   module.def("seed_at", seed_at);
-  module.def("load", load, WithoutGil());
-  module.def("load_for_batches", load_for_batches, nb::arg(), nb::arg(), nb::arg().none(),
-             WithoutGil());
-  module.def("load_text", load_text, WithoutGil());
+  module.def("load", interruptible(load));
+  module.def("load_for_batches", interruptible(load_for_batches), nb::arg(), nb::arg(),
+             nb::arg().none());
+  module.def("load_text", interruptible(load_text));
 }
 
 }  // namespace tinyfuse::python

@@ -11,6 +11,7 @@ import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+import jinja2.utils
 
 from ._core import Error
 
@@ -30,6 +31,16 @@ class _Generation(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Undefined(jinja2.Undefined):
+    """Jinja prints an undefined name as nothing, which would leave a token out of the prompt."""
+
+    def __str__(self) -> str:
+        name = str(self._undefined_name)
+        if name.endswith("_token") and self._undefined_obj is jinja2.utils.missing:
+            _refuse(f"it prints {name}, which the tokenizer lacks. Set {name} in {_CONFIG}.")
+        return ""
+
+
 def _refuse(reason: str) -> NoReturn:
     raise jinja2.TemplateError(reason)
 
@@ -42,7 +53,10 @@ def _to_json(value: object, **options: Any) -> str:  # noqa: ANN401
 def _environment() -> jinja2.Environment:
     """With what templates on the hub expect to find."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=_Undefined,
+        extensions=[jinja2.ext.loopcontrols, _Generation],
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
@@ -59,8 +73,8 @@ def _default_of(written: object) -> object:
 
 
 class ChatTemplate:
-    def __init__(self, read: Callable[[str], bytes | None]) -> None:
-        """`read` gives a file of the tokenizer's, or None."""
+    def __init__(self, read: Callable[[str], bytes | None], tokens: Mapping[str, str]) -> None:
+        """`read` gives a file of the tokenizer's, or None. `tokens` has eos_token and its kin."""
         try:
             config = json.loads(read(_CONFIG) or b"{}")
         except ValueError as error:
@@ -78,14 +92,10 @@ class ChatTemplate:
             self._template = _environment().from_string(text)
         except (UnicodeDecodeError, jinja2.TemplateError) as error:
             raise Error(f"the chat template cannot be read: {error}") from error
-        self._tokens = {
-            key: token.get("content") if isinstance(token, dict) else token
-            for key, token in config.items()
-            if key.endswith("_token") and isinstance(token, str | dict)
-        }
+        self._tokens = tokens
 
-    def apply(self, messages: Sequence[Message]) -> str:
-        """The text up to where the assistant's reply starts."""
+    def apply(self, messages: Sequence[Message], *, opens_reply: bool = True) -> str:
+        """The text of the messages, and then of the start of the assistant's reply."""
         if isinstance(messages, str | Mapping) or not messages:
             raise Error('messages must be a list such as [{"role": "user", "content": "Hello"}]')
         for number, message in enumerate(messages):
@@ -97,7 +107,7 @@ class ChatTemplate:
             return self._template.render(
                 self._tokens,
                 messages=list(messages),
-                add_generation_prompt=True,
+                add_generation_prompt=opens_reply,
                 tools=None,
                 documents=None,
             )

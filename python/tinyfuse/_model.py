@@ -18,7 +18,8 @@ from ._tensors import Tensor, library_of, place_of
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from ._chat import ChatTemplate, Message
+    from ._chat import Message
+    from ._chat_encoder import ChatEncoder
 
 _T = TypeVar("_T")
 Location = str | os.PathLike[str]
@@ -47,6 +48,7 @@ class _Settings(TypedDict, total=False):
     repetition_penalty: float
     stop: str | Sequence[str]
     truncate: Literal["left"] | None
+    parse_special_tokens: bool
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ def load(
     devices: Sequence[int] | Literal["all"] | None = None,
     weights: Location | None = None,
     tokenizer: Location | None = None,
+    revision: str | None = None,
     dtype: Literal["f32", "f16", "bf16"] | None = None,
     quantize: Literal["int8"] | None = None,
     max_batch: int | None = None,
@@ -82,6 +85,7 @@ def load(
         devices=devices,
         weights=weights,
         tokenizer=tokenizer,
+        revision=revision,
         dtype=dtype,
         quantize=quantize,
         max_batch=max_batch,
@@ -153,7 +157,8 @@ class Model:
         types = {name: kind for name, (_, (kind, _)) in borrowed.items()}
         loaded = self._loaded
         if self._is_language_model and [len(shape) for _, shape in types.values()] == [2]:
-            loaded = self._with_room(*next(iter(types.values()))[1])
+            batch, tokens = next(iter(types.values()))[1]
+            loaded = self._grown(lambda model: model.with_room(batch, tokens))
         call = loaded.check(types)
         outputs = [library.allocate(kind) for kind in call.outputs]
         addresses = [borrowed[name][1][1] for name in self._dtypes] + [at for _, at in outputs]
@@ -197,6 +202,7 @@ class Model:
         repetition_penalty: float = 1.0,
         stop: str | Sequence[str] = (),
         truncate: Literal["left"] | None = None,
+        parse_special_tokens: bool = False,
         on_text: Callable[[str], object] | None = None,
         batch: int | None = None,
     ) -> Completion | list[Completion]:
@@ -205,6 +211,8 @@ class Model:
         It is greedy unless `temperature`, `top_k` or `top_p` is given. `on_text` hears each new
         piece, and may return False to stop. The cache is kept, so a prompt that starts as the last
         one did is read only from where they part.
+
+        A special token that a message spells stays text, unless `parse_special_tokens` is set.
 
         A list of prompts or of conversations gives a list, made `batch` at a time. A prompt there
         may be a dict with "prompt" and settings of its own.
@@ -221,14 +229,18 @@ class Model:
             "stop": stop,
             "truncate": truncate,
         }
-        given: object = prompt if messages is None else self._prompt_of(messages)
+        given: object = (
+            prompt if messages is None else self._prompt_of(messages, parse_special_tokens)
+        )
         if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
             given = items = items_of(given)
             if not items or not is_id(items[0]):
                 if on_text is not None:
                     raise TypeError("on_text streams one prompt, and not a list of them")
                 return self._generate_many(items, settings, batch)
-        return Completion(*self._loaded.generate(*make_request(given, settings), on_text))
+        request = make_request(given, settings)
+        loaded = self._grown(lambda model: model.with_room_to_generate(*request))
+        return Completion(*loaded.generate(*request, on_text))
 
     def score(self, text: str, continuation: str | None = None) -> Score:
         """How likely a text is or, with `continuation`, how likely that is after it."""
@@ -236,7 +248,7 @@ class Model:
         return Score(*self._loaded.score(*[as_text("the text", part) for part in parts]))
 
     def tokenize(self, text: str) -> list[int]:
-        return self._loaded.tokenize(as_text("the text", text), True)
+        return self._loaded.tokenize(as_text("the text", text))
 
     def detokenize(self, ids: Iterable[int]) -> str:
         return self._loaded.detokenize(as_ids(ids))
@@ -265,17 +277,21 @@ class Model:
         return self._loaded.dump(as_flags(dim=dims, program=program), as_text("stage", stage))
 
     @cached_property
-    def _chat(self) -> ChatTemplate:
+    def _chat(self) -> ChatEncoder:
         from ._chat import ChatTemplate
+        from ._chat_encoder import ChatEncoder
 
-        return ChatTemplate(self._loaded.read_beside_tokenizer)
+        template = ChatTemplate(self._loaded.read_tokenizer_file, self._loaded.named_tokens)
+        return ChatEncoder(template, self._loaded.added_tokens)
 
-    def _prompt_of(self, messages: Sequence[Message] | Sequence[Sequence[Message]]) -> object:
+    def _prompt_of(
+        self, messages: Sequence[Message] | Sequence[Sequence[Message]], parse_special_tokens: bool
+    ) -> object:
         """The token ids of a conversation, or a list of those."""
 
         def ids_of(conversation: object) -> list[int]:
-            text = self._chat.apply(cast("Sequence[Message]", conversation))
-            return self._loaded.tokenize(as_text("a message", text), False)
+            turns = cast("Sequence[Message]", conversation)
+            return self._chat.encode(turns, self._loaded.tokenize_escaped, parse_special_tokens)
 
         if (
             isinstance(messages, list | tuple)
@@ -311,9 +327,10 @@ class Model:
             raise Error(f"the inputs must lie in one place, but are {listed}")
         return next(iter(distinct), "cpu")
 
-    def _with_room(self, batch: int, tokens: int) -> _core.Model:
+    def _grown(self, grow: Callable[[_core.Model], _core.Model | None]) -> _core.Model:
+        """`grow` gives the model loaded again with more room, or None if it needs none."""
         with self._growing:
-            self._loaded = self._loaded.with_room(batch, tokens) or self._loaded
+            self._loaded = grow(self._loaded) or self._loaded
             return self._loaded
 
 

@@ -67,6 +67,7 @@ void read(std::string_view bytes) {
   if (const std::string whole = decoded; take_characters(decoded) != whole)
     internal_error("the decoded text is not UTF-8");
   tokenizer.find_token(text);
+  tokenizer.encode_escaped(text, "s");
 }
 
 }  // namespace tinyfuse::harness

@@ -34,6 +34,20 @@ TEST_CASE_FIXTURE(Loading, "a sequence reads only what is new, and gives what a 
   }
 }
 
+TEST_CASE_FIXTURE(Loading, "top_k or top_p alone draws at a temperature of 1") {
+  Sequence sequence(load("cpu"));
+  const Completion greedy = sequence.generate("a", {.max_tokens = 8});
+  for (GenerateOptions options : {GenerateOptions{.max_tokens = 8, .top_k = 200},
+                                  GenerateOptions{.max_tokens = 8, .top_p = 0.9F}}) {
+    const Completion drawn = sequence.generate("a", options);
+    CHECK(drawn.tokens != greedy.tokens);
+    options.temperature = 1;
+    check_same(sequence.generate("a", options), drawn);
+    options.temperature = 0;
+    check_same(sequence.generate("a", options), greedy);
+  }
+}
+
 TEST_CASE_FIXTURE(Loading, "pieces join to the completion, and a cancelled one can be continued") {
   for (const char* device : {"cpu", "cuda"}) {
     const Model model = load(device);

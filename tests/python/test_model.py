@@ -1,6 +1,7 @@
 """tinyfuse.load, and calling what it gives."""
 
 import json
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from models import error_of, small_gpt2
+from toy_tokenizer import load, write_checkpoint
 
 import tinyfuse
 
@@ -124,6 +126,55 @@ def test_a_language_model_makes_room_for_a_batch_unless_it_was_limited(device):
     assert error_of(model(ids=ids)["logits"][2:], alone) < 5e-5
     with pytest.raises(tinyfuse.Error, match="batch is 3, but it must be at most 2"):
         small_gpt2(device, max_batch=2)(ids=ids)
+
+
+def test_one_prompt_grows_the_context_as_a_list_does(tmp_path):
+    folder = write_checkpoint(tmp_path, {})
+    sizes = {"max_position_embeddings": 4100, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = load(folder, set=sizes)
+    text = "x" * 4098
+    score = model.score(text)
+    reply = model.generate(text, max_tokens=3)
+    [listed] = load(folder, set=sizes).generate([text], max_tokens=3)
+    assert (reply.tokens, reply.stop_reason) == (listed.tokens, listed.stop_reason)
+    assert len(reply.tokens) >= 2
+    assert model.score(text) == score
+    assert load(folder, max_context=8).generate("xxxx").stop_reason == "context"
+
+
+def test_an_interrupt_ends_scoring_and_leaves_the_model_usable(tmp_path):
+    model = load(write_checkpoint(tmp_path, {}), max_context=512)
+    before = model.score("ab ab")
+    calls = []
+
+    def interrupt_twice(*_):
+        """Python's own check, after a call that is deaf, would get only one."""
+        calls.append(None)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+
+    earlier = signal.signal(signal.SIGALRM, interrupt_twice)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            model.score("x " * 500_000)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier)
+    assert model.score("ab ab") == before
+
+
+def test_a_revision_chooses_among_the_cached_commits(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    snapshots = tmp_path / "models--owner--model" / "snapshots"
+    snapshots.mkdir(parents=True)
+    for digit in "12":
+        write_checkpoint(snapshots / (digit * 40), {}, added=[f"<{digit}>"])
+    for digit, lengths in ("1", [1, 3]), ("2", [3, 1]):
+        model = load("owner/model", revision=digit * 40)
+        assert [len(model.tokenize(text)) for text in ("<1>", "<2>")] == lengths
 
 
 def test_generate_from_ids_follows_the_logits(device):

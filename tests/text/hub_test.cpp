@@ -81,6 +81,78 @@ TEST_CASE_FIXTURE(Hub, "a failure is not mistaken for an absent file") {
   CHECK(!fs::exists(folder() / ".no_exist"));
 }
 
+TEST_CASE_FIXTURE(Hub, "a busy or failing hub is asked again, after longer and longer waits") {
+  std::map<std::string, std::vector<int>> statuses = {{"HEAD", {500, 429, 408}},
+                                                      {"GET", {504, 502}}};
+  tamper = [&](const Request& request, Response& response) {
+    std::vector<int>& left = statuses[request.method];
+    if (left.empty()) return;
+    response = {left.back(), {}, "busy"};
+    left.pop_back();
+  };
+  CHECK(read_file(open().fetch("weights")) == weights);
+  CHECK(std::exchange(waits, {}) == std::vector<int64_t>{1, 2, 4, 1, 2});
+
+  statuses["GET"].assign(6, 503);
+  CHECK(contains(error_of([&] { open().fetch("config.json"); }), "HTTP 503. Try again later"));
+  CHECK(std::exchange(waits, {}) == std::vector<int64_t>{1, 2, 4, 8, 8});
+  statuses["HEAD"] = {403};
+  CHECK(contains(error_of([&] { open().fetch("config.json"); }), "HTTP 403"));
+  CHECK(waits.empty());
+}
+
+TEST_CASE_FIXTURE(Hub, "a retry waits as long as the hub asks, within reason") {
+  std::vector<std::string> headers = {"Retry-After: soon", "Retry-After: 30",
+                                      R"(RateLimit: "resolvers";r=0;t=55)",
+                                      "Retry-After: Fri, 01 Jan 1999 00:00:00 GMT"};
+  tamper = [&](const Request&, Response& response) {
+    if (headers.empty()) return;
+    response = {429, {headers.back()}};
+    headers.pop_back();
+  };
+  CHECK(read_file(open().fetch("weights")) == weights);
+  CHECK(waits == std::vector<int64_t>{1, 56, 31, 8});
+  headers = {"Retry-After: 3600"};
+  CHECK(contains(error_of([&] { open().fetch("config.json"); }), "a wait of 3600 seconds"));
+}
+
+TEST_CASE_FIXTURE(Hub, "an interruption ends a request or a wait, and harms nothing") {
+  {
+    const InterruptionScope scope([] { return false; });
+    CHECK_THROWS_AS(open().fetch("weights"), Interrupted);
+    CHECK_THROWS_AS(HubSettings().sleep(std::chrono::hours(1)), Interrupted);
+  }
+  CHECK(read_file(open().fetch("weights")) == weights);
+}
+
+TEST_CASE_FIXTURE(Hub, "a branch moves on for a required file that its cached commit lacks") {
+  commits[second_commit] = {{"config.json", "old"}, {"later", "new"}};
+  HubRepo repo = open();
+  repo.fetch("config.json");
+  head = second_commit;
+  CHECK(!repo.try_fetch("later"));
+  CHECK(contains(error_of([&] { repo.fetch("never"); }), "has no never"));
+  CHECK(contains(error_of([&] { open(first_commit).fetch("later"); }), "has no later"));
+  CHECK(read_file(folder() / "refs/main") == first_commit);
+  SUBCASE("that is still there") {}
+  SUBCASE("that is gone") { commits.erase(first_commit); }
+  CHECK(read_file(repo.fetch("later")) == "new");
+  CHECK(repo.commit() == second_commit);
+  CHECK(read_file(repo.snapshot() / "config.json") == "old");
+  CHECK(read_file(folder() / "refs/main") == second_commit);
+}
+
+TEST_CASE_FIXTURE(Hub, "files of two commits are never mixed") {
+  commits[second_commit]["later"] = "new";
+  HubRepo repo = open();
+  repo.fetch("config.json");
+  head = second_commit;
+  CHECK(contains(error_of([&] { repo.fetch("later"); }), "has another config.json"));
+  CHECK(repo.commit() == first_commit);
+  CHECK(read_file(open().fetch("config.json")) == "new");
+  CHECK(read_file(open().fetch("later")) == "new");
+}
+
 TEST_CASE_FIXTURE(Hub, "a mistyped name leaves nothing in the cache") {
   CHECK(contains(error_of([&] { open("main", "owner/modle").fetch("weights"); }),
                  "no such repository"));
@@ -240,11 +312,26 @@ TEST_CASE_FIXTURE(Hub, "neither a ref nor a redirect leads to a local file") {
 }
 
 TEST_CASE_FIXTURE(Hub, "a repository with only the older tokenizer files loads") {
+  commits[head]["config.json"] = "{}";
   commits[head]["vocab.json"] = R"({"a": 0, "b": 1, "ab": 2})";
   commits[head]["merges.txt"] = "a b\n";
   commits[head]["added_tokens.json"] = R"({"<new>": 3})";
   HubRepo repo = open();
   CHECK(Tokenizer::load(repo).encode("ab<new>") == std::vector<int32_t>{2, 3});
+}
+
+TEST_CASE_FIXTURE(Hub, "the files beside a tokenizer.json are fetched with it") {
+  commits[head]["tokenizer.json"] = R"({"model": {"vocab": {"a": 0}, "merges": []},
+      "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false}})";
+  commits[head]["config.json"] = R"({"model_type": "gpt2"})";
+  commits[head]["special_tokens_map.json"] = R"({"pad_token": "<pad>"})";
+  commits[head]["chat_template.jinja"] = "{{ messages }}";
+  for (const bool offline : {false, true}) {
+    settings.offline = offline;
+    HubRepo repo = open();
+    CHECK(Tokenizer::load(repo).encode("a<pad><|endoftext|>") == std::vector<int32_t>{0, 2, 1});
+    CHECK(repo.cached("chat_template.jinja"));
+  }
 }
 
 TEST_CASE("hub names") {

@@ -320,6 +320,30 @@ TEST_CASE_FIXTURE(Toy, "vocab.json and merges.txt, with the files beside them") 
   CHECK(contains(error_of([&] { encode(""); }), "CLIPTokenizer"));
 }
 
+TEST_CASE_FIXTURE(Toy, "the files beside a tokenizer.json count, unless they are another's") {
+  write_file(folder.path / "tokenizer_config.json",
+             R"({"added_tokens_decoder": {"256": {"content": "<t>", "special": true}}})");
+  CHECK(load().encode("<t>") == Tokens{256});
+  CHECK(Tokenizer::load(folder.path / "tokenizer.json").encode("<t>") == Tokens{256});
+  write_file(folder.path / "other.json", file.dump());
+  CHECK(Tokenizer::load(folder.path / "other.json").encode("<t>") == Tokens{'<', 't', '>'});
+  for (const char* bad : {R"({"eos_token": {"text": "a"}})", R"({"split_special_tokens": "no"})",
+                          R"({"added_tokens_decoder": {"a": {"content": "a"}}})", "[]"}) {
+    write_file(folder.path / "tokenizer_config.json", bad);
+    CHECK(contains(error_of([&] { load(); }), "tokenizer_config.json: "));
+  }
+}
+
+TEST_CASE_FIXTURE(Toy, "an escape keeps a character out of added tokens, and changes no word") {
+  merge("<", "a");
+  set("/normalizer", R"({"type": "NFC"})");
+  split_by(".+");
+  set("/added_tokens", R"([{"id": 257, "content": "<a>", "special": true},
+      {"id": 258, "content": "$$"}])");
+  CHECK(load().encode_escaped("<a><#a>$$#$$", "#") == Tokens{257, 256, '>', '$', '$', 258});
+  CHECK(load().encode_escaped("<#\u0338", "#") == load().encode("\u226E"));
+}
+
 TEST_CASE_FIXTURE(Toy, "Qwen2's class cuts and normalises as its tokenizer.json does") {
   add("12");
   add("(a");
