@@ -131,3 +131,30 @@ def test_columns_with_gaps_are_kept():
     results = stage(arrays)
     assert list(results["note"]) == ["a", None]
     assert results["error"].to_pylist() == ["seed must be an int, not float", None]
+
+
+def test_nan_logits_are_an_error_of_their_own_row(tmp_path):
+    """The logits after the token 0 are NaN."""
+    nodes = [
+        {"out": "column", "op": "reshape", "in": ["ids"], "shape": ["batch", "tokens", 1]},
+        {"out": "real", "op": "cast", "in": ["column"], "dtype": "f32"},
+        {"out": "less", "op": "sub", "in": ["real", 1]},
+        {"out": "root", "op": "sqrt", "in": ["less"]},
+        {"out": "count", "op": "iota", "size": 4},
+        {"out": "rising", "op": "cast", "in": ["count"], "dtype": "f32"},
+        {"out": "logits", "op": "mul", "in": ["root", "rising"]},
+    ]
+    inputs = {"ids": {"dtype": "i32", "shape": ["batch", "tokens"]}}
+    graph = tmp_path / "graph.json"
+    graph.write_text(
+        json.dumps({"format": 1, "inputs": inputs, "nodes": nodes, "outputs": ["logits"]})
+    )
+    stage = tinyfuse.ray.Generate(graph, device="cpu", max_tokens=2)
+    results = stage(pyarrow.table({"prompt": [[2], [0], [3]]})).to_pydict()
+    assert results["tokens"] == [[3, 3], None, [3, 3]]
+    assert results["error"][::2] == [None, None] and "NaN" in results["error"][1]
+    model = tinyfuse.load(graph, device="cpu")
+    with pytest.raises(tinyfuse.Error, match=r"prompt 1: .*NaN"):
+        model.generate([[2], [0]])
+    with pytest.raises(tinyfuse.Error, match="NaN"):
+        model.generate([0])
