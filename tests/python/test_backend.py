@@ -5,11 +5,13 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 from models import error_of
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 
 import tinyfuse
+from tinyfuse._torch import region, registry, strides
 
 pytestmark = pytest.mark.filterwarnings("error:tinyfuse leaves")
 
@@ -201,6 +203,32 @@ def test_strict_makes_that_an_error():
         compiled(partly_supported, strict=True)(torch.randn(5, 6))
     with pytest.raises(BackendCompilerFailed, match='no option "strictly"'):
         compiled(torch.sin, strictly=True)(torch.randn(5))
+
+
+def fail(*_):
+    raise ValueError("a fault of ours")
+
+
+@pytest.mark.parametrize("stage", ["tracing", "translation", "compilation"])
+def test_a_failure_falls_back(stage, device, monkeypatch):
+    def function(x, count):
+        return F.hardswish(x[1:]).sin().flatten() * count + x.shape[0] ** 0.5
+
+    if stage == "tracing":
+        table = strides.decompositions_with_eager_strides()
+        monkeypatch.setitem(table, torch.ops.aten.hardswish.default, fail)
+    elif stage == "translation":
+        monkeypatch.setitem(registry.LOWERINGS, "aten.sin.default", fail)
+    else:
+        monkeypatch.setattr(region, "Program", fail)
+    fast = compiled(function, dynamic=True)
+    with pytest.warns(UserWarning, match=f"{stage} failed with ValueError: a fault of ours"):
+        for rows in 4, 7:
+            x = torch.randn(rows, 3, device=device)
+            torch.testing.assert_close(fast(x, rows + 2), function(x, rows + 2))
+    torch.compiler.reset()
+    with pytest.raises((BackendCompilerFailed, tinyfuse.Error), match="a fault of ours"):
+        compiled(function, strict=True)(x, 2)
 
 
 def test_random_numbers_keep_their_order(device):

@@ -68,6 +68,31 @@ def save(folder, text, opset=18):
     return folder / "m.onnx"
 
 
+def test_a_negative_index_counts_from_the_end_unless_it_is_an_id(tmp_path):
+    text = """g (int64[n, 1] ids, int64[n] i, float[3, 2] x) => (float[] rows, float[] a, float[] b)
+        <float[3, 2] table = {1, 5, 2, 7, 4, 3}, int64[1] flat = {-1}> {
+        plain = Reshape(ids, flat)
+        rows = Gather(table, plain)
+        a = Gather(x, i)
+        b = Gather<axis = 1>(table, i)
+    }"""
+    model = tinyfuse.load(tinyfuse.from_onnx(save(tmp_path, text), tmp_path), device="cpu")
+    others = {"i": np.array([-1]), "x": np.arange(6, dtype=np.float32).reshape(3, 2)}
+    found = [each.tolist() for each in model(ids=np.array([[1]]), **others).values()]
+    assert found == [[[2, 7]], [[4, 5]], [[5], [7], [3]]]
+    with pytest.raises(tinyfuse.Error, match="out of range"):
+        model(ids=np.array([[-1]]), **others)
+
+
+@pytest.mark.parametrize(("op", "wanted"), [("Div", -3), ("Mod", 1)])
+def test_an_integer_divided_by_zero_is_an_error(op, wanted, tmp_path):
+    path = save(tmp_path, f"g (int64[1] a, int64[1] b) => (int64[1] y) {{ y = {op}(a, b) }}")
+    model = tinyfuse.load(tinyfuse.from_onnx(path, tmp_path), device="cpu")
+    assert model(a=np.array([-7]), b=np.array([2]))["y"].tolist() == [wanted]
+    with pytest.raises(tinyfuse.Error, match=r"divided.by.zero"):
+        model(a=np.array([-7]), b=np.array([0]))
+
+
 def test_arithmetic_of_shapes_leaves_no_nodes(tmp_path):
     path = save(
         tmp_path,

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import tinyfuse
 from tinyfuse._torch.registry import LOWERINGS
 
 
@@ -50,6 +51,7 @@ def moves(x, i):
         (torch.cat([x, i, x.new_empty(0)], 1), torch.stack([x, x], -1), x.repeat(2, 1, 2, 1)),
         (x.flip(0, 2), x.roll(2, 1), x.tril(1), F.pad(x, (1, -2, 0, 3), value=4), written),
         (torch.arange(9, 2, -2, device=x.device), torch.arange(0, 1, 0.3, device=x.device)),
+        x + torch.eye(*x.shape[1:], device=x.device),
     )
 
 
@@ -75,6 +77,7 @@ def layers(x, i):
         (F.layer_norm(x, [5], gain, gain), F.layer_norm(x, [4, 5]), F.group_norm(x, 2)),
         (F.conv1d(x, x[:2, :, :3], gain[:2], 2, 1), F.conv2d(image, image[..., :2, :2], stride=2)),
         F.conv2d(image, image[..., :2, :2], padding=(1, 2), dilation=2),
+        (F.batch_norm(x, gain[:4], gain[1:].abs(), gain[1:], gain[:4]), F.instance_norm(x)),
     )
 
 
@@ -84,10 +87,95 @@ def layers(x, i):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_against_pytorch(function, dynamic, device):
     x, i = torch.randn(3, 4, 5, device=device), torch.randint(-7, 8, (3, 4, 5), device=device)
-    compiled = torch.compile(
-        function, backend="tinyfuse", dynamic=dynamic, options={"strict": True}
-    )
-    torch.testing.assert_close(compiled(x, i), function(x, i), equal_nan=True)
+    torch.testing.assert_close(compiled(function, dynamic)(x, i), function(x, i), equal_nan=True)
+
+
+def compiled(function, dynamic=False):
+    return torch.compile(function, backend="tinyfuse", dynamic=dynamic, options={"strict": True})
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16])
+def test_a_remainder_rounds_its_number_first(dtype, device):
+    def function(x):
+        return x % 2.7, x.fmod(2.7), 1000.3 % x
+
+    x = torch.tensor([2.7, 1000, -77], dtype=dtype, device=device)
+    torch.testing.assert_close(compiled(function)(x), function(x), rtol=0, atol=0)
+
+
+def test_a_rounded_zero_keeps_its_sign(device):
+    x = torch.tensor([-0.25, -0.5, 0.25, -0.0], device=device)
+    assert compiled(torch.round)(x).signbit().tolist() == [True, True, False, True]
+
+
+@pytest.mark.parametrize("size", [1e19, 3e37, 1e-30])
+def test_a_spread_whose_squares_leave_the_type(size, device):
+    def function(x):
+        return *torch.std_mean(x), x.var()
+
+    x = torch.tensor([size, -size] * 4 + [size], device=device)
+    wanted = [each.float() for each in function(x.double())]
+    torch.testing.assert_close(compiled(function)(x), wanted, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_strides_are_eagers_where_its_fake_kernels_differ(dynamic, device):
+    def function(a, b):
+        return (a // b).exp(), F.batch_norm(a, b[0, :, 0], b[1, :, 0]), a.baddbmm(b, b.mT @ b)
+
+    a, b = torch.rand(5, 4, 3, device=device).permute(2, 1, 0), torch.rand(3, 4, 5, device=device)
+    found = compiled(function, dynamic)(a, b + 1)
+    torch.testing.assert_close(found, function(a, b + 1), check_stride=True)
+
+
+DIVISIONS = {
+    "floor": lambda a, b: a // b,
+    "trunc": lambda a, b: a.div(b, rounding_mode="trunc"),
+    "remainder": lambda a, b: a % b,
+    "fmod": lambda a, b: a.fmod(b),
+    "of a number": lambda a, b: 7 % b,
+}
+
+
+@pytest.mark.parametrize("function", DIVISIONS.values(), ids=DIVISIONS)
+def test_an_integer_divided_by_zero_is_an_error(function):
+    fast, a = compiled(function), torch.tensor([5, -6])
+    with pytest.raises(tinyfuse.Error, match=r"divided.by.zero"):
+        fast(a, torch.tensor([4, 0]))
+    assert torch.equal(fast(a, torch.tensor([4, -4])), function(a, torch.tensor([4, -4])))
+
+
+def test_an_integer_divided_by_the_number_zero_is_an_error():
+    with pytest.raises(tinyfuse.Error, match=r"divided.by.zero"):
+        compiled(lambda a: a % 0)(torch.tensor([5, -6]))
+
+
+LOOKUPS = {
+    "embedding": lambda x, i: F.embedding(i, x),
+    "index_select": lambda x, i: x.index_select(1, i),
+    "gather": lambda x, i: x.gather(1, i[None]),
+    "gather of a vector": lambda x, i: x[0].gather(0, i),
+    "index": lambda x, i: x[i],
+    "two indices": lambda x, i: x[i, i.flip(0)],
+    "take": lambda x, i: x[0].take(i),
+    "take_along_dim": lambda x, i: x.take_along_dim(i[None], 1),
+    "cross_entropy": lambda x, i: F.cross_entropy(x[:2], i),
+    "one_hot": lambda x, i: F.one_hot(i, 4),
+}
+
+
+@pytest.mark.parametrize("function", LOOKUPS.values(), ids=LOOKUPS)
+def test_an_index_is_refused_just_where_eager_refuses_it(function, device):
+    fast, x = compiled(function), torch.randn(4, 4)
+    for index in 3, 4, -1, -4, -5, -100, 2**32:
+        i = torch.tensor([1, index])
+        try:
+            wanted = function(x, i)  # on the CPU, since a GPU would not survive it
+        except (IndexError, RuntimeError):
+            with pytest.raises(tinyfuse.Error, match="out of range"):
+                fast(x.to(device), i.to(device))
+        else:
+            torch.testing.assert_close(fast(x.to(device), i.to(device)).cpu(), wanted)
 
 
 def test_every_name_in_the_table_is_an_op():

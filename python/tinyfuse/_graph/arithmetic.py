@@ -49,12 +49,18 @@ def truncate(x: Value) -> Value:
     return (x < 0).where(ceil(x), x.op("floor")) if x.dtype in FLOATS else x
 
 
+def signed_zero(x: Value, like: Value) -> Value:
+    """Gives each zero of `x` the sign of `like`, which must be finite there."""
+    return x.op("eq", 0).where(like * 0, x) if x.dtype in FLOATS else x
+
+
 def round_to_even(x: Value) -> Value:
     def rounded(x: Value) -> Value:
         below = x.op("floor")
         rest = x - below
         is_odd = below.op("mod", 2).op("ne", 0)
-        return ((rest > 0.5) | (rest.op("eq", 0.5) & is_odd)).where(below + 1, below)
+        rounds_up = (rest > 0.5) | (rest.op("eq", 0.5) & is_odd)
+        return signed_zero(rounds_up.where(below + 1, below), x)
 
     return in_f32(rounded, x) if x.dtype in FLOATS else x
 
@@ -104,11 +110,21 @@ def power(x: Value, exponent: float) -> Value:
     return in_f32(lambda x: x.op("pow", exponent), x)
 
 
+def checked_divisor(x: Value) -> Value:
+    """Makes a call fail if an integer is 0, where the graph format's division would give 0."""
+    graph = x.graph
+    if x.dtype not in INTEGERS or graph.is_within(x, 1):
+        return x
+    if x.known is not None and x.known.dtype != object and x.known.all():
+        return x
+    return graph.checked(x, x.op("eq", 0), "an integer is divided by zero")
+
+
 def truncated_remainder(a: Value, b: Value) -> Value:
     """It has the sign of `a`, as in C."""
     if a.dtype in FLOATS:
         rest = a.op("abs").op("mod", b.op("abs"))
-        return (a < 0).where(-rest, rest)
+        return signed_zero((a < 0).where(-rest, rest), a)
     rest = a.op("mod", b)
     return (rest.op("ne", 0) & (a < 0).op("ne", b < 0)).where(rest - b, rest)
 

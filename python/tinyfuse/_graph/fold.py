@@ -36,6 +36,13 @@ def _exact(array: Array) -> Array:
     return array
 
 
+def _gather(x: Array, indices: Array, axis: int, from_end: bool) -> Array:
+    positions = indices.astype(np.int64)
+    if not from_end and (positions < 0).any():
+        raise IndexError
+    return np.take(x, positions, axis)
+
+
 _COMPARISONS: dict[str, Callable[..., object]] = {
     "eq": _equal,
     "ne": lambda a, b: not _equal(a, b),
@@ -78,7 +85,7 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     ],
     "concat": lambda *parts, axis: np.concatenate(parts, axis),
     "reduce_sum": lambda x, axis, keepdims=False: _exact(x).sum(axis, keepdims=keepdims),
-    "gather": lambda x, indices, axis: np.take(x, indices.astype(np.int64), axis),
+    "gather": _gather,
 }
 ELEMENTWISE = {*_ON_INTEGERS, "pow", "where"}
 

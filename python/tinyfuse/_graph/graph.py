@@ -219,6 +219,14 @@ class Graph:
                     self._name_of(self._append(name, {"op": "iota", "size": size}))
                 )
 
+    def checked(self, x: Value, is_bad: Value, reason: str) -> Value:
+        """The integers `x`, but a call fails if any is bad. Only a gather can refuse a value, so
+        this adds the zero from a table that has no other row."""
+        table = self.weight("zero", x.dtype, [1], np.zeros(1, NUMPY_TYPES[x.dtype]))
+        operands = [table.name, self._name_of(is_bad.cast("i32"))]
+        name = self._claim(f"{self.scope}.{reason}".lstrip("."))
+        return x + self._append(name, {"op": "gather", "in": operands, "from_end": False})
+
     def is_within(self, indices: Value, low: Extent, high: Extent | None = None) -> bool:
         """Whether every element provably lies from `low` to `high`, or to where it would wrap."""
         if high is None:

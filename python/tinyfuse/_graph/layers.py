@@ -89,7 +89,7 @@ def _windows(x: Value, axis: int, width: Extent, stride: int, dilation: int) -> 
         whole = shapes.cut(x, axis, 0, count * width)
         return shapes.reshape(whole, (*x.shape[:axis], count, width, *x.shape[axis + 1 :]))
     starts = shapes.unsqueeze(x.graph.iota(count) * stride, 1)
-    return shapes.take(x, axis, [starts + x.graph.iota(width) * dilation])
+    return shapes.take(x, axis, [starts + x.graph.iota(width) * dilation], from_end=False)
 
 
 def convolution(

@@ -1,6 +1,12 @@
 """Collects the ops that a model has and tinyfuse lacks, so that one message names them all."""
 
 
+def summary_of(error: Exception) -> str:
+    """Its type and its first line, as a reason."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
 class Refusals:
     """The ops that could not be imported, each with its first place and its reason."""
 

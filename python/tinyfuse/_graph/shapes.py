@@ -88,7 +88,7 @@ def select(x: Value, axis: int, index: Extent) -> Value:
     if provably_le(index, -1):
         index += x.shape[axis_of(axis, x.rank)]
     elif not provably_le(0, index):
-        return x.op("gather", index, axis=axis)
+        return x.op("gather", index, axis=axis, from_end=True)
     x.graph.require(index, f"the index of axis {axis} is out of range")
     return squeeze(cut(x, axis, index, index + 1), [axis])
 
@@ -135,29 +135,30 @@ def distances(graph: Graph, rows: Extent, columns: Extent) -> Value:
     return graph.iota(columns) - unsqueeze(graph.iota(rows), 1)
 
 
-def take(x: Value, axis: int, indices: Sequence[Value]) -> Value:
-    """Indexes neighbouring axes, from `axis` on, with tensors that broadcast together."""
+def take(x: Value, axis: int, indices: Sequence[Value], *, from_end: bool) -> Value:
+    """Indexes neighbouring axes, from `axis` on, with tensors that broadcast together. A negative
+    index is an error, unless it counts `from_end`."""
     axis = axis_of(axis, x.rank)
     if len(indices) == 1:
-        return x.op("gather", indices[0], axis=axis)
+        return x.op("gather", indices[0], axis=axis, from_end=from_end)
     graph, sizes = x.graph, x.shape[axis : axis + len(indices)]
     offset, valid = None, None
     for index, size in zip(indices, sizes, strict=True):
         index = index.cast("i64")
         if not graph.is_within(index, 0, size - 1):
-            fits = (index >= -size) & (index < size)
+            fits = (index >= (-size if from_end else 0)) & (index < size)
             valid = fits if valid is None else valid & fits
-            index = (index < 0).where(index + size, index)
+            index = (index < 0).where(index + size, index) if from_end else index
         offset = index if offset is None else offset * size + index
     assert offset is not None
     if valid is not None:
         offset = valid.where(offset, count_of(sizes))  # which the gather refuses
     flat = reshape(x, (*x.shape[:axis], count_of(sizes), *x.shape[axis + len(indices) :]))
-    return flat.op("gather", offset, axis=axis)
+    return flat.op("gather", offset, axis=axis, from_end=False)
 
 
-def take_along(x: Value, axis: int, indices: Value) -> Value:
+def take_along(x: Value, axis: int, indices: Value, *, from_end: bool) -> Value:
     """As numpy.take_along_axis, except that the other axes of `indices` may be shorter."""
     axis = axis_of(axis, x.rank)
     own = [along(x.graph.iota(size), k, x.rank) for k, size in enumerate(indices.shape)]
-    return take(x, 0, [*own[:axis], indices, *own[axis + 1 :]])
+    return take(x, 0, [*own[:axis], indices, *own[axis + 1 :]], from_end=from_end)

@@ -218,7 +218,9 @@ def rotate(call: Call, x: Value, cos: Value, sin: Value, positions: Value | None
     heads = _split_heads(x, count or call.need("num_heads")) if is_flat else x
     size = call.get("rotary_embedding_dim") or heads.shape[-1]
     cos, sin = (
-        shapes.unsqueeze(table if positions is None else shapes.take(table, 0, [positions]), 1)
+        shapes.unsqueeze(
+            table if positions is None else shapes.take(table, 0, [positions], from_end=False), 1
+        )
         for table in (cos, sin)
     )
     # Partners are neighbours, or half a head apart.

@@ -17,6 +17,10 @@ def _of_many(name: str) -> Function:
     return lambda *values: reduce(named(name), values)
 
 
+def _whole_quotient(a: Value, b: Value) -> Value:
+    return arithmetic.truncated_quotient(a, arithmetic.checked_divisor(b))
+
+
 def _unit_interval(x: Value) -> Value:
     return x.op("max", 0).op("min", 1)
 
@@ -34,7 +38,7 @@ _PLAIN: dict[str, Function] = {name: named(name.lower()) for name in _SAME_NAME.
     "Max": _of_many("max"),
     "Sum": _of_many("add"),
     "Mean": in_steps(lambda *values: _of_many("add")(*values) / len(values)),
-    "Div": lambda a, b: a / b if a.dtype in FLOATS else arithmetic.truncated_quotient(a, b),
+    "Div": lambda a, b: a / b if a.dtype in FLOATS else _whole_quotient(a, b),
     "Reciprocal": arithmetic.reciprocal,
     "Ceil": arithmetic.ceil,
     "Round": arithmetic.round_to_even,
@@ -91,6 +95,7 @@ def power(call: Call, x: Value, exponent: Value) -> Value:
 
 @lowers("Mod")
 def remainder(call: Call, a: Value, b: Value) -> Value:
+    b = arithmetic.checked_divisor(b)
     return arithmetic.truncated_remainder(a, b) if call.get("fmod") else a.op("mod", b)
 
 

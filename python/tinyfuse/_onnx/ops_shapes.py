@@ -189,12 +189,14 @@ def gather(call: Call, x: Value, indices: Value) -> Value:
     axis = call.get("axis", 0)
     if indices.known is not None and indices.rank == 0:  # a view, where a gather would copy
         return shapes.select(x, axis, indices.known.item())
-    return shapes.take(x, axis, [indices])
+    if x.known is not None and indices.known is None and x.rank == 2 and axis in (0, -2):
+        return x.op("gather", indices, axis=0)  # which refuses negative ids of an input
+    return shapes.take(x, axis, [indices], from_end=True)
 
 
 @lowers("GatherElements")
 def gather_elements(call: Call, x: Value, indices: Value) -> Value:
-    return shapes.take_along(x, call.get("axis", 0), indices)
+    return shapes.take_along(x, call.get("axis", 0), indices, from_end=True)
 
 
 @lowers("GatherND")
@@ -204,4 +206,5 @@ def gather_points(call: Call, x: Value, indices: Value) -> Value:
         raise Error("the last size of its indices must be fixed")
     batch = indices.shape[: call.get("batch_dims", 0)]
     rows = [shapes.along(call.graph.iota(size), axis, rank) for axis, size in enumerate(batch)]
-    return shapes.take(x, 0, [*rows, *[shapes.select(indices, -1, k) for k in range(count)]])
+    points = [shapes.select(indices, -1, k) for k in range(count)]
+    return shapes.take(x, 0, [*rows, *points], from_end=True)

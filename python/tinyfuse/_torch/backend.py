@@ -15,13 +15,16 @@ from typing import Any, NoReturn
 import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
 
 from .._core import Error
 from .._graph.graph import LARGEST_SIZE
+from .._graph.refusals import summary_of
 from .partition import Partition, Region
 from .region import CompiledRegion
-from .registry import decompositions
+from .registry import one_hot
+from .strides import decompositions_with_eager_strides
 
 _OPTIONS = ("strict", "copy_weights", "save")
 
@@ -50,7 +53,8 @@ def compile_graph(
     def compile_region(region: Region) -> CompiledRegion:
         folder = Path(settings["save"]).absolute() if settings.get("save") else None
         folder = folder and folder / str(next(_saved[folder]))
-        return CompiledRegion(region, names, bool(settings.get("copy_weights")), folder)
+        copies_weights = bool(settings.get("copy_weights"))
+        return CompiledRegion(region, names, copies_weights, folder, leave_to_pytorch)
 
     def compile_aten(aten: GraphModule, examples: Sequence[object]) -> object:
         _guard_ranges(examples)
@@ -60,22 +64,27 @@ def compile_graph(
         return make_boxed_func(partition.rewrite(compile_region).forward)
 
     _fix_floats(module)
+    _check_classes(module)
     backend = aot_autograd(
         inference_compiler=compile_aten,
         fw_compiler=_refuse_training,
         partition_fn=_refuse_training,
-        decompositions=decompositions(),
+        decompositions=decompositions_with_eager_strides(),
     )
-    compiled: Callable[..., object]
     try:
         with _floats_as_numbers():
-            compiled = backend(module, example_inputs)
+            compiled: Callable[..., object] = backend(module, example_inputs)
     except _NeedsGradientsError:
-        compiled = module.forward
+        why = "a call that needs gradients. For inference, use torch.no_grad()."
+    except Exception as error:
+        if settings.get("strict") or isinstance(error, RestartAnalysis):
+            raise
+        why = f"a graph whose tracing failed with {summary_of(error)}"
     else:
         return compiled
-    leave_to_pytorch("a call that needs gradients. For inference, use torch.no_grad().")
-    return compiled
+    leave_to_pytorch(why)
+    uncompiled: Callable[..., object] = module.forward
+    return uncompiled
 
 
 class _NeedsGradientsError(Exception):
@@ -107,6 +116,17 @@ def _fix_floats(module: GraphModule) -> None:
         number = node.meta.get("example_value")
         if isinstance(number, torch.SymFloat) and number.node.has_hint():
             float(number)
+
+
+def _check_classes(module: GraphModule) -> None:
+    """PyTorch takes one_hot apart before it looks at a backend's decompositions."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.one_hot):
+        with module.graph.inserting_before(node):
+            checked = module.graph.call_function(one_hot, node.args, node.kwargs)
+        checked.meta = node.meta
+        node.replace_all_uses_with(checked)
+        module.graph.erase_node(node)
+    module.recompile()
 
 
 def _guard_ranges(examples: Sequence[object]) -> None:

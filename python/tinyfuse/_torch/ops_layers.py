@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._core import Error
+from .._core import Error, provably_le
 from .._graph import arithmetic, layers, shapes
 from .._graph.graph import Extent, Operand, Value
 from .ops_pointwise import compute
@@ -58,23 +58,44 @@ def least(call: Call, x: Value, dim: int, keepdim: bool = False) -> Result:
     return arithmetic.reduce("reduce_min", x, _axes(x, dim), keepdim), argmin(call, x, dim, keepdim)
 
 
-@lowers("var_mean.correction")
-def variance_and_mean(
-    call: Call, x: Value, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+def _spread(
+    x: Value, dim: Dims, correction: float | None, keepdim: bool, is_root: bool
 ) -> tuple[Value, Value]:
-    axes, x = _axes(x, dim), x.cast("f32")
-    mean = arithmetic.reduce("reduce_mean", x, axes, True)
-    squares = arithmetic.reduce("reduce_sum", (x - mean) * (x - mean), axes, keepdim)
-    count = call.graph.scalar(shapes.count_of([x.shape[axis] for axis in axes]), "f32")
-    variance = squares / (count - (1 if correction is None else correction)).op("max", 0)
-    return call.value(variance), call.value(shapes.reshape(mean, variance.shape))
+    """The variance or its root, and the mean, in f32."""
+    axes, wide = _axes(x, dim), x.cast("f32")
+    count = shapes.count_of([x.shape[axis] for axis in axes])
+    unit = x.graph.scalar(1, "f32")
+    if x.dtype != "f16" and provably_le(1, count):
+        # Squares could leave the range of f32 where the result does not. A power of 2 is exact.
+        most = arithmetic.reduce("reduce_max", wide.op("abs"), axes, True)
+        unit = (most > 2.0**48).where(2.0**80, (most < 2.0**-32).where(2.0**-80, unit))
+        wide /= unit
+    mean = arithmetic.reduce("reduce_mean", wide, axes, True)
+    squares = arithmetic.reduce("reduce_sum", (wide - mean) * (wide - mean), axes, True)
+    degrees = x.graph.scalar(count, "f32") - (1 if correction is None else correction)
+    variance = squares / degrees.op("max", 0)
+    spread, mean = variance.op("sqrt") * unit if is_root else variance * unit * unit, mean * unit
+    dropped = () if keepdim else axes
+    return shapes.squeeze(spread, dropped), shapes.squeeze(mean, dropped)
 
 
-@lowers("var.correction prims.var")
-def variance(
-    call: Call, x: Value, dim: Dims = None, correction: float | None = None, keepdim: bool = False
-) -> Value:
-    return variance_and_mean(call, x, dim, correction, keepdim)[0]
+def _register_spread(names: str, is_root: bool, has_mean: bool) -> None:
+    @lowers(names)
+    def lower(
+        call: Call,
+        x: Value,
+        dim: Dims = None,
+        correction: float | None = None,
+        keepdim: bool = False,
+    ) -> Result:
+        results = _spread(x, dim, correction, keepdim, is_root)
+        return results if has_mean else results[0]
+
+
+_register_spread("var.correction prims.var", is_root=False, has_mean=False)
+_register_spread("var_mean.correction", is_root=False, has_mean=True)
+_register_spread("std.correction", is_root=True, has_mean=False)
+_register_spread("std_mean.correction", is_root=True, has_mean=True)
 
 
 @lowers("linalg_vector_norm")
@@ -143,6 +164,25 @@ def layer_norm(
     eps: float,
 ) -> Result:
     return layers.norm("layer_norm", x, len(shape), gain, shift, eps), None, None
+
+
+@lowers("_native_batch_norm_legit_no_training")
+def batch_norm(
+    call: Call,
+    x: Value,
+    gain: Value | None,
+    shift: Value | None,
+    mean: Value,
+    variance: Value,
+    momentum: float,
+    eps: float,
+) -> Result:
+    def by_channel(vector: Value) -> Value:
+        return shapes.along(vector.cast("f32"), 1, x.rank)
+
+    y = (x.cast("f32") - by_channel(mean)) * (by_channel(variance) + eps).op("rsqrt")
+    y = y if gain is None else y * by_channel(gain)
+    return y if shift is None else y + by_channel(shift), None, None
 
 
 @lowers("convolution")

@@ -38,22 +38,28 @@ def _on_bools(name: str, otherwise: str | None = None) -> Function:
     return function
 
 
+def _sign(x: Value) -> Value:
+    """That of NaN is 0."""
+    return x if x.dtype == "bool" else (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
+
+
+_multiply = _on_bools("and", "mul")
+
 _SAME_NAME = "neg abs exp log sqrt rsqrt sin cos tanh erf floor relu sigmoid silu"
 _ARITHMETIC: dict[str, Function] = {name: named(name) for name in _SAME_NAME.split()} | {
     "reciprocal": arithmetic.reciprocal,
     "ceil": arithmetic.ceil,
     "trunc": arithmetic.truncate,
     "round": arithmetic.round_to_even,
-    "sign": lambda x: (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype),
+    "frac": lambda x: x - arithmetic.truncate(x),
+    "sign": _sign,
     "log1p": arithmetic.log1p,
     "expm1": arithmetic.expm1,
     "log2": in_steps(lambda x: x.op("log") / math.log(2)),
     "log10": in_steps(lambda x: x.op("log") / math.log(10)),
     "exp2": lambda x: x.graph.op("pow", 2, x),
     "tan": arithmetic.tan,
-    "mul.Tensor mul.Scalar": _on_bools("and", "mul"),
-    "remainder.Tensor remainder.Scalar": named("mod"),
-    "fmod.Tensor fmod.Scalar": arithmetic.truncated_remainder,
+    "mul.Tensor mul.Scalar": _multiply,
     "pow.Tensor_Tensor pow.Scalar": named("pow"),
     "minimum min.other": named("min"),
     "maximum max.other": named("max"),
@@ -92,7 +98,7 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
 def _sum(call: Call, function: Function, a: Operand, b: Operand, alpha: Operand) -> Value:
     if isinstance(alpha, int | float) and alpha == 1:
         return compute(call, function, a, b)
-    return compute(call, lambda a, b, alpha: function(a, b * alpha), a, b, alpha)
+    return compute(call, lambda a, b, alpha: function(a, _multiply(b, alpha)), a, b, alpha)
 
 
 @lowers("add.Tensor add.Scalar")
@@ -105,6 +111,25 @@ def sub(call: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
     return _sum(call, named("sub"), a, b, alpha)
 
 
+def _divisor(call: Call, x: Value) -> Value:
+    """PyTorch refuses an integer 0 only on the CPU, so code for a GPU may mask out its result."""
+    return arithmetic.checked_divisor(x) if call.node.meta["val"].is_cpu else x
+
+
+# Unlike other arithmetic, the remainders round a number to 16 bits first.
+
+
+@lowers("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
+def remainder(call: Call, a: Operand, b: Operand) -> Value:
+    a = call.value(a)
+    return arithmetic.signed_zero(a.op("mod", _divisor(call, call.value(b))), a)
+
+
+@lowers("fmod.Tensor fmod.Scalar")
+def fmod(call: Call, a: Operand, b: Operand) -> Value:
+    return arithmetic.truncated_remainder(call.value(a), _divisor(call, call.value(b)))
+
+
 def _floor_quotient(a: Value, b: Value) -> Value:
     if a.dtype not in FLOATS:
         return a / b
@@ -113,7 +138,8 @@ def _floor_quotient(a: Value, b: Value) -> Value:
     def exact(a: Value, b: Value) -> Value:
         whole = arithmetic.round_to_even((a - arithmetic.truncated_remainder(a, b)) / b)
         is_below = a.op("mod", b).op("ne", 0) & (a < 0).op("ne", b < 0)
-        return b.op("eq", 0).where(a / b, is_below.where(whole - 1, whole))
+        floored = arithmetic.signed_zero(is_below.where(whole - 1, whole), a / b)
+        return b.op("eq", 0).where(a / b, floored)
 
     return arithmetic.in_f32(exact, a, b)
 
@@ -121,7 +147,12 @@ def _floor_quotient(a: Value, b: Value) -> Value:
 @lowers("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
 def div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     modes = {None: named("div"), "floor": _floor_quotient, "trunc": arithmetic.truncated_quotient}
-    return compute(call, modes[rounding_mode], a, b)
+    return compute(call, lambda a, b: modes[rounding_mode](a, _divisor(call, b)), a, b)
+
+
+@lowers("floor_divide floor_divide.Scalar")
+def floor_divide(call: Call, a: Operand, b: Operand) -> Value:
+    return div(call, a, b, "floor")
 
 
 @lowers("pow.Tensor_Scalar")
@@ -129,6 +160,17 @@ def power(call: Call, x: Value, exponent: Operand) -> Value:
     if isinstance(exponent, int | float):
         return arithmetic.power(call.value(x), exponent)
     return compute(call, named("pow"), x, exponent)
+
+
+@lowers("round.decimals")
+def round_to_decimals(call: Call, x: Value, decimals: int) -> Value:
+    def rounded(x: Value) -> Value:
+        factor = 10.0 ** abs(decimals)
+        if decimals < 0:
+            return arithmetic.round_to_even(x / factor) * factor
+        return arithmetic.round_to_even(x * factor) / factor
+
+    return arithmetic.in_f32(rounded, x)
 
 
 @lowers("clamp clamp.Tensor")

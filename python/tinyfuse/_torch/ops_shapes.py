@@ -14,7 +14,7 @@ from .registry import Call, lowers
 # Options of layout and memory change no value, so these take any.
 
 
-@lowers("alias clone detach lift_fresh_copy _to_copy prims.convert_element_type")
+@lowers("alias clone detach lift_fresh_copy _to_copy prims.convert_element_type prims.copy_strided")
 def same(call: Call, x: Value, *_: object, **__: object) -> Value:
     return call.value(x)
 
@@ -44,12 +44,17 @@ def arange(call: Call, start: Operand, end: Operand, step: Operand = 1, **_: obj
     dtype = "f32" if call.dtype in FLOATS else call.dtype
     numbers = call.graph.iota(call.shape[0]).cast(dtype)
     numbers = numbers if step == 1 else numbers * call.value(step, dtype)
-    return call.value(numbers if start == 0 else numbers + call.value(start, dtype))
+    return call.value(numbers if start == 0 and step == 1 else numbers + call.value(start, dtype))
 
 
 @lowers("prims.iota")
 def iota(call: Call, length: Extent, *, start: Extent, step: Extent, **_: object) -> Value:
     return arange(call, start, 0, step)
+
+
+@lowers("eye eye.m")
+def eye(call: Call, *_: object, **__: object) -> Value:
+    return call.value(shapes.distances(call.graph, *call.shape).op("eq", 0))
 
 
 @lowers("view _unsafe_view reshape unsqueeze")
@@ -153,21 +158,14 @@ def slice_scatter(
         return shapes.concat([around[0], part, around[1]], dim)
     offset = call.graph.iota(x.shape[dim]) - first
     is_hit = (offset >= 0) & (offset < count * step) & offset.op("mod", step).op("eq", 0)
-    spread = shapes.take(part, dim, [is_hit.where(offset / step, 0)])
+    spread = shapes.take(part, dim, [is_hit.where(offset / step, 0)], from_end=False)
     return shapes.along(is_hit, dim, x.rank).where(spread, x)
-
-
-def _never_negative(indices: Value, size: Extent) -> Value:
-    """For ops in which a negative index is an error, and does not count from the end."""
-    if indices.graph.is_within(indices, 0):
-        return indices
-    return (indices < 0).where(size, indices)
 
 
 @lowers("index_select")
 def index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
     x = x if x.rank > 0 else shapes.reshape(x, [1])
-    return shapes.take(x, dim, [_never_negative(index, x.shape[dim])])
+    return shapes.take(x, dim, [index], from_end=False)
 
 
 @lowers("embedding")
@@ -178,7 +176,12 @@ def embedding(call: Call, weight: Value, indices: Value, *_: object) -> Value:
 @lowers("gather")
 def gather(call: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     x, index = (each if each.rank > 0 else shapes.reshape(each, [1]) for each in (x, index))
-    return shapes.take_along(x, dim, _never_negative(index, x.shape[dim]))
+    return shapes.take_along(x, dim, index, from_end=False)
+
+
+@lowers("take")
+def take(call: Call, x: Value, index: Value) -> Value:
+    return shapes.take(shapes.reshape(x, [shapes.count_of(x.shape)]), 0, [index], from_end=True)
 
 
 @lowers("index.Tensor _unsafe_index.Tensor")
@@ -190,4 +193,4 @@ def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     if max(given) - first >= len(given):  # axes that are apart come to the front
         x = shapes.transpose(x, [*given, *[axis for axis in range(x.rank) if axis not in given]])
         first = 0
-    return shapes.take(x, first, list(given.values()))
+    return shapes.take(x, first, list(given.values()), from_end=True)

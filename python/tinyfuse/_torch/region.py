@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,19 +15,14 @@ from .._core import Error
 from .._graph import shapes
 from .._graph.folder import write_folder
 from .._graph.graph import Extent, Graph, Value
+from .._graph.refusals import summary_of
 from .partition import Region
 from .program import RESET, Layout, Program, Source
-from .symbols import Symbols, hint_of
+from .symbols import Symbols, hint_of, value_of
 from .tensors import name_of, to_array
 from .translate import Translator
 
-
-@dataclass
-class _Loaded:
-    program: Program
-    inputs: list[int]  # positions among the region's arguments, as are the sizes
-    sizes: list[int]  # of symbols that no input's shape gives
-    parameters: list[weakref.ref[torch.Tensor]]  # those that it has copied
+_Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 
 
 def _check_as_traced(tensor: torch.Tensor, traced: torch.Tensor) -> None:
@@ -39,21 +34,41 @@ def _check_as_traced(tensor: torch.Tensor, traced: torch.Tensor) -> None:
         raise Error(f"a tensor is not of the type, shape or device that was traced. {RESET}")
 
 
+def _run_in_pytorch(region: Region, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    values = region.constants | dict(zip(region.inputs, arguments, strict=False))
+    sizes = dict(zip(region.symbols, arguments[len(region.inputs) :], strict=True))
+
+    def read(node: Node) -> object:
+        return values[node] if node in values else value_of(node.meta["val"], sizes)
+
+    for node in region.nodes:
+        given, named = torch.fx.node.map_arg((node.args, node.kwargs), read)
+        values[node] = node.target(*given, **named)
+    return [values[node] for node in region.outputs]
+
+
 class CompiledRegion:
     """It compiles at its first call, when it sees real tensors."""
 
     def __init__(
-        self, region: Region, names: Mapping[int, str], copies_weights: bool, folder: Path | None
+        self,
+        region: Region,
+        names: Mapping[int, str],
+        copies_weights: bool,
+        folder: Path | None,
+        leave_to_pytorch: Callable[[str], None],
     ) -> None:
-        """`names` has those of the parameters, by their `id`."""
+        """`names` has those of the parameters, by their `id`. The last is told why, if the region
+        fails to compile."""
         self.__name__ = "tinyfuse_region"
         self._region = region
         self._names = names
         self._folder = folder
+        self._leave_to_pytorch = leave_to_pytorch
         # The positions of the arguments to copy, which the first call shows.
         self._weights: list[int] | None = None if copies_weights else []
         # By the ids of those arguments, since PyTorch runs one graph for all modules of a class.
-        self._loaded: dict[tuple[int, ...], _Loaded] = {}
+        self._loaded: dict[tuple[int, ...], tuple[_Run, list[weakref.ref[torch.Tensor]]]] = {}
         self._loading = threading.Lock()
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
@@ -63,9 +78,13 @@ class CompiledRegion:
         if key not in self._loaded:
             with self._loading:
                 if key not in self._loaded:
-                    self._loaded[key] = self._load(arguments, self._weights, key)
-        loaded = self._loaded[key]
-        return loaded.program(self._tensors(arguments, loaded.inputs, loaded.sizes))
+                    # A copy goes when one of its parameters does, whose id another may then take.
+                    owners = [
+                        weakref.ref(arguments[k], lambda _: self._loaded.pop(key, None))
+                        for k in self._weights
+                    ]
+                    self._loaded[key] = self._load(arguments, set(self._weights)), owners
+        return self._loaded[key][0](arguments)
 
     def _tensors(
         self, arguments: Sequence[torch.Tensor], inputs: list[int], sizes: list[int]
@@ -83,25 +102,25 @@ class CompiledRegion:
             and not any(isinstance(size, torch.SymInt) for size in node.meta["val"].shape)
         ]
 
-    def _load(
-        self, arguments: Sequence[torch.Tensor], weights: list[int], key: tuple[int, ...]
-    ) -> _Loaded:
+    def _load(self, arguments: Sequence[torch.Tensor], weights: set[int]) -> _Run:
         for node, tensor in zip(self._region.inputs, arguments, strict=False):
             _check_as_traced(tensor, node.meta["val"])
-        source, inputs, sizes = self._write(arguments, set(weights))
+        try:
+            source, inputs, sizes = self._write(arguments, weights)
+            first_call = self._tensors(arguments, inputs, sizes)
+            program = Program("the compiled graph", source, first_call, self._region.device)
+        except Exception as error:
+            self._leave_to_pytorch(f"a graph whose compilation failed with {summary_of(error)}")
+            return partial(_run_in_pytorch, self._region)
         if self._folder is not None:
             write_folder(self._folder, source.text, source.weights)
-        first_call = self._tensors(arguments, inputs, sizes)
-        program = Program("the compiled graph", source, first_call, self._region.device)
-        # A copy goes when one of its parameters does, whose id another tensor may then take.
-        parameters = [
-            weakref.ref(arguments[k], lambda _: self._loaded.pop(key, None)) for k in weights
-        ]
-        return _Loaded(program, inputs, sizes, parameters)
+        return lambda given: program(self._tensors(given, inputs, sizes))
 
     def _write(
         self, arguments: Sequence[torch.Tensor], weights: set[int]
     ) -> tuple[Source, list[int], list[int]]:
+        """The graph, and the positions of the arguments that are its inputs, and of the symbols
+        that no input's shape gives."""
         region = self._region
         positions = {node: k for k, node in enumerate(region.inputs)}
         names = [f"output_{k}" for k in range(len(region.outputs))]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -47,8 +48,8 @@ ADVICE = {
 
 # Beyond those that PyTorch takes to reach its core set of ops.
 _ALSO_DECOMPOSED = (
-    "_native_batch_norm_legit_no_training _native_batch_norm_legit_functional _adaptive_avg_pool2d "
-    "elu hardtanh leaky_relu native_batch_norm native_group_norm select_scatter"
+    "_native_batch_norm_legit_functional _adaptive_avg_pool2d elu hardtanh leaky_relu "
+    "_native_batch_norm_legit.no_stats native_batch_norm native_group_norm select_scatter"
 )
 
 
@@ -64,8 +65,26 @@ def lowers(names: str) -> Callable[[_Function], _Function]:
     return register
 
 
+def one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """PyTorch's own, once traced, gives a row of zeros for a class that is out of range."""
+    count = input.max().item() + 1 if num_classes == -1 else num_classes
+    classes = torch.arange(count, device=input.device)
+    checked = classes.index_select(0, input.flatten()).view(*input.shape, 1)
+    return (checked == classes).long()
+
+
+def _only_for_floats(decomposition: Callable[..., object], *args: object, **kwargs: Any) -> object:  # noqa: ANN401
+    """Eager mode makes a range's ends whole first, and the decomposition does not."""
+    is_float = (kwargs.get("dtype") or torch.float32).is_floating_point
+    return decomposition(*args, **kwargs) if is_float else NotImplemented
+
+
 @cache
 def decompositions() -> dict[Any, Any]:
-    more = [getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED.split()]
+    more = [operator.attrgetter(name)(torch.ops.aten) for name in _ALSO_DECOMPOSED.split()]
     table = {**torch._decomp.core_aten_decompositions(), **torch._decomp.get_decompositions(more)}
+    table[torch.ops.aten.one_hot.default] = one_hot
+    for op in table:
+        if str(op).startswith(("aten.linspace.", "aten.logspace.")):
+            table[op] = partial(_only_for_floats, table[op])
     return {op: function for op, function in table.items() if str(op) not in LOWERINGS}

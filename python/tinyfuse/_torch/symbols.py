@@ -38,6 +38,14 @@ def hint_of(number: int | torch.SymInt) -> int:
     return number if isinstance(number, int) else int(number.node.hint)
 
 
+def value_of(number: Any, sizes: Mapping[sympy.Symbol, int]) -> Any:  # noqa: ANN401
+    """Its value where the symbols are these sizes."""
+    if not isinstance(number, SYMBOLIC):
+        return number
+    known = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
+    return number.node.pytype(number.node.expr.subs(known))
+
+
 def _kind_of(expression: sympy.Expr) -> str:
     return type(expression).__name__
 
@@ -65,6 +73,10 @@ class Symbols:
         if not expression.free_symbols:
             return float(expression) if isinstance(number, torch.SymFloat) else bool(expression)
         return self._real(expression)
+
+    def hints(self) -> dict[sympy.Symbol, int]:
+        """The value of each symbol in the example."""
+        return {symbol: int(self._shape_env.size_hint(symbol)) for symbol in self.declared}
 
     def whole(self, expression: sympy.Expr) -> Extent:
         kind = _kind_of(expression)

@@ -14,6 +14,7 @@ from torch.fx import Node
 from .._core import Error
 from .._graph import shapes
 from .._graph.graph import Graph, Value
+from .._graph.refusals import summary_of
 from . import ops_layers, ops_pointwise, ops_shapes  # noqa: F401 (they fill the table)
 from .registry import ADVICE, LOWERINGS, Call, Result
 from .symbols import SYMBOLIC, Symbols, expression_of
@@ -65,6 +66,14 @@ class Translator:
 
     def add(self, node: Node) -> None:
         """Raises an Error with the reason, which is empty for an op that is not in the table."""
+        try:
+            self._add(node)
+        except Error:
+            raise
+        except Exception as error:
+            raise Error(f"its translation failed with {summary_of(error)}") from error
+
+    def _add(self, node: Node) -> None:
         self.graph.scope = place_of(node)
         if node.target is operator.getitem:
             source, position = node.args
