@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from models import FAMILIES, LAYERS, PlainGpt, error_of, make_inputs, make_transformer
 from safetensors.numpy import load_file, save_file
 from torch import nn
@@ -149,6 +151,66 @@ def test_a_batch_of_one_that_matters_stays_one(function, tmp_path):
     x = torch.randn(1, 4)
     model = tinyfuse.load(tinyfuse.from_torch(Calls(function), x, tmp_path))
     torch.testing.assert_close(model(x=x)["output"], function(None, x))
+
+
+BRANCHES = {
+    "on the batch": (lambda self, x: x * (2 if x.shape[0] == 1 else 3), {(1, 1), (1, 5)}),
+    "on the tokens": (lambda self, x: x * (2 if x.shape[1] > 1 else 3), {(1, 1), (5, 1)}),
+    "on both": (lambda self, x: x * (2 if x.shape[:2] == (1, 1) else 3), {(1, 1)}),
+    "harmless": (lambda self, x: x.softmax(1) if x.shape[1] > 1 else torch.ones_like(x), set()),
+}
+
+
+@pytest.mark.parametrize(("function", "refused"), BRANCHES.values(), ids=BRANCHES)
+def test_a_branch_on_a_size_of_one_is_right_or_refused(function, refused, tmp_path):
+    model = tinyfuse.load(tinyfuse.from_torch(Calls(function), torch.zeros(3, 4, 2), tmp_path))
+    for shape in (1, 1), (1, 5), (5, 1), (2, 2):
+        x = torch.randn(*shape, 2)
+        if shape in refused:
+            with pytest.raises(tinyfuse.Error, match=r"another branch where .* is 1"):
+                model(x=x)
+        else:
+            torch.testing.assert_close(model(x=x)["output"], function(None, x))
+
+
+def test_batch_norm_and_eye(tmp_path):
+    norm, x = nn.BatchNorm1d(3).eval(), torch.randn(4, 3)
+    norm.running_mean += 1
+    module = nn.Sequential(norm, Calls(lambda self, x: x @ (torch.eye(3) + 1)))
+    found = tinyfuse.load(tinyfuse.from_torch(module, x, tmp_path))(input=x)["output"]
+    torch.testing.assert_close(found.cpu(), module(x).detach())
+
+
+def test_a_class_out_of_range_is_an_error(tmp_path):
+    module = Calls(lambda self, x: nn.functional.one_hot(x, 3))
+    tinyfuse.from_torch(module, torch.tensor([0, 1]), tmp_path)
+    model = tinyfuse.load(tmp_path, device="cpu")
+    assert model(x=torch.tensor([2]))["output"].tolist() == [[0, 0, 1]]
+    for index in -1, 3:
+        with pytest.raises(tinyfuse.Error, match="out of range"):
+            model(x=torch.tensor([index]))
+
+
+def test_generation_ends_where_the_models_own_does(tmp_path):
+    module, ids = make_transformer("gpt2", "eager"), torch.tensor([[5, 6]])
+    module.generation_config.eos_token_id = [100, module(ids).logits[0, -1].argmax().item()]
+    tinyfuse.from_torch(module, {"input_ids": ids, "use_cache": False}, tmp_path)
+    completion = tinyfuse.load(tmp_path, device="cpu").generate([5, 6], max_tokens=12)
+    assert len(completion.tokens) <= 1
+
+
+def test_a_saved_generation_config_is_kept(tmp_path):
+    module, file = nn.Sequential(nn.ReLU()), tmp_path / "generation_config.json"
+    module[0].config = transformers.GPT2Config(bos_token_id=1, eos_token_id=2)
+    for _ in range(2):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "tinyfuse keeps")
+            tinyfuse.from_torch(module, torch.ones(3), tmp_path)
+        assert json.loads(file.read_text()) == {"bos_token_id": 1, "eos_token_id": 2}
+    file.write_text('{"eos_token_id": 7}')
+    with pytest.warns(UserWarning, match='generation_config.json.*"eos_token_id": 2'):
+        tinyfuse.from_torch(module, torch.ones(3), tmp_path)
+    assert file.read_text() == '{"eos_token_id": 7}'
 
 
 def test_a_size_that_an_op_treats_apart_is_refused(tmp_path):

@@ -18,7 +18,10 @@ from .._core import Error
 from .._graph.folder import write_folder
 from .._graph.graph import Graph, Value
 from .._graph.refusals import Refusals
+from .examples import arguments_of, comparison
+from .generation import save_generation_config
 from .guards import require_guards
+from .size_one import require_sizes_of_one
 from .symbols import Symbols, expression_of, hint_of
 from .tensors import name_of, to_array
 from .trace import trace
@@ -33,13 +36,17 @@ def from_torch(
     dynamic_shapes: object = None,
     output_names: Sequence[str] | None = None,
 ) -> Path:
-    """Writes graph.json and model.safetensors into `out_dir`, and returns it.
+    """Writes graph.json and model.safetensors into `out_dir`, and returns it. A transformers model
+    also gets its generation_config.json.
 
     `example_inputs` is a tensor, a tuple of arguments or a dict of them by name. Each of their
     sizes may vary later if the module allows it, except the last of a float tensor;
     `dynamic_shapes` says otherwise, as it does to torch.export.
     """
-    program = trace(module, example_inputs, dynamic_shapes)
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
+    given = arguments_of(example_inputs)
+    program = trace(module, given, dynamic_shapes)
     inputs = [node for node in _placeholders(program, InputKind.USER_INPUT) if _is_tensor(node)]
     outputs = _name_outputs(program, inputs, output_names)
     graph = Graph([*[node.name for node in inputs], *outputs])
@@ -65,8 +72,11 @@ def from_torch(
             f"{type(module).__name__} cannot be imported, because of these ops:\n{refusals}"
         )
     require_guards(graph, symbols, inputs)
+    require_sizes_of_one(graph, symbols, inputs, given, comparison(program, module))
     values = {name: translator.value(node) for name, node in outputs.items()}
-    return write_folder(out_dir, *graph.finish(values))
+    folder = write_folder(out_dir, *graph.finish(values))
+    save_generation_config(module, folder)
+    return folder
 
 
 def _is_tensor(node: object) -> bool:

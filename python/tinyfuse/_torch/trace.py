@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 
 import torch
 from torch.export import ExportedProgram
@@ -11,35 +11,30 @@ from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree
 
 from .._core import Error
+from .examples import Arguments, comparison, dense_copy, for_inference, tensors_in
 from .ops_shapes import squeezed_sizes
 from .registry import decompositions
 from .symbols import expression_of
 from .translate import op_of
 
-Arguments = tuple[tuple[object, ...], dict[str, object]]
 
-
-def trace(module: object, examples: object, dynamic_shapes: object) -> ExportedProgram:
-    if not isinstance(module, torch.nn.Module):
-        raise TypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
-    given = _arguments_of(examples)
-
+def trace(module: torch.nn.Module, given: Arguments, dynamic_shapes: object) -> ExportedProgram:
     def export(prepare: Callable[[torch.Tensor], torch.Tensor]) -> ExportedProgram:
         copies = _pytree.tree_map_only(torch.Tensor, prepare, given)
         varying = _varying_sizes(copies) if dynamic_shapes is None else dynamic_shapes
         program = torch.export.export(module, *copies, dynamic_shapes=varying)
         return program.run_decompositions(decompositions())
 
-    with _for_inference(module):
+    with for_inference(module):
         # PyTorch fixes a size of 1, so a batch of one is traced as two, if that gives the same.
-        if dynamic_shapes is None and all(x.shape[:1] in ((), (1,)) for x in _tensors_in(given)):
+        if dynamic_shapes is None and all(x.shape[:1] in ((), (1,)) for x in tensors_in(given)):
             with contextlib.suppress(Exception):
                 program = export(lambda x: torch.cat([x, x]) if x.ndim > 0 else x.clone())
                 if not _changed_by(program) and _serves(program, module, given):
                     return program
         try:
             # A tensor that is given twice would be traced as one input.
-            program = export(lambda x: x.clone(memory_format=torch.contiguous_format))
+            program = export(dense_copy)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             advice = ' Give it "use_cache": False.' if "Cache" in cause else ""
@@ -50,37 +45,9 @@ def trace(module: object, examples: object, dynamic_shapes: object) -> ExportedP
     return program
 
 
-def _arguments_of(examples: object) -> Arguments:
-    given: Arguments
-    if isinstance(examples, Mapping):
-        given = (), dict(examples)
-    else:
-        given = tuple(examples) if isinstance(examples, list | tuple) else (examples,), {}
-    for each in _pytree.tree_leaves(given):
-        if hasattr(each, "__array__") and not torch.is_tensor(each):
-            raise TypeError(f"an example must be a torch.Tensor, not {type(each).__name__}")
-    return given
-
-
-def _tensors_in(tree: object) -> list[torch.Tensor]:
-    return [each for each in _pytree.tree_leaves(tree) if torch.is_tensor(each)]
-
-
-@contextlib.contextmanager
-def _for_inference(module: torch.nn.Module) -> Iterator[None]:
-    modes = {each: each.training for each in module.modules()}
-    module.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for each, mode in modes.items():
-            each.training = mode
-
-
 def _varying_sizes(examples: object) -> torch.export.ShapesCollection:
     varying = torch.export.ShapesCollection()
-    for tensor in _tensors_in(examples):
+    for tensor in tensors_in(examples):
         axes = range(tensor.ndim - (tensor.is_floating_point() and tensor.ndim > 1))
         varying[tensor] = {axis: torch.export.Dim.AUTO for axis in axes if tensor.shape[axis] > 1}
     return varying
@@ -95,7 +62,7 @@ def _serves(program: ExportedProgram, module: torch.nn.Module, given: Arguments)
     """Whether the batch may still vary, and the example gets the module's own results."""
     names = program.graph_signature.user_inputs
     inputs = [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
-    batches = [x.shape[0] for x in _tensors_in([node.meta["val"] for node in inputs]) if x.ndim]
+    batches = [x.shape[0] for x in tensors_in([node.meta["val"] for node in inputs]) if x.ndim]
     if not all(isinstance(size, torch.SymInt) and size.node.expr.is_Symbol for size in batches):
         return False
     symbols = {size.node.expr for size in batches}
@@ -104,11 +71,4 @@ def _serves(program: ExportedProgram, module: torch.nn.Module, given: Arguments)
             sizes = squeezed_sizes(node.args[0].meta["val"].shape, *node.args[1:])
             if symbols.intersection(map(expression_of, sizes)):
                 return False
-    traced = program.module(check_guards=False)
-    results = [_tensors_in(each(*given[0], **given[1])) for each in (traced, module)]
-    for found, wanted in zip(*results, strict=True):
-        bound = 1e-4 if wanted.dtype.itemsize >= 4 else 5e-2
-        found, wanted = (x.float().nan_to_num(0, 0, 0) for x in (found, wanted))
-        if found.shape != wanted.shape or (found - wanted).norm() > bound * wanted.norm():
-            return False
-    return True
+    return comparison(program, module)(given)
