@@ -80,7 +80,7 @@ TEST_CASE_FIXTURE(Checkpoints, "a tokenizer's first token is fed to the model, a
 
 TEST_CASE_FIXTURE(Checkpoints, "a token that the tokenizer lacks is counted, and has no text") {
   write_file(at("uncached.json"), kUncachedGraph);
-  write_file(at("tiny/vocab.json"), R"({"a": 97, "c": 99})");
+  write_file(at("tiny/vocab.json"), R"({"a": 97, "c": 99, "<|endoftext|>": 256})");
   const json result =
       result_of({"generate", "uncached.json", "a", "-n", "3", "--tokenizer", "tiny"});
   CHECK(result["text"] == "c");

@@ -56,9 +56,10 @@ TEST_CASE_FIXTURE(Cpu, "explain groups equal layers, and totals the same call at
     int64_t bytes = 0;
     std::map<int, int> sizes;
     for (const json& kernel : report["kernels"]) {
-      CHECK_FALSE(kernel["nodes"].empty());
+      CHECK(kernel["nodes"].empty() == (kernel["bytes"] == 0));  // as after a bad index
       CHECK(kernel["boundary"].is_null() == (bytes == 0));
-      CHECK(kernel["intensity"] == kernel["flops"].get<double>() / kernel["bytes"].get<double>());
+      CHECK(kernel["intensity"] ==
+            kernel["flops"].get<double>() / std::max(kernel["bytes"].get<double>(), 1.0));
       CHECK_FALSE(kernel.contains("measured"));
       bytes += kernel["bytes"].get<int64_t>();
       ++sizes[kernel["group"]];
