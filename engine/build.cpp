@@ -5,9 +5,20 @@
 #include <numeric>
 
 #include "codegen/cuda.h"
+#include "engine/open_checkpoint.h"
 #include "support/error.h"
 
 namespace tinyfuse {
+namespace {
+
+// A model that was trained in bf16 may have activations beyond f16's range. A card with no bf16
+// tensor cores loses nothing by it, since its tier does all arithmetic in f32.
+std::optional<DType> choose_dtype(const Source& source, const Options& options) {
+  if (options.dtype || !is_language_model(source.graph())) return options.dtype;
+  return has_bf16_weights(source) ? std::optional(DType::bf16) : std::nullopt;
+}
+
+}  // namespace
 
 GpuChoice choose_gpu(const Options& options, bool required) {
   if (options.device == DeviceKind::cpu) return {};
@@ -49,7 +60,7 @@ CompileOptions compile_options(const Source& source, const Options& options,
   }
   const std::string arch = options.arch.value_or(gpu ? std::to_string(gpu->capability) : "sm_90a");
   return {make_target(arch, options.tier),
-          options.dtype,
+          choose_dtype(source, options),
           options.max_batch.value_or(1),
           with_context_for(options, source, 1).max_context,
           options.disabled,

@@ -78,16 +78,16 @@ std::unique_ptr<GpuInstance> open_on(const Gpu& gpu, const Source& source, const
 
 std::unique_ptr<Instance> open_on_cpu(const Source& source, const Options& options,
                                       const std::string& why) {
-  LeafSource weights = open_weights(source);
+  LeafSource weights = load_weights(source);
   const CompileOptions chosen = compile_options(source, options, std::nullopt);
   CpuGraphs graphs = in_place(source.name, [&] { return prepare_for_cpu(source.graph(), chosen); });
   if (!why.empty()) options.note("running on the CPU: " + why);
   const std::vector<Node>& nodes = source.graph().nodes;
   const bool has_halves = std::any_of(nodes.begin(), nodes.end(),
                                       [](const Node& node) { return is_half(node.type.dtype); });
-  if (chosen.dtype && (chosen.dtype != DType::f32 || has_halves)) {
+  if (options.dtype && (options.dtype != DType::f32 || has_halves)) {
     options.note(fmt::format("--dtype {} applies to a GPU; the CPU keeps the graph's own types",
-                             name_of(*chosen.dtype)));
+                             name_of(*options.dtype)));
   }
   if (chosen.schedule != Schedule::automatic) options.note("--schedule applies to a GPU");
   if (!options.tiles.empty()) options.note("--tile applies to a GPU");
@@ -133,9 +133,7 @@ Replicas open_replicas(const Source& source, const Options& options, const Workl
     own.note = [are_open, note = options.note](const std::string& text) {
       if (*are_open) note(text);
     };
-    // A plan for several architectures is read anew, since this card may take another.
-    replicas[i + 1] = source.plan ? open_model(resolve_source(source.name, own), own, workload)
-                                  : open_model(source, own, workload);
+    replicas[i + 1] = open_model(for_device(source, own), own, workload);
   });
   *are_open = true;
   return replicas;

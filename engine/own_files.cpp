@@ -2,7 +2,7 @@
 #include "engine/own_files.h"
 
 #include "engine/manifest.h"
-#include "runtime/checkpoint.h"
+#include "engine/open_checkpoint.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -11,9 +11,9 @@ namespace {
 // The other files that the weights at `path` are read from.
 std::set<std::string> weight_files(const Path& path) {
   const bool is_folder = std::filesystem::is_directory(path);
-  const Path index = is_folder ? path / "model.safetensors.index.json" : path;
-  if (!index.string().ends_with(".index.json")) return {};
-  std::set<std::string> names = {"model.safetensors", index.filename()};
+  const Path index = is_folder ? path / kShardIndexFile : path;
+  if (!is_shard_index(index)) return {};
+  std::set<std::string> names = {kWeightsFile, index.filename()};
   try {
     for (const auto& entry : read_shard_index(index)) names.insert(entry.second);
   } catch (const Error&) {
@@ -49,6 +49,8 @@ void refuse_to_replace(const Source& source, const Path& output) {
   for (const std::optional<Location>& named : {source.origins.weights, source.origins.tokenizer}) {
     if (named) locations.push_back(*named);
   }
+  if (source.origins.weights && !source.origins.weights->repo)
+    locations.push_back({local_weights(source)});  // the config may name a file of its own
   for (const Location& location : locations) {
     for (const Path& file : files_at(location))
       refuse_to_replace(file, output, "a file of the model");

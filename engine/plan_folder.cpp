@@ -134,13 +134,14 @@ WrittenPlan compile_to_folder(const Source& source, const Options& options, cons
   const std::optional<Gpu> gpu =
       request.tunes ? std::optional(require_gpu(options, "--tune")) : std::nullopt;
   WrittenPlan written{.is_bundle = request.bundles || (source.plan && source.plan->origins.bundle)};
-  Manifest manifest{folder, source.text,
-                    choose_targets(source, options, request.architectures, gpu)};
   const bool has_weights = !nodes_of(source.graph(), Op::weight).empty();
   // This checks the weights, even if the plan is only to name them.
   const PreparedWeights prepared = written.is_bundle || (has_weights && source.origins.weights)
                                        ? open_prepared_weights(source)
                                        : nullptr;
+  // Only now, since the weights may decide the dtype.
+  Manifest manifest{folder, source.text,
+                    choose_targets(source, options, request.architectures, gpu)};
   const std::optional<Location> tokenizer =
       is_language_model(source.graph()) ? find_tokenizer(source.origins) : std::nullopt;
   // So that all of `generate`'s files are sound, and at hand later.

@@ -5,6 +5,7 @@
 
 #include "engine/build.h"
 #include "engine/manifest.h"
+#include "engine/open_checkpoint.h"
 #include "ir/json.h"
 #include "support/embedded.h"
 #include "support/error.h"
@@ -149,6 +150,8 @@ Source resolve_source(const std::string& model, const Options& options) {
     source.text = {own.string(), read_text_file(own), config.text, options.settings};
   } else {
     if (config.text.empty()) {
+      refuse_adapter(location);
+      refuse_gguf_in(location.path);
       if (location.repo)  // it fails, and says why
         in_place(taken_for_hub_name(location), [&] { location.repo->fetch("config.json"); });
       fail(
@@ -161,6 +164,11 @@ Source resolve_source(const std::string& model, const Options& options) {
                    config.text, options.settings};
   }
   source.loaded = read_graph(source.text);
+  return source;
+}
+
+Source for_device(Source source, const Options& options) {
+  if (source.plan) source.plan->options = choose_target(*source.plan, options);
   return source;
 }
 

@@ -1,6 +1,8 @@
 // Resolves MODEL and its options to a graph, and to where its weights and tokenizer are.
 #pragma once
 
+#include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -21,12 +23,23 @@ struct Manifest {
   std::map<std::string, std::string> checksums;  // by path within the folder
 };
 
+class Checkpoint;
+
+// The weights that a model was first loaded with. It has the same when it is loaded again with more
+// capacity, or on another GPU.
+struct KeptWeights {
+  std::mutex mutex;
+  std::shared_ptr<const Checkpoint> checkpoint;
+  std::shared_ptr<const Tensors> on_cpu;  // by their nodes' names
+};
+
 struct Source {
   std::string name;  // MODEL, for messages
   GraphSource text;
   LoadedGraph loaded;
   Origins origins;
-  std::optional<Manifest> plan;  // if MODEL is a plan folder
+  std::optional<Manifest> plan;                                         // if MODEL is a plan folder
+  std::shared_ptr<KeptWeights> kept = std::make_shared<KeptWeights>();  // copies share it
 
   const Graph& graph() const { return loaded.graph; }
 };
@@ -35,6 +48,9 @@ struct Source {
 // graph.json. Of a hub model this fetches only the config. Throws an Error for options that
 // contradict a plan.
 Source resolve_source(const std::string& model, const Options& options);
+
+// The same source for the GPU of `options`, which may take another of a plan's architectures.
+Source for_device(Source source, const Options& options);
 
 // Reads no graph, so it serves any checkpoint.
 Origins resolve_origins(const std::string& model, const Options& options);

@@ -1,52 +1,62 @@
-// Matching weight nodes with a checkpoint's tensors.
+// Where each weight node's values come from, and the checks on their way to a device.
 #include "engine/weights.h"
 
 #include <algorithm>
-#include <cstring>
 #include <mutex>
 
-#include "engine/manifest.h"
+#include "engine/open_checkpoint.h"
 #include "engine/random.h"
-#include "ir/json.h"
-#include "runtime/checkpoint.h"
 #include "support/error.h"
+#include "support/parallel.h"
 
 namespace tinyfuse {
 namespace {
 
-// A config may say that the head is tied though the checkpoint has one of its own. transformers 5
-// then uses that head, so passing over it would give other logits and no error.
-void check_tied_head(const Source& source, const Checkpoint& checkpoint,
-                     const std::vector<const StoredTensor*>& used) {
-  constexpr const char* kTied = "tie_word_embeddings";
-  const StoredTensor* head = checkpoint.find_if_present("lm_head.weight");
-  if (head == nullptr || source.text.settings.contains(kTied)) return;
-  const auto is_head = [&](const StoredTensor* other) {
-    const size_t size = head->bytes.size();
-    return other->bytes.size() == size &&
-           std::memcmp(other->bytes.data(), head->bytes.data(), size) == 0;
+Weights random_weights(const Graph& graph) {
+  std::map<std::string, NodeId> ids;
+  for (const NodeId id : nodes_of(graph, Op::weight)) ids[graph[id].name] = id;
+  return {[graph, ids](const Node& node) { return random_weight(graph, ids.at(node.name)); }};
+}
+
+// They are taken as they are, NaN included, as PyTorch takes them. Only our own rounding is
+// checked.
+Weights weights_in_memory(const Source& source) {
+  Weights weights{
+      [tensors = source.origins.in_memory](const Node& node) { return tensors.at(node.name); }};
+  for (const NodeId id : parameters_of(source.loaded)) {
+    const std::string& name = source.graph()[id].name;
+    weights.parameters[name] = {source.name, name};
+  }
+  return weights;
+}
+
+Weights weights_in_checkpoint(const Source& source) {
+  const Graph& graph = source.graph();
+  const std::shared_ptr<const Checkpoint> checkpoint = open_checkpoint(source);
+  StoredTensors stored;
+  for (const NodeId id : nodes_of(graph, Op::weight))
+    stored[graph[id].name] = stored_weight(source, *checkpoint, graph[id]);
+  std::map<std::string, WeightName> parameters;
+  for (const NodeId id : parameters_of(source.loaded)) {
+    const StoredTensor& tensor = stored.at(graph[id].name);
+    parameters[graph[id].name] = {tensor.file->path(), tensor.name};
+  }
+  const auto load = [stored = std::move(stored), parameters](const Node& node) {
+    const Tensor tensor = stored.at(node.name).load();
+    const auto parameter = parameters.find(node.name);
+    if (parameter == parameters.end()) return convert(tensor, node.type.dtype);
+    return convert_parameter(tensor, node.type.dtype, parameter->second);
   };
-  if (std::ranges::count(used, head) > 0 || std::ranges::any_of(used, is_head)) return;
-  const Json graph = parse_json(source.text.text);
-  if (!graph.find("config") || !graph.at("config").find(kTied)) return;
-  fail(
-      "{0}: its lm_head.weight is not the embedding table, though the config ties the two. Give "
-      "--set {1}=false to use it, or --set {1}=true to pass over it.",
-      head->path.string(), kTied);
+  return {load, std::move(parameters)};
 }
 
 }  // namespace
 
-LeafSource open_weights(const Source& source) {
+Weights open_weights(const Source& source) {
   const Graph& graph = source.graph();
-  std::map<std::string, NodeId> ids;
-  for (const NodeId id : nodes_of(graph, Op::weight)) ids[graph[id].name] = id;
-  if (ids.empty() || source.origins.random_weights) {
-    return [graph, ids](const Node& node) { return random_weight(graph, ids.at(node.name)); };
-  }
-  if (!source.origins.in_memory.empty()) {
-    return [tensors = source.origins.in_memory](const Node& node) { return tensors.at(node.name); };
-  }
+  const std::vector<NodeId> ids = nodes_of(graph, Op::weight);
+  if (ids.empty() || source.origins.random_weights) return random_weights(graph);
+  if (!source.origins.in_memory.empty()) return weights_in_memory(source);
   if (source.origins.bundle) {
     fail(
         "{}: this needs the original weights, and a bundle has only those prepared for a GPU. Give "
@@ -57,34 +67,39 @@ LeafSource open_weights(const Source& source) {
     fail(
         "{}: the graph has weights, such as \"{}\". Give --weights a checkpoint folder, a "
         ".safetensors file, a hub name or `random`.",
-        source.name, ids.begin()->first);
+        source.name, graph[ids.front()].name);
   }
-  const Path path = fetch_weights(*source.origins.weights);
-  if (!std::filesystem::exists(path)) {
-    fail("{}: its weights are no longer at {}. Say where they are with --weights.", source.name,
-         path.string());
+  return weights_in_checkpoint(source);
+}
+
+LeafSource load_weights(const Source& source) {
+  Weights weights = open_weights(source);
+  if (!source.origins.weights) return weights;
+  const std::scoped_lock lock(source.kept->mutex);
+  if (!source.kept->on_cpu) {
+    const Graph& graph = source.graph();
+    const std::vector<NodeId> ids = nodes_of(graph, Op::weight);
+    Tensors tensors;
+    for (const NodeId id : ids) tensors[graph[id].name] = {};
+    parallel_for(ids.size(),
+                 [&](size_t i) { tensors.at(graph[ids[i]].name) = weights(graph[ids[i]]); });
+    source.kept->on_cpu = std::make_shared<const Tensors>(std::move(tensors));
   }
-  if (is_plan_folder(path))
-    fail("{}: it is a plan, and --weights takes a checkpoint. Give the plan as MODEL.",
-         path.string());
-  const auto checkpoint = std::make_shared<const Checkpoint>(path);
-  const auto& names = source.loaded.weight_names;
-  std::vector<const StoredTensor*> used;
-  for (const NodeId id : nodes_of(graph, Op::weight))
-    used.push_back(&checkpoint->find(names.at(graph[id].name), graph[id].type));
-  check_tied_head(source, *checkpoint, used);
-  return [checkpoint, names](const Node& node) {
-    return checkpoint->load(names.at(node.name), node.type);
+  return [tensors = source.kept->on_cpu](const Node& node) { return tensors->at(node.name); };
+}
+
+WeightSource prepare_weights(const Plan& plan, Weights weights) {
+  return [work = plan.weights, weights = std::move(weights)](const std::string& name) {
+    const auto output = std::ranges::find(work.outputs, name, &Output::name);
+    if (output == work.outputs.end()) internal_error("nothing makes the weight \"{}\"", name);
+    const Tensor tensor = evaluate_nodes(work, {}, weights.load, {output->node}).front();
+    refuse_overflow(work, output->node, tensor, weights.load, weights.parameters);
+    return WeightBytes{tensor.data, tensor.bytes()};
   };
 }
 
-WeightSource prepare_weights(const Plan& plan, LeafSource checkpoint) {
-  return [work = plan.weights, checkpoint = std::move(checkpoint)](const std::string& name) {
-    const auto output = std::ranges::find(work.outputs, name, &Output::name);
-    if (output == work.outputs.end()) internal_error("nothing makes the weight \"{}\"", name);
-    const Tensor tensor = evaluate_nodes(work, {}, checkpoint, {output->node}).front();
-    return WeightBytes{tensor.data, tensor.bytes()};
-  };
+WeightSource prepare_weights(const Plan& plan, LeafSource unchecked) {
+  return prepare_weights(plan, Weights{std::move(unchecked)});
 }
 
 LeafSource remember(LeafSource weights) {

@@ -112,8 +112,8 @@ class Checker {
 const std::map<std::string, Names>& keys_by_part() {
   static const std::map<std::string, Names> keys = {
       {"file",
-       {"format", "inputs", "nodes", "outputs", "weights", "weight_prefixes", "symbols",
-        "functions", "model_type", "config", "let", "require", "$schema"}},
+       {"format", "inputs", "nodes", "outputs", "weights", "weight_prefixes", "ignored_weights",
+        "symbols", "functions", "model_type", "config", "let", "require", "$schema"}},
       {"input", {"dtype", "shape"}},
       {"symbol", {"min", "max"}},
       {"weight", {"shape", "dtype", "aliases"}},

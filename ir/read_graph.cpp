@@ -80,7 +80,8 @@ class Reader {
       fail("{}: {}", place(), error.what());
     }
     verify(builder_.graph);
-    return {std::move(builder_.graph), std::move(weight_names_)};
+    return {std::move(builder_.graph), std::move(weight_names_), std::move(ignored_weights_),
+            file_.find("model_type") != nullptr};
   }
 
  private:
@@ -119,11 +120,20 @@ class Reader {
       prefixes_ = prefixes->names("\"weight_prefixes\"");
       if (prefixes_.empty()) fail("\"weight_prefixes\" is empty. Leave it out.");
     }
+    if (const Json* patterns = file_.find("ignored_weights")) read_ignored_weights(*patterns);
     for (const auto& [name, function] : file_.object_at("functions")) functions_[name] = &function;
     Scope scope;
     read_inputs(scope);
     read_body(file_, scope);
     read_outputs(scope);
+  }
+
+  void read_ignored_weights(const Json& patterns) {
+    Names& ignored = ignored_weights_.emplace();
+    for (const std::string& pattern : patterns.names("\"ignored_weights\"")) {
+      for (const std::string& prefix : prefixes_)
+        count_name(ignored.emplace_back(prefix + pattern));
+    }
   }
 
   Size declare_symbol(const std::string& name) {
@@ -435,6 +445,7 @@ class Reader {
   std::map<std::string, const Json*> functions_;
   std::map<std::string, NodeId> leaves_;
   std::map<std::string, Names> weight_names_;
+  std::optional<Names> ignored_weights_;
   Builder builder_;
   Names places_;
   NodeId counted_ = 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,9 @@ struct LoadedGraph {
   Graph graph;  // every declared input is a node, used or not
   // For each weight node, the names to look for in a checkpoint, in order of preference.
   std::map<std::string, std::vector<std::string>> weight_names;
+  // Shell patterns, with each prefix, of the tensors that a checkpoint may hold beyond those.
+  std::optional<std::vector<std::string>> ignored_weights;
+  bool has_model_type = false;  // so it describes a whole trained model
 };
 
 LoadedGraph read_graph(const GraphSource& source);

@@ -12,8 +12,7 @@
 
 namespace tinyfuse {
 
-// Dense, row-major and aligned to its element size. Copies share their elements, which may belong
-// to a file that is mapped read-only.
+// Dense, row-major and aligned to its element size. Copies share their elements.
 struct Tensor {
   DType dtype = DType::f32;
   std::vector<int64_t> shape;

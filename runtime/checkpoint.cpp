@@ -23,13 +23,15 @@ StoredTensors open_shards(const Path& index_path) {
     }
     tensors.insert(*tensor);
   }
+  // transformers also loads what a shard holds beyond the index.
+  for (auto& shard : shards) tensors.merge(shard.second);
   return tensors;
 }
 
 // The folder's one file of weights, or the index of its shards.
 Path weights_in(const Path& folder) {
   std::error_code ignored;
-  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+  for (const char* name : {kWeightsFile, kShardIndexFile}) {
     if (is_present(folder / name)) return folder / name;
   }
   std::map<Path, Path> by_extension;
@@ -45,10 +47,19 @@ Path weights_in(const Path& folder) {
     fail("{}: it has .bin weights, and tinyfuse reads only safetensors. {}", folder.string(),
          kHowToConvert);
   }
+  refuse_gguf_in(folder);
   fail("{}: it has no model.safetensors or model.safetensors.index.json", folder.string());
 }
 
 }  // namespace
+
+bool is_shard_index(const Path& path) { return path.string().ends_with(".index.json"); }
+
+bool is_inside_folder(const std::string& relative) {
+  const Path path(relative);
+  return !relative.empty() && relative.find('\0') == std::string::npos && !path.has_root_path() &&
+         std::count(path.begin(), path.end(), Path("..")) == 0;
+}
 
 std::map<std::string, std::string> read_shard_index(const Path& path) {
   const std::string text = read_text_file(path);
@@ -57,13 +68,10 @@ std::map<std::string, std::string> read_shard_index(const Path& path) {
     std::map<std::string, std::string> shards;
     for (const auto& [name, value] : index.at("weight_map").object("\"weight_map\"")) {
       const std::string& shard = value.text("the shard of " + in_quotes(name));
-      // Judged by name alone, since the hub's cache fills a folder with links to files outside it.
-      const Path relative(shard);
-      if (shard.empty() || shard.find('\0') != std::string::npos || relative.has_root_path() ||
-          std::count(relative.begin(), relative.end(), Path("..")) > 0) {
+      if (!is_inside_folder(shard)) {
         fail("the shard of \"{}\" must be a file inside this folder, not \"{}\"", name, shard);
       }
-      shards[name] = relative.lexically_normal();
+      shards[name] = Path(shard).lexically_normal();
     }
     return shards;
   });
@@ -72,8 +80,7 @@ std::map<std::string, std::string> read_shard_index(const Path& path) {
 Checkpoint::Checkpoint(const Path& path) {
   std::error_code ignored;
   path_ = std::filesystem::is_directory(path, ignored) ? weights_in(path) : path;
-  const bool sharded = path_.string().ends_with(".index.json");
-  tensors_ = sharded ? open_shards(path_) : open_safetensors(path_);
+  tensors_ = is_shard_index(path_) ? open_shards(path_) : open_safetensors(path_);
   for (const auto& [name, stored] : tensors_) {
     for (const std::string& other : stored.other_names) stored_as_[other] = name;
   }
@@ -91,22 +98,18 @@ const StoredTensor& Checkpoint::find(const std::vector<std::string>& names,
     tried += fmt::format("{}\"{}\"", tried.empty() ? "" : " or ", name);
     const StoredTensor* stored = find_if_present(name);
     if (stored == nullptr) continue;
-    const TensorType found = stored->type(name);
+    const TensorType found = stored->type();
     const bool converts = is_float(found.dtype) && is_float(type.dtype);
     if (found.shape == type.shape && (converts || found.dtype == type.dtype)) return *stored;
     fail(
         "{}: weight \"{}\" is {}, but the graph needs {}. Check that the checkpoint, its "
         "config.json and the graph belong together.",
-        stored->path.string(), name, to_string(found), to_string(type));
+        stored->file->path().string(), name, to_string(found), to_string(type));
   }
   fail(
       "{}: it has no weight {}, which the graph needs as {}. Check that the checkpoint, its "
       "config.json and the graph belong together.",
       path_.string(), tried, to_string(type));
-}
-
-Tensor Checkpoint::load(const std::vector<std::string>& names, const TensorType& type) const {
-  return convert(find(names, type).load(names.front()), type.dtype);
 }
 
 }  // namespace tinyfuse

@@ -5,6 +5,14 @@
 
 namespace tinyfuse {
 
+inline constexpr const char* kWeightsFile = "model.safetensors";
+inline constexpr const char* kShardIndexFile = "model.safetensors.index.json";
+
+bool is_shard_index(const Path& path);  // by its name
+
+// Judged by name alone, since the hub's cache fills a folder with links to files outside it.
+bool is_inside_folder(const std::string& relative);
+
 // The file that holds each tensor, by a model.safetensors.index.json. None is outside its folder.
 std::map<std::string, std::string> read_shard_index(const Path& path);
 
@@ -18,9 +26,8 @@ class Checkpoint {
   const StoredTensor& find(const std::vector<std::string>& names, const TensorType& type) const;
   const StoredTensor* find_if_present(const std::string& name) const;
 
-  // What `find` gives, converted if it has another float type. The tensor may outlive the
-  // checkpoint. Unaligned data is copied on every call.
-  Tensor load(const std::vector<std::string>& names, const TensorType& type) const;
+  const Path& path() const { return path_; }
+  const StoredTensors& tensors() const { return tensors_; }
 
  private:
   Path path_;  // the file, or the index of the shards

@@ -2,8 +2,6 @@
 #include "runtime/safetensors.h"
 
 #include <fmt/ranges.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -13,13 +11,14 @@
 #include <set>
 
 #include "support/error.h"
+#include "support/hash.h"
 #include "support/json_extent.h"
 #include "support/text_file.h"
 
 namespace tinyfuse {
 namespace {
 
-static_assert(std::endian::native == std::endian::little, "tensors are used in place");
+static_assert(std::endian::native == std::endian::little, "tensors are copied as they are");
 
 using Header = nlohmann::json;
 
@@ -28,7 +27,7 @@ constexpr uint64_t kLargestHeader = 100'000'000;
 constexpr size_t kMaxHeaderValues = 2'000'000;
 constexpr size_t kMaxRank = 16;
 constexpr int64_t kMaxTensorBytes = int64_t{1} << 44;
-constexpr size_t kCopyBytes = size_t{16} << 20;
+constexpr size_t kOpeningBytes = 64;  // enough to tell what kind of file it is
 constexpr const char* kMetadata = "__metadata__";
 
 struct Format {
@@ -36,7 +35,7 @@ struct Format {
   DType dtype;
 };
 
-// A tensor of any other type is passed over, unless it is asked for.
+// A tensor of any other type is an error only if it is read.
 constexpr std::array<Format, 6> kFormats{{
     {"F32", DType::f32},
     {"F16", DType::f16},
@@ -145,10 +144,10 @@ void add_shared_names(const Header& metadata, StoredTensors& tensors) {
   }
 }
 
-StoredTensors read_header(const Path& path, const std::shared_ptr<const MappedFile>& file) {
-  const std::string_view bytes(reinterpret_cast<const char*>(file->bytes().data()),
-                               file->bytes().size());
+StoredTensors read_header(const std::shared_ptr<const InputFile>& file) {
+  const std::string bytes = file->read(0, std::min(kOpeningBytes, file->size()));
   refuse_lfs_pointer(bytes);
+  refuse_gguf(bytes);
   if (bytes.size() < kLengthBytes) {
     fail("it has only {} bytes, so it is cut off or is not a safetensors file", bytes.size());
   }
@@ -160,26 +159,28 @@ StoredTensors read_header(const Path& path, const std::shared_ptr<const MappedFi
     fail("it is not a safetensors file: its header would take {} bytes, over the limit of 100 MB",
          length);
   }
-  if (length > bytes.size() - kLengthBytes) {
+  if (length > file->size() - kLengthBytes) {
     fail(
         "its header takes {} bytes, but the file has only {}. The file is cut off: download or "
         "copy it again.",
-        length, bytes.size());
+        length, file->size());
   }
-  const Header header = parse_header(bytes.substr(kLengthBytes, length));
-  const std::span<const std::byte> data = file->bytes().subspan(kLengthBytes + length);
+  const Header header = parse_header(file->read(kLengthBytes, length));
+  const size_t data_start = kLengthBytes + length;
+  const auto data_bytes = static_cast<int64_t>(file->size() - data_start);
   StoredTensors tensors;
   std::vector<Claim> claims;
   for (const auto& item : header.items()) {
     if (item.key() == kMetadata) continue;
-    StoredTensor tensor{path, file};
+    StoredTensor tensor{file, item.key()};
     claims.push_back(in_place(fmt::format("tensor \"{}\"", item.key()), [&] {
-      return read_entry(item.key(), item.value(), std::ssize(data), tensor);
+      return read_entry(item.key(), item.value(), data_bytes, tensor);
     }));
-    tensor.bytes = data.first(claims.back().end).subspan(claims.back().begin);
+    tensor.offset = data_start + claims.back().begin;
+    tensor.bytes = claims.back().end - claims.back().begin;
     tensors[item.key()] = std::move(tensor);
   }
-  check_coverage(std::move(claims), std::ssize(data));
+  check_coverage(std::move(claims), data_bytes);
   if (header.contains(kMetadata)) add_shared_names(header[kMetadata], tensors);
   return tensors;
 }
@@ -187,38 +188,27 @@ StoredTensors read_header(const Path& path, const std::shared_ptr<const MappedFi
 }  // namespace
 
 StoredTensors open_safetensors(const Path& path) {
-  const auto file = std::make_shared<const MappedFile>(path);
-  return in_place(path.string(), [&] { return read_header(path, file); });
+  const auto file = std::make_shared<const InputFile>(path);
+  return in_place(path.string(), [&] { return read_header(file); });
 }
 
-TensorType StoredTensor::type(const std::string& name) const {
+TensorType StoredTensor::type() const {
   if (dtype) return {*dtype, {shape.begin(), shape.end()}};
   fail("{}: tensor \"{}\" has the type {}. Save it as F32, F16, BF16, I32, I64 or BOOL.",
-       path.string(), name, format);
+       file->path().string(), name, format);
 }
 
-Tensor StoredTensor::load(const std::string& name) const {
-  const DType element = type(name).dtype;
-  // Tensor has no read-only kind. The mapping itself refuses writes.
-  auto* data = const_cast<std::byte*>(bytes.data());
-  const auto address = reinterpret_cast<uintptr_t>(data);
-  if (address % size_of(element) == 0) return {element, shape, {file, data}};
-  Tensor aligned = Tensor::zeros(element, shape);
-  // GPT-2's own file is unaligned. Pages are given back as they are copied, or the weights would
-  // take their memory twice. The mapping is read-only, so a page read again is the same.
-  const auto page = static_cast<size_t>(::sysconf(_SC_PAGESIZE));
-  for (size_t done = 0; done < bytes.size(); done += kCopyBytes) {
-    const size_t count = std::min(kCopyBytes, bytes.size() - done);
-    std::memcpy(aligned.data.get() + done, data + done, count);
-    const size_t lead = (address + done) % page;
-    ::madvise(data + done - lead, lead + count, MADV_DONTNEED);
-  }
-  return aligned;
+Tensor StoredTensor::load() const {
+  Tensor tensor = Tensor::zeros(type().dtype, shape);
+  file->read(offset, {tensor.data.get(), bytes});
+  return tensor;
 }
+
+std::string StoredTensor::hash() const { return hash_hex(*file, offset, bytes); }
 
 Tensors read_safetensors(const Path& path) {
   Tensors tensors;
-  for (const auto& [name, stored] : open_safetensors(path)) tensors[name] = stored.load(name);
+  for (const auto& [name, stored] : open_safetensors(path)) tensors[name] = stored.load();
   return tensors;
 }
 

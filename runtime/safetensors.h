@@ -4,16 +4,14 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
 #include "ir/tensor.h"
-#include "support/files.h"
+#include "support/input_file.h"
 
 namespace tinyfuse {
 
-// The tensors stay in the mapped file, read-only, unless their data is not aligned.
 Tensors read_safetensors(const Path& path);
 void write_safetensors(const Path& path, const Tensors& tensors);
 
@@ -23,17 +21,20 @@ inline constexpr const char* kHowToConvert =
 
 // A tensor in a file whose header has been checked.
 struct StoredTensor {
-  Path path;
-  std::shared_ptr<const MappedFile> file;
+  std::shared_ptr<const InputFile> file;
+  std::string name;
   std::string format;          // as the file spells it, such as "F32"
   std::optional<DType> dtype;  // none for a type that tinyfuse lacks
   std::vector<int64_t> shape;
-  std::span<const std::byte> bytes;
+  size_t offset = 0;  // of its data, in the file
+  size_t bytes = 0;
   std::vector<std::string> other_names;  // of tensors that shared its memory when it was saved
 
-  // These throw an Error that gives `name`, for a type that tinyfuse lacks.
-  TensorType type(const std::string& name) const;
-  Tensor load(const std::string& name) const;
+  // These throw an Error for a type that tinyfuse lacks.
+  TensorType type() const;
+  Tensor load() const;  // into memory of its own
+
+  std::string hash() const;  // of its bytes
 };
 
 using StoredTensors = std::map<std::string, StoredTensor>;

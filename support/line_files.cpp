@@ -2,7 +2,6 @@
 #include "support/line_files.h"
 
 #include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -12,9 +11,8 @@
 namespace tinyfuse {
 namespace {
 
-bool is_regular(const OpenFile& file) {
-  struct stat status {};
-  return ::fstat(::fileno(file.get()), &status) == 0 && S_ISREG(status.st_mode);
+std::optional<FileStatus> status_of(const OpenFile& file) {
+  return status_of_file(::fileno(file.get()));
 }
 
 // Of `block`, and then of the rest of the file.
@@ -49,10 +47,12 @@ LineReader::LineReader(const Path& path, const std::function<void(std::string_vi
     : name_(path == "-" ? "stdin" : path.string()),
       file_(path == "-" ? OpenFile(stdin, [](std::FILE*) { return 0; })
                         : open_file(path, "rbe", "open")),
-      origin_(is_regular(file_) ? ::ftello(file_.get()) : 0) {
+      opened_(status_of(file_)),
+      origin_(opened_ ? ::ftello(file_.get()) : 0) {
   const std::string first = read_block(file_.get(), name_);
   if (check) in_place(name_, [&] { check(first); });
-  if (!is_regular(file_)) file_ = temporary_copy(first, file_, name_);
+  if (!opened_) file_ = temporary_copy(first, file_, name_);
+  if (opened_ && path != "-") path_ = path;
   rewind();
 }
 
@@ -84,25 +84,52 @@ void LineReader::rewind() {
   offset_ = lines_ = 0;
 }
 
+// A file that was only removed or moved away can still be read to its end.
+bool LineReader::has_changed() const {
+  if (!opened_) return false;
+  const std::optional<FileStatus> now = status_of(file_);
+  const std::optional<FileStatus> named = status_of_file(path_);
+  return !now || now->is_written_since(*opened_) || (named && !named->is_same_file(*now));
+}
+
 LineWriter::LineWriter(const Path& path) : path_(path), file_(open_file(path, "abe", "write")) {
   std::setbuf(file_.get(), nullptr);
   // A file system with no locks is no reason to refuse.
-  if (is_regular(file_) && ::flock(::fileno(file_.get()), LOCK_EX | LOCK_NB) != 0 &&
+  if (status_of(file_) && ::flock(::fileno(file_.get()), LOCK_EX | LOCK_NB) != 0 &&
       errno == EWOULDBLOCK)
     fail("{}: another process is writing it. Wait for that, or name another file.", path.string());
+  expected_ = status_of(file_);
+}
+
+void LineWriter::check_untouched() const {
+  if (!expected_) return;
+  const std::optional<FileStatus> named = status_of_file(path_);
+  const std::optional<FileStatus> open = status_of(file_);
+  const bool is_same = named && open && named->is_same_file(*open);
+  if (is_same && open->size == expected_->size) return;
+  fail("{}: the file was {} during the run, so it may lack results. Run again with --resume.",
+       path_.string(),
+       !named    ? "removed or moved"
+       : is_same ? "truncated or written to"
+                 : "replaced");
 }
 
 void LineWriter::truncate(int64_t bytes) {
+  check_untouched();
   if (::ftruncate(::fileno(file_.get()), bytes) != 0) fail_on(path_, "write");
+  if (expected_) expected_->size = bytes;
 }
 
 void LineWriter::append(std::string_view lines) {
+  check_untouched();
   if (std::fwrite(lines.data(), 1, lines.size(), file_.get()) != lines.size())
     fail_on(path_, "write");
+  if (expected_) expected_->size += std::ssize(lines);
 }
 
 void LineWriter::sync() {
-  if (is_regular(file_) && ::fdatasync(::fileno(file_.get())) != 0) fail_on(path_, "write");
+  if (expected_ && ::fdatasync(::fileno(file_.get())) != 0) fail_on(path_, "write");
+  check_untouched();
 }
 
 }  // namespace tinyfuse

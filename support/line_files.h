@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "support/files.h"
+#include "support/input_file.h"
 
 namespace tinyfuse {
 
@@ -36,16 +36,21 @@ class LineReader {
   const std::string& name() const { return name_; }
   std::optional<Line> next();
   void rewind();
+  // Whether it has been written to since it was opened, or another file has taken its name.
+  bool has_changed() const;
 
  private:
   std::string name_;
+  Path path_;  // empty for stdin or a pipe
   OpenFile file_;
+  std::optional<FileStatus> opened_;
   int64_t origin_ = 0;
   int64_t offset_ = 0;
   int64_t lines_ = 0;
 };
 
 // Adds to the end of a file, which it creates if need be and locks against another of its kind.
+// Each call throws an Error if the file has been removed, replaced or resized by someone else.
 class LineWriter {
  public:
   explicit LineWriter(const Path& path);
@@ -56,8 +61,11 @@ class LineWriter {
   void sync();  // and then this machine
 
  private:
+  void check_untouched() const;
+
   Path path_;
   OpenFile file_;
+  std::optional<FileStatus> expected_;  // none for a device or a pipe
 };
 
 }  // namespace tinyfuse

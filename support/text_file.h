@@ -23,7 +23,11 @@ std::string_view without_byte_order_mark(std::string_view bytes);
 // Throws an Error for the small file that stands in for a large one in a Git clone.
 void refuse_lfs_pointer(std::string_view bytes);
 
-// The text without its byte-order mark. Throws an Error if it is blank, UTF-16 or an LFS pointer.
+// These throw an Error for a file that starts as GGUF does, and for a folder that holds one.
+void refuse_gguf(std::string_view bytes);
+void refuse_gguf_in(const Path& folder);
+
+// The text without its byte-order mark. Throws an Error if it is blank, UTF-16 or not text.
 std::string_view checked_text(std::string_view bytes);
 
 }  // namespace tinyfuse

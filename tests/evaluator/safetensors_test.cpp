@@ -116,27 +116,30 @@ TEST_CASE("a tensor that save_model stored once is found under each of its names
       "other":{"dtype":"BOOL","shape":[],"data_offsets":[1,2]}})",
             std::string("\1\0", 2));
   const Checkpoint checkpoint(folder.path / "t");
-  check_values(checkpoint.load({"table"}, {boolean, {}}), {1});
-  check_values(checkpoint.load({"other"}, {boolean, {}}), {0});
+  check_values(checkpoint.find({"table"}, {boolean, {}}).load(), {1});
+  check_values(checkpoint.find({"other"}, {boolean, {}}).load(), {0});
   CHECK(checkpoint.find_if_present("format") == nullptr);
   CHECK(read_safetensors(folder.path / "t").size() == 2);
 }
 
-TEST_CASE("a checkpoint finds, converts and checks weights") {
+TEST_CASE("a checkpoint finds and checks weights") {
   const TemporaryFolder folder;
   write_safetensors(folder.path / "model.safetensors", {{"w", counting(f16, {2, 1})}});
-  const Tensor outlives = Checkpoint(folder.path).load({"transformer.w", "w"}, {f16, {2, 1}});
+  const Tensor outlives =
+      Checkpoint(folder.path).find({"transformer.w", "w"}, {f16, {2, 1}}).load();
+  const Checkpoint checkpoint(folder.path / "model.safetensors");
+  std::filesystem::resize_file(folder.path / "model.safetensors", 0);
   check_values(outlives, {0, 1});
 
-  const Checkpoint checkpoint(folder.path / "model.safetensors");
-  CHECK(checkpoint.load({"w"}, {f32, {2, 1}}).dtype == f32);
-  CHECK(checkpoint.load({"w"}, {f16, {2, 1}}).data == checkpoint.load({"w"}, {f16, {2, 1}}).data);
+  const StoredTensor& stored = checkpoint.find({"w"}, {f32, {2, 1}});
+  CHECK(stored.dtype == f16);
+  CHECK(contains(error_of([&] { stored.load(); }), "model.safetensors: the file has changed"));
   CHECK(contains(error_of([&] {
                    checkpoint.find({"w"}, {f32, {1, 2}});
                  }),
                  "model.safetensors: weight \"w\" is f16[2, 1], but the graph needs f32[1, 2]"));
   CHECK(contains(error_of([&] { checkpoint.find({"w"}, {i32, {2, 1}}); }), "needs i32[2, 1]"));
-  CHECK(contains(error_of([&] { checkpoint.load({"a", "b"}, {f32, {}}); }), R"("a" or "b")"));
+  CHECK(contains(error_of([&] { checkpoint.find({"a", "b"}, {f32, {}}); }), R"("a" or "b")"));
 }
 
 TEST_CASE("a type that tinyfuse lacks matters only if it is asked for") {
@@ -145,7 +148,7 @@ TEST_CASE("a type that tinyfuse lacks matters only if it is asked for") {
                                    "w":{"dtype":"BOOL","shape":[],"data_offsets":[1,2]}})",
             "\1\1");
   const Checkpoint checkpoint(folder.path / "t");
-  check_values(checkpoint.load({"w"}, {boolean, {}}), {1});
+  check_values(checkpoint.find({"w"}, {boolean, {}}).load(), {1});
   CHECK(contains(error_of([&] { checkpoint.find({"bias"}, {f32, {1}}); }), "U8"));
 }
 
@@ -159,7 +162,7 @@ TEST_CASE("shards are read through their index, and only from its folder") {
   const auto load_from = [&](const std::string& shard) {
     write_file(folder / "model.safetensors.index.json",
                R"({"weight_map":{"a":"1","b":")" + shard + "\"}}");
-    return Checkpoint(folder).load({"b"}, {f32, {}});
+    return Checkpoint(folder).find({"b"}, {f32, {}}).load();
   };
   check_values(load_from("2"), {2});
   CHECK(contains(error_of([&] { load_from("1"); }), "lacks the tensor \"b\""));

@@ -43,8 +43,8 @@ void read(std::string_view bytes) {
   const Checkpoint checkpoint(path);
   for (const auto& [name, stored] : open_safetensors(path)) {
     if (!stored.dtype) continue;
-    const Tensor tensor = checkpoint.load({name}, stored.type(name));
-    if (tensor.bytes() != stored.bytes.size()) internal_error("{} has another size", name);
+    const Tensor tensor = checkpoint.find({name}, stored.type()).load();
+    if (tensor.bytes() != stored.bytes) internal_error("{} has another size", name);
     convert(tensor, tensor.dtype == DType::f32 ? DType::f16 : DType::f32);
     for (const std::string& other : stored.other_names) {
       if (!checkpoint.find_if_present(other)) internal_error("{} is not found", other);

@@ -31,7 +31,8 @@ TEST_CASE("small models on the CPU give the outputs of transformers") {
 TEST_CASE("what a graph cannot compute is refused by name") {
   const auto check = [](const char* type, const std::string& keys, const std::string& part) {
     json config = json::parse("{" + keys + "}");
-    config.update({{"model_type", type}, {"num_hidden_layers", 2}});
+    config.update({{"model_type", type}, {"n_layer", 2}});
+    config.emplace("num_hidden_layers", 2);
     check_error([&] { graph_for(config); }, part);
   };
   check("llama", R"("rope_scaling": {"type": "linear"})", R"(rope_type = "linear")");
@@ -49,6 +50,19 @@ TEST_CASE("what a graph cannot compute is refused by name") {
   check("qwen2", R"("layer_types": ["linear_attention"])", R"("linear_attention")");
   check("qwen2", R"("layer_types": ["sliding_attention"])", "use_sliding_window");
   check("gpt2", R"("add_cross_attention": true)", "add_cross_attention = true");
+  check("gpt2", R"("is_causal": false)", "is_causal = false");
+  check("gpt2", R"("num_hidden_layers": 3)", "n_layer = 2, num_hidden_layers = 3");
+  check("gpt2", R"("hidden_size": 96)", "hidden_size = 96");
+  check("gpt2", R"("num_attention_heads": 6)", "num_attention_heads = 6");
+  check("gpt2", R"("max_position_embeddings": 8)", "max_position_embeddings = 8");
+  for (const char* type : {"gpt2", "llama", "bert"}) {
+    check(type, R"("auto_map": {"AutoModel": "own.Model"})", "own.Model");
+    check(type, R"("quantization_config": {"quant_method": "gptq"})", "gptq");
+  }
+  check("gpt2", R"("architectures": ["GPT2ForTokenClassification"])", "ForTokenClassification");
+  check("qwen2", R"("architectures": ["Qwen2ForSequenceClassification"])", "ForSequence");
+  check("llama", R"("auto_map": {"AutoModelForCausalLM": "own.Model"})", "own.Model");
+  check("bert", R"("is_causal": true)", "is_causal = true");
   check("bert", R"("position_embedding_type": "relative_key")", R"("relative_key")");
   check("bert", R"("is_decoder": true)", "is_decoder = true");
   check("bert", R"("add_cross_attention": true)", "add_cross_attention = true");

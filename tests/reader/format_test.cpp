@@ -145,6 +145,17 @@ TEST_CASE("weights of one name are one node, and an unused one is not loaded") {
   CHECK(loaded.weight_names.at("a.w") == Names{"a.w", "a.gamma"});
 }
 
+TEST_CASE("the ignored weights take each prefix, and an empty list is not a missing one") {
+  const auto ignored = [](const std::string& keys) {
+    return read_graph({"", graph_text(input("y", "2"), "", keys)}).ignored_weights;
+  };
+  CHECK(ignored("`weight_prefixes`: [`m.`, ``], `ignored_weights`: [`h.*`]") ==
+        Names{"m.h.*", "h.*"});
+  CHECK(ignored("`ignored_weights`: []") == Names{});
+  CHECK(!ignored(""));
+  check_error([&] { ignored("`ignored_weights`: [1]"); }, "ignored_weights");
+}
+
 TEST_CASE("a misspelt op or key is refused even where it is never expanded") {
   const auto in_function = [](const std::string& body) {
     return graph_text(input("y", "2"), "", "`functions`: {`unused`: {" + body + "}}");
