@@ -17,11 +17,11 @@ using nlohmann::json;
 constexpr int kDeepest = 64;
 constexpr std::string_view kSpace = " \t\r\n";
 
-bool is_named_json(const std::string& name) {
+std::string lower_case_extension(const std::string& name) {
   std::string extension = Path(name).extension().string();
   std::ranges::transform(extension, extension.begin(),
                          [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
-  return extension == ".jsonl" || extension == ".ndjson" || extension == ".json";
+  return extension;
 }
 
 // The first characters that are not white space.
@@ -39,7 +39,16 @@ bool is_json_lines(const std::string& name, std::string_view start) {
   const std::string opening = opening_of(start);
   if (opening == "[{\"" || (opening.starts_with('[') && Path(name).extension() == ".json"))
     fail("{} is a JSON array. Give one object a line, as `jq -c '.[]'` prints them.", name);
-  return is_named_json(name) || opening.starts_with("{\"") || opening.starts_with("{'");
+  if (opening.starts_with("{\"") || opening.starts_with("{'")) return true;
+  const std::string extension = lower_case_extension(name);
+  if (extension == ".csv" || extension == ".tsv") {
+    fail(
+        "{} is a table, whose header, quotes and other columns would be taken for text. Save it as "
+        "JSON Lines, as pandas' to_json(orient=\"records\", lines=True) does. If it is plain text, "
+        "name it .txt.",
+        name);
+  }
+  return extension == ".jsonl" || extension == ".ndjson" || extension == ".json";
 }
 
 bool is_blank(std::string_view line) {

@@ -9,7 +9,7 @@
 namespace tinyfuse {
 
 // It is if its name ends so, or if it opens as an object with a key does. `start` is its text, or
-// the first lines. Throws an Error if it is one JSON array.
+// the first lines. Throws an Error if it is one JSON array, or is named as a table is.
 bool is_json_lines(const std::string& name, std::string_view start);
 
 bool is_blank(std::string_view line);

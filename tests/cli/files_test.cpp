@@ -57,6 +57,29 @@ TEST_CASE_FIXTURE(Cpu, "paths may hold spaces and any script") {
   refuses({"dump", in_odd(".txt")}, {in_odd(".txt") + ": line 1, column 1"});
 }
 
+TEST_CASE_FIXTURE(Cpu, "a table is not taken for lines of text") {
+  for (const auto& [name, text, cause] :
+       {std::tuple("in.csv", "id,prompt\n1,a\n", "is a table"),
+        std::tuple("in.TSV", "id\tprompt\n1\ta\n", "is a table"),
+        std::tuple("in.xlsx", "PK\3\4", "ZIP"), std::tuple("in.parquet", "PAR1\x15", "Parquet")}) {
+    write_file(at(name), text);
+    refuses({"generate", "tiny", "--prompts", name}, {name, cause});
+    refuses({"score", "tiny", name}, {name, cause});
+  }
+}
+
+TEST_CASE_FIXTURE(Cpu, "a GGUF file is named as one, wherever it is given") {
+  std::filesystem::create_directory(at("gguf"));
+  write_file(at("gguf/q4.gguf"), "GGUF\3");
+  std::filesystem::resize_file(at("gguf/q4.gguf"), uintmax_t{4} << 30);  // which takes no disk
+  for (const char* place : {"gguf", "gguf/q4.gguf"}) {
+    refuses({"generate", place, "a"}, {place, "a GGUF file", "safetensors"});
+    refuses({"generate", "tiny", "a", "--weights", place}, {place, "a GGUF file"});
+  }
+  refuses({"generate", "tiny", "--prompts", "gguf/q4.gguf"}, {"a GGUF file"});
+  succeeds({"generate", "tiny", "--prompts", "-", "-n", "1"}, "GGUF is");
+}
+
 TEST_CASE_FIXTURE(Cpu, "an endless or a 100 GB file is refused within 1 GiB and 10 seconds") {
   variables["OPENBLAS_NUM_THREADS"] = "1";  // each of its threads maps memory of its own
   meanwhile = [](pid_t child) { cap_process(child, 1024, 10); };
