@@ -239,6 +239,7 @@ void add_generating(CLI::App& app, Arguments& arguments) {
       throw CLI::ValidationError("--resume", "it needs a file as the output, and not stdout");
     if (arguments.output == "-") arguments.output.reset();
     arguments.has_temperature = app.count("--temperature") > 0;
+    arguments.has_seed = app.count("--seed") > 0;
     const bool filters = app.count("--top-k") + app.count("--top-p") > 0;
     if (filters && !arguments.has_temperature) options.temperature = 1;
   });

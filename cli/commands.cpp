@@ -41,7 +41,7 @@ Source source_of(const Arguments& arguments) {
 
 void generate_from_file(const Arguments& arguments) {
   const FileRequest request{arguments.input.value(),
-                            {arguments.generating, arguments.has_temperature},
+                            {arguments.generating, arguments.has_temperature, arguments.has_seed},
                             arguments.batch,
                             arguments.output,
                             arguments.resumes,

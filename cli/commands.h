@@ -23,6 +23,7 @@ struct Arguments {
   bool measure = false;
   GenerateOptions generating;
   bool has_temperature = false;
+  bool has_seed = false;
   std::optional<int64_t> batch;
   bool resumes = false;
   std::optional<int64_t> stride;

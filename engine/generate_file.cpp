@@ -1,5 +1,5 @@
-// The file is read twice, and never held: once to learn what the model needs room for, and once to
-// feed it.
+// The prompts are never held. They are read once to learn what capacity the model needs, once to
+// check any earlier results against them, and once to feed the model.
 #include "engine/generate_file.h"
 
 #include <fmt/format.h>
@@ -9,10 +9,12 @@
 
 #include "engine/batcher.h"
 #include "engine/own_files.h"
+#include "engine/provenance.h"
 #include "engine/results_file.h"
 #include "engine/room.h"
 #include "support/error.h"
 #include "support/parallel.h"
+#include "support/phrases.h"
 
 namespace tinyfuse {
 namespace {
@@ -36,6 +38,10 @@ class FileRun {
   FileSummary run() {
     const BatchSetup setup = set_up_batch(source_, options_, survey());
     limits_ = setup.limits;
+    if (results_ && results_->earlier().prompts.size() > 0) {
+      check_earlier_prompts();
+      check_earlier_model();
+    }
     if (longest_line_ > 0) {
       options_.note(fmt::format(
           "{}: line {} raises the context to {} tokens, which each of the batch's {} texts then "
@@ -45,12 +51,13 @@ class FileRun {
     // With nothing left to do, no model is loaded.
     std::vector<Job> first = next_jobs(1);
     if (first.empty()) {
-      if (results_) results_->close();
+      close();
       return summary_;
     }
     Batcher batcher(source_, setup);
     summary_.batch = batcher.batch();
     summary_.replicas = batcher.replica_count();
+    model_hash();  // while the files are still those that were loaded
 
     const auto start = std::chrono::steady_clock::now();
     batcher.run(
@@ -62,7 +69,7 @@ class FileRun {
           return jobs;
         },
         [&](std::span<FinishedJob> finished) { return write(finished); });
-    if (results_) results_->close();
+    close();
     summary_.seconds =
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     if (truncated_ > 0)
@@ -76,47 +83,100 @@ class FileRun {
   }
 
  private:
+  // What is kept of a prompt until its result is written.
+  struct Running {
+    int64_t line = 0;
+    uint32_t settings_hash = 0;
+  };
+
   bool is_finished(const Prompt& prompt) const {
-    return results_ && results_->finished().contains(prompt.label.index);
+    return results_ && results_->earlier().prompts.contains(prompt.label.index);
+  }
+
+  uint64_t model_hash() {
+    if (!model_hash_) model_hash_ = hash_model(source_, options_, vocabulary_);
+    return *model_hash_;
+  }
+
+  uint32_t settings_hash(const Prompt& prompt) const {
+    return hash_settings(prompt, *vocabulary_.tokenizer, limits_.capacity);
   }
 
   // Finished prompts count too, so that a resumed run has the same kernels and gives the same bits.
   BatchNeeds survey() {
-    // A token has a byte at least, so most prompts are known to fit without being tokenized.
-    constexpr int64_t kMostAddedTokens = 16;
     BatchNeeds needs{0, limits_of(source_, options_).capacity, request_.batch};
     const bool may_grow =
         !options_.max_context && !source_.plan && how_to_fit(source_, needs.tokens + 1);
-    PromptSet found;
     while (const std::optional<Prompt> prompt = file_.next()) {
       summary_.prompts = ++needs.prompts;
-      if (is_finished(*prompt)) found.add(prompt->label);
-      const int64_t most = std::ssize(prompt->text) + kMostAddedTokens + prompt->options.max_tokens;
-      if (!may_grow || most <= needs.tokens || !prompt->fault.empty()) continue;
+      if (!may_grow || prompt->surely_fits(needs.tokens) || !prompt->fault.empty()) continue;
       const int64_t before = needs.tokens;
       needs.add(source_, std::ssize(vocabulary_.tokenizer->encode(prompt->text)), prompt->options);
       if (needs.tokens > before) longest_line_ = prompt->line;
     }
     file_.rewind();
-    summary_.earlier = found.size();
-    if (results_ && found.digest() != results_->finished().digest()) {
-      fail(
-          "{}: its results are not all for the prompts of {}, {}. Put back the lines that were "
-          "changed, moved or removed, bad ones too, or name another file.",
-          request_.output->string(), file_.name(), first_change());
-    }
     for (const std::string& note : file_.notes()) options_.note(note);
     return needs;
   }
 
-  std::string first_change() {
-    const std::map<int64_t, uint32_t> hashes = results_->read_hashes();
+  void check_earlier_prompts() {
+    const EarlierResults& earlier = results_->earlier();
+    EarlierResults expected;
     while (const std::optional<Prompt> prompt = file_.next()) {
-      const auto earlier = hashes.find(prompt->label.index);
-      if (earlier != hashes.end() && earlier->second != prompt->label.prompt_hash)
-        return fmt::format("whose line {} has changed", prompt->line);
+      const int64_t index = prompt->label.index;
+      if (is_finished(*prompt)) expected.prompts.add(index, prompt->label.prompt_hash);
+      if (earlier.settings.contains(index)) expected.settings.add(index, settings_hash(*prompt));
     }
-    return "which now has too few";
+    file_.check_unchanged();
+    file_.rewind();
+    summary_.earlier = expected.prompts.size();
+    if (expected.prompts.digest() != earlier.prompts.digest()) {
+      const int64_t line = first_line([](const Prompt& prompt, const ResultRecord& record) {
+        return record.prompt_hash != prompt.label.prompt_hash;
+      });
+      fail(
+          "{}: its results are not all for the prompts of {}, {}. Put back the lines that were "
+          "changed, moved or removed, bad ones too, or name another file.",
+          request_.output->string(), file_.name(),
+          line > 0 ? fmt::format("whose line {} has changed", line) : "which now has too few");
+    }
+    if (expected.settings.digest() != earlier.settings.digest()) {
+      const int64_t line = first_line([&](const Prompt& prompt, const ResultRecord& record) {
+        return record.settings_hash && record.settings_hash != settings_hash(prompt);
+      });
+      fail(
+          "{}: its result for line {} of {} was made with other settings (-n, sampling, --seed, "
+          "--stop, or a context that the text did not fit) or has another id. Give those of the "
+          "earlier run, or name another file.",
+          request_.output->string(), line, file_.name());
+    }
+  }
+
+  // Of the first prompt that `differs` from its result's record, or else 0.
+  int64_t first_line(const std::function<bool(const Prompt&, const ResultRecord&)>& differs) {
+    const std::map<int64_t, ResultRecord> records = results_->read_records();
+    while (const std::optional<Prompt> prompt = file_.next()) {
+      const auto record = records.find(prompt->label.index);
+      if (record != records.end() && differs(*prompt, record->second)) return prompt->line;
+    }
+    return 0;
+  }
+
+  void check_earlier_model() {
+    const EarlierResults& earlier = results_->earlier();
+    for (const auto& [hash, line] : earlier.models) {
+      if (hash == model_hash()) continue;
+      fail(
+          "{}: line {} was made by another model than {} (its weights, config or tokenizer), or in "
+          "another precision (--dtype, --quantize or the CPU's). Give those of the earlier run, or "
+          "name another file.",
+          request_.output->string(), line, source_.name);
+    }
+    if (const int64_t unknown = earlier.prompts.size() - earlier.settings.size(); unknown > 0) {
+      options_.note(fmt::format(
+          "{}: the model and settings of {} are not recorded, and are taken to be this run's",
+          request_.output->string(), counted(unknown, "result")));
+    }
   }
 
   // Gives none only at the end of the file.
@@ -129,6 +189,7 @@ class FileRun {
         has_more = prompt.has_value();
         if (prompt && !is_finished(*prompt)) prompts.push_back(std::move(*prompt));
       }
+      file_.check_unchanged();
       jobs = jobs_of(prompts);
     }
     return jobs;
@@ -136,6 +197,7 @@ class FileRun {
 
   std::vector<Job> jobs_of(std::span<Prompt> prompts) {
     std::vector<Job> made(prompts.size());
+    std::vector<uint32_t> hashes(prompts.size());
     parallel_for(prompts.size(), [&](size_t i) {
       Prompt& prompt = prompts[i];
       if (!prompt.fault.empty()) return;
@@ -144,6 +206,7 @@ class FileRun {
         const size_t whole = made[i].prompt.size();
         fit_job(made[i], vocabulary_, limits_, source_);
         if (made[i].prompt.size() < whole) ++truncated_;
+        hashes[i] = settings_hash(prompt);
       } catch (const Error& error) {
         prompt.fault = error.what();
       }
@@ -153,30 +216,46 @@ class FileRun {
       const Prompt& prompt = prompts[i];
       if (prompt.fault.empty()) {
         jobs.push_back(std::move(made[i]));
+        running_[prompt.label.index] = {prompt.line, hashes[i]};
       } else {
-        ++summary_.bad;
-        request_.on_bad_line(
-            fmt::format("{}: line {}: {}", file_.name(), prompt.line, prompt.fault));
+        report_bad_line(prompt.line, prompt.fault);
       }
     }
     return jobs;
   }
 
+  void report_bad_line(int64_t line, const std::string& fault) {
+    ++summary_.bad;
+    request_.on_bad_line(fmt::format("{}: line {}: {}", file_.name(), line, fault));
+  }
+
   bool write(std::span<FinishedJob> finished) {
     std::string lines;
+    int64_t count = 0;
     for (const FinishedJob& job : finished) {
-      lines += to_json_line(job);
+      const Running running = running_.extract(job.label.index).mapped();
+      if (!job.error.empty()) {
+        report_bad_line(running.line, job.error);
+        continue;
+      }
+      lines += to_json_line(job, model_hash(), running.settings_hash);
+      ++count;
       summary_.new_tokens += std::ssize(job.completion.tokens);
       if (job.completion.stop_reason == StopReason::context) ++filled_;
     }
     if (results_ && !lines.empty()) results_->append(lines);
     if (!results_ && !request_.print(lines)) return false;
-    summary_.finished += std::ssize(finished);
+    summary_.finished += count;
     const int64_t done =
         std::min(summary_.earlier + summary_.finished + summary_.bad, summary_.prompts);
     options_.progress(fmt::format("{} of {} prompts", done, summary_.prompts), done,
                       summary_.prompts);
     return true;
+  }
+
+  void close() {
+    if (results_) results_->close();
+    file_.check_unchanged();
   }
 
   const Source& source_;
@@ -186,6 +265,8 @@ class FileRun {
   std::optional<ResultsFile> results_;
   Vocabulary vocabulary_;
   LanguageModel limits_;
+  std::optional<uint64_t> model_hash_;
+  std::map<int64_t, Running> running_;  // by index
   FileSummary summary_;
   std::atomic<int64_t> truncated_ = 0;
   int64_t longest_line_ = 0;  // if it needs more than the usual context

@@ -82,6 +82,11 @@ void check_first_line(std::string_view start) {
 
 }  // namespace
 
+bool Prompt::surely_fits(int64_t capacity) const {
+  constexpr int64_t kMostAddedTokens = 16;
+  return std::ssize(text) + kMostAddedTokens + options.max_tokens <= capacity;
+}
+
 PromptsFile::PromptsFile(const Path& path, PromptDefaults defaults)
     : lines_(path, check_first_line), defaults_(std::move(defaults)) {
   std::string start = next_line().value_or(Line()).text;
@@ -95,6 +100,14 @@ PromptsFile::PromptsFile(const Path& path, PromptDefaults defaults)
 void PromptsFile::rewind() {
   lines_.rewind();
   count_ = 0;
+}
+
+void PromptsFile::check_unchanged() const {
+  if (!lines_.has_changed()) return;
+  fail(
+      "{}: the file was changed during the run, so some of its prompts may have no result. Run "
+      "again, with --resume to keep the results that still hold.",
+      name());
 }
 
 // Files that were joined may each have brought a byte-order mark.
@@ -111,6 +124,7 @@ std::optional<Prompt> PromptsFile::next() {
   if (!line) return std::nullopt;
   Prompt prompt{{count_++}, line->number, "", defaults_.options};
   prompt.options.seed = seed_at(defaults_.options.seed, prompt.label.index);
+  prompt.has_seed = defaults_.has_seed;
   try {
     if (line->is_too_long) fail("the line is longer than {} MiB.", Line::kLongest >> 20);
     require_utf8(line->text);
@@ -157,6 +171,7 @@ void PromptsFile::read_json(std::string_view line, Prompt& prompt) {
     prompt.label.id = id->dump();
   }
   read_settings(object, defaults_.has_temperature, prompt.options);
+  if (value_at(object, "seed")) prompt.has_seed = true;
   for (const auto& item : object.items()) {
     if (std::ranges::count(kKeys, item.key()) == 0 && ignored_keys_.size() < kMostIgnoredKeys)
       ignored_keys_.insert(describe(item.key()));

@@ -12,6 +12,7 @@ namespace tinyfuse {
 struct PromptDefaults {
   GenerateOptions options;
   bool has_temperature = false;  // otherwise a line's top_k or top_p makes it 1
+  bool has_seed = false;         // otherwise the seed is a random one
 };
 
 struct Prompt {
@@ -20,6 +21,10 @@ struct Prompt {
   std::string text;
   GenerateOptions options;
   std::string fault;  // why the line is bad, if it is
+  bool has_seed = false;
+
+  // With its new tokens. A token has a byte at least, so this needs no tokenizer.
+  bool surely_fits(int64_t capacity) const;
 };
 
 class PromptsFile {
@@ -31,6 +36,8 @@ class PromptsFile {
   // Every line that is not blank is a prompt, and takes the next index even if it is bad.
   std::optional<Prompt> next();
   void rewind();
+  // Throws an Error if the lines so far may not be those that the file had, or has now.
+  void check_unchanged() const;
 
   // What may be a mistake in the lines so far, though it makes none of them bad.
   std::vector<std::string> notes() const;

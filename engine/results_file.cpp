@@ -18,17 +18,24 @@ using nlohmann::json;
 
 constexpr std::string_view kOpening = R"({"index":)";
 
-std::optional<JobLabel> label_in(std::string_view line) {
+template <class Hash>
+std::optional<Hash> hash_at(const json& object, const char* key) {
+  const json* value = value_at(object, key);
+  if (value == nullptr || !value->is_string()) return std::nullopt;
+  const auto& digits = value->get_ref<const std::string&>();
+  Hash hash = 0;
+  std::from_chars(digits.data(), digits.data() + digits.size(), hash, 16);
+  return hash;
+}
+
+std::optional<ResultRecord> record_in(std::string_view line) {
   const json object = json::parse(line, nullptr, false);
   const json* index = value_at(object, "index");
-  const json* hash = value_at(object, "prompt_hash");
-  if (index == nullptr || !index->is_number_unsigned() || *index >= INT64_MAX || hash == nullptr ||
-      !hash->is_string())
+  const std::optional<uint32_t> prompt_hash = hash_at<uint32_t>(object, "prompt_hash");
+  if (index == nullptr || !index->is_number_unsigned() || *index >= INT64_MAX || !prompt_hash)
     return std::nullopt;
-  JobLabel label{index->get<int64_t>()};
-  const auto& digits = hash->get_ref<const std::string&>();
-  std::from_chars(digits.data(), digits.data() + digits.size(), label.prompt_hash, 16);
-  return label;
+  return ResultRecord{index->get<int64_t>(), *prompt_hash, hash_at<uint64_t>(object, "model_hash"),
+                      hash_at<uint32_t>(object, "settings_hash")};
 }
 
 // A machine that stops may leave zeros in place of what it had not yet written.
@@ -48,11 +55,12 @@ std::string to_json(const Completion& completion) {
       .dump();
 }
 
-std::string to_json_line(const FinishedJob& job) {
+std::string to_json_line(const FinishedJob& job, uint64_t model_hash, uint32_t settings_hash) {
   const std::string object = to_json(job.completion);
-  return fmt::format("{}{},{}{},\"prompt_hash\":\"{:08x}\"}}\n", kOpening, job.label.index,
-                     job.label.id.empty() ? "" : "\"id\":" + job.label.id + ",",
-                     object.substr(1, object.size() - 2), job.label.prompt_hash);
+  return fmt::format(
+      R"({}{},{}{},"prompt_hash":"{:08x}","model_hash":"{:016x}","settings_hash":"{:08x}"}}{})",
+      kOpening, job.label.index, job.label.id.empty() ? "" : "\"id\":" + job.label.id + ",",
+      object.substr(1, object.size() - 2), job.label.prompt_hash, model_hash, settings_hash, '\n');
 }
 
 bool PromptSet::contains(int64_t index) const {
@@ -60,13 +68,13 @@ bool PromptSet::contains(int64_t index) const {
   return after != ends_.begin() && index < std::prev(after)->second;
 }
 
-void PromptSet::add(const JobLabel& label) {
-  int64_t end = label.index + 1;
+void PromptSet::add(int64_t index, uint32_t hash) {
+  int64_t end = index + 1;
   if (const auto next = ends_.extract(end)) end = next.mapped();
-  const bool extends = contains(label.index - 1);
-  ends_[extends ? std::prev(ends_.upper_bound(label.index))->first : label.index] = end;
+  const bool extends = contains(index - 1);
+  ends_[extends ? std::prev(ends_.upper_bound(index))->first : index] = end;
   ++size_;
-  digest_ += hash_of(std::to_string(label.index), label.prompt_hash);
+  digest_ += hash_of(std::to_string(index), hash);
 }
 
 ResultsFile::ResultsFile(Path path, bool resumes) : path_(std::move(path)) {
@@ -91,27 +99,29 @@ void ResultsFile::read_earlier() {
     if (may_be_torn(*line)) {
       torn_line_ = line->start;
     } else if (!is_blank(line->text)) {
-      const std::optional<JobLabel> label = label_in(line->text);
-      if (!label || !line->is_ended || finished_.contains(label->index)) {
+      const std::optional<ResultRecord> record = record_in(line->text);
+      if (!record || !line->is_ended || earlier_.prompts.contains(record->index)) {
         fail(
             "{}: line {} {}, so the run cannot be resumed. Remove that line, or name another file.",
             path_.string(), line->number,
-            label && line->is_ended ? fmt::format("repeats the index {}", label->index)
-                                    : "is not a whole result of `generate --prompts`");
+            record && line->is_ended ? fmt::format("repeats the index {}", record->index)
+                                     : "is not a whole result of `generate --prompts`");
       }
-      finished_.add(*label);
+      earlier_.prompts.add(record->index, record->prompt_hash);
+      if (record->settings_hash) earlier_.settings.add(record->index, *record->settings_hash);
+      if (record->model_hash) earlier_.models.try_emplace(*record->model_hash, line->number);
     }
   }
 }
 
-std::map<int64_t, uint32_t> ResultsFile::read_hashes() const {
-  std::map<int64_t, uint32_t> hashes;
+std::map<int64_t, ResultRecord> ResultsFile::read_records() const {
+  std::map<int64_t, ResultRecord> records;
   LineReader lines(std::filesystem::absolute(path_));
   while (const std::optional<Line> line = lines.next()) {
-    const std::optional<JobLabel> label = label_in(line->text);
-    if (label && line->is_ended) hashes[label->index] = label->prompt_hash;
+    const std::optional<ResultRecord> record = record_in(line->text);
+    if (record && line->is_ended) records[record->index] = *record;
   }
-  return hashes;
+  return records;
 }
 
 void ResultsFile::append(std::string_view lines) {
