@@ -8,6 +8,7 @@
 #include "ir/plan_json.h"
 #include "support/error.h"
 #include "support/hash.h"
+#include "support/input_file.h"
 #include "support/parallel.h"
 
 namespace tinyfuse {
@@ -45,13 +46,13 @@ PreparedWeights open_prepared_weights(const Source& source, bool is_rebuilt) {
     };
   }
   const Manifest& manifest = source.plan.value();
-  const MappedFile file(manifest.folder / plan_file::kWeights);
-  verify_file(manifest, plan_file::kWeights, as_text(file.bytes().data(), file.bytes().size()));
-  return [manifest, is_rebuilt](const Plan& plan) {
+  const auto file = std::make_shared<const InputFile>(manifest.folder / plan_file::kWeights);
+  verify_checksum(manifest, plan_file::kWeights, hash_hex(*file, 0, file->size()));
+  return [manifest, file, is_rebuilt](const Plan& plan) {
     Manifest of_plan = manifest;
     of_plan.options = target_for(manifest, plan.target.arch());
     if (is_rebuilt) check_prepared_alike(of_plan, plan);
-    return weights_in_file(manifest.folder / plan_file::kWeights, plan, read_offsets(of_plan));
+    return weights_in_file(file, plan, read_offsets(of_plan));
   };
 }
 

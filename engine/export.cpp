@@ -45,8 +45,9 @@ Plan export_to_folder(const Source& source, const Options& options, const Path& 
   files["kernels.cu"] = print_cuda(plan, compilation.kernels, programs);
   WeightPacker packer;
   const WeightOffsets offsets = packer.add(plan, prepared(plan));
-  const std::string& weights = files[plan_file::kWeights] = packer.finish();
-  files["plan.cpp"] = print_plan(plan, offsets, fingerprint_of(std::as_bytes(std::span(weights))));
+  Fingerprint fingerprint;
+  fingerprint.add(files[plan_file::kWeights] = packer.finish());
+  files["plan.cpp"] = print_plan(plan, offsets, fingerprint);
   write_folder(folder, files);
   return std::move(plan);
 }

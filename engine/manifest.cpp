@@ -141,16 +141,6 @@ Manifest manifest_from(const json& saved, const Path& folder) {
   });
 }
 
-void verify(const Manifest& manifest, const std::string& file, const std::string& checksum) {
-  const auto recorded = manifest.checksums.find(file);
-  if (recorded != manifest.checksums.end() && recorded->second == checksum) return;
-  fail(
-      "{}: the file is damaged or was changed{}: it does not match its checksum. Compile the model "
-      "again.",
-      (manifest.folder / file).string(),
-      file.ends_with("bin") ? "" : ", if only in its line endings");
-}
-
 std::string architectures_of(const Manifest& manifest) {
   std::vector<std::string> names;
   for (const CompileOptions& each : manifest.targets) names.push_back(each.target.arch());
@@ -193,7 +183,7 @@ std::string print_manifest(const Manifest& manifest, const Files& files) {
 Manifest read_manifest(const Path& folder) {
   const json saved = read_saved(folder);
   Manifest manifest = manifest_from(saved, folder);
-  verify(manifest, kManifest, checksum_of(saved));
+  verify_checksum(manifest, kManifest, checksum_of(saved));
   manifest.graph.name = (folder / kGraph).string();
   manifest.graph.text = read_checked(manifest, kGraph);
   if (manifest.checksums.contains(kConfig)) manifest.graph.config = read_checked(manifest, kConfig);
@@ -210,12 +200,19 @@ Manifest read_manifest(const Path& folder) {
 
 std::string read_checked(const Manifest& manifest, const std::string& file) {
   std::string bytes = read_file(manifest.folder / file);
-  verify_file(manifest, file, bytes);
+  verify_checksum(manifest, file, hash_hex(bytes));
   return bytes;
 }
 
-void verify_file(const Manifest& manifest, const std::string& file, std::string_view bytes) {
-  verify(manifest, file, hash_hex(bytes));
+void verify_checksum(const Manifest& manifest, const std::string& file,
+                     const std::string& checksum) {
+  const auto recorded = manifest.checksums.find(file);
+  if (recorded != manifest.checksums.end() && recorded->second == checksum) return;
+  fail(
+      "{}: the file is damaged or was changed{}: it does not match its checksum. Compile the model "
+      "again.",
+      (manifest.folder / file).string(),
+      file.ends_with("bin") ? "" : ", if only in its line endings");
 }
 
 std::set<std::string> entries_of_plan(const Path& folder) {

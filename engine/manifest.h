@@ -34,7 +34,8 @@ std::string print_manifest(const Manifest& manifest, const Files& files);
 // Its `options` are the first target's. A file that does not match its checksum is an Error.
 Manifest read_manifest(const Path& folder);
 std::string read_checked(const Manifest& manifest, const std::string& file);
-void verify_file(const Manifest& manifest, const std::string& file, std::string_view bytes);
+void verify_checksum(const Manifest& manifest, const std::string& file,
+                     const std::string& checksum);
 
 // Every file and subfolder that a manifest accounts for, even if those are damaged.
 std::set<std::string> entries_of_plan(const Path& folder);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "support/error.h"
+#include "support/input_file.h"
 
 namespace tinyfuse {
 namespace {
@@ -13,7 +14,10 @@ thread_local std::string error_message;
 std::shared_ptr<LoadedPlan> load(const PlanText& text, std::string_view cubin, const char* weights,
                                  int device) {
   if (weights == nullptr) fail("the path of the weights is null");
-  if (fingerprint_of(MappedFile(weights).bytes()) != text.weight_file)
+  const auto file = std::make_shared<const InputFile>(weights);
+  Fingerprint fingerprint;
+  file->for_each_block(0, file->size(), [&](std::string_view block) { fingerprint.add(block); });
+  if (fingerprint != text.weight_file)
     fail("{}: it is cut off, damaged or another export's: it does not match its checksum", weights);
   Preload everything{kEveryRole, std::vector<int>(text.plan.programs.size())};
   std::iota(everything.programs.begin(), everything.programs.end(), 0);
@@ -21,7 +25,7 @@ std::shared_ptr<LoadedPlan> load(const PlanText& text, std::string_view cubin, c
     return std::vector{std::string(cubin)};
   };
   return std::make_shared<LoadedPlan>(text.plan, find_gpu(device), everything,
-                                      weights_in_file(weights, text.plan, text.weight_offsets),
+                                      weights_in_file(file, text.plan, text.weight_offsets),
                                       one_for_all);
 }
 

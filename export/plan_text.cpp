@@ -41,14 +41,13 @@ Launch launch_of(const char* name, int kernel, const char* blocks, PlanText::Arg
 }  // namespace
 
 // Each step can be undone, so a change to any one word changes the result.
-Fingerprint fingerprint_of(std::span<const std::byte> file) {
-  uint64_t checksum = 0;
-  for (size_t at = 0; at < file.size(); at += sizeof(uint64_t)) {
+void Fingerprint::add(std::string_view block) {
+  for (size_t at = 0; at < block.size(); at += sizeof(uint64_t)) {
     uint64_t word = 0;
-    std::memcpy(&word, &file[at], std::min(sizeof word, file.size() - at));
+    std::memcpy(&word, &block[at], std::min(sizeof word, block.size() - at));
     checksum = std::rotl((checksum ^ word) * 0x9e3779b97f4a7c15, 29);
   }
-  return {file.size(), checksum};
+  bytes += block.size();
 }
 
 void PlanText::symbol(const char* name, int64_t min, int64_t max) {

@@ -37,9 +37,10 @@ struct Fingerprint {
   size_t bytes = 0;
   uint64_t checksum = 0;
 
+  // Takes the file's next bytes. Each block but the last must be a multiple of 8.
+  void add(std::string_view block);
   bool operator==(const Fingerprint&) const = default;
 };
-Fingerprint fingerprint_of(std::span<const std::byte> file);
 
 // Buffers and launches go to the latest program, and stages to the latest launch.
 struct PlanText {

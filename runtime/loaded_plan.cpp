@@ -5,6 +5,7 @@
 #include <future>
 
 #include "support/error.h"
+#include "support/input_file.h"
 #include "support/parallel.h"
 
 namespace tinyfuse {
@@ -19,17 +20,21 @@ std::string how_to_shrink_weights(const Plan& plan) {
 
 }  // namespace
 
-WeightSource weights_in_file(const Path& file, const Plan& plan,
+WeightSource weights_in_file(std::shared_ptr<const InputFile> file, const Plan& plan,
                              std::map<std::string, size_t> offsets) {
-  return [file, mapped = std::make_shared<const MappedFile>(file), offsets = std::move(offsets),
+  return [file = std::move(file), offsets = std::move(offsets),
           sizes = weight_sizes(plan, kEveryRole)](const std::string& name) {
     const auto offset = offsets.find(name);
-    const size_t end = mapped->bytes().size();
-    if (offset == offsets.end() || offset->second > end || sizes.at(name) > end - offset->second) {
-      fail("{}: it lacks the weight \"{}\", so it is cut off or is another model's", file.string(),
-           name);
+    const size_t size = sizes.at(name);
+    if (offset == offsets.end() || offset->second > file->size() ||
+        size > file->size() - offset->second) {
+      fail("{}: it lacks the weight \"{}\", so it is cut off or is another model's",
+           file->path().string(), name);
     }
-    return WeightBytes{{mapped, mapped->bytes().data() + offset->second}, sizes.at(name)};
+    const std::shared_ptr<std::byte> data(static_cast<std::byte*>(::operator new(size)),
+                                          [](std::byte* block) { ::operator delete(block); });
+    file->read(offset->second, {data.get(), size});
+    return WeightBytes{data, size};
   };
 }
 

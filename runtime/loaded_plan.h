@@ -15,6 +15,8 @@
 
 namespace tinyfuse {
 
+class InputFile;
+
 // Gives the cubins of the plan's kernels at these indices, as build_cubins does, or one cubin
 // that holds them all.
 using CubinSource = std::function<std::vector<std::string>(const Plan&, const std::vector<int>&)>;
@@ -28,7 +30,7 @@ struct WeightBytes {
 using WeightSource = std::function<WeightBytes(const std::string& name)>;
 
 // Serves weights that lie in a file at these offsets, each with the size that the plan gives it.
-WeightSource weights_in_file(const Path& file, const Plan& plan,
+WeightSource weights_in_file(std::shared_ptr<const InputFile> file, const Plan& plan,
                              std::map<std::string, size_t> offsets);
 
 // The size of each weight buffer that the plan's programs of these roles read.

@@ -73,7 +73,8 @@ Score Model::State::score(std::string_view context, std::string_view continuatio
 
 Model::Model(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
-Model Internals::open(const Source& source, const Options& options, Workload workload) {
+Model Internals::open(const Source& source, const Options& options, Workload workload,
+                      const State* earlier) {
   const Graph& graph = source.graph();
   auto state = std::make_shared<State>();
   state->name = source.name;
@@ -82,7 +83,10 @@ Model Internals::open(const Source& source, const Options& options, Workload wor
   state->outputs = outputs_of(graph);
 
   const bool is_language = state->is_language = is_language_model(graph);
-  if (is_language) {
+  if (earlier != nullptr) {
+    state->vocabulary = earlier->vocabulary;
+    state->why_no_tokenizer = earlier->why_no_tokenizer;
+  } else if (is_language) {
     // A model whose tokenizer is missing, or of a kind that we lack, still serves token ids.
     try {
       state->vocabulary.tokenizer = load_tokenizer(source.origins);

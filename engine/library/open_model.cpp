@@ -20,18 +20,20 @@ void check_count(const CheckedCall& call, const std::vector<uintptr_t>& addresse
 
 }  // namespace
 
-OpenModel::OpenModel(Source source, Options options, const std::optional<Tensors>& first_call)
+OpenModel::OpenModel(Source source, Options options, const std::optional<Tensors>& first_call,
+                     const Internals::State* earlier)
     : source_(std::move(source)),
       options_(std::move(options)),
       asked_(options_),
-      model_(Internals::open(source_, options_, workload_for(source_.graph(), first_call))) {
+      model_(
+          Internals::open(source_, options_, workload_for(source_.graph(), first_call), earlier)) {
   if (!state().on_gpu) return;
   callers_ = std::make_unique<StreamCallers>(state().on_gpu);
   source_.origins.in_memory.clear();  // which Python may now free
 }
 
-OpenModel::OpenModel(Source source, Options roomy, Options asked)
-    : OpenModel(std::move(source), std::move(roomy), std::nullopt) {
+OpenModel::OpenModel(Source source, Options roomy, Options asked, const Internals::State* earlier)
+    : OpenModel(std::move(source), std::move(roomy), std::nullopt, earlier) {
   asked_ = std::move(asked);
   asked_context_ = limits_of(source_, asked_).capacity;
 }
@@ -49,7 +51,7 @@ std::unique_ptr<OpenModel> OpenModel::with_room(int64_t batch, int64_t tokens) c
   const Options larger = grown_for(batch, tokens);
   const LanguageModel most = limits_of(source_, larger);
   if (batch > most.max_batch || tokens > most.capacity) return nullptr;
-  return std::make_unique<OpenModel>(source_, larger, asked_);
+  return std::make_unique<OpenModel>(source_, larger, asked_, &state());
 }
 
 std::unique_ptr<OpenModel> OpenModel::with_room_to_generate(const Prompt& prompt,

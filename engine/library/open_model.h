@@ -46,9 +46,10 @@ struct CheckedCall {
 class OpenModel {
  public:
   // With `first_call`, its kernels compile while the weights load. All others compile when needed.
-  OpenModel(Source source, Options options, const std::optional<Tensors>& first_call);
+  OpenModel(Source source, Options options, const std::optional<Tensors>& first_call,
+            const Internals::State* earlier = nullptr);
   // `roomy` is what the user `asked`, with room added.
-  OpenModel(Source source, Options roomy, Options asked);
+  OpenModel(Source source, Options roomy, Options asked, const Internals::State* earlier = nullptr);
 
   const Source& source() const { return source_; }
   const Options& options() const { return options_; }

@@ -40,7 +40,9 @@ struct Model::State {
 // For the Python package, which has every option of the command line and needs more of a model.
 struct Internals {
   using State = Model::State;
-  static Model open(const Source& source, const Options& options, Workload workload);
+  // A model that is loaded again keeps its `earlier` vocabulary, whatever the files hold by now.
+  static Model open(const Source& source, const Options& options, Workload workload,
+                    const State* earlier = nullptr);
   static const State& state_of(const Model& model) { return *model.state_; }
 };
 

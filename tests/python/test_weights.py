@@ -1,0 +1,63 @@
+"""A model keeps what it loaded, and refuses what transformers would compute otherwise."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from toy_tokenizer import SMALL_LLAMA, write_checkpoint
+
+import tinyfuse
+
+IDS = np.array([[3, 1, 4]])
+
+
+def save_llama(folder, kind=transformers.LlamaForCausalLM, **config):
+    write_checkpoint(folder, {})
+    kind(transformers.LlamaConfig(vocab_size=320, **SMALL_LLAMA, **config)).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("change", ["removed", "overwritten"])
+def test_a_model_that_grows_keeps_its_weights_and_tokenizer(tmp_path, device, change):
+    folder = save_llama(tmp_path / "model")
+    other = save_llama(tmp_path / "other")
+    model = tinyfuse.load(folder, device=device, dtype="f32")
+    wanted, tokens = model(ids=IDS)["logits"], model.tokenize("ab a")
+    if change == "removed":
+        shutil.rmtree(folder)
+    else:
+        shutil.copyfile(other / "model.safetensors", folder / "model.safetensors")
+        (folder / "tokenizer.json").write_text("")
+    np.testing.assert_array_equal(model(ids=IDS)["logits"], wanted)
+    if change == "overwritten" and device == "cuda":
+        with pytest.raises(tinyfuse.Error, match="has changed since it was opened"):
+            model(ids=IDS.repeat(2, axis=0))
+        return
+    np.testing.assert_allclose(model(ids=IDS.repeat(2, axis=0))["logits"][1:], wanted, atol=1e-5)
+    assert model.tokenize("ab a") == tokens
+
+
+def test_a_classifier_is_refused_by_its_class_or_its_head(tmp_path):
+    kind = transformers.LlamaForSequenceClassification
+    folder = save_llama(tmp_path, kind, tie_word_embeddings=True)
+    with pytest.raises(tinyfuse.Error, match="LlamaForSequenceClassification"):
+        tinyfuse.load(folder, device="cpu")
+    with pytest.raises(tinyfuse.Error, match=r"score\.weight"):
+        tinyfuse.load(folder, device="cpu", set={"architectures": None})
+
+
+def test_an_imported_mask_may_hold_minus_infinity(tmp_path):
+    class Masked(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.register_buffer("mask", torch.tensor([0, -torch.inf, 1, -torch.inf]))
+
+        def forward(self, x):
+            return super().forward((super().forward(x) + self.mask).softmax(-1))
+
+    module, x = Masked().eval(), torch.randn(2, 4)
+    model = tinyfuse.load(tinyfuse.from_torch(module, (x,), tmp_path / "masked"), device="cpu")
+    [found] = model(x=x).values()
+    torch.testing.assert_close(found, module(x))
