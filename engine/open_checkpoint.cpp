@@ -29,7 +29,7 @@ bool is_whole_checkpoint(const Location& location) {
 
 // The file that the config names in place of model.safetensors, or else nothing.
 std::string named_weights(const Source& source, const Location& location) {
-  const std::string name = is_whole_checkpoint(location) ? config_text(source, kNamedWeights) : "";
+  std::string name = is_whole_checkpoint(location) ? config_text(source, kNamedWeights) : "";
   if (name.empty() || is_inside_folder(name)) return name;
   fail("{}: its config's {} must be a file inside the checkpoint, not {}", location.name(),
        kNamedWeights, in_quotes(name));
