@@ -62,7 +62,7 @@ CLAIMED += [f"nn.functional.{name}" for name in LAYERS.split()]
 # Why a sample of those ops may stay in PyTorch.
 LIMITS = (
     "is not one of f32|only on bool|transposed or has groups|only training needs|embedding_renorm"
-    '|_local_scalar_dense|"eps" must be|size depends on the values|aten.linspace'
+    '|_local_scalar_dense|_assert_scalar|"eps" must be|size depends on the values|aten.linspace'
 )
 # These choose between equal values, and eager's own kernels differ on which zero that is.
 TAKES_EITHER_ZERO = "max|min|clamp|relu|hardtanh|hardswish|shrink"
