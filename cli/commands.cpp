@@ -151,19 +151,21 @@ void score_command(const Arguments& arguments) {
   const Passages passages = read_passages(arguments.input.value());
   const Scoring scoring =
       score_passages(source_of(arguments), arguments.options, passages.all, arguments.stride);
-  const std::string summary = summarise(passages, scoring);
-  if (!arguments.json) {
-    print(summary);
-    return;
-  }
   std::string lines;
-  for (const Score& score : scoring.scores) {
-    const nlohmann::ordered_json line = {
+  for (size_t i = 0; arguments.json && i < scoring.scores.size(); ++i) {
+    const Score& score = scoring.scores[i];
+    nlohmann::ordered_json line = {
         {"logprob", score.logprob}, {"count", score.count}, {"greedy", score.greedy}};
-    lines += line.dump() + "\n";
+    if (scoring.errors.contains(i)) line = {{"error", scoring.errors.at(i)}};
+    lines += line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
   }
   print(lines);
-  std::fputs(summary.c_str(), stderr);
+  if (scoring.errors.size() == 1) throw Error(scoring.errors.begin()->second);
+  for (const auto& error : scoring.errors) tell("bad line", error.second);
+  if (!scoring.errors.empty()) fail("{} of the passages got no score.", scoring.errors.size());
+  const std::string summary = summarise(passages, scoring);
+  if (arguments.json) std::fputs(summary.c_str(), stderr);
+  if (!arguments.json) print(summary);
 }
 
 void tokenize_command(const Arguments& arguments) {

@@ -204,7 +204,7 @@ void check_model(const Source& source, const Options& options, const std::option
   const Gpu gpu = require_gpu(options, "check");
   const std::optional<CallInputs> call =
       input ? std::optional(read_call(source, *input)) : std::nullopt;
-  const LeafSource checkpoint = open_weights(source);
+  const Weights checkpoint = open_weights(source);
   const Bindings& fixed = call ? call->sizes : dims;
   const Compilation compilation =
       build(source, compile_options(source, with_room_for(options, source, fixed), gpu), options);

@@ -1,4 +1,4 @@
-// Feeding the evaluator its leaves. Weights stay in the mapped file when they have the right type.
+// Gives the CPU evaluator its inputs, weights and KV cache.
 #include "engine/cpu_instance.h"
 
 #include <algorithm>

@@ -152,8 +152,10 @@ Source resolve_source(const std::string& model, const Options& options) {
     if (config.text.empty()) {
       refuse_adapter(location);
       refuse_gguf_in(location.path);
-      if (location.repo)  // it fails, and says why
+      if (location.repo) {  // it fails and says why, unless the branch has gained the file
         in_place(taken_for_hub_name(location), [&] { location.repo->fetch("config.json"); });
+        if (location.repo->cached("config.json")) return resolve_source(model, options);
+      }
       fail(
           "{}: there is no config.json to say what model this is. Give a graph file as MODEL and "
           "the weights as --weights.",

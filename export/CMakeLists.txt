@@ -8,5 +8,6 @@ tinyfuse_embed(tinyfuse_export runtime_sources ${PROJECT_SOURCE_DIR}
   runtime/launcher.* runtime/library.* runtime/loaded_plan.* runtime/stepper.*
   ir/bind.h ir/dtype.* ir/graph.h ir/plan.h ir/pointwise.h ir/sampling.* ir/select_program.* ir/shape.*
   ir/size* ir/target.* ir/tensor.h
-  support/error.h support/files.* support/format.h support/input_file.* support/parallel.* support/work.h
+  support/error.h support/files.* support/format.h support/input_file.* support/interruption.*
+  support/parallel.* support/work.h
   include/tinyfuse/error.h include/tinyfuse/types.h LICENSE)

@@ -7,6 +7,7 @@
 #include "ir/evaluate_ops.h"
 #include "ir/evaluate_slices.h"
 #include "support/error.h"
+#include "support/interruption.h"
 
 namespace tinyfuse {
 namespace {
@@ -144,6 +145,7 @@ Tensors as_outputs(const Graph& graph, const std::vector<Array>& values) {
 }  // namespace
 
 Array cpu::compute(const Node& node, const Bindings& sizes, std::span<const Array> inputs) try {
+  check_interruption();
   return dispatch(node, sizes, inputs);
 } catch (const Error& error) {
   const std::string_view op = node.source_op.empty() ? name_of(node.op) : node.source_op;

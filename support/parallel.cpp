@@ -7,6 +7,8 @@
 #include <thread>
 #include <vector>
 
+#include "support/interruption.h"
+
 namespace tinyfuse {
 
 void parallel_for(size_t count, const std::function<void(size_t)>& job, size_t threads) {
@@ -16,6 +18,7 @@ void parallel_for(size_t count, const std::function<void(size_t)>& job, size_t t
   const auto work = [&] {
     for (size_t i = next++; i < count && !failed; i = next++) {
       try {
+        check_interruption();
         job(i);
       } catch (...) {
         if (!failed.exchange(true)) failure = std::current_exception();

@@ -68,7 +68,9 @@ Score Model::State::score(std::string_view context, std::string_view continuatio
   const std::lock_guard<std::mutex> lock(scoring);
   const auto callers = keep_context();
   const auto after_batch = [](std::string_view, int64_t, int64_t) { check_interruption(); };
-  return score_windows({&instance, 1}, runs, windows, after_batch).front();
+  const Score score = score_windows({&instance, 1}, runs, windows, after_batch).front();
+  check_logprob(score.logprob, language_model());
+  return score;
 }
 
 Model::Model(std::shared_ptr<State> state) : state_(std::move(state)) {}

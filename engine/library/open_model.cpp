@@ -101,7 +101,7 @@ void OpenModel::run_on_host(const CheckedCall& call, const std::vector<uintptr_t
 }
 
 void OpenModel::run_on_gpu(const CheckedCall& call, const std::vector<uintptr_t>& addresses,
-                           uintptr_t stream, bool /*reports_faults*/) {
+                           uintptr_t stream) {
   check_count(call, addresses);
   if (!callers_) internal_error("the model is not on a GPU");
   auto address = addresses.begin();

@@ -64,7 +64,7 @@ class OpenModel {
   // `addresses` has the inputs' and then the outputs'.
   void run_on_host(const CheckedCall& call, const std::vector<uintptr_t>& addresses);
   void run_on_gpu(const CheckedCall& call, const std::vector<uintptr_t>& addresses,
-                  uintptr_t stream, bool reports_faults);
+                  uintptr_t stream);
 
   using Prompt = std::variant<std::string, std::vector<int32_t>>;
   // As with_room, for the prompt and its new tokens, or as many of those as the model can hold.

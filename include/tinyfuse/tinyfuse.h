@@ -104,6 +104,7 @@ class TINYFUSE_API Runner {
   void run(const TensorViews& inputs, const TensorViews& outputs);
 
   // Waits for the stream. Throws if a run since the last call met an index that is out of range.
+  // That run's float outputs are NaN.
   void finish();
 
  private:

@@ -165,7 +165,7 @@ class Model:
         if library.stream is None:
             loaded.run_on_host(call, addresses)
         else:
-            loaded.run_on_gpu(call, addresses, library.stream, True)
+            loaded.run_on_gpu(call, addresses, library.stream)
         pairs = zip(self._outputs, outputs, strict=True)
         return {name: library.give(output) for name, (output, _) in pairs}
 
