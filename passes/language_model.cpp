@@ -113,6 +113,12 @@ std::optional<Graph> derive_step(Graph graph, const TensorType& ids, LanguageMod
   }
   const Substitution renamed{{to_string(batch), Size::symbol(step::kBatch, 1, model.max_batch)},
                              {to_string(tokens), Size::symbol(step::kTokens, 1, model.capacity)}};
+  // Steps check no requirement, so each must hold for every context.
+  for (const Requirement& each : graph.requirements) {
+    if (provably_le(0, substitute(each.nonnegative, renamed))) continue;
+    model.cache_obstacle = fmt::format("some sizes are refused, by {}", each.message);
+    return std::nullopt;
+  }
   const auto derived =
       derive_cache(extract_mild_bands(simplify(substitute(only_logits(std::move(graph)), renamed))),
                    {model.max_batch, model.capacity});

@@ -173,6 +173,18 @@ def test_a_branch_on_a_size_of_one_is_right_or_refused(function, refused, tmp_pa
             torch.testing.assert_close(model(x=x)["output"], function(None, x))
 
 
+def test_a_language_model_that_treats_one_token_apart(tmp_path):
+    class Apart(PlainGpt):
+        def forward(self, ids):
+            return super().forward(ids) * (-1 if ids.shape[1] == 1 else 1)
+
+    module = Apart(width=32).eval()
+    tinyfuse.from_torch(module, torch.zeros(2, 4, dtype=torch.long), tmp_path)
+    model = tinyfuse.load(tmp_path, device="cpu")
+    with pytest.raises(tinyfuse.Error, match="tokens is 1"):
+        model.generate([5], max_tokens=1)
+
+
 def test_batch_norm_and_eye(tmp_path):
     norm, x = nn.BatchNorm1d(3).eval(), torch.randn(4, 3)
     norm.running_mean += 1

@@ -290,3 +290,22 @@ def test_other_libraries_get_their_own_arrays(library, gpu, graph, monkeypatch):
     x = module.asarray(X)
     y = tinyfuse.load(graph())(x=x, at=module.zeros(1, np.int32))["y"]
     assert type(y) is type(x) and (y == 2 * x).all()
+
+
+def test_an_integer_that_does_not_fit_is_an_error_or_else_nan(tmp_path, gpu):
+    graph = {
+        "format": 1,
+        "inputs": {"x": {"dtype": "i32", "shape": [2]}},
+        "nodes": [{"out": "y", "op": "cast", "in": ["x"], "dtype": "f32"}],
+        "outputs": ["y"],
+    }
+    (tmp_path / "cast.json").write_text(json.dumps(graph))
+    model, x = tinyfuse.load(tmp_path / "cast.json"), torch.tensor([1, 2], device=gpu)
+    assert model(x=x)["y"].tolist() == [1, 2]
+    with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
+        y = model(x=x)["y"]
+    x[1] = 2**32
+    with pytest.raises(tinyfuse.Error, match="does not fit in i32"):
+        model(x=x)
+    captured.replay()
+    assert y.isnan().all()

@@ -111,7 +111,7 @@ class Program:
         ]
         addresses += [output.data_ptr() for output in outputs]
         if self._is_cuda:
-            self._model.run_on_gpu(call, addresses, current_stream(device), False)
+            self._model.run_on_gpu(call, addresses, current_stream(device))
         else:
             self._model.run_on_host(call, addresses)
         return outputs

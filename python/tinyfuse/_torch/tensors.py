@@ -50,20 +50,12 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor.is_cuda and tensor.data_ptr() % ALIGNMENT else tensor
 
 
-def _as_integers(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
-    """Looking at a GPU's numbers would wait for it, so there one that is too large saturates."""
-    limits, wide = torch.iinfo(TORCH_TYPES[dtype]), tensor.long()
-    held = wide.clamp(limits.min, limits.max)
-    if not tensor.is_cuda and not torch.equal(held, wide):
-        raise Error(f"it holds a number that does not fit in {dtype}")
-    return held.to(TORCH_TYPES[dtype])
-
-
 class TorchTensors:
     """The tensors of one call of a loaded model."""
 
     def __init__(self, device: torch.device, stream: int | None) -> None:
         self._device = device
+        self._misfits: list[torch.Tensor] = []  # whether an integer overflowed, in a captured call
         self.stream = current_stream(device) if device.type == "cuda" else None
         if stream is not None and self.stream not in (None, stream):
             raise Error("PyTorch's tensors follow its current stream. Use torch.cuda.stream().")
@@ -79,7 +71,7 @@ class TorchTensors:
             and is_integer
             and tensor.dtype not in (torch.bool, TORCH_TYPES[dtype])
         ):
-            tensor = _as_integers(tensor, dtype)
+            tensor = self._as_integers(tensor, dtype)
         own, tensor = name_of(tensor.dtype), aligned(tensor)
         return tensor, ((own, tensor.shape), tensor.data_ptr())
 
@@ -88,4 +80,17 @@ class TorchTensors:
         return tensor, tensor.data_ptr()
 
     def give(self, output: torch.Tensor) -> torch.Tensor:
+        for misfit in self._misfits if output.is_floating_point() else ():
+            output.masked_fill_(misfit, torch.nan)
         return output
+
+    def _as_integers(self, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
+        converted = tensor.to(TORCH_TYPES[dtype])
+        if converted.element_size() > tensor.element_size():
+            return converted
+        misfit = (converted != tensor.long()).any()
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            self._misfits.append(misfit)
+        elif misfit:
+            raise Error(f"it holds a number that does not fit in {dtype}")
+        return converted
