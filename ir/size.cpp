@@ -2,10 +2,12 @@
 #include "ir/size.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <utility>
 
 #include "ir/size_atoms.h"
+#include "ir/size_cache.h"
 #include "support/error.h"
 #include "support/work.h"
 
@@ -186,74 +188,9 @@ Size join_digits(Size sum) {
 
 [[noreturn]] void overflow() { fail("a size is too large: it does not fit in 64 bits"); }
 
-}  // namespace
-
-Size::Size(int64_t value) {
-  if (value < -kUnbounded || value > kUnbounded) overflow();
-  if (value != 0) terms_.push_back({value, {}});
-}
-
-Size::Size(std::vector<Term> terms) : terms_(std::move(terms)) {
-  count_work(1 + std::ssize(terms_));
-  for (Term& term : terms_) std::sort(term.factors.begin(), term.factors.end(), atom_before);
-  std::sort(terms_.begin(), terms_.end(),
-            [](const Term& a, const Term& b) { return compare_factors(a, b) < 0; });
-  // Like terms are gathered in the last of them.
-  for (size_t i = 1; i < terms_.size(); ++i) {
-    int64_t& sum = terms_[i].coefficient;
-    if (compare_factors(terms_[i - 1], terms_[i]) == 0 &&
-        __builtin_add_overflow(sum, std::exchange(terms_[i - 1].coefficient, 0), &sum))
-      overflow();
-  }
-  std::erase_if(terms_, [](const Term& term) { return term.coefficient == 0; });
-  for (const Term& term : terms_) {
-    if (term.coefficient < -kUnbounded || term.coefficient > kUnbounded) overflow();
-  }
-}
-
-std::optional<int64_t> Size::constant() const {
-  if (terms_.empty()) return 0;
-  if (terms_.size() == 1 && terms_[0].factors.empty()) return terms_[0].coefficient;
-  return std::nullopt;
-}
-
-const Atom* Size::atom() const {
-  const bool alone =
-      terms_.size() == 1 && terms_[0].coefficient == 1 && terms_[0].factors.size() == 1;
-  return alone ? terms_[0].factors[0].get() : nullptr;
-}
-
-std::strong_ordering Size::operator<=>(const Size& other) const {
-  if (terms_.size() != other.terms_.size()) return terms_.size() <=> other.terms_.size();
-  for (size_t i = 0; i < terms_.size(); ++i) {
-    if (const auto order = terms_[i].coefficient <=> other.terms_[i].coefficient; order != 0)
-      return order;
-    if (const auto order = compare_factors(terms_[i], other.terms_[i]); order != 0) return order;
-  }
-  return std::strong_ordering::equal;
-}
-
-Size size_of(const AtomPointer& atom) { return of_term({1, {atom}}); }
-
-Size plain_sum(const Size& a, const Size& b) {
-  if (a.terms().empty()) return b;
-  if (b.terms().empty()) return a;
-  std::vector<Term> terms;
-  terms.reserve(a.terms().size() + b.terms().size());
-  terms.insert(terms.end(), a.terms().begin(), a.terms().end());
-  terms.insert(terms.end(), b.terms().begin(), b.terms().end());
-  return Size(std::move(terms));
-}
-
-Size operator+(const Size& a, const Size& b) { return join_digits(plain_sum(a, b)); }
-Size operator-(const Size& a, const Size& b) { return a + -b; }
-Size operator-(const Size& a) { return a * -1; }
-
-Size operator*(const Size& a, const Size& b) {
+Size multiply(const Size& a, const Size& b) {
   constexpr size_t kMostTerms = 4096;
   constexpr size_t kMostFactors = 64;
-  if (a.constant() == 1) return b;
-  if (b.constant() == 1) return a;
   if (a.terms().size() * b.terms().size() > kMostTerms)
     fail("a size expression has too many terms");
   std::vector<Term> terms;
@@ -271,9 +208,96 @@ Size operator*(const Size& a, const Size& b) {
   return Size(std::move(terms));
 }
 
-Size floor_div(const Size& a, const Size& b) { return divide_any(a, b).quotient; }
+}  // namespace
+
+std::shared_ptr<const Size::Sum> Size::share(std::vector<Term> terms) {
+  if (terms.empty()) return nullptr;
+  uint64_t hash = 0;
+  for (const Term& term : terms) {
+    if (term.coefficient < -kUnbounded || term.coefficient > kUnbounded) overflow();
+    hash = mix_hash(hash, term.coefficient);
+    for (const AtomPointer& factor : term.factors) hash = mix_hash(hash, factor->hash);
+  }
+  return std::make_shared<const Sum>(Sum{std::move(terms), hash});
+}
+
+Size::Size(int64_t value) {
+  static const std::array kUnits = {share({{-1, {}}}), share({}), share({{1, {}}})};
+  sum_ = value >= -1 && value <= 1 ? kUnits[value + 1] : share({{value, {}}});
+}
+
+Size::Size(std::vector<Term> terms) {
+  count_work(1 + std::ssize(terms));
+  for (Term& term : terms) std::sort(term.factors.begin(), term.factors.end(), atom_before);
+  std::sort(terms.begin(), terms.end(),
+            [](const Term& a, const Term& b) { return compare_factors(a, b) < 0; });
+  // Like terms are gathered in the last of them.
+  for (size_t i = 1; i < terms.size(); ++i) {
+    int64_t& sum = terms[i].coefficient;
+    if (compare_factors(terms[i - 1], terms[i]) == 0 &&
+        __builtin_add_overflow(sum, std::exchange(terms[i - 1].coefficient, 0), &sum))
+      overflow();
+  }
+  std::erase_if(terms, [](const Term& term) { return term.coefficient == 0; });
+  sum_ = share(std::move(terms));
+}
+
+std::optional<int64_t> Size::constant() const {
+  if (!sum_) return 0;
+  if (terms().size() == 1 && terms()[0].factors.empty()) return terms()[0].coefficient;
+  return std::nullopt;
+}
+
+const Atom* Size::atom() const {
+  const std::vector<Term>& all = terms();
+  const bool alone = all.size() == 1 && all[0].coefficient == 1 && all[0].factors.size() == 1;
+  return alone ? all[0].factors[0].get() : nullptr;
+}
+
+std::strong_ordering Size::operator<=>(const Size& other) const {
+  if (sum_ == other.sum_) return std::strong_ordering::equal;
+  const std::vector<Term>& ours = terms();
+  const std::vector<Term>& theirs = other.terms();
+  if (ours.size() != theirs.size()) return ours.size() <=> theirs.size();
+  for (size_t i = 0; i < ours.size(); ++i) {
+    if (const auto order = ours[i].coefficient <=> theirs[i].coefficient; order != 0) return order;
+    if (const auto order = compare_factors(ours[i], theirs[i]); order != 0) return order;
+  }
+  return std::strong_ordering::equal;
+}
+
+Size size_of(const AtomPointer& atom) { return of_term({1, {atom}}); }
+
+Size plain_sum(const Size& a, const Size& b) {
+  if (a.terms().empty()) return b;
+  if (b.terms().empty()) return a;
+  std::vector<Term> terms;
+  terms.reserve(a.terms().size() + b.terms().size());
+  terms.insert(terms.end(), a.terms().begin(), a.terms().end());
+  terms.insert(terms.end(), b.terms().begin(), b.terms().end());
+  return Size(std::move(terms));
+}
+
+Size operator+(const Size& a, const Size& b) {
+  return cached([](const Size& x, const Size& y) { return join_digits(plain_sum(x, y)); }, a, b);
+}
+Size operator-(const Size& a, const Size& b) { return a + -b; }
+Size operator-(const Size& a) { return a * -1; }
+
+Size operator*(const Size& a, const Size& b) {
+  if (a.constant() == 1) return b;
+  return b.constant() == 1 ? a : cached(multiply, a, b);
+}
+
+Size floor_div(const Size& a, const Size& b) {
+  return cached([](const Size& x, const Size& y) { return divide_any(x, y).quotient; }, a, b);
+}
+
 Size ceil_div(const Size& a, const Size& b) { return floor_div(a + b - 1, b); }
-Size mod(const Size& a, const Size& b) { return divide_any(a, b).rest; }
+
+Size mod(const Size& a, const Size& b) {
+  return cached([](const Size& x, const Size& y) { return divide_any(x, y).rest; }, a, b);
+}
 
 Size min(const Size& a, const Size& b) {
   if (provably_le(a, b)) return a;

@@ -26,7 +26,8 @@ inline constexpr int64_t kUnbounded = int64_t{1} << 62;
 inline constexpr int64_t kLargestSize = int64_t{1} << 40;
 
 // A sum of products of atoms, always in a normal form, so == is a cheap proof of equality.
-// Variables are told apart by name alone. Names that begin with '$' are the compiler's own.
+// Copies share their terms. Variables are told apart by name alone. Names that begin with '$' are
+// the compiler's own.
 class Size {
  public:
   struct Term {
@@ -42,7 +43,8 @@ class Size {
   // A position along an axis: one of 0, step, 2 * step, ... up to extent - step.
   static Size index(const std::string& name, const Size& extent, int64_t step = 1);
 
-  const std::vector<Term>& terms() const { return terms_; }  // none for zero
+  const std::vector<Term>& terms() const { return sum_ ? sum_->terms : kNoTerms; }  // none for zero
+  uint64_t hash() const { return sum_ ? sum_->hash : 0; }  // of its variables' bounds too
   std::optional<int64_t> constant() const;
   const Atom* atom() const;  // null unless the whole expression is one atom
 
@@ -50,7 +52,14 @@ class Size {
   std::strong_ordering operator<=>(const Size& other) const;  // structural, for sorting
 
  private:
-  std::vector<Term> terms_;
+  struct Sum {
+    std::vector<Term> terms;
+    uint64_t hash;
+  };
+  static std::shared_ptr<const Sum> share(std::vector<Term> terms);
+  static inline const std::vector<Term> kNoTerms;
+
+  std::shared_ptr<const Sum> sum_;
 };
 
 // A factor that cannot be multiplied out.
@@ -62,6 +71,7 @@ struct Atom {
   Size right;
   Range range;
   int64_t multiple = 1;  // every value is a multiple of this
+  uint64_t hash = 0;     // of all the above
 
   bool is_variable() const { return kind == Kind::symbol || kind == Kind::index; }
 };

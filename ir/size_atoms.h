@@ -19,6 +19,11 @@ bool provably_nonnegative(const Size& size);
 // The largest number that `size` is known to be a multiple of; 0 for zero.
 int64_t multiple_of(const Size& size);
 
+constexpr uint64_t mix_hash(uint64_t hash, uint64_t word) {
+  const uint64_t mixed = (hash ^ word) * 0x9e3779b97f4a7c15;
+  return mixed ^ mixed >> 29;
+}
+
 // Rounds down, and gives 0 for a divisor of 0.
 constexpr int64_t floor_divide(int64_t a, int64_t b) {
   if (b == 0) return 0;

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "ir/size_atoms.h"
+#include "ir/size_cache.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -142,17 +143,25 @@ std::string operand_text(const Size& size) {
   return bare ? to_string(size) : "(" + to_string(size) + ")";
 }
 
+Size size_of_new(Atom atom) {
+  atom.hash = std::hash<std::string>()(atom.text);
+  for (const int64_t bound : {atom.range.min, atom.range.max, atom.multiple})
+    atom.hash = mix_hash(atom.hash, bound);
+  atom.hash = mix_hash(mix_hash(atom.hash, atom.left.hash()), atom.right.hash());
+  return size_of(std::make_shared<Atom>(std::move(atom)));
+}
+
 }  // namespace
 
 Size Size::symbol(const std::string& name, int64_t min, int64_t max) {
-  return size_of(std::make_shared<Atom>(Atom{Kind::symbol, name, 0, 0, {min, max}}));
+  return size_of_new({Kind::symbol, name, 0, 0, {min, max}});
 }
 
 Size Size::index(const std::string& name, const Size& extent, int64_t step) {
   if (extent == step) return 0;
   const int64_t most = range_of(extent).max;
   const Range range{0, most == kUnbounded ? most : std::max<int64_t>(most - step, 0)};
-  return size_of(std::make_shared<Atom>(Atom{Kind::index, name, extent, 0, range, step}));
+  return size_of_new({Kind::index, name, extent, 0, range, step});
 }
 
 Size make_atom(Kind kind, const Size& left, const Size& right) {
@@ -169,7 +178,7 @@ Size make_atom(Kind kind, const Size& left, const Size& right) {
   if (atom.text.size() > kLongestAtom)
     fail("an index expression is too long. Use fewer reshapes and transposes in a row.");
   if (kind != Kind::floor_div) atom.multiple = std::gcd(multiple_of(left), multiple_of(right));
-  return size_of(std::make_shared<Atom>(std::move(atom)));
+  return size_of_new(std::move(atom));
 }
 
 int64_t multiple_of(const Size& size) {
@@ -197,7 +206,12 @@ Range range_of(const Size& size) {
 }
 
 bool provably_nonnegative(const Size& size) { return Prover().nonnegative(size); }
-bool provably_le(const Size& a, const Size& b) { return provably_nonnegative(b - a); }
+
+bool provably_le(const Size& a, const Size& b) {
+  const auto prove = [](const Size& x, const Size& y) { return Size(provably_nonnegative(y - x)); };
+  return !cached(prove, a, b).terms().empty();
+}
+
 bool provably_multiple(const Size& size, int64_t of) { return multiple_of(size) % of == 0; }
 
 std::optional<Size> stride_of(const Size& size, const std::string& variable) {
