@@ -151,6 +151,8 @@ struct Parameter {
   bool operator==(const Parameter&) const = default;
 };
 
+struct Template;  // its descriptor, which only the passes read
+
 struct Kernel {
   Label name;
   Description description;
@@ -158,6 +160,7 @@ struct Kernel {
   std::string schedule;
   Tier tier = Tier::plain;
 
+  const Template* origin = nullptr;
   std::string template_file;
   std::string template_function;
   int threads = 0;

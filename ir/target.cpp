@@ -1,4 +1,4 @@
-// The architectures that tinyfuse knows.
+// Reads and prints the names of architectures and tiers.
 #include "ir/target.h"
 
 #include <array>
@@ -11,21 +11,10 @@ namespace {
 
 constexpr std::array<std::string_view, 3> kTierNames = {"plain", "mma", "wgmma"};
 
-Tier best_tier(int capability) {
-  if (capability == 90) return Tier::wgmma;
-  return capability >= 80 ? Tier::mma : Tier::plain;
-}
-
 }  // namespace
 
 std::string Target::arch() const {
   return fmt::format("sm_{}{}", capability, capability == 90 ? "a" : "");
-}
-
-int Target::max_shared_bytes() const {
-  if (tier == Tier::wgmma) return 227 * 1024;
-  // The least that any card of the tier has.
-  return (tier == Tier::mma ? 99 : 64) * 1024;
 }
 
 Target make_target(std::string_view arch, std::optional<Tier> tier) {
@@ -38,7 +27,7 @@ Target make_target(std::string_view arch, std::optional<Tier> tier) {
       capability > 199) {
     fail("unknown architecture \"{}\". Name sm_75 or a later one, such as sm_86 or sm_90a.", arch);
   }
-  const Target best{capability, best_tier(capability)};
+  const Target best{capability, card_of(capability).tier};
   if (tier > best.tier) {
     fail("{} has no {} tier. Its best is {}.", best.arch(), name_of(tier.value_or(best.tier)),
          name_of(best.tier));

@@ -6,10 +6,9 @@
 #include <string>
 #include <string_view>
 
-namespace tinyfuse {
+#include "ir/card.h"
 
-// Families of kernel templates, oldest first. A target may use its own and those before it.
-enum class Tier { plain, mma, wgmma };
+namespace tinyfuse {
 
 // What schedules are chosen for where the card is not known. A plan is correct for any count.
 inline constexpr int64_t kTypicalMultiprocessors = 132;
@@ -19,9 +18,11 @@ struct Target {
   Tier tier = Tier::wgmma;
 
   std::string arch() const;  // as NVRTC spells it: sm_90a, sm_86
-  int max_shared_bytes() const;
-  // Whether a kernel may start before the one ahead of it ends.
-  bool dependent_launch() const { return capability >= 90 && tier == Tier::wgmma; }
+  const Card& card() const { return card_of(capability); }
+  int max_shared_bytes() const { return shared_bytes_of(tier); }
+  // The lower tiers keep to the instructions of their oldest card.
+  bool may_use(bool Card::*feature) const { return tier == Tier::wgmma && card().*feature; }
+  bool dependent_launch() const { return may_use(&Card::dependent_launch); }
   bool operator==(const Target&) const = default;
 };
 

@@ -29,7 +29,7 @@ class Boundary {
     if (!options_.joins) return kDisabled;
     if (source_ >= 0 && maker().is_full) {
       return fmt::format("The kernel that makes {} is full: a longer one would be slow to compile.",
-                         quoted(graph_[source_]));
+                         source_name());
     }
     return starter_.op == Op::reduce ? of_reduction() : of_map();
   }
@@ -59,11 +59,19 @@ class Boundary {
     const Node& node = graph_[fusion_.groups[host].starter];
     return fmt::format("the {} {}", name_of(node.op), quoted(node));
   }
+  // An earlier kernel may have begun the starter's own op, such as a norm's squares. Then this
+  // names the op's operand, since a node cannot be the reason for itself.
+  std::string source_name() const {
+    NodeId id = source_;
+    while (graph_[id].name == starter_.name && !graph_[id].inputs.empty())
+      id = behind_views(graph_, graph_[id].inputs[0]);
+    return quoted(graph_[id]);
+  }
   static std::string quoted(const Node& node) { return "\"" + without_layer(node.name) + "\""; }
 
   std::string of_product() const {
     if (source_ < 0) return "A matmul or an attention always starts a kernel.";
-    const std::string value = quoted(graph_[source_]);
+    const std::string value = source_name();
     if (starter_.op == Op::attention) {
       return fmt::format(
           "An attention reads its operands from memory as it walks the keys, so {} is stored "
@@ -74,13 +82,13 @@ class Boundary {
       return fmt::format("It sums along a whole axis of {}, which {} makes a tile at a time.",
                          value, product_name());
     }
-    const Template chosen = layout_.templates.at(group_.starter);
-    if (chosen == Template::matmul_mma || chosen == Template::matmul_wgmma) {
+    const Template& chosen = *layout_.templates.at(group_.starter);
+    if (chosen.operand_alignment > 0) {
       return fmt::format(
           "Tensor cores take their tiles straight from memory, so {} is stored first.", value);
     }
     if (!options_.joins) return kDisabled;
-    if (chosen == Template::matmul_few_rows && maker().also_stored >= 0) {
+    if (chosen.takes_prologue && maker().also_stored >= 0) {
       return fmt::format("Each block would make {} for itself, but {} is needed elsewhere too.",
                          value, quoted(graph_[maker().also_stored]));
     }
@@ -94,7 +102,7 @@ class Boundary {
     const std::string own = fmt::format("{} along axis {}", to_string(group_.domain), group_.axis);
     if (source_ < 0)
       return fmt::format("It reduces {}, and needs nothing from an earlier kernel.", own);
-    const std::string value = quoted(graph_[source_]);
+    const std::string value = source_name();
     if (comes_from_product()) {
       return fmt::format(
           "It needs {} for a reduction along a whole axis, but {} ends a few columns at a time.",
@@ -121,7 +129,7 @@ class Boundary {
       return fmt::format("{} {}, and needs nothing from an earlier kernel.", quoted(starter_),
                          need);
     return fmt::format("{} {}, and reads {} at other places than the threads that make it hold.",
-                       quoted(starter_), need, quoted(graph_[source_]));
+                       quoted(starter_), need, source_name());
   }
 
   const Layout& layout_;

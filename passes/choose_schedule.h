@@ -9,6 +9,7 @@
 namespace tinyfuse {
 
 // A step at its typical sizes. `kernels` has one for each of the program's launches.
-double predict_microseconds(const Program& program, const std::vector<Kernel>& kernels);
+double predict_microseconds(const Program& program, const std::vector<Kernel>& kernels,
+                            const CardCosts& costs);
 
 }  // namespace tinyfuse

@@ -1,9 +1,7 @@
-// The conditions under which each template applies, and the nodes that are added to meet them.
+// Asks each template whether it applies, and adds the copies and checks that the chosen one needs.
 #include "passes/choose_templates.h"
 
 #include <algorithm>
-#include <array>
-#include <numeric>
 #include <utility>
 
 #include "ir/kernel.h"
@@ -43,8 +41,9 @@ std::optional<Strided> as_strided(const Layout& layout, const Operand& operand) 
 
 class Chooser {
  public:
-  Chooser(const Target& target, const Bindings& typical, TemplateLimits limits)
-      : target_(target), typical_(typical), limits_(limits) {}
+  Chooser(const TemplateSet& templates, const Target& target, const Bindings& typical,
+          TemplateLimits limits)
+      : templates_(templates), target_(target), typical_(typical), limits_(limits) {}
 
   Layout run(Graph source) {
     const std::vector<bool> is_read_in_part = find_gathers_read_in_part(source);
@@ -164,9 +163,10 @@ class Chooser {
   }
 
   // Whether the operand can be read where it is. If so, that place is kept in memory.
-  bool read_in_place(const Operand& operand, int alignment) {
+  bool read_in_place(const Operand& operand, int aligned_bytes) {
     const auto strided = as_strided(layout_, operand);
-    if (!strided || !strided->is_aligned(alignment)) return false;
+    const int elements = std::max(aligned_bytes / size_of(graph()[operand.node].type.dtype), 1);
+    if (!strided || !strided->is_aligned(elements)) return false;
     layout_.must_store[strided->source] = true;
     layout_.places.insert_or_assign(operand, *strided);
     return true;
@@ -179,34 +179,35 @@ class Chooser {
       internal_error("operand \"{}\" is not strided", graph()[operand.node].name);
   }
 
-  Template template_for_matmul(const Node& node, const Operand& left, const Operand& right) {
-    const DType dtype = graph()[left.node].type.dtype;
-    const Size depth = left.columns(graph());
-    if (!is_float(dtype) || !provably_multiple(depth, per_packet(dtype)) || !provably_le(1, depth))
-      return Template::matmul_plain;
+  const Template* first_to_apply(std::span<const Template> templates,
+                                 const Problem& problem) const {
+    return &*std::ranges::find_if(templates, [&](const Template& each) {
+      return each.tier <= target_.tier && each.applies(problem);
+    });
+  }
+
+  // Whether the operand is one whole weight, with each column's K elements side by side.
+  bool is_whole_weight(const Operand& right) {
+    const Size depth = right.columns(graph());
     const auto weight = as_strided(layout_, right);
-    const Node& stored =
-        graph()[behind_dequantizing(graph(), weight ? weight->source : right.node)];
-    const bool by_weight = right.batch_axes == 0 && weight && stored.op == Op::weight &&
-                           provably_multiple(depth, per_packet(stored.type.dtype)) &&
-                           weight->row_stride == depth && weight->start == 0 &&
-                           is_static({depth, node.shape().back()});
-    if (by_weight && !limits_.only_tiles &&
-        has_few_rows(left.rows(graph()), graph()[right.node].type, target_, typical_,
-                     limits_.for_stages))
-      return Template::matmul_few_rows;
-    if (!has_tensor_cores(target_, dtype) || limits_.for_stages) return Template::matmul_plain;
-    return target_.tier == Tier::wgmma ? Template::matmul_wgmma : Template::matmul_mma;
+    if (right.batch_axes != 0 || !weight) return false;
+    const Node& stored = graph()[behind_dequantizing(graph(), weight->source)];
+    return stored.op == Op::weight && provably_multiple(depth, per_packet(stored.type.dtype)) &&
+           weight->row_stride == depth && weight->start == 0 &&
+           is_static({depth, right.rows(graph())});
   }
 
   NodeId add_matmul(Node node) {
     const int batch_axes = graph()[node.inputs[1]].type.rank() - 2;
     const Operand left{node.inputs[0], batch_axes};
     const Operand right{node.inputs[1], batch_axes, true};
-    const Template chosen = template_for_matmul(node, left, right);
-    if (chosen == Template::matmul_wgmma || chosen == Template::matmul_mma) {
-      if (!read_in_place(left, 8)) read_from_copy(left, left.node);
-      if (!read_in_place(right, 8)) {
+    const Template* chosen = first_to_apply(
+        templates_.matmuls, {target_, typical_, graph()[left.node].type.dtype, left.rows(graph()),
+                             left.columns(graph()), node.shape().back(),
+                             !limits_.only_tiles && is_whole_weight(right)});
+    if (const int alignment = chosen->operand_alignment; alignment > 0) {
+      if (!read_in_place(left, alignment)) read_from_copy(left, left.node);
+      if (!read_in_place(right, alignment)) {
         const NodeId by_column = add_transposed(right.node);
         node.inputs[1] = add_transposed(by_column);
         read_from_copy({node.inputs[1], batch_axes, true}, by_column);
@@ -230,28 +231,24 @@ class Chooser {
     node.inputs[1] = with_distinct_heads(node.inputs[1]);
     const NodeId id = add(std::move(node));
     const std::vector<Operand> operands = operands_of(graph(), id);
-    const DType dtype = graph()[operands[0].node].type.dtype;
-    const int64_t depth = range_of(operands[0].columns(graph())).max;
-    const int64_t columns = range_of(operands[2].columns(graph())).max;
-    const int packet = per_packet(dtype);
-    Template chosen = Template::attention_plain;
-    if (std::gcd(depth, columns) % 8 == 0 && target_.tier >= Tier::mma && !limits_.for_stages &&
-        (is_half(dtype) || !limits_.whole_f32)) {
-      chosen = target_.tier == Tier::wgmma && is_half(dtype) ? Template::attention_wgmma
-                                                             : Template::attention_mma;
-    }
-    if (std::gcd(depth, columns) % packet == 0 && operands[0].rows(graph()) == 1 &&
-        std::max(depth, columns) <= int64_t{32} * packet &&
-        (!limits_.for_stages || (is_whole_cache(operands[1]) && is_whole_cache(operands[2]))))
-      chosen = Template::attention_one_query;
+    const Template* chosen = first_to_apply(
+        templates_.attentions,
+        {.target = target_,
+         .typical = typical_,
+         .dtype = graph()[operands[0].node].type.dtype,
+         .rows = operands[0].rows(graph()),
+         .depth = operands[0].columns(graph()),
+         .columns = operands[2].columns(graph()),
+         .reads_whole_caches = is_whole_cache(operands[1]) && is_whole_cache(operands[2]),
+         .may_split_f32 = !limits_.whole_f32});
     for (const Operand& operand : operands) {
-      if (!read_in_place(operand, chosen == Template::attention_plain ? 1 : packet))
-        read_from_copy(operand, operand.node);
+      if (!read_in_place(operand, chosen->operand_alignment)) read_from_copy(operand, operand.node);
     }
     layout_.templates[id] = chosen;
     return id;
   }
 
+  const TemplateSet& templates_;
   const Target& target_;
   const Bindings& typical_;
   TemplateLimits limits_;
@@ -276,21 +273,18 @@ bool has_few_rows(const Size& rows, const TensorType& weight, const Target& targ
 }
 
 std::string to_string(const Layout& layout) {
-  constexpr std::array<std::string_view, 8> kNames = {
-      "matmul_plain",    "matmul_few_rows",     "matmul_mma",    "matmul_wgmma",
-      "attention_plain", "attention_one_query", "attention_mma", "attention_wgmma"};
   std::string text = to_string(layout.graph);
   for (const auto& [id, chosen] : layout.templates)
-    text += fmt::format("template %{} = {}\n", id, kNames[static_cast<int>(chosen)]);
+    text += fmt::format("template %{} = {}\n", id, chosen->function);
   for (NodeId id = 0; id < layout.graph.size(); ++id) {
     if (layout.must_store[id] && !is_leaf(layout.graph[id])) text += fmt::format("store %{}\n", id);
   }
   return text;
 }
 
-Layout choose_templates(Graph graph, const Target& target, const Bindings& typical,
-                        const TemplateLimits& limits) {
-  return Chooser(target, typical, limits).run(std::move(graph));
+Layout choose_templates(Graph graph, const TemplateSet& templates, const Target& target,
+                        const Bindings& typical, const TemplateLimits& limits) {
+  return Chooser(templates, target, typical, limits).run(std::move(graph));
 }
 
 }  // namespace tinyfuse

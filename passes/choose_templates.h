@@ -9,19 +9,9 @@
 #include "ir/graph.h"
 #include "ir/target.h"
 #include "passes/operands.h"
+#include "passes/template.h"
 
 namespace tinyfuse {
-
-enum class Template {
-  matmul_plain,
-  matmul_few_rows,
-  matmul_mma,
-  matmul_wgmma,
-  attention_plain,
-  attention_one_query,
-  attention_mma,
-  attention_wgmma
-};
 
 inline constexpr int kFewRows = 8;
 // Up to this many rows, a small matmul spends its time waiting, as one of a few rows does.
@@ -60,7 +50,7 @@ struct Strided {
 
 struct Layout {
   Graph graph;  // with the copies and checks that its kernels need
-  std::map<NodeId, Template> templates;
+  std::map<NodeId, const Template*> templates;
   std::vector<bool> must_store;
   std::vector<bool> is_copy;          // stored only because a template cannot read it where it is
   std::map<Operand, Strided> places;  // of the operands that templates read in place
@@ -70,7 +60,6 @@ std::string to_string(const Layout& layout);  // the graph, then each template a
 
 // What rules some templates out, besides the target.
 struct TemplateLimits {
-  bool for_stages = false;  // of a persistent kernel
   bool only_tiles = false;  // for matmuls, whatever their rows
   // A language model's f32 is held to a bound on each logit, and a few positions magnify rounding
   // twentyfold. So its attention is not split into 16-bit parts. An imported one looks like any
@@ -78,7 +67,7 @@ struct TemplateLimits {
   bool whole_f32 = false;
 };
 
-Layout choose_templates(Graph graph, const Target& target, const Bindings& typical,
-                        const TemplateLimits& limits = {});
+Layout choose_templates(Graph graph, const TemplateSet& templates, const Target& target,
+                        const Bindings& typical, const TemplateLimits& limits = {});
 
 }  // namespace tinyfuse

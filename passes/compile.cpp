@@ -1,48 +1,307 @@
-// The order of the passes that work on whole graphs.
+// Lists every pass in order, for the GPU and the CPU, and runs them.
 #include "passes/compile.h"
 
+#include <chrono>
+#include <cstdlib>
+
 #include "ir/select_program.h"
+#include "ir/size_cache.h"
 #include "passes/defer_norms.h"
+#include "passes/distinct_kernels.h"
 #include "passes/graph_passes.h"
 #include "passes/language_model.h"
+#include "passes/make_persistent.h"
 #include "passes/programs.h"
 #include "passes/reduce_in_tiles.h"
+#include "passes/schedule.h"
+#include "passes/schedule_program.h"
 #include "support/error.h"
 
 namespace tinyfuse {
 namespace {
 
-// The passes that serve the CPU as well as the GPU.
-Graph analyse(Graph graph, const CompileOptions& options, std::vector<std::string>& notes) {
-  run_pass(options, "simplify", subject::kGraph, graph, simplify);
-  run_pass(options, "attention", subject::kGraph, graph,
-           [&](const Graph& each) { return recognise_attention(each, notes); });
-  if (options.runs("attention")) run_pass(options, "bands", subject::kGraph, graph, extract_bands);
-  return graph;
+// The passes of the first scope run once. Those of the second run for each role, on a copy of the
+// result, and those of the third for each of that role's programs. The CPU has no programs.
+enum class Scope { model, role, program };
+
+// What the first two scopes share.
+struct ModelState {
+  const Graph& source;
+  bool is_for_gpu;
+  Compilation result;
+  WeightGraph weights;
+  bool unfuses_attention = false;  // which was recognised only to derive the cache
+};
+
+// What the third scope builds, in this order.
+struct ProgramState {
+  const Program& header;
+  const std::optional<LanguageModel>& language;
+  TileChooser tiles;
+  FusionOptions fusing;
+  Layout layout;
+  Fusion fusion;
+  std::optional<ProgramDraft> draft;
+  std::vector<ScheduledKernel> scheduled;
+  std::vector<Kernel> kernels;
+
+  bool is_persistent() const { return header.schedule == Schedule::persistent; }
+};
+
+// What a pass works on.
+struct Unit {
+  const CompileOptions& options;
+  std::set<std::string> skipped;
+  std::string subject;
+  Graph graph;
+  ModelState* model = nullptr;
+  Role role = Role::forward;
+  ProgramState* program = nullptr;
+  std::string obstacle;  // a pass sets it if the unit cannot be compiled, and no other then runs
+
+  Plan& plan() const { return model->result.plan; }
+};
+
+struct Pass {
+  PassInfo info;
+  Scope scope = Scope::program;
+  bool (*applies)(const Unit&) = nullptr;  // null for a part of the pass before it
+  void (*run)(Unit&) = nullptr;
+  std::string (*print)(const Unit&) = [](const Unit& unit) { return to_string(unit.graph); };
+};
+
+bool always(const Unit& /*unit*/) { return true; }
+bool on_gpu(const Unit& unit) { return unit.model->is_for_gpu; }
+bool for_launches(const Unit& unit) { return !unit.program->is_persistent(); }
+
+template <Graph (*rewrite)(const Graph&)>
+void rewriting(Unit& unit) {
+  unit.graph = rewrite(unit.graph);
 }
 
-std::optional<Graph> step_of(const Graph& graph, const TensorType& ids,
-                             const CompileOptions& options, LanguageModel& model) {
-  model.nan_causes = explain_nan(graph);
-  for (const char* pass : {"attention", "bands", "cache"}) {
-    if (options.runs(pass)) continue;
-    model.cache_obstacle = fmt::format("it needs the pass that --disable {} skips", pass);
-    return std::nullopt;
+std::string print_distinct(const Unit& unit) {
+  std::vector<Kernel> printed;
+  DistinctKernels distinct(printed);
+  std::string text;
+  for (const ScheduledKernel& each : unit.program->scheduled) {
+    if (distinct.add(each.kernel).second)
+      text += (text.empty() ? "" : "\n") + to_string(each.kernel);
   }
-  std::optional<Graph> step = derive_step(graph, ids, model);
-  if (!step) return step;
-  model.nan_causes = explain_nan(*step);
-  options.observe("cache", subject::graph_of(Role::prefill), [&] { return to_string(*step); });
-  return step;
+  return text;
+}
+
+void run_cache(Unit& unit) {
+  LanguageModel& language = unit.plan().language_model.value();
+  std::optional<Graph> step = derive_step(unit.graph, unit.plan().inputs[0].type, language);
+  unit.obstacle = language.cache_obstacle;
+  if (step) unit.graph = std::move(*step);
+  if (step) language.nan_causes = explain_nan(unit.graph);
+}
+
+// A GPU reduces the logits in each tile of the head, and the CPU a whole row at once.
+void run_scoring(Unit& unit) {
+  const LanguageModel& language = unit.plan().language_model.value();
+  unit.graph = derive_scoring(unit.graph, unit.plan().inputs[0].type, language,
+                              on_gpu(unit) ? kPartColumns : language.vocabulary);
+}
+
+void run_hoist(Unit& unit) {
+  if (unit.model->unfuses_attention)
+    unit.graph = spell_out_attention(unit.graph, unit.model->source);
+  unit.graph = unit.model->weights.hoist_from(unit.graph);
+}
+
+// Only a language model's accuracy bound allows for a residual in 16 bits.
+void run_defer_norms(Unit& unit) {
+  ProgramState& program = *unit.program;
+  unit.graph = defer_norms(unit.graph, unit.options.target, program.header.typical, program.tiles,
+                           program.language && program.fusing.joins);
+}
+
+void run_templates(Unit& unit) {
+  ProgramState& program = *unit.program;
+  const TemplateLimits limits{
+      .only_tiles = unit.role == Role::score,
+      .whole_f32 = program.language || !nodes_of(unit.graph, Op::matmul).empty()};
+  program.layout = choose_templates(std::move(unit.graph), templates_for(program.header.schedule),
+                                    unit.options.target, program.header.typical, limits);
+}
+
+void run_schedule(Unit& unit) {
+  ProgramState& program = *unit.program;
+  const Graph& graph = program.layout.graph;
+  ProgramDraft& draft = program.draft.emplace(
+      ProgramDraft{program.layout, program.fusion, unit.options.target, program.tiles,
+                   program.header, unit.options.runs("vectorise")});
+  draft.program.typical[kMultiprocessors] = kTypicalMultiprocessors;
+  for (const Output& output : graph.outputs) draft.output_names[output.node] = output.name;
+  for (const NodeId input : nodes_of(graph, Op::input)) draft.buffer_of(input);
+  program.scheduled = schedule_groups(draft, program.language, program.fusing);
+}
+
+void run_persistent(Unit& unit) {
+  ProgramState& program = *unit.program;
+  auto whole = make_persistent(program.draft.value(), std::exchange(program.scheduled, {}));
+  if (auto* kernel = std::get_if<ScheduledKernel>(&whole))
+    program.scheduled.push_back(std::move(*kernel));
+  if (auto* why_not = std::get_if<std::string>(&whole)) unit.obstacle = *why_not;
+}
+
+void run_memory(Unit& unit) {
+  Program& made = unit.program->draft.value().program;
+  for (ScheduledKernel& each : unit.program->scheduled) {
+    unit.program->kernels.push_back(std::move(each.kernel));
+    made.launches.push_back(std::move(each.launch));
+  }
+  plan_memory(made);
+}
+
+std::span<const Pass> all_passes() {
+  constexpr bool kOptional = true;
+  using enum Scope;
+  // clang-format off
+  static constexpr Pass kPasses[] = {
+      {{"simplify", "Folds constants, merges views, and drops what is repeated or unused"},
+       model, always, [](Unit& it) { it.graph = simplify(std::move(it.graph)); }},
+      {{"attention", "Makes one op of matmul, softmax, matmul", kOptional},
+       model, always, [](Unit& it) { it.graph = recognise_attention(it.graph, it.plan().notes); }},
+      {{"bands", "Proves masks causal or windows, so that tiles can be skipped", kOptional},
+       model, always, rewriting<extract_bands>},
+      {{"fold_norms", "Moves a norm's gain and shift into the next weights", kOptional},
+       model, on_gpu, rewriting<fold_norms>},
+      {{"precision", "Spells --dtype as casts"},
+       model, [](const Unit& it) { return on_gpu(it) && it.plan().dtype; },
+       [](Unit& it) { it.graph = set_precision(it.graph, it.plan().dtype.value()); }},
+      {{"merge", "Makes one matmul of those that share an input, such as Q, K and V", kOptional},
+       model, on_gpu,
+       [](Unit& it) { it.graph = merge_matmuls(it.graph, &it.model->result.outline.merged); }},
+      {{"pad_depth", "Pads a matmul's inner dimension, K, for tensor cores"},
+       model, [](const Unit& it) { return on_gpu(it) && it.options.target.tier >= Tier::mma; },
+       rewriting<pad_depth>},
+
+      {{"cache", "Derives the KV cache, and keeps only the last token's logits", kOptional},
+       role, [](const Unit& it) { return is_step(it.role); }, run_cache},
+      {{"scoring", "Turns logits into the log-probabilities of given tokens"},
+       role, [](const Unit& it) { return it.role == Role::score; }, run_scoring},
+      {{"hoist", "Moves work on weights alone to load time"},
+       role, on_gpu, run_hoist},
+
+      {{"defer_norms", "Moves a norm into the matmuls on either side of it", kOptional},
+       program, for_launches, run_defer_norms},
+      {{"split_depth", "Split-K: gives a matmul of few tiles more blocks"},
+       program, for_launches,
+       [](Unit& it) {
+         it.graph = split_depth(it.graph, it.options.target, it.program->header.typical,
+                                it.program->tiles);
+       }},
+      {{"templates", "Picks a template for each matmul and attention"},
+       program, always, run_templates,
+       [](const Unit& it) { return to_string(it.program->layout); }},
+      {{"fuse", "Groups nodes into kernels", kOptional},
+       program, always,
+       [](Unit& it) { it.program->fusion = fuse(it.program->layout, it.program->fusing); },
+       [](const Unit& it) { return to_string(it.program->layout, it.program->fusion); }},
+      {{"recompute", "Part of fuse: computes a cheap value again in each reader", kOptional}},
+      {{"schedule", "Picks tiles, and turns each group into scalar instructions"},
+       program, always, run_schedule, print_distinct},
+      {{"vectorise", "Part of schedule: map and rows kernels move 16 bytes at once", kOptional}},
+      {{"persistent", "Makes one kernel of a decode step's stages"},
+       program, [](const Unit& it) { return !for_launches(it); }, run_persistent, print_distinct},
+      {{"memory", "Lays out the arena"},
+       program, always, run_memory,
+       [](const Unit& it) { return to_string(it.program->draft.value().program); }},
+  };
+  // clang-format on
+  return kPasses;
+}
+
+void run_passes(Scope scope, Unit& unit) {
+  using Clock = std::chrono::steady_clock;
+  static const bool logs = std::getenv("TINYFUSE_LOG_PASSES") != nullptr;
+  for (const Pass& pass : all_passes()) {
+    const std::string name(pass.info.name);
+    if (pass.scope != scope || !pass.run || unit.skipped.contains(name) || !pass.applies(unit))
+      continue;
+    const Clock::time_point start = Clock::now();
+    pass.run(unit);
+    const std::chrono::duration<double, std::milli> time = Clock::now() - start;
+    if (logs) fmt::print(stderr, "{:8.1f} ms  {:<12} {}\n", time.count(), name, unit.subject);
+    if (!unit.obstacle.empty()) return;
+    unit.options.observe(name, unit.subject, [&] { return pass.print(unit); });
+  }
+}
+
+// Runs the first two scopes, and hands over the graph of each role that the model has.
+void lower_graphs(ModelState& model, const CompileOptions& options,
+                  const std::function<void(Role, Graph)>& take) {
+  Plan& plan = model.result.plan;
+  Unit whole{options, options.disabled, subject::kGraph, model.source, &model};
+  if (is_language_model(model.source)) {
+    plan.language_model = describe_language_model(model.source, options);
+    whole.graph = with_bounds(model.source, *plan.language_model);
+    plan.dtype = options.dtype.value_or(DType::f16);
+    // Only attention that was recognised can have a cache. If it is not to be fused, it is then
+    // written out again, so that the programs do the same work either way.
+    model.unfuses_attention =
+        model.is_for_gpu && options.runs("cache") && whole.skipped.erase("attention") > 0;
+  }
+  plan.inputs = inputs_of(whole.graph);
+  plan.requirements = whole.graph.requirements;
+  if (whole.skipped.contains("attention")) whole.skipped.insert("bands");
+  run_passes(Scope::model, whole);
+
+  const auto lower = [&](Role role) {
+    Unit unit{options, whole.skipped, subject::graph_of(role), whole.graph, &model, role};
+    run_passes(Scope::role, unit);
+    if (unit.obstacle.empty()) take(role, std::move(unit.graph));
+  };
+  if (!plan.language_model) return lower(Role::forward);
+  LanguageModel& language = *plan.language_model;
+  language.nan_causes = explain_nan(whole.graph);
+  for (const char* pass : {"cache", "bands", "attention"}) {
+    if (whole.skipped.contains(pass))
+      language.cache_obstacle = fmt::format("it needs the pass that --disable {} skips", pass);
+  }
+  if (language.cache_obstacle.empty()) lower(Role::prefill);
+  lower(Role::forward);
+  if (options.scores) lower(Role::score);  // last, so that leaving it out renames no kernel
 }
 
 }  // namespace
 
-void run_pass(const CompileOptions& options, const std::string& pass, const std::string& subject,
-              Graph& graph, const std::function<Graph(const Graph&)>& rewrite) {
-  if (!options.runs(pass)) return;
-  graph = rewrite(graph);
-  options.observe(pass, subject, [&] { return to_string(graph); });
+std::vector<PassInfo> pass_list() {
+  std::vector<PassInfo> list;
+  for (const Pass& pass : all_passes()) list.emplace_back(pass.info).prints = pass.run != nullptr;
+  return list;
+}
+
+std::vector<std::string> optional_passes() {
+  std::vector<std::string> names;
+  for (const Pass& pass : all_passes()) {
+    if (pass.info.is_optional) names.emplace_back(pass.info.name);
+  }
+  return names;
+}
+
+std::string subject::graph_of(Role role) {
+  return std::string(is_step(role) ? "step" : name_of(role)) + " graph";
+}
+
+std::variant<ScheduledProgram, std::string> schedule_program(
+    const ProgramSource& source, const CompileOptions& options,
+    const std::optional<LanguageModel>& model) {
+  const Program& header = source.header;
+  ProgramState state{header,
+                     model,
+                     {options.tiles, header.name, options.multiprocessors},
+                     {options.runs("fuse"), options.runs("recompute")}};
+  Unit unit{options, options.disabled, header.name, *source.graph, nullptr, header.role, &state};
+  unit.skipped.erase("fuse");  // which, disabled, gives each op a kernel
+  run_passes(Scope::program, unit);
+  if (!unit.obstacle.empty()) return unit.obstacle;
+  std::erase_if(state.tiles.choices, [](const TileChoice& choice) { return choice.tiles.empty(); });
+  return ScheduledProgram{source, std::move(state.draft.value().program), std::move(state.kernels),
+                          std::move(state.layout.graph), std::move(state.tiles.choices)};
 }
 
 Compilation compile(const Graph& source, const CompileOptions& options) {
@@ -50,79 +309,44 @@ Compilation compile(const Graph& source, const CompileOptions& options) {
     if (tile.norm && !options.runs("defer_norms"))
       fail("--tile {} needs the pass that --disable defer_norms skips", to_string(tile));
   }
-  Compilation result{
-      {.target = options.target, .dtype = options.dtype, .quantized = options.quantized}};
-  Plan& plan = result.plan;
-  Graph graph = source;
-  if (is_language_model(source)) {
-    graph =
-        with_bounds(source, plan.language_model.emplace(describe_language_model(source, options)));
-    plan.dtype = options.dtype.value_or(DType::f16);
-  }
-  plan.inputs = inputs_of(graph);
-  plan.requirements = graph.requirements;
-  result.outline = Outline(source);
-
-  // Only attention that was recognised can have a cache. If it is not to be fused, it is then
-  // written out again, so that the programs do the same work either way.
-  const bool spells_out =
-      plan.language_model && options.runs("cache") && !options.runs("attention");
-  CompileOptions analysing = options;
-  if (spells_out) analysing.disabled.erase("attention");
-  graph = analyse(std::move(graph), analysing, plan.notes);
-  const auto run = [&](const char* pass, const std::function<Graph(const Graph&)>& rewrite) {
-    run_pass(options, pass, subject::kGraph, graph, rewrite);
-  };
-  run("fold_norms", fold_norms);
-  if (plan.dtype)
-    run("precision", [&](const Graph& each) { return set_precision(each, plan.dtype.value()); });
-  run("merge", [&](const Graph& each) { return merge_matmuls(each, &result.outline.merged); });
-  if (options.target.tier >= Tier::mma) run("pad_depth", pad_depth);
-
+  const SizeCache cache;
   using Quantize = WeightGraph::Quantize;
-  WeightGraph weights(!options.quantized    ? Quantize::none
-                      : plan.language_model ? Quantize::all_but_head
-                                            : Quantize::all);
-  const auto hoisted = [&](Graph of_role, Role role) {
-    if (spells_out) of_role = spell_out_attention(of_role, source);
-    run_pass(options, "hoist", subject::graph_of(role), of_role,
-             [&](const Graph& each) { return weights.hoist_from(each); });
-    return of_role;
-  };
-  if (plan.language_model) {
-    auto step = step_of(graph, plan.inputs[0].type, analysing, *plan.language_model);
-    if (step) add_step_programs(result, options, hoisted(std::move(*step), Role::prefill));
-  }
-  add_forward_programs(result, options, hoisted(graph, Role::forward));
-  // It comes last, so that leaving it out renames no kernel.
-  if (plan.language_model && options.scores) {
-    run_pass(options, "scoring", subject::graph_of(Role::score), graph, [&](const Graph& each) {
-      return derive_scoring(each, plan.inputs[0].type, plan.language_model.value(), kPartColumns);
-    });
-    add_score_program(result, options, hoisted(std::move(graph), Role::score));
-  }
-  plan.weights = weights.finish();
+  const Quantize quantize = !options.quantized          ? Quantize::none
+                            : is_language_model(source) ? Quantize::all_but_head
+                                                        : Quantize::all;
+  ModelState model{
+      source,
+      true,
+      {{.target = options.target, .dtype = options.dtype, .quantized = options.quantized}},
+      WeightGraph(quantize)};
+  Compilation& result = model.result;
+  result.outline = Outline(source);
+  lower_graphs(model, options, [&](Role role, Graph graph) {
+    add_programs(result, options, role, std::move(graph));
+  });
+  Plan& plan = result.plan;
+  plan.weights = model.weights.finish();
   options.observe("hoist", subject::kWeights, [&] { return to_string(plan.weights); });
   add_column_sums(plan);
   set_schedule(plan, options.schedule);
   check_tiles_were_used(options.tiles, result.choices);
-  return result;
+  return std::move(result);
 }
 
 CpuGraphs prepare_for_cpu(const Graph& source, const CompileOptions& options) {
-  CpuGraphs result;
-  if (!is_language_model(source)) {
-    result.inputs = inputs_of(source);
-    result.forward = analyse(source, options, result.notes);
-    return result;
-  }
-  LanguageModel& model = result.language_model.emplace(describe_language_model(source, options));
-  const Graph bounded = with_bounds(source, model);
-  result.inputs = inputs_of(bounded);
-  result.forward = analyse(bounded, options, result.notes);
-  result.step = step_of(result.forward, result.inputs[0].type, options, model);
-  result.score = derive_scoring(result.forward, result.inputs[0].type, model, model.vocabulary);
-  return result;
+  const SizeCache cache;
+  ModelState model{source, false, {}, WeightGraph()};
+  CpuGraphs graphs;
+  lower_graphs(model, options, [&](Role role, Graph graph) {
+    (role == Role::forward ? graphs.forward
+     : role == Role::score ? graphs.score.emplace()
+                           : graphs.step.emplace()) = std::move(graph);
+  });
+  Plan& plan = model.result.plan;
+  graphs.inputs = std::move(plan.inputs);
+  graphs.language_model = std::move(plan.language_model);
+  graphs.notes = std::move(plan.notes);
+  return graphs;
 }
 
 }  // namespace tinyfuse

@@ -32,10 +32,6 @@ struct CompileOptions {
   bool runs(const std::string& pass) const { return !disabled.contains(pass); }
 };
 
-// Runs a pass on a graph, unless it is disabled.
-void run_pass(const CompileOptions& options, const std::string& pass, const std::string& subject,
-              Graph& graph, const std::function<Graph(const Graph&)>& rewrite);
-
 // What a program is scheduled from.
 struct ProgramSource {
   Program header;  // with no buffers or launches

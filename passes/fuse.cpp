@@ -71,7 +71,7 @@ class Fuser {
       }
     }
     for (const auto& [matmul, chosen] : layout_.templates) {
-      if (recomputes_ && chosen == Template::matmul_few_rows) take_prologue(matmul);
+      if (recomputes_ && chosen->takes_prologue) take_prologue(matmul);
     }
     reduce_in_tiles(layout_, fusion_);
     return std::move(fusion_);

@@ -76,20 +76,15 @@ int ProgramDraft::buffer_of(NodeId id) {
   return buffers[id] = add_buffer(std::move(buffer));
 }
 
-void KernelBuilder::use_template(std::string kind, const std::string& file, std::string function,
-                                 Tier tier) {
-  kernel.kind = std::move(kind);
-  kernel.template_file = file + ".cuh";
-  kernel.template_function = std::move(function);
-  kernel.tier = tier;
-  kernel.takes_tasks = draft.is_staged();
-}
-
-void KernelBuilder::use_stage(const std::string& name) {
-  kernel.template_file = "stage_" + kernel.kind + ".cuh";
-  kernel.template_function = name + "_stage";
-  kernel.takes_tasks = false;
-}
+KernelBuilder::KernelBuilder(ProgramDraft& draft, const Template& origin)
+    : draft(draft),
+      graph(draft.layout.graph),
+      kernel{.kind = std::string(origin.kind),
+             .tier = origin.tier,
+             .origin = &origin,
+             .template_file = std::string(origin.file),
+             .template_function = std::string(origin.function),
+             .takes_tasks = origin.form == Template::Form::tasks} {}
 
 Size KernelBuilder::from_host(const std::string& symbol, const Size& value) {
   if (value.constant()) return value;

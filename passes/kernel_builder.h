@@ -28,8 +28,6 @@ struct ProgramDraft {
   std::map<NodeId, std::string> output_names;
   std::map<NodeId, int> newest;  // for each cache, the buffer that exchanges what a step adds
 
-  // Whether its kernels are the stages of a persistent one.
-  bool is_staged() const { return program.schedule == Schedule::persistent; }
   int buffer_of(NodeId node);
   int add_buffer(Buffer buffer);  // one of a name, unless it is in the arena
   int fault_flag() { return add_buffer({"$fault", Storage::fault, {DType::i32, {}}}); }
@@ -44,11 +42,9 @@ struct ScheduledKernel {
 
 class KernelBuilder {
  public:
-  explicit KernelBuilder(ProgramDraft& draft) : draft(draft), graph(draft.layout.graph) {}
+  KernelBuilder(ProgramDraft& draft, const Template& origin);
 
-  void use_template(std::string kind, const std::string& file, std::string function, Tier tier);
-  // Calls a template through the function `<name>_stage` of `stage_<kind>.cuh` instead.
-  void use_stage(const std::string& name);
+  bool is_stage() const { return kernel.origin->is_stage(); }
   void set(std::string name, std::variant<int, bool, float, DType> value) {
     kernel.constants.push_back({std::move(name), value});
   }

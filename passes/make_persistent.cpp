@@ -12,7 +12,8 @@ namespace {
 
 using Reach = Parameter::Reach;
 
-constexpr int64_t kBytesPerCycle = 1500;  // that an H100 reads from its memory
+constexpr Template kPersistent{"persistent", "persistent.cuh", "persistent_steps",
+                               Template::Form::launch, Tier::wgmma};
 constexpr size_t kMostBodies = 64;
 
 // Calls visit(parameter's index, buffer) for each of a stage's buffers.
@@ -27,8 +28,6 @@ void for_buffers(const ScheduledKernel& stage, Visit visit) {
 bool goes_to_template(const Kernel& kernel, int parameter) {
   return std::ranges::count(kernel.template_arguments, parameter) > 0;
 }
-
-bool streams_weights(const Kernel& body) { return body.kind == "matmul" && !body.takes_tasks; }
 
 bool stores_whole_vectors(const Kernel& kernel, int parameter) {
   return std::ranges::all_of(kernel.functions, [&](const Function& function) {
@@ -59,9 +58,7 @@ void choose_exchanged(Program& program, const std::vector<ScheduledKernel>& stag
 }
 
 ScheduledKernel schedule_barrier(ProgramDraft& draft, bool waits) {
-  KernelBuilder builder(draft);
-  builder.use_template("barrier", "persistent", "barrier_stage", Tier::plain);
-  builder.kernel.takes_tasks = false;
+  KernelBuilder builder(draft, kBarrierStage);
   builder.kernel.threads = kStageThreads;
   builder.kernel.schedule = waits ? "all blocks wait" : "no block waits";
   builder.set("kWaits", waits);
@@ -120,7 +117,7 @@ std::vector<TensorType> streamed_weights(const Program& program,
                                          const std::vector<ScheduledKernel>& stages) {
   std::vector<TensorType> weights;
   for (const auto& [kernel, launch] : stages) {
-    if (!streams_weights(kernel)) continue;
+    if (!kernel.origin->streams_weights) continue;
     const int buffer =
         std::get<BufferArgument>(launch.arguments[kernel.template_arguments[0]]).buffer;
     weights.push_back(program.buffers[buffer].type);
@@ -149,19 +146,19 @@ int choose_chunk_bytes(const std::vector<TensorType>& weights) {
 
 // A stage waits only for the weights that do not fit in the ring. Every so many chunks of those
 // stay in L2 from step to step, as many as it keeps well.
-int choose_kept_one_in(const std::vector<TensorType>& weights, int ring_bytes) {
-  constexpr int64_t kBytesInL2 = 17 << 20;
+int choose_kept_one_in(const std::vector<TensorType>& weights, int ring_bytes,
+                       const CardCosts& costs) {
   int64_t awaited = 1;
   for (const TensorType& type : weights)
     awaited +=
         std::max<int64_t>(range_of(byte_count(type)).max - ring_bytes * kTypicalMultiprocessors, 0);
-  return divide_up(awaited, kBytesInL2);
+  return divide_up(awaited, costs.l2_for_weights);
 }
 
 int most_chunks_at_once(const Kernel& whole, int chunk_bytes) {
   int most = 1;
   for (const Kernel& body : whole.bodies) {
-    if (streams_weights(body)) {
+    if (body.origin->streams_weights) {
       most = std::max(
           most,
           body.constant<int>("kGroups") *
@@ -200,7 +197,7 @@ void pass_inputs(KernelBuilder& whole, const Size& batch, int barriers) {
 }  // namespace
 
 std::optional<std::string> persistent_obstacle(const Target& target, int64_t batch) {
-  if (target.tier != Tier::wgmma)
+  if (!target.may_use(&Card::bulk_copies))
     return fmt::format("the persistent kernel needs the wgmma tier, and this is the {} tier",
                        name_of(target.tier));
   if (batch > kFewRows) return fmt::format("the persistent kernel takes at most {} rows", kFewRows);
@@ -213,16 +210,14 @@ std::variant<ScheduledKernel, std::string> make_persistent(ProgramDraft& draft,
   stages = with_barriers(draft, std::move(stages));
   const std::vector<TensorType> weights = streamed_weights(draft.program, stages);
   const int chunk_bytes = choose_chunk_bytes(weights);
-  KernelBuilder whole(draft);
-  whole.use_template("persistent", "persistent", "persistent_steps", Tier::wgmma);
-  whole.kernel.takes_tasks = false;
+  KernelBuilder whole(draft, kPersistent);
   int table_words = 0;
   int scratch_bytes = 0;
   int barriers = 0;
   for (ScheduledKernel& stage : stages) {
     table_words += 1 + static_cast<int>(stage.launch.arguments.size());
     scratch_bytes = std::max(scratch_bytes, stage.kernel.shared_bytes);
-    barriers += stage.kernel.kind == "barrier" ? 1 : 0;
+    barriers += stage.kernel.origin == &kBarrierStage ? 1 : 0;
     set_reaches(draft.program, stage);
     add_stage(whole, std::move(stage));
     if (whole.kernel.bodies.size() > kMostBodies)
@@ -249,14 +244,17 @@ std::variant<ScheduledKernel, std::string> make_persistent(ProgramDraft& draft,
   whole.set("kScratchBytes", scratch_bytes);
   whole.set("kChunkBytes", chunk_bytes);
   whole.set("kSlots", slots);
-  // A stage takes about this many cycles if its weights are there. Where they cannot be, the stream
-  // must fill memory's queues, whatever that does to the polls.
-  const int paced_cycles = static_cast<int>(whole.launch.stages.size()) * (rows == 1 ? 2100 : 3400);
-  const bool is_bound_by_memory = total_bytes(weights) > 2 * kBytesPerCycle * paced_cycles;
+  // Where a stage's weights cannot arrive in the time that the stage itself takes, the stream must
+  // fill memory's queues, whatever that does to the polls.
+  const CardCosts& costs = draft.target.card().costs;
+  const int paced_cycles = static_cast<int>(whole.launch.stages.size()) *
+                           (rows == 1 ? costs.stage_cycles : costs.batched_stage_cycles);
+  const bool is_bound_by_memory =
+      total_bytes(weights) > int64_t{2} * costs.stream_bytes_a_cycle * paced_cycles;
   whole.set("kPacedCycles", paced_cycles);
   whole.set("kInFlight", std::min(slots, is_bound_by_memory ? 5 : 3));
   whole.set("kInFlightAlone", std::min(slots, is_bound_by_memory ? 8 : 4));
-  whole.set("kKeptOneIn", choose_kept_one_in(weights, slots * 8 * chunk_bytes));
+  whole.set("kKeptOneIn", choose_kept_one_in(weights, slots * 8 * chunk_bytes, costs));
   whole.set_size("rows", logits[0]);
   // About 40 ms of polls: far longer than any stage, and short enough for a launch to end soon.
   whole.set_size("patience", 100000);

@@ -10,6 +10,9 @@
 
 namespace tinyfuse {
 
+inline constexpr Template kBarrierStage{"barrier", "persistent.cuh", "barrier_stage",
+                                        Template::Form::stage};
+
 // Why no model has a persistent kernel for this target and batch, if none does.
 std::optional<std::string> persistent_obstacle(const Target& target, int64_t batch);
 

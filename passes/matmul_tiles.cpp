@@ -16,10 +16,6 @@ namespace {
 
 constexpr int kUsableRegisters = 216;  // of a thread's 240 or more
 constexpr int kUsualStages = 6;
-constexpr int kLaunch = 3600;  // all that a kernel takes besides its tiles
-constexpr int kMemoryLatency = 740;
-constexpr int kMemoryBytes = 1700;  // in a cycle
-constexpr int kL2Bytes = 9600;      // likewise, where neighbours ask for the same lines
 
 constexpr std::array<int, 9> kWgmmaColumns = {32, 64, 96, 128, 144, 160, 192, 224, 256};
 
@@ -46,10 +42,10 @@ double overlapped(double a, double b, double c = 0) {
 }
 
 // A step of 64 along the depth is bound by its products, by L2 or by its barriers.
-double step_cycles(const Tile& tile, double busy_blocks) {
+double step_cycles(const MatmulWork& work, const Tile& tile, double busy_blocks) {
   const int lines = tile.rows + tile.columns / tile.blocks();
-  return overlapped(tile.rows * tile.columns / 32.0, busy_blocks * lines * 128 / kL2Bytes,
-                    tile.pairs ? 350 : 140);
+  return overlapped(tile.rows * tile.columns / 32.0,
+                    busy_blocks * lines * 128 / work.costs().l2_bytes, tile.pairs ? 350 : 140);
 }
 
 double epilogue_cycles(const MatmulWork& work, const Tile& tile) {
@@ -59,14 +55,14 @@ double epilogue_cycles(const MatmulWork& work, const Tile& tile) {
   // The first round of loads hides behind the products.
   const double rounds = each / (runs_in_piece(work) * width * fetch_ahead(work, tile));
   const double waits = work.loads.reads_activations ? std::max(rounds - 1, 0.0) : 0;
-  return 5 * each + 0.44 * area / width + waits * kMemoryLatency;
+  return 5 * each + 0.44 * area / width + waits * work.costs().memory_latency;
 }
 
 double cycles(const MatmulWork& work, const Tile& tile) {
   constexpr int kStartingPairs = 1450;
   const double tiles = std::max(count_tiles(work, tile), 1.0);
   const double waves = std::ceil(tiles / static_cast<double>(work.multiprocessors));
-  const double products = divide_up(work.depth, 64) * step_cycles(tile, tiles / waves);
+  const double products = divide_up(work.depth, 64) * step_cycles(work, tile, tiles / waves);
   const double whole = products + epilogue_cycles(work, tile);
   // Ping-pong hides all but the last epilogue behind the next tile, unless its stores are so narrow
   // that they hold up the loads.
@@ -77,8 +73,8 @@ double cycles(const MatmulWork& work, const Tile& tile) {
   const double bytes = 2.0 * static_cast<double>(work.matrices) *
                        static_cast<double>(work.columns) * static_cast<double>(work.depth);
   const double reading =
-      std::max(bytes / kMemoryBytes, kStepFromMemory * divide_up(work.depth, 64));
-  return kLaunch + (tile.pairs ? kStartingPairs : 0) + overlapped(busy, reading);
+      std::max(bytes / work.costs().memory_bytes, kStepFromMemory * divide_up(work.depth, 64));
+  return work.costs().launch_cycles + (tile.pairs ? kStartingPairs : 0) + overlapped(busy, reading);
 }
 
 // The first of equal times stays first.
@@ -93,6 +89,7 @@ std::vector<Way> fastest_first(const std::multimap<double, Way>& by_time) {
 std::vector<Tile> rank_wgmma_tiles(const MatmulWork& work) {
   std::multimap<double, Tile> tiles;
   for (const bool pairs : {false, true}) {
+    if (pairs && !work.target.may_use(&Card::clusters)) continue;
     for (const Tile& kind : {Tile{128, 0, true}, Tile{128}, Tile{256}, Tile{64, 0, true}}) {
       for (const int columns : kWgmmaColumns) {
         const Tile tile{
@@ -225,7 +222,7 @@ std::vector<int> rank_splits(const MatmulWork& work, bool takes_a_launch) {
       const double bytes = 2.0 * sizeof(float) * splits * static_cast<double>(work.rows) *
                            static_cast<double>(work.columns);
       time += bytes / kBytesInACycle / static_cast<double>(work.multiprocessors);
-      time += takes_a_launch ? kLaunch + kMemoryLatency : 0;
+      time += takes_a_launch ? work.costs().launch_cycles + work.costs().memory_latency : 0;
       time = split.depth < kLeastDepth ? INFINITY : time;
     }
     ways.emplace(time, splits);

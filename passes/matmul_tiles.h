@@ -27,6 +27,7 @@ struct MatmulWork {
   int part = 1;        // columns that its epilogue reduces together, which one warp must hold
   int row_values = 0;  // that its epilogue is given for each row
 
+  const CardCosts& costs() const { return target.card().costs; }
   // As TileChooser takes them. Splitting the depth leaves them as they are.
   std::vector<int64_t> sizes() const { return {rows, columns, matrices * depth}; }
 };

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,7 +17,7 @@ struct PassInfo {
   bool prints = true;  // false for a part of the pass before it, which has no IR of its own
 };
 
-std::span<const PassInfo> pass_list();  // in the order that they run
+std::vector<PassInfo> pass_list();  // in the order that they run; compile.cpp has the table
 std::vector<std::string> optional_passes();
 
 // What a pass has worked on: one of these, or else the program of that name.

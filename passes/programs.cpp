@@ -68,8 +68,8 @@ class PlanBuilder {
     } else {
       both.push_back(std::move(std::get<ScheduledProgram>(persistent)));
       for (ScheduledProgram& each : both)
-        each.program.predicted_microseconds =
-            std::llround(predict_microseconds(each.program, each.kernels));
+        each.program.predicted_microseconds = std::llround(
+            predict_microseconds(each.program, each.kernels, options_.target.card().costs));
       const int64_t launched = both[0].program.predicted_microseconds;
       const int64_t staged = both[1].program.predicted_microseconds;
       both[0].program.reason = both[1].program.reason = fmt::format(
@@ -209,17 +209,12 @@ Bindings typical_sizes(const Plan& plan) {
 
 }  // namespace
 
-void add_step_programs(Compilation& result, const CompileOptions& options, Graph graph) {
-  PlanBuilder(result, options)
-      .add_steps(shared(std::move(graph)), result.plan.language_model.value());
-}
-
-void add_forward_programs(Compilation& result, const CompileOptions& options, Graph graph) {
-  PlanBuilder(result, options).add_forward(shared(std::move(graph)), typical_sizes(result.plan));
-}
-
-void add_score_program(Compilation& result, const CompileOptions& options, Graph graph) {
-  PlanBuilder(result, options).add_score(shared(std::move(graph)), typical_sizes(result.plan));
+void add_programs(Compilation& result, const CompileOptions& options, Role role, Graph graph) {
+  PlanBuilder builder(result, options);
+  const SharedGraph of_role = shared(std::move(graph));
+  if (is_step(role)) builder.add_steps(of_role, result.plan.language_model.value());
+  if (role == Role::forward) builder.add_forward(of_role, typical_sizes(result.plan));
+  if (role == Role::score) builder.add_score(of_role, typical_sizes(result.plan));
 }
 
 }  // namespace tinyfuse

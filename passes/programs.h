@@ -5,9 +5,7 @@
 
 namespace tinyfuse {
 
-// Each adds the programs of a graph that has been through the graph passes.
-void add_step_programs(Compilation& result, const CompileOptions& options, Graph graph);
-void add_forward_programs(Compilation& result, const CompileOptions& options, Graph graph);
-void add_score_program(Compilation& result, const CompileOptions& options, Graph graph);
+// Adds the programs of a role's graph. Prefill stands for decode too.
+void add_programs(Compilation& result, const CompileOptions& options, Role role, Graph graph);
 
 }  // namespace tinyfuse

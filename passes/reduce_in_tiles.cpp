@@ -248,10 +248,9 @@ Index sum_in_part(const Group& rows, const Node& matmul) {
 void reduce_in_tiles(const Layout& layout, Fusion& fusion) {
   const std::vector<std::vector<NodeId>> users = users_of(layout.graph);
   for (const auto& [id, chosen] : layout.templates) {
-    if (layout.graph[id].op == Op::matmul && chosen != Template::matmul_few_rows)
-      Mover(layout, fusion, users, id).run();
-    if (chosen == Template::matmul_mma || chosen == Template::matmul_wgmma)
-      RowValues(layout, fusion, users, id).run();
+    if (layout.graph[id].op != Op::matmul || chosen->takes_prologue) continue;
+    Mover(layout, fusion, users, id).run();
+    if (chosen->tier != Tier::plain) RowValues(layout, fusion, users, id).run();
   }
 }
 

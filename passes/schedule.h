@@ -12,12 +12,19 @@ namespace tinyfuse {
 inline constexpr int kStageThreads = 256;
 inline constexpr int kMostResidentBlocks = 256;  // in its grid, which has one a multiprocessor
 
-ScheduledKernel schedule_map(ProgramDraft& draft, const Group& group);
-ScheduledKernel schedule_rows(ProgramDraft& draft, const Group& group);
-ScheduledKernel schedule_matmul(ProgramDraft& draft, const Group& group);
-ScheduledKernel schedule_attention(ProgramDraft& draft, const Group& group);
-// The last launch of a prefill or decode program.
-ScheduledKernel schedule_sampling(ProgramDraft& draft, const Size& appended, int64_t capacity);
+// The descriptors: for launches of their own, and as stages of the persistent kernel.
+std::span<const Template> matmul_launches();
+std::span<const Template> matmul_stages();
+std::span<const Template> attention_launches();
+std::span<const Template> attention_stages();
+extern const Template kMap, kMapStage, kRows, kRowsStage, kSample, kSampleStage;
+TemplateSet templates_for(Schedule schedule);
+
+// A kernel for each group, in launch order. A step of a language model ends with sampling.
+std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft,
+                                             const std::optional<LanguageModel>& model,
+                                             const FusionOptions& fusing);
+ScheduledKernel schedule_sampling(KernelBuilder& builder, const Size& appended, int64_t capacity);
 
 // The last launches of a forward program that may meet a position out of range. After one, they
 // make its float outputs NaN, for a caller who does not wait to be told.
@@ -37,7 +44,7 @@ inline int divide_up(int64_t a, int64_t b) {
 }
 
 // Vectorises a row function for a team of threads, and decides whether its loops are unrolled.
-Function finish_row_function(const ProgramDraft& draft, Function function, const Size& columns,
+Function finish_row_function(const KernelBuilder& kernel, Function function, const Size& columns,
                              int team, bool vectorises = true);
 // The work after a product, still one column wide. `result` is the product's node.
 Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand& result);

@@ -1,7 +1,8 @@
-// Schedules for the four attention templates.
+// Describes and schedules the attention templates.
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <numeric>
 
 #include "passes/function_builder.h"
 #include "passes/schedule.h"
@@ -40,9 +41,9 @@ Scaled split_scale(const Graph& graph, NodeId id) {
 
 class AttentionScheduler {
  public:
-  AttentionScheduler(ProgramDraft& draft, const Group& group)
-      : draft_(draft),
-        builder_(draft),
+  AttentionScheduler(KernelBuilder& builder, const Group& group)
+      : draft_(builder.draft),
+        builder_(builder),
         graph_(builder_.graph),
         group_(group),
         id_(group.members[0]),
@@ -53,18 +54,15 @@ class AttentionScheduler {
         matrix_(Size::index(variable::kMatrix, matrices_)),
         queries_(operands_[0].rows(graph_)),
         keys_(operands_[1].rows(graph_)),
-        depth_(draft.typical(operands_[0].columns(graph_))),
-        columns_(draft.typical(operands_[2].columns(graph_))) {}
+        depth_(draft_.typical(operands_[0].columns(graph_))),
+        columns_(draft_.typical(operands_[2].columns(graph_))) {}
 
-  ScheduledKernel run() {
+  // `configure` sets one template's constants, and gives the width of its epilogue.
+  ScheduledKernel run(int (AttentionScheduler::*configure)()) {
     add_operands();
     add_mask();
     add_score();
-    const Template chosen = draft_.layout.templates.at(id_);
-    const int width = chosen == Template::attention_wgmma       ? wgmma()
-                      : chosen == Template::attention_mma       ? mma()
-                      : chosen == Template::attention_one_query ? one_query()
-                                                                : plain();
+    const int width = (this->*configure)();
     Function epilogue = build_epilogue(builder_, group_, {id_, operands_[0].batch_axes});
     epilogue.approximate = false;
     add_epilogue(builder_, std::move(epilogue), group_, columns_, width);
@@ -75,7 +73,6 @@ class AttentionScheduler {
                                 to_string(graph_[operands_[1].node].type)));
   }
 
- private:
   // Twice the pairs of a query and a key that the band holds. With a cache, the queries are taken
   // to be the last of the keys.
   Size twice_the_pairs() const {
@@ -140,7 +137,6 @@ class AttentionScheduler {
   bool reads_cache() const { return node_.inputs.size() == 3; }
 
   int plain() {
-    builder_.use_template("attention", "attention_plain", "attention_plain", Tier::plain);
     // The largest tiles that fit in 64 KB.
     const int widest = divide_up(std::max(depth_, columns_), 64) * 64;
     const int tile_queries = widest > 128 ? 16 : widest > 64 ? 32 : 64;
@@ -161,12 +157,11 @@ class AttentionScheduler {
   }
 
   // What codegen/kernels/query_keys.cuh asks for. Returns the keys in a round.
-  int set_round(int threads) {
+  // A thread's registers hold so many `packets` of keys, and as many of values.
+  int set_round(int threads, int packets) {
     const int64_t widest = std::max(depth_, columns_);
     const bool tensor_cores = has_tensor_cores(draft_.target, dtype_) && widest <= 128;
     const int lanes = static_cast<int>(std::bit_ceil<uint64_t>(widest * size_of(dtype_) / 16));
-    // Of keys, and as many of values, in a thread's registers. A stage has the most to spare.
-    const int packets = draft_.is_staged() ? 8 : 4;
     const int round = !tensor_cores ? packets * threads / lanes
                                     : threads / 32 * (widest <= 64 ? 4 * packets : 16);
     builder_.set("kTensorCores", tensor_cores);
@@ -189,47 +184,49 @@ class AttentionScheduler {
     builder_.pass_buffer(draft_.newest[cache], false, 0, name);
   }
 
-  int one_query() {
-    builder_.use_template("attention", "attention_one_query", "attention_one_query", Tier::plain);
-    const int64_t heads = std::max<int64_t>(draft_.typical(matrices_), 1);
-    // With few heads, a large block takes a short context without a merge between blocks. Its
-    // threads have too few registers for a wide head.
-    const bool is_large = heads <= kTypicalMultiprocessors && std::max(depth_, columns_) <= 64;
-    const int threads = draft_.is_staged()                     ? kStageThreads
-                        : is_large                             ? 512
-                        : heads <= 4 * kTypicalMultiprocessors ? 256
-                                                               : 128;
-    const int rounds = divide_up(draft_.typical(keys_), set_round(threads));
-    // A stage's blocks would take further tasks one after the other.
-    const int64_t wanted = draft_.is_staged()
-                               ? std::min<int64_t>(kTypicalMultiprocessors / heads, 8)
-                               : divide_up(kTypicalMultiprocessors, heads);
+  int64_t heads() const { return std::max<int64_t>(draft_.typical(matrices_), 1); }
+
+  // Splits a long context over up to `wanted` blocks. Returns the buffer of their partial results.
+  int split_keys(int threads, int packets, int64_t wanted) {
+    const int rounds = divide_up(draft_.typical(keys_), set_round(threads, packets));
     const auto splits =
         static_cast<int>(std::clamp<int64_t>(std::min<int64_t>(rounds, wanted), 1, 16));
     builder_.set("kSplits", splits);
-    builder_.set("kRoundsAhead", draft_.is_staged() ? 0 : 1);
-    const int partials = draft_.add_buffer(
-        {"partials", Storage::arena, {DType::f32, {matrices_, splits, columns_ + 2}}});
-    if (draft_.is_staged()) {
-      builder_.use_stage("one_query");
-      pass_newest(1);
-      pass_newest(2);
-      builder_.pass_buffer(partials, true, 0, "partials");
-    } else {
-      // A program's attentions run in turn, so those of one shape can share their tickets.
-      const Buffer tickets{
-          "$tickets" + to_string(matrices_), Storage::tickets, {DType::i32, {matrices_}}};
-      builder_.pass_buffer(partials, true, 0, "partials");
-      builder_.pass_buffer(draft_.add_buffer(tickets), true, 0, "tickets");
-      // Only a decode step leaves all but one row of the cache as it was.
-      builder_.set("kLoadsEarly", reads_cache() && draft_.program.role == Role::decode &&
-                                      draft_.target.dependent_launch());
-    }
     builder_.kernel.threads = threads;
     builder_.kernel.shared_bytes = threads / 32 * 4 * static_cast<int>(columns_ + 2);
     builder_.kernel.schedule =
         splits == 1 ? "one query" : fmt::format("one query, split up to {} ways", splits);
     builder_.launch.blocks = matrices_ * splits;
+    return draft_.add_buffer(
+        {"partials", Storage::arena, {DType::f32, {matrices_, splits, columns_ + 2}}});
+  }
+
+  int one_query() {
+    // With few heads, a large block takes a short context without a merge between blocks. Its
+    // threads have too few registers for a wide head.
+    const bool is_large = heads() <= kTypicalMultiprocessors && std::max(depth_, columns_) <= 64;
+    const int threads = is_large ? 512 : heads() <= 4 * kTypicalMultiprocessors ? 256 : 128;
+    const int partials = split_keys(threads, 4, divide_up(kTypicalMultiprocessors, heads()));
+    builder_.set("kRoundsAhead", 1);
+    // A program's attentions run in turn, so those of one shape can share their tickets.
+    const Buffer tickets{
+        "$tickets" + to_string(matrices_), Storage::tickets, {DType::i32, {matrices_}}};
+    builder_.pass_buffer(partials, true, 0, "partials");
+    builder_.pass_buffer(draft_.add_buffer(tickets), true, 0, "tickets");
+    // Only a decode step leaves all but one row of the cache as it was.
+    builder_.set("kLoadsEarly", reads_cache() && draft_.program.role == Role::decode &&
+                                    draft_.target.dependent_launch());
+    return 2;
+  }
+
+  // A stage has more registers to spare, and its blocks would take further tasks one after another.
+  int one_query_stage() {
+    const int partials =
+        split_keys(kStageThreads, 8, std::min<int64_t>(kTypicalMultiprocessors / heads(), 8));
+    builder_.set("kRoundsAhead", 0);
+    pass_newest(1);
+    pass_newest(2);
+    builder_.pass_buffer(partials, true, 0, "partials");
     return 2;
   }
 
@@ -257,9 +254,8 @@ class AttentionScheduler {
 
   // What codegen/kernels/query_band.cuh asks for. Returns the width of the epilogue.
   int set_tiles(const Tile& tile) {
-    // An H100's 50 MB is two halves, and each keeps its own copy of what all blocks read.
-    constexpr int64_t kBytesInL2 = 16 << 20;
-    const int64_t keys_in_l2 = kBytesInL2 / ((depth_ + columns_) * size_of(dtype_));
+    const int64_t keys_in_l2 =
+        draft_.target.card().costs.l2_for_keys / ((depth_ + columns_) * size_of(dtype_));
     builder_.set("kTileQueries", tile.rows);
     builder_.set("kTileKeys", tile.columns);
     builder_.set("kHasWindow", node_.band.low.has_value());
@@ -274,7 +270,6 @@ class AttentionScheduler {
   }
 
   int mma() {
-    builder_.use_template("attention", "attention_mma", "attention_mma", Tier::mma);
     const auto bytes = [&](const Tile& tile) {
       return padded_tile_bytes(dtype_, tile.rows + 2 * tile.columns, depth_) +
              padded_tile_bytes(dtype_, 2 * tile.columns, columns_);
@@ -329,7 +324,6 @@ class AttentionScheduler {
   int wgmma() {
     constexpr int kRegisters = 65536;  // of a multiprocessor
     constexpr int kSharedBytes = 228 << 10;
-    builder_.use_template("attention", "attention_wgmma", "attention_wgmma", Tier::wgmma);
     const int key_parts = divide_up(depth_, 64);
     const int value_parts = divide_up(columns_, 64);
     const int parts = key_parts + value_parts;
@@ -362,8 +356,9 @@ class AttentionScheduler {
     return set_tiles(tile);
   }
 
+ private:
   ProgramDraft& draft_;
-  KernelBuilder builder_;
+  KernelBuilder& builder_;
   const Graph& graph_;
   const Group& group_;
   NodeId id_;
@@ -380,10 +375,75 @@ class AttentionScheduler {
   bool score_loads_ = false;  // such as a mask, which then takes many registers
 };
 
+template <int (AttentionScheduler::*configure)()>
+ScheduledKernel schedule_attention(KernelBuilder& builder, const Group& group) {
+  return AttentionScheduler(builder, group).run(configure);
+}
+
+bool has_heads_of(const Problem& attention, int multiple) {
+  return std::gcd(range_of(attention.depth).max, range_of(attention.columns).max) % multiple == 0;
+}
+
+bool suits_one_query(const Problem& attention) {
+  return attention.rows == 1 && has_heads_of(attention, attention.per_packet()) &&
+         std::max(range_of(attention.depth).max, range_of(attention.columns).max) <=
+             int64_t{32} * attention.per_packet();
+}
+
+constexpr Template plain_attention(Template::Form form) {
+  return {.kind = "attention",
+          .file = "attention_plain.cuh",
+          .function = "attention_plain",
+          .form = form,
+          .schedule = schedule_attention<&AttentionScheduler::plain>,
+          .applies = [](const Problem&) { return true; },
+          .operand_alignment = 1,
+          .serial_size = "keys",
+          .per_round_trip = 8};
+}
+
 }  // namespace
 
-ScheduledKernel schedule_attention(ProgramDraft& draft, const Group& group) {
-  return AttentionScheduler(draft, group).run();
+std::span<const Template> attention_launches() {
+  static constexpr Template kAll[] = {
+      {.kind = "attention",
+       .file = "attention_one_query.cuh",
+       .function = "attention_one_query",
+       .schedule = schedule_attention<&AttentionScheduler::one_query>,
+       .applies = suits_one_query,
+       .operand_alignment = 16},
+      {.kind = "attention",
+       .file = "attention_wgmma.cuh",
+       .function = "attention_wgmma",
+       .tier = Tier::wgmma,
+       .schedule = schedule_attention<&AttentionScheduler::wgmma>,
+       .applies = [](const Problem& it) { return has_heads_of(it, 8) && is_half(it.dtype); },
+       .operand_alignment = 16},
+      {.kind = "attention",
+       .file = "attention_mma.cuh",
+       .function = "attention_mma",
+       .tier = Tier::mma,
+       .schedule = schedule_attention<&AttentionScheduler::mma>,
+       .applies =
+           [](const Problem& it) {
+             return has_heads_of(it, 8) && (is_half(it.dtype) || it.may_split_f32);
+           },
+       .operand_alignment = 16},
+      plain_attention(Template::Form::launch)};
+  return kAll;
+}
+
+std::span<const Template> attention_stages() {
+  static constexpr Template kAll[] = {
+      {.kind = "attention",
+       .file = "stage_attention.cuh",
+       .function = "one_query_stage",
+       .form = Template::Form::stage,
+       .schedule = schedule_attention<&AttentionScheduler::one_query_stage>,
+       .applies = [](const Problem& it) { return suits_one_query(it) && it.reads_whole_caches; },
+       .operand_alignment = 16},
+      plain_attention(Template::Form::tasks)};
+  return kAll;
 }
 
 }  // namespace tinyfuse

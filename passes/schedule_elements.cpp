@@ -42,11 +42,8 @@ void multiply_means(Function& function) {
   }
 }
 
-}  // namespace
-
-ScheduledKernel schedule_map(ProgramDraft& draft, const Group& group) {
-  KernelBuilder builder(draft);
-  builder.use_template("map", "map", "map_elements", Tier::plain);
+ScheduledKernel schedule_map(KernelBuilder& builder, const Group& group) {
+  const ProgramDraft& draft = builder.draft;
   const Size elements = element_count(group.domain);
   FunctionBuilder apply(builder, "apply", Form::effect, {variable::kElement}, elements);
   apply.compute_group(group, unflatten(Size::index(variable::kElement, elements), group.domain));
@@ -80,28 +77,8 @@ ScheduledKernel schedule_map(ProgramDraft& draft, const Group& group) {
   return builder.finish(last.name, to_string(last.type));
 }
 
-Function finish_row_function(const ProgramDraft& draft, Function function, const Size& columns,
-                             int team, bool vectorises) {
-  // A row that is reduced stays in registers from pass to pass, as does one that a stage polls for.
-  const bool reduces = std::any_of(
-      function.body.begin(), function.body.end(),
-      [](const Instruction& instruction) { return instruction.code == Opcode::reduce; });
-  const int64_t most_unrolled = draft.is_staged() ? 32 : reduces ? 8 : 16;
-  // Half of an exchanged packet is tags.
-  const int lanes = packet_lanes(function, variable::kColumn) / (draft.is_staged() ? 2 : 1);
-  const int width = vectorises ? dividing_width(columns, lanes) : 1;
-  if (draft.is_staged()) multiply_means(function);
-  vectorise(function, variable::kColumn, columns, width);
-  function.columns = columns;
-  // An unrolled row's length is a template argument, so knowing only its steps is not enough.
-  const int64_t steps = divide_up(columns.constant().value_or(0), int64_t{team} * width);
-  function.steps = steps <= most_unrolled ? static_cast<int>(steps) : 0;
-  return function;
-}
-
-ScheduledKernel schedule_rows(ProgramDraft& draft, const Group& group) {
-  KernelBuilder builder(draft);
-  builder.use_template("rows", "rows", "reduce_rows", Tier::plain);
+ScheduledKernel schedule_rows(KernelBuilder& builder, const Group& group) {
+  const ProgramDraft& draft = builder.draft;
   const Size& columns = group.domain[group.axis];
   Shape others = group.domain;
   others.erase(others.begin() + group.axis);
@@ -110,13 +87,13 @@ ScheduledKernel schedule_rows(ProgramDraft& draft, const Group& group) {
   at.insert(at.begin() + group.axis, Size::index(variable::kColumn, columns));
   const bool is_last_axis = element_count({others.begin() + group.axis, others.end()}) == 1;
   int team = team_for(draft.typical(rows), draft.typical(columns), is_last_axis);
-  if (draft.is_staged()) team = std::min(team, kStageThreads);
+  if (builder.is_stage()) team = std::min(team, kStageThreads);
 
   FunctionBuilder process(builder, "process", Form::row, {variable::kRow}, rows * columns);
   process.compute_group(group, at);
   builder.kernel.functions.push_back(
-      finish_row_function(draft, process.finish(), columns, team, draft.vectorises));
-  builder.kernel.threads = draft.is_staged() ? kStageThreads : std::max(team, 128);
+      finish_row_function(builder, process.finish(), columns, team, draft.vectorises));
+  builder.kernel.threads = builder.is_stage() ? kStageThreads : std::max(team, 128);
   builder.kernel.shared_bytes = kTeamSlotBytes;
   builder.kernel.schedule = team == 1    ? "a thread a row"
                             : team == 32 ? "a warp a row"
@@ -130,6 +107,36 @@ ScheduledKernel schedule_rows(ProgramDraft& draft, const Group& group) {
   return builder.finish(
       first.name,
       fmt::format("{} along axis {}", to_string(builder.graph[first.inputs[0]].type), group.axis));
+}
+
+}  // namespace
+
+const Template kMap{"map",       "map.cuh",   "map_elements", Template::Form::launch,
+                    Tier::plain, schedule_map};
+const Template kMapStage{"map",       "map.cuh",   "map_elements", Template::Form::tasks,
+                         Tier::plain, schedule_map};
+const Template kRows{"rows",      "rows.cuh",   "reduce_rows", Template::Form::launch,
+                     Tier::plain, schedule_rows};
+const Template kRowsStage{"rows",      "rows.cuh",   "reduce_rows", Template::Form::tasks,
+                          Tier::plain, schedule_rows};
+
+Function finish_row_function(const KernelBuilder& kernel, Function function, const Size& columns,
+                             int team, bool vectorises) {
+  // A row that is reduced stays in registers from pass to pass, as does one that a stage polls for.
+  const bool reduces = std::any_of(
+      function.body.begin(), function.body.end(),
+      [](const Instruction& instruction) { return instruction.code == Opcode::reduce; });
+  const int64_t most_unrolled = kernel.is_stage() ? 32 : reduces ? 8 : 16;
+  // Half of an exchanged packet is tags.
+  const int lanes = packet_lanes(function, variable::kColumn) / (kernel.is_stage() ? 2 : 1);
+  const int width = vectorises ? dividing_width(columns, lanes) : 1;
+  if (kernel.is_stage()) multiply_means(function);
+  vectorise(function, variable::kColumn, columns, width);
+  function.columns = columns;
+  // An unrolled row's length is a template argument, so knowing only its steps is not enough.
+  const int64_t steps = divide_up(columns.constant().value_or(0), int64_t{team} * width);
+  function.steps = steps <= most_unrolled ? static_cast<int>(steps) : 0;
+  return function;
 }
 
 }  // namespace tinyfuse

@@ -1,4 +1,4 @@
-// Schedules for the four matmul templates.
+// Describes and schedules the matmul templates.
 #include <algorithm>
 #include <utility>
 
@@ -20,9 +20,9 @@ constexpr int kFewRowsWarps = 8;
 
 class MatmulScheduler {
  public:
-  MatmulScheduler(ProgramDraft& draft, const Group& group)
-      : draft_(draft),
-        builder_(draft),
+  MatmulScheduler(KernelBuilder& builder, const Group& group)
+      : draft_(builder.draft),
+        builder_(builder),
         graph_(builder_.graph),
         group_(group),
         matmul_(group.members[0]),
@@ -36,22 +36,19 @@ class MatmulScheduler {
         epilogue_(reduces() ? build_part_epilogue(builder_, group)
                             : build_epilogue(builder_, group, {matmul_, left_.batch_axes})) {}
 
-  ScheduledKernel run() {
+  // `configure` sets one template's constants, and gives the width of its epilogue.
+  ScheduledKernel run(int (MatmulScheduler::*configure)()) {
     builder_.set_size("rows", rows_);
     builder_.set_size("columns", columns_);
     builder_.set_size("depth", depth_);
-    const Template chosen = draft_.layout.templates.at(matmul_);
-    const int width = chosen == Template::matmul_wgmma      ? wgmma()
-                      : chosen == Template::matmul_mma      ? mma()
-                      : chosen == Template::matmul_few_rows ? few_rows()
-                                                            : plain();
+    const int width = (this->*configure)();
 
     if (!group_.kept.empty()) add_row_values(builder_, group_);
     epilogue_.approximate = epilogue_.approximate && builder_.kernel.tier != Tier::plain;
     if (reduces()) {
       // The threads that hold a part: a quad on tensor cores, and else a row of patches.
-      add_part_epilogue(builder_, std::move(epilogue_), chosen == Template::matmul_plain ? 16 : 4,
-                        width);
+      add_part_epilogue(builder_, std::move(epilogue_),
+                        builder_.kernel.tier == Tier::plain ? 16 : 4, width);
     } else {
       add_epilogue(builder_, std::move(epilogue_), group_, columns_, width);
     }
@@ -60,7 +57,6 @@ class MatmulScheduler {
                            fmt::format("left {}, right {}", describe(left_), describe(right_)));
   }
 
- private:
   std::string describe(const Operand& operand) const {
     return fmt::format("{}: {}", without_layer(graph_[behind_views(graph_, operand.node)].name),
                        to_string(graph_[operand.node].type));
@@ -111,7 +107,6 @@ class MatmulScheduler {
   }
 
   int plain() {
-    builder_.use_template("matmul", "matmul_plain", "matmul_plain", Tier::plain);
     const DType accumulator = is_float(dtype_) ? DType::f32 : dtype_;
     builder_.set("Accumulator", accumulator);
     add_plain_operand(left_, "left", "Left", variable::kRow);
@@ -119,7 +114,7 @@ class MatmulScheduler {
     builder_.kernel.threads = 256;
     builder_.kernel.shared_bytes = 2 * 16 * 68 * size_of(accumulator);
     builder_.kernel.schedule = "plain 64x64";
-    if (is_float(dtype_) && draft_.target.tier >= Tier::mma && !draft_.is_staged()) {
+    if (is_float(dtype_) && draft_.target.tier >= Tier::mma && !builder_.is_stage()) {
       builder_.launch.notes.emplace_back(
           is_half(dtype_) ? "Tensor cores need a depth that is known to be a multiple of 8."
                           : "Tensor cores need 16-bit operands, which --dtype f16 would give.");
@@ -134,7 +129,7 @@ class MatmulScheduler {
                                  Size::index(variable::kColumn, depth_));
     if (group_.prologue >= 0) process.compute_group(draft_.fusion.groups[group_.prologue], at);
     builder_.kernel.functions.push_back(finish_row_function(
-        draft_, process.finish_with(process.element(left_.node, at)), depth_, team));
+        builder_, process.finish_with(process.element(left_.node, at)), depth_, team));
   }
 
   // Without dependent launch the next few-row matmul cannot load its weights early, so this one
@@ -163,7 +158,7 @@ class MatmulScheduler {
   }
 
   // Small blocks leave registers for the kernels behind this one to start their own loads.
-  FewRowsTile few_rows_launch(int weights) {
+  FewRowsTile tile_of_launch() {
     constexpr int kMostPackets = 24;
     const int rows = rows_in_a_block(rows_);
     const int64_t down = divide_up(std::max<int64_t>(draft_.typical(rows_), 1), rows);
@@ -174,7 +169,7 @@ class MatmulScheduler {
     const int most_groups = std::min(kMostPackets / packets, shares_rows ? 2 * width : 2);
     const int groups =
         std::min(divide_up(column_groups() * down, kTypicalMultiprocessors), most_groups);
-    add_prefetch(weights);
+    add_prefetch(draft_.buffer_of(weight()));
 
     const int64_t sets = divide_up(column_groups(), groups);
     const int resident = rows != kFewRows && packets * groups <= 8 ? 3
@@ -201,10 +196,9 @@ class MatmulScheduler {
   }
 
   // A block takes all its columns at once if it can, so that one wait for its inputs ends them all.
-  FewRowsTile few_rows_stage() {
+  FewRowsTile tile_of_stage() {
     constexpr int kMostPackets = 16;
     constexpr int kMostGroups = 4;
-    builder_.use_stage("few_rows");
     builder_.set("kWalks", true);
     const int each = divide_up(column_groups(), blocks_for_stage(kMostGroups));
     const int groups = divide_up(each, divide_up(each, kMostGroups));
@@ -217,15 +211,14 @@ class MatmulScheduler {
             dividing_width(columns_, stores_halves ? 2 * sides() : sides())};
   }
 
+  template <FewRowsTile (MatmulScheduler::*choose)()>
   int few_rows() {
     const bool tensor_cores = has_tensor_cores(draft_.target, dtype_);
-    builder_.use_template("matmul", "matmul_few_rows", "matmul_few_rows",
-                          tensor_cores ? Tier::mma : Tier::plain);
+    if (tensor_cores) builder_.kernel.tier = Tier::mma;
     builder_.kernel.threads = 32 * kFewRowsWarps;
     add_prologue(builder_.kernel.threads / rows_in_a_block(rows_));
-    const int weights = draft_.buffer_of(weight());
-    builder_.pass_buffer(weights, false, columns_ * depth_, "weights");
-    const FewRowsTile tile = draft_.is_staged() ? few_rows_stage() : few_rows_launch(weights);
+    builder_.pass_buffer(draft_.buffer_of(weight()), false, columns_ * depth_, "weights");
+    const FewRowsTile tile = (this->*choose)();
     builder_.set("Operand", dtype_);
     builder_.set("Weight", graph_[weight()].type.dtype);
     builder_.set("kTensorCores", tensor_cores);
@@ -276,7 +269,6 @@ class MatmulScheduler {
   }
 
   int mma() {
-    builder_.use_template("matmul", "matmul_mma", "matmul_mma", Tier::mma);
     pass_rows(builder_, left_, "left");
     pass_rows(builder_, right_, "right");
     const int width = deals() ? dividing_width(columns_, packet_width()) : 2;
@@ -299,7 +291,6 @@ class MatmulScheduler {
   }
 
   int wgmma() {
-    builder_.use_template("matmul", "matmul_wgmma", "matmul_wgmma", Tier::wgmma);
     const Strided left = add_start_function(builder_, left_, "left");
     const Strided right = add_start_function(builder_, right_, "right");
     int width = deals() ? dividing_width(columns_, right.start == 0 ? packet_width() : 2) : 2;
@@ -322,8 +313,9 @@ class MatmulScheduler {
     return width;
   }
 
+ private:
   ProgramDraft& draft_;
-  KernelBuilder builder_;
+  KernelBuilder& builder_;
   const Graph& graph_;
   const Group& group_;
   NodeId matmul_;
@@ -337,10 +329,79 @@ class MatmulScheduler {
   Function epilogue_;
 };
 
+template <int (MatmulScheduler::*configure)()>
+ScheduledKernel schedule_matmul(KernelBuilder& builder, const Group& group) {
+  return MatmulScheduler(builder, group).run(configure);
+}
+
+// Whether rows can be read 16 bytes at a time.
+bool has_packets(const Problem& matmul) {
+  return is_float(matmul.dtype) && provably_multiple(matmul.depth, matmul.per_packet()) &&
+         provably_le(1, matmul.depth);
+}
+
+template <bool is_stage>
+bool suits_few_rows(const Problem& matmul) {
+  return matmul.multiplies_by_weight && has_packets(matmul) &&
+         has_few_rows(matmul.rows, {matmul.dtype, {matmul.depth, matmul.columns}}, matmul.target,
+                      matmul.typical, is_stage);
+}
+
+bool suits_tensor_cores(const Problem& matmul) {
+  return is_half(matmul.dtype) && has_packets(matmul);
+}
+
+constexpr Template plain_matmul(Template::Form form, int depth_per_round_trip) {
+  return {.kind = "matmul",
+          .file = "matmul_plain.cuh",
+          .function = "matmul_plain",
+          .form = form,
+          .schedule = schedule_matmul<&MatmulScheduler::plain>,
+          .applies = [](const Problem&) { return true; },
+          .serial_size = "depth",
+          .per_round_trip = depth_per_round_trip};
+}
+
 }  // namespace
 
-ScheduledKernel schedule_matmul(ProgramDraft& draft, const Group& group) {
-  return MatmulScheduler(draft, group).run();
+std::span<const Template> matmul_launches() {
+  static constexpr Template kAll[] = {
+      {.kind = "matmul",
+       .file = "matmul_few_rows.cuh",
+       .function = "matmul_few_rows",
+       .schedule = schedule_matmul<&MatmulScheduler::few_rows<&MatmulScheduler::tile_of_launch>>,
+       .applies = suits_few_rows<false>,
+       .takes_prologue = true},
+      {.kind = "matmul",
+       .file = "matmul_wgmma.cuh",
+       .function = "matmul_wgmma",
+       .tier = Tier::wgmma,
+       .schedule = schedule_matmul<&MatmulScheduler::wgmma>,
+       .applies = suits_tensor_cores,
+       .operand_alignment = 16},
+      {.kind = "matmul",
+       .file = "matmul_mma.cuh",
+       .function = "matmul_mma",
+       .tier = Tier::mma,
+       .schedule = schedule_matmul<&MatmulScheduler::mma>,
+       .applies = suits_tensor_cores,
+       .operand_alignment = 16},
+      plain_matmul(Template::Form::launch, 16)};
+  return kAll;
+}
+
+std::span<const Template> matmul_stages() {
+  static constexpr Template kAll[] = {
+      {.kind = "matmul",
+       .file = "stage_matmul.cuh",
+       .function = "few_rows_stage",
+       .form = Template::Form::stage,
+       .schedule = schedule_matmul<&MatmulScheduler::few_rows<&MatmulScheduler::tile_of_stage>>,
+       .applies = suits_few_rows<true>,
+       .takes_prologue = true,
+       .streams_weights = true},
+      plain_matmul(Template::Form::tasks, 8)};
+  return kAll;
 }
 
 }  // namespace tinyfuse

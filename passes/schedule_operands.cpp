@@ -72,7 +72,7 @@ void add_row_values(KernelBuilder& kernel, const Group& group) {
   summarise.keep(group.kept);
   kernel.set("kRowValues", static_cast<int>(group.kept.size()));
   kernel.kernel.functions.push_back(
-      finish_row_function(kernel.draft, summarise.finish(), rows.domain.back(), kQuad));
+      finish_row_function(kernel, summarise.finish(), rows.domain.back(), kQuad));
 }
 
 Function build_part_epilogue(KernelBuilder& kernel, const Group& group) {

@@ -8,11 +8,11 @@
 namespace tinyfuse {
 namespace {
 
+constexpr Template kPoison{kPoisonKind, "poison.cuh", "poison_outputs"};
 constexpr size_t kMostOutputs = 64;  // of one kernel, whose parameters are limited
 
 ScheduledKernel schedule_part(ProgramDraft& draft, std::span<const NodeId> outputs, bool is_last) {
-  KernelBuilder builder(draft);
-  builder.use_template(kPoisonKind, "poison", "poison_outputs", Tier::plain);
+  KernelBuilder builder(draft, kPoison);
   builder.pass_buffer(draft.fault_flag(), true, 0, "fault");
   Size elements = 0;
   for (const NodeId id : outputs)

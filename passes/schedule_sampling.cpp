@@ -6,10 +6,12 @@
 
 namespace tinyfuse {
 
-ScheduledKernel schedule_sampling(ProgramDraft& draft, const Size& appended, int64_t capacity) {
+const Template kSample{"sample", "sample.cuh", "sample_next"};
+const Template kSampleStage{"sample", "stage_sample.cuh", "sample_stage", Template::Form::stage};
+
+ScheduledKernel schedule_sampling(KernelBuilder& builder, const Size& appended, int64_t capacity) {
   constexpr int kShortlistBytes = 3600;
-  KernelBuilder builder(draft);
-  builder.use_template("sample", "sample", "sample_next", Tier::plain);
+  ProgramDraft& draft = builder.draft;
   const NodeId logits = builder.graph.outputs[0].node;
   const TensorType& type = builder.graph[logits].type;
   const Size& batch = type.shape[0];
@@ -19,7 +21,7 @@ ScheduledKernel schedule_sampling(ProgramDraft& draft, const Size& appended, int
     builder.pass_buffer(draft.add_buffer({name, storage, {dtype, shape}}), writes, batch, name);
   };
   builder.pass_buffer(draft.buffer_of(logits), false, element_count(type.shape), "logits");
-  if (!draft.is_staged()) pass(step::kSampling, Storage::input, {batch, kSamplingWords});
+  if (!builder.is_stage()) pass(step::kSampling, Storage::input, {batch, kSamplingWords});
   pass(step::kLengths, Storage::input, {batch});
   pass(step::kNext, Storage::output, {batch});
   pass(step::kHistory, Storage::output, {batch, capacity + 1}, DType::i64);
@@ -28,8 +30,7 @@ ScheduledKernel schedule_sampling(ProgramDraft& draft, const Size& appended, int
 
   builder.kernel.threads = 1024;
   builder.kernel.schedule = "a block a row";
-  if (draft.is_staged()) {
-    builder.use_stage("sample");
+  if (builder.is_stage()) {
     pass("likeliest", Storage::arena, {batch, 2, kMostResidentBlocks, 2});
     pass("totals", Storage::arena, {batch, 2, kMostResidentBlocks}, DType::f32);
     constexpr int kShares = 4;

@@ -1,34 +1,10 @@
-// The limits of one multiprocessor. tests/report holds the occupancy to NVIDIA's own calculator.
+// Works out a kernel's occupancy and a card's roofline from the table of cards.
 #include "report/card.h"
 
 #include <algorithm>
-#include <array>
 
 namespace tinyfuse {
 namespace {
-
-struct Multiprocessor {
-  int capability;
-  int warps;
-  int blocks;
-  int shared_kibibytes;
-  int plain_flops;  // in a cycle
-  int tensor_flops;
-};
-
-// An architecture that is not here is taken to be as the last one before it.
-const Multiprocessor& multiprocessor_of(int capability) {
-  static constexpr std::array<Multiprocessor, 8> kAll = {{{75, 32, 16, 64, 128, 1024},
-                                                          {80, 64, 32, 164, 128, 2048},
-                                                          {86, 48, 16, 100, 256, 1024},
-                                                          {87, 48, 16, 164, 256, 2048},
-                                                          {89, 48, 24, 100, 256, 1024},
-                                                          {90, 64, 32, 228, 256, 4096},
-                                                          {100, 64, 32, 228, 256, 8192},
-                                                          {120, 48, 24, 100, 256, 1024}}};
-  return *std::find_if(kAll.rbegin(), kAll.rend() - 1,
-                       [&](const Multiprocessor& each) { return each.capability <= capability; });
-}
 
 int round_up(int value, int step) { return (value + step - 1) / step * step; }
 
@@ -36,7 +12,7 @@ int round_up(int value, int step) { return (value + step - 1) / step * step; }
 
 Occupancy occupancy_of(const KernelCode& kernel, int registers, int capability) {
   constexpr int kQuarterRegisters = 16384;  // a warp's registers all come from one quarter
-  const Multiprocessor& limits = multiprocessor_of(capability);
+  const Card& limits = card_of(capability);
   const int warps = round_up(kernel.threads, 32) / 32;
   const int warps_by_registers = 4 * (kQuarterRegisters / round_up(32 * registers, 256));
   // From sm_80 on, the system keeps 1 KB of shared memory for each block.
@@ -49,7 +25,7 @@ Occupancy occupancy_of(const KernelCode& kernel, int registers, int capability) 
 
 Roofline roofline_of(const std::string& card, int capability, int64_t multiprocessors,
                      double megahertz, double bytes_per_microsecond) {
-  const Multiprocessor& limits = multiprocessor_of(capability);
+  const Card& limits = card_of(capability);
   const double cycles = static_cast<double>(multiprocessors) * megahertz;
   const bool sums_at_half_rate = card.find("GeForce") != std::string::npos;
   return {card, bytes_per_microsecond, cycles * limits.plain_flops,

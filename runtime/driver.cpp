@@ -96,10 +96,8 @@ GpuRates find_rates(const Gpu& gpu) {
 }
 
 bool runs_on(const Target& target, const Gpu& gpu) {
-  // A cubin serves later cards of its generation, unless it uses one card's own instructions. A
-  // Jetson shares none with any other card: Orin is sm_87, and Thor sm_101 or sm_110.
-  const auto is_jetson = [](int number) { return number == 87 || number == 101 || number == 110; };
-  if (target.arch().ends_with('a') || is_jetson(target.capability) || is_jetson(gpu.capability))
+  // A cubin serves later cards of its generation, unless it uses one card's own instructions.
+  if (target.arch().ends_with('a') || target.card().is_jetson || card_of(gpu.capability).is_jetson)
     return gpu.capability == target.capability;
   return gpu.capability / 10 == target.capability / 10 && gpu.capability >= target.capability;
 }
