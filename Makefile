@@ -104,7 +104,9 @@ bench: configure
 
 # The generated CUDA that is kept for readers. A test fails when it is out of date.
 examples: tinyfuse
-	build/tinyfuse dump models/gpt2.json --arch sm_90a > examples/gpt2.cu
+	for program in prefill decode; do \
+	  build/tinyfuse dump models/gpt2.json --arch sm_90a --generated --program $$program || exit; \
+	done > examples/gpt2.cu
 	build/tinyfuse dump examples/identity.json --arch sm_90a > examples/identity.cu
 
 setup:

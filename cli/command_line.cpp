@@ -274,6 +274,8 @@ std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& argume
   add(dump, "--stage", "STAGE",
       "lowered, fused, cuda (default) or ptx; a pass, for the IR after it; or passes, for them all",
       [&](const std::string& text) { arguments.stage = parse_name(text, dump_stages()); });
+  dump.add_flag("--generated", arguments.only_generated,
+                "Include the templates, and do not copy them");
   add_call(dump, arguments.call);
   add_path(dump, "-o,--output", "DIR", "Write files into this folder", arguments.output);
 

@@ -80,7 +80,7 @@ void export_command(const Arguments& arguments) {
 void dump_command(const Arguments& arguments) {
   const Source source = source_of(arguments);
   const std::vector<TextFile> files =
-      dump(source, arguments.options, arguments.stage, arguments.call);
+      dump(source, arguments.options, arguments.stage, arguments.call, arguments.only_generated);
   if (!arguments.output) {
     for (const TextFile& file : files) {
       if (file.only_in_folder) continue;

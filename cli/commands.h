@@ -19,6 +19,7 @@ struct Arguments {
   std::optional<std::string> input;
   std::optional<std::string> output;
   std::string stage = "cuda";
+  bool only_generated = false;
   CallChoice call;
   bool measure = false;
   GenerateOptions generating;

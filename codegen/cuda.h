@@ -17,8 +17,9 @@ void print_kernels(Plan& plan, const std::vector<Kernel>& kernels);
 std::vector<Listing> list_cuda(const Plan& plan, const std::vector<Kernel>& kernels,
                                const std::vector<int>& programs);
 
-// The same as one file to read, under a header that lists the launches.
+// The same as one file to read, under a header that lists the launches. With `only_generated`
+// the templates are included, and not copied.
 std::string print_cuda(const Plan& plan, const std::vector<Kernel>& kernels,
-                       const std::vector<int>& programs);
+                       const std::vector<int>& programs, bool only_generated = false);
 
 }  // namespace tinyfuse

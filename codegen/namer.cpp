@@ -120,6 +120,17 @@ Expression Namer::size(const Size& size) const {
     return rank(a) > rank(b);
   });
   std::string text;
+  // In an offset such as (head - 32) * 4096 + column, the 32 says more than its product would.
+  const int64_t stride = terms[0].coefficient;
+  if (const int64_t constant = terms.back().coefficient;
+      terms.size() > 2 && terms[0].factors.size() == 1 && stride > 1 &&
+      terms.back().factors.empty() && constant <= -stride) {
+    const int64_t first = (stride - 1 - constant) / stride;
+    text = fmt::format("({} - {}) * {}", atom(*terms[0].factors[0]).within(Expression::sum), first,
+                       stride);
+    terms.erase(terms.begin());
+    if ((terms.back().coefficient += first * stride) == 0) terms.pop_back();
+  }
   for (const Size::Term& term : terms) {
     std::vector<std::string> factors;
     for (const auto& factor : term.factors)
@@ -131,8 +142,8 @@ Expression Namer::size(const Size& size) const {
     text += fmt::format("{}", fmt::join(factors, " * "));
   }
   if (size.constant() > 0) return {text};
-  return {text,
-          terms.size() == 1 && terms[0].coefficient > 0 ? Expression::product : Expression::sum};
+  return {text, size.terms().size() == 1 && terms[0].coefficient > 0 ? Expression::product
+                                                                     : Expression::sum};
 }
 
 std::string Namer::all_hold(const std::vector<Size>& nonnegative) const {

@@ -50,7 +50,31 @@ StatementPrinter::StatementPrinter(const Function& function, Namer namer,
       requested_(std::move(requested)),
       names_(body_.size()) {
   for (const ValueId id : fetched) is_fetched_[id] = true;
+  name_stored_vectors();
   choose_names();
+}
+
+// Stores of one node's value share a vector. A kernel that takes columns in pairs has two a node.
+void StatementPrinter::name_stored_vectors() {
+  std::map<std::string, std::map<ValueId, std::string>> vectors;  // by node, then by value
+  for (const Instruction& store : body_) {
+    if (store.code == Opcode::store && store.whole_vector)
+      vectors[store.name.text][store.operands[0]];
+  }
+  for (ValueId id = 0; id < body_.size(); ++id) {
+    const Instruction& store = body_[id];
+    if (store.code != Opcode::store) continue;
+    if (!store.guard.empty() && !offset_names_.contains(store.parameter))
+      offset_names_[store.parameter] = namer_.local(namer_.parameter(store.parameter) + "_at");
+    if (!store.whole_vector) continue;
+    std::map<ValueId, std::string>& of_node = vectors[store.name.text];
+    const bool is_first =
+        std::ranges::all_of(of_node, [](auto& each) { return each.second.empty(); });
+    const char* suffix = of_node.size() != 2 ? "_lanes" : is_first ? "_first" : "_second";
+    std::string& name = of_node[store.operands[0]];
+    if (name.empty()) name = namer_.local(identifier_of(store.name.text) + suffix);
+    names_[id] = name;
+  }
 }
 
 void StatementPrinter::choose_names() {
@@ -64,7 +88,9 @@ void StatementPrinter::choose_names() {
   for (ValueId id = 0; id < body_.size(); ++id) {
     const Instruction& instruction = body_[id];
     const std::string& label = instruction.name.text;
-    if (instruction.code == Opcode::constant || instruction.code == Opcode::argument) continue;
+    if (instruction.code == Opcode::constant || instruction.code == Opcode::argument ||
+        instruction.code == Opcode::store)
+      continue;
     if (is_fetched_[id]) {
       const bool is_array = function_.form == Function::Form::row;
       names_[id] = is_array ? namer_.local(identifier_of(label) + "_row") : identifier_of(label, 1);
@@ -218,68 +244,95 @@ Expression StatementPrinter::compute(ValueId id) const {
   }
 }
 
-Lines StatementPrinter::write(const Instruction& instruction, const std::string& value) const {
-  if (instruction.code == Opcode::result) {
-    if (function_.form == Function::Form::row)
-      return {fmt::format("store(staged + column, {});", value)};
-    const bool needs_braces = function_.form == Function::Form::vector && function_.width == 1;
-    return {fmt::format(fmt::runtime(needs_braces ? "return {{{}}};" : "return {};"), value)};
-  }
-  if (instruction.code == Opcode::keep)
-    return {fmt::format("of_row[{}] = {};", namer_.size(instruction.index).text, value)};
-  const std::string store = fmt::format("store({}, {});", address(instruction), value);
-  std::string condition = namer_.all_hold(instruction.guard);
-  // What holds for a whole row is stored by one of its team.
-  if (function_.form == Function::Form::row && instruction.varies == Varies::never) {
-    condition = "team.rank == 0" + (condition.empty() ? "" : " && " + condition);
-  }
-  if (condition.empty()) return {store};
-  return {"if (" + condition + ") {", "  " + store, "}"};
+// A long offset gets a name, from which further stores to that buffer count.
+std::string StatementPrinter::named_address(Section& section, const Instruction& store) const {
+  if (store.guard.empty() || store.index.terms().size() < 3) return address(store);
+  const std::string& name = offset_names_.at(store.parameter);
+  const auto [first, is_new] = section.offsets.try_emplace(store.parameter, store.index);
+  if (is_new)
+    section.lines.push_back(
+        fmt::format("  const Index {} = {};", name, namer_.size(store.index).text));
+  const std::optional<int64_t> further = (store.index - first->second).constant();
+  if (!further || *further < 0) return address(store);
+  const std::string& pointer = namer_.parameter(store.parameter);
+  return *further == 0 ? pointer + " + " + name
+                       : fmt::format("{} + ({} + {})", pointer, name, *further);
 }
 
-Lines StatementPrinter::statement(ValueId id) const {
+void StatementPrinter::add_write(Section& section, const Instruction& instruction,
+                                 const std::string& value) const {
+  if (instruction.code == Opcode::result) {
+    if (function_.form == Function::Form::row)
+      return section.add(fmt::format("store(staged + column, {});", value));
+    const bool needs_braces = function_.form == Function::Form::vector && function_.width == 1;
+    return section.add(
+        fmt::format(fmt::runtime(needs_braces ? "return {{{}}};" : "return {};"), value));
+  }
+  if (instruction.code == Opcode::keep)
+    return section.add(fmt::format("of_row[{}] = {};", namer_.size(instruction.index).text, value));
+  std::string guard = namer_.all_hold(instruction.guard);
+  // What holds for a whole row is stored by one of its team.
+  if (function_.form == Function::Form::row && instruction.varies == Varies::never)
+    guard = "team.rank == 0" + (guard.empty() ? "" : " && " + guard);
+  if (guard.empty()) return section.add(fmt::format("store({}, {});", address(instruction), value));
+  if (guard == section.guard) {
+    section.lines.pop_back();
+  } else {
+    section.lines.push_back("if (" + guard + ") {");
+    section.guard = guard;
+    section.offsets.clear();
+  }
+  const std::string to = named_address(section, instruction);
+  append(section.lines, {fmt::format("  store({}, {});", to, value), "}"});
+}
+
+void StatementPrinter::add_statement(Section& section, ValueId id) const {
   const Instruction& instruction = body_[id];
-  if (!instruction.gives_a_value()) return write(instruction, compute(id).text);
+  if (!instruction.gives_a_value()) return add_write(section, instruction, compute(id).text);
   if (instruction.code == Opcode::reduce) {
     const std::string column = instruction.reduction == Reduction::argmax
                                    ? ", " + namer_.size(instruction.index).text
                                    : "";
-    return {fmt::format("{}.add({}{});", accumulator(id), compute(id).text, column)};
+    return section.add(fmt::format("{}.add({}{});", accumulator(id), compute(id).text, column));
   }
-  if (names_[id].empty() || is_fetched_[id]) return {};
+  if (names_[id].empty() || is_fetched_[id]) return;
   const std::string type =
       instruction.code == Opcode::lookup ? "Index" : computed_type(instruction.dtype);
-  return {fmt::format("const {} {} = {};", type, names_[id], compute(id).text)};
+  section.add(fmt::format("const {} {} = {};", type, names_[id], compute(id).text));
 }
 
 Lines StatementPrinter::block(const std::vector<ValueId>& ids) const {
-  Lines before;
-  Lines in_loop;
-  Lines after;
+  Section before;
+  Section in_loop;
+  Section after;
+  std::set<std::string> vectors;
   for (const ValueId id : ids) {
     const Instruction& instruction = body_[id];
     const bool by_lane = instruction.varies == Varies::by_lane ||
                          (instruction.code == Opcode::reduce && function_.width > 1);
     if (instruction.code == Opcode::load && instruction.whole_vector) {
       if (!is_fetched_[id])
-        before.push_back(fmt::format("const auto {} = {};", names_[id], memory_read(id)));
+        before.add(fmt::format("const auto {} = {};", names_[id], memory_read(id)));
     } else if (instruction.whole_vector || (instruction.code == Opcode::result && by_lane)) {
-      before.push_back(fmt::format("Vector<{}, {}> {};", computed_type(instruction.dtype),
-                                   function_.width, names_[id]));
-      in_loop.push_back(fmt::format("{}[lane] = {};", names_[id], compute(id).text));
-      append(after, write(instruction, names_[id]));
+      if (vectors.insert(names_[id]).second) {
+        before.add(fmt::format("Vector<{}, {}> {};", computed_type(instruction.dtype),
+                               function_.width, names_[id]));
+        in_loop.add(fmt::format("{}[lane] = {};", names_[id], compute(id).text));
+      }
+      add_write(after, instruction, names_[id]);
     } else {
-      append(by_lane ? in_loop : before, statement(id));
+      add_statement(by_lane ? in_loop : before, id);
     }
   }
-  if (!in_loop.empty()) {
-    append(before, {"#pragma unroll",
-                    fmt::format("for (Index lane = 0; lane < {}; ++lane) {{", function_.width)});
-    append(before, in_loop, 2);
-    before.emplace_back("}");
+  Lines lines = std::move(before.lines);
+  if (!in_loop.lines.empty()) {
+    append(lines, {"#pragma unroll",
+                   fmt::format("for (Index lane = 0; lane < {}; ++lane) {{", function_.width)});
+    append(lines, in_loop.lines, 2);
+    lines.emplace_back("}");
   }
-  append(before, after);
-  return before;
+  append(lines, after.lines);
+  return lines;
 }
 
 }  // namespace tinyfuse

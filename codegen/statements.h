@@ -41,8 +41,22 @@ class StatementPrinter {
   Expression cast(const Expression& value, DType from, DType to) const;
   Expression guarded(const Instruction& instruction, const Expression& value,
                      const std::string& otherwise) const;
-  Lines statement(ValueId id) const;
-  Lines write(const Instruction& instruction, const std::string& value) const;
+  void name_stored_vectors();
+
+  // Statements in a row. Stores under one guard share its `if`, and the offsets declared in it.
+  struct Section {
+    Lines lines;
+    std::string guard;            // of the `if` that the lines end with, if they do
+    std::map<int, Size> offsets;  // by parameter
+
+    void add(const std::string& line) {
+      lines.push_back(line);
+      guard.clear();
+    }
+  };
+  void add_statement(Section& section, ValueId id) const;
+  void add_write(Section& section, const Instruction& instruction, const std::string& value) const;
+  std::string named_address(Section& section, const Instruction& store) const;
 
   const Function& function_;
   const std::vector<Instruction>& body_;
@@ -51,6 +65,7 @@ class StatementPrinter {
   std::set<ValueId> requested_;
   std::vector<std::string> names_;  // empty for a value that is printed where it is used
   std::map<ValueId, std::string> accumulators_;
+  std::map<int, std::string> offset_names_;  // by parameter
 };
 
 }  // namespace tinyfuse

@@ -4,6 +4,7 @@
 #include "codegen/templates.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <set>
 #include <sstream>
@@ -19,18 +20,21 @@ std::span<const EmbeddedFile> template_files();
 
 namespace {
 
-using Names = std::set<std::string>;
+using Words = std::set<std::string>;
 
 const std::string kGuard = "#ifdef __CUDACC__";  // it ends where its file does
 
+constexpr std::array kCommonTemplates = {"scalar.cuh", "integer.cuh"};  // that any kernel may use
+
 struct Paragraph {
   std::string text;
-  Names declared;  // none in a comment or a guard, which stay as long as their file does
-  Names used;
+  Words declared;  // none in a comment or a guard, which stay as long as their file does
+  Words used;
   std::string type;  // of storage, that it is an overload for
 };
 
-struct Template {
+struct TemplateFile {
+  std::string path;  // within codegen/kernels
   std::vector<std::string> includes;
   std::vector<Paragraph> paragraphs;
 };
@@ -78,7 +82,7 @@ std::string type_in(const std::string& declaration) {
 }
 
 // A use of a macro declares what the paragraph of macros before it does.
-void add_line(const std::string& line, Names& of_macros, Paragraph& paragraph) {
+void add_line(const std::string& line, Words& of_macros, Paragraph& paragraph) {
   if (const auto name = name_declared_by(line, paragraph.text.ends_with("\\\n"))) {
     paragraph.declared.insert(*name);
     if (line.starts_with("DEFINE_")) paragraph.declared = of_macros;
@@ -89,15 +93,18 @@ void add_line(const std::string& line, Names& of_macros, Paragraph& paragraph) {
   paragraph.text += line + "\n";
 }
 
-Template parse(std::string_view text) {
+// Templates go by the names of their files, which are unique.
+std::string name_in(std::string_view path) { return std::string(path.substr(path.rfind('/') + 1)); }
+
+TemplateFile parse(const EmbeddedFile& file) {
   constexpr std::string_view kInclude = "#include \"";
-  Template parsed;
+  TemplateFile parsed{std::string(file.name)};
   Paragraph open;
-  Names of_macros;
+  Words of_macros;
   const auto close = [&] {
     if (!open.text.empty()) parsed.paragraphs.push_back(std::exchange(open, {}));
   };
-  std::istringstream lines{std::string(text)};
+  std::istringstream lines{std::string(file.text)};
   int conditions = 0;
   bool after_blank = false;
   for (std::string line; std::getline(lines, line);) {
@@ -105,7 +112,8 @@ Template parse(std::string_view text) {
     const bool is_guard =
         line == kGuard || (line == "#endif" && conditions == 0 && lines.peek() == EOF);
     if (line.starts_with(kInclude)) {
-      parsed.includes.push_back(line.substr(kInclude.size(), line.size() - kInclude.size() - 1));
+      parsed.includes.push_back(
+          name_in(line.substr(kInclude.size(), line.size() - kInclude.size() - 1)));
     } else if (line.empty() || line == "#pragma once") {
       after_blank = true;
     } else {
@@ -120,10 +128,11 @@ Template parse(std::string_view text) {
   return parsed;
 }
 
-const Template& find_template(const std::string& name) {
-  static const std::map<std::string, Template> all = [] {
-    std::map<std::string, Template> parsed;
-    for (const EmbeddedFile& file : template_files()) parsed.emplace(file.name, parse(file.text));
+const TemplateFile& find_template(const std::string& name) {
+  static const std::map<std::string, TemplateFile> all = [] {
+    std::map<std::string, TemplateFile> parsed;
+    for (const EmbeddedFile& file : template_files())
+      parsed.emplace(name_in(file.name), parse(file));
     return parsed;
   }();
   const auto found = all.find(name);
@@ -132,7 +141,7 @@ const Template& find_template(const std::string& name) {
 }
 
 // Appends an empty listing for a template, after those for what it includes.
-void add_in_order(const std::string& name, Names& done, std::vector<Listing>& listings) {
+void add_in_order(const std::string& name, Words& done, std::vector<Listing>& listings) {
   if (!done.insert(name).second) return;
   for (const std::string& included : find_template(name).includes)
     add_in_order(included, done, listings);
@@ -140,7 +149,7 @@ void add_in_order(const std::string& name, Names& done, std::vector<Listing>& li
 }
 
 std::set<const Paragraph*> find_used(const std::vector<Listing>& listings) {
-  Names generated;
+  Words generated;
   for (const Listing& listing : listings) {
     std::istringstream lines(listing.text);
     for (std::string line; std::getline(lines, line);) {
@@ -171,7 +180,7 @@ std::set<const Paragraph*> find_used(const std::vector<Listing>& listings) {
 }
 
 // Empty if nothing of it is used.
-std::string print(const Template& whole, const std::set<const Paragraph*>& used) {
+std::string print(const TemplateFile& whole, const std::set<const Paragraph*>& used) {
   std::string text;
   bool is_used = false;
   for (const Paragraph& paragraph : whole.paragraphs) {
@@ -188,10 +197,10 @@ std::string print(const Template& whole, const std::set<const Paragraph*>& used)
 
 std::vector<Listing> with_templates(const std::vector<Listing>& kernels) {
   std::vector<Listing> listings;
-  Names done;
+  Words done;
   for (const Listing& kernel : kernels) {
     const bool is_template = kernel.template_file.empty();
-    for (const char* common : {"scalar.cuh", "integer.cuh"}) add_in_order(common, done, listings);
+    for (const char* common : kCommonTemplates) add_in_order(common, done, listings);
     add_in_order(is_template ? kernel.name : kernel.template_file, done, listings);
     if (!is_template) listings.push_back(kernel);
   }
@@ -201,6 +210,17 @@ std::vector<Listing> with_templates(const std::vector<Listing>& kernels) {
   }
   std::erase_if(listings, [](const Listing& listing) { return listing.text.empty(); });
   return listings;
+}
+
+std::string includes_for(const std::vector<Listing>& kernels) {
+  std::set<std::string> paths;
+  for (const char* common : kCommonTemplates) paths.insert(find_template(common).path);
+  for (const Listing& kernel : kernels) {
+    if (!kernel.template_file.empty()) paths.insert(find_template(kernel.template_file).path);
+  }
+  std::string text;
+  for (const std::string& path : paths) text += "#include \"" + path + "\"\n";
+  return text;
 }
 
 }  // namespace tinyfuse

@@ -13,4 +13,7 @@ namespace tinyfuse {
 // that is named among the kernels comes no later than there.
 std::vector<Listing> with_templates(const std::vector<Listing>& kernels);
 
+// The lines that would include those templates, with codegen/kernels on the include path.
+std::string includes_for(const std::vector<Listing>& kernels);
+
 }  // namespace tinyfuse

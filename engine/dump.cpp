@@ -47,7 +47,7 @@ std::set<int> kernels_of(const Plan& plan, const std::vector<int>& programs) {
 }
 
 std::vector<TextFile> dump_kernels(const Compilation& compilation, const std::string& stage,
-                                   const std::vector<int>& programs) {
+                                   const std::vector<int>& programs, bool only_generated) {
   const Plan& plan = compilation.plan;
   const std::set<int> used = kernels_of(plan, programs);
   const std::vector<int> kernels(used.begin(), used.end());
@@ -64,7 +64,8 @@ std::vector<TextFile> dump_kernels(const Compilation& compilation, const std::st
                               : TextFile{"kernels/" + kernel.name + ".cu", kernel.source, true};
   });
   if (stage == "cuda")
-    files.insert(files.begin(), {"kernels.cu", print_cuda(plan, compilation.kernels, programs)});
+    files.insert(files.begin(),
+                 {"kernels.cu", print_cuda(plan, compilation.kernels, programs, only_generated)});
   return files;
 }
 
@@ -79,7 +80,8 @@ std::vector<std::string> dump_stages() {
 }
 
 std::vector<TextFile> dump(const Source& source, const Options& given, const std::string& stage,
-                           const CallChoice& call) {
+                           const CallChoice& call, bool only_generated) {
+  if (only_generated && stage != "cuda") fail("--generated is for --stage cuda");
   const bool picks_call = call.role || !call.dims.empty();
   if (stage == "lowered" && picks_call)
     fail("--stage lowered comes before any program, so it takes neither --program nor --dim");
@@ -103,7 +105,7 @@ std::vector<TextFile> dump(const Source& source, const Options& given, const std
     });
   }
   if (stage == "fused" || stage == "cuda" || stage == "ptx")
-    return dump_kernels(compilation, stage, programs);
+    return dump_kernels(compilation, stage, programs, only_generated);
   if (snapshots.empty()) {
     fail("{}: the pass {} does not run here. --stage {} shows those that do.", source.name, stage,
          kAllPasses);

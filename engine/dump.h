@@ -17,8 +17,9 @@ struct TextFile {
 // lowered, fused, cuda and ptx; `passes`, for the IR after every pass; and each pass that prints.
 std::vector<std::string> dump_stages();
 
-// Of the program that serves `call`, or with nothing set there, of all programs.
+// Of the program that serves `call`, or with nothing set there, of all programs. With
+// `only_generated`, the CUDA includes its templates and does not copy them.
 std::vector<TextFile> dump(const Source& source, const Options& options, const std::string& stage,
-                           const CallChoice& call = {});
+                           const CallChoice& call = {}, bool only_generated = false);
 
 }  // namespace tinyfuse

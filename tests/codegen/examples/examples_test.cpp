@@ -8,24 +8,35 @@
 namespace tinyfuse::testing {
 namespace {
 
-TEST_CASE("the examples are up to date") {
-  const Path root = TINYFUSE_SOURCE_DIR;
+std::string cuda_of(const char* graph, std::optional<Role> role = {}, bool only_generated = false) {
   const Options options{.arch = "sm_90a"};
-  for (const auto& [graph, cuda] : {std::pair("models/gpt2.json", "examples/gpt2.cu"),
-                                    {"examples/identity.json", "examples/identity.cu"}}) {
-    const std::string printed =
-        dump(resolve_source(root / graph, options), options, "cuda").at(0).text;
-    const bool is_current = read_file(root / cuda) == printed;
-    const std::string advice = fmt::format("{} is out of date. Run `make examples`.", cuda);
+  const Source source = resolve_source(Path(TINYFUSE_SOURCE_DIR) / graph, options);
+  return dump(source, options, "cuda", {role}, only_generated).at(0).text;
+}
+
+TEST_CASE("the examples are up to date") {
+  const char* gpt2 = "models/gpt2.json";
+  for (const auto& [file, printed] :
+       {std::pair("examples/gpt2.cu",
+                  cuda_of(gpt2, Role::prefill, true) + cuda_of(gpt2, Role::decode, true)),
+        {"examples/identity.cu", cuda_of("examples/identity.json")}}) {
+    const bool is_current = read_file(Path(TINYFUSE_SOURCE_DIR) / file) == printed;
+    const std::string advice = fmt::format("{} is out of date. Run `make examples`.", file);
     CHECK_MESSAGE(is_current, advice);
   }
 }
 
-TEST_CASE("each function and struct that they declare is used, and each kernel is introduced") {
+TEST_CASE("stores under one guard share it, and count from a named offset") {
+  const std::string text = cuda_of("models/gpt2.json", Role::decode, true);
+  CHECK(contains(text, "const Index cache_keys_at = (column / 64 - 12) * 65536"));
+  CHECK_FALSE(std::regex_search(text, std::regex(R"((if \(.*\{)\n(.*;\n)+ *\}\n *\1)")));
+}
+
+TEST_CASE("each function and struct that a dump declares is used, and each kernel is introduced") {
   const std::regex declaration(R"(^(?:DEVICE [^(]*|struct )\b(?!alignas)(\w+)(?:\(| \{))");
   const std::regex word(R"(\w+)");
-  for (const char* file : {"examples/gpt2.cu", "examples/identity.cu"}) {
-    const std::string text = read_file(Path(TINYFUSE_SOURCE_DIR) / file);
+  for (const char* graph : {"models/gpt2.json", "examples/identity.json"}) {
+    const std::string text = cuda_of(graph);
     const std::string header = text.substr(0, text.find("\n\n"));
     std::map<std::string, int> declarations;
     std::map<std::string, int> mentions;
