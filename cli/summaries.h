@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "engine/generate_file.h"
-#include "engine/score_text.h"
+#include "engine/passages.h"
 #include "engine/tune.h"
 
 namespace tinyfuse::cli {

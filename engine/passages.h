@@ -1,17 +1,12 @@
 // Reads the file that `score` is given: plain text, or JSON Lines.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
-namespace tinyfuse {
+#include "engine/score_text.h"
 
-struct Passage {
-  std::string place;                   // for messages
-  std::optional<std::string> context;  // that `text` continues, and which is not scored
-  std::string text;
-};
+namespace tinyfuse {
 
 struct Passages {
   bool is_json_lines = false;

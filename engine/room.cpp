@@ -16,7 +16,9 @@ constexpr int64_t kUsualContext = 4096;
 constexpr int64_t kLargestUnaskedContext = 131072;
 
 LanguageModel limits(const Source& source, const CompileOptions& options) {
-  return in_place(source.name, [&] { return describe_language_model(source.graph(), options); });
+  return in_place(source.name, [&] {
+    return describe_language_model(source.graph(), options.max_batch, options.max_context);
+  });
 }
 
 bool allows(const Source& source, const CompileOptions& options) {

@@ -6,12 +6,17 @@
 #include <span>
 #include <vector>
 
-#include "engine/passages.h"
 #include "engine/score.h"
 #include "engine/source.h"
 #include "engine/special_tokens.h"
 
 namespace tinyfuse {
+
+struct Passage {
+  std::string place;                   // for messages
+  std::optional<std::string> context;  // that `text` continues, and which is not scored
+  std::string text;
+};
 
 struct Scoring {
   std::vector<Score> scores;             // one for each passage

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "engine/instance.h"
 #include "engine/random.h"
+#include "engine/token_inputs.h"
 
 namespace tinyfuse {
 namespace {

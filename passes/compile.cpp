@@ -15,6 +15,7 @@
 #include "passes/reduce_in_tiles.h"
 #include "passes/schedule.h"
 #include "passes/schedule_program.h"
+#include "passes/split_depth.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -237,7 +238,8 @@ void lower_graphs(ModelState& model, const CompileOptions& options,
   Plan& plan = model.result.plan;
   Unit whole{options, options.disabled, subject::kGraph, model.source, &model};
   if (is_language_model(model.source)) {
-    plan.language_model = describe_language_model(model.source, options);
+    plan.language_model =
+        describe_language_model(model.source, options.max_batch, options.max_context);
     whole.graph = with_bounds(model.source, *plan.language_model);
     plan.dtype = options.dtype.value_or(DType::f16);
     // Only attention that was recognised can have a cache. If it is not to be fused, it is then

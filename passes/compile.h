@@ -10,6 +10,7 @@
 
 #include "ir/kernel.h"
 #include "ir/plan.h"
+#include "passes/language_model.h"
 #include "passes/outline.h"
 #include "passes/pass_list.h"
 #include "passes/tiles.h"
@@ -52,9 +53,6 @@ struct Compilation {
 
 // Throws an Error for options that do not fit the graph.
 Compilation compile(const Graph& graph, const CompileOptions& options);
-
-// A graph with one integer [batch, tokens] input and an output named `logits`.
-bool is_language_model(const Graph& graph);
 
 // What the CPU evaluator runs. These graphs keep the source's types and read its weights.
 struct CpuGraphs {

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "ir/plan.h"
-#include "passes/graph_passes.h"
+#include "passes/lm_passes.h"
 #include "passes/token_axes.h"
 #include "support/error.h"
 

@@ -4,15 +4,12 @@
 #include <map>
 #include <set>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "ir/bind.h"
-#include "ir/target.h"
 #include "passes/outline.h"
 #include "passes/quantize.h"
 #include "passes/rewrite.h"
-#include "passes/tiles.h"
 
 namespace tinyfuse {
 
@@ -41,31 +38,6 @@ Graph merge_matmuls(const Graph& graph, MergedNames* names = nullptr);
 
 // Gives 16-bit matmuls a depth that tensor cores can take.
 Graph pad_depth(const Graph& graph);
-
-struct CacheShape {
-  int64_t slots;
-  int64_t capacity;
-};
-
-// Turns a language model, whose sizes are the symbols of namespace step, into one that appends its
-// tokens to a KV cache and gives their logits. Otherwise says which op is in the way.
-std::variant<Graph, std::string> derive_cache(const Graph& graph, const CacheShape& cache);
-
-// Where the same conditions hold, makes work on positions alone a table of `capacity` of them.
-Graph tabulate_positions(const Graph& graph, const Shape& ids, int64_t capacity);
-
-// Keeps only the last `count` positions of the one output's axis 1, and drops the work for others.
-Graph keep_last_tokens(const Graph& graph, const Size& count);
-inline constexpr const char* kLastTokensRemark =
-    "From here on, only the last tokens are computed: no others' logits are wanted.";
-
-// Turns a graph of f32 logits into one from scoring::kTargets to kLogprob and kGreedy. It reduces
-// the vocabulary `part` columns at a time.
-Graph score_targets(const Graph& graph, int64_t part);
-
-// Cuts deep matmuls of few tiles into batches of shallower ones. `typical` binds every symbol.
-Graph split_depth(const Graph& graph, const Target& target, const Bindings& typical,
-                  TileChooser& tiles);
 
 // The work that runs once at load. All of a plan's programs share it.
 class WeightGraph {

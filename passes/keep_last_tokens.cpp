@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "ir/slice_axes.h"
-#include "passes/graph_passes.h"
+#include "passes/lm_passes.h"
 
 namespace tinyfuse {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "passes/graph_passes.h"
+#include "passes/lm_passes.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -74,21 +74,21 @@ bool is_language_model(const Graph& graph) {
          std::all_of(ids.shape.begin(), ids.shape.end(), is_plain) && type.shape[2].constant() >= 1;
 }
 
-LanguageModel describe_language_model(const Graph& graph, const CompileOptions& options) {
+LanguageModel describe_language_model(const Graph& graph, int64_t max_batch,
+                                      std::optional<int64_t> max_context) {
   const Node& ids = ids_of(graph);
   const int64_t longest = longest_prompt(graph, ids.shape()[1]);
-  const int64_t capacity =
-      options.max_context.value_or(longest < kLargestSize ? longest : kDefaultContext);
+  const int64_t capacity = max_context.value_or(longest < kLargestSize ? longest : kDefaultContext);
   const int64_t shortest = std::max<int64_t>(range_of(ids.shape()[1]).min, 1);
   if (capacity > longest || capacity < shortest) {
     fail("--max-context is {}, but the model takes from {} to {} tokens", capacity, shortest,
          longest);
   }
   const Range batch = range_of(ids.shape()[0]);
-  if (options.max_batch > batch.max)
-    fail("--max-batch is {}, but the model takes at most {} rows", options.max_batch, batch.max);
+  if (max_batch > batch.max)
+    fail("--max-batch is {}, but the model takes at most {} rows", max_batch, batch.max);
   return {ids.name, range_of(graph[logits_of(graph).value_or(0)].shape()[2]).max, capacity,
-          std::max(options.max_batch, batch.min)};
+          std::max(max_batch, batch.min)};
 }
 
 Graph with_bounds(const Graph& graph, const LanguageModel& model) {

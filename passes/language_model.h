@@ -1,12 +1,18 @@
 // Recognises a language model, and gives its sizes their bounds.
 #pragma once
 
-#include "passes/compile.h"
+#include <optional>
+
+#include "ir/plan.h"
 
 namespace tinyfuse {
 
-// Its context is the most that the graph and the options allow.
-LanguageModel describe_language_model(const Graph& graph, const CompileOptions& options);
+// A graph with one integer [batch, tokens] input and an output named `logits`.
+bool is_language_model(const Graph& graph);
+
+// Without `max_context`, its context is the most that the graph allows.
+LanguageModel describe_language_model(const Graph& graph, int64_t max_batch,
+                                      std::optional<int64_t> max_context);
 
 // The graph with its symbols bounded by the model's batch and capacity.
 Graph with_bounds(const Graph& graph, const LanguageModel& model);

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "passes/choose_schedule.h"
-#include "passes/graph_passes.h"
+#include "passes/lm_passes.h"
 #include "passes/make_persistent.h"
 #include "passes/schedule_program.h"
 #include "support/error.h"

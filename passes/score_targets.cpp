@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "ir/plan.h"
-#include "passes/graph_passes.h"
+#include "passes/lm_passes.h"
 
 namespace tinyfuse {
 namespace {

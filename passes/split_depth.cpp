@@ -2,8 +2,9 @@
 // depth, it becomes a batch of shallower ones, and whatever reads it adds those up.
 #include <algorithm>
 
-#include "passes/graph_passes.h"
 #include "passes/matmul_tiles.h"
+#include "passes/rewrite.h"
+#include "passes/split_depth.h"
 
 namespace tinyfuse {
 namespace {

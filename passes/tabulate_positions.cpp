@@ -2,7 +2,7 @@
 // for a whole context it has a fixed size, so it can run once at load, and a call reads its start.
 #include <algorithm>
 
-#include "passes/graph_passes.h"
+#include "passes/lm_passes.h"
 #include "passes/token_axes.h"
 
 namespace tinyfuse {

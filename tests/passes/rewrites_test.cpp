@@ -4,6 +4,7 @@
 
 #include "passes/graph_passes.h"
 #include "passes/invert_view.h"
+#include "passes/split_depth.h"
 #include "tests/passes/graphs.h"
 
 namespace tinyfuse::testing {
