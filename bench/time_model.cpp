@@ -125,7 +125,7 @@ void add_times(Json& result, Executor& executor, const TimedCall& call, bool eac
   result["program"] = call.program.name;
   result["launches"] = call.program.launches.size();
   result["microseconds"] = median_microseconds(executor.stream(), call);
-  if (each_launch && call.program.schedule == Schedule::persistent) {
+  if (each_launch && call.program.schedule == DecodeMode::persistent) {
     const Launch& launch = call.program.launches[0];
     result["stages"] = group_by_kernel(plan.kernels[launch.kernel].bodies, launch.stages,
                                        time_stages(executor.stream(), call));
@@ -139,7 +139,8 @@ void add_times(Json& result, Executor& executor, const TimedCall& call, bool eac
 void time_case(const Source& source, const Options& options, const Case& work,
                const Manner& manner) {
   const Gpu gpu = find_gpu(0);
-  CompileOptions chosen = compile_options(source, with_room_for(options, source, work.batch), gpu);
+  CompileOptions chosen =
+      compile_options(source, with_capacity_for(options, source, work.batch), gpu);
   Json result = {{"case", work.name},
                  {"gpu", gpu.name},
                  {"versions", fmt::format("NVRTC {}.{}", nvrtc().major, nvrtc().minor)}};

@@ -88,7 +88,7 @@ std::string purpose_of(const Program& program) {
 
 // A program's launches or stages, with a run of them that repeats written once.
 std::string list_launches(const Plan& plan, const Program& program) {
-  const bool is_staged = program.schedule == Schedule::persistent;
+  const bool is_staged = program.schedule == DecodeMode::persistent;
   const KernelCode* whole = is_staged ? &plan.kernels[program.launches[0].kernel] : nullptr;
   const std::vector<Launch>& launches = is_staged ? program.launches[0].stages : program.launches;
   const std::vector<KernelCode>& kernels = is_staged ? whole->bodies : plan.kernels;

@@ -24,7 +24,7 @@ GpuChoice choose_gpu(const Options& options, bool required) {
   if (options.device == DeviceKind::cpu) return {};
   try {
     const Gpu gpu = find_gpu(options.ordinal);
-    in_place(gpu.name, [&] { return make_target(std::to_string(gpu.capability)); });
+    with_error_context(gpu.name, [&] { return make_target(std::to_string(gpu.capability)); });
     return {gpu, ""};
   } catch (const Error& error) {
     if (!required && options.device == DeviceKind::automatic) return {std::nullopt, error.what()};
@@ -35,7 +35,7 @@ GpuChoice choose_gpu(const Options& options, bool required) {
 std::vector<int> ordinals_of(const Options& options) {
   if (!options.replicas) return {options.ordinal};
   std::vector<int> ordinals = *options.replicas;
-  in_place("--devices", [&] {
+  with_error_context("--devices", [&] {
     if (ordinals.empty()) {
       ordinals.resize(std::max(count_gpus(), 1));
       std::iota(ordinals.begin(), ordinals.end(), 0);
@@ -48,7 +48,8 @@ std::vector<int> ordinals_of(const Options& options) {
 Gpu require_gpu(const Options& options, const std::string& what) {
   if (options.device == DeviceKind::cpu)
     fail("{} needs a GPU, so it cannot take --device cpu", what);
-  return in_place(what + " needs a GPU", [&] { return choose_gpu(options, true).gpu.value(); });
+  return with_error_context(what + " needs a GPU",
+                            [&] { return choose_gpu(options, true).gpu.value(); });
 }
 
 CompileOptions compile_options(const Source& source, const Options& options,
@@ -64,7 +65,7 @@ CompileOptions compile_options(const Source& source, const Options& options,
           options.max_batch.value_or(1),
           with_context_for(options, source, 1).max_context,
           options.disabled,
-          options.schedule.value_or(Schedule::automatic),
+          options.schedule.value_or(DecodeMode::automatic),
           options.quantized,
           {options.tiles},
           gpu ? gpu->multiprocessors : kTypicalMultiprocessors};
@@ -77,7 +78,8 @@ CompileOptions compile_options(const Source& source, const Options& options) {
 }
 
 Compilation build(const Source& source, const CompileOptions& chosen) {
-  Compilation compilation = in_place(source.name, [&] { return compile(source.graph(), chosen); });
+  Compilation compilation =
+      with_error_context(source.name, [&] { return compile(source.graph(), chosen); });
   print_kernels(compilation.plan, compilation.kernels);
   return compilation;
 }

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "engine/room.h"
+#include "engine/capacity.h"
 #include "engine/source.h"
 #include "runtime/driver.h"
 

@@ -6,11 +6,11 @@
 #include <cstring>
 
 #include "engine/build.h"
+#include "engine/capacity.h"
 #include "engine/check_calls.h"
 #include "engine/check_launches.h"
 #include "engine/gpu_instance.h"
 #include "engine/random.h"
-#include "engine/room.h"
 #include "engine/run.h"
 #include "engine/weights.h"
 #include "ir/compare.h"
@@ -206,8 +206,8 @@ void check_model(const Source& source, const Options& options, const std::option
       input ? std::optional(read_call(source, *input)) : std::nullopt;
   const Weights checkpoint = open_weights(source);
   const Bindings& fixed = call ? call->sizes : dims;
-  const Compilation compilation =
-      build(source, compile_options(source, with_room_for(options, source, fixed), gpu), options);
+  const Compilation compilation = build(
+      source, compile_options(source, with_capacity_for(options, source, fixed), gpu), options);
   const Plan& plan = compilation.plan;
   check_symbol_names(plan, dims);
 
@@ -230,7 +230,7 @@ void check_model(const Source& source, const Options& options, const std::option
     const Checker checker{
         source, call, weights, loaded, report, selection, compilation.graphs[selection.program]};
     const Role role = plan.programs[selection.program].role;
-    in_place(checker.title(), [&] {
+    with_error_context(checker.title(), [&] {
       role == Role::forward ? checker.forward()
       : role == Role::score ? checker.score()
                             : checker.cached();

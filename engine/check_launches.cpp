@@ -115,7 +115,7 @@ double check_launches(const std::shared_ptr<LoadedPlan>& loaded, const Selection
   double worst = 0;
   std::map<NodeId, Tensor> known;
   // A persistent kernel keeps all that its stages write, so they can be judged after one launch.
-  const bool is_staged = program.schedule == Schedule::persistent;
+  const bool is_staged = program.schedule == DecodeMode::persistent;
   const std::vector<Launch>& launches = is_staged ? program.launches[0].stages : program.launches;
   const std::vector<KernelCode>& kernels =
       is_staged ? plan.kernels[program.launches[0].kernel].bodies : plan.kernels;
@@ -140,7 +140,7 @@ double check_launches(const std::shared_ptr<LoadedPlan>& loaded, const Selection
     }
     // The CPU goes first, since it can name the node when an input is out of range.
     const std::vector<Tensor> expected = evaluate_nodes(graph, sizes, leaves, nodes, known);
-    in_place(place, [&] {
+    with_error_context(place, [&] {
       if (!is_staged || index == 0) bound.launch_one(executor.stream(), index);
       executor.finish();
     });

@@ -36,8 +36,8 @@ void check_options(const GenerateOptions& options) {
 std::vector<int32_t> fit_prompt(std::vector<int32_t> ids, const GenerateOptions& options,
                                 const Vocabulary& vocabulary, const LanguageModel& language) {
   if (ids.empty())
-    return {
-        in_place("the prompt is empty", [&] { return start_token(vocabulary.special, language); })};
+    return {with_error_context("the prompt is empty",
+                               [&] { return start_token(vocabulary.special, language); })};
   const int64_t room = language.capacity - std::min(options.max_tokens, language.capacity / 2);
   if (!options.truncate_left || std::ssize(ids) <= room) return ids;
   // A model that was trained with a first token, as Llama was, makes nonsense without it.

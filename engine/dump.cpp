@@ -86,7 +86,7 @@ std::vector<TextFile> dump(const Source& source, const Options& given, const std
   if (stage == "lowered" && picks_call)
     fail("--stage lowered comes before any program, so it takes neither --program nor --dim");
   if (stage == "lowered") return {{"lowered.txt", to_string(source.graph())}};
-  const Options options = with_room_for(given, source, call.dims);
+  const Options options = with_capacity_for(given, source, call.dims);
   CompileOptions chosen = compile_options(source, options);
   std::vector<Snapshot> snapshots;
   chosen.observe = [&](std::string_view pass, const std::string& worked_on, const auto& print) {
@@ -98,8 +98,9 @@ std::vector<TextFile> dump(const Source& source, const Options& given, const std
   std::vector<int> programs(plan.programs.size());
   std::iota(programs.begin(), programs.end(), 0);
   if (picks_call) {
-    programs = {
-        in_place(source.name, [&] { return select_call(plan, call.role, call.dims); }).program};
+    programs = {with_error_context(source.name, [&] {
+                  return select_call(plan, call.role, call.dims);
+                }).program};
     std::erase_if(snapshots, [&](const Snapshot& snapshot) {
       return !leads_to(snapshot.subject, plan.programs[programs[0]]);
     });

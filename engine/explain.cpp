@@ -33,7 +33,7 @@ CompileOptions options_for_level(CompileOptions options, size_t level) {
   }
   // A tile is for a kernel as it was fused, and the persistent kernel is a fusion too.
   if (options.disabled != given) options.tiles = {};
-  if (level + 1 < levels().size()) options.schedule = Schedule::launches;
+  if (level + 1 < levels().size()) options.schedule = DecodeMode::launches;
   return options;
 }
 
@@ -50,7 +50,7 @@ double measure(const Source& source, const Gpu& gpu, const Plan& plan, const Sel
   const TimedCall call = prepare_call(executor, source.graph(), selection);
   const double whole = median_microseconds(stream, call);
   if (parts != nullptr) {
-    const bool is_staged = program.schedule == Schedule::persistent;
+    const bool is_staged = program.schedule == DecodeMode::persistent;
     const std::vector<double> times =
         is_staged ? time_stages(stream, call) : time_launches(stream, call);
     if (is_staged) parts->front().cost.microseconds = whole;
@@ -125,14 +125,14 @@ class LevelFinder {
 Report explain(const Source& source, const Options& given, const CallChoice& call, bool measures) {
   const std::optional<Gpu> gpu =
       measures ? std::optional(require_gpu(given, "--measure")) : std::nullopt;
-  const Options options = with_room_for(given, source, call.dims);
+  const Options options = with_capacity_for(given, source, call.dims);
   const CompileOptions chosen =
       gpu ? compile_options(source, options, gpu) : compile_options(source, options);
   if (gpu) require_runs_on(chosen.target, *gpu);
   Compilation compilation = build(source, chosen);
   Report report{.model = source.name, .notes = compilation.plan.notes};
-  report.selection =
-      in_place(source.name, [&] { return select_call(compilation.plan, call.role, call.dims); });
+  report.selection = with_error_context(
+      source.name, [&] { return select_call(compilation.plan, call.role, call.dims); });
   report.selection.sizes[kMultiprocessors] = chosen.multiprocessors;
   if (gpu) report.selection.sizes[kMultiprocessors] = gpu->multiprocessors;
   report.listings = list_cuda(compilation.plan, compilation.kernels, {report.selection.program});

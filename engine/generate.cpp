@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
+#include "engine/capacity.h"
 #include "engine/completion.h"
 #include "engine/open.h"
-#include "engine/room.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -17,9 +17,9 @@ Completion generate_text(const Source& source, const Options& options, const std
   const Tokenizer tokenizer = load_tokenizer(source.origins);
   const Vocabulary vocabulary{tokenizer, find_special_tokens(source, tokenizer)};
   const std::vector<int32_t> whole = tokenizer.encode(prompt);
-  const Options roomy = with_context_for(
+  const Options larger = with_context_for(
       options, source, std::max<int64_t>(std::ssize(whole), 1) + generating.max_tokens);
-  const LanguageModel language = limits_of(source, roomy);
+  const LanguageModel language = limits_of(source, larger);
   const std::vector<int32_t> ids = fit_prompt(whole, generating, vocabulary, language);
   const int64_t length = std::ssize(ids);
   require_fit(ids, language, source);
@@ -28,7 +28,7 @@ Completion generate_text(const Source& source, const Options& options, const std
   }
 
   const auto model = open_model(
-      source, roomy,
+      source, larger,
       {.run = false, .prompt_tokens = length, .only_one_token = generating.max_tokens <= 1});
   note_if_uncached(*model, options);
   if (!on_piece({})) return {.stop_reason = StopReason::cancelled, .prompt_tokens = length};

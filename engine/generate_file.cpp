@@ -7,11 +7,11 @@
 #include <atomic>
 #include <chrono>
 
-#include "engine/batcher.h"
+#include "engine/capacity.h"
 #include "engine/own_files.h"
 #include "engine/provenance.h"
+#include "engine/replica_pool.h"
 #include "engine/results_file.h"
-#include "engine/room.h"
 #include "support/error.h"
 #include "support/parallel.h"
 #include "support/phrases.h"
@@ -54,13 +54,13 @@ class FileRun {
       close();
       return summary_;
     }
-    Batcher batcher(source_, setup);
-    summary_.batch = batcher.batch();
-    summary_.replicas = batcher.replica_count();
+    ReplicaPool replica_pool(source_, setup);
+    summary_.batch = replica_pool.batch();
+    summary_.replicas = replica_pool.replica_count();
     model_hash();  // while the files are still those that were loaded
 
     const auto start = std::chrono::steady_clock::now();
-    batcher.run(
+    replica_pool.run(
         vocabulary_,
         [&](size_t count) {
           std::vector<Job> jobs = next_jobs(count);

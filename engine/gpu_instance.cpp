@@ -4,7 +4,7 @@
 namespace tinyfuse {
 
 GpuInstance::GpuInstance(const std::shared_ptr<LoadedPlan>& loaded, Note note,
-                         std::optional<Schedule> schedule)
+                         std::optional<DecodeMode> schedule)
     : Instance(loaded->plan().inputs, loaded->plan().requirements, loaded->plan().language_model),
       executor_(loaded),
       note_(std::move(note)),

@@ -15,7 +15,7 @@ class GpuInstance final : public Instance {
   // `schedule` stands in for the plan's own.
   explicit GpuInstance(
       const std::shared_ptr<LoadedPlan>& loaded, Note note = [](const std::string&) {},
-      std::optional<Schedule> schedule = std::nullopt);
+      std::optional<DecodeMode> schedule = std::nullopt);
 
   std::unique_ptr<Instance> another() const override;
   const std::shared_ptr<LoadedPlan>& loaded() const { return executor_.loaded(); }
@@ -39,7 +39,7 @@ class GpuInstance final : public Instance {
 
   Executor executor_;
   Note note_;
-  Schedule schedule_;
+  DecodeMode schedule_;
   std::optional<Stepper> stepper_;  // once a step is wanted
 };
 

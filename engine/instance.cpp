@@ -55,8 +55,8 @@ Tensors Instance::score(const Tensor& ids, const Tensor& targets) {
     fail("the targets {} do not follow the ids {}", to_string(targets.type()),
          to_string(ids.type()));
   }
-  in_place("the targets",
-           [&] { check_ids(std::span(targets.as<int32_t>(), targets.count()), model); });
+  with_error_context("the targets",
+                     [&] { check_ids(std::span(targets.as<int32_t>(), targets.count()), model); });
   inputs[scoring::kTargets] = targets;
   sizes[scoring::kScored] = targets.shape[1];
   return forward(Role::score, inputs, sizes);

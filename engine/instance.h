@@ -58,7 +58,7 @@ class Instance {
                         const TokenCallback& on_token);
 
   // Gives the cache over to a batch of up to `size` texts that come and go, each in a slot below
-  // that number, and takes all the memory for it. engine/batch.h drives the two below.
+  // that number, and takes all the memory for it. engine/scheduler.h drives the two below.
   virtual void begin_batch(int64_t size);
   // Fills the slots of new texts. At their padded_width, they keep to contexts_in_a_prefill.
   virtual void start_rows(std::span<const BatchRow> /*rows*/) {}

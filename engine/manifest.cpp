@@ -57,7 +57,7 @@ json to_json(const CompileOptions& options) {
                 {"max_batch", options.max_batch},
                 {"max_context", options.max_context ? json(*options.max_context) : json()},
                 {"disable", options.disabled}};
-  if (options.schedule != Schedule::automatic) saved["schedule"] = name_of(options.schedule);
+  if (options.schedule != DecodeMode::automatic) saved["schedule"] = name_of(options.schedule);
   if (options.quantized) saved["quantize"] = "int8";
   for (const auto& [name, tile] : options.tiles.by_hand) saved["tile"][name] = to_string(tile);
   for (const auto& [key, tile] : options.tiles.tuned) saved["tuned"][key] = to_string(tile);
@@ -89,7 +89,7 @@ CompileOptions options_from(const json& saved) {
   options.max_batch = count_from(saved.at("max_batch"));
   if (!saved.at("max_context").is_null()) options.max_context = count_from(saved.at("max_context"));
   saved.at("disable").get_to(options.disabled);
-  options.schedule = find_schedule(saved.value("schedule", "auto")).value_or(Schedule::automatic);
+  options.schedule = find_schedule(saved.value("schedule", "auto")).value_or(DecodeMode::automatic);
   options.quantized = saved.contains("quantize");
   options.tiles = {tiles_from(saved, "tile"), tiles_from(saved, "tuned")};
   options.multiprocessors =
@@ -111,7 +111,7 @@ json read_saved(const Path& folder) {
   const Path path = folder / kManifest;
   const std::string text = read_file(path);
   const Json saved = unless_damaged(path, [&] { return parse_json(text); });
-  in_place(path.string(), [&] { check_format(saved); });
+  with_error_context(path.string(), [&] { check_format(saved); });
   return unless_damaged(path, [&] { return json::parse(to_string(saved)); });
 }
 

@@ -54,7 +54,7 @@ Preload preload_for(const Plan& plan, const Workload& workload, const Gpu& gpu) 
 
 void announce_rebuild(const Source& source, const Options& options) {
   const std::string why = source.name + ": its kernels are for another version of tinyfuse";
-  in_place(why + ", and compiling them again needs NVRTC", nvrtc);
+  with_error_context(why + ", and compiling them again needs NVRTC", nvrtc);
   options.note(why + ", so they are compiled again. `tinyfuse compile PLAN -o PLAN` saves that.");
 }
 
@@ -80,7 +80,8 @@ std::unique_ptr<Instance> open_on_cpu(const Source& source, const Options& optio
                                       const std::string& why) {
   LeafSource weights = load_weights(source);
   const CompileOptions chosen = compile_options(source, options, std::nullopt);
-  CpuGraphs graphs = in_place(source.name, [&] { return prepare_for_cpu(source.graph(), chosen); });
+  CpuGraphs graphs =
+      with_error_context(source.name, [&] { return prepare_for_cpu(source.graph(), chosen); });
   if (!why.empty()) options.note("running on the CPU: " + why);
   const std::vector<Node>& nodes = source.graph().nodes;
   const bool has_halves = std::any_of(nodes.begin(), nodes.end(),
@@ -89,7 +90,7 @@ std::unique_ptr<Instance> open_on_cpu(const Source& source, const Options& optio
     options.note(fmt::format("--dtype {} applies to a GPU; the CPU keeps the graph's own types",
                              name_of(*options.dtype)));
   }
-  if (chosen.schedule != Schedule::automatic) options.note("--schedule applies to a GPU");
+  if (chosen.schedule != DecodeMode::automatic) options.note("--schedule applies to a GPU");
   if (!options.tiles.empty()) options.note("--tile applies to a GPU");
   if (chosen.quantized)
     options.note("--quantize applies to a GPU; the CPU keeps the weights as they are");

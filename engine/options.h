@@ -33,7 +33,7 @@ struct Options {
   std::optional<int64_t> max_context;
   std::map<std::string, std::string> settings;  // config values
   std::set<std::string> disabled;               // passes
-  std::optional<Schedule> schedule;
+  std::optional<DecodeMode> schedule;
   bool quantized = false;
   std::map<std::string, Tile> tiles;  // as TileSettings::by_hand
 

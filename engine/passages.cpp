@@ -48,7 +48,7 @@ Passages read_passages(const std::string& file) {
   const std::string name = file == "-" ? "stdin" : file;
   std::string text =
       file == "-" ? read_text_file(stdin, name, kLargestFile) : read_text_file(file, kLargestFile);
-  text = with_plain_line_ends(in_place(name, [&] { return checked_text(text); }));
+  text = with_plain_line_ends(with_error_context(name, [&] { return checked_text(text); }));
   if (!is_json_lines(name, text)) return {false, {{name, std::nullopt, std::move(text)}}};
   Passages passages{true};
   for (size_t start = 0, number = 1; start < text.size(); ++number) {
@@ -57,7 +57,7 @@ Passages read_passages(const std::string& file) {
     start = end + 1;
     if (is_blank(line)) continue;
     const std::string place = fmt::format("{}: line {}", name, number);
-    passages.all.push_back(in_place(place, [&] { return read_line(place, line); }));
+    passages.all.push_back(with_error_context(place, [&] { return read_line(place, line); }));
   }
   return passages;
 }

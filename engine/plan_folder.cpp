@@ -184,12 +184,12 @@ std::optional<Plan> read_plan(const Source& source, const Options& options) {
   const std::string file = target_file(manifest, kPlan);
   const std::string text = read_checked(manifest, file);
   const std::string place = manifest.folder / file;
-  std::optional<Plan> plan = in_place(place, [&] { return plan_from_json(text); });
+  std::optional<Plan> plan = with_error_context(place, [&] { return plan_from_json(text); });
   if (!plan) return std::nullopt;
   if (!is_made_from(source, *plan))
     fail("{}: it belongs to another graph or other options. Compile the model again.", place);
   if (options.schedule)
-    in_place(manifest.folder.string(), [&] { set_schedule(*plan, *options.schedule); });
+    with_error_context(manifest.folder.string(), [&] { set_schedule(*plan, *options.schedule); });
   for (const std::string& note : plan->notes) options.note(note);
   return plan;
 }

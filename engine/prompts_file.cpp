@@ -90,7 +90,7 @@ bool Prompt::surely_fits(int64_t capacity) const {
 PromptsFile::PromptsFile(const Path& path, PromptDefaults defaults)
     : lines_(path, check_first_line), defaults_(std::move(defaults)) {
   std::string start = next_line().value_or(Line()).text;
-  in_place(name(), [&] { checked_text(start); });
+  with_error_context(name(), [&] { checked_text(start); });
   // A JSON array may put its bracket and its first brace on lines of their own.
   for (int more = 0; more < 2; ++more) start += next_line().value_or(Line()).text;
   is_json_lines_ = is_json_lines(name(), start);

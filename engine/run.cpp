@@ -1,9 +1,9 @@
 // The inputs are judged before any weight is downloaded, and only their kernels are compiled.
 #include "engine/run.h"
 
+#include "engine/capacity.h"
 #include "engine/open.h"
 #include "engine/own_files.h"
-#include "engine/room.h"
 #include "runtime/safetensors.h"
 #include "support/error.h"
 
@@ -13,7 +13,7 @@ CallInputs read_call(const Source& source, const Path& safetensors) {
   CallInputs call{read_safetensors(safetensors)};
   const std::vector<Declared> declared = inputs_of(source.graph());
   const bool is_language = is_language_model(source.graph());
-  in_place(safetensors.string(), [&] {
+  with_error_context(safetensors.string(), [&] {
     if (is_language && call.inputs.contains(declared[0].name)) {
       Tensor& ids = call.inputs[declared[0].name];
       ids = convert_ids(ids, declared[0].type.dtype);
@@ -32,9 +32,10 @@ void run_on_file(const Source& source, const Options& options, const Path& input
   refuse_to_replace(source, output);
   refuse_to_replace(input, output, "the file of inputs");
   const CallInputs call = read_call(source, input);
-  const auto model = open_model(source, with_room_for(options, source, call.sizes),
+  const auto model = open_model(source, with_capacity_for(options, source, call.sizes),
                                 {.generate = false, .run_sizes = call.sizes});
-  write_safetensors(output, in_place(source.name, [&] { return model->run(call.inputs); }));
+  write_safetensors(output,
+                    with_error_context(source.name, [&] { return model->run(call.inputs); }));
 }
 
 }  // namespace tinyfuse

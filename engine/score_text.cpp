@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "engine/capacity.h"
 #include "engine/open.h"
-#include "engine/room.h"
 #include "support/error.h"
 #include "support/parallel.h"
 
@@ -49,8 +49,9 @@ Scoring score_passages(const Source& source, const Options& options,
   const Clock::time_point start = Clock::now();
   std::vector<Scorable> runs(passages.size());
   parallel_for(runs.size(), [&](size_t i) {
-    runs[i] = in_place(passages[i].place,
-                       [&] { return make_scorable(passages[i], tokenizer, special, language); });
+    runs[i] = with_error_context(passages[i].place, [&] {
+      return make_scorable(passages[i], tokenizer, special, language);
+    });
   });
   Scoring scoring{.context = language.capacity,
                   .stride = stride.value_or(default_stride(language.capacity))};
@@ -78,7 +79,7 @@ Scoring score_passages(const Source& source, const Options& options,
                                           {.run = false, .generate = false, .score = true});
   if (source.plan && rows > 1 && language.max_batch == 1) options.note(kOneRowNote);
   const Clock::time_point loaded = Clock::now();
-  scoring.scores = in_place(
+  scoring.scores = with_error_context(
       source.name, [&] { return score_windows(replicas, runs, windows, options.progress); });
   for (size_t i = 0; i < passages.size(); ++i) {
     try {

@@ -31,19 +31,20 @@ std::string taken_for_hub_name(const Location& location) {
 Config find_config(const std::vector<Location>& checkpoints) {
   for (const Location& location : checkpoints) {
     // Only the hub can fail here.
-    const std::optional<Path> file =
-        in_place(taken_for_hub_name(location), [&] { return find_file(location, "config.json"); });
+    const std::optional<Path> file = with_error_context(
+        taken_for_hub_name(location), [&] { return find_file(location, "config.json"); });
     if (!file) continue;
     Config config{file->string(), read_text_file(*file)};
-    in_place(config.place, [&] { (config.json = parse_json(config.text)).object("the file"); });
+    with_error_context(config.place,
+                       [&] { (config.json = parse_json(config.text)).object("the file"); });
     return config;
   }
   return {};
 }
 
 const EmbeddedFile& built_in_graph(const Config& config) {
-  const std::string type =
-      in_place(config.place, [&] { return config.json.at("model_type").text("\"model_type\""); });
+  const std::string type = with_error_context(
+      config.place, [&] { return config.json.at("model_type").text("\"model_type\""); });
   std::string known;
   for (const EmbeddedFile& file : embedded_models()) {
     for (const std::string& served : model_types_of(std::string(file.text))) {
@@ -122,7 +123,7 @@ Source resolve_plan(const std::string& model, const Options& options) {
 // Catches a file that was given for its folder, and a graph that would run on its defaults unseen.
 void check_graph_file(const Source& source, const Options& options) {
   const Path path = source.name;
-  const Json graph = in_place(source.name, [&] { return parse_json(source.text.text); });
+  const Json graph = with_error_context(source.name, [&] { return parse_json(source.text.text); });
   const bool is_part = is_plan_folder(path.parent_path()) || path.filename() == "config.json";
   if (is_part && !graph.find("nodes") && !graph.find("outputs")) {
     fail("{}: it is not a graph, but part of a checkpoint or a plan. Give its folder as MODEL.",
@@ -153,7 +154,8 @@ Source resolve_source(const std::string& model, const Options& options) {
       refuse_adapter(location);
       refuse_gguf_in(location.path);
       if (location.repo) {  // it fails and says why, unless the branch has gained the file
-        in_place(taken_for_hub_name(location), [&] { location.repo->fetch("config.json"); });
+        with_error_context(taken_for_hub_name(location),
+                           [&] { location.repo->fetch("config.json"); });
         if (location.repo->cached("config.json")) return resolve_source(model, options);
       }
       fail(

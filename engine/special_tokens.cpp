@@ -24,7 +24,7 @@ void read_ids(const Json& config, std::string_view key, std::vector<int32_t>& to
 }
 
 void read_config(const std::string& place, const std::string& text, SpecialTokens& tokens) {
-  in_place(place, [&] {
+  with_error_context(place, [&] {
     const Json config = parse_json(text);
     config.object("the file");
     read_ids(config, "bos_token_id", tokens.starts);

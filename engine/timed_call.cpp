@@ -31,7 +31,7 @@ TimedCall prepare_step(Executor& executor, const Program& program, const Binding
 
   const Stream& stream = executor.stream();
   const cuda::Address lengths = addresses.inputs.at(step::kLengths);
-  const bool is_persistent = program.schedule == Schedule::persistent;
+  const bool is_persistent = program.schedule == DecodeMode::persistent;
   if (decodes) (is_persistent ? call.steps : call.replays) = positions;
   if (is_persistent) call.replays = 1;
   call.graph = stream.capture([&] {

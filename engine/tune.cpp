@@ -223,7 +223,7 @@ class Tuner {
         }
       }
       if (trial) {
-        in_place(kernels_[contest.kernel].key, [&] { hold_contest(*trial, contest); });
+        with_error_context(kernels_[contest.kernel].key, [&] { hold_contest(*trial, contest); });
       } else {
         kernels_[contest.kernel].candidates.clear();
       }

@@ -78,7 +78,7 @@ void PlanText::program(const char* name, Role role, const char* conditions,
 
 void PlanText::persistent(const char* exchange_bytes, int64_t predicted_microseconds) {
   Program& latest = plan.programs.back();
-  latest.schedule = Schedule::persistent;
+  latest.schedule = DecodeMode::persistent;
   latest.exchange_bytes = size_in(exchange_bytes);
   latest.predicted_microseconds = predicted_microseconds;
 }

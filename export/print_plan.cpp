@@ -46,7 +46,7 @@ std::string print_program(const Plan& plan, const Program& program, const std::s
       "void {}(PlanText& text) {{\n  text.program({}, Role::{}, {},\n               {});\n",
       function, string_literal(program.name), name_of(program.role),
       list_literal(program.conditions), size_literal(program.arena_bytes));
-  if (program.schedule == Schedule::persistent)
+  if (program.schedule == DecodeMode::persistent)
     text += fmt::format("  text.persistent({}, {});\n", size_literal(program.exchange_bytes),
                         program.predicted_microseconds);
   for (size_t i = 0; i < program.buffers.size(); ++i) {
@@ -70,8 +70,8 @@ std::string print_program(const Plan& plan, const Program& program, const std::s
 std::string print_interface(const Plan& plan) {
   std::string text = fmt::format("  text.plan.target = {{{}, Tier::{}}};\n", plan.target.capability,
                                  name_of(plan.target.tier));
-  if (plan.schedule != Schedule::automatic)
-    text += fmt::format("  text.plan.schedule = Schedule::{};\n", name_of(plan.schedule));
+  if (plan.schedule != DecodeMode::automatic)
+    text += fmt::format("  text.plan.schedule = DecodeMode::{};\n", name_of(plan.schedule));
   if (const std::optional<LanguageModel>& model = plan.language_model) {
     text += fmt::format("  text.plan.language_model = {{{}, {}, {}, {}, {}, {}}};\n",
                         string_literal(model->input), model->vocabulary, model->capacity,

@@ -138,7 +138,7 @@ enum class Role {
 inline bool is_step(Role role) { return role == Role::prefill || role == Role::decode; }
 
 // How a decode step runs.
-enum class Schedule {
+enum class DecodeMode {
   automatic,  // whichever is predicted to be faster; no program has this
   launches,   // a kernel for each stage
   // One cooperative launch for any number of steps. After its own arguments it takes the exchange,
@@ -192,7 +192,7 @@ struct Program {
   std::vector<Launch> launches;
   Size arena_bytes;
   Size exchange_bytes;  // The first kBufferAlignment are the kernel's own, and outlast a launch.
-  Schedule schedule = Schedule::launches;
+  DecodeMode schedule = DecodeMode::launches;
   std::string reason;  // for the user: what speaks for one schedule of this decode step
   int64_t predicted_microseconds = 0;  // of a decode step with a full context
 };
@@ -213,7 +213,7 @@ struct Plan {
   Target target;
   std::optional<DType> dtype;  // of weights, matmul operands and the cache, if it was set
   bool quantized = false;      // matmul weights are stored as i8, but for a language model's head
-  Schedule schedule = Schedule::automatic;  // that decode steps take, where they have it
+  DecodeMode schedule = DecodeMode::automatic;  // that decode steps take, where they have it
   std::vector<Declared> inputs;
   std::vector<Requirement> requirements;
   std::optional<LanguageModel> language_model;

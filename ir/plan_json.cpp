@@ -30,7 +30,7 @@ Names spellings(DType) { return names_up_to(DType::i8); }
 Names spellings(Op) { return names_up_to(Op::cache_write); }
 Names spellings(Reduction) { return names_up_to(Reduction::argmax); }
 Names spellings(Tier) { return names_up_to(Tier::wgmma); }
-Names spellings(Schedule) { return names_up_to(Schedule::persistent); }
+Names spellings(DecodeMode) { return names_up_to(DecodeMode::persistent); }
 Names spellings(Role) { return names_up_to(Role::score); }
 Names spellings(Storage) { return names_up_to(Storage::exchange); }
 Names spellings(Pointwise) {
@@ -138,7 +138,7 @@ void fields(auto& visit, KernelCode& kernel) {
 void fields(auto& visit, Program& program) {
   visit("name", program.name);
   visit("role", program.role);
-  visit.unless("schedule", program.schedule, Schedule::launches);
+  visit.unless("schedule", program.schedule, DecodeMode::launches);
   visit.unless("reason", program.reason, std::string());
   visit.unless("predicted_microseconds", program.predicted_microseconds, int64_t{0});
   visit("typical", program.typical);
@@ -166,7 +166,7 @@ void fields(auto& visit, Plan& plan) {
   visit("tier", plan.target.tier);
   visit("dtype", plan.dtype);
   visit.unless("quantized", plan.quantized, false);
-  visit.unless("schedule", plan.schedule, Schedule::automatic);
+  visit.unless("schedule", plan.schedule, DecodeMode::automatic);
   visit("inputs", plan.inputs);
   visit("requirements", plan.requirements);
   visit("language_model", plan.language_model);
@@ -270,7 +270,7 @@ class Reader {
   template <class T>
   void operator()(const char* key, T& field) {
     const Json& json = object_->at(key);
-    in_place(key, [&] { read(json, field); });
+    with_error_context(key, [&] { read(json, field); });
   }
 
   template <class T>

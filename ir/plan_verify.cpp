@@ -65,7 +65,7 @@ Types check_weights(const Graph& graph) {
     fail("{}.", error.what());
   }
   for (const Node& node : graph.nodes)
-    in_place("node " + in_quotes(node.name), [&] { check_weight_node(graph, node); });
+    with_error_context("node " + in_quotes(node.name), [&] { check_weight_node(graph, node); });
   Types made;
   for (const Output& output : graph.outputs) {
     if (!made.emplace(output.name, graph[output.node].type).second)
@@ -148,7 +148,7 @@ void check_launch(const Launch& launch, const Program& program,
       const size_t rank = map->extents.size();
       if (rank > kMaxAxes || map->box.size() != rank || map->byte_strides.size() + 1 != rank)
         fail("the extents, strides and box of a tensor map do not agree.");
-      if (program.schedule == Schedule::persistent) fail("a stage takes no tensor map.");
+      if (program.schedule == DecodeMode::persistent) fail("a stage takes no tensor map.");
     }
   }
 }
@@ -156,16 +156,16 @@ void check_launch(const Launch& launch, const Program& program,
 void check_program(const Plan& plan, const Program& program, const Types& inputs,
                    const Types& weights) {
   const bool is_one_step = program.role == Role::decode && program.launches.size() == 1;
-  if (program.schedule != Schedule::launches &&
-      (program.schedule != Schedule::persistent || !is_one_step))
+  if (program.schedule != DecodeMode::launches &&
+      (program.schedule != DecodeMode::persistent || !is_one_step))
     fail("it cannot have that schedule.");
   is_step(program.role) ? check_step(program) : check_call(plan, program, inputs);
   for (const Buffer& buffer : program.buffers) {
     if (buffer.storage == Storage::weight) check_among({{buffer.name, buffer.type}}, weights);
   }
   for (const Launch& launch : program.launches) {
-    in_place("launch " + in_quotes(launch.name),
-             [&] { check_launch(launch, program, plan.kernels); });
+    with_error_context("launch " + in_quotes(launch.name),
+                       [&] { check_launch(launch, program, plan.kernels); });
   }
 }
 
@@ -179,13 +179,13 @@ void verify(const Plan& plan) {
       fail("the kernel {} has no C name.", in_quotes(kernel.name));
   }
   if (const std::optional<LanguageModel>& model = plan.language_model)
-    in_place("language_model", [&] { check_language_model(*model, plan.inputs); });
-  const Types weights = in_place("weights", [&] { return check_weights(plan.weights); });
+    with_error_context("language_model", [&] { check_language_model(*model, plan.inputs); });
+  const Types weights = with_error_context("weights", [&] { return check_weights(plan.weights); });
   Types inputs;
   for (const Declared& input : plan.inputs) inputs.try_emplace(input.name, input.type);
   for (const Program& program : plan.programs)
-    in_place("program " + in_quotes(program.name),
-             [&] { check_program(plan, program, inputs, weights); });
+    with_error_context("program " + in_quotes(program.name),
+                       [&] { check_program(plan, program, inputs, weights); });
 }
 
 }  // namespace tinyfuse

@@ -91,8 +91,8 @@ const Value& look_up(const Values& values, const std::string& name) {
 }
 
 Values read_config(const Json& graph, const GraphSource& source) {
-  const Json config =
-      in_place("config.json", [&] { return parse_checkpoint_config(graph, source.config); });
+  const Json config = with_error_context(
+      "config.json", [&] { return parse_checkpoint_config(graph, source.config); });
   Values values;
   for (const auto& [name, written] : graph.object_at("config")) {
     check_identifier(name, /*allow_dots=*/true);
@@ -114,7 +114,7 @@ Values read_config(const Json& graph, const GraphSource& source) {
   }
   const Lookup lookup = [&](const std::string& name) { return look_up(values, name); };
   for (const auto& member : graph.object_at("let")) {
-    in_place("let " + in_quotes(member.key), [&] {
+    with_error_context("let " + in_quotes(member.key), [&] {
       check_identifier(member.key);
       if (values.contains(member.key)) fail("a config value has this name. Rename one of them.");
       values.emplace(member.key, value_of(member.value, "it", lookup));

@@ -307,7 +307,7 @@ Value literal_value(const Json& json, std::string_view what) {
   if (const auto* integer = json.get_if<int64_t>()) return *integer;
   if (const auto* number = json.get_if<double>()) return *number;
   if (const auto* text = json.get_if<std::string>()) {
-    in_place(std::string(what), [&] { check_length(*text); });
+    with_error_context(std::string(what), [&] { check_length(*text); });
     return *text;
   }
   if (json.get_if<std::monostate>()) return {};

@@ -29,8 +29,8 @@ void check_count(size_t count, size_t most, std::string_view what) {
 // Each member of the object under `key` is such a part.
 void check_parts(const Json& json, std::string_view key, const std::string& part) {
   for (const Json::Member& member : json.object_at(key)) {
-    in_place(part + " " + in_quotes(member.key),
-             [&] { check_keys(member.value, "it", keys_by_part().at(part)); });
+    with_error_context(part + " " + in_quotes(member.key),
+                       [&] { check_keys(member.value, "it", keys_by_part().at(part)); });
   }
 }
 
@@ -52,7 +52,7 @@ class Checker {
   void check_file(const Json& file) {
     const auto each_function = [&](const auto& check) {
       for (const Json::Member& function : file.object_at("functions"))
-        in_place("function " + in_quotes(function.key), [&] { check(function); });
+        with_error_context("function " + in_quotes(function.key), [&] { check(function); });
     };
     each_function(
         [&](const Json::Member& function) { keys_[function.key] = keys_of_call(function.value); });
@@ -69,7 +69,7 @@ class Checker {
     check_parts(body, "weights", "weight");
     int number = 0;
     for (const Json& node : body.list_at("nodes")) {
-      const std::string out = in_place(fmt::format("node {}", ++number), [&] {
+      const std::string out = with_error_context(fmt::format("node {}", ++number), [&] {
         node.object("it");
         return node.at("out").text("\"out\"");
       });
@@ -85,12 +85,12 @@ class Checker {
   }
 
   void check_node(const Json& node, const std::string& place) const {
-    const std::string op = in_place(place, [&] {
+    const std::string op = with_error_context(place, [&] {
       const std::string& name = node.at("op").text("\"op\"");
       if (keys_.contains(name)) return name;
       fail("unknown op {}. {}", in_quotes(name), suggest(name, keys_of(keys_)));
     });
-    in_place(fmt::format("{} ({})", place, op), [&] {
+    with_error_context(fmt::format("{} ({})", place, op), [&] {
       check_keys(node, "a node", keys_.at(op), "attribute");
       for (const Json& operand : node.list_at("in")) check_operand(operand);
       // A function may have the name of either.

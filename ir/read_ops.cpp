@@ -250,7 +250,7 @@ Range range_when_not_empty(const Size& size) {
 Value Call::attribute(const std::string& name) const {
   const Json* written = json.find(name);
   if (written == nullptr) return {};
-  return in_place(in_quotes(name), [&] { return value_of(*written, "it", lookup); });
+  return with_error_context(in_quotes(name), [&] { return value_of(*written, "it", lookup); });
 }
 
 bool Call::flag(const std::string& name) const {

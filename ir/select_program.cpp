@@ -11,11 +11,12 @@ namespace tinyfuse {
 namespace {
 
 std::optional<Selection> first_to_serve(const Plan& plan, Role role, const Bindings& sizes,
-                                        Schedule schedule = Schedule::automatic) {
+                                        DecodeMode schedule = DecodeMode::automatic) {
   for (size_t i = 0; i < plan.programs.size(); ++i) {
     const Program& program = plan.programs[i];
     const auto holds = [&](const Size& condition) { return evaluate(condition, sizes) >= 0; };
-    if (program.role == role && (schedule == Schedule::automatic || schedule == program.schedule) &&
+    if (program.role == role &&
+        (schedule == DecodeMode::automatic || schedule == program.schedule) &&
         std::all_of(program.conditions.begin(), program.conditions.end(), holds)) {
       return Selection{static_cast<int>(i), sizes};
     }
@@ -75,14 +76,14 @@ Selection select_forward(const Plan& plan, const Bindings& sizes, Role role) {
 }
 
 Selection select_step(const Plan& plan, Bindings sizes, int64_t length,
-                      std::optional<Schedule> schedule) {
+                      std::optional<DecodeMode> schedule) {
   const LanguageModel& model = plan.language_model.value();
   const int64_t tokens = sizes.at(step::kTokens);
   check_bounds(step::kBatch, sizes.at(step::kBatch), {1, model.max_batch});
   check_bounds(step::kTokens, tokens, {1, model.capacity - length});
   if (tokens == 1) {
     sizes[step::kContext] = model.capacity;
-    for (const Schedule wanted : {schedule.value_or(plan.schedule), Schedule::automatic}) {
+    for (const DecodeMode wanted : {schedule.value_or(plan.schedule), DecodeMode::automatic}) {
       if (auto selection = first_to_serve(plan, Role::decode, sizes, wanted)) return *selection;
     }
   }
@@ -134,9 +135,9 @@ Selection select_call(const Plan& plan, std::optional<Role> role, const Bindings
   return selection;
 }
 
-void set_schedule(Plan& plan, Schedule schedule) {
+void set_schedule(Plan& plan, DecodeMode schedule) {
   plan.schedule = schedule;
-  if (schedule != Schedule::persistent) return;
+  if (schedule != DecodeMode::persistent) return;
   const auto refuse = [](const std::string& why) {
     fail("--schedule persistent cannot be met: {}. Leave the option out.", why);
   };
@@ -153,14 +154,15 @@ std::string_view name_of(Role role) {
   return kNames[static_cast<int>(role)];
 }
 
-std::string_view name_of(Schedule schedule) {
-  return schedule == Schedule::automatic  ? "auto"
-         : schedule == Schedule::launches ? "launches"
-                                          : "persistent";
+std::string_view name_of(DecodeMode schedule) {
+  return schedule == DecodeMode::automatic  ? "auto"
+         : schedule == DecodeMode::launches ? "launches"
+                                            : "persistent";
 }
 
-std::optional<Schedule> find_schedule(std::string_view name) {
-  for (const Schedule schedule : {Schedule::automatic, Schedule::launches, Schedule::persistent}) {
+std::optional<DecodeMode> find_schedule(std::string_view name) {
+  for (const DecodeMode schedule :
+       {DecodeMode::automatic, DecodeMode::launches, DecodeMode::persistent}) {
     if (name == name_of(schedule)) return schedule;
   }
   return std::nullopt;

@@ -30,7 +30,7 @@ Selection select_forward(const Plan& plan, const Bindings& sizes, Role role = Ro
 // row takes a decode program if there is one. Its context is the capacity, so it can be replayed.
 // It has the plan's schedule, or `schedule` if that is given, where there is a choice.
 Selection select_step(const Plan& plan, Bindings sizes, int64_t length,
-                      std::optional<Schedule> schedule = std::nullopt);
+                      std::optional<DecodeMode> schedule = std::nullopt);
 
 // How many full contexts set the limit on the tokens of one prefill, in a batch of `size` texts.
 int64_t contexts_in_a_prefill(const LanguageModel& model, int64_t size);
@@ -41,10 +41,10 @@ int64_t contexts_in_a_prefill(const LanguageModel& model, int64_t size);
 Selection select_call(const Plan& plan, std::optional<Role> role, const Bindings& dims);
 
 // Throws an Error that says why, if no decode step can have that schedule.
-void set_schedule(Plan& plan, Schedule schedule);
+void set_schedule(Plan& plan, DecodeMode schedule);
 std::string_view name_of(Role role);
-std::string_view name_of(Schedule schedule);  // as --schedule spells it
-std::optional<Schedule> find_schedule(std::string_view name);
+std::string_view name_of(DecodeMode schedule);  // as --schedule spells it
+std::optional<DecodeMode> find_schedule(std::string_view name);
 
 // The symbols that a user may set: those of the inputs, and for a cache, batch and tokens. Throws
 // an Error that lists them if `dims` has another.

@@ -14,9 +14,10 @@ constexpr const char* kDisabled = "Fusion is disabled, so each op has a kernel."
 
 class Boundary {
  public:
-  Boundary(const Layout& layout, const Fusion& fusion, int group, const FusionOptions& options)
-      : layout_(layout),
-        graph_(layout.graph),
+  Boundary(const TemplateChoices& choices, const Fusion& fusion, int group,
+           const FusionOptions& options)
+      : choices_(choices),
+        graph_(choices.graph),
         fusion_(fusion),
         options_(options),
         group_(fusion.groups[group]),
@@ -82,7 +83,7 @@ class Boundary {
       return fmt::format("It sums along a whole axis of {}, which {} makes a tile at a time.",
                          value, product_name());
     }
-    const Template& chosen = *layout_.templates.at(group_.starter);
+    const Template& chosen = *choices_.templates.at(group_.starter);
     if (chosen.operand_alignment > 0) {
       return fmt::format(
           "Tensor cores take their tiles straight from memory, so {} is stored first.", value);
@@ -92,7 +93,7 @@ class Boundary {
       return fmt::format("Each block would make {} for itself, but {} is needed elsewhere too.",
                          value, quoted(graph_[maker().also_stored]));
     }
-    if (layout_.must_store[source_])
+    if (choices_.must_store[source_])
       return fmt::format("{} must be stored anyway, so this reads it from memory.", value);
     return fmt::format("{} is computed once and stored, not again for each tile that reads it.",
                        value);
@@ -120,9 +121,9 @@ class Boundary {
   }
 
   std::string of_map() const {
-    const char* need = is_output(graph_, group_.starter)    ? "is an output"
-                       : starter_.op == Op::cache_write     ? "goes to the cache"
-                       : layout_.must_store[group_.starter] ? "must be in memory for its reader"
+    const char* need = is_output(graph_, group_.starter)     ? "is an output"
+                       : starter_.op == Op::cache_write      ? "goes to the cache"
+                       : choices_.must_store[group_.starter] ? "must be in memory for its reader"
                        : !options_.recomputes ? "is stored, not computed in its readers"
                                               : "costs too much to compute in its readers";
     if (source_ < 0)
@@ -132,7 +133,7 @@ class Boundary {
                        quoted(starter_), need, source_name());
   }
 
-  const Layout& layout_;
+  const TemplateChoices& choices_;
   const Graph& graph_;
   const Fusion& fusion_;
   const FusionOptions& options_;
@@ -144,9 +145,9 @@ class Boundary {
 
 }  // namespace
 
-std::string explain_boundary(const Layout& layout, const Fusion& fusion, int group,
+std::string explain_boundary(const TemplateChoices& choices, const Fusion& fusion, int group,
                              const FusionOptions& options) {
-  return Boundary(layout, fusion, group, options).explain();
+  return Boundary(choices, fusion, group, options).explain();
 }
 
 }  // namespace tinyfuse

@@ -8,7 +8,7 @@
 namespace tinyfuse {
 
 // A sentence on why a group's kernel is not part of the one that makes its input.
-std::string explain_boundary(const Layout& layout, const Fusion& fusion, int group,
+std::string explain_boundary(const TemplateChoices& choices, const Fusion& fusion, int group,
                              const FusionOptions& options);
 
 }  // namespace tinyfuse

@@ -36,7 +36,7 @@ double serial_trips(const Kernel& kernel, const Launch& launch, const Bindings& 
 double predict_microseconds(const Program& program, const std::vector<Kernel>& kernels,
                             const CardCosts& costs) {
   const Bindings& sizes = program.typical;
-  const bool is_staged = program.schedule == Schedule::persistent;
+  const bool is_staged = program.schedule == DecodeMode::persistent;
   const std::vector<Launch>& parts = is_staged ? program.launches[0].stages : program.launches;
   const double wait =
       costs.wait + costs.wait_per_row * static_cast<double>(sizes.at(step::kBatch) - 1);

@@ -15,13 +15,13 @@ namespace {
 
 int per_packet(DType dtype) { return 16 / size_of(dtype); }
 
-std::optional<Strided> as_strided(const Layout& layout, const Operand& operand) {
-  const Graph& graph = layout.graph;
+std::optional<Strided> as_strided(const TemplateChoices& choices, const Operand& operand) {
+  const Graph& graph = choices.graph;
   const Size matrix = Size::index(variable::kMatrix, element_count(operand.batch_shape(graph)));
   const Size row = Size::index(variable::kRow, operand.rows(graph));
   const Size column = Size::index(variable::kColumn, operand.columns(graph));
   Element element{operand.node, operand.index(graph, matrix, row, column)};
-  while (!layout.is_copy[element.node]) {
+  while (!choices.is_copy[element.node]) {
     const Node& node = graph[element.node];
     if (node.op != Op::view &&
         (node.op != Op::gather || graph[node.inputs[0]].op != Op::cache_write))
@@ -45,7 +45,7 @@ class Chooser {
           TemplateLimits limits)
       : templates_(templates), target_(target), typical_(typical), limits_(limits) {}
 
-  Layout run(Graph source) {
+  TemplateChoices run(Graph source) {
     const std::vector<bool> is_read_in_part = find_gathers_read_in_part(source);
     graph().nodes.reserve(source.size() + source.outputs.size());
     std::vector<NodeId> new_ids;
@@ -69,25 +69,25 @@ class Chooser {
                   .source_op = "copy",
                   .map = identity_index(graph()[id].shape())});
       }
-      layout_.must_store[id] = true;
+      choices_.must_store[id] = true;
       graph().outputs.push_back({output.name, id});
     }
-    return std::move(layout_);
+    return std::move(choices_);
   }
 
  private:
-  Graph& graph() { return layout_.graph; }
+  Graph& graph() { return choices_.graph; }
 
   NodeId add(Node node) {
-    layout_.must_store.push_back(node.op == Op::cache_write);
-    layout_.is_copy.push_back(false);
+    choices_.must_store.push_back(node.op == Op::cache_write);
+    choices_.is_copy.push_back(false);
     graph().nodes.push_back(std::move(node));
     return graph().size() - 1;
   }
 
   NodeId add_stored(Node node) {
     const NodeId id = add(std::move(node));
-    layout_.must_store[id] = true;
+    choices_.must_store[id] = true;
     return id;
   }
 
@@ -149,14 +149,14 @@ class Chooser {
     const int axis = node.type.rank() - 3;
     const int64_t heads = axis < 0 ? 1 : node.shape()[axis].constant().value_or(1);
     const int64_t repeats = repeats_along(node, axis, heads);
-    if (repeats == 1 || as_strided(layout_, {values, axis + 1})) return values;
+    if (repeats == 1 || as_strided(choices_, {values, axis + 1})) return values;
     Node distinct = node;
     distinct.type.shape[axis] = heads / repeats;
     Index first_of_group = identity_index(distinct.shape());
     first_of_group[axis] = first_of_group[axis] * repeats;
     distinct.map = apply_map(node.map, first_of_group);
     node.inputs = {add(std::move(distinct))};
-    layout_.is_copy[node.inputs[0]] = true;
+    choices_.is_copy[node.inputs[0]] = true;
     node.map = identity_index(node.shape());
     node.map[axis] = floor_div(node.map[axis], repeats);
     return add(std::move(node));
@@ -164,17 +164,17 @@ class Chooser {
 
   // Whether the operand can be read where it is. If so, that place is kept in memory.
   bool read_in_place(const Operand& operand, int aligned_bytes) {
-    const auto strided = as_strided(layout_, operand);
+    const auto strided = as_strided(choices_, operand);
     const int elements = std::max(aligned_bytes / size_of(graph()[operand.node].type.dtype), 1);
     if (!strided || !strided->is_aligned(elements)) return false;
-    layout_.must_store[strided->source] = true;
-    layout_.places.insert_or_assign(operand, *strided);
+    choices_.must_store[strided->source] = true;
+    choices_.places.insert_or_assign(operand, *strided);
     return true;
   }
 
   // Stores `copy`, which is the operand or lies behind it, and reads the operand from there.
   void read_from_copy(const Operand& operand, NodeId copy) {
-    layout_.is_copy[copy] = true;
+    choices_.is_copy[copy] = true;
     if (!read_in_place(operand, 1))
       internal_error("operand \"{}\" is not strided", graph()[operand.node].name);
   }
@@ -189,7 +189,7 @@ class Chooser {
   // Whether the operand is one whole weight, with each column's K elements side by side.
   bool is_whole_weight(const Operand& right) {
     const Size depth = right.columns(graph());
-    const auto weight = as_strided(layout_, right);
+    const auto weight = as_strided(choices_, right);
     if (right.batch_axes != 0 || !weight) return false;
     const Node& stored = graph()[behind_dequantizing(graph(), weight->source)];
     return stored.op == Op::weight && provably_multiple(depth, per_packet(stored.type.dtype)) &&
@@ -214,13 +214,13 @@ class Chooser {
       }
     }
     const NodeId id = add(std::move(node));
-    layout_.templates[id] = chosen;
+    choices_.templates[id] = chosen;
     return id;
   }
 
   // Whether the operand's matrices are those of a cache.
   bool is_whole_cache(const Operand& operand) {
-    const auto strided = as_strided(layout_, operand);
+    const auto strided = as_strided(choices_, operand);
     if (!strided || graph()[strided->source].op != Op::cache_write) return false;
     const Shape& shape = graph()[strided->source].shape();
     return strided->row_stride == shape.back() &&
@@ -244,7 +244,7 @@ class Chooser {
     for (const Operand& operand : operands) {
       if (!read_in_place(operand, chosen->operand_alignment)) read_from_copy(operand, operand.node);
     }
-    layout_.templates[id] = chosen;
+    choices_.templates[id] = chosen;
     return id;
   }
 
@@ -252,7 +252,7 @@ class Chooser {
   const Target& target_;
   const Bindings& typical_;
   TemplateLimits limits_;
-  Layout layout_;
+  TemplateChoices choices_;
 };
 
 }  // namespace
@@ -272,18 +272,19 @@ bool has_few_rows(const Size& rows, const TensorType& weight, const Target& targ
          few_rows_shared_bytes(in_block, row_bytes, most_groups) <= target.max_shared_bytes();
 }
 
-std::string to_string(const Layout& layout) {
-  std::string text = to_string(layout.graph);
-  for (const auto& [id, chosen] : layout.templates)
+std::string to_string(const TemplateChoices& choices) {
+  std::string text = to_string(choices.graph);
+  for (const auto& [id, chosen] : choices.templates)
     text += fmt::format("template %{} = {}\n", id, chosen->function);
-  for (NodeId id = 0; id < layout.graph.size(); ++id) {
-    if (layout.must_store[id] && !is_leaf(layout.graph[id])) text += fmt::format("store %{}\n", id);
+  for (NodeId id = 0; id < choices.graph.size(); ++id) {
+    if (choices.must_store[id] && !is_leaf(choices.graph[id]))
+      text += fmt::format("store %{}\n", id);
   }
   return text;
 }
 
-Layout choose_templates(Graph graph, const TemplateSet& templates, const Target& target,
-                        const Bindings& typical, const TemplateLimits& limits) {
+TemplateChoices choose_templates(Graph graph, const TemplateSet& templates, const Target& target,
+                                 const Bindings& typical, const TemplateLimits& limits) {
   return Chooser(templates, target, typical, limits).run(std::move(graph));
 }
 

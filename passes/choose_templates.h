@@ -48,7 +48,7 @@ struct Strided {
   }
 };
 
-struct Layout {
+struct TemplateChoices {
   Graph graph;  // with the copies and checks that its kernels need
   std::map<NodeId, const Template*> templates;
   std::vector<bool> must_store;
@@ -56,7 +56,8 @@ struct Layout {
   std::map<Operand, Strided> places;  // of the operands that templates read in place
 };
 
-std::string to_string(const Layout& layout);  // the graph, then each template and stored node
+std::string to_string(
+    const TemplateChoices& choices);  // the graph, then each template and stored node
 
 // What rules some templates out, besides the target.
 struct TemplateLimits {
@@ -67,7 +68,7 @@ struct TemplateLimits {
   bool whole_f32 = false;
 };
 
-Layout choose_templates(Graph graph, const TemplateSet& templates, const Target& target,
-                        const Bindings& typical, const TemplateLimits& limits = {});
+TemplateChoices choose_templates(Graph graph, const TemplateSet& templates, const Target& target,
+                                 const Bindings& typical, const TemplateLimits& limits = {});
 
 }  // namespace tinyfuse

@@ -40,13 +40,13 @@ struct ProgramState {
   const std::optional<LanguageModel>& language;
   TileChooser tiles;
   FusionOptions fusing;
-  Layout layout;
+  TemplateChoices choices;
   Fusion fusion;
   std::optional<ProgramDraft> draft;
   std::vector<ScheduledKernel> scheduled;
   std::vector<Kernel> kernels;
 
-  bool is_persistent() const { return header.schedule == Schedule::persistent; }
+  bool is_persistent() const { return header.schedule == DecodeMode::persistent; }
 };
 
 // What a pass works on.
@@ -124,15 +124,15 @@ void run_templates(Unit& unit) {
   const TemplateLimits limits{
       .only_tiles = unit.role == Role::score,
       .whole_f32 = program.language || !nodes_of(unit.graph, Op::matmul).empty()};
-  program.layout = choose_templates(std::move(unit.graph), templates_for(program.header.schedule),
-                                    unit.options.target, program.header.typical, limits);
+  program.choices = choose_templates(std::move(unit.graph), templates_for(program.header.schedule),
+                                     unit.options.target, program.header.typical, limits);
 }
 
 void run_schedule(Unit& unit) {
   ProgramState& program = *unit.program;
-  const Graph& graph = program.layout.graph;
+  const Graph& graph = program.choices.graph;
   ProgramDraft& draft = program.draft.emplace(
-      ProgramDraft{program.layout, program.fusion, unit.options.target, program.tiles,
+      ProgramDraft{program.choices, program.fusion, unit.options.target, program.tiles,
                    program.header, unit.options.runs("vectorise")});
   draft.program.typical[kMultiprocessors] = kTypicalMultiprocessors;
   for (const Output& output : graph.outputs) draft.output_names[output.node] = output.name;
@@ -197,11 +197,11 @@ std::span<const Pass> all_passes() {
        }},
       {{"templates", "Picks a template for each matmul and attention"},
        program, always, run_templates,
-       [](const Unit& it) { return to_string(it.program->layout); }},
+       [](const Unit& it) { return to_string(it.program->choices); }},
       {{"fuse", "Groups nodes into kernels", kOptional},
        program, always,
-       [](Unit& it) { it.program->fusion = fuse(it.program->layout, it.program->fusing); },
-       [](const Unit& it) { return to_string(it.program->layout, it.program->fusion); }},
+       [](Unit& it) { it.program->fusion = fuse(it.program->choices, it.program->fusing); },
+       [](const Unit& it) { return to_string(it.program->choices, it.program->fusion); }},
       {{"recompute", "Part of fuse: computes a cheap value again in each reader", kOptional}},
       {{"schedule", "Picks tiles, and turns each group into scalar instructions"},
        program, always, run_schedule, print_distinct},
@@ -303,7 +303,7 @@ std::variant<ScheduledProgram, std::string> schedule_program(
   if (!unit.obstacle.empty()) return unit.obstacle;
   std::erase_if(state.tiles.choices, [](const TileChoice& choice) { return choice.tiles.empty(); });
   return ScheduledProgram{source, std::move(state.draft.value().program), std::move(state.kernels),
-                          std::move(state.layout.graph), std::move(state.tiles.choices)};
+                          std::move(state.choices.graph), std::move(state.tiles.choices)};
 }
 
 Compilation compile(const Graph& source, const CompileOptions& options) {

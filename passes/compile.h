@@ -23,7 +23,7 @@ struct CompileOptions {
   int64_t max_batch = 1;       // for a language model
   std::optional<int64_t> max_context;
   std::set<std::string> disabled;  // names from optional_passes()
-  Schedule schedule = Schedule::automatic;
+  DecodeMode schedule = DecodeMode::automatic;
   bool quantized = false;
   TileSettings tiles;
   int64_t multiprocessors = kTypicalMultiprocessors;  // of the card that tiles are chosen for

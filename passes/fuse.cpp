@@ -44,9 +44,9 @@ int size_of_code(const Node& node) {
 
 class Fuser {
  public:
-  Fuser(const Layout& layout, const FusionOptions& options)
-      : layout_(layout),
-        graph_(layout.graph),
+  Fuser(const TemplateChoices& choices, const FusionOptions& options)
+      : choices_(choices),
+        graph_(choices.graph),
         enabled_(options.joins),
         recomputes_(options.recomputes),
         users_(users_of(graph_)),
@@ -70,10 +70,10 @@ class Fuser {
         fusion_.group_of[id] = kNoGroup;
       }
     }
-    for (const auto& [matmul, chosen] : layout_.templates) {
+    for (const auto& [matmul, chosen] : choices_.templates) {
       if (recomputes_ && chosen->takes_prologue) take_prologue(matmul);
     }
-    reduce_in_tiles(layout_, fusion_);
+    reduce_in_tiles(choices_, fusion_);
     return std::move(fusion_);
   }
 
@@ -97,7 +97,7 @@ class Fuser {
       const Node& node = graph_[id];
       in_attention_[id] =
           (is_elementwise(node) || node.op == Op::scores || node.op == Op::gather) &&
-          !layout_.must_store[id] && std::all_of(users_[id].begin(), users_[id].end(), is_inside);
+          !choices_.must_store[id] && std::all_of(users_[id].begin(), users_[id].end(), is_inside);
     }
   }
 
@@ -133,7 +133,7 @@ class Fuser {
     if (node.op == Op::reduce) return visit_reduction(id);
     const bool computes = is_elementwise(node) || node.op == Op::gather || node.op == Op::concat;
     const bool needs_place =
-        layout_.must_store[id] ||
+        choices_.must_store[id] ||
         (computes && (!enabled_ || size_[id] > kLargestLoose || cost_[id] > affordable_cost(id)));
     if (!needs_place && !is_elementwise(node)) return;
     if (enabled_ && try_join(id, latest_[id])) return;
@@ -293,14 +293,14 @@ class Fuser {
   bool is_better_loose(NodeId id) const {
     const Node& node = graph_[id];
     const int group = group_of(id);
-    if (group == kNoGroup || !is_elementwise(node) || layout_.must_store[id]) return false;
+    if (group == kNoGroup || !is_elementwise(node) || choices_.must_store[id]) return false;
     if (node.op == Op::pointwise && info_of(node.function).cost > 2) return false;
     if (has_reader(id, [&](int reader) { return reader == group || reader == kNoGroup; }))
       return false;
     return std::all_of(node.inputs.begin(), node.inputs.end(), [&](NodeId input) {
       if (graph_[input].op == Op::constant) return true;
       return group_of(input) == group &&
-             (layout_.must_store[input] ||
+             (choices_.must_store[input] ||
               size_of(graph_[input].type.dtype) < size_of(node.type.dtype) ||
               has_reader(
                   input, [&](int reader) { return reader != group; }, id));
@@ -325,7 +325,7 @@ class Fuser {
     if (shares_rows && range_of(rows.domain.back()).max > kLongestShared) return;
     for (const NodeId member : rows.members) {
       const auto is_outside = [&](int reader) { return reader != source; };
-      if (layout_.must_store[member] ||
+      if (choices_.must_store[member] ||
           has_reader(member, is_outside, member == left ? matmul : -1)) {
         rows.also_stored = member;
         return;
@@ -335,7 +335,7 @@ class Fuser {
     fusion_.groups[group_of(matmul)].prologue = source;
   }
 
-  const Layout& layout_;
+  const TemplateChoices& choices_;
   const Graph& graph_;
   bool enabled_;
   bool recomputes_;
@@ -365,14 +365,14 @@ std::vector<Placement> by_side(const Group& group, const Placement& placement) {
   return sides;
 }
 
-Fusion fuse(const Layout& layout, const FusionOptions& options) {
-  return Fuser(layout, options).run();
+Fusion fuse(const TemplateChoices& choices, const FusionOptions& options) {
+  return Fuser(choices, options).run();
 }
 
-std::string to_string(const Layout& layout, const Fusion& fusion) {
+std::string to_string(const TemplateChoices& choices, const Fusion& fusion) {
   constexpr std::array<std::string_view, 3> kKinds = {"map", "rows", "product"};
   std::string text =
-      to_string(layout.graph) + "# A node in no group is computed by each that reads it.\n";
+      to_string(choices.graph) + "# A node in no group is computed by each that reads it.\n";
   for (size_t i = 0; i < fusion.groups.size(); ++i) {
     const Group& group = fusion.groups[i];
     if (group.members.empty()) continue;

@@ -46,8 +46,9 @@ struct FusionOptions {
   bool recomputes = true;  // or else a value that would be computed more than once is stored
 };
 
-Fusion fuse(const Layout& layout, const FusionOptions& options);
+Fusion fuse(const TemplateChoices& choices, const FusionOptions& options);
 
-std::string to_string(const Layout& layout, const Fusion& fusion);  // each group and its members
+std::string to_string(const TemplateChoices& choices,
+                      const Fusion& fusion);  // each group and its members
 
 }  // namespace tinyfuse

@@ -64,7 +64,7 @@ int ProgramDraft::add_buffer(Buffer buffer) {
 
 int ProgramDraft::buffer_of(NodeId id) {
   if (const auto found = buffers.find(id); found != buffers.end()) return found->second;
-  const Graph& graph = layout.graph;
+  const Graph& graph = choices.graph;
   const Node& node = graph[id];
   Buffer buffer{.name = node.name, .type = node.type, .node = id};
   if (node.op == Op::input) buffer.storage = Storage::input;
@@ -78,7 +78,7 @@ int ProgramDraft::buffer_of(NodeId id) {
 
 KernelBuilder::KernelBuilder(ProgramDraft& draft, const Template& origin)
     : draft(draft),
-      graph(draft.layout.graph),
+      graph(draft.choices.graph),
       kernel{.kind = std::string(origin.kind),
              .tier = origin.tier,
              .origin = &origin,

@@ -16,7 +16,7 @@ namespace tinyfuse {
 // A program whose kernels are being built, last first. A member of a group gets a buffer when a
 // later kernel loads it, so by the time its own kernel is built it is known whether to store it.
 struct ProgramDraft {
-  const Layout& layout;
+  const TemplateChoices& choices;
   const Fusion& fusion;
   const Target& target;
   TileChooser& tiles;
@@ -31,7 +31,7 @@ struct ProgramDraft {
   int buffer_of(NodeId node);
   int add_buffer(Buffer buffer);  // one of a name, unless it is in the arena
   int fault_flag() { return add_buffer({"$fault", Storage::fault, {DType::i32, {}}}); }
-  bool is_stored(NodeId node) const { return layout.must_store[node] || buffers.contains(node); }
+  bool is_stored(NodeId node) const { return choices.must_store[node] || buffers.contains(node); }
   int64_t typical(const Size& size) const { return evaluate(size, program.typical); }
 };
 

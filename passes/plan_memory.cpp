@@ -66,7 +66,7 @@ void plan_memory(Program& program) {
     program.arena_bytes = program.arena_bytes + aligned(slot.bytes);
   }
   for (const auto& [buffer, slot] : slot_of) program.buffers[buffer].offset = offsets[slot];
-  if (program.schedule == Schedule::persistent) plan_exchange(program);
+  if (program.schedule == DecodeMode::persistent) plan_exchange(program);
 }
 
 }  // namespace tinyfuse

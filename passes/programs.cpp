@@ -59,7 +59,7 @@ class PlanBuilder {
   void add_decode(Program program, const SharedGraph& graph) {
     std::vector<ScheduledProgram> both;
     both.push_back(std::get<ScheduledProgram>(schedule(program, graph)));
-    program.schedule = Schedule::persistent;
+    program.schedule = DecodeMode::persistent;
     program.name = "persistent " + program.name;
     const auto obstacle = persistent_obstacle(options_.target, program.typical.at(step::kBatch));
     auto persistent = obstacle ? *obstacle : schedule(program, graph);

@@ -28,10 +28,10 @@ bool reduces_last_axis(const Group& group) {
 
 class Mover {
  public:
-  Mover(const Layout& layout, Fusion& fusion, const std::vector<std::vector<NodeId>>& users,
-        NodeId matmul)
-      : layout_(layout),
-        graph_(layout.graph),
+  Mover(const TemplateChoices& choices, Fusion& fusion,
+        const std::vector<std::vector<NodeId>>& users, NodeId matmul)
+      : choices_(choices),
+        graph_(choices.graph),
         fusion_(fusion),
         users_(users),
         matmul_(matmul),
@@ -98,13 +98,13 @@ class Mover {
 
   // Whether a member of the product must be stored for the rest of the program.
   bool outlives(NodeId id) const {
-    return layout_.must_store[id] || std::ranges::any_of(readers_of(id), [&](int group) {
+    return choices_.must_store[id] || std::ranges::any_of(readers_of(id), [&](int group) {
              return group != product_ && group != reader_;
            });
   }
 
   bool is_read_elsewhere(NodeId id) const {
-    return layout_.must_store[id] || std::ranges::any_of(users_[id], [&](NodeId user) {
+    return choices_.must_store[id] || std::ranges::any_of(users_[id], [&](NodeId user) {
              const int group = fusion_.group_of[user];
              return group == kNoGroup ? graph_[user].op != Op::view || is_read_elsewhere(user)
                                       : group != reader_;
@@ -148,7 +148,7 @@ class Mover {
     return (group == kNoGroup || group == product_) && has_operands(id, index);
   }
 
-  const Layout& layout_;
+  const TemplateChoices& choices_;
   const Graph& graph_;
   Fusion& fusion_;
   const std::vector<std::vector<NodeId>>& users_;
@@ -160,9 +160,9 @@ class Mover {
 
 class RowValues {
  public:
-  RowValues(const Layout& layout, Fusion& fusion, const std::vector<std::vector<NodeId>>& users,
-            NodeId matmul)
-      : layout_(layout), graph_(layout.graph), fusion_(fusion), users_(users), matmul_(matmul) {}
+  RowValues(const TemplateChoices& choices, Fusion& fusion,
+            const std::vector<std::vector<NodeId>>& users, NodeId matmul)
+      : choices_(choices), graph_(choices.graph), fusion_(fusion), users_(users), matmul_(matmul) {}
 
   void run() {
     Group& product = fusion_.groups[fusion_.group_of[matmul_]];
@@ -199,7 +199,7 @@ class RowValues {
     const auto is_inside = [&](NodeId id) { return fusion_.group_of[id] == source; };
     std::set<NodeId> kept;
     for (const NodeId id : fusion_.groups[source].members) {
-      if (layout_.must_store[id]) return {};
+      if (choices_.must_store[id]) return {};
       for (const NodeId user : users_[id]) {
         if (is_inside(user)) continue;
         const Node& view = graph_[user];
@@ -216,7 +216,7 @@ class RowValues {
     return {kept.begin(), kept.end()};
   }
 
-  const Layout& layout_;
+  const TemplateChoices& choices_;
   const Graph& graph_;
   Fusion& fusion_;
   const std::vector<std::vector<NodeId>>& users_;
@@ -245,12 +245,12 @@ Index sum_in_part(const Group& rows, const Node& matmul) {
   return at;
 }
 
-void reduce_in_tiles(const Layout& layout, Fusion& fusion) {
-  const std::vector<std::vector<NodeId>> users = users_of(layout.graph);
-  for (const auto& [id, chosen] : layout.templates) {
-    if (layout.graph[id].op != Op::matmul || chosen->takes_prologue) continue;
-    Mover(layout, fusion, users, id).run();
-    if (chosen->tier != Tier::plain) RowValues(layout, fusion, users, id).run();
+void reduce_in_tiles(const TemplateChoices& choices, Fusion& fusion) {
+  const std::vector<std::vector<NodeId>> users = users_of(choices.graph);
+  for (const auto& [id, chosen] : choices.templates) {
+    if (choices.graph[id].op != Op::matmul || chosen->takes_prologue) continue;
+    Mover(choices, fusion, users, id).run();
+    if (chosen->tier != Tier::plain) RowValues(choices, fusion, users, id).run();
   }
 }
 

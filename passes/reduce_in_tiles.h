@@ -19,6 +19,6 @@ Index point_in_part(const Group& rows);
 Index sum_in_part(const Group& rows, const Node& matmul);
 
 // Sets `epilogue`, or `prologue` and `kept`, on each matmul that can take such a reduction.
-void reduce_in_tiles(const Layout& layout, Fusion& fusion);
+void reduce_in_tiles(const TemplateChoices& choices, Fusion& fusion);
 
 }  // namespace tinyfuse

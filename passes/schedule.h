@@ -18,7 +18,7 @@ std::span<const Template> matmul_stages();
 std::span<const Template> attention_launches();
 std::span<const Template> attention_stages();
 extern const Template kMap, kMapStage, kRows, kRowsStage, kSample, kSampleStage;
-TemplateSet templates_for(Schedule schedule);
+TemplateSet templates_for(DecodeMode schedule);
 
 // A kernel for each group, in launch order. A step of a language model ends with sampling.
 std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft,

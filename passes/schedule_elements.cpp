@@ -67,7 +67,7 @@ ScheduledKernel schedule_map(KernelBuilder& builder, const Group& group) {
   builder.set_size("elements", elements);
   builder.launch.blocks = ceil_div(elements, int64_t{builder.kernel.threads} * width);
   const Node& last = builder.graph[group.members.back()];
-  if (draft.layout.is_copy[group.members.back()] && last.op == Op::view) {
+  if (draft.choices.is_copy[group.members.back()] && last.op == Op::view) {
     builder.launch.notes.emplace_back(
         "It copies an operand whose rows are not contiguous and aligned, as its reader needs.");
   }

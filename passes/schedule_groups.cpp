@@ -6,8 +6,8 @@
 
 namespace tinyfuse {
 
-TemplateSet templates_for(Schedule schedule) {
-  if (schedule == Schedule::persistent)
+TemplateSet templates_for(DecodeMode schedule) {
+  if (schedule == DecodeMode::persistent)
     return {matmul_stages(), attention_stages(), kMapStage, kRowsStage, kSampleStage};
   return {matmul_launches(), attention_launches(), kMap, kRows, kSample};
 }
@@ -29,12 +29,12 @@ std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft,
     const Template& chosen = group.kind == Group::Kind::map ? templates.map
                              : group.kind == Group::Kind::rows
                                  ? templates.rows
-                                 : *draft.layout.templates.at(group.members[0]);
+                                 : *draft.choices.templates.at(group.members[0]);
     KernelBuilder builder(draft, chosen);
     ScheduledKernel made = chosen.schedule(builder, group);
     // Without fusion, a view that a template reads in place has a group with nothing to do.
     if (group.kind == Group::Kind::map && made.kernel.functions[0].body.empty()) continue;
-    made.launch.boundary = explain_boundary(draft.layout, draft.fusion, i, fusing);
+    made.launch.boundary = explain_boundary(draft.choices, draft.fusion, i, fusing);
     scheduled.push_back(std::move(made));
   }
   std::ranges::reverse(scheduled);

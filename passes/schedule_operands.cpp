@@ -101,7 +101,7 @@ void add_part_epilogue(KernelBuilder& kernel, Function epilogue, int team, int w
 }
 
 Strided add_start_function(KernelBuilder& kernel, const Operand& operand, const std::string& name) {
-  const Strided& strided = kernel.draft.layout.places.at(operand);
+  const Strided& strided = kernel.draft.choices.places.at(operand);
   const Graph& graph = kernel.graph;
   FunctionBuilder start(kernel, name + "_start", Function::Form::scalar, {variable::kMatrix},
                         element_count(operand.batch_shape(graph)));

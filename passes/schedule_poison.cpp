@@ -48,7 +48,7 @@ ScheduledKernel schedule_part(ProgramDraft& draft, std::span<const NodeId> outpu
 
 std::vector<ScheduledKernel> schedule_poison(ProgramDraft& draft) {
   if (std::ranges::count(draft.program.buffers, Storage::fault, &Buffer::storage) == 0) return {};
-  const Graph& graph = draft.layout.graph;
+  const Graph& graph = draft.choices.graph;
   std::vector<NodeId> outputs;
   for (const Output& output : graph.outputs) {
     if (is_float(graph[output.node].type.dtype)) outputs.push_back(output.node);

@@ -53,7 +53,7 @@ struct Report {
   std::optional<double> microseconds;  // of the whole call
 
   const Program& program() const { return plan->programs[selection.program]; }
-  bool is_staged() const { return program().schedule == Schedule::persistent; }
+  bool is_staged() const { return program().schedule == DecodeMode::persistent; }
   // The launches, or the stages of a persistent one.
   const std::vector<Entry>& parts() const { return is_staged() ? launches[0].stages : launches; }
 };

@@ -63,7 +63,7 @@ bool is_inside_folder(const std::string& relative) {
 
 std::map<std::string, std::string> read_shard_index(const Path& path) {
   const std::string text = read_text_file(path);
-  return in_place(path.string(), [&] {
+  return with_error_context(path.string(), [&] {
     const Json index = parse_json(text);
     std::map<std::string, std::string> shards;
     for (const auto& [name, value] : index.at("weight_map").object("\"weight_map\"")) {

@@ -89,7 +89,7 @@ BoundProgram Executor::bind(const Program& program, const Bindings& sizes,
                             const CallAddresses& call) {
   const std::vector<cuda::Handle> functions = loaded_->functions_for(program);
   grow(arena_, evaluate(program.arena_bytes, sizes), "intermediate results");
-  if (program.schedule == Schedule::persistent &&
+  if (program.schedule == DecodeMode::persistent &&
       grow(exchange_, evaluate(program.exchange_bytes, sizes), "values between stages")) {
     stream_.zero(exchange_.address(), exchange_.bytes());
   }

@@ -74,7 +74,7 @@ BoundProgram::BoundProgram(const Plan& plan, const Program& program, const Bindi
     const KernelCode& kernel = plan.kernels[launch.kernel];
     BoundLaunch& bound = launches_.emplace_back();
     bound.blocks = narrow(std::max<int64_t>(evaluate(launch.blocks, sizes), 0), launch.blocks);
-    if (bound.blocks == 0 && program.schedule == Schedule::launches) continue;
+    if (bound.blocks == 0 && program.schedule == DecodeMode::launches) continue;
     if (checks_positions(plan, program, launch)) checking_launches_ = launches_.size();
     bound.action = "launch the kernel " + kernel.name;
     bound.function = functions[launch.kernel];
@@ -86,7 +86,7 @@ BoundProgram::BoundProgram(const Plan& plan, const Program& program, const Bindi
     for (Value& value : bound.values) {
       bound.arguments.push_back(std::visit([](auto& held) -> void* { return &held; }, value));
     }
-    if (program.schedule == Schedule::persistent) upload_table(launch, program, sizes, stream);
+    if (program.schedule == DecodeMode::persistent) upload_table(launch, program, sizes, stream);
   }
 }
 

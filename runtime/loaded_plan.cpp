@@ -135,7 +135,7 @@ void LoadedPlan::load_kernels(const std::vector<int>& kernels,
 
 std::vector<cuda::Handle> LoadedPlan::functions_for(const Program& program) {
   const std::lock_guard<std::mutex> lock(functions_mutex_);
-  if (program.schedule == Schedule::persistent && late_cubins_.valid())
+  if (program.schedule == DecodeMode::persistent && late_cubins_.valid())
     load_kernels(late_kernels_, late_cubins_.get());
   const std::vector<int> missing = missing_kernels({&program});
   if (!missing.empty()) load_kernels(missing, cubins_(plan_, missing));

@@ -121,7 +121,7 @@ void check_coverage(std::vector<Claim> claims, int64_t data_bytes) {
 
 Header parse_header(std::string_view text) {
   const std::vector<std::string_view> keys =
-      in_place("its header", [&] { return check_json_extent(text, kMaxHeaderValues); });
+      with_error_context("its header", [&] { return check_json_extent(text, kMaxHeaderValues); });
   Header header = Header::parse(text, nullptr, false);
   // The parser takes a NUL for the end of the text.
   if (!header.is_object() || text.find('\0') != std::string_view::npos)
@@ -173,7 +173,7 @@ StoredTensors read_header(const std::shared_ptr<const InputFile>& file) {
   for (const auto& item : header.items()) {
     if (item.key() == kMetadata) continue;
     StoredTensor tensor{file, item.key()};
-    claims.push_back(in_place(fmt::format("tensor \"{}\"", item.key()), [&] {
+    claims.push_back(with_error_context(fmt::format("tensor \"{}\"", item.key()), [&] {
       return read_entry(item.key(), item.value(), data_bytes, tensor);
     }));
     tensor.offset = data_start + claims.back().begin;
@@ -189,7 +189,7 @@ StoredTensors read_header(const std::shared_ptr<const InputFile>& file) {
 
 StoredTensors open_safetensors(const Path& path) {
   const auto file = std::make_shared<const InputFile>(path);
-  return in_place(path.string(), [&] { return read_header(file); });
+  return with_error_context(path.string(), [&] { return read_header(file); });
 }
 
 TensorType StoredTensor::type() const {

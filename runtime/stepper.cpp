@@ -33,7 +33,7 @@ Token token_in(int64_t record) {
   return {static_cast<int32_t>(record), std::bit_cast<float>(static_cast<int32_t>(record >> 32))};
 }
 
-Stepper::Stepper(Executor& executor, Schedule schedule, Note note)
+Stepper::Stepper(Executor& executor, DecodeMode schedule, Note note)
     : executor_(executor),
       model_(executor.plan().language_model.value()),
       schedule_(schedule),
@@ -103,7 +103,7 @@ const Stepper::BoundStep& Stepper::bound_step(const Selection& selection) {
   BoundProgram bound = executor_.bind(program, selection.sizes, call_);
   if (std::exchange(epoch_, executor_.epoch()) != executor_.epoch()) bound_.clear();
   CudaGraph graph;
-  if (program.role == Role::decode && program.schedule == Schedule::launches)
+  if (program.role == Role::decode && program.schedule == DecodeMode::launches)
     graph = stream.capture([&] { bound.launch(stream); });
   return bound_.emplace(key, BoundStep{std::move(bound), graph}).first->second;
 }
@@ -120,7 +120,7 @@ int64_t Stepper::enqueue(const StepShape& shape, int64_t most_steps,
   }
   selection.sizes[step::kContext] = model_.capacity;  // so that it serves any length
   const BoundStep& bound = bound_step(selection);
-  if (program.schedule == Schedule::launches) {
+  if (program.schedule == DecodeMode::launches) {
     bound.graph.executable ? stream.replay(bound.graph) : bound.program.launch(stream);
     return 1;
   }
@@ -129,9 +129,9 @@ int64_t Stepper::enqueue(const StepShape& shape, int64_t most_steps,
     bound.program.launch_steps(stream, static_cast<int32_t>(steps));
     return steps;
   } catch (const NotCoResident& refusal) {
-    if (schedule_ == Schedule::persistent) fail("{}. Give --schedule launches.", refusal.what());
+    if (schedule_ == DecodeMode::persistent) fail("{}. Give --schedule launches.", refusal.what());
     note_(fmt::format("decoding with a launch for each stage: {}", refusal.what()));
-    schedule_ = Schedule::launches;
+    schedule_ = DecodeMode::launches;
     return enqueue(shape, 1, like);
   }
 }

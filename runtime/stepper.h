@@ -36,7 +36,7 @@ int64_t padded_width(std::span<const BatchRow> rows, const LanguageModel& model)
 // The ids that it is given must fit the cache. Each call ends with the stream idle.
 class Stepper {
  public:
-  Stepper(Executor& executor, Schedule schedule, Note note);
+  Stepper(Executor& executor, DecodeMode schedule, Note note);
 
   // Adds ids[batch, tokens] to rows that hold `length` tokens. Row i uses cache slot i. Gives the
   // likeliest token after the first row.
@@ -86,7 +86,7 @@ class Stepper {
 
   Executor& executor_;
   const LanguageModel& model_;
-  Schedule schedule_;
+  DecodeMode schedule_;
   Note note_;
   // A batch runs the programs that serve these, whatever its rows are.
   StepShape largest_prefill_;

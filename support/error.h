@@ -26,7 +26,7 @@ template <class... Args>
 
 // Runs `work`, and puts `place` in front of the message of any Error that it throws.
 template <class Work>
-auto in_place(const std::string& place, Work&& work) {
+auto with_error_context(const std::string& place, Work&& work) {
   try {
     return work();
   } catch (const Error& error) {

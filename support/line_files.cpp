@@ -50,7 +50,7 @@ LineReader::LineReader(const Path& path, const std::function<void(std::string_vi
       opened_(status_of(file_)),
       origin_(opened_ ? ::ftello(file_.get()) : 0) {
   const std::string first = read_block(file_.get(), name_);
-  if (check) in_place(name_, [&] { check(first); });
+  if (check) with_error_context(name_, [&] { check(first); });
   if (!opened_) file_ = temporary_copy(first, file_, name_);
   if (opened_ && path != "-") path_ = path;
   rewind();

@@ -17,7 +17,7 @@ constexpr const char* kInPlaceOfGguf =
 std::string read_text(std::FILE* file, const std::string& name, size_t known_size, size_t most) {
   std::string bytes;
   for (std::string block; !(block = read_block(file, name)).empty();) {
-    in_place(name, [&] {
+    with_error_context(name, [&] {
       refuse_gguf(bytes.empty() ? block : "");
       check_file_size(std::max(known_size, bytes.size() + block.size()), most);
       bytes += block;

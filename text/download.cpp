@@ -56,7 +56,8 @@ class ProgressBar {
 // Follows redirects. The reply carries the hub's own headers from the first hop that gave them,
 // since the last hop is often a storage host that knows nothing of commits.
 HttpReply ask_once(const HubSettings& settings, HttpRequest request) {
-  const std::string hub = in_place("HF_ENDPOINT", [&] { return origin_of(settings.endpoint); });
+  const std::string hub =
+      with_error_context("HF_ENDPOINT", [&] { return origin_of(settings.endpoint); });
   request.headers.emplace_back("Accept-Encoding: identity");  // Sizes are those of the file itself.
   const std::vector<std::string> headers = request.headers;
   request.certificates = settings.certificates;

@@ -41,7 +41,7 @@ TokenizerFiles Tokenizer::fetch_files(HubRepo& repo) {
   if (!repo.try_fetch(kWhole)) {
     if (!repo.try_fetch("vocab.json") && repo.update_for({kWhole, "vocab.json"}))
       return fetch_files(repo);
-    in_place("found no tokenizer.json, and looked for the older files", [&] {
+    with_error_context("found no tokenizer.json, and looked for the older files", [&] {
       repo.fetch("vocab.json");
       repo.fetch("merges.txt");
     });

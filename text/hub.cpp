@@ -169,8 +169,8 @@ std::optional<Path> HubRepo::give_out(const std::string& file, std::optional<Pat
 bool HubRepo::update_for(const std::vector<std::string>& files) {
   if (settings_.offline || commit_.empty() || is_commit(revision_)) return false;
   return std::ranges::any_of(files, [&](const std::string& file) {
-    const RemoteFile remote =
-        in_place(name_, [&] { return describe_remote_file(settings_, url_of(revision_, file)); });
+    const RemoteFile remote = with_error_context(
+        name_, [&] { return describe_remote_file(settings_, url_of(revision_, file)); });
     if (!remote.exists || remote.commit == commit_) return false;
     move_to(remote.commit, files);
     return true;
@@ -202,7 +202,7 @@ std::string HubRepo::url_of(const std::string& revision, const std::string& file
 
 std::optional<Path> HubRepo::fetch_from_hub(const std::string& file) {
   const auto url = [&] { return url_of(commit_.empty() ? revision_ : commit_, file); };
-  return in_place(name_ + ": " + file, [&]() -> std::optional<Path> {
+  return with_error_context(name_ + ": " + file, [&]() -> std::optional<Path> {
     RemoteFile remote = describe_remote_file(settings_, url());
     if (remote.is_revision_unknown && !commit_.empty() && commit_ != revision_) {
       // The branch's history was rewritten, and the cached commit is gone.

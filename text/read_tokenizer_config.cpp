@@ -212,8 +212,9 @@ void read_tokenizer_config(const TokenizerFiles& files, TokenizerTables& tables)
                [&](const Json& ids) { read_added_tokens(ids, special, tables); });
   }
   tables.listed_ids = tables.bytes.size();
-  in_place("the special tokens",
-           [&] { add_special_tokens(special, kind != nullptr && kind->drops_options, tables); });
+  with_error_context("the special tokens", [&] {
+    add_special_tokens(special, kind != nullptr && kind->drops_options, tables);
+  });
   if (adds_bos) wrap_in("bos_token", tables, tables.first_tokens);
   if (adds_eos) wrap_in("eos_token", tables, tables.last_tokens);
 }

@@ -12,7 +12,7 @@ namespace tinyfuse {
 StopFinder::StopFinder(std::vector<std::string> stops) : stops_(std::move(stops)) {
   for (const std::string& stop : stops_) {
     if (stop.empty()) fail("a stop text is empty, so it would stop everything");
-    in_place("a stop text", [&] { require_utf8(stop); });
+    with_error_context("a stop text", [&] { require_utf8(stop); });
   }
   std::ranges::stable_sort(stops_, std::greater(), &std::string::size);
 }

@@ -25,7 +25,7 @@ void set_bytes(TokenizerTables& tables, int32_t id, std::string bytes) {
 
 void with_text(const Path& file, const std::function<void(std::string_view)>& use) {
   const std::string bytes = read_text_file(file, kMaxFileBytes);
-  in_place(file.string(), [&] { use(checked_text(bytes)); });
+  with_error_context(file.string(), [&] { use(checked_text(bytes)); });
 }
 
 void with_json(const Path& file, const std::function<void(const Json&)>& use) {

@@ -78,7 +78,7 @@ struct Workers {
 
 // Takes the workers' place when a stage is called only to say what it will read.
 template <class Step>
-struct Scout {
+struct Producer {
   static constexpr bool kIsScout = true;
   StepMemory<Step>& shared;
   Weights wanted;
@@ -148,7 +148,7 @@ DEVICE void persistent_steps(const Step& step, const int* ids, const int* slots,
   if (spare_warp >= 0) {
     lower_registers<56>();
     // The first warps finish the stages, so these two share a scheduler with others.
-    if (spare_warp == 3) Scout<Step>{shared}.run(step, steps);
+    if (spare_warp == 3) Producer<Step>{shared}.run(step, steps);
     if (spare_warp != 2) return;
     for (int i = 0; i < steps * Step::kBarriers; ++i) {
       u64* words = reinterpret_cast<u64*>(arrivals) + i % Step::kBarriers * gridDim.x;

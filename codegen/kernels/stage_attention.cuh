@@ -23,7 +23,7 @@ DEVICE PartialPair receive_splits(const OneQuery<Kernel>& stage, Exchanged<float
 }
 
 template <class Step, class... Rest>
-DEVICE void one_query_stage(Scout<Step>&, Rest...) {}
+DEVICE void one_query_stage(Producer<Step>&, Rest...) {}
 
 template <class Step, class Kernel, class Queries, class T, class Keys, class Values>
 DEVICE void one_query_stage(Workers<Step>& block, const Kernel& kernel, Queries queries,

@@ -41,7 +41,7 @@ struct WeightsInRing {
 };
 
 template <class Step, class Kernel, class T>
-DEVICE void few_rows_stage(Scout<Step>& scout, const Kernel&, const T* right) {
+DEVICE void few_rows_stage(Producer<Step>& scout, const Kernel&, const T* right) {
   scout.wanted = {reinterpret_cast<const char*>(right), Kernel::columns(),
                   Kernel::depth() * sizeof(T), Kernel::kGroups, Kernel::kPackets * kPacketsApart};
 }

@@ -98,7 +98,7 @@ DEVICE bool search_together(Few& few, float bound, int share, bool alone, Exchan
 }
 
 template <class Step, class... Rest>
-DEVICE void sample_stage(Scout<Step>&, Rest...) {}
+DEVICE void sample_stage(Producer<Step>&, Rest...) {}
 
 template <class Step, class Kernel>
 DEVICE void sample_stage(Workers<Step>& block, const Kernel& kernel, const float* logits,

@@ -18,7 +18,7 @@ Options options_of(const LoadOptions& given) {
                   .max_batch = given.max_batch,
                   .max_context = given.max_context,
                   .note = given.note};
-  in_place("device", [&] { set_device(options, given.device); });
+  with_error_context("device", [&] { set_device(options, given.device); });
   if (given.dtype && !is_float(*given.dtype)) fail("dtype must be f32, f16 or bf16");
   for (const auto& [name, value] :
        {std::pair("max_batch", given.max_batch), std::pair("max_context", given.max_context)}) {

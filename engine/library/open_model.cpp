@@ -32,8 +32,9 @@ OpenModel::OpenModel(Source source, Options options, const std::optional<Tensors
   source_.origins.in_memory.clear();  // which Python may now free
 }
 
-OpenModel::OpenModel(Source source, Options roomy, Options asked, const Internals::State* earlier)
-    : OpenModel(std::move(source), std::move(roomy), std::nullopt, earlier) {
+OpenModel::OpenModel(Source source, Options enlarged, Options asked,
+                     const Internals::State* earlier)
+    : OpenModel(std::move(source), std::move(enlarged), std::nullopt, earlier) {
   asked_ = std::move(asked);
   asked_context_ = limits_of(source_, asked_).capacity;
 }
@@ -45,7 +46,7 @@ Options OpenModel::grown_for(int64_t batch, int64_t tokens) const {
                           source_, std::max(tokens, room.capacity));
 }
 
-std::unique_ptr<OpenModel> OpenModel::with_room(int64_t batch, int64_t tokens) const {
+std::unique_ptr<OpenModel> OpenModel::with_capacity(int64_t batch, int64_t tokens) const {
   const LanguageModel& room = state().language_model();
   if (batch <= room.max_batch && tokens <= room.capacity) return nullptr;
   const Options larger = grown_for(batch, tokens);
@@ -64,7 +65,7 @@ std::unique_ptr<OpenModel> OpenModel::with_room_to_generate(const Prompt& prompt
   BatchNeeds needs{.tokens = capacity};
   needs.add(source_, std::max<int64_t>(length, 1), options);
   if (needs.tokens == capacity) return nullptr;
-  return with_room(1, limits_of(source_, grown_for(1, needs.tokens)).capacity);
+  return with_capacity(1, limits_of(source_, grown_for(1, needs.tokens)).capacity);
 }
 
 Score OpenModel::score(std::string_view context, std::string_view continuation) const {

@@ -4,9 +4,9 @@
 
 #include <mutex>
 
-#include "engine/batcher.h"
 #include "engine/build.h"
 #include "engine/library/state.h"
+#include "engine/replica_pool.h"
 #include "runtime/stream_callers.h"
 
 namespace tinyfuse {
@@ -49,7 +49,8 @@ class OpenModel {
   OpenModel(Source source, Options options, const std::optional<Tensors>& first_call,
             const Internals::State* earlier = nullptr);
   // `roomy` is what the user `asked`, with room added.
-  OpenModel(Source source, Options roomy, Options asked, const Internals::State* earlier = nullptr);
+  OpenModel(Source source, Options enlarged, Options asked,
+            const Internals::State* earlier = nullptr);
 
   const Source& source() const { return source_; }
   const Options& options() const { return options_; }
@@ -58,7 +59,7 @@ class OpenModel {
 
   // The language model loaded again so that it takes such ids. Null if it takes them already, or
   // never will.
-  std::unique_ptr<OpenModel> with_room(int64_t batch, int64_t tokens) const;
+  std::unique_ptr<OpenModel> with_capacity(int64_t batch, int64_t tokens) const;
 
   CheckedCall check(const Tensors& inputs) const;
   // `addresses` has the inputs' and then the outputs'.
@@ -67,7 +68,7 @@ class OpenModel {
                   uintptr_t stream);
 
   using Prompt = std::variant<std::string, std::vector<int32_t>>;
-  // As with_room, for the prompt and its new tokens, or as many of those as the model can hold.
+  // As with_capacity, for the prompt and its new tokens, or as many of those as the model can hold.
   std::unique_ptr<OpenModel> with_room_to_generate(const Prompt& prompt,
                                                    const GenerateOptions& options) const;
   Completion generate(const Prompt& prompt, const GenerateOptions& options,
@@ -95,7 +96,7 @@ class OpenModel {
   Pool<std::unique_ptr<Instance>> instances_;
   Pool<Sequence> sequences_;
   std::mutex batching_;
-  std::optional<Batcher> batcher_;  // once a list is given
+  std::optional<ReplicaPool> replica_pool_;  // once a list is given
 };
 
 }  // namespace tinyfuse

@@ -40,18 +40,18 @@ std::vector<OpenModel::Outcome> OpenModel::generate_many(std::vector<Request> re
   const std::scoped_lock turn(batching_);
   const auto callers = state().keep_context();
   BatchNeeds needs{std::max(std::ssize(requests), language.max_batch),
-                   batcher_ ? batcher_->capacity() : language.capacity, batch};
+                   replica_pool_ ? replica_pool_->capacity() : language.capacity, batch};
   for (const Job& job : jobs) needs.add(source_, std::ssize(job.prompt), job.options);
   const BatchSetup setup = set_up_batch(source_, asked_, needs);
   for_good([&](size_t i) { fit_job(jobs[i], vocabulary, setup.limits, source_); });
   std::erase_if(jobs, [&](const Job& job) { return is_bad(job.label.index); });
   if (jobs.empty() || (is_strict && jobs.size() < requests.size())) return outcomes;
 
-  if (!batcher_ || batcher_->capacity() < setup.limits.capacity ||
-      (batch ? batcher_->batch() != setup.batch : batcher_->batch() < setup.batch))
-    batcher_.emplace(source_, setup, state().instance.get());
+  if (!replica_pool_ || replica_pool_->capacity() < setup.limits.capacity ||
+      (batch ? replica_pool_->batch() != setup.batch : replica_pool_->batch() < setup.batch))
+    replica_pool_.emplace(source_, setup, state().instance.get());
   auto next = jobs.begin();
-  batcher_->run(
+  replica_pool_->run(
       vocabulary,
       [&](size_t count) {
         const auto first =

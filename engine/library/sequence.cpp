@@ -31,9 +31,10 @@ Completion Sequence::generate(std::string_view prompt, const GenerateOptions& op
                               const PieceCallback& on_piece) {
   state_->require_idle();
   const Tokenizer& tokenizer = state_->model->tokenizer();
-  const std::vector<int32_t> ids =
-      in_place("the prompt", [&] { return tokenizer.encode(prompt, true, &state_->words); });
-  in_place("the prompt", [&] { check_vocabulary(ids, state_->instance->language_model()); });
+  const std::vector<int32_t> ids = with_error_context(
+      "the prompt", [&] { return tokenizer.encode(prompt, true, &state_->words); });
+  with_error_context("the prompt",
+                     [&] { check_vocabulary(ids, state_->instance->language_model()); });
   return generate(ids, options, on_piece);
 }
 
@@ -44,7 +45,7 @@ Completion Sequence::generate(std::span<const int32_t> prompt, const GenerateOpt
   const LanguageModel& language = state_->instance->language_model();
   check_options(options);
   if (!options.stop.empty()) model.tokenizer();
-  in_place("the prompt", [&] { check_ids(prompt, language); });
+  with_error_context("the prompt", [&] { check_ids(prompt, language); });
   const std::vector<int32_t> ids =
       fit_prompt({prompt.begin(), prompt.end()}, options, model.vocabulary, language);
   if (std::ssize(ids) > language.capacity) {

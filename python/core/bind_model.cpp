@@ -50,9 +50,9 @@ std::unique_ptr<OpenModel> load_for_batches(const std::string& model, const Flag
   const Options options = options_of(flags);
   Source source = resolve_source(model, options);
   require_language_model(source, "generate");
-  Options roomy = options;
-  roomy.max_batch = set_up_batch(source, options, {INT64_MAX, 1, batch}).limits.max_batch;
-  return std::make_unique<OpenModel>(std::move(source), std::move(roomy), options);
+  Options larger = options;
+  larger.max_batch = set_up_batch(source, options, {INT64_MAX, 1, batch}).limits.max_batch;
+  return std::make_unique<OpenModel>(std::move(source), std::move(larger), options);
 }
 
 // A GPU copies the weights. The CPU goes on reading them where they are.
@@ -177,7 +177,7 @@ std::optional<nb::bytes> read_tokenizer_file(const OpenModel& model, const std::
 }
 
 void bind_language_model(nb::class_<OpenModel>& model) {
-  model.def("with_room", interruptible(&OpenModel::with_room))
+  model.def("with_capacity", interruptible(&OpenModel::with_capacity))
       .def("with_room_to_generate", interruptible(&OpenModel::with_room_to_generate))
       .def_prop_ro("max_context", [](const OpenModel& self) { return self.model().max_context(); })
       .def("generate", generate, nb::arg(), nb::arg(), nb::arg().none())

@@ -158,7 +158,7 @@ class Model:
         loaded = self._loaded
         if self._is_language_model and [len(shape) for _, shape in types.values()] == [2]:
             batch, tokens = next(iter(types.values()))[1]
-            loaded = self._grown(lambda model: model.with_room(batch, tokens))
+            loaded = self._grown(lambda model: model.with_capacity(batch, tokens))
         call = loaded.check(types)
         outputs = [library.allocate(kind) for kind in call.outputs]
         addresses = [borrowed[name][1][1] for name in self._dtypes] + [at for _, at in outputs]

@@ -84,13 +84,13 @@ TEST_CASE("NaN logits, and scores near a mask's fill, are an error that leaves t
   CHECK_FALSE(contains(on_cpu.language_model().nan_causes, "f16"));
   for (const Target& target : targets_of(gpu)) {
     GpuInstance model =
-        load_on(gpu, graph, {.target = target, .schedule = Schedule::launches}, weights);
+        load_on(gpu, graph, {.target = target, .schedule = DecodeMode::launches}, weights);
     check_stops(model);
     CHECK(contains(model.language_model().nan_causes, "largest in f16"));
     if (!target.dependent_launch()) continue;
-    REQUIRE(std::ranges::count(model.plan().programs, Schedule::persistent, &Program::schedule) >
+    REQUIRE(std::ranges::count(model.plan().programs, DecodeMode::persistent, &Program::schedule) >
             0);
-    GpuInstance persistent(model.loaded(), {}, Schedule::persistent);
+    GpuInstance persistent(model.loaded(), {}, DecodeMode::persistent);
     check_stops(persistent);
   }
   GpuInstance unfused =

@@ -35,7 +35,7 @@ struct Compiled {
     return std::ranges::find(plan.programs, name, &Program::name)->launches[0];
   }
 
-  GpuInstance load(Schedule schedule) {
+  GpuInstance load(DecodeMode schedule) {
     const Preload steps{{Role::prefill, Role::decode}};
     return GpuInstance(
         std::make_shared<LoadedPlan>(plan, require_gpu(), steps,
@@ -65,8 +65,8 @@ bool same_bits(const Tensor& a, const Tensor& b) {
 TEST_CASE("both schedules make the same text over several launches, and the same bits again") {
   if (!has_persistent()) return;
   Compiled compiled(gpt2(DType::f32, {{"n_layer", "1"}}));
-  GpuInstance persistent = compiled.load(Schedule::persistent);
-  GpuInstance launches = compiled.load(Schedule::launches);
+  GpuInstance persistent = compiled.load(DecodeMode::persistent);
+  GpuInstance launches = compiled.load(DecodeMode::launches);
   for (const Sampling& sampling : {Sampling{}, Sampling{1.0F, 0.9F, 20, 1, 7}, Sampling{2.0F},
                                    Sampling{.repetition_penalty = 2}}) {
     const Ints tokens = generate(persistent, 40, sampling);
@@ -88,7 +88,7 @@ TEST_CASE("an id out of range is an error in each kind of call, and the text goe
   const auto refuses = [](const std::function<void()>& call) {
     CHECK(contains(error_of(call), "node \"words\" (gather): "));
   };
-  for (const Schedule schedule : {Schedule::persistent, Schedule::launches}) {
+  for (const DecodeMode schedule : {DecodeMode::persistent, DecodeMode::launches}) {
     GpuInstance model = compiled.load(schedule);
     const Ints text = generate(model, 2);
     refuses([&] { model.generate(Ints{5, 301}, 2, {}, [](const Token&) { return true; }); });
@@ -115,8 +115,8 @@ TEST_CASE("a long context is split between blocks, at each size of head") {
     Compiled compiled(gpt2(DType::f16, one_head));
     Ints ids(context);
     for (int i = 0; i < context; ++i) ids[i] = i * 7 % 301;
-    const Tensor expected = compiled.load(Schedule::launches).append(make_ids(ids, {1, context}));
-    for (const Schedule schedule : {Schedule::persistent, Schedule::launches}) {
+    const Tensor expected = compiled.load(DecodeMode::launches).append(make_ids(ids, {1, context}));
+    for (const DecodeMode schedule : {DecodeMode::persistent, DecodeMode::launches}) {
       GpuInstance model = compiled.load(schedule);
       model.append(make_ids(std::span(ids).first(context - 2), {1, context - 2}));
       model.append(make_ids({&ids[context - 2], 1}, {1, 1}));
@@ -152,7 +152,7 @@ TEST_CASE("a stuck stage ends in an error, and the model still works") {
   if (!has_persistent()) return;
   Compiled compiled(gpt2(DType::f32, {}, 2));
   const Tensor ids = make_ids(Ints{1, 2}, {2, 1});
-  const Tensor expected = compiled.load(Schedule::persistent).append(ids);
+  const Tensor expected = compiled.load(DecodeMode::persistent).append(ids);
 
   // One stage sends its result astray, to where the same stage of the next layer sends its own.
   Launch& launch = compiled.persistent_launch();
@@ -167,7 +167,7 @@ TEST_CASE("a stuck stage ends in an error, and the model still works") {
   std::string& source = compiled.plan.kernels[launch.kernel].source;
   source.replace(source.find("100000"), 6, "320");
 
-  GpuInstance model = compiled.load(Schedule::persistent);
+  GpuInstance model = compiled.load(DecodeMode::persistent);
   Ints tokens;
   const auto keep = [&](const Token& token) { return tokens.emplace_back(token.id) >= 0; };
   CHECK(contains(error_of([&] { model.generate(Ints{5, 6}, 9, {}, keep); }), "gave up waiting"));
@@ -178,13 +178,13 @@ TEST_CASE("a stuck stage ends in an error, and the model still works") {
 TEST_CASE("a grid that cannot be co-resident falls back to launches, unless it was asked for") {
   if (!has_persistent()) return;
   Compiled compiled(gpt2(DType::f32));
-  GpuInstance launches = compiled.load(Schedule::launches);
+  GpuInstance launches = compiled.load(DecodeMode::launches);
   compiled.persistent_launch().blocks = 2 * Size::symbol(kMultiprocessors, 1);
-  GpuInstance automatic = compiled.load(Schedule::automatic);
+  GpuInstance automatic = compiled.load(DecodeMode::automatic);
   CHECK(generate(automatic, 6) == generate(launches, 6));
   REQUIRE(compiled.notes.size() == 1);
   CHECK(contains(compiled.notes[0], "cannot hold"));
-  GpuInstance forced = compiled.load(Schedule::persistent);
+  GpuInstance forced = compiled.load(DecodeMode::persistent);
   CHECK(contains(error_of([&] { generate(forced, 6); }), "--schedule launches"));
 }
 

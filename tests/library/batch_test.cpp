@@ -1,6 +1,6 @@
 // Replicas and their queue. It is here so that `make threads` runs it under ThreadSanitizer.
-#include "engine/batch.h"
-#include "engine/batcher.h"
+#include "engine/replica_pool.h"
+#include "engine/scheduler.h"
 #include "tests/library/loading.h"
 
 namespace tinyfuse::testing {
@@ -45,9 +45,9 @@ Options small(DeviceKind device) {
 }
 
 Results results_of(
-    Batcher& batcher, std::vector<Job> jobs, const std::function<void()>& watch = [] {}) {
+    ReplicaPool& replica_pool, std::vector<Job> jobs, const std::function<void()>& watch = [] {}) {
   Results results;
-  batcher.run(
+  replica_pool.run(
       {}, [&](size_t) { return std::exchange(jobs, {}); },
       [&](std::span<FinishedJob> finished) {
         for (const FinishedJob& job : finished)
@@ -90,7 +90,7 @@ TEST_CASE("a replica's failure comes after all that was finished") {
   BatchSetup setup = set_up_batch(source, options, {.batch = 1});
   setup.limits.capacity = 600;
   const Echo model;
-  Batcher batcher(source, setup, &model);
+  ReplicaPool replica_pool(source, setup, &model);
   std::vector<Job> jobs = {{{0}, {1}}, {{1}, {2}}, {{2}, {99}}, {{3}, {4}}};
   size_t finished = 0;
   const auto count = [&](std::span<FinishedJob> some) {
@@ -98,15 +98,15 @@ TEST_CASE("a replica's failure comes after all that was finished") {
     return true;
   };
   CHECK(error_of([&] {
-          batcher.run(
+          replica_pool.run(
               {}, [&](size_t) { return std::exchange(jobs, {}); }, count);
         }) == "the card fell out");
   CHECK(finished == 2);
   CHECK(error_of([&] {
-          batcher.run(
+          replica_pool.run(
               {}, [](size_t) -> std::vector<Job> { fail("unread"); }, count);
         }) == "unread");
-  CHECK(results_of(batcher, {{{0}, {1}}}).size() == 1);
+  CHECK(results_of(replica_pool, {{{0}, {1}}}).size() == 1);
 }
 
 TEST_CASE("in 16 bits a text gets the same bits whatever its slot, neighbours and replica") {
@@ -121,7 +121,7 @@ TEST_CASE("in 16 bits a text gets the same bits whatever its slot, neighbours an
   for (const int64_t batch : {4, 12}) {
     Options options = small(DeviceKind::cuda);
     const Source source = gpt2(options);
-    Batcher one(source, set_up_batch(source, options, {.batch = batch}));
+    ReplicaPool one(source, set_up_batch(source, options, {.batch = batch}));
     const Device device(gpu);
     const size_t free = device.free_bytes();
     // Only a persistent kernel's small table of stages is allocated later.
@@ -131,7 +131,7 @@ TEST_CASE("in 16 bits a text gets the same bits whatever its slot, neighbours an
     for (const size_t i : {0, 3, 6})
       CHECK(results_of(one, {jobs[i]}).at(jobs[i].label.index) == together.at(jobs[i].label.index));
     options.replicas = {0, 0};
-    Batcher two(source, set_up_batch(source, options, {.batch = batch}));
+    ReplicaPool two(source, set_up_batch(source, options, {.batch = batch}));
     CHECK(results_of(two, jobs) == together);
   }
 }
@@ -145,12 +145,12 @@ TEST_CASE("the padding that a longer neighbour brings changes no bit") {
   options.settings["n_layer"] = "4";
   options.settings["n_positions"] = "256";
   const Source source = gpt2(options);
-  Batcher batcher(source, set_up_batch(source, options, {.batch = 32}));
+  ReplicaPool replica_pool(source, set_up_batch(source, options, {.batch = 32}));
   for (int variant = 0; variant < 10; ++variant) {
     Job job{{0}, Ints(246), {.max_tokens = 1}};
     for (int i = 0; i < 246; ++i) job.prompt[i] = (variant + i * i + i / 3) % 100;
     const Job longer{{1}, Ints(255), {.max_tokens = 1}};
-    CHECK(results_of(batcher, {job, longer}).at(0) == results_of(batcher, {job}).at(0));
+    CHECK(results_of(replica_pool, {job, longer}).at(0) == results_of(replica_pool, {job}).at(0));
   }
 }
 

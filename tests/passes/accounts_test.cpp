@@ -84,7 +84,7 @@ TEST_CASE("a node that two kernels compute is marked in both") {
 TEST_CASE("a layer's kernels name no node of another layer, though they share its tables") {
   const Plan plan = compile(model("models/llama.json", {{"num_hidden_layers", "3"}}), {}).plan;
   for (const Program& program : plan.programs) {
-    if (program.schedule == Schedule::persistent) continue;
+    if (program.schedule == DecodeMode::persistent) continue;
     for (const ComputedNode& node : launch_named(program, "layers.2.self_attn.q_k_v").nodes)
       CHECK_MESSAGE(!node.name.starts_with("layers.0."), program.name, ": ", node.name);
   }

@@ -50,14 +50,14 @@ TEST_CASE("no two exchanged values share a word") {
 
 TEST_CASE("a plan keeps both schedules, in its JSON too, and says why it prefers one") {
   Plan plan = plan_from_json(plan_to_json(compile(small_gpt2(), {.max_batch = 9}).plan)).value();
-  CHECK(step_of(plan).schedule == Schedule::persistent);
+  CHECK(step_of(plan).schedule == DecodeMode::persistent);
   CHECK(count_stages(plan, "sample") == 1);
   CHECK(contains(step_of(plan).reason, "predicted"));
-  CHECK(step_of(plan, 8).schedule == Schedule::persistent);
-  set_schedule(plan, Schedule::launches);
-  CHECK(step_of(plan, 8).schedule == Schedule::launches);
-  set_schedule(plan, Schedule::persistent);
-  CHECK(step_of(plan, 9).schedule == Schedule::launches);
+  CHECK(step_of(plan, 8).schedule == DecodeMode::persistent);
+  set_schedule(plan, DecodeMode::launches);
+  CHECK(step_of(plan, 8).schedule == DecodeMode::launches);
+  set_schedule(plan, DecodeMode::persistent);
+  CHECK(step_of(plan, 9).schedule == DecodeMode::launches);
   CHECK(contains(step_of(plan, 9).reason, "at most 8 rows"));
 }
 
@@ -65,14 +65,14 @@ TEST_CASE("launches are preferred where stages would be slow") {
   // In f32, a depth that is no multiple of 8 takes the plain matmul, which polls badly.
   const Graph graph = small_gpt2({{"n_inner", "3001"}});
   CompileOptions options{.dtype = DType::f32};
-  CHECK(step_of(compile(graph, options).plan).schedule == Schedule::launches);
-  options.schedule = Schedule::persistent;
-  CHECK(step_of(compile(graph, options).plan).schedule == Schedule::persistent);
+  CHECK(step_of(compile(graph, options).plan).schedule == DecodeMode::launches);
+  options.schedule = DecodeMode::persistent;
+  CHECK(step_of(compile(graph, options).plan).schedule == DecodeMode::persistent);
 }
 
 TEST_CASE("a persistent kernel that cannot be had is refused with the reason") {
   const auto refusal = [](const Graph& graph, CompileOptions options) {
-    options.schedule = Schedule::persistent;
+    options.schedule = DecodeMode::persistent;
     return error_of([&] { compile(graph, options); });
   };
   CHECK(contains(refusal(small_gpt2(), {.target = make_target("sm_86")}), "wgmma tier"));

@@ -119,7 +119,7 @@ TEST_CASE("more layers add launches and no kernels, and too many kinds are not p
   };
   CHECK(compiled("12", "false").kernels.size() == compiled("4", "false").kernels.size());
   const Plan plan = compiled("64", "true");
-  CHECK(std::ranges::count(plan.programs, Schedule::persistent, &Program::schedule) == 0);
+  CHECK(std::ranges::count(plan.programs, DecodeMode::persistent, &Program::schedule) == 0);
   CHECK(contains(std::ranges::find(plan.programs, Role::decode, &Program::role)->reason,
                  "kinds of stage"));
 }

@@ -82,7 +82,7 @@ inline Plan example_plan() {
        .launches = {{.kernel = 1, .blocks = multiprocessors, .stages = {stage}}},
        .arena_bytes = Size::symbol("tokens", 1, 8),
        .exchange_bytes = 512,
-       .schedule = Schedule::persistent},
+       .schedule = DecodeMode::persistent},
       {.name = "forward",
        .buffers = {{"ids", Storage::input, ids},
                    {step::kLogits, Storage::output, {DType::f32, {1, tokens, 10}}}}},

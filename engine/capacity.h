@@ -14,9 +14,9 @@ Options with_context_for(Options options, const Source& source, int64_t tokens);
 
 // Also raises --max-batch, for a call of these sizes. Throws an Error if it is a plan or
 // --max-context, and not the model, that leaves no room.
-Options with_room_for(Options options, const Source& source, int64_t batch, int64_t tokens = 1);
+Options with_capacity_for(Options options, const Source& source, int64_t batch, int64_t tokens = 1);
 // The same, for the step::kBatch and step::kTokens of `sizes`.
-Options with_room_for(Options options, const Source& source, const Bindings& sizes);
+Options with_capacity_for(Options options, const Source& source, const Bindings& sizes);
 
 // Unless --max-batch is given, raises it towards `batch` as far as the model allows.
 Options with_batch_up_to(Options options, const Source& source, int64_t batch);

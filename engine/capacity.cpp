@@ -1,5 +1,5 @@
 // A model's own context is no default: at 131,072 tokens the cache alone takes gigabytes.
-#include "engine/room.h"
+#include "engine/capacity.h"
 
 #include <algorithm>
 #include <bit>
@@ -16,7 +16,7 @@ constexpr int64_t kUsualContext = 4096;
 constexpr int64_t kLargestUnaskedContext = 131072;
 
 LanguageModel limits(const Source& source, const CompileOptions& options) {
-  return in_place(source.name, [&] {
+  return with_error_context(source.name, [&] {
     return describe_language_model(source.graph(), options.max_batch, options.max_context);
   });
 }
@@ -47,7 +47,7 @@ Options with_context_for(Options options, const Source& source, int64_t tokens) 
   return options;
 }
 
-Options with_room_for(Options options, const Source& source, int64_t batch, int64_t tokens) {
+Options with_capacity_for(Options options, const Source& source, int64_t batch, int64_t tokens) {
   if (!is_language_model(source.graph())) return options;
   options = with_context_for(std::move(options), source, tokens);
   if (!source.plan) options.max_batch = std::max(options.max_batch.value_or(1), batch);
@@ -63,9 +63,9 @@ Options with_room_for(Options options, const Source& source, int64_t batch, int6
   return options;
 }
 
-Options with_room_for(Options options, const Source& source, const Bindings& sizes) {
+Options with_capacity_for(Options options, const Source& source, const Bindings& sizes) {
   const auto size = [&](const char* name) { return sizes.contains(name) ? sizes.at(name) : 1; };
-  return with_room_for(std::move(options), source, size(step::kBatch), size(step::kTokens));
+  return with_capacity_for(std::move(options), source, size(step::kBatch), size(step::kTokens));
 }
 
 Options with_batch_up_to(Options options, const Source& source, int64_t batch) {
@@ -93,7 +93,7 @@ void require_fit(std::span<const int32_t> prompt, const LanguageModel& limits,
     fail("the prompt has {} tokens, but the context holds {}. {} Or give --truncate left.", length,
          limits.capacity, how_to_fit(source, length).value_or("Shorten the prompt."));
   }
-  in_place("the prompt", [&] { check_vocabulary(prompt, limits); });
+  with_error_context("the prompt", [&] { check_vocabulary(prompt, limits); });
 }
 
 }  // namespace tinyfuse

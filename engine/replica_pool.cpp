@@ -1,12 +1,12 @@
 // Choosing the size of the batch, and feeding the replicas' queue.
-#include "engine/batcher.h"
+#include "engine/replica_pool.h"
 
 #include <algorithm>
 #include <bit>
 #include <thread>
 
-#include "engine/batch.h"
 #include "engine/build.h"
+#include "engine/scheduler.h"
 #include "support/error.h"
 #include "support/parallel.h"
 
@@ -29,7 +29,7 @@ int64_t slots_that_fit(const Source& source, const Options& options) {
   if (!choose_gpu(options, false).gpu) return kRowsOnCpu;
   const CompileOptions chosen = compile_options(source, options);
   const CpuGraphs graphs =
-      in_place(source.name, [&] { return prepare_for_cpu(source.graph(), chosen); });
+      with_error_context(source.name, [&] { return prepare_for_cpu(source.graph(), chosen); });
   if (!graphs.step) return 1;
   const auto bytes_of = [&](Op op) {
     int64_t count = 0;
@@ -58,8 +58,8 @@ void BatchNeeds::add(const Source& source, int64_t length, const GenerateOptions
 BatchSetup set_up_batch(const Source& source, const Options& given, const BatchNeeds& needs) {
   Options options = with_context_for(given, source, needs.tokens);
   if (needs.batch) {
-    options = in_place(fmt::format("--batch {}", *needs.batch),
-                       [&] { return with_room_for(options, source, *needs.batch); });
+    options = with_error_context(fmt::format("--batch {}", *needs.batch),
+                                 [&] { return with_capacity_for(options, source, *needs.batch); });
   } else if (!source.plan && !options.max_batch) {
     const auto most =
         static_cast<int64_t>(std::bit_floor<uint64_t>(slots_that_fit(source, options)));
@@ -79,19 +79,19 @@ void fit_job(Job& job, const Vocabulary& vocabulary, const LanguageModel& limits
   require_fit(job.prompt, limits, source);
 }
 
-Batcher::Batcher(const Source& source, const BatchSetup& setup, const Instance* loaded)
+ReplicaPool::ReplicaPool(const Source& source, const BatchSetup& setup, const Instance* loaded)
     : batch_(setup.batch) {
   const bool lends = loaded != nullptr && loaded->language_model().max_batch >= batch_ &&
                      loaded->language_model().capacity == setup.limits.capacity;
   replicas_ = open_replicas(source, setup.options, {.run = false, .batch = batch_},
                             lends ? loaded->another() : nullptr);
   note_if_uncached(*replicas_.front(), setup.options);
-  in_place(fmt::format("with --batch {}", batch_), [&] {
+  with_error_context(fmt::format("with --batch {}", batch_), [&] {
     parallel_for(replicas_.size(), [&](size_t i) { replicas_[i]->begin_batch(batch_); });
   });
 }
 
-void Batcher::run(const Vocabulary& vocabulary, const JobSource& source, const JobSink& sink) {
+void ReplicaPool::run(const Vocabulary& vocabulary, const JobSource& source, const JobSink& sink) {
   JobQueue queue(replicas_.size());
   std::vector<std::jthread> threads;
   // It goes before the threads are joined, however this call ends.

@@ -1,6 +1,6 @@
 // The batch goes in rounds: fill the free slots, run a few steps, and read their tokens. Within a
 // round the GPU needs nothing from the host, and a text that ends runs on unheard until its close.
-#include "engine/batch.h"
+#include "engine/scheduler.h"
 
 #include <algorithm>
 #include <utility>
@@ -17,7 +17,7 @@ constexpr size_t kFullFraction = 16;
 // Padding that costs about as much as starting another prefill.
 constexpr int64_t kFreePadding = 512;
 
-struct Text {
+struct SequenceState {
   JobLabel label;
   std::vector<int32_t> tokens;  // the prompt, and all that was made
   Sampling sampling;
@@ -26,9 +26,9 @@ struct Text {
   CompletionBuilder builder;
 };
 
-class Batch {
+class Scheduler {
  public:
-  Batch(Instance& model, int64_t size, const Vocabulary& vocabulary)
+  Scheduler(Instance& model, int64_t size, const Vocabulary& vocabulary)
       : model_(model),
         vocabulary_(vocabulary),
         capacity_(model.language_model().capacity),
@@ -69,7 +69,7 @@ class Batch {
   }
 
  private:
-  static bool is_taken(const std::optional<Text>& slot) { return slot.has_value(); }
+  static bool is_taken(const std::optional<SequenceState>& slot) { return slot.has_value(); }
 
   BatchRow row_of(int32_t slot) const {
     return {slot, slots_[slot]->tokens, slots_[slot]->sampling};
@@ -79,25 +79,26 @@ class Batch {
   bool occupy(int32_t slot, Job job) {
     const int64_t length = std::ssize(job.prompt);
     const int64_t count = std::min(job.options.max_tokens, capacity_ - length);
-    slots_[slot] = Text{std::move(job.label),
-                        std::move(job.prompt),
-                        sampling_of(job.options),
-                        count,
-                        count < job.options.max_tokens ? StopReason::context : StopReason::length,
-                        CompletionBuilder(vocabulary_, job.options, length)};
+    slots_[slot] =
+        SequenceState{std::move(job.label),
+                      std::move(job.prompt),
+                      sampling_of(job.options),
+                      count,
+                      count < job.options.max_tokens ? StopReason::context : StopReason::length,
+                      CompletionBuilder(vocabulary_, job.options, length)};
     if (count == 0) vacate(slot);
     return count > 0;
   }
 
   void vacate(int32_t slot, std::string error = {}) {
-    Text& text = *slots_[slot];
+    SequenceState& text = *slots_[slot];
     finished_.push_back(
         {std::move(text.label), text.builder.finish(text.at_end), std::move(error)});
     slots_[slot].reset();
   }
 
   void extend(int32_t slot, std::span<const Token> tokens) {
-    Text& text = *slots_[slot];
+    SequenceState& text = *slots_[slot];
     for (const Token& token : tokens) {
       try {
         check_logprob(token.logprob, model_.language_model());
@@ -136,14 +137,14 @@ class Batch {
   const Vocabulary& vocabulary_;
   int64_t capacity_;
   int64_t prefill_tokens_;
-  std::vector<std::optional<Text>> slots_;
+  std::vector<std::optional<SequenceState>> slots_;
   std::vector<FinishedJob> finished_;
 };
 
 }  // namespace
 
 void run_batch(Instance& model, int64_t size, const Vocabulary& vocabulary, JobQueue& queue) {
-  Batch batch(model, size, vocabulary);
+  Scheduler batch(model, size, vocabulary);
   while (std::optional<std::vector<Job>> jobs = queue.take(batch.free_slots())) {
     const bool has_new = !jobs->empty();
     batch.admit(std::move(*jobs));

@@ -38,10 +38,10 @@ using JobSource = std::function<std::vector<Job>(size_t count)>;
 // second or more, with none if need be.
 using JobSink = std::function<bool(std::span<FinishedJob> finished)>;
 
-class Batcher {
+class ReplicaPool {
  public:
   // `loaded` lends its weights to the first replica, if it has the room.
-  Batcher(const Source& source, const BatchSetup& setup, const Instance* loaded = nullptr);
+  ReplicaPool(const Source& source, const BatchSetup& setup, const Instance* loaded = nullptr);
 
   int64_t batch() const { return batch_; }
   int64_t capacity() const { return replicas_.front()->language_model().capacity; }
