@@ -43,7 +43,7 @@ threads: setup
 	$(CMAKE) -S . -B build-threads -DTINYFUSE_SANITIZE=thread
 	$(call BORROW,build-threads)
 	cmake --build build-threads --parallel $(JOBS) --target library_tests
-	TSAN_OPTIONS="suppressions=$(CURDIR)/tests/library/suppressions.txt $$TSAN_OPTIONS" \
+	TSAN_OPTIONS="suppressions=$(CURDIR)/tests/engine/library/suppressions.txt $$TSAN_OPTIONS" \
 	  $(CTEST) --test-dir build-threads -R '^library_simulator'
 
 # An installed copy of the library, and exported projects, each built outside the checkout.

@@ -5,7 +5,7 @@
 #include <charconv>
 #include <iostream>
 
-#include "ir/select_program.h"
+#include "ir/plan/select_program.h"
 #include "passes/compile.h"
 #include "support/error.h"
 

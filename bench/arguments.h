@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/options.h"
+#include "engine/load/options.h"
 
 namespace tinyfuse {
 

@@ -8,7 +8,7 @@
 #include <iostream>
 
 #include "bench/arguments.h"
-#include "engine/open.h"
+#include "engine/run/open.h"
 #include "support/error.h"
 #include "support/hash.h"
 

@@ -8,7 +8,7 @@
 #include <sstream>
 
 #include "bench/arguments.h"
-#include "engine/open.h"
+#include "engine/run/open.h"
 #include "support/error.h"
 
 namespace tinyfuse {

@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "support/error.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 int main(int argc, char** argv) try {
   using namespace tinyfuse;

@@ -12,14 +12,14 @@
 #include <sstream>
 
 #include "bench/arguments.h"
-#include "engine/build.h"
-#include "engine/timer.h"
-#include "engine/tune.h"
-#include "engine/weights.h"
-#include "ir/select_program.h"
+#include "engine/load/build.h"
+#include "engine/tune/timer.h"
+#include "engine/tune/tune.h"
+#include "engine/weights/weights.h"
+#include "ir/plan/select_program.h"
+#include "runtime/cuda/kernel_cache.h"
+#include "runtime/cuda/nvrtc.h"
 #include "runtime/executor.h"
-#include "runtime/kernel_cache.h"
-#include "runtime/nvrtc.h"
 #include "support/error.h"
 
 namespace tinyfuse {

@@ -9,10 +9,10 @@
 #include <limits>
 #include <random>
 
-#include "cli/commands.h"
+#include "cli/commands/commands.h"
 #include "cli/console.h"
 #include "cli/values.h"
-#include "engine/export.h"
+#include "engine/package/export.h"
 #include "support/error.h"
 #include "support/files.h"
 #include "support/phrases.h"

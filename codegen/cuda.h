@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "ir/kernel.h"
-#include "ir/plan.h"
+#include "ir/plan/kernel.h"
+#include "ir/plan/plan.h"
 
 namespace tinyfuse {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/kernel.h"
+#include "ir/plan/kernel.h"
 
 namespace tinyfuse {
 

@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "ir/plan.h"
+#include "ir/plan/plan.h"
 
 namespace tinyfuse {
 

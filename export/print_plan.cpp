@@ -3,7 +3,7 @@
 
 #include <fmt/ranges.h>
 
-#include "ir/select_program.h"
+#include "ir/plan/select_program.h"
 #include "support/error.h"
 #include "support/names.h"
 

@@ -7,7 +7,7 @@
 #include <cctype>
 
 #include "export/print_plan.h"
-#include "ir/select_program.h"
+#include "ir/plan/select_program.h"
 #include "support/embedded.h"
 #include "support/error.h"
 #include "support/names.h"

@@ -5,7 +5,7 @@
 #include <array>
 #include <cmath>
 
-#include "ir/size_atoms.h"
+#include "ir/size/size_atoms.h"
 
 namespace tinyfuse {
 namespace {

@@ -26,7 +26,7 @@ struct PointwiseInfo {
   Accepts accepts;
   bool gives_bool;
   int cost;  // roughly, GPU instructions
-  // CUDA, with {0}, {1} and {2} for operands. Functions are from codegen/kernels/scalar.cuh.
+  // CUDA, with {0}, {1} and {2} for operands. Functions are from codegen/kernels/base/scalar.cuh.
   std::string_view float_cuda;
   std::string_view integer_cuda;
   // The meaning, before the result is converted to its type. Null for types that are not accepted.

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "ir/evaluate_array.h"
+#include "ir/array.h"
 #include "support/error.h"
 
 namespace tinyfuse {

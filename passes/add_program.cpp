@@ -1,5 +1,5 @@
 // Puts a scheduled program into the plan, where its new kernels get their names and descriptions.
-#include "ir/select_program.h"
+#include "ir/plan/select_program.h"
 #include "passes/distinct_kernels.h"
 #include "passes/schedule_program.h"
 #include "support/names.h"

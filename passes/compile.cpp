@@ -4,18 +4,18 @@
 #include <chrono>
 #include <cstdlib>
 
-#include "ir/select_program.h"
-#include "ir/size_cache.h"
-#include "passes/defer_norms.h"
+#include "ir/plan/select_program.h"
+#include "ir/size/size_cache.h"
 #include "passes/distinct_kernels.h"
-#include "passes/graph_passes.h"
-#include "passes/language_model.h"
-#include "passes/make_persistent.h"
+#include "passes/fusion/reduce_in_tiles.h"
+#include "passes/graph/graph_passes.h"
+#include "passes/lm/language_model.h"
+#include "passes/lower/defer_norms.h"
+#include "passes/lower/schedule.h"
+#include "passes/lower/split_depth.h"
+#include "passes/persistent/make_persistent.h"
 #include "passes/programs.h"
-#include "passes/reduce_in_tiles.h"
-#include "passes/schedule.h"
 #include "passes/schedule_program.h"
-#include "passes/split_depth.h"
 #include "support/error.h"
 
 namespace tinyfuse {

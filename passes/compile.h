@@ -8,12 +8,12 @@
 #include <string>
 #include <vector>
 
-#include "ir/kernel.h"
-#include "ir/plan.h"
-#include "passes/language_model.h"
-#include "passes/outline.h"
+#include "ir/plan/kernel.h"
+#include "ir/plan/plan.h"
+#include "passes/graph/outline.h"
+#include "passes/lm/language_model.h"
+#include "passes/lower/tiles.h"
 #include "passes/pass_list.h"
-#include "passes/tiles.h"
 
 namespace tinyfuse {
 

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "ir/kernel.h"
+#include "ir/plan/kernel.h"
 
 namespace tinyfuse {
 

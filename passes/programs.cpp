@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "passes/choose_schedule.h"
-#include "passes/lm_passes.h"
-#include "passes/make_persistent.h"
+#include "passes/lm/lm_passes.h"
+#include "passes/persistent/choose_schedule.h"
+#include "passes/persistent/make_persistent.h"
 #include "passes/schedule_program.h"
 #include "support/error.h"
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/select_program.h"
+#include "ir/plan/select_program.h"
 #include "report/card.h"
 
 namespace tinyfuse {

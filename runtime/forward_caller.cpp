@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "ir/select_program.h"
+#include "ir/plan/select_program.h"
 #include "support/error.h"
 
 namespace tinyfuse {

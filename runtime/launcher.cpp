@@ -90,7 +90,7 @@ BoundProgram::BoundProgram(const Plan& plan, const Program& program, const Bindi
   }
 }
 
-// As StageRow in codegen/kernels/stage_table.cuh reads it.
+// As StageRow in codegen/kernels/persistent/stage_table.cuh reads it.
 void BoundProgram::upload_table(const Launch& launch, const Program& program, const Bindings& sizes,
                                 const Stream& stream) {
   std::vector<uint64_t> words;

@@ -7,8 +7,8 @@
 #include <variant>
 #include <vector>
 
-#include "ir/plan.h"
-#include "runtime/device.h"
+#include "ir/plan/plan.h"
+#include "runtime/cuda/device.h"
 #include "tinyfuse/error.h"
 
 namespace tinyfuse {

@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
-#include "ir/plan.h"
-#include "runtime/device.h"
+#include "ir/plan/plan.h"
+#include "runtime/cuda/device.h"
 
 namespace tinyfuse {
 

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "ir/sampling.h"
-#include "ir/select_program.h"
+#include "ir/eval/sampling.h"
+#include "ir/plan/select_program.h"
 #include "runtime/executor.h"
 
 namespace tinyfuse {
@@ -50,7 +50,7 @@ class Stepper {
   // Those of the latest step, for as many rows as fill `logits`.
   void read_logits(std::span<float> logits) const;
 
-  // As the methods of these names in engine/instance.h. They are in stepper_batch.cpp.
+  // As the methods of these names in engine/run/instance.h. They are in stepper_batch.cpp.
   void begin_batch(int64_t size);
   void start_rows(std::span<const BatchRow> rows);
   std::vector<Token> advance_rows(std::span<const BatchRow> rows, int64_t steps);

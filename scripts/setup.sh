@@ -78,7 +78,7 @@ install_missing() {
     apt-get -q -y -o DPkg::Lock::Timeout=300 --no-install-recommends install "${missing[@]}"
 }
 
-# Looks where the product looks (runtime/nvrtc.cpp).
+# Looks where the product looks (runtime/cuda/nvrtc.cpp).
 has_nvrtc() {
   local folder folders root
   [[ -z ${TINYFUSE_NVRTC:-} ]] || return 0

@@ -1,7 +1,7 @@
 // For suites that tinyfuse_device_tests runs both on the simulator and on a real GPU.
 #pragma once
 
-#include "runtime/driver.h"
+#include "runtime/cuda/driver.h"
 #include "tests/testing.h"
 
 namespace tinyfuse::testing {

@@ -1,4 +1,4 @@
-"""Times a call, replayed from a CUDA graph, in the way that engine/timer.cpp does."""
+"""Times a call, replayed from a CUDA graph, in the way that engine/tune/timer.cpp does."""
 
 import statistics
 from collections.abc import Callable

@@ -2,8 +2,8 @@
 #include <cstdio>
 #include <system_error>
 
+#include "engine/generate/score_text.h"
 #include "engine/library/state.h"
-#include "engine/score_text.h"
 #include "support/error.h"
 #include "support/interruption.h"
 

@@ -4,9 +4,9 @@
 
 #include <mutex>
 
-#include "engine/build.h"
+#include "engine/generate/replica_pool.h"
 #include "engine/library/state.h"
-#include "engine/replica_pool.h"
+#include "engine/load/build.h"
 #include "runtime/stream_callers.h"
 
 namespace tinyfuse {

@@ -1,7 +1,7 @@
 // The public Sequence: an instance of its own, and the checks on a request.
 #include "engine/library/state.h"
 #include "support/error.h"
-#include "text/bpe.h"
+#include "text/tokenizer/bpe.h"
 
 namespace tinyfuse {
 

@@ -3,8 +3,8 @@
 
 #include <mutex>
 
-#include "engine/completion.h"
-#include "engine/open.h"
+#include "engine/generate/completion.h"
+#include "engine/run/open.h"
 #include "tinyfuse/tinyfuse.h"
 
 namespace tinyfuse {

@@ -2,8 +2,8 @@
 #include <fmt/ranges.h>
 
 #include "cli/command_line.h"
-#include "engine/dump.h"
-#include "engine/explain.h"
+#include "engine/inspect/dump.h"
+#include "engine/inspect/explain.h"
 #include "engine/library/open_model.h"
 #include "python/core/bindings.h"
 #include "python/core/interruptions.h"

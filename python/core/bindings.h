@@ -11,7 +11,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "engine/instance.h"
+#include "engine/run/instance.h"
 
 namespace tinyfuse::python {
 

@@ -2,7 +2,7 @@
 #include <nanobind/ndarray.h>
 
 #include "python/core/bindings.h"
-#include "runtime/device.h"
+#include "runtime/cuda/device.h"
 #include "support/error.h"
 
 namespace tinyfuse::python {

@@ -1,7 +1,7 @@
 // Sizes and a Draft, for the importers.
 #include <algorithm>
 
-#include "engine/draft.h"
+#include "engine/load/draft.h"
 #include "python/core/bindings.h"
 #include "support/format.h"
 

@@ -3,8 +3,8 @@
 
 #include "cli/command_line.h"
 #include "python/core/bindings.h"
-#include "runtime/nvrtc.h"
-#include "runtime/safetensors.h"
+#include "runtime/cuda/nvrtc.h"
+#include "runtime/weights/safetensors.h"
 #include "support/error.h"
 
 namespace tinyfuse::python {

@@ -1,7 +1,7 @@
 // Checkpoints as users have them: other models' conventions, and files that did not arrive whole.
 #include "tests/cli/command.h"
-#include "tests/text/local_hub.h"
-#include "text/http.h"
+#include "tests/text/hub/local_hub.h"
+#include "text/hub/http.h"
 
 namespace tinyfuse::testing {
 namespace {

@@ -13,11 +13,11 @@
 #include <string>
 #include <vector>
 
-#include "engine/random.h"
-#include "ir/read_graph.h"
-#include "runtime/safetensors.h"
+#include "engine/weights/random.h"
+#include "ir/read/read_graph.h"
+#include "runtime/weights/safetensors.h"
 #include "tests/testing.h"
-#include "text/bpe.h"
+#include "text/tokenizer/bpe.h"
 
 namespace tinyfuse::testing {
 

@@ -1,6 +1,6 @@
 // The commands on a model of the hub, which the test runs on the loopback interface.
 #include "tests/cli/command.h"
-#include "tests/text/local_hub.h"
+#include "tests/text/hub/local_hub.h"
 
 namespace tinyfuse::testing {
 namespace {

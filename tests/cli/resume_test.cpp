@@ -1,7 +1,7 @@
 // `generate --prompts` keeps the results of one model and its settings, and loses none unnoticed.
 #include <fstream>
 
-#include "engine/generate_file.h"
+#include "cli/commands/generate_file.h"
 #include "tests/cli/command.h"
 
 namespace tinyfuse::testing {

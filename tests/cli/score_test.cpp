@@ -1,7 +1,7 @@
 // `score` on the CPU, against the logits that `run` gives for one window at a time.
 #include <cmath>
 
-#include "engine/instance.h"
+#include "engine/run/instance.h"
 #include "tests/caps.h"
 #include "tests/cli/command.h"
 

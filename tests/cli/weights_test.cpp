@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "tests/cli/command.h"
-#include "tests/text/local_hub.h"
+#include "tests/text/hub/local_hub.h"
 
 namespace tinyfuse::testing {
 namespace {

@@ -3,9 +3,9 @@
 #include <numeric>
 
 #include "codegen/cuda.h"
-#include "engine/build.h"
-#include "runtime/kernel_cache.h"
-#include "runtime/nvrtc.h"
+#include "engine/load/build.h"
+#include "runtime/cuda/kernel_cache.h"
+#include "runtime/cuda/nvrtc.h"
 #include "tests/fuzz/random_graph.h"
 #include "tests/testing.h"
 

@@ -3,11 +3,11 @@
 #include <numeric>
 
 #include "ir/bind.h"
-#include "ir/compare.h"
-#include "ir/evaluate.h"
-#include "ir/read_graph.h"
-#include "ir/read_ops.h"
-#include "runtime/safetensors.h"
+#include "ir/eval/compare.h"
+#include "ir/eval/evaluate.h"
+#include "ir/read/read_graph.h"
+#include "ir/read/read_ops.h"
+#include "runtime/weights/safetensors.h"
 #include "support/error.h"
 #include "tests/fuzz/random_graph.h"
 

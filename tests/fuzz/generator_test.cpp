@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "ir/builder.h"
-#include "ir/compare.h"
-#include "ir/evaluate.h"
+#include "ir/eval/compare.h"
+#include "ir/eval/evaluate.h"
 #include "tests/fuzz/draft.h"
 #include "tests/testing.h"
 

@@ -1,7 +1,7 @@
 // Random graphs through the passes: every rewritten graph must agree with the oracle.
-#include "ir/evaluate.h"
+#include "ir/eval/evaluate.h"
 #include "passes/compile.h"
-#include "passes/graph_passes.h"
+#include "passes/graph/graph_passes.h"
 #include "tests/fuzz/random_graph.h"
 #include "tests/testing.h"
 

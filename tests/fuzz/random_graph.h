@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/evaluate.h"
+#include "ir/eval/evaluate.h"
 #include "ir/graph.h"
 #include "ir/tensor.h"
 

@@ -9,9 +9,9 @@
 #include <numeric>
 #include <set>
 
-#include "ir/evaluate.h"
-#include "ir/evaluate_array.h"
-#include "ir/read_graph.h"
+#include "ir/array.h"
+#include "ir/eval/evaluate.h"
+#include "ir/read/read_graph.h"
 #include "tests/fuzz/random_graph.h"
 
 namespace tinyfuse::fuzz {

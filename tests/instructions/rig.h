@@ -6,8 +6,8 @@
 #include <sstream>
 #include <vector>
 
-#include "runtime/device.h"
-#include "runtime/kernel_cache.h"
+#include "runtime/cuda/device.h"
+#include "runtime/cuda/kernel_cache.h"
 #include "support/embedded.h"
 #include "tests/device_testing.h"
 

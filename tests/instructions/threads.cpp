@@ -4,7 +4,7 @@
 #include <limits>
 #include <numeric>
 
-#include "runtime/nvrtc.h"
+#include "runtime/cuda/nvrtc.h"
 #include "tests/instructions/rig.h"
 
 using namespace tinyfuse;

@@ -1,6 +1,6 @@
 // Tensors of more than 2^31 elements, made and checked on the GPU.
-#include "tests/kernels/running.h"
-#include "tests/reader/reading.h"
+#include "tests/codegen/kernels/running.h"
+#include "tests/ir/read/reading.h"
 
 namespace tinyfuse::testing {
 namespace {

@@ -2,8 +2,8 @@
 #include <random>
 
 #include "ir/bind.h"
-#include "ir/read_graph.h"
-#include "ir/read_ops.h"
+#include "ir/read/read_graph.h"
+#include "ir/read/read_ops.h"
 #include "support/files.h"
 #include "support/names.h"
 #include "support/work.h"

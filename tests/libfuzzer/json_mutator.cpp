@@ -3,8 +3,8 @@
 #include <array>
 #include <random>
 
-#include "ir/json.h"
 #include "support/error.h"
+#include "support/json.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t most);

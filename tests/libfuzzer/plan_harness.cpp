@@ -2,8 +2,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "ir/evaluate.h"
-#include "ir/plan_json.h"
+#include "ir/eval/evaluate.h"
+#include "ir/plan/plan_json.h"
 #include "runtime/stepper.h"
 #include "support/error.h"
 #include "tests/libfuzzer/harness.h"
@@ -89,7 +89,7 @@ void call(Executor& executor, Role role) {
 
 }  // namespace
 
-// With these four, the linker leaves out runtime/driver.cpp.
+// With these four, the linker leaves out runtime/cuda/driver.cpp.
 const Driver& driver() {
   static const Driver api = idle_driver();
   return api;

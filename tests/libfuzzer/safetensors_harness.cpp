@@ -1,6 +1,6 @@
 // Reads a safetensors file, and converts each tensor. Bytes that start with a brace are read as the
 // index of a checkpoint's shards instead.
-#include "runtime/checkpoint.h"
+#include "runtime/weights/checkpoint.h"
 #include "tests/libfuzzer/harness.h"
 #include "tests/testing.h"
 

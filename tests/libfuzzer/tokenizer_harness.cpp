@@ -2,8 +2,8 @@
 // tokenizer.json or the older files.
 #include "tests/libfuzzer/harness.h"
 #include "tests/testing.h"
-#include "text/bpe.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/bpe.h"
+#include "text/tokenizer/tokenizer.h"
 #include "text/unicode.h"
 
 namespace tinyfuse::harness {

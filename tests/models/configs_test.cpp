@@ -1,7 +1,7 @@
 // The graphs in models/ honour each config key as transformers does, or refuse it by name.
-#include "engine/cpu_instance.h"
+#include "engine/run/cpu_instance.h"
+#include "tests/ir/read/reading.h"
 #include "tests/models/recorded.h"
-#include "tests/reader/reading.h"
 
 namespace tinyfuse::testing {
 namespace {

@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
-#include "engine/instance.h"
-#include "ir/read_graph.h"
+#include "engine/run/instance.h"
+#include "ir/read/read_graph.h"
 #include "tests/testing.h"
 
 namespace tinyfuse::testing {

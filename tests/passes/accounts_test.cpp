@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "ir/read_graph.h"
-#include "ir/select_program.h"
+#include "ir/plan/select_program.h"
+#include "ir/read/read_graph.h"
 #include "tests/passes/graphs.h"
 
 namespace tinyfuse::testing {

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <sstream>
 
-#include "engine/random.h"
-#include "ir/compare.h"
-#include "ir/read_graph.h"
+#include "engine/weights/random.h"
+#include "ir/eval/compare.h"
+#include "ir/read/read_graph.h"
 
 namespace tinyfuse::testing {
 namespace {

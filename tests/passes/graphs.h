@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "ir/evaluate.h"
+#include "ir/eval/evaluate.h"
 #include "passes/compile.h"
 #include "tests/testing.h"
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "codegen/cuda.h"
-#include "ir/read_graph.h"
+#include "ir/read/read_graph.h"
 #include "tests/caps.h"
 #include "tests/passes/graphs.h"
 

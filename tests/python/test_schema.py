@@ -1,6 +1,6 @@
 """The JSON Schema accepts real graphs and refuses misspelt ones.
 
-tests/reader/schema_test.cpp holds its ops and keys to the reader's.
+tests/ir/read/schema_test.cpp holds its ops and keys to the reader's.
 """
 
 import json

@@ -4,7 +4,7 @@
 #include <functional>
 #include <utility>
 
-#include "runtime/driver.h"
+#include "runtime/cuda/driver.h"
 
 namespace tinyfuse::testing {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "ir/builder.h"
-#include "ir/plan.h"
+#include "ir/plan/plan.h"
 
 namespace tinyfuse::testing {
 

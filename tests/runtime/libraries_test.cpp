@@ -1,7 +1,7 @@
 // What a user is told when the driver or NVRTC cannot be used.
-#include "runtime/driver.h"
-#include "runtime/kernel_cache.h"
-#include "runtime/nvrtc.h"
+#include "runtime/cuda/driver.h"
+#include "runtime/cuda/kernel_cache.h"
+#include "runtime/cuda/nvrtc.h"
 #include "tests/testing.h"
 
 namespace tinyfuse::testing {

@@ -1,5 +1,5 @@
 // A plan comes back from its JSON whole, and damaged JSON gives an Error.
-#include "ir/plan_json.h"
+#include "ir/plan/plan_json.h"
 
 #include "tests/runtime/example_plan.h"
 #include "tests/testing.h"

@@ -1,5 +1,5 @@
 // Plans, generation and `check` through the binary, on the simulator or a GPU.
-#include "ir/compare.h"
+#include "ir/eval/compare.h"
 #include "support/hash.h"
 #include "tests/cli/command.h"
 #include "tests/device_testing.h"

@@ -1,5 +1,5 @@
 // `--tile` and `compile --tune` through the binary. Nothing here depends on which tile is faster.
-#include "ir/compare.h"
+#include "ir/eval/compare.h"
 #include "tests/cli/command.h"
 #include "tests/device_testing.h"
 

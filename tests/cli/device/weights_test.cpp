@@ -1,7 +1,7 @@
 // A model's weights on the simulator or a GPU: their type, their range, and files that change.
-#include "engine/bundle.h"
-#include "engine/open.h"
-#include "engine/plan_folder.h"
+#include "engine/package/bundle.h"
+#include "engine/package/plan_folder.h"
+#include "engine/run/open.h"
 #include "tests/cli/command.h"
 #include "tests/device_testing.h"
 

@@ -1,6 +1,6 @@
 // The real GPT-2, by its hub name. The expected tokens are those of `transformers` in float32.
 #include "tests/cli/command.h"
-#include "text/hub.h"
+#include "text/hub/hub.h"
 
 namespace tinyfuse::testing {
 namespace {

@@ -2,7 +2,7 @@
 #include <regex>
 #include <sstream>
 
-#include "engine/dump.h"
+#include "engine/inspect/dump.h"
 #include "tests/testing.h"
 
 namespace tinyfuse::testing {

@@ -1,7 +1,7 @@
 // Real checkpoints on the CPU, by their hub names, against the recorded outputs of transformers.
-#include "engine/open.h"
+#include "engine/run/open.h"
 #include "tests/models/recorded.h"
-#include "text/hub.h"
+#include "text/hub/hub.h"
 
 namespace tinyfuse::testing {
 namespace {

@@ -1,5 +1,5 @@
 // Small models through their kernels in f16, against the recorded outputs of transformers.
-#include "tests/kernels/running.h"
+#include "tests/codegen/kernels/running.h"
 #include "tests/models/recorded.h"
 
 namespace tinyfuse::testing {

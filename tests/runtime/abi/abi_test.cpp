@@ -1,8 +1,8 @@
-// Holds runtime/cuda_abi.h to NVIDIA's headers, where they are installed.
+// Holds runtime/cuda/cuda_abi.h to NVIDIA's headers, where they are installed.
 #include <string_view>
 #include <type_traits>
 
-#include "runtime/cuda_abi.h"
+#include "runtime/cuda/cuda_abi.h"
 #include "tests/testing.h"
 
 #if __has_include(<cuda.h>) && __has_include(<nvrtc.h>)

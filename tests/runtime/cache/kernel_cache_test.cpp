@@ -1,12 +1,12 @@
 // NVRTC and the cubin cache, with the real library and no GPU.
-#include "runtime/kernel_cache.h"
+#include "runtime/cuda/kernel_cache.h"
 
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
 
-#include "runtime/nvrtc.h"
+#include "runtime/cuda/nvrtc.h"
 #include "support/hash.h"
 #include "tests/testing.h"
 

@@ -1,9 +1,9 @@
 // Loading, binding and launching, on a plan that is small enough to write by hand.
 #include "runtime/executor.h"
-#include "engine/weights.h"
+#include "engine/weights/weights.h"
 
 #include "ir/builder.h"
-#include "runtime/kernel_cache.h"
+#include "runtime/cuda/kernel_cache.h"
 #include "runtime/stream_callers.h"
 #include "tests/device_testing.h"
 #include "tests/runtime/driver_spy.h"

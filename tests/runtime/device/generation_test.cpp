@@ -1,6 +1,6 @@
 // The host's side of generation, on a language model of one hand-written kernel.
-#include "engine/gpu_instance.h"
-#include "runtime/kernel_cache.h"
+#include "engine/run/gpu_instance.h"
+#include "runtime/cuda/kernel_cache.h"
 #include "tests/device_testing.h"
 
 namespace tinyfuse::testing {

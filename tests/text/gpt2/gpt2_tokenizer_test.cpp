@@ -1,7 +1,7 @@
 // GPT-2's real tokenizer, from the hub. The expected ids are those of Hugging Face's `tokenizers`.
 #include "tests/testing.h"
-#include "text/bpe.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/bpe.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace tinyfuse::testing {
 namespace {

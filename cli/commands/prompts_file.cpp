@@ -1,0 +1,181 @@
+// A bad line becomes a prompt with a fault, so that the lines after it keep their indices.
+#include "cli/commands/prompts_file.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "cli/commands/json_lines.h"
+#include "engine/generate/completion.h"
+#include "support/error.h"
+#include "support/hash.h"
+#include "support/text_file.h"
+#include "text/unicode.h"
+
+namespace tinyfuse {
+namespace {
+
+using nlohmann::json;
+
+constexpr size_t kMostIgnoredKeys = 10;
+constexpr double kLeastInexact = 0x1p53;  // from here on, a double may be a rounded integer
+constexpr std::array<std::string_view, 10> kKeys = {
+    "prompt", "id",   "max_tokens",         "temperature", "top_k",
+    "top_p",  "seed", "repetition_penalty", "stop",        "truncate"};
+
+std::string describe(const json& value) {
+  return value.is_structured() ? fmt::format("an {}", value.type_name())
+                               : fmt::format("{:.40}", value.dump());
+}
+
+// A table with gaps in a column of whole numbers saves them as 16.0.
+template <class Whole>
+void read_whole(const json& object, const char* key, uint64_t most, Whole& to) {
+  const json* value = value_at(object, key);
+  if (value == nullptr) return;
+  const double real = value->is_number() ? value->get<double>() : -1;
+  const bool is_whole = value->is_number_unsigned() ||
+                        (real >= 0 && real < kLeastInexact && real == std::floor(real));
+  if (!is_whole || value->get<uint64_t>() > most)
+    fail("\"{}\" is {}, but must be a whole number from 0 to {}.", key, describe(*value), most);
+  to = static_cast<Whole>(value->get<uint64_t>());
+}
+
+void read_real(const json& object, const char* key, float& to) {
+  const json* value = value_at(object, key);
+  if (value == nullptr) return;
+  if (!value->is_number()) fail("\"{}\" is {}, but must be a number.", key, describe(*value));
+  to = value->get<float>();
+}
+
+std::vector<std::string> stops_in(const json& value) {
+  if (value.is_string()) return {value.get<std::string>()};
+  if (!value.is_array() || !std::all_of(value.begin(), value.end(), std::mem_fn(&json::is_string)))
+    fail("\"stop\" must be a string, or an array of strings.");
+  return value.get<std::vector<std::string>>();
+}
+
+void read_settings(const json& object, bool has_temperature, GenerateOptions& options) {
+  read_whole(object, "max_tokens", INT32_MAX, options.max_tokens);
+  read_whole(object, "top_k", INT32_MAX, options.top_k);
+  read_whole(object, "seed", UINT64_MAX, options.seed);
+  read_real(object, "top_p", options.top_p);
+  if (!has_temperature && (options.top_k > 0 || options.top_p < 1)) options.temperature = 1;
+  read_real(object, "temperature", options.temperature);
+  read_real(object, "repetition_penalty", options.repetition_penalty);
+  if (const json* stop = value_at(object, "stop")) options.stop = stops_in(*stop);
+  if (const json* side = value_at(object, "truncate")) {
+    if (*side != "left") fail("\"truncate\" is {}, but must be \"left\".", describe(*side));
+    options.truncate_left = true;
+  }
+  check_options(options);
+}
+
+// A NUL in a later line makes only that line bad.
+void check_first_line(std::string_view start) {
+  const std::string_view line = start.substr(0, start.find_first_of("\r\n"));
+  if (!is_blank(without_byte_order_mark(line))) checked_text(line);
+}
+
+}  // namespace
+
+bool Prompt::surely_fits(int64_t capacity) const {
+  constexpr int64_t kMostAddedTokens = 16;
+  return std::ssize(text) + kMostAddedTokens + options.max_tokens <= capacity;
+}
+
+PromptsFile::PromptsFile(const Path& path, PromptDefaults defaults)
+    : lines_(path, check_first_line), defaults_(std::move(defaults)) {
+  std::string start = next_line().value_or(Line()).text;
+  with_error_context(name(), [&] { checked_text(start); });
+  // A JSON array may put its bracket and its first brace on lines of their own.
+  for (int more = 0; more < 2; ++more) start += next_line().value_or(Line()).text;
+  is_json_lines_ = is_json_lines(name(), start);
+  rewind();
+}
+
+void PromptsFile::rewind() {
+  lines_.rewind();
+  count_ = 0;
+}
+
+void PromptsFile::check_unchanged() const {
+  if (!lines_.has_changed()) return;
+  fail(
+      "{}: the file was changed during the run, so some of its prompts may have no result. Run "
+      "again, with --resume to keep the results that still hold.",
+      name());
+}
+
+// Files that were joined may each have brought a byte-order mark.
+std::optional<Line> PromptsFile::next_line() {
+  while (std::optional<Line> line = lines_.next()) {
+    line->text.erase(0, line->text.size() - without_byte_order_mark(line->text).size());
+    if (!is_blank(line->text)) return line;
+  }
+  return std::nullopt;
+}
+
+std::optional<Prompt> PromptsFile::next() {
+  std::optional<Line> line = next_line();
+  if (!line) return std::nullopt;
+  Prompt prompt{{count_++}, line->number, "", defaults_.options};
+  prompt.options.seed = seed_at(defaults_.options.seed, prompt.label.index);
+  prompt.has_seed = defaults_.has_seed;
+  try {
+    if (line->is_too_long) fail("the line is longer than {} MiB.", Line::kLongest >> 20);
+    require_utf8(line->text);
+    if (line->text.find('\0') != std::string::npos) fail("the line holds a NUL byte.");
+    if (is_json_lines_) {
+      read_json(line->text, prompt);
+    } else {
+      if (!json_in_plain_text_ && line->text.starts_with("{\"")) json_in_plain_text_ = line->number;
+      prompt.text = std::move(line->text);
+    }
+    prompt.label.prompt_hash = static_cast<uint32_t>(hash_of(prompt.text));
+  } catch (const Error& error) {
+    prompt.fault = error.what();
+  }
+  return prompt;
+}
+
+std::vector<std::string> PromptsFile::notes() const {
+  std::vector<std::string> notes;
+  if (!ignored_keys_.empty()) {
+    notes.push_back(fmt::format("{}: ignoring {}. `tinyfuse generate --help` lists the keys.",
+                                name(), fmt::join(ignored_keys_, ", ")));
+  }
+  if (json_in_plain_text_) {
+    notes.push_back(fmt::format(
+        "{}: line {} looks like JSON, but the first does not, so every line is plain text.", name(),
+        *json_in_plain_text_));
+  }
+  return notes;
+}
+
+void PromptsFile::read_json(std::string_view line, Prompt& prompt) {
+  const json object = parse_line(line);
+  const char* expected = R"(a line must be an object with "prompt")";
+  if (!object.is_object()) fail("{}, but its type is {}.", expected, object.type_name());
+  std::optional<std::string> text = text_at(object, "prompt");
+  if (!text) fail("{}, but this one has {}.", expected, list_keys(object));
+  prompt.text = std::move(*text);
+  if (const json* id = value_at(object, "id")) {
+    if (!id->is_string() && !id->is_number())
+      fail("\"id\" is {}, but must be a string or a number.", describe(*id));
+    if (id->is_number_float() && std::abs(id->get<double>()) >= kLeastInexact)
+      fail("\"id\" is too large a number to copy exactly. Give it as a string.");
+    prompt.label.id = id->dump();
+  }
+  read_settings(object, defaults_.has_temperature, prompt.options);
+  if (value_at(object, "seed")) prompt.has_seed = true;
+  for (const auto& item : object.items()) {
+    if (std::ranges::count(kKeys, item.key()) == 0 && ignored_keys_.size() < kMostIgnoredKeys)
+      ignored_keys_.insert(describe(item.key()));
+  }
+}
+
+}  // namespace tinyfuse

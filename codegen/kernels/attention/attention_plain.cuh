@@ -1,0 +1,183 @@
+// Attention on ordinary threads, for any float type. Start here to learn how it is fused.
+//
+// A block takes kTileQueries queries of one head, and walks their keys a tile at a time through
+// shared memory. Its threads are 16 teams of 16, and each team owns a few of the queries. For the
+// scores a thread takes every 16th key; for the weighted sum of the values, runs of 4 columns. So,
+// as in matmul_plain, each value that a thread reads from shared memory serves several products.
+#pragma once
+
+#include "attention/softmax.cuh"
+
+// Copies rows of a matrix to shared memory as floats, with zeros past its edges.
+template <int Columns, int Width, int Rows, int Pitch, class T, class Index>
+DEVICE void copy_rows(float (&to)[Rows][Pitch], const T* matrix, Index stride, Index first,
+                      Index rows) {
+  constexpr int kPadded = ceil_div(Columns, 4) * 4;
+#pragma unroll 4
+  for (int element = threadIdx.x * Width; element < Rows * kPadded; element += 256 * Width) {
+    const int row = element / kPadded;
+    const int column = element % kPadded;
+    Vector<T, Width> values{};
+    if (first + row < rows && column < Columns)
+      values = load<Width>(matrix + (first + row) * stride + column);
+    Vector<float, Width> wide;
+#pragma unroll
+    for (int lane = 0; lane < Width; ++lane) wide[lane] = widen(values[lane]);
+    store(&to[row][column], wide);
+  }
+}
+
+template <class Kernel>
+struct PlainAttention {
+  using Index = typename Kernel::Index;
+  static constexpr int kQueries = Kernel::kTileQueries;
+  static constexpr int kKeys = Kernel::kTileKeys;
+  static constexpr int kMyQueries = kQueries / 16;
+  static constexpr int kMyKeys = kKeys / 16;
+  static constexpr int kMyRuns = ceil_div(Kernel::columns(), 64);
+  static constexpr float kExcluded = -1;  // no weight is negative
+  using Scores = float[kMyQueries][kMyKeys];
+
+  // The padding puts neighbouring rows in different banks.
+  static constexpr int kWidest = Kernel::depth() > Kernel::columns() ? Kernel::depth()
+                                                                     : Kernel::columns();
+  static constexpr int kPitch = ceil_div(kWidest, 64) * 64 + 4;
+  struct Shared {
+    float queries[kQueries][kPitch];
+    float tile[kKeys][kPitch];  // keys, then their values
+    float weights[kQueries][kKeys + 4];
+  };
+
+  const Kernel& kernel;
+  const Index matrix;
+  const Index first_query;
+  const Index position;  // of that query
+  Shared& shared;
+  const int first_mine = threadIdx.x / 16 * kMyQueries;
+  const int rank = threadIdx.x % 16;
+  OnlineSoftmax<Kernel> softmax[kMyQueries];
+  Vector<float, 4> sums[kMyQueries][kMyRuns] = {};
+
+  DEVICE void add_products(Scores& products) const {
+#pragma unroll 4
+    for (int k = 0; k < Kernel::depth(); k += 4) {
+#pragma unroll
+      for (int i = 0; i < kMyQueries; ++i) {
+        const auto query = load<4>(&shared.queries[first_mine + i][k]);
+#pragma unroll
+        for (int j = 0; j < kMyKeys; ++j) {
+          const auto key = load<4>(&shared.tile[16 * j + rank][k]);
+#pragma unroll
+          for (int lane = 0; lane < 4; ++lane) products[i][j] += query[lane] * key[lane];
+        }
+      }
+    }
+  }
+
+  // One step of the online softmax: leaves the tile's weights in shared memory.
+  DEVICE void weigh(Scores& scores, Index first_key) {
+#pragma unroll
+    for (int i = 0; i < kMyQueries; ++i) {
+      const Index query = first_query + first_mine + i;
+      const KeyRange kept =
+          query < kernel.queries() ? keys_of(kernel, position + first_mine + i) : KeyRange{0, 0};
+      float top = -infinity();
+#pragma unroll
+      for (int j = 0; j < kMyKeys; ++j) {
+        const Index key = first_key + 16 * j + rank;
+        scores[i][j] =
+            kept.holds(key) ? kernel.score(matrix, query, key, scores[i][j]) : -infinity();
+        top = fmaxf(top, scores[i][j]);
+      }
+      const float shrink = softmax[i].raise_top(merge_lanes<16>(top, Larger()));
+#pragma unroll
+      for (int j = 0; j < 4 * kMyRuns; ++j) sums[i][j / 4][j % 4] *= shrink;
+#pragma unroll
+      for (int j = 0; j < kMyKeys; ++j) {
+        const float weight = softmax[i].weight_of(scores[i][j]);
+        softmax[i].total += weight;
+        shared.weights[first_mine + i][16 * j + rank] =
+            kept.holds(first_key + 16 * j + rank) ? weight : kExcluded;
+      }
+    }
+  }
+
+  DEVICE void add_values() {
+#pragma unroll 2
+    for (int first = 0; first < kKeys; first += 4) {
+#pragma unroll
+      for (int i = 0; i < kMyQueries; ++i) {
+        const auto weights = load<4>(&shared.weights[first_mine + i][first]);
+#pragma unroll
+        for (int key = 0; key < 4; ++key) {
+#pragma unroll
+          for (int run = 0; run < kMyRuns; ++run) {
+            const auto value = load<4>(&shared.tile[first + key][64 * run + 4 * rank]);
+#pragma unroll
+            for (int lane = 0; lane < 4; ++lane) {
+              // An excluded value may be NaN, which a weight of 0 would not cancel.
+              if (weights[key] != kExcluded) sums[i][run][lane] += weights[key] * value[lane];
+            }
+          }
+        }
+      }
+    }
+  }
+
+  DEVICE void finish() {
+    constexpr int kWidth = Kernel::kWidth;
+#pragma unroll
+    for (int i = 0; i < kMyQueries; ++i) {
+      const Index query = first_query + first_mine + i;
+      softmax[i].total = merge_lanes<16>(softmax[i].total, Add());
+      const float normaliser = softmax[i].normaliser(kernel);
+#pragma unroll
+      for (int j = 0; j < 4 * kMyRuns; j += kWidth) {
+        const Index column = j / 4 * 64 + 4 * rank + j % 4;
+        Vector<float, kWidth> run;
+#pragma unroll
+        for (int lane = 0; lane < kWidth; ++lane)
+          run[lane] = sums[i][j / 4][j % 4 + lane] * normaliser;
+        if (query < kernel.queries() && column < kernel.columns())
+          fetch_and_finish(kernel, matrix, query, column, run);
+      }
+    }
+  }
+};
+
+template <class Kernel, class T>
+DEVICE void attention_plain(const Kernel& kernel, const T* queries, const T* keys, const T* values,
+                            Task task = own_task()) {
+  using Index = typename Kernel::Index;
+  using Block = PlainAttention<Kernel>;
+  constexpr int kLoadWidth = Kernel::kLoadWidth;
+  static_assert(sizeof(typename Block::Shared) <= Kernel::kSharedBytes && Kernel::kThreads == 256);
+
+  // Under a causal mask the last queries see most keys, so they go first.
+  const Index matrix = task.index % kernel.matrices();
+  const Index tiles = ceil_div(kernel.queries(), Block::kQueries);
+  const Index first_query = (tiles - 1 - task.index / kernel.matrices()) * Block::kQueries;
+  const Index position = kernel.first_position(matrix) + first_query;
+  auto& shared = task.shared<typename Block::Shared>();
+  Block block{kernel, matrix, first_query, position, shared};
+  copy_rows<Kernel::depth(), kLoadWidth>(shared.queries, queries + kernel.query_start(matrix),
+                                         kernel.query_stride(), first_query, kernel.queries());
+  keys += kernel.key_start(matrix);
+  values += kernel.value_start(matrix);
+
+  const Index end = keys_of(kernel, position + Block::kQueries - 1).end;
+  for (Index first = keys_of(kernel, position).begin; first < end; first += Block::kKeys) {
+    copy_rows<Kernel::depth(), kLoadWidth>(shared.tile, keys, kernel.key_stride(), first, end);
+    sync_threads<256>();
+    typename Block::Scores scores = {};
+    block.add_products(scores);
+    block.weigh(scores, first);
+    sync_threads<256>();
+    copy_rows<Kernel::columns(), kLoadWidth>(shared.tile, values, kernel.value_stride(), first,
+                                             end);
+    sync_threads<256>();
+    block.add_values();
+    sync_threads<256>();
+  }
+  block.finish();
+}

@@ -1,0 +1,163 @@
+// Attention on Hopper's tensor cores.
+//
+// Each warpgroup owns 64 queries of one head and walks their keys kTileKeys at a time: a product
+// for the scores, the online softmax in registers, and a product with the values. Nothing orders
+// the warpgroups of a multiprocessor, so one's softmax runs while another's products do.
+//
+// With few heads, the longest walk is the whole time. Then kWays warpgroups have the same queries,
+// take turns on the tiles of keys, and add up their sums at the end.
+#pragma once
+
+#include "attention/query_band.cuh"
+#include "base/tile.cuh"
+
+template <class Kernel>
+struct WgmmaAttention {
+  using T = typename Kernel::Operand;
+  using Band = QueryBand<Kernel>;
+  using Scores = typename Band::Scores;
+  static constexpr int kKeys = Kernel::kTileKeys;
+  static constexpr int kWayThreads = Kernel::kThreads / Kernel::kWays;
+  static constexpr int kKeyParts = ceil_div(Kernel::depth(), 64);
+  static constexpr int kValueParts = ceil_div(Kernel::columns(), 64);
+
+  struct Stage {
+    Tile<kKeys> keys[kKeyParts];
+    Tile<kKeys> values[kValueParts];
+  };
+  struct Shared {
+    Tile<Kernel::kTileQueries> queries[kKeyParts];
+    Pipeline<Stage, Kernel::kStages> ring;
+  };
+
+  DEVICE static void start_scores(Scores& scores, const Shared& shared, const Stage& stage,
+                                  int first_row) {
+    wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < Kernel::depth(); k += 16) {
+      wgmma(scores, shared.queries[k / 64].descriptor(first_row, k % 64),
+            stage.keys[k / 64].descriptor(0, k % 64), k > 0, T{});
+    }
+    wgmma_commit();
+  }
+
+  DEVICE static void add_values(Band& band, const Scores& scores, const Stage& stage) {
+    if (band.is_outgrown_by(scores)) {
+      const Vector<float, 2> shrink = band.raise_tops(scores);
+#pragma unroll
+      for (int i = 0; i < Band::kSums; ++i) band.sum(i) *= shrink[i / 2 % 2];
+    }
+    u32 weights[kKeys / 16][4];
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) {
+      const Vector<float, 2> pair = band.weigh(scores, i);
+      weights[i / 4][i % 4] = pack(pair[0], pair[1], T{});
+    }
+#pragma unroll
+    for (int part = 0; part < kValueParts; ++part) pin(band.sums[part]);
+    wgmma_fence();
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 16) {
+#pragma unroll
+      for (int part = 0; part < kValueParts; ++part) {
+        wgmma_from_registers(band.sums[part], weights[key / 16],
+                             stage.values[part].descriptor(key, 0), T{});
+      }
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+#pragma unroll
+    for (int part = 0; part < kValueParts; ++part) pin(band.sums[part]);
+  }
+
+  // The first way gets the others' sums, through the stages that they have done with.
+  DEVICE static void join_ways(Band& band, Shared* ways, int way) {
+    static_assert(kWayThreads * sizeof(Band) <= sizeof(ways->ring.stages));
+    const auto band_of = [&](int other) -> Band& {
+      return reinterpret_cast<Band*>(ways[other].ring.stages)[threadIdx.x % kWayThreads];
+    };
+    __syncthreads();
+    if (way > 0) band_of(way) = band;
+    __syncthreads();
+    for (int other = 1; way == 0 && other < Kernel::kWays; ++other) band.absorb(band_of(other));
+  }
+};
+
+template <class Kernel, class T>
+DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* keys, const T* values,
+                            const TensorMap& query_map, const TensorMap& key_map,
+                            const TensorMap& value_map) {
+  using Group = WgmmaAttention<Kernel>;
+  using Shared = typename Group::Shared;
+  constexpr int kWays = Kernel::kWays;
+  constexpr int kWarps = Group::kWayThreads / 32;
+  static_assert(kWays * sizeof(Shared) <= Kernel::kSharedBytes);
+  start_next_kernel();
+  const int warp = own_warp();
+  const int way = kWays == 1 ? 0 : warp / kWarps;
+  Shared& shared = (&shared_memory<Shared>())[way];
+  const bool loads = warp % kWarps == kWarps - 4;
+  if (loads && elect_one()) {
+    prefetch_map(query_map);
+    prefetch_map(key_map);
+    prefetch_map(value_map);
+    shared.ring.init(1, kWarps);
+  }
+  if (!Kernel::kPlacesAreSettled) wait_for_earlier_kernels();
+
+  const QueryTile<Kernel> tile(kernel);
+  const int steps = ceil_div(tile.steps - way, kWays);
+  const int key_start = in_packets(kernel.key_start(tile.matrix));
+  const int value_start = in_packets(kernel.value_start(tile.matrix));
+  const auto load_step = [&](int step, bool with_queries) {
+    if (!loads || step >= steps || !elect_one()) return;
+    auto& stage = shared.ring.stage(step);
+    Barrier& full =
+        shared.ring.acquire(step, sizeof(stage) + with_queries * sizeof(shared.queries));
+    const int first_key = tile.first_key(step * kWays + way);
+    for (int part = 0; part < Group::kKeyParts; ++part) {
+      if (with_queries)
+        load_tile(&shared.queries[part], query_map, full, 64 * part, tile.first_query,
+                  in_packets(kernel.query_start(tile.matrix)));
+      load_tile(&stage.keys[part], key_map, full, 64 * part, first_key, key_start);
+    }
+    for (int part = 0; part < Group::kValueParts; ++part)
+      load_tile(&stage.values[part], value_map, full, 64 * part, first_key, value_start);
+  };
+  if (Kernel::kPlacesAreSettled) wait_for_earlier_kernels();
+  for (int step = 0; step < Kernel::kStages; ++step) load_step(step, step == 0);
+  // Here, it also tells the compiler that each warp is whole again, which spares many registers.
+  __syncthreads();
+
+  const int first_row = warp % kWarps / 4 * 64;
+  const MaskOfRows<Group::kKeys> mask{tile.keys_of_row(kernel, first_row),
+                                      tile.keys_of_row(kernel, first_row + 63)};
+  typename Group::Band band{tile.first_query + 16 * (warp % kWarps)};
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    const int first_key = tile.first_key(step * kWays + way);
+    const auto refill = [&] {
+      if (step > 0) load_step(step - 1 + Kernel::kStages, false);
+      __syncwarp();
+    };
+    shared.ring.wait(step);
+    if (mask.keeps_some(first_key)) {
+      typename Group::Scores scores;
+      Group::start_scores(scores, shared, shared.ring.stage(step), first_row);
+      refill();
+      wgmma_wait<0>();
+      pin(scores);
+      if (mask.keeps_all(first_key)) {
+        band.template apply_score<false>(kernel, tile, scores, first_key);
+      } else {
+        band.template apply_score<true>(kernel, tile, scores, first_key);
+      }
+      Group::add_values(band, scores, shared.ring.stage(step));
+    } else {
+      refill();
+    }
+    if (threadIdx.x % 32 == 0) shared.ring.release(step);
+  }
+  if constexpr (kWays > 1) Group::join_ways(band, &shared_memory<Shared>(), way);
+  if (way == 0) band.finish_or_redo(kernel, queries, keys, values, tile.matrix);
+}

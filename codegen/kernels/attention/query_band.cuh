@@ -1,0 +1,228 @@
+// What attention on tensor cores does between and after its two products. wgmma and mma leave their
+// sums in the same registers, so both templates share it.
+#pragma once
+
+#include "attention/softmax.cuh"
+
+// The queries of one head that a block takes, and the tiles of keys that they see.
+template <class Kernel>
+struct QueryTile {
+  using Index = typename Kernel::Index;
+  Index matrix;
+  Index first_query;
+  Index position;  // of the head's first query
+  KeyRange keys;   // begins with a whole tile
+  int steps;
+
+  // Heads go in sets whose keys fit in L2. In a set the last queries, which see most keys, go
+  // first. Leftover heads join the last set: alone, their long walks would start late.
+  DEVICE explicit QueryTile(const Kernel& kernel) {
+    const u32 tiles = ceil_div(kernel.queries(), Kernel::kTileQueries);
+    const u32 all = kernel.matrices();
+    const u32 together = kernel.heads_together();
+    u32 set = blockIdx.x / (together * tiles) * together;
+    if (set > 0 && all - set < together) set -= together;
+    const u32 heads = all - set < 2 * together ? all - set : together;
+    const u32 within = blockIdx.x - set * tiles;
+    matrix = set + within % heads;
+    first_query = static_cast<Index>(tiles - 1 - within / heads) * Kernel::kTileQueries;
+    position = kernel.first_position(matrix);
+    keys = {keys_of_row(kernel, 0).begin / Kernel::kTileKeys * Kernel::kTileKeys,
+            keys_of_row(kernel, Kernel::kTileQueries - 1).end};
+    steps = ceil_div(keys.end - keys.begin, Kernel::kTileKeys);
+  }
+
+  DEVICE KeyRange keys_of_row(const Kernel& kernel, int row) const {
+    return keys_of(kernel, position + first_query + row);
+  }
+  DEVICE int first_key(int step) const { return keys.begin + step * Kernel::kTileKeys; }
+};
+
+// How a tile of keys lies in the mask of a run of queries, given that of its first and its last.
+template <int Keys>
+struct MaskOfRows {
+  KeyRange of_first;
+  KeyRange of_last;
+
+  DEVICE bool keeps_some(int key) const { return key < of_last.end && key + Keys > of_first.begin; }
+  DEVICE bool keeps_all(int key) const {
+    return key >= of_last.begin && key + Keys <= of_first.end;
+  }
+};
+
+// A warp computes one query, a key at a time. On tensor cores an excluded key has a weight of 0,
+// which does not cancel a value of NaN or inf. So rows that come out as NaN are redone here,
+// as are those with extreme scores.
+template <class Kernel, class T, class Index>
+DEVICE void attend_slowly(const Kernel& kernel, const T* queries, const T* keys, const T* values,
+                          Index matrix, Index query) {
+  constexpr int kWidth = Kernel::kWidth;
+  const int lane = threadIdx.x % 32;
+  const KeyRange kept = keys_of(kernel, kernel.first_position(matrix) + query);
+  queries += kernel.query_start(matrix) + query * kernel.query_stride();
+  keys += kernel.key_start(matrix);
+  values += kernel.value_start(matrix);
+#pragma unroll 1
+  for (int first = 0; first < kernel.columns(); first += 32 * kWidth) {
+    const Index column = first + lane * kWidth;
+    OnlineSoftmax<Kernel> softmax;
+    Vector<float, kWidth> sums{};
+#pragma unroll 1
+    for (Index key = kept.begin; key < kept.end; ++key) {
+      float product = 0;
+      for (int k = lane; k < kernel.depth(); k += 32)
+        product += widen(queries[k]) * widen(keys[key * kernel.key_stride() + k]);
+      const float score = kernel.score(matrix, query, key, merge_lanes<32>(product, Add()));
+      const float shrink = softmax.raise_top(score);
+      const float weight = softmax.weight_of(score);
+      softmax.total += weight;
+      for (int j = 0; j < kWidth && column < kernel.columns(); ++j) {
+        sums[j] =
+            sums[j] * shrink + weight * widen(values[key * kernel.value_stride() + column + j]);
+      }
+    }
+    for (int j = 0; j < kWidth; ++j) sums[j] *= softmax.normaliser(kernel);
+    if (column < kernel.columns()) fetch_and_finish(kernel, matrix, query, column, sums);
+  }
+}
+
+// Sixteen queries in one warp's registers. A thread has two of them, 8 apart, and shares each with
+// its quad: of every four scores or sums, the first pair is the first query's.
+template <class Kernel>
+struct QueryBand {
+  using Index = typename Kernel::Index;
+  static constexpr int kKeys = Kernel::kTileKeys;
+  static constexpr int kSums = ceil_div(Kernel::columns(), 16) * 8;
+  using Scores = float[kKeys / 2];
+
+  Index first_query;
+  OnlineSoftmax<Kernel> softmax[2];
+  float sums[ceil_div(kSums, 32)][32] = {};  // in parts of 64 columns
+
+  DEVICE float& sum(int i) { return sums[i / 32][i % 32]; }
+  DEVICE Index query(int half) const {
+    return first_query + static_cast<int>(threadIdx.x % 32 / 4) + 8 * half;
+  }
+
+  // Only tiles on the edge of the mask pay for it.
+  template <bool OnEdge>
+  DEVICE void apply_score(const Kernel& kernel, const QueryTile<Kernel>& tile, Scores& scores,
+                          int first_key) const {
+    const int key = first_key + threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Index row = min(query(half), kernel.queries() - 1);
+      const KeyRange kept = keys_of(kernel, tile.position + row);
+      const KeyRange offsets{Kernel::kHasWindow ? kept.begin - key : 0, kept.end - key};
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) {
+        const int offset = i / 2 * 8 + i % 2;
+        float& score = scores[i / 2 * 4 + 2 * half + i % 2];
+        score = !OnEdge || offsets.holds(offset)
+                    ? kernel.score(tile.matrix, row, key + offset, score)
+                    : -infinity();
+      }
+    }
+  }
+
+  DEVICE static float own_top(const Scores& scores, int half) {
+    float top = -infinity();
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) top = fmaxf(top, scores[i / 2 * 4 + 2 * half + i % 2]);
+    return top;
+  }
+
+  // Any origin gives the same softmax. So an old top serves until a weight would pass 256, which
+  // after the first tile is rare.
+  DEVICE bool is_outgrown_by(const Scores& scores) const {
+    constexpr float kSlack = 8 / OnlineSoftmax<Kernel>::kExponent;
+    return __any_sync(~0u, own_top(scores, 0) > softmax[0].top + kSlack ||
+                               own_top(scores, 1) > softmax[1].top + kSlack);
+  }
+
+  // Returns the factors that the two queries' sums must shrink by.
+  DEVICE Vector<float, 2> raise_tops(const Scores& scores) {
+    Vector<float, 2> shrink;
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      shrink[half] = softmax[half].raise_top(merge_lanes<4>(own_top(scores, half), Larger()));
+    return shrink;
+  }
+
+  // Adds what the same queries have summed over other keys.
+  DEVICE void absorb(QueryBand& other) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float shrink = softmax[half].raise_top(other.softmax[half].top);
+      const float weight = softmax[half].weight_of(other.softmax[half].top);
+      softmax[half].total += other.softmax[half].total * weight;
+#pragma unroll
+      for (int i = 0; i < kSums / 2; ++i) {
+        const int at = i / 2 * 4 + 2 * half + i % 2;
+        sum(at) = sum(at) * shrink + other.sum(at) * weight;
+      }
+    }
+  }
+
+  // The weights of one pair of scores. Pairs lie just as the next product wants its left operand.
+  DEVICE Vector<float, 2> weigh(const Scores& scores, int pair) {
+    constexpr float kExponent = OnlineSoftmax<Kernel>::kExponent;
+    OnlineSoftmax<Kernel>& row = softmax[pair % 2];
+    Vector<float, 2> weights;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      // The first is one instruction fewer, but would overflow on a score that a mask has filled.
+      weights[i] = Kernel::kScoreIsProduct
+                       ? exp2_fast(fmaf(scores[2 * pair + i], kExponent, -row.origin() * kExponent))
+                       : row.weight_of(scores[2 * pair + i]);
+    }
+    row.total += weights[0] + weights[1];
+    return weights;
+  }
+
+  // Whether a sum is NaN, or a top so large that `weigh` has rounded its own weight far from 1.
+  DEVICE bool is_doubtful() {
+    constexpr float kLargestTop = (1 << 20) / OnlineSoftmax<Kernel>::kExponent;
+    float all = 0;
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) all += sum(i);
+    const float top = fmaxf(fabsf(softmax[0].origin()), fabsf(softmax[1].origin()));
+    return all != all || (Kernel::kScoreIsProduct && top > kLargestTop);
+  }
+
+  // A thread holds pairs of columns, 8 apart. Neighbours swap every other pair, so that each has
+  // runs of four and a quad's stores fill whole sectors.
+  DEVICE void finish(const Kernel& kernel, Index matrix) {
+    static_assert(Kernel::kWidth == 4);
+    const int odd = threadIdx.x % 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      softmax[half].total = merge_lanes<4>(softmax[half].total, Add());
+      const float normaliser = softmax[half].normaliser(kernel);
+#pragma unroll
+      for (int first = 0; first < Kernel::columns(); first += 16) {
+        Vector<float, 4> run;
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          const float near = sum(first / 2 + 2 * half + j) * normaliser;
+          const float far = sum(first / 2 + 2 * half + 4 + j) * normaliser;
+          const float theirs = __shfl_xor_sync(~0u, odd ? near : far, 1);
+          run[j] = odd ? theirs : near;
+          run[2 + j] = odd ? far : theirs;
+        }
+        const Index column = first + 8 * odd + threadIdx.x % 4 / 2 * 4;
+        if (query(half) < kernel.queries() && column < kernel.columns())
+          fetch_and_finish(kernel, matrix, query(half), column, run);
+      }
+    }
+  }
+
+  template <class T>
+  DEVICE void finish_or_redo(const Kernel& kernel, const T* queries, const T* keys, const T* values,
+                             Index matrix, bool overflowed = false) {
+    if (!__any_sync(~0u, overflowed || is_doubtful())) return finish(kernel, matrix);
+#pragma unroll 1
+    for (Index row = first_query; row < min(first_query + 16, kernel.queries()); ++row)
+      attend_slowly(kernel, queries, keys, values, matrix, row);
+  }
+};

@@ -1,0 +1,59 @@
+// What the attention templates share: which keys a query sees, and softmax in one pass.
+//
+// Softmax needs a row's largest score before it can weigh any key. Online softmax weighs keys
+// against the largest so far, and shrinks what it has summed whenever a larger one turns up. So
+// scores are used a tile at a time, and no tokens-by-tokens buffer exists.
+#pragma once
+
+#include "base/epilogue.cuh"
+#include "base/team.cuh"
+
+struct KeyRange {
+  int begin;
+  int end;
+
+  DEVICE bool holds(int key) const { return key >= begin && key < end; }
+};
+
+// The keys that the positional mask leaves to a query.
+template <class Kernel, class Index>
+DEVICE KeyRange keys_of(const Kernel& kernel, Index position) {
+  return {static_cast<int>(min(max(kernel.keys_begin(position), Index{0}), kernel.keys())),
+          static_cast<int>(min(max(kernel.keys_end(position), Index{0}), kernel.keys()))};
+}
+
+// Skips NaN, which still reaches the result through its weight.
+struct Larger {
+  DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+// Scores come without their last constant factor, kScale, which joins the exponential's own.
+template <class Kernel>
+struct OnlineSoftmax {
+  static constexpr float kExponent = Kernel::kScale * 1.442695041f;
+  float top = -infinity();
+  float total = 0;
+
+  // While every score is -inf, subtracting the top would give NaN.
+  DEVICE float origin() const { return top == -infinity() ? 0.0f : top; }
+  DEVICE float weight_of(float score) const { return exp2_fast((score - origin()) * kExponent); }
+
+  // Returns the factor that sums weighed against the old top must shrink by.
+  DEVICE float raise_top(float score) {
+    const float old_top = top;
+    top = fmaxf(top, score);
+    const float shrink = weight_of(old_top);
+    total *= shrink;
+    return shrink;
+  }
+
+  // A row of -inf gives 0 * inf, the NaN of the unfused graph, unless that graph guards it.
+  DEVICE float normaliser(const Kernel& kernel) const {
+    // Skipped keys have a finite fill, and would count in a row whose best score is near it.
+    if constexpr (requires { Kernel::kLeastTop; }) {
+      if (top * Kernel::kScale < Kernel::kLeastTop) return not_a_number();
+    }
+    return total == 0 && (Kernel::kZeroIfMasked || kernel.keys() == 0) ? 0.0f
+                                                                       : __fdividef(1.0f, total);
+  }
+};

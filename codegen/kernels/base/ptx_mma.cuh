@@ -1,0 +1,36 @@
+// The warp-wide tensor-core product of sm_80 and later.
+#pragma once
+
+#include "base/ptx.cuh"
+
+#ifdef __CUDACC__
+// sums[16 x 8] += a[16 x 16] * b[16 x 8]. With g = lane / 4 and k = 2 * (lane % 4), a lane holds
+//   a: row g at k, k + 1; row g + 8 there; row g at k + 8, k + 9; row g + 8 there
+//   b: column g at k, k + 1; and at k + 8, k + 9
+//   sums: row g at columns k, k + 1; row g + 8 there
+// The last argument picks the type.
+#define DEFINE_MMA(T)                                                        \
+  DEVICE void mma(float(&sums)[4], const u32(&a)[4], const u32(&b)[2], T) {  \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." #T "." #T                   \
+        ".f32 "                                                              \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])         \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])); \
+  }
+
+DEFINE_MMA(f16)
+
+DEFINE_MMA(bf16)
+
+// a - b, for two pairs of 16-bit values.
+DEVICE u32 subtract_pairs(u32 a, u32 b, f16) {
+  asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE u32 subtract_pairs(u32 a, u32 b, bf16) {
+  constexpr u32 kMinusOnes = 0xbf80bf80;
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(kMinusOnes));
+  return a;
+}
+#endif

@@ -1,0 +1,82 @@
+// Adjacent elements that move to and from memory in as few instructions as their size allows.
+#pragma once
+
+#include "base/ptx.cuh"
+
+template <class A, class B>
+constexpr bool kSameType = false;
+template <class T>
+constexpr bool kSameType<T, T> = true;
+template <class T>
+constexpr bool kIsHalf = kSameType<T, f16> || kSameType<T, bf16>;
+
+// The largest power of two that divides a size, up to a packet's 16 bytes.
+template <int Bytes>
+constexpr int kAlignment = Bytes % 16 == 0 ? 16 : Bytes & -Bytes;
+
+template <class T, int Width>
+struct alignas(kAlignment<sizeof(T) * Width>) Vector {
+  T lanes[Width];
+
+  DEVICE T& operator[](int lane) { return lanes[lane]; }
+  DEVICE const T& operator[](int lane) const { return lanes[lane]; }
+};
+
+DEVICE float widen(float x) { return x; }
+
+// `from` must be aligned as the vector is.
+template <int Width, class T>
+DEVICE Vector<T, Width> load(const T* from) {
+  return *reinterpret_cast<const Vector<T, Width>*>(from);
+}
+
+template <class T>
+DEVICE void store(T* to, T value) {
+  *to = value;
+}
+
+DEVICE void store(f16* to, float value) { *to = to_f16(value); }
+
+DEVICE void store(bf16* to, float value) { *to = to_bf16(value); }
+
+// Floats are rounded on their way to a 16-bit type, two at a time.
+template <class T, class Value, int Width>
+DEVICE void store(T* to, const Vector<Value, Width>& values) {
+  if constexpr (kIsHalf<T>) {
+    Vector<u32, Width / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < Width / 2; ++i) pairs[i] = pack(values[2 * i], values[2 * i + 1], T{});
+    *reinterpret_cast<Vector<u32, Width / 2>*>(to) = pairs;
+  } else {
+    *reinterpret_cast<Vector<T, Width>*>(to) = values;
+  }
+}
+
+// The two 16-bit values in a register, as floats.
+template <class T>
+DEVICE Vector<float, 2> unpack_pair(u32 pair) {
+  return {widen(T{static_cast<unsigned short>(pair)}),
+          widen(T{static_cast<unsigned short>(pair >> 16)})};
+}
+
+// A packet of T, as floats.
+template <class T>
+DEVICE Vector<float, 16 / sizeof(T)> unpack(const Packet& packet) {
+  Vector<float, 16 / sizeof(T)> values;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (kIsHalf<T>) {
+      const Vector<float, 2> pair = unpack_pair<T>(packet.words[i]);
+      values[2 * i] = pair[0];
+      values[2 * i + 1] = pair[1];
+    } else {
+      values[i] = __uint_as_float(packet.words[i]);
+    }
+  }
+  return values;
+}
+
+template <class T>
+DEVICE constexpr T ceil_div(T a, int b) {
+  return (a + b - 1) / b;
+}

@@ -1,0 +1,74 @@
+// Matmul on the tensor cores of sm_80 and later.
+//
+// A block's four warps each take a quarter of its tile. cp.async keeps a ring of stages filled, so
+// that the slabs of the next kStages - 1 steps are on their way while one is multiplied.
+#pragma once
+
+#include "base/padded_tile.cuh"
+#include "matmul/tile_epilogue.cuh"
+
+template <class Kernel, class T>
+DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
+  using Index = typename Kernel::Index;
+  constexpr int kStages = Kernel::kStages;
+  constexpr int kDepth = Kernel::kTileDepth;
+  constexpr int kBands = Kernel::kTileRows / 2 / 16;
+  constexpr int kColumns = Kernel::kTileColumns / 2;
+  using Epilogue = TileEpilogue<Kernel, kBands, 16, kColumns>;
+  struct Stage {
+    PaddedTile<T, Kernel::kTileRows, kDepth> left;
+    PaddedTile<T, Kernel::kTileColumns, kDepth> right;  // a row for each column
+  };
+  static_assert(kStages * sizeof(Stage) <= Kernel::kSharedBytes && Kernel::kThreads == 128);
+  Stage* const stages = &shared_memory<Stage>();
+  start_next_kernel();
+  wait_for_earlier_kernels();
+
+  const Corner<Index> corner = corner_of<Kernel::kTileRows>(kernel, static_cast<Index>(blockIdx.x));
+  left += kernel.left_start(corner.matrix) + corner.row * kernel.left_stride();
+  right += kernel.right_start(corner.matrix) + corner.column * kernel.right_stride();
+  const int steps = ceil_div(kernel.depth(), kDepth);
+  // Every step commits a group, even an empty one, so that copy_wait can count them.
+  const auto load_step = [&](int step) {
+    if (step < steps) {
+      const Index k = static_cast<Index>(step) * kDepth;
+      const int depth = kernel.depth() % kDepth == 0 ? kDepth : kernel.depth() - k;
+      stages[step % kStages].left.template start_fill<128>(
+          [&](int row) { return left + row * kernel.left_stride() + k; },
+          [&](int row) { return corner.row + row < kernel.rows(); }, depth);
+      stages[step % kStages].right.template start_fill<128>(
+          [&](int row) { return right + Epilogue::dealt(row) * kernel.right_stride() + k; },
+          [&](int row) { return corner.column + Epilogue::dealt(row) < kernel.columns(); }, depth);
+    }
+    copy_commit();
+  };
+  for (int step = 0; step < kStages - 1; ++step) load_step(step);
+
+  const int first_row = threadIdx.x / 64 * 16 * kBands;
+  const int first_column = threadIdx.x / 32 % 2 * kColumns;
+  const Corner<Index> of_warp{corner.matrix, corner.row + first_row, corner.column + first_column};
+  const auto row_values = Epilogue{kernel, of_warp}.summarise_rows();
+  typename Epilogue::Sums sums = {};
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    // Past this barrier the step's slabs are there, and no warp still reads those of the last.
+    copy_wait<kStages - 2>();
+    __syncthreads();
+    load_step(step + kStages - 1);
+    const Stage& stage = stages[step % kStages];
+#pragma unroll
+    for (int k = 0; k < kDepth; k += 16) {
+      Fragment<T> rows[kBands];
+#pragma unroll
+      for (int i = 0; i < kBands; ++i) rows[i] = stage.left.left(first_row + 16 * i, k);
+#pragma unroll
+      for (int column = 0; column < kColumns; column += 16) {
+        const Fragment<T> columns = stage.right.right_transposed(first_column + column, k);
+#pragma unroll
+        for (int i = 0; i < kBands; ++i) add_product(&sums[i][column / 2], rows[i], columns);
+      }
+    }
+  }
+  const Epilogue epilogue{kernel, of_warp};
+  epilogue.finish(sums, row_values, epilogue.fetch_ahead());
+}

@@ -1,0 +1,114 @@
+// Matmul on ordinary threads, for any type and shape. Start here to learn how tiling works.
+//
+// A block computes a 64 x 64 tile of the result, and each of its 256 threads a 4 x 4 patch. They
+// walk the depth 16 at a time: all copy a slab of each operand to shared memory, then all multiply
+// from there. So an element comes from global memory once a block, and not once a product.
+#pragma once
+
+#include "base/epilogue.cuh"
+#include "base/team.cuh"
+
+constexpr int kPlainTile = 64;
+constexpr int kPlainDepth = 16;
+constexpr int kPlainPatch = 4;
+
+// [depth][row or column]. The padding spreads a thread's writes over the banks.
+template <class T>
+using Slab = T[kPlainDepth][kPlainTile + 4];
+
+// Fills a slab from read(line, k), with zeros past the operand's edges. Neighbouring threads take
+// neighbouring addresses, whichever of the two axes those lie along.
+template <bool AlongDepth, int Width, class T, class Index, class Read>
+DEVICE void fill_slab(Slab<T>& slab, Index first_line, Index lines, Index first_k, Index depth,
+                      Read read) {
+  constexpr int kRun = AlongDepth ? kPlainDepth : kPlainTile;
+#pragma unroll
+  for (int first = 0; first < kPlainTile * kPlainDepth; first += 256 * Width) {
+    const int element = first + threadIdx.x * Width;
+    const int line = AlongDepth ? element / kRun : element % kRun;
+    const int k = AlongDepth ? element % kRun : element / kRun;
+    Vector<T, Width> values{};
+    if (first_line + line < lines && first_k + k < depth)
+      values = read(first_line + line, first_k + k);
+#pragma unroll
+    for (int lane = 0; lane < Width; ++lane) {
+      (AlongDepth ? slab[k + lane][line] : slab[k][line + lane]) = values[lane];
+    }
+  }
+}
+
+DEVICE float multiply_add(float a, float b, float sum) { return fmaf(a, b, sum); }
+template <class T>
+DEVICE T multiply_add(T a, T b, T sum) {
+  return wrap_add(wrap_mul(a, b), sum);
+}
+
+template <class Kernel>
+DEVICE void matmul_plain(const Kernel& kernel, Task task = own_task()) {
+  using Index = typename Kernel::Index;
+  using T = typename Kernel::Accumulator;
+  struct Shared {
+    Slab<T> left;
+    Slab<T> right;
+  };
+  static_assert(sizeof(Shared) <= Kernel::kSharedBytes && Kernel::kThreads == 256);
+  Shared& shared = task.shared<Shared>();
+
+  const Index block = task.index;
+  const Index across = ceil_div(kernel.columns(), kPlainTile);
+  const Index down = ceil_div(kernel.rows(), kPlainTile);
+  const Index matrix = block / across / down;
+  const Index first_row = block / across % down * kPlainTile;
+  const Index first_column = block % across * kPlainTile;
+  const int patch_row = threadIdx.x / 16 * kPlainPatch;
+  const int patch_column = threadIdx.x % 16 * kPlainPatch;
+
+  T sums[kPlainPatch][kPlainPatch] = {};
+  for (Index first_k = 0; first_k < kernel.depth(); first_k += kPlainDepth) {
+    fill_slab<Kernel::kLeftAlongDepth, Kernel::kLeftWidth>(
+        shared.left, first_row, kernel.rows(), first_k, kernel.depth(),
+        [&](Index row, Index k) { return kernel.left(matrix, row, k); });
+    fill_slab<Kernel::kRightAlongDepth, Kernel::kRightWidth>(
+        shared.right, first_column, kernel.columns(), first_k, kernel.depth(),
+        [&](Index column, Index k) { return kernel.right(matrix, column, k); });
+    sync_threads<256>();
+    // Summing each slab by itself keeps the rounding of a deep product small.
+    T of_slab[kPlainPatch][kPlainPatch] = {};
+#pragma unroll
+    for (int k = 0; k < kPlainDepth; ++k) {
+      const auto left = load<kPlainPatch>(&shared.left[k][patch_row]);
+      const auto right = load<kPlainPatch>(&shared.right[k][patch_column]);
+#pragma unroll
+      for (int i = 0; i < kPlainPatch; ++i) {
+#pragma unroll
+        for (int j = 0; j < kPlainPatch; ++j)
+          of_slab[i][j] = multiply_add(left[i], right[j], of_slab[i][j]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kPlainPatch; ++i) {
+#pragma unroll
+      for (int j = 0; j < kPlainPatch; ++j) sums[i][j] = Add()(sums[i][j], of_slab[i][j]);
+    }
+    sync_threads<256>();
+  }
+
+#pragma unroll
+  for (int i = 0; i < kPlainPatch; ++i) {
+#pragma unroll
+    for (int j = 0; j < kPlainPatch; j += Kernel::kWidth) {
+      const Index row = first_row + patch_row + i;
+      const Index column = first_column + patch_column + j;
+      Vector<T, Kernel::kWidth> run;
+#pragma unroll
+      for (int lane = 0; lane < Kernel::kWidth; ++lane) run[lane] = sums[i][j + lane];
+      if constexpr (kReduces<Kernel>) {
+        constexpr int kTeam = kPlainTile / kPlainPatch;
+        reduce_part<kTeam>(kernel, fetch_part<kTeam>(kernel, matrix, row, first_column), matrix,
+                           row, first_column, &run);
+      } else if (row < kernel.rows() && column < kernel.columns()) {
+        fetch_and_finish(kernel, matrix, row, column, run);
+      }
+    }
+  }
+}

@@ -1,0 +1,175 @@
+// Matmul on Hopper's tensor cores.
+//
+// One block stays on each multiprocessor and walks the tiles. Two of its threads feed a ring of
+// stages by TMA, and two warpgroups multiply. With kPingPong they take turns on different tiles, so
+// that one's epilogue hides behind the other's products. Without it they share each tile.
+//
+// With kPairs, two blocks take tiles that lie one above the other. Each loads half of their right
+// operand for both, which spares L2.
+#pragma once
+
+#include "base/tile.cuh"
+#include "matmul/tile_epilogue.cuh"
+
+template <class Kernel>
+struct WgmmaMatmul {
+  using Index = typename Kernel::Index;
+  static constexpr int kRows = Kernel::kTileRows;
+  static constexpr int kColumns = Kernel::kTileColumns;
+  static constexpr int kWidth = Kernel::kWidth;
+  static constexpr int kBlocks = Kernel::kPairs ? 2 : 1;      // that share a right operand
+  static constexpr int kSharers = Kernel::kPingPong ? 1 : 2;  // warpgroups that share a tile
+  static constexpr int kBands = kRows / kSharers / 64;        // of 64 rows, in each of them
+  static constexpr int kRowsTogether = kBlocks * kRows;
+  using Epilogue = TileEpilogue<Kernel, kBands, 64, kColumns>;
+  using Sums = typename Epilogue::Sums;
+
+  struct Stage {
+    Tile<kRows> left;
+    Tile<kColumns> right;
+  };
+  using Ring = Pipeline<Stage, Kernel::kStages>;
+  using Step = typename Ring::Step;
+
+  const Kernel& kernel;
+  Ring& ring = shared_memory<Ring>();
+  const int rank = blockIdx.x % kBlocks;
+  const Index tiles = kernel.matrices() * ceil_div(kernel.rows(), kRowsTogether) *
+                      ceil_div(kernel.columns(), kColumns);
+  const int steps = ceil_div(kernel.depth(), 64);
+
+  DEVICE Index tile_of(int turn) const {
+    return blockIdx.x / kBlocks + static_cast<Index>(turn) * (gridDim.x / kBlocks);
+  }
+
+  DEVICE Corner<Index> corner_at(int turn) const {
+    Corner<Index> corner = corner_of<kRowsTogether>(kernel, tile_of(turn));
+    corner.row += rank * kRows;
+    return corner;
+  }
+
+  // Each operand has a thread of its own, so weights fill the ring while the kernel ahead runs.
+  DEVICE void feed_left(const TensorMap& map) {
+    wait_for_earlier_kernels();
+    Step step = 0;
+    for (int turn = 0; tile_of(turn) < tiles; ++turn) {
+      const Corner<Index> corner = corner_at(turn);
+      const int start = in_packets(kernel.left_start(corner.matrix));
+#pragma unroll 1
+      for (int k = 0; k < 64 * steps; k += 64, step.next()) {
+        Tile<kRows>& to = ring.stage(step).left;
+        load_tile(&to, map, ring.acquire(step, sizeof(to)), k, corner.row, start);
+      }
+    }
+  }
+
+  template <class... At>
+  DEVICE void load_right(Step step, const TensorMap& map, At... at) {
+    Tile<kColumns>& to = ring.stage(step).right;
+    Barrier& full = ring.acquire(step, sizeof(to));
+    if constexpr (Kernel::kPairs) {
+      load_tile_for_pair(to.rows[rank * kColumns / 2], map, full, at...);
+    } else {
+      load_tile(&to, map, full, at...);
+    }
+  }
+
+  DEVICE void feed_right(const TensorMap& map) {
+    if (!Kernel::kRightIsWeight) wait_for_earlier_kernels();
+    Step step = 0;
+    for (int turn = 0; tile_of(turn) < tiles; ++turn) {
+      const Corner<Index> corner = corner_at(turn);
+      const int start = in_packets(kernel.right_start(corner.matrix));
+#pragma unroll 1
+      for (int k = 0; k < 64 * steps; k += 64, step.next()) {
+        if constexpr (kWidth <= 2) {
+          load_right(step, map, k, corner.column + rank * kColumns / 2, start);
+        } else {
+          // This map deals the columns out, as tile_epilogue.cuh describes.
+          load_right(step, map, k, 0, corner.column / kWidth, rank * kWidth / 4);
+        }
+      }
+    }
+    // The other block's last releases must find this one still there.
+    for (int i = 0; Kernel::kPairs && i < Kernel::kStages; ++i, step.next()) ring.await_empty(step);
+  }
+
+  DEVICE void release(Step step) {
+    if constexpr (Kernel::kPairs) {
+      if (threadIdx.x % 64 == 0) barrier_arrive_in(ring.empty[step.slot], threadIdx.x / 64 % 2);
+    } else {
+      if (threadIdx.x % 128 == 0) ring.release(step);
+    }
+  }
+
+  // Gives the last step, whose products are still in flight.
+  DEVICE Step multiply(Sums& sums, Step step, int first_row) {
+    const Stage& first = ring.stages[0];
+    Step last = step;
+#pragma unroll 2
+    for (int i = 0; i < steps; ++i, step.next()) {
+      const u32 further = step.slot * sizeof(Stage);
+      ring.wait(step);
+      wgmma_fence();
+#pragma unroll
+      for (int k = 0; k < 64; k += 16) {
+#pragma unroll
+        for (int band = 0; band < kBands; ++band) {
+          wgmma(sums[band], first.left.descriptor(first_row + 64 * band, k, further),
+                first.right.descriptor(0, k, further), i > 0 || k > 0, typename Kernel::Operand{});
+        }
+      }
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (i > 0) release(last);
+      last = step;
+    }
+    return last;
+  }
+
+  DEVICE void consume(int group) {
+    constexpr bool kPingPong = Kernel::kPingPong;
+    const int first_row = kPingPong ? 0 : group * kRows / 2;
+    for (int turn = kPingPong ? group : 0; tile_of(turn) < tiles; turn += kPingPong ? 2 : 1) {
+      Corner<Index> of_warp = corner_at(turn);
+      of_warp.row += first_row + threadIdx.x % 128 / 32 * 16;
+      const Epilogue epilogue{kernel, of_warp};
+      const auto rows = epilogue.summarise_rows();
+      const auto ahead = epilogue.fetch_ahead();
+
+      Sums sums;
+      if (kPingPong && turn > 0) named_barrier_wait(1 + group, 256);
+      const Step last = multiply(sums, static_cast<u32>(turn) * steps, first_row);
+      if (kPingPong && tile_of(turn + 1) < tiles) named_barrier_arrive(2 - group, 256);
+      wgmma_wait<0>();
+      release(last);
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) pin(sums[band]);
+      epilogue.finish(sums, rows, ahead);
+    }
+  }
+};
+
+template <class Kernel>
+DEVICE void matmul_wgmma(const Kernel& kernel, const TensorMap& left, const TensorMap& right) {
+  WgmmaMatmul<Kernel> matmul{kernel};
+  static_assert(sizeof(matmul.ring) <= Kernel::kSharedBytes && Kernel::kThreads == 384);
+  start_next_kernel();
+  const int warp = own_warp();
+  if (warp == 0 && elect_one()) matmul.ring.init(2, matmul.kSharers * matmul.kBlocks);
+  if (warp == 1 && elect_one()) {
+    prefetch_map(right);
+    prefetch_map(left);
+  }
+  Kernel::kPairs ? sync_pair() : __syncthreads();
+
+  if (warp >= 8) {
+    lower_registers<24>();
+    if (warp == 8 && elect_one()) matmul.feed_left(left);
+    if (warp == 9 && elect_one()) matmul.feed_right(right);
+  } else {
+    raise_registers<240>();
+    wait_for_earlier_kernels();
+    matmul.consume(warp / 4);
+  }
+}

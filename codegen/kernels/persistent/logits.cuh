@@ -1,0 +1,36 @@
+// How a stage of the persistent kernel stores logits. Each thread remembers the likeliest token
+// that it stores for each row, and the mass of them all, so greedy sampling never reads them back.
+#pragma once
+
+#include "sample/ranked.cuh"
+
+// Stands in for a pointer.
+struct Logits {
+  float* start;
+  Ranked* likeliest;  // this thread's, of the first row
+  float* mass;        // likewise
+  u32 threads;        // between one row's and the next's
+  u32 vocabulary;
+  u32 offset = 0;
+
+  DEVICE Logits operator+(i64 more) const {
+    return {start, likeliest, mass, threads, vocabulary, offset + static_cast<u32>(more)};
+  }
+};
+
+template <int Width>
+DEVICE void store(Logits to, const Vector<float, Width>& logits) {
+  store(to.start + to.offset, logits);
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane) {
+    const u32 own = (to.offset + lane) / to.vocabulary * to.threads;
+    const int token = (to.offset + lane) % to.vocabulary;
+    const Ranked earlier = to.likeliest[own];
+    const Ranked best = Likelier()(earlier, ranked(token, fmaxf(logits[lane], -infinity())));
+    to.likeliest[own] = best;
+    to.mass[own] = to.mass[own] * mass_of(origin_at(earlier), origin_at(best)) +
+                   mass_of(logits[lane], origin_at(best));
+  }
+}
+
+DEVICE void store(Logits to, float logit) { store(to, Vector<float, 1>{logit}); }

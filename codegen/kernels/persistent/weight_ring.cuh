@@ -1,0 +1,150 @@
+// Streams the persistent kernel's weights through shared memory, ahead of the stages that use them.
+//
+// Weights depend on nothing, so one warp walks the step by itself and copies them in the order in
+// which its block will want them. They come in chunks: a stretch of each of 8 columns.
+#pragma once
+
+#include "base/ptx_grid.cuh"
+#include "base/ptx_hopper.cuh"
+#include "base/vector.cuh"
+
+// One matmul's weights, and the order in which a block takes them. See matmul_few_rows.cuh.
+struct Weights {
+  const char* start = nullptr;
+  int columns = 0;
+  int column_bytes = 0;
+  int groups = 0;       // of 8 columns, that a block takes at once
+  int round_bytes = 0;  // of each column, that it takes at once
+};
+
+template <int Slots, int ChunkBytes>
+struct WeightRing {
+  static constexpr int kSlots = Slots;
+  static constexpr int kChunkBytes = ChunkBytes;  // of each column
+  // The padding puts neighbouring columns in different banks.
+  using Chunk = char[8][ChunkBytes + 64];
+
+  struct Place {
+    int slot = 0;
+    int parity = 0;  // of the laps so far
+
+    DEVICE Place after(int chunks) const {
+      const bool wraps = slot + chunks >= Slots;
+      return {slot + chunks - (wraps ? Slots : 0), parity ^ wraps};
+    }
+  };
+
+  alignas(128) Chunk chunks[Slots];
+  Barrier filled[Slots];
+  Barrier emptied[Slots];
+
+  DEVICE void init(int warps) {
+    for (int slot = 0; slot < Slots; ++slot) {
+      barrier_init(filled[slot], 1);
+      barrier_init(emptied[slot], warps);
+    }
+    fence_async();
+  }
+
+  // Each warp takes every chunk, in order. While read() runs, the next `count` are there. A lane
+  // looks after each, so that the waits overlap.
+  template <class Read>
+  DEVICE void take(Place& next, int count, Read read) {
+    const int lane = threadIdx.x % 32;
+    const Place mine = next.after(min(lane, count - 1));
+    barrier_wait(filled[mine.slot], mine.parity);
+    __syncwarp();
+    read();
+    __syncwarp();
+    if (lane < count) barrier_arrive(emptied[mine.slot]);
+    next = next.after(count);
+  }
+};
+
+// While memory is busy, polls queue behind the copies and take several times as long. So a block
+// spreads its copies evenly over the time that the stages should take. Once a matmul has asked for
+// more than the ring holds, its stage must have begun, nobody polls, and they go at full speed.
+template <class Step, class Ring>
+struct WeightStream {
+  static constexpr int kBurst = 4;    // columns that go with no pause between them
+  static constexpr int kSlack = 600;  // cycles of lost time that are made up
+  Ring& ring;
+  typename Ring::Place next;
+  typename Ring::Place oldest;  // that may not have landed
+  int on_their_way = 0;
+  u32 paced_chunks = 0;  // in this step
+  u32 between_bursts = 0;
+  u32 due = cycles();
+
+  // The first step of a launch does not know its chunks, and starts with an empty ring anyway.
+  DEVICE void end_step() {
+    between_bursts = Step::kPacedCycles / (8 / kBurst) / max(paced_chunks, 1u);
+    paced_chunks = 0;
+  }
+
+  DEVICE void limit_to(int most) {
+#pragma unroll 1
+    for (; on_their_way > most; --on_their_way, oldest = oldest.after(1))
+      barrier_wait(ring.filled[oldest.slot], oldest.parity);
+  }
+
+  // The clock may jump while another process has the GPU, so only a time just ahead is waited for.
+  DEVICE void pause() {
+    while (due - cycles() <= between_bursts) continue;
+    const u32 now = cycles();
+    due = (now - due > kSlack ? now - kSlack : due) + between_bursts;
+  }
+
+  // `copied` chunks of this matmul came before. Columns past the last repeat it.
+  DEVICE void copy_chunk(const Weights& weights, int first_column, int offset, int bytes,
+                         int copied) {
+    const int column = min(first_column, weights.columns - 1);
+    const char* from = weights.start + i64{column} * weights.column_bytes + offset;
+    const auto copy_columns = [&](int first, int count, bool once) {
+      if (!elect_one()) return;
+      if (first == 0) barrier_arrive_expecting(ring.filled[next.slot], 8 * bytes);
+#pragma unroll
+      for (int i = first; i < first + count; ++i) {
+        const u32 apart = min(i, weights.columns - 1 - column) * weights.column_bytes;
+        load_bytes(ring.chunks[next.slot][i], from + apart, bytes, ring.filled[next.slot], once);
+      }
+    };
+    const bool is_paced = copied < Step::kSlots;
+    paced_chunks += is_paced;
+    limit_to((is_paced ? Step::kInFlight : Step::kInFlightAlone) - 1);
+    barrier_wait(ring.emptied[next.slot], next.parity ^ 1);
+    // One warp can barely start copies as fast as memory serves them. Constant arguments take most
+    // of the instructions out of each, so the three cases stay apart.
+    if (is_paced) {
+#pragma unroll
+      for (int first = 0; first < 8; first += kBurst) {
+        pause();
+        copy_columns(first, kBurst, true);
+      }
+    } else if (copied % Step::kKeptOneIn != 0) {
+      copy_columns(0, 8, true);
+    } else {
+      copy_columns(0, 8, false);  // these stay in L2
+    }
+    next = next.after(1);
+    ++on_their_way;
+  }
+
+  DEVICE void copy(const Weights& weights) {
+    const int width = 8 * weights.groups;
+    int copied = 0;
+#pragma unroll 1
+    for (int first = blockIdx.x * width; first < weights.columns; first += gridDim.x * width) {
+#pragma unroll 1
+      for (int round = 0; round < weights.column_bytes; round += weights.round_bytes) {
+        const int end = min(round + weights.round_bytes, weights.column_bytes);
+#pragma unroll 1
+        for (int column = first; column < first + width; column += 8) {
+#pragma unroll 1
+          for (int offset = round; offset < end; offset += Ring::kChunkBytes)
+            copy_chunk(weights, column, offset, min(end - offset, Ring::kChunkBytes), copied++);
+        }
+      }
+    }
+  }
+};

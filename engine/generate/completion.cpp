@@ -1,0 +1,120 @@
+// A token's bytes wait until they are whole characters, and those until they are no stop text.
+#include "engine/generate/completion.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+float temperature_of(const GenerateOptions& options) {
+  if (options.temperature != kDefaultTemperature) return options.temperature;
+  return options.top_k > 0 || options.top_p < 1 ? 1 : 0;
+}
+
+}  // namespace
+
+void check_options(const GenerateOptions& options) {
+  const auto require = [](bool holds, const char* name, auto value, const char* range) {
+    if (!holds) fail("{} is {}, but must be {}", name, value, range);
+  };
+  const float temperature = temperature_of(options);
+  const float penalty = options.repetition_penalty;
+  require(options.max_tokens >= 0, "max_tokens", options.max_tokens, "0 or more");
+  require(temperature >= 0 && std::isfinite(temperature), "temperature", temperature,
+          "finite, and 0 or more");
+  require(options.top_k >= 0, "top_k", options.top_k, "0 or more");
+  require(options.top_p > 0 && options.top_p <= 1, "top_p", options.top_p, "above 0 and at most 1");
+  require(penalty > 0 && std::isfinite(penalty), "repetition_penalty", penalty,
+          "finite, and above 0");
+  const StopFinder checked(options.stop);
+}
+
+std::vector<int32_t> fit_prompt(std::vector<int32_t> ids, const GenerateOptions& options,
+                                const Vocabulary& vocabulary, const LanguageModel& language) {
+  if (ids.empty())
+    return {with_error_context("the prompt is empty",
+                               [&] { return start_token(vocabulary.special, language); })};
+  const int64_t room = language.capacity - std::min(options.max_tokens, language.capacity / 2);
+  if (!options.truncate_left || std::ssize(ids) <= room) return ids;
+  // A model that was trained with a first token, as Llama was, makes nonsense without it.
+  const auto first =
+      vocabulary.tokenizer ? vocabulary.tokenizer->first_tokens() : std::span<const int32_t>();
+  const bool keeps_first =
+      std::ssize(first) < room && std::equal(first.begin(), first.end(), ids.begin());
+  const auto start = ids.begin() + (keeps_first ? std::ssize(first) : 0);
+  ids.erase(start, start + (std::ssize(ids) - room));
+  return ids;
+}
+
+Sampling sampling_of(const GenerateOptions& options) {
+  return {temperature_of(options), options.top_p, options.top_k, options.repetition_penalty,
+          options.seed};
+}
+
+CompletionBuilder::CompletionBuilder(const Vocabulary& vocabulary, const GenerateOptions& options,
+                                     int64_t prompt_tokens, PieceCallback on_piece)
+    : end_tokens_(vocabulary.special.ends),
+      tokenizer_(vocabulary.tokenizer),
+      stops_(options.stop),
+      on_piece_(std::move(on_piece)),
+      result_{.prompt_tokens = prompt_tokens} {
+  if (tokenizer_ && (on_piece_ || !options.stop.empty())) decoder_.emplace(*tokenizer_);
+}
+
+void CompletionBuilder::emit(const std::string& text, std::span<const Token> tokens) {
+  result_.text += text;
+  result_.tokens.insert(result_.tokens.end(), tokens.begin(), tokens.end());
+  if (on_piece_) is_wanted_ = on_piece_({text, tokens});
+}
+
+bool CompletionBuilder::add(const Token& token) {
+  has_ended_ = std::ranges::count(end_tokens_, token.id) > 0;
+  if (!has_ended_) emit(decoder_ ? stops_.push(decoder_->push(token.id)) : "", {&token, 1});
+  return is_wanted_ && !has_ended_ && !stops_.has_stopped();
+}
+
+Completion CompletionBuilder::finish(StopReason reason) {
+  if (tokenizer_ && !decoder_) result_.text = tokenizer_->decode(as_lists(result_.tokens).ids);
+  if (decoder_ && is_wanted_) {
+    std::string rest = stops_.push(decoder_->finish());
+    rest += stops_.finish();
+    if (!rest.empty()) emit(rest, {});
+  }
+  result_.stop_reason = stops_.has_stopped() ? StopReason::stop_text
+                        : has_ended_         ? StopReason::end_token
+                                             : reason;
+  return std::move(result_);
+}
+
+Completion complete(Instance& instance, const Vocabulary& vocabulary,
+                    std::span<const int32_t> prompt, const GenerateOptions& options,
+                    const PieceCallback& on_piece) {
+  CompletionBuilder builder(vocabulary, options, std::ssize(prompt), on_piece);
+  const Continuation made =
+      instance.generate(prompt, options.max_tokens, sampling_of(options),
+                        [&](const Token& token) { return builder.add(token); });
+  Completion result = builder.finish(made.stop_reason);
+  result.reused_tokens = made.reused_tokens;
+  return result;
+}
+
+TokenLists as_lists(std::span<const Token> tokens) {
+  TokenLists lists;
+  for (const Token& token : tokens) {
+    lists.ids.push_back(token.id);
+    lists.logprobs.push_back(token.logprob);
+  }
+  return lists;
+}
+
+std::string_view name_of(StopReason reason) {
+  constexpr std::array<std::string_view, 5> kNames = {"length", "context", "end_token", "stop_text",
+                                                      "cancelled"};
+  return kNames[static_cast<int>(reason)];
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,67 @@
+// From a prompt's tokens to a completion: how its text starts, is decoded and stops.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "engine/load/special_tokens.h"
+#include "engine/run/instance.h"
+#include "text/stop_finder.h"
+#include "tinyfuse/types.h"
+
+namespace tinyfuse {
+
+// What a language model's tokens mean.
+struct Vocabulary {
+  std::optional<Tokenizer> tokenizer;
+  SpecialTokens special;
+};
+
+// Throws an Error that names an option which is out of range.
+void check_options(const GenerateOptions& options);
+
+// An empty prompt becomes the model's start token, and a long one loses its start if the options
+// allow. Otherwise it may still be longer than the context.
+std::vector<int32_t> fit_prompt(std::vector<int32_t> ids, const GenerateOptions& options,
+                                const Vocabulary& vocabulary, const LanguageModel& language);
+
+Sampling sampling_of(const GenerateOptions& options);
+
+// Makes a completion of tokens as they come.
+class CompletionBuilder {
+ public:
+  CompletionBuilder(const Vocabulary& vocabulary, const GenerateOptions& options,
+                    int64_t prompt_tokens, PieceCallback on_piece = {});
+
+  bool add(const Token& token);  // says whether to go on
+  // `reason` stands unless an end token or a stop text came.
+  Completion finish(StopReason reason);
+
+ private:
+  void emit(const std::string& text, std::span<const Token> tokens);
+
+  std::span<const int32_t> end_tokens_;
+  std::optional<Tokenizer> tokenizer_;
+  std::optional<StreamDecoder> decoder_;  // only if the text is needed before its end
+  StopFinder stops_;
+  PieceCallback on_piece_;
+  Completion result_;
+  bool has_ended_ = false;
+  bool is_wanted_ = true;
+};
+
+Completion complete(Instance& instance, const Vocabulary& vocabulary,
+                    std::span<const int32_t> prompt, const GenerateOptions& options,
+                    const PieceCallback& on_piece);
+
+std::string_view name_of(StopReason reason);  // as `generate --json` spells it
+
+// Tokens as the two lists that JSON and Python give.
+struct TokenLists {
+  std::vector<int32_t> ids;
+  std::vector<float> logprobs;
+};
+TokenLists as_lists(std::span<const Token> tokens);
+
+}  // namespace tinyfuse

@@ -1,0 +1,45 @@
+// The prompt is judged before any weight is downloaded, and only its kernels are waited for.
+#include "engine/generate/generate.h"
+
+#include <algorithm>
+
+#include "engine/generate/completion.h"
+#include "engine/load/capacity.h"
+#include "engine/run/open.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+
+Completion generate_text(const Source& source, const Options& options, const std::string& prompt,
+                         const GenerateOptions& generating, const PieceCallback& on_piece) {
+  require_language_model(source, "generate");
+  check_options(generating);
+  const Tokenizer tokenizer = load_tokenizer(source.origins);
+  const Vocabulary vocabulary{tokenizer, find_special_tokens(source, tokenizer)};
+  const std::vector<int32_t> whole = tokenizer.encode(prompt);
+  const Options larger = with_context_for(
+      options, source, std::max<int64_t>(std::ssize(whole), 1) + generating.max_tokens);
+  const LanguageModel language = limits_of(source, larger);
+  const std::vector<int32_t> ids = fit_prompt(whole, generating, vocabulary, language);
+  const int64_t length = std::ssize(ids);
+  require_fit(ids, language, source);
+  if (ids.size() < whole.size()) {
+    options.note(fmt::format("the model sees {} of the prompt's {} tokens", length, whole.size()));
+  }
+
+  const auto model = open_model(
+      source, larger,
+      {.run = false, .prompt_tokens = length, .only_one_token = generating.max_tokens <= 1});
+  note_if_uncached(*model, options);
+  if (!on_piece({})) return {.stop_reason = StopReason::cancelled, .prompt_tokens = length};
+  Completion result = complete(*model, vocabulary, ids, generating, on_piece);
+  if (result.stop_reason == StopReason::context) {
+    const std::optional<std::string> way_out = how_to_fit(source, language.capacity + 1);
+    options.note(fmt::format("stopped at the context limit of {} tokens, after {} new ones{}",
+                             language.capacity, result.tokens.size(),
+                             way_out ? ". " + *way_out : ""));
+  }
+  return result;
+}
+
+}  // namespace tinyfuse

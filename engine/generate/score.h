@@ -1,0 +1,38 @@
+// Scores runs of tokens: cuts long ones into windows, and batches those by length.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "engine/load/options.h"
+#include "engine/run/instance.h"
+
+namespace tinyfuse {
+
+struct Scorable {
+  std::vector<int32_t> tokens;
+  int64_t first_scored = 1;  // at least 1; those before it are only context
+};
+
+// Tokens `begin` up to `end` of a run, of which those from `first_scored` on are scored.
+struct Window {
+  size_t run;
+  int64_t begin;
+  int64_t first_scored;
+  int64_t end;
+
+  int64_t length() const { return end - begin - 1; }  // that the model reads: the last is a target
+};
+
+// Windows of `context` tokens, each `stride` after the last, in which every token to be scored is
+// scored once. The longest come first.
+std::vector<Window> cut_windows(std::span<const Scorable> runs, int64_t context, int64_t stride);
+
+// One for each run. Every token must be in the vocabulary. The replicas take batches from one
+// queue, and their number changes no result.
+std::vector<Score> score_windows(std::span<const std::unique_ptr<Instance>> replicas,
+                                 std::span<const Scorable> runs, std::span<const Window> windows,
+                                 const Progress& progress);
+
+}  // namespace tinyfuse

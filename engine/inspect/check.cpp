@@ -1,0 +1,241 @@
+// Compares whole runs with the oracle. check_launches.cpp compares their parts.
+#include "engine/inspect/check.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "engine/inspect/check_calls.h"
+#include "engine/load/build.h"
+#include "engine/load/capacity.h"
+#include "engine/run/gpu_instance.h"
+#include "engine/run/run.h"
+#include "engine/tune/check_launches.h"
+#include "engine/weights/random.h"
+#include "engine/weights/weights.h"
+#include "ir/eval/compare.h"
+#include "runtime/cuda/kernel_cache.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+// tensor[:, start:stop], of a tensor with at least two axes.
+Tensor columns(const Tensor& tensor, int64_t start, int64_t stop) {
+  std::vector<int64_t> shape = tensor.shape;
+  shape[1] = stop - start;
+  Tensor part = Tensor::zeros(tensor.dtype, shape);
+  const size_t column_bytes = tensor.bytes() / tensor.shape[0] / tensor.shape[1];
+  for (int64_t row = 0; row < shape[0]; ++row) {
+    std::memcpy(part.data.get() + row * shape[1] * column_bytes,
+                tensor.data.get() + (row * tensor.shape[1] + start) * column_bytes,
+                shape[1] * column_bytes);
+  }
+  return part;
+}
+
+// Along the last axis. Raw logits share a large offset that would hide errors.
+Tensor log_softmax(const Tensor& logits) {
+  const Tensor given = convert(logits, DType::f32);
+  Tensor result = Tensor::zeros(DType::f32, logits.shape);
+  const int64_t vocabulary = logits.shape.back();
+  for (int64_t at = 0, end = logits.count(); at < end; at += vocabulary) {
+    const std::span<const float> row(given.as<float>() + at, vocabulary);
+    const double largest = *std::ranges::max_element(row);
+    double sum = 0;
+    for (const double value : row) sum += std::exp(value - largest);
+    const double shift = largest + std::log(sum);
+    std::ranges::transform(row, result.as<float>() + at,
+                           [&](float value) { return static_cast<float>(value - shift); });
+  }
+  return result;
+}
+
+// In f32 this is the largest difference. In 16 bits, where single ones stray, it is the root mean
+// square.
+double log_probability_error(const Tensor& actual, const Tensor& expected, DType narrowest) {
+  const int64_t count = expected.count();
+  double largest = 0;
+  double squares = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const double a = actual.as<float>()[i];
+    const double b = expected.as<float>()[i];
+    if (a == b || (std::isnan(a) && std::isnan(b))) continue;
+    if (std::isnan(a - b)) return INFINITY;
+    largest = std::max(largest, std::abs(a - b));
+    squares += (a - b) * (a - b);
+  }
+  return narrowest == DType::f32 || count == 0 ? largest
+                                               : std::sqrt(squares / static_cast<double>(count));
+}
+
+struct Checker {
+  const Source& source;
+  const std::optional<CallInputs>& call;
+  const LeafSource& weights;
+  const std::shared_ptr<LoadedPlan>& loaded;
+  const std::function<void(const Agreement&)>& report;
+  const Selection& selection;
+  const Graph& graph;  // the program's
+
+  const Plan& plan() const { return loaded->plan(); }
+
+  // The oracle has the weights as they were, and 8 bits hold about as much of them as bf16 does.
+  DType coarsest() const { return plan().quantized ? DType::bf16 : narrowest_float(graph); }
+
+  std::string title() const {
+    std::string text = plan().programs[selection.program].name;
+    for (const auto& size : plan().programs[selection.program].typical) {
+      if (size.first.starts_with('$')) continue;
+      text += fmt::format(" {}={}", size.first, selection.sizes.at(size.first));
+    }
+    return text;
+  }
+
+  Bindings source_sizes(const Tensors& inputs) const {
+    return bind_sizes(inputs_of(source.graph()), source.graph().requirements, inputs);
+  }
+
+  Tensors oracle(const Tensors& inputs) const {
+    return evaluate(source.graph(), source_sizes(inputs), [&](const Node& node) {
+      return node.op == Op::input ? inputs.at(node.name) : weights(node);
+    });
+  }
+
+  void judge(const std::string& subject, const std::string& measure, const Difference& difference,
+             double bound) const {
+    if (!(difference.error <= bound)) {
+      fail(
+          "{} differs from the oracle by {:.3g} ({}), and the bound is {:g}, though each launch "
+          "alone agrees. {}",
+          subject, difference.error, measure, bound, difference.description);
+    }
+    report({title(), subject, measure, difference.error, bound});
+  }
+
+  void judge_logits(const std::string& subject, const Tensor& actual,
+                    const Tensor& expected) const {
+    judge_log_probabilities(subject, log_softmax(actual), log_softmax(expected));
+  }
+
+  void judge_log_probabilities(const std::string& subject, const Tensor& actual,
+                               const Tensor& expected) const {
+    const DType type = coarsest();
+    const double half_bound = type == DType::f16 ? 0.05 : 0.4;
+    judge(subject, type == DType::f32 ? "largest log-probability" : "RMS log-probability",
+          {log_probability_error(actual, expected, type), ""},
+          type == DType::f32 ? 2e-3 : half_bound);
+  }
+
+  void launches(const Tensors& inputs) const {
+    const double worst = check_launches(loaded, selection, graph, inputs, weights);
+    const std::vector<Launch>& all = plan().programs[selection.program].launches;
+    const std::string subject = all.size() != 1 ? fmt::format("each of {} launches", all.size())
+                                : all[0].stages.empty()
+                                    ? "its launch"
+                                    : fmt::format("each of {} stages", all[0].stages.size());
+    report({title(), subject, "relative L2", worst, launch_bound(narrowest_float(graph))});
+  }
+
+  void forward() const {
+    const Tensors inputs = call ? call->inputs : random_inputs(source.graph(), selection.sizes);
+    const Tensors expected = oracle(inputs);
+    launches(inputs);
+    const Tensors actual = GpuInstance(loaded).run(inputs);
+    for (const auto& [name, tensor] : expected) {
+      const std::string subject = fmt::format("output \"{}\"", name);
+      if (plan().language_model && name == step::kLogits) {
+        judge_logits(subject, actual.at(name), tensor);
+      } else {
+        const double bound = 4 * launch_bound(coarsest());
+        judge(subject, "relative L2", compare(actual.at(name), tensor), bound);
+      }
+    }
+  }
+
+  void score() const {
+    Tensors inputs = call ? call->inputs : random_inputs(source.graph(), selection.sizes);
+    const Tensor ids = inputs.at(plan().inputs.front().name);
+    const Tensor targets = random_targets(plan(), selection.sizes);
+    const Tensor all = log_softmax(
+        columns(oracle(inputs).at(step::kLogits), ids.shape[1] - targets.shape[1], ids.shape[1]));
+    const Tensor expected = Tensor::zeros(DType::f32, targets.shape);
+    for (int64_t i = 0; i < expected.count(); ++i)
+      expected.set(i, all.get(i * all.shape.back() + targets.as<int32_t>()[i]));
+    inputs[scoring::kTargets] = targets;
+    launches(inputs);
+    judge_log_probabilities(
+        "the targets", GpuInstance(loaded).score(ids, targets).at(scoring::kLogprob), expected);
+  }
+
+  // The user's ids as far as they go, or seeded ones.
+  Tensor ids(int64_t tokens) const {
+    const Declared& input = plan().inputs.front();
+    if (call)
+      return columns(call->inputs.at(input.name), 0,
+                     std::min(tokens, call->inputs.at(input.name).shape[1]));
+    const Tensor shaped =
+        Tensor::zeros(input.type.dtype, {selection.sizes.at(step::kBatch), tokens});
+    return random_inputs(source.graph(), source_sizes({{input.name, shaped}})).at(input.name);
+  }
+
+  // A prompt, and then two tokens one at a time.
+  void cached() const {
+    const LanguageModel& language = plan().language_model.value();
+    const int64_t tokens = selection.sizes.at(step::kTokens);
+    launches(varied_step_inputs(plan(), selection, ids(tokens)));
+    const Tensor text = ids(std::min((tokens == 1 ? 5 : tokens) + 2, language.capacity));
+    const Tensor expected = oracle({{language.input, text}}).at(step::kLogits);
+    GpuInstance model(
+        loaded, [](const std::string&) {}, plan().programs[selection.program].schedule);
+    for (int64_t end = std::max<int64_t>(text.shape[1] - 2, 1); end <= text.shape[1]; ++end) {
+      const std::string subject = fmt::format(
+          "token {}, {}", end, model.length() == 0 ? "in prefill" : "through the cache");
+      const Tensor logits = model.append(columns(text, model.length(), end));
+      judge_logits(subject, logits, columns(expected, end - 1, end));
+    }
+  }
+};
+
+}  // namespace
+
+void check_model(const Source& source, const Options& options, const std::optional<Path>& input,
+                 const Bindings& dims, const std::function<void(const Agreement&)>& report) {
+  const Gpu gpu = require_gpu(options, "check");
+  const std::optional<CallInputs> call =
+      input ? std::optional(read_call(source, *input)) : std::nullopt;
+  const Weights checkpoint = open_weights(source);
+  const Bindings& fixed = call ? call->sizes : dims;
+  const Compilation compilation = build(
+      source, compile_options(source, with_capacity_for(options, source, fixed), gpu), options);
+  const Plan& plan = compilation.plan;
+  check_symbol_names(plan, dims);
+
+  std::vector<Selection> selections;
+  Preload preload{kEveryRole};
+  for (int index = 0; index < plan.programs.size(); ++index) {
+    if (const std::optional<Selection> selection = sizes_for(plan, index, fixed, gpu)) {
+      selections.push_back(*selection);
+      preload.programs.push_back(index);
+    } else {
+      options.note(
+          fmt::format("{} is not checked, since it serves other sizes", plan.programs[index].name));
+    }
+  }
+  if (selections.empty()) fail("no program was checked. Give every size with --dim.");
+  const auto loaded = std::make_shared<LoadedPlan>(plan, gpu, preload,
+                                                   prepare_weights(plan, checkpoint), build_cubins);
+  const LeafSource weights = remember(checkpoint);
+  for (const Selection& selection : selections) {
+    const Checker checker{
+        source, call, weights, loaded, report, selection, compilation.graphs[selection.program]};
+    const Role role = plan.programs[selection.program].role;
+    with_error_context(checker.title(), [&] {
+      role == Role::forward ? checker.forward()
+      : role == Role::score ? checker.score()
+                            : checker.cached();
+    });
+  }
+}
+
+}  // namespace tinyfuse

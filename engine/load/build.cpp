@@ -1,0 +1,93 @@
+// Choosing the device and the target, and calling the compiler.
+#include "engine/load/build.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "codegen/cuda.h"
+#include "engine/load/open_checkpoint.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+// A model that was trained in bf16 may have activations beyond f16's range. A card with no bf16
+// tensor cores loses nothing by it, since its tier does all arithmetic in f32.
+std::optional<DType> choose_dtype(const Source& source, const Options& options) {
+  if (options.dtype || !is_language_model(source.graph())) return options.dtype;
+  return has_bf16_weights(source) ? std::optional(DType::bf16) : std::nullopt;
+}
+
+}  // namespace
+
+GpuChoice choose_gpu(const Options& options, bool required) {
+  if (options.device == DeviceKind::cpu) return {};
+  try {
+    const Gpu gpu = find_gpu(options.ordinal);
+    with_error_context(gpu.name, [&] { return make_target(std::to_string(gpu.capability)); });
+    return {gpu, ""};
+  } catch (const Error& error) {
+    if (!required && options.device == DeviceKind::automatic) return {std::nullopt, error.what()};
+    throw;
+  }
+}
+
+std::vector<int> ordinals_of(const Options& options) {
+  if (!options.replicas) return {options.ordinal};
+  std::vector<int> ordinals = *options.replicas;
+  with_error_context("--devices", [&] {
+    if (ordinals.empty()) {
+      ordinals.resize(std::max(count_gpus(), 1));
+      std::iota(ordinals.begin(), ordinals.end(), 0);
+    }
+    for (const int ordinal : ordinals) find_gpu(ordinal);
+  });
+  return ordinals;
+}
+
+Gpu require_gpu(const Options& options, const std::string& what) {
+  if (options.device == DeviceKind::cpu)
+    fail("{} needs a GPU, so it cannot take --device cpu", what);
+  return with_error_context(what + " needs a GPU",
+                            [&] { return choose_gpu(options, true).gpu.value(); });
+}
+
+CompileOptions compile_options(const Source& source, const Options& options,
+                               const std::optional<Gpu>& gpu) {
+  if (source.plan) {
+    CompileOptions saved = source.plan->options;
+    saved.schedule = options.schedule.value_or(saved.schedule);
+    return saved;
+  }
+  const std::string arch = options.arch.value_or(gpu ? std::to_string(gpu->capability) : "sm_90a");
+  return {make_target(arch, options.tier),
+          choose_dtype(source, options),
+          options.max_batch.value_or(1),
+          with_context_for(options, source, 1).max_context,
+          options.disabled,
+          options.schedule.value_or(DecodeMode::automatic),
+          options.quantized,
+          {options.tiles},
+          gpu ? gpu->multiprocessors : kTypicalMultiprocessors};
+}
+
+CompileOptions compile_options(const Source& source, const Options& options) {
+  const bool has_target = source.plan || options.arch;
+  return compile_options(source, options,
+                         has_target ? std::nullopt : choose_gpu(options, false).gpu);
+}
+
+Compilation build(const Source& source, const CompileOptions& chosen) {
+  Compilation compilation =
+      with_error_context(source.name, [&] { return compile(source.graph(), chosen); });
+  print_kernels(compilation.plan, compilation.kernels);
+  return compilation;
+}
+
+Compilation build(const Source& source, const CompileOptions& chosen, const Options& options) {
+  Compilation compilation = build(source, chosen);
+  for (const std::string& note : compilation.plan.notes) options.note(note);
+  return compilation;
+}
+
+}  // namespace tinyfuse

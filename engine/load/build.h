@@ -1,0 +1,43 @@
+// From a source and options to a plan with its CUDA, for the GPU that the options mean.
+#pragma once
+
+#include <optional>
+
+#include "engine/load/capacity.h"
+#include "engine/load/source.h"
+#include "runtime/cuda/driver.h"
+
+namespace tinyfuse {
+
+struct GpuChoice {
+  std::optional<Gpu> gpu;
+  std::string why_not;  // when --device auto found none that it can use
+};
+
+// One call of a model, as select_call takes it.
+struct CallChoice {
+  std::optional<Role> role;
+  Bindings dims;
+};
+
+// With `required`, or under --device cuda, having no GPU is an Error.
+GpuChoice choose_gpu(const Options& options, bool required);
+
+// The GPU of each replica. Throws an Error if one is missing.
+std::vector<int> ordinals_of(const Options& options);
+
+// For a command or an option that cannot do without one.
+Gpu require_gpu(const Options& options, const std::string& what);
+
+// A plan's own options. Otherwise the target is --arch, else the GPU's, else sm_90a.
+CompileOptions compile_options(const Source& source, const Options& options,
+                               const std::optional<Gpu>& gpu);
+// The same, for commands that launch nothing and so need no GPU.
+CompileOptions compile_options(const Source& source, const Options& options);
+
+// Runs the passes and prints the kernels. It needs no weights.
+Compilation build(const Source& source, const CompileOptions& chosen);
+// The same, and passes the plan's notes on.
+Compilation build(const Source& source, const CompileOptions& chosen, const Options& options);
+
+}  // namespace tinyfuse

@@ -1,0 +1,38 @@
+// How many rows and tokens a language model is given room for. Other graphs are left alone.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "engine/load/source.h"
+
+namespace tinyfuse {
+
+// Unless --max-context is given, picks a context of modest size that holds `tokens` if the model
+// can.
+Options with_context_for(Options options, const Source& source, int64_t tokens);
+
+// Also raises --max-batch, for a call of these sizes. Throws an Error if it is a plan or
+// --max-context, and not the model, that leaves no room.
+Options with_capacity_for(Options options, const Source& source, int64_t batch, int64_t tokens = 1);
+// The same, for the step::kBatch and step::kTokens of `sizes`.
+Options with_capacity_for(Options options, const Source& source, const Bindings& sizes);
+
+// Unless --max-batch is given, raises it towards `batch` as far as the model allows.
+Options with_batch_up_to(Options options, const Source& source, int64_t batch);
+
+inline constexpr const char* kOneRowNote =
+    "the plan takes one row at a time. One with a larger --max-batch is faster.";
+
+// The limits that a language model has under these options.
+LanguageModel limits_of(const Source& source, const Options& options);
+
+// A sentence that says how to get a context of `tokens`, or nothing if the model has no such
+// context.
+std::optional<std::string> how_to_fit(const Source& source, int64_t tokens);
+
+// Throws an Error, with the way out, for a prompt that is too long or has a token the model lacks.
+void require_fit(std::span<const int32_t> prompt, const LanguageModel& limits,
+                 const Source& source);
+
+}  // namespace tinyfuse

@@ -1,0 +1,33 @@
+// Where a model's weights, config and tokenizer come from.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "engine/load/location.h"
+#include "engine/load/options.h"
+#include "ir/tensor.h"
+
+namespace tinyfuse {
+
+struct Origins {
+  std::optional<Location> weights;
+  bool random_weights = false;
+  Tensors in_memory;                  // weights by name, in place of a checkpoint
+  std::optional<Path> bundle;         // whose prepared weights serve, since no others were named
+  std::optional<Location> tokenizer;  // if one was named
+  std::vector<Location> checkpoints;  // that may hold a config and a tokenizer, best first
+};
+
+bool is_graph_file(const Location& location);
+
+// Lets --weights and --tokenizer win over what is there, and applies --revision. A plan has no
+// `model`, and keeps the commits that it recorded.
+void apply_options(Origins& origins, const Options& options,
+                   const std::optional<Location>& model = std::nullopt);
+Origins origins_of(const Location& model, const Options& options);  // for any model but a plan
+
+std::optional<Location> find_tokenizer(const Origins& origins);
+Tokenizer load_tokenizer(const Origins& origins);
+
+}  // namespace tinyfuse

@@ -1,0 +1,216 @@
+// Each architecture has a plan of its own. They share the graph, and a bundle's weights.
+#include "engine/package/plan_folder.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "engine/load/build.h"
+#include "engine/load/special_tokens.h"
+#include "engine/package/bundle.h"
+#include "ir/plan/plan_json.h"
+#include "ir/plan/select_program.h"
+#include "runtime/cuda/kernel_cache.h"
+#include "support/error.h"
+#include "support/hash.h"
+#include "support/text_file.h"
+
+namespace tinyfuse {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace plan_file;
+
+std::string kernel_file(const Manifest& manifest, const KernelCode& kernel,
+                        std::string_view extension) {
+  return target_file(manifest, fmt::format("kernels/{}.{}", kernel.name, extension));
+}
+
+// Replacing a folder deletes all that is in it, so every file there must be an earlier plan's.
+void check_replaceable(const Path& folder) {
+  if (!fs::exists(folder)) return;
+  if (!fs::is_directory(folder)) fail("{}: it is a file, and a plan is a folder", folder.string());
+  std::set<std::string> owned;
+  if (is_plan_folder(folder)) {
+    try {
+      owned = entries_of_plan(folder);
+    } catch (const Error&) {
+      fail(
+          "{}: its {} is missing, damaged or of a newer format, so no file there is known to be "
+          "part of a plan. Give -o a new or empty folder.",
+          folder.string(), kManifest);
+    }
+  }
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+    const std::string name = entry.path().lexically_relative(folder).string();
+    if (owned.contains(name)) continue;
+    fail(
+        "{}: the folder holds {}, which is not known to be part of a plan. Give -o a new or empty "
+        "folder.",
+        folder.string(), name);
+  }
+}
+
+bool lies_within(const Location& location, const Path& folder) {
+  std::error_code absent;
+  return !location.repo && (fs::equivalent(location.path, folder, absent) ||
+                            fs::equivalent(location.path.parent_path(), folder, absent));
+}
+
+std::vector<CompileOptions> choose_targets(const Source& source, const Options& options,
+                                           const std::vector<std::string>& architectures,
+                                           const std::optional<Gpu>& gpu) {
+  std::vector<std::optional<std::string>> wanted(architectures.begin(), architectures.end());
+  if (wanted.empty() && source.plan) {
+    for (const CompileOptions& each : source.plan->targets) wanted.emplace_back(each.target.arch());
+  }
+  if (wanted.empty()) wanted.emplace_back();
+  std::vector<CompileOptions> targets;
+  for (const std::optional<std::string>& arch : wanted) {
+    Source of_target = source;
+    Options for_target = options;
+    for_target.arch = arch;
+    if (source.plan) of_target.plan->options = target_for(*source.plan, arch.value());
+    const bool is_gpus = gpu && (!arch || runs_on(make_target(*arch), *gpu));
+    CompileOptions chosen = is_gpus ? compile_options(of_target, for_target, gpu)
+                                    : compile_options(of_target, for_target);
+    if (std::ranges::count(targets, chosen.target, &CompileOptions::target) == 0)
+      targets.push_back(std::move(chosen));
+  }
+  if (source.plan && targets.size() < source.plan->targets.size())
+    options.note("the new plan has only the architectures that --arch names");
+  return targets;
+}
+
+// The target that a load on this GPU would take gets the winners.
+std::vector<TunedKernel> tune_for(const Gpu& gpu, const Source& source, const Options& options,
+                                  std::vector<CompileOptions>& targets) {
+  CompileOptions& chosen = targets[best_target(targets, gpu)];
+  require_runs_on(chosen.target, gpu);
+  if (targets.size() > 1)
+    options.note(fmt::format("only {} is tuned, since this GPU runs that", chosen.target.arch()));
+  std::vector<TunedKernel> tuned = tune(source, chosen, gpu, options);
+  chosen.tiles.tuned = winners_of(tuned);
+  return tuned;
+}
+
+void add_plan(const Manifest& manifest, const Plan& plan, Files& files) {
+  const std::string& text = files[target_file(manifest, kPlan)] = plan_to_json(plan);
+  if (text.size() > kLargestJsonFile) {
+    fail("{}: its {} would be over the limit of {} MiB. Run the model without a plan.",
+         manifest.folder.string(), kPlan, kLargestJsonFile >> 20);
+  }
+  std::vector<int> kernels(plan.kernels.size());
+  std::iota(kernels.begin(), kernels.end(), 0);
+  const std::vector<std::string> cubins = build_cubins(plan, kernels);
+  for (const int kernel : kernels) {
+    files[kernel_file(manifest, plan.kernels[kernel], "cu")] = plan.kernels[kernel].source;
+    files[kernel_file(manifest, plan.kernels[kernel], "cubin")] = cubins[kernel];
+  }
+}
+
+// Callers go by the graph and the manifest, and the runtime by the plan.
+bool is_made_from(const Source& source, const Plan& plan) {
+  const Graph& graph = source.graph();
+  std::map<std::string, TensorType> weights;
+  for (const NodeId id : nodes_of(graph, Op::weight)) weights[graph[id].name] = graph[id].type;
+  for (const Node& node : plan.weights.nodes) {
+    if (node.op == Op::weight && weights[node.name] != node.type) return false;
+  }
+  if (plan.target != source.plan.value().options.target ||
+      plan.language_model.has_value() != is_language_model(graph))
+    return false;
+  if (!plan.language_model) return true;
+  const LanguageModel& saved = *plan.language_model;
+  const LanguageModel limits = limits_of(source, {});
+  return saved.vocabulary == limits.vocabulary && saved.capacity == limits.capacity &&
+         saved.max_batch == limits.max_batch;
+}
+
+}  // namespace
+
+WrittenPlan compile_to_folder(const Source& source, const Options& options, const Path& folder,
+                              const PlanRequest& request) {
+  check_replaceable(folder);
+  const std::optional<Gpu> gpu =
+      request.tunes ? std::optional(require_gpu(options, "--tune")) : std::nullopt;
+  WrittenPlan written{.is_bundle = request.bundles || (source.plan && source.plan->origins.bundle)};
+  const bool has_weights = !nodes_of(source.graph(), Op::weight).empty();
+  // This checks the weights, even if the plan is only to name them.
+  const PreparedWeights prepared = written.is_bundle || (has_weights && source.origins.weights)
+                                       ? open_prepared_weights(source)
+                                       : nullptr;
+  // Only now, since the weights may decide the dtype.
+  Manifest manifest{folder, source.text,
+                    choose_targets(source, options, request.architectures, gpu)};
+  const std::optional<Location> tokenizer =
+      is_language_model(source.graph()) ? find_tokenizer(source.origins) : std::nullopt;
+  // So that all of `generate`'s files are sound, and at hand later.
+  if (tokenizer) find_special_tokens(source, read_tokenizer(*tokenizer));
+
+  Files files;
+  if (written.is_bundle) {
+    files = text_files_of(source, tokenizer, options);
+  } else {
+    manifest.origins.random_weights = source.origins.random_weights;
+    if (has_weights) manifest.origins.weights = source.origins.weights;
+    if (tokenizer) manifest.origins.checkpoints = {*tokenizer};
+    if (tokenizer && lies_within(*tokenizer, folder))
+      fail(
+          "{}: the plan would replace the tokenizer that it points to. Give --bundle, or another "
+          "-o.",
+          folder.string());
+  }
+  files[kGraph] = source.text.text;
+  if (!source.text.config.empty()) files[kConfig] = source.text.config;
+  if (gpu) written.tuned = tune_for(*gpu, source, options, manifest.targets);
+  WeightPacker packer;
+  for (const CompileOptions& chosen : manifest.targets) {
+    manifest.options = chosen;
+    const bool is_first = written.plans.empty();  // the others have the same notes
+    const Plan& plan = written.plans.emplace_back(
+        (is_first ? build(source, chosen, options) : build(source, chosen)).plan);
+    add_plan(manifest, plan, files);
+    if (written.is_bundle)
+      files[target_file(manifest, kOffsets)] = print_offsets(packer.add(plan, prepared(plan)));
+  }
+  if (written.is_bundle) files[kWeights] = packer.finish();
+  files[kManifest] = print_manifest(manifest, files);
+  write_folder(folder, files);
+  return written;
+}
+
+std::optional<Plan> read_plan(const Source& source, const Options& options) {
+  const Manifest& manifest = source.plan.value();
+  const std::string file = target_file(manifest, kPlan);
+  const std::string text = read_checked(manifest, file);
+  const std::string place = manifest.folder / file;
+  std::optional<Plan> plan = with_error_context(place, [&] { return plan_from_json(text); });
+  if (!plan) return std::nullopt;
+  if (!is_made_from(source, *plan))
+    fail("{}: it belongs to another graph or other options. Compile the model again.", place);
+  if (options.schedule)
+    with_error_context(manifest.folder.string(), [&] { set_schedule(*plan, *options.schedule); });
+  for (const std::string& note : plan->notes) options.note(note);
+  return plan;
+}
+
+bool holds_kernels_of(const Manifest& manifest, const Plan& plan) {
+  return std::ranges::all_of(plan.kernels, [&](const KernelCode& kernel) {
+    const auto saved = manifest.checksums.find(kernel_file(manifest, kernel, "cu"));
+    return saved != manifest.checksums.end() && saved->second == hash_hex(kernel.source);
+  });
+}
+
+CubinSource saved_cubins(const Manifest& manifest) {
+  return [manifest](const Plan& plan, const std::vector<int>& kernels) {
+    std::vector<std::string> cubins;
+    cubins.reserve(kernels.size());
+    for (const int kernel : kernels) {
+      cubins.push_back(
+          read_checked(manifest, kernel_file(manifest, plan.kernels[kernel], "cubin")));
+    }
+    return cubins;
+  };
+}
+
+}  // namespace tinyfuse

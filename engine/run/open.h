@@ -1,0 +1,42 @@
+// Makes a model ready to run, on the device that the options choose.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "engine/load/source.h"
+#include "engine/run/gpu_instance.h"
+#include "engine/run/instance.h"
+
+namespace tinyfuse {
+
+// What a model will be asked to do. A GPU loads only the weights and kernels for that.
+struct Workload {
+  bool run = true;
+  bool generate = true;  // and append
+  bool score = false;
+  // If these are set, only the kernels for such a call are compiled at once, and others as they are
+  // first needed.
+  std::optional<Bindings> run_sizes;
+  std::optional<int64_t> prompt_tokens;
+  bool only_one_token = false;   // is wanted after that prompt
+  std::optional<int64_t> batch;  // of many texts, in place of that prompt
+  bool compiles_ahead = true;    // otherwise every kernel waits until it is needed
+};
+
+std::unique_ptr<Instance> open_model(const Source& source, const Options& options,
+                                     const Workload& workload = {});
+
+// One for each of --devices, with weights of its own; or else just one. `first` is taken for the
+// first of them, unless it is null.
+using Replicas = std::vector<std::unique_ptr<Instance>>;
+Replicas open_replicas(const Source& source, const Options& options, const Workload& workload,
+                       std::unique_ptr<Instance> first = nullptr);
+
+void note_if_uncached(const Instance& language_model, const Options& options);
+
+// Never falls back to the CPU.
+std::unique_ptr<GpuInstance> open_gpu_model(const Source& source, const Options& options,
+                                            const Workload& workload = {});
+
+}  // namespace tinyfuse

@@ -1,0 +1,95 @@
+// Warm-ups, samples between CUDA events, and their medians.
+#include "engine/tune/timer.h"
+
+#include <algorithm>
+#include <chrono>
+#include <numeric>
+
+namespace tinyfuse {
+namespace {
+
+constexpr int kWarmUps = 20;
+constexpr int kSamples = 15;
+
+// Calls `sample` kSamples times. A slow call, whose time varies least, is sampled less.
+void take_samples(const std::function<void()>& sample) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+  for (int taken = 0; taken < kSamples && std::chrono::steady_clock::now() < deadline; ++taken)
+    sample();
+}
+
+double median(std::vector<double> values) {
+  std::sort(values.begin(), values.end());
+  return values[values.size() / 2];
+}
+
+double mean(const std::vector<double>& values) {
+  return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+}
+
+void replay(const Stream& stream, const TimedCall& call, int count) {
+  for (int i = 0; i < count; ++i) stream.replay(call.graph);
+}
+
+}  // namespace
+
+double median_microseconds(const Stream& stream, const TimedCall& call) {
+  for (int done = 0; done < kWarmUps; done += call.replays * call.steps) {
+    call.rewind();
+    replay(stream, call, call.replays);
+  }
+  std::vector<double> samples;
+  take_samples([&] {
+    call.rewind();
+    samples.push_back(stream.time([&] { replay(stream, call, call.replays); }) /
+                      (call.replays * call.steps));
+  });
+  return median(samples);
+}
+
+std::vector<double> time_launches(const Stream& stream, const TimedCall& call) {
+  const size_t count = call.program.launches.size();
+  std::vector<std::vector<double>> samples(count);
+  take_samples([&] {
+    // Earlier calls are queued first, so that the GPU never waits for the host.
+    call.rewind();
+    replay(stream, call, call.replays - 1);
+    const std::vector<double> times =
+        stream.time_each(count, [&](size_t i) { call.bound.launch_one(stream, i); });
+    for (size_t i = 0; i < count; ++i) samples[i].push_back(times[i]);
+  });
+  std::vector<double> medians(count);
+  std::transform(samples.begin(), samples.end(), medians.begin(), median);
+  return medians;
+}
+
+std::vector<double> time_stages(const Stream& stream, const TimedCall& call) {
+  const Launch& launch = call.program.launches[0];
+  const size_t stages = launch.stages.size();
+  const size_t blocks = evaluate(launch.blocks, call.sizes);
+  std::vector<uint32_t> clocks(call.steps * stages * blocks);
+  const DeviceMemory memory(stream.device(), clocks.size() * sizeof(uint32_t), "the clocks");
+  std::vector<std::vector<double>> samples(stages);
+  take_samples([&] {
+    call.rewind();
+    call.bound.launch_steps(stream, call.steps, memory.address());
+    stream.download(clocks.data(), memory.address(), memory.bytes());
+    stream.synchronize();
+    constexpr uint32_t kFirst = 1U << 30;  // the clock wraps, so times count from one of them
+    uint32_t earlier_end = kFirst;
+    for (size_t i = 0; i < call.steps * stages; ++i) {
+      uint32_t end = 0;  // when the last block ends it
+      for (size_t block = 0; block < blocks; ++block)
+        end = std::max(end, clocks[i * blocks + block] - clocks[0] + kFirst);
+      // The first step has the kernel's start in it.
+      if (i >= stages || call.steps == 1)
+        samples[i % stages].push_back((end - earlier_end) / 1000.0);
+      earlier_end = end;
+    }
+  });
+  std::vector<double> means(stages);
+  std::transform(samples.begin(), samples.end(), means.begin(), mean);
+  return means;
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,20 @@
+// Times a call, and its parts.
+#pragma once
+
+#include <vector>
+
+#include "engine/tune/timed_call.h"
+
+namespace tinyfuse {
+
+// Of one call or decode step, replayed from its CUDA graph.
+double median_microseconds(const Stream& stream, const TimedCall& call);
+
+// Each launch's median time within a whole call, without overlap, and with the cost of one event.
+std::vector<double> time_launches(const Stream& stream, const TimedCall& call);
+
+// For each stage of a persistent program, the mean time from the end of the stage before it. The
+// clock ticks too slowly for a median.
+std::vector<double> time_stages(const Stream& stream, const TimedCall& call);
+
+}  // namespace tinyfuse

@@ -1,0 +1,111 @@
+// Random values, with scales and ranges that are read off the graph.
+#include "engine/weights/random.h"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "support/hash.h"
+
+namespace tinyfuse {
+namespace {
+
+// The standard fixes this engine's output, but not its distributions'. So we use none of those.
+std::mt19937_64 engine_for(const std::string& name) {
+  return std::mt19937_64(std::stoull(hash_hex(name).substr(0, 16), nullptr, 16));
+}
+
+// Whether the value, as it is or through views and casts, is added to something.
+bool is_bias(const Graph& graph, NodeId value) {
+  std::vector<bool> same(graph.size());
+  same[value] = true;
+  for (NodeId id = value + 1; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (std::none_of(node.inputs.begin(), node.inputs.end(), [&](NodeId in) { return same[in]; }))
+      continue;
+    if (node.op == Op::pointwise && node.function == Pointwise::add) return true;
+    same[id] = node.op == Op::view || node.op == Op::cast;
+  }
+  return false;
+}
+
+// The shortest axis that the input, or an integer made from it, is a position along.
+int64_t index_bound(const Graph& graph, NodeId input, const Bindings& sizes) {
+  std::optional<int64_t> bound;
+  std::vector<bool> reached(graph.size());
+  reached[input] = true;
+  for (NodeId id = input + 1; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    for (size_t k = 0; k < node.inputs.size(); ++k) {
+      if (!reached[node.inputs[k]]) continue;
+      if (node.op == Op::gather && k > 0) {
+        const int64_t extent = evaluate(graph[node.inputs[0]].shape()[node.axes[k - 1]], sizes);
+        bound = std::min(bound.value_or(extent), extent);
+      } else if (is_integer(node.type.dtype)) {
+        reached[id] = true;
+      }
+    }
+  }
+  return bound.value_or(10);
+}
+
+}  // namespace
+
+Tensor random_floats(const std::string& name, DType dtype, std::vector<int64_t> shape, float mean,
+                     float deviation) {
+  const Tensor tensor = Tensor::zeros(DType::f32, std::move(shape));
+  std::mt19937_64 engine = engine_for(name);
+  const float width = deviation * std::sqrt(12.0F);
+  std::generate_n(tensor.as<float>(), tensor.count(), [&] {
+    const float unit = static_cast<float>(static_cast<int32_t>(engine() >> 40)) * 0x1p-24F;
+    return mean + width * (unit - 0.5F);
+  });
+  return convert(tensor, dtype);
+}
+
+Tensor random_integers(const std::string& name, DType dtype, std::vector<int64_t> shape,
+                       int64_t bound) {
+  Tensor tensor = Tensor::zeros(dtype, std::move(shape));
+  std::mt19937_64 engine = engine_for(name);
+  for (int64_t i = 0, count = tensor.count(); i < count; ++i) {
+    tensor.set(i, static_cast<int64_t>(engine() % std::max<int64_t>(bound, 1)));
+  }
+  return tensor;
+}
+
+Tensor random_weight(const Graph& graph, NodeId weight) {
+  const Node& node = graph[weight];
+  const DType dtype = node.type.dtype;
+  const std::vector<int64_t> shape = evaluate(node.shape(), {});
+  if (!is_float(dtype)) return random_integers(node.name, dtype, shape, 2);
+  if (shape.size() < 2) {
+    return random_floats(node.name, dtype, shape, is_bias(graph, weight) ? 0 : 1, 0.1F);
+  }
+  // The shorter side is the model's width, whichever way round a matrix or a table is stored.
+  const int64_t width = std::max<int64_t>(std::min(shape.back(), shape[shape.size() - 2]), 1);
+  return random_floats(node.name, dtype, shape, 0, 1 / std::sqrt(static_cast<float>(width)));
+}
+
+Tensors random_inputs(const Graph& graph, const Bindings& sizes) {
+  Tensors inputs;
+  for (const NodeId id : nodes_of(graph, Op::input)) {
+    const Node& node = graph[id];
+    const DType dtype = node.type.dtype;
+    const std::vector<int64_t> shape = evaluate(node.shape(), sizes);
+    if (is_float(dtype)) {
+      inputs[node.name] = random_floats(node.name, dtype, shape, 0, 1);
+    } else {
+      const int64_t bound = dtype == DType::boolean ? 2 : index_bound(graph, id, sizes);
+      inputs[node.name] = random_integers(node.name, dtype, shape, bound);
+    }
+  }
+  return inputs;
+}
+
+Tensor random_targets(const Plan& plan, const Bindings& sizes) {
+  const int64_t batch = evaluate(plan.inputs[0].type.shape[0], sizes);
+  return random_integers(scoring::kTargets, DType::i32, {batch, sizes.at(scoring::kScored)},
+                         plan.language_model.value().vocabulary);
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,29 @@
+// Seeded tensors, for --weights random and for `check`. A name is its own seed on every machine.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ir/plan/plan.h"
+#include "ir/tensor.h"
+
+namespace tinyfuse {
+
+// Uniform values with this mean and standard deviation.
+Tensor random_floats(const std::string& name, DType dtype, std::vector<int64_t> shape, float mean,
+                     float deviation);
+
+// From 0 up to, and without, `bound`.
+Tensor random_integers(const std::string& name, DType dtype, std::vector<int64_t> shape,
+                       int64_t bound);
+
+// Scaled so that activations stay near 1 through many layers.
+Tensor random_weight(const Graph& graph, NodeId weight);
+
+// Every input of the graph. Integers are in range of whatever they index.
+Tensors random_inputs(const Graph& graph, const Bindings& sizes);
+
+// The targets of a score program.
+Tensor random_targets(const Plan& plan, const Bindings& sizes);
+
+}  // namespace tinyfuse

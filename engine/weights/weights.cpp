@@ -1,0 +1,115 @@
+// Where each weight node's values come from, and the checks on their way to a device.
+#include "engine/weights/weights.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "engine/load/open_checkpoint.h"
+#include "engine/weights/random.h"
+#include "support/error.h"
+#include "support/parallel.h"
+
+namespace tinyfuse {
+namespace {
+
+Weights random_weights(const Graph& graph) {
+  std::map<std::string, NodeId> ids;
+  for (const NodeId id : nodes_of(graph, Op::weight)) ids[graph[id].name] = id;
+  return {[graph, ids](const Node& node) { return random_weight(graph, ids.at(node.name)); }};
+}
+
+// They are taken as they are, NaN included, as PyTorch takes them. Only our own rounding is
+// checked.
+Weights weights_in_memory(const Source& source) {
+  Weights weights{
+      [tensors = source.origins.in_memory](const Node& node) { return tensors.at(node.name); }};
+  for (const NodeId id : parameters_of(source.loaded)) {
+    const std::string& name = source.graph()[id].name;
+    weights.parameters[name] = {source.name, name};
+  }
+  return weights;
+}
+
+Weights weights_in_checkpoint(const Source& source) {
+  const Graph& graph = source.graph();
+  const std::shared_ptr<const Checkpoint> checkpoint = open_checkpoint(source);
+  StoredTensors stored;
+  for (const NodeId id : nodes_of(graph, Op::weight))
+    stored[graph[id].name] = stored_weight(source, *checkpoint, graph[id]);
+  std::map<std::string, WeightName> parameters;
+  for (const NodeId id : parameters_of(source.loaded)) {
+    const StoredTensor& tensor = stored.at(graph[id].name);
+    parameters[graph[id].name] = {tensor.file->path(), tensor.name};
+  }
+  const auto load = [stored = std::move(stored), parameters](const Node& node) {
+    const Tensor tensor = stored.at(node.name).load();
+    const auto parameter = parameters.find(node.name);
+    if (parameter == parameters.end()) return convert(tensor, node.type.dtype);
+    return convert_parameter(tensor, node.type.dtype, parameter->second);
+  };
+  return {load, std::move(parameters)};
+}
+
+}  // namespace
+
+Weights open_weights(const Source& source) {
+  const Graph& graph = source.graph();
+  const std::vector<NodeId> ids = nodes_of(graph, Op::weight);
+  if (ids.empty() || source.origins.random_weights) return random_weights(graph);
+  if (!source.origins.in_memory.empty()) return weights_in_memory(source);
+  if (source.origins.bundle) {
+    fail(
+        "{}: this needs the original weights, and a bundle has only those prepared for a GPU. Give "
+        "the checkpoint as --weights.",
+        source.name);
+  }
+  if (!source.origins.weights) {
+    fail(
+        "{}: the graph has weights, such as \"{}\". Give --weights a checkpoint folder, a "
+        ".safetensors file, a hub name or `random`.",
+        source.name, graph[ids.front()].name);
+  }
+  return weights_in_checkpoint(source);
+}
+
+LeafSource load_weights(const Source& source) {
+  Weights weights = open_weights(source);
+  if (!source.origins.weights) return weights;
+  const std::scoped_lock lock(source.kept->mutex);
+  if (!source.kept->on_cpu) {
+    const Graph& graph = source.graph();
+    const std::vector<NodeId> ids = nodes_of(graph, Op::weight);
+    Tensors tensors;
+    for (const NodeId id : ids) tensors[graph[id].name] = {};
+    parallel_for(ids.size(),
+                 [&](size_t i) { tensors.at(graph[ids[i]].name) = weights(graph[ids[i]]); });
+    source.kept->on_cpu = std::make_shared<const Tensors>(std::move(tensors));
+  }
+  return [tensors = source.kept->on_cpu](const Node& node) { return tensors->at(node.name); };
+}
+
+WeightSource prepare_weights(const Plan& plan, Weights weights) {
+  return [work = plan.weights, weights = std::move(weights)](const std::string& name) {
+    const auto output = std::ranges::find(work.outputs, name, &Output::name);
+    if (output == work.outputs.end()) internal_error("nothing makes the weight \"{}\"", name);
+    const Tensor tensor = evaluate_nodes(work, {}, weights.load, {output->node}).front();
+    refuse_overflow(work, output->node, tensor, weights.load, weights.parameters);
+    return WeightBytes{tensor.data, tensor.bytes()};
+  };
+}
+
+WeightSource prepare_weights(const Plan& plan, LeafSource unchecked) {
+  return prepare_weights(plan, Weights{std::move(unchecked)});
+}
+
+LeafSource remember(LeafSource weights) {
+  return [weights = std::move(weights), kept = std::make_shared<Tensors>(),
+          mutex = std::make_shared<std::mutex>()](const Node& node) {
+    const std::lock_guard<std::mutex> lock(*mutex);
+    const auto found = kept->find(node.name);
+    if (found != kept->end()) return found->second;
+    return (*kept)[node.name] = weights(node);
+  };
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,32 @@
+// Serves a graph's weight nodes from a checkpoint, from memory, or at random.
+#pragma once
+
+#include "engine/weights/finite_weights.h"
+#include "runtime/loaded_plan.h"
+
+namespace tinyfuse {
+
+// It serves as a LeafSource, is safe to call from several threads, and keeps no tensor.
+struct Weights {
+  LeafSource load;
+  std::map<std::string, WeightName> parameters;  // those that must be finite, by their nodes' names
+
+  Tensor operator()(const Node& node) const { return load(node); }
+};
+
+// Downloads the weights if need be, and checks every one's name and shape before it reads any.
+// Their values are checked as they are read.
+Weights open_weights(const Source& source);
+
+// For the CPU. Reads all of a checkpoint's weights now, so that no call depends on its files.
+// Copies of the source share the tensors.
+LeafSource load_weights(const Source& source);
+
+// Runs the plan's work on weights, a buffer at a time.
+WeightSource prepare_weights(const Plan& plan, Weights weights);
+WeightSource prepare_weights(const Plan& plan, LeafSource unchecked);
+
+// Keeps each tensor that `weights` gives. Copies share them, also between threads.
+LeafSource remember(LeafSource weights);
+
+}  // namespace tinyfuse

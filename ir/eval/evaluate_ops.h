@@ -1,0 +1,29 @@
+// The evaluator's ops on arrays. graph.h gives their meaning.
+#pragma once
+
+#include <span>
+
+#include "ir/array.h"
+#include "ir/graph.h"
+
+namespace tinyfuse::cpu {
+
+// Any op but a leaf. Its Errors name the node.
+Array compute(const Node& node, const Bindings& sizes, std::span<const Array> inputs);
+
+// Ops with an index map. A view is a gather with no positions.
+Array index(const Node& node, const Bindings& sizes);
+Array gather(const Node& node, const Bindings& sizes, const Array& table,
+             std::span<const Array> positions);
+void cache_write(const Node& node, const Bindings& sizes, const Array& state, const Array& values,
+                 std::span<const Array> positions);
+
+Array pointwise(Pointwise function, std::span<const Array> operands, DType dtype);
+Array cast(const Array& x, DType dtype);
+Array reduce(Reduction reduction, const Array& x, int axis, DType dtype);
+
+Array matmul(const Array& a, const Array& b, DType dtype);
+Array scores(const Array& queries, Array keys, DType dtype);
+Array attention(const Node& node, const Bindings& sizes, std::span<const Array> inputs);
+
+}  // namespace tinyfuse::cpu

@@ -1,0 +1,226 @@
+// What the compiler hands to the runtime: kernels, and programs that launch them.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ir/bind.h"
+#include "ir/graph.h"
+#include "ir/plan/target.h"
+
+namespace tinyfuse {
+
+// Every buffer starts on a multiple of this many bytes.
+inline constexpr int64_t kBufferAlignment = 256;
+
+// A symbol that the runtime binds to the card's number of multiprocessors.
+inline constexpr const char* kMultiprocessors = "$multiprocessors";
+
+enum class Storage {
+  input,    // the caller's, by name
+  output,   // the caller's, by name
+  weight,   // the weight graph's output of this name
+  state,    // starts as zeros and lasts between calls; programs share it by name
+  arena,    // lasts within one call, at `offset` in the arena
+  tickets,  // i32 counters, zero before every launch and after it; programs share them by name
+  // Two i32, zero until a kernel sets the first on meeting a position out of range, or the second
+  // on giving up a wait. A forward program then ends by making its float outputs NaN.
+  fault,
+  // Passes between the stages of a persistent kernel as tagged words, at `offset` in the exchange.
+  // See codegen/kernels/persistent/exchange.cuh.
+  exchange,
+};
+
+std::string_view name_of(Storage storage);
+
+struct Buffer {
+  std::string name;
+  Storage storage = Storage::arena;
+  TensorType type;
+  Size offset;       // bytes into the arena or the exchange
+  NodeId node = -1;  // the value that it holds in its program's graph, if any; not saved
+  int per_word = 1;  // elements in each 64-bit word of an exchanged buffer
+};
+
+struct BufferArgument {
+  int buffer;
+};
+
+struct SizeArgument {
+  Size value;
+  bool wide;  // passed in 64 bits rather than 32
+};
+
+// A tiled TMA descriptor over a buffer of a 16-bit type, with the 128-byte swizzle, that reads
+// zeros out of bounds. Axes run innermost first. The runtime raises an extent of 0 to 1.
+struct TensorMapArgument {
+  int buffer;
+  std::vector<Size> extents;
+  std::vector<Size> byte_strides;  // of every axis but the first
+  std::vector<int> box;
+};
+
+using Argument = std::variant<BufferArgument, SizeArgument, TensorMapArgument>;
+
+// A named value of the source graph, or one that a pass added, such as a write to the cache.
+struct ComputedNode {
+  std::string name;
+  std::vector<std::string> ops;    // those of its ops that the launch carries out
+  std::string formula;             // such as "gelu(mlp.up)", with no layer numbers
+  std::vector<std::string> reads;  // the names of other such values, looking through views
+  bool is_shared = false;          // another launch computes a part of it, or all of it again
+};
+
+std::string to_string(const ComputedNode& node);  // "name = formula", with no layer numbers
+
+// One launch of a kernel, on a one-dimensional grid. With no blocks it is left out.
+struct Launch {
+  int kernel = 0;
+  std::vector<Argument> arguments;
+  Size blocks;
+  std::vector<int> writes;  // buffers
+
+  std::string name;              // from the graph, such as "h.3.mlp.up"
+  std::vector<std::string> ops;  // the source graph's ops that it carries out
+  Size bytes;                    // predicted: each tensor read or written once
+  Size flops;
+
+  // For readers, and not saved.
+  std::string operands;  // their types and shapes
+  std::vector<ComputedNode> nodes;
+  std::string boundary;            // a sentence on why it is not part of the kernel before it
+  std::vector<std::string> notes;  // sentences on what is not plain from its nodes
+
+  // One step of a persistent kernel. Each stage's `kernel` is one of that kernel's bodies.
+  std::vector<Launch> stages;
+};
+
+// The buffers that a launch reads or writes, apart from those of its stages.
+std::vector<int> buffers_of(const Launch& launch);
+
+// What the runtime and `explain` know of a kernel.
+struct KernelCode {
+  std::string name;      // of its __global__ function; unique in the plan
+  std::string kind;      // map, rows, matmul, attention, sample, poison, barrier or persistent
+  std::string schedule;  // the template and its tile, in a few words
+  Tier tier = Tier::plain;
+  int threads = 0;
+  int shared_bytes = 0;
+  std::string source;              // a whole translation unit
+  std::vector<KernelCode> bodies;  // of a persistent kernel's stages, which have no source
+};
+
+// The kind of kernel that makes outputs NaN after a position was out of range.
+inline constexpr const char* kPoisonKind = "poison";
+
+// What a compiled kernel takes of each thread.
+struct KernelUsage {
+  int registers = 0;
+  int spill_bytes = 0;  // that it stores to local memory for want of registers
+};
+
+// A piece of CUDA to read: a template, or what was generated for one kernel or one stage's body.
+struct Listing {
+  std::string name;           // of the file, or as in KernelCode
+  std::string template_file;  // that a kernel or a body is handed to; empty for a template
+  std::string text;
+};
+
+enum class Role {
+  forward,  // the graph as it is written
+  prefill,  // appends tokens to the KV cache, and samples the one after them
+  decode,   // the same, for one token a row
+  score,    // how likely given tokens are after the last few of its ids, with no cache
+};
+
+inline bool is_step(Role role) { return role == Role::prefill || role == Role::decode; }
+
+// How a decode step runs.
+enum class DecodeMode {
+  automatic,  // whichever is predicted to be faster; no program has this
+  launches,   // a kernel for each stage
+  // One cooperative launch for any number of steps. After its own arguments it takes the exchange,
+  // the table of its stages, the number of steps, and memory for their times or null.
+  persistent,
+};
+
+// Prefill and decode programs have these buffers and symbols, whatever the graph calls its own.
+namespace step {
+inline constexpr const char* kBatch = "batch";
+inline constexpr const char* kTokens = "tokens";
+// Any number from the largest length after the step up to the capacity; results are the same.
+inline constexpr const char* kContext = "$context";
+
+inline constexpr const char* kIds = "$ids";            // input i32[batch, tokens]
+inline constexpr const char* kSlots = "$slots";        // input i32[batch]: each row's cache slot
+inline constexpr const char* kLengths = "$lengths";    // input i32[batch]: tokens already cached
+inline constexpr const char* kSampling = "$sampling";  // input i32[batch, kSamplingWords]
+inline constexpr const char* kLogits = "logits";       // output f32[batch, 1, vocabulary]
+
+// The last launch samples. It adds `tokens` to the lengths in place, and writes each row's token
+// to kNext, which may be the memory of kIds, and to kHistory at the row's new length. So a decode
+// program can be replayed with no help from the host.
+inline constexpr const char* kNext = "$next";  // output i32[batch]
+// Output i64[batch, capacity + 1]: a token in the low half, and its f32 log-probability above.
+inline constexpr const char* kHistory = "$history";
+
+// Only a row with a repetition penalty touches these. It marks each new token as seen.
+inline constexpr const char* kSeen = "$seen";            // input bool[batch, vocabulary]
+inline constexpr const char* kPenalised = "$penalised";  // output f32[batch, vocabulary]
+}  // namespace step
+
+// A score program has these, beside the graph's own input and symbols.
+namespace scoring {
+inline constexpr const char* kScored =
+    "$scored";  // the last so many tokens are followed by targets
+inline constexpr const char* kTargets = "$targets";  // input i32[batch, scored], in the vocabulary
+inline constexpr const char* kLogprob = "logprob";   // output f32[batch, scored]
+inline constexpr const char* kGreedy =
+    "greedy";  // output bool[batch, scored]: no token is likelier
+}  // namespace scoring
+
+// Where the target has dependent launch, every launch but a program's first uses it. The first
+// waits for all earlier work, so inputs and the cache rows of earlier calls are settled throughout.
+struct Program {
+  std::string name;
+  Role role = Role::forward;
+  std::vector<Size> conditions;  // it serves sizes that make none of these negative
+  Bindings typical;              // the sizes that it is tuned for; binds every symbol
+  std::vector<Buffer> buffers;
+  std::vector<Launch> launches;
+  Size arena_bytes;
+  Size exchange_bytes;  // The first kBufferAlignment are the kernel's own, and outlast a launch.
+  DecodeMode schedule = DecodeMode::launches;
+  std::string reason;  // for the user: what speaks for one schedule of this decode step
+  int64_t predicted_microseconds = 0;  // of a decode step with a full context
+};
+
+std::string to_string(const Program& program);  // its buffers, and the launches that use them
+
+struct LanguageModel {
+  std::string input;  // the graph's name for its token ids
+  int64_t vocabulary = 0;
+  int64_t capacity = 0;   // tokens in a context
+  int64_t max_batch = 0;  // cache slots
+  // Empty if the plan has prefill and decode programs. Otherwise it names the op in their way.
+  std::string cache_obstacle;
+  std::string nan_causes;  // sentences on why its logits may be NaN, and the way out
+};
+
+struct Plan {
+  Target target;
+  std::optional<DType> dtype;  // of weights, matmul operands and the cache, if it was set
+  bool quantized = false;      // matmul weights are stored as i8, but for a language model's head
+  DecodeMode schedule = DecodeMode::automatic;  // that decode steps take, where they have it
+  std::vector<Declared> inputs;
+  std::vector<Requirement> requirements;
+  std::optional<LanguageModel> language_model;
+  Graph weights;  // from the source graph's weight nodes to the programs' weight buffers
+  std::vector<KernelCode> kernels;
+  std::vector<Program> programs;   // of those with a role, the first that serves a size is used
+  std::vector<std::string> notes;  // for the user: each attention that nearly matched, and why not
+};
+
+}  // namespace tinyfuse

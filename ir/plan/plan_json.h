@@ -1,0 +1,26 @@
+// A plan as the text of plan.json, and back. Kernel sources and Buffer::node are left out.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "ir/plan/plan.h"
+
+namespace tinyfuse {
+
+// Numbers all that a saved plan and its cubins expect of the runtime: the fields of plan.json and
+// their meaning, the buffers of steps, the words of Sampling, and a persistent kernel's arguments.
+// Raise it with any change to those, or when older kernels turn out to be wrong. Plans with another
+// number are compiled again from their graph.
+inline constexpr int64_t kPlanLayout = 2;
+
+std::string plan_to_json(const Plan& plan);
+
+// Gives nothing for another layout. Throws an Error if the text is damaged or has a newer format.
+std::optional<Plan> plan_from_json(std::string_view text);
+
+// Whether the saved plan, of any layout, does the same work on weights as this one.
+bool prepares_weights_alike(std::string_view text, const Plan& plan);
+
+}  // namespace tinyfuse

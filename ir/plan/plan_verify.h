@@ -1,0 +1,12 @@
+// What the host takes for granted of a plan, and so must check in one that comes from a file.
+#pragma once
+
+#include "ir/plan/plan.h"
+
+namespace tinyfuse {
+
+// Throws an Error that names the first part to break the rules of ir/plan/plan.h. What the kernels
+// do with their arguments is beyond it.
+void verify(const Plan& plan);
+
+}  // namespace tinyfuse

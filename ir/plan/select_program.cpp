@@ -1,0 +1,184 @@
+// Checks sizes against a plan's bounds, then takes the first program whose conditions they meet.
+#include "ir/plan/select_program.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+std::optional<Selection> first_to_serve(const Plan& plan, Role role, const Bindings& sizes,
+                                        DecodeMode schedule = DecodeMode::automatic) {
+  for (size_t i = 0; i < plan.programs.size(); ++i) {
+    const Program& program = plan.programs[i];
+    const auto holds = [&](const Size& condition) { return evaluate(condition, sizes) >= 0; };
+    if (program.role == role &&
+        (schedule == DecodeMode::automatic || schedule == program.schedule) &&
+        std::all_of(program.conditions.begin(), program.conditions.end(), holds)) {
+      return Selection{static_cast<int>(i), sizes};
+    }
+  }
+  return std::nullopt;
+}
+
+Selection select(const Plan& plan, Role role, const Bindings& sizes) {
+  if (auto selection = first_to_serve(plan, role, sizes)) return *selection;
+  std::string values;
+  for (const auto& [name, value] : sizes) values += fmt::format(" {}={}", name, value);
+  fail("the plan has no program for{}", values);
+}
+
+void check_bounds(const std::string& name, int64_t value, Range range) {
+  if (value < range.min || value > range.max) {
+    fail("{} is {}, but must be from {} to {}", name, value, range.min, range.max);
+  }
+}
+
+}  // namespace
+
+std::map<std::string, Size> input_symbols(const Plan& plan) {
+  std::map<std::string, Size> symbols;
+  for (const Declared& input : plan.inputs) {
+    for (const Size& size : input.type.shape) symbols.merge(variables_of(size));
+  }
+  return symbols;
+}
+
+bool has_cache(const Plan& plan) {
+  return plan.language_model && plan.language_model->cache_obstacle.empty();
+}
+
+void check_ids(std::span<const int32_t> ids, const LanguageModel& model) {
+  for (const int32_t id : ids) {
+    if (id < 0 || id >= model.vocabulary)
+      fail("the token {} is outside the vocabulary of {}", id, model.vocabulary);
+  }
+}
+
+void check_logprob(double logprob, const LanguageModel& model) {
+  if (std::isnan(logprob)) fail("the model's logits are NaN or infinite. {}", model.nan_causes);
+}
+
+Selection select_forward(const Plan& plan, const Bindings& sizes, Role role) {
+  if (std::ranges::count(plan.programs, role, &Program::role) == 0)
+    fail("the plan has no {} program. Rebuild it with `tinyfuse compile PLAN -o PLAN`.",
+         name_of(role));
+  for (const auto& [name, symbol] : input_symbols(plan)) {
+    check_bounds(name, evaluate(symbol, sizes), range_of(symbol));
+  }
+  for (const Requirement& requirement : plan.requirements) {
+    if (evaluate(requirement.nonnegative, sizes) < 0) throw Error(requirement.message);
+  }
+  return select(plan, role, sizes);
+}
+
+Selection select_step(const Plan& plan, Bindings sizes, int64_t length,
+                      std::optional<DecodeMode> schedule) {
+  const LanguageModel& model = plan.language_model.value();
+  const int64_t tokens = sizes.at(step::kTokens);
+  check_bounds(step::kBatch, sizes.at(step::kBatch), {1, model.max_batch});
+  check_bounds(step::kTokens, tokens, {1, model.capacity - length});
+  if (tokens == 1) {
+    sizes[step::kContext] = model.capacity;
+    for (const DecodeMode wanted : {schedule.value_or(plan.schedule), DecodeMode::automatic}) {
+      if (auto selection = first_to_serve(plan, Role::decode, sizes, wanted)) return *selection;
+    }
+  }
+  sizes[step::kContext] = length + tokens;
+  return select(plan, Role::prefill, sizes);
+}
+
+// A large batch takes in many prompts at once, and a small one suits tiles for fewer rows.
+int64_t contexts_in_a_prefill(const LanguageModel& model, int64_t size) {
+  constexpr int64_t kMostTokens = 8192;
+  constexpr int64_t kTokensForEachText = 32;
+  return std::clamp<int64_t>(std::min(kMostTokens, kTokensForEachText * size) / model.capacity, 1,
+                             size);
+}
+
+Selection select_call(const Plan& plan, std::optional<Role> role, const Bindings& dims) {
+  check_symbol_names(plan, dims);
+  const Role wanted = role.value_or(has_cache(plan) ? Role::prefill : Role::forward);
+  if (wanted != Role::forward && !plan.language_model)
+    fail("only a language model has a {} program", name_of(wanted));
+  if (is_step(wanted) && !has_cache(plan)) {
+    fail("there is no {} program, for want of a KV cache: {}", name_of(wanted),
+         plan.language_model.value().cache_obstacle);
+  }
+  // A role's last program is its most general.
+  Bindings sizes;
+  for (const Program& program : plan.programs) {
+    if (program.role == wanted) sizes = program.typical;
+  }
+  const std::map<std::string, Size> symbols = input_symbols(plan);
+  if (symbols.size() > 1 && symbols.contains(step::kBatch) && plan.requirements.empty())
+    sizes[step::kBatch] = std::max<int64_t>(range_of(symbols.at(step::kBatch)).min, 1);
+  if (plan.language_model) {
+    const Shape& ids = plan.inputs[0].type.shape;
+    for (const auto& batch : variables_of(ids[0])) sizes[batch.first] = range_of(ids[0]).min;
+    for (const auto& tokens : variables_of(ids[1])) sizes[tokens.first] = range_of(ids[1]).max;
+  }
+  if (is_step(wanted)) {
+    sizes[step::kBatch] = 1;
+    sizes[step::kTokens] = wanted == Role::decode ? 1 : plan.language_model.value().capacity;
+  }
+  for (const auto& [name, value] : dims) sizes[name] = value;
+  if (wanted == Role::score)
+    sizes[scoring::kScored] = evaluate(plan.inputs[0].type.shape[1], sizes);
+  if (!is_step(wanted)) return select_forward(plan, sizes, wanted);
+  Selection selection = select_step(plan, sizes, 0);
+  if (role && plan.programs[selection.program].role != role)
+    fail("a step of one token is a decode, and one of more is a prefill. Leave out --program.");
+  return selection;
+}
+
+void set_schedule(Plan& plan, DecodeMode schedule) {
+  plan.schedule = schedule;
+  if (schedule != DecodeMode::persistent) return;
+  const auto refuse = [](const std::string& why) {
+    fail("--schedule persistent cannot be met: {}. Leave the option out.", why);
+  };
+  if (!plan.language_model) refuse("only a language model has a decode step");
+  if (!has_cache(plan))
+    refuse("there is no KV cache: " + plan.language_model.value().cache_obstacle);
+  const Bindings one_token = {{step::kBatch, 1}, {step::kTokens, 1}};
+  const Program& program = plan.programs[select_step(plan, one_token, 0).program];
+  if (program.schedule != schedule) refuse(program.reason);
+}
+
+std::string_view name_of(Role role) {
+  constexpr std::array<std::string_view, 4> kNames = {"forward", "prefill", "decode", "score"};
+  return kNames[static_cast<int>(role)];
+}
+
+std::string_view name_of(DecodeMode schedule) {
+  return schedule == DecodeMode::automatic  ? "auto"
+         : schedule == DecodeMode::launches ? "launches"
+                                            : "persistent";
+}
+
+std::optional<DecodeMode> find_schedule(std::string_view name) {
+  for (const DecodeMode schedule :
+       {DecodeMode::automatic, DecodeMode::launches, DecodeMode::persistent}) {
+    if (name == name_of(schedule)) return schedule;
+  }
+  return std::nullopt;
+}
+
+void check_symbol_names(const Plan& plan, const Bindings& dims) {
+  std::map<std::string, Size> symbols = input_symbols(plan);
+  if (has_cache(plan)) symbols.insert({{step::kBatch, 0}, {step::kTokens, 0}});
+  std::string names;
+  for (const auto& symbol : symbols) names += (names.empty() ? "" : ", ") + symbol.first;
+  for (const auto& dim : dims) {
+    if (symbols.contains(dim.first)) continue;
+    fail("--dim {}: the graph has no such size. It has {}.{}", dim.first,
+         names.empty() ? "only fixed sizes" : names,
+         has_cache(plan) && dim.first == "context" ? " Give --max-context." : "");
+  }
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,53 @@
+// Which of a plan's programs serves a call.
+#pragma once
+
+#include <span>
+
+#include "ir/plan/plan.h"
+
+namespace tinyfuse {
+
+// A program, and a value for each of its symbols.
+struct Selection {
+  int program = 0;
+  Bindings sizes;
+};
+
+std::map<std::string, Size> input_symbols(const Plan& plan);
+bool has_cache(const Plan& plan);
+
+// Throws an Error that names the first id which is not one of the model's tokens.
+void check_ids(std::span<const int32_t> ids, const LanguageModel& model);
+
+// Throws an Error that names the likely cause if the log-probability is NaN. Every sampler and
+// scorer gives that when a logit is NaN or infinitely large, or when all are -inf.
+void check_logprob(double logprob, const LanguageModel& model);
+
+// Both throw an Error for sizes that the plan does not allow. `sizes` must bind kMultiprocessors.
+// `role` is forward or score, which take the graph's own symbols.
+Selection select_forward(const Plan& plan, const Bindings& sizes, Role role = Role::forward);
+// `sizes` binds step::kBatch and kTokens, and each row already holds `length` tokens. One token a
+// row takes a decode program if there is one. Its context is the capacity, so it can be replayed.
+// It has the plan's schedule, or `schedule` if that is given, where there is a choice.
+Selection select_step(const Plan& plan, Bindings sizes, int64_t length,
+                      std::optional<DecodeMode> schedule = std::nullopt);
+
+// How many full contexts set the limit on the tokens of one prefill, in a batch of `size` texts.
+int64_t contexts_in_a_prefill(const LanguageModel& model, int64_t size);
+
+// The call that `explain` and `dump` show. `dims` sets sizes over a program's typical ones. A
+// language model has one full context, and with a cache and no `role`, one token makes it a decode
+// step and more a prefill.
+Selection select_call(const Plan& plan, std::optional<Role> role, const Bindings& dims);
+
+// Throws an Error that says why, if no decode step can have that schedule.
+void set_schedule(Plan& plan, DecodeMode schedule);
+std::string_view name_of(Role role);
+std::string_view name_of(DecodeMode schedule);  // as --schedule spells it
+std::optional<DecodeMode> find_schedule(std::string_view name);
+
+// The symbols that a user may set: those of the inputs, and for a cache, batch and tokens. Throws
+// an Error that lists them if `dims` has another.
+void check_symbol_names(const Plan& plan, const Bindings& dims);
+
+}  // namespace tinyfuse

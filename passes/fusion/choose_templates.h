@@ -1,0 +1,74 @@
+// Picks a template for each matmul and attention, and says which operands must be in memory for it.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "ir/bind.h"
+#include "ir/graph.h"
+#include "ir/plan/target.h"
+#include "passes/fusion/template.h"
+#include "passes/graph/operands.h"
+
+namespace tinyfuse {
+
+inline constexpr int kFewRows = 8;
+// Up to this many rows, a small matmul spends its time waiting, as one of a few rows does.
+inline constexpr int kShortRows = 256;
+
+// The rows that a block of the few-row matmul takes.
+inline int rows_in_a_block(const Size& rows) {
+  const int64_t most = range_of(rows).max;
+  return most <= 1 ? 1 : most <= kFewRows ? kFewRows : 16;
+}
+
+// The shared memory of that block, with `groups` groups of 8 columns.
+inline int64_t few_rows_shared_bytes(int rows, int64_t row_bytes, int groups) {
+  constexpr int64_t kSumsOfAGroup = 8 * 8 * sizeof(float);  // one set for each warp
+  return 512 + rows * (row_bytes + 64 + (groups | 1) * kSumsOfAGroup);
+}
+
+inline bool has_tensor_cores(const Target& target, DType dtype) {
+  return is_half(dtype) && target.tier >= Tier::mma;
+}
+
+// Whether a product of `rows` by a weight[depth, columns] is better off without tiles.
+bool has_few_rows(const Size& rows, const TensorType& weight, const Target& target,
+                  const Bindings& typical, bool for_stages = false);
+
+// Where an operand's rows lie, if each is contiguous and they are evenly spaced.
+struct Strided {
+  NodeId source;
+  Size row_stride;
+  Size start;  // of a matrix, not counting its cache slot
+
+  bool is_aligned(int elements) const {
+    return provably_multiple(row_stride, elements) && provably_multiple(start, elements);
+  }
+};
+
+struct TemplateChoices {
+  Graph graph;  // with the copies and checks that its kernels need
+  std::map<NodeId, const Template*> templates;
+  std::vector<bool> must_store;
+  std::vector<bool> is_copy;          // stored only because a template cannot read it where it is
+  std::map<Operand, Strided> places;  // of the operands that templates read in place
+};
+
+std::string to_string(
+    const TemplateChoices& choices);  // the graph, then each template and stored node
+
+// What rules some templates out, besides the target.
+struct TemplateLimits {
+  bool only_tiles = false;  // for matmuls, whatever their rows
+  // A language model's f32 is held to a bound on each logit, and a few positions magnify rounding
+  // twentyfold. So its attention is not split into 16-bit parts. An imported one looks like any
+  // other graph, so that goes for all that have matmuls too, which in f32 take most of the time.
+  bool whole_f32 = false;
+};
+
+TemplateChoices choose_templates(Graph graph, const TemplateSet& templates, const Target& target,
+                                 const Bindings& typical, const TemplateLimits& limits = {});
+
+}  // namespace tinyfuse

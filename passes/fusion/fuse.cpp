@@ -1,0 +1,388 @@
+// Fusion, in one walk from the inputs to the outputs.
+//
+// A matmul, an attention or a reduction starts a group. A pointwise node joins the last group that
+// it depends on, if that kernel has all the node's operands in hand at one point; then it is part
+// of an epilogue, or of the work around a reduction. Otherwise it stays loose, to be computed by
+// whoever reads it, unless it must be stored or costs too much: then it starts a map group.
+//
+// Kernels and loose values are bounded in size. So are NVRTC's time for each kernel, which grows
+// far faster than the kernel does, and the depth of whatever follows loose nodes back.
+#include "passes/fusion/fuse.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "passes/fusion/reduce_in_tiles.h"
+#include "passes/graph/queries.h"
+
+namespace tinyfuse {
+namespace {
+
+using Kind = Group::Kind;
+
+// Instructions an element that a loose node may cost, by how often it is likely to be computed.
+constexpr int kCostIfReadOnce = 256;
+constexpr int kCostIfReadAgain = 48;
+constexpr int kCostInMatmul = 12;
+
+// Of code, by size_of_code.
+constexpr int kLargestLoose = 512;
+constexpr int kLargestKernel = 1024;
+constexpr int kLargestEpilogue = 512;  // it is unrolled for each sum that a thread holds
+
+// In about instructions, whether or not they run. No node is free, however cheap.
+int size_of_code(const Node& node) {
+  if (node.op == Op::reduce) return 96;  // each pass over a row repeats the work before it
+  if (node.op == Op::concat) return 8 * static_cast<int>(node.inputs.size());
+  if (is_pointwise(node, Pointwise::sin) || is_pointwise(node, Pointwise::cos))
+    return 110;  // with a slow path for large angles
+  return 2 + (node.op == Op::pointwise ? info_of(node.function).cost : 0);
+}
+
+class Fuser {
+ public:
+  Fuser(const TemplateChoices& choices, const FusionOptions& options)
+      : choices_(choices),
+        graph_(choices.graph),
+        enabled_(options.joins),
+        recomputes_(options.recomputes),
+        users_(users_of(graph_)),
+        latest_(graph_.size(), kNoGroup),
+        cost_(graph_.size(), 1),
+        size_(graph_.size(), 1),
+        counted_in_(graph_.size(), kNoGroup),
+        in_attention_(graph_.size()),
+        from_scores_(graph_.size()) {
+    fusion_.group_of.assign(graph_.size(), kNoGroup);
+    fusion_.placements.resize(graph_.size());
+  }
+
+  Fusion run() {
+    mark_attention_work();
+    for (NodeId id = 0; id < graph_.size(); ++id) visit(id);
+    if (!enabled_) return std::move(fusion_);
+    for (NodeId id = graph_.size() - 1; recomputes_ && id >= 0; --id) {
+      if (is_better_loose(id)) {
+        std::erase(fusion_.groups[group_of(id)].members, id);
+        fusion_.group_of[id] = kNoGroup;
+      }
+    }
+    for (const auto& [matmul, chosen] : choices_.templates) {
+      if (recomputes_ && chosen->takes_prologue) take_prologue(matmul);
+    }
+    reduce_in_tiles(choices_, fusion_);
+    return std::move(fusion_);
+  }
+
+ private:
+  int group_of(NodeId id) const { return fusion_.group_of[id]; }
+  int last_group() const { return static_cast<int>(fusion_.groups.size()) - 1; }
+
+  // The shape that a node is computed over.
+  const Shape& extent_of(const Node& node) const {
+    return node.op == Op::cache_write ? graph_[node.inputs[1]].shape() : node.shape();
+  }
+
+  // Work on [queries, keys] that only an attention needs is not stored.
+  void mark_attention_work() {
+    for (NodeId id = graph_.size() - 1; id >= 0; --id) {
+      const auto is_inside = [&](NodeId user) {
+        if (graph_[user].op == Op::attention) return graph_[user].inputs[0] == id;
+        return in_attention_[user] && graph_[user].op != Op::scores &&
+               graph_[user].shape() == graph_[id].shape();
+      };
+      const Node& node = graph_[id];
+      in_attention_[id] =
+          (is_elementwise(node) || node.op == Op::scores || node.op == Op::gather) &&
+          !choices_.must_store[id] && std::all_of(users_[id].begin(), users_[id].end(), is_inside);
+    }
+  }
+
+  int affordable_cost(NodeId id) const {
+    int cost = std::set(users_[id].begin(), users_[id].end()).size() > 1 ? kCostIfReadAgain
+                                                                         : kCostIfReadOnce;
+    for (const NodeId user : users_[id]) {
+      const Node& node = graph_[user];
+      if (node.op == Op::view) cost = std::min(cost, affordable_cost(user));
+      if (node.op == Op::gather || repeats_elements(graph_, node))
+        cost = std::min(cost, kCostIfReadAgain);
+      if (node.op == Op::matmul) cost = kCostInMatmul;
+    }
+    return recomputes_ || cost == kCostIfReadOnce ? cost : 0;
+  }
+
+  void visit(NodeId id) {
+    const Node& node = graph_[id];
+    if (is_leaf(node)) return;
+    cost_[id] = node.op == Op::pointwise ? info_of(node.function).cost
+                : node.op == Op::gather  ? 4
+                                         : 0;
+    size_[id] = size_of_code(node);
+    from_scores_[id] = node.op == Op::scores;
+    for (const NodeId input : std::set(node.inputs.begin(), node.inputs.end())) {
+      latest_[id] = std::max(latest_[id], latest_[input]);
+      cost_[id] = std::min(cost_[id] + cost_[input], 2 * kCostIfReadOnce);
+      size_[id] = std::min(size_[id] + size_[input], 2 * kLargestKernel);
+      from_scores_[id] = from_scores_[id] || (from_scores_[input] && in_attention_[input]);
+    }
+    if (in_attention_[id] && (from_scores_[id] || size_[id] <= kLargestKernel)) return;
+    if (node.op == Op::matmul || node.op == Op::attention) return visit_product(id);
+    if (node.op == Op::reduce) return visit_reduction(id);
+    const bool computes = is_elementwise(node) || node.op == Op::gather || node.op == Op::concat;
+    const bool needs_place =
+        choices_.must_store[id] ||
+        (computes && (!enabled_ || size_[id] > kLargestLoose || cost_[id] > affordable_cost(id)));
+    if (!needs_place && !is_elementwise(node)) return;
+    if (enabled_ && try_join(id, latest_[id])) return;
+    if (!needs_place || (enabled_ && try_join(id, last_group()))) return;
+    join(id, start(id, Kind::map, extent_of(node)), {identity_index(extent_of(node))});
+  }
+
+  void visit_product(NodeId id) {
+    Shape domain = graph_[id].shape();
+    if (!graph_[id].paired)
+      return join(id, start(id, Kind::product, domain), {identity_index(domain)});
+    domain.back() = floor_div(domain.back(), 2);
+    domain.emplace_back(2);
+    Index index = identity_index(domain);
+    index.end()[-2] = 2 * index.end()[-2] + index.back();
+    index.pop_back();
+    join(id, start(id, Kind::product, domain), {index});
+    fusion_.groups.back().paired = true;
+  }
+
+  void visit_reduction(NodeId id) {
+    const Node& node = graph_[id];
+    const NodeId operand = node.inputs[0];
+    const Shape& domain = graph_[operand].shape();
+    Index index = identity_index(domain);
+    const auto can_host = [&](int candidate) {
+      if (!enabled_ || candidate == kNoGroup) return false;
+      const Group& group = fusion_.groups[candidate];
+      const bool same_rows =
+          group.kind == Kind::map || (group.kind == Kind::rows && group.axis == node.axis);
+      return same_rows && group.domain == domain && has_in_hand(candidate, operand, {index}) &&
+             reserve_room(candidate, id);
+    };
+    const int group = can_host(latest_[id])    ? latest_[id]
+                      : can_host(last_group()) ? last_group()
+                                               : start(id, Kind::rows, domain);
+    fusion_.groups[group].kind = Kind::rows;
+    fusion_.groups[group].axis = node.axis;
+    // This kernel computes a loose operand anyway, so later kernels can read it and not redo it.
+    if (group_of(operand) == kNoGroup && is_elementwise(graph_[operand]) &&
+        users_[operand].front() == id)
+      join(operand, group, {index});
+    index.erase(index.begin() + node.axis);
+    join(id, group, {index});
+  }
+
+  int start(NodeId starter, Kind kind, const Shape& domain) {
+    fusion_.groups.push_back({.kind = kind, .domain = domain, .starter = starter});
+    if (kind != Kind::product) reserve_room(last_group(), starter);
+    return last_group();
+  }
+
+  // The code that a group does not have yet, of a node and of the loose nodes that it reads.
+  int count_code(int group, NodeId id) {
+    if (is_leaf(graph_[id]) || group_of(id) != kNoGroup) return 1;
+    if (std::exchange(counted_in_[id], group) == group) return 0;
+    int size = size_of_code(graph_[id]);
+    for (const NodeId input : graph_[id].inputs) size += count_code(group, input);
+    return size;
+  }
+
+  // A group that has no room for one node takes no more.
+  bool reserve_room(int group, NodeId id) {
+    Group& host = fusion_.groups[group];
+    host.size += count_code(group, id);
+    host.is_full = host.size > (host.kind == Kind::product ? kLargestEpilogue : kLargestKernel);
+    return !host.is_full;
+  }
+
+  void join(NodeId id, int group, Placement placement) {
+    fusion_.groups[group].members.push_back(id);
+    fusion_.group_of[id] = latest_[id] = group;
+    fusion_.placements[id] = std::move(placement);
+    cost_[id] = size_[id] = 1;
+  }
+
+  // Whether a group can get this element of a node from memory and from its own registers.
+  bool has_in_hand(int group, NodeId id, const Placement& wanted) const {
+    if (latest_[id] < group) return true;
+    const Node& node = graph_[id];
+    if (group_of(id) == kNoGroup) {
+      if (const auto source = source_of(graph_, {id, wanted.index}))
+        return has_in_hand(group, source->node, {source->index, wanted.guard});
+      const std::set<NodeId> inputs(node.inputs.begin(), node.inputs.end());
+      return is_elementwise(node) && std::all_of(inputs.begin(), inputs.end(), [&](NodeId input) {
+               return has_in_hand(group, input, wanted);
+             });
+    }
+    if (group_of(id) != group || node.op == Op::cache_write) return false;
+    const auto is_implied = [&](const Size& condition) { return implies(wanted.guard, condition); };
+    const std::vector<Placement> sides = by_side(fusion_.groups[group], fusion_.placements[id]);
+    return std::any_of(sides.begin(), sides.end(), [&](const Placement& held) {
+      return held.index == wanted.index &&
+             std::all_of(held.guard.begin(), held.guard.end(), is_implied);
+    });
+  }
+
+  // Where a group holds a member, a view of one, or two halves that it holds on its two sides.
+  std::optional<Placement> placement_in(int group, NodeId id) const {
+    if (group_of(id) == group) return fusion_.placements[id];
+    const Node& node = graph_[id];
+    if (group_of(id) != kNoGroup || (node.op != Op::view && node.op != Op::concat))
+      return std::nullopt;
+    const Shape& shape = graph_[node.inputs[0]].shape();
+    const auto inner = placement_in(group, node.inputs[0]);
+    if (!inner) return std::nullopt;
+    if (node.op == Op::view) return invert_view(node, shape, *inner);
+
+    const Group& host = fusion_.groups[group];
+    std::vector<Placement> sides = by_side(host, *inner);
+    if (!host.paired || sides.size() != 1 || node.shape()[node.axis] != 2 * shape[node.axis])
+      return std::nullopt;
+    Size& position = sides[0].index[node.axis];
+    position = position + shape[node.axis] * identity_index(host.domain).back();
+    return sides[0];
+  }
+
+  bool try_join(NodeId id, int group) {
+    if (group == kNoGroup || fusion_.groups[group].is_full) return false;
+    const Node& node = graph_[id];
+    const Group& host = fusion_.groups[group];
+    // These read their operands at the position that they are computed for.
+    const bool aligned = is_elementwise(node) || node.op == Op::cache_write;
+    const std::vector<NodeId> reads = aligned ? node.inputs : std::vector{id};
+    std::vector<std::optional<Placement>> candidates;
+    candidates.reserve(reads.size() + 1);
+    for (const NodeId read : reads) candidates.push_back(placement_in(group, read));
+    if (host.kind != Kind::product && host.domain == extent_of(node))
+      candidates.emplace_back(Placement{identity_index(host.domain)});
+    const auto is_served = [&](const Placement& side) {
+      return std::all_of(reads.begin(), reads.end(),
+                         [&](NodeId read) { return has_in_hand(group, read, side); });
+    };
+    for (const auto& candidate : candidates) {
+      if (!candidate) continue;
+      const std::vector<Placement> sides = by_side(host, *candidate);
+      if (sides.empty() || !std::all_of(sides.begin(), sides.end(), is_served)) continue;
+      if (!reserve_room(group, id)) return false;
+      join(id, group, *candidate);
+      return true;
+    }
+    return false;
+  }
+
+  // Whether any of the groups that compute the node's readers passes `test`.
+  template <class Test>
+  bool has_reader(NodeId id, Test test, NodeId except = -1) const {
+    return std::any_of(users_[id].begin(), users_[id].end(), [&](NodeId user) {
+      if (user == except) return false;
+      return group_of(user) == kNoGroup && graph_[user].op == Op::view ? has_reader(user, test)
+                                                                       : test(group_of(user));
+    });
+  }
+
+  // Cheap work at the end of a group, such as the squares of a norm, would be stored next to what
+  // it is made from. Its readers can do it with fewer bytes.
+  bool is_better_loose(NodeId id) const {
+    const Node& node = graph_[id];
+    const int group = group_of(id);
+    if (group == kNoGroup || !is_elementwise(node) || choices_.must_store[id]) return false;
+    if (node.op == Op::pointwise && info_of(node.function).cost > 2) return false;
+    if (has_reader(id, [&](int reader) { return reader == group || reader == kNoGroup; }))
+      return false;
+    return std::all_of(node.inputs.begin(), node.inputs.end(), [&](NodeId input) {
+      if (graph_[input].op == Op::constant) return true;
+      return group_of(input) == group &&
+             (choices_.must_store[input] ||
+              size_of(graph_[input].type.dtype) < size_of(node.type.dtype) ||
+              has_reader(
+                  input, [&](int reader) { return reader != group; }, id));
+    });
+  }
+
+  // A rows group that only feeds a few-row matmul is cheaper to redo in each block than to launch.
+  void take_prologue(NodeId matmul) {
+    const NodeId left = graph_[matmul].inputs[0];
+    const int source = group_of(left);
+    if (source == kNoGroup) return;
+    Group& rows = fusion_.groups[source];
+    if (rows.kind != Kind::rows || rows.domain != graph_[left].shape() ||
+        rows.axis + 1 != rows.domain.size() ||
+        fusion_.placements[left].index != identity_index(rows.domain)) {
+      return;
+    }
+    // Where half a warp takes a row, a long one would not stay in its registers between passes.
+    constexpr int64_t kLongestShared = 512;
+    const bool shares_rows =
+        rows_in_a_block(operands_of(graph_, matmul)[0].rows(graph_)) > kFewRows;
+    if (shares_rows && range_of(rows.domain.back()).max > kLongestShared) return;
+    for (const NodeId member : rows.members) {
+      const auto is_outside = [&](int reader) { return reader != source; };
+      if (choices_.must_store[member] ||
+          has_reader(member, is_outside, member == left ? matmul : -1)) {
+        rows.also_stored = member;
+        return;
+      }
+    }
+    rows.is_prologue = true;
+    fusion_.groups[group_of(matmul)].prologue = source;
+  }
+
+  const TemplateChoices& choices_;
+  const Graph& graph_;
+  bool enabled_;
+  bool recomputes_;
+  std::vector<std::vector<NodeId>> users_;
+  std::vector<int> latest_;      // the last group that a node is in or needs
+  std::vector<int> cost_;        // of reading one element
+  std::vector<int> size_;        // of the code for that
+  std::vector<int> counted_in_;  // the last group whose size includes a loose node
+  std::vector<bool> in_attention_;
+  std::vector<bool> from_scores_;  // so it cannot be anywhere else
+  Fusion fusion_;
+};
+
+}  // namespace
+
+std::vector<Placement> by_side(const Group& group, const Placement& placement) {
+  if (!group.paired) return {{placement.index, tidy_guard(placement.guard)}};
+  std::vector<Placement> sides;
+  for (const int side : {0, 1}) {
+    const Substitution on_side{{axis_name(static_cast<int>(group.domain.size()) - 1), side}};
+    Placement held{substitute(placement.index, on_side),
+                   tidy_guard(substitute(placement.guard, on_side))};
+    if (std::none_of(held.guard.begin(), held.guard.end(),
+                     [](const Size& condition) { return provably_le(condition, -1); }))
+      sides.push_back(std::move(held));
+  }
+  return sides;
+}
+
+Fusion fuse(const TemplateChoices& choices, const FusionOptions& options) {
+  return Fuser(choices, options).run();
+}
+
+std::string to_string(const TemplateChoices& choices, const Fusion& fusion) {
+  constexpr std::array<std::string_view, 3> kKinds = {"map", "rows", "product"};
+  std::string text =
+      to_string(choices.graph) + "# A node in no group is computed by each that reads it.\n";
+  for (size_t i = 0; i < fusion.groups.size(); ++i) {
+    const Group& group = fusion.groups[i];
+    if (group.members.empty()) continue;
+    text += fmt::format("group {} = {} over {}: %{}", i, kKinds[static_cast<int>(group.kind)],
+                        to_string(group.domain), fmt::join(group.members, ", %"));
+    if (group.prologue >= 0) text += fmt::format(", with group {} before it", group.prologue);
+    if (group.epilogue >= 0) text += fmt::format(", with group {} after it", group.epilogue);
+    text += "\n";
+  }
+  return text;
+}
+
+}  // namespace tinyfuse

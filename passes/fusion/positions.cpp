@@ -1,0 +1,69 @@
+// Follows "every element is computed" backwards from the outputs, the products and the reductions.
+#include "passes/fusion/positions.h"
+
+#include <algorithm>
+
+#include "ir/plan/plan.h"
+#include "passes/fusion/invert_view.h"
+#include "passes/graph/queries.h"
+
+namespace tinyfuse {
+namespace {
+
+bool is_always_computed(const Node& node) {
+  return node.op == Op::matmul || node.op == Op::scores || node.op == Op::attention ||
+         node.op == Op::reduce || node.op == Op::cache_write;
+}
+
+// Whether a node that is computed everywhere reads all of an operand.
+bool reads_all(const Graph& graph, const Node& node, size_t operand) {
+  if (operand > 0) return true;
+  if (node.op == Op::attention) return node.band == Band{};
+  if (node.op != Op::view) return node.op != Op::gather;
+  const Shape& source = graph[node.inputs[0]].shape();
+  const auto inverse = invert_view(without_broadcast(node), source, {identity_index(source)});
+  return inverse && tidy_guard(inverse->guard).empty();
+}
+
+}  // namespace
+
+bool is_own_position(const Graph& graph, NodeId position) {
+  const Node& node = graph[position];
+  const bool is_offset =
+      is_pointwise(node, Pointwise::add) && graph[node.inputs[1]].op == Op::index;
+  const Node& base = graph[behind_views(graph, is_offset ? node.inputs[0] : position)];
+  return base.op == Op::input && (base.name == step::kSlots || base.name == step::kLengths);
+}
+
+std::vector<bool> find_gathers_read_in_part(const Graph& graph) {
+  std::vector<bool> in_part(graph.size());
+  std::vector<bool> after_gather(graph.size());  // the nodes that it is worth asking about
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    in_part[id] = node.op == Op::gather && !is_own_position(graph, node.inputs[1]);
+    after_gather[id] = in_part[id] || (!is_always_computed(node) &&
+                                       std::ranges::any_of(
+                                           node.inputs, [&](NodeId x) { return after_gather[x]; }));
+  }
+  std::vector<bool> is_whole(graph.size());
+  for (const Output& output : graph.outputs) is_whole[output.node] = true;
+  for (NodeId id = graph.size() - 1; id >= 0; --id) {
+    const Node& node = graph[id];
+    in_part[id] = in_part[id] && !is_whole[id];
+    if (!is_whole[id] && !is_always_computed(node)) continue;
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      const NodeId input = node.inputs[i];
+      is_whole[input] = is_whole[input] || (after_gather[input] && reads_all(graph, node, i));
+    }
+  }
+  return in_part;
+}
+
+Node without_broadcast(Node view) {
+  for (int axis = 0; axis < view.type.rank(); ++axis) {
+    if (!varies_along(view, axis)) view.type.shape[axis] = min(view.shape()[axis], 1);
+  }
+  return view;
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,70 @@
+// The descriptor of a kernel template: when it applies, how it is scheduled, and what it costs.
+// passes/schedule_*.cpp define one for each template, and one for its form as a stage.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "ir/bind.h"
+#include "ir/plan/kernel.h"
+
+namespace tinyfuse {
+
+class KernelBuilder;
+struct Group;
+struct ScheduledKernel;
+
+// A matmul or an attention, as a template judges it.
+struct Problem {
+  const Target& target;
+  const Bindings& typical;
+  DType dtype;
+  Size rows;                          // for attention, the queries
+  Size depth;                         // K, the inner dimension; for attention, the size of a key
+  Size columns;                       // for attention, the size of a value
+  bool multiplies_by_weight = false;  // whose layout suits a matmul of few rows
+  bool reads_whole_caches = false;    // as its keys and values
+  bool may_split_f32 = false;         // into 16-bit parts
+
+  int per_packet() const { return 16 / size_of(dtype); }
+};
+
+struct Template {
+  enum class Form {
+    launch,  // a kernel of its own
+    tasks,   // the same code as a stage of the persistent kernel, whose blocks take its tasks in
+             // turn
+    stage,   // a stage with a function of its own
+  };
+
+  std::string_view kind;      // as KernelCode::kind
+  std::string_view file;      // in codegen/kernels
+  std::string_view function;  // that the generated struct is handed to
+  Form form = Form::launch;
+  Tier tier = Tier::plain;
+
+  // The rest is for the templates of a group of nodes, and from here on for matmuls and attention.
+  ScheduledKernel (*schedule)(KernelBuilder& builder, const Group& group) = nullptr;
+  bool (*applies)(const Problem& problem) = nullptr;
+  // It reads its operands from memory, in rows that are aligned to so many bytes. With 0, it calls
+  // generated functions for them.
+  int operand_alignment = 0;
+  bool takes_prologue = false;   // each block can compute the rows that it multiplies
+  bool streams_weights = false;  // through the persistent kernel's ring
+  // The cost of one that was not made for decode: a round trip to L2 for so much of this size.
+  std::string_view serial_size = {};
+  int per_round_trip = 0;
+
+  bool is_stage() const { return form != Form::launch; }
+};
+
+// The templates that a program is made of. Of a list, the first that applies is taken.
+struct TemplateSet {
+  std::span<const Template> matmuls;
+  std::span<const Template> attentions;
+  const Template& map;
+  const Template& rows;
+  const Template& sample;
+};
+
+}  // namespace tinyfuse

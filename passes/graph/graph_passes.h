@@ -1,0 +1,63 @@
+// The passes that turn one graph into another, in the order that compile.cpp runs them.
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "ir/bind.h"
+#include "passes/graph/outline.h"
+#include "passes/graph/quantize.h"
+#include "passes/graph/rewrite.h"
+
+namespace tinyfuse {
+
+// Replaces matmul, pointwise work, softmax, matmul with `scores` and `attention` nodes. For each
+// near match that it refuses, it adds the reason to `notes`.
+Graph recognise_attention(const Graph& graph, std::vector<std::string>& notes);
+
+// Moves positional masks out of each attention's logits and into its band, so tiles can be skipped.
+// It takes only masks whose fill no score can compete with, so results stay the same.
+Graph extract_bands(const Graph& graph);
+// The same for a mild fill, such as -1e4, which a KV cache cannot do without. It sets mask_fill.
+Graph extract_mild_bands(const Graph& graph);
+
+// Undoes those two, for a graph whose attentions are not to be fused. A mask and a softmax take the
+// names that they have in `source`.
+Graph spell_out_attention(const Graph& graph, const Graph& source);
+
+// Moves a norm's gain and shift into the weights of the matmul after it.
+Graph fold_norms(const Graph& graph);
+
+// Gives matmul and attention operands, and embedding tables, the type `dtype`. Sums stay f32.
+Graph set_precision(const Graph& graph, DType dtype);
+
+// Makes one matmul of those that share an input, and makes neighbours of columns that meet.
+Graph merge_matmuls(const Graph& graph, MergedNames* names = nullptr);
+
+// Gives 16-bit matmuls a depth that tensor cores can take.
+Graph pad_depth(const Graph& graph);
+
+// The work that runs once at load. All of a plan's programs share it.
+class WeightGraph {
+ public:
+  // Which matmuls get 8-bit weights. A language model's head loses too much by them.
+  enum class Quantize { none, all, all_but_head };
+  explicit WeightGraph(Quantize quantize = Quantize::none) : quantize_(quantize) {}
+
+  // Moves the graph's weight-only work here, and gives it weight nodes that name the results.
+  Graph hoist_from(const Graph& graph);
+  Graph finish() const { return simplify(work_.builder.graph); }
+
+ private:
+  std::string publish(NodeId node, const std::string& wanted_name);
+
+  Quantize quantize_;
+  Simplifier work_;
+  std::map<NodeId, Quantized> quantized_;
+  std::map<NodeId, std::string> published_;
+  std::set<std::string> names_;
+};
+
+}  // namespace tinyfuse

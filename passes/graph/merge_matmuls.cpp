@@ -1,0 +1,187 @@
+// Matmuls of one input by several weights become one, whose weight is theirs side by side.
+//
+// Where columns of the result meet in pointwise work, as a gate meets what it gates and as rotary
+// positions mix the halves of a head, the weight's columns are also reordered to make partners
+// neighbours. Then one thread holds both sums, and that work can join the epilogue. The order is
+// only a guess at what will pay: views undo it, and fusion proves what it relies on.
+#include <algorithm>
+
+#include "passes/graph/graph_passes.h"
+#include "support/names.h"
+
+namespace tinyfuse {
+namespace {
+
+// How far from a matmul its columns are followed.
+constexpr int kMostSteps = 8;
+
+struct Family {
+  std::vector<NodeId> matmuls;
+  std::map<NodeId, int64_t> first_column;
+  int64_t columns = 0;
+};
+
+// "mlp.gate.product" and "mlp.up.product" give "mlp.gate_up".
+std::string joint_name(const Graph& graph, const Family& family) {
+  const std::string& first = graph[family.matmuls.front()].name;
+  const std::string& last = graph[family.matmuls.back()].name;
+  const auto differs = std::mismatch(first.begin(), first.end(), last.begin(), last.end()).first;
+  if (differs == first.end()) return first;
+  const std::string scope = first.substr(0, first.rfind('.', differs - first.begin()) + 1);
+  std::string joint = scope;
+  for (size_t i = 0; i < std::min<size_t>(family.matmuls.size(), 4); ++i) {
+    const std::string& name = graph[family.matmuls[i]].name;
+    const std::string rest = name.substr(name.starts_with(scope) ? scope.size() : 0);
+    joint += (i > 0 ? "_" : "") + rest.substr(0, rest.find_first_of("._", 1));
+  }
+  return joint;
+}
+
+class Merger {
+ public:
+  Merger(const Graph& graph, MergedNames* names)
+      : graph_(graph),
+        names_(names),
+        users_(users_of(graph)),
+        known_(known_at_load(graph)),
+        out_(graph) {
+    for (const Node& node : graph.nodes) taken_.insert(node.name);
+  }
+
+  Graph run() {
+    return out_.rewrite([&](NodeId id) {
+      if (!merged_.contains(id) && is_projection(id)) merge(family_of(id));
+      return merged_.contains(id) ? merged_[id] : out_.copy(id);
+    });
+  }
+
+ private:
+  bool is_projection(NodeId id) const {
+    const Node& node = graph_[id];
+    return node.op == Op::matmul && !known_[id] && known_[node.inputs[1]] &&
+           graph_[node.inputs[1]].type.rank() == 2;
+  }
+
+  Family family_of(NodeId first) const {
+    Family family;
+    for (const NodeId id : users_[graph_[first].inputs[0]]) {
+      if (!is_projection(id) || graph_[id].type.dtype != graph_[first].type.dtype) continue;
+      family.matmuls.push_back(id);
+      family.first_column[id] = family.columns;
+      family.columns += range_of(graph_[id].shape().back()).max;
+    }
+    return family;
+  }
+
+  // Adds the columns of the family's first row that one element is computed from.
+  void find_columns(const Family& family, const Element& element, int steps,
+                    std::set<int64_t>& columns) const {
+    const Node& node = graph_[element.node];
+    if (family.first_column.contains(element.node)) {
+      if (const auto column = flatten(element.index, node.shape()).constant())
+        columns.insert(family.first_column.at(element.node) + *column);
+    } else if (steps > 0 && is_elementwise(node)) {
+      for (const NodeId input : std::set(node.inputs.begin(), node.inputs.end()))
+        find_columns(family, {input, element.index}, steps - 1, columns);
+    } else if (const auto source = source_of(graph_, element); source && steps > 0) {
+      find_columns(family, *source, steps - 1, columns);
+    }
+  }
+
+  // How far apart the two columns are that first meet, if all columns can be paired so.
+  std::optional<int64_t> partner_distance(const Family& family) const {
+    std::set<NodeId> reached(family.matmuls.begin(), family.matmuls.end());
+    for (int step = 1; step <= kMostSteps; ++step) {
+      std::set<NodeId> next;
+      for (const NodeId id : reached) next.insert(users_[id].begin(), users_[id].end());
+      std::erase_if(next, [&](NodeId id) {
+        return !is_elementwise(graph_[id]) && graph_[id].op != Op::view &&
+               graph_[id].op != Op::concat;
+      });
+      for (const NodeId id : next) {
+        std::set<int64_t> columns;
+        find_columns(family, {id, Index(graph_[id].type.rank())}, kMostSteps, columns);
+        if (columns.size() != 2 || *columns.rbegin() >= family.columns) continue;
+        const int64_t distance = *columns.rbegin() - *columns.begin();
+        if (family.columns % (2 * distance) == 0 && *columns.begin() / distance % 2 == 0)
+          return distance;
+      }
+      reached = std::move(next);
+    }
+    return std::nullopt;
+  }
+
+  // A later matmul's weight may not have been copied yet.
+  NodeId copy_early(NodeId weight) {
+    const auto is_missing = [&](NodeId old) {
+      return out_.now(old) < 0 && !copied_early_.contains(old);
+    };
+    const auto copy_of = [&](NodeId old) {
+      return out_.now(old) >= 0 ? out_.now(old) : copied_early_.at(old);
+    };
+    for (std::vector<NodeId> pending{weight}; is_missing(weight);) {
+      const std::vector<NodeId>& inputs = graph_[pending.back()].inputs;
+      if (const auto next = std::ranges::find_if(inputs, is_missing); next != inputs.end()) {
+        pending.push_back(*next);
+        continue;
+      }
+      copied_early_[pending.back()] = out_.graph.size();
+      for (NodeId& input : out_.graph.nodes.emplace_back(graph_[pending.back()]).inputs)
+        input = copy_of(input);
+      pending.pop_back();
+    }
+    return copy_of(weight);
+  }
+
+  void merge(const Family& family) {
+    const std::optional<int64_t> distance = partner_distance(family);
+    if (family.matmuls.size() == 1 && !distance) return;
+    out_.name = joint_name(graph_, family);
+    if (out_.name != graph_[family.matmuls[0]].name) out_.name = claim_name(out_.name, taken_);
+    std::vector<NodeId> weights;
+    weights.reserve(family.matmuls.size());
+    for (const NodeId id : family.matmuls) weights.push_back(copy_early(graph_[id].inputs[1]));
+    NodeId weight = weights.size() == 1 ? weights[0] : out_.concat(weights, 1);
+
+    // In each block of twice the distance, the two halves are shuffled together like cards.
+    const int64_t half = distance.value_or(1);
+    const Shape shape = out_[weight].shape();
+    const Index at = identity_index(shape);
+    const Size block = floor_div(at[1], 2 * half) * 2 * half;
+    weight = out_.view(weight, shape,
+                       {at[0], block + mod(floor_div(at[1], 2), half) + mod(at[1], 2) * half});
+    const auto place_of = [&](const Size& column) {
+      return floor_div(column, 2 * half) * 2 * half + 2 * mod(column, half) +
+             mod(floor_div(column, half), 2);
+    };
+
+    Node product = graph_[family.matmuls[0]];
+    product.name = out_.name;
+    product.inputs = {out_.now(product.inputs[0]), weight};
+    product.type.shape.back() = family.columns;
+    product.paired = distance.has_value();
+    const NodeId all = out_.add(std::move(product));
+    for (const NodeId id : family.matmuls) {
+      Index map = identity_index(graph_[id].shape());
+      map.back() = place_of(family.first_column.at(id) + map.back());
+      if (names_ != nullptr) (*names_)[out_[all].name].push_back(graph_[id].name);
+      out_.name = graph_[id].name;
+      merged_[id] = out_.view(all, graph_[id].shape(), map);
+    }
+  }
+
+  const Graph& graph_;
+  MergedNames* names_;
+  std::set<std::string> taken_;
+  std::vector<std::vector<NodeId>> users_;
+  std::vector<bool> known_;
+  Rewriter out_;
+  std::map<NodeId, NodeId> merged_;
+  std::map<NodeId, NodeId> copied_early_;
+};
+
+}  // namespace
+
+Graph merge_matmuls(const Graph& graph, MergedNames* names) { return Merger(graph, names).run(); }
+
+}  // namespace tinyfuse

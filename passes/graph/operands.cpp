@@ -1,0 +1,58 @@
+// Between the axes of a node, and matrices, rows and columns.
+#include "passes/graph/operands.h"
+
+#include <algorithm>
+
+#include "passes/graph/queries.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+Shape shape_by_rows(const Graph& graph, const Operand& operand) {
+  Shape shape = graph[operand.node].shape();
+  if (operand.transposed) std::iter_swap(shape.end() - 1, shape.end() - 2);
+  return shape;
+}
+
+NodeId scores_of(const Graph& graph, const Node& attention) {
+  for (const NodeId id : chain_of(graph, attention.inputs[0])) {
+    if (graph[id].op == Op::scores) return id;
+  }
+  internal_error("attention \"{}\" has no scores", attention.name);
+}
+
+}  // namespace
+
+Shape Operand::batch_shape(const Graph& graph) const {
+  return {graph[node].shape().begin(), graph[node].shape().begin() + batch_axes};
+}
+
+Size Operand::rows(const Graph& graph) const {
+  const Shape shape = shape_by_rows(graph, *this);
+  return element_count({shape.begin() + batch_axes, shape.end() - 1});
+}
+
+Size Operand::columns(const Graph& graph) const { return shape_by_rows(graph, *this).back(); }
+
+Index Operand::index(const Graph& graph, const Size& matrix, const Size& row,
+                     const Size& column) const {
+  const Shape shape = shape_by_rows(graph, *this);
+  Index index = unflatten(matrix, batch_shape(graph));
+  for (const Size& position : unflatten(row, {shape.begin() + batch_axes, shape.end() - 1}))
+    index.push_back(position);
+  index.insert(transposed ? index.end() - 1 : index.end(), column);
+  return index;
+}
+
+std::vector<Operand> operands_of(const Graph& graph, NodeId id) {
+  const Node& node = graph[id];
+  const int batch_axes = graph[node.inputs[1]].type.rank() - 2;
+  if (node.op == Op::matmul)
+    return {{node.inputs[0], batch_axes}, {node.inputs[1], batch_axes, true}};
+  const Node& scores = graph[scores_of(graph, node)];
+  return {
+      {scores.inputs[0], batch_axes}, {scores.inputs[1], batch_axes}, {node.inputs[1], batch_axes}};
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,103 @@
+// Following elements through views, and classifying nodes.
+#include "passes/graph/queries.h"
+
+#include <algorithm>
+
+namespace tinyfuse {
+namespace {
+
+bool holds_symbol(const Size& size) {
+  const std::map<std::string, Size> variables = variables_of(size);
+  return std::any_of(variables.begin(), variables.end(), [](const auto& variable) {
+    return variable.second.atom()->kind == Atom::Kind::symbol;
+  });
+}
+
+}  // namespace
+
+std::optional<Element> source_of(const Graph& graph, const Element& element) {
+  const Node& node = graph[element.node];
+  if (node.op == Op::view) return Element{node.inputs[0], apply_map(node.map, element.index)};
+  if (node.op != Op::concat) return std::nullopt;
+  Index inside = element.index;
+  Size& position = inside[node.axis];
+  for (const NodeId part : node.inputs) {
+    const Size& extent = graph[part].shape()[node.axis];
+    if (provably_le(0, position) && provably_le(position + 1, extent)) return Element{part, inside};
+    position = position - extent;
+  }
+  return std::nullopt;
+}
+
+Element behind_views(const Graph& graph, Element element) {
+  while (graph[element.node].op == Op::view) {
+    element = {graph[element.node].inputs[0], apply_map(graph[element.node].map, element.index)};
+  }
+  return element;
+}
+
+NodeId behind_views(const Graph& graph, NodeId node) {
+  while (graph[node].op == Op::view) node = graph[node].inputs[0];
+  return node;
+}
+
+bool is_pointwise(const Node& node, Pointwise function) {
+  return node.op == Op::pointwise && node.function == function;
+}
+bool is_output(const Graph& graph, NodeId id) {
+  return std::ranges::count(graph.outputs, id, &Output::node) > 0;
+}
+
+std::set<NodeId> chain_of(const Graph& graph, NodeId last) {
+  std::set<NodeId> chain;
+  for (std::vector<NodeId> pending{last}; !pending.empty();) {
+    const NodeId id = pending.back();
+    pending.pop_back();
+    if (!chain.insert(id).second || !is_elementwise(graph[id])) continue;
+    pending.insert(pending.end(), graph[id].inputs.begin(), graph[id].inputs.end());
+  }
+  return chain;
+}
+
+bool depends_on(const std::vector<Size>& sizes, const std::string& variable) {
+  return std::ranges::any_of(sizes, [&](const Size& size) { return depends_on(size, variable); });
+}
+
+bool repeats_elements(const Graph& graph, const Node& view) {
+  if (view.op != Op::view) return false;
+  // Stepping along an axis either leaves the offset alone, or moves it only now and then.
+  const Size offset = flatten(view.map, graph[view.inputs[0]].shape());
+  for (int axis = 0; axis < view.type.rank(); ++axis) {
+    const std::string name = axis_name(axis);
+    if (view.shape()[axis] != 1 &&
+        substitute(offset, {{name, 0}}) == substitute(offset, {{name, 1}}))
+      return true;
+  }
+  return false;
+}
+
+int64_t repeats_along(const Node& node, int axis, int64_t heads) {
+  for (int64_t repeats = node.op == Op::view ? heads : 1; repeats > 1; --repeats) {
+    if (heads % repeats != 0) continue;
+    const Size group = Size::index("$group", floor_div(node.shape()[axis], repeats));
+    const Size member = Size::index("$member", repeats);
+    const Index map = substitute(node.map, {{axis_name(axis), group * repeats + member}});
+    if (!depends_on(map, "$member")) return repeats;
+  }
+  return 1;
+}
+
+std::vector<bool> known_at_load(const Graph& graph) {
+  std::vector<bool> known(graph.size());
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    known[id] = node.op != Op::input && node.op != Op::state && node.op != Op::scores &&
+                is_static(node.shape()) &&
+                std::none_of(node.map.begin(), node.map.end(), holds_symbol) &&
+                std::all_of(node.inputs.begin(), node.inputs.end(),
+                            [&](NodeId input) { return known[input]; });
+  }
+  return known;
+}
+
+}  // namespace tinyfuse

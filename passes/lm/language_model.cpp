@@ -1,0 +1,154 @@
+// The conventions by which a plain graph is taken for a language model.
+#include "passes/lm/language_model.h"
+
+#include <algorithm>
+
+#include "passes/lm/lm_passes.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+namespace {
+
+// For a graph that puts no bound on its tokens.
+constexpr int64_t kDefaultContext = 2048;
+
+std::optional<NodeId> logits_of(const Graph& graph) {
+  for (const Output& output : graph.outputs) {
+    if (output.name == step::kLogits) return output.node;
+  }
+  return std::nullopt;
+}
+
+const Node& ids_of(const Graph& graph) { return graph[nodes_of(graph, Op::input)[0]]; }
+
+bool is_symbol(const Size& size) {
+  return size.atom() != nullptr && size.atom()->kind == Atom::Kind::symbol;
+}
+
+// The rows of its table that lie beyond the last one that a gather by an iota reads.
+std::optional<Size> rows_to_spare(const Graph& graph, const Node& gather) {
+  const std::optional<Size> position = exact_integer(graph, gather.inputs[1]);
+  if (!position) return std::nullopt;
+  Index last;
+  for (const Size& size : gather.shape()) last.push_back(size - 1);
+  return graph[gather.inputs[0]].shape()[gather.axes[0]] - 1 - apply_map(*position, last);
+}
+
+// The most tokens that the symbol's bound, the requirements and the tables of positions allow.
+int64_t longest_prompt(const Graph& graph, const Size& tokens) {
+  int64_t longest = range_of(tokens).max;
+  if (!is_symbol(tokens)) return longest;
+  // For a very long prompt, a condition such as min(tokens, 1024) - tokens is limit - tokens.
+  const Substitution very_long{
+      {to_string(tokens), Size::symbol(to_string(tokens), kLargestSize / 2)}};
+  const auto require = [&](const Size& nonnegative) {
+    if (const auto limit = substitute(nonnegative + tokens, very_long).constant())
+      longest = std::min(longest, *limit);
+  };
+  for (const Requirement& requirement : graph.requirements) require(requirement.nonnegative);
+  for (const NodeId id : nodes_of(graph, Op::gather)) {
+    if (const std::optional<Size> spare = rows_to_spare(graph, graph[id])) require(*spare);
+  }
+  return longest;
+}
+
+// The graph with one output: its logits, in f32.
+Graph only_logits(Graph graph) {
+  Builder ending{std::move(graph), step::kLogits, "cast"};
+  ending.graph.outputs = {
+      {step::kLogits, ending.cast(logits_of(ending.graph).value_or(0), DType::f32)}};
+  ending.graph.requirements.clear();
+  return std::move(ending.graph);
+}
+
+}  // namespace
+
+bool is_language_model(const Graph& graph) {
+  const std::optional<NodeId> logits = logits_of(graph);
+  if (!logits || nodes_of(graph, Op::input).size() != 1) return false;
+  const TensorType& ids = ids_of(graph).type;
+  const TensorType& type = graph[*logits].type;
+  const auto is_plain = [](const Size& size) { return is_symbol(size) || size.constant() >= 1; };
+  return is_integer(ids.dtype) && ids.rank() == 2 && is_float(type.dtype) && type.rank() == 3 &&
+         std::equal(ids.shape.begin(), ids.shape.end(), type.shape.begin()) &&
+         std::all_of(ids.shape.begin(), ids.shape.end(), is_plain) && type.shape[2].constant() >= 1;
+}
+
+LanguageModel describe_language_model(const Graph& graph, int64_t max_batch,
+                                      std::optional<int64_t> max_context) {
+  const Node& ids = ids_of(graph);
+  const int64_t longest = longest_prompt(graph, ids.shape()[1]);
+  const int64_t capacity = max_context.value_or(longest < kLargestSize ? longest : kDefaultContext);
+  const int64_t shortest = std::max<int64_t>(range_of(ids.shape()[1]).min, 1);
+  if (capacity > longest || capacity < shortest) {
+    fail("--max-context is {}, but the model takes from {} to {} tokens", capacity, shortest,
+         longest);
+  }
+  const Range batch = range_of(ids.shape()[0]);
+  if (max_batch > batch.max)
+    fail("--max-batch is {}, but the model takes at most {} rows", max_batch, batch.max);
+  return {ids.name, range_of(graph[logits_of(graph).value_or(0)].shape()[2]).max, capacity,
+          std::max(max_batch, batch.min)};
+}
+
+Graph with_bounds(const Graph& graph, const LanguageModel& model) {
+  Substitution bounded;
+  for (int axis = 0; axis < 2; ++axis) {
+    const Size& size = ids_of(graph).shape()[axis];
+    const int64_t most = axis == 0 ? model.max_batch : model.capacity;
+    if (is_symbol(size))
+      bounded[to_string(size)] =
+          Size::symbol(to_string(size), std::max<int64_t>(range_of(size).min, 1), most);
+  }
+  return substitute(graph, bounded);
+}
+
+std::optional<Graph> derive_step(Graph graph, const TensorType& ids, LanguageModel& model) {
+  const Size& batch = ids.shape[0];
+  const Size& tokens = ids.shape[1];
+  if (!is_symbol(tokens) || batch == tokens || (!is_symbol(batch) && batch != 1)) {
+    model.cache_obstacle = fmt::format("input \"{}\" is {}, whose sizes cannot vary freely",
+                                       model.input, to_string(ids));
+    return std::nullopt;
+  }
+  const Substitution renamed{{to_string(batch), Size::symbol(step::kBatch, 1, model.max_batch)},
+                             {to_string(tokens), Size::symbol(step::kTokens, 1, model.capacity)}};
+  // Steps check no requirement, so each must hold for every context.
+  for (const Requirement& each : graph.requirements) {
+    if (provably_le(0, substitute(each.nonnegative, renamed))) continue;
+    model.cache_obstacle = fmt::format("some sizes are refused, by {}", each.message);
+    return std::nullopt;
+  }
+  const auto derived =
+      derive_cache(extract_mild_bands(simplify(substitute(only_logits(std::move(graph)), renamed))),
+                   {model.max_batch, model.capacity});
+  if (const auto* cached = std::get_if<Graph>(&derived)) return keep_last_tokens(*cached, 1);
+  model.cache_obstacle = std::get<std::string>(derived);
+  return std::nullopt;
+}
+
+std::string explain_nan(const Graph& graph) {
+  const auto& nodes = graph.nodes;
+  std::string causes =
+      std::ranges::any_of(nodes, [](const Node& node) { return node.type.dtype == DType::f16; })
+          ? "Most likely a value passed 65,504, the largest in f16: use the dtype bf16 or f32."
+          : "Most likely a weight or a config value is wrong, as after training that diverged.";
+  const auto masked =
+      std::ranges::find_if(nodes, [](const Node& node) { return node.mask_fill.has_value(); });
+  if (masked == nodes.end()) return causes;
+  return fmt::format(
+      "Either the best score of a row of an attention, such as \"{}\", came near its mask's fill "
+      "of {}, so that "
+      "later tokens would count: fill the mask with -inf. Or else: {}",
+      masked->name, masked->mask_fill.value_or(0), causes);
+}
+
+Graph derive_scoring(Graph graph, const TensorType& ids, const LanguageModel& model, int64_t part) {
+  graph = simplify(only_logits(std::move(graph)));
+  if (model.cache_obstacle.empty())
+    graph = tabulate_positions(extract_mild_bands(graph), ids.shape, model.capacity);
+  const Size scored = Size::symbol(scoring::kScored, 1, model.capacity);
+  return score_targets(keep_last_tokens(graph, scored), part);
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,84 @@
+// A target's log-probability is its logit less the log-sum-exp of all. That is written in two
+// levels: each part of the vocabulary gives three numbers, and a row's parts are then merged. The
+// first level needs only what one tile of the head holds, so fusion moves it into that matmul.
+#include <limits>
+
+#include "ir/plan/plan.h"
+#include "passes/lm/lm_passes.h"
+
+namespace tinyfuse {
+namespace {
+
+using enum Pointwise;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// x[batch, scored, vocabulary] as [batch, scored, parts, part], filled up with -inf.
+NodeId in_parts(Builder& out, NodeId x, int64_t part) {
+  Shape shape = out[x].shape();
+  const Size parts = ceil_div(shape[2], part);
+  shape[2] = parts * part - shape[2];
+  const NodeId padded = out.concat({x, out.constant(-kInfinity, {DType::f32, shape})}, 2);
+  shape = {shape[0], shape[1], parts, part};
+  const Index at = identity_index(shape);
+  return out.view(padded, shape, {at[0], at[1], at[2] * part + at[3]});
+}
+
+// `x`, which lacks the last axis of `like`, repeated along it.
+NodeId spread_like(Builder& out, NodeId x, NodeId like) {
+  return spread(out, x, out[like].shape(), out[x].type.rank());
+}
+
+NodeId along_last(Builder& out, Reduction reduction, NodeId x) {
+  return out.reduce(reduction, x, out[x].type.rank() - 1);
+}
+
+NodeId weights_against(Builder& out, NodeId x, NodeId top) {
+  return out.pointwise(exp, {out.pointwise(sub, {x, spread_like(out, top, x)})});
+}
+
+}  // namespace
+
+Graph score_targets(const Graph& graph, int64_t part) {
+  Builder out{graph, "logits"};
+  const NodeId logits = in_parts(out, graph.outputs[0].node, part);
+  const TensorType type = out[logits].type;
+  const NodeId targets =
+      out.leaf(Op::input, scoring::kTargets, {DType::i32, {type.shape[0], type.shape[1]}});
+
+  out.name = "part.top";
+  out.source_op = "max";
+  const NodeId largest = along_last(out, Reduction::max, logits);
+  // A part that is all -inf must weigh 0, and not NaN.
+  const double lowest = std::numeric_limits<float>::lowest();
+  const NodeId tops =
+      out.pointwise(Pointwise::max, {largest, out.constant(lowest, out[largest].type)});
+  out.name = "part.total";
+  out.source_op = "sum of exp";
+  const NodeId totals = along_last(out, Reduction::sum, weights_against(out, logits, tops));
+  out.name = "part.target";
+  out.source_op = "gather";
+  const Shape parts = out[tops].shape();
+  const NodeId starts = out.index(identity_index(parts)[2] * part, {DType::i32, parts});
+  const NodeId wanted = out.pointwise(sub, {spread_like(out, targets, tops), starts});
+  const NodeId columns = out.index(identity_index(type.shape)[3], {DType::i32, type.shape});
+  const NodeId is_target = out.pointwise(eq, {columns, spread_like(out, wanted, logits)});
+  const NodeId found = along_last(
+      out, Reduction::sum, out.pointwise(where, {is_target, logits, out.constant(0.0, type)}));
+
+  out.name = scoring::kLogprob;
+  out.source_op = "log_softmax";
+  const NodeId top = along_last(out, Reduction::max, tops);
+  const NodeId total = along_last(out, Reduction::sum,
+                                  out.pointwise(mul, {totals, weights_against(out, tops, top)}));
+  const NodeId target = along_last(out, Reduction::sum, found);
+  const NodeId logprob =
+      out.pointwise(sub, {out.pointwise(sub, {target, top}), out.pointwise(log, {total})});
+  out.name = scoring::kGreedy;
+  out.source_op = "eq";
+  const NodeId greedy = out.pointwise(eq, {target, top});
+  out.graph.outputs = {{scoring::kLogprob, logprob}, {scoring::kGreedy, greedy}};
+  return simplify(std::move(out.graph));
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,279 @@
+// One case for each op that can be computed an element at a time.
+#include "passes/lower/function_builder.h"
+
+#include <algorithm>
+
+#include "passes/fusion/positions.h"
+#include "support/error.h"
+
+namespace tinyfuse {
+
+FunctionBuilder::FunctionBuilder(KernelBuilder& kernel, std::string name, Function::Form form,
+                                 std::vector<std::string> variables, Size calls)
+    : kernel_(kernel),
+      graph_(kernel.graph),
+      function_{std::move(name), form, std::move(variables)},
+      calls_(std::move(calls)) {}
+
+ValueId FunctionBuilder::add(Instruction instruction) {
+  const auto id = static_cast<ValueId>(function_.body.size());
+  if (instruction.code != Opcode::reduce && instruction.code != Opcode::store) {
+    const auto [entry, is_new] =
+        known_.try_emplace({instruction.code, instruction.dtype, instruction.function,
+                            to_string(instruction.value), instruction.parameter, instruction.index,
+                            instruction.operands, instruction.guard, instruction.from_end},
+                           id);
+    if (!is_new) return entry->second;
+  }
+  if (instruction.code == Opcode::lookup) instruction.defines = "$at" + std::to_string(id);
+  function_.body.push_back(std::move(instruction));
+  return id;
+}
+
+ValueId FunctionBuilder::index_value(const Size& value, DType dtype) {
+  return add({.code = Opcode::index, .dtype = dtype, .index = value});
+}
+
+ValueId FunctionBuilder::element(NodeId id, const Index& index, const std::vector<Size>& guard) {
+  // Fusion has proved that a group reads its own members only where it holds them.
+  if (const auto member = members_.find(id); member != members_.end()) {
+    const std::map<Index, ValueId>& sides = member->second;
+    return sides.size() == 1 ? sides.begin()->second : sides.at(index);
+  }
+  if (const auto known = elements_.find({id, index, guard}); known != elements_.end())
+    return known->second;
+  const bool in_memory = is_leaf(graph_[id]) || kernel_.draft.fusion.group_of[id] != kNoGroup;
+  const ValueId value = in_memory ? load(id, index, guard) : compute(id, index, guard);
+  return elements_[{id, index, guard}] = value;
+}
+
+ValueId FunctionBuilder::load(NodeId id, const Index& index, std::vector<Size> guard) {
+  const Node& node = graph_[id];
+  // A load that cannot leave its tensor needs no guard, and without one it can start early.
+  bool is_safe = !guard.empty();
+  for (size_t axis = 0; is_safe && axis < index.size(); ++axis) {
+    const Size& extent = node.shape()[axis];
+    is_safe = provably_le(1, extent) && provably_le(0, index[axis]) &&
+              provably_le(index[axis] + 1, extent);
+  }
+  if (is_safe) guard.clear();
+  return add({.code = Opcode::load,
+              .dtype = node.type.dtype,
+              .name = {node.name},
+              .parameter = kernel_.access(kernel_.draft.buffer_of(id), false, calls_),
+              .index = flatten(index, node.shape()),
+              .guard = std::move(guard)});
+}
+
+// Where a gather reads, or a cache_write writes.
+Index FunctionBuilder::look_up(const Node& node, const Index& index, std::vector<Size>& guard) {
+  const Node& table = graph_[node.inputs[0]];
+  const std::vector<Size> outer_guard = guard;
+  Index position = apply_map(node.map, index);
+  for (size_t k = 0; k < node.axes.size(); ++k) {
+    const NodeId source = node.inputs[node.inputs.size() - node.axes.size() + k];
+    const Size& extent = table.shape()[node.axes[k]];
+    Instruction lookup{.code = Opcode::lookup,
+                       .dtype = graph_[source].type.dtype,
+                       .operands = {element(source, index, outer_guard)},
+                       .name = {graph_[behind_views(graph_, source)].name},
+                       .index = extent};
+    if (!is_own_position(graph_, source)) {
+      lookup.parameter = kernel_.access(kernel_.draft.fault_flag(), true, 0);
+      lookup.guard = outer_guard;
+      lookup.from_end = node.from_end;
+    }
+    const ValueId id = add(std::move(lookup));
+    position[node.axes[k]] = Size::index(function_.body[id].defines, extent);
+    if (!provably_le(1, extent)) guard.push_back(extent - 1);
+  }
+  return position;
+}
+
+// A select over guarded loads.
+ValueId FunctionBuilder::concat(const Node& node, const Index& index,
+                                const std::vector<Size>& guard) {
+  ValueId result = -1;
+  Index inside = index;
+  for (const NodeId part : node.inputs) {
+    const bool is_first = result < 0;
+    const Size position = inside[node.axis];
+    const Size& extent = graph_[part].shape()[node.axis];
+    std::vector<Size> part_guard = guard;
+    if (!is_first) part_guard.push_back(position);
+    part_guard.push_back(extent - 1 - position);
+    std::erase_if(part_guard, [](const Size& condition) { return provably_le(0, condition); });
+    const ValueId value = element(part, inside, part_guard);
+    if (is_first) {
+      result = value;
+    } else {
+      const ValueId reached = add({.code = Opcode::constant,
+                                   .dtype = DType::boolean,
+                                   .value = {int64_t{1}},
+                                   .guard = {position}});
+      result = add({.code = Opcode::pointwise,
+                    .dtype = node.type.dtype,
+                    .operands = {reached, value, result},
+                    .name = {node.name},
+                    .function = Pointwise::where});
+    }
+    inside[node.axis] = position - extent;
+  }
+  return result;
+}
+
+ValueId FunctionBuilder::compute(NodeId id, const Index& index, const std::vector<Size>& guard) {
+  const Node& node = graph_[id];
+  Instruction instruction{.dtype = node.type.dtype, .name = {node.name}};
+  if (node.op != Op::constant && node.op != Op::view) kernel_.carries_out(id);
+  if (const auto source = source_of(graph_, {id, index}))
+    return element(source->node, source->index, guard);
+  switch (node.op) {
+    case Op::gather: {
+      std::vector<Size> inner_guard = guard;
+      const Index position = look_up(node, index, inner_guard);
+      return element(node.inputs[0], position, inner_guard);
+    }
+    case Op::concat:
+      return concat(node, index, guard);
+    case Op::cache_write:
+      return element(node.inputs[1], index, guard);
+    case Op::constant:
+      instruction.value = {node.value};
+      break;
+    case Op::index:
+      instruction.code = Opcode::index;
+      instruction.index = apply_map(node.map[0], index);
+      break;
+    case Op::pointwise:
+    case Op::cast:
+      instruction.code = node.op == Op::cast ? Opcode::cast : Opcode::pointwise;
+      instruction.function = node.function;
+      for (const NodeId input : node.inputs)
+        instruction.operands.push_back(element(input, index, guard));
+      if (node.op == Op::pointwise) kernel_.launch.flops = kernel_.launch.flops + calls_;
+      break;
+    case Op::reduce:
+      instruction.code = Opcode::reduce;
+      instruction.reduction = node.reduction;
+      instruction.operands = {element(node.inputs[0], index, guard)};
+      instruction.index = index[node.axis];
+      kernel_.launch.flops = kernel_.launch.flops + calls_;
+      break;
+    case Op::matmul:
+    case Op::scores:
+    case Op::attention:
+      instruction.code = Opcode::argument;
+      if (node.paired) instruction.index = mod(index.back(), 2);
+      break;
+    default:
+      internal_error("node \"{}\" is in memory and cannot be computed", node.name);
+  }
+  return add(std::move(instruction));
+}
+
+// A store rounds by itself, two values to an instruction, so a cast just before it is left out.
+ValueId FunctionBuilder::unrounded(ValueId value) const {
+  const Instruction& cast = function_.body[value];
+  const bool rounds = cast.code == Opcode::cast && is_half(cast.dtype) &&
+                      is_float(function_.body[cast.operands[0]].dtype);
+  return rounds ? cast.operands[0] : value;
+}
+
+void FunctionBuilder::store(NodeId id, const Placement& placement) {
+  const Node& node = graph_[id];
+  std::vector<Size> guard = placement.guard;
+  const bool is_write = node.op == Op::cache_write;
+  Index position = is_write ? look_up(node, placement.index, guard) : placement.index;
+  const Size elements = floor_div(element_count(graph_[is_write ? node.inputs[1] : id].shape()),
+                                  static_cast<int64_t>(members_.at(id).size()));
+  const auto store_to = [&](int buffer) {
+    add({.code = Opcode::store,
+         .dtype = node.type.dtype,
+         .operands = {unrounded(members_.at(id).at(placement.index))},
+         .name = {node.name},
+         .parameter = kernel_.access(buffer, true, elements),
+         .index = flatten(position, kernel_.draft.program.buffers[buffer].type.shape),
+         .guard = guard});
+  };
+  store_to(kernel_.draft.buffer_of(id));
+  if (const auto newest = kernel_.draft.newest.find(id); newest != kernel_.draft.newest.end()) {
+    position[node.axes.back()] = 0;
+    store_to(newest->second);
+  }
+}
+
+void FunctionBuilder::compute_group(const Group& group, const Index& at) {
+  std::vector<std::pair<NodeId, Placement>> stores;
+  const Size points = calls_;
+  for (const NodeId id : group.members) {
+    const Node& node = graph_[id];
+    const bool reduces = node.op == Op::reduce;
+    const std::vector<Placement> sides = by_side(group, kernel_.draft.fusion.placements[id]);
+    calls_ = floor_div(reduces || node.op == Op::cache_write ? points : element_count(node.shape()),
+                       static_cast<int64_t>(sides.size()));
+    kernel_.carries_out(id);
+    std::map<Index, ValueId> values;
+    for (const Placement& side : sides) {
+      Placement placement{apply_map(side.index, at), apply_map(side.guard, at)};
+      values[placement.index] = compute(id, reduces ? at : placement.index, placement.guard);
+      if (!group.is_prologue && kernel_.draft.is_stored(id))
+        stores.emplace_back(id, std::move(placement));
+    }
+    members_[id] = std::move(values);
+  }
+  calls_ = points;
+  for (const auto& [id, placement] : stores) store(id, placement);
+}
+
+void FunctionBuilder::keep(const std::vector<NodeId>& members) {
+  for (int64_t slot = 0; const NodeId id : members)
+    add({.code = Opcode::keep, .operands = {element(id, {})}, .index = slot++});
+}
+
+void FunctionBuilder::take_kept(const std::vector<NodeId>& members) {
+  for (int64_t slot = 0; const NodeId id : members)
+    members_[id][{}] = add({.code = Opcode::kept, .name = {graph_[id].name}, .index = slot++});
+}
+
+ValueId FunctionBuilder::offset(Element element, NodeId source) {
+  while (element.node != source) {
+    const Node& node = graph_[element.node];
+    std::vector<Size> guard;
+    element = {node.inputs[0], node.op == Op::view ? apply_map(node.map, element.index)
+                                                   : look_up(node, element.index, guard)};
+  }
+  return index_value(flatten(element.index, graph_[source].shape()), DType::i64);
+}
+
+Function FunctionBuilder::finish_with(ValueId result) {
+  const DType dtype = function_.body[result].dtype;
+  add({.code = Opcode::result,
+       .dtype = dtype,
+       .operands = {function_.form == Function::Form::row ? unrounded(result) : result}});
+  return finish();
+}
+
+// Drops what nothing reads. A checked lookup stays, since it may raise the fault flag.
+Function FunctionBuilder::finish() {
+  std::vector<Instruction>& body = function_.body;
+  const auto dependencies = dependencies_of(body);
+  std::vector<bool> live(body.size());
+  for (auto id = static_cast<ValueId>(body.size()) - 1; id >= 0; --id) {
+    live[id] = live[id] || !body[id].gives_a_value() ||
+               (body[id].code == Opcode::lookup && body[id].parameter >= 0);
+    for (const ValueId read : dependencies[id]) live[read] = live[read] || live[id];
+  }
+  std::vector<ValueId> new_ids(body.size());
+  std::vector<Instruction> kept;
+  for (size_t id = 0; id < body.size(); ++id) {
+    if (!live[id]) continue;
+    new_ids[id] = static_cast<ValueId>(kept.size());
+    kept.push_back(std::move(body[id]));
+    for (ValueId& operand : kept.back().operands) operand = new_ids[operand];
+  }
+  body = std::move(kept);
+  return std::move(function_);
+}
+
+}  // namespace tinyfuse

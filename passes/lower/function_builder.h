@@ -1,0 +1,55 @@
+// Turns graph nodes into scalar instructions. This is where loose nodes are inlined, and where
+// views become the arithmetic of an address.
+#pragma once
+
+#include <map>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "passes/graph/queries.h"
+#include "passes/lower/kernel_builder.h"
+
+namespace tinyfuse {
+
+class FunctionBuilder {
+ public:
+  // `calls` is how many elements the function covers in a launch, for the predicted figures.
+  FunctionBuilder(KernelBuilder& kernel, std::string name, Function::Form form,
+                  std::vector<std::string> variables, Size calls);
+
+  // One element of a node: computed here if it is loose, and otherwise loaded.
+  ValueId element(NodeId id, const Index& index, const std::vector<Size>& guard = {});
+  // Computes a group's members at a point of its domain, and stores those that are needed later.
+  void compute_group(const Group& group, const Index& at);
+  // Members of a prologue pass through the template's registers from its function to the epilogue.
+  void keep(const std::vector<NodeId>& members);
+  void take_kept(const std::vector<NodeId>& members);
+  // The offset of an element that is in memory, from the start of the buffer `source`.
+  ValueId offset(Element element, NodeId source);
+  ValueId index_value(const Size& value, DType dtype);
+
+  Function finish();
+  Function finish_with(ValueId result);
+
+ private:
+  ValueId add(Instruction instruction);
+  ValueId compute(NodeId id, const Index& index, const std::vector<Size>& guard);
+  ValueId concat(const Node& node, const Index& index, const std::vector<Size>& guard);
+  ValueId load(NodeId id, const Index& index, std::vector<Size> guard);
+  void store(NodeId id, const Placement& placement);
+  Index look_up(const Node& node, const Index& index, std::vector<Size>& guard);
+  ValueId unrounded(ValueId value) const;
+
+  KernelBuilder& kernel_;
+  const Graph& graph_;
+  Function function_;
+  Size calls_;
+  std::map<NodeId, std::map<Index, ValueId>> members_;
+  std::map<std::tuple<NodeId, Index, std::vector<Size>>, ValueId> elements_;
+  using Key = std::tuple<Opcode, DType, Pointwise, std::string, int, Size, std::vector<ValueId>,
+                         std::vector<Size>, bool>;
+  std::map<Key, ValueId> known_;
+};
+
+}  // namespace tinyfuse

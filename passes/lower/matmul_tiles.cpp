@@ -1,0 +1,233 @@
+// The estimate counts whole waves of tiles over the card. Its constants are in cycles, fitted to
+// the times of many tiles on an H100.
+#include "passes/lower/matmul_tiles.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <map>
+
+#include "passes/graph/queries.h"
+#include "passes/lower/schedule.h"
+#include "passes/lower/vectorise.h"
+
+namespace tinyfuse {
+namespace {
+
+constexpr int kUsableRegisters = 216;  // of a thread's 240 or more
+constexpr int kUsualStages = 6;
+
+constexpr std::array<int, 9> kWgmmaColumns = {32, 64, 96, 128, 144, 160, 192, 224, 256};
+
+bool is_wgmma(const MatmulWork& work) { return work.target.tier == Tier::wgmma; }
+
+int threads_of(const MatmulWork& work, const Tile& tile) {
+  return is_wgmma(work) && !tile.ping_pong ? 256 : 128;
+}
+
+// Of an epilogue: see codegen/kernels/matmul/tile_epilogue.cuh.
+int runs_in_piece(const MatmulWork& work) {
+  return std::max(work.part / (4 * work.loads.width), 1);
+}
+
+double count_tiles(const MatmulWork& work, const Tile& tile) {
+  return static_cast<double>(work.matrices) * tile.blocks() *
+         divide_up(work.rows, int64_t{tile.rows} * tile.blocks()) *
+         divide_up(work.columns, tile.columns);
+}
+
+// The time of things that overlap, and do so less well as they near each other.
+double overlapped(double a, double b, double c = 0) {
+  return std::cbrt(a * a * a + b * b * b + c * c * c);
+}
+
+// A step of 64 along the depth is bound by its products, by L2 or by its barriers.
+double step_cycles(const MatmulWork& work, const Tile& tile, double busy_blocks) {
+  const int lines = tile.rows + tile.columns / tile.blocks();
+  return overlapped(tile.rows * tile.columns / 32.0,
+                    busy_blocks * lines * 128 / work.costs().l2_bytes, tile.pairs ? 350 : 140);
+}
+
+double epilogue_cycles(const MatmulWork& work, const Tile& tile) {
+  const double area = tile.rows * tile.columns;
+  const double each = area / threads_of(work, tile);
+  const int width = dividing_width(tile.columns / 4, work.loads.width);
+  // The first round of loads hides behind the products.
+  const double rounds = each / (runs_in_piece(work) * width * fetch_ahead(work, tile));
+  const double waits = work.loads.reads_activations ? std::max(rounds - 1, 0.0) : 0;
+  return 5 * each + 0.44 * area / width + waits * work.costs().memory_latency;
+}
+
+double cycles(const MatmulWork& work, const Tile& tile) {
+  constexpr int kStartingPairs = 1450;
+  const double tiles = std::max(count_tiles(work, tile), 1.0);
+  const double waves = std::ceil(tiles / static_cast<double>(work.multiprocessors));
+  const double products = divide_up(work.depth, 64) * step_cycles(work, tile, tiles / waves);
+  const double whole = products + epilogue_cycles(work, tile);
+  // Ping-pong hides all but the last epilogue behind the next tile, unless its stores are so narrow
+  // that they hold up the loads.
+  const bool hides = tile.ping_pong && work.loads.width > 1;
+  const double busy = whole + (waves - 1) * (hides ? std::max(products, whole / 2) : whole);
+  // No tile gets a weight out of memory sooner, nor a step of it.
+  constexpr double kStepFromMemory = 280;
+  const double bytes = 2.0 * static_cast<double>(work.matrices) *
+                       static_cast<double>(work.columns) * static_cast<double>(work.depth);
+  const double reading =
+      std::max(bytes / work.costs().memory_bytes, kStepFromMemory * divide_up(work.depth, 64));
+  return work.costs().launch_cycles + (tile.pairs ? kStartingPairs : 0) + overlapped(busy, reading);
+}
+
+// The first of equal times stays first.
+template <class Way>
+std::vector<Way> fastest_first(const std::multimap<double, Way>& by_time) {
+  std::vector<Way> ways;
+  ways.reserve(by_time.size());
+  for (const auto& [time, way] : by_time) ways.push_back(way);
+  return ways;
+}
+
+std::vector<Tile> rank_wgmma_tiles(const MatmulWork& work) {
+  std::multimap<double, Tile> tiles;
+  for (const bool pairs : {false, true}) {
+    if (pairs && !work.target.may_use(&Card::clusters)) continue;
+    for (const Tile& kind : {Tile{128, 0, true}, Tile{128}, Tile{256}, Tile{64, 0, true}}) {
+      for (const int columns : kWgmmaColumns) {
+        const Tile tile{
+            .rows = kind.rows, .columns = columns, .ping_pong = kind.ping_pong, .pairs = pairs};
+        // More sums pay only where an epilogue that has few registers can hide.
+        const int most_sums = tile.ping_pong ? 192 : 128;
+        if (tile.rows * columns <= most_sums * threads_of(work, tile) && columns % work.part == 0)
+          tiles.emplace(cycles(work, tile), tile);
+      }
+    }
+  }
+  return fastest_first(tiles);
+}
+
+// The large tile reads half as much for each product, but there must be enough to fill the card.
+std::vector<Tile> rank_mma_tiles(const MatmulWork& work) {
+  std::vector<Tile> tiles = {{128, 128}, {128, 64}, {64, 128}, {64, 64}};
+  if (count_tiles(work, tiles[0]) < static_cast<double>(work.multiprocessors))
+    std::ranges::reverse(tiles);
+  std::erase_if(tiles, [&](const Tile& tile) { return tile.columns / 2 % work.part != 0; });
+  return tiles;
+}
+
+}  // namespace
+
+bool is_tiled_by_weight(const Graph& graph, NodeId id, const Target& target,
+                        const Bindings& typical) {
+  if (graph[id].op != Op::matmul) return false;
+  const TensorType& right = graph[graph[id].inputs[1]].type;
+  if (right.rank() != 2 || !is_static(right.shape) || !has_tensor_cores(target, right.dtype))
+    return false;
+  const Index at = identity_index(right.shape);
+  const Element weight = behind_views(graph, {graph[id].inputs[1], at});
+  return graph[weight.node].op == Op::weight && weight.index == Index{at[1], at[0]} &&
+         graph[weight.node].shape() == Shape{right.shape[1], right.shape[0]} &&
+         !has_few_rows(operands_of(graph, id)[0].rows(graph), right, target, typical);
+}
+
+MatmulWork work_by_weight(const Graph& graph, NodeId id, const Target& target,
+                          const TileChooser& tiles, const Bindings& typical) {
+  const Shape& right = graph[graph[id].inputs[1]].shape();
+  return {target,
+          tiles.multiprocessors,
+          1,
+          evaluate(operands_of(graph, id)[0].rows(graph), typical),
+          evaluate(right[1], typical),
+          evaluate(right[0], typical)};
+}
+
+EpilogueLoads count_loads(const Function& epilogue, const Kernel& kernel, int width) {
+  EpilogueLoads loads{width};
+  for (const Instruction& load : epilogue.body) {
+    if (load.code != Opcode::load) continue;
+    loads.registers +=
+        load.whole_vector ? divide_up(int64_t{epilogue.width} * size_of(load.dtype), 4) : 1;
+    loads.reads_activations =
+        loads.reads_activations ||
+        (load.whole_vector && kernel.parameters[load.parameter].kind != Parameter::Kind::weight);
+  }
+  return loads;
+}
+
+// With mma, a stage is at most about 20 KB.
+int stage_depth(const MatmulWork& work, const Tile& tile) {
+  return is_wgmma(work) || tile.rows + tile.columns == 128 ? 64 : 32;
+}
+
+int shared_bytes(const MatmulWork& work, const Tile& tile) {
+  const int lines = tile.rows + tile.columns;
+  return is_wgmma(work)
+             ? tile.stages * lines * 128 + 1024
+             : tile.stages * padded_tile_bytes(DType::f16, lines, stage_depth(work, tile));
+}
+
+int fetch_ahead(const MatmulWork& work, const Tile& tile) {
+  const int threads = threads_of(work, tile);
+  const int rows_held = tile.rows * (is_wgmma(work) ? 4 : 8) / threads;  // by each thread
+  const int spare_registers =
+      kUsableRegisters - tile.rows * tile.columns / threads - rows_held * work.row_values;
+  return std::max(spare_registers / std::max(work.loads.registers * runs_in_piece(work), 1), 1);
+}
+
+std::vector<Tile> rank_tiles(const MatmulWork& work) {
+  std::vector<Tile> tiles = is_wgmma(work) ? rank_wgmma_tiles(work) : rank_mma_tiles(work);
+  // A norm's values stay in registers. With no room to spare, the epilogue spills.
+  if (work.row_values > 0 || (work.part > 1 && work.loads.reads_activations))
+    std::stable_partition(tiles.begin(), tiles.end(),
+                          [&](const Tile& tile) { return fetch_ahead(work, tile) > 1; });
+  std::vector<Tile> longer;
+  for (Tile& tile : tiles) {
+    tile.stages = is_wgmma(work) ? 12 : 4;  // mma has two blocks on a multiprocessor
+    while (shared_bytes(work, tile) > work.target.max_shared_bytes()) --tile.stages;
+    // A long ring is faster only if it holds the whole depth.
+    if (tile.stages <= kUsualStages || tile.stages >= divide_up(work.depth, 64)) continue;
+    longer.push_back(tile);
+    tile.stages = kUsualStages;
+  }
+  tiles.insert(tiles.end(), longer.begin(), longer.end());
+  return tiles;
+}
+
+bool gains_by_norm(const MatmulWork& work) {
+  constexpr int64_t kMostElements = 1 << 20;
+  return is_wgmma(work) && work.rows <= kMostElements / std::max<int64_t>(work.columns, 1) &&
+         rank_splits(work, false).front() == 1;
+}
+
+std::vector<int> splits_that_fit(const MatmulWork& work) {
+  // A result that fills the card with large tiles has nothing to gain.
+  const bool is_large =
+      work.rows > kTypicalMultiprocessors * 128 * 128 / std::max<int64_t>(work.columns, 1);
+  std::vector<int> fit = {1};
+  for (const int splits : {2, 3, 4, 8}) {
+    if (!is_large && work.depth % 128 == 0 && work.depth % (int64_t{splits} * 64) == 0)
+      fit.push_back(splits);
+  }
+  return fit;
+}
+
+std::vector<int> rank_splits(const MatmulWork& work, bool takes_a_launch) {
+  constexpr int kLeastDepth = 512;       // of a part; below it, fixed costs are most of a kernel
+  constexpr double kBytesInACycle = 12;  // that a multiprocessor moves to or from L2
+  std::multimap<double, int> ways;
+  for (const int splits : splits_that_fit(work)) {
+    MatmulWork split = work;
+    split.matrices = splits;
+    split.depth = work.depth / splits;
+    double time = cycles(split, rank_tiles(split).front());
+    if (splits > 1) {
+      const double bytes = 2.0 * sizeof(float) * splits * static_cast<double>(work.rows) *
+                           static_cast<double>(work.columns);
+      time += bytes / kBytesInACycle / static_cast<double>(work.multiprocessors);
+      time += takes_a_launch ? work.costs().launch_cycles + work.costs().memory_latency : 0;
+      time = split.depth < kLeastDepth ? INFINITY : time;
+    }
+    ways.emplace(time, splits);
+  }
+  return fastest_first(ways);
+}
+
+}  // namespace tinyfuse

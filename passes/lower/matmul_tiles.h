@@ -1,0 +1,56 @@
+// The cost model of a matmul on tensor cores: which tiles fit it, and how long each would take.
+#pragma once
+
+#include "ir/bind.h"
+#include "ir/plan/kernel.h"
+#include "passes/lower/tiles.h"
+
+namespace tinyfuse {
+
+// What an epilogue loads for each run of `width` columns.
+struct EpilogueLoads {
+  int width = 1;
+  int registers = 0;
+  bool reads_activations = false;  // a value for each sum, as a residual is
+};
+EpilogueLoads count_loads(const Function& epilogue, const Kernel& kernel, int width);
+
+// A matmul at its typical sizes, on a card.
+struct MatmulWork {
+  Target target;
+  int64_t multiprocessors;
+  int64_t matrices;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  EpilogueLoads loads;
+  int part = 1;        // columns that its epilogue reduces together, which one warp must hold
+  int row_values = 0;  // that its epilogue is given for each row
+
+  const CardCosts& costs() const { return target.card().costs; }
+  // As TileChooser takes them. Splitting the depth leaves them as they are.
+  std::vector<int64_t> sizes() const { return {rows, columns, matrices * depth}; }
+};
+
+// Whether a node multiplies by one whole weight, in tiles on tensor cores, and if so its work.
+bool is_tiled_by_weight(const Graph& graph, NodeId id, const Target& target,
+                        const Bindings& typical);
+MatmulWork work_by_weight(const Graph& graph, NodeId id, const Target& target,
+                          const TileChooser& tiles, const Bindings& typical);
+
+// The tiles of the target's template that fit, the best first. Each also fits with fewer stages.
+std::vector<Tile> rank_tiles(const MatmulWork& work);
+// The numbers of parts that its depth can be cut into, 1 included.
+std::vector<int> splits_that_fit(const MatmulWork& work);
+// The same, the best first. Adding the parts up takes a launch, unless another kernel can do it.
+std::vector<int> rank_splits(const MatmulWork& work, bool takes_a_launch);
+// Whether it is faster summing for the norm after it. That saves a launch, and in a large or a
+// split matmul costs more.
+bool gains_by_norm(const MatmulWork& work);
+
+int stage_depth(const MatmulWork& work, const Tile& tile);
+int shared_bytes(const MatmulWork& work, const Tile& tile);
+// The pieces of the epilogue whose loads fit in the spare registers.
+int fetch_ahead(const MatmulWork& work, const Tile& tile);
+
+}  // namespace tinyfuse

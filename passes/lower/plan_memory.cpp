@@ -1,0 +1,72 @@
+// Lays the arena out as a row of slots. A buffer holds a slot from its writer to its last reader.
+// Sizes are symbolic, so a slot is only shared by buffers whose sizes can be compared.
+#include <algorithm>
+
+#include "passes/lower/schedule.h"
+
+namespace tinyfuse {
+namespace {
+
+struct Slot {
+  Size bytes;
+  int64_t typical_bytes;
+  int busy_until;  // the last launch that uses it
+};
+
+// The free slot that wastes least. A tiny buffer leaves a large one to those that need it.
+Slot* best_slot(std::vector<Slot>& slots, const Size& bytes, int64_t typical_bytes, int launch) {
+  const auto waste = [&](const Slot& slot) { return std::abs(slot.typical_bytes - typical_bytes); };
+  Slot* best = nullptr;
+  for (Slot& slot : slots) {
+    if (slot.busy_until >= launch || (best != nullptr && waste(slot) >= waste(*best))) continue;
+    if (slot.typical_bytes / 16 > typical_bytes) continue;
+    if (provably_le(bytes, slot.bytes) || provably_le(slot.bytes, bytes)) best = &slot;
+  }
+  return best;
+}
+
+Size aligned(const Size& bytes) { return ceil_div(bytes, kBufferAlignment) * kBufferAlignment; }
+
+void plan_exchange(Program& program) {
+  program.exchange_bytes = kBufferAlignment;
+  for (Buffer& buffer : program.buffers) {
+    if (buffer.storage != Storage::exchange) continue;
+    buffer.offset = program.exchange_bytes;
+    // Room for its largest size keeps the offsets constant, however many buffers there are.
+    const int64_t elements = range_of(element_count(buffer.type.shape)).max;
+    program.exchange_bytes = buffer.offset + aligned(elements * 8 / buffer.per_word);
+  }
+}
+
+}  // namespace
+
+void plan_memory(Program& program) {
+  std::vector<int> last_use(program.buffers.size());
+  for (int launch = 0; launch < program.launches.size(); ++launch) {
+    for (const int buffer : buffers_of(program.launches[launch])) last_use[buffer] = launch;
+  }
+
+  std::vector<Slot> slots;
+  std::map<int, size_t> slot_of;
+  for (int launch = 0; launch < program.launches.size(); ++launch) {
+    for (const int buffer : program.launches[launch].writes) {
+      if (program.buffers[buffer].storage != Storage::arena) continue;
+      const Size bytes = byte_count(program.buffers[buffer].type);
+      Slot* slot = best_slot(slots, bytes, evaluate(bytes, program.typical), launch);
+      if (slot == nullptr) slot = &slots.emplace_back();
+      const Size room = slot->bytes == 0 ? bytes : max(slot->bytes, bytes);
+      *slot = {room, evaluate(room, program.typical), last_use[buffer]};
+      slot_of[buffer] = slot - slots.data();
+    }
+  }
+
+  std::vector<Size> offsets;
+  for (const Slot& slot : slots) {
+    offsets.push_back(program.arena_bytes);
+    program.arena_bytes = program.arena_bytes + aligned(slot.bytes);
+  }
+  for (const auto& [buffer, slot] : slot_of) program.buffers[buffer].offset = offsets[slot];
+  if (program.schedule == DecodeMode::persistent) plan_exchange(program);
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,72 @@
+// Gives each group its template's tiles and functions. The passes that end in a Program.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "passes/lower/kernel_builder.h"
+
+namespace tinyfuse {
+
+// The threads of a block that run the stages of a persistent kernel.
+inline constexpr int kStageThreads = 256;
+inline constexpr int kMostResidentBlocks = 256;  // in its grid, which has one a multiprocessor
+
+// The descriptors: for launches of their own, and as stages of the persistent kernel.
+std::span<const Template> matmul_launches();
+std::span<const Template> matmul_stages();
+std::span<const Template> attention_launches();
+std::span<const Template> attention_stages();
+extern const Template kMap, kMapStage, kRows, kRowsStage, kSample, kSampleStage;
+TemplateSet templates_for(DecodeMode schedule);
+
+// A kernel for each group, in launch order. A step of a language model ends with sampling.
+std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft,
+                                             const std::optional<LanguageModel>& model,
+                                             const FusionOptions& fusing);
+ScheduledKernel schedule_sampling(KernelBuilder& builder, const Size& appended, int64_t capacity);
+
+// The last launches of a forward program that may meet a position out of range. After one, they
+// make its float outputs NaN, for a caller who does not wait to be told.
+std::vector<ScheduledKernel> schedule_poison(ProgramDraft& draft);
+
+// Sets the offset of each buffer in the arena, so that buffers that are never needed together
+// share, and of each in the exchange, where none do.
+void plan_memory(Program& program);
+
+// What the schedules share.
+
+inline constexpr int kTeamSlotBytes = 512;  // through which a team of threads reduces
+
+// For counts of tiles and blocks. It saturates, since a bound on a size may be far past any count.
+inline int divide_up(int64_t a, int64_t b) {
+  return static_cast<int>(std::min<int64_t>((a + b - 1) / b, 1 << 30));
+}
+
+// Vectorises a row function for a team of threads, and decides whether its loops are unrolled.
+Function finish_row_function(const KernelBuilder& kernel, Function function, const Size& columns,
+                             int team, bool vectorises = true);
+// The work after a product, still one column wide. `result` is the product's node.
+Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand& result);
+// Makes it take `width` columns at once, and gives it to the kernel.
+void add_epilogue(KernelBuilder& kernel, Function epilogue, const Group& group, const Size& columns,
+                  int width);
+// Adds the function in which a tiled matmul computes its prologue, for a row of its result.
+void add_row_values(KernelBuilder& kernel, const Group& group);
+// build_epilogue and add_epilogue for a matmul whose epilogue is a rows group, which a team of
+// threads takes.
+Function build_part_epilogue(KernelBuilder& kernel, const Group& group);
+void add_part_epilogue(KernelBuilder& kernel, Function epilogue, int team, int width);
+// Adds `<name>_start(matrix)`, the offset of each of an operand's matrices, and gives their layout.
+Strided add_start_function(KernelBuilder& kernel, const Operand& operand, const std::string& name);
+// The same, and also adds `<name>_stride()` and hands the operand's buffer to the template.
+Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::string& name);
+// The bytes of a tile of codegen/kernels/base/padded_tile.cuh.
+inline int padded_tile_bytes(DType dtype, int rows, int64_t columns) {
+  return size_of(dtype) * rows * (divide_up(columns, 16) * 16 + 8);
+}
+// The three-axis map of codegen/kernels/base/tile.cuh.
+TensorMapArgument matrix_map(KernelBuilder& kernel, const Operand& operand, const Strided& strided,
+                             int tile_rows);
+
+}  // namespace tinyfuse

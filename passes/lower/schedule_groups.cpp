@@ -1,0 +1,47 @@
+// Hands each group of a program to its template's scheduler.
+#include <algorithm>
+
+#include "passes/fusion/boundaries.h"
+#include "passes/lower/schedule.h"
+
+namespace tinyfuse {
+
+TemplateSet templates_for(DecodeMode schedule) {
+  if (schedule == DecodeMode::persistent)
+    return {matmul_stages(), attention_stages(), kMapStage, kRowsStage, kSampleStage};
+  return {matmul_launches(), attention_launches(), kMap, kRows, kSample};
+}
+
+std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft,
+                                             const std::optional<LanguageModel>& model,
+                                             const FusionOptions& fusing) {
+  const TemplateSet templates = templates_for(draft.program.schedule);
+  std::vector<ScheduledKernel> scheduled;  // the last first
+  if (model && is_step(draft.program.role)) {
+    const Size appended =
+        draft.program.role == Role::decode ? 1 : Size::symbol(step::kTokens, 1, model->capacity);
+    KernelBuilder builder(draft, templates.sample);
+    scheduled.push_back(schedule_sampling(builder, appended, model->capacity));
+  }
+  for (auto i = static_cast<int>(draft.fusion.groups.size()) - 1; i >= 0; --i) {
+    const Group& group = draft.fusion.groups[i];
+    if (group.is_prologue || group.is_epilogue || group.members.empty()) continue;
+    const Template& chosen = group.kind == Group::Kind::map ? templates.map
+                             : group.kind == Group::Kind::rows
+                                 ? templates.rows
+                                 : *draft.choices.templates.at(group.members[0]);
+    KernelBuilder builder(draft, chosen);
+    ScheduledKernel made = chosen.schedule(builder, group);
+    // Without fusion, a view that a template reads in place has a group with nothing to do.
+    if (group.kind == Group::Kind::map && made.kernel.functions[0].body.empty()) continue;
+    made.launch.boundary = explain_boundary(draft.choices, draft.fusion, i, fusing);
+    scheduled.push_back(std::move(made));
+  }
+  std::ranges::reverse(scheduled);
+  if (draft.program.role == Role::forward)
+    std::ranges::move(schedule_poison(draft), std::back_inserter(scheduled));
+  if (!scheduled.empty()) scheduled.front().launch.boundary.clear();
+  return scheduled;
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,408 @@
+// Describes and schedules the matmul templates.
+#include <algorithm>
+#include <utility>
+
+#include "passes/fusion/reduce_in_tiles.h"
+#include "passes/graph/quantize.h"
+#include "passes/lower/function_builder.h"
+#include "passes/lower/matmul_tiles.h"
+#include "passes/lower/schedule.h"
+#include "passes/lower/vectorise.h"
+#include "support/format.h"
+#include "support/names.h"
+
+namespace tinyfuse {
+namespace {
+
+using Form = Function::Form;
+
+constexpr int kFewRowsWarps = 8;
+
+class MatmulScheduler {
+ public:
+  MatmulScheduler(KernelBuilder& builder, const Group& group)
+      : draft_(builder.draft),
+        builder_(builder),
+        graph_(builder_.graph),
+        group_(group),
+        matmul_(group.members[0]),
+        left_(operands_of(graph_, matmul_)[0]),
+        right_(operands_of(graph_, matmul_)[1]),
+        dtype_(graph_[left_.node].type.dtype),
+        matrices_(element_count(left_.batch_shape(graph_))),
+        rows_(left_.rows(graph_)),
+        columns_(right_.rows(graph_)),
+        depth_(left_.columns(graph_)),
+        epilogue_(reduces() ? build_part_epilogue(builder_, group)
+                            : build_epilogue(builder_, group, {matmul_, left_.batch_axes})) {}
+
+  // `configure` sets one template's constants, and gives the width of its epilogue.
+  ScheduledKernel run(int (MatmulScheduler::*configure)()) {
+    builder_.set_size("rows", rows_);
+    builder_.set_size("columns", columns_);
+    builder_.set_size("depth", depth_);
+    const int width = (this->*configure)();
+
+    if (!group_.kept.empty()) add_row_values(builder_, group_);
+    epilogue_.approximate = epilogue_.approximate && builder_.kernel.tier != Tier::plain;
+    if (reduces()) {
+      // The threads that hold a part: a quad on tensor cores, and else a row of patches.
+      add_part_epilogue(builder_, std::move(epilogue_),
+                        builder_.kernel.tier == Tier::plain ? 16 : 4, width);
+    } else {
+      add_epilogue(builder_, std::move(epilogue_), group_, columns_, width);
+    }
+    builder_.launch.flops = builder_.launch.flops + 2 * matrices_ * rows_ * columns_ * depth_;
+    return builder_.finish(graph_[matmul_].name,
+                           fmt::format("left {}, right {}", describe(left_), describe(right_)));
+  }
+
+  std::string describe(const Operand& operand) const {
+    return fmt::format("{}: {}", without_layer(graph_[behind_views(graph_, operand.node)].name),
+                       to_string(graph_[operand.node].type));
+  }
+
+  bool reduces() const { return group_.epilogue >= 0; }
+  // Columns are dealt out only to make wide stores.
+  bool deals() const {
+    return !reduces() || std::ranges::any_of(epilogue_.body, [](const Instruction& each) {
+      return each.code == Opcode::store && depends_on(each.index, variable::kColumn);
+    });
+  }
+  int sides() const { return group_.paired ? 2 : 1; }
+
+  // The columns that make each of the epilogue's stores a whole packet. Only 8 can be dealt.
+  int packet_width() const {
+    return std::min(packet_lanes(epilogue_, variable::kColumn, true) * sides(), 8);
+  }
+
+  // What the epilogue reads for a run of `width` columns.
+  EpilogueLoads loads_of(int width) const {
+    Function widened = epilogue_;
+    vectorise(widened, variable::kColumn, floor_div(columns_, sides()), width / sides());
+    return count_loads(widened, builder_.kernel, width);
+  }
+
+  // Reads an operand along whichever axis its memory runs.
+  void add_plain_operand(const Operand& operand, const std::string& name, const std::string& title,
+                         const char* line) {
+    const Size lines = operand.rows(graph_);
+    FunctionBuilder read(builder_, name, Form::vector, {variable::kMatrix, line, variable::kDepth},
+                         matrices_ * lines * depth_);
+    Function function = read.finish_with(read.element(
+        operand.node,
+        operand.index(graph_, Size::index(variable::kMatrix, matrices_), Size::index(line, lines),
+                      Size::index(variable::kDepth, depth_))));
+    const bool along_depth = std::none_of(function.body.begin(), function.body.end(),
+                                          [&](const Instruction& instruction) {
+                                            return instruction.code == Opcode::load &&
+                                                   stride_of(instruction.index, line) == Size(1) &&
+                                                   depends_on(instruction.index, variable::kDepth);
+                                          });
+    const Size& extent = along_depth ? depth_ : lines;
+    vectorise(function, along_depth ? variable::kDepth : line, extent, dividing_width(extent, 4));
+    builder_.set("k" + title + "AlongDepth", along_depth);
+    builder_.set("k" + title + "Width", function.width);
+    builder_.kernel.functions.push_back(std::move(function));
+  }
+
+  int plain() {
+    const DType accumulator = is_float(dtype_) ? DType::f32 : dtype_;
+    builder_.set("Accumulator", accumulator);
+    add_plain_operand(left_, "left", "Left", variable::kRow);
+    add_plain_operand(right_, "right", "Right", variable::kColumn);
+    builder_.kernel.threads = 256;
+    builder_.kernel.shared_bytes = 2 * 16 * 68 * size_of(accumulator);
+    builder_.kernel.schedule = "plain 64x64";
+    if (is_float(dtype_) && draft_.target.tier >= Tier::mma && !builder_.is_stage()) {
+      builder_.launch.notes.emplace_back(
+          is_half(dtype_) ? "Tensor cores need a depth that is known to be a multiple of 8."
+                          : "Tensor cores need 16-bit operands, which --dtype f16 would give.");
+    }
+    builder_.launch.blocks = matrices_ * ceil_div(rows_, 64) * ceil_div(columns_, 64);
+    return reduces() ? 4 : dividing_width(columns_, 4);
+  }
+
+  void add_prologue(int team) {
+    FunctionBuilder process(builder_, "process", Form::row, {variable::kRow}, rows_ * depth_);
+    const Index at = left_.index(graph_, 0, Size::index(variable::kRow, rows_),
+                                 Size::index(variable::kColumn, depth_));
+    if (group_.prologue >= 0) process.compute_group(draft_.fusion.groups[group_.prologue], at);
+    builder_.kernel.functions.push_back(finish_row_function(
+        builder_, process.finish_with(process.element(left_.node, at)), depth_, team));
+  }
+
+  // Without dependent launch the next few-row matmul cannot load its weights early, so this one
+  // brings their first bytes into L2. Kernels are built last first.
+  void add_prefetch(int weights) {
+    const int64_t most = draft_.target.dependent_launch() ? 0 : 5 << 20;
+    const std::optional<int> next = std::exchange(draft_.next_weights, weights);
+    const int64_t bytes = next ? draft_.typical(byte_count(draft_.program.buffers[*next].type)) : 0;
+    builder_.set("kPrefetchBytes", static_cast<int>(std::min(bytes, most)));
+    if (next && most > 0) builder_.pass_buffer(*next, false, 0, "next_weights");
+  }
+
+  // How a block of the few-row matmul takes its weights.
+  struct FewRowsTile {
+    int rows;
+    int groups;   // of 8 columns
+    int packets;  // of each group, in a thread's registers at once
+    int width;    // of the run of results that a thread finishes
+  };
+
+  NodeId weight() const { return behind_dequantizing(graph_, behind_views(graph_, right_.node)); }
+  int64_t depth_in(DType dtype) const { return draft_.typical(depth_) * size_of(dtype); }  // bytes
+  int column_groups() const { return divide_up(draft_.typical(columns_), 8); }
+  int column_packets() const {
+    return divide_up(depth_in(graph_[weight()].type.dtype), kFewRowsWarps * 64);
+  }
+
+  // Small blocks leave registers for the kernels behind this one to start their own loads.
+  FewRowsTile tile_of_launch() {
+    constexpr int kMostPackets = 24;
+    const int rows = rows_in_a_block(rows_);
+    const int64_t down = divide_up(std::max<int64_t>(draft_.typical(rows_), 1), rows);
+    const int packets = std::min(column_packets(), kMostPackets);
+    // Each thread finishes one run of results, so a block with more rows needs longer runs.
+    const bool shares_rows = rows > kFewRows;
+    const int width = shares_rows ? dividing_width(columns_, 2) : sides();
+    const int most_groups = std::min(kMostPackets / packets, shares_rows ? 2 * width : 2);
+    const int groups =
+        std::min(divide_up(column_groups() * down, kTypicalMultiprocessors), most_groups);
+    add_prefetch(draft_.buffer_of(weight()));
+
+    const int64_t sets = divide_up(column_groups(), groups);
+    const int resident = rows != kFewRows && packets * groups <= 8 ? 3
+                         : packets * groups <= 12                  ? 2
+                                                                   : 1;
+    const bool walks = !shares_rows && sets > resident * kTypicalMultiprocessors;
+    builder_.set("kWalks", walks);
+    builder_.kernel.blocks_per_multiprocessor = walks || shares_rows ? resident : 1;
+    builder_.launch.blocks = walks         ? min(sets, resident * Size::symbol(kMultiprocessors, 1))
+                             : shares_rows ? sets * ceil_div(rows_, rows)
+                                           : sets;
+    return {rows, groups, packets, width};
+  }
+
+  // A small matmul leaves the last blocks to attention, which loads its keys in the meantime. The
+  // one just before it leaves enough for a long context.
+  int64_t blocks_for_stage(int most_groups) const {
+    if (draft_.typical(byte_count(graph_[weight()].type)) > 6 << 20) return kTypicalMultiprocessors;
+    const bool feeds_attention = std::ranges::any_of(
+        group_.members, [&](NodeId id) { return graph_[id].op == Op::cache_write; });
+    const int64_t fewest = kTypicalMultiprocessors - 48;
+    if (feeds_attention && column_groups() <= fewest * most_groups) return fewest;
+    return kTypicalMultiprocessors - 12;
+  }
+
+  // A block takes all its columns at once if it can, so that one wait for its inputs ends them all.
+  FewRowsTile tile_of_stage() {
+    constexpr int kMostPackets = 16;
+    constexpr int kMostGroups = 4;
+    builder_.set("kWalks", true);
+    const int each = divide_up(column_groups(), blocks_for_stage(kMostGroups));
+    const int groups = divide_up(each, divide_up(each, kMostGroups));
+    builder_.launch.blocks =
+        min(divide_up(column_groups(), groups), Size::symbol(kMultiprocessors, 1));
+    // Two 16-bit results that are stored together are exchanged in one word.
+    const bool stores_halves = packet_lanes(epilogue_, variable::kColumn, true) == 8;
+    const bool fits = column_packets() * groups <= kMostPackets;
+    return {rows_in_a_block(rows_), groups, fits ? column_packets() : kMostPackets / groups / 4 * 4,
+            dividing_width(columns_, stores_halves ? 2 * sides() : sides())};
+  }
+
+  template <FewRowsTile (MatmulScheduler::*choose)()>
+  int few_rows() {
+    const bool tensor_cores = has_tensor_cores(draft_.target, dtype_);
+    if (tensor_cores) builder_.kernel.tier = Tier::mma;
+    builder_.kernel.threads = 32 * kFewRowsWarps;
+    add_prologue(builder_.kernel.threads / rows_in_a_block(rows_));
+    builder_.pass_buffer(draft_.buffer_of(weight()), false, columns_ * depth_, "weights");
+    const FewRowsTile tile = (this->*choose)();
+    builder_.set("Operand", dtype_);
+    builder_.set("Weight", graph_[weight()].type.dtype);
+    builder_.set("kTensorCores", tensor_cores);
+    builder_.set("kMaxRows", tile.rows);
+    builder_.set("kGroups", tile.groups);
+    builder_.set("kPackets", tile.packets);
+    builder_.kernel.shared_bytes =
+        static_cast<int>(few_rows_shared_bytes(tile.rows, depth_in(dtype_), tile.groups));
+    builder_.kernel.schedule =
+        fmt::format("few rows, {} columns a block{}", 8 * tile.groups, tensor_cores ? ", mma" : "");
+    return tile.width;
+  }
+
+  // The matmul at its typical sizes, with an epilogue that takes `width` columns at once.
+  MatmulWork work_of(int width) const {
+    return {draft_.target,
+            draft_.tiles.multiprocessors,
+            draft_.typical(matrices_),
+            draft_.typical(rows_),
+            draft_.typical(columns_),
+            draft_.typical(depth_),
+            deals() ? loads_of(width) : EpilogueLoads{width},
+            reduces() ? kPartColumns : 1,
+            static_cast<int>(group_.kept.size())};
+  }
+
+  Tile choose_tile(int width) {
+    const MatmulWork work = work_of(width);
+    return draft_.tiles.choose(graph_[matmul_].name, work.sizes(), rank_tiles(work));
+  }
+
+  // What codegen/kernels/matmul/tile_epilogue.cuh asks for. Returns the number of tiles, or of
+  // pairs.
+  Size set_tiles(const Tile& tile, int width) {
+    const MatmulWork work = work_of(width);
+    builder_.set("Operand", dtype_);
+    builder_.set("kTileRows", tile.rows);
+    builder_.set("kTileColumns", tile.columns);
+    builder_.set("kStages", tile.stages);
+    builder_.set("kFetchAhead", fetch_ahead(work, tile));
+    builder_.set_size("matrices", matrices_);
+    builder_.kernel.shared_bytes = shared_bytes(work, tile);
+    builder_.kernel.schedule = fmt::format(
+        "{} {}x{}{}{}, {} stages", name_of(builder_.kernel.tier), tile.rows, tile.columns,
+        tile.ping_pong ? " ping-pong" : "", tile.pairs ? " in pairs" : "", tile.stages);
+    if (tile.splits > 1) builder_.kernel.schedule += fmt::format(", split {} ways", tile.splits);
+    return matrices_ * ceil_div(rows_, tile.rows * tile.blocks()) *
+           ceil_div(columns_, tile.columns);
+  }
+
+  int mma() {
+    pass_rows(builder_, left_, "left");
+    pass_rows(builder_, right_, "right");
+    const int width = deals() ? dividing_width(columns_, packet_width()) : 2;
+    const Tile tile = choose_tile(width);
+    builder_.set("kTileDepth", stage_depth(work_of(width), tile));
+    builder_.kernel.threads = 128;
+    builder_.kernel.blocks_per_multiprocessor = 2;
+    builder_.launch.blocks = set_tiles(tile, width);
+    return width;
+  }
+
+  // Deals the right operand's rows out as tile_epilogue.cuh describes: shared memory gets the first
+  // pair of every run of `width`, then the second pair of every run, and so on.
+  TensorMapArgument dealing_map(const Strided& right, int width, const Tile& tile) {
+    const Size row_bytes = right.row_stride * 2;
+    return {draft_.buffer_of(right.source),
+            {depth_, 2, floor_div(columns_, width), width / 2},
+            {row_bytes, row_bytes * width, row_bytes * 2},
+            {64, 2, tile.columns / width, width / 2 / tile.blocks()}};
+  }
+
+  int wgmma() {
+    const Strided left = add_start_function(builder_, left_, "left");
+    const Strided right = add_start_function(builder_, right_, "right");
+    int width = deals() ? dividing_width(columns_, right.start == 0 ? packet_width() : 2) : 2;
+    const Tile tile = choose_tile(width);
+    width = dividing_width(tile.columns / 4, width);
+    builder_.pass_tensor_map(matrix_map(builder_, left_, left, tile.rows),
+                             matrices_ * rows_ * depth_, "left_map");
+    builder_.pass_tensor_map(
+        width > 2 ? dealing_map(right, width, tile)
+                  : matrix_map(builder_, right_, right, tile.columns / tile.blocks()),
+        matrices_ * columns_ * depth_, "right_map");
+
+    builder_.set("kRightIsWeight", graph_[right.source].op == Op::weight);
+    builder_.set("kPingPong", tile.ping_pong);
+    builder_.set("kPairs", tile.pairs);
+    builder_.kernel.in_pairs = tile.pairs;
+    builder_.kernel.threads = 384;
+    const Size resident = floor_div(Size::symbol(kMultiprocessors, 1), tile.blocks());
+    builder_.launch.blocks = tile.blocks() * min(set_tiles(tile, width), max(resident, 1));
+    return width;
+  }
+
+ private:
+  ProgramDraft& draft_;
+  KernelBuilder& builder_;
+  const Graph& graph_;
+  const Group& group_;
+  NodeId matmul_;
+  Operand left_;
+  Operand right_;
+  DType dtype_;
+  Size matrices_;
+  Size rows_;
+  Size columns_;
+  Size depth_;
+  Function epilogue_;
+};
+
+template <int (MatmulScheduler::*configure)()>
+ScheduledKernel schedule_matmul(KernelBuilder& builder, const Group& group) {
+  return MatmulScheduler(builder, group).run(configure);
+}
+
+// Whether rows can be read 16 bytes at a time.
+bool has_packets(const Problem& matmul) {
+  return is_float(matmul.dtype) && provably_multiple(matmul.depth, matmul.per_packet()) &&
+         provably_le(1, matmul.depth);
+}
+
+template <bool is_stage>
+bool suits_few_rows(const Problem& matmul) {
+  return matmul.multiplies_by_weight && has_packets(matmul) &&
+         has_few_rows(matmul.rows, {matmul.dtype, {matmul.depth, matmul.columns}}, matmul.target,
+                      matmul.typical, is_stage);
+}
+
+bool suits_tensor_cores(const Problem& matmul) {
+  return is_half(matmul.dtype) && has_packets(matmul);
+}
+
+constexpr Template plain_matmul(Template::Form form, int depth_per_round_trip) {
+  return {.kind = "matmul",
+          .file = "matmul_plain.cuh",
+          .function = "matmul_plain",
+          .form = form,
+          .schedule = schedule_matmul<&MatmulScheduler::plain>,
+          .applies = [](const Problem&) { return true; },
+          .serial_size = "depth",
+          .per_round_trip = depth_per_round_trip};
+}
+
+}  // namespace
+
+std::span<const Template> matmul_launches() {
+  static constexpr Template kAll[] = {
+      {.kind = "matmul",
+       .file = "matmul_few_rows.cuh",
+       .function = "matmul_few_rows",
+       .schedule = schedule_matmul<&MatmulScheduler::few_rows<&MatmulScheduler::tile_of_launch>>,
+       .applies = suits_few_rows<false>,
+       .takes_prologue = true},
+      {.kind = "matmul",
+       .file = "matmul_wgmma.cuh",
+       .function = "matmul_wgmma",
+       .tier = Tier::wgmma,
+       .schedule = schedule_matmul<&MatmulScheduler::wgmma>,
+       .applies = suits_tensor_cores,
+       .operand_alignment = 16},
+      {.kind = "matmul",
+       .file = "matmul_mma.cuh",
+       .function = "matmul_mma",
+       .tier = Tier::mma,
+       .schedule = schedule_matmul<&MatmulScheduler::mma>,
+       .applies = suits_tensor_cores,
+       .operand_alignment = 16},
+      plain_matmul(Template::Form::launch, 16)};
+  return kAll;
+}
+
+std::span<const Template> matmul_stages() {
+  static constexpr Template kAll[] = {
+      {.kind = "matmul",
+       .file = "stage_matmul.cuh",
+       .function = "few_rows_stage",
+       .form = Template::Form::stage,
+       .schedule = schedule_matmul<&MatmulScheduler::few_rows<&MatmulScheduler::tile_of_stage>>,
+       .applies = suits_few_rows<true>,
+       .takes_prologue = true,
+       .streams_weights = true},
+      plain_matmul(Template::Form::tasks, 8)};
+  return kAll;
+}
+
+}  // namespace tinyfuse

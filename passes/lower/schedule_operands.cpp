@@ -1,0 +1,131 @@
+// What matmul and attention schedules share: their epilogues, and operands that are read in place.
+#include <algorithm>
+
+#include "passes/fusion/reduce_in_tiles.h"
+#include "passes/lower/function_builder.h"
+#include "passes/lower/schedule.h"
+#include "passes/lower/vectorise.h"
+
+namespace tinyfuse {
+namespace {
+
+Size matrix_variable(const Graph& graph, const Operand& operand) {
+  return Size::index(variable::kMatrix, element_count(operand.batch_shape(graph)));
+}
+
+// Rounding to 16 bits hides a small error. A step, such as a comparison, could magnify it.
+bool hides_small_errors(const Instruction& instruction) {
+  if (instruction.code == Opcode::store) return is_half(instruction.dtype);
+  if (instruction.code == Opcode::cast) return is_float(instruction.dtype);
+  return instruction.code != Opcode::pointwise ||
+         (is_float(instruction.dtype) && instruction.function != Pointwise::floor &&
+          instruction.function != Pointwise::mod);
+}
+
+}  // namespace
+
+Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand& result) {
+  const Graph& graph = kernel.graph;
+  FunctionBuilder finish(kernel, "finish", Function::Form::epilogue,
+                         {variable::kMatrix, variable::kRow, variable::kColumn},
+                         element_count(group.domain));
+  finish.take_kept(group.kept);
+  // It is built in the variables that fusion reasoned in, so that what was proved there shows here.
+  finish.compute_group(group, identity_index(group.domain));
+  Function function = finish.finish();
+  const Size columns = floor_div(result.columns(graph), group.paired ? 2 : 1);
+  const Index at = result.index(graph, matrix_variable(graph, result),
+                                Size::index(variable::kRow, result.rows(graph)),
+                                Size::index(variable::kColumn, columns));
+  for (Instruction& instruction : function.body) {
+    instruction.index = apply_map(instruction.index, at);
+    instruction.guard = apply_map(instruction.guard, at);
+  }
+  function.approximate =
+      std::all_of(function.body.begin(), function.body.end(), hides_small_errors);
+  return function;
+}
+
+void add_epilogue(KernelBuilder& kernel, Function epilogue, const Group& group, const Size& columns,
+                  int width) {
+  const int sides = group.paired ? 2 : 1;
+  vectorise(epilogue, variable::kColumn, floor_div(columns, sides), width / sides);
+  // The template counts columns, where a paired function has counted pairs.
+  const Substitution counted{
+      {variable::kColumn, floor_div(Size::index(variable::kColumn, columns, width), sides)}};
+  for (Instruction& instruction : epilogue.body) {
+    instruction.index = substitute(instruction.index, counted);
+    instruction.guard = substitute(instruction.guard, counted);
+    if (instruction.code == Opcode::argument)
+      instruction.index = instruction.index + sides * Size::index(variable::kLane, epilogue.width);
+  }
+  kernel.set("kWidth", width);
+  kernel.kernel.functions.push_back(std::move(epilogue));
+}
+
+void add_row_values(KernelBuilder& kernel, const Group& group) {
+  constexpr int kQuad = 4;
+  const Group& rows = kernel.draft.fusion.groups[group.prologue];
+  FunctionBuilder summarise(kernel, "summarise", Function::Form::row, {variable::kRow},
+                            element_count(rows.domain));
+  summarise.compute_group(rows, point_in_row(rows));
+  summarise.keep(group.kept);
+  kernel.set("kRowValues", static_cast<int>(group.kept.size()));
+  kernel.kernel.functions.push_back(
+      finish_row_function(kernel, summarise.finish(), rows.domain.back(), kQuad));
+}
+
+Function build_part_epilogue(KernelBuilder& kernel, const Group& group) {
+  const Group& rows = kernel.draft.fusion.groups[group.epilogue];
+  FunctionBuilder reduce(kernel, "reduce", Function::Form::row,
+                         {variable::kRow, variable::kPart, variable::kInside},
+                         element_count(rows.domain));
+  reduce.compute_group(group, sum_in_part(rows, kernel.graph[group.members[0]]));
+  reduce.compute_group(rows, point_in_part(rows));
+  Function function = reduce.finish();
+  function.columns = kPartColumns;
+  for (Instruction& instruction : function.body) {
+    if (instruction.code == Opcode::store)
+      instruction.guard.push_back(Size::index(variable::kInside, 2) - 1);
+  }
+  return function;
+}
+
+void add_part_epilogue(KernelBuilder& kernel, Function epilogue, int team, int width) {
+  vectorise(epilogue, variable::kColumn, kPartColumns, width);
+  epilogue.fast_exp = kernel.kernel.tier != Tier::plain;  // its sums are of 16-bit operands
+  epilogue.steps = kPartColumns / (team * width);
+  kernel.set("kWidth", width);
+  kernel.set("kPart", kPartColumns);
+  kernel.kernel.functions.push_back(std::move(epilogue));
+}
+
+Strided add_start_function(KernelBuilder& kernel, const Operand& operand, const std::string& name) {
+  const Strided& strided = kernel.draft.choices.places.at(operand);
+  const Graph& graph = kernel.graph;
+  FunctionBuilder start(kernel, name + "_start", Function::Form::scalar, {variable::kMatrix},
+                        element_count(operand.batch_shape(graph)));
+  const Element first{operand.node, operand.index(graph, matrix_variable(graph, operand), 0, 0)};
+  kernel.kernel.functions.push_back(start.finish_with(start.offset(first, strided.source)));
+  return strided;
+}
+
+Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::string& name) {
+  Strided strided = add_start_function(kernel, operand, name);
+  kernel.set_size(name + "_stride", strided.row_stride);
+  kernel.pass_buffer(kernel.draft.buffer_of(strided.source), false,
+                     element_count(kernel.graph[operand.node].shape()), name + "_rows");
+  return strided;
+}
+
+TensorMapArgument matrix_map(KernelBuilder& kernel, const Operand& operand, const Strided& strided,
+                             int tile_rows) {
+  const Graph& graph = kernel.graph;
+  const Size starts = ceil_div(element_count(graph[strided.source].shape()), 8);
+  return {kernel.draft.buffer_of(strided.source),
+          {operand.columns(graph), operand.rows(graph), starts},
+          {strided.row_stride * 2, 16},
+          {64, tile_rows, 1}};
+}
+
+}  // namespace tinyfuse

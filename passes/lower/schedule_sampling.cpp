@@ -1,0 +1,59 @@
+// The schedule of the kernel that picks the next token.
+#include "ir/eval/sampling.h"
+#include "passes/lower/schedule.h"
+#include "support/format.h"
+#include "support/names.h"
+
+namespace tinyfuse {
+
+const Template kSample{"sample", "sample.cuh", "sample_next"};
+const Template kSampleStage{"sample", "stage_sample.cuh", "sample_stage", Template::Form::stage};
+
+ScheduledKernel schedule_sampling(KernelBuilder& builder, const Size& appended, int64_t capacity) {
+  constexpr int kShortlistBytes = 3600;
+  ProgramDraft& draft = builder.draft;
+  const NodeId logits = builder.graph.outputs[0].node;
+  const TensorType& type = builder.graph[logits].type;
+  const Size& batch = type.shape[0];
+  const auto pass = [&](const char* name, Storage storage, const Shape& shape,
+                        DType dtype = DType::i32) {
+    const bool writes = std::string_view(name) != step::kSampling;
+    builder.pass_buffer(draft.add_buffer({name, storage, {dtype, shape}}), writes, batch, name);
+  };
+  builder.pass_buffer(draft.buffer_of(logits), false, element_count(type.shape), "logits");
+  if (!builder.is_stage()) pass(step::kSampling, Storage::input, {batch, kSamplingWords});
+  pass(step::kLengths, Storage::input, {batch});
+  pass(step::kNext, Storage::output, {batch});
+  pass(step::kHistory, Storage::output, {batch, capacity + 1}, DType::i64);
+  pass(step::kSeen, Storage::input, {batch, type.shape[2]}, DType::boolean);
+  pass(step::kPenalised, Storage::output, {batch, type.shape[2]}, DType::f32);
+
+  builder.kernel.threads = 1024;
+  builder.kernel.schedule = "a block a row";
+  if (builder.is_stage()) {
+    pass("likeliest", Storage::arena, {batch, 2, kMostResidentBlocks, 2});
+    pass("totals", Storage::arena, {batch, 2, kMostResidentBlocks}, DType::f32);
+    constexpr int kShares = 4;
+    builder.set("kShares", kShares);
+    pass("found", Storage::arena, {batch, kShares, kStageThreads});
+    pass("drawn", Storage::arena, {batch, 2});
+    builder.set_size("rows", batch);
+    builder.kernel.threads = kStageThreads;
+    builder.kernel.schedule = "each block's likeliest token";
+  }
+  builder.kernel.shared_bytes = kTeamSlotBytes + kShortlistBytes + 4 * builder.kernel.threads + 256;
+  builder.set_size("vocabulary", type.shape[2]);
+  builder.set_size("capacity", capacity);
+  builder.set_size("appended", appended);
+  builder.launch.blocks = batch;
+  builder.launch.flops = element_count(type.shape);
+  builder.launch.ops = {"sample"};
+  builder.launch.boundary = "It compares all of a row's logits, which many blocks make.";
+  ScheduledKernel result = builder.finish("sample", to_string(type));
+  const std::string& scores = builder.graph[logits].name;
+  result.launch.nodes = {
+      {"next token", {"sample"}, fmt::format("sample({})", without_layer(scores)), {scores}}};
+  return result;
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,15 @@
+// Split-K: the pass that gives a matmul of few tiles more blocks.
+#pragma once
+
+#include "ir/bind.h"
+#include "ir/plan/target.h"
+#include "passes/lower/tiles.h"
+
+namespace tinyfuse {
+
+// Makes such a matmul a batch of matmuls over parts of K, and a sum.
+// `typical` binds every symbol.
+Graph split_depth(const Graph& graph, const Target& target, const Bindings& typical,
+                  TileChooser& tiles);
+
+}  // namespace tinyfuse

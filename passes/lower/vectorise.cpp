@@ -1,0 +1,79 @@
+// The variable becomes a multiple of the width plus a lane. Simplification then shows, for each
+// address, whether the lanes are neighbours.
+#include "passes/lower/vectorise.h"
+
+#include <algorithm>
+
+#include "passes/graph/queries.h"
+
+namespace tinyfuse {
+namespace {
+
+bool mentions(const Instruction& instruction, const std::string& variable) {
+  return depends_on(instruction.index, variable) || depends_on(instruction.guard, variable);
+}
+
+bool is_access(const Instruction& instruction) {
+  return instruction.code == Opcode::load || instruction.code == Opcode::store;
+}
+
+}  // namespace
+
+int packet_lanes(const Function& function, const std::string& variable, bool stores_only) {
+  int widest = 2;
+  for (const Instruction& instruction : function.body) {
+    const bool counts = stores_only ? instruction.code == Opcode::store : is_access(instruction);
+    if (counts && depends_on(instruction.index, variable))
+      widest = std::max(widest, size_of(instruction.dtype));
+  }
+  return 16 / widest;
+}
+
+int dividing_width(const Size& extent, int most) {
+  while (!provably_multiple(extent, most)) most /= 2;
+  return most;
+}
+
+void vectorise(Function& function, const std::string& variable, const Size& extent, int width) {
+  function.width = width;
+  const Substitution lanes{
+      {variable, Size::index(variable, extent, width) + Size::index(variable::kLane, width)}};
+  const Substitution first_lane{{variable::kLane, 0}};
+  const auto dependencies = dependencies_of(function.body);
+  for (size_t id = 0; id < function.body.size(); ++id) {
+    Instruction& instruction = function.body[id];
+    instruction.index = substitute(instruction.index, lanes);
+    for (Size& condition : instruction.guard) {
+      condition = substitute(condition, lanes);
+      // A condition that changes sign only between vectors needs only the first lane.
+      if (!depends_on(floor_div(condition, width), variable::kLane))
+        condition = substitute(condition, first_lane);
+    }
+    std::erase_if(instruction.guard,
+                  [](const Size& condition) { return provably_le(0, condition); });
+    if (instruction.code == Opcode::reduce) continue;
+
+    const bool is_sum = instruction.code == Opcode::argument || instruction.code == Opcode::result;
+    const bool by_lane = mentions(instruction, variable::kLane) || (is_sum && width > 1);
+    instruction.varies = by_lane                                     ? Varies::by_lane
+                         : is_sum || mentions(instruction, variable) ? Varies::by_vector
+                                                                     : Varies::never;
+    bool address_by_lane = false;
+    for (const ValueId read : dependencies[id]) {
+      const Instruction& source = function.body[read];
+      instruction.varies = std::max(instruction.varies, source.varies);
+      address_by_lane =
+          address_by_lane || (source.code == Opcode::lookup && source.varies == Varies::by_lane);
+    }
+    if (!is_access(instruction) || address_by_lane ||
+        stride_of(instruction.index, variable::kLane) != Size(1))
+      continue;
+    Instruction whole = instruction;
+    whole.index = substitute(instruction.index, first_lane);
+    whole.whole_vector = true;
+    if (provably_multiple(whole.index, width) && !mentions(whole, variable::kLane))
+      instruction = std::move(whole);
+  }
+}
+
+}  // namespace tinyfuse

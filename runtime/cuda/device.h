@@ -1,0 +1,171 @@
+// Owners of the driver's objects. Each keeps its context alive, and may be used from any thread.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ir/plan/plan.h"
+#include "runtime/cuda/driver.h"
+#include "tinyfuse/error.h"
+
+namespace tinyfuse {
+
+// A GPU's primary context, which other CUDA code in the process shares. Copies share it too.
+class Device {
+ public:
+  explicit Device(const Gpu& gpu);
+
+  const Gpu& gpu() const { return gpu_; }
+  const Driver& enter() const;  // makes the context this thread's, ready for driver calls
+  size_t free_bytes() const;
+  bool can_reach(cuda::Address address) const;  // from a kernel
+
+  // Calls `destroy` on the handle, in this context, when the last copy of the result goes.
+  std::shared_ptr<void> own(cuda::Handle handle, cuda::Status (*destroy)(cuda::Handle)) const;
+
+ private:
+  Gpu gpu_;
+  std::shared_ptr<void> context_;
+};
+
+// Gives the thread its context back at the end of a call from other CUDA code, which may be working
+// on another GPU.
+class CallersContext {
+ public:
+  CallersContext() { driver().context_get(&context_); }
+  CallersContext(const CallersContext&) = delete;
+  CallersContext& operator=(const CallersContext&) = delete;
+  ~CallersContext() { driver().context_set(context_); }
+
+ private:
+  cuda::Handle context_ = nullptr;
+};
+
+// Lets this thread allocate, load and free while a stream is being captured, by this thread or by
+// another. Otherwise the driver refuses the call, and the capture is lost.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
+
+ private:
+  int mode_ = cuda::kCaptureRelaxed;
+};
+
+// `purpose` completes "N MB are needed for", and `way_out` is a sentence.
+struct OutOfMemory : Error {
+  OutOfMemory(const Device& device, size_t bytes, std::string_view purpose,
+              std::string_view way_out);
+};
+
+inline constexpr std::string_view kAskForLess =
+    "Lower --max-batch, --max-context or the size of the input.";
+
+// Uninitialised device memory. Even no bytes have an address.
+class DeviceMemory {
+ public:
+  DeviceMemory() = default;
+  // The last two are for an OutOfMemory.
+  DeviceMemory(const Device& device, size_t bytes, std::string_view purpose,
+               std::string_view way_out = kAskForLess);
+
+  cuda::Address address() const { return reinterpret_cast<cuda::Address>(memory_.get()); }
+  size_t bytes() const { return bytes_; }
+
+ private:
+  std::shared_ptr<void> memory_;
+  size_t bytes_ = 0;
+};
+
+// 32-bit words of host memory that kernels can write while the host watches them.
+class SharedWords {
+ public:
+  SharedWords(const Device& device, size_t count);
+
+  cuda::Address address() const { return address_; }
+  int32_t load(size_t index) const;
+  void store(size_t index, int32_t value) const;
+  // The words at 2 * index and after it, at once.
+  int64_t load_pair(size_t index) const;
+  void store_pair(size_t index, int64_t value) const;
+
+ private:
+  std::shared_ptr<void> memory_;
+  cuda::Address address_ = 0;
+};
+
+// A kernel that is ready to launch.
+class LoadedKernel {
+ public:
+  LoadedKernel(const Device& device, const KernelCode& kernel, const std::string& cubin);
+  // From the cubin that `sibling` came from.
+  LoadedKernel(const Device& device, const KernelCode& kernel, const LoadedKernel& sibling);
+
+  cuda::Handle handle() const { return function_; }
+
+ private:
+  void find_function(const Device& device, const KernelCode& kernel);
+
+  std::shared_ptr<void> module_;
+  cuda::Handle function_ = nullptr;
+};
+
+// Launches that were recorded once, to be replayed as one.
+struct CudaGraph {
+  std::shared_ptr<void> executable;
+};
+
+class Stream;
+
+// A mark in a stream's work, which the host can wait for.
+class Event {
+ public:
+  explicit Event(const Device& device, bool is_timed = false);
+
+  void record(const Stream& stream) const;
+  void synchronize() const;  // throws an Error if the work before it has failed
+  double microseconds_since(const Event& earlier) const;
+
+ private:
+  Device device_;
+  std::shared_ptr<void> event_;
+};
+
+// A queue of work. Host memory that is given to a copy must last until the next `synchronize`.
+class Stream {
+ public:
+  explicit Stream(const Device& device);
+  Stream(Device device, cuda::Handle callers);  // which stays the caller's; null is the default one
+
+  const Device& device() const { return device_; }
+  cuda::Handle handle() const { return stream_.get(); }
+
+  void upload(cuda::Address to, const void* from, size_t bytes) const;
+  void download(void* to, cuda::Address from, size_t bytes) const;
+  void zero(cuda::Address address, size_t bytes) const;
+  void replay(const CudaGraph& graph) const;
+
+  // These two throw an Error if queued work has failed.
+  void synchronize() const;
+  bool is_idle() const;
+  bool is_captured() const;  // whether its work is being recorded, and not run
+
+  // Records what `enqueue` launches on this stream, and runs none of it.
+  CudaGraph capture(const std::function<void()>& enqueue) const;
+  // Runs what `enqueue` launches, and gives the GPU's time for it in microseconds.
+  double time(const std::function<void()>& enqueue) const;
+  // The same for enqueue(0) up to enqueue(count - 1), with no wait between them.
+  std::vector<double> time_each(size_t count, const std::function<void(size_t)>& enqueue) const;
+
+ private:
+  Device device_;
+  std::shared_ptr<void> stream_;
+};
+
+}  // namespace tinyfuse

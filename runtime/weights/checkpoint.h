@@ -1,0 +1,38 @@
+// Finding weights in a checkpoint: one safetensors file, or shards with an index.
+#pragma once
+
+#include "runtime/weights/safetensors.h"
+
+namespace tinyfuse {
+
+inline constexpr const char* kWeightsFile = "model.safetensors";
+inline constexpr const char* kShardIndexFile = "model.safetensors.index.json";
+
+bool is_shard_index(const Path& path);  // by its name
+
+// Judged by name alone, since the hub's cache fills a folder with links to files outside it.
+bool is_inside_folder(const std::string& relative);
+
+// The file that holds each tensor, by a model.safetensors.index.json. None is outside its folder.
+std::map<std::string, std::string> read_shard_index(const Path& path);
+
+// Safe to use from several threads at once.
+class Checkpoint {
+ public:
+  // A file, or a folder with model.safetensors or model.safetensors.index.json.
+  explicit Checkpoint(const Path& path);
+
+  // The first of `names` that is there. Throws an Error if none is, or if it does not fit `type`.
+  const StoredTensor& find(const std::vector<std::string>& names, const TensorType& type) const;
+  const StoredTensor* find_if_present(const std::string& name) const;
+
+  const Path& path() const { return path_; }
+  const StoredTensors& tensors() const { return tensors_; }
+
+ private:
+  Path path_;  // the file, or the index of the shards
+  StoredTensors tensors_;
+  std::map<std::string, std::string> stored_as_;  // by the other names of shared tensors
+};
+
+}  // namespace tinyfuse

@@ -1,0 +1,41 @@
+// The map and rows templates, and the names in them.
+#include "tests/codegen/kernels/beside_oracle.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+TEST_CASE("a norm neither overflows in f16 nor cancels when the mean is large") {
+  const auto norm = [](const char* type) {
+    return graph_text(input("x", "3, 520", type),
+                      node("y", "layer_norm", "`x`, 1, 0", "`eps`: 1e-5"));
+  };
+  check_graph(norm("f16"), {}, DType::f16, [](Tensors& inputs) {
+    inputs["x"] = random_floats("x", DType::f16, {3, 520}, 0, 3000);
+  });
+  check_graph(norm("f32"), {}, DType::f16, [](Tensors& inputs) {
+    inputs["x"] = random_floats("x", DType::f32, {3, 520}, 3000, 1);
+  });
+}
+
+TEST_CASE("each size of team, on long rows and down columns") {
+  for (const char* shape : {"2, 3001", "1, 40000"}) {
+    check_graph(graph_text(input("x", shape), node("y", "log_softmax", "`x`")), {}, DType::f32);
+    check_graph(graph_text(input("x", shape), node("y", "argmax", "`x`")), {}, DType::f32);
+  }
+  check_graph(graph_text(input("x", "17, 8500"), node("y", "softmax", "`x`", "`axis`: 0")), {},
+              DType::f32);
+}
+
+TEST_CASE("names from a graph stay text") {
+  const std::string name = R"(*/ }\n#error \\)";
+  check_graph(
+      graph_text(
+          input(name, "`int`, `row`") + ", " + input("lane", "`row`") + ", " + input("1", "`row`"),
+          node("float", "add", "`" + name + "`, `lane`") + ", " +
+              node("größe", "mul", "`float`, `1`") + ", " + node("load", "softmax", "`größe`") +
+              ", " + node("y", "mul", "`load`, `float`")),
+      {{"int", 3}, {"row", 40}}, DType::f32);
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing

@@ -1,0 +1,136 @@
+// Each matmul template at the edges of its tiles.
+#include "tests/codegen/kernels/beside_oracle.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+// y = gelu(x @ w + bias) + residual. Kernels are chosen for `most_rows` rows, which past 1,024 are
+// copies of that many.
+std::string linear(int most_rows, int columns, int depth, DType dtype) {
+  const std::string type(name_of(dtype));
+  return graph_text(
+      input("x", fmt::format("`copies`, `rows`, {}", depth), type) + ", " +
+          input("residual", fmt::format("`copies`, `rows`, {}", columns), type),
+      node("product", "matmul", "`x`, `w`") + ", " + node("biased", "add", "`product`, `bias`") +
+          ", " + node("hidden", "gelu", "`biased`", "`approximate`: true") + ", " +
+          node("y", "add", "`hidden`, `residual`"),
+      fmt::format(
+          "`symbols`: {{`rows`: {{`min`: 1, `max`: {}}}, `copies`: {{`min`: 1, `max`: {}}}}}, "
+          "`weights`: {{{}, {}}}",
+          std::min(most_rows, 1024), (most_rows + 1023) / 1024,
+          input("w", fmt::format("{}, {}", depth, columns), type),
+          input("bias", std::to_string(columns), type)));
+}
+
+Bindings rows(int count) { return {{"copies", 1}, {"rows", count}}; }
+
+TEST_CASE("a few rows by a weight") {
+  for (const DType dtype : {DType::f16, DType::bf16, DType::f32}) {
+    const auto reached = check_graph(linear(8, 45, 296, dtype), rows(5), dtype);
+    CHECK(reached.contains("matmul_few_rows"));
+    CHECK(reached.contains("mma") == (is_half(dtype) && require_gpu().capability >= 80));
+  }
+  check_graph(linear(1, 9, 6400, DType::f32), rows(1),
+              DType::f32);  // several rounds of depth
+  check_graph(linear(8, 8741, 32, DType::f16), rows(8),
+              DType::f16);  // blocks walk the columns
+}
+
+TEST_CASE("every width and kind of wgmma tile, with more steps than stages and ragged edges") {
+  if (!is_hopper()) return;
+  for (const char* tile : {"128x192,ping-pong", "128x128,ping-pong", "64x64,ping-pong", "128x192",
+                           "128x128", "128x64", "64x32,ping-pong,stages=2", "256x96", "128x144",
+                           "128x160", "128x224,stages=3", "64x256,ping-pong"})
+    check_tile(linear(8192, 352, 840, DType::f16), rows(259), Tier::wgmma, tile);
+  check_tile(graph_text(input("x", "`rows`, 584", "f16") + ", " + input("w", "584, 400", "f16"),
+                        node("y", "matmul", "`x`, `w`")),
+             rows(259), Tier::wgmma, "128x192,ping-pong");
+  for (const int columns : {1002, 77})
+    check_graph(linear(300, columns, 72, DType::bf16), rows(261), DType::bf16);
+}
+
+TEST_CASE("pairs of blocks share a right operand, also where one of them has no rows") {
+  if (!is_hopper()) return;
+  for (const char* tile : {"128x192,ping-pong,pairs", "128x144,pairs,stages=2", "256x32,pairs"})
+    check_tile(linear(8192, 360, 456, DType::f16), rows(259), Tier::wgmma, tile);
+  check_tile(linear(8192, 202, 256, DType::f16), rows(300), Tier::wgmma, "64x64,ping-pong,pairs");
+  check_tile(linear(300, 88, 256, DType::f16), rows(261), Tier::wgmma, "128x64,pairs,split=2");
+}
+
+TEST_CASE("rows of odd length are stored whole from each kind of tile") {
+  if (!is_hopper()) return;
+  for (const char* tile : {"128x192,ping-pong", "256x64", "128x144", "128x96,pairs"})
+    check_tile(linear(8192, 211, 72, DType::f16), rows(259), Tier::wgmma, tile);
+}
+
+TEST_CASE("each tile of mma, with more steps than stages and with ragged edges") {
+  if (require_gpu().capability < 80) return;
+  for (const auto& [columns, tile] : {std::pair{77, "64x64"},
+                                      {1002, "64x128,stages=2"},
+                                      {328, "128x64,stages=3"},
+                                      {328, "128x128"}})
+    check_tile(linear(300, columns, 328, DType::f16), rows(259), Tier::mma, tile);
+}
+
+TEST_CASE("a depth that is split, and one that is padded") {
+  if (require_gpu().capability < 80) return;
+  for (const Target& target : targets_of(require_gpu())) {
+    if (target.tier != Tier::plain)
+      check_tile(linear(300, 88, 384, DType::f16), rows(261), target.tier, "split=3");
+  }
+  CHECK(check_graph(linear(300, 77, 77, DType::f16), rows(261), DType::f16).contains("matmul_mma"));
+}
+
+TEST_CASE("a norm that feeds a few-row matmul is still there for its other readers") {
+  const std::string weights = "`weights`: {" + input("w", "16, 16") + "}";
+  const std::string product = node("normed", "rms_norm", "`x`, 1", "`eps`: 1e-6") + ", " +
+                              node("product", "matmul", "`normed`, `w`") + ", ";
+  for (const char* reader : {"add", "concat"}) {
+    const auto reached =
+        check_graph(graph_text(input("x", "2, 16"),
+                               product + node("y", reader, "`product`, `normed`"), weights),
+                    {}, DType::f32);
+    CHECK(reached.contains("matmul_few_rows"));
+  }
+}
+
+TEST_CASE("operands that are read in place keep their own strides") {
+  const std::string nodes = node("left", "slice", "`a`", "`axis`: 1, `start`: 8, `stop`: 32") +
+                            ", " + node("rows", "slice", "`b`", "`axis`: 1, `stop`: 24") + ", " +
+                            node("right", "transpose", "`rows`") + ", " +
+                            node("y", "matmul", "`left`, `right`");
+  const auto reached = check_graph(
+      graph_text(input("a", "20, 40", "f16") + ", " + input("b", "18, 56", "f16"), nodes), {},
+      DType::f16);
+  CHECK_FALSE(reached.contains("map_elements"));
+}
+
+TEST_CASE("a view may be read in place by one matmul, and copied for the next") {
+  const std::string nodes = node("t", "transpose", "`x`") + ", " + node("a", "matmul", "`x`, `t`") +
+                            ", " + node("b", "matmul", "`t`, `x`") + ", " +
+                            node("y", "add", "`a`, `b`");
+  check_graph(graph_text(input("x", "24, 24", "f16"), nodes), {}, DType::f16);
+}
+
+TEST_CASE("a short input to a small model is shared between blocks of few rows") {
+  for (const int columns : {45, 600}) {
+    const auto reached = check_graph(linear(100, columns, 296, DType::f16), rows(37), DType::f16);
+    CHECK(reached.contains("matmul_few_rows") == (require_gpu().capability >= 80));
+  }
+}
+
+TEST_CASE("a gate and what it gates meet in the epilogue of every template") {
+  for (const auto& [most_rows, count] : {std::pair{1, 1}, {8, 3}, {100, 19}, {9000, 270}}) {
+    const std::string text = graph_text(
+        input("x", "`rows`, 72", "f16"),
+        node("gate", "matmul", "`x`, `a`") + ", " + node("up", "matmul", "`x`, `b`") + ", " +
+            node("open", "silu", "`gate`") + ", " + node("y", "mul", "`open`, `up`"),
+        fmt::format("`symbols`: {{`rows`: {{`min`: 1, `max`: {}}}}}, `weights`: {{{}, {}}}",
+                    most_rows, input("a", "72, 104", "f16"), input("b", "72, 104", "f16")));
+    CHECK(compile(read(text), {}).plan.programs.back().launches.size() == 1);
+    check_graph(text, rows(count), DType::f16);
+  }
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing

@@ -1,0 +1,192 @@
+// The persistent kernel: beside the oracle, beside the launches, and when things go wrong.
+#include <algorithm>
+#include <cstring>
+
+#include "engine/load/build.h"
+#include "engine/weights/weights.h"
+#include "ir/eval/compare.h"
+#include "tests/codegen/kernels/checking.h"
+#include "tests/codegen/kernels/running.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+using Ints = std::vector<int32_t>;
+using Settings = std::map<std::string, std::string>;
+
+bool has_persistent() { return require_gpu().capability == 90; }
+
+Options gpt2(DType dtype, Settings settings = {}, int64_t max_batch = 1) {
+  settings.insert({{"n_layer", "2"},
+                   {"n_embd", "32"},
+                   {"n_head", "2"},
+                   {"vocab_size", "301"},
+                   {"n_positions", "200"}});
+  return {.weights = "random", .dtype = dtype, .max_batch = max_batch, .settings = settings};
+}
+
+// A plan that a test may change before it is loaded.
+struct Compiled {
+  explicit Compiled(const Options& options)
+      : source(resolve_source(TINYFUSE_SOURCE_DIR "/models/gpt2.json", options)),
+        plan(build(source, compile_options(source, options, require_gpu())).plan) {}
+
+  Launch& persistent_launch(const std::string& name = "persistent decode") {
+    return std::ranges::find(plan.programs, name, &Program::name)->launches[0];
+  }
+
+  GpuInstance load(DecodeMode schedule) {
+    const Preload steps{{Role::prefill, Role::decode}};
+    return GpuInstance(
+        std::make_shared<LoadedPlan>(plan, require_gpu(), steps,
+                                     prepare_weights(plan, open_weights(source)), build_cubins),
+        [this](const std::string& note) { notes.push_back(note); }, schedule);
+  }
+
+  Source source;
+  Plan plan;
+  std::vector<std::string> notes;
+};
+
+Ints generate(Instance& model, int64_t count, const Sampling& sampling = {}, size_t wanted = 999) {
+  Ints tokens;
+  model.reset();
+  model.generate(Ints{5, 6, 7}, count, sampling, [&](const Token& token) {
+    tokens.push_back(token.id);
+    return tokens.size() < wanted;
+  });
+  return tokens;
+}
+
+bool same_bits(const Tensor& a, const Tensor& b) {
+  return std::memcmp(a.data.get(), b.data.get(), a.bytes()) == 0;
+}
+
+TEST_CASE("both schedules make the same text over several launches, and the same bits again") {
+  if (!has_persistent()) return;
+  Compiled compiled(gpt2(DType::f32, {{"n_layer", "1"}}));
+  GpuInstance persistent = compiled.load(DecodeMode::persistent);
+  GpuInstance launches = compiled.load(DecodeMode::launches);
+  for (const Sampling& sampling : {Sampling{}, Sampling{1.0F, 0.9F, 20, 1, 7}, Sampling{2.0F},
+                                   Sampling{.repetition_penalty = 2}}) {
+    const Ints tokens = generate(persistent, 40, sampling);
+    const Tensor logits = persistent.last_logits(1);
+    CHECK(tokens.size() == 40);
+    CHECK(tokens == generate(launches, 40, sampling));
+    CHECK(compare(logits, launches.last_logits(1)).error < 1e-5);
+    // A text that is stopped early leaves nothing behind.
+    CHECK(generate(persistent, 40, sampling, 3) == Ints(tokens.begin(), tokens.begin() + 3));
+    CHECK(generate(persistent, 40, sampling) == tokens);
+    CHECK(same_bits(persistent.last_logits(1), logits));
+  }
+}
+
+TEST_CASE("an id out of range is an error in each kind of call, and the text goes on after it") {
+  if (!has_persistent()) return;
+  Compiled compiled(gpt2(DType::f32, {{"n_layer", "1"}}));
+  const auto row = [](const Ints& ids) { return make_ids(ids, {1, std::ssize(ids)}); };
+  const auto refuses = [](const std::function<void()>& call) {
+    CHECK(contains(error_of(call), "node \"words\" (gather): "));
+  };
+  for (const DecodeMode schedule : {DecodeMode::persistent, DecodeMode::launches}) {
+    GpuInstance model = compiled.load(schedule);
+    const Ints text = generate(model, 2);
+    refuses([&] { model.generate(Ints{5, 301}, 2, {}, [](const Token&) { return true; }); });
+    CHECK(generate(model, 2) == text);
+
+    model.append(row({5, 6}));
+    const Tensor expected = model.append(row({7}));
+    model.reset();
+    model.append(row({5, 6}));
+    refuses([&] { model.append(row({301})); });
+    refuses([&] { model.append(row({7, -302})); });
+    CHECK(same_bits(model.append(row({7})), expected));
+  }
+}
+
+TEST_CASE("a long context is split between blocks, at each size of head") {
+  if (!has_persistent()) return;
+  for (const auto& [width, context] :
+       {std::pair(64, 530), std::pair(128, 270), std::pair(160, 130)}) {
+    const Settings one_head = {{"n_layer", "1"},
+                               {"n_head", "1"},
+                               {"n_embd", std::to_string(width)},
+                               {"n_positions", std::to_string(context)}};
+    Compiled compiled(gpt2(DType::f16, one_head));
+    Ints ids(context);
+    for (int i = 0; i < context; ++i) ids[i] = i * 7 % 301;
+    const Tensor expected = compiled.load(DecodeMode::launches).append(make_ids(ids, {1, context}));
+    for (const DecodeMode schedule : {DecodeMode::persistent, DecodeMode::launches}) {
+      GpuInstance model = compiled.load(schedule);
+      model.append(make_ids(std::span(ids).first(context - 2), {1, context - 2}));
+      model.append(make_ids({&ids[context - 2], 1}, {1, 1}));
+      CHECK(compare(model.append(make_ids({&ids.back(), 1}, {1, 1})), expected).error < 2e-3);
+    }
+  }
+}
+
+TEST_CASE("weights that are deeper than a round and wider than the ring stream through it") {
+  const Settings large = {{"n_layer", "1"}, {"n_inner", "4408"}, {"vocab_size", "1003"}};
+  const auto programs =
+      check("models/gpt2.json", gpt2(DType::f16, large, 8), {{"tokens", 1}, {"batch", 8}});
+  CHECK(programs.contains("persistent decode to batch 8") == has_persistent());
+}
+
+TEST_CASE("any step can be persistent: odd sizes, unfused ops, and other spellings") {
+  const Bindings step = {{"tokens", 1}, {"batch", 2}};
+  const auto passes = [&](const std::string& path, const Options& options) {
+    return check(path, options, step).contains("persistent decode to batch 2") == has_persistent();
+  };
+  CHECK(passes("models/gpt2.json", gpt2(DType::f16, {{"n_embd", "18"}}, 2)));
+  Options unfused = gpt2(DType::f32, {{"n_layer", "1"}}, 2);
+  unfused.disabled = {"fuse"};
+  CHECK(passes("models/gpt2.json", unfused));
+  for (Settings spelled : {Settings{{"positions", "alibi"}, {"merge_rows", "true"}},
+                           Settings{{"merge_heads", "true"}, {"kv_heads", "2"}}}) {
+    spelled["layers"] = "1";
+    CHECK(passes("tests/passes/language_model.json", {.max_batch = 2, .settings = spelled}));
+  }
+}
+
+TEST_CASE("a stuck stage ends in an error, and the model still works") {
+  if (!has_persistent()) return;
+  Compiled compiled(gpt2(DType::f32, {}, 2));
+  const Tensor ids = make_ids(Ints{1, 2}, {2, 1});
+  const Tensor expected = compiled.load(DecodeMode::persistent).append(ids);
+
+  // One stage sends its result astray, to where the same stage of the next layer sends its own.
+  Launch& launch = compiled.persistent_launch();
+  const auto named = [&](const char* name) {
+    return std::ranges::find(launch.stages, name, &Launch::name);
+  };
+  for (Argument& argument : named("h.0.mlp.up")->arguments) {
+    int& buffer = std::get<BufferArgument>(argument).buffer;
+    if (buffer == named("h.0.mlp.up")->writes[0]) buffer = named("h.1.mlp.up")->writes[0];
+  }
+  // The simulator would report a deadlock before the kernel's usual patience ran out.
+  std::string& source = compiled.plan.kernels[launch.kernel].source;
+  source.replace(source.find("100000"), 6, "320");
+
+  GpuInstance model = compiled.load(DecodeMode::persistent);
+  Ints tokens;
+  const auto keep = [&](const Token& token) { return tokens.emplace_back(token.id) >= 0; };
+  CHECK(contains(error_of([&] { model.generate(Ints{5, 6}, 9, {}, keep); }), "gave up waiting"));
+  CHECK(tokens.size() == 1);  // the prefill's
+  CHECK(same_bits(model.append(ids), expected));
+}
+
+TEST_CASE("a grid that cannot be co-resident falls back to launches, unless it was asked for") {
+  if (!has_persistent()) return;
+  Compiled compiled(gpt2(DType::f32));
+  GpuInstance launches = compiled.load(DecodeMode::launches);
+  compiled.persistent_launch().blocks = 2 * Size::symbol(kMultiprocessors, 1);
+  GpuInstance automatic = compiled.load(DecodeMode::automatic);
+  CHECK(generate(automatic, 6) == generate(launches, 6));
+  REQUIRE(compiled.notes.size() == 1);
+  CHECK(contains(compiled.notes[0], "cannot hold"));
+  GpuInstance forced = compiled.load(DecodeMode::persistent);
+  CHECK(contains(error_of([&] { generate(forced, 6); }), "--schedule launches"));
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing

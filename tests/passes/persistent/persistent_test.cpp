@@ -1,0 +1,85 @@
+// What the compiler makes of a decode step: its two schedules, and its choice between them.
+#include <algorithm>
+
+#include "codegen/cuda.h"
+#include "ir/plan/plan_json.h"
+#include "ir/plan/select_program.h"
+#include "passes/graph/graph_passes.h"
+#include "tests/passes/graphs.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+const Program& step_of(const Plan& plan, int64_t batch = 1) {
+  return plan.programs[select_step(plan, {{step::kBatch, batch}, {step::kTokens, 1}}, 0).program];
+}
+
+int count_stages(const Plan& plan, const std::string& kind) {
+  const Launch& launch = step_of(plan).launches.at(0);
+  return static_cast<int>(std::ranges::count_if(launch.stages, [&](const Launch& stage) {
+    return plan.kernels[launch.kernel].bodies[stage.kernel].kind == kind;
+  }));
+}
+
+TEST_CASE("a step is one launch, whose code does not grow with the layers") {
+  const auto lines_of = [](int layers) {
+    Compilation compiled = compile(small_gpt2({{"n_layer", std::to_string(layers)}}), {});
+    print_kernels(compiled.plan, compiled.kernels);
+    const Program& step = step_of(compiled.plan);
+    REQUIRE(step.launches.size() == 1);
+    CHECK(count_stages(compiled.plan, "matmul") == 4 * layers + 1);
+    CHECK(count_stages(compiled.plan, "barrier") == 1);
+    return std::ranges::count(compiled.plan.kernels[step.launches[0].kernel].source, '\n');
+  };
+  CHECK(lines_of(3) == lines_of(30));
+}
+
+TEST_CASE("no two exchanged values share a word") {
+  const Plan plan = compile(small_gpt2(), {.max_batch = 8}).plan;
+  const Program& step = step_of(plan, 8);
+  int64_t end = kBufferAlignment;
+  for (const Buffer& buffer : step.buffers) {
+    if (buffer.storage != Storage::exchange) continue;
+    CHECK(evaluate(buffer.offset, step.typical) >= end);
+    end = evaluate(buffer.offset + element_count(buffer.type.shape) * (8 / buffer.per_word),
+                   step.typical);
+  }
+  CHECK(end > kBufferAlignment);
+  CHECK(end <= evaluate(step.exchange_bytes, step.typical));
+}
+
+TEST_CASE("a plan keeps both schedules, in its JSON too, and says why it prefers one") {
+  Plan plan = plan_from_json(plan_to_json(compile(small_gpt2(), {.max_batch = 9}).plan)).value();
+  CHECK(step_of(plan).schedule == DecodeMode::persistent);
+  CHECK(count_stages(plan, "sample") == 1);
+  CHECK(contains(step_of(plan).reason, "predicted"));
+  CHECK(step_of(plan, 8).schedule == DecodeMode::persistent);
+  set_schedule(plan, DecodeMode::launches);
+  CHECK(step_of(plan, 8).schedule == DecodeMode::launches);
+  set_schedule(plan, DecodeMode::persistent);
+  CHECK(step_of(plan, 9).schedule == DecodeMode::launches);
+  CHECK(contains(step_of(plan, 9).reason, "at most 8 rows"));
+}
+
+TEST_CASE("launches are preferred where stages would be slow") {
+  // In f32, a depth that is no multiple of 8 takes the plain matmul, which polls badly.
+  const Graph graph = small_gpt2({{"n_inner", "3001"}});
+  CompileOptions options{.dtype = DType::f32};
+  CHECK(step_of(compile(graph, options).plan).schedule == DecodeMode::launches);
+  options.schedule = DecodeMode::persistent;
+  CHECK(step_of(compile(graph, options).plan).schedule == DecodeMode::persistent);
+}
+
+TEST_CASE("a persistent kernel that cannot be had is refused with the reason") {
+  const auto refusal = [](const Graph& graph, CompileOptions options) {
+    options.schedule = DecodeMode::persistent;
+    return error_of([&] { compile(graph, options); });
+  };
+  CHECK(contains(refusal(small_gpt2(), {.target = make_target("sm_86")}), "wgmma tier"));
+  CHECK(contains(refusal(small_gpt2(), {.disabled = {"cache"}}), "no KV cache"));
+  CHECK(contains(refusal(small_gpt2({{"n_inner", "110000"}}), {}), "shared memory"));
+  CHECK(contains(refusal(graph_of("input x f32 8; y = sin x;"), {}), "language model"));
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing
