@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(tinyfuse VERSION 0.1.0 LANGUAGES CXX)
 
 option(TINYFUSE_TESTS "Build the tests" ON)
+option(TINYFUSE_UNITY "Compile each folder as one file. Without it, a rebuild after a small change is faster." ON)
 set(TINYFUSE_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
 set(CMAKE_CXX_STANDARD 20)

@@ -1,7 +1,10 @@
 find_package(CLI11 REQUIRED)
 
-add_library(tinyfuse_cli STATIC command_line.cpp commands.cpp console.cpp summaries.cpp)
-target_link_libraries(tinyfuse_cli PUBLIC tinyfuse_engine PRIVATE CLI11::CLI11)
+tinyfuse_library(cli tinyfuse_engine)
+target_link_libraries(tinyfuse_cli PRIVATE CLI11::CLI11)
+get_target_property(sources tinyfuse_cli SOURCES)
+list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
+set_target_properties(tinyfuse_cli PROPERTIES SOURCES "${sources}")
 target_compile_definitions(tinyfuse_cli PUBLIC TINYFUSE_VERSION="${PROJECT_VERSION}")
 # CLI11 is slow to optimise, and parsing runs once.
 set_source_files_properties(command_line.cpp PROPERTIES COMPILE_OPTIONS -O0)

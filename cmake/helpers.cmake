@@ -1,9 +1,25 @@
 # The functions that each folder's CMakeLists.txt is written in.
 
-# tinyfuse_library(NAME DEPENDENCIES...): this folder's sources as the library tinyfuse_NAME.
+# Adds this folder's sources to TARGET, with those of each subfolder that has no CMakeLists.txt.
+# Under TINYFUSE_UNITY a folder is compiled as one file, which parses and optimises the standard
+# library once for all its sources.
+function(tinyfuse_sources target)
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp */*.cpp)
+  foreach(source ${sources})
+    cmake_path(GET source PARENT_PATH folder)
+    if(folder STREQUAL CMAKE_CURRENT_SOURCE_DIR OR NOT EXISTS ${folder}/CMakeLists.txt)
+      cmake_path(GET folder FILENAME group)
+      target_sources(${target} PRIVATE ${source})
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+    endif()
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${TINYFUSE_UNITY} UNITY_BUILD_MODE GROUP)
+endfunction()
+
+# tinyfuse_library(NAME DEPENDENCIES...): those sources as the library tinyfuse_NAME.
 function(tinyfuse_library name)
-  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-  add_library(tinyfuse_${name} STATIC ${sources})
+  add_library(tinyfuse_${name} STATIC)
+  tinyfuse_sources(tinyfuse_${name})
   target_include_directories(tinyfuse_${name} PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(tinyfuse_${name} PUBLIC ${ARGN})
 endfunction()
@@ -25,8 +41,8 @@ endfunction()
 
 # tinyfuse_test_program(NAME DEPENDENCIES...): this folder's doctest sources as build/tests/NAME_tests.
 function(tinyfuse_test_program name)
-  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-  add_executable(${name}_tests ${sources})
+  add_executable(${name}_tests)
+  tinyfuse_sources(${name}_tests)
   target_link_libraries(${name}_tests PRIVATE tinyfuse_test_main ${ARGN})
   target_compile_options(${name}_tests PRIVATE -O0)
   if(tinyfuse_engine IN_LIST ARGN)

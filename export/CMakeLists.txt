@@ -4,10 +4,10 @@ tinyfuse_embed(tinyfuse_export project_templates ${CMAKE_CURRENT_SOURCE_DIR}/tem
 # only what templates/fmt.h has.
 tinyfuse_embed(tinyfuse_export runtime_sources ${PROJECT_SOURCE_DIR}
   export/exported_model.* export/plan_text.*
-  runtime/cuda/cuda_abi.h runtime/device.* runtime/driver.* runtime/executor.* runtime/forward_caller.*
-  runtime/launcher.* runtime/library.* runtime/loaded_plan.* runtime/stepper.*
-  ir/bind.h ir/card.* ir/dtype.* ir/graph.h ir/plan/plan.h ir/pointwise.h ir/sampling.* ir/select_program.* ir/shape.*
-  ir/size* ir/target.* ir/tensor.h
+  runtime/cuda/cuda_abi.h runtime/cuda/device.* runtime/cuda/driver.* runtime/cuda/library.*
+  runtime/executor.* runtime/forward_caller.* runtime/launcher.* runtime/loaded_plan.* runtime/stepper.*
+  ir/bind.h ir/dtype.* ir/graph.h ir/pointwise.h ir/shape.* ir/tensor.h ir/eval/sampling.* ir/size/*
+  ir/plan/card.* ir/plan/plan.h ir/plan/select_program.* ir/plan/target.*
   support/error.h support/files.* support/format.h support/input_file.* support/interruption.*
   support/parallel.* support/work.h
   include/tinyfuse/error.h include/tinyfuse/types.h LICENSE)

@@ -1,1 +1,3 @@
 tinyfuse_tests(ir tinyfuse_ir)
+add_subdirectory(eval)
+add_subdirectory(read)
