@@ -14,7 +14,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr int64_t kMostRows = 128;  // of a batch, unless --max-batch says otherwise
+constexpr int64_t kMostWindows = 128;  // of a batch, unless --max-batch says otherwise
 
 }  // namespace
 
@@ -74,7 +74,7 @@ Scoring score_passages(const Source& source, const Options& options,
   }
   const Clock::duration tokenizing = Clock::now() - start;
 
-  const int64_t rows = std::min(std::ssize(windows), kMostRows);
+  const int64_t rows = std::min(std::ssize(windows), kMostWindows);
   const Replicas replicas = open_replicas(source, with_batch_up_to(options, source, rows),
                                           {.run = false, .generate = false, .score = true});
   if (source.plan && rows > 1 && language.max_batch == 1) options.note(kOneRowNote);

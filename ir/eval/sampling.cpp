@@ -10,7 +10,7 @@
 namespace tinyfuse {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kFloatInfinity = std::numeric_limits<float>::infinity();
 constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
 
 // The finaliser of splitmix64.
@@ -22,7 +22,7 @@ uint64_t mix(uint64_t x) {
 
 // The smallest logit that is kept.
 float threshold(std::vector<float> logits, float largest, const Sampling& settings) {
-  float smallest = -kInfinity;
+  float smallest = -kFloatInfinity;
   if (settings.top_k > 0 && settings.top_k < logits.size()) {
     const auto kth = logits.begin() + settings.top_k - 1;
     std::nth_element(logits.begin(), kth, logits.end(), std::greater<>());
@@ -76,7 +76,7 @@ std::vector<float> penalise(std::span<const float> logits, std::span<const uint8
 }
 
 float log_probability(std::span<const float> logits, int32_t token) {
-  float largest = -kInfinity;
+  float largest = -kFloatInfinity;
   for (const float logit : logits) largest = std::fmax(largest, logit);
   double mass = 0;
   for (const float logit : logits) mass += std::exp(logit - largest);
@@ -86,13 +86,13 @@ float log_probability(std::span<const float> logits, int32_t token) {
 int32_t sample_token(std::span<const float> logits, const Sampling& settings, int32_t position) {
   std::vector<float> clean(logits.begin(), logits.end());
   std::ranges::replace_if(
-      clean, [](float logit) { return std::isnan(logit); }, -kInfinity);
+      clean, [](float logit) { return std::isnan(logit); }, -kFloatInfinity);
   const auto largest = std::ranges::max_element(clean);
   auto chosen = static_cast<int32_t>(largest - clean.begin());
   if (clean.empty() || settings.temperature <= 0 || std::isinf(*largest)) return chosen;
 
   const float smallest = threshold(clean, *largest, settings);
-  float best = -kInfinity;
+  float best = -kFloatInfinity;
   for (int32_t token = 0; token < clean.size(); ++token) {
     if (clean[token] < smallest) continue;
     const float score =

@@ -16,8 +16,6 @@
 namespace tinyfuse::reader {
 namespace {
 
-using enum Pointwise;
-
 std::optional<std::string> text_named(const std::string& name, const Lookup& lookup) {
   try {
     const Value value = lookup(name);
@@ -50,7 +48,7 @@ DType shared_dtype(const Call& call, std::span<const Operand> operands) {
 
 // A pointwise op with broadcasting.
 NodeId combine(const Call& call, Pointwise function, const std::vector<Operand>& operands) {
-  const size_t conditions = function == where ? 1 : 0;
+  const size_t conditions = function == Pointwise::where ? 1 : 0;
   if (conditions == 1 && shared_dtype(call, std::span(operands).first(1)) != DType::boolean) {
     fail("the condition must be bool, but {}. Compare it or cast it.", call.describe(operands[0]));
   }
@@ -108,7 +106,7 @@ struct Math {
   }
   Operand mean(const Operand& x, int axis) const {
     const Size count = call.shape_of(x.node)[axis];
-    return (*this)(div, reduce(Reduction::sum, x, axis), number_operand(count));
+    return (*this)(Pointwise::div, reduce(Reduction::sum, x, axis), number_operand(count));
   }
 };
 
@@ -156,10 +154,12 @@ NodeId lower_softmax(const Call& call) {
   const Math math{call};
   const Operand x = math.input(0);
   const int axis = call.axis(-1, math.rank(x));
-  const Operand shifted = math(sub, x, math.keep(math.reduce(Reduction::max, x, axis), axis));
-  const Operand e = math(exp, shifted);
+  const Operand shifted =
+      math(Pointwise::sub, x, math.keep(math.reduce(Reduction::max, x, axis), axis));
+  const Operand e = math(Pointwise::exp, shifted);
   const Operand total = math.keep(math.reduce(Reduction::sum, e, axis), axis);
-  return math.result(logarithm ? math(sub, shifted, math(log, total)) : math(div, e, total));
+  return math.result(logarithm ? math(Pointwise::sub, shifted, math(Pointwise::log, total))
+                               : math(Pointwise::div, e, total));
 }
 
 template <bool centred>
@@ -171,11 +171,13 @@ NodeId lower_norm(const Call& call) {
   Operand x = math.input(0);
   const int axis = checked_axis(-1, math.rank(x));
   // The variance is taken after centring: a difference of squares cancels when the mean is large.
-  if (centred) x = math(sub, x, math.keep(math.mean(x, axis), axis));
-  const Operand variance = math.keep(math.mean(math(mul, x, x), axis), axis);
-  const Operand normal = math(mul, x, math(rsqrt, math(add, variance, number_operand(eps))));
-  const Operand scaled = math(mul, normal, math.input(1));
-  return math.result(centred ? math(add, scaled, math.input(2)) : scaled);
+  if (centred) x = math(Pointwise::sub, x, math.keep(math.mean(x, axis), axis));
+  const Operand variance = math.keep(math.mean(math(Pointwise::mul, x, x), axis), axis);
+  const Operand normal =
+      math(Pointwise::mul, x,
+           math(Pointwise::rsqrt, math(Pointwise::add, variance, number_operand(eps))));
+  const Operand scaled = math(Pointwise::mul, normal, math.input(1));
+  return math.result(centred ? math(Pointwise::add, scaled, math.input(2)) : scaled);
 }
 
 NodeId lower_gelu(const Call& call) {
@@ -183,14 +185,16 @@ NodeId lower_gelu(const Call& call) {
   const Operand x = math.input(0);
   Operand curve;
   if (call.flag("approximate")) {
-    const Operand cube = math(mul, math(mul, x, x), x);
-    const Operand inner = math(add, x, math(mul, number_operand(0.044715), cube));
-    curve = math(tanh, math(mul, number_operand(std::sqrt(2 / std::numbers::pi)), inner));
+    const Operand cube = math(Pointwise::mul, math(Pointwise::mul, x, x), x);
+    const Operand inner =
+        math(Pointwise::add, x, math(Pointwise::mul, number_operand(0.044715), cube));
+    curve = math(Pointwise::tanh,
+                 math(Pointwise::mul, number_operand(std::sqrt(2 / std::numbers::pi)), inner));
   } else {
-    curve = math(erf, math(mul, x, number_operand(1 / std::numbers::sqrt2)));
+    curve = math(Pointwise::erf, math(Pointwise::mul, x, number_operand(1 / std::numbers::sqrt2)));
   }
-  const Operand half = math(mul, number_operand(0.5), x);
-  return math.result(math(mul, half, math(add, number_operand(1.0), curve)));
+  const Operand half = math(Pointwise::mul, number_operand(0.5), x);
+  return math.result(math(Pointwise::mul, half, math(Pointwise::add, number_operand(1.0), curve)));
 }
 
 struct CoreOp {

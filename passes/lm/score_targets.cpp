@@ -9,8 +9,6 @@
 namespace tinyfuse {
 namespace {
 
-using enum Pointwise;
-
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // x[batch, scored, vocabulary] as [batch, scored, parts, part], filled up with -inf.
@@ -34,7 +32,8 @@ NodeId along_last(Builder& out, Reduction reduction, NodeId x) {
 }
 
 NodeId weights_against(Builder& out, NodeId x, NodeId top) {
-  return out.pointwise(exp, {out.pointwise(sub, {x, spread_like(out, top, x)})});
+  return out.pointwise(Pointwise::exp,
+                       {out.pointwise(Pointwise::sub, {x, spread_like(out, top, x)})});
 }
 
 }  // namespace
@@ -60,23 +59,27 @@ Graph score_targets(const Graph& graph, int64_t part) {
   out.source_op = "gather";
   const Shape parts = out[tops].shape();
   const NodeId starts = out.index(identity_index(parts)[2] * part, {DType::i32, parts});
-  const NodeId wanted = out.pointwise(sub, {spread_like(out, targets, tops), starts});
+  const NodeId wanted = out.pointwise(Pointwise::sub, {spread_like(out, targets, tops), starts});
   const NodeId columns = out.index(identity_index(type.shape)[3], {DType::i32, type.shape});
-  const NodeId is_target = out.pointwise(eq, {columns, spread_like(out, wanted, logits)});
-  const NodeId found = along_last(
-      out, Reduction::sum, out.pointwise(where, {is_target, logits, out.constant(0.0, type)}));
+  const NodeId is_target =
+      out.pointwise(Pointwise::eq, {columns, spread_like(out, wanted, logits)});
+  const NodeId found =
+      along_last(out, Reduction::sum,
+                 out.pointwise(Pointwise::where, {is_target, logits, out.constant(0.0, type)}));
 
   out.name = scoring::kLogprob;
   out.source_op = "log_softmax";
   const NodeId top = along_last(out, Reduction::max, tops);
-  const NodeId total = along_last(out, Reduction::sum,
-                                  out.pointwise(mul, {totals, weights_against(out, tops, top)}));
+  const NodeId total =
+      along_last(out, Reduction::sum,
+                 out.pointwise(Pointwise::mul, {totals, weights_against(out, tops, top)}));
   const NodeId target = along_last(out, Reduction::sum, found);
-  const NodeId logprob =
-      out.pointwise(sub, {out.pointwise(sub, {target, top}), out.pointwise(log, {total})});
+  const NodeId logprob = out.pointwise(
+      Pointwise::sub,
+      {out.pointwise(Pointwise::sub, {target, top}), out.pointwise(Pointwise::log, {total})});
   out.name = scoring::kGreedy;
   out.source_op = "eq";
-  const NodeId greedy = out.pointwise(eq, {target, top});
+  const NodeId greedy = out.pointwise(Pointwise::eq, {target, top});
   out.graph.outputs = {{scoring::kLogprob, logprob}, {scoring::kGreedy, greedy}};
   return simplify(std::move(out.graph));
 }

@@ -17,8 +17,6 @@
 namespace tinyfuse::fuzz {
 namespace {
 
-using enum Pointwise;
-
 constexpr double kUlp = 0x1p-23;  // of f32, relative
 constexpr double kMargin = 8;     // how many errors a value must lie from a jump or a pole
 // Arithmetic stays under this: f16 does not overflow, and no element hides the others' errors.
@@ -132,6 +130,7 @@ void estimate_pointwise(const PointwiseInfo& info, const std::vector<Value>& ope
     data.push_back(spread(operand.data, y.data.shape));
     errors.push_back(spread(operand.error, y.data.shape));
   }
+  using enum Pointwise;
   const bool selects = std::set{neg, abs, floor, relu, min, max, where}.contains(info.op);
   for (int64_t i = 0; i < y.error.count(); ++i) {
     std::array<double, 3> x{};

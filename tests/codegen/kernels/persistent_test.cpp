@@ -16,7 +16,7 @@ using Settings = std::map<std::string, std::string>;
 
 bool has_persistent() { return require_gpu().capability == 90; }
 
-Options gpt2(DType dtype, Settings settings = {}, int64_t max_batch = 1) {
+Options persistent_gpt2(DType dtype, Settings settings = {}, int64_t max_batch = 1) {
   settings.insert({{"n_layer", "2"},
                    {"n_embd", "32"},
                    {"n_head", "2"},
@@ -64,7 +64,7 @@ bool same_bits(const Tensor& a, const Tensor& b) {
 
 TEST_CASE("both schedules make the same text over several launches, and the same bits again") {
   if (!has_persistent()) return;
-  Compiled compiled(gpt2(DType::f32, {{"n_layer", "1"}}));
+  Compiled compiled(persistent_gpt2(DType::f32, {{"n_layer", "1"}}));
   GpuInstance persistent = compiled.load(DecodeMode::persistent);
   GpuInstance launches = compiled.load(DecodeMode::launches);
   for (const Sampling& sampling : {Sampling{}, Sampling{1.0F, 0.9F, 20, 1, 7}, Sampling{2.0F},
@@ -83,7 +83,7 @@ TEST_CASE("both schedules make the same text over several launches, and the same
 
 TEST_CASE("an id out of range is an error in each kind of call, and the text goes on after it") {
   if (!has_persistent()) return;
-  Compiled compiled(gpt2(DType::f32, {{"n_layer", "1"}}));
+  Compiled compiled(persistent_gpt2(DType::f32, {{"n_layer", "1"}}));
   const auto row = [](const Ints& ids) { return make_ids(ids, {1, std::ssize(ids)}); };
   const auto refuses = [](const std::function<void()>& call) {
     CHECK(contains(error_of(call), "node \"words\" (gather): "));
@@ -112,7 +112,7 @@ TEST_CASE("a long context is split between blocks, at each size of head") {
                                {"n_head", "1"},
                                {"n_embd", std::to_string(width)},
                                {"n_positions", std::to_string(context)}};
-    Compiled compiled(gpt2(DType::f16, one_head));
+    Compiled compiled(persistent_gpt2(DType::f16, one_head));
     Ints ids(context);
     for (int i = 0; i < context; ++i) ids[i] = i * 7 % 301;
     const Tensor expected = compiled.load(DecodeMode::launches).append(make_ids(ids, {1, context}));
@@ -128,7 +128,7 @@ TEST_CASE("a long context is split between blocks, at each size of head") {
 TEST_CASE("weights that are deeper than a round and wider than the ring stream through it") {
   const Settings large = {{"n_layer", "1"}, {"n_inner", "4408"}, {"vocab_size", "1003"}};
   const auto programs =
-      check("models/gpt2.json", gpt2(DType::f16, large, 8), {{"tokens", 1}, {"batch", 8}});
+      check("models/gpt2.json", persistent_gpt2(DType::f16, large, 8), {{"tokens", 1}, {"batch", 8}});
   CHECK(programs.contains("persistent decode to batch 8") == has_persistent());
 }
 
@@ -137,8 +137,8 @@ TEST_CASE("any step can be persistent: odd sizes, unfused ops, and other spellin
   const auto passes = [&](const std::string& path, const Options& options) {
     return check(path, options, step).contains("persistent decode to batch 2") == has_persistent();
   };
-  CHECK(passes("models/gpt2.json", gpt2(DType::f16, {{"n_embd", "18"}}, 2)));
-  Options unfused = gpt2(DType::f32, {{"n_layer", "1"}}, 2);
+  CHECK(passes("models/gpt2.json", persistent_gpt2(DType::f16, {{"n_embd", "18"}}, 2)));
+  Options unfused = persistent_gpt2(DType::f32, {{"n_layer", "1"}}, 2);
   unfused.disabled = {"fuse"};
   CHECK(passes("models/gpt2.json", unfused));
   for (Settings spelled : {Settings{{"positions", "alibi"}, {"merge_rows", "true"}},
@@ -150,7 +150,7 @@ TEST_CASE("any step can be persistent: odd sizes, unfused ops, and other spellin
 
 TEST_CASE("a stuck stage ends in an error, and the model still works") {
   if (!has_persistent()) return;
-  Compiled compiled(gpt2(DType::f32, {}, 2));
+  Compiled compiled(persistent_gpt2(DType::f32, {}, 2));
   const Tensor ids = make_ids(Ints{1, 2}, {2, 1});
   const Tensor expected = compiled.load(DecodeMode::persistent).append(ids);
 
@@ -177,7 +177,7 @@ TEST_CASE("a stuck stage ends in an error, and the model still works") {
 
 TEST_CASE("a grid that cannot be co-resident falls back to launches, unless it was asked for") {
   if (!has_persistent()) return;
-  Compiled compiled(gpt2(DType::f32));
+  Compiled compiled(persistent_gpt2(DType::f32));
   GpuInstance launches = compiled.load(DecodeMode::launches);
   compiled.persistent_launch().blocks = 2 * Size::symbol(kMultiprocessors, 1);
   GpuInstance automatic = compiled.load(DecodeMode::automatic);

@@ -34,7 +34,7 @@ void check_path(const std::string& nodes, const std::string& in_template, int64_
   }
 }
 
-std::string attention(const std::string& logits) {
+std::string attention_of(const std::string& logits) {
   return node("s", "matmul", "`x`, {`op`: `transpose`, `in`: [`x`]}") + ", " + logits + ", " +
          node("y", "matmul", "{`op`: `softmax`, `in`: [`l`]}, `x`");
 }
@@ -52,7 +52,7 @@ TEST_CASE("a position out of range is an error in each kind of kernel") {
                   "{`op`: `cast`, `in`: [`x`], `dtype`: `f32`}"),
              "matmul_plain");
   check_path(node("y", "add", "{`op`: `matmul`, `in`: [`x`, `x`]}, `g`"), "matmul");
-  check_path(attention(node("l", "add", "`s`, `g`")), "attention");
+  check_path(attention_of(node("l", "add", "`s`, `g`")), "attention");
 }
 
 TEST_CASE("a position out of range is an error even if its element is never used") {
@@ -75,7 +75,7 @@ TEST_CASE("a position out of range is an error in a tile that attention skips") 
           input("at", "136, 136", "i32"),
       node("g", "gather", "`table`, `at`") + ", " + node("j", "iota", "", "`size`: 136") + ", " +
           node("causal", "le", "`j`, {`op`: `reshape`, `in`: [`j`], `shape`: [136, 1]}") + ", " +
-          attention(node("l", "where", "`causal`, {`op`: `add`, `in`: [`s`, `g`]}, `-inf`"))));
+          attention_of(node("l", "where", "`causal`, {`op`: `add`, `in`: [`s`, `g`]}, `-inf`"))));
   const Gpu gpu = require_gpu();
   const Tensors inputs = random_inputs(graph, {});
   GpuInstance model = load_on(gpu, graph, {.target = targets_of(gpu)[0]});

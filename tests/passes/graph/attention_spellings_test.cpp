@@ -33,7 +33,7 @@ const std::string kPositions = R"(
     i = reshape from_query | `shape`: [1, 1, `n`, 1];
     ahead = sub j i;  causal = le j i;  zero = cast 0 | `dtype`: `ELEMENT`;)";
 
-const std::string kScores = "kt = transpose k | `perm`: [0, 1, 3, 2];  s = matmul q kt;";
+const std::string kPlainScores = "kt = transpose k | `perm`: [0, 1, 3, 2];  s = matmul q kt;";
 const std::string kMix = "p = softmax l;  y = matmul p v;";
 
 // Core ATen multiplies only batches of matrices, so the batch and the heads share an axis.
@@ -219,7 +219,7 @@ TEST_CASE("spelling: Q and K in f32, and the weights cast back to meet V") {
 TEST_CASE("spelling: masks of positions, with unequal lengths") {
   const auto check = [](const std::string& keep, const std::string& keys, const std::string& band) {
     check_fuses(
-        {kInputs, kScores + keep + "t = mul s 0.35;  l = where keep t -inf;" + kMix, keys, band});
+        {kInputs, kPlainScores + keep + "t = mul s 0.35;  l = where keep t -inf;" + kMix, keys, band});
   };
   check("keep = ge i 0;", "m", "..");
   check("keep = le j i;", "m", "..0");
@@ -231,7 +231,7 @@ TEST_CASE("spelling: masks of positions, with unequal lengths") {
 
 TEST_CASE("spelling: a finite fill is a band only if each query provably has a key") {
   const std::string statements =
-      kScores + "keep = le ahead KEYS-n;  t = mul s 0.35;  l = where keep t LOWEST;" + kMix;
+      kPlainScores + "keep = le ahead KEYS-n;  t = mul s 0.35;  l = where keep t LOWEST;" + kMix;
   check_fuses({kInputs, statements, "n+5", "..5"});
   check_fuses({kInputs, statements, "m", ".."});
 }
@@ -246,7 +246,7 @@ TEST_CASE("spelling: a constant scale anywhere costs no launch") {
 }
 
 TEST_CASE("spelling: the softmax written out") {
-  const std::string powers = kScores + R"(
+  const std::string powers = kPlainScores + R"(
       t = mul s 0.35;  l = where causal t -inf;  top = reduce_max l | `keepdims`: true;
       d = sub l top;  e = exp d;  sum = reduce_sum e | `keepdims`: true;)";
   for (const char* rest :
@@ -257,7 +257,7 @@ TEST_CASE("spelling: the softmax written out") {
 }
 
 TEST_CASE("spelling: guards against a fully masked row") {
-  const std::string weights = kScores + kGivenBools + "l = add s mask;  p = softmax l;";
+  const std::string weights = kPlainScores + kGivenBools + "l = add s mask;  p = softmax l;";
   for (const char* guard :
        {"e = eq -inf l;  all = reduce_min e | `keepdims`: true;  w = where all 0 p;",
         "e = ne l -inf;  any = reduce_max e | `keepdims`: true;  w = where any p 0;",

@@ -10,7 +10,7 @@ namespace tinyfuse::testing {
 namespace {
 
 constexpr int64_t kTokens = 1450;  // of which four heads have just over a slice's scores
-constexpr int64_t kVocabulary = 5900;
+constexpr int64_t kManyTokens = 5900;
 
 Graph long_model(Settings settings) {
   settings.insert({{"longest", "1500"}, {"layers", "1"}, {"width", "16"}});
@@ -38,7 +38,7 @@ TEST_CASE("a long attention in slices equals the whole") {
 
 TEST_CASE("many tokens' scores in slices equal those from all the logits") {
   const Graph source =
-      long_model({{"vocabulary", std::to_string(kVocabulary)}, {"heads", "1"}, {"kv_heads", "1"}});
+      long_model({{"vocabulary", std::to_string(kManyTokens)}, {"heads", "1"}, {"kv_heads", "1"}});
   const Bindings sizes{{"batch", 1}, {"tokens", kTokens}, {scoring::kScored, kTokens}};
   const Tensors leaves = random_leaves(source, sizes);
   const CpuGraphs graphs = prepare_for_cpu(source, {});
@@ -50,7 +50,7 @@ TEST_CASE("many tokens' scores in slices equal those from all the logits") {
   const Tensor expected = Tensor::zeros(DType::f32, {1, kTokens});
   for (int64_t i = 0; i < kTokens; ++i) {
     expected.as<float>()[i] =
-        log_probability({logits.as<float>() + i * kVocabulary, kVocabulary}, ids.as<int32_t>()[i]);
+        log_probability({logits.as<float>() + i * kManyTokens, kManyTokens}, ids.as<int32_t>()[i]);
   }
   CHECK(compare(model.score(ids, ids).at(scoring::kLogprob), expected).error < 1e-5);
 }
