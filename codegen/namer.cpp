@@ -83,8 +83,8 @@ Namer::Namer(const Kernel& kernel) {
   }
 }
 
-std::string Namer::local(const std::string& text) {
-  return claim_name(identifier_of(text), taken_);
+std::string Namer::local(const std::string& text, const std::string& suffix) {
+  return claim_name(identifier_of(text) + suffix, taken_);
 }
 
 Expression Namer::atom(const Atom& atom) const {

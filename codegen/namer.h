@@ -33,7 +33,7 @@ class Namer {
 
   const std::string& parameter(int index) const { return parameters_[index]; }
   // A fresh name from a user's text, which is no keyword and hides nothing that the kernel uses.
-  std::string local(const std::string& text);
+  std::string local(const std::string& text, const std::string& suffix = "");
   bool is_free(const std::string& name) const { return !taken_.contains(name); }
   void bind(const std::string& variable, const std::string& name) { variables_[variable] = name; }
 

@@ -65,14 +65,14 @@ void StatementPrinter::name_stored_vectors() {
     const Instruction& store = body_[id];
     if (store.code != Opcode::store) continue;
     if (!store.guard.empty() && !offset_names_.contains(store.parameter))
-      offset_names_[store.parameter] = namer_.local(namer_.parameter(store.parameter) + "_at");
+      offset_names_[store.parameter] = namer_.local(namer_.parameter(store.parameter), "_at");
     if (!store.whole_vector) continue;
     std::map<ValueId, std::string>& of_node = vectors[store.name.text];
     const bool is_first =
         std::ranges::all_of(of_node, [](auto& each) { return each.second.empty(); });
     const char* suffix = of_node.size() != 2 ? "_lanes" : is_first ? "_first" : "_second";
     std::string& name = of_node[store.operands[0]];
-    if (name.empty()) name = namer_.local(identifier_of(store.name.text) + suffix);
+    if (name.empty()) name = namer_.local(store.name.text, suffix);
     names_[id] = name;
   }
 }
@@ -93,14 +93,14 @@ void StatementPrinter::choose_names() {
       continue;
     if (is_fetched_[id]) {
       const bool is_array = function_.form == Function::Form::row;
-      names_[id] = is_array ? namer_.local(identifier_of(label) + "_row") : identifier_of(label, 1);
+      names_[id] = is_array ? namer_.local(label, "_row") : identifier_of(label, 1);
       if (!is_array)
         names_[id] =
             claim_name(is_reserved(names_[id]) ? names_[id] + "_value" : names_[id], members);
     } else if (instruction.whole_vector) {
-      names_[id] = namer_.local(identifier_of(label) + "_lanes");
+      names_[id] = namer_.local(label, "_lanes");
     } else if (instruction.code == Opcode::lookup) {
-      names_[id] = namer_.local(identifier_of(label, 1) + "_at");
+      names_[id] = namer_.local(identifier_of(label, 1), "_at");
       namer_.bind(instruction.defines, names_[id]);
     } else if (instruction.code == Opcode::reduce) {
       std::string kind(name_of(instruction.reduction));

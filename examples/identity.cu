@@ -2,8 +2,7 @@
 //
 // A kernel is a struct of constants and small functions, made from the graph, and an entry point
 // that hands it to a template, which has the loops and the tiles. Kernels come in the order of
-// their first launch, each after the templates that it is the first to need. A number at the
-// end of a kernel's name only tells it from others.
+// their first launch. A number at the end of a kernel's name only tells it from others.
 //
 // forward: the graph as it is written, in 1 launch
 //   y_forward                       map, 4 a thread

@@ -114,7 +114,7 @@ double sensitivity(const PointwiseInfo& info, const std::array<double, 3>& x,
       moved[k] = x[k] == 0 ? step : x[k] + step;  // even an exact zero may have either sign
       const double y = info.on_floats(moved[0], moved[1], moved[2]);
       if (y == centre || (std::isnan(y) && std::isnan(centre))) continue;
-      require(std::isfinite(y - centre) && info.op != floor);
+      require(std::isfinite(y - centre) && info.op != Pointwise::floor);
       largest = std::max(largest, std::abs(y - centre));
     }
     total += largest / kMargin;
@@ -126,7 +126,7 @@ void estimate_pointwise(const PointwiseInfo& info, const std::vector<Value>& ope
   std::vector<Tensor> data;
   std::vector<Tensor> errors;
   for (const Value& operand : operands) {
-    require(info.op != mod || operand.exact());
+    require(info.op != Pointwise::mod || operand.exact());
     data.push_back(spread(operand.data, y.data.shape));
     errors.push_back(spread(operand.error, y.data.shape));
   }

@@ -4,6 +4,7 @@
 
 #include "passes/fusion/invert_view.h"
 #include "passes/graph/graph_passes.h"
+#include "passes/lm/lm_passes.h"
 #include "passes/lower/split_depth.h"
 #include "tests/passes/graphs.h"
 
