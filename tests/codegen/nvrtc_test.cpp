@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "codegen/cuda.h"
+#include "engine/inspect/dump.h"
 #include "engine/load/build.h"
 #include "runtime/cuda/kernel_cache.h"
 #include "runtime/cuda/nvrtc.h"
@@ -67,8 +68,10 @@ TEST_CASE("the kernels of random graphs compile") {
 
 TEST_CASE("the file that dump prints compiles whole") {
   require_nvrtc();
+  const Source source = resolve_source(TINYFUSE_SOURCE_DIR "/models/gpt2.json", {});
+  const Options options{.arch = "sm_90a", .settings = {{"n_layer", "2"}}};
   const KernelCode whole{.name = "gpt2",
-                         .source = read_file(TINYFUSE_SOURCE_DIR "/examples/gpt2.cu")};
+                         .source = dump(source, options, "cuda", {Role::prefill}).at(0).text};
   const std::string ptx = compile_to_ptx(whole, Target{});
   for (const char* instruction :
        {"wgmma.mma_async", "cp.async.bulk.tensor", "mma.sync", "griddepcontrol.wait"}) {

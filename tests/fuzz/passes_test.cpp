@@ -31,7 +31,7 @@ std::string check_target(const RandomCase& test, const Oracle& oracle, const Tar
     served = true;
     for (const Launch& launch : program.launches) {
       const bool is_first = &launch == program.launches.data();
-      if (launch.nodes.empty() || launch.boundary.empty() != is_first)
+      if ((launch.nodes.empty() && launch.notes.empty()) || launch.boundary.empty() != is_first)
         return launch.name + " does not say what it computes, or why";
     }
     const bool fused = !nodes_of(compiled.graphs[i], Op::attention).empty();

@@ -205,7 +205,8 @@ Value add_gather(Draft& draft, const Value& table) {
   }
   Shape shape = table.shape;
   shape.insert(shape.erase(shape.begin() + axis), indices->shape.begin(), indices->shape.end());
-  const std::string attributes = axis == 0 ? "" : fmt::format(R"("axis": {})", axis - table.rank());
+  std::string attributes = R"("from_end": true)";
+  if (axis != 0) attributes += fmt::format(R"(, "axis": {})", axis - table.rank());
   return draft.add({"gather", {table, *indices}, attributes}, shape);
 }
 

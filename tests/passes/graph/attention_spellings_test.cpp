@@ -125,7 +125,10 @@ void check_fuses(const Spelling& spelling) {
     REQUIRE(count_of(graph, Op::attention) == 1);
     const Node& attention = graph[nodes_of(graph, Op::attention)[0]];
     const auto text = [](const std::optional<Size>& size) { return size ? to_string(*size) : ""; };
-    CHECK(text(attention.band.low) + ".." + text(attention.band.high) == spelling.band);
+    // A score can fall below f16's lowest number, so as a fill that excludes no key.
+    const bool is_mild = dtype == DType::f16 && contains(spelling.statements, "LOWEST");
+    const std::string band = text(attention.band.low) + ".." + text(attention.band.high);
+    CHECK(band == (is_mild ? ".." : spelling.band));
     CHECK(graph[attention.inputs[1]].type.dtype == dtype);
     // With few keys, random masks leave some rows none.
     for (const auto& [n, m] : {std::pair(1, 1), std::pair(3, 8), std::pair(8, 2)})
@@ -218,8 +221,8 @@ TEST_CASE("spelling: Q and K in f32, and the weights cast back to meet V") {
 
 TEST_CASE("spelling: masks of positions, with unequal lengths") {
   const auto check = [](const std::string& keep, const std::string& keys, const std::string& band) {
-    check_fuses(
-        {kInputs, kPlainScores + keep + "t = mul s 0.35;  l = where keep t -inf;" + kMix, keys, band});
+    check_fuses({kInputs, kPlainScores + keep + "t = mul s 0.35;  l = where keep t -inf;" + kMix,
+                 keys, band});
   };
   check("keep = ge i 0;", "m", "..");
   check("keep = le j i;", "m", "..0");

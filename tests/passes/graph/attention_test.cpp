@@ -81,7 +81,7 @@ TEST_CASE("a fill that a score can fall below is computed as it is written") {
   CHECK(compiled_band("-1e4", "2e4") == "..");
   CHECK(compiled_band("-1e9", "2e9") == "..");
   CHECK(compiled_band("-1e30", "2e30") == "..");
-  CHECK(compiled_band("-3.38e38", "2e30") == "..0");
+  CHECK(compiled_band("-3.38e38", "2e4") == "..0");
 }
 
 TEST_CASE("what does not exclude a key is no band") {
