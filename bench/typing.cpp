@@ -12,7 +12,7 @@
 
 #include "bench/arguments.h"
 #include "support/error.h"
-#include "support/files.h"
+#include "support/io/files.h"
 #include "support/utf8.h"
 #include "tinyfuse/tinyfuse.h"
 

@@ -14,7 +14,7 @@
 #include "cli/values.h"
 #include "engine/package/export.h"
 #include "support/error.h"
-#include "support/files.h"
+#include "support/io/files.h"
 #include "support/phrases.h"
 
 namespace tinyfuse::cli {

@@ -8,6 +8,6 @@ tinyfuse_embed(tinyfuse_export runtime_sources ${PROJECT_SOURCE_DIR}
   runtime/executor.* runtime/forward_caller.* runtime/launcher.* runtime/loaded_plan.* runtime/stepper.*
   ir/bind.h ir/dtype.* ir/graph.h ir/pointwise.h ir/shape.* ir/tensor.h ir/eval/sampling.* ir/size/*
   ir/plan/card.* ir/plan/plan.h ir/plan/select_program.* ir/plan/target.*
-  support/error.h support/files.* support/format.h support/input_file.* support/interruption.*
+  support/error.h support/io/files.* support/format.h support/io/input_file.* support/interruption.*
   support/parallel.* support/work.h
   include/tinyfuse/error.h include/tinyfuse/types.h LICENSE)

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "support/error.h"
-#include "support/input_file.h"
+#include "support/io/input_file.h"
 
 namespace tinyfuse {
 namespace {

@@ -5,7 +5,7 @@
 #include <future>
 
 #include "support/error.h"
-#include "support/input_file.h"
+#include "support/io/input_file.h"
 #include "support/parallel.h"
 
 namespace tinyfuse {

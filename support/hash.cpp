@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "support/format.h"
-#include "support/input_file.h"
+#include "support/io/input_file.h"
 
 namespace tinyfuse {
 namespace {

@@ -9,7 +9,7 @@
 #include <sstream>
 
 #include "support/error.h"
-#include "support/text_file.h"
+#include "support/io/text_file.h"
 #include "support/utf8.h"
 
 namespace tinyfuse {

@@ -6,7 +6,7 @@
 
 #include <string>
 
-#include "support/files.h"
+#include "support/io/files.h"
 
 namespace tinyfuse::testing {
 

@@ -23,7 +23,7 @@
 #include "engine/run/run.h"
 #include "support/error.h"
 #include "support/phrases.h"
-#include "support/text_file.h"
+#include "support/io/text_file.h"
 
 namespace tinyfuse::cli {
 namespace {

@@ -7,7 +7,7 @@
 #include <tuple>
 
 #include "support/error.h"
-#include "support/files.h"
+#include "support/io/files.h"
 
 namespace tinyfuse {
 namespace {

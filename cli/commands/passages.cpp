@@ -6,7 +6,7 @@
 
 #include "cli/commands/json_lines.h"
 #include "support/error.h"
-#include "support/text_file.h"
+#include "support/io/text_file.h"
 #include "text/unicode.h"
 
 namespace tinyfuse {

@@ -12,7 +12,7 @@
 #include "engine/generate/completion.h"
 #include "support/error.h"
 #include "support/hash.h"
-#include "support/text_file.h"
+#include "support/io/text_file.h"
 #include "text/unicode.h"
 
 namespace tinyfuse {

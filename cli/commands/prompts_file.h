@@ -4,7 +4,7 @@
 #include <set>
 
 #include "engine/generate/job_queue.h"
-#include "support/line_files.h"
+#include "support/io/line_files.h"
 
 namespace tinyfuse {
 

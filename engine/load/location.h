@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "support/files.h"
+#include "support/io/files.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace tinyfuse {

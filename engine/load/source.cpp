@@ -9,7 +9,7 @@
 #include "support/embedded.h"
 #include "support/error.h"
 #include "support/json.h"
-#include "support/text_file.h"
+#include "support/io/text_file.h"
 
 namespace tinyfuse {
 

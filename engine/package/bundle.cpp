@@ -8,7 +8,7 @@
 #include "ir/plan/plan_json.h"
 #include "support/error.h"
 #include "support/hash.h"
-#include "support/input_file.h"
+#include "support/io/input_file.h"
 #include "support/parallel.h"
 
 namespace tinyfuse {

@@ -12,7 +12,7 @@
 #include "runtime/cuda/kernel_cache.h"
 #include "support/error.h"
 #include "support/hash.h"
-#include "support/text_file.h"
+#include "support/io/text_file.h"
 
 namespace tinyfuse {
 namespace {

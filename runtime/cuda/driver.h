@@ -6,7 +6,7 @@
 
 #include "ir/plan/target.h"
 #include "runtime/cuda/cuda_abi.h"
-#include "support/files.h"
+#include "support/io/files.h"
 
 namespace tinyfuse {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "ir/plan/plan.h"
-#include "support/files.h"
+#include "support/io/files.h"
 
 namespace tinyfuse {
 

@@ -7,7 +7,7 @@
 
 #include "ir/plan/plan.h"
 #include "runtime/cuda/cuda_abi.h"
-#include "support/files.h"
+#include "support/io/files.h"
 
 namespace tinyfuse {
 

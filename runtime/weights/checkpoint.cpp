@@ -5,7 +5,7 @@
 
 #include "support/error.h"
 #include "support/json.h"
-#include "support/text_file.h"
+#include "support/io/text_file.h"
 
 namespace tinyfuse {
 namespace {

@@ -13,7 +13,7 @@
 #include "support/error.h"
 #include "support/hash.h"
 #include "support/json_extent.h"
-#include "support/text_file.h"
+#include "support/io/text_file.h"
 
 namespace tinyfuse {
 namespace {

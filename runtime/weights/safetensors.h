@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "ir/tensor.h"
-#include "support/input_file.h"
+#include "support/io/input_file.h"
 
 namespace tinyfuse {
 

@@ -2,7 +2,7 @@
 #include <cstdint>
 
 #include "support/error.h"
-#include "support/files.h"
+#include "support/io/files.h"
 #include "tests/libfuzzer/harness.h"
 
 // Puts the seeds into the corpus, if the first argument names one.

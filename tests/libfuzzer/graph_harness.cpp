@@ -4,7 +4,7 @@
 #include "ir/bind.h"
 #include "ir/read/read_graph.h"
 #include "ir/read/read_ops.h"
-#include "support/files.h"
+#include "support/io/files.h"
 #include "support/names.h"
 #include "support/work.h"
 #include "tests/libfuzzer/harness.h"

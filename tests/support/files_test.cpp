@@ -1,5 +1,5 @@
 // Writing files and folders whole, whatever gets in the way.
-#include "support/files.h"
+#include "support/io/files.h"
 
 #include <sys/resource.h>
 #include <sys/wait.h>

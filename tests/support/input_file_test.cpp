@@ -1,5 +1,5 @@
 // An InputFile gives the bytes that the file had when it was opened, or an error.
-#include "support/input_file.h"
+#include "support/io/input_file.h"
 
 #include <fstream>
 

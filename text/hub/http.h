@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "support/files.h"
+#include "support/io/files.h"
 
 namespace tinyfuse {
 

@@ -11,7 +11,7 @@
 #include <string_view>
 #include <vector>
 
-#include "support/files.h"
+#include "support/io/files.h"
 #include "text/hub/hub.h"
 #include "text/tokenizer/added_tokens.h"
 

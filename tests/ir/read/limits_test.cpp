@@ -2,7 +2,7 @@
 #include <sys/wait.h>
 
 #include "ir/read/read_limits.h"
-#include "support/text_file.h"
+#include "support/io/text_file.h"
 #include "support/work.h"
 #include "tests/caps.h"
 #include "tests/ir/read/reading.h"

@@ -1,6 +1,6 @@
 // Files through POSIX calls, whose errno gives each message its cause. A write goes to a hidden
 // neighbour first. If its process is killed, the next write to that folder removes what it left.
-#include "support/files.h"
+#include "support/io/files.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

@@ -5,7 +5,7 @@
 #include <functional>
 #include <optional>
 
-#include "support/files.h"
+#include "support/io/files.h"
 
 namespace tinyfuse {
 

@@ -1,10 +1,10 @@
 // Tells the usual ways in which a text file arrives unreadable.
-#include "support/text_file.h"
+#include "support/io/text_file.h"
 
 #include <algorithm>
 
 #include "support/error.h"
-#include "support/line_files.h"
+#include "support/io/line_files.h"
 
 namespace tinyfuse {
 namespace {

@@ -1,5 +1,5 @@
 // Through the C library's buffered files.
-#include "support/line_files.h"
+#include "support/io/line_files.h"
 
 #include <sys/file.h>
 #include <unistd.h>

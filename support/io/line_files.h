@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "support/input_file.h"
+#include "support/io/input_file.h"
 
 namespace tinyfuse {
 

@@ -1,5 +1,5 @@
 // Reads with pread, and then checks by the file's status that nothing wrote to it before that.
-#include "support/input_file.h"
+#include "support/io/input_file.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
