@@ -352,6 +352,12 @@ std::optional<std::string> explain_leftover(const CLI::App& app) {
   return fmt::format("unknown command {}. {}", in_quotes(word), suggest(word, commands));
 }
 
+std::string as_flag(const std::string& name, const std::string& value) {
+  std::string flag = name == "output" ? "-o" : "--" + name;
+  std::ranges::replace(flag, '_', '-');
+  return value.empty() ? flag : flag + " " + value;
+}
+
 int parse_and_run(int argc, const char* const* argv) {
   Arguments arguments;
   arguments.options.note = [](const std::string& note) { tell("note", note); };
@@ -390,7 +396,12 @@ Arguments parse_flags(std::vector<std::string> flags) {
   try {
     app.parse(flags);
   } catch (const CLI::ParseError& error) {
-    fail("{}", error.what());
+    // CLI11's message starts with the flag, which the caller knows by another spelling.
+    const std::string_view cause = error.what();
+    if (!cause.starts_with("--")) throw Error(error.what());
+    std::string name(cause.substr(2, cause.find_first_of(": ") - 2));
+    std::ranges::replace(name, '-', '_');
+    fail("{}{}", spell_options("[[" + name + "]]"), cause.substr(name.size() + 2));
   }
   return arguments;
 }
@@ -400,6 +411,7 @@ int run_command_line(int argc, const char* const* argv) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   finish_writes_before_signals();
+  set_option_speller(as_flag);
   try {
     return parse_and_run(argc, argv);
   } catch (const std::bad_alloc&) {

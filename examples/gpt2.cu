@@ -10,15 +10,15 @@
 // `fault` if an index is out of range.
 //
 // prefill: a prompt into the KV cache, and the token after it, in 63 launches
-//   ln_1_prefill_3                  rows, a warp a row
-//   attn_qkv_prefill_3              matmul, wgmma 128x160, 6 stages
+//   ln_1_prefill                    rows, a warp a row
+//   attn_qkv_prefill                matmul, wgmma 128x160, 6 stages
 //   11 times:
-//     attn_mix_prefill_3            attention, wgmma 64x128 ping-pong, 2 stages
-//     attn_out_prefill_3            matmul, wgmma 128x64, 6 stages
-//     mlp_up_prefill_4              matmul, wgmma 128x192, 5 stages
-//     mlp_down_prefill_4            matmul, wgmma 128x64, 6 stages
-//     attn_qkv_prefill_4            matmul, wgmma 128x160, 6 stages
-//   attn_mix_prefill_5              attention, one query, split up to 4 ways
+//     attn_mix_prefill              attention, wgmma 64x128 ping-pong, 2 stages
+//     attn_out_prefill              matmul, wgmma 128x64, 6 stages
+//     mlp_up_prefill                matmul, wgmma 128x192, 5 stages
+//     mlp_down_prefill              matmul, wgmma 128x64, 6 stages
+//     attn_qkv_prefill_2            matmul, wgmma 128x160, 6 stages
+//   attn_mix_prefill_2              attention, one query, split up to 4 ways
 //   attn_out_prefill_2              matmul, few rows, 8 columns a block, mma
 //   mlp_up_prefill_2                matmul, few rows, 16 columns a block, mma
 //   mlp_down_prefill_2              matmul, few rows, 8 columns a block, mma
@@ -35,13 +35,13 @@
 #include "matmul/matmul_wgmma.cuh"
 #include "sample/sample.cuh"
 
-// ln_1_prefill_3: rows, a warp a row.
+// ln_1_prefill: rows, a warp a row.
 //   f32[batch, tokens, 768] along axis 2
 //   words = gather(wte.weight, ids)
 //   embedding = add(words, places)
 //   ln_1 = layer_norm(embedding, ln_1.weight, ln_1.bias)
 //   The norm's gain and shift are not applied here: they are folded into the next weights.
-struct Ln1Prefill3 {
+struct Ln1Prefill {
   using Index = int;
   static constexpr int kTeam = 32;
   static constexpr int kThreads = 128;
@@ -110,19 +110,19 @@ struct Ln1Prefill3 {
 };
 
 extern "C" __global__ __launch_bounds__(128, 1)
-void ln_1_prefill_3(const int* ids, int* __restrict__ fault, const f16* __restrict__ wte_weight,
+void ln_1_prefill(const int* ids, int* __restrict__ fault, const f16* __restrict__ wte_weight,
     const int* lengths, const float* __restrict__ wpe_weight, float* __restrict__ embedding,
     f16* __restrict__ ln_1, int batch, int tokens) {
-  reduce_rows(Ln1Prefill3{ids, fault, wte_weight, lengths, wpe_weight, embedding, ln_1, batch,
+  reduce_rows(Ln1Prefill{ids, fault, wte_weight, lengths, wpe_weight, embedding, ln_1, batch,
       tokens});
 }
 
-// attn_qkv_prefill_3: matmul, wgmma 128x160, 6 stages.
+// attn_qkv_prefill: matmul, wgmma 128x160, 6 stages.
 //   left ln_1: f16[batch, tokens, 768], right attn.c_attn.weight: f16[768, 2304]
 //   attn.qkv = add(matmul(ln_1, attn.c_attn.weight), attn.c_attn.bias)
 //   keys = cache_write(attn.qkv)
 //   values = cache_write(attn.qkv)
-struct AttnQkvPrefill3 {
+struct AttnQkvPrefill {
   using Index = int;
   static constexpr bool kRightIsWeight = true;
   static constexpr bool kPingPong = false;
@@ -192,22 +192,22 @@ struct AttnQkvPrefill3 {
 };
 
 extern "C" __global__ __launch_bounds__(384, 1)
-void attn_qkv_prefill_3(const float* __restrict__ c_attn_bias, f16* __restrict__ attn_q,
+void attn_qkv_prefill(const float* __restrict__ c_attn_bias, f16* __restrict__ attn_q,
     const int* slots, const int* lengths, f16* __restrict__ cache_keys,
     f16* __restrict__ cache_values, const __grid_constant__ TensorMap left_map,
     const __grid_constant__ TensorMap right_map, int batch, int tokens) {
-  matmul_wgmma(AttnQkvPrefill3{c_attn_bias, attn_q, slots, lengths, cache_keys, cache_values,
-      batch, tokens}, left_map, right_map);
+  matmul_wgmma(AttnQkvPrefill{c_attn_bias, attn_q, slots, lengths, cache_keys, cache_values, batch,
+      tokens}, left_map, right_map);
 }
 
-// attn_mix_prefill_3: attention, wgmma 64x128 ping-pong, 2 stages.
+// attn_mix_prefill: attention, wgmma 64x128 ping-pong, 2 stages.
 //   queries f16[batch, 12, tokens, 64], keys f16[batch, 12, $context, 64]
 //   attn.scores = matmul(attn.q, transpose(attn.k))
 //   attn.scaled = mul(attn.scores, 0.125)
 //   attn.masked = where(causal, attn.scaled, -inf)
 //   attn.probabilities = softmax(attn.masked)
 //   attn.mix = matmul(attn.probabilities, attn.v)
-struct AttnMixPrefill3 {
+struct AttnMixPrefill {
   using Index = int;
   using Operand = f16;
   static constexpr bool kZeroIfMasked = false;
@@ -265,22 +265,22 @@ struct AttnMixPrefill3 {
 };
 
 extern "C" __global__ __launch_bounds__(256, 1)
-void attn_mix_prefill_3(const f16* query_rows, const int* slots, const f16* key_rows,
+void attn_mix_prefill(const f16* query_rows, const int* slots, const f16* key_rows,
     const f16* value_rows, const int* lengths, const __grid_constant__ TensorMap query_map,
     const __grid_constant__ TensorMap key_map, const __grid_constant__ TensorMap value_map,
     f16* __restrict__ attn_merged, int context, int heads_in_l2, int batch, int tokens) {
-  attention_wgmma(AttnMixPrefill3{slots, lengths, attn_merged, context, heads_in_l2, batch,
-      tokens}, query_rows, key_rows, value_rows, query_map, key_map, value_map);
+  attention_wgmma(AttnMixPrefill{slots, lengths, attn_merged, context, heads_in_l2, batch, tokens},
+      query_rows, key_rows, value_rows, query_map, key_map, value_map);
 }
 
-// attn_out_prefill_3: matmul, wgmma 128x64, 6 stages.
+// attn_out_prefill: matmul, wgmma 128x64, 6 stages.
 //   left attn.merged: f16[batch, tokens, 768], right attn.c_proj.weight: f16[768, 768]
 //   attn.out = add(matmul(attn.merged, attn.c_proj.weight), attn.c_proj.bias)
 //   attended = add(embedding, attn.out)
 //   ln_2 = layer_norm(attended, ln_2.weight, ln_2.bias), shared with another kernel
 //   It only starts the norm: it stores the norm's input / 16 in 16 bits, and that value's sums and
 //       sums of squares over each 64 columns.
-struct AttnOutPrefill3 {
+struct AttnOutPrefill {
   using Index = int;
   static constexpr bool kRightIsWeight = true;
   static constexpr bool kPingPong = false;
@@ -368,22 +368,22 @@ struct AttnOutPrefill3 {
 };
 
 extern "C" __global__ __launch_bounds__(384, 1)
-void attn_out_prefill_3(const float* embedding, const float* __restrict__ c_proj_bias,
+void attn_out_prefill(const float* embedding, const float* __restrict__ c_proj_bias,
     float* __restrict__ attended, f16* __restrict__ ln_2, float* __restrict__ ln_2_sums,
     float* __restrict__ ln_2_squares, const __grid_constant__ TensorMap left_map,
     const __grid_constant__ TensorMap right_map, int batch, int tokens) {
-  matmul_wgmma(AttnOutPrefill3{embedding, c_proj_bias, attended, ln_2, ln_2_sums, ln_2_squares,
+  matmul_wgmma(AttnOutPrefill{embedding, c_proj_bias, attended, ln_2, ln_2_sums, ln_2_squares,
       batch, tokens}, left_map, right_map);
 }
 
-// mlp_up_prefill_4: matmul, wgmma 128x192, 5 stages.
+// mlp_up_prefill: matmul, wgmma 128x192, 5 stages.
 //   left ln_2: f16[batch, tokens, 768], right mlp.c_fc.weight: f16[768, 3072]
 //   ln_2 = layer_norm(attended, ln_2.weight, ln_2.bias), shared with another kernel
 //   mlp.up = add(matmul(ln_2, mlp.c_fc.weight), mlp.c_fc.bias)
 //   mlp.hidden = gelu(mlp.up)
 //   It multiplies the norm's input x, and ends the norm after that, from the sums of each row: (x @
 //       W - mean * the column sums of W) * scale. The norm's gain is folded into W.
-struct MlpUpPrefill4 {
+struct MlpUpPrefill {
   using Index = int;
   static constexpr bool kRightIsWeight = true;
   static constexpr bool kPingPong = false;
@@ -471,22 +471,22 @@ struct MlpUpPrefill4 {
 };
 
 extern "C" __global__ __launch_bounds__(384, 1)
-void mlp_up_prefill_4(const float* __restrict__ weight_column_sums,
+void mlp_up_prefill(const float* __restrict__ weight_column_sums,
     const float* __restrict__ c_fc_bias, f16* __restrict__ mlp_hidden,
     const __grid_constant__ TensorMap left_map, const __grid_constant__ TensorMap right_map,
     const float* ln_2_sums, const float* ln_2_squares, int batch, int tokens) {
-  matmul_wgmma(MlpUpPrefill4{weight_column_sums, c_fc_bias, mlp_hidden, ln_2_sums, ln_2_squares,
+  matmul_wgmma(MlpUpPrefill{weight_column_sums, c_fc_bias, mlp_hidden, ln_2_sums, ln_2_squares,
       batch, tokens}, left_map, right_map);
 }
 
-// mlp_down_prefill_4: matmul, wgmma 128x64, 6 stages.
+// mlp_down_prefill: matmul, wgmma 128x64, 6 stages.
 //   left mlp.hidden: f16[batch, tokens, 3072], right mlp.c_proj.weight: f16[3072, 768]
 //   mlp.down = add(matmul(mlp.hidden, mlp.c_proj.weight), mlp.c_proj.bias)
 //   residual = add(attended, mlp.down)
 //   ln_1 = layer_norm(residual, ln_1.weight, ln_1.bias), shared with another kernel
 //   It only starts the norm: it stores the norm's input / 16 in 16 bits, and that value's sums and
 //       sums of squares over each 64 columns.
-struct MlpDownPrefill4 {
+struct MlpDownPrefill {
   using Index = int;
   static constexpr bool kRightIsWeight = true;
   static constexpr bool kPingPong = false;
@@ -574,15 +574,15 @@ struct MlpDownPrefill4 {
 };
 
 extern "C" __global__ __launch_bounds__(384, 1)
-void mlp_down_prefill_4(const float* attended, const float* __restrict__ c_proj_bias,
+void mlp_down_prefill(const float* attended, const float* __restrict__ c_proj_bias,
     float* __restrict__ residual, f16* __restrict__ ln_1, float* __restrict__ ln_1_sums,
     float* __restrict__ ln_1_squares, const __grid_constant__ TensorMap left_map,
     const __grid_constant__ TensorMap right_map, int batch, int tokens) {
-  matmul_wgmma(MlpDownPrefill4{attended, c_proj_bias, residual, ln_1, ln_1_sums, ln_1_squares,
+  matmul_wgmma(MlpDownPrefill{attended, c_proj_bias, residual, ln_1, ln_1_sums, ln_1_squares,
       batch, tokens}, left_map, right_map);
 }
 
-// attn_qkv_prefill_4: matmul, wgmma 128x160, 6 stages.
+// attn_qkv_prefill_2: matmul, wgmma 128x160, 6 stages.
 //   left ln_1: f16[batch, tokens, 768], right attn.c_attn.weight: f16[768, 2304]
 //   ln_1 = layer_norm(residual, ln_1.weight, ln_1.bias), shared with another kernel
 //   attn.qkv = add(matmul(ln_1, attn.c_attn.weight), attn.c_attn.bias)
@@ -590,7 +590,7 @@ void mlp_down_prefill_4(const float* attended, const float* __restrict__ c_proj_
 //   values = cache_write(attn.qkv)
 //   It multiplies the norm's input x, and ends the norm after that, from the sums of each row: (x @
 //       W - mean * the column sums of W) * scale. The norm's gain is folded into W.
-struct AttnQkvPrefill4 {
+struct AttnQkvPrefill2 {
   using Index = int;
   static constexpr bool kRightIsWeight = true;
   static constexpr bool kPingPong = false;
@@ -699,16 +699,16 @@ struct AttnQkvPrefill4 {
 };
 
 extern "C" __global__ __launch_bounds__(384, 1)
-void attn_qkv_prefill_4(const float* __restrict__ weight_column_sums,
+void attn_qkv_prefill_2(const float* __restrict__ weight_column_sums,
     const float* __restrict__ c_attn_bias, f16* __restrict__ attn_q, const int* slots,
     const int* lengths, f16* __restrict__ cache_keys, f16* __restrict__ cache_values,
     const __grid_constant__ TensorMap left_map, const __grid_constant__ TensorMap right_map,
     const float* ln_1_sums, const float* ln_1_squares, int batch, int tokens) {
-  matmul_wgmma(AttnQkvPrefill4{weight_column_sums, c_attn_bias, attn_q, slots, lengths, cache_keys,
+  matmul_wgmma(AttnQkvPrefill2{weight_column_sums, c_attn_bias, attn_q, slots, lengths, cache_keys,
       cache_values, ln_1_sums, ln_1_squares, batch, tokens}, left_map, right_map);
 }
 
-// attn_mix_prefill_5: attention, one query, split up to 4 ways.
+// attn_mix_prefill_2: attention, one query, split up to 4 ways.
 //   queries f16[batch, 12, 1, 64], keys f16[batch, 12, $context, 64]
 //   attn.scores = matmul(attn.q, transpose(attn.k))
 //   attn.scaled = mul(attn.scores, 0.125)
@@ -716,7 +716,7 @@ void attn_qkv_prefill_4(const float* __restrict__ weight_column_sums,
 //   attn.probabilities = softmax(attn.masked)
 //   attn.mix = matmul(attn.probabilities, attn.v)
 //   From here on, only the last tokens are computed: no others' logits are wanted.
-struct AttnMixPrefill5 {
+struct AttnMixPrefill2 {
   using Index = int;
   using Operand = f16;
   static constexpr bool kZeroIfMasked = false;
@@ -771,10 +771,10 @@ struct AttnMixPrefill5 {
 };
 
 extern "C" __global__ __launch_bounds__(512, 1)
-void attn_mix_prefill_5(const f16* query_rows, const int* slots, const f16* key_rows,
+void attn_mix_prefill_2(const f16* query_rows, const int* slots, const f16* key_rows,
     const f16* value_rows, const int* lengths, float* partials, int* tickets,
     f16* __restrict__ attn_merged, int context, int batch, int tokens) {
-  attention_one_query(AttnMixPrefill5{slots, lengths, attn_merged, context, batch, tokens},
+  attention_one_query(AttnMixPrefill2{slots, lengths, attn_merged, context, batch, tokens},
       query_rows, key_rows, value_rows, partials, tickets);
 }
 

@@ -126,7 +126,16 @@ DEVICE void store(T* to, const Vector<Value, Width>& values) {
 // ---- map.cuh ----
 // Pointwise work: each thread takes kWidth adjacent elements.
 
+// `apply` computes and stores kWidth elements. With kHasTail, `apply_one` does each of the rest.
 template <class Kernel>
+concept MapKernel = requires(const Kernel kernel) {
+  Kernel::kWidth;
+  Kernel::kHasTail;
+  kernel.elements();
+  kernel.apply(0);
+};
+
+template <MapKernel Kernel>
 DEVICE void map_elements(const Kernel& kernel, Task task = own_task()) {
   using Index = typename Kernel::Index;
   const Index thread = static_cast<Index>(task.index) * Kernel::kThreads + threadIdx.x;

@@ -1,8 +1,12 @@
-// No exception crosses into C.
+// Loads and runs an exported model. No exception crosses into C.
 #include "export/exported_model.h"
 
+#include <algorithm>
+#include <bit>
+#include <cstring>
 #include <numeric>
 
+#include "ir/plan/plan_json.h"
 #include "support/error.h"
 #include "support/io/input_file.h"
 
@@ -11,7 +15,7 @@ namespace {
 
 thread_local std::string error_message;
 
-std::shared_ptr<LoadedPlan> load(const PlanText& text, std::string_view cubin, const char* weights,
+std::shared_ptr<LoadedPlan> load(const ExportedPlan& text, std::string_view cubin, const char* weights,
                                  int device) {
   if (weights == nullptr) fail("the path of the weights is null");
   const auto file = std::make_shared<const InputFile>(weights);
@@ -19,17 +23,28 @@ std::shared_ptr<LoadedPlan> load(const PlanText& text, std::string_view cubin, c
   file->for_each_block(0, file->size(), [&](std::string_view block) { fingerprint.add(block); });
   if (fingerprint != text.weight_file)
     fail("{}: it is cut off, damaged or another export's: it does not match its checksum", weights);
-  Preload everything{kEveryRole, std::vector<int>(text.plan.programs.size())};
+  const Plan plan = plan_from_json(text.plan).value();
+  Preload everything{kEveryRole, std::vector<int>(plan.programs.size())};
   std::iota(everything.programs.begin(), everything.programs.end(), 0);
   const auto one_for_all = [cubin](const Plan&, const std::vector<int>&) {
     return std::vector{std::string(cubin)};
   };
-  return std::make_shared<LoadedPlan>(text.plan, find_gpu(device), everything,
-                                      weights_in_file(file, text.plan, text.weight_offsets),
+  return std::make_shared<LoadedPlan>(plan, find_gpu(device), everything,
+                                      weights_in_file(file, plan, offsets_from_json(text.offsets)),
                                       one_for_all);
 }
 
 }  // namespace
+
+// Each step can be undone, so a change to any one word changes the result.
+void Fingerprint::add(std::string_view block) {
+  for (size_t at = 0; at < block.size(); at += sizeof(uint64_t)) {
+    uint64_t word = 0;
+    std::memcpy(&word, &block[at], std::min(sizeof word, block.size() - at));
+    checksum = std::rotl((checksum ^ word) * 0x9e3779b97f4a7c15, 29);
+  }
+  bytes += block.size();
+}
 
 int status_of(const std::function<void()>& work) {
   try {
@@ -44,7 +59,7 @@ int status_of(const std::function<void()>& work) {
 
 const char* last_error() { return error_message.c_str(); }
 
-ExportedModel::ExportedModel(const PlanText& text, std::string_view cubin, const char* weights,
+ExportedModel::ExportedModel(const ExportedPlan& text, std::string_view cubin, const char* weights,
                              int device, cuda::Handle stream)
     : loaded_(load(text, cubin, weights, device)), forward_(loaded_, stream), executor_(loaded_) {}
 

@@ -4,11 +4,27 @@
 #include <functional>
 #include <string_view>
 
-#include "export/plan_text.h"
 #include "runtime/forward_caller.h"
 #include "runtime/stepper.h"
 
 namespace tinyfuse {
+
+// Tells a file from a damaged or another one. An export has no hashing library.
+struct Fingerprint {
+  size_t bytes = 0;
+  uint64_t checksum = 0;
+
+  // Takes the file's next bytes. Each block but the last must be a multiple of 8.
+  void add(std::string_view block);
+  bool operator==(const Fingerprint&) const = default;
+};
+
+struct ExportedPlan {
+  const char* plan;     // as a plan folder's plan.json
+  const char* offsets;  // as a bundle's weights.json
+  Fingerprint weight_file;
+};
+extern const ExportedPlan kExportedPlan;  // in the project's plan.cpp
 
 // Gives 0, or 1 if `work` throws. Its message is then this thread's last_error().
 int status_of(const std::function<void()>& work);
@@ -16,7 +32,7 @@ const char* last_error();
 
 class ExportedModel {
  public:
-  ExportedModel(const PlanText& text, std::string_view cubin, const char* weights, int device,
+  ExportedModel(const ExportedPlan& text, std::string_view cubin, const char* weights, int device,
                 cuda::Handle stream);
 
   void run(const Bindings& sizes, const CallAddresses& call) { forward_.run(sizes, call); }

@@ -6,10 +6,12 @@
 #include <algorithm>
 #include <cctype>
 
-#include "export/print_plan.h"
+#include "export/exported_model.h"
+#include "ir/plan/plan_json.h"
 #include "ir/plan/select_program.h"
 #include "support/embedded.h"
 #include "support/error.h"
+#include "support/json.h"
 #include "support/names.h"
 
 namespace tinyfuse {
@@ -33,6 +35,22 @@ std::string fill(std::string_view name, const Values& values) {
     rest.remove_prefix(end + 1);
   }
   return text.append(rest);
+}
+
+// A C string literal.
+std::string string_literal(std::string_view text) {
+  if (text.find('\0') != std::string_view::npos)
+    fail("the name \"{}\" holds a NUL character, which C cannot. Rename it.", printable(text));
+  std::string literal = "\"";
+  for (const unsigned char byte : text) {
+    if (byte < ' ' || byte > '~') {
+      literal += fmt::format("\\{:03o}", byte);
+      continue;
+    }
+    if (byte == '"' || byte == '\\' || byte == '?') literal += '\\';
+    literal += static_cast<char>(byte);
+  }
+  return literal + '"';
 }
 
 // The pieces of text about `run`, which takes each size, then each input, then each output.
@@ -114,17 +132,25 @@ void check_library_name(const std::string& name) {
 
 std::map<std::string, std::string> print_project(const Plan& plan,
                                                  const std::vector<Declared>& outputs,
-                                                 const std::string& name) {
+                                                 const std::string& name,
+                                                 const WeightOffsets& offsets,
+                                                 std::string_view weights) {
+  Fingerprint fingerprint;
+  fingerprint.add(weights);
   std::string capitals = name;
   for (char& c : capitals) c = static_cast<char>(std::toupper(c));
-  Values values = {{"NAME", name},
-                   {"CAPITALS", capitals},
-                   {"ARCH", plan.target.arch()},
-                   {"SIZES", ""},
-                   {"INPUTS", ""},
-                   {"STEP_DECLARATIONS", ""},
-                   {"STEP_DEFINITIONS", ""},
-                   {"EXAMPLE_USAGE", ""}};
+  Values values = {
+      {"NAME", name},
+      {"CAPITALS", capitals},
+      {"ARCH", plan.target.arch()},
+      {"PLAN", plan_to_json(plan)},
+      {"OFFSETS", to_string(json_of(offsets))},
+      {"FINGERPRINT", fmt::format("{}, {:#x}", fingerprint.bytes, fingerprint.checksum)},
+      {"SIZES", ""},
+      {"INPUTS", ""},
+      {"STEP_DECLARATIONS", ""},
+      {"STEP_DEFINITIONS", ""},
+      {"EXAMPLE_USAGE", ""}};
   RunPrinter run(plan, values);
   for (const Declared& input : plan.inputs) run.add_tensor(input, true);
   for (const Declared& output : outputs) run.add_tensor(output, false);
@@ -139,9 +165,12 @@ std::map<std::string, std::string> print_project(const Plan& plan,
   std::map<std::string, std::string> files = {
       {"include/" + name + ".h", fill("model.h.in", values)},
       {"model.cpp", fill("model.cpp.in", values)},
+      {"plan.cpp", fill("plan.cpp.in", values)},
       {"example.c", fill(has_cache(plan) ? "generate.c.in" : "run.c.in", values)},
       {"CMakeLists.txt", fill("CMakeLists.txt.in", values)},
       {"README.md", fill("README.md.in", values)},
+      {"src/support/json_text.cpp", fill("json_text.cpp.in", values)},
+      {"src/fmt/ranges.h", "#include <fmt/core.h>\n"},
       {"src/fmt/core.h", fill("fmt.h", values)}};
   for (const auto& [path, text] : runtime_sources()) {
     constexpr std::string_view kPublic = "include/";

@@ -4,17 +4,17 @@
 #include <map>
 #include <string>
 
-#include "ir/plan/plan.h"
+#include "ir/plan/plan_json.h"
 
 namespace tinyfuse {
 
 // Throws an Error unless it can name a library and start a C identifier.
 void check_library_name(const std::string& name);
 
-// By path within the project: all but kernels.cu, plan.cpp and weights.bin. `outputs` are the
+// By path within the project: all but kernels.cu and weights.bin, which holds `weights`. `outputs` are the
 // graph's, in its order.
 std::map<std::string, std::string> print_project(const Plan& plan,
                                                  const std::vector<Declared>& outputs,
-                                                 const std::string& name);
+const std::string& name, const WeightOffsets& offsets, std::string_view weights);
 
 }  // namespace tinyfuse

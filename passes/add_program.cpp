@@ -1,7 +1,12 @@
 // Puts a scheduled program into the plan, where its new kernels get their names and descriptions.
+#include <cmath>
+
 #include "ir/plan/select_program.h"
 #include "passes/distinct_kernels.h"
+#include "passes/persistent/choose_schedule.h"
+#include "passes/persistent/make_persistent.h"
 #include "passes/schedule_program.h"
+#include "support/format.h"
 #include "support/names.h"
 
 namespace tinyfuse {
@@ -48,6 +53,37 @@ void add_program(Compilation& compilation, ScheduledProgram scheduled) {
   compilation.graphs.push_back(std::move(scheduled.graph));
   compilation.sources.push_back(std::move(scheduled.source));
   compilation.choices.push_back(std::move(scheduled.choices));
+}
+
+void schedule_and_add(Compilation& compilation, ProgramSource source,
+                      const CompileOptions& options) {
+  const auto schedule = [&] {
+    return schedule_program(source, options, compilation.plan.language_model);
+  };
+  std::vector<ScheduledProgram> both;
+  both.push_back(std::get<ScheduledProgram>(schedule()));
+  Program& header = source.header;
+  if (header.role != Role::decode) return add_program(compilation, std::move(both[0]));
+  header.schedule = DecodeMode::persistent;
+  header.name = "persistent " + header.name;
+  const auto obstacle = persistent_obstacle(options.target, header.typical.at(step::kBatch));
+  auto persistent = obstacle ? *obstacle : schedule();
+  if (const auto* why_not = std::get_if<std::string>(&persistent)) {
+    both[0].program.reason = *why_not;
+  } else {
+    both.push_back(std::move(std::get<ScheduledProgram>(persistent)));
+    for (ScheduledProgram& each : both)
+      each.program.predicted_microseconds = std::llround(
+          predict_microseconds(each.program, each.kernels, options.target.card().costs));
+    const int64_t launched = both[0].program.predicted_microseconds;
+    const int64_t staged = both[1].program.predicted_microseconds;
+    both[0].program.reason = both[1].program.reason = fmt::format(
+        "with a full context on an H100, a step is predicted to take {} us in the persistent "
+        "kernel and {} us as {} launches",
+        staged, launched, both[0].kernels.size());
+    if (staged <= launched) std::swap(both[0], both[1]);
+  }
+  for (ScheduledProgram& each : both) add_program(compilation, std::move(each));
 }
 
 }  // namespace tinyfuse

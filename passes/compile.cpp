@@ -170,7 +170,7 @@ std::span<const Pass> all_passes() {
        model, always, rewriting<extract_bands>},
       {{"fold_norms", "Moves a norm's gain and shift into the next weights", kOptional},
        model, on_gpu, rewriting<fold_norms>},
-      {{"precision", "Spells --dtype as casts"},
+      {{"precision", "Spells the chosen dtype as casts"},
        model, [](const Unit& it) { return on_gpu(it) && it.plan().dtype; },
        [](Unit& it) { it.graph = set_precision(it.graph, it.plan().dtype.value()); }},
       {{"merge", "Makes one matmul of those that share an input, such as Q, K and V", kOptional},
@@ -232,6 +232,12 @@ void run_passes(Scope scope, Unit& unit) {
   }
 }
 
+// A tile that is set by hand, or the persistent schedule, may be for any program.
+bool leaves_programs_out(const CompileOptions& options) {
+  return options.only && options.tiles.by_hand.empty() &&
+         options.schedule != DecodeMode::persistent;
+}
+
 // Runs the first two scopes, and hands over the graph of each role that the model has.
 void lower_graphs(ModelState& model, const CompileOptions& options,
                   const std::function<void(Role, Graph)>& take) {
@@ -262,11 +268,24 @@ void lower_graphs(ModelState& model, const CompileOptions& options,
   language.nan_causes = explain_nan(whole.graph);
   for (const char* pass : {"cache", "bands", "attention"}) {
     if (whole.skipped.contains(pass))
-      language.cache_obstacle = fmt::format("it needs the pass that --disable {} skips", pass);
+      language.cache_obstacle = phrase("it needs the pass that [[disable={}]] skips", pass);
   }
   if (language.cache_obstacle.empty()) lower(Role::prefill);
-  lower(Role::forward);
-  if (options.scores) lower(Role::score);  // last, so that leaving it out renames no kernel
+  const bool is_narrow = leaves_programs_out(options);
+  const Role asked =
+      is_narrow ? options.only->role.value_or(has_cache(plan) ? Role::prefill : Role::forward)
+                : Role::score;
+  if (!is_narrow || asked == Role::forward) lower(Role::forward);
+  // Last, so that leaving it out renames no kernel.
+  if (options.scores && asked == Role::score) lower(Role::score);
+}
+
+// Keeps only the program that the call runs, and gives that call with every size.
+CallChoice keep_only(const CallChoice& call, Plan headers, std::vector<ProgramSource>& programs) {
+  for (const ProgramSource& program : programs) headers.programs.push_back(program.header);
+  const Selection selection = select_call(headers, call.role, call.dims);
+  programs = {programs[selection.program]};
+  return choice_of(headers, selection);
 }
 
 }  // namespace
@@ -309,7 +328,7 @@ std::variant<ScheduledProgram, std::string> schedule_program(
 Compilation compile(const Graph& source, const CompileOptions& options) {
   for (const auto& [name, tile] : options.tiles.by_hand) {
     if (tile.norm && !options.runs("defer_norms"))
-      fail("--tile {} needs the pass that --disable defer_norms skips", to_string(tile));
+      fail("[[tile={}]] needs the pass that [[disable=defer_norms]] skips", to_string(tile));
   }
   const SizeCache cache;
   using Quantize = WeightGraph::Quantize;
@@ -323,10 +342,13 @@ Compilation compile(const Graph& source, const CompileOptions& options) {
       WeightGraph(quantize)};
   Compilation& result = model.result;
   result.outline = Outline(source);
-  lower_graphs(model, options, [&](Role role, Graph graph) {
-    add_programs(result, options, role, std::move(graph));
-  });
   Plan& plan = result.plan;
+  std::vector<ProgramSource> programs;
+  lower_graphs(model, options, [&](Role role, Graph graph) {
+    list_programs(plan, role, std::move(graph), programs);
+  });
+  if (leaves_programs_out(options)) result.call = keep_only(*options.only, plan, programs);
+  for (ProgramSource& program : programs) schedule_and_add(result, std::move(program), options);
   plan.weights = model.weights.finish();
   options.observe("hoist", subject::kWeights, [&] { return to_string(plan.weights); });
   add_column_sums(plan);

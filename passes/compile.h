@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "ir/plan/kernel.h"
-#include "ir/plan/plan.h"
+#include "ir/plan/select_program.h"
 #include "passes/graph/outline.h"
 #include "passes/lm/language_model.h"
 #include "passes/lower/tiles.h"
@@ -28,6 +28,7 @@ struct CompileOptions {
   TileSettings tiles;
   int64_t multiprocessors = kTypicalMultiprocessors;  // of the card that tiles are chosen for
   bool scores = true;  // whether a language model gets a score program
+  std::optional<CallChoice> only;  // if set, programs that this call does not run may be left out
   PassObserver observe = [](auto&&...) {};
 
   bool runs(const std::string& pass) const { return !disabled.contains(pass); }
@@ -48,6 +49,7 @@ struct Compilation {
   std::vector<ProgramSource> sources;            // likewise
   std::vector<std::vector<TileChoice>> choices;  // likewise
   std::set<std::string> kernel_names;
+  std::optional<CallChoice> call;  // CompileOptions::only, with every size
   Outline outline;  // of the source graph
 };
 

@@ -1,13 +1,15 @@
-// Fusion and tiles differ between one row and thousands, so each range of sizes gets a program.
+// Lists a plan's programs. Fusion and tiles differ between one row and thousands, so each range of
+// sizes gets one.
 #include "passes/programs.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "passes/lm/lm_passes.h"
-#include "passes/persistent/choose_schedule.h"
-#include "passes/persistent/make_persistent.h"
-#include "passes/schedule_program.h"
+#include "passes/fusion/choose_templates.h"
+#include "passes/graph/graph_passes.h"
+#include "passes/graph/operands.h"
+#include "passes/graph/queries.h"
+#include "passes/lower/schedule.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -50,36 +52,9 @@ struct RowRange {
   int64_t most;
 };
 
-class PlanBuilder {
+class ProgramLister {
  public:
-  PlanBuilder(Compilation& result, const CompileOptions& options)
-      : result_(result), options_(options) {}
-
-  // Both schedules of one decode step, the faster first.
-  void add_decode(Program program, const SharedGraph& graph) {
-    std::vector<ScheduledProgram> both;
-    both.push_back(std::get<ScheduledProgram>(schedule(program, graph)));
-    program.schedule = DecodeMode::persistent;
-    program.name = "persistent " + program.name;
-    const auto obstacle = persistent_obstacle(options_.target, program.typical.at(step::kBatch));
-    auto persistent = obstacle ? *obstacle : schedule(program, graph);
-    if (const auto* why_not = std::get_if<std::string>(&persistent)) {
-      both[0].program.reason = *why_not;
-    } else {
-      both.push_back(std::move(std::get<ScheduledProgram>(persistent)));
-      for (ScheduledProgram& each : both)
-        each.program.predicted_microseconds = std::llround(
-            predict_microseconds(each.program, each.kernels, options_.target.card().costs));
-      const int64_t launched = both[0].program.predicted_microseconds;
-      const int64_t staged = both[1].program.predicted_microseconds;
-      both[0].program.reason = both[1].program.reason = fmt::format(
-          "with a full context on an H100, a step is predicted to take {} us in the persistent "
-          "kernel and {} us as {} launches",
-          staged, launched, both[0].kernels.size());
-      if (staged <= launched) std::swap(both[0], both[1]);
-    }
-    for (ScheduledProgram& each : both) add_program(result_, std::move(each));
-  }
+  ProgramLister(const Plan& plan, std::vector<ProgramSource>& list) : plan_(plan), list_(list) {}
 
   void add_steps(const SharedGraph& graph, const LanguageModel& model) {
     const Size batch = Size::symbol(step::kBatch, 1, model.max_batch);
@@ -95,7 +70,7 @@ class PlanBuilder {
            sizes(std::min(typical / length, model.max_batch), length, length)},
           graph);
     };
-    for (const auto& [typical, most] : ranges_below(most_rows, result_.plan.dtype.value()))
+    for (const auto& [typical, most] : ranges_below(most_rows, plan_.dtype.value()))
       add_prefill(fmt::format("prefill to {} rows", most), typical, {most - rows});
     add_prefill("prefill", kManyRows, {});
 
@@ -108,21 +83,21 @@ class PlanBuilder {
         if (node.remark == kLastTokensRemark) node.remark.clear();  // the last is the only one
       }
       const std::string name = most == 1 ? "decode" : fmt::format("decode to batch {}", most);
-      add_decode({name, Role::decode, {most - batch}, sizes(most, 1, model.capacity)},
+      add({name, Role::decode, {most - batch}, sizes(most, 1, model.capacity)},
                  shared(std::move(one_token)));
     }
   }
 
   void add_score(const SharedGraph& graph, const Bindings& typical) {
-    const Shape& ids = result_.plan.inputs[0].type.shape;
-    Bindings sizes = shrunk(result_.plan.inputs, typical, element_count(ids), kManyRows);
+    const Shape& ids = plan_.inputs[0].type.shape;
+    Bindings sizes = shrunk(plan_.inputs, typical, element_count(ids), kManyRows);
     sizes[scoring::kScored] = evaluate(ids[1], sizes);
     add({"score", Role::score, {}, sizes}, graph);
   }
 
   // A language model's short calls are its steps. Any other graph gets programs for fewer rows.
   void add_forward(const SharedGraph& graph, Bindings typical) {
-    if (const auto rows = rows_of(*graph); rows && !result_.plan.language_model) {
+    if (const auto rows = rows_of(*graph); rows && !plan_.language_model) {
       // The last program serves any number, so its tiles are for as many as fill the card.
       typical = grown(typical, rows->first);
       for (const RowRange& range : ranges_below(evaluate(rows->first, typical), rows->second))
@@ -135,7 +110,7 @@ class PlanBuilder {
   // Only tensor cores have a choice of tiles.
   std::vector<RowRange> ranges_below(int64_t rows, DType dtype) const {
     std::vector<RowRange> ranges = {{kShortRows / 2, kShortRows}};
-    if (has_tensor_cores(options_.target, dtype))
+    if (has_tensor_cores(plan_.target, dtype))
       ranges.insert(ranges.end(), {{512, 512}, {1024, 1024}, {2048, 2048}});
     std::erase_if(ranges, [&](const RowRange& range) { return range.most >= rows; });
     return ranges;
@@ -148,7 +123,7 @@ class PlanBuilder {
       while (sizes.at(name) > 0 && sizes.at(name) < most && evaluate(rows, sizes) < kManyRows) {
         Bindings larger = sizes;
         larger[name] = std::min(2 * sizes.at(name), most);
-        if (!meets_requirements(result_.plan, larger)) break;
+        if (!meets_requirements(plan_, larger)) break;
         sizes = std::move(larger);
       }
     }
@@ -157,7 +132,7 @@ class PlanBuilder {
 
   void add_shorter_forward(const Graph& graph, const Bindings& typical, const Size& rows,
                            const RowRange& range) {
-    const Bindings fewer = shrunk(result_.plan.inputs, typical, rows, range.typical);
+    const Bindings fewer = shrunk(plan_.inputs, typical, rows, range.typical);
     if (evaluate(rows, fewer) > range.most) return;
     Program program{
         fmt::format("forward to {} rows", range.most), Role::forward, {range.most - rows}, fewer};
@@ -171,17 +146,12 @@ class PlanBuilder {
     add(std::move(program), shared(simplify(substitute(graph, bounded))));
   }
 
-  std::variant<ScheduledProgram, std::string> schedule(Program header, SharedGraph graph) const {
-    return schedule_program({std::move(header), std::move(graph)}, options_,
-                            result_.plan.language_model);
-  }
-
   void add(Program header, SharedGraph graph) {
-    add_program(result_, std::get<ScheduledProgram>(schedule(std::move(header), std::move(graph))));
+    list_.push_back({std::move(header), std::move(graph)});
   }
 
-  Compilation& result_;
-  const CompileOptions& options_;
+  const Plan& plan_;
+  std::vector<ProgramSource>& list_;
 };
 
 Bindings sizes_up_to(const Plan& plan, int64_t most) {
@@ -209,12 +179,12 @@ Bindings typical_sizes(const Plan& plan) {
 
 }  // namespace
 
-void add_programs(Compilation& result, const CompileOptions& options, Role role, Graph graph) {
-  PlanBuilder builder(result, options);
+void list_programs(const Plan& plan, Role role, Graph graph, std::vector<ProgramSource>& list) {
+  ProgramLister lister(plan, list);
   const SharedGraph of_role = shared(std::move(graph));
-  if (is_step(role)) builder.add_steps(of_role, result.plan.language_model.value());
-  if (role == Role::forward) builder.add_forward(of_role, typical_sizes(result.plan));
-  if (role == Role::score) builder.add_score(of_role, typical_sizes(result.plan));
+  if (is_step(role)) lister.add_steps(of_role, plan.language_model.value());
+  if (role == Role::forward) lister.add_forward(of_role, typical_sizes(plan));
+  if (role == Role::score) lister.add_score(of_role, typical_sizes(plan));
 }
 
 }  // namespace tinyfuse

@@ -5,7 +5,7 @@
 
 namespace tinyfuse {
 
-// Adds the programs of a role's graph. Prefill stands for decode too.
-void add_programs(Compilation& result, const CompileOptions& options, Role role, Graph graph);
+// Appends the programs of a role's graph. Prefill stands for decode too.
+void list_programs(const Plan& plan, Role role, Graph graph, std::vector<ProgramSource>& list);
 
 }  // namespace tinyfuse

@@ -82,7 +82,7 @@ cuda::Address Executor::state(const Buffer& buffer, const Program& program,
     named_.erase({each.storage, each.name});
     total += evaluate(byte_count(each.type), sizes);
   }
-  throw OutOfMemory(device(), total, "the KV cache", "Lower --max-context or --max-batch.");
+  throw OutOfMemory(device(), total, "the KV cache", phrase("Lower [[max_context]] or [[max_batch]]."));
 }
 
 BoundProgram Executor::bind(const Program& program, const Bindings& sizes,
@@ -141,11 +141,11 @@ void Executor::finish() {
     stream_.zero(exchange_.address(), exchange_.bytes());
     fail(
         "a stage of the persistent kernel gave up waiting for its input, so the step was thrown "
-        "away. Try again, or give --schedule launches.");
+        "away. Try again, or give [[schedule=launches]].");
   }
   fail(
       "{}an index is out of range for its table, as a token id outside the vocabulary would be. "
-      "Run with --device cpu to learn which.",
+      "Run with [[device=cpu]] to learn which.",
       name_gathers(plan()));
 }
 

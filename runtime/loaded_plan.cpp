@@ -14,8 +14,8 @@ namespace {
 std::string how_to_shrink_weights(const Plan& plan) {
   const bool is_narrow = plan.dtype && is_half(*plan.dtype);
   if (plan.quantized) return "Use a smaller model, or a GPU with more memory free.";
-  return fmt::format("Compile with {}--quantize int8, or use a GPU with more memory free.",
-                     is_narrow ? "" : "--dtype f16 or ");
+  return phrase("Compile with {}[[quantize=int8]], or use a GPU with more memory free.",
+                     is_narrow ? "" : phrase("[[dtype=f16]] or "));
 }
 
 }  // namespace
@@ -51,7 +51,7 @@ std::map<std::string, size_t> weight_sizes(const Plan& plan, const std::set<Role
 
 void require_runs_on(const Target& target, const Gpu& gpu) {
   if (runs_on(target, gpu)) return;
-  fail("code for {} does not run on cuda:{} ({}, sm_{}). Compile the model with --arch sm_{}.",
+  fail("code for {} does not run on cuda:{} ({}, sm_{}). Compile the model with [[arch=sm_{}]].",
        target.arch(), gpu.ordinal, gpu.name, gpu.capability, gpu.capability);
 }
 

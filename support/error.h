@@ -14,9 +14,23 @@ class InternalError : public std::logic_error {
   using std::logic_error::logic_error;
 };
 
+// A message names an option as [[max_context]] or [[device=cpu]], and the interface in use spells
+// it: as a flag, a keyword argument or, by default, a C++ field. The result is a format string.
+using OptionSpeller = std::string (*)(const std::string& name, const std::string& value);
+void set_option_speller(OptionSpeller next);
+std::string spell_options(std::string_view pattern);
+
+// As fmt::format, with the options in `format` spelled. Those in the arguments stay text.
+template <class... Args>
+std::string phrase(fmt::format_string<Args...> format, Args&&... args) {
+  const fmt::string_view pattern = format;
+  return fmt::vformat(spell_options({pattern.data(), pattern.size()}),
+                      fmt::make_format_args(args...));
+}
+
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
-  throw Error(fmt::format(format, std::forward<Args>(args)...));
+  throw Error(phrase(format, std::forward<Args>(args)...));
 }
 
 template <class... Args>

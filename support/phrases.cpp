@@ -1,11 +1,10 @@
-// Quoting, counting, and finding the name that was meant.
+// Listing, counting, and finding the name that was meant.
 #include "support/phrases.h"
 
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cctype>
-#include <nlohmann/json.hpp>
 #include <numeric>
 
 namespace tinyfuse {
@@ -32,12 +31,6 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 }
 
 }  // namespace
-
-std::string in_quotes(std::string_view text) {
-  const auto is_plain = [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; };
-  if (std::all_of(text.begin(), text.end(), is_plain)) return fmt::format("\"{}\"", text);
-  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-}
 
 std::string list_in_quotes(const Names& names) {
   Names listed;

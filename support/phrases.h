@@ -14,6 +14,14 @@ using Names = std::vector<std::string>;
 std::string in_quotes(std::string_view text);
 std::string list_in_quotes(const Names& names);
 
+template <class Map>
+Names keys_of(const Map& map) {
+  Names keys;
+  keys.reserve(map.size());
+  for (const auto& [key, value] : map) keys.push_back(key);
+  return keys;
+}
+
 // "1 kernel", or "2 kernels".
 std::string counted(int64_t count, std::string_view noun);
 

@@ -4,25 +4,26 @@
 #include <fmt/ranges.h>
 
 #include <cstdio>
-#include <nlohmann/json.hpp>
 #include <system_error>
 
 #include "cli/commands/generate_file.h"
 #include "cli/commands/results_file.h"
 #include "cli/commands/summaries.h"
 #include "cli/console.h"
-#include "engine/generate/generate.h"
-#include "engine/generate/score_text.h"
+#include "cli/commands/generate_text.h"
+#include "cli/commands/score_text.h"
 #include "engine/inspect/check.h"
 #include "engine/inspect/doctor.h"
 #include "engine/inspect/explain.h"
 #include "engine/load/build.h"
+#include "engine/model/loaded_model.h"
 #include "engine/package/export.h"
 #include "engine/package/own_files.h"
 #include "engine/package/plan_folder.h"
-#include "engine/run/run.h"
+#include "engine/run/read_call.h"
+#include "runtime/weights/safetensors.h"
 #include "support/error.h"
-#include "support/phrases.h"
+#include "support/json.h"
 #include "support/io/text_file.h"
 
 namespace tinyfuse::cli {
@@ -129,9 +130,18 @@ void check_command(const Arguments& arguments) {
   print("The GPU agrees with the CPU.\n");
 }
 
+// The inputs are checked before any weight is downloaded, and only their kernels compile.
 void run_command(const Arguments& arguments) {
-  run_on_file(source_of(arguments), arguments.options, arguments.input.value(),
-              arguments.output.value());
+  const Source source = source_of(arguments);
+  const Path input = arguments.input.value();
+  const Path output = arguments.output.value();
+  refuse_to_replace(source, output);
+  refuse_to_replace(input, output, "the file of inputs");
+  const CallInputs call = read_call(source, input);
+  LoadedModel model(source, with_capacity_for(arguments.options, source, call.sizes),
+                    {.generate = false, .run_sizes = call.sizes});
+  write_safetensors(output,
+                    with_error_context(source.name, [&] { return model.run(call.inputs); }));
 }
 
 void generate_command(const Arguments& arguments) {
@@ -154,10 +164,10 @@ void score_command(const Arguments& arguments) {
   std::string lines;
   for (size_t i = 0; arguments.json && i < scoring.scores.size(); ++i) {
     const Score& score = scoring.scores[i];
-    nlohmann::ordered_json line = {
+    Json::Object line = {
         {"logprob", score.logprob}, {"count", score.count}, {"greedy", score.greedy}};
     if (scoring.errors.contains(i)) line = {{"error", scoring.errors.at(i)}};
-    lines += line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
+    lines += to_line({line}) + "\n";
   }
   print(lines);
   if (scoring.errors.size() == 1) throw Error(scoring.errors.begin()->second);
@@ -171,7 +181,7 @@ void score_command(const Arguments& arguments) {
 void tokenize_command(const Arguments& arguments) {
   const Tokenizer tokenizer = load_tokenizer(resolve_origins(arguments.model, arguments.options));
   const std::vector<int32_t> tokens = tokenizer.encode(text_of(arguments));
-  print(arguments.json ? nlohmann::json{{"tokens", tokens}}.dump() + "\n"
+  print(arguments.json ? to_line({Json::Object{{"tokens", tokens}}}) + "\n"
                        : fmt::format("{}\n", fmt::join(tokens, " ")));
 }
 

@@ -2,9 +2,6 @@
 #include "cli/commands/json_lines.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
-#include <set>
-#include <tuple>
 
 #include "support/error.h"
 #include "support/io/files.h"
@@ -12,9 +9,6 @@
 namespace tinyfuse {
 namespace {
 
-using nlohmann::json;
-
-constexpr int kDeepest = 64;
 constexpr std::string_view kSpace = " \t\r\n";
 
 std::string lower_case_extension(const std::string& name) {
@@ -55,46 +49,31 @@ bool is_blank(std::string_view line) {
   return line.find_first_not_of(kSpace) == std::string_view::npos;
 }
 
-json parse_line(std::string_view line) {
-  std::set<std::string> keys;
-  const auto check = [&](int depth, json::parse_event_t event, const json& parsed) {
-    if (depth > kDeepest) fail("nesting is deeper than the limit of {} levels.", kDeepest);
-    if (depth == 1 && event == json::parse_event_t::key &&
-        !keys.insert(parsed.get<std::string>()).second)
-      fail("the key {} is there twice.", parsed.dump());
-    return false;
-  };
+Json parse_line(std::string_view line) {
   try {
-    // The check keeps nothing, since the library builds a list in quadratic time under a callback.
-    std::ignore = json::parse(line, check);
-    return json::parse(line);
-  } catch (const json::exception& error) {
-    std::string_view cause = error.what();
-    const size_t column = cause.find("column");
-    cause.remove_prefix(column == std::string_view::npos ? cause.find("] ") + 2 : column);
-    fail("{}. Each line must be one JSON object, in UTF-8.", cause.substr(0, cause.find("; last")));
+    return parse_json(
+        line, {.comments = false, .unique_depth = 1, .most_values = SIZE_MAX, .is_one_line = true});
+  } catch (const Error& error) {
+    fail("{} Each line must be one JSON object, in UTF-8.", error.what());
   }
 }
 
-const json* value_at(const json& object, const char* key) {
-  const auto found = object.find(key);
-  return found == object.end() || found->is_null() ? nullptr : &*found;
+const Json* value_at(const Json& object, const char* key) {
+  return object[key].is_null() ? nullptr : &object[key];
 }
 
-std::optional<std::string> text_at(const json& object, const char* key) {
-  const json* value = value_at(object, key);
+std::optional<std::string> text_at(const Json& object, const char* key) {
+  const Json* value = value_at(object, key);
   if (value == nullptr) return std::nullopt;
-  if (!value->is_string())
-    fail("\"{}\" must be a string, but its type is {}.", key, value->type_name());
-  return value->get<std::string>();
+  if (!value->get_if<std::string>())
+    fail("\"{}\" must be a string, but its type is {}.", key, value->kind());
+  return value->text(key);
 }
 
-std::string list_keys(const json& object) {
+std::string list_keys(const Json& object) {
   std::string keys;
-  for (const auto& item : object.items()) {
-    keys += (keys.empty() ? "" : ", ") + json(item.key()).dump();
-    if (item.value().is_null()) keys += " (null)";
-  }
+  for (const auto& [key, value] : object.object("a line"))
+    keys += (keys.empty() ? "" : ", ") + in_quotes(key) + (value.is_null() ? " (null)" : "");
   return keys.empty() ? "no keys" : fmt::format("{:.200}", keys);
 }
 

@@ -1,10 +1,11 @@
 // What the files of `score` and of `generate --prompts` share: each is plain text, or JSON Lines.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
+
+#include "support/json.h"
 
 namespace tinyfuse {
 
@@ -15,12 +16,12 @@ bool is_json_lines(const std::string& name, std::string_view start);
 bool is_blank(std::string_view line);
 
 // Throws an Error for a syntax error, a repeated key or nesting without end.
-nlohmann::json parse_line(std::string_view line);
+Json parse_line(std::string_view line);
 
 // Null counts as absent, as it does in a table that was saved with several kinds of row.
-const nlohmann::json* value_at(const nlohmann::json& object, const char* key);
-std::optional<std::string> text_at(const nlohmann::json& object, const char* key);
+const Json* value_at(const Json& object, const char* key);
+std::optional<std::string> text_at(const Json& object, const char* key);
 
-std::string list_keys(const nlohmann::json& object);  // for a message
+std::string list_keys(const Json& object);  // for a message
 
 }  // namespace tinyfuse

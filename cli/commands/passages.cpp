@@ -2,7 +2,6 @@
 #include "cli/commands/passages.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "cli/commands/json_lines.h"
 #include "support/error.h"
@@ -12,16 +11,14 @@
 namespace tinyfuse {
 namespace {
 
-using nlohmann::json;
-
 constexpr size_t kLargestFile = size_t{1} << 30;
 
 Passage read_line(const std::string& place, std::string_view line) {
   require_utf8(line);
-  const json object = parse_line(line);
+  const Json object = parse_line(line);
   const char* expected = R"(an object with "text", or with "context" and "continuation")";
-  if (!object.is_object())
-    fail("a line must be {}, but its type is {}.", expected, object.type_name());
+  if (!object.get_if<Json::Object>())
+    fail("a line must be {}, but its type is {}.", expected, object.kind());
   const std::optional<std::string> text = text_at(object, "text");
   const std::optional<std::string> context = text_at(object, "context");
   const std::optional<std::string> continuation = text_at(object, "continuation");

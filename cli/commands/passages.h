@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/generate/score_text.h"
+#include "cli/commands/score_text.h"
 
 namespace tinyfuse {
 

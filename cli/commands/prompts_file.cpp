@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "cli/commands/json_lines.h"
 #include "engine/generate/completion.h"
@@ -18,47 +17,49 @@
 namespace tinyfuse {
 namespace {
 
-using nlohmann::json;
-
 constexpr size_t kMostIgnoredKeys = 10;
 constexpr double kLeastInexact = 0x1p53;  // from here on, a double may be a rounded integer
 constexpr std::array<std::string_view, 10> kKeys = {
     "prompt", "id",   "max_tokens",         "temperature", "top_k",
     "top_p",  "seed", "repetition_penalty", "stop",        "truncate"};
 
-std::string describe(const json& value) {
-  return value.is_structured() ? fmt::format("an {}", value.type_name())
-                               : fmt::format("{:.40}", value.dump());
+std::string describe(const Json& value) {
+  const bool is_structured = value.get_if<Json::List>() || value.get_if<Json::Object>();
+  return is_structured ? fmt::format("an {}", value.kind()) : fmt::format("{:.40}", to_line(value));
 }
 
 // A table with gaps in a column of whole numbers saves them as 16.0.
 template <class Whole>
-void read_whole(const json& object, const char* key, uint64_t most, Whole& to) {
-  const json* value = value_at(object, key);
+void read_whole(const Json& object, const char* key, uint64_t most, Whole& to) {
+  const Json* value = value_at(object, key);
   if (value == nullptr) return;
-  const double real = value->is_number() ? value->get<double>() : -1;
-  const bool is_whole = value->is_number_unsigned() ||
-                        (real >= 0 && real < kLeastInexact && real == std::floor(real));
-  if (!is_whole || value->get<uint64_t>() > most)
+  const double real = value->number().value_or(-1);
+  std::optional<uint64_t> whole;
+  if (real >= 0 && real < kLeastInexact && real == std::floor(real)) whole = real;
+  if (const auto* integer = value->get_if<int64_t>(); integer && *integer >= 0) whole = *integer;
+  if (const auto* integer = value->get_if<uint64_t>()) whole = *integer;
+  if (!whole || *whole > most)
     fail("\"{}\" is {}, but must be a whole number from 0 to {}.", key, describe(*value), most);
-  to = static_cast<Whole>(value->get<uint64_t>());
+  to = static_cast<Whole>(*whole);
 }
 
-void read_real(const json& object, const char* key, float& to) {
-  const json* value = value_at(object, key);
+void read_real(const Json& object, const char* key, float& to) {
+  const Json* value = value_at(object, key);
   if (value == nullptr) return;
-  if (!value->is_number()) fail("\"{}\" is {}, but must be a number.", key, describe(*value));
-  to = value->get<float>();
+  const std::optional<double> real = value->number();
+  if (!real) fail("\"{}\" is {}, but must be a number.", key, describe(*value));
+  to = static_cast<float>(*real);
 }
 
-std::vector<std::string> stops_in(const json& value) {
-  if (value.is_string()) return {value.get<std::string>()};
-  if (!value.is_array() || !std::all_of(value.begin(), value.end(), std::mem_fn(&json::is_string)))
+std::vector<std::string> stops_in(const Json& value) {
+  try {
+    return value.names("it");
+  } catch (const Error&) {
     fail("\"stop\" must be a string, or an array of strings.");
-  return value.get<std::vector<std::string>>();
+  }
 }
 
-void read_settings(const json& object, bool has_temperature, GenerateOptions& options) {
+void read_settings(const Json& object, bool has_temperature, GenerateOptions& options) {
   read_whole(object, "max_tokens", INT32_MAX, options.max_tokens);
   read_whole(object, "top_k", INT32_MAX, options.top_k);
   read_whole(object, "seed", UINT64_MAX, options.seed);
@@ -66,9 +67,9 @@ void read_settings(const json& object, bool has_temperature, GenerateOptions& op
   if (!has_temperature && (options.top_k > 0 || options.top_p < 1)) options.temperature = 1;
   read_real(object, "temperature", options.temperature);
   read_real(object, "repetition_penalty", options.repetition_penalty);
-  if (const json* stop = value_at(object, "stop")) options.stop = stops_in(*stop);
-  if (const json* side = value_at(object, "truncate")) {
-    if (*side != "left") fail("\"truncate\" is {}, but must be \"left\".", describe(*side));
+  if (const Json* stop = value_at(object, "stop")) options.stop = stops_in(*stop);
+  if (const Json* side = value_at(object, "truncate")) {
+    if (to_line(*side) != R"("left")") fail("\"truncate\" is {}, but must be \"left\".", describe(*side));
     options.truncate_left = true;
   }
   check_options(options);
@@ -157,24 +158,24 @@ std::vector<std::string> PromptsFile::notes() const {
 }
 
 void PromptsFile::read_json(std::string_view line, Prompt& prompt) {
-  const json object = parse_line(line);
+  const Json object = parse_line(line);
   const char* expected = R"(a line must be an object with "prompt")";
-  if (!object.is_object()) fail("{}, but its type is {}.", expected, object.type_name());
+  if (!object.get_if<Json::Object>()) fail("{}, but its type is {}.", expected, object.kind());
   std::optional<std::string> text = text_at(object, "prompt");
   if (!text) fail("{}, but this one has {}.", expected, list_keys(object));
   prompt.text = std::move(*text);
-  if (const json* id = value_at(object, "id")) {
-    if (!id->is_string() && !id->is_number())
+  if (const Json* id = value_at(object, "id")) {
+    if (!id->get_if<std::string>() && !id->number())
       fail("\"id\" is {}, but must be a string or a number.", describe(*id));
-    if (id->is_number_float() && std::abs(id->get<double>()) >= kLeastInexact)
+    if (id->get_if<double>() && std::abs(*id->get_if<double>()) >= kLeastInexact)
       fail("\"id\" is too large a number to copy exactly. Give it as a string.");
-    prompt.label.id = id->dump();
+    prompt.label.id = to_line(*id);
   }
   read_settings(object, defaults_.has_temperature, prompt.options);
   if (value_at(object, "seed")) prompt.has_seed = true;
-  for (const auto& item : object.items()) {
-    if (std::ranges::count(kKeys, item.key()) == 0 && ignored_keys_.size() < kMostIgnoredKeys)
-      ignored_keys_.insert(describe(item.key()));
+  for (const auto& member : object.object("a line")) {
+    if (std::ranges::count(kKeys, member.key) == 0 && ignored_keys_.size() < kMostIgnoredKeys)
+      ignored_keys_.insert(describe({member.key}));
   }
 }
 

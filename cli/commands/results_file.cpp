@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <charconv>
-#include <nlohmann/json.hpp>
 
 #include "cli/commands/json_lines.h"
 #include "engine/generate/completion.h"
@@ -14,28 +13,27 @@
 namespace tinyfuse {
 namespace {
 
-using nlohmann::json;
-
 constexpr std::string_view kOpening = R"({"index":)";
 
 template <class Hash>
-std::optional<Hash> hash_at(const json& object, const char* key) {
-  const json* value = value_at(object, key);
-  if (value == nullptr || !value->is_string()) return std::nullopt;
-  const auto& digits = value->get_ref<const std::string&>();
+std::optional<Hash> hash_at(const Json& object, const char* key) {
+  const auto* digits = object[key].get_if<std::string>();
+  if (digits == nullptr) return std::nullopt;
   Hash hash = 0;
-  std::from_chars(digits.data(), digits.data() + digits.size(), hash, 16);
+  std::from_chars(digits->data(), digits->data() + digits->size(), hash, 16);
   return hash;
 }
 
-std::optional<ResultRecord> record_in(std::string_view line) {
-  const json object = json::parse(line, nullptr, false);
-  const json* index = value_at(object, "index");
+std::optional<ResultRecord> record_in(std::string_view line) try {
+  const Json object = parse_line(line);
+  const int64_t index = object["index"].integer("it");
   const std::optional<uint32_t> prompt_hash = hash_at<uint32_t>(object, "prompt_hash");
-  if (index == nullptr || !index->is_number_unsigned() || *index >= INT64_MAX || !prompt_hash)
+  if (index < 0 || index == INT64_MAX || !prompt_hash)
     return std::nullopt;
-  return ResultRecord{index->get<int64_t>(), *prompt_hash, hash_at<uint64_t>(object, "model_hash"),
+  return ResultRecord{index, *prompt_hash, hash_at<uint64_t>(object, "model_hash"),
                       hash_at<uint32_t>(object, "settings_hash")};
+} catch (const Error&) {
+  return std::nullopt;
 }
 
 // A machine that stops may leave zeros in place of what it had not yet written.
@@ -48,11 +46,10 @@ bool may_be_torn(const Line& line) {
 
 std::string to_json(const Completion& completion) {
   const auto [tokens, logprobs] = as_lists(completion.tokens);
-  return nlohmann::ordered_json{{"text", completion.text},
+  return to_line({Json::Object{{"text", completion.text},
                                 {"tokens", tokens},
                                 {"logprobs", logprobs},
-                                {"stop_reason", name_of(completion.stop_reason)}}
-      .dump();
+                                {"stop_reason", name_of(completion.stop_reason)}}});
 }
 
 std::string to_json_line(const FinishedJob& job, uint64_t model_hash, uint32_t settings_hash) {

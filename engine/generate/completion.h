@@ -16,6 +16,7 @@ namespace tinyfuse {
 struct Vocabulary {
   std::optional<Tokenizer> tokenizer;
   SpecialTokens special;
+  std::string why_no_tokenizer;
 };
 
 // Throws an Error that names an option which is out of range.

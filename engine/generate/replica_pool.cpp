@@ -58,7 +58,7 @@ void BatchNeeds::add(const Source& source, int64_t length, const GenerateOptions
 BatchSetup set_up_batch(const Source& source, const Options& given, const BatchNeeds& needs) {
   Options options = with_context_for(given, source, needs.tokens);
   if (needs.batch) {
-    options = with_error_context(fmt::format("--batch {}", *needs.batch),
+    options = with_error_context(phrase("[[batch={}]]", *needs.batch),
                                  [&] { return with_capacity_for(options, source, *needs.batch); });
   } else if (!source.plan && !options.max_batch) {
     const auto most =
@@ -68,7 +68,7 @@ BatchSetup set_up_batch(const Source& source, const Options& given, const BatchN
   }
   const LanguageModel limits = limits_of(source, options);
   if (source.plan && !needs.batch && needs.prompts > 1 && limits.max_batch == 1)
-    options.note(kOneRowNote);
+    options.note(one_row_note());
   return {options, limits, std::min(needs.batch.value_or(limits.max_batch), limits.max_batch)};
 }
 
@@ -86,7 +86,7 @@ ReplicaPool::ReplicaPool(const Source& source, const BatchSetup& setup, const In
   replicas_ = open_replicas(source, setup.options, {.run = false, .batch = batch_},
                             lends ? loaded->another() : nullptr);
   note_if_uncached(*replicas_.front(), setup.options);
-  with_error_context(fmt::format("with --batch {}", batch_), [&] {
+  with_error_context(phrase("with [[batch={}]]", batch_), [&] {
     parallel_for(replicas_.size(), [&](size_t i) { replicas_[i]->begin_batch(batch_); });
   });
 }

@@ -58,6 +58,23 @@ void score_batch(Instance& model, std::span<const Scorable> runs, std::span<cons
 
 }  // namespace
 
+// Context and continuation are tokenized as the one text that they are. A token that spans both is
+// scored, since it holds some of the continuation.
+Scorable make_scorable(const Passage& passage, const Tokenizer& tokenizer,
+                       const SpecialTokens& special, const LanguageModel& language) {
+  Scorable run{tokenizer.encode(passage.context.value_or("") + passage.text)};
+  if (passage.context) {
+    const std::vector<int32_t> context = tokenizer.encode(*passage.context);
+    run.first_scored = std::ranges::mismatch(context, run.tokens).in1 - context.begin();
+  }
+  if (run.first_scored == 0) {
+    if (!run.tokens.empty()) run.tokens.insert(run.tokens.begin(), start_token(special, language));
+    run.first_scored = 1;
+  }
+  check_vocabulary(run.tokens, language);
+  return run;
+}
+
 std::vector<Window> cut_windows(std::span<const Scorable> runs, int64_t context, int64_t stride) {
   // Windows that would only meet share one token, or the first of each would go unscored.
   const int64_t span = std::max(context, stride + 1);

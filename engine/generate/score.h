@@ -6,14 +6,26 @@
 #include <vector>
 
 #include "engine/load/options.h"
+#include "engine/load/special_tokens.h"
 #include "engine/run/instance.h"
 
 namespace tinyfuse {
+
+struct Passage {
+  std::string place;                   // for messages
+  std::optional<std::string> context;  // that `text` continues, and which is not scored
+  std::string text;
+};
 
 struct Scorable {
   std::vector<int32_t> tokens;
   int64_t first_scored = 1;  // at least 1; those before it are only context
 };
+
+Scorable make_scorable(const Passage& passage, const Tokenizer& tokenizer,
+                       const SpecialTokens& special, const LanguageModel& language);
+
+inline int64_t default_stride(int64_t context) { return (context + 1) / 2; }
 
 // Tokens `begin` up to `end` of a run, of which those from `first_scored` on are scored.
 struct Window {

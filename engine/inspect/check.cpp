@@ -9,7 +9,7 @@
 #include "engine/load/build.h"
 #include "engine/load/capacity.h"
 #include "engine/run/gpu_instance.h"
-#include "engine/run/run.h"
+#include "engine/run/read_call.h"
 #include "engine/tune/check_launches.h"
 #include "engine/weights/random.h"
 #include "engine/weights/weights.h"
@@ -222,7 +222,7 @@ void check_model(const Source& source, const Options& options, const std::option
           fmt::format("{} is not checked, since it serves other sizes", plan.programs[index].name));
     }
   }
-  if (selections.empty()) fail("no program was checked. Give every size with --dim.");
+  if (selections.empty()) fail("no program was checked. Give every size with [[dim]].");
   const auto loaded = std::make_shared<LoadedPlan>(plan, gpu, preload,
                                                    prepare_weights(plan, checkpoint), build_cubins);
   const LeafSource weights = remember(checkpoint);

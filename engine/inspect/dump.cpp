@@ -81,13 +81,14 @@ std::vector<std::string> dump_stages() {
 
 std::vector<TextFile> dump(const Source& source, const Options& given, const std::string& stage,
                            const CallChoice& call, bool only_generated) {
-  if (only_generated && stage != "cuda") fail("--generated is for --stage cuda");
+  if (only_generated && stage != "cuda") fail("[[generated]] is for [[stage=cuda]]");
   const bool picks_call = call.role || !call.dims.empty();
   if (stage == "lowered" && picks_call)
-    fail("--stage lowered comes before any program, so it takes neither --program nor --dim");
+    fail("[[stage=lowered]] comes before any program, so it takes neither [[program]] nor [[dim]]");
   if (stage == "lowered") return {{"lowered.txt", to_string(source.graph())}};
   const Options options = with_capacity_for(given, source, call.dims);
   CompileOptions chosen = compile_options(source, options);
+  if (picks_call && !source.plan) chosen.only = call;
   std::vector<Snapshot> snapshots;
   chosen.observe = [&](std::string_view pass, const std::string& worked_on, const auto& print) {
     if (stage == pass || stage == kAllPasses)
@@ -98,9 +99,7 @@ std::vector<TextFile> dump(const Source& source, const Options& given, const std
   std::vector<int> programs(plan.programs.size());
   std::iota(programs.begin(), programs.end(), 0);
   if (picks_call) {
-    programs = {with_error_context(source.name, [&] {
-                  return select_call(plan, call.role, call.dims);
-                }).program};
+    programs = {select_call(source, compilation, call).program};
     std::erase_if(snapshots, [&](const Snapshot& snapshot) {
       return !leads_to(snapshot.subject, plan.programs[programs[0]]);
     });
@@ -108,7 +107,7 @@ std::vector<TextFile> dump(const Source& source, const Options& given, const std
   if (stage == "fused" || stage == "cuda" || stage == "ptx")
     return dump_kernels(compilation, stage, programs, only_generated);
   if (snapshots.empty()) {
-    fail("{}: the pass {} does not run here. --stage {} shows those that do.", source.name, stage,
+    fail("{}: the pass {} does not run here. [[stage={}]] shows those that do.", source.name, stage,
          kAllPasses);
   }
   return files_of(snapshots);

@@ -104,11 +104,9 @@ class LevelFinder {
       report_.levels.back().total.microseconds = report_.microseconds;
       return;
     }
-    Bindings dims = report_.selection.sizes;
-    std::erase_if(dims, [](const auto& size) { return size.first.starts_with('$'); });
-    options.scores = role == Role::score;
+    options.only = choice_of(*report_.plan, report_.selection);
     const Plan plan = build(source_, options).plan;
-    const Selection selection = select_call(plan, role, dims);
+    const Selection selection = select_call(plan, role, options.only->dims);
     Cost& total =
         report_.levels.emplace_back(Level{name, total_of(entries_of(plan, selection))}).total;
     if (gpu_) total.microseconds = measure(source_, *gpu_, plan, selection);
@@ -124,15 +122,15 @@ class LevelFinder {
 
 Report explain(const Source& source, const Options& given, const CallChoice& call, bool measures) {
   const std::optional<Gpu> gpu =
-      measures ? std::optional(require_gpu(given, "--measure")) : std::nullopt;
+      measures ? std::optional(require_gpu(given, phrase("[[measure]]"))) : std::nullopt;
   const Options options = with_capacity_for(given, source, call.dims);
-  const CompileOptions chosen =
+  CompileOptions chosen =
       gpu ? compile_options(source, options, gpu) : compile_options(source, options);
+  if (!source.plan) chosen.only = call;  // a plan's kernels are all compared, and keep their names
   if (gpu) require_runs_on(chosen.target, *gpu);
   Compilation compilation = build(source, chosen);
   Report report{.model = source.name, .notes = compilation.plan.notes};
-  report.selection = with_error_context(
-      source.name, [&] { return select_call(compilation.plan, call.role, call.dims); });
+  report.selection = select_call(source, compilation, call);
   report.selection.sizes[kMultiprocessors] = chosen.multiprocessors;
   if (gpu) report.selection.sizes[kMultiprocessors] = gpu->multiprocessors;
   report.listings = list_cuda(compilation.plan, compilation.kernels, {report.selection.program});

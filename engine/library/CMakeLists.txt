@@ -1,12 +1,9 @@
 # The shared library behind include/tinyfuse, which hides the other folders, and its CMake package.
 include(CMakePackageConfigHelpers)
 
-# The Python package builds on the same objects, and alone needs OpenModel.
 add_library(tinyfuse_api OBJECT model.cpp runner.cpp sequence.cpp)
+set_target_properties(tinyfuse_api PROPERTIES UNITY_BUILD ${TINYFUSE_UNITY})
 target_link_libraries(tinyfuse_api PUBLIC tinyfuse_engine)
-
-add_library(tinyfuse_open_model OBJECT EXCLUDE_FROM_ALL open_model.cpp open_model_batch.cpp)
-target_link_libraries(tinyfuse_open_model PUBLIC tinyfuse_engine)
 
 add_library(tinyfuse_library SHARED $<TARGET_OBJECTS:tinyfuse_api>)
 add_library(tinyfuse::tinyfuse ALIAS tinyfuse_library)

@@ -1,5 +1,4 @@
 // The public Runner: the caller's tensors, on a GPU or on the CPU.
-#include <algorithm>
 #include <cstring>
 
 #include "engine/library/state.h"
@@ -21,7 +20,7 @@ std::map<std::string, cuda::Address> addresses_of(const char* kind, const Tensor
       fail("{} \"{}\" ({}) is missing", kind, name, to_string(wanted.type()));
     const TensorView& view = found->second;
     if (view.dtype != wanted.dtype || view.shape != wanted.shape) {
-      fail("{} \"{}\" is {}, but must be {}", kind, name, to_string(tensor_of(view).type()),
+      fail("{} \"{}\" is {}, but must be {}", kind, name, to_string(Tensor{view.dtype, view.shape}.type()),
            to_string(wanted.type()));
     }
     addresses[name] = reinterpret_cast<cuda::Address>(view.data);
@@ -35,30 +34,17 @@ std::map<std::string, cuda::Address> addresses_of(const char* kind, const Tensor
   return addresses;
 }
 
-void run_on_cpu(Instance& instance, const TensorViews& inputs, const TensorViews& outputs) {
-  Tensors tensors;
-  for (const auto& [name, view] : inputs) tensors[name] = tensor_of(view);
-  for (const auto& [name, tensor] : instance.run(tensors)) {
-    if (tensor.bytes() > 0) std::memmove(outputs.at(name).data, tensor.data.get(), tensor.bytes());
-  }
-}
-
 }  // namespace
 
 struct Runner::State {
-  std::shared_ptr<const Model::State> model;
+  std::shared_ptr<Model::State> model;
   std::optional<ForwardCaller> on_gpu;
-  std::unique_ptr<Instance> on_cpu;
 };
 
 Runner::Runner(const Model& model, void* stream) : state_(std::make_unique<State>()) {
   state_->model = model.state_;
   const auto callers = model.state_->keep_context();
-  if (model.state_->on_gpu) {
-    state_->on_gpu.emplace(model.state_->on_gpu, stream);
-  } else {
-    state_->on_cpu = model.state_->instance->another();
-  }
+  if (model.state_->on_gpu()) state_->on_gpu.emplace(model.state_->on_gpu(), stream);
 }
 
 Runner::Runner(Runner&&) noexcept = default;
@@ -66,12 +52,16 @@ Runner& Runner::operator=(Runner&&) noexcept = default;
 Runner::~Runner() = default;
 
 void Runner::run(const TensorViews& inputs, const TensorViews& outputs) {
-  const Model::State& model = *state_->model;
-  const Bindings sizes = model.sizes_of(inputs);
-  const CallAddresses call{addresses_of("input", inputs, model.inputs, sizes),
-                           addresses_of("output", outputs, model.outputs, sizes)};
+  Model::State& model = *state_->model;
+  const Tensors given = tensors_of(inputs);
+  const Bindings sizes = model.check(given).sizes;
+  const CallAddresses call{addresses_of("input", inputs, model.inputs(), sizes),
+                           addresses_of("output", outputs, model.outputs(), sizes)};
   const auto callers = model.keep_context();
-  state_->on_gpu ? state_->on_gpu->run(sizes, call) : run_on_cpu(*state_->on_cpu, inputs, outputs);
+  if (state_->on_gpu) return state_->on_gpu->run(sizes, call);
+  for (const auto& [name, tensor] : model.run(given)) {
+    if (tensor.bytes() > 0) std::memmove(outputs.at(name).data, tensor.data.get(), tensor.bytes());
+  }
 }
 
 void Runner::finish() {

@@ -35,7 +35,7 @@ GpuChoice choose_gpu(const Options& options, bool required) {
 std::vector<int> ordinals_of(const Options& options) {
   if (!options.replicas) return {options.ordinal};
   std::vector<int> ordinals = *options.replicas;
-  with_error_context("--devices", [&] {
+  with_error_context(phrase("[[devices]]"), [&] {
     if (ordinals.empty()) {
       ordinals.resize(std::max(count_gpus(), 1));
       std::iota(ordinals.begin(), ordinals.end(), 0);
@@ -47,7 +47,7 @@ std::vector<int> ordinals_of(const Options& options) {
 
 Gpu require_gpu(const Options& options, const std::string& what) {
   if (options.device == DeviceKind::cpu)
-    fail("{} needs a GPU, so it cannot take --device cpu", what);
+    fail("{} needs a GPU, so it cannot take [[device=cpu]]", what);
   return with_error_context(what + " needs a GPU",
                             [&] { return choose_gpu(options, true).gpu.value(); });
 }
@@ -75,6 +75,13 @@ CompileOptions compile_options(const Source& source, const Options& options) {
   const bool has_target = source.plan || options.arch;
   return compile_options(source, options,
                          has_target ? std::nullopt : choose_gpu(options, false).gpu);
+}
+
+Selection select_call(const Source& source, const Compilation& compilation,
+                      const CallChoice& call) {
+  const CallChoice whole = compilation.call.value_or(call);
+  return with_error_context(source.name,
+                            [&] { return select_call(compilation.plan, whole.role, whole.dims); });
 }
 
 Compilation build(const Source& source, const CompileOptions& chosen) {

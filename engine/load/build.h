@@ -14,12 +14,6 @@ struct GpuChoice {
   std::string why_not;  // when --device auto found none that it can use
 };
 
-// One call of a model, as select_call takes it.
-struct CallChoice {
-  std::optional<Role> role;
-  Bindings dims;
-};
-
 // With `required`, or under --device cuda, having no GPU is an Error.
 GpuChoice choose_gpu(const Options& options, bool required);
 
@@ -34,6 +28,9 @@ CompileOptions compile_options(const Source& source, const Options& options,
                                const std::optional<Gpu>& gpu);
 // The same, for commands that launch nothing and so need no GPU.
 CompileOptions compile_options(const Source& source, const Options& options);
+
+// The program and the sizes of a call, whether or not the compilation was for that call alone.
+Selection select_call(const Source& source, const Compilation& compilation, const CallChoice& call);
 
 // Runs the passes and prints the kernels. It needs no weights.
 Compilation build(const Source& source, const CompileOptions& chosen);

@@ -54,7 +54,7 @@ Options with_capacity_for(Options options, const Source& source, int64_t batch, 
   const LanguageModel room = limits_of(source, options);
   if (batch > room.max_batch && allows(source, {.max_batch = batch})) {
     fail("{}: the batch has {} rows, but the plan holds {}. {}", source.name, batch, room.max_batch,
-         how_to_raise(source, "--max-batch"));
+         how_to_raise(source, phrase("[[max_batch]]")));
   }
   if (const auto way_out = how_to_fit(source, tokens); way_out && tokens > room.capacity) {
     fail("{}: a row has {} tokens, but the context holds {}. {}", source.name, tokens,
@@ -77,20 +77,24 @@ Options with_batch_up_to(Options options, const Source& source, int64_t batch) {
   return options;
 }
 
+std::string one_row_note() {
+  return phrase("the plan takes one row at a time. One with a larger [[max_batch]] is faster.");
+}
+
 LanguageModel limits_of(const Source& source, const Options& options) {
   return limits(source, compile_options(source, options, std::nullopt));
 }
 
 std::optional<std::string> how_to_fit(const Source& source, int64_t tokens) {
   if (!allows(source, {.max_context = tokens})) return std::nullopt;
-  return how_to_raise(source, "--max-context");
+  return how_to_raise(source, phrase("[[max_context]]"));
 }
 
 void require_fit(std::span<const int32_t> prompt, const LanguageModel& limits,
                  const Source& source) {
   const int64_t length = std::ssize(prompt);
   if (length > limits.capacity) {
-    fail("the prompt has {} tokens, but the context holds {}. {} Or give --truncate left.", length,
+    fail("the prompt has {} tokens, but the context holds {}. {} Or give [[truncate=left]].", length,
          limits.capacity, how_to_fit(source, length).value_or("Shorten the prompt."));
   }
   with_error_context("the prompt", [&] { check_vocabulary(prompt, limits); });

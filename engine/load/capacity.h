@@ -21,8 +21,7 @@ Options with_capacity_for(Options options, const Source& source, const Bindings&
 // Unless --max-batch is given, raises it towards `batch` as far as the model allows.
 Options with_batch_up_to(Options options, const Source& source, int64_t batch);
 
-inline constexpr const char* kOneRowNote =
-    "the plan takes one row at a time. One with a larger --max-batch is faster.";
+std::string one_row_note();  // for a plan whose batch is 1
 
 // The limits that a language model has under these options.
 LanguageModel limits_of(const Source& source, const Options& options);

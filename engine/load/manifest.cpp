@@ -5,7 +5,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "ir/plan/select_program.h"
 #include "support/error.h"
@@ -16,114 +15,137 @@ namespace tinyfuse {
 namespace {
 
 namespace fs = std::filesystem;
-using nlohmann::json;
 using namespace plan_file;
 
 constexpr int kFormat = 1;
 
 template <class Read>
 auto unless_damaged(const Path& file, Read read) {
-  std::string cause;
   try {
     return read();
-  } catch (const json::exception& error) {
-    cause = error.what();
-    cause.erase(0, cause.find("] ") + 2);
   } catch (const Error& error) {
-    cause = error.what();
+    const std::string_view cause = error.what();
+    fail("{}: the file is damaged: {}{} Compile the model again.", file.string(), cause,
+         cause.ends_with('.') ? "" : ".");
   }
-  fail("{}: the file is damaged: {}{} Compile the model again.", file.string(), cause,
-       cause.ends_with('.') ? "" : ".");
 }
 
-json to_json(const std::optional<Location>& location) {
-  if (!location) return nullptr;
-  if (!location->repo) return {{"path", location->path.string()}};
-  return {{"hub", location->repo->name()}, {"commit", location->repo->commit()}};
+const std::string& string_at(const Json& saved, const char* key) {
+  return saved.at(key).text(in_quotes(key));
 }
 
-std::optional<Location> location_from(const json& saved) {
-  if (!saved.is_object()) return std::nullopt;
-  if (saved.contains("path")) return Location{saved.at("path").get<std::string>(), nullptr};
+std::map<std::string, std::string> strings_in(const Json::Object& saved) {
+  std::map<std::string, std::string> strings;
+  for (const auto& [key, value] : saved) strings[key] = value.text(in_quotes(key));
+  return strings;
+}
+
+Json to_json(const std::optional<Location>& location) {
+  if (!location) return {};
+  if (!location->repo) return {Json::Object{{"path", location->path.string()}}};
+  return {Json::Object{{"hub", location->repo->name()}, {"commit", location->repo->commit()}}};
+}
+
+std::optional<Location> location_from(const Json& saved) {
+  if (!saved.get_if<Json::Object>()) return std::nullopt;
+  if (saved.find("path")) return Location{string_at(saved, "path"), nullptr};
   return Location{{},
-                  std::make_shared<HubRepo>(saved.at("hub").get<std::string>(),
-                                            saved.at("commit").get<std::string>())};
+                  std::make_shared<HubRepo>(string_at(saved, "hub"), string_at(saved, "commit"))};
 }
 
-json to_json(const CompileOptions& options) {
-  json saved = {{"arch", options.target.arch()},
-                {"tier", name_of(options.target.tier)},
-                {"dtype", options.dtype ? json(name_of(*options.dtype)) : json()},
-                {"max_batch", options.max_batch},
-                {"max_context", options.max_context ? json(*options.max_context) : json()},
-                {"disable", options.disabled}};
-  if (options.schedule != DecodeMode::automatic) saved["schedule"] = name_of(options.schedule);
-  if (options.quantized) saved["quantize"] = "int8";
-  for (const auto& [name, tile] : options.tiles.by_hand) saved["tile"][name] = to_string(tile);
-  for (const auto& [key, tile] : options.tiles.tuned) saved["tuned"][key] = to_string(tile);
+Json to_json(const CompileOptions& options) {
+  Json::Object saved = {{"arch", options.target.arch()},
+                        {"tier", name_of(options.target.tier)},
+                        {"dtype", options.dtype ? json_of(name_of(*options.dtype)) : Json{}},
+                        {"max_batch", options.max_batch},
+                        {"max_context", options.max_context},
+                        {"disable", options.disabled}};
+  const auto add_tiles = [&](const char* key, const std::map<std::string, Tile>& tiles) {
+    Json::Object texts;
+    for (const auto& [name, tile] : tiles) texts.emplace_back(name, to_string(tile));
+    if (!texts.empty()) saved.emplace_back(key, texts);
+  };
+  if (options.schedule != DecodeMode::automatic)
+    saved.emplace_back("schedule", name_of(options.schedule));
+  if (options.quantized) saved.emplace_back("quantize", "int8");
+  add_tiles("tile", options.tiles.by_hand);
+  add_tiles("tuned", options.tiles.tuned);
   if (options.multiprocessors != kTypicalMultiprocessors)
-    saved["multiprocessors"] = options.multiprocessors;
-  return saved;
+    saved.emplace_back("multiprocessors", options.multiprocessors);
+  return {std::move(saved)};
 }
 
-std::map<std::string, Tile> tiles_from(const json& saved, const char* key) {
+std::map<std::string, Tile> tiles_from(const Json& saved, const char* key) {
   std::map<std::string, Tile> tiles;
-  for (const auto& [name, text] : saved.value(key, std::map<std::string, std::string>()))
-    tiles[name] = parse_tile(text);
+  for (const auto& [name, text] : strings_in(saved.object_at(key))) tiles[name] = parse_tile(text);
   return tiles;
 }
 
-int64_t count_from(const json& saved) {
-  if (!saved.is_number_integer() || saved < 1 || saved > INT32_MAX)
-    fail("a count is not from 1 to {}.", INT32_MAX);
-  return saved.get<int64_t>();
+int64_t count_at(const Json& saved, const char* key) {
+  const auto* count = saved.at(key).get_if<int64_t>();
+  if (!count || *count < 1 || *count > INT32_MAX) fail("a count is not from 1 to {}.", INT32_MAX);
+  return *count;
 }
 
-CompileOptions options_from(const json& saved) {
+CompileOptions options_from(const Json& saved) {
   CompileOptions options;
-  options.target = make_target(saved.at("arch").get<std::string>(),
-                               find_tier(saved.at("tier").get<std::string>()));
-  if (!saved.at("dtype").is_null())
-    options.dtype = find_dtype(saved.at("dtype").get<std::string>());
+  options.target = make_target(string_at(saved, "arch"), find_tier(string_at(saved, "tier")));
+  if (!saved.at("dtype").is_null()) options.dtype = find_dtype(string_at(saved, "dtype"));
   if (options.dtype && !is_float(*options.dtype)) fail("its dtype is no float type.");
-  options.max_batch = count_from(saved.at("max_batch"));
-  if (!saved.at("max_context").is_null()) options.max_context = count_from(saved.at("max_context"));
-  saved.at("disable").get_to(options.disabled);
-  options.schedule = find_schedule(saved.value("schedule", "auto")).value_or(DecodeMode::automatic);
-  options.quantized = saved.contains("quantize");
+  options.max_batch = count_at(saved, "max_batch");
+  if (!saved.at("max_context").is_null()) options.max_context = count_at(saved, "max_context");
+  for (const std::string& pass : saved.names_at("disable")) options.disabled.insert(pass);
+  if (saved.find("schedule"))
+    options.schedule = find_schedule(string_at(saved, "schedule")).value_or(DecodeMode::automatic);
+  options.quantized = saved.find("quantize") != nullptr;
   options.tiles = {tiles_from(saved, "tile"), tiles_from(saved, "tuned")};
-  options.multiprocessors =
-      count_from(saved.value("multiprocessors", json(kTypicalMultiprocessors)));
+  if (saved.find("multiprocessors")) options.multiprocessors = count_at(saved, "multiprocessors");
   return options;
+}
+
+// Whether it can be printed without loss.
+bool is_utf8(const Json& json) {
+  if (const auto* members = json.get_if<Json::Object>())
+    return std::ranges::all_of(*members, [](const auto& each) { return is_utf8(each.value); });
+  const auto* text = json.get_if<std::string>();
+  return text == nullptr || parse_json(in_quotes(*text)).text("it") == *text;
+}
+
+Json with_sorted_keys(Json json) {
+  if (auto* members = std::get_if<Json::Object>(&json.value)) {
+    std::ranges::sort(*members, {}, &Json::Member::key);
+    for (Json::Member& member : *members) member.value = with_sorted_keys(std::move(member.value));
+  }
+  return json;
 }
 
 // The manifest's own checksum leaves out the places of the weights and tokenizer, which may move.
 // It is of what was saved, so that it holds however another version reads that.
-std::string checksum_of(const json& saved) {
-  json all = json::array({saved.at("options")});
-  for (const json& other : saved.value("other_targets", json::array())) all.push_back(other);
+std::string checksum_of(const Json& saved) {
+  Json::List all = saved.list_at("other_targets");
+  all.insert(all.begin(), saved.at("options"));
   all.push_back(saved.at("set"));
-  return hash_hex(all.dump(-1, ' ', false, json::error_handler_t::replace));
+  for (Json& each : all) each = with_sorted_keys(std::move(each));
+  return hash_hex(to_line({std::move(all)}));
 }
 
-// Our own parser goes first, since it bounds the nesting.
-json read_saved(const Path& folder) {
+Json read_saved(const Path& folder) {
   const Path path = folder / kManifest;
   const std::string text = read_file(path);
-  const Json saved = unless_damaged(path, [&] { return parse_json(text); });
+  Json saved = unless_damaged(path, [&] { return parse_json(text); });
   with_error_context(path.string(), [&] { check_format(saved); });
-  return unless_damaged(path, [&] { return json::parse(to_string(saved)); });
+  return saved;
 }
 
 // Leaves out the graph's text and config, which are files of their own.
-Manifest manifest_from(const json& saved, const Path& folder) {
+Manifest manifest_from(const Json& saved, const Path& folder) {
   return unless_damaged(folder / kManifest, [&] {
     Manifest manifest{.folder = folder, .options = options_from(saved.at("options"))};
     manifest.targets = {manifest.options};
-    for (const json& other : saved.value("other_targets", json::array()))
+    for (const Json& other : saved.list_at("other_targets"))
       manifest.targets.push_back(options_from(other));
-    saved.at("set").get_to(manifest.graph.settings);
-    saved.at("checksums").get_to(manifest.checksums);
+    manifest.graph.settings = strings_in(saved.at("set").object("\"set\""));
+    manifest.checksums = strings_in(saved.at("checksums").object("\"checksums\""));
     for (const auto& file : manifest.checksums) {
       const Path name = file.first;
       if (name.is_absolute() || std::count(name.begin(), name.end(), "..") > 0)
@@ -133,7 +155,7 @@ Manifest manifest_from(const json& saved, const Path& folder) {
       manifest.origins = {.bundle = fs::absolute(folder), .checkpoints = {{fs::absolute(folder)}}};
       return manifest;
     }
-    manifest.origins.random_weights = saved.at("weights") == "random";
+    manifest.origins.random_weights = saved.at("weights").get_if<std::string>() != nullptr;
     manifest.origins.weights = location_from(saved.at("weights"));
     if (const auto tokenizer = location_from(saved.at("tokenizer")))
       manifest.origins.checkpoints = {*tokenizer};
@@ -162,26 +184,29 @@ std::string target_file(const Manifest& manifest, std::string_view name) {
 
 std::string print_manifest(const Manifest& manifest, const Files& files) {
   const Origins& origins = manifest.origins;
-  json saved = {
-      {"format", kFormat},
-      {"options", to_json(manifest.targets[0])},
-      {"set", manifest.graph.settings},
-      {"weights", origins.random_weights ? json("random") : to_json(origins.weights)},
-      {"tokenizer", origins.checkpoints.empty() ? json() : to_json(origins.checkpoints[0])}};
+  const Json weights = origins.random_weights ? Json{"random"} : to_json(origins.weights);
+  const Json tokenizer = origins.checkpoints.empty() ? Json{} : to_json(origins.checkpoints[0]);
+  Json::Object saved = {{"format", kFormat},
+                        {"options", to_json(manifest.targets[0])},
+                        {"set", manifest.graph.settings},
+                        {"weights", weights},
+                        {"tokenizer", tokenizer}};
+  Json::List others;
   for (size_t i = 1; i < manifest.targets.size(); ++i)
-    saved["other_targets"].push_back(to_json(manifest.targets[i]));
-  for (const auto& [name, bytes] : files) saved["checksums"][name] = hash_hex(bytes);
-  saved["checksums"][kManifest] = checksum_of(saved);
-  try {
-    return saved.dump(2) + "\n";
-  } catch (const json::exception&) {
+    others.push_back(to_json(manifest.targets[i]));
+  if (!others.empty()) saved.emplace_back("other_targets", others);
+  std::map<std::string, std::string> checksums = {{kManifest, checksum_of({saved})}};
+  for (const auto& [name, bytes] : files) checksums.try_emplace(name, hash_hex(bytes));
+  saved.emplace_back("checksums", checksums);
+  if (!is_utf8({saved})) {
     fail("{}: a plan cannot record a path or a setting that is not UTF-8",
          manifest.folder.string());
   }
+  return to_string({std::move(saved)}) + "\n";
 }
 
 Manifest read_manifest(const Path& folder) {
-  const json saved = read_saved(folder);
+  const Json saved = read_saved(folder);
   Manifest manifest = manifest_from(saved, folder);
   verify_checksum(manifest, kManifest, checksum_of(saved));
   manifest.graph.name = (folder / kGraph).string();
@@ -236,7 +261,7 @@ const CompileOptions& target_for(const Manifest& manifest, const std::string& ar
     if (each.target.capability == make_target(arch).capability) return each;
   }
   fail(
-      "{}: the plan was compiled with another --arch, for {}. Leave the option out, or compile the "
+      "{}: the plan was compiled with another [[arch]], for {}. Leave the option out, or compile the "
       "checkpoint or graph again with it.",
       manifest.folder.string(), architectures_of(manifest));
 }
@@ -246,8 +271,8 @@ void require_runs_on(const Manifest& manifest, const Gpu& gpu) {
     if (runs_on(each.target, gpu)) return;
   }
   fail(
-      "{}: its code, for {}, does not run on cuda:{} ({}, sm_{}). Compile the model with --arch "
-      "sm_{}.",
+      "{}: its code, for {}, does not run on cuda:{} ({}, sm_{}). Compile the model with "
+      "[[arch=sm_{}]].",
       manifest.folder.string(), architectures_of(manifest), gpu.ordinal, gpu.name, gpu.capability,
       gpu.capability);
 }

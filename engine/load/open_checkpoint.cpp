@@ -38,7 +38,7 @@ std::string named_weights(const Source& source, const Location& location) {
 Path fetch_named_weights(const Location& location, const Path& name) {
   const std::optional<Path> file = find_file(location, name);
   if (!file) {
-    fail("{}: it has no {}, which its config names as {}. Give the weights' file as --weights.",
+    fail("{}: it has no {}, which its config names as {}. Give the weights' file as [[weights]].",
          location.name(), name.string(), kNamedWeights);
   }
   if (location.repo && is_shard_index(name)) {
@@ -77,11 +77,11 @@ Path fetch_checkpoint(const Source& source) {
   const std::string named = named_weights(source, location);
   Path path = named.empty() ? fetch_weights(location) : fetch_named_weights(location, named);
   if (!std::filesystem::exists(path)) {
-    fail("{}: its weights are no longer at {}. Say where they are with --weights.", source.name,
+    fail("{}: its weights are no longer at {}. Say where they are with [[weights]].", source.name,
          path.string());
   }
   if (is_plan_folder(path)) {
-    fail("{}: it is a plan, and --weights takes a checkpoint. Give the plan as MODEL.",
+    fail("{}: it is a plan, and [[weights]] takes a checkpoint. Give the plan as the model.",
          path.string());
   }
   return path;

@@ -19,9 +19,8 @@ void apply_revision(const std::vector<std::optional<Location>>& named,
   }
   if (name.empty()) {
     fail(
-        "--revision chooses a version on the hub, but none of MODEL, --weights and --tokenizer is "
-        "a "
-        "hub name. Leave it out.");
+        "[[revision]] chooses a version on the hub, but none of the model, [[weights]] and "
+        "[[tokenizer]] is a hub name. Leave it out.");
   }
 }
 
@@ -75,7 +74,7 @@ Tokenizer load_tokenizer(const Origins& origins) {
     if (location.repo && location.repo->is_offline())
       location.repo->fetch("tokenizer.json");  // fails, and says why
     if (!location.repo && !is_present(location.path)) {
-      fail("the tokenizer is no longer at {}. Say where the checkpoint is with --weights.",
+      fail("the tokenizer is no longer at {}. Say where the checkpoint is with [[weights]].",
            location.name());
     }
   }
@@ -83,7 +82,7 @@ Tokenizer load_tokenizer(const Origins& origins) {
       origins.checkpoints.empty() ? "the model" : origins.checkpoints[0].name();
   fail(
       "found no tokenizer (tokenizer.json, or vocab.json and merges.txt) for {}. Give one with "
-      "--tokenizer, or a checkpoint that has one with --weights.",
+      "[[tokenizer]], or a checkpoint that has one with [[weights]].",
       place);
 }
 

@@ -54,7 +54,7 @@ const EmbeddedFile& built_in_graph(const Config& config) {
   }
   fail(
       "{}: there is no built-in graph for the model_type {}, only for {}. Give a graph file as "
-      "MODEL and the checkpoint as --weights.",
+      "the model and the checkpoint as [[weights]].",
       config.place, in_quotes(type), known);
 }
 
@@ -69,18 +69,18 @@ void check_against_plan(const Manifest& plan, const Options& options, const Grap
   };
   const bool is_language = is_language_model(graph);
   const std::optional<DType> dtype = is_language ? made.dtype.value_or(DType::f16) : made.dtype;
-  require(!options.tier || options.tier == made.target.tier, "--tier");
-  require(!options.dtype || options.dtype == dtype, "--dtype");
-  require(!options.quantized || made.quantized, "--quantize");
-  require(!options.max_batch || options.max_batch == made.max_batch, "--max-batch");
-  require(!options.max_context || options.max_context == made.max_context, "--max-context");
+  require(!options.tier || options.tier == made.target.tier, phrase("[[tier]]"));
+  require(!options.dtype || options.dtype == dtype, phrase("[[dtype]]"));
+  require(!options.quantized || made.quantized, phrase("[[quantize]]"));
+  require(!options.max_batch || options.max_batch == made.max_batch, phrase("[[max_batch]]"));
+  require(!options.max_context || options.max_context == made.max_context, phrase("[[max_context]]"));
   for (const auto& [name, value] : options.settings) {
     const auto found = plan.graph.settings.find(name);
-    require(found != plan.graph.settings.end() && found->second == value, "--set " + name);
+    require(found != plan.graph.settings.end() && found->second == value, phrase("[[set={}]]", name));
   }
-  require(options.tiles.empty() || options.tiles == made.tiles.by_hand, "--tile");
+  require(options.tiles.empty() || options.tiles == made.tiles.by_hand, phrase("[[tile]]"));
   for (const std::string& pass : options.disabled)
-    require(made.disabled.contains(pass), "--disable");
+    require(made.disabled.contains(pass), phrase("[[disable]]"));
 }
 
 // By --arch, else the newest that the GPU runs, else the first.
@@ -126,7 +126,7 @@ void check_graph_file(const Source& source, const Options& options) {
   const Json graph = with_error_context(source.name, [&] { return parse_json(source.text.text); });
   const bool is_part = is_plan_folder(path.parent_path()) || path.filename() == "config.json";
   if (is_part && !graph.find("nodes") && !graph.find("outputs")) {
-    fail("{}: it is not a graph, but part of a checkpoint or a plan. Give its folder as MODEL.",
+    fail("{}: it is not a graph, but part of a checkpoint or a plan. Give its folder as the model.",
          source.name);
   }
   if (graph.find("model_type") && source.origins.weights && source.text.config.empty()) {
@@ -159,8 +159,8 @@ Source resolve_source(const std::string& model, const Options& options) {
         if (location.repo->cached("config.json")) return resolve_source(model, options);
       }
       fail(
-          "{}: there is no config.json to say what model this is. Give a graph file as MODEL and "
-          "the weights as --weights.",
+          "{}: there is no config.json to say what model this is. Give a graph file as the model and "
+          "the weights as [[weights]].",
           model);
     }
     const EmbeddedFile& file = built_in_graph(config);

@@ -70,7 +70,7 @@ void check_vocabulary(std::span<const int32_t> tokens, const LanguageModel& lang
     if (token < language.vocabulary) continue;
     fail(
         "it has the token {}, but the model's vocabulary has {}. Give the model's own tokenizer "
-        "with --tokenizer.",
+        "with [[tokenizer]].",
         token, language.vocabulary);
   }
 }

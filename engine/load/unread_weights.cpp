@@ -30,7 +30,7 @@ void check_tied_head(const Source& source, const Checkpoint& checkpoint,
   if (std::ranges::any_of(read, is_copy)) return;
   fail(
       "{0}: its lm_head.weight is not the embedding table, though the config ties the two. Give "
-      "--set {1}=false to use it, or --set {1}=true to pass over it.",
+      "[[set={1}=false]] to use it, or [[set={1}=true]] to pass over it.",
       head->file->path().string(), kTied);
 }
 

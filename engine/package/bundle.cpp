@@ -1,13 +1,13 @@
 // weights.bin has no header. Each architecture's weights.json says where its buffers start.
 #include "engine/package/bundle.h"
 
-#include <nlohmann/json.hpp>
 
 #include "engine/load/special_tokens.h"
 #include "engine/weights/weights.h"
 #include "ir/plan/plan_json.h"
 #include "support/error.h"
 #include "support/hash.h"
+#include "support/json.h"
 #include "support/io/input_file.h"
 #include "support/parallel.h"
 
@@ -20,11 +20,9 @@ std::string_view as_text(const std::byte* data, size_t size) {
 
 WeightOffsets read_offsets(const Manifest& manifest) {
   const std::string file = target_file(manifest, plan_file::kOffsets);
-  try {
-    return nlohmann::json::parse(read_checked(manifest, file)).get<WeightOffsets>();
-  } catch (const nlohmann::json::exception&) {
-    fail("{}: the file is damaged. Compile the model again.", (manifest.folder / file).string());
-  }
+  const std::string text = read_checked(manifest, file);
+  return with_error_context((manifest.folder / file).string() + ": the file is damaged",
+                            [&] { return offsets_from_json(text); });
 }
 
 // A plan that was rebuilt from the bundle's graph can take its weights if it prepares them alike.
@@ -33,7 +31,7 @@ void check_prepared_alike(const Manifest& manifest, const Plan& rebuilt) {
   if (prepares_weights_alike(saved, rebuilt)) return;
   fail(
       "{}: these kernels need the weights in another form than the bundle's. Give the checkpoint "
-      "with --weights.",
+      "with [[weights]].",
       manifest.folder.string());
 }
 
@@ -57,7 +55,7 @@ PreparedWeights open_prepared_weights(const Source& source, bool is_rebuilt) {
 }
 
 std::string print_offsets(const WeightOffsets& offsets) {
-  return nlohmann::json(offsets).dump(2) + "\n";
+  return to_string(json_of(offsets)) + "\n";
 }
 
 WeightOffsets WeightPacker::add(const Plan& plan, const WeightSource& weights) {
@@ -85,7 +83,7 @@ Files text_files_of(const Source& source, const std::optional<Location>& tokeniz
                     const Options& options) {
   if (!is_language_model(source.graph())) return {};
   if (!tokenizer)
-    options.note("found no tokenizer, so the bundle takes only token ids. --tokenizer adds one.");
+    options.note(phrase("found no tokenizer, so the bundle takes only token ids. [[tokenizer]] adds one."));
   Files files;
   if (tokenizer) {
     for (const auto& [name, path] : find_tokenizer_files(*tokenizer)) files[name] = read_file(path);

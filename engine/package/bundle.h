@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "engine/load/manifest.h"
+#include "ir/plan/plan_json.h"
 #include "runtime/loaded_plan.h"
 
 namespace tinyfuse {
@@ -16,7 +17,6 @@ namespace tinyfuse {
 using PreparedWeights = std::function<WeightSource(const Plan&)>;
 PreparedWeights open_prepared_weights(const Source& source, bool is_rebuilt = true);
 
-using WeightOffsets = std::map<std::string, size_t>;
 std::string print_offsets(const WeightOffsets& offsets);
 
 // Lays the weights of some plans side by side for weights_in_file. Equal ones are kept once.

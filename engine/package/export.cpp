@@ -7,7 +7,7 @@
 #include "codegen/cuda.h"
 #include "engine/load/build.h"
 #include "engine/package/bundle.h"
-#include "export/print_plan.h"
+#include "export/project.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -29,7 +29,7 @@ Plan export_to_folder(const Source& source, const Options& options, const Path& 
                       const std::string& name) {
   std::error_code ignored;
   if (is_present(folder) && !(is_directory(folder, ignored) && is_empty(folder, ignored)))
-    fail("{}: it exists, and an export replaces nothing. Give -o a new or empty folder.",
+    fail("{}: it exists, and an export replaces nothing. Give [[output]] a new or empty folder.",
          folder.string());
   const PreparedWeights prepared = open_prepared_weights(source);
   Compilation compilation = build(source, compile_options(source, options), options);
@@ -39,15 +39,14 @@ Plan export_to_folder(const Source& source, const Options& options, const Path& 
     options.note("there is no KV cache, so the library has no prefill or step: " +
                  plan.language_model->cache_obstacle);
 
-  Files files = print_project(plan, outputs_of(source.graph()), name);
+  WeightPacker packer;
+  const WeightOffsets offsets = packer.add(plan, prepared(plan));
+  std::string weights = packer.finish();
+  Files files = print_project(plan, outputs_of(source.graph()), name, offsets, weights);
+  files[plan_file::kWeights] = std::move(weights);
   std::vector<int> programs(plan.programs.size());
   std::iota(programs.begin(), programs.end(), 0);
   files["kernels.cu"] = print_cuda(plan, compilation.kernels, programs);
-  WeightPacker packer;
-  const WeightOffsets offsets = packer.add(plan, prepared(plan));
-  Fingerprint fingerprint;
-  fingerprint.add(files[plan_file::kWeights] = packer.finish());
-  files["plan.cpp"] = print_plan(plan, offsets, fingerprint);
   write_folder(folder, files);
   return std::move(plan);
 }

@@ -36,7 +36,7 @@ void check_replaceable(const Path& folder) {
     } catch (const Error&) {
       fail(
           "{}: its {} is missing, damaged or of a newer format, so no file there is known to be "
-          "part of a plan. Give -o a new or empty folder.",
+          "part of a plan. Give [[output]] a new or empty folder.",
           folder.string(), kManifest);
     }
   }
@@ -44,7 +44,7 @@ void check_replaceable(const Path& folder) {
     const std::string name = entry.path().lexically_relative(folder).string();
     if (owned.contains(name)) continue;
     fail(
-        "{}: the folder holds {}, which is not known to be part of a plan. Give -o a new or empty "
+        "{}: the folder holds {}, which is not known to be part of a plan. Give [[output]] a new or empty "
         "folder.",
         folder.string(), name);
   }
@@ -77,7 +77,7 @@ std::vector<CompileOptions> choose_targets(const Source& source, const Options& 
       targets.push_back(std::move(chosen));
   }
   if (source.plan && targets.size() < source.plan->targets.size())
-    options.note("the new plan has only the architectures that --arch names");
+    options.note(phrase("the new plan has only the architectures that [[arch]] names"));
   return targets;
 }
 
@@ -132,7 +132,7 @@ WrittenPlan compile_to_folder(const Source& source, const Options& options, cons
                               const PlanRequest& request) {
   check_replaceable(folder);
   const std::optional<Gpu> gpu =
-      request.tunes ? std::optional(require_gpu(options, "--tune")) : std::nullopt;
+      request.tunes ? std::optional(require_gpu(options, phrase("[[tune]]"))) : std::nullopt;
   WrittenPlan written{.is_bundle = request.bundles || (source.plan && source.plan->origins.bundle)};
   const bool has_weights = !nodes_of(source.graph(), Op::weight).empty();
   // This checks the weights, even if the plan is only to name them.
@@ -156,8 +156,8 @@ WrittenPlan compile_to_folder(const Source& source, const Options& options, cons
     if (tokenizer) manifest.origins.checkpoints = {*tokenizer};
     if (tokenizer && lies_within(*tokenizer, folder))
       fail(
-          "{}: the plan would replace the tokenizer that it points to. Give --bundle, or another "
-          "-o.",
+          "{}: the plan would replace the tokenizer that it points to. Give [[bundle]], or another "
+          "[[output]].",
           folder.string());
   }
   files[kGraph] = source.text.text;

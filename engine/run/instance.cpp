@@ -75,7 +75,7 @@ Tensor Instance::append(const Tensor& ids) {
   }
   const int64_t batch = ids.shape[0];
   if (batch > model.max_batch) {
-    fail("the batch has {} rows, but the cache holds {}. Raise --max-batch.", batch,
+    fail("the batch has {} rows, but the cache holds {}. Raise [[max_batch]].", batch,
          model.max_batch);
   }
   if (length_ > 0 && batch != batch_) {

@@ -87,13 +87,13 @@ std::unique_ptr<Instance> open_on_cpu(const Source& source, const Options& optio
   const bool has_halves = std::any_of(nodes.begin(), nodes.end(),
                                       [](const Node& node) { return is_half(node.type.dtype); });
   if (options.dtype && (options.dtype != DType::f32 || has_halves)) {
-    options.note(fmt::format("--dtype {} applies to a GPU; the CPU keeps the graph's own types",
+    options.note(phrase("[[dtype={}]] applies to a GPU; the CPU keeps the graph's own types",
                              name_of(*options.dtype)));
   }
-  if (chosen.schedule != DecodeMode::automatic) options.note("--schedule applies to a GPU");
-  if (!options.tiles.empty()) options.note("--tile applies to a GPU");
+  if (chosen.schedule != DecodeMode::automatic) options.note(phrase("[[schedule]] applies to a GPU"));
+  if (!options.tiles.empty()) options.note(phrase("[[tile]] applies to a GPU"));
   if (chosen.quantized)
-    options.note("--quantize applies to a GPU; the CPU keeps the weights as they are");
+    options.note(phrase("[[quantize]] applies to a GPU; the CPU keeps the weights as they are"));
   for (const std::string& note : graphs.notes) options.note(note);
   return std::make_unique<CpuInstance>(std::move(graphs), std::move(weights));
 }
@@ -107,8 +107,8 @@ GpuChoice choose_or_advise(const Source& source, const Options& options) {
     const std::string plan = source.plan ? source.name + " is compiled for a GPU: " : "";
     std::string_view cause = error.what();
     if (cause.ends_with('.')) cause.remove_suffix(1);
-    fail("{}{}. Give --device cpu{} to run on the CPU.", plan, cause,
-         source.origins.bundle ? ", and the checkpoint as --weights," : "");
+    fail("{}{}. Give [[device=cpu]]{} to run on the CPU.", plan, cause,
+         source.origins.bundle ? phrase(", and the checkpoint as [[weights]],") : "");
   }
 }
 

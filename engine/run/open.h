@@ -22,6 +22,7 @@ struct Workload {
   bool only_one_token = false;   // is wanted after that prompt
   std::optional<int64_t> batch;  // of many texts, in place of that prompt
   bool compiles_ahead = true;    // otherwise every kernel waits until it is needed
+  bool on_each_device = false;   // that the options list, and not only the first
 };
 
 std::unique_ptr<Instance> open_model(const Source& source, const Options& options,

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <mutex>
-#include <nlohmann/json.hpp>
 
 #include "codegen/cuda.h"
 #include "engine/load/build.h"
@@ -14,12 +13,11 @@
 #include "passes/schedule_program.h"
 #include "runtime/cuda/kernel_cache.h"
 #include "support/error.h"
+#include "support/json.h"
 #include "support/parallel.h"
 
 namespace tinyfuse {
 namespace {
-
-using nlohmann::json;
 
 constexpr size_t kMostTiles = 8;
 constexpr int kFewStages = 3;
@@ -47,16 +45,20 @@ std::vector<Candidate> candidates_for(const TileChoice& choice) {
 }
 
 std::string to_entry(const std::vector<Candidate>& candidates) {
-  json entry;
+  Json::List entry;
   for (const Candidate& each : candidates)
-    entry.push_back({to_string(each.tile), each.microseconds, each.refusal});
-  return entry.dump(-1, ' ', false, json::error_handler_t::replace);
+    entry.push_back({Json::List{{to_string(each.tile)}, {each.microseconds}, {each.refusal}}});
+  return to_line({std::move(entry)});
 }
 
 std::vector<Candidate> from_entry(const std::string& entry) {
   std::vector<Candidate> candidates;
-  for (const json& each : json::parse(entry))
-    candidates.push_back({parse_tile(each[0].get<std::string>()), each[1], each[2]});
+  const Json saved = parse_json(entry);
+  for (const Json& each : saved.list("it")) {
+    const Json::List& fields = each.list("it");
+    candidates.push_back({parse_tile(fields.at(0).text("it")), fields.at(1).number().value_or(0),
+                          fields.at(2).text("it")});
+  }
   return candidates;
 }
 

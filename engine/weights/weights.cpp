@@ -60,12 +60,12 @@ Weights open_weights(const Source& source) {
   if (source.origins.bundle) {
     fail(
         "{}: this needs the original weights, and a bundle has only those prepared for a GPU. Give "
-        "the checkpoint as --weights.",
+        "the checkpoint as [[weights]].",
         source.name);
   }
   if (!source.origins.weights) {
     fail(
-        "{}: the graph has weights, such as \"{}\". Give --weights a checkpoint folder, a "
+        "{}: the graph has weights, such as \"{}\". Give [[weights]] a checkpoint folder, a "
         ".safetensors file, a hub name or `random`.",
         source.name, graph[ids.front()].name);
   }

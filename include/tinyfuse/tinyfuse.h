@@ -51,7 +51,6 @@ class TINYFUSE_API Model {
   Score score(std::string_view context, std::string_view continuation) const;
 
  private:
-  friend struct Internals;
   friend class Runner;
   friend class Sequence;
   struct State;

@@ -238,11 +238,7 @@ class Writer {
     return std::visit([this](auto& kind) { return this->write(kind); }, argument);
   }
 
-  static Json write(Bindings& bindings) {
-    Json::Object object;
-    for (const auto& [name, value] : bindings) object.push_back({name, Json{value}});
-    return {std::move(object)};
-  }
+  static Json write(Bindings& bindings) { return json_of(bindings); }
 
   // A float is a string, since JSON has no number for "inf" or "nan".
   static Json write(Scalar& value) {
@@ -315,8 +311,7 @@ class Reader {
     } else if constexpr (std::is_same_v<T, std::string>) {
       value = json.text("it");
     } else if constexpr (std::is_same_v<T, bool>) {
-      if (!json.get_if<bool>()) fail("it must be true or false.");
-      value = *json.get_if<bool>();
+      value = json.flag("it");
     } else if constexpr (std::is_integral_v<T>) {
       const auto* integer = json.get_if<int64_t>();
       if (!integer || !std::in_range<T>(*integer)) fail("it must be a whole number in range.");
@@ -341,7 +336,7 @@ class Reader {
 
   template <class T>
   void read(const Json& json, std::optional<T>& value) {
-    if (json.get_if<std::monostate>()) return;
+    if (json.is_null()) return;
     value = T{};
     read(json, *value);
   }
@@ -410,6 +405,13 @@ std::optional<Plan> plan_from_json(std::string_view text) {
     verify(plan);
     return plan;
   });
+}
+
+WeightOffsets offsets_from_json(std::string_view text) {
+  const Json saved = parse_json(text);
+  WeightOffsets offsets;
+  for (const auto& [name, offset] : saved.object("the file")) offsets[name] = offset.integer(name);
+  return offsets;
 }
 
 bool prepares_weights_alike(std::string_view text, const Plan& plan) {

@@ -20,6 +20,10 @@ std::string plan_to_json(const Plan& plan);
 // Gives nothing for another layout. Throws an Error if the text is damaged or has a newer format.
 std::optional<Plan> plan_from_json(std::string_view text);
 
+// Where each weight starts in a file of prepared weights.
+using WeightOffsets = std::map<std::string, size_t>;
+WeightOffsets offsets_from_json(std::string_view text);
+
 // Whether the saved plan, of any layout, does the same work on weights as this one.
 bool prepares_weights_alike(std::string_view text, const Plan& plan);
 

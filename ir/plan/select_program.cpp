@@ -131,15 +131,21 @@ Selection select_call(const Plan& plan, std::optional<Role> role, const Bindings
   if (!is_step(wanted)) return select_forward(plan, sizes, wanted);
   Selection selection = select_step(plan, sizes, 0);
   if (role && plan.programs[selection.program].role != role)
-    fail("a step of one token is a decode, and one of more is a prefill. Leave out --program.");
+    fail("a step of one token is a decode, and one of more is a prefill. Leave out [[program]].");
   return selection;
+}
+
+CallChoice choice_of(const Plan& plan, const Selection& selection) {
+  CallChoice call{plan.programs[selection.program].role, selection.sizes};
+  std::erase_if(call.dims, [](const auto& size) { return size.first.starts_with('$'); });
+  return call;
 }
 
 void set_schedule(Plan& plan, DecodeMode schedule) {
   plan.schedule = schedule;
   if (schedule != DecodeMode::persistent) return;
   const auto refuse = [](const std::string& why) {
-    fail("--schedule persistent cannot be met: {}. Leave the option out.", why);
+    fail("[[schedule=persistent]] cannot be met: {}. Leave the option out.", why);
   };
   if (!plan.language_model) refuse("only a language model has a decode step");
   if (!has_cache(plan))
@@ -175,9 +181,9 @@ void check_symbol_names(const Plan& plan, const Bindings& dims) {
   for (const auto& symbol : symbols) names += (names.empty() ? "" : ", ") + symbol.first;
   for (const auto& dim : dims) {
     if (symbols.contains(dim.first)) continue;
-    fail("--dim {}: the graph has no such size. It has {}.{}", dim.first,
+    fail("[[dim={}]]: the graph has no such size. It has {}.{}", dim.first,
          names.empty() ? "only fixed sizes" : names,
-         has_cache(plan) && dim.first == "context" ? " Give --max-context." : "");
+         has_cache(plan) && dim.first == "context" ? phrase(" Give [[max_context]].") : "");
   }
 }
 

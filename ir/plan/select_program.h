@@ -7,6 +7,12 @@
 
 namespace tinyfuse {
 
+// One call of a model, as select_call takes it.
+struct CallChoice {
+  std::optional<Role> role;
+  Bindings dims;
+};
+
 // A program, and a value for each of its symbols.
 struct Selection {
   int program = 0;
@@ -39,6 +45,9 @@ int64_t contexts_in_a_prefill(const LanguageModel& model, int64_t size);
 // language model has one full context, and with a cache and no `role`, one token makes it a decode
 // step and more a prefill.
 Selection select_call(const Plan& plan, std::optional<Role> role, const Bindings& dims);
+
+// The choice that names every size of a call, and so selects it from any plan of that graph.
+CallChoice choice_of(const Plan& plan, const Selection& selection);
 
 // Throws an Error that says why, if no decode step can have that schedule.
 void set_schedule(Plan& plan, DecodeMode schedule);

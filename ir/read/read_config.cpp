@@ -7,7 +7,7 @@
 #include <set>
 
 #include "support/error.h"
-#include "support/json_names.h"
+#include "support/json.h"
 
 namespace tinyfuse::reader {
 namespace {
@@ -56,7 +56,7 @@ Json parse_checkpoint_config(const Json& graph, const std::string& text) {
   Json config = parse_json(text);
   config.object("the file");
   if (graph.find("model_type") && config.find("model_type")) {
-    const Names served = names_at(graph, "model_type");
+    const Names served = graph.names_at("model_type");
     const std::string& type = config.at("model_type").text("\"model_type\"");
     if (std::find(served.begin(), served.end(), type) == served.end()) {
       fail("its model_type is {}, but this graph is for {}. Use a graph for that model type.",
@@ -99,7 +99,7 @@ Values read_config(const Json& graph, const GraphSource& source) {
     const Value fallback = literal_value(written, "the default of " + name);
     if (source.settings.contains(name)) {
       const Value setting = parse_setting(source.settings.at(name));
-      values[name] = like_default(setting, fallback, "--set " + name);
+      values[name] = like_default(setting, fallback, phrase("[[set={}]]", name));
     } else if (const Json* given = find_nested(config, name)) {
       const std::string what = name + " in config.json";
       values[name] = like_default(given_value(*given, what), fallback, what);
@@ -109,7 +109,7 @@ Values read_config(const Json& graph, const GraphSource& source) {
   }
   for (const auto& setting : source.settings) {
     if (values.contains(setting.first)) continue;
-    fail("--set {}: the graph has no such config value. {}", setting.first,
+    fail("[[set={}]]: the graph has no such config value. {}", setting.first,
          suggest(setting.first, keys_of(values)));
   }
   const Lookup lookup = [&](const std::string& name) { return look_up(values, name); };

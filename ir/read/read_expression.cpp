@@ -305,7 +305,7 @@ void check_identifier(const std::string& name, bool allow_dots) {
 Value literal_value(const Json& json, std::string_view what) {
   if (const auto* flag = json.get_if<bool>()) return *flag;
   if (const auto* integer = json.get_if<int64_t>()) return *integer;
-  if (const auto* number = json.get_if<double>()) return *number;
+  if (const std::optional<double> number = json.number()) return *number;
   if (const auto* text = json.get_if<std::string>()) {
     with_error_context(std::string(what), [&] { check_length(*text); });
     return *text;

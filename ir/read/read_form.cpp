@@ -6,7 +6,7 @@
 #include "ir/read/read_limits.h"
 #include "ir/read/read_ops.h"
 #include "support/error.h"
-#include "support/json_names.h"
+#include "support/json.h"
 
 namespace tinyfuse::reader {
 namespace {
@@ -36,7 +36,7 @@ void check_parts(const Json& json, std::string_view key, const std::string& part
 
 Names keys_of_call(const Json& function) {
   Names keys = {"op", "in", "out", "module"};
-  const Names attributes = names_at(function, "attributes");
+  const Names attributes = function.names_at("attributes");
   check_count(attributes.size(), kMaxAttributes, "attributes");
   for (const std::string& name : attributes) {
     check_identifier(name);

@@ -12,7 +12,7 @@
 #include "ir/read/read_limits.h"
 #include "ir/read/read_ops.h"
 #include "support/error.h"
-#include "support/json_names.h"
+#include "support/json.h"
 #include "support/work.h"
 
 namespace tinyfuse {
@@ -222,7 +222,7 @@ class Reader {
     if (!leaves_.contains(name)) {
       add_leaf(Op::weight, name, type);
       Names keys = {key};
-      append(keys, names_at(json, "aliases"));
+      append(keys, json.names_at("aliases"));
       for (const std::string& alias : keys) {
         for (const std::string& prefix : prefixes_) {
           weight_names_[name].push_back(prefix + joined(scope.position.module, alias));
@@ -379,9 +379,9 @@ class Reader {
   Operand call_function(const Json& node, const std::vector<Operand>& operands,
                         const Position& position, const Scope& scope) {
     const Json& function = *functions_.at(node.at("op").text("\"op\""));
-    const Names parameters = names_at(function, "in");
+    const Names parameters = function.names_at("in");
     Scope inner{nullptr, inside(node, position, scope)};
-    for (const std::string& name : names_at(function, "attributes")) {
+    for (const std::string& name : function.names_at("attributes")) {
       count_name(name);
       inner.values[name] = value_of(node.at(name), in_quotes(name), lookup_in(scope));
     }
@@ -458,7 +458,7 @@ class Reader {
 LoadedGraph read_graph(const GraphSource& source) { return reader::Reader(source).read(); }
 
 std::vector<std::string> model_types_of(const std::string& graph_text) {
-  return names_at(parse_json(graph_text), "model_type");
+  return parse_json(graph_text).names_at("model_type");
 }
 
 }  // namespace tinyfuse

@@ -10,7 +10,7 @@
 
 #include "ir/read/read_limits.h"
 #include "support/error.h"
-#include "support/json_names.h"
+#include "support/json.h"
 #include "support/work.h"
 
 namespace tinyfuse::reader {

@@ -46,4 +46,25 @@ Size cached(SizeRule rule, const Size& a, const Size& b) {
   return result;
 }
 
+Size cached(SubstitutionRule rule, const Size& size, const Substitution& replacements) {
+  constexpr size_t kMostReplacements = 8;  // as many as a tensor has axes
+  if (current_cache == nullptr || replacements.size() > kMostReplacements)
+    return rule(size, replacements);
+  auto& entries = current_cache->substituted_;
+  uint64_t hash = size.hash();
+  for (const auto& [name, value] : replacements)
+    hash = mix_hash(mix_hash(hash, std::hash<std::string>()(name)), value.hash());
+  const auto is_same = [](const auto& x, const auto& y) {
+    return x.first == y.first && is_identical(x.second, y.second);
+  };
+  const auto found = entries.find(hash);
+  if (found != entries.end() && is_identical(found->second.size, size) &&
+      std::ranges::equal(found->second.replacements, replacements, is_same))
+    return found->second.result;
+  Size result = rule(size, replacements);
+  if (entries.size() >= kMostEntries) entries.clear();
+  entries.insert_or_assign(hash, SizeCache::Substituted{size, replacements, result});
+  return result;
+}
+
 }  // namespace tinyfuse

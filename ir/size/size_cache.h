@@ -13,6 +13,10 @@ using SizeRule = Size (*)(const Size&, const Size&);
 // Gives rule(a, b), from this thread's SizeCache if it has one.
 Size cached(SizeRule rule, const Size& a, const Size& b);
 
+// The same for rule(size, replacements).
+using SubstitutionRule = Size (*)(const Size&, const Substitution&);
+Size cached(SubstitutionRule rule, const Size& size, const Substitution& replacements);
+
 // Serves its thread for as long as it lives.
 class SizeCache {
  public:
@@ -23,13 +27,20 @@ class SizeCache {
 
  private:
   friend Size cached(SizeRule rule, const Size& a, const Size& b);
+  friend Size cached(SubstitutionRule rule, const Size& size, const Substitution& replacements);
   struct Entry {
     SizeRule rule;
     Size a;
     Size b;
     Size result;
   };
+  struct Substituted {
+    Size size;
+    Substitution replacements;
+    Size result;
+  };
 
+  std::unordered_map<uint64_t, Substituted> substituted_;
   std::unordered_map<uint64_t, Entry> entries_;  // by the hash of the first three
   SizeCache* outer_;
 };

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ir/size/size_atoms.h"
+#include "ir/size/size_cache.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -49,10 +50,7 @@ void collect_variables(const Size& size, std::map<std::string, Size>& variables)
   }
 }
 
-}  // namespace
-
-Size substitute(const Size& size, const Substitution& replacements) {
-  if (size.constant()) return size;
+Size substitute_terms(const Size& size, const Substitution& replacements) {
   if (size.atom() != nullptr) return substitute_atom(size.terms()[0].factors[0], replacements);
   Size sum;
   for (const Size::Term& term : size.terms()) {
@@ -62,6 +60,12 @@ Size substitute(const Size& size, const Substitution& replacements) {
     sum = sum + product;
   }
   return sum;
+}
+
+}  // namespace
+
+Size substitute(const Size& size, const Substitution& replacements) {
+  return size.constant() ? size : cached(substitute_terms, size, replacements);
 }
 
 int64_t evaluate(const Size& size, const Bindings& values) {

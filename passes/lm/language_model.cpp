@@ -81,12 +81,12 @@ LanguageModel describe_language_model(const Graph& graph, int64_t max_batch,
   const int64_t capacity = max_context.value_or(longest < kLargestSize ? longest : kDefaultContext);
   const int64_t shortest = std::max<int64_t>(range_of(ids.shape()[1]).min, 1);
   if (capacity > longest || capacity < shortest) {
-    fail("--max-context is {}, but the model takes from {} to {} tokens", capacity, shortest,
+    fail("[[max_context]] is {}, but the model takes from {} to {} tokens", capacity, shortest,
          longest);
   }
   const Range batch = range_of(ids.shape()[0]);
   if (max_batch > batch.max)
-    fail("--max-batch is {}, but the model takes at most {} rows", max_batch, batch.max);
+    fail("[[max_batch]] is {}, but the model takes at most {} rows", max_batch, batch.max);
   return {ids.name, range_of(graph[logits_of(graph).value_or(0)].shape()[2]).max, capacity,
           std::max(max_batch, batch.min)};
 }

@@ -167,7 +167,7 @@ void check_tiles_were_used(const TileSettings& settings,
     }
     if (is_used) continue;
     const std::string option =
-        fmt::format("--tile {}{}{}", name, name.empty() ? "" : "=", to_string(setting));
+        phrase("[[tile={}{}{}]]", name, name.empty() ? "" : "=", to_string(setting));
     if (name.empty() && setting.norm && named != nullptr && !named->has_norm)
       fail("{}: no kernel has a norm to take. {}.", option, kNormNeeds);
     if (named != nullptr)

@@ -1,10 +1,10 @@
-// Between Python's values and an OpenModel. Whatever takes time runs without the GIL.
+// Between Python's values and a LoadedModel. Whatever takes time runs without the GIL.
 #include <fmt/ranges.h>
 
 #include "cli/command_line.h"
 #include "engine/inspect/dump.h"
 #include "engine/inspect/explain.h"
-#include "engine/library/open_model.h"
+#include "engine/model/loaded_model.h"
 #include "python/core/bindings.h"
 #include "python/core/interruptions.h"
 #include "support/error.h"
@@ -38,32 +38,36 @@ Tensors without_data(const Types& types) {
   return tensors;
 }
 
-std::unique_ptr<OpenModel> load(const std::string& model, const Flags& flags) {
+std::unique_ptr<LoadedModel> load(const std::string& model, const Flags& flags) {
   Options options = options_of(flags);
   Source source = resolve_source(model, options);
-  return std::make_unique<OpenModel>(std::move(source), std::move(options), std::nullopt);
+  return std::make_unique<LoadedModel>(std::move(source), std::move(options),
+                                       Workload{.score = true, .compiles_ahead = false});
 }
 
-// It has room for the largest batch from the start, so only a longer context loads it again.
-std::unique_ptr<OpenModel> load_for_batches(const std::string& model, const Flags& flags,
-                                            std::optional<int64_t> batch) {
+// It holds the largest batch from the start, so only a longer context loads it again.
+std::unique_ptr<LoadedModel> load_for_batches(const std::string& model, const Flags& flags,
+                                              std::optional<int64_t> batch) {
   const Options options = options_of(flags);
   Source source = resolve_source(model, options);
   require_language_model(source, "generate");
   Options larger = options;
   larger.max_batch = set_up_batch(source, options, {INT64_MAX, 1, batch}).limits.max_batch;
-  return std::make_unique<OpenModel>(std::move(source), std::move(larger), options);
+  return std::make_unique<LoadedModel>(std::move(source), std::move(larger), options, std::nullopt);
 }
 
 // A GPU copies the weights. The CPU goes on reading them where they are.
-std::unique_ptr<OpenModel> load_text(const std::string& name, const std::string& text,
-                                     const std::map<std::string, Memory>& weights,
-                                     const Flags& flags, const Types& first_call) {
+std::unique_ptr<LoadedModel> load_text(const std::string& name, const std::string& text,
+                                       const std::map<std::string, Memory>& weights,
+                                       const Flags& flags, const Types& first_call) {
   Source source{name, {name, text}};
   source.loaded = read_graph(source.text);
   source.origins.in_memory = tensors_at(weights);
-  return std::make_unique<OpenModel>(std::move(source), options_of(flags),
-                                     without_data(first_call));
+  const Graph& graph = source.graph();
+  const Workload workload{
+      .score = true,
+      .run_sizes = bind_sizes(inputs_of(graph), graph.requirements, without_data(first_call))};
+  return std::make_unique<LoadedModel>(std::move(source), options_of(flags), workload);
 }
 
 std::vector<std::tuple<std::string, std::string, Flags>> describe(
@@ -90,7 +94,7 @@ nb::tuple to_tuple(const Completion& completion) {
                         std::string(name_of(completion.stop_reason)));
 }
 
-nb::tuple generate(OpenModel& model, const OpenModel::Prompt& prompt,
+nb::tuple generate(LoadedModel& model, const LoadedModel::Prompt& prompt,
                    const GenerateOptions& options, const nb::object& on_text) {
   Interruptions interruptions;
   const bool streams = !on_text.is_none();
@@ -102,22 +106,22 @@ nb::tuple generate(OpenModel& model, const OpenModel::Prompt& prompt,
       interruptions.without_gil([&] { return model.generate(prompt, options, on_piece); }));
 }
 
-nb::list generate_many(OpenModel& model, std::vector<OpenModel::Request> requests,
+nb::list generate_many(LoadedModel& model, std::vector<LoadedModel::Request> requests,
                        std::optional<int64_t> batch, bool is_strict) {
   Interruptions interruptions;
-  const std::vector<OpenModel::Outcome> outcomes = interruptions.without_gil([&] {
+  const std::vector<LoadedModel::Outcome> outcomes = interruptions.without_gil([&] {
     return model.generate_many(std::move(requests), batch, is_strict,
                                [&] { return interruptions.check(); });
   });
   nb::list results;
-  for (const OpenModel::Outcome& outcome : outcomes) {
+  for (const LoadedModel::Outcome& outcome : outcomes) {
     const auto* fault = std::get_if<std::string>(&outcome);
     results.append(fault ? nb::object(decoded(*fault)) : to_tuple(std::get<Completion>(outcome)));
   }
   return results;
 }
 
-std::string explain_model(const OpenModel& model, const Flags& call, const std::string& format,
+std::string explain_model(const LoadedModel& model, const Flags& call, const std::string& format,
                           bool measures) {
   const Report report =
       explain(model.source(), model.options(), cli::parse_flags(call).call, measures);
@@ -126,7 +130,7 @@ std::string explain_model(const OpenModel& model, const Flags& call, const std::
                             : explain_as_text(report);
 }
 
-std::string dump_model(const OpenModel& model, const Flags& call, const std::string& stage) {
+std::string dump_model(const LoadedModel& model, const Flags& call, const std::string& stage) {
   const std::vector<std::string> stages = dump_stages();
   if (std::ranges::count(stages, stage) == 0)
     fail("the stage \"{}\" is not one of {}", stage, fmt::join(stages, ", "));
@@ -138,35 +142,35 @@ std::string dump_model(const OpenModel& model, const Flags& call, const std::str
   return text;
 }
 
-void run_on_host(OpenModel& model, const CheckedCall& call,
+void run_on_host(LoadedModel& model, const CheckedCall& call,
                  const std::vector<uintptr_t>& addresses) {
   model.run_on_host(call, addresses);
 }
 
-std::tuple<double, int64_t, bool> score(const OpenModel& model, const std::string& context,
+std::tuple<double, int64_t, bool> score(LoadedModel& model, const std::string& context,
                                         const std::string& continuation) {
   const Score score = model.score(context, continuation);
   return {score.logprob, score.count, score.greedy};
 }
 
-std::vector<int32_t> tokenize(const OpenModel& model, const std::string& text) {
-  return model.model().tokenize(text);
+std::vector<int32_t> tokenize(const LoadedModel& model, const std::string& text) {
+  return model.tokenizer().encode(text);
 }
 
-std::vector<int32_t> tokenize_escaped(const OpenModel& model, const std::string& text,
+std::vector<int32_t> tokenize_escaped(const LoadedModel& model, const std::string& text,
                                       const std::string& escape) {
-  return model.state().tokenizer().encode_escaped(text, escape);
+  return model.tokenizer().encode_escaped(text, escape);
 }
 
 // By its text, each one's id and whether it is special.
-std::map<std::string, std::pair<int32_t, bool>> added_tokens(const OpenModel& model) {
+std::map<std::string, std::pair<int32_t, bool>> added_tokens(const LoadedModel& model) {
   std::map<std::string, std::pair<int32_t, bool>> tokens;
-  for (const auto& [text, token] : model.state().tokenizer().added_tokens())
+  for (const auto& [text, token] : model.tokenizer().added_tokens())
     tokens[text] = {token.id, token.special};
   return tokens;
 }
 
-std::optional<nb::bytes> read_tokenizer_file(const OpenModel& model, const std::string& name) {
+std::optional<nb::bytes> read_tokenizer_file(const LoadedModel& model, const std::string& name) {
   const std::optional<std::string> bytes =
       Interruptions().without_gil([&]() -> std::optional<std::string> {
         const std::optional<Location> location = find_tokenizer(model.source().origins);
@@ -176,22 +180,23 @@ std::optional<nb::bytes> read_tokenizer_file(const OpenModel& model, const std::
   return bytes ? std::optional(nb::bytes(bytes->data(), bytes->size())) : std::nullopt;
 }
 
-void bind_language_model(nb::class_<OpenModel>& model) {
-  model.def("with_capacity", interruptible(&OpenModel::with_capacity))
-      .def("with_room_to_generate", interruptible(&OpenModel::with_room_to_generate))
-      .def_prop_ro("max_context", [](const OpenModel& self) { return self.model().max_context(); })
+void bind_language_model(nb::class_<LoadedModel>& model) {
+  model.def("with_capacity", interruptible(&LoadedModel::with_capacity))
+      .def("with_capacity_to_generate", interruptible(&LoadedModel::with_capacity_to_generate))
+      .def_prop_ro("max_context",
+                   [](const LoadedModel& self) { return self.language_model().capacity; })
       .def("generate", generate, nb::arg(), nb::arg(), nb::arg().none())
       .def("generate_many", generate_many, nb::arg(), nb::arg().none(), nb::arg())
       .def("score", interruptible(score))
       .def("tokenize", interruptible(tokenize))
       .def("tokenize_escaped", interruptible(tokenize_escaped))
       .def("detokenize",
-           [](const OpenModel& self, const std::vector<int32_t>& ids) {
-             return decoded(self.model().detokenize(ids));
+           [](const LoadedModel& self, const std::vector<int32_t>& ids) {
+             return decoded(self.tokenizer().decode(ids));
            })
       .def_prop_ro("added_tokens", added_tokens)
       .def_prop_ro("named_tokens",
-                   [](const OpenModel& self) { return self.state().tokenizer().named_tokens(); })
+                   [](const LoadedModel& self) { return self.tokenizer().named_tokens(); })
       .def("read_tokenizer_file", read_tokenizer_file);
 }
 
@@ -202,16 +207,16 @@ void bind_model(nb::module_& module) {
       .def(nb::init<int64_t, float, int32_t, float, uint64_t, float, Flags, bool>())
       .def("check", check_options);
   nb::class_<CheckedCall>(module, "Call").def_prop_ro("outputs", output_types);
-  nb::class_<OpenModel> model(module, "Model");
-  model.def_prop_ro("device", [](const OpenModel& self) { return self.model().device(); })
-      .def_prop_ro("inputs", [](const OpenModel& self) { return describe(self.state().inputs); })
-      .def_prop_ro("outputs", [](const OpenModel& self) { return describe(self.state().outputs); })
+  nb::class_<LoadedModel> model(module, "Model");
+  model.def_prop_ro("device", [](const LoadedModel& self) { return self.device(); })
+      .def_prop_ro("inputs", [](const LoadedModel& self) { return describe(self.inputs()); })
+      .def_prop_ro("outputs", [](const LoadedModel& self) { return describe(self.outputs()); })
       .def_prop_ro("is_language_model",
-                   [](const OpenModel& self) { return is_language_model(self.source().graph()); })
-      .def("check", [](const OpenModel& self,
+                   [](const LoadedModel& self) { return is_language_model(self.source().graph()); })
+      .def("check", [](const LoadedModel& self,
                        const Types& types) { return self.check(without_data(types)); })
       .def("run_on_host", interruptible(run_on_host))
-      .def("run_on_gpu", &OpenModel::run_on_gpu, WithoutGil())
+      .def("run_on_gpu", &LoadedModel::run_on_gpu, WithoutGil())
       .def("explain", interruptible(explain_model))
       .def("dump", interruptible(dump_model));
   bind_language_model(model);

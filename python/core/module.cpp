@@ -26,11 +26,27 @@ void raise_error(const std::exception_ptr& thrown, void* error_type) {
   }
 }
 
+// The result is a format string, so a dict's braces are doubled.
+std::string as_keyword(const std::string& option, const std::string& value) {
+  const std::string name = option == "dim" ? "dims" : option;
+  const size_t equals = value.find('=');
+  if (value.empty()) return name;
+  if (option == "batch") return name + "=" + value;
+  if (option == "disable") return name + "=[\"" + value + "\"]";
+  if (option != "set" && option != "dim") return name + "=\"" + value + "\"";
+  if (equals == std::string::npos) return name + "[\"" + value + "\"]";
+  const std::string setting = value.substr(equals + 1);
+  return name + "={{\"" + value.substr(0, equals) + "\": " +
+         (setting == "true" ? "True" : setting == "false" ? "False" : setting) + "}}";
+}
+
 int run_command_line(const std::vector<nb::bytes>& words) {
   std::vector<const char*> argv;
   argv.reserve(words.size());
   for (const nb::bytes& word : words) argv.push_back(word.c_str());
-  return cli::run_command_line(static_cast<int>(argv.size()), argv.data());
+  const int status = cli::run_command_line(static_cast<int>(argv.size()), argv.data());
+  set_option_speller(as_keyword);
+  return status;
 }
 
 void bind_module(nb::module_& module) {
@@ -40,6 +56,7 @@ void bind_module(nb::module_& module) {
       PyExc_RuntimeError, nullptr));
   module.attr("Error") = error;
   nb::register_exception_translator(raise_error, error.ptr());
+  set_option_speller(as_keyword);
   module.attr("VERSION") = TINYFUSE_VERSION;
   module.def("run_command_line", run_command_line);
   module.def("add_nvrtc_folder", [](const nb::bytes& folder) { add_nvrtc_folder(folder.c_str()); });

@@ -239,7 +239,7 @@ class Model:
                     raise TypeError("on_text streams one prompt, and not a list of them")
                 return self._generate_many(items, settings, batch)
         request = make_request(given, settings)
-        loaded = self._grown(lambda model: model.with_room_to_generate(*request))
+        loaded = self._grown(lambda model: model.with_capacity_to_generate(*request))
         return Completion(*loaded.generate(*request, on_text))
 
     def score(self, text: str, continuation: str | None = None) -> Score:

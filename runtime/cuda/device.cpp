@@ -110,7 +110,7 @@ LoadedKernel::LoadedKernel(const Device& device, const KernelCode& kernel,
   cuda::Handle module = nullptr;
   const cuda::Status status = api.module_load(&module, cubin.data());
   if (status == cuda::kOutOfMemory)
-    throw OutOfMemory(device, cubin.size(), "the kernel " + kernel.name, kAskForLess);
+    throw OutOfMemory(device, cubin.size(), "the kernel " + kernel.name, ask_for_less());
   try {
     check_cuda(status, action);
   } catch (const Error& error) {

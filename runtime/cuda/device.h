@@ -10,7 +10,7 @@
 
 #include "ir/plan/plan.h"
 #include "runtime/cuda/driver.h"
-#include "tinyfuse/error.h"
+#include "support/error.h"
 
 namespace tinyfuse {
 
@@ -64,8 +64,9 @@ struct OutOfMemory : Error {
               std::string_view way_out);
 };
 
-inline constexpr std::string_view kAskForLess =
-    "Lower --max-batch, --max-context or the size of the input.";
+inline std::string ask_for_less() {
+  return phrase("Lower [[max_batch]], [[max_context]] or the size of the input.");
+}
 
 // Uninitialised device memory. Even no bytes have an address.
 class DeviceMemory {
@@ -73,7 +74,7 @@ class DeviceMemory {
   DeviceMemory() = default;
   // The last two are for an OutOfMemory.
   DeviceMemory(const Device& device, size_t bytes, std::string_view purpose,
-               std::string_view way_out = kAskForLess);
+               std::string_view way_out = ask_for_less());
 
   cuda::Address address() const { return reinterpret_cast<cuda::Address>(memory_.get()); }
   size_t bytes() const { return bytes_; }

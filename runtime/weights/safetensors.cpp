@@ -7,20 +7,16 @@
 #include <array>
 #include <bit>
 #include <cstring>
-#include <nlohmann/json.hpp>
-#include <set>
 
 #include "support/error.h"
 #include "support/hash.h"
-#include "support/json_extent.h"
+#include "support/json.h"
 #include "support/io/text_file.h"
 
 namespace tinyfuse {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "tensors are copied as they are");
-
-using Header = nlohmann::json;
 
 constexpr uint64_t kLengthBytes = 8;
 constexpr uint64_t kLargestHeader = 100'000'000;
@@ -45,16 +41,17 @@ constexpr std::array<Format, 6> kFormats{{
     {"BOOL", DType::boolean},
 }};
 
-std::vector<int64_t> sizes_in(const Header& entry, const char* field) {
-  const auto is_size = [](const Header& item) {
-    return item.is_number_unsigned() && item.get<uint64_t>() < kUnbounded;
+std::vector<int64_t> sizes_in(const Json& entry, const char* field) {
+  const auto is_size = [](const Json& item) {
+    const auto* size = item.get_if<int64_t>();
+    return size != nullptr && *size >= 0 && *size < kUnbounded;
   };
-  const auto list = entry.find(field);
-  if (list == entry.end() || !list->is_array() ||
-      !std::all_of(list->begin(), list->end(), is_size)) {
+  const auto* list = entry[field].get_if<Json::List>();
+  if (list == nullptr || !std::ranges::all_of(*list, is_size))
     fail("\"{}\" must be a list of sizes", field);
-  }
-  return list->get<std::vector<int64_t>>();
+  std::vector<int64_t> sizes;
+  for (const Json& item : *list) sizes.push_back(item.integer(field));
+  return sizes;
 }
 
 // The other sizes of an empty tensor count towards the limit too, since they make its strides.
@@ -77,11 +74,11 @@ struct Claim {
 };
 
 // Fills in the tensor's type and shape.
-Claim read_entry(const std::string& name, const Header& entry, int64_t data_bytes,
+Claim read_entry(const std::string& name, const Json& entry, int64_t data_bytes,
                  StoredTensor& tensor) {
-  const auto dtype = entry.find("dtype");
-  if (dtype == entry.end() || !dtype->is_string()) fail("\"dtype\" must be the name of a type");
-  tensor.format = dtype->get<std::string>();
+  const auto* dtype = entry["dtype"].get_if<std::string>();
+  if (dtype == nullptr) fail("\"dtype\" must be the name of a type");
+  tensor.format = *dtype;
   tensor.shape = sizes_in(entry, "shape");
   const std::vector<int64_t> range = sizes_in(entry, "data_offsets");
   if (range.size() != 2 || range[0] > range[1]) fail("\"data_offsets\" must be a start and an end");
@@ -119,27 +116,24 @@ void check_coverage(std::vector<Claim> claims, int64_t data_bytes) {
   }
 }
 
-Header parse_header(std::string_view text) {
-  const std::vector<std::string_view> keys =
-      with_error_context("its header", [&] { return check_json_extent(text, kMaxHeaderValues); });
-  Header header = Header::parse(text, nullptr, false);
-  // The parser takes a NUL for the end of the text.
-  if (!header.is_object() || text.find('\0') != std::string_view::npos)
-    fail("it is not a safetensors file: its header is not a JSON object");
-  if (keys.size() == header.size()) return header;
-  std::set<std::string> seen;
-  const auto twice = std::ranges::find_if(keys, [&](std::string_view key) {
-    return !seen.insert(Header::parse(key).get<std::string>()).second;
+Json parse_header(std::string_view text) {
+  constexpr const char* kNoObject = "it is not a safetensors file: its header is not a JSON object";
+  Json header = with_error_context(kNoObject, [&] {
+    return parse_json(text, {.comments = false, .unique_depth = 0, .most_values = kMaxHeaderValues});
   });
-  fail("tensor {}: it is listed twice. The header is damaged.", *twice);
+  // The parser takes a NUL for the end of the text.
+  if (!header.get_if<Json::Object>() || text.find('\0') != std::string_view::npos)
+    throw Error(kNoObject);
+  return header;
 }
 
 // Of tensors that share memory, such as tied weights, safetensors' save_model stores one. It maps
 // the names of the others to that one's in the metadata.
-void add_shared_names(const Header& metadata, StoredTensors& tensors) {
-  if (!metadata.is_object()) return;
-  for (const auto& [name, value] : metadata.get_ref<const Header::object_t&>()) {
-    const auto kept = value.is_string() ? tensors.find(value.get<std::string>()) : tensors.end();
+void add_shared_names(const Json& metadata, StoredTensors& tensors) {
+  if (!metadata.get_if<Json::Object>()) return;
+  for (const auto& [name, value] : metadata.object(kMetadata)) {
+    const auto* other = value.get_if<std::string>();
+    const auto kept = other ? tensors.find(*other) : tensors.end();
     if (kept != tensors.end()) kept->second.other_names.push_back(name);
   }
 }
@@ -165,23 +159,25 @@ StoredTensors read_header(const std::shared_ptr<const InputFile>& file) {
         "copy it again.",
         length, file->size());
   }
-  const Header header = parse_header(file->read(kLengthBytes, length));
+  const Json header = parse_header(file->read(kLengthBytes, length));
   const size_t data_start = kLengthBytes + length;
   const auto data_bytes = static_cast<int64_t>(file->size() - data_start);
   StoredTensors tensors;
   std::vector<Claim> claims;
-  for (const auto& item : header.items()) {
-    if (item.key() == kMetadata) continue;
-    StoredTensor tensor{file, item.key()};
-    claims.push_back(with_error_context(fmt::format("tensor \"{}\"", item.key()), [&] {
-      return read_entry(item.key(), item.value(), data_bytes, tensor);
+  for (const auto& item : header.object("its header")) {
+    if (item.key == kMetadata) continue;
+    if (tensors.contains(item.key))
+      fail("tensor {}: it is listed twice. The header is damaged.", in_quotes(item.key));
+    StoredTensor tensor{file, item.key};
+    claims.push_back(with_error_context(fmt::format("tensor \"{}\"", item.key), [&] {
+      return read_entry(item.key, item.value, data_bytes, tensor);
     }));
     tensor.offset = data_start + claims.back().begin;
     tensor.bytes = claims.back().end - claims.back().begin;
-    tensors[item.key()] = std::move(tensor);
+    tensors[item.key] = std::move(tensor);
   }
   check_coverage(std::move(claims), data_bytes);
-  if (header.contains(kMetadata)) add_shared_names(header[kMetadata], tensors);
+  add_shared_names(header[kMetadata], tensors);
   return tensors;
 }
 
@@ -213,21 +209,23 @@ Tensors read_safetensors(const Path& path) {
 }
 
 void write_safetensors(const Path& path, const Tensors& tensors) {
-  Header header = Header::object();
+  Json::Object header;
   std::vector<const Tensor*> order;
   size_t end = 0;
   for (const int width : {8, 4, 2, 1}) {  // widest first, so that every tensor is aligned
     for (const auto& [name, tensor] : tensors) {
       if (size_of(tensor.dtype) != width) continue;
       if (name == kMetadata) fail("{}: a tensor cannot be named {}", path.string(), name);
-      header[name] = {{"dtype", std::ranges::find(kFormats, tensor.dtype, &Format::dtype)->name},
-                      {"shape", tensor.shape},
-                      {"data_offsets", {end, end + tensor.bytes()}}};
+      header.emplace_back(
+          name,
+          Json::Object{{"dtype", std::ranges::find(kFormats, tensor.dtype, &Format::dtype)->name},
+                       {"shape", tensor.shape},
+                       {"data_offsets", std::array{end, end + tensor.bytes()}}});
       end += tensor.bytes();
       order.push_back(&tensor);
     }
   }
-  std::string text = header.dump(-1, ' ', false, Header::error_handler_t::replace);
+  std::string text = to_line({std::move(header)});
   text.resize((text.size() + 7) / 8 * 8, ' ');
   const uint64_t length = text.size();
   std::string bytes(reinterpret_cast<const char*>(&length), kLengthBytes);

@@ -107,7 +107,7 @@ void LineWriter::check_untouched() const {
   const std::optional<FileStatus> open = status_of(file_);
   const bool is_same = named && open && named->is_same_file(*open);
   if (is_same && open->size == expected_->size) return;
-  fail("{}: the file was {} during the run, so it may lack results. Run again with --resume.",
+  fail("{}: the file was {} during the run, so it may lack results. Run again with [[resume]].",
        path_.string(),
        !named    ? "removed or moved"
        : is_same ? "truncated or written to"

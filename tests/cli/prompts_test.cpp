@@ -110,7 +110,7 @@ TEST_CASE_FIXTURE(Prompts, "a bad line is reported by number, and is done once i
       {R"({"text": "a"})", "this one has \"text\""},
       {R"(["a"])", "array"},
       {R"({"prompt": 1})", "must be a string"},
-      {R"({"prompt": "a", "prompt": "b"})", "twice"},
+      {R"({"prompt": "a", "prompt": "b"})", "duplicate key"},
       {R"({"prompt": "a", "id": [1]})", "\"id\" is an array"},
       {R"({"prompt": "a", "id": 123456789012345678901234567890})", "as a string"},
       {std::string("{\0}", 3), "NUL"},

@@ -144,7 +144,7 @@ TEST_CASE_FIXTURE(Scores, "a bad file is refused, with its line") {
            {R"({"context": "a"})", "\"continuation\""},
            {R"({"text": "a", "context": "b", "continuation": "c"})", "and no \"text\""},
            {R"({"text": null})", "\"text\" (null)"},
-           {R"({"text": "a", "text": "b"})", "twice"}}) {
+           {R"({"text": "a", "text": "b"})", "duplicate key"}}) {
     write_file(at("bad.jsonl"), "{\"text\": \"fine\"}\n" + second);
     refuses({"score", "tiny", "bad.jsonl", "--json"}, {"bad.jsonl: line 2", cause});
   }

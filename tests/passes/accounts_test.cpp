@@ -224,5 +224,19 @@ TEST_CASE("leaving the score program out renames no kernel") {
     CHECK(without.kernels[i].name == with.kernels[i].name);
 }
 
+TEST_CASE("a compilation for one call has only that call's program, as the whole plan has it") {
+  const Compilation whole = compile(small_gpt2(), {});
+  for (const Role role : {Role::prefill, Role::decode, Role::forward, Role::score}) {
+    const Compilation part = compile(small_gpt2(), {.only = CallChoice{role}});
+    REQUIRE(part.call.has_value());
+    const Selection picked = select_call(part.plan, role, part.call.value_or(CallChoice{}).dims);
+    const Selection expected = select_call(whole.plan, role, {});
+    CHECK(part.plan.programs.size() == (role == Role::decode ? 2 : 1));
+    CHECK(picked.sizes == expected.sizes);
+    CHECK(to_string(part.plan.programs[picked.program]) ==
+          to_string(whole.plan.programs[expected.program]));
+  }
+}
+
 }  // namespace
 }  // namespace tinyfuse::testing

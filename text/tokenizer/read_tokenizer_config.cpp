@@ -59,11 +59,11 @@ const TokenizerClass* find_class(const TokenizerFiles& files) {
   std::string name;
   std::string model_type;
   if_present(files, "config.json", [&](const Json& config) {
-    name = field_or(config, "tokenizer_class", name);
-    model_type = field_or(config, "model_type", model_type);
+    name = text_or(config, "tokenizer_class", name);
+    model_type = text_or(config, "model_type", model_type);
   });
   if_present(files, "tokenizer_config.json",
-             [&](const Json& config) { name = field_or(config, "tokenizer_class", name); });
+             [&](const Json& config) { name = text_or(config, "tokenizer_class", name); });
   if (model_type == "qwen2") name.clear();  // Its fine-tunes often name a wrong class.
   for (const TokenizerClass& each : known_classes()) {
     if (name.empty() ? std::ranges::count(each.model_types, model_type) > 0
@@ -77,14 +77,14 @@ const TokenizerClass* find_class(const TokenizerFiles& files) {
 
 // A special token, as an object with its "content" and options. A file may give only the text.
 Json special_token(const Json& written) {
-  Json token = written.is_object() ? written : Json{{"content", written}};
-  if (!field(token, "content").is_string())
+  const Json& content = written.get_if<Json::Object>() ? written["content"] : written;
+  if (!content.get_if<std::string>())
     fail("a special token must be a text, or an object with \"content\", not {:.60}",
-         written.dump());
+         to_line(written));
+  Json::Object token = {{"content", content}, {"special", true}};
   for (const char* option : {"normalized", "single_word", "lstrip", "rstrip"})
-    token[option] = field_or(token, option, false);
-  token["special"] = true;
-  return token;
+    token.emplace_back(option, flag_or(written, option, false));
+  return {std::move(token)};
 }
 
 // The special tokens that the class and the files declare.
@@ -94,22 +94,22 @@ struct DeclaredTokens {
 
   // Reads the fields that tokenizer_config.json and special_tokens_map.json share.
   void read(const Json& file) {
-    for (const auto& [key, value] : file.get_ref<const Json::object_t&>()) {
+    for (const auto& [key, value] : file.object("the file")) {
       if (!key.ends_with("_token")) continue;
       if (value.is_null()) {
         named.erase(key);
-      } else if (value.is_string() || value.is_object()) {
+      } else if (value.get_if<std::string>() || value.get_if<Json::Object>()) {
         named[key] = special_token(value);
       }
     }
-    const Json& extra = field(file, "extra_special_tokens");
-    if (extra.is_object()) {
-      for (const auto& entry : extra.items()) named[entry.key()] = special_token(entry.value());
+    if (const auto* more = file["extra_special_tokens"].get_if<Json::Object>()) {
+      for (const auto& [key, value] : *more) named[key] = special_token(value);
     }
-    const Json& listed = extra.is_array() ? extra : field(file, "additional_special_tokens");
-    if (!listed.is_array() || (others && !extra.is_array())) return;
+    const auto* extra = file["extra_special_tokens"].get_if<Json::List>();
+    const auto* listed = extra ? extra : file["additional_special_tokens"].get_if<Json::List>();
+    if (listed == nullptr || (others && extra == nullptr)) return;
     if (!others) others.emplace();
-    for (const Json& token : listed) others->push_back(special_token(token));
+    for (const Json& token : *listed) others->push_back(special_token(token));
   }
 
   std::vector<Json> in_order() const {
@@ -127,11 +127,11 @@ struct DeclaredTokens {
 // Makes the class's defaults hold, which the files may then override.
 void apply_class(const TokenizerClass& kind, bool has_steps, DeclaredTokens& special,
                  TokenizerTables& tables) {
-  const auto or_null = [](const char* text) { return text != nullptr ? Json(text) : Json(); };
-  special.read({{"bos_token", or_null(kind.bos_token)},
+  const auto or_null = [](const char* text) { return text != nullptr ? Json{text} : Json{}; };
+  special.read({Json::Object{{"bos_token", or_null(kind.bos_token)},
                 {"eos_token", kEndOfText},
                 {"unk_token", kEndOfText},
-                {"pad_token", or_null(kind.pad_token)}});
+                {"pad_token", or_null(kind.pad_token)}}});
   tables.add_prefix_space = false;
   if (has_steps) return;
   tables.nfc = kind.nfc;
@@ -145,37 +145,35 @@ void apply_class(const TokenizerClass& kind, bool has_steps, DeclaredTokens& spe
 // The ids that these two files state give only the order in which new tokens take the free ones.
 void read_added_tokens_decoder(const Json& decoder, TokenizerTables& tables) {
   std::map<int32_t, const Json*> by_id;
-  for (const auto& entry : decoder.items()) {
-    const auto text = entry.value().at("content").get<std::string>();
-    by_id[read_id(Json::parse(entry.key().substr(0, 20)), text)] = &entry.value();
-  }
-  for (const auto& [id, token] : by_id)
-    add_token(*token, token->at("content").get<std::string>(), tables);
+  if (decoder.is_null()) return;
+  for (const auto& [id, token] : decoder.object("\"added_tokens_decoder\""))
+    by_id[read_id(parse_json(id.substr(0, 20), {}), text_of(token, "content"))] = &token;
+  for (const auto& [id, token] : by_id) add_token(*token, text_of(*token, "content"), tables);
 }
 
 void read_added_tokens(const Json& ids, const DeclaredTokens& special, TokenizerTables& tables) {
   std::map<int32_t, std::string> by_id;
-  for (const auto& entry : ids.items()) by_id[read_id(entry.value(), entry.key())] = entry.key();
+  for (const auto& [text, id] : ids.object("the file")) by_id[read_id(id, text)] = text;
   for (const auto& entry : tables.added) by_id.erase(entry.second.id);
   std::set<std::string> special_texts;
-  for (const Json& token : special.in_order()) special_texts.insert(token.at("content"));
+  for (const Json& token : special.in_order()) special_texts.insert(text_of(token, "content"));
   for (const auto& [id, text] : by_id)
-    add_token({{"special", special_texts.contains(text)}}, text, tables);
+    add_token({Json::Object{{"special", special_texts.contains(text)}}}, text, tables);
 }
 
 void add_special_tokens(const DeclaredTokens& special, bool drops_options,
                         TokenizerTables& tables) {
   for (const Json& token : special.in_order()) {
-    const auto text = token.at("content").get<std::string>();
+    const std::string& text = text_of(token, "content");
     if (drops_options) {
-      add_token(special_token(text), text, tables);
+      add_token(special_token({text}), text, tables);
     } else if (const auto known = tables.added.find(text); known != tables.added.end()) {
       known->second.special = true;
     } else {
       add_token(token, text, tables);
     }
   }
-  for (const auto& [name, token] : special.named) tables.named[name] = token.at("content");
+  for (const auto& [name, token] : special.named) tables.named[name] = text_of(token, "content");
 }
 
 // Puts the token of this name around every text, if there is one.
@@ -198,13 +196,13 @@ void read_tokenizer_config(const TokenizerFiles& files, TokenizerTables& tables)
   bool adds_eos = false;
   if_present(files, "tokenizer_config.json", [&](const Json& config) {
     special.read(config);
-    if (kind != nullptr) tables.add_prefix_space = field_or(config, "add_prefix_space", false);
-    tables.raw_tokens.splits_special = field_or(config, "split_special_tokens", false);
+    if (kind != nullptr) tables.add_prefix_space = flag_or(config, "add_prefix_space", false);
+    tables.raw_tokens.splits_special = flag_or(config, "split_special_tokens", false);
     tables.normalized_tokens.splits_special = tables.raw_tokens.splits_special;
-    adds_bos = !has_steps && field_or(config, "add_bos_token", false);
-    adds_eos = !has_steps && field_or(config, "add_eos_token", false);
-    has_decoder = config.contains("added_tokens_decoder");
-    read_added_tokens_decoder(field(config, "added_tokens_decoder"), tables);
+    adds_bos = !has_steps && flag_or(config, "add_bos_token", false);
+    adds_eos = !has_steps && flag_or(config, "add_eos_token", false);
+    has_decoder = config.find("added_tokens_decoder") != nullptr;
+    read_added_tokens_decoder(config["added_tokens_decoder"], tables);
   });
   if (!has_decoder) {  // which took the place of these two files
     if_present(files, "special_tokens_map.json", [&](const Json& map) { special.read(map); });

@@ -7,7 +7,7 @@ namespace {
 
 constexpr size_t kMaxSteps = 64;  // of a stage, and tokens that are put around a text
 
-std::string type_of(const Json& step) { return field_or<std::string>(step, "type", "none"); }
+std::string type_of(const Json& step) { return text_or(step, "type", "none"); }
 
 // The steps of a stage, with its Sequences flattened.
 std::vector<const Json*> steps_of(const Json& stage, const char* list) {
@@ -17,8 +17,8 @@ std::vector<const Json*> steps_of(const Json& stage, const char* list) {
     const Json* step = stack.back();
     stack.pop_back();
     if (type_of(*step) == "Sequence") {
-      const Json& parts = step->at(list);
-      for (size_t i = parts.size(); i-- > 0;) stack.push_back(&parts.at(i));
+      const Json::List& parts = step->at(list).list(in_quotes(list));
+      for (size_t i = parts.size(); i-- > 0;) stack.push_back(&parts[i]);
     } else if (!step->is_null()) {
       steps.push_back(step);
     }
@@ -30,38 +30,38 @@ std::vector<const Json*> steps_of(const Json& stage, const char* list) {
 void read_model(const Json& model, TokenizerTables& tables) {
   // Old files give no type, and only BPE has merges.
   const auto type =
-      field_or<std::string>(model, "type", model.contains("merges") ? "BPE" : "without merges");
+      text_or(model, "type", model.find("merges") ? "BPE" : "without merges");
   if (type != "BPE") refuse("the model", type);
-  if (field_or(model, "dropout", 0.0) != 0) refuse("the BPE option", "dropout");
-  if (field_or(model, "byte_fallback", false)) refuse("the BPE option", "byte_fallback");
+  if (model["dropout"].number().value_or(0) != 0) refuse("the BPE option", "dropout");
+  if (flag_or(model, "byte_fallback", false)) refuse("the BPE option", "byte_fallback");
   for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
-    if (!field_or<std::string>(model, affix, "").empty()) refuse("the BPE option", affix);
+    if (!text_or(model, affix, "").empty()) refuse("the BPE option", affix);
   }
   read_vocabulary(model.at("vocab"), tables);
   Bpe& bpe = tables.bpe;
-  bpe.ignore_merges = field_or(model, "ignore_merges", false);
-  bpe.fuse_unknown = field_or(model, "fuse_unk", false);
-  if (const Json& unknown = field(model, "unk_token"); !unknown.is_null()) {
-    bpe.unknown = bpe.id_of(unknown.get<std::string>());
-  }
+  bpe.ignore_merges = flag_or(model, "ignore_merges", false);
+  bpe.fuse_unknown = flag_or(model, "fuse_unk", false);
+  if (!model["unk_token"].is_null()) bpe.unknown = bpe.id_of(text_of(model, "unk_token"));
   int32_t rank = 0;
-  for (const Json& merge : model.at("merges")) {
-    if (merge.is_string()) {
-      add_merge_line(merge.get_ref<const std::string&>(), rank++, bpe);
-    } else {
-      bpe.add_merge(merge.at(0).get<std::string>(), merge.at(1).get<std::string>(), rank++);
+  for (const Json& merge : model.at("merges").list("\"merges\"")) {
+    if (const auto* line = merge.get_if<std::string>()) {
+      add_merge_line(*line, rank++, bpe);
+      continue;
     }
+    const Json::List& pair = merge.list("a merge");
+    if (pair.size() != 2) fail("a merge must be two tokens, not {:.60}", to_line(merge));
+    bpe.add_merge(pair[0].text("a merge's token"), pair[1].text("a merge's token"), rank++);
   }
 }
 
 SplitStep read_split(const Json& step) {
   const Json& pattern = step.at("pattern");
-  SplitStep split{pattern.contains("Regex")
-                      ? Pattern(pattern.at("Regex").get<std::string>())
-                      : Pattern(pattern.at("String").get<std::string>(), Pattern::Syntax::literal)};
-  const auto behavior = step.at("behavior").get<std::string>();
+  SplitStep split{pattern.find("Regex")
+                      ? Pattern(text_of(pattern, "Regex"))
+                      : Pattern(text_of(pattern, "String"), Pattern::Syntax::literal)};
+  const std::string& behavior = text_of(step, "behavior");
   if (behavior == "Removed") {
-    split.keep_matches = field_or(step, "invert", false);
+    split.keep_matches = flag_or(step, "invert", false);
     split.keep_rest = !split.keep_matches;
   } else if (behavior != "Isolated") {
     refuse("the Split behavior", behavior);
@@ -76,10 +76,10 @@ void read_pre_tokenizer(const Json& stage, TokenizerTables& tables) {
     if (byte_level) refuse("after ByteLevel, the pre_tokenizer", type);
     if (type == "ByteLevel") {
       byte_level = true;
-      tables.add_prefix_space = field_or(*step, "add_prefix_space", true);
-      if (field_or(*step, "use_regex", true)) tables.words.emplace(kGpt2Words);
+      tables.add_prefix_space = flag_or(*step, "add_prefix_space", true);
+      if (flag_or(*step, "use_regex", true)) tables.words.emplace(kGpt2Words);
     } else if (type == "Digits") {
-      const bool individual = field_or(*step, "individual_digits", false);
+      const bool individual = flag_or(*step, "individual_digits", false);
       tables.splits.push_back({Pattern(individual ? R"(\p{N})" : R"(\p{N}+)")});
     } else if (type == "Split") {
       tables.splits.push_back(read_split(*step));
@@ -94,13 +94,16 @@ void read_pre_tokenizer(const Json& stage, TokenizerTables& tables) {
 void read_template(const Json& step, TokenizerTables& tables) {
   std::vector<int32_t> first;
   int texts = 0;
-  for (const Json& item : step.at("single")) {
-    if (item.contains("Sequence")) {
+  const Json::List& items = items_of(step, "single");
+  if (items.size() > kMaxSteps + 1)
+    fail("the post_processor adds more tokens than the limit of {}", kMaxSteps);
+  for (const Json& item : items) {
+    if (item.find("Sequence")) {
       ++texts;
       continue;
     }
-    const auto name = item.at("SpecialToken").at("id").get<std::string>();
-    for (const Json& id : step.at("special_tokens").at(name).at("ids")) {
+    const std::string& name = text_of(item.at("SpecialToken"), "id");
+    for (const Json& id : step.at("special_tokens").at(name).at("ids").list("\"ids\"")) {
       (texts == 0 ? first : tables.last_tokens).push_back(read_id(id, name));
       if (first.size() + tables.first_tokens.size() + tables.last_tokens.size() > kMaxSteps)
         fail("the post_processor adds more tokens than the limit of {}", kMaxSteps);
@@ -118,23 +121,23 @@ TokenizerTables read_tokenizer_json(const Path& file) {
   TokenizerTables tables;
   with_json(file, [&](const Json& json) {
     read_model(json.at("model"), tables);
-    for (const Json* step : steps_of(field(json, "normalizer"), "normalizers")) {
+    for (const Json* step : steps_of(json["normalizer"], "normalizers")) {
       if (type_of(*step) != "NFC") refuse("the normalizer", type_of(*step));
       tables.nfc = true;
     }
-    read_pre_tokenizer(field(json, "pre_tokenizer"), tables);
-    for (const Json* step : steps_of(field(json, "post_processor"), "processors")) {
+    read_pre_tokenizer(json["pre_tokenizer"], tables);
+    for (const Json* step : steps_of(json["post_processor"], "processors")) {
       if (type_of(*step) == "TemplateProcessing") {
         read_template(*step, tables);
       } else if (type_of(*step) != "ByteLevel") {  // That one only adjusts offsets.
         refuse("the post_processor", type_of(*step));
       }
     }
-    for (const Json* step : steps_of(field(json, "decoder"), "decoders")) {
+    for (const Json* step : steps_of(json["decoder"], "decoders")) {
       if (type_of(*step) != "ByteLevel") refuse("the decoder", type_of(*step));
     }
-    for (const Json& token : field(json, "added_tokens")) {
-      const auto text = token.at("content").get<std::string>();
+    for (const Json& token : items_of(json, "added_tokens")) {
+      const std::string& text = text_of(token, "content");
       add_token(token, text, tables, read_id(token.at("id"), text));
     }
   });

@@ -2,14 +2,12 @@
 #include "text/tokenizer/tokenizer_files.h"
 
 #include "support/error.h"
-#include "support/json_extent.h"
 #include "support/io/text_file.h"
 
 namespace tinyfuse::tokenizer_files {
 namespace {
 
 constexpr size_t kMaxFileBytes = size_t{128} << 20;
-constexpr size_t kMaxValues = 8'000'000;
 constexpr size_t kMaxTokenBytes = 4096;
 // Far above any vocabulary, and low enough that a table by id stays small.
 constexpr int64_t kMaxIds = 1 << 22;
@@ -30,22 +28,29 @@ void with_text(const Path& file, const std::function<void(std::string_view)>& us
 
 void with_json(const Path& file, const std::function<void(const Json&)>& use) {
   with_text(file, [&](std::string_view text) {
-    check_json_extent(text, kMaxValues);
-    try {
-      const Json json = Json::parse(text);
-      if (!json.is_object()) fail("not a tokenizer file: it holds no JSON object");
-      use(json);
-    } catch (const Json::exception& error) {
-      const std::string_view cause = error.what();
-      fail("damaged, or not a tokenizer file: {:.300}", cause.substr(cause.find("] ") + 2));
-    }
+    const Json json = with_error_context("damaged, or not a tokenizer file", [&] {
+      return parse_json(text, {.comments = false, .unique_depth = 0});
+    });
+    if (!json.get_if<Json::Object>()) fail("not a tokenizer file: it holds no JSON object");
+    use(json);
   });
 }
 
-const Json& field(const Json& object, const char* name) {
-  static const Json null;
-  const auto found = object.find(name);
-  return found == object.end() ? null : *found;
+bool flag_or(const Json& object, const char* name, bool fallback) {
+  return object[name].is_null() ? fallback : object[name].flag(in_quotes(name));
+}
+
+std::string text_or(const Json& object, const char* name, const std::string& fallback) {
+  return object[name].is_null() ? fallback : text_of(object, name);
+}
+
+const Json::List& items_of(const Json& object, const char* name) {
+  static const Json::List none;
+  return object[name].is_null() ? none : object.list_at(name);
+}
+
+const std::string& text_of(const Json& object, const char* name) {
+  return object.at(name).text(in_quotes(name));
 }
 
 void refuse(std::string_view what, std::string_view value) {
@@ -56,20 +61,22 @@ void refuse(std::string_view what, std::string_view value) {
 }
 
 int32_t read_id(const Json& id, std::string_view token) {
-  if (!id.is_number_integer() || id.get<int64_t>() < 0 || id.get<int64_t>() >= kMaxIds) {
+  const auto* number = id.get_if<int64_t>();
+  if (number == nullptr || *number < 0 || *number >= kMaxIds) {
     fail("the id of the token \"{:.60}\" must be an integer from 0 to {}, not {:.40}", token,
-         kMaxIds - 1, id.dump());
+         kMaxIds - 1, to_line(id));
   }
-  return id.get<int32_t>();
+  return static_cast<int32_t>(*number);
 }
 
 void read_vocabulary(const Json& vocabulary, TokenizerTables& tables) {
-  if (!vocabulary.is_object() || vocabulary.empty()) fail("the vocabulary must map tokens to ids");
-  tables.bpe.ids.reserve(vocabulary.size());
-  tables.bpe.merges.reserve(vocabulary.size());
-  for (const auto& [spelling, value] : vocabulary.get_ref<const Json::object_t&>()) {
+  const auto* tokens = vocabulary.get_if<Json::Object>();
+  if (tokens == nullptr || tokens->empty()) fail("the vocabulary must map tokens to ids");
+  tables.bpe.ids.reserve(tokens->size());
+  tables.bpe.merges.reserve(tokens->size());
+  for (const auto& [spelling, value] : *tokens) {
     const int32_t id = read_id(value, spelling);
-    tables.bpe.ids.emplace(spelling, id);
+    tables.bpe.ids.insert_or_assign(spelling, id);
     set_bytes(tables, id, bytes_spelled(spelling).value_or(spelling));
   }
   for (int byte = 0; byte < 256; ++byte) {
@@ -82,7 +89,7 @@ void add_merge_line(std::string_view line, int32_t rank, Bpe& bpe) {
   const size_t space = line.find(' ');
   if (space == std::string_view::npos || space != line.rfind(' ')) {
     fail("the merge {:.60} must be two tokens with a space between them",
-         Json(line).dump(-1, ' ', false, Json::error_handler_t::replace));
+         in_quotes(line));
   }
   bpe.add_merge(std::string(line.substr(0, space)), std::string(line.substr(space + 1)), rank);
 }
@@ -93,15 +100,15 @@ void add_token(const Json& options, const std::string& text, TokenizerTables& ta
   AddedToken& token =
       tables.added.try_emplace(text, AddedToken{tables.bpe.id_of(text)}).first->second;
   if (token.id == no_token) {
-    token.id = id ? *id : read_id(tables.bytes.size(), text);
+    token.id = id ? *id : read_id(json_of(tables.bytes.size()), text);
     set_bytes(tables, token.id, text);
   }
-  const bool special = field_or(options, "special", false);
+  const bool special = flag_or(options, "special", false);
   token.special = token.special || special;
-  token.normalized = field_or(options, "normalized", !special);
-  token.single_word = field_or(options, "single_word", false);
-  token.strip_left = field_or(options, "lstrip", false);
-  token.strip_right = field_or(options, "rstrip", false);
+  token.normalized = flag_or(options, "normalized", !special);
+  token.single_word = flag_or(options, "single_word", false);
+  token.strip_left = flag_or(options, "lstrip", false);
+  token.strip_right = flag_or(options, "rstrip", false);
 }
 
 }  // namespace tinyfuse::tokenizer_files

@@ -2,14 +2,12 @@
 #pragma once
 
 #include <functional>
-#include <nlohmann/json.hpp>
 
+#include "support/json.h"
 #include "text/tokenizer/tokenizer.h"
 #include "text/tokenizer/tokenizer_tables.h"
 
 namespace tinyfuse::tokenizer_files {
-
-using Json = nlohmann::json;
 
 inline constexpr std::string_view kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
@@ -19,13 +17,10 @@ void with_text(const Path& file, const std::function<void(std::string_view)>& us
 void with_json(const Path& file, const std::function<void(const Json&)>& use);
 
 // An absent field and a null one mean the same.
-const Json& field(const Json& object, const char* name);
-
-template <class Value>
-Value field_or(const Json& object, const char* name, const Value& fallback) {
-  const Json& value = field(object, name);
-  return value.is_null() ? fallback : value.get<Value>();
-}
+bool flag_or(const Json& object, const char* name, bool fallback);
+std::string text_or(const Json& object, const char* name, const std::string& fallback);
+const Json::List& items_of(const Json& object, const char* name);
+const std::string& text_of(const Json& object, const char* name);  // throws if it is absent
 
 [[noreturn]] void refuse(std::string_view what, std::string_view value);
 

@@ -93,7 +93,7 @@ struct MmaAttention {
   }
 };
 
-template <class Kernel, class T>
+template <AttentionKernel Kernel, class T>
 DEVICE void attention_mma(const Kernel& kernel, const T* queries, const T* keys, const T* values) {
   using Index = typename Kernel::Index;
   using Warp = MmaAttention<Kernel>;

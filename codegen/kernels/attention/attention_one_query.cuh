@@ -189,7 +189,7 @@ DEVICE bool is_last_block(int* ticket, int blocks) {
   return __syncthreads_or(is_last);
 }
 
-template <class Kernel, class T>
+template <AttentionKernel Kernel, class T>
 DEVICE void attention_one_query(const Kernel& kernel, const T* queries, const T* keys,
                                 const T* values, float* partials, int* tickets) {
   using Stage = OneQuery<Kernel>;

@@ -145,7 +145,7 @@ struct PlainAttention {
   }
 };
 
-template <class Kernel, class T>
+template <AttentionKernel Kernel, class T>
 DEVICE void attention_plain(const Kernel& kernel, const T* queries, const T* keys, const T* values,
                             Task task = own_task()) {
   using Index = typename Kernel::Index;

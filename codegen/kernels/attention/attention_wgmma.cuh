@@ -83,7 +83,7 @@ struct WgmmaAttention {
   }
 };
 
-template <class Kernel, class T>
+template <AttentionKernel Kernel, class T>
 DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* keys, const T* values,
                             const TensorMap& query_map, const TensorMap& key_map,
                             const TensorMap& value_map) {

@@ -8,6 +8,19 @@
 #include "base/epilogue.cuh"
 #include "base/team.cuh"
 
+// A key has `depth` values and a value has `columns`. A head's queries start at `first_position`,
+// each sees a range of keys, and `score(head, query, key, product)` is what softmax is given.
+template <class Kernel>
+concept AttentionKernel = HasEpilogue<Kernel> && requires(const Kernel kernel) {
+  kernel.keys();
+  kernel.depth();
+  kernel.columns();
+  kernel.first_position(0);
+  kernel.keys_begin(0);
+  kernel.keys_end(0);
+  kernel.score(0, 0, 0, 0.0f);
+};
+
 struct KeyRange {
   int begin;
   int end;

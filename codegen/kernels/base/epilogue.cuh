@@ -14,6 +14,23 @@
 #include "base/team.cuh"
 
 template <class Kernel>
+concept HasEpilogue = requires {
+  typename Kernel::Index;
+  typename Kernel::Fetched;
+  Kernel::kWidth;
+  Kernel::kThreads;
+  Kernel::kSharedBytes;
+};
+
+// [rows, depth] x [depth, columns]. Depth is K, the inner dimension.
+template <class Kernel>
+concept MatmulKernel = HasEpilogue<Kernel> && requires(const Kernel kernel) {
+  kernel.rows();
+  kernel.columns();
+  kernel.depth();
+};
+
+template <class Kernel>
 constexpr bool kReduces = requires {
   Kernel::kPart;
 };

@@ -3,7 +3,14 @@
 
 #include "base/team.cuh"
 
+// Its `process(team, row)` loads, reduces and stores one row.
 template <class Kernel>
+concept RowsKernel = requires(const Kernel kernel) {
+  Kernel::kTeam;
+  kernel.rows();
+};
+
+template <RowsKernel Kernel>
 DEVICE void reduce_rows(const Kernel& kernel, Task task = own_task()) {
   using Index = typename Kernel::Index;
   constexpr int kRowsPerBlock = Kernel::kThreads / Kernel::kTeam;

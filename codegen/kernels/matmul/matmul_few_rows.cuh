@@ -275,8 +275,15 @@ DEVICE void prefetch(const void* from) {
     prefetch_to_l2(static_cast<const char*>(from) + line * kLine);
 }
 
-// `right` holds each column's weights side by side. `next_weights` are those of a later kernel.
+// Its `process(team, row, into)` computes one row of the left operand.
 template <class Kernel>
+concept FewRowsKernel = MatmulKernel<Kernel> && requires {
+  typename Kernel::Weight;
+  Kernel::kMaxRows + Kernel::kGroups;
+};
+
+// `right` holds each column's weights side by side. `next_weights` are those of a later kernel.
+template <FewRowsKernel Kernel>
 DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Weight* right,
                             const void* next_weights = nullptr) {
   start_next_kernel();

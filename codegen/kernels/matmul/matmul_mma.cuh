@@ -7,7 +7,15 @@
 #include "base/padded_tile.cuh"
 #include "matmul/tile_epilogue.cuh"
 
-template <class Kernel, class T>
+// Operands are read from memory, where each matrix has a start, and its rows a stride.
+template <class Kernel>
+concept MmaMatmulKernel = MatmulKernel<Kernel> && requires(const Kernel kernel) {
+  Kernel::kTileRows + Kernel::kTileColumns + Kernel::kTileDepth + Kernel::kStages;
+  kernel.left_start(0) + kernel.left_stride();
+  kernel.right_start(0) + kernel.right_stride();
+};
+
+template <MmaMatmulKernel Kernel, class T>
 DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
   using Index = typename Kernel::Index;
   constexpr int kStages = Kernel::kStages;

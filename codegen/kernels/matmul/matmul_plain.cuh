@@ -43,7 +43,15 @@ DEVICE T multiply_add(T a, T b, T sum) {
   return wrap_add(wrap_mul(a, b), sum);
 }
 
+// `left(matrix, row, k)` and `right(matrix, column, k)` load or compute a vector of an operand.
 template <class Kernel>
+concept PlainMatmulKernel = MatmulKernel<Kernel> && requires(const Kernel kernel) {
+  typename Kernel::Accumulator;
+  kernel.left(0, 0, 0);
+  kernel.right(0, 0, 0);
+};
+
+template <PlainMatmulKernel Kernel>
 DEVICE void matmul_plain(const Kernel& kernel, Task task = own_task()) {
   using Index = typename Kernel::Index;
   using T = typename Kernel::Accumulator;

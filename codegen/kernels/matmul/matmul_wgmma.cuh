@@ -150,7 +150,15 @@ struct WgmmaMatmul {
   }
 };
 
+// Operands are read through tensor maps, in which each matrix has a start.
 template <class Kernel>
+concept WgmmaMatmulKernel = MatmulKernel<Kernel> && requires(const Kernel kernel) {
+  Kernel::kTileRows + Kernel::kTileColumns + Kernel::kStages;
+  Kernel::kPingPong || Kernel::kPairs || Kernel::kRightIsWeight;
+  kernel.left_start(0) + kernel.right_start(0);
+};
+
+template <WgmmaMatmulKernel Kernel>
 DEVICE void matmul_wgmma(const Kernel& kernel, const TensorMap& left, const TensorMap& right) {
   WgmmaMatmul<Kernel> matmul{kernel};
   static_assert(sizeof(matmul.ring) <= Kernel::kSharedBytes && Kernel::kThreads == 384);

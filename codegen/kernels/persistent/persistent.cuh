@@ -3,7 +3,7 @@
 // What would be a launch is a stage here. Each block walks a table that has a row for each: which
 // body to run, and its arguments. Equal layers share their bodies, so a deeper model only has a
 // longer table. A block goes on as soon as its own part is done, and waits where it reads a value
-// that has not arrived (exchange.cuh). Beside these workers, a scout warp walks the same table
+// that has not arrived (exchange.cuh). Beside these workers, a producer warp walks the same table
 // ahead of them to fetch what they will read (weight_ring.cuh), and a warp keeps the few barriers
 // that are left (grid_barrier.cuh).
 #pragma once

@@ -41,9 +41,10 @@ struct WeightsInRing {
 };
 
 template <class Step, class Kernel, class T>
-DEVICE void few_rows_stage(Producer<Step>& scout, const Kernel&, const T* right) {
-  scout.wanted = {reinterpret_cast<const char*>(right), Kernel::columns(),
-                  Kernel::depth() * sizeof(T), Kernel::kGroups, Kernel::kPackets * kPacketsApart};
+DEVICE void few_rows_stage(Producer<Step>& producer, const Kernel&, const T* right) {
+  producer.wanted = {reinterpret_cast<const char*>(right), Kernel::columns(),
+                     Kernel::depth() * sizeof(T), Kernel::kGroups,
+                     Kernel::kPackets * kPacketsApart};
 }
 
 template <class Step, class Kernel, class T>

@@ -217,8 +217,16 @@ struct Sampler {
   }
 };
 
-// This is a program's last kernel, and the only one that writes its inputs.
+// A row holds up to `capacity` tokens, and this step has `appended` some to it.
 template <class Kernel>
+concept SampleKernel = requires(const Kernel kernel) {
+  kernel.vocabulary();
+  kernel.capacity();
+  kernel.appended();
+};
+
+// This is a program's last kernel, and the only one that writes its inputs.
+template <SampleKernel Kernel>
 DEVICE void sample_next(const Kernel& kernel, const float* logits, const int* sampling,
                         int* lengths, int* next, i64* history, bool* seen, float* penalised) {
   using RowSampler = Sampler<Kernel::kThreads, Kernel::vocabulary()>;

@@ -125,7 +125,7 @@ TEST_CASE_FIXTURE(Bundled, "no name in a plan's files leads out of its folder") 
 }
 
 TEST_CASE_FIXTURE(Bundled, "a plan whose files are whole but make no sense is refused") {
-  rewrite("weights.json", [](Saved& offsets) { offsets.front() = UINT64_MAX - 8; });
+  rewrite("weights.json", [](Saved& offsets) { offsets.front() = -8; });
   refuses(run, {"weights.bin", "lacks the weight"});
   rewrite("plan.json", [](Saved& plan) { plan["weights"]["nodes"][0]["name"] = "other"; });
   refuses(run, {"plan.json", "another graph"});

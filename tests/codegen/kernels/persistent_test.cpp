@@ -127,8 +127,8 @@ TEST_CASE("a long context is split between blocks, at each size of head") {
 
 TEST_CASE("weights that are deeper than a round and wider than the ring stream through it") {
   const Settings large = {{"n_layer", "1"}, {"n_inner", "4408"}, {"vocab_size", "1003"}};
-  const auto programs =
-      check("models/gpt2.json", persistent_gpt2(DType::f16, large, 8), {{"tokens", 1}, {"batch", 8}});
+  const auto programs = check("models/gpt2.json", persistent_gpt2(DType::f16, large, 8),
+                              {{"tokens", 1}, {"batch", 8}});
   CHECK(programs.contains("persistent decode to batch 8") == has_persistent());
 }
 
@@ -185,7 +185,7 @@ TEST_CASE("a grid that cannot be co-resident falls back to launches, unless it w
   REQUIRE(compiled.notes.size() == 1);
   CHECK(contains(compiled.notes[0], "cannot hold"));
   GpuInstance forced = compiled.load(DecodeMode::persistent);
-  CHECK(contains(error_of([&] { generate(forced, 6); }), "--schedule launches"));
+  CHECK(contains(error_of([&] { generate(forced, 6); }), "schedule = launches"));
 }
 
 }  // namespace

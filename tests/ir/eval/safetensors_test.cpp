@@ -101,7 +101,9 @@ TEST_CASE("a header past a limit, or with a name twice, is refused") {
   CHECK(contains(error_for("{" + empty("\\u0078", "") + "," + empty("x", "") + "}"),
                  "tensor \"x\": it is listed twice"));
   CHECK(contains(error_for(std::string(100'000, '[')), "limit of 64 levels"));
-  CHECK(contains(error_for("[" + std::string(2'000'000, ',')), "limit of 2000000 values"));
+  std::string many = "[";
+  for (int i = 0; i <= 2'000'000; ++i) many += "0,";
+  CHECK(contains(error_for(many), "limit of 2000000 values"));
   CHECK(contains(error_for(std::string("{}\0\"a\"", 6)), "not a JSON object"));
   const uint64_t length = 100'000'001;
   write_file(path, {reinterpret_cast<const char*>(&length), 8});

@@ -1,6 +1,6 @@
 // The JSON Schema has the reader's ops, keys and types. tests/python tries it on graphs.
 #include "ir/read/read_form.h"
-#include "support/json_names.h"
+#include "support/json.h"
 #include "tests/ir/read/reading.h"
 
 namespace tinyfuse::testing {

@@ -70,10 +70,10 @@ TEST_CASE("positional masks become bands, however they are spelled") {
 }
 
 TEST_CASE("a fill that a score can fall below is computed as it is written") {
-  const auto compiled_band = [](const std::string& fill, const std::string& shift) {
-    const Graph source = graph_of(
-        fmt::format("{} t = sub s {};  l = where causal t {};  p = softmax l;  y = matmul p v;",
-                    kScores, shift, fill));
+  const auto compiled_band = [](const std::string& fill, const std::string& scale) {
+    const Graph source = graph_of(fmt::format(
+        "{} a = abs s;  t = mul a -{};  l = where causal t {};  p = softmax l;  y = matmul p v;",
+        kScores, scale, fill));
     const Analysed result{prepare_for_cpu(source, {}).forward};
     CHECK(error_against(source, result.graph, {{"n", 5}}) < 1e-5);
     return result.band();
@@ -81,7 +81,7 @@ TEST_CASE("a fill that a score can fall below is computed as it is written") {
   CHECK(compiled_band("-1e4", "2e4") == "..");
   CHECK(compiled_band("-1e9", "2e9") == "..");
   CHECK(compiled_band("-1e30", "2e30") == "..");
-  CHECK(compiled_band("-3.38e38", "2e4") == "..0");
+  CHECK(compiled_band("-3.38e38", "2") == "..0");
 }
 
 TEST_CASE("what does not exclude a key is no band") {

@@ -120,7 +120,7 @@ TEST_CASE("append continues each row") {
   CHECK(contains(error_of([&] { append({1}, 1); }), "Reset"));
   CHECK(contains(error_of([&] { append(Ints(20, 1), 2); }), "13 tokens, but the context holds 12"));
   model.reset();
-  CHECK(contains(error_of([&] { append({1, 2, 3}, 3); }), "--max-batch"));
+  CHECK(contains(error_of([&] { append({1, 2, 3}, 3); }), "max_batch"));
   CHECK(append({5}, 1) == Ints{5});
 }
 

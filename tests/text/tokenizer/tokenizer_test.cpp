@@ -228,7 +228,7 @@ TEST_CASE("what is not supported, or wrong, is refused by name") {
            {"/model/end_of_word_suffix", R"("</w>")", "end_of_word_suffix"},
            {"/model/merges", R"(["a b"])", "\"ab\""},
            {"/model/merges", R"(["abc"])", "two tokens"},
-           {"/model/merges", "[7]", "damaged"},
+           {"/model/merges", "[7]", "a merge must be a list"},
            {"/model/vocab/a", "-1", "the token \"a\""},
            {"/model/vocab/a", "4000000000", "the token \"a\""},
            {"/normalizer", R"({"type": "Lowercase"})", "Lowercase"},
@@ -255,7 +255,9 @@ TEST_CASE_FIXTURE(Toy, "a file past a limit is refused, and the limit is named")
   const auto error = [&] { return error_of([&] { Tokenizer::load(path); }); };
   write_file(path, R"({"model": {"merges": [], "vocab": {"\"[": )" + std::string(100'000, '['));
   CHECK(contains(error(), "limit of 64 levels"));
-  write_file(path, "[" + std::string(8'000'000, ','));
+  std::string many = "[";
+  for (int i = 0; i <= 8'000'000; ++i) many += "0,";
+  write_file(path, many);
   CHECK(contains(error(), "limit of 8000000 values"));
   std::filesystem::resize_file(path, uint64_t{1} << 32);
   CHECK(contains(error(), "limit of 128 MiB"));

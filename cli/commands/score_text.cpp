@@ -1,11 +1,11 @@
-// Every passage is judged before any weight is downloaded.
-#include "engine/generate/score_text.h"
+// Scores passages. Each is checked before any weight is downloaded.
+#include "cli/commands/score_text.h"
 
 #include <algorithm>
 #include <chrono>
 
 #include "engine/load/capacity.h"
-#include "engine/run/open.h"
+#include "engine/model/loaded_model.h"
 #include "support/error.h"
 #include "support/parallel.h"
 
@@ -17,23 +17,6 @@ using Clock = std::chrono::steady_clock;
 constexpr int64_t kMostWindows = 128;  // of a batch, unless --max-batch says otherwise
 
 }  // namespace
-
-// Context and continuation are tokenized as the one text that they are. A token that spans both is
-// scored, since it holds some of the continuation.
-Scorable make_scorable(const Passage& passage, const Tokenizer& tokenizer,
-                       const SpecialTokens& special, const LanguageModel& language) {
-  Scorable run{tokenizer.encode(passage.context.value_or("") + passage.text)};
-  if (passage.context) {
-    const std::vector<int32_t> context = tokenizer.encode(*passage.context);
-    run.first_scored = std::ranges::mismatch(context, run.tokens).in1 - context.begin();
-  }
-  if (run.first_scored == 0) {
-    if (!run.tokens.empty()) run.tokens.insert(run.tokens.begin(), start_token(special, language));
-    run.first_scored = 1;
-  }
-  check_vocabulary(run.tokens, language);
-  return run;
-}
 
 Scoring score_passages(const Source& source, const Options& options,
                        std::span<const Passage> passages, std::optional<int64_t> stride) {
@@ -75,15 +58,16 @@ Scoring score_passages(const Source& source, const Options& options,
   const Clock::duration tokenizing = Clock::now() - start;
 
   const int64_t rows = std::min(std::ssize(windows), kMostWindows);
-  const Replicas replicas = open_replicas(source, with_batch_up_to(options, source, rows),
-                                          {.run = false, .generate = false, .score = true});
-  if (source.plan && rows > 1 && language.max_batch == 1) options.note(kOneRowNote);
+  LoadedModel model(source, with_batch_up_to(options, source, rows),
+                    {.run = false, .generate = false, .score = true, .on_each_device = true},
+                    Vocabulary{tokenizer, special});
+  if (source.plan && rows > 1 && language.max_batch == 1) options.note(one_row_note());
   const Clock::time_point loaded = Clock::now();
   scoring.scores = with_error_context(
-      source.name, [&] { return score_windows(replicas, runs, windows, options.progress); });
+      source.name, [&] { return model.score(runs, windows, options.progress); });
   for (size_t i = 0; i < passages.size(); ++i) {
     try {
-      check_logprob(scoring.scores[i].logprob, replicas.front()->language_model());
+      check_logprob(scoring.scores[i].logprob, model.language_model());
     } catch (const Error& error) {
       scoring.errors[i] = fmt::format("{}: {}", passages[i].place, error.what());
     }

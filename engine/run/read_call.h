@@ -1,4 +1,4 @@
-// Running a model on the tensors of a file.
+// The inputs of a call, from a file.
 #pragma once
 
 #include "engine/load/source.h"
@@ -11,8 +11,5 @@ struct CallInputs {
   Bindings sizes;  // a language model's include step::kBatch and step::kTokens
 };
 CallInputs read_call(const Source& source, const Path& safetensors);
-
-void run_on_file(const Source& source, const Options& options, const Path& input,
-                 const Path& output);
 
 }  // namespace tinyfuse

@@ -1,9 +1,8 @@
-// The inputs are judged before any weight is downloaded, and only their kernels are compiled.
-#include "engine/run/run.h"
+// Reads a call's inputs from a safetensors file, and checks them against the graph.
+#include "engine/run/read_call.h"
 
-#include "engine/load/capacity.h"
-#include "engine/package/own_files.h"
-#include "engine/run/open.h"
+#include "engine/run/instance.h"
+#include "passes/lm/language_model.h"
 #include "runtime/weights/safetensors.h"
 #include "support/error.h"
 
@@ -25,17 +24,6 @@ CallInputs read_call(const Source& source, const Path& safetensors) {
     call.sizes.insert({{step::kBatch, shape[0]}, {step::kTokens, shape[1]}});
   }
   return call;
-}
-
-void run_on_file(const Source& source, const Options& options, const Path& input,
-                 const Path& output) {
-  refuse_to_replace(source, output);
-  refuse_to_replace(input, output, "the file of inputs");
-  const CallInputs call = read_call(source, input);
-  const auto model = open_model(source, with_capacity_for(options, source, call.sizes),
-                                {.generate = false, .run_sizes = call.sizes});
-  write_safetensors(output,
-                    with_error_context(source.name, [&] { return model->run(call.inputs); }));
 }
 
 }  // namespace tinyfuse

@@ -1,11 +1,10 @@
-// The prompt is judged before any weight is downloaded, and only its kernels are waited for.
-#include "engine/generate/generate.h"
+// Continues one prompt. It is checked before any weight is downloaded, and only its kernels compile.
+#include "cli/commands/generate_text.h"
 
 #include <algorithm>
 
-#include "engine/generate/completion.h"
 #include "engine/load/capacity.h"
-#include "engine/run/open.h"
+#include "engine/model/loaded_model.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -27,12 +26,11 @@ Completion generate_text(const Source& source, const Options& options, const std
     options.note(fmt::format("the model sees {} of the prompt's {} tokens", length, whole.size()));
   }
 
-  const auto model = open_model(
+  LoadedModel model(
       source, larger,
-      {.run = false, .prompt_tokens = length, .only_one_token = generating.max_tokens <= 1});
-  note_if_uncached(*model, options);
+      {.run = false, .prompt_tokens = length, .only_one_token = generating.max_tokens <= 1}, vocabulary);
   if (!on_piece({})) return {.stop_reason = StopReason::cancelled, .prompt_tokens = length};
-  Completion result = complete(*model, vocabulary, ids, generating, on_piece);
+  Completion result = model.generate(ids, generating, on_piece);
   if (result.stop_reason == StopReason::context) {
     const std::optional<std::string> way_out = how_to_fit(source, language.capacity + 1);
     options.note(fmt::format("stopped at the context limit of {} tokens, after {} new ones{}",

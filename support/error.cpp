@@ -1,0 +1,33 @@
+// Spells the options that a message names.
+#include "support/error.h"
+
+#include <algorithm>
+#include <atomic>
+
+namespace tinyfuse {
+namespace {
+
+std::string as_field(const std::string& name, const std::string& value) {
+  if (name == "truncate") return "truncate_" + value;
+  return value.empty() ? name : name + " = " + value;
+}
+
+std::atomic<OptionSpeller> speller = as_field;
+
+}  // namespace
+
+void set_option_speller(OptionSpeller next) { speller = next; }
+
+std::string spell_options(std::string_view pattern) {
+  std::string spelled;
+  for (size_t at = pattern.find("[["); at != std::string_view::npos; at = pattern.find("[[")) {
+    const std::string_view option = pattern.substr(at + 2, pattern.find("]]", at) - at - 2);
+    const std::string name(option.substr(0, option.find('=')));
+    const std::string value(option.substr(std::min(name.size() + 1, option.size())));
+    spelled.append(pattern.substr(0, at)).append(speller.load()(name, value));
+    pattern.remove_prefix(at + option.size() + 4);
+  }
+  return spelled.append(pattern);
+}
+
+}  // namespace tinyfuse
