@@ -17,7 +17,7 @@ BORROW = mkdir -p build/tests/cache && rm -rf $(1)/tests/cache && ln -s ../../bu
   if [ -d build/nvrtc ]; then ln -sfn ../build/nvrtc $(1)/nvrtc; fi
 
 .PHONY: tinyfuse demo test sanitize threads shipping python wheel architectures spills browser lint \
-  fuzz bench examples setup configure clean
+  check-all fuzz bench examples setup configure clean
 .NOTPARALLEL:
 
 tinyfuse: configure
@@ -67,7 +67,7 @@ wheel: setup
 	PATH="$(CURDIR)/build/python/bin:$$PATH" auditwheel repair -w build/wheels build/wheels/linked/*.whl
 	python3 tests/shipping/package_test.py build/wheels/*.whl
 
-# Every model for every GPU architecture, and GPT-2 with an NVRTC 12.
+# Each pair of a model, a type and a GPU architecture, and GPT-2 with an NVRTC 12.
 architectures: setup tinyfuse
 	scripts/setup.sh --nvrtc-12
 	scripts/architectures.sh
@@ -87,6 +87,12 @@ lint:
 	scripts/setup.sh --linters
 	$(CMAKE) -S . -B build
 	JOBS=$(JOBS) scripts/lint.sh
+
+# What CI checks, with the full matrices, and that each source compiles by itself.
+check-all:
+	FULL=1 TINYFUSE_OPINFO=all .ci/run
+	$(CMAKE) -S . -B build-files -DTINYFUSE_UNITY=OFF
+	cmake --build build-files --parallel $(JOBS)
 
 # libFuzzer on each reader of files, under AddressSanitizer and UBSan. It needs Clang.
 fuzz: setup
@@ -116,4 +122,4 @@ configure:
 	$(CMAKE) -S . -B build
 
 clean:
-	rm -rf build build-sanitize build-threads build-python build-fuzz
+	rm -rf build build-sanitize build-threads build-python build-files build-fuzz

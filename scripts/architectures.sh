@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Compiles every model for every GPU architecture with NVRTC, and GPT-2 with an NVRTC 12 too. It
-# needs no GPU. `make architectures` sets it up. Arguments narrow it to some architectures.
+# Compiles the models for the GPU architectures with NVRTC, and GPT-2 with an NVRTC 12 too. It needs
+# no GPU. `make architectures` sets it up. Arguments narrow it to some architectures.
+# Each pair of a model, a type and an architecture is compiled. With FULL=1, so is each triple.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
@@ -18,13 +19,18 @@ compile() {
   build/tinyfuse compile "$@" -o "$work/plan" || failed+=("$label")
 }
 
-for arch in "${architectures[@]}"; do
-  for model in models/*.json; do
-    for dtype in f16 bf16 f32; do
-      compile "$model" --arch "$arch" --dtype "$dtype"
+models=(models/*.json)
+dtypes=(f16 bf16 f32)
+for a in "${!architectures[@]}"; do
+  arch=${architectures[a]}
+  for m in "${!models[@]}"; do
+    for d in "${!dtypes[@]}"; do
+      [[ ${FULL:-} ]] || (((a + m) % ${#dtypes[@]} == d)) || continue
+      compile "${models[m]}" --arch "$arch" --dtype "${dtypes[d]}"
     done
   done
-  # Batches bring in the other decode kernels.
+  # One architecture of each tier. Batches bring in the other decode kernels.
+  [[ ${FULL:-} || $arch =~ sm_(75|80|90a) ]] || continue
   TINYFUSE_NVRTC=build/nvrtc-12/libnvrtc.so.12 compile models/gpt2.json --arch "$arch" --max-batch 16
 done
 
