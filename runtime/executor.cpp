@@ -1,4 +1,4 @@
-// Giving each of a program's buffers an address.
+// Allocates a program's buffers, and binds it to their addresses.
 #include "runtime/executor.h"
 
 #include <algorithm>
@@ -18,7 +18,7 @@ cuda::Address given(const std::map<std::string, cuda::Address>& addresses, const
   return found->second;
 }
 
-// The place of an index out of range, if the plan has few gathers. A saved one knows no nodes.
+// Names the gathers that may have had a bad index, if there are few. A saved plan has no nodes.
 std::string name_gathers(const Plan& plan) {
   std::set<std::string> gathers;
   for (const Program& program : plan.programs) {
@@ -68,8 +68,7 @@ cuda::Address Executor::zeroed(const Buffer& buffer, const Bindings& sizes) {
   return memory.address();
 }
 
-// A cache is many tensors. If one does not fit, the others are given back, and the user hears of
-// them all.
+// A KV cache is many tensors. If one does not fit, all are freed, and the error gives their total.
 cuda::Address Executor::state(const Buffer& buffer, const Program& program,
                               const Bindings& sizes) try {
   return zeroed(buffer, sizes);

@@ -1,4 +1,4 @@
-// What one user of a loaded plan owns: a stream, the arena, and the state between calls.
+// Runs a loaded plan for one user, who owns a stream, the arena and the state between calls.
 #pragma once
 
 #include <map>
@@ -37,13 +37,13 @@ class Executor {
   BoundProgram bind(const Program& program, const Bindings& sizes, const CallAddresses& call);
   int64_t epoch() const { return epoch_; }
 
-  // Copies the program's inputs to memory of the executor's, and finds room there for its outputs.
-  // That memory is reused by the next call.
+  // Copies the program's inputs to memory of the executor's, and allocates its outputs there. That
+  // memory is reused by the next call.
   CallAddresses stage(const Program& program, const Bindings& sizes, const Tensors& inputs);
   // Waits for the stream.
   Tensor read(cuda::Address address, const TensorType& type, const Bindings& sizes) const;
 
-  // Whether a kernel has met a position out of range or given up a wait so far. It does not wait.
+  // Whether a kernel has met an index out of range or timed out so far. It does not wait.
   bool has_faulted() const { return fault_.load(0) != 0 || fault_.load(1) != 0; }
   // Waits for the stream. If a kernel has faulted, clears the flag and throws an Error.
   void finish();

@@ -1,4 +1,4 @@
-// An executor's calls on tensors in host memory.
+// Runs an executor's programs on tensors in host memory.
 #include "runtime/executor.h"
 #include "support/error.h"
 

@@ -1,4 +1,4 @@
-// A kernel that is given a host pointer ends the whole CUDA context, so memory is checked first.
+// Checks and launches calls on the caller's memory. A host pointer would kill the CUDA context.
 #include "runtime/forward_caller.h"
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 namespace tinyfuse {
 namespace {
 
-// A caching allocator hands a loop the same few sets of addresses in turn.
+// Bound calls to keep. A caching allocator gives a loop the same few sets of addresses in turn.
 constexpr size_t kRecentCalls = 16;
 constexpr int kUsesBeforeGraph = 3;
 
@@ -82,7 +82,7 @@ void ForwardCaller::enqueue_part(const BoundCall& bound, CudaGraph& graph, size_
   graph.executable ? stream.replay(graph) : bound.program.launch_range(stream, first, end);
 }
 
-// The rest is queued before the wait, so the GPU has work while the host prepares its next call.
+// The launches after the last index check are queued before the wait, to keep the GPU busy.
 void ForwardCaller::run_and_check(const Bindings& sizes, const CallAddresses& call) {
   BoundCall& bound = find_or_bind(sizes, call);
   bound.uses = std::min(bound.uses + 1, kUsesBeforeGraph);

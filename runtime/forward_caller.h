@@ -30,7 +30,7 @@ class ForwardCaller {
     CallAddresses addresses;
     BoundProgram program;
     int uses = 0;
-    // Of the launches up to the last check of an index, and of the rest.
+    // One graph of the launches up to the last index check, and one of the rest.
     std::array<CudaGraph, 2> graphs;
   };
 

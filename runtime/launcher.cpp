@@ -1,4 +1,4 @@
-// Evaluating a program's arguments, and launching its kernels.
+// Evaluates a program's arguments, and launches its kernels.
 #include "runtime/launcher.h"
 
 #include <algorithm>
@@ -90,7 +90,7 @@ BoundProgram::BoundProgram(const Plan& plan, const Program& program, const Bindi
   }
 }
 
-// As StageRow in codegen/kernels/persistent/stage_table.cuh reads it.
+// Uploads the stage table, in the layout of codegen/kernels/persistent/stage_table.cuh.
 void BoundProgram::upload_table(const Launch& launch, const Program& program, const Bindings& sizes,
                                 const Stream& stream) {
   std::vector<uint64_t> words;

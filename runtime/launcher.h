@@ -1,4 +1,4 @@
-// A program with its sizes and addresses filled in, so that launching it computes nothing.
+// Binds a program to its sizes and addresses, so that launching it computes nothing.
 #pragma once
 
 #include <optional>
@@ -36,16 +36,16 @@ class BoundProgram {
   cuda::Address address(int buffer) const { return addresses_[buffer]; }
   size_t launch_count() const { return launches_.size(); }
 
-  // So many launches lead up to the last that checks positions.
+  // The number of launches up to and including the last that bounds-checks positions.
   size_t checking_launches() const { return checking_launches_; }
 
   void launch(const Stream& stream) const;
-  // Those from `first` up to `end`, of a program that is not persistent.
+  // Queues the launches from `first` up to `end`, of a program that is not persistent.
   void launch_range(const Stream& stream, size_t first, size_t end) const;
-  // Several steps of a persistent program. Unless `clocks` is 0, it gets a u32 for each step, stage
-  // and block: the time in nanoseconds at which that block ended that stage.
+  // Runs several steps of a persistent program. Unless `clocks` is 0, it gets a u32 for each step,
+  // stage and block: the time in nanoseconds at which that block ended that stage.
   void launch_steps(const Stream& stream, int32_t steps, cuda::Address clocks = 0) const;
-  // Only the launch at this index of the program, after all earlier work has ended.
+  // Runs only the launch at this index of the program, after all earlier work has ended.
   void launch_one(const Stream& stream, size_t index) const;
 
  private:

@@ -1,4 +1,4 @@
-// Loading a plan. NVRTC runs while the context is created and the weights are prepared and sent.
+// Loads a plan onto a GPU. NVRTC runs while the context is created and the weights are uploaded.
 #include "runtime/loaded_plan.h"
 
 #include <algorithm>

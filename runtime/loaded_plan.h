@@ -1,4 +1,4 @@
-// What all users of a plan share on a GPU: its kernels and its weights.
+// Holds what all users of a plan share on a GPU: its kernels and its weights.
 #pragma once
 
 #include <functional>
@@ -21,15 +21,14 @@ class InputFile;
 // that holds them all.
 using CubinSource = std::function<std::vector<std::string>(const Plan&, const std::vector<int>&)>;
 
-// Gives the bytes of a weight buffer by its name, ready for the GPU. Several threads call it at
-// once.
+// Gives a weight buffer's bytes by name, ready for the GPU. Several threads call it at once.
 struct WeightBytes {
   std::shared_ptr<const std::byte> data;
   size_t size = 0;
 };
 using WeightSource = std::function<WeightBytes(const std::string& name)>;
 
-// Serves weights that lie in a file at these offsets, each with the size that the plan gives it.
+// Reads weights that lie in a file at these offsets, each with the size that the plan gives it.
 WeightSource weights_in_file(std::shared_ptr<const InputFile> file, const Plan& plan,
                              std::map<std::string, size_t> offsets);
 

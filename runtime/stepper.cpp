@@ -1,5 +1,5 @@
-// A step leaves its token where the next one reads its ids, so the host only queues launches, or
-// replays of one CUDA graph, and watches the tokens appear in its own memory.
+// Runs prefill and decode steps. A step leaves its token where the next one reads its ids, so the
+// host only queues launches or CUDA graph replays, and polls mapped memory for the tokens.
 #include "runtime/stepper.h"
 
 #include <algorithm>
@@ -13,7 +13,7 @@ namespace tinyfuse {
 namespace {
 
 constexpr int64_t kUnwritten = -1;
-// Enough to hide a slow callback, and few enough that little is wasted when it stops.
+// Steps queued ahead of the callback: enough to hide a slow one, and little waste if it stops.
 constexpr int64_t kStepsAhead = 4;
 constexpr int kPollsPerQuery = 4096;
 // A prefill of so few tokens takes the GPU little longer than binding it takes the host.
@@ -82,7 +82,7 @@ void Stepper::upload_seen(std::span<const int32_t> text, int64_t row) {
                             host_seen_.size());
 }
 
-// The program that serves `like`, which is no smaller, at the sizes of `shape`.
+// Selects the program for `like`, which is no smaller than `shape`, with the sizes of `shape`.
 Selection Stepper::select(const StepShape& shape, const StepShape& like) const {
   Selection selection =
       select_step(executor_.plan(),
@@ -108,7 +108,7 @@ const Stepper::BoundStep& Stepper::bound_step(const Selection& selection) {
   return bound_.emplace(key, BoundStep{std::move(bound), graph}).first->second;
 }
 
-// Queues a step, and further ones if that takes no further launch. Says how many.
+// Queues a step, and more if the same launch can run them. Returns how many.
 int64_t Stepper::enqueue(const StepShape& shape, int64_t most_steps,
                          const std::optional<StepShape>& like) {
   Selection selection = select(shape, like.value_or(shape));
@@ -118,7 +118,7 @@ int64_t Stepper::enqueue(const StepShape& shape, int64_t most_steps,
     executor_.bind(program, selection.sizes, call_).launch(stream);
     return 1;
   }
-  selection.sizes[step::kContext] = model_.capacity;  // so that it serves any length
+  selection.sizes[step::kContext] = model_.capacity;  // so that it handles any length
   const BoundStep& bound = bound_step(selection);
   if (program.schedule == DecodeMode::launches) {
     bound.graph.executable ? stream.replay(bound.graph) : bound.program.launch(stream);
@@ -156,7 +156,7 @@ void Stepper::read_logits(std::span<float> logits) const {
 std::optional<Token> Stepper::await_token(int64_t position) const {
   for (int64_t polls = 1; history_.load_pair(position) == kUnwritten; ++polls) {
     if (executor_.has_faulted()) return std::nullopt;
-    // Asking the driver is slower than looking, but it is how a failed launch comes to light.
+    // Querying the stream is slower than polling memory, but only it reveals a failed launch.
     if (polls % kPollsPerQuery == 0 && executor_.stream().is_idle() &&
         history_.load_pair(position) == kUnwritten && !executor_.has_faulted()) {
       internal_error("the GPU finished without writing the token at position {}", position);
@@ -171,7 +171,7 @@ bool Stepper::stream_tokens(int64_t length, int64_t count, const TokenCallback& 
   int64_t queued = 1;
   for (int64_t made = 0; made < count; ++made) {
     // The first token goes out before a decode step is needed, whose kernel may still be compiling.
-    // Launches grow with the text, so a short one that is stopped leaves little to wait for.
+    // Launches grow with the sequence, so a short one that is stopped leaves little to wait for.
     while (made > 0 && queued < std::min(count, made + 1 + kStepsAhead)) {
       queued += enqueue({1, 1, length + queued - 1},
                         std::min(count - queued, std::max(kStepsAhead, queued / 2)));

@@ -19,21 +19,21 @@ using Note = std::function<void(const std::string&)>;
 // The token in a word of step::kHistory.
 Token token_in(int64_t record);
 
-// One text of a batch. The cache holds all of it but the last token, which the next step reads.
+// One sequence of a batch. The cache holds all but its last token, which the next step reads.
 struct BatchRow {
   int32_t slot = 0;
   std::span<const int32_t> text;
   Sampling sampling;
 };
 
-// The ids[rows, width] of a prefill that brings each text's cache to that state. What lies past a
-// short text's end is overwritten before any step reads it.
+// The ids[rows, width] of a prefill that brings each sequence's cache to that state. What lies past
+// a short sequence's end is overwritten before any step reads it.
 std::vector<int32_t> padded_prompts(std::span<const BatchRow> rows, int64_t width);
-// The tokens that the longest of them needs in such a prefill, and what a GPU pads those to.
+// The width that the longest row needs in such a prefill, and the width that a GPU pads it to.
 int64_t least_width(std::span<const BatchRow> rows);
 int64_t padded_width(std::span<const BatchRow> rows, const LanguageModel& model);
 
-// The ids that it is given must fit the cache. Each call ends with the stream idle.
+// The ids that a Stepper is given must fit the cache. Each call ends with the stream idle.
 class Stepper {
  public:
   Stepper(Executor& executor, DecodeMode schedule, Note note);
@@ -43,11 +43,11 @@ class Stepper {
   Token step(std::span<const int32_t> ids, int64_t batch, int64_t length);
 
   // Makes up to `count` tokens after `text`, whose first `cached` tokens, but not all, are in the
-  // cache. Says whether the callback never declined.
+  // cache. Returns false if the callback stopped it.
   bool generate(std::span<const int32_t> text, int64_t cached, int64_t count,
                 const Sampling& sampling, const TokenCallback& on_token);
 
-  // Those of the latest step, for as many rows as fill `logits`.
+  // Copies the latest step's logits, for as many rows as fill `logits`.
   void read_logits(std::span<float> logits) const;
 
   // As the methods of these names in engine/run/instance.h. They are in stepper_batch.cpp.
@@ -88,7 +88,7 @@ class Stepper {
   const LanguageModel& model_;
   DecodeMode schedule_;
   Note note_;
-  // A batch runs the programs that serve these, whatever its rows are.
+  // A batch runs the programs that handle these shapes, whatever its rows are.
   StepShape largest_prefill_;
   StepShape largest_decode_;
 

@@ -1,5 +1,5 @@
-// A stepper's batch of texts that come and go. One prefill program and one decode program serve it
-// throughout, and no kernel mixes rows, so a text gets the same bits whatever shares its steps.
+// Runs continuous batching on a Stepper. A batch keeps one prefill and one decode program, and no
+// kernel mixes rows, so a sequence gets the same bits whatever else is in the batch.
 #include <algorithm>
 #include <bit>
 
@@ -21,7 +21,7 @@ int64_t least_width(std::span<const BatchRow> rows) {
 }
 
 // The queries of one QueryBand decide together when to rescale, which shows in their rounding. So a
-// text's last band is always filled, and with the same padding, however long its neighbours are.
+// sequence's last band is always filled with the same padding, however long the others are.
 int64_t padded_width(std::span<const BatchRow> rows, const LanguageModel& model) {
   constexpr int64_t kBand = 16;
   return std::min((least_width(rows) + kBand - 1) / kBand * kBand, model.capacity);
@@ -63,8 +63,8 @@ void Stepper::start_rows(std::span<const BatchRow> rows) {
   });
 }
 
-// A text's row is its slot, so its seen tokens never move. A row with no text runs on an empty
-// context, which costs little. Their number is rounded up, so that few CUDA graphs are needed.
+// A sequence's row is its slot, so its seen tokens never move. A free row runs on an empty context,
+// which costs little. The row count is rounded up, so that few CUDA graphs are needed.
 std::vector<Token> Stepper::advance_rows(std::span<const BatchRow> rows, int64_t steps) {
   uint32_t used = 1;
   for (const BatchRow& row : rows) used = std::max<uint32_t>(used, row.slot + 1);

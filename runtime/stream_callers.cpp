@@ -1,4 +1,4 @@
-// Calls on one stream take turns, so the stream's own order keeps its arena safe.
+// Runs or records calls on callers' streams. A stream's own order keeps its arena safe.
 #include "runtime/stream_callers.h"
 
 #include <cstdlib>

@@ -1,4 +1,4 @@
-// A token's bytes wait until they are whole characters, and those until they are no stop text.
+// Builds a completion from tokens, holding back partial characters and possible stop strings.
 #include "engine/generate/completion.h"
 
 #include <algorithm>
@@ -40,7 +40,7 @@ std::vector<int32_t> fit_prompt(std::vector<int32_t> ids, const GenerateOptions&
                                [&] { return start_token(vocabulary.special, language); })};
   const int64_t room = language.capacity - std::min(options.max_tokens, language.capacity / 2);
   if (!options.truncate_left || std::ssize(ids) <= room) return ids;
-  // A model that was trained with a first token, as Llama was, makes nonsense without it.
+  // A model that was trained with a BOS token, as Llama was, gives nonsense without it.
   const auto first =
       vocabulary.tokenizer ? vocabulary.tokenizer->first_tokens() : std::span<const int32_t>();
   const bool keeps_first =

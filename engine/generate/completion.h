@@ -1,4 +1,4 @@
-// From a prompt's tokens to a completion: how its text starts, is decoded and stops.
+// Fits a prompt to the context, and turns generated tokens into a completion's text.
 #pragma once
 
 #include <optional>
@@ -12,7 +12,7 @@
 
 namespace tinyfuse {
 
-// What a language model's tokens mean.
+// A language model's tokenizer and special tokens.
 struct Vocabulary {
   std::optional<Tokenizer> tokenizer;
   SpecialTokens special;
@@ -29,14 +29,14 @@ std::vector<int32_t> fit_prompt(std::vector<int32_t> ids, const GenerateOptions&
 
 Sampling sampling_of(const GenerateOptions& options);
 
-// Makes a completion of tokens as they come.
+// Builds a completion from tokens as they are generated.
 class CompletionBuilder {
  public:
   CompletionBuilder(const Vocabulary& vocabulary, const GenerateOptions& options,
                     int64_t prompt_tokens, PieceCallback on_piece = {});
 
   bool add(const Token& token);  // says whether to go on
-  // `reason` stands unless an end token or a stop text came.
+  // `reason` is the stop reason, unless an end token or a stop string ended the sequence.
   Completion finish(StopReason reason);
 
  private:

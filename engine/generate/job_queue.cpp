@@ -1,4 +1,4 @@
-// One lock guards it all: a replica comes here only once in several steps.
+// Implements the replicas' job queue. One lock is enough, since each takes it only once a round.
 #include "engine/generate/job_queue.h"
 
 #include <algorithm>

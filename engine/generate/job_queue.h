@@ -1,4 +1,4 @@
-// The one queue that all replicas take prompts from, and hand their completions back to.
+// Queues prompts for the replicas, and collects their completions.
 #pragma once
 
 #include <condition_variable>
@@ -13,7 +13,7 @@
 
 namespace tinyfuse {
 
-// What tells a prompt's completion from the others.
+// Identifies the prompt that a completion belongs to.
 struct JobLabel {
   int64_t index = 0;
   std::string id;  // the user's, as JSON; or empty
@@ -29,21 +29,21 @@ struct Job {
 struct FinishedJob {
   JobLabel label;
   Completion completion;
-  std::string error;  // if the text failed, and so has no completion
+  std::string error;  // set if the sequence failed, and so has no completion
 };
 
 class JobQueue {
  public:
   explicit JobQueue(size_t replicas) : replicas_(replicas), working_(replicas) {}
 
-  // For a replica. It waits for all `wanted` jobs unless the input has ended, so what a lone
-  // replica takes never depends on timing. Nothing at all means that the run was cancelled.
+  // Called by a replica. It waits for all `wanted` jobs unless the input has ended, so a lone
+  // replica's batches never depend on timing. Gives nullopt if the run was cancelled.
   std::optional<std::vector<Job>> take(size_t wanted);
   void hand_back(std::vector<FinishedJob> jobs);
   // A replica's last call. A failure cancels the run.
   void leave(const std::exception_ptr& failure);
 
-  // For the thread that feeds them.
+  // What the thread that feeds the queue learns from await_news.
   struct News {
     std::vector<FinishedJob> finished;
     bool wants_jobs = false;
@@ -52,7 +52,7 @@ class JobQueue {
   };
   // Waits a tenth of a second at most. Jobs are wanted while fewer than `enough` wait.
   News await_news(size_t enough);
-  void add(std::vector<Job> jobs);  // none ends the input
+  void add(std::vector<Job> jobs);  // an empty list ends the input
   void cancel();
 
  private:

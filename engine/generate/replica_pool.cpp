@@ -1,4 +1,4 @@
-// Choosing the size of the batch, and feeding the replicas' queue.
+// Chooses the batch size, and feeds prompts to the replicas' threads.
 #include "engine/generate/replica_pool.h"
 
 #include <algorithm>
@@ -13,18 +13,17 @@
 namespace tinyfuse {
 namespace {
 
-// More rows share the weights' traffic but not the cache's, and each takes a whole context's
-// memory.
+// More rows amortise the weight reads, but each adds KV cache traffic and a full context's memory.
 constexpr int64_t kMostRows = 512;
-// Up to this a step costs little more than one row's, and kernels are compiled for each size.
+// Up to this batch size a step costs little more than one row's, and each size needs new kernels.
 constexpr int64_t kFewestRows = 8;
 // BLAS repacks a weight for each product of several rows, so a CPU gains only from a dozen or so.
 constexpr int64_t kRowsOnCpu = 16;
-// The queue is fed so many batches at a time, each lot sorted by length, so that prompts which
-// enter a batch together need little padding. The first lots are smaller, for a prompt start.
+// Prompts are queued in lots of this many batches. Each lot is sorted by length, so that prompts
+// that are prefilled together need little padding. The first lots are smaller, to start sooner.
 constexpr size_t kBatchesInALot = 4;
 
-// Cache slots that take half of what the weights leave of the smallest card.
+// How many KV cache slots fit in half of the memory that the weights leave on the smallest GPU.
 int64_t slots_that_fit(const Source& source, const Options& options) {
   if (!choose_gpu(options, false).gpu) return kRowsOnCpu;
   const CompileOptions chosen = compile_options(source, options);
@@ -94,7 +93,7 @@ ReplicaPool::ReplicaPool(const Source& source, const BatchSetup& setup, const In
 void ReplicaPool::run(const Vocabulary& vocabulary, const JobSource& source, const JobSink& sink) {
   JobQueue queue(replicas_.size());
   std::vector<std::jthread> threads;
-  // It goes before the threads are joined, however this call ends.
+  // Cancels the queue before the threads are joined, however this call ends.
   const std::unique_ptr<JobQueue, void (*)(JobQueue*)> until_done(
       &queue, [](JobQueue* each) { each->cancel(); });
   for (const std::unique_ptr<Instance>& replica : replicas_) {

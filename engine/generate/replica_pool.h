@@ -1,4 +1,4 @@
-// A language model's replicas, loaded to continue many prompts at once.
+// Runs many prompts at once on a language model's replicas.
 #pragma once
 
 #include <functional>
@@ -9,20 +9,20 @@
 
 namespace tinyfuse {
 
-// What a run of prompts needs room for.
+// The capacity that a set of prompts needs.
 struct BatchNeeds {
   int64_t prompts = 0;
   int64_t tokens = 0;            // of the longest prompt, with its new ones
   std::optional<int64_t> batch;  // the user's choice
 
-  // Raises `tokens` for a prompt, unless it will be refused whatever the room.
+  // Raises `tokens` for a prompt, unless it is too long for any capacity.
   void add(const Source& source, int64_t length, const GenerateOptions& options);
 };
 
 struct BatchSetup {
-  Options options;  // with that room, as far as the model allows
+  Options options;  // with that capacity, as far as the model allows
   LanguageModel limits;
-  int64_t batch = 0;  // texts on each replica
+  int64_t batch = 0;  // sequences on each replica
 };
 
 // Throws an Error for a batch that the model or the plan cannot take.
@@ -32,7 +32,7 @@ BatchSetup set_up_batch(const Source& source, const Options& options, const Batc
 void fit_job(Job& job, const Vocabulary& vocabulary, const LanguageModel& limits,
              const Source& source);
 
-// Gives about `count` more jobs, and none only at the end.
+// Gives about `count` more jobs. An empty list means the end of the input.
 using JobSource = std::function<std::vector<Job>(size_t count)>;
 // Takes jobs in the order of their finishing, and says whether to go on. It is called ten times a
 // second or more, with none if need be.
@@ -40,7 +40,7 @@ using JobSink = std::function<bool(std::span<FinishedJob> finished)>;
 
 class ReplicaPool {
  public:
-  // `loaded` lends its weights to the first replica, if it has the room.
+  // `loaded` lends its weights to the first replica, if it has the capacity.
   ReplicaPool(const Source& source, const BatchSetup& setup, const Instance* loaded = nullptr);
 
   int64_t batch() const { return batch_; }

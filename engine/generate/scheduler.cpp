@@ -1,5 +1,6 @@
-// The batch goes in rounds: fill the free slots, run a few steps, and read their tokens. Within a
-// round the GPU needs nothing from the host, and a text that ends runs on unheard until its close.
+// Schedules continuous batching in rounds: prefill the free slots, run a few decode steps, and read
+// their tokens. Within a round the GPU needs nothing from the host, so a finished sequence keeps
+// decoding until the round ends; those tokens are discarded.
 #include "engine/generate/scheduler.h"
 
 #include <algorithm>
@@ -10,16 +11,16 @@
 namespace tinyfuse {
 namespace {
 
-// A longer round has fewer pauses and larger prefills, but leaves ended texts in it for longer.
+// Longer rounds mean fewer host syncs and larger prefills, but more steps on finished sequences.
 constexpr int64_t kMostSteps = 8;
-// A round is cut short when one in so many of the texts will have all their tokens.
+// A round ends early at the step where one in this many sequences reaches its token limit.
 constexpr size_t kFullFraction = 16;
-// Padding that costs about as much as starting another prefill.
+// This many tokens of padding cost about as much as another prefill.
 constexpr int64_t kFreePadding = 512;
 
 struct SequenceState {
   JobLabel label;
-  std::vector<int32_t> tokens;  // the prompt, and all that was made
+  std::vector<int32_t> tokens;  // the prompt, then the generated tokens
   Sampling sampling;
   int64_t remaining;
   StopReason at_end;
@@ -54,7 +55,7 @@ class Scheduler {
     }
   }
 
-  // Says whether there was any text to advance.
+  // Returns false if no sequence is running.
   bool run_round() {
     std::vector<BatchRow> rows;
     for (int32_t slot = 0; slot < slots_.size(); ++slot) {
@@ -110,7 +111,7 @@ class Scheduler {
     }
   }
 
-  // Of rows that start with the longest.
+  // How many of `rows`, which are sorted longest first, go into the next prefill.
   size_t rows_in_a_prefill(std::span<const BatchRow> rows) const {
     const int64_t width = padded_width(rows.first(1), model_.language_model());
     int64_t count = 1;

@@ -1,4 +1,4 @@
-// Continuous batching on one replica: a finished text's slot goes to the next prompt in the queue.
+// Runs continuous batching on one replica: a finished sequence's slot goes to the next prompt.
 #pragma once
 
 #include "engine/generate/completion.h"
@@ -6,7 +6,7 @@
 
 namespace tinyfuse {
 
-// Works until the queue is empty for good, or cancelled. `model` has begun a batch of this size.
+// Runs until the queue ends or is cancelled. model.begin_batch(size) must have been called.
 void run_batch(Instance& model, int64_t size, const Vocabulary& vocabulary, JobQueue& queue);
 
 }  // namespace tinyfuse

@@ -1,4 +1,4 @@
-// A batch is padded on the right, which changes nothing before it where attention is causal.
+// Scores windows of tokens in batches. Padding goes on the right, where causal attention hides it.
 #include "engine/generate/score.h"
 
 #include <algorithm>
@@ -26,7 +26,7 @@ size_t batch_size(const Instance& model, std::span<const Window> windows) {
 void score_batch(Instance& model, std::span<const Scorable> runs, std::span<const Window> batch,
                  std::span<Score> scores) {
   const int64_t length = batch.front().length();
-  int64_t skipped = length;  // positions that no row scores the token after
+  int64_t skipped = length;  // leading positions at which no row has a target
   for (const Window& window : batch)
     skipped = std::min(skipped, window.first_scored - 1 - window.begin);
   const int64_t scored = length - skipped;
@@ -58,8 +58,7 @@ void score_batch(Instance& model, std::span<const Scorable> runs, std::span<cons
 
 }  // namespace
 
-// Context and continuation are tokenized as the one text that they are. A token that spans both is
-// scored, since it holds some of the continuation.
+// Context and continuation are tokenized together. A token that spans both is scored.
 Scorable make_scorable(const Passage& passage, const Tokenizer& tokenizer,
                        const SpecialTokens& special, const LanguageModel& language) {
   Scorable run{tokenizer.encode(passage.context.value_or("") + passage.text)};
@@ -76,7 +75,7 @@ Scorable make_scorable(const Passage& passage, const Tokenizer& tokenizer,
 }
 
 std::vector<Window> cut_windows(std::span<const Scorable> runs, int64_t context, int64_t stride) {
-  // Windows that would only meet share one token, or the first of each would go unscored.
+  // Adjacent windows overlap by at least one token, or the first of each would go unscored.
   const int64_t span = std::max(context, stride + 1);
   std::vector<Window> windows;
   for (size_t run = 0; run < runs.size(); ++run) {

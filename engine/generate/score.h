@@ -41,8 +41,8 @@ struct Window {
 // scored once. The longest come first.
 std::vector<Window> cut_windows(std::span<const Scorable> runs, int64_t context, int64_t stride);
 
-// One for each run. Every token must be in the vocabulary. The replicas take batches from one
-// queue, and their number changes no result.
+// Gives a score for each run. Every token must be in the vocabulary. The replicas take batches from
+// one queue, and the results do not depend on how many there are.
 std::vector<Score> score_windows(std::span<const std::unique_ptr<Instance>> replicas,
                                  std::span<const Scorable> runs, std::span<const Window> windows,
                                  const Progress& progress);

@@ -51,8 +51,7 @@ Tensor log_softmax(const Tensor& logits) {
   return result;
 }
 
-// In f32 this is the largest difference. In 16 bits, where single ones stray, it is the root mean
-// square.
+// In f32 this is the largest difference. In 16 bits, where outliers occur, the root mean square.
 double log_probability_error(const Tensor& actual, const Tensor& expected, DType narrowest) {
   const int64_t count = expected.count();
   double largest = 0;

@@ -19,8 +19,8 @@ struct Agreement {
 };
 
 // Runs each program a launch at a time, and then as it really runs. With `input` or `dims` it
-// checks the programs that serve those sizes; otherwise all, on seeded inputs. Throws an Error that
-// names the first kernel or output to differ.
+// checks the programs that handle those sizes; otherwise all, on seeded inputs. Throws an Error
+// that names the first kernel or output to differ.
 void check_model(const Source& source, const Options& options, const std::optional<Path>& input,
                  const Bindings& dims, const std::function<void(const Agreement&)>& report);
 

@@ -1,4 +1,4 @@
-// A program's sizes are lowered one at a time, as long as they still lead to it.
+// Finds small sizes for checking a program, by lowering each for as long as it still selects it.
 #include "engine/inspect/check_calls.h"
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 namespace tinyfuse {
 namespace {
 
-// A step is checked on top of this many cached tokens, if there is room: not a whole tile.
+// A step is checked on top of this many cached tokens, if they fit: not a whole tile.
 constexpr int64_t kCachedTokens = 150;
 
 int64_t cached_length(const Plan& plan, const Bindings& sizes) {

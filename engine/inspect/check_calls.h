@@ -1,4 +1,4 @@
-// The calls on which `check` tries each program.
+// Chooses the calls on which `check` tries each program.
 #pragma once
 
 #include <optional>

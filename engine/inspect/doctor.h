@@ -1,4 +1,4 @@
-// What this machine offers: the driver, its GPUs, NVRTC and the caches.
+// Describes what this machine offers: the driver, its GPUs, NVRTC and the caches.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-// A model as text, at one stage of the compiler. It needs no weights and no GPU.
+// Prints a model at one stage of the compiler. It needs no weights and no GPU.
 #pragma once
 
 #include <string>
@@ -17,7 +17,7 @@ struct TextFile {
 // lowered, fused, cuda and ptx; `passes`, for the IR after every pass; and each pass that prints.
 std::vector<std::string> dump_stages();
 
-// Of the program that serves `call`, or with nothing set there, of all programs. With
+// Dumps the program that handles `call`, or with nothing set there, all programs. With
 // `only_generated`, the CUDA includes its templates and does not copy them.
 std::vector<TextFile> dump(const Source& source, const Options& options, const std::string& stage,
                            const CallChoice& call = {}, bool only_generated = false);

@@ -1,4 +1,4 @@
-// The model is compiled once as the user asks, and again for each level of fusion.
+// Builds the report of `explain`: compiles the model as asked, and again for each level of fusion.
 #include "engine/inspect/explain.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// The public Model: loading everything at once, tokenizing and scoring.
+// Implements the public Model, which loads everything at once, tokenizes and scores.
 #include <cstdio>
 #include <system_error>
 

@@ -1,4 +1,4 @@
-// The public Runner: the caller's tensors, on a GPU or on the CPU.
+// Implements the public Runner, which runs on the caller's tensors, on a GPU or on the CPU.
 #include <cstring>
 
 #include "engine/library/state.h"

@@ -1,4 +1,4 @@
-// The public Sequence: a KV cache of its own, which serves one request at a time.
+// Implements the public Sequence, which has its own KV cache and handles one request at a time.
 #include "engine/library/state.h"
 #include "support/error.h"
 

@@ -1,4 +1,4 @@
-// What a public Model shares with its sequences and runners.
+// Holds what a public Model shares with its sequences and runners.
 #pragma once
 
 #include "engine/model/loaded_model.h"

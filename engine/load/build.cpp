@@ -1,4 +1,4 @@
-// Choosing the device and the target, and calling the compiler.
+// Chooses the device and the target, and calls the compiler.
 #include "engine/load/build.h"
 
 #include <algorithm>

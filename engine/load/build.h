@@ -1,4 +1,4 @@
-// From a source and options to a plan with its CUDA, for the GPU that the options mean.
+// Compiles a model into a plan with its CUDA, for the GPU that the options select.
 #pragma once
 
 #include <optional>
@@ -14,16 +14,16 @@ struct GpuChoice {
   std::string why_not;  // when --device auto found none that it can use
 };
 
-// With `required`, or under --device cuda, having no GPU is an Error.
+// Having no GPU is an Error if one is `required`, or under --device cuda.
 GpuChoice choose_gpu(const Options& options, bool required);
 
 // The GPU of each replica. Throws an Error if one is missing.
 std::vector<int> ordinals_of(const Options& options);
 
-// For a command or an option that cannot do without one.
+// Throws an Error that names `what`, a command or an option, if there is no GPU.
 Gpu require_gpu(const Options& options, const std::string& what);
 
-// A plan's own options. Otherwise the target is --arch, else the GPU's, else sm_90a.
+// A saved plan keeps its own options. Otherwise the target is --arch, else the GPU's, else sm_90a.
 CompileOptions compile_options(const Source& source, const Options& options,
                                const std::optional<Gpu>& gpu);
 // The same, for commands that launch nothing and so need no GPU.
@@ -34,7 +34,7 @@ Selection select_call(const Source& source, const Compilation& compilation, cons
 
 // Runs the passes and prints the kernels. It needs no weights.
 Compilation build(const Source& source, const CompileOptions& chosen);
-// The same, and passes the plan's notes on.
+// The same, and reports the plan's notes to the user.
 Compilation build(const Source& source, const CompileOptions& chosen, const Options& options);
 
 }  // namespace tinyfuse

@@ -1,4 +1,5 @@
-// A model's own context is no default: at 131,072 tokens the cache alone takes gigabytes.
+// Chooses a language model's batch and context capacity. The default is not the model's full
+// context, since at 131,072 tokens the KV cache alone takes gigabytes.
 #include "engine/load/capacity.h"
 
 #include <algorithm>
@@ -39,7 +40,7 @@ std::string how_to_raise(const Source& source, std::string_view option) {
 
 Options with_context_for(Options options, const Source& source, int64_t tokens) {
   if (options.max_context || source.plan || !is_language_model(source.graph())) return options;
-  // Kernels depend on the context, so it grows in steps.
+  // Kernels depend on the context, so it is rounded up to avoid recompiling.
   const auto wanted = static_cast<int64_t>(
       std::bit_ceil<uint64_t>(std::clamp(tokens, kUsualContext, kLargestUnaskedContext)));
   options.max_context =
@@ -70,7 +71,7 @@ Options with_capacity_for(Options options, const Source& source, const Bindings&
 
 Options with_batch_up_to(Options options, const Source& source, int64_t batch) {
   if (options.max_batch || source.plan) return options;
-  // Kernels depend on the bound, so it grows in steps.
+  // Kernels depend on the batch bound, so it is rounded up to avoid recompiling.
   auto rows = static_cast<int64_t>(std::bit_ceil<uint64_t>(batch));
   while (rows > 1 && !allows(source, {.max_batch = rows})) rows /= 2;
   options.max_batch = rows;

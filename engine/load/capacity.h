@@ -1,4 +1,4 @@
-// How many rows and tokens a language model is given room for. Other graphs are left alone.
+// Sets a language model's capacity, in rows and tokens. Other graphs are left alone.
 #pragma once
 
 #include <span>
@@ -8,12 +8,11 @@
 
 namespace tinyfuse {
 
-// Unless --max-context is given, picks a context of modest size that holds `tokens` if the model
-// can.
+// Unless --max-context is given, picks a modest context that holds `tokens` if the model can.
 Options with_context_for(Options options, const Source& source, int64_t tokens);
 
 // Also raises --max-batch, for a call of these sizes. Throws an Error if it is a plan or
-// --max-context, and not the model, that leaves no room.
+// --max-context, and not the model, that limits the capacity.
 Options with_capacity_for(Options options, const Source& source, int64_t batch, int64_t tokens = 1);
 // The same, for the step::kBatch and step::kTokens of `sizes`.
 Options with_capacity_for(Options options, const Source& source, const Bindings& sizes);
@@ -26,8 +25,7 @@ std::string one_row_note();  // for a plan whose batch is 1
 // The limits that a language model has under these options.
 LanguageModel limits_of(const Source& source, const Options& options);
 
-// A sentence that says how to get a context of `tokens`, or nothing if the model has no such
-// context.
+// A sentence on how to get a context of `tokens`, or nothing if the model cannot have one.
 std::optional<std::string> how_to_fit(const Source& source, int64_t tokens);
 
 // Throws an Error, with the way out, for a prompt that is too long or has a token the model lacks.

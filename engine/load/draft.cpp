@@ -1,4 +1,4 @@
-// Each node is lowered as the reader would lower it, so an importer has no rules of its own.
+// Lowers an importer's nodes through the graph reader, so that importers need no type rules.
 #include "engine/load/draft.h"
 
 #include <algorithm>

@@ -13,7 +13,7 @@ class Draft {
   Size symbol(const std::string& name, int64_t min, int64_t max);
   void leaf(const std::string& name, const TensorType& type);
 
-  // `text` is a node of a core op, with no node in place. Gives the type of its result.
+  // `text` is the JSON of one core op, with no nested node. Gives the type of its result.
   TensorType add(const std::string& text);
 
   // Whether every element of an integer tensor provably lies from `low` to `high`.

@@ -1,4 +1,4 @@
-// Finding a checkpoint's files on disk or on the hub.
+// Finds a checkpoint's files on disk or on the hub.
 #include "engine/load/location.h"
 
 #include "runtime/weights/checkpoint.h"
@@ -29,7 +29,7 @@ Path fetch_safetensors(HubRepo& repo) {
   try {
     return repo.fetch(whole);
   } catch (const Error& error) {
-    // A repository that is not cached whole may well have safetensors.
+    // Offline, the repository may have safetensors that are merely not cached.
     if (repo.is_offline()) throw;
     fail("{} {}", error.what(), kHowToConvert);
   }

@@ -1,4 +1,4 @@
-// A place that holds a checkpoint's files: a folder, a file in one, or a repository on the hub.
+// Locates a checkpoint's files: in a folder, beside a named file, or in a repository on the hub.
 #pragma once
 
 #include <array>
@@ -18,7 +18,7 @@ struct Location {
   std::string name() const;
 };
 
-// By its name: weights, or the index of their shards.
+// Whether the name is that of a weights file, or of an index of shards.
 bool is_weights_file(const Path& path);
 
 // A path that exists, else a hub name. It downloads nothing.

@@ -1,5 +1,5 @@
-// The manifest stands apart from plan.json, so that a plan whose plan.json is of no more use can
-// still be rebuilt.
+// Reads and writes manifest.json. It is separate from plan.json, so that a plan whose plan.json is
+// outdated can still be rebuilt.
 #include "engine/load/manifest.h"
 
 #include <fmt/ranges.h>
@@ -119,8 +119,8 @@ Json with_sorted_keys(Json json) {
   return json;
 }
 
-// The manifest's own checksum leaves out the places of the weights and tokenizer, which may move.
-// It is of what was saved, so that it holds however another version reads that.
+// The checksum leaves out the paths of the weights and tokenizer, which may move. It covers the
+// JSON as saved, so that it holds however another version parses that.
 std::string checksum_of(const Json& saved) {
   Json::List all = saved.list_at("other_targets");
   all.insert(all.begin(), saved.at("options"));

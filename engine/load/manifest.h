@@ -1,4 +1,4 @@
-// A plan folder's manifest.json: what the plan was made from, and the checksum of each file.
+// Describes a plan folder's manifest.json: what the plan was made from, and each file's checksum.
 #pragma once
 
 #include <map>
@@ -25,7 +25,7 @@ using Files = std::map<std::string, std::string>;  // their bytes, by path withi
 
 bool is_plan_folder(const Path& path);
 
-// Where a file of the architecture of manifest.options lies: in a subfolder, if there are several.
+// The path of a file for manifest.options' architecture: in a subfolder, if the plan has several.
 std::string target_file(const Manifest& manifest, std::string_view name);
 
 // Of origins.checkpoints, the first is where the tokenizer is.
@@ -40,7 +40,7 @@ void verify_checksum(const Manifest& manifest, const std::string& file,
 // Every file and subfolder that a manifest accounts for, even if those are damaged.
 std::set<std::string> entries_of_plan(const Path& folder);
 
-// The index of the newest that the GPU runs, else 0.
+// The index of the newest target that the GPU can run, else 0.
 size_t best_target(const std::vector<CompileOptions>& targets, const Gpu& gpu);
 
 // These throw an Error that lists the plan's architectures.

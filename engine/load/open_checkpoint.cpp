@@ -1,4 +1,4 @@
-// Picks the files that transformers' from_pretrained would, and refuses what it would add to them.
+// Opens the weight files that transformers' from_pretrained would pick, and refuses adapters.
 #include "engine/load/open_checkpoint.h"
 
 #include <algorithm>
@@ -112,8 +112,8 @@ Path local_weights(const Source& source) {
   return named.empty() ? place : place / named;
 }
 
-// Either sign is enough. A config may lack its dtype, and weights that were trained in bf16 keep
-// their range when they are saved in f32.
+// Either the config or the weights can show it. A config may lack its dtype, and weights that were
+// trained in bf16 keep their range when they are saved in f32.
 bool has_bf16_weights(const Source& source) {
   const Graph& graph = source.graph();
   const auto is_bf16 = [&](NodeId id) { return graph[id].type.dtype == DType::bf16; };

@@ -17,7 +17,7 @@ const StoredTensor& stored_weight(const Source& source, const Checkpoint& checkp
 // Where the weights lie on this machine, if they are at hand. It downloads nothing.
 Path local_weights(const Source& source);
 
-// By the graph, the config or the weights at hand. It downloads nothing.
+// Judges by the graph, the config or the local weights. It downloads nothing.
 bool has_bf16_weights(const Source& source);
 
 // Throws an Error if a folder or repository holds a PEFT adapter, which transformers would apply.

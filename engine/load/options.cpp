@@ -1,4 +1,4 @@
-// Reading the options that both the command line and the library spell as text.
+// Parses the options that both the command line and the library take as text.
 #include "engine/load/options.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// What a user may choose about a model. Anything unset has a default, or comes from a plan.
+// Holds the user's options for a model. Anything unset has a default, or comes from a plan.
 #pragma once
 
 #include <functional>
@@ -16,7 +16,7 @@ namespace tinyfuse {
 
 enum class DeviceKind { automatic, cpu, cuda };
 
-// Hears how far a long task has come.
+// Receives the progress of a long task.
 using Progress = std::function<void(std::string_view task, int64_t done, int64_t total)>;
 
 struct Options {

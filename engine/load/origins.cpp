@@ -1,4 +1,4 @@
-// A checkpoint that is named with --weights brings its config and tokenizer too.
+// Resolves a model's origins. A checkpoint named by --weights brings its config and tokenizer too.
 #include "engine/load/origins.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Where a model's weights, config and tokenizer come from.
+// Records where a model's weights, config and tokenizer come from.
 #pragma once
 
 #include <optional>
@@ -14,7 +14,7 @@ struct Origins {
   std::optional<Location> weights;
   bool random_weights = false;
   Tensors in_memory;                  // weights by name, in place of a checkpoint
-  std::optional<Path> bundle;         // whose prepared weights serve, since no others were named
+  std::optional<Path> bundle;         // its prepared weights are used, as no others were named
   std::optional<Location> tokenizer;  // if one was named
   std::vector<Location> checkpoints;  // that may hold a config and a tokenizer, best first
 };

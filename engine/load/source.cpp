@@ -1,4 +1,4 @@
-// Telling the kinds of MODEL apart, and picking the built-in graph for a checkpoint.
+// Tells the kinds of MODEL apart, and picks the built-in graph for a checkpoint.
 #include "engine/load/source.h"
 
 #include <algorithm>
@@ -23,7 +23,7 @@ struct Config {
   Json json;
 };
 
-// A mistyped path is the likeliest reason to be asking the hub in vain.
+// A failed hub lookup is most often a mistyped path, so the message says how the name was taken.
 std::string taken_for_hub_name(const Location& location) {
   return location.name() + " is no file or folder, so it was taken for a hub name";
 }
@@ -120,7 +120,7 @@ Source resolve_plan(const std::string& model, const Options& options) {
   return source;
 }
 
-// Catches a file that was given for its folder, and a graph that would run on its defaults unseen.
+// Refuses a checkpoint's or a plan's file given as a graph, and notes a missing config.json.
 void check_graph_file(const Source& source, const Options& options) {
   const Path path = source.name;
   const Json graph = with_error_context(source.name, [&] { return parse_json(source.text.text); });

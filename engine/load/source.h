@@ -25,8 +25,8 @@ struct Manifest {
 
 class Checkpoint;
 
-// The weights that a model was first loaded with. It has the same when it is loaded again with more
-// capacity, or on another GPU.
+// The weights that a model was first loaded with, kept for a reload with more capacity or on
+// another GPU.
 struct KeptWeights {
   std::mutex mutex;
   std::shared_ptr<const Checkpoint> checkpoint;
@@ -52,11 +52,11 @@ Source resolve_source(const std::string& model, const Options& options);
 // The same source for the GPU of `options`, which may take another of a plan's architectures.
 Source for_device(Source source, const Options& options);
 
-// Reads no graph, so it serves any checkpoint.
+// Reads no graph, so it handles any checkpoint.
 Origins resolve_origins(const std::string& model, const Options& options);
 
 void require_language_model(const Source& source, std::string_view command);
-// For a graph that is not one.
+// Explains what a language model needs, for the error about a graph that is not one.
 std::string what_a_language_model_is(const std::vector<Declared>& inputs,
                                      const std::vector<Declared>& outputs);
 

@@ -1,4 +1,4 @@
-// Chat models often list the token that ends their turn only in generation_config.json.
+// Finds a model's BOS and EOS tokens. A chat model's may be only in generation_config.json.
 #include "engine/load/special_tokens.h"
 
 #include "support/error.h"
@@ -8,7 +8,7 @@
 namespace tinyfuse {
 namespace {
 
-// Leaves the tokens alone if the config does not speak of them.
+// Leaves `tokens` alone if the config lacks the key.
 void read_ids(const Json& config, std::string_view key, std::vector<int32_t>& tokens) {
   const Json* value = config.find(key);
   if (value == nullptr || value->get_if<std::monostate>()) return;
@@ -37,7 +37,7 @@ void read_config(const std::string& place, const std::string& text, SpecialToken
 std::optional<Path> find_generation_config(const Source& source) {
   const std::optional<Location>& weights = source.origins.weights;
   std::optional<Path> file = weights ? find_file(*weights, kGenerationConfig) : std::nullopt;
-  // As with the tokenizer, a bundle's own serves other weights that bring none.
+  // As with the tokenizer, the bundle's file is the fallback for weights that bring none.
   if (!file && source.plan && source.plan->origins.bundle)
     file = find_file({*source.plan->origins.bundle}, kGenerationConfig);
   return file;

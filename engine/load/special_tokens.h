@@ -1,4 +1,4 @@
-// The tokens that start and end a model's text, and those that it knows at all.
+// Finds the tokens that start and end a sequence, and checks tokens against the vocabulary.
 #pragma once
 
 #include <span>
@@ -19,7 +19,7 @@ SpecialTokens find_special_tokens(const Source& source, const std::optional<Toke
 
 std::optional<Path> find_generation_config(const Source& source);
 
-// What a text follows when nothing is before it. Throws an Error if the model has no such token.
+// The token that stands for an empty prompt. Throws an Error if the model has none.
 int32_t start_token(const SpecialTokens& special, const LanguageModel& language);
 
 // Throws an Error if the tokenizer gave a token that the model lacks.

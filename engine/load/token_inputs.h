@@ -17,7 +17,7 @@ Tensor convert_ids(const Tensor& ids, DType to);
 // The inputs of a step in which row i uses cache slot i, and every row holds `length` tokens.
 Tensors step_inputs(const Tensor& ids, int64_t length);
 
-// Adds those that its sampling reads, with one setting for each row. No token is seen yet.
+// Adds the inputs of the sampling kernel, with one setting for each row and no token seen yet.
 void add_sampling_inputs(Tensors& inputs, std::span<const Sampling> rows, int64_t vocabulary);
 
 }  // namespace tinyfuse

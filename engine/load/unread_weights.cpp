@@ -1,5 +1,4 @@
-// Decides which of a checkpoint's tensors a graph may leave unread. docs/graph-format.md has the
-// rules.
+// Decides which of a checkpoint's tensors a graph may leave unread (see docs/graph-format.md).
 #include "engine/load/unread_weights.h"
 
 #include <fnmatch.h>
@@ -51,7 +50,7 @@ std::string module_in_any_layer(const std::string& name) {
   return module;
 }
 
-// Without a list, a head or a buffer cannot be told from a mistake. But a graph for a whole model
+// With no ignore list, an unused head or buffer cannot be told from a mistake. But a model's graph
 // is surely wrong to leave out a parameter of a module that it computes, or a further layer.
 Names within_the_model(Names unread, const Checkpoint& checkpoint,
                        const std::set<const StoredTensor*>& read) {

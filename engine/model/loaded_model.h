@@ -1,5 +1,4 @@
-// A model that is ready to run. The command line, the C++ library and Python all call this.
-// Any number of threads may use one at once.
+// Declares the loaded model behind the command line, the C++ library and Python. It is thread-safe.
 #pragma once
 
 #include <mutex>
@@ -74,8 +73,7 @@ class LoadedModel {
   }
 
   using Prompt = std::variant<std::string, std::vector<int32_t>>;
-  // The language model loaded again so that it takes such ids. Null if it takes them already, or
-  // never will.
+  // Reloads the language model with capacity for such ids. Null if it has that, or never can.
   std::unique_ptr<LoadedModel> with_capacity(int64_t batch, int64_t tokens) const;
   // The same for a prompt and its new tokens, or as many of those as the model can hold.
   std::unique_ptr<LoadedModel> with_capacity_to_generate(const Prompt& prompt,

@@ -1,4 +1,5 @@
-// weights.bin has no header. Each architecture's weights.json says where its buffers start.
+// Reads and writes a bundle's prepared weights. weights.bin has no header: each architecture's
+// weights.json says where its buffers start.
 #include "engine/package/bundle.h"
 
 

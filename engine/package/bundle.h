@@ -1,4 +1,4 @@
-// What a bundle holds beyond a plan: its weights as the kernels read them, and its tokenizer.
+// Handles what a bundle adds to a plan: its weights as the kernels read them, and its tokenizer.
 #pragma once
 
 #include <functional>
@@ -12,7 +12,7 @@
 
 namespace tinyfuse {
 
-// Serves a plan's weight buffers from the source's bundle, or else from its checkpoint. Opening it
+// Gives a plan's weight buffers from the source's bundle, or else from its checkpoint. Opening it
 // checks the files. Unless `is_rebuilt`, a bundle is given only the plan that it holds.
 using PreparedWeights = std::function<WeightSource(const Plan&)>;
 PreparedWeights open_prepared_weights(const Source& source, bool is_rebuilt = true);

@@ -1,4 +1,4 @@
-// As for `dump`, a plan's kernels are rebuilt from its graph.
+// Exports a model as a CUDA project. As for `dump`, a plan's kernels are rebuilt from its graph.
 #include "engine/package/export.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Listing a model's files on disk. A checkpoint's folder may hold others too, such as outputs.
+// Lists a model's files on disk. A checkpoint's folder may hold others too, such as outputs.
 #include "engine/package/own_files.h"
 
 #include "engine/load/manifest.h"

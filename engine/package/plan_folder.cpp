@@ -1,4 +1,4 @@
-// Each architecture has a plan of its own. They share the graph, and a bundle's weights.
+// Writes and reads a plan folder: a plan for each architecture, with one graph and set of weights.
 #include "engine/package/plan_folder.h"
 
 #include <algorithm>

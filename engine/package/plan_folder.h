@@ -1,4 +1,4 @@
-// Writing a plan folder, and reading its programs and kernels.
+// Writes a plan folder, and reads its programs and kernels.
 #pragma once
 
 #include "engine/load/manifest.h"

@@ -1,4 +1,4 @@
-// An instance that runs on the CPU evaluator.
+// Declares the Instance that runs on the CPU evaluator.
 #pragma once
 
 #include "engine/run/instance.h"
@@ -23,7 +23,7 @@ class CpuInstance final : public Instance {
   Tensor step(const Tensor& ids, int64_t length) override;
   Tensor step_rows(const Tensor& ids, std::span<const BatchRow> rows, bool are_cached);
   Tensor evaluate_step(const Tensors& inputs, int64_t longest);
-  LeafSource leaves(const Tensors& inputs, const Bindings& sizes);  // it refers to both
+  LeafSource leaves(const Tensors& inputs, const Bindings& sizes);  // the result refers to both
 
   std::shared_ptr<const CpuGraphs> graphs_;
   LeafSource weights_;

@@ -1,4 +1,4 @@
-// Between an instance's tensors and the runtime's executor and stepper.
+// Implements Instance on a GPU, through the runtime's Executor and Stepper.
 #include "engine/run/gpu_instance.h"
 
 namespace tinyfuse {

@@ -1,4 +1,4 @@
-// An instance that runs a plan's programs on a GPU.
+// Declares the Instance that runs a plan's programs on a GPU.
 #pragma once
 
 #include <memory>
@@ -12,7 +12,7 @@ namespace tinyfuse {
 // Several may share one loaded plan. Each has its own stream and cache.
 class GpuInstance final : public Instance {
  public:
-  // `schedule` stands in for the plan's own.
+  // `schedule` overrides the plan's decode mode.
   explicit GpuInstance(
       const std::shared_ptr<LoadedPlan>& loaded, Note note = [](const std::string&) {},
       std::optional<DecodeMode> schedule = std::nullopt);
@@ -21,9 +21,9 @@ class GpuInstance final : public Instance {
   const std::shared_ptr<LoadedPlan>& loaded() const { return executor_.loaded(); }
   const Plan& plan() const { return executor_.plan(); }
   const Gpu& gpu() const { return executor_.device().gpu(); }
-  // The head reads all its rows again for each tile of columns, so they should stay in L2.
+  // The LM head rereads all its rows for each tile of columns, so they should fit in L2.
   int64_t tokens_in_a_batch() const override { return 8192; }
-  // Those of the latest step of `append` or `generate`: f32[batch, vocabulary].
+  // The logits of the latest step of `append` or `generate`: f32[batch, vocabulary].
   Tensor last_logits(int64_t batch);
 
   void begin_batch(int64_t size) override;
@@ -40,7 +40,7 @@ class GpuInstance final : public Instance {
   Executor executor_;
   Note note_;
   DecodeMode schedule_;
-  std::optional<Stepper> stepper_;  // once a step is wanted
+  std::optional<Stepper> stepper_;  // made on the first step
 };
 
 }  // namespace tinyfuse

@@ -1,4 +1,4 @@
-// What the CPU and the GPU share: checking a call, and generation that samples on the host.
+// Implements what CPU and GPU instances share: call checks, and generation with host sampling.
 #include "engine/run/instance.h"
 
 #include <algorithm>
@@ -101,8 +101,8 @@ Continuation Instance::generate(std::span<const int32_t> prompt, int64_t count,
   length_ = 0;
   if (fitting <= 0) return {at_end, 0};
 
-  // The last token is always read, since the logits after it are not kept. A failure leaves the
-  // cache empty.
+  // The prompt's last token is always run again, since its logits are not kept. A failure leaves
+  // the cache empty.
   const std::vector<int32_t> earlier = std::exchange(cached_, {});
   const int64_t reused =
       std::mismatch(earlier.begin(), earlier.end(), prompt.begin(), prompt.end() - 1).first -
@@ -113,7 +113,7 @@ Continuation Instance::generate(std::span<const int32_t> prompt, int64_t count,
     text.push_back(token.id);
     return on_token(token);
   });
-  text.pop_back();  // which no step need have read
+  text.pop_back();  // the last token may not be in the cache
   if (model.cache_obstacle.empty()) cached_ = std::move(text);
   return {completed ? at_end : StopReason::cancelled, reused};
 }

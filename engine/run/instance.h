@@ -1,5 +1,4 @@
-// A model that is ready to run on the CPU or on a GPU, with a KV cache of its own.
-// engine/run/open.h makes one.
+// Declares Instance: a model on the CPU or a GPU, with its own KV cache. open.h makes one.
 #pragma once
 
 #include <cstdint>
@@ -29,10 +28,10 @@ class Instance {
   Instance& operator=(const Instance&) = delete;
   virtual ~Instance() = default;
 
-  // One that shares the weights and kernels, and nothing else. Any thread may ask at any time.
+  // A new instance that shares only the weights and kernels. Thread-safe.
   virtual std::unique_ptr<Instance> another() const = 0;
 
-  // The graph as it is written. A language model's ids may be of either integer type.
+  // Runs the graph as it is written. A language model's ids may be of either integer type.
   Tensors run(Tensors inputs);
 
   // The rest is for language models, and throws an Error for any other graph.
@@ -41,7 +40,7 @@ class Instance {
   // How likely targets[batch, scored] are after the last `scored` of ids[batch, tokens]: gives
   // scoring::kLogprob and kGreedy. Both are i32. The cache is left alone.
   Tensors score(const Tensor& ids, const Tensor& targets);
-  // Enough to keep the device busy, in memory that it can spare.
+  // How many tokens to score at once: enough to keep the device busy, within its memory.
   virtual int64_t tokens_in_a_batch() const = 0;
 
   void reset();                               // empties the cache
@@ -51,19 +50,19 @@ class Instance {
   // vocabulary]. The batch stays the same until `reset`.
   Tensor append(const Tensor& ids);
 
-  // Continues the prompt, until there are `count` new tokens, the text fills the context or the
-  // callback declines. The cache keeps the text for the next call, which reads only what is new.
+  // Continues the prompt until there are `count` new tokens, the context is full or the callback
+  // returns false. The cache keeps the sequence, so the next call prefills only what is new.
   // `append` starts afresh after it. Logits that are NaN are an Error.
   Continuation generate(std::span<const int32_t> prompt, int64_t count, const Sampling& sampling,
                         const TokenCallback& on_token);
 
-  // Gives the cache over to a batch of up to `size` texts that come and go, each in a slot below
-  // that number, and takes all the memory for it. engine/generate/scheduler.h drives the two below.
+  // Starts continuous batching of up to `size` sequences, each in a cache slot below that number,
+  // and allocates all its memory. engine/generate/scheduler.h drives the two methods below.
   virtual void begin_batch(int64_t size);
-  // Fills the slots of new texts. At their padded_width, they keep to contexts_in_a_prefill.
+  // Prefills new sequences' slots. At their padded_width, they must fit contexts_in_a_prefill.
   virtual void start_rows(std::span<const BatchRow> /*rows*/) {}
-  // Gives the next tokens[rows, steps] of all the batch's texts, for at least one step and at most
-  // `most_steps`, which the context must hold. This one recomputes each text, for want of a cache.
+  // Decodes all the batch's sequences for 1 to `most_steps` steps, which the context must hold, and
+  // gives tokens[rows, steps]. The default has no KV cache, and recomputes each sequence.
   virtual std::vector<Token> advance_rows(std::span<const BatchRow> rows, int64_t most_steps);
 
  protected:
@@ -74,8 +73,7 @@ class Instance {
   virtual Tensors forward(Role role, const Tensors& inputs, const Bindings& sizes) = 0;
   // As `append`, of i32 ids that fit, onto rows that hold `length` tokens.
   virtual Tensor step(const Tensor& ids, int64_t length) = 0;
-  // As Stepper::generate. This one samples on the host, and recomputes the text if there is no
-  // cache.
+  // As Stepper::generate. The default samples on the host, and recomputes if there is no cache.
   virtual bool continue_text(std::span<const int32_t> text, int64_t cached, int64_t count,
                              const Sampling& sampling, const TokenCallback& on_token);
 

@@ -1,4 +1,4 @@
-// The order of loading: weights are checked first, then comes everything that is slow.
+// Loads a model onto its device. The weights are checked before anything slow begins.
 #include "engine/run/open.h"
 
 #include <algorithm>
@@ -101,7 +101,7 @@ std::unique_ptr<Instance> open_on_cpu(const Source& source, const Options& optio
 GpuChoice choose_or_advise(const Source& source, const Options& options) {
   try {
     GpuChoice choice = choose_gpu(options, source.plan.has_value());
-    if (choice.gpu && !source.plan) nvrtc();  // its absence is told before any download
+    if (choice.gpu && !source.plan) nvrtc();  // a missing NVRTC fails before any download
     return choice;
   } catch (const Error& error) {
     const std::string plan = source.plan ? source.name + " is compiled for a GPU: " : "";
@@ -121,7 +121,7 @@ std::unique_ptr<Instance> open_model(const Source& source, const Options& option
   return open_on_cpu(source, options, choice.why_not);
 }
 
-// The first downloads and compiles for them all, and has the only notes about that.
+// The first replica downloads and compiles for them all, so the others' loading notes are dropped.
 Replicas open_replicas(const Source& source, const Options& options, const Workload& workload,
                        std::unique_ptr<Instance> first) {
   const std::vector<int> ordinals = ordinals_of(options);

@@ -15,12 +15,11 @@ struct Workload {
   bool run = true;
   bool generate = true;  // and append
   bool score = false;
-  // If these are set, only the kernels for such a call are compiled at once, and others as they are
-  // first needed.
+  // If these are set, only such a call's kernels compile at load, and others on first use.
   std::optional<Bindings> run_sizes;
   std::optional<int64_t> prompt_tokens;
   bool only_one_token = false;   // is wanted after that prompt
-  std::optional<int64_t> batch;  // of many texts, in place of that prompt
+  std::optional<int64_t> batch;  // a batch size, in place of that prompt
   bool compiles_ahead = true;    // otherwise every kernel waits until it is needed
   bool on_each_device = false;   // that the options list, and not only the first
 };
@@ -28,8 +27,7 @@ struct Workload {
 std::unique_ptr<Instance> open_model(const Source& source, const Options& options,
                                      const Workload& workload = {});
 
-// One for each of --devices, with weights of its own; or else just one. `first` is taken for the
-// first of them, unless it is null.
+// One for each of --devices, each with its own weights. A non-null `first` becomes the first.
 using Replicas = std::vector<std::unique_ptr<Instance>>;
 Replicas open_replicas(const Source& source, const Options& options, const Workload& workload,
                        std::unique_ptr<Instance> first = nullptr);

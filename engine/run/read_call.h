@@ -1,4 +1,4 @@
-// The inputs of a call, from a file.
+// Reads the inputs of a call from a file.
 #pragma once
 
 #include "engine/load/source.h"

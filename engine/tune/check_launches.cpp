@@ -1,4 +1,4 @@
-// Stepping through a program beside the evaluator.
+// Steps through a program beside the CPU evaluator, and compares what each launch writes.
 #include "engine/tune/check_launches.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// The part of `check` that runs a program one launch at a time.
+// Checks a program one launch at a time, for `check`.
 #pragma once
 
 #include <memory>
@@ -16,7 +16,7 @@ DType narrowest_float(const Graph& graph);
 double launch_bound(DType narrowest);
 
 // Compares what each launch writes with the evaluator's result from the GPU's own earlier results,
-// so errors do not pile up. `graph` is the program's, and `weights` serves the plan's weight graph.
+// so errors do not pile up. `graph` is the program's, and `weights` gives the plan's weight graph.
 // States start with seeded values. Gives the largest error, or throws an Error that names the first
 // kernel to exceed the bound.
 double check_launches(const std::shared_ptr<LoadedPlan>& loaded, const Selection& selection,

@@ -1,4 +1,4 @@
-// A step advances its rows' lengths. Decode goes on from there, and prefill starts again.
+// Captures a call for timing. A step advances the rows' lengths: decode goes on, prefill rewinds.
 #include "engine/tune/timed_call.h"
 
 #include <algorithm>

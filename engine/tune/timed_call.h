@@ -1,4 +1,4 @@
-// One call of a program on seeded inputs, captured in a CUDA graph to be timed.
+// Captures one call of a program on seeded inputs in a CUDA graph, to be timed.
 #pragma once
 
 #include <functional>

@@ -1,4 +1,4 @@
-// Warm-ups, samples between CUDA events, and their medians.
+// Times calls between CUDA events after a warm-up, and takes the medians.
 #include "engine/tune/timer.h"
 
 #include <algorithm>

@@ -1,5 +1,5 @@
-// A variant is timed as a whole call. Timed alone, a kernel would find its weights in L2, and would
-// not overlap its neighbours.
+// Checks and times variants of a program. Each is timed as a whole call, since a kernel timed alone
+// would find its weights in L2, and would not overlap its neighbours.
 #include "engine/tune/trial.h"
 
 #include <algorithm>

@@ -1,5 +1,5 @@
-// Each candidate becomes a program of its own, which differs from the plan's in one choice. All of
-// them join one plan, so that they share its weights and compile side by side.
+// Tunes tiles on the GPU. Each candidate is a program that differs from the plan's in one choice.
+// All of them join one plan, so that they share its weights and compile side by side.
 #include "engine/tune/tune.h"
 
 #include <algorithm>

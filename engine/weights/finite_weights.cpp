@@ -1,4 +1,4 @@
-// One fast scan clears a sound weight. Only one that fails it is searched for the cause.
+// Checks that weights are finite in one fast scan, and searches for the cause only if that fails.
 #include "engine/weights/finite_weights.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Random values, with scales and ranges that are read off the graph.
+// Makes random weights and inputs, with scales and ranges that are read off the graph.
 #include "engine/weights/random.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Seeded tensors, for --weights random and for `check`. A name is its own seed on every machine.
+// Makes tensors for --weights random and `check`. Each is seeded by its name, on every machine.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-// Where each weight node's values come from, and the checks on their way to a device.
+// Loads each weight node's values, and checks them on their way to a device.
 #include "engine/weights/weights.h"
 
 #include <algorithm>
@@ -18,8 +18,7 @@ Weights random_weights(const Graph& graph) {
   return {[graph, ids](const Node& node) { return random_weight(graph, ids.at(node.name)); }};
 }
 
-// They are taken as they are, NaN included, as PyTorch takes them. Only our own rounding is
-// checked.
+// These are taken as they are, NaN included, as in PyTorch. Only our own rounding is checked.
 Weights weights_in_memory(const Source& source) {
   Weights weights{
       [tensors = source.origins.in_memory](const Node& node) { return tensors.at(node.name); }};

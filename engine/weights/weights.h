@@ -1,4 +1,4 @@
-// Serves a graph's weight nodes from a checkpoint, from memory, or at random.
+// Loads a graph's weight nodes from a checkpoint, from memory, or at random.
 #pragma once
 
 #include "engine/weights/finite_weights.h"
@@ -6,7 +6,7 @@
 
 namespace tinyfuse {
 
-// It serves as a LeafSource, is safe to call from several threads, and keeps no tensor.
+// It works as a LeafSource, is safe to call from several threads, and keeps no tensor.
 struct Weights {
   LeafSource load;
   std::map<std::string, WeightName> parameters;  // those that must be finite, by their nodes' names

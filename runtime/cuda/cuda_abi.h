@@ -1,5 +1,5 @@
-// The part of the CUDA driver's and NVRTC's binary interface that tinyfuse calls. It is declared
-// here so that the build needs no toolkit; tests/runtime/abi holds it to NVIDIA's headers.
+// Declares the part of the CUDA driver's and NVRTC's binary interface that tinyfuse calls, so that
+// the build needs no toolkit; tests/runtime/abi holds it to NVIDIA's headers.
 #pragma once
 
 #include <array>

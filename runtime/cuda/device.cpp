@@ -1,4 +1,4 @@
-// Creating and destroying the driver's objects.
+// Creates and destroys the CUDA driver's objects.
 #include "runtime/cuda/device.h"
 
 #include <algorithm>

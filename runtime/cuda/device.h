@@ -1,4 +1,4 @@
-// Owners of the driver's objects. Each keeps its context alive, and may be used from any thread.
+// Wraps the driver's objects in RAII owners. Each keeps its context alive, and works on any thread.
 #pragma once
 
 #include <cstddef>
@@ -32,8 +32,7 @@ class Device {
   std::shared_ptr<void> context_;
 };
 
-// Gives the thread its context back at the end of a call from other CUDA code, which may be working
-// on another GPU.
+// Restores the thread's CUDA context after a call from other code, which may use another GPU.
 class CallersContext {
  public:
   CallersContext() { driver().context_get(&context_); }
@@ -68,11 +67,11 @@ inline std::string ask_for_less() {
   return phrase("Lower [[max_batch]], [[max_context]] or the size of the input.");
 }
 
-// Uninitialised device memory. Even no bytes have an address.
+// Uninitialised device memory. Even an allocation of zero bytes has an address.
 class DeviceMemory {
  public:
   DeviceMemory() = default;
-  // The last two are for an OutOfMemory.
+  // `purpose` and `way_out` go into the message of an OutOfMemory.
   DeviceMemory(const Device& device, size_t bytes, std::string_view purpose,
                std::string_view way_out = ask_for_less());
 
@@ -84,7 +83,7 @@ class DeviceMemory {
   size_t bytes_ = 0;
 };
 
-// 32-bit words of host memory that kernels can write while the host watches them.
+// 32-bit words of mapped host memory, which kernels write while the host polls them.
 class SharedWords {
  public:
   SharedWords(const Device& device, size_t count);
@@ -124,7 +123,7 @@ struct CudaGraph {
 
 class Stream;
 
-// A mark in a stream's work, which the host can wait for.
+// A CUDA event: a point in a stream's work that the host can wait for.
 class Event {
  public:
   explicit Event(const Device& device, bool is_timed = false);
@@ -138,7 +137,7 @@ class Event {
   std::shared_ptr<void> event_;
 };
 
-// A queue of work. Host memory that is given to a copy must last until the next `synchronize`.
+// A CUDA stream. Host memory that is given to a copy must last until the next `synchronize`.
 class Stream {
  public:
   explicit Stream(const Device& device);

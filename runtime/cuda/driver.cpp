@@ -1,4 +1,4 @@
-// Loading libcuda, and the questions that it answers without a context.
+// Loads libcuda, and makes the queries that need no context.
 #include "runtime/cuda/driver.h"
 
 #include <array>
@@ -96,7 +96,7 @@ GpuRates find_rates(const Gpu& gpu) {
 }
 
 bool runs_on(const Target& target, const Gpu& gpu) {
-  // A cubin serves later cards of its generation, unless it uses one card's own instructions.
+  // A cubin runs on later cards of its generation, unless it uses one card's own instructions.
   if (target.arch().ends_with('a') || target.card().is_jetson || card_of(gpu.capability).is_jetson)
     return gpu.capability == target.capability;
   return gpu.capability / 10 == target.capability / 10 && gpu.capability >= target.capability;

@@ -1,5 +1,5 @@
-// An entry is one file, named by the hash of all that decides its bytes. It holds those and
-// then their hash. Entries appear by rename, so processes may race to write one.
+// Reads and writes the kernel cache. An entry is one file, named by the hash of its inputs, that
+// holds its bytes and then their hash. Entries appear by rename, so processes may race to write.
 #include "runtime/cuda/kernel_cache.h"
 
 #include "runtime/cuda/nvrtc.h"

@@ -23,7 +23,7 @@ void write_cached(const Target& target, const std::string& key, std::string_view
 // are compiled in parallel. A cache that cannot be written costs only time.
 std::vector<std::string> build_cubins(const Plan& plan, const std::vector<int>& kernels);
 
-// What each of them takes of a thread, where NVRTC says. It is cached in the same way.
+// Each kernel's registers and spills, where NVRTC reports them. They are cached in the same way.
 std::vector<std::optional<KernelUsage>> find_usage(const Plan& plan,
                                                    const std::vector<int>& kernels);
 

@@ -1,4 +1,4 @@
-// Libraries through dlopen.
+// Opens shared libraries with dlopen.
 #include "runtime/cuda/library.h"
 
 #include <dlfcn.h>

@@ -1,4 +1,4 @@
-// Shared libraries that are opened at run time. They stay open for the life of the process.
+// Opens shared libraries at run time. They stay open for the life of the process.
 #pragma once
 
 #include <string>

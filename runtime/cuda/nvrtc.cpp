@@ -1,4 +1,4 @@
-// The search for libnvrtc, and calls into it.
+// Searches for libnvrtc, and compiles kernels with it.
 #include "runtime/cuda/nvrtc.h"
 
 #include <algorithm>

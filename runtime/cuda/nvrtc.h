@@ -18,8 +18,7 @@ struct Nvrtc : cuda::NvrtcFunctions {
   std::vector<int> capabilities;  // that it compiles for
 };
 
-// Adds a place to look, before the loader's path and any toolkit. Call it before any thread
-// needs NVRTC.
+// Adds a folder to search before the loader's path and any toolkit. Call it before NVRTC is used.
 void add_nvrtc_folder(const Path& folder);
 
 // Throws an Error that says where it looked if there is none.

@@ -1,4 +1,4 @@
-// The layout is that which transformers' save_pretrained writes.
+// Opens a checkpoint, in the layout that transformers' save_pretrained writes.
 #include "runtime/weights/checkpoint.h"
 
 #include <algorithm>

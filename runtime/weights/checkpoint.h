@@ -1,4 +1,4 @@
-// Finding weights in a checkpoint: one safetensors file, or shards with an index.
+// Finds weights in a checkpoint: one safetensors file, or shards with an index.
 #pragma once
 
 #include "runtime/weights/safetensors.h"

@@ -1,4 +1,4 @@
-// A safetensors file is a little-endian u64, a JSON header of that many bytes, and then the data.
+// Reads and writes safetensors: a little-endian u64, a JSON header of that size, then the data.
 #include "runtime/weights/safetensors.h"
 
 #include <fmt/ranges.h>

@@ -1,4 +1,4 @@
-// Reading and writing safetensors files.
+// Reads and writes safetensors files.
 #pragma once
 
 #include <map>
