@@ -1,4 +1,4 @@
-// One printer for each form of function.
+// Prints a kernel's functions as CUDA, with one printer for each form of function.
 #include "codegen/functions.h"
 
 #include <fmt/ranges.h>

@@ -1,5 +1,5 @@
-// A kernel's struct holds its constants, its pointers and its functions. A persistent kernel also
-// has such a struct and an entry point for each body of its stages, and a function that picks one.
+// Prints a kernel's struct, which holds its constants, pointers and functions. A persistent kernel
+// also has a struct and an entry point for each stage body, and a function that picks one.
 #include "codegen/kernel.h"
 
 #include <fmt/ranges.h>

@@ -1,4 +1,4 @@
-// Names come from the graph wherever they safely can.
+// Picks C++ names, from the graph wherever that is safe.
 #include "codegen/namer.h"
 
 #include <fmt/ranges.h>

@@ -1,4 +1,4 @@
-// Expressions, and the statements that name them.
+// Prints instructions as expressions, and the statements that name them.
 #include "codegen/statements.h"
 
 #include <fmt/format.h>

@@ -1,6 +1,7 @@
-// A template is a list of paragraphs, with blank lines between them, and a paragraph is kept if a
-// name that it declares is used. That takes no parser, since the templates are laid out by
-// clang-format: a declaration starts in the first column, and all that belongs to it is indented.
+// Cuts the templates down to what a kernel uses. A template is a list of paragraphs, with blank
+// lines between them, and a paragraph is kept if a name that it declares is used. That takes no
+// parser, since the templates are laid out by clang-format: a declaration starts in the first
+// column, and all that belongs to it is indented.
 #include "codegen/templates.h"
 
 #include <algorithm>

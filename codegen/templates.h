@@ -1,4 +1,4 @@
-// The templates of codegen/kernels/, cut down to what some generated code uses.
+// Gives the templates of codegen/kernels/, cut down to what some generated code uses.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-// Walking, converting and copying strided arrays.
+// Walks, converts and copies strided arrays.
 #include "ir/array.h"
 
 #include <algorithm>

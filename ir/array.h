@@ -1,4 +1,4 @@
-// The evaluator's values: strided windows on tensors, and the loops that walk them.
+// Defines the evaluator's values, which are strided views of tensors, and the loops over them.
 #pragma once
 
 #include <functional>

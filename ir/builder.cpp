@@ -1,4 +1,4 @@
-// The type of each op's result.
+// Works out the type of each op's result as its node is added.
 #include "ir/builder.h"
 
 namespace tinyfuse {

@@ -1,4 +1,4 @@
-// Names, sizes and conversions of the element types.
+// Names, sizes and converts the element types.
 #include "ir/dtype.h"
 
 #include <array>

@@ -1,4 +1,4 @@
-// Element types, and single values of them.
+// Defines the element types, and single values of them.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Walking and printing graphs.
+// Walks and prints graphs.
 #include "ir/graph.h"
 
 #include <fmt/ranges.h>

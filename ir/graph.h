@@ -1,4 +1,4 @@
-// The op IR: a list of nodes, each of which makes one tensor from tensors before it.
+// Defines the op IR: a list of nodes, each of which makes one tensor from tensors before it.
 #pragma once
 
 #include <cstdint>

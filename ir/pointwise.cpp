@@ -1,4 +1,4 @@
-// The table of pointwise ops. To add an op, add its name to the enum and its row here.
+// Lists the pointwise ops. To add an op, add its name to the enum and its row here.
 #include "ir/pointwise.h"
 
 #include <algorithm>

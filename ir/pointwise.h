@@ -1,4 +1,4 @@
-// The one table that describes each pointwise op: its types, its meaning, its cost and its CUDA.
+// Describes each pointwise op in one table: its types, its meaning, its cost and its CUDA.
 #pragma once
 
 #include <cstdint>

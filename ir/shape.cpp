@@ -1,4 +1,4 @@
-// Arithmetic on shapes and index maps.
+// Does arithmetic on shapes and index maps.
 #include "ir/shape.h"
 
 #include <algorithm>

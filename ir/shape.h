@@ -1,4 +1,4 @@
-// Shapes, tensor types, and index maps between shapes.
+// Defines shapes, tensor types, and index maps between shapes.
 #pragma once
 
 #include <optional>

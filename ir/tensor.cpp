@@ -1,4 +1,4 @@
-// Allocating host tensors, and reading and writing their elements.
+// Allocates host tensors, and reads and writes their elements.
 #include "ir/tensor.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Tensors in host memory.
+// Defines tensors in host memory.
 #pragma once
 
 #include <cstddef>

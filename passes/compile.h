@@ -1,4 +1,4 @@
-// The compiler's entry points: from a graph to a plan, and to the graphs that the CPU runs.
+// Declares the compiler's entry points: from a graph to a plan, and to the graphs for the CPU.
 #pragma once
 
 #include <functional>

@@ -1,4 +1,4 @@
-// A kernel is compared only with those that share its fingerprint.
+// Finds equal kernels, comparing each only with those that share its fingerprint.
 #include "passes/distinct_kernels.h"
 
 namespace tinyfuse {

@@ -1,4 +1,4 @@
-// The passes by name, as --help lists them and as --stage and --disable take them.
+// Names the passes, as --help lists them and as --stage and --disable take them.
 #pragma once
 
 #include <functional>

@@ -63,7 +63,7 @@ class ProgramLister {
     const auto sizes = [&](int64_t count, int64_t length, int64_t context) {
       return Bindings{{step::kBatch, count}, {step::kTokens, length}, {step::kContext, context}};
     };
-    // It is tuned for `typical` rows, in as few texts as hold them.
+    // It is tuned for `typical` rows, in as few sequences as hold them.
     const auto add_prefill = [&](std::string name, int64_t typical, std::vector<Size> conditions) {
       const int64_t length = std::min(typical, model.capacity);
       add({std::move(name), Role::prefill, std::move(conditions),
@@ -98,7 +98,7 @@ class ProgramLister {
   // A language model's short calls are its steps. Any other graph gets programs for fewer rows.
   void add_forward(const SharedGraph& graph, Bindings typical) {
     if (const auto rows = rows_of(*graph); rows && !plan_.language_model) {
-      // The last program serves any number, so its tiles are for as many as fill the card.
+      // The last program handles any number, so its tiles are for as many as fill the card.
       typical = grown(typical, rows->first);
       for (const RowRange& range : ranges_below(evaluate(rows->first, typical), rows->second))
         add_shorter_forward(*graph, typical, rows->first, range);

@@ -1,4 +1,4 @@
-// The programs that a plan is made of: which sizes each serves, and which it is tuned for.
+// Lists the programs of a plan: which sizes each handles, and which it is tuned for.
 #pragma once
 
 #include "passes/compile.h"

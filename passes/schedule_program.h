@@ -1,4 +1,4 @@
-// From the graph of one program to its kernels and launches, and into a plan.
+// Schedules the graph of one program into kernels and launches, and adds those to a plan.
 #pragma once
 
 #include <string>

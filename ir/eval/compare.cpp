@@ -1,4 +1,4 @@
-// The relative L2 error between two tensors, and the element that adds most to it.
+// Computes the relative L2 error between two tensors, and finds the element that adds most to it.
 #include "ir/eval/compare.h"
 
 #include <algorithm>

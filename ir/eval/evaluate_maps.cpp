@@ -1,4 +1,4 @@
-// The ops that follow an index map. An affine map only changes strides; any other is walked.
+// Evaluates the ops with an index map. An affine map only changes strides; any other is walked.
 #include <algorithm>
 #include <array>
 

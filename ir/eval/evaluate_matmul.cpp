@@ -1,4 +1,4 @@
-// Matrix products and attention. Floats go through BLAS in f32, in place wherever strides allow.
+// Evaluates matmuls and attention. Floats go through BLAS in f32, in place wherever strides allow.
 #include <cblas.h>
 
 #include <algorithm>
@@ -17,7 +17,7 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 constexpr int64_t kQueryBlock = 128;  // queries whose weights are held at once
 
-// The matrix at one position of the leading axes. An array without any serves every position.
+// The matrix at one position of the leading axes. An array without any is used for every position.
 Array matrix_at(const Array& array, const Extents& position) {
   return {array.dtype,
           {array.shape.end() - 2, array.shape.end()},

@@ -1,4 +1,4 @@
-// The evaluator's ops on arrays. graph.h gives their meaning.
+// Declares the evaluator's ops on arrays. ir/graph.h gives their meaning.
 #pragma once
 
 #include <span>

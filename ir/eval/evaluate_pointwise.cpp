@@ -1,4 +1,4 @@
-// Pointwise ops, casts and reductions. They work in double or int64, and round once.
+// Evaluates pointwise ops, casts and reductions. They work in double or int64, and round once.
 #include <algorithm>
 #include <array>
 #include <cmath>

@@ -1,4 +1,4 @@
-// Top-k and top-p as a threshold on the logits, and the Gumbel-max trick for the draw.
+// Samples on the CPU: top-k and top-p as a threshold on the logits, then the Gumbel-max trick.
 #include "ir/eval/sampling.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Choosing the next token from logits. codegen/kernels/sample/sample.cuh does the same on the GPU.
+// Chooses the next token from logits. codegen/kernels/sample/sample.cuh does the same on the GPU.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,7 @@ struct Sampling {
 };
 inline constexpr int kSamplingWords = sizeof(Sampling) / 4;
 
-// A 1 for each token of the vocabulary that the text has.
+// A 1 for each token of the vocabulary that the sequence has.
 std::vector<uint8_t> mark_seen(std::span<const int32_t> text, int64_t vocabulary);
 
 // The logits to sample from. That of a token which is `seen` is divided by the penalty, or

@@ -1,4 +1,4 @@
-// The table of cards: what each GPU architecture can do, and the constants of the cost models.
+// Describes each GPU architecture: what it can do, and the constants of its cost models.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Walking and printing fused kernels.
+// Walks and prints fused kernels.
 #include "ir/plan/kernel.h"
 
 #include <fmt/ranges.h>

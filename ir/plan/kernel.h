@@ -1,4 +1,4 @@
-// Fused kernels, as the passes build them and codegen prints them.
+// Defines fused kernels, as the passes build them and codegen prints them.
 //
 // A kernel is a template from codegen/kernels/ and the things that the template asks for:
 // constants, sizes, and small functions. A function's body is a list of scalar instructions.

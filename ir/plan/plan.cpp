@@ -1,4 +1,4 @@
-// Walking and printing programs.
+// Walks and prints programs.
 #include "ir/plan/plan.h"
 
 #include <fmt/ranges.h>

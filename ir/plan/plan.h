@@ -1,4 +1,4 @@
-// What the compiler hands to the runtime: kernels, and programs that launch them.
+// Defines the plan that the compiler hands to the runtime: kernels, and programs that launch them.
 #pragma once
 
 #include <optional>
@@ -186,7 +186,7 @@ inline constexpr const char* kGreedy =
 struct Program {
   std::string name;
   Role role = Role::forward;
-  std::vector<Size> conditions;  // it serves sizes that make none of these negative
+  std::vector<Size> conditions;  // it handles sizes that make none of these negative
   Bindings typical;              // the sizes that it is tuned for; binds every symbol
   std::vector<Buffer> buffers;
   std::vector<Launch> launches;
@@ -219,7 +219,7 @@ struct Plan {
   std::optional<LanguageModel> language_model;
   Graph weights;  // from the source graph's weight nodes to the programs' weight buffers
   std::vector<KernelCode> kernels;
-  std::vector<Program> programs;   // of those with a role, the first that serves a size is used
+  std::vector<Program> programs;   // of those with a role, the first that handles a size is used
   std::vector<std::string> notes;  // for the user: each attention that nearly matched, and why not
 };
 

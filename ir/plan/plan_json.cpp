@@ -142,7 +142,7 @@ void fields(auto& visit, Program& program) {
   visit.unless("reason", program.reason, std::string());
   visit.unless("predicted_microseconds", program.predicted_microseconds, int64_t{0});
   visit("typical", program.typical);
-  // A condition says which sizes the program serves, so the program's bounds must not simplify it.
+  // A condition says which sizes the program handles, so the program's bounds must not simplify it.
   visit.with_symbols([&] { visit("conditions", program.conditions); }, "condition_symbols");
   visit.with_symbols([&] {
     visit("arena_bytes", program.arena_bytes);
@@ -378,7 +378,7 @@ class Reader {
 }  // namespace
 
 std::string plan_to_json(const Plan& plan) {
-  Plan copy = plan;  // the lists of fields serve reading too, so they take nothing const
+  Plan copy = plan;  // the field lists are also for reading, so they take nothing const
   Json json = Writer().write(copy);
   auto& members = std::get<Json::Object>(json.value);
   members.insert(members.begin(), {{"format", Json{int64_t{1}}}, {"layout", Json{kPlanLayout}}});

@@ -1,4 +1,4 @@
-// A plan as the text of plan.json, and back. Kernel sources and Buffer::node are left out.
+// Converts a plan to and from plan.json. Kernel sources and Buffer::node are left out.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,4 @@
-// Sizes that vary are left to each call, where evaluating them notices an overflow.
+// Verifies a loaded plan. Sizes that vary are left to each call, which notices an overflow.
 #include "ir/plan/plan_verify.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// What the host takes for granted of a plan, and so must check in one that comes from a file.
+// Checks a plan that comes from a file for all that the host takes for granted.
 #pragma once
 
 #include "ir/plan/plan.h"

@@ -1,4 +1,4 @@
-// Which of a plan's programs serves a call.
+// Selects the program of a plan that handles a call.
 #pragma once
 
 #include <span>
@@ -38,7 +38,7 @@ Selection select_forward(const Plan& plan, const Bindings& sizes, Role role = Ro
 Selection select_step(const Plan& plan, Bindings sizes, int64_t length,
                       std::optional<DecodeMode> schedule = std::nullopt);
 
-// How many full contexts set the limit on the tokens of one prefill, in a batch of `size` texts.
+// How many full contexts of tokens one prefill may take, in a batch of `size` sequences.
 int64_t contexts_in_a_prefill(const LanguageModel& model, int64_t size);
 
 // The call that `explain` and `dump` show. `dims` sets sizes over a program's typical ones. A

@@ -1,4 +1,4 @@
-// The GPU architecture that a plan is compiled for, and what its kernels may use.
+// Describes the GPU architecture that a plan is compiled for, and what its kernels may use.
 #pragma once
 
 #include <cstdint>

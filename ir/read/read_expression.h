@@ -1,4 +1,4 @@
-// The expressions that a graph file writes in strings, such as "n_inner ?? 4 * n_embd".
+// Evaluates the expressions that a graph file writes in strings, such as "n_inner ?? 4 * n_embd".
 #pragma once
 
 #include <functional>

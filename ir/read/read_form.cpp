@@ -1,4 +1,4 @@
-// One walk over the file as it is written, which expands nothing.
+// Checks a graph file's form in one walk, which expands no function or repeat.
 #include "ir/read/read_form.h"
 
 #include <algorithm>

@@ -29,7 +29,7 @@ struct LoadedGraph {
 
 LoadedGraph read_graph(const GraphSource& source);
 
-// The values of a config.json's `model_type` that a graph file serves.
+// The values of a config.json's `model_type` that a graph file handles.
 std::vector<std::string> model_types_of(const std::string& graph_text);
 
 }  // namespace tinyfuse

@@ -1,5 +1,4 @@
-// The limits of a graph, which docs/graph-format.md lists. Those of its JSON are in
-// support/json.cpp.
+// Sets the limits of a graph, which docs/graph-format.md lists. support/ has those of its JSON.
 #pragma once
 
 #include <cstddef>

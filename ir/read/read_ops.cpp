@@ -1,4 +1,4 @@
-// The table of core ops, and the lowering of those that compute: pointwise, reductions, composites.
+// Lists the core ops, and lowers those that compute: pointwise ops, reductions and composites.
 #include "ir/read/read_ops.h"
 
 #include <fmt/format.h>

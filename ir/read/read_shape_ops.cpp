@@ -1,4 +1,4 @@
-// NumPy's broadcasting, and the lowering of the core ops whose work is mostly about shapes.
+// Broadcasts as NumPy does, and lowers the core ops whose work is mostly about shapes.
 #include <algorithm>
 #include <numeric>
 #include <set>

@@ -1,4 +1,4 @@
-// The algebra of sizes: the normal form, and the rules that remove divisions from index maps.
+// Implements the algebra of sizes: the normal form, and rules that remove divisions from maps.
 #include "ir/size/size.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Integer expressions over bounded variables. They serve as tensor sizes and as index maps.
+// Defines Size, an integer expression over bounded variables, for tensor sizes and index maps.
 #pragma once
 
 #include <compare>

@@ -1,4 +1,4 @@
-// What the files that implement ir/size/size.h share.
+// Declares what the files that implement ir/size/size.h share.
 #pragma once
 
 #include "ir/size/size.h"

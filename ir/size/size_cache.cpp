@@ -1,4 +1,4 @@
-// Looks results up by hash, and compares the operands exactly.
+// Caches results of the size algebra by hash, and compares the operands exactly.
 #include "ir/size/size_cache.h"
 
 #include <algorithm>

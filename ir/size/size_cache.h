@@ -17,7 +17,7 @@ Size cached(SizeRule rule, const Size& a, const Size& b);
 using SubstitutionRule = Size (*)(const Size&, const Substitution&);
 Size cached(SubstitutionRule rule, const Size& size, const Substitution& replacements);
 
-// Serves its thread for as long as it lives.
+// Caches its thread's results for as long as it lives.
 class SizeCache {
  public:
   SizeCache();

@@ -1,4 +1,4 @@
-// Range analysis of sizes: numeric bounds for each atom, and a prover that reasons with symbols.
+// Finds the range of a size, by numeric bounds for each atom and a prover that works with symbols.
 #include <algorithm>
 #include <numeric>
 
@@ -173,8 +173,7 @@ Size make_atom(Kind kind, const Size& left, const Size& right) {
   } else {
     atom.text = operand_text(left) + (kind == Kind::mod ? " % " : " // ") + operand_text(right);
   }
-  // Each reshape of a transpose may double an index map, so a long run of them has to end
-  // somewhere.
+  // Each reshape of a transpose may double an index map, so its length needs a limit.
   if (atom.text.size() > kLongestAtom)
     fail("an index expression is too long. Use fewer reshapes and transposes in a row.");
   if (kind != Kind::floor_div) atom.multiple = std::gcd(multiple_of(left), multiple_of(right));

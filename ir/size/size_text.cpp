@@ -1,4 +1,4 @@
-// Sizes as text, and back.
+// Prints and parses sizes.
 #include <cctype>
 #include <charconv>
 

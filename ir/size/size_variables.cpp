@@ -1,4 +1,4 @@
-// The variables of a size: finding them, replacing them and giving them values.
+// Finds, replaces and binds the variables of a size.
 #include <algorithm>
 
 #include "ir/size/size_atoms.h"

@@ -1,5 +1,5 @@
-// Each sentence is one of the refusals in fuse.cpp. The node that starts a group has tried to join
-// the last group that it reads, so that is the one that the sentence is about.
+// Words the reasons why fuse.cpp refuses a node. The node that starts a group has tried to join the
+// last group that it reads, so each sentence is about that group.
 #include "passes/fusion/boundaries.h"
 
 #include <fmt/format.h>

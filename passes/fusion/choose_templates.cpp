@@ -91,7 +91,7 @@ class Chooser {
     return id;
   }
 
-  // A gather from a table of nothing, by the same positions, is stored so that it meets them all.
+  // Stores a gather from a dummy table by the same positions, so that every one is bounds-checked.
   void add_checks(const Node& gather) {
     for (size_t k = 0; k < gather.axes.size(); ++k) {
       NodeId at = gather.inputs[k + 1];
@@ -111,7 +111,7 @@ class Chooser {
     }
   }
 
-  // A kernel tries each part in turn, so very many are first stored a few at a time.
+  // A kernel tests a concat's parts in turn, so one of very many is first stored in smaller groups.
   NodeId add_concat(Node node) {
     constexpr size_t kMostParts = 64;
     while (node.inputs.size() > kMostParts) {
@@ -143,7 +143,7 @@ class Chooser {
                 .map = map});
   }
 
-  // Grouped values that must be copied are copied once a group, which their producer can do.
+  // Grouped-query values that need a copy are copied once a KV head, which their producer can do.
   NodeId with_distinct_heads(NodeId values) {
     Node node = graph()[values];
     const int axis = node.type.rank() - 3;

@@ -14,7 +14,7 @@
 namespace tinyfuse {
 
 inline constexpr int kFewRows = 8;
-// Up to this many rows, a small matmul spends its time waiting, as one of a few rows does.
+// Up to this many rows, a small matmul is latency-bound, as one of a few rows is.
 inline constexpr int kShortRows = 256;
 
 // The rows that a block of the few-row matmul takes.
@@ -33,7 +33,7 @@ inline bool has_tensor_cores(const Target& target, DType dtype) {
   return is_half(dtype) && target.tier >= Tier::mma;
 }
 
-// Whether a product of `rows` by a weight[depth, columns] is better off without tiles.
+// Whether `rows` by a weight[K, columns] is faster in the few-row template than in tiles.
 bool has_few_rows(const Size& rows, const TensorType& weight, const Target& target,
                   const Bindings& typical, bool for_stages = false);
 

@@ -1,9 +1,9 @@
-// Fusion, in one walk from the inputs to the outputs.
+// Groups nodes into fused kernels, in one walk from the inputs to the outputs.
 //
 // A matmul, an attention or a reduction starts a group. A pointwise node joins the last group that
-// it depends on, if that kernel has all the node's operands in hand at one point; then it is part
-// of an epilogue, or of the work around a reduction. Otherwise it stays loose, to be computed by
-// whoever reads it, unless it must be stored or costs too much: then it starts a map group.
+// it depends on, if that kernel has all the node's operands available at one point; then it is part
+// of an epilogue, or of the work around a reduction. Otherwise it stays "loose": inlined into each
+// kernel that reads it, unless it must be stored or costs too much: then it starts a map group.
 //
 // Kernels and loose values are bounded in size. So are NVRTC's time for each kernel, which grows
 // far faster than the kernel does, and the depth of whatever follows loose nodes back.
@@ -23,17 +23,17 @@ namespace {
 
 using Kind = Group::Kind;
 
-// Instructions an element that a loose node may cost, by how often it is likely to be computed.
+// The most instructions an element that a loose node may cost, by how often it is recomputed.
 constexpr int kCostIfReadOnce = 256;
 constexpr int kCostIfReadAgain = 48;
 constexpr int kCostInMatmul = 12;
 
-// Of code, by size_of_code.
+// Limits on code size, as size_of_code counts it.
 constexpr int kLargestLoose = 512;
 constexpr int kLargestKernel = 1024;
 constexpr int kLargestEpilogue = 512;  // it is unrolled for each sum that a thread holds
 
-// In about instructions, whether or not they run. No node is free, however cheap.
+// A node's code size, in roughly instructions, whether or not they run. No node counts as free.
 int size_of_code(const Node& node) {
   if (node.op == Op::reduce) return 96;  // each pass over a row repeats the work before it
   if (node.op == Op::concat) return 8 * static_cast<int>(node.inputs.size());
@@ -172,7 +172,7 @@ class Fuser {
                                                : start(id, Kind::rows, domain);
     fusion_.groups[group].kind = Kind::rows;
     fusion_.groups[group].axis = node.axis;
-    // This kernel computes a loose operand anyway, so later kernels can read it and not redo it.
+    // This kernel computes the inlined operand anyway, so later kernels can load it instead.
     if (group_of(operand) == kNoGroup && is_elementwise(graph_[operand]) &&
         users_[operand].front() == id)
       join(operand, group, {index});
@@ -195,7 +195,7 @@ class Fuser {
     return size;
   }
 
-  // A group that has no room for one node takes no more.
+  // Charges a node's code to a group's size limit. A group that refuses one node takes no more.
   bool reserve_room(int group, NodeId id) {
     Group& host = fusion_.groups[group];
     host.size += count_code(group, id);
@@ -210,7 +210,7 @@ class Fuser {
     cost_[id] = size_[id] = 1;
   }
 
-  // Whether a group can get this element of a node from memory and from its own registers.
+  // Whether a group can get this element of a node from earlier kernels or its own registers.
   bool has_in_hand(int group, NodeId id, const Placement& wanted) const {
     if (latest_[id] < group) return true;
     const Node& node = graph_[id];
@@ -288,8 +288,8 @@ class Fuser {
     });
   }
 
-  // Cheap work at the end of a group, such as the squares of a norm, would be stored next to what
-  // it is made from. Its readers can do it with fewer bytes.
+  // Whether to leave a node to its readers. Cheap work at the end of a group, such as a norm's
+  // squares, would be stored beside its own input, so recomputing it moves fewer bytes.
   bool is_better_loose(NodeId id) const {
     const Node& node = graph_[id];
     const int group = group_of(id);
@@ -307,7 +307,7 @@ class Fuser {
     });
   }
 
-  // A rows group that only feeds a few-row matmul is cheaper to redo in each block than to launch.
+  // A row reduction that only feeds a few-row matmul is cheaper to redo in each block than launch.
   void take_prologue(NodeId matmul) {
     const NodeId left = graph_[matmul].inputs[0];
     const int source = group_of(left);

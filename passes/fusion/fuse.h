@@ -13,7 +13,7 @@ struct Group {
   enum class Kind { map, rows, product };
   Kind kind = Kind::map;
   Shape domain;
-  std::vector<NodeId> members;  // in order; a product's first is its matmul or attention
+  std::vector<NodeId> members;  // in order; a matmul or an attention comes first
   int axis = 0;                 // that a rows group reduces
   int prologue = -1;            // a rows group that this matmul computes for its own rows
   std::vector<NodeId> kept;     // the prologue's members that a tiled matmul's epilogue reads
@@ -29,10 +29,10 @@ struct Group {
   bool is_full = false;     // it has refused a node for its size
 };
 
-// Where a group holds a member: one placement, or in a paired group one for each side that has it.
+// A member's placements: one, or in a paired group one for each side that has it.
 std::vector<Placement> by_side(const Group& group, const Placement& placement);
 
-// A node in no group is never stored. Each kernel that reads it computes it again.
+// A node in no group is "loose": never stored, and recomputed by each kernel that reads it.
 inline constexpr int kNoGroup = -1;
 
 struct Fusion {

@@ -1,4 +1,4 @@
-// Guesses the inverse by reading each position as digits, then proves the guess by substitution.
+// Inverts a view's index map: guesses by reading positions as digits, then proves by substitution.
 #include "passes/fusion/invert_view.h"
 
 #include <algorithm>

@@ -8,14 +8,14 @@
 
 namespace tinyfuse {
 
-// Which element of a node a kernel has in hand at each point of its domain. At the points that make
-// no condition of the guard negative, it meets every element exactly once.
+// Which element of a node a kernel holds at each point of its domain. Over the points where no
+// condition of the guard is negative, it visits every element exactly once.
 struct Placement {
   Index index;
   std::vector<Size> guard;
 };
 
-// The same guard in as few and as plain conditions as can be found, so that equal ones look equal.
+// Simplifies a guard to few and plain conditions, so that equivalent guards compare equal.
 std::vector<Size> tidy_guard(const std::vector<Size>& guard);
 
 // Whether a condition provably holds wherever the guard does.

@@ -1,4 +1,4 @@
-// Follows "every element is computed" backwards from the outputs, the products and the reductions.
+// Finds the gathers that kernels may read only in part, by walking back from the outputs.
 #include "passes/fusion/positions.h"
 
 #include <algorithm>

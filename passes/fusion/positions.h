@@ -1,4 +1,4 @@
-// Which positions of gathers a program's kernels check against their tables.
+// Tells which of a gather's positions a program's kernels bounds-check.
 #pragma once
 
 #include <vector>

@@ -1,3 +1,5 @@
+// Fuses the reductions just before and just after a tiled matmul into that matmul.
+//
 // A reduction after the matmul is a rows group over [..., parts, part]. It can run where the sums
 // are if it reads each sum only at that sum's own place, needs nothing from a later kernel, and
 // stores only what holds for a whole part.
@@ -60,7 +62,7 @@ class Mover {
  private:
   const Group& rows() const { return fusion_.groups[reader_]; }
 
-  // The groups that read a node, be it through loose nodes.
+  // The groups that read a node, directly or through loose nodes.
   std::set<int> readers_of(NodeId first) const {
     std::set<int> readers;
     std::set<NodeId> seen;
@@ -194,7 +196,7 @@ class RowValues {
     });
   }
 
-  // Empty unless each is read just for its own row, and nothing else reads any member.
+  // The members that the epilogue reads. Empty if others read any, or it reads another row's.
   std::vector<NodeId> read_by_epilogue(int source) const {
     const auto is_inside = [&](NodeId id) { return fusion_.group_of[id] == source; };
     std::set<NodeId> kept;

@@ -8,7 +8,7 @@ namespace tinyfuse {
 
 // The columns of a part. Every tiled template can reduce these, and more would spill registers.
 inline constexpr int kPartColumns = 64;
-// The longest row that the four threads of a quad reduce before their tile.
+// The most parts in a row that a quad (four adjacent lanes) reduces before computing its tile.
 inline constexpr int kMostParts = 128;
 
 // The element of a rows group's domain at a column of a row, in the template's variables.

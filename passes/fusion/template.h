@@ -1,5 +1,5 @@
-// The descriptor of a kernel template: when it applies, how it is scheduled, and what it costs.
-// passes/schedule_*.cpp define one for each template, and one for its form as a stage.
+// Describes a kernel template: when it applies, how it is scheduled, and what it costs.
+// passes/lower/schedule_*.cpp define one for each template, and one for its form as a stage.
 #pragma once
 
 #include <span>
@@ -32,8 +32,7 @@ struct Problem {
 struct Template {
   enum class Form {
     launch,  // a kernel of its own
-    tasks,   // the same code as a stage of the persistent kernel, whose blocks take its tasks in
-             // turn
+    tasks,   // the same code as a stage of the persistent kernel, whose blocks loop over its tasks
     stage,   // a stage with a function of its own
   };
 
@@ -51,7 +50,8 @@ struct Template {
   int operand_alignment = 0;
   bool takes_prologue = false;   // each block can compute the rows that it multiplies
   bool streams_weights = false;  // through the persistent kernel's ring
-  // The cost of one that was not made for decode: a round trip to L2 for so much of this size.
+  // For a template that was not made for decode: it costs an L2 round trip for each
+  // `per_round_trip` of the size with this name.
   std::string_view serial_size = {};
   int per_round_trip = 0;
 

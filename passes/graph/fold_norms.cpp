@@ -1,5 +1,5 @@
-// (n * gain + shift) @ W + bias is n @ (gain * W) + (shift @ W + bias), and the parts in brackets
-// are known at load. The norm is then left with no weights to wait for.
+// Folds a norm's gain and shift into the next matmul's weights at load: (n * gain + shift) @ W +
+// bias is n @ (gain * W) + (shift @ W + bias). The norm then has no weights to wait for.
 #include <algorithm>
 
 #include "passes/graph/graph_passes.h"

@@ -1,4 +1,4 @@
-// The passes that turn one graph into another, in the order that compile.cpp runs them.
+// Declares the passes from one graph to another, in the order that passes/compile.cpp runs them.
 #pragma once
 
 #include <map>
@@ -36,7 +36,7 @@ Graph set_precision(const Graph& graph, DType dtype);
 // Makes one matmul of those that share an input, and makes neighbours of columns that meet.
 Graph merge_matmuls(const Graph& graph, MergedNames* names = nullptr);
 
-// Gives 16-bit matmuls a depth that tensor cores can take.
+// Pads K, the inner dimension, of 16-bit matmuls to a size that tensor cores can take.
 Graph pad_depth(const Graph& graph);
 
 // The work that runs once at load. All of a plan's programs share it.

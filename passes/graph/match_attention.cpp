@@ -20,8 +20,7 @@ constexpr int kMostOps = 256;  // between the two matmuls
 // A larger change of Q's or K's size could be what keeps them within the range of 16 bits.
 constexpr double kLargestScale = 0x1p10;
 
-// Whether a node behind `from`, through at most `steps` views, concats and pointwise ops, is
-// `wanted`.
+// Whether a `wanted` node lies behind `from`, within `steps` views, concats and pointwise ops.
 template <class Wanted>
 bool leads_to(const Graph& graph, NodeId from, int steps, Wanted wanted) {
   std::set<NodeId> frontier{from};

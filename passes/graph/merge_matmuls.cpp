@@ -1,4 +1,4 @@
-// Matmuls of one input by several weights become one, whose weight is theirs side by side.
+// Merges matmuls of one input by several weights into one, whose weight is theirs side by side.
 //
 // Where columns of the result meet in pointwise work, as a gate meets what it gates and as rotary
 // positions mix the halves of a head, the weight's columns are also reordered to make partners

@@ -1,4 +1,4 @@
-// Between the axes of a node, and matrices, rows and columns.
+// Maps between the axes of a node and an operand's matrices, rows and columns.
 #include "passes/graph/operands.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// The operands of matmuls and attention, as templates see them.
+// Describes the operands of matmuls and attention, as templates see them.
 #pragma once
 
 #include <vector>

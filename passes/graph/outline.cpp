@@ -1,4 +1,4 @@
-// Primitives keep the name and the op that the source gave them, which is enough to undo lowering.
+// Recovers the source graph's ops from lowered primitives, which keep their source name and op.
 #include "passes/graph/outline.h"
 
 #include <fmt/ranges.h>

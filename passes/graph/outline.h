@@ -1,5 +1,4 @@
-// The source graph as its author wrote it, with one entry for each name. It says what a launch
-// computes in the author's own terms.
+// Outlines the source graph as its author wrote it, so that a launch can be described in its terms.
 #pragma once
 
 #include <map>

@@ -1,6 +1,6 @@
-// Tensor cores read their operands in packets of 8. A depth of 1,793 would leave a matmul to plain
-// threads, so both operands get zeros up to 1,808: a weight at load, and any other in a copy. That
-// is a multiple of 16, since TMA is far slower on rows that straddle its sectors of 32 bytes.
+// Pads K, a matmul's inner dimension, so that tensor cores can read it in packets of 8. At 1,793,
+// both operands get zeros up to 1,808: a weight at load, and any other in a copy. That is a
+// multiple of 16, since TMA is far slower on rows that straddle its sectors of 32 bytes.
 #include "passes/graph/graph_passes.h"
 
 namespace tinyfuse {

@@ -1,8 +1,8 @@
-// Trained models have a few depths whose inputs are huge and whose weights are mostly tiny.
-// Rounding would wipe those out, so each depth is first divided by its mean magnitude. Then each
-// column's largest magnitude becomes 127. The matmul multiplies by the integers themselves, which
-// every float type holds exactly; the kernel before it applies the one scale, and its epilogue the
-// other.
+// Quantizes weights to int8. Trained models have a few input channels (positions along K) with huge
+// inputs and mostly tiny weights. Rounding would wipe those out, so each channel is first divided
+// by its mean magnitude. Then each column's largest magnitude becomes 127. The matmul multiplies by
+// the integers, which every float type holds exactly; the kernel before it applies the channel
+// scales, and its epilogue the column scales.
 #include "passes/graph/quantize.h"
 
 #include <utility>
@@ -10,7 +10,7 @@
 namespace tinyfuse {
 namespace {
 
-// No depth scale is above 1, so a scaled input fits its type. This many times the mean gets 1.
+// No channel scale is above 1, so a scaled input fits its type. This many times the mean gets 1.
 constexpr double kHeaviestDepth = 16;
 constexpr double kTiny = 1e-30;  // Weights may be all zeros.
 

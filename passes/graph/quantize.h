@@ -1,4 +1,4 @@
-// Stores a matmul's weight as 8-bit integers, with a scale for each column and for each depth.
+// Stores a matmul's weight as 8-bit integers, with a scale for each column and each position in K.
 #pragma once
 
 #include "passes/graph/rewrite.h"

@@ -1,4 +1,4 @@
-// Following elements through views, and classifying nodes.
+// Follows elements through views, and classifies nodes.
 #include "passes/graph/queries.h"
 
 #include <algorithm>

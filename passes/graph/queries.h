@@ -1,4 +1,4 @@
-// Small questions that passes ask about nodes.
+// Answers the small questions that passes ask about nodes.
 #pragma once
 
 #include <optional>

@@ -85,8 +85,7 @@ class AttentionWriter {
                      .function = Pointwise::mul});
   }
 
-  // One side of the first matmul as [..., queries or keys, head size], less a factor that it
-  // multiplies `scale` by.
+  // One side of the first matmul as [..., queries or keys, head size]. A factor moves to `scale`.
   NodeId factor(int side, int from_end, double& scale) {
     const Node& product = graph_[match_.product.node];
     const int rank = graph_[product.inputs[side]].type.rank();
@@ -119,7 +118,7 @@ class AttentionWriter {
   }
 
   // A softmax gives NaN to a whole row or to none of it, and such a row of zeros gives the sum of
-  // 0 * V. That sum is itself NaN wherever V makes any row's result NaN, so it serves for both.
+  // 0 * V. That sum is itself NaN wherever V makes any row's result NaN, so it covers both.
   NodeId without_nan_weights(const Node& attention) {
     const TensorType& type = attention.type;
     const NodeId rows = out_.cast(attention.inputs[1], type.dtype);

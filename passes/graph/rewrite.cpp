@@ -1,4 +1,4 @@
-// Copying graphs, and the views that several passes add.
+// Copies graphs, and adds the views that several passes need.
 #include "passes/graph/rewrite.h"
 
 #include <algorithm>

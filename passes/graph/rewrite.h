@@ -1,4 +1,4 @@
-// What graph passes are written with: a builder that simplifies, and a copy that they can amend.
+// Gives graph passes their tools: a builder that simplifies, and a copy that they can amend.
 #pragma once
 
 #include <set>

@@ -8,7 +8,7 @@ Graph set_precision(const Graph& graph, DType dtype) {
   Rewriter out(graph);
 
   // The cast goes beneath a view of a weight, and beneath a view that repeats its source. Then one
-  // copy serves all the views, and repeated heads are not spelled out in memory.
+  // copy feeds all the views, and repeated heads are not spelled out in memory.
   const auto operand = [&](NodeId old) {
     const Node& node = graph[old];
     const NodeId source = behind_views(graph, old);

@@ -1,4 +1,4 @@
-// Local rewrites that are exact, sharing of equal nodes, and removal of dead ones.
+// Simplifies a graph: applies exact local rewrites, shares equal nodes and removes dead ones.
 #include <algorithm>
 #include <bit>
 #include <cmath>

@@ -1,4 +1,4 @@
-// The conventions by which a plain graph is taken for a language model.
+// Recognises a language model in a plain graph, by the conventions of its input and output.
 #include "passes/lm/language_model.h"
 
 #include <algorithm>

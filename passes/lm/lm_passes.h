@@ -1,4 +1,4 @@
-// The passes that turn a language model's graph into a decode step or a scorer.
+// Declares the passes that turn a language model's graph into a decode step or a scorer.
 #pragma once
 
 #include <string>

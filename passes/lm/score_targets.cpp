@@ -1,6 +1,6 @@
-// A target's log-probability is its logit less the log-sum-exp of all. That is written in two
-// levels: each part of the vocabulary gives three numbers, and a row's parts are then merged. The
-// first level needs only what one tile of the head holds, so fusion moves it into that matmul.
+// Rewrites logits into targets' log-probabilities: the logit less the log-sum-exp of all. That has
+// two levels: each part of the vocabulary gives three numbers, and a row's parts are then merged.
+// The first level needs only what one tile of the head holds, so fusion moves it into that matmul.
 #include <limits>
 
 #include "ir/plan/plan.h"

@@ -1,5 +1,5 @@
-// Work on positions alone, such as rotary angles, is the same however many tokens there are. Done
-// for a whole context it has a fixed size, so it can run once at load, and a call reads its start.
+// Turns work on positions alone, such as rotary angles, into a table for the whole context. The
+// table has a fixed size, so it is computed once at load, and a call reads its start.
 #include <algorithm>
 
 #include "passes/lm/lm_passes.h"

@@ -1,4 +1,4 @@
-// One rule for each op: where the token goes, given where it is in the operands.
+// Finds each node's token axis from those of its operands, with one rule for each op.
 #include "passes/lm/token_axes.h"
 
 #include <algorithm>

@@ -1,6 +1,7 @@
-// ((x - mean) * scale) @ W is (x @ W - mean * column sums of W) * scale, so a matmul can take x as
-// it is and finish the norm in its epilogue. The statistics are summed in parts of a row, which the
-// matmul that makes x holds in its tiles. This only rewrites; fusion finds both places.
+// Defers a norm into the epilogue of the matmul after it, which then takes x as it is:
+//   ((x - mean) * scale) @ W = (x @ W - mean * column sums of W) * scale
+// The statistics are summed in parts of a row, which the matmul that makes x holds in its tiles.
+// This only rewrites; fusion finds both places.
 //
 // They are statistics of x as the matmul reads it, rounded to 16 bits. So the result is the norm of
 // that, and a difference of squares loses less than the rounding has.

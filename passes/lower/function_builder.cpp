@@ -1,4 +1,4 @@
-// One case for each op that can be computed an element at a time.
+// Lowers graph nodes to scalar instructions, with a case for each op that works on one element.
 #include "passes/lower/function_builder.h"
 
 #include <algorithm>
@@ -172,7 +172,7 @@ ValueId FunctionBuilder::compute(NodeId id, const Index& index, const std::vecto
   return add(std::move(instruction));
 }
 
-// A store rounds by itself, two values to an instruction, so a cast just before it is left out.
+// A store converts by itself, two values to an instruction, so a cast just before it is dropped.
 ValueId FunctionBuilder::unrounded(ValueId value) const {
   const Instruction& cast = function_.body[value];
   const bool rounds = cast.code == Opcode::cast && is_half(cast.dtype) &&

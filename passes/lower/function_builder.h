@@ -1,5 +1,5 @@
-// Turns graph nodes into scalar instructions. This is where loose nodes are inlined, and where
-// views become the arithmetic of an address.
+// Turns graph nodes into scalar instructions. This is where loose (unstored) nodes are inlined, and
+// where views become address arithmetic.
 #pragma once
 
 #include <map>

@@ -1,4 +1,4 @@
-// Buffers, parameters, and the width of a kernel's offsets.
+// Builds a kernel's parameters and buffers, and chooses 32-bit or 64-bit offsets.
 #include "passes/lower/kernel_builder.h"
 
 #include <fmt/ranges.h>

@@ -52,7 +52,7 @@ class KernelBuilder {
     kernel.sizes.push_back({std::move(name), std::move(value), std::move(variables)});
   }
 
-  // Stands for a size that the host works out for each launch, unless that is a constant.
+  // A symbol for a size that the host computes for each launch, or the size itself if constant.
   Size from_host(const std::string& symbol, const Size& value);
 
   // The parameter through which the kernel's functions reach `elements` elements of a buffer.

@@ -1,5 +1,5 @@
-// The estimate counts whole waves of tiles over the card. Its constants are in cycles, fitted to
-// the times of many tiles on an H100.
+// Ranks a matmul's tiles and split-K factors by a cost model, which counts whole waves of tiles
+// over the card. Its constants are in cycles, fitted to the times of many tiles on an H100.
 #include "passes/lower/matmul_tiles.h"
 
 #include <algorithm>
@@ -25,7 +25,7 @@ int threads_of(const MatmulWork& work, const Tile& tile) {
   return is_wgmma(work) && !tile.ping_pong ? 256 : 128;
 }
 
-// Of an epilogue: see codegen/kernels/matmul/tile_epilogue.cuh.
+// Runs of columns that an epilogue takes at once: see codegen/kernels/matmul/tile_epilogue.cuh.
 int runs_in_piece(const MatmulWork& work) {
   return std::max(work.part / (4 * work.loads.width), 1);
 }
@@ -36,12 +36,12 @@ double count_tiles(const MatmulWork& work, const Tile& tile) {
          divide_up(work.columns, tile.columns);
 }
 
-// The time of things that overlap, and do so less well as they near each other.
+// The total time of costs that overlap. The closer they are to each other, the less they do.
 double overlapped(double a, double b, double c = 0) {
   return std::cbrt(a * a * a + b * b * b + c * c * c);
 }
 
-// A step of 64 along the depth is bound by its products, by L2 or by its barriers.
+// A step of 64 along K, the inner dimension, is bound by tensor cores, by L2 or by its barriers.
 double step_cycles(const MatmulWork& work, const Tile& tile, double busy_blocks) {
   const int lines = tile.rows + tile.columns / tile.blocks();
   return overlapped(tile.rows * tile.columns / 32.0,
@@ -68,7 +68,7 @@ double cycles(const MatmulWork& work, const Tile& tile) {
   // that they hold up the loads.
   const bool hides = tile.ping_pong && work.loads.width > 1;
   const double busy = whole + (waves - 1) * (hides ? std::max(products, whole / 2) : whole);
-  // No tile gets a weight out of memory sooner, nor a step of it.
+  // Reading the weight from memory bounds the time of any tile, and of each step.
   constexpr double kStepFromMemory = 280;
   const double bytes = 2.0 * static_cast<double>(work.matrices) *
                        static_cast<double>(work.columns) * static_cast<double>(work.depth);
@@ -77,7 +77,7 @@ double cycles(const MatmulWork& work, const Tile& tile) {
   return work.costs().launch_cycles + (tile.pairs ? kStartingPairs : 0) + overlapped(busy, reading);
 }
 
-// The first of equal times stays first.
+// Sorts by predicted time. Ties keep their order.
 template <class Way>
 std::vector<Way> fastest_first(const std::multimap<double, Way>& by_time) {
   std::vector<Way> ways;
@@ -94,7 +94,7 @@ std::vector<Tile> rank_wgmma_tiles(const MatmulWork& work) {
       for (const int columns : kWgmmaColumns) {
         const Tile tile{
             .rows = kind.rows, .columns = columns, .ping_pong = kind.ping_pong, .pairs = pairs};
-        // More sums pay only where an epilogue that has few registers can hide.
+        // More accumulators pay only where ping-pong hides an epilogue with few registers.
         const int most_sums = tile.ping_pong ? 192 : 128;
         if (tile.rows * columns <= most_sums * threads_of(work, tile) && columns % work.part == 0)
           tiles.emplace(cycles(work, tile), tile);
@@ -104,7 +104,7 @@ std::vector<Tile> rank_wgmma_tiles(const MatmulWork& work) {
   return fastest_first(tiles);
 }
 
-// The large tile reads half as much for each product, but there must be enough to fill the card.
+// The large tile loads half as much for each product, but needs enough tiles to fill the card.
 std::vector<Tile> rank_mma_tiles(const MatmulWork& work) {
   std::vector<Tile> tiles = {{128, 128}, {128, 64}, {64, 128}, {64, 64}};
   if (count_tiles(work, tiles[0]) < static_cast<double>(work.multiprocessors))
@@ -174,7 +174,7 @@ int fetch_ahead(const MatmulWork& work, const Tile& tile) {
 
 std::vector<Tile> rank_tiles(const MatmulWork& work) {
   std::vector<Tile> tiles = is_wgmma(work) ? rank_wgmma_tiles(work) : rank_mma_tiles(work);
-  // A norm's values stay in registers. With no room to spare, the epilogue spills.
+  // A norm's values stay in registers. With none to spare, the epilogue spills.
   if (work.row_values > 0 || (work.part > 1 && work.loads.reads_activations))
     std::stable_partition(tiles.begin(), tiles.end(),
                           [&](const Tile& tile) { return fetch_ahead(work, tile) > 1; });
@@ -182,7 +182,7 @@ std::vector<Tile> rank_tiles(const MatmulWork& work) {
   for (Tile& tile : tiles) {
     tile.stages = is_wgmma(work) ? 12 : 4;  // mma has two blocks on a multiprocessor
     while (shared_bytes(work, tile) > work.target.max_shared_bytes()) --tile.stages;
-    // A long ring is faster only if it holds the whole depth.
+    // A long pipeline of stages is faster only if it holds all of K.
     if (tile.stages <= kUsualStages || tile.stages >= divide_up(work.depth, 64)) continue;
     longer.push_back(tile);
     tile.stages = kUsualStages;
@@ -198,7 +198,7 @@ bool gains_by_norm(const MatmulWork& work) {
 }
 
 std::vector<int> splits_that_fit(const MatmulWork& work) {
-  // A result that fills the card with large tiles has nothing to gain.
+  // A result that fills the card with large tiles gains nothing from split-K.
   const bool is_large =
       work.rows > kTypicalMultiprocessors * 128 * 128 / std::max<int64_t>(work.columns, 1);
   std::vector<int> fit = {1};
@@ -210,7 +210,7 @@ std::vector<int> splits_that_fit(const MatmulWork& work) {
 }
 
 std::vector<int> rank_splits(const MatmulWork& work, bool takes_a_launch) {
-  constexpr int kLeastDepth = 512;       // of a part; below it, fixed costs are most of a kernel
+  constexpr int kLeastDepth = 512;       // K of one split; below it, fixed costs dominate
   constexpr double kBytesInACycle = 12;  // that a multiprocessor moves to or from L2
   std::multimap<double, int> ways;
   for (const int splits : splits_that_fit(work)) {

@@ -1,4 +1,4 @@
-// The cost model of a matmul on tensor cores: which tiles fit it, and how long each would take.
+// Models the cost of a matmul on tensor cores: which tiles fit it, and how long each would take.
 #pragma once
 
 #include "ir/bind.h"
@@ -28,7 +28,7 @@ struct MatmulWork {
   int row_values = 0;  // that its epilogue is given for each row
 
   const CardCosts& costs() const { return target.card().costs; }
-  // As TileChooser takes them. Splitting the depth leaves them as they are.
+  // The sizes as TileChooser takes them. Split-K leaves them as they are.
   std::vector<int64_t> sizes() const { return {rows, columns, matrices * depth}; }
 };
 
@@ -40,12 +40,12 @@ MatmulWork work_by_weight(const Graph& graph, NodeId id, const Target& target,
 
 // The tiles of the target's template that fit, the best first. Each also fits with fewer stages.
 std::vector<Tile> rank_tiles(const MatmulWork& work);
-// The numbers of parts that its depth can be cut into, 1 included.
+// The split-K factors that fit, 1 included.
 std::vector<int> splits_that_fit(const MatmulWork& work);
-// The same, the best first. Adding the parts up takes a launch, unless another kernel can do it.
+// The same, best first. Summing the splits takes a launch, unless another kernel can do it.
 std::vector<int> rank_splits(const MatmulWork& work, bool takes_a_launch);
-// Whether it is faster summing for the norm after it. That saves a launch, and in a large or a
-// split matmul costs more.
+// Whether the matmul gains by computing the sums of the norm after it. That saves a launch, but
+// costs more than it saves in a large or a split-K matmul.
 bool gains_by_norm(const MatmulWork& work);
 
 int stage_depth(const MatmulWork& work, const Tile& tile);

@@ -1,5 +1,5 @@
-// Lays the arena out as a row of slots. A buffer holds a slot from its writer to its last reader.
-// Sizes are symbolic, so a slot is only shared by buffers whose sizes can be compared.
+// Plans a program's memory. The arena is a row of slots, and a buffer holds one from its writer to
+// its last reader. Sizes are symbolic, so only buffers whose sizes can be compared share a slot.
 #include <algorithm>
 
 #include "passes/lower/schedule.h"
@@ -32,7 +32,7 @@ void plan_exchange(Program& program) {
   for (Buffer& buffer : program.buffers) {
     if (buffer.storage != Storage::exchange) continue;
     buffer.offset = program.exchange_bytes;
-    // Room for its largest size keeps the offsets constant, however many buffers there are.
+    // Reserving its largest size keeps the offsets constant, however many buffers there are.
     const int64_t elements = range_of(element_count(buffer.type.shape)).max;
     program.exchange_bytes = buffer.offset + aligned(elements * 8 / buffer.per_word);
   }

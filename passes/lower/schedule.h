@@ -1,4 +1,4 @@
-// Gives each group its template's tiles and functions. The passes that end in a Program.
+// Declares the passes that schedule fused groups into a Program: tiles, functions and memory.
 #pragma once
 
 #include <algorithm>
@@ -34,7 +34,7 @@ std::vector<ScheduledKernel> schedule_poison(ProgramDraft& draft);
 // share, and of each in the exchange, where none do.
 void plan_memory(Program& program);
 
-// What the schedules share.
+// Helpers that the schedule_*.cpp files share.
 
 inline constexpr int kTeamSlotBytes = 512;  // through which a team of threads reduces
 
@@ -48,13 +48,12 @@ Function finish_row_function(const KernelBuilder& kernel, Function function, con
                              int team, bool vectorises = true);
 // The work after a product, still one column wide. `result` is the product's node.
 Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand& result);
-// Makes it take `width` columns at once, and gives it to the kernel.
+// Vectorises the epilogue to `width` columns, and adds it to the kernel.
 void add_epilogue(KernelBuilder& kernel, Function epilogue, const Group& group, const Size& columns,
                   int width);
 // Adds the function in which a tiled matmul computes its prologue, for a row of its result.
 void add_row_values(KernelBuilder& kernel, const Group& group);
-// build_epilogue and add_epilogue for a matmul whose epilogue is a rows group, which a team of
-// threads takes.
+// build_epilogue and add_epilogue for an epilogue that reduces parts of a row in teams of threads.
 Function build_part_epilogue(KernelBuilder& kernel, const Group& group);
 void add_part_epilogue(KernelBuilder& kernel, Function epilogue, int team, int width);
 // Adds `<name>_start(matrix)`, the offset of each of an operand's matrices, and gives their layout.

@@ -73,8 +73,8 @@ class AttentionScheduler {
                                 to_string(graph_[operands_[1].node].type)));
   }
 
-  // Twice the pairs of a query and a key that the band holds. With a cache, the queries are taken
-  // to be the last of the keys.
+  // Twice the number of query-key pairs that the mask's band keeps. With a cache, the queries are
+  // taken to be the last of the keys.
   Size twice_the_pairs() const {
     const Size first = reads_cache() ? keys_ - queries_ : 0;
     // Each of the positions below `end` counts the keys up to it.
@@ -156,8 +156,8 @@ class AttentionScheduler {
     return dividing_width(columns_, 4);
   }
 
-  // What codegen/kernels/attention/query_keys.cuh asks for. Returns the keys in a round.
-  // A thread's registers hold so many `packets` of keys, and as many of values.
+  // Sets the constants of query_keys.cuh, and returns the keys in a round. A thread's registers
+  // hold `packets` 16-byte packets of keys, and as many of values.
   int set_round(int threads, int packets) {
     const int64_t widest = std::max(depth_, columns_);
     const bool tensor_cores = has_tensor_cores(draft_.target, dtype_) && widest <= 128;
@@ -171,7 +171,7 @@ class AttentionScheduler {
     return round;
   }
 
-  // The rows that this step adds to the cache come to a stage through buffers of their own.
+  // A stage gets this step's new key or value through the exchange, not through the cache.
   void pass_newest(size_t operand) {
     const NodeId cache = strided_[operand].source;
     TensorType type = graph_[cache].type;
@@ -186,7 +186,8 @@ class AttentionScheduler {
 
   int64_t heads() const { return std::max<int64_t>(draft_.typical(matrices_), 1); }
 
-  // Splits a long context over up to `wanted` blocks. Returns the buffer of their partial results.
+  // Splits the keys over up to `wanted` blocks, as flash-decoding does. Returns the buffer of their
+  // partial results.
   int split_keys(int threads, int packets, int64_t wanted) {
     const int rounds = divide_up(draft_.typical(keys_), set_round(threads, packets));
     const auto splits =
@@ -208,12 +209,12 @@ class AttentionScheduler {
     const int threads = is_large ? 512 : heads() <= 4 * kTypicalMultiprocessors ? 256 : 128;
     const int partials = split_keys(threads, 4, divide_up(kTypicalMultiprocessors, heads()));
     builder_.set("kRoundsAhead", 1);
-    // A program's attentions run in turn, so those of one shape can share their tickets.
+    // A program's attentions run in turn, so those of one shape share their arrival counters.
     const Buffer tickets{
         "$tickets" + to_string(matrices_), Storage::tickets, {DType::i32, {matrices_}}};
     builder_.pass_buffer(partials, true, 0, "partials");
     builder_.pass_buffer(draft_.add_buffer(tickets), true, 0, "tickets");
-    // Only a decode step leaves all but one row of the cache as it was.
+    // In a decode step only the newest cache row changes, so the others can be loaded early.
     builder_.set("kLoadsEarly", reads_cache() && draft_.program.role == Role::decode &&
                                     draft_.target.dependent_launch());
     return 2;
@@ -237,7 +238,7 @@ class AttentionScheduler {
   // Whether blocks of 128 queries would be too few to keep every multiprocessor busy.
   bool is_scarce() const { return count_blocks(128) < 2 * draft_.tiles.multiprocessors; }
 
-  // `usual` leads the tiles that fit.
+  // Chooses among the tiles that fit, with `usual` as the default.
   template <class Bytes>
   Tile choose_tile(const Tile& usual, std::vector<Tile> tiles, Bytes bytes) {
     std::erase_if(tiles, [&](const Tile& tile) {
@@ -252,7 +253,7 @@ class AttentionScheduler {
     return tile;
   }
 
-  // What codegen/kernels/attention/query_band.cuh asks for. Returns the width of the epilogue.
+  // Sets the constants of query_band.cuh. Returns the width of the epilogue.
   int set_tiles(const Tile& tile) {
     const int64_t keys_in_l2 =
         draft_.target.card().costs.l2_for_keys / ((depth_ + columns_) * size_of(dtype_));
@@ -284,7 +285,7 @@ class AttentionScheduler {
         *std::find_if(tiles.begin() + (is_narrow && is_scarce() ? 2 : 0), tiles.end() - 1,
                       [&](const Tile& each) { return bytes(each) <= most_bytes; });
     const Tile tile = choose_tile(usual, tiles, bytes);
-    // Two bands to a warp halve its reads of shared memory, where there are registers for them.
+    // Two bands of 16 queries a warp halve its reads of shared memory, if registers allow.
     const int bands = tile.rows == 128 && !score_loads_ ? 2 : 1;
     builder_.kernel.threads = tile.rows / 16 / bands * 32;
     builder_.kernel.blocks_per_multiprocessor = score_loads_ ? 1 : 2;

@@ -1,4 +1,4 @@
-// Schedules for the kernels with no product in them: map and rows.
+// Schedules the map and rows kernels, which hold no matmul or attention.
 #include <algorithm>
 
 #include "passes/graph/quantize.h"
@@ -21,8 +21,8 @@ int team_for(int64_t rows, int64_t columns, bool is_last_axis) {
   return columns <= 16384 || rows * 256 >= kBusyThreads ? 256 : 1024;
 }
 
-// An exact division takes a branch, and a stage has nothing else to do meanwhile. A mean can do
-// without it, since its sum was rounded already.
+// Turns a mean's division into a multiplication. An exact division takes a branch whose latency a
+// stage cannot hide, and the sum was rounded already.
 void multiply_means(Function& function) {
   std::vector<Instruction>& body = function.body;
   for (ValueId id = 0; id < body.size(); ++id) {
@@ -127,7 +127,7 @@ Function finish_row_function(const KernelBuilder& kernel, Function function, con
       function.body.begin(), function.body.end(),
       [](const Instruction& instruction) { return instruction.code == Opcode::reduce; });
   const int64_t most_unrolled = kernel.is_stage() ? 32 : reduces ? 8 : 16;
-  // Half of an exchanged packet is tags.
+  // Tags take half of an exchanged packet, so a stage gets half the lanes.
   const int lanes = packet_lanes(function, variable::kColumn) / (kernel.is_stage() ? 2 : 1);
   const int width = vectorises ? dividing_width(columns, lanes) : 1;
   if (kernel.is_stage()) multiply_means(function);

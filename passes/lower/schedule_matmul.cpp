@@ -63,7 +63,7 @@ class MatmulScheduler {
   }
 
   bool reduces() const { return group_.epilogue >= 0; }
-  // Columns are dealt out only to make wide stores.
+  // Whether to permute ("deal") the weight's columns, which pays only by making stores wide.
   bool deals() const {
     return !reduces() || std::ranges::any_of(epilogue_.body, [](const Instruction& each) {
       return each.code == Opcode::store && depends_on(each.index, variable::kColumn);
@@ -71,7 +71,7 @@ class MatmulScheduler {
   }
   int sides() const { return group_.paired ? 2 : 1; }
 
-  // The columns that make each of the epilogue's stores a whole packet. Only 8 can be dealt.
+  // The columns that make each epilogue store a whole 16-byte packet. At most 8 can be permuted.
   int packet_width() const {
     return std::min(packet_lanes(epilogue_, variable::kColumn, true) * sides(), 8);
   }
@@ -132,8 +132,8 @@ class MatmulScheduler {
         builder_, process.finish_with(process.element(left_.node, at)), depth_, team));
   }
 
-  // Without dependent launch the next few-row matmul cannot load its weights early, so this one
-  // brings their first bytes into L2. Kernels are built last first.
+  // Without programmatic dependent launch the next few-row matmul cannot load its weights early, so
+  // this one prefetches their first bytes into L2. Kernels are built last first.
   void add_prefetch(int weights) {
     const int64_t most = draft_.target.dependent_launch() ? 0 : 5 << 20;
     const std::optional<int> next = std::exchange(draft_.next_weights, weights);
@@ -157,7 +157,7 @@ class MatmulScheduler {
     return divide_up(depth_in(graph_[weight()].type.dtype), kFewRowsWarps * 64);
   }
 
-  // Small blocks leave registers for the kernels behind this one to start their own loads.
+  // Small blocks leave registers for the kernels launched next to start their loads early.
   FewRowsTile tile_of_launch() {
     constexpr int kMostPackets = 24;
     const int rows = rows_in_a_block(rows_);
@@ -195,7 +195,7 @@ class MatmulScheduler {
     return kTypicalMultiprocessors - 12;
   }
 
-  // A block takes all its columns at once if it can, so that one wait for its inputs ends them all.
+  // A block takes all its columns at once if it can, so that it waits for its inputs only once.
   FewRowsTile tile_of_stage() {
     constexpr int kMostPackets = 16;
     constexpr int kMostGroups = 4;
@@ -250,8 +250,7 @@ class MatmulScheduler {
     return draft_.tiles.choose(graph_[matmul_].name, work.sizes(), rank_tiles(work));
   }
 
-  // What codegen/kernels/matmul/tile_epilogue.cuh asks for. Returns the number of tiles, or of
-  // pairs.
+  // Sets the constants of tile_epilogue.cuh. Returns the number of tiles, or of pairs of them.
   Size set_tiles(const Tile& tile, int width) {
     const MatmulWork work = work_of(width);
     builder_.set("Operand", dtype_);
@@ -281,7 +280,7 @@ class MatmulScheduler {
     return width;
   }
 
-  // Deals the right operand's rows out as tile_epilogue.cuh describes: shared memory gets the first
+  // Permutes the right operand's rows as tile_epilogue.cuh describes: shared memory gets the first
   // pair of every run of `width`, then the second pair of every run, and so on.
   TensorMapArgument dealing_map(const Strided& right, int width, const Tile& tile) {
     const Size row_bytes = right.row_stride * 2;

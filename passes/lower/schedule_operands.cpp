@@ -1,4 +1,4 @@
-// What matmul and attention schedules share: their epilogues, and operands that are read in place.
+// Builds the epilogues and in-place operands that the matmul and attention schedules share.
 #include <algorithm>
 
 #include "passes/fusion/reduce_in_tiles.h"

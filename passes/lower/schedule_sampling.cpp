@@ -1,4 +1,4 @@
-// The schedule of the kernel that picks the next token.
+// Schedules the kernel that samples the next token.
 #include "ir/eval/sampling.h"
 #include "passes/lower/schedule.h"
 #include "support/format.h"

@@ -1,5 +1,5 @@
-// A product of few rows by a deep, narrow weight has too few tiles to fill the card. Cut along its
-// depth, it becomes a batch of shallower ones, and whatever reads it adds those up.
+// Applies split-K. A matmul with few rows and columns has too few tiles to fill the card. Split
+// along K, the inner dimension, it becomes a batch of matmuls, which its reader adds up.
 #include <algorithm>
 
 #include "passes/graph/rewrite.h"

@@ -1,4 +1,4 @@
-// Split-K: the pass that gives a matmul of few tiles more blocks.
+// Declares the split-K pass, which gives a matmul of few tiles more blocks.
 #pragma once
 
 #include "ir/bind.h"
@@ -7,8 +7,7 @@
 
 namespace tinyfuse {
 
-// Makes such a matmul a batch of matmuls over parts of K, and a sum.
-// `typical` binds every symbol.
+// Makes such a matmul a batch of matmuls over parts of K, and a sum. `typical` binds all symbols.
 Graph split_depth(const Graph& graph, const Target& target, const Bindings& typical,
                   TileChooser& tiles);
 

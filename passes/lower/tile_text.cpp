@@ -1,4 +1,4 @@
-// Tiles as text, and back.
+// Prints and parses tile settings.
 #include <fmt/ranges.h>
 
 #include <algorithm>

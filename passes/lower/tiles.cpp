@@ -1,4 +1,4 @@
-// Matches settings with what a kernel can take.
+// Chooses each kernel's tile, by matching the settings with the tiles that fit.
 #include "passes/lower/tiles.h"
 
 #include <fmt/ranges.h>
@@ -71,7 +71,7 @@ TileChoice& TileChooser::choice_for(const std::string& name, const std::vector<i
   return is_new ? choices.emplace_back(TileChoice{key}) : choices[place->second];
 }
 
-// Those that may hold for a kernel, the strongest first.
+// The settings that may apply to a kernel, highest priority first.
 std::vector<const Tile*> TileChooser::settings_for(const std::string& name,
                                                    const std::string& key) const {
   std::vector<const Tile*> found;
@@ -101,7 +101,7 @@ Tile TileChooser::choose(const std::string& name, const std::vector<int64_t>& si
     choice.is_by_hand |= is_by_hand(name, setting);
     break;
   }
-  // Kernels are built last first, so the first launch has the last word.
+  // Kernels are built last first, so the name that remains is the first launch's.
   choice.name = name;
   choice.tiles = std::move(ranked);
   tile.splits = choice.chosen.splits;
@@ -158,7 +158,7 @@ void check_tiles_were_used(const TileSettings& settings,
       for (const TileChoice& choice : of_program) {
         names.insert(identifier_of(choice.name));
         if (!name.empty() && name != identifier_of(choice.name)) continue;
-        // The nearest miss has the most telling reason.
+        // Report the kernel that came closest to taking the setting.
         if (named == nullptr || (setting.norm && choice.has_norm && !named->has_norm) ||
             (setting.splits > 1 && choice.splits.size() > named->splits.size()))
           named = &choice;

@@ -1,4 +1,4 @@
-// The tiles of tensor-core kernels: how they are written, and whose choice counts.
+// Describes the tiles of tensor-core kernels, and chooses them by hand, by tuning or by cost.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@ struct Tile {
   int columns = 0;
   bool ping_pong = false;  // two warpgroups take turns on tiles; in attention, on those of keys
   int stages = 0;
-  int splits = 0;      // of a matmul's depth
+  int splits = 0;      // the split-K factor of a matmul
   bool norm = false;   // it sums for the norm after it, which the next matmul finishes
   bool pairs = false;  // two blocks, one above the other, share their loads of the right operand
 
@@ -37,19 +37,19 @@ struct TileSettings {
 // Adds "TILE" or "NAME=TILE" to TileSettings::by_hand. Throws an Error for any other text.
 void add_tile_setting(std::map<std::string, Tile>& by_hand, std::string_view text);
 
-// What was open to the kernels of one name and size in one program.
+// The choices that the kernels of one name and size had in one program.
 struct TileChoice {
   std::string key;
   std::string name;         // of the first such launch
   std::vector<Tile> tiles;  // all that fit, the cost model's choice first
-  std::vector<int> splits;  // likewise; empty if the depth cannot be split
+  std::vector<int> splits;  // likewise; empty if split-K does not apply
   Tile chosen;
   bool is_by_hand = false;  // in any part
   bool has_norm = false;    // that it could take
   bool finishes_norm = false;
 };
 
-// A matmul, and the splits that fit it.
+// A matmul, and the split-K factors that fit it.
 struct Splittable {
   std::string name;
   std::vector<int> splits;
@@ -65,11 +65,11 @@ class TileChooser {
   Tile choose(const std::string& name, const std::vector<int64_t>& sizes, std::vector<Tile> ranked);
   int choose_splits(const std::string& name, const std::vector<int64_t>& sizes,
                     std::vector<int> ranked);
-  // A yes rules out a split. Unless it is by hand, it gives way to a size that is set by hand and
-  // cannot sum, and to a split that is set by hand on a matmul that reads the norm.
+  // Whether `maker` computes the sums of the norm after it, which rules out split-K. Unless set by
+  // hand, it yields to a hand-set tile that cannot sum, or a hand-set split of the norm's reader.
   bool choose_norm(const Splittable& maker, const std::vector<int64_t>& sizes,
                    const std::vector<Splittable>& readers, bool usual);
-  // Marks a matmul that reads such a norm. It needs whole sums too.
+  // Marks a matmul that reads such a norm. It cannot use split-K either.
   void finish_norm_in(const std::string& name, const std::vector<int64_t>& sizes);
 
   const int64_t multiprocessors;  // of the card that the cost model counts waves over

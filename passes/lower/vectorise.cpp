@@ -1,5 +1,5 @@
-// The variable becomes a multiple of the width plus a lane. Simplification then shows, for each
-// address, whether the lanes are neighbours.
+// Vectorises a function. The variable becomes a multiple of the width plus a lane, and simplifying
+// each address then shows whether the lanes are contiguous.
 #include "passes/lower/vectorise.h"
 
 #include <algorithm>

@@ -5,7 +5,7 @@
 
 namespace tinyfuse {
 
-// The lanes that fill a packet of the widest type that the function moves along `variable`.
+// The lanes that fill a 16-byte packet of the widest type that the function moves along `variable`.
 int packet_lanes(const Function& function, const std::string& variable, bool stores_only = false);
 
 // The largest power of two up to `most` that is known to divide `extent`.

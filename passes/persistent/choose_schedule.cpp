@@ -1,5 +1,5 @@
-// A step is a chain of waits, and bytes that must be read. Launches do the one and then the other.
-// The persistent kernel reads its weights while it waits. Predictions are good to about a third.
+// Predicts a decode step's time. Separate launches pay for latency and weight reads in turn, while
+// the persistent kernel overlaps them. Predictions are good to about a third.
 #include "passes/persistent/choose_schedule.h"
 
 #include <algorithm>
@@ -15,7 +15,7 @@ double size_named(const Kernel& kernel, std::string_view name, const Bindings& s
   return static_cast<double>(evaluate(found->value, sizes));
 }
 
-// The trips to L2 that a thread makes in turn, where a template was not made for decode.
+// The serial L2 round trips that a thread makes, where a template was not made for decode.
 double serial_trips(const Kernel& kernel, const Launch& launch, const Bindings& sizes) {
   const double waves = divide_up(evaluate(launch.blocks, sizes), kTypicalMultiprocessors);
   if (const Template& origin = *kernel.origin; origin.per_round_trip > 0)

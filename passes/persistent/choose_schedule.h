@@ -1,4 +1,4 @@
-// Predicts which schedule of a decode step is faster.
+// Predicts whether a decode step is faster as separate launches or as a persistent kernel.
 #pragma once
 
 #include <vector>

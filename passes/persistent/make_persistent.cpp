@@ -1,4 +1,4 @@
-// How values pass between stages, which stages share a body, and what shared memory holds.
+// Builds the persistent kernel: the values that stages exchange, their bodies and shared memory.
 #include "passes/persistent/make_persistent.h"
 
 #include <algorithm>
@@ -37,8 +37,8 @@ bool stores_whole_vectors(const Kernel& kernel, int parameter) {
   });
 }
 
-// A value is exchanged as tagged words, unless it does not fit beside a tag or a template needs a
-// real pointer to it.
+// Picks the buffers that pass between stages as tagged words (see exchange.cuh): all but those
+// whose type does not fit beside a tag, or that a template needs a real pointer to.
 void choose_exchanged(Program& program, const std::vector<ScheduledKernel>& stages) {
   for (Buffer& buffer : program.buffers) {
     if (buffer.storage != Storage::arena || buffer.type.dtype == DType::i64) continue;
@@ -71,7 +71,7 @@ ScheduledKernel schedule_barrier(ProgramDraft& draft, bool waits) {
 }
 
 // What this step wrote to ordinary memory can be read only after a barrier. The stages with
-// templates of their own, for the cache and for sampling, see to that themselves. The next step
+// templates of their own, for the cache and for sampling, synchronise by themselves. The next step
 // reads the new cache rows, and the barrier for those is hidden behind the head.
 std::vector<ScheduledKernel> with_barriers(ProgramDraft& draft,
                                            std::vector<ScheduledKernel> stages) {
@@ -112,7 +112,7 @@ void set_reaches(const Program& program, ScheduledKernel& stage) {
   });
 }
 
-// The [columns, depth] of each weight that the stages stream.
+// The [columns, K] of each weight that the stages stream.
 std::vector<TensorType> streamed_weights(const Program& program,
                                          const std::vector<ScheduledKernel>& stages) {
   std::vector<TensorType> weights;
@@ -131,7 +131,7 @@ int64_t total_bytes(const std::vector<TensorType>& weights) {
   return bytes;
 }
 
-// The ring's chunks take this much of each column: whichever size the weights fill best.
+// The bytes of each column in one chunk of the ring: whichever size the weights fill best.
 int choose_chunk_bytes(const std::vector<TensorType>& weights) {
   const auto room_for = [&](int chunk) {
     int64_t bytes = 0;
@@ -144,8 +144,8 @@ int choose_chunk_bytes(const std::vector<TensorType>& weights) {
   return room_for(1536) < room_for(2048) ? 1536 : 2048;
 }
 
-// A stage waits only for the weights that do not fit in the ring. Every so many chunks of those
-// stay in L2 from step to step, as many as it keeps well.
+// A stage waits only for the weights that do not fit in the ring. One in N of those chunks stays in
+// L2 from step to step. Gives the N at which they fit the share of L2 that keeps them.
 int choose_kept_one_in(const std::vector<TensorType>& weights, int ring_bytes,
                        const CardCosts& costs) {
   int64_t awaited = 1;
@@ -244,8 +244,8 @@ std::variant<ScheduledKernel, std::string> make_persistent(ProgramDraft& draft,
   whole.set("kScratchBytes", scratch_bytes);
   whole.set("kChunkBytes", chunk_bytes);
   whole.set("kSlots", slots);
-  // Where a stage's weights cannot arrive in the time that the stage itself takes, the stream must
-  // fill memory's queues, whatever that does to the polls.
+  // If a stage's weights cannot arrive in the time that the stage itself takes, the producer warp
+  // must saturate memory, even though that slows the polls.
   const CardCosts& costs = draft.target.card().costs;
   const int paced_cycles = static_cast<int>(whole.launch.stages.size()) *
                            (rows == 1 ? costs.stage_cycles : costs.batched_stage_cycles);

@@ -1,5 +1,4 @@
-// Lays the stages of a decode step into one persistent kernel. See
-// codegen/kernels/persistent/persistent.cuh.
+// Combines a decode step's stages into one kernel: see codegen/kernels/persistent/persistent.cuh.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,4 @@
-// Attention on the tensor cores of sm_80 and later, in 16 bits or in f32 split into two parts.
+// Computes attention with mma.sync (sm_80 and later), in 16 bits or in f32 split into two parts.
 //
 // Each warp owns kBands bands of 16 queries, which share every key and value that it reads from
 // shared memory. While the block works on one tile of keys, the next is on its way.

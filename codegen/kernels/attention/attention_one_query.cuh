@@ -1,4 +1,4 @@
-// Attention for one query a head: the decode stage that reads the KV cache.
+// Computes attention for one query a head: the decode stage that reads the KV cache.
 //
 // A block takes its keys a round at a time, newest first. So the key that this step added is always
 // in the same registers, and with kLoadsEarly all others are loaded while the work ahead still

@@ -1,9 +1,9 @@
-// Attention on ordinary threads, for any float type. Start here to learn how it is fused.
+// Computes attention without tensor cores, for any float type. Start here to learn how it is fused.
 //
 // A block takes kTileQueries queries of one head, and walks their keys a tile at a time through
 // shared memory. Its threads are 16 teams of 16, and each team owns a few of the queries. For the
 // scores a thread takes every 16th key; for the weighted sum of the values, runs of 4 columns. So,
-// as in matmul_plain, each value that a thread reads from shared memory serves several products.
+// as in matmul_plain, each value that a thread reads from shared memory feeds several products.
 #pragma once
 
 #include "attention/softmax.cuh"

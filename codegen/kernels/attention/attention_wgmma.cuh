@@ -1,4 +1,4 @@
-// Attention on Hopper's tensor cores.
+// Computes attention on Hopper's tensor cores, with wgmma and TMA.
 //
 // Each warpgroup owns 64 queries of one head and walks their keys kTileKeys at a time: a product
 // for the scores, the online softmax in registers, and a product with the values. Nothing orders

@@ -1,5 +1,5 @@
-// What attention on tensor cores does between and after its two products. wgmma and mma leave their
-// sums in the same registers, so both templates share it.
+// Does the softmax and the epilogue of attention on tensor cores. wgmma and mma leave their sums in
+// the same registers, so both templates share it.
 #pragma once
 
 #include "attention/softmax.cuh"
@@ -132,8 +132,8 @@ struct QueryBand {
     return top;
   }
 
-  // Any origin gives the same softmax. So an old top serves until a weight would pass 256, which
-  // after the first tile is rare.
+  // Any origin gives the same softmax. So the running maximum ("top") is kept until a weight would
+  // pass 256, which after the first tile is rare.
   DEVICE bool is_outgrown_by(const Scores& scores) const {
     constexpr float kSlack = 8 / OnlineSoftmax<Kernel>::kExponent;
     return __any_sync(~0u, own_top(scores, 0) > softmax[0].top + kSlack ||

@@ -1,5 +1,5 @@
-// One query against a round of keys, which the block holds in registers: on ordinary threads, or on
-// tensor cores. Each warp has keys of its own, and a softmax over them.
+// Attends one query to a round of keys, which the block holds in registers: on ordinary threads, or
+// on tensor cores. Each warp has keys of its own, and a softmax over them.
 //
 // A thread holds a few packets of each of a few keys and values. Which ones is all that the two
 // ways need to tell attention_one_query.cuh: `key_at(slot)` counts from the round's newest key.

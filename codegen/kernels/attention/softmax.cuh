@@ -1,4 +1,4 @@
-// What the attention templates share: which keys a query sees, and softmax in one pass.
+// Gives the attention templates the range of keys that a query sees, and online softmax.
 //
 // Softmax needs a row's largest score before it can weigh any key. Online softmax weighs keys
 // against the largest so far, and shrinks what it has summed whenever a larger one turns up. So

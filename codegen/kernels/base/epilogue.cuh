@@ -1,4 +1,4 @@
-// The one interface through which every matmul and attention template hands over its sums.
+// Defines the interface through which every matmul and attention template hands over its sums.
 //
 // A kernel's `finish` takes the sums of kWidth adjacent columns and does all the pointwise work
 // and the stores. Its loads are apart from it, so that a template can start them early. Those of

@@ -1,4 +1,4 @@
-// How a running kernel writes to the host's memory.
+// Writes to the host's memory from a running kernel.
 #pragma once
 
 #include "base/ptx.cuh"

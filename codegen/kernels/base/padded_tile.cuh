@@ -1,4 +1,4 @@
-// Tiles in shared memory, as cp.async writes them and mma.sync multiplies them.
+// Holds tiles in shared memory, as cp.async writes them and mma.sync multiplies them.
 //
 // An f32 operand is kept as two 16-bit parts: the value rounded, and what that rounding lost. Three
 // products of the parts give about 22 bits of the f32 product with f16 parts, and 16 with bf16.

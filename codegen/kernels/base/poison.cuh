@@ -1,5 +1,5 @@
-// Ends a call that checks indices. If one was out of range, it makes the float outputs NaN, so
-// that a caller who cannot wait for the flag, as in a CUDA graph, gets no plausible numbers.
+// Ends a call that checks indices. If one was out of range, it makes the float outputs NaN, so that
+// a caller who cannot wait for the flag, as in a CUDA graph, gets no plausible numbers.
 #pragma once
 
 #include "base/host.cuh"

@@ -1,4 +1,4 @@
-// Moving tensor-core tiles through shared memory without TMA: cp.async and ldmatrix.
+// Wraps cp.async and ldmatrix, which move tensor-core tiles through shared memory without TMA.
 #pragma once
 
 #include "base/ptx.cuh"

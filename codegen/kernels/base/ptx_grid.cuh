@@ -1,4 +1,4 @@
-// The instructions by which the blocks of one launch talk to each other, through L2.
+// Wraps the instructions by which the blocks of one launch communicate, through L2.
 #pragma once
 
 #include "base/ptx.cuh"

@@ -1,4 +1,4 @@
-// The instructions of sm_90a: barriers in shared memory, the tile copy engine (TMA) and wgmma.
+// Wraps the instructions of sm_90a: mbarriers, the tile copy engine (TMA) and wgmma.
 #pragma once
 
 #include "base/ptx.cuh"

@@ -1,4 +1,4 @@
-// The warp-wide tensor-core product of sm_80 and later.
+// Wraps mma.sync, the warp-wide tensor-core product of sm_80 and later.
 #pragma once
 
 #include "base/ptx.cuh"

@@ -1,5 +1,5 @@
-// Threads that share a row, and the reductions that they take over it. Partial results merge in a
-// fixed order, so a thread gets the same bits on every run.
+// Reduces a row across a team: the threads that share it. Partial results merge in a fixed order,
+// so a thread gets the same bits on every run.
 #pragma once
 
 #include "base/integer.cuh"

@@ -1,4 +1,4 @@
-// Tiles in shared memory, as TMA writes them and wgmma reads them.
+// Holds tiles in shared memory, as TMA writes them and wgmma reads them.
 #pragma once
 
 #include "base/ptx_hopper.cuh"
@@ -64,7 +64,7 @@ struct Pipeline {
 };
 
 // A matrix's tensor map has three axes: column, row, and where the matrix starts in its buffer, in
-// packets. That serves any batch of strided matrices, and both edges read as zeros.
+// packets. That handles any batch of strided matrices, and both edges read as zeros.
 template <class Index>
 DEVICE int in_packets(Index start) {
   return static_cast<int>(start / 8);

@@ -1,5 +1,5 @@
-// 8-bit weights as the 16-bit operands of tensor cores. A conversion instruction would be slower
-// than memory, so the bits go into a float's mantissa, and what that adds is subtracted.
+// Converts 8-bit weights to the 16-bit operands of tensor cores. A conversion instruction would be
+// slower than memory, so the bits go into a float's mantissa, and what that adds is subtracted.
 #pragma once
 
 #include "base/ptx_mma.cuh"

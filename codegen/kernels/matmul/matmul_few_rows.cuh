@@ -1,12 +1,12 @@
-// Matmul of a few rows by a weight: the stage that decoding is made of.
+// Multiplies a few rows by a weight (a GEMV, for one row): the stage that decoding is made of.
 //
-// Each weight is used once, so the time goes to waiting and not to arithmetic. A block owns kGroups
-// groups of 8 columns, and its warps split the depth. It asks for its weights first, while the
-// work ahead of it still runs. Then it computes the rows itself (`process`, often a whole layer
-// norm), which costs less than another launch would.
+// Each weight is used once, so the kernel is bound by latency and not by arithmetic. A block owns
+// kGroups groups of 8 columns, and its warps split K, the inner dimension. It asks for its weights
+// first, while the work ahead of it still runs. Then it computes the rows itself (`process`, often
+// a whole layer norm), which costs less than another launch would.
 //
 // A block takes kMaxRows rows: 1, 8 or 16. With 16, further blocks take any further rows. That
-// serves a short input to a small model, whose time goes to waiting too.
+// suits a short input to a small model, which is latency-bound too.
 #pragma once
 
 #include "base/epilogue.cuh"

@@ -1,4 +1,4 @@
-// Matmul on the tensor cores of sm_80 and later.
+// Multiplies matrices on the tensor cores of sm_80 and later, with mma.sync.
 //
 // A block's four warps each take a quarter of its tile. cp.async keeps a ring of stages filled, so
 // that the slabs of the next kStages - 1 steps are on their way while one is multiplied.

@@ -1,8 +1,8 @@
-// Matmul on ordinary threads, for any type and shape. Start here to learn how tiling works.
+// Multiplies matrices of any type and shape without tensor cores. Start here to learn tiling.
 //
 // A block computes a 64 x 64 tile of the result, and each of its 256 threads a 4 x 4 patch. They
-// walk the depth 16 at a time: all copy a slab of each operand to shared memory, then all multiply
-// from there. So an element comes from global memory once a block, and not once a product.
+// walk K, the inner dimension, 16 at a time: all copy a slab of each operand to shared memory, then
+// all multiply from there. So an element comes from global memory once a block, not once a product.
 #pragma once
 
 #include "base/epilogue.cuh"
@@ -80,7 +80,7 @@ DEVICE void matmul_plain(const Kernel& kernel, Task task = own_task()) {
         shared.right, first_column, kernel.columns(), first_k, kernel.depth(),
         [&](Index column, Index k) { return kernel.right(matrix, column, k); });
     sync_threads<256>();
-    // Summing each slab by itself keeps the rounding of a deep product small.
+    // Summing each slab by itself keeps the rounding of a long K small.
     T of_slab[kPlainPatch][kPlainPatch] = {};
 #pragma unroll
     for (int k = 0; k < kPlainDepth; ++k) {

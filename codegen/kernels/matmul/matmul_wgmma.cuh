@@ -1,4 +1,4 @@
-// Matmul on Hopper's tensor cores.
+// Multiplies matrices on Hopper's tensor cores, with wgmma and TMA.
 //
 // One block stays on each multiprocessor and walks the tiles. Two of its threads feed a ring of
 // stages by TMA, and two warpgroups multiply. With kPingPong they take turns on different tiles, so

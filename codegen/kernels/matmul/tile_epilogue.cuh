@@ -1,10 +1,10 @@
 // Hands a thread's share of a tile of tensor-core sums to the epilogue.
 //
 // mma and wgmma leave a thread with two rows of each band, 8 apart, and with pairs of columns that
-// are 8 apart. The templates deal the right operand's columns out on their way to shared memory, so
-// that those pairs make runs of kWidth adjacent columns: wide loads and stores. Rows of odd length
-// have no aligned runs. There a warp turns its sums, so that it stores 32 adjacent ones at once,
-// unless its threads have summarised the rows that they hold.
+// are 8 apart. The templates permute ("deal") the right operand's columns on their way to shared
+// memory, so that those pairs make runs of kWidth adjacent columns: wide loads and stores. Rows of
+// odd length have no aligned runs. There a warp transposes its sums, so that it stores 32 adjacent
+// ones at once, unless its threads have summarised the rows that they hold.
 #pragma once
 
 #include "base/epilogue.cuh"
@@ -43,7 +43,7 @@ struct TileEpilogue {
   static constexpr bool kTurns = kWidth == 1 && Columns % 32 == 0 && !kSummarises<Kernel>;
 
   // Runs go down the thread's rows, which then share their weights. Four runs of f32 go together
-  // along a row first: memory serves 256 adjacent bytes better than 64.
+  // along a row first: memory delivers 256 adjacent bytes better than 64.
   static constexpr int kTogether = kWidth == 4 && Columns % 64 == 0 ? 4 : 1;
 
   // Which of the operand's columns must be at this place among the tile's. The first pairs of a

@@ -1,17 +1,17 @@
-// How a value gets from one stage of the persistent kernel to the next, with no barrier.
+// Passes values from one stage of the persistent kernel to the next, with no grid barrier.
 //
-// It travels in 64-bit words: 32 bits of it, and a tag that names the step. The reader polls until
-// each word that it needs has this step's tag, so the wait and the read are one trip to L2. Each
-// value has words of its own, which are written once a step.
+// A value travels in 64-bit words: 32 bits of data, and a tag that names the step. The reader polls
+// until each word that it needs has this step's tag, so the wait and the read are one trip to L2.
+// Each value has words of its own, which are written once a step.
 #pragma once
 
 #include "base/host.cuh"
 #include "base/ptx_grid.cuh"
 #include "base/vector.cuh"
 
-// Ends a wait for a word that will never come. It lies at the start of shared memory.
+// Times out a poll for a word that will never come. It lies at the start of shared memory.
 struct Watchdog {
-  u64* given_up;  // by any block
+  u64* given_up;  // set by any block that times out
   int* stuck;     // tells the host
   u32 patience;
 
@@ -82,7 +82,7 @@ struct Exchanged {
   DEVICE u64 word(u32 payload) const { return u64{tag} << 32 | payload; }
 };
 
-// A vector's words as they were at one moment, perhaps before they were written.
+// A snapshot of a vector's tagged words, which may predate this step's write.
 template <class T, int PerWord, int Width>
 struct Peeked {
   static constexpr int kWords = Width / PerWord;
@@ -116,7 +116,7 @@ struct Peeked {
   DEVICE Vector<T, Width> received() const { return has_arrived() ? values() : load<Width>(from); }
 };
 
-// Starts a read of what has most likely arrived, such as a residual. Its `received()` ends it.
+// Starts loading a value that has most likely arrived, such as a residual. `received()` ends it.
 template <int Width, class T, int PerWord>
 DEVICE Peeked<T, PerWord, Width> request(Exchanged<T, PerWord> from) {
   Peeked<T, PerWord, Width> peeked{from};
@@ -124,7 +124,7 @@ DEVICE Peeked<T, PerWord, Width> request(Exchanged<T, PerWord> from) {
   return peeked;
 }
 
-// One look at any number of words.
+// One polling pass over any number of words. It is complete if all had this step's tag.
 struct Poll {
   bool is_complete = true;
 
@@ -148,7 +148,7 @@ struct Poll {
     }
   }
 
-  // Ordinary memory is ready.
+  // Ordinary memory has no tags, and needs no polling.
   DEVICE void read(Packet& to, const void* from, bool wanted) {
     if (wanted) to = load_once(from);
   }
@@ -172,7 +172,7 @@ DEVICE Vector<T, Width> load(Exchanged<T, PerWord> from) {
   return values;
 }
 
-// This thread's part of a row, laid out as Team::for_columns visits it.
+// Polls for this thread's part of a row, laid out as Team::for_columns visits it.
 template <int Columns, class Team, class T, int Width, int Steps, class Address>
 DEVICE void receive_row(const Team& team, Vector<T, Width> (&row)[Steps], Address address_of) {
   constexpr int kTogether = ceil_div(Steps, ceil_div(Steps, 12));  // as registers allow

@@ -1,21 +1,21 @@
-// A barrier among the blocks of the persistent kernel, after which each sees what all wrote to
-// ordinary memory before it.
+// Implements the persistent kernel's grid barrier, after which each block sees what all blocks
+// wrote to ordinary memory before it.
 //
-// Its fences take microseconds while weights stream. So a spare warp does the work, and the workers
-// can run other stages between their arriving and their waiting.
+// Its fences take microseconds while weights stream. So a dedicated barrier warp runs them, and the
+// worker warps can run other stages between arrive() and wait().
 #pragma once
 
 #include "persistent/exchange.cuh"
 
 template <int Workers>
 struct GridBarrier {
-  static constexpr int kArrived = 2;  // named barriers, between the workers and the spare warp
+  static constexpr int kArrived = 2;  // named barriers, between the workers and the barrier warp
   static constexpr int kPassed = 3;
 
   DEVICE static void arrive() { named_barrier_arrive(kArrived, Workers + 32); }
   DEVICE static void wait() { named_barrier_wait(kPassed, Workers + 32); }
 
-  // The spare warp's part. `arrivals` has a word for each block.
+  // The barrier warp's part. `arrivals` has a word for each block.
   DEVICE static void keep(Exchanged<int> arrivals) {
     named_barrier_wait(kArrived, Workers + 32);
     fence_grid();

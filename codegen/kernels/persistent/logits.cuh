@@ -1,15 +1,15 @@
-// How a stage of the persistent kernel stores logits. Each thread remembers the likeliest token
-// that it stores for each row, and the mass of them all, so greedy sampling never reads them back.
+// Stores logits from a stage of the persistent kernel. Each thread tracks, for each row, its
+// likeliest token and its sum of exp(logit), so greedy sampling never reads the logits back.
 #pragma once
 
 #include "sample/ranked.cuh"
 
-// Stands in for a pointer.
+// Stands in for the pointer to the logits.
 struct Logits {
   float* start;
   Ranked* likeliest;  // this thread's, of the first row
-  float* mass;        // likewise
-  u32 threads;        // between one row's and the next's
+  float* mass;        // this thread's sum of exp(logit), of the first row
+  u32 threads;        // the stride between rows in those two
   u32 vocabulary;
   u32 offset = 0;
 

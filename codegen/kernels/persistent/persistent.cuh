@@ -1,11 +1,11 @@
-// Whole decode steps in one launch, with one block on each multiprocessor.
+// Runs whole decode steps in one persistent kernel, with one block on each multiprocessor (SM).
 //
 // What would be a launch is a stage here. Each block walks a table that has a row for each: which
 // body to run, and its arguments. Equal layers share their bodies, so a deeper model only has a
 // longer table. A block goes on as soon as its own part is done, and waits where it reads a value
 // that has not arrived (exchange.cuh). Beside these workers, a producer warp walks the same table
-// ahead of them to fetch what they will read (weight_ring.cuh), and a warp keeps the few barriers
-// that are left (grid_barrier.cuh).
+// ahead of them to fetch their weights (weight_ring.cuh), and a barrier warp runs the few remaining
+// grid barriers (grid_barrier.cuh).
 #pragma once
 
 #include "persistent/grid_barrier.cuh"
@@ -37,7 +37,7 @@ struct StepMemory {
   Ring ring;
 };
 
-// What a stage knows of the block that runs it.
+// What a stage gets of its block when the worker warps run it.
 template <class Step>
 struct Workers {
   using Ring = typename StepMemory<Step>::Ring;
@@ -58,7 +58,7 @@ struct Workers {
     row.advance();
   }
 
-  // Stages share this memory, so each passes a barrier before it writes there.
+  // Stages share this scratch memory, so each must pass a block barrier before it writes there.
   template <class T>
   DEVICE T& scratch() const {
     static_assert(sizeof(T) <= Step::kScratchBytes);
@@ -76,7 +76,7 @@ struct Workers {
   }
 };
 
-// Takes the workers' place when a stage is called only to say what it will read.
+// The producer warp. It calls each stage in place of Workers, only to learn which weights to copy.
 template <class Step>
 struct Producer {
   static constexpr bool kIsScout = true;
@@ -105,8 +105,8 @@ struct Producer {
   }
 };
 
-// It comes before a stage that reads what this step wrote to ordinary memory. One that does not
-// wait comes before the head, and sampling waits for it.
+// A grid barrier, before a stage that reads what this step wrote to ordinary memory. The one before
+// the output head only arrives, and the sampling stage does its wait.
 template <class Block, class Kernel>
 DEVICE void barrier_stage(Block&, const Kernel&) {
   if constexpr (!Block::kIsScout) {
@@ -147,7 +147,7 @@ DEVICE void persistent_steps(const Step& step, const int* ids, const int* slots,
   const int spare_warp = own_warp() - kWorkers / 32;
   if (spare_warp >= 0) {
     lower_registers<56>();
-    // The first warps finish the stages, so these two share a scheduler with others.
+    // The first warps run epilogues, so the producer and barrier warps avoid their schedulers.
     if (spare_warp == 3) Producer<Step>{shared}.run(step, steps);
     if (spare_warp != 2) return;
     for (int i = 0; i < steps * Step::kBarriers; ++i) {
@@ -164,6 +164,6 @@ DEVICE void persistent_steps(const Step& step, const int* ids, const int* slots,
 #pragma unroll 1
     for (StageRow row(shared.table, tag_of(done)); row.exists();) step.run(workers, row);
   }
-  // Every block has read the count, since sampling waits for them all.
+  // Every block has read control[0] by now, since sampling waits for them all.
   if (blockIdx.x == 0 && thread == 0) control[0] = first_step + steps;
 }

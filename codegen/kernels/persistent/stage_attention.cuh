@@ -1,4 +1,4 @@
-// attention_one_query.cuh as a stage of the persistent kernel.
+// Runs attention_one_query.cuh as a stage of the persistent kernel.
 //
 // Nothing orders this step's writes to the cache before its reads. So the newest key and value are
 // exchanged too, in buffers that are laid out as a cache of one position.
@@ -59,7 +59,7 @@ DEVICE void one_query_stage(Workers<Step>& block, const Kernel& kernel, Queries 
     }
     stage.finish(all);
   });
-  // No block ends its task sooner, and polls for the results would only delay their stores.
+  // No task takes less time. An idle block waits, since its polls would delay the others' stores.
   constexpr u32 kLeastCycles = 2000;
   while (cycles() - start < kLeastCycles) continue;
 }

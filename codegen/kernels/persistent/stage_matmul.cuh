@@ -1,4 +1,4 @@
-// matmul_few_rows.cuh as a stage of the persistent kernel: its weights come from the ring.
+// Runs matmul_few_rows.cuh as a stage of the persistent kernel, with weights from the ring buffer.
 #pragma once
 
 #include "matmul/matmul_few_rows.cuh"

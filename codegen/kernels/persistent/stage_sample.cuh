@@ -1,15 +1,15 @@
-// sample.cuh as the last stage of the persistent kernel. A warp looks after each row.
+// Runs sample.cuh as the last stage of the persistent kernel, with one warp for each row.
 //
-// Each block tells all the others its likeliest token, so under greedy sampling each knows the
-// next token at once. Otherwise one block draws it, and tells the rest. Either way no block begins
-// a step until all have ended the last, so its words can be written again. The first block also
-// gathers the others' masses, for the token's log-probability.
+// Each block tells all the others its likeliest token, so under greedy sampling each knows the next
+// token at once. Otherwise one block draws it, and tells the rest. Either way no block begins a
+// step until all have ended the last, so its words can be written again. The first block also
+// gathers the others' sums of exp(logit), for the token's log-probability.
 #pragma once
 
 #include "persistent/persistent.cuh"
 #include "sample/sample.cuh"
 
-// One round of polls reaches so many blocks, which is more than an H100 has.
+// One polling pass covers this many blocks, which is more than an H100 has multiprocessors.
 constexpr int kBlocksInAPoll = 160;
 
 // A ranked token travels as two words.
@@ -90,7 +90,7 @@ DEVICE bool search_together(Few& few, float bound, int share, bool alone, Exchan
   });
 #pragma unroll
   for (const Vector<int, 1>& token : theirs) {
-    // A wait that was given up leaves any number at all.
+    // After a poll has timed out, the word may hold any number.
     if (static_cast<u32>(token[0]) < Few::kVocabulary) few.add(token[0]);
   }
   sync_threads<kWorkers>();
@@ -111,7 +111,7 @@ DEVICE void sample_stage(Workers<Step>& block, const Kernel& kernel, const float
   const u32 thread = own_thread();
   const int lane = thread % 32;
   const int row = thread / 32;
-  // A block with no work can be a step ahead of a slow reader, so two sets of words take turns.
+  // An idle block can be a step ahead of a slow reader, so these words are double-buffered.
   const auto first_block = [&](int of_row) {
     return (2 * of_row + likeliest.tag / 2 % 2) * gridDim.x;
   };
@@ -165,7 +165,7 @@ DEVICE void sample_stage(Workers<Step>& block, const Kernel& kernel, const float
           return search_together<Kernel::kShares>(few, bound, share, penalises,
                                                   found + (task - share) * kWorkers);
         });
-    // A wait that was given up leaves any number at all.
+    // After a poll has timed out, the token may be any number.
     if (draws && thread == 0) {
       const int at = start + min(static_cast<u32>(token), kernel.vocabulary() - 1u);
       store(drawn + 2 * mine, halves_of(ranked(token, logits[at])));

@@ -1,9 +1,9 @@
-// The persistent kernel's table, which has a row for each stage of a step.
+// Reads the persistent kernel's stage table, which has a row for each stage of a decode step.
 #pragma once
 
 #include "persistent/exchange.cuh"
 
-// One word of the table, which becomes whatever the stage's parameter is.
+// One word of the table, which converts to the type of the stage's parameter.
 struct Argument {
   u64 word;
   u32 tag;
@@ -20,7 +20,7 @@ struct Argument {
   }
 };
 
-// Its first word holds the body and the number of arguments that follow.
+// A row of the table. Its first word holds the stage's body and the number of arguments after it.
 struct StageRow {
   static constexpr u64 kEnd = 0xffffffff;  // the first word of the two rows after the last
   const u64* table;

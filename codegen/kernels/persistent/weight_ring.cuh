@@ -1,7 +1,7 @@
 // Streams the persistent kernel's weights through shared memory, ahead of the stages that use them.
 //
-// Weights depend on nothing, so one warp walks the step by itself and copies them in the order in
-// which its block will want them. They come in chunks: a stretch of each of 8 columns.
+// Weights depend on no other stage, so the producer warp runs ahead and copies them by TMA into a
+// ring buffer, in the order of their use. A chunk is a stretch of K from each of 8 columns.
 #pragma once
 
 #include "base/ptx_grid.cuh"
@@ -26,7 +26,7 @@ struct WeightRing {
 
   struct Place {
     int slot = 0;
-    int parity = 0;  // of the laps so far
+    int parity = 0;  // the mbarrier phase, which flips on each lap of the ring
 
     DEVICE Place after(int chunks) const {
       const bool wraps = slot + chunks >= Slots;
@@ -46,8 +46,8 @@ struct WeightRing {
     fence_async();
   }
 
-  // Each warp takes every chunk, in order. While read() runs, the next `count` are there. A lane
-  // looks after each, so that the waits overlap.
+  // Each worker warp consumes every chunk, in order. While read() runs, the next `count` chunks are
+  // in the ring. One lane waits for each, so that the waits overlap.
   template <class Read>
   DEVICE void take(Place& next, int count, Read read) {
     const int lane = threadIdx.x % 32;
@@ -61,22 +61,22 @@ struct WeightRing {
   }
 };
 
-// While memory is busy, polls queue behind the copies and take several times as long. So a block
-// spreads its copies evenly over the time that the stages should take. Once a matmul has asked for
-// more than the ring holds, its stage must have begun, nobody polls, and they go at full speed.
+// The producer warp's side of the ring. Polls queue behind copies and then take several times as
+// long, so it paces the copies evenly over the step's predicted time. Once a matmul has asked for
+// more than the ring holds, its stage must have begun and nobody polls, so copies go at full speed.
 template <class Step, class Ring>
 struct WeightStream {
   static constexpr int kBurst = 4;    // columns that go with no pause between them
   static constexpr int kSlack = 600;  // cycles of lost time that are made up
   Ring& ring;
   typename Ring::Place next;
-  typename Ring::Place oldest;  // that may not have landed
+  typename Ring::Place oldest;  // the oldest copy that may still be in flight
   int on_their_way = 0;
   u32 paced_chunks = 0;  // in this step
   u32 between_bursts = 0;
   u32 due = cycles();
 
-  // The first step of a launch does not know its chunks, and starts with an empty ring anyway.
+  // Sets the pace from this step's chunks. A launch's first step is unpaced: its ring starts empty.
   DEVICE void end_step() {
     between_bursts = Step::kPacedCycles / (8 / kBurst) / max(paced_chunks, 1u);
     paced_chunks = 0;
@@ -113,8 +113,8 @@ struct WeightStream {
     paced_chunks += is_paced;
     limit_to((is_paced ? Step::kInFlight : Step::kInFlightAlone) - 1);
     barrier_wait(ring.emptied[next.slot], next.parity ^ 1);
-    // One warp can barely start copies as fast as memory serves them. Constant arguments take most
-    // of the instructions out of each, so the three cases stay apart.
+    // One warp can barely start copies as fast as memory delivers them. Constant arguments take
+    // most of the instructions out of each, so the three cases stay apart.
     if (is_paced) {
 #pragma unroll
       for (int first = 0; first < 8; first += kBurst) {

@@ -1,5 +1,5 @@
-// What the sampling templates share: a row's settings, tokens in the order of their logits, and
-// the sums behind a log-probability.
+// Gives the sampling templates a row's settings, tokens ordered by their logits, and the sums
+// behind a log-probability.
 #pragma once
 
 #include "base/team.cuh"

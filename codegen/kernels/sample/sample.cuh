@@ -102,8 +102,8 @@ struct Sampler {
     return own;
   }
 
-  // Goes on with a copy of the logits in which the tokens that the text has are less likely, and
-  // gives own_likeliest of that. Other threads read the copy only after a barrier.
+  // Goes on with a copy of the logits in which the tokens that the sequence has are less likely,
+  // and gives own_likeliest of that. Other threads read the copy only after a barrier.
   DEVICE Ranked penalise(const bool* seen, float penalty, float* copy) {
     const Ranked own = own_likeliest([&](int first, float(&batch)[kLongBatch]) {
       bool is_seen[kLongBatch];

@@ -1,4 +1,4 @@
-// Top-k for a small k, in one pass over the logits.
+// Finds the top k tokens for a small k, in one pass over the logits.
 //
 // The threads know the likeliest token of 128 parts of the vocabulary. The k-th of those is no
 // likelier than the k-th of all, so the few tokens that reach it include the top k. Each gets a
