@@ -1,4 +1,4 @@
-// Every command's flags.
+// Defines every command's flags, and parses them.
 #include "cli/command_line.h"
 
 #include <fmt/ranges.h>

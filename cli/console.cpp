@@ -1,4 +1,4 @@
-// Keeping track of unfinished lines.
+// Writes to stdout and stderr, and keeps track of unfinished lines.
 #include "cli/console.h"
 
 #include <unistd.h>

@@ -1,4 +1,4 @@
-// Results go to stdout. Notes and progress go to stderr, and never share a line with them.
+// Prints results to stdout, and notes and progress to stderr, never on the same line.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// What lies behind an exported project's C functions.
+// Declares the model behind an exported project's C functions.
 #pragma once
 
 #include <functional>

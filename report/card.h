@@ -1,4 +1,4 @@
-// What a card can hold and how fast it can go, by NVIDIA's figures for its architecture.
+// Gives a card's occupancy and roofline, by NVIDIA's figures for its architecture.
 #pragma once
 
 #include <string>

@@ -1,5 +1,5 @@
-// Groups go down the page in launch order, and the nodes of each go across it. An arrow within a
-// group is a value in registers or shared memory, and one between groups is a buffer.
+// Draws the graph in SVG, with groups down the page in launch order and their nodes across it. An
+// arrow within a group is a value in registers or shared memory; one between groups is a buffer.
 #include <fmt/ranges.h>
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// The roofline and the memory plan, on axes of one size.
+// Draws the roofline and the memory plan, on axes of one size.
 #include <algorithm>
 #include <cmath>
 #include <map>

@@ -1,5 +1,5 @@
-// The page's pictures, in SVG. A group is known by its place in the grouping, counted from 1, and
-// whatever stands for it links to "#kernel-N".
+// Draws the page's pictures in SVG. A group is known by its place in the grouping, counted from 1,
+// and whatever stands for it links to "#kernel-N".
 #pragma once
 
 #include "report/markup.h"

@@ -1,4 +1,4 @@
-// `explain`: the launches that one call makes, what each computes and costs, and why it exists.
+// Prints `explain`: the launches of one call, what each computes and costs, and why it exists.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-// The report as one page. It has no script, and its policy forbids loading anything.
+// Prints the report as one HTML page. It has no script, and its policy forbids loading anything.
 #include <fmt/ranges.h>
 
 #include <algorithm>

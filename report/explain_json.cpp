@@ -1,4 +1,4 @@
-// The report for programs. All that was measured is under a key of that name.
+// Prints the report as JSON. All that was measured is under a key of that name.
 #include <cmath>
 
 #include "report/explain.h"

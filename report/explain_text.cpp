@@ -1,4 +1,4 @@
-// The report for a terminal: two tables, then a paragraph for each kernel.
+// Prints the report for a terminal: two tables, then a paragraph for each kernel.
 #include <fmt/ranges.h>
 
 #include "report/explain.h"

@@ -1,4 +1,4 @@
-// Escaping, and as much of a lexer as colours need.
+// Escapes text for HTML, and highlights CUDA with a minimal lexer.
 #include "report/markup.h"
 
 #include <algorithm>

@@ -1,5 +1,5 @@
-// HTML and SVG as a type of its own. A string becomes markup only by being escaped, so a name from
-// a graph cannot be taken for a tag.
+// Holds HTML and SVG in a type of their own. A string becomes markup only by being escaped, so a
+// name from a graph cannot be taken for a tag.
 #pragma once
 
 #include <fmt/format.h>

@@ -1,4 +1,4 @@
-// What `explain` knows of one call. explain.h lays it out.
+// Holds what `explain` knows of one call. explain.h lays it out.
 #pragma once
 
 #include <memory>

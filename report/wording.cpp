@@ -1,4 +1,4 @@
-// A star marks each figure that is predicted.
+// Words the report's tables and sentences. A star marks each figure that is predicted.
 #include "report/wording.h"
 
 #include <fmt/format.h>

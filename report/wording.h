@@ -1,4 +1,4 @@
-// The tables and sentences that the text and the page share.
+// Gives the tables and sentences that the text report and the HTML page share.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-// A text file that the build copies into the binary (see tinyfuse_embed in cmake/helpers.cmake).
+// Declares a text file that the build embeds (see tinyfuse_embed in cmake/helpers.cmake).
 #pragma once
 
 #include <span>

@@ -1,4 +1,4 @@
-// Raising errors. An Error is the user's to mend; an InternalError is a fault in tinyfuse.
+// Raises errors. An Error is the user's to mend; an InternalError is a fault in tinyfuse.
 #pragma once
 
 #include <stdexcept>

@@ -1,4 +1,4 @@
-// fmt::format and fmt::print, from the header that is quickest to compile in each version of fmt.
+// Includes fmt::format and fmt::print, from the header that compiles fastest in each fmt version.
 #pragma once
 
 #include <fmt/core.h>

@@ -1,4 +1,4 @@
-// Content hashes through xxHash.
+// Hashes content with xxHash.
 #include "support/hash.h"
 
 #include <xxhash.h>

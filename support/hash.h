@@ -1,4 +1,4 @@
-// Content hashes, for cache keys and for noticing damage.
+// Hashes content, for cache keys and for noticing damage.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// JSON as a plain tree that keeps the order of keys, with the checks that its readers share.
+// Holds JSON as a plain tree that keeps the order of keys, with the checks that its readers share.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Identifiers keep only ASCII letters and digits, with single underscores between them.
+// Makes identifiers and safe comments. An identifier has only ASCII letters, digits and single "_".
 #include "support/names.h"
 
 #include <algorithm>

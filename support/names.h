@@ -1,4 +1,4 @@
-// Making identifiers and comments of users' text, so that it stays text in generated code.
+// Makes identifiers and comments of users' text, so that it stays text in generated code.
 #pragma once
 
 #include <set>

@@ -1,4 +1,4 @@
-// Threads that take jobs from a shared counter.
+// Runs jobs on threads that take them from a shared counter.
 #include "support/parallel.h"
 
 #include <algorithm>

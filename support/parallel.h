@@ -1,4 +1,4 @@
-// Spreading independent jobs over the machine's cores.
+// Spreads independent jobs over the machine's cores.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-// Listing, counting, and finding the name that was meant.
+// Words lists and counts, and finds the name that a misspelling meant.
 #include "support/phrases.h"
 
 #include <fmt/ranges.h>

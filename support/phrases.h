@@ -1,4 +1,4 @@
-// The parts that messages are made of.
+// Builds the phrases that messages are made of.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Padding cells to their column's width, counted in characters rather than bytes.
+// Pads cells to their column's width, counted in characters rather than bytes.
 #include "support/table.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Finding where characters begin in UTF-8, without decoding them.
+// Finds where characters begin in UTF-8, without decoding them.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// A cap on a job whose cost no single number in its input bounds. Work is counted, not timed, so an
+// Caps a job whose cost no single number in its input bounds. Work is counted, not timed, so an
 // input passes or fails alike on every machine. A step is roughly one small allocation.
 #pragma once
 

@@ -1,4 +1,4 @@
-// It compares bytes. A stop starts with a whole character, so no match starts inside one.
+// Finds stop strings by their bytes. A stop starts with a whole character, so no match splits one.
 #include "text/stop_finder.h"
 
 #include <algorithm>

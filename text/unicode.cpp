@@ -1,4 +1,4 @@
-// UTF-8 is read here, since a stream must tell a cut-off character from an invalid one.
+// Decodes UTF-8 and normalises to NFC. A stream must tell a cut-off character from an invalid one.
 #include "text/unicode.h"
 
 #include <utf8proc.h>

@@ -1,4 +1,4 @@
-// The little of Unicode that a tokenizer needs: UTF-8, NFC and two character classes.
+// Provides the little of Unicode that a tokenizer needs: UTF-8, NFC and two character classes.
 #pragma once
 
 #include <cstddef>

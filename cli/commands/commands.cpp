@@ -1,4 +1,4 @@
-// Each command calls the engine and prints what it gives.
+// Implements the commands: each calls the engine and prints the result.
 #include "cli/commands/commands.h"
 
 #include <fmt/ranges.h>

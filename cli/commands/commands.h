@@ -1,4 +1,4 @@
-// The commands, once their arguments are parsed. Results go to stdout, and notes to stderr.
+// Declares the commands, which take parsed arguments. Results go to stdout, and notes to stderr.
 #pragma once
 
 #include <optional>

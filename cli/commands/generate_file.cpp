@@ -1,5 +1,5 @@
-// The prompts are never held. They are read once to learn what capacity the model needs, once to
-// check any earlier results against them, and once to feed the model.
+// Implements `generate --prompts`. The file is streamed three times and never held: to find the
+// capacity that the model needs, to check any earlier results, and to feed the model.
 #include "cli/commands/generate_file.h"
 
 #include <fmt/format.h>
@@ -270,7 +270,7 @@ class FileRun {
   FileSummary summary_;
   std::atomic<int64_t> truncated_ = 0;
   int64_t longest_line_ = 0;  // if it needs more than the usual context
-  int64_t filled_ = 0;        // texts that stopped at the end of the context
+  int64_t filled_ = 0;        // sequences that stopped at the end of the context
 };
 
 }  // namespace

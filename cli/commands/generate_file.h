@@ -1,4 +1,4 @@
-// Continuing every prompt of a file, with a model that is loaded for just that.
+// Continues every prompt of a file, with a model that is loaded for just that.
 #pragma once
 
 #include <functional>

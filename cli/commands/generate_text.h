@@ -1,4 +1,4 @@
-// Continuing one text, with a model that is loaded for just that.
+// Continues one prompt, with a model that is loaded for just that.
 #pragma once
 
 #include <string>

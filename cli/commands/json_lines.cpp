@@ -1,4 +1,4 @@
-// Telling the two kinds of file apart, and parsing a line.
+// Tells JSON Lines from plain text, and parses a line.
 #include "cli/commands/json_lines.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// What the files of `score` and of `generate --prompts` share: each is plain text, or JSON Lines.
+// Reads the lines of the files that `score` and `generate --prompts` take: text or JSON Lines.
 #pragma once
 
 #include <optional>

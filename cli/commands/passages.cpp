@@ -1,4 +1,4 @@
-// Checking each line of a file to score.
+// Reads and checks each line of a file to score.
 #include "cli/commands/passages.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// A bad line becomes a prompt with a fault, so that the lines after it keep their indices.
+// Parses a file of prompts. A bad line becomes a failed prompt, so later lines keep their indices.
 #include "cli/commands/prompts_file.h"
 
 #include <fmt/ranges.h>

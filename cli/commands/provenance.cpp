@@ -1,5 +1,5 @@
-// Each hash is of a text with one line for each part. Files of results hold them, so a change here
-// keeps those files from being resumed.
+// Hashes a run's model and settings, each as a text with one line for each part. Results files hold
+// the hashes, so a change here keeps those files from being resumed.
 #include "cli/commands/provenance.h"
 
 #include <fmt/ranges.h>

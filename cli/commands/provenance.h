@@ -1,4 +1,4 @@
-// Hashes of what decides a completion, by which --resume keeps to one model and its settings.
+// Hashes what decides a completion, so that --resume keeps to one model and its settings.
 #pragma once
 
 #include "cli/commands/prompts_file.h"

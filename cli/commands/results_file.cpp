@@ -1,4 +1,4 @@
-// The results are their own record of progress: a line is there whole, or its prompt is done again.
+// Writes and resumes a results file. A prompt whose line is missing or torn is run again.
 #include "cli/commands/results_file.h"
 
 #include <unistd.h>

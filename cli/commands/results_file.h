@@ -1,4 +1,4 @@
-// The JSON of a completion, and the file of them that `generate --prompts` writes and resumes.
+// Prints a completion as JSON, and keeps the file that `generate --prompts` writes and resumes.
 #pragma once
 
 #include <map>
@@ -12,8 +12,7 @@ std::string to_json(const Completion& completion);
 // The hashes are those of cli/commands/provenance.h.
 std::string to_json_line(const FinishedJob& job, uint64_t model_hash, uint32_t settings_hash);
 
-// A set of prompts, each with a hash. Indices are held as ranges, of which there is one for each
-// gap.
+// A set of prompts, each with a hash. Indices are held as ranges, so memory grows only with gaps.
 class PromptSet {
  public:
   bool contains(int64_t index) const;

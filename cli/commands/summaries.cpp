@@ -1,4 +1,4 @@
-// Totals and tables.
+// Formats the commands' totals and tables.
 #include "cli/commands/summaries.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// What tuning and scoring found, for people to read.
+// Summarises compiling, tuning and scoring, for people to read.
 #pragma once
 
 #include <string>

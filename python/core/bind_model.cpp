@@ -1,4 +1,4 @@
-// Between Python's values and a LoadedModel. Whatever takes time runs without the GIL.
+// Binds LoadedModel to Python. Whatever takes time runs without the GIL.
 #include <fmt/ranges.h>
 
 #include "cli/command_line.h"

@@ -1,4 +1,4 @@
-// The parts of tinyfuse._core, which is private: tinyfuse/_core.pyi describes it.
+// Declares the parts of tinyfuse._core, which is private: tinyfuse/_core.pyi describes it.
 #pragma once
 
 #include <nanobind/nanobind.h>

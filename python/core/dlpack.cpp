@@ -1,4 +1,4 @@
-// Tensors of other libraries in a GPU's memory, by DLPack.
+// Exchanges tensors in a GPU's memory with other libraries, by DLPack.
 #include <nanobind/ndarray.h>
 
 #include "python/core/bindings.h"

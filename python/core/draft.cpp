@@ -1,4 +1,4 @@
-// Sizes and a Draft, for the importers.
+// Binds Size and Draft to Python, for the importers.
 #include <algorithm>
 
 #include "engine/load/draft.h"

@@ -1,4 +1,4 @@
-// The module itself: its exception, the command line, and what needs no model.
+// Defines the Python module: its exception, the command line, and what needs no model.
 #include <system_error>
 
 #include "cli/command_line.h"

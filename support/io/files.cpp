@@ -1,5 +1,5 @@
-// Files through POSIX calls, whose errno gives each message its cause. A write goes to a hidden
-// neighbour first. If its process is killed, the next write to that folder removes what it left.
+// Reads and writes files by POSIX calls, whose errno gives each message its cause. A write goes to
+// a hidden neighbour first. If its process is killed, the next write to that folder removes it.
 #include "support/io/files.h"
 
 #include <fcntl.h>

@@ -1,4 +1,4 @@
-// Reading files, and writing them so that a failure leaves nothing half-written.
+// Reads files, and writes them so that a failure leaves nothing half-written.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-// Reading a binary file that another process may overwrite, truncate or replace meanwhile.
+// Reads a binary file that another process may overwrite, truncate or replace meanwhile.
 #pragma once
 
 #include <cstdint>

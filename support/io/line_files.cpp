@@ -1,4 +1,4 @@
-// Through the C library's buffered files.
+// Reads and appends lines through the C library's buffered files.
 #include "support/io/line_files.h"
 
 #include <sys/file.h>

@@ -1,4 +1,4 @@
-// Files that are read or written a line at a time, in memory that does not grow with them.
+// Reads or writes files a line at a time, in memory that does not grow with them.
 #pragma once
 
 #include <cstdint>

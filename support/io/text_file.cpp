@@ -1,4 +1,4 @@
-// Tells the usual ways in which a text file arrives unreadable.
+// Reads a text file, and diagnoses the usual ways in which one arrives unreadable.
 #include "support/io/text_file.h"
 
 #include <algorithm>

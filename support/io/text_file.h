@@ -1,4 +1,4 @@
-// Reading a text file whole, and what every reader of one checks before it parses it.
+// Reads a text file whole, and makes the checks that every parser needs first.
 #pragma once
 
 #include <cstdio>

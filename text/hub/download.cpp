@@ -1,4 +1,4 @@
-// The hub's protocol: redirects, the headers that describe a file, and resuming by range.
+// Speaks the hub's protocol: redirects, the headers that describe a file, and resuming by range.
 #include "text/hub/download.h"
 
 #include <unistd.h>

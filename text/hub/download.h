@@ -1,4 +1,4 @@
-// Talking to the hub: asking what a file is, and downloading it.
+// Asks the hub about a file, and downloads it.
 #pragma once
 
 #include <cstdint>

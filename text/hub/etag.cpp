@@ -1,4 +1,4 @@
-// The hashes come from OpenSSL.
+// Checks a file against its etag, with OpenSSL's hashes.
 #include "text/hub/etag.h"
 
 #include <fmt/ranges.h>

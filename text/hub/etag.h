@@ -1,4 +1,4 @@
-// Checking a file against the hash by which the hub names it.
+// Checks a file against the hash by which the hub names it.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-// HTTP on libcurl.
+// Makes HTTP requests with libcurl.
 #include "text/hub/http.h"
 
 #include <curl/curl.h>

@@ -1,4 +1,4 @@
-// Single HTTP requests. Redirects are left to the caller, who decides where a token may go.
+// Makes single HTTP requests. The caller follows redirects, and decides where a token may go.
 #pragma once
 
 #include <chrono>

@@ -1,4 +1,4 @@
-// The hub cache. Inside a repository's folder, models--OWNER--NAME:
+// Keeps the hub cache. Inside a repository's folder, models--OWNER--NAME:
 //   refs/BRANCH            holds the commit at which the branch was last seen
 //   blobs/ETAG             a file's content, which is blobs/ETAG.incomplete while it downloads
 //   snapshots/COMMIT/FILE  a link to the blob, made only once that matches its hash

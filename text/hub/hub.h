@@ -1,4 +1,4 @@
-// Fetching a model's files from the Hugging Face hub, through the cache that Python's tools use.
+// Fetches a model's files from the Hugging Face hub, through the cache that Python's tools use.
 #pragma once
 
 #include <map>

@@ -1,4 +1,4 @@
-// The environment variables of Python's hub client, with the older names that it still takes.
+// Reads the environment variables of Python's hub client, with the older names that it still takes.
 #include <unistd.h>
 
 #include <cctype>

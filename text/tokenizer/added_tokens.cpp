@@ -1,4 +1,4 @@
-// A search in sorted order, since some models add tens of thousands of tokens that start alike.
+// Matches added tokens by a sorted search, as a model may add tens of thousands that start alike.
 #include "text/tokenizer/added_tokens.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Tokens that are matched whole, before the text is cut into words.
+// Finds added tokens, which are matched whole before the text is cut into words.
 #pragma once
 
 #include <bitset>

@@ -1,4 +1,4 @@
-// The byte alphabet, and merging in O(n log n) with a linked list and a heap.
+// Implements the byte alphabet, and BPE merging in O(n log n) with a linked list and a heap.
 #include "text/tokenizer/bpe.h"
 
 #include <functional>

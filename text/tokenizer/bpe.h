@@ -1,4 +1,4 @@
-// Byte-pair encoding: a word starts as one token a byte, and neighbours merge, best rank first.
+// Encodes a word by byte pairs: it starts as a token a byte, and neighbours merge, best rank first.
 #pragma once
 
 #include <array>
@@ -40,7 +40,7 @@ struct Bpe {
 };
 
 // The words of the latest text with their tokens, so that a text which starts alike merges only its
-// new words. It serves one Bpe and one thread.
+// new words. It is for one Bpe and one thread.
 class RecentWords {
  public:
   void start_text() { next_ = 0; }

@@ -1,4 +1,4 @@
-// Patterns on PCRE2, made to agree with Oniguruma, for which tokenizer files are written.
+// Runs patterns on PCRE2, made to agree with Oniguruma, for which tokenizer files are written.
 #include "text/tokenizer/pattern.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8

@@ -1,4 +1,4 @@
-// The regular expressions with which a tokenizer cuts text into words.
+// Cuts text into words by a tokenizer's regular expressions.
 #pragma once
 
 #include <functional>

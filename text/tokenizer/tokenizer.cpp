@@ -1,4 +1,4 @@
-// The way from text to tokens: added tokens, normalisation, cutting into words, then BPE.
+// Encodes text in four steps: added tokens, normalisation, cutting into words, then BPE.
 #include "text/tokenizer/tokenizer.h"
 
 #include <utility>

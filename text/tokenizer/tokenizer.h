@@ -1,4 +1,4 @@
-// Turning text into token ids and back, with the byte-level BPE tokenizers of Hugging Face.
+// Turns text into token ids and back, with the byte-level BPE tokenizers of Hugging Face.
 #pragma once
 
 #include <array>

@@ -1,4 +1,4 @@
-// Opening a tokenizer's files within limits, and reading tokens, ids and merges.
+// Opens a tokenizer's files within limits, and reads tokens, ids and merges.
 #include "text/tokenizer/tokenizer_files.h"
 
 #include "support/error.h"

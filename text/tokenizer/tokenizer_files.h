@@ -1,4 +1,4 @@
-// What the readers of both forms of a tokenizer share.
+// Declares what the readers of tokenizer.json and of vocab.json with merges.txt share.
 #pragma once
 
 #include <functional>

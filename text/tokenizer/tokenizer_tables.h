@@ -1,4 +1,4 @@
-// What a tokenizer's files say. Text passes through the fields in the order in which they stand.
+// Holds what a tokenizer's files say. Text passes through the fields in their order here.
 #pragma once
 
 #include <cstdint>
