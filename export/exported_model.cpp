@@ -15,8 +15,8 @@ namespace {
 
 thread_local std::string error_message;
 
-std::shared_ptr<LoadedPlan> load(const ExportedPlan& text, std::string_view cubin, const char* weights,
-                                 int device) {
+std::shared_ptr<LoadedPlan> load(const ExportedPlan& text, std::string_view cubin,
+                                 const char* weights, int device) {
   if (weights == nullptr) fail("the path of the weights is null");
   const auto file = std::make_shared<const InputFile>(weights);
   Fingerprint fingerprint;

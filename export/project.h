@@ -15,6 +15,8 @@ void check_library_name(const std::string& name);
 // `outputs` are the graph's, in its order.
 std::map<std::string, std::string> print_project(const Plan& plan,
                                                  const std::vector<Declared>& outputs,
-const std::string& name, const WeightOffsets& offsets, std::string_view weights);
+                                                 const std::string& name,
+                                                 const WeightOffsets& offsets,
+                                                 std::string_view weights);
 
 }  // namespace tinyfuse

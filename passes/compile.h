@@ -27,7 +27,7 @@ struct CompileOptions {
   bool quantized = false;
   TileSettings tiles;
   int64_t multiprocessors = kTypicalMultiprocessors;  // of the card that tiles are chosen for
-  bool scores = true;  // whether a language model gets a score program
+  bool scores = true;              // whether a language model gets a score program
   std::optional<CallChoice> only;  // if set, programs that this call does not run may be left out
   PassObserver observe = [](auto&&...) {};
 
@@ -50,7 +50,7 @@ struct Compilation {
   std::vector<std::vector<TileChoice>> choices;  // likewise
   std::set<std::string> kernel_names;
   std::optional<CallChoice> call;  // CompileOptions::only, with every size
-  Outline outline;  // of the source graph
+  Outline outline;                 // of the source graph
 };
 
 // Throws an Error for options that do not fit the graph.

@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
-#include "passes/lm/lm_passes.h"
 #include "passes/fusion/choose_templates.h"
 #include "passes/graph/graph_passes.h"
 #include "passes/graph/operands.h"
 #include "passes/graph/queries.h"
+#include "passes/lm/lm_passes.h"
 #include "passes/lower/schedule.h"
 #include "support/error.h"
 
@@ -84,7 +84,7 @@ class ProgramLister {
       }
       const std::string name = most == 1 ? "decode" : fmt::format("decode to batch {}", most);
       add({name, Role::decode, {most - batch}, sizes(most, 1, model.capacity)},
-                 shared(std::move(one_token)));
+          shared(std::move(one_token)));
     }
   }
 

@@ -28,6 +28,7 @@ std::variant<ScheduledProgram, std::string> schedule_program(
 void add_program(Compilation& compilation, ScheduledProgram scheduled);
 
 // Both of those. A decode step is added as launches and as a persistent kernel, the faster first.
-void schedule_and_add(Compilation& compilation, ProgramSource source, const CompileOptions& options);
+void schedule_and_add(Compilation& compilation, ProgramSource source,
+                      const CompileOptions& options);
 
 }  // namespace tinyfuse

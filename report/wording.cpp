@@ -114,7 +114,8 @@ std::vector<std::string> legend_of(const Report& report) {
 
 std::string choice_of_schedule(const Report& report) {
   const Program& program = report.program();
-  return (report.plan->schedule == program.schedule ? phrase("as [[schedule]] asks; ") : "") + program.reason;
+  return (report.plan->schedule == program.schedule ? phrase("as [[schedule]] asks; ") : "") +
+         program.reason;
 }
 
 std::string shape_of(const Report& report, const Entry& entry) {

@@ -81,7 +81,8 @@ cuda::Address Executor::state(const Buffer& buffer, const Program& program,
     named_.erase({each.storage, each.name});
     total += evaluate(byte_count(each.type), sizes);
   }
-  throw OutOfMemory(device(), total, "the KV cache", phrase("Lower [[max_context]] or [[max_batch]]."));
+  throw OutOfMemory(device(), total, "the KV cache",
+                    phrase("Lower [[max_context]] or [[max_batch]]."));
 }
 
 BoundProgram Executor::bind(const Program& program, const Bindings& sizes,

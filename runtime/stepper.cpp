@@ -129,7 +129,8 @@ int64_t Stepper::enqueue(const StepShape& shape, int64_t most_steps,
     bound.program.launch_steps(stream, static_cast<int32_t>(steps));
     return steps;
   } catch (const NotCoResident& refusal) {
-    if (schedule_ == DecodeMode::persistent) fail("{}. Give [[schedule=launches]].", refusal.what());
+    if (schedule_ == DecodeMode::persistent)
+      fail("{}. Give [[schedule=launches]].", refusal.what());
     note_(fmt::format("decoding with a launch for each stage: {}", refusal.what()));
     schedule_ = DecodeMode::launches;
     return enqueue(shape, 1, like);

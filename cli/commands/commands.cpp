@@ -7,11 +7,11 @@
 #include <system_error>
 
 #include "cli/commands/generate_file.h"
+#include "cli/commands/generate_text.h"
 #include "cli/commands/results_file.h"
+#include "cli/commands/score_text.h"
 #include "cli/commands/summaries.h"
 #include "cli/console.h"
-#include "cli/commands/generate_text.h"
-#include "cli/commands/score_text.h"
 #include "engine/inspect/check.h"
 #include "engine/inspect/doctor.h"
 #include "engine/inspect/explain.h"
@@ -23,8 +23,8 @@
 #include "engine/run/read_call.h"
 #include "runtime/weights/safetensors.h"
 #include "support/error.h"
-#include "support/json.h"
 #include "support/io/text_file.h"
+#include "support/json.h"
 
 namespace tinyfuse::cli {
 namespace {

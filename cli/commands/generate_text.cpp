@@ -1,4 +1,5 @@
-// Continues one prompt. It is checked before any weight is downloaded, and only its kernels compile.
+// Continues one prompt. It is checked before any weight is downloaded, and only its kernels
+// compile.
 #include "cli/commands/generate_text.h"
 
 #include <algorithm>
@@ -28,7 +29,8 @@ Completion generate_text(const Source& source, const Options& options, const std
 
   LoadedModel model(
       source, larger,
-      {.run = false, .prompt_tokens = length, .only_one_token = generating.max_tokens <= 1}, vocabulary);
+      {.run = false, .prompt_tokens = length, .only_one_token = generating.max_tokens <= 1},
+      vocabulary);
   if (!on_piece({})) return {.stop_reason = StopReason::cancelled, .prompt_tokens = length};
   Completion result = model.generate(ids, generating, on_piece);
   if (result.stop_reason == StopReason::context) {

@@ -69,7 +69,8 @@ void read_settings(const Json& object, bool has_temperature, GenerateOptions& op
   read_real(object, "repetition_penalty", options.repetition_penalty);
   if (const Json* stop = value_at(object, "stop")) options.stop = stops_in(*stop);
   if (const Json* side = value_at(object, "truncate")) {
-    if (to_line(*side) != R"("left")") fail("\"truncate\" is {}, but must be \"left\".", describe(*side));
+    if (to_line(*side) != R"("left")")
+      fail("\"truncate\" is {}, but must be \"left\".", describe(*side));
     options.truncate_left = true;
   }
   check_options(options);

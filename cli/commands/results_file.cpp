@@ -28,8 +28,7 @@ std::optional<ResultRecord> record_in(std::string_view line) try {
   const Json object = parse_line(line);
   const int64_t index = object["index"].integer("it");
   const std::optional<uint32_t> prompt_hash = hash_at<uint32_t>(object, "prompt_hash");
-  if (index < 0 || index == INT64_MAX || !prompt_hash)
-    return std::nullopt;
+  if (index < 0 || index == INT64_MAX || !prompt_hash) return std::nullopt;
   return ResultRecord{index, *prompt_hash, hash_at<uint64_t>(object, "model_hash"),
                       hash_at<uint32_t>(object, "settings_hash")};
 } catch (const Error&) {
@@ -47,9 +46,9 @@ bool may_be_torn(const Line& line) {
 std::string to_json(const Completion& completion) {
   const auto [tokens, logprobs] = as_lists(completion.tokens);
   return to_line({Json::Object{{"text", completion.text},
-                                {"tokens", tokens},
-                                {"logprobs", logprobs},
-                                {"stop_reason", name_of(completion.stop_reason)}}});
+                               {"tokens", tokens},
+                               {"logprobs", logprobs},
+                               {"stop_reason", name_of(completion.stop_reason)}}});
 }
 
 std::string to_json_line(const FinishedJob& job, uint64_t model_hash, uint32_t settings_hash) {

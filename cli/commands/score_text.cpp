@@ -63,8 +63,8 @@ Scoring score_passages(const Source& source, const Options& options,
                     Vocabulary{tokenizer, special});
   if (source.plan && rows > 1 && language.max_batch == 1) options.note(one_row_note());
   const Clock::time_point loaded = Clock::now();
-  scoring.scores = with_error_context(
-      source.name, [&] { return model.score(runs, windows, options.progress); });
+  scoring.scores =
+      with_error_context(source.name, [&] { return model.score(runs, windows, options.progress); });
   for (size_t i = 0; i < passages.size(); ++i) {
     try {
       check_logprob(scoring.scores[i].logprob, model.language_model());

@@ -20,8 +20,8 @@ std::map<std::string, cuda::Address> addresses_of(const char* kind, const Tensor
       fail("{} \"{}\" ({}) is missing", kind, name, to_string(wanted.type()));
     const TensorView& view = found->second;
     if (view.dtype != wanted.dtype || view.shape != wanted.shape) {
-      fail("{} \"{}\" is {}, but must be {}", kind, name, to_string(Tensor{view.dtype, view.shape}.type()),
-           to_string(wanted.type()));
+      fail("{} \"{}\" is {}, but must be {}", kind, name,
+           to_string(Tensor{view.dtype, view.shape}.type()), to_string(wanted.type()));
     }
     addresses[name] = reinterpret_cast<cuda::Address>(view.data);
     if (view.data == nullptr && wanted.count() > 0) fail("{} \"{}\" has no memory", kind, name);

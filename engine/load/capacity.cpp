@@ -95,8 +95,8 @@ void require_fit(std::span<const int32_t> prompt, const LanguageModel& limits,
                  const Source& source) {
   const int64_t length = std::ssize(prompt);
   if (length > limits.capacity) {
-    fail("the prompt has {} tokens, but the context holds {}. {} Or give [[truncate=left]].", length,
-         limits.capacity, how_to_fit(source, length).value_or("Shorten the prompt."));
+    fail("the prompt has {} tokens, but the context holds {}. {} Or give [[truncate=left]].",
+         length, limits.capacity, how_to_fit(source, length).value_or("Shorten the prompt."));
   }
   with_error_context("the prompt", [&] { check_vocabulary(prompt, limits); });
 }

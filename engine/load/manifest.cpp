@@ -261,7 +261,8 @@ const CompileOptions& target_for(const Manifest& manifest, const std::string& ar
     if (each.target.capability == make_target(arch).capability) return each;
   }
   fail(
-      "{}: the plan was compiled with another [[arch]], for {}. Leave the option out, or compile the "
+      "{}: the plan was compiled with another [[arch]], for {}. Leave the option out, or compile "
+      "the "
       "checkpoint or graph again with it.",
       manifest.folder.string(), architectures_of(manifest));
 }

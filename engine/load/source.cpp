@@ -8,8 +8,8 @@
 #include "engine/load/open_checkpoint.h"
 #include "support/embedded.h"
 #include "support/error.h"
-#include "support/json.h"
 #include "support/io/text_file.h"
+#include "support/json.h"
 
 namespace tinyfuse {
 
@@ -73,10 +73,12 @@ void check_against_plan(const Manifest& plan, const Options& options, const Grap
   require(!options.dtype || options.dtype == dtype, phrase("[[dtype]]"));
   require(!options.quantized || made.quantized, phrase("[[quantize]]"));
   require(!options.max_batch || options.max_batch == made.max_batch, phrase("[[max_batch]]"));
-  require(!options.max_context || options.max_context == made.max_context, phrase("[[max_context]]"));
+  require(!options.max_context || options.max_context == made.max_context,
+          phrase("[[max_context]]"));
   for (const auto& [name, value] : options.settings) {
     const auto found = plan.graph.settings.find(name);
-    require(found != plan.graph.settings.end() && found->second == value, phrase("[[set={}]]", name));
+    require(found != plan.graph.settings.end() && found->second == value,
+            phrase("[[set={}]]", name));
   }
   require(options.tiles.empty() || options.tiles == made.tiles.by_hand, phrase("[[tile]]"));
   for (const std::string& pass : options.disabled)
@@ -159,7 +161,8 @@ Source resolve_source(const std::string& model, const Options& options) {
         if (location.repo->cached("config.json")) return resolve_source(model, options);
       }
       fail(
-          "{}: there is no config.json to say what model this is. Give a graph file as the model and "
+          "{}: there is no config.json to say what model this is. Give a graph file as the model "
+          "and "
           "the weights as [[weights]].",
           model);
     }

@@ -2,8 +2,8 @@
 #include "engine/load/special_tokens.h"
 
 #include "support/error.h"
-#include "support/json.h"
 #include "support/io/text_file.h"
+#include "support/json.h"
 
 namespace tinyfuse {
 namespace {

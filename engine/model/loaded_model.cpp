@@ -89,13 +89,12 @@ std::unique_ptr<LoadedModel> LoadedModel::with_capacity(int64_t batch, int64_t t
   return std::make_unique<LoadedModel>(source_, larger, asked_, vocabulary_);
 }
 
-std::unique_ptr<LoadedModel> LoadedModel::with_capacity_to_generate(const Prompt& prompt,
-                                                            const GenerateOptions& options) const {
+std::unique_ptr<LoadedModel> LoadedModel::with_capacity_to_generate(
+    const Prompt& prompt, const GenerateOptions& options) const {
   const int64_t capacity = language_model().capacity;
   if (source_.plan || asked_.max_context) return nullptr;
   const auto* ids = std::get_if<std::vector<int32_t>>(&prompt);
-  const int64_t length =
-      std::ssize(ids ? *ids : tokenizer().encode(std::get<std::string>(prompt)));
+  const int64_t length = std::ssize(ids ? *ids : tokenizer().encode(std::get<std::string>(prompt)));
   BatchNeeds needs{.tokens = capacity};
   needs.add(source_, std::max<int64_t>(length, 1), options);
   if (needs.tokens == capacity) return nullptr;

@@ -9,9 +9,9 @@
 namespace tinyfuse {
 
 std::vector<LoadedModel::Outcome> LoadedModel::generate_many(std::vector<Request> requests,
-                                                         std::optional<int64_t> batch,
-                                                         bool is_strict,
-                                                         const std::function<bool()>& goes_on) {
+                                                             std::optional<int64_t> batch,
+                                                             bool is_strict,
+                                                             const std::function<bool()>& goes_on) {
   const LanguageModel& language = language_model();
   std::vector<Outcome> outcomes(requests.size());
   std::vector<Job> jobs(requests.size());
@@ -31,8 +31,7 @@ std::vector<LoadedModel::Outcome> LoadedModel::generate_many(std::vector<Request
     if (!options.stop.empty()) tokenizer();
     auto* ids = std::get_if<std::vector<int32_t>>(&prompt);
     if (ids) check_ids(*ids, language);
-    jobs[i].prompt =
-        ids ? std::move(*ids) : tokenizer().encode(std::get<std::string>(prompt));
+    jobs[i].prompt = ids ? std::move(*ids) : tokenizer().encode(std::get<std::string>(prompt));
     jobs[i].options = std::move(options);
   });
 

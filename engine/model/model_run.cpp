@@ -48,7 +48,7 @@ void LoadedModel::run_on_host(const CheckedCall& call, const std::vector<uintptr
 }
 
 void LoadedModel::run_on_gpu(const CheckedCall& call, const std::vector<uintptr_t>& addresses,
-                           uintptr_t stream) {
+                             uintptr_t stream) {
   check_count(call, addresses);
   if (!callers_) internal_error("the model is not on a GPU");
   auto address = addresses.begin();

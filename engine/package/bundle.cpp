@@ -2,14 +2,13 @@
 // weights.json says where its buffers start.
 #include "engine/package/bundle.h"
 
-
 #include "engine/load/special_tokens.h"
 #include "engine/weights/weights.h"
 #include "ir/plan/plan_json.h"
 #include "support/error.h"
 #include "support/hash.h"
-#include "support/json.h"
 #include "support/io/input_file.h"
+#include "support/json.h"
 #include "support/parallel.h"
 
 namespace tinyfuse {
@@ -84,7 +83,8 @@ Files text_files_of(const Source& source, const std::optional<Location>& tokeniz
                     const Options& options) {
   if (!is_language_model(source.graph())) return {};
   if (!tokenizer)
-    options.note(phrase("found no tokenizer, so the bundle takes only token ids. [[tokenizer]] adds one."));
+    options.note(
+        phrase("found no tokenizer, so the bundle takes only token ids. [[tokenizer]] adds one."));
   Files files;
   if (tokenizer) {
     for (const auto& [name, path] : find_tokenizer_files(*tokenizer)) files[name] = read_file(path);

@@ -44,7 +44,8 @@ void check_replaceable(const Path& folder) {
     const std::string name = entry.path().lexically_relative(folder).string();
     if (owned.contains(name)) continue;
     fail(
-        "{}: the folder holds {}, which is not known to be part of a plan. Give [[output]] a new or empty "
+        "{}: the folder holds {}, which is not known to be part of a plan. Give [[output]] a new "
+        "or empty "
         "folder.",
         folder.string(), name);
   }

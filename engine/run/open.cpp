@@ -88,9 +88,10 @@ std::unique_ptr<Instance> open_on_cpu(const Source& source, const Options& optio
                                       [](const Node& node) { return is_half(node.type.dtype); });
   if (options.dtype && (options.dtype != DType::f32 || has_halves)) {
     options.note(phrase("[[dtype={}]] applies to a GPU; the CPU keeps the graph's own types",
-                             name_of(*options.dtype)));
+                        name_of(*options.dtype)));
   }
-  if (chosen.schedule != DecodeMode::automatic) options.note(phrase("[[schedule]] applies to a GPU"));
+  if (chosen.schedule != DecodeMode::automatic)
+    options.note(phrase("[[schedule]] applies to a GPU"));
   if (!options.tiles.empty()) options.note(phrase("[[tile]] applies to a GPU"));
   if (chosen.quantized)
     options.note(phrase("[[quantize]] applies to a GPU; the CPU keeps the weights as they are"));

@@ -78,8 +78,9 @@ Tensor convert_within_range(const Tensor& tensor, DType to, std::span<const Weig
   if (to == tensor.dtype || !is_half(to) || is_finite(converted)) return converted;
   Names folded;
   for (const WeightName& name : names.subspan(1)) folded.push_back(name.tensor);
-  fail("{}: weight {} reaches {:g}{}, which overflows {}. Run the model in {}, with [[dtype]].", names[0].file,
-       in_quotes(names[0].tensor), as_double(tensor.get(first_not_finite(converted))),
+  fail("{}: weight {} reaches {:g}{}, which overflows {}. Run the model in {}, with [[dtype]].",
+       names[0].file, in_quotes(names[0].tensor),
+       as_double(tensor.get(first_not_finite(converted))),
        folded.empty() ? "" : fmt::format(" once it is combined with {}", list_in_quotes(folded)),
        name_of(to), to == DType::f16 ? "bf16 or f32" : "f32");
 }

@@ -165,7 +165,7 @@ class Fuser {
       const bool same_rows =
           group.kind == Kind::map || (group.kind == Kind::rows && group.axis == node.axis);
       return same_rows && group.domain == domain && has_in_hand(candidate, operand, {index}) &&
-             reserve_room(candidate, id);
+             reserve_capacity(candidate, id);
     };
     const int group = can_host(latest_[id])    ? latest_[id]
                       : can_host(last_group()) ? last_group()
@@ -182,7 +182,7 @@ class Fuser {
 
   int start(NodeId starter, Kind kind, const Shape& domain) {
     fusion_.groups.push_back({.kind = kind, .domain = domain, .starter = starter});
-    if (kind != Kind::product) reserve_room(last_group(), starter);
+    if (kind != Kind::product) reserve_capacity(last_group(), starter);
     return last_group();
   }
 
@@ -196,7 +196,7 @@ class Fuser {
   }
 
   // Charges a node's code to a group's size limit. A group that refuses one node takes no more.
-  bool reserve_room(int group, NodeId id) {
+  bool reserve_capacity(int group, NodeId id) {
     Group& host = fusion_.groups[group];
     host.size += count_code(group, id);
     host.is_full = host.size > (host.kind == Kind::product ? kLargestEpilogue : kLargestKernel);
@@ -271,7 +271,7 @@ class Fuser {
       if (!candidate) continue;
       const std::vector<Placement> sides = by_side(host, *candidate);
       if (sides.empty() || !std::all_of(sides.begin(), sides.end(), is_served)) continue;
-      if (!reserve_room(group, id)) return false;
+      if (!reserve_capacity(group, id)) return false;
       join(id, group, *candidate);
       return true;
     }

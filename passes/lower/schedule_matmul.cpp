@@ -116,8 +116,9 @@ class MatmulScheduler {
     builder_.kernel.schedule = "plain 64x64";
     if (is_float(dtype_) && draft_.target.tier >= Tier::mma && !builder_.is_stage()) {
       builder_.launch.notes.emplace_back(
-          is_half(dtype_) ? "Tensor cores need a depth that is known to be a multiple of 8."
-                          : phrase("Tensor cores need 16-bit operands, which [[dtype=f16]] would give."));
+          is_half(dtype_)
+              ? "Tensor cores need a depth that is known to be a multiple of 8."
+              : phrase("Tensor cores need 16-bit operands, which [[dtype=f16]] would give."));
     }
     builder_.launch.blocks = matrices_ * ceil_div(rows_, 64) * ceil_div(columns_, 64);
     return reduces() ? 4 : dividing_width(columns_, 4);

@@ -28,7 +28,7 @@ void raise_error(const std::exception_ptr& thrown, void* error_type) {
 
 // The result is a format string, so a dict's braces are doubled.
 std::string as_keyword(const std::string& option, const std::string& value) {
-  const std::string name = option == "dim" ? "dims" : option;
+  std::string name = option == "dim" ? "dims" : option;
   const size_t equals = value.find('=');
   if (value.empty()) return name;
   if (option == "batch") return name + "=" + value;
@@ -37,7 +37,10 @@ std::string as_keyword(const std::string& option, const std::string& value) {
   if (equals == std::string::npos) return name + "[\"" + value + "\"]";
   const std::string setting = value.substr(equals + 1);
   return name + "={{\"" + value.substr(0, equals) + "\": " +
-         (setting == "true" ? "True" : setting == "false" ? "False" : setting) + "}}";
+         (setting == "true"    ? "True"
+          : setting == "false" ? "False"
+                               : setting) +
+         "}}";
 }
 
 int run_command_line(const std::vector<nb::bytes>& words) {

@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "support/error.h"
-#include "support/json.h"
 #include "support/io/text_file.h"
+#include "support/json.h"
 
 namespace tinyfuse {
 namespace {

@@ -10,8 +10,8 @@
 
 #include "support/error.h"
 #include "support/hash.h"
-#include "support/json.h"
 #include "support/io/text_file.h"
+#include "support/json.h"
 
 namespace tinyfuse {
 namespace {
@@ -119,7 +119,8 @@ void check_coverage(std::vector<Claim> claims, int64_t data_bytes) {
 Json parse_header(std::string_view text) {
   constexpr const char* kNoObject = "it is not a safetensors file: its header is not a JSON object";
   Json header = with_error_context(kNoObject, [&] {
-    return parse_json(text, {.comments = false, .unique_depth = 0, .most_values = kMaxHeaderValues});
+    return parse_json(text,
+                      {.comments = false, .unique_depth = 0, .most_values = kMaxHeaderValues});
   });
   // The parser takes a NUL for the end of the text.
   if (!header.get_if<Json::Object>() || text.find('\0') != std::string_view::npos)

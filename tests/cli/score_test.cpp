@@ -168,9 +168,10 @@ TEST_CASE_FIXTURE(Cpu, "a long text is scored in little memory") {
   write_file(at("long.txt"), std::string(2048, 'a'));
   variables["OPENBLAS_NUM_THREADS"] = "1";
   meanwhile = [](pid_t child) { cap_process(child, 500, 60); };
-  CHECK(result_of({"score", TINYFUSE_SOURCE_DIR "/models/gpt2.json", "long.txt", "--weights",
-                   "random", "--tokenizer", "tiny", "--set", "n_layer=1", "--set", "n_embd=32",
-                   "--set", "n_head=16", "--set", "n_positions=2048"})["count"] == 2047);
+  const std::string graph = TINYFUSE_SOURCE_DIR "/models/gpt2.json";
+  CHECK(result_of({"score", graph, "long.txt", "--weights", "random", "--tokenizer", "tiny",
+                   "--set", "n_layer=1", "--set", "n_embd=32", "--set", "n_head=16", "--set",
+                   "n_positions=2048"})["count"] == 2047);
 }
 
 }  // namespace

@@ -105,7 +105,7 @@ def test_bad_input_names_its_cause_and_harms_nothing(inputs, message, device, gr
 def test_bad_options(graph):
     for options, message in [
         ({"dtype": "f8"}, "f8. is not one of f32, f16, bf16"),
-        ({"max_batch": 0}, "max-batch"),
+        ({"max_batch": 0}, "^max_batch: "),
         ({"device": "tpu"}, "tpu. is not one of"),
         ({"set": {"depth": 2}}, "depth"),
     ]:

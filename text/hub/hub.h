@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
-#include "support/io/files.h"
 #include "support/interruption.h"
+#include "support/io/files.h"
 
 namespace tinyfuse {
 

@@ -129,9 +129,9 @@ void apply_class(const TokenizerClass& kind, bool has_steps, DeclaredTokens& spe
                  TokenizerTables& tables) {
   const auto or_null = [](const char* text) { return text != nullptr ? Json{text} : Json{}; };
   special.read({Json::Object{{"bos_token", or_null(kind.bos_token)},
-                {"eos_token", kEndOfText},
-                {"unk_token", kEndOfText},
-                {"pad_token", or_null(kind.pad_token)}}});
+                             {"eos_token", kEndOfText},
+                             {"unk_token", kEndOfText},
+                             {"pad_token", or_null(kind.pad_token)}}});
   tables.add_prefix_space = false;
   if (has_steps) return;
   tables.nfc = kind.nfc;

@@ -29,8 +29,7 @@ std::vector<const Json*> steps_of(const Json& stage, const char* list) {
 
 void read_model(const Json& model, TokenizerTables& tables) {
   // Old files give no type, and only BPE has merges.
-  const auto type =
-      text_or(model, "type", model.find("merges") ? "BPE" : "without merges");
+  const auto type = text_or(model, "type", model.find("merges") ? "BPE" : "without merges");
   if (type != "BPE") refuse("the model", type);
   if (model["dropout"].number().value_or(0) != 0) refuse("the BPE option", "dropout");
   if (flag_or(model, "byte_fallback", false)) refuse("the BPE option", "byte_fallback");

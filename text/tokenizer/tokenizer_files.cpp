@@ -88,8 +88,7 @@ void read_vocabulary(const Json& vocabulary, TokenizerTables& tables) {
 void add_merge_line(std::string_view line, int32_t rank, Bpe& bpe) {
   const size_t space = line.find(' ');
   if (space == std::string_view::npos || space != line.rfind(' ')) {
-    fail("the merge {:.60} must be two tokens with a space between them",
-         in_quotes(line));
+    fail("the merge {:.60} must be two tokens with a space between them", in_quotes(line));
   }
   bpe.add_merge(std::string(line.substr(0, space)), std::string(line.substr(space + 1)), rank);
 }

@@ -16,7 +16,7 @@ struct GridBarrier {
   DEVICE static void wait() { named_barrier_wait(kPassed, Workers + 32); }
 
   // The barrier warp's part. `arrivals` has a word for each block.
-  DEVICE static void keep(Exchanged<int> arrivals) {
+  DEVICE static void run_fences(Exchanged<int> arrivals) {
     named_barrier_wait(kArrived, Workers + 32);
     fence_grid();
     const u32 lane = threadIdx.x % 32;

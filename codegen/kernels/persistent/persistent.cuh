@@ -41,7 +41,7 @@ struct StepMemory {
 template <class Step>
 struct Workers {
   using Ring = typename StepMemory<Step>::Ring;
-  static constexpr bool kIsScout = false;
+  static constexpr bool kIsProducer = false;
   StepMemory<Step>& shared;
   u32* clocks;
   typename Ring::Place next_chunk;
@@ -79,7 +79,7 @@ struct Workers {
 // The producer warp. It calls each stage in place of Workers, only to learn which weights to copy.
 template <class Step>
 struct Producer {
-  static constexpr bool kIsScout = true;
+  static constexpr bool kIsProducer = true;
   StepMemory<Step>& shared;
   Weights wanted;
 
@@ -109,7 +109,7 @@ struct Producer {
 // the output head only arrives, and the sampling stage does its wait.
 template <class Block, class Kernel>
 DEVICE void barrier_stage(Block&, const Kernel&) {
-  if constexpr (!Block::kIsScout) {
+  if constexpr (!Block::kIsProducer) {
     GridBarrier<kWorkers>::arrive();
     if constexpr (Kernel::kWaits) GridBarrier<kWorkers>::wait();
   }
@@ -152,7 +152,7 @@ DEVICE void persistent_steps(const Step& step, const int* ids, const int* slots,
     if (spare_warp != 2) return;
     for (int i = 0; i < steps * Step::kBarriers; ++i) {
       u64* words = reinterpret_cast<u64*>(arrivals) + i % Step::kBarriers * gridDim.x;
-      GridBarrier<kWorkers>::keep({words, tag_of(i / Step::kBarriers)});
+      GridBarrier<kWorkers>::run_fences({words, tag_of(i / Step::kBarriers)});
     }
     return;
   }

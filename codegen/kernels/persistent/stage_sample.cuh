@@ -151,7 +151,7 @@ DEVICE void sample_stage(Workers<Step>& block, const Kernel& kernel, const float
     const bool draws = share == Kernel::kShares - 1;
     const Sampling& settings = inputs.sampling[mine];
     const bool penalises = settings.repetition_penalty != 1;
-    const bool helps = RowSampler::Few::serves(settings) && !penalises;
+    const bool helps = RowSampler::Few::handles(settings) && !penalises;
     if (!is_drawn(settings) || !(draws || helps)) continue;
     Ranked own = receive_likeliest<kWorkers / 2>(of_blocks(mine), thread / 2);
     fence_after_reading();  // for the logits. It counts only in the thread that polled.

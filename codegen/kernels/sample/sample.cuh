@@ -203,8 +203,8 @@ struct Sampler {
     };
 
     Few few{logits, shared.few, team};
-    if (Few::serves(settings) && !search(few, few.kth_of_parts(own, settings.top_k))) return 0;
-    if (Few::serves(settings) && few.has_all()) {
+    if (Few::handles(settings) && !search(few, few.kth_of_parts(own, settings.top_k))) return 0;
+    if (Few::handles(settings) && few.has_all()) {
       const Ranked kept = few.keep(settings, scaled);
       if (kept != 0) draw(token_of(kept), logit_of(kept >> 32));
     } else {

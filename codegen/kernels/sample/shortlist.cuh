@@ -20,7 +20,7 @@ struct Shortlist {
     int count;
   };
 
-  DEVICE static bool serves(const Sampling& settings) {
+  DEVICE static bool handles(const Sampling& settings) {
     return settings.top_k > 0 && settings.top_k <= kLargestK;
   }
 
