@@ -147,6 +147,10 @@ TEST_CASE("each boundary has the reason that fusion stopped there") {
       {f32 + "a = softmax x; y = matmul w a;", R"("a" is computed once and stored)"},
       {f32 + "a = neg x; y = matmul a w;", R"("a" is computed once and stored)", {"recompute"}},
       {f32 + "a = neg x; y = matmul a w; output a; output y;", R"("a" must be stored anyway)"},
+      // The matmul's epilogue takes the norm's squares, but a node is never its own reason.
+      {one_row + "weight g f32 64; a = matmul x w; h = reshape a | `shape`: [8, 64]; "
+                 "y = rms_norm h g;",
+       R"(It needs "a" for a reduction)"},
       {one_row + "a = softmax x; y = matmul a w; output a; output y;",
        R"("a" is needed elsewhere too)"},
       {"input x f16 99, 64; input w f16 99, 64; k = sin w; t = transpose k; s = matmul x t; p = "

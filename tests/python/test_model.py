@@ -107,10 +107,11 @@ def test_bad_options(graph):
         ({"dtype": "f8"}, "f8. is not one of f32, f16, bf16"),
         ({"max_batch": 0}, "^max_batch: "),
         ({"device": "tpu"}, "tpu. is not one of"),
-        ({"set": {"depth": 2}}, "depth"),
     ]:
         with pytest.raises(tinyfuse.Error, match=message):
             tinyfuse.load(graph(), **options)
+    with pytest.raises(tinyfuse.Error, match=r'set\["depth"\]: the graph has no such'):
+        tinyfuse.load(graph(), set={"depth": 2})
     with pytest.raises(tinyfuse.Error, match="no such file"):
         tinyfuse.load("./absent.json")
     with pytest.raises(tinyfuse.Error, match="not a language model"):
