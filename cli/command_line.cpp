@@ -275,7 +275,7 @@ std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& argume
       "lowered, fused, cuda (default) or ptx; a pass, for the IR after it; or passes, for them all",
       [&](const std::string& text) { arguments.stage = parse_name(text, dump_stages()); });
   dump.add_flag("--generated", arguments.only_generated,
-                "Include the templates, and do not copy them");
+                "Print only the generated code, and #include the templates");
   add_call(dump, arguments.call);
   add_path(dump, "-o,--output", "DIR", "Write files into this folder", arguments.output);
 
@@ -352,12 +352,6 @@ std::optional<std::string> explain_leftover(const CLI::App& app) {
   return fmt::format("unknown command {}. {}", in_quotes(word), suggest(word, commands));
 }
 
-std::string as_flag(const std::string& name, const std::string& value) {
-  std::string flag = name == "output" ? "-o" : "--" + name;
-  std::ranges::replace(flag, '_', '-');
-  return value.empty() ? flag : flag + " " + value;
-}
-
 int parse_and_run(int argc, const char* const* argv) {
   Arguments arguments;
   arguments.options.note = [](const std::string& note) { tell("note", note); };
@@ -396,12 +390,17 @@ Arguments parse_flags(std::vector<std::string> flags) {
   try {
     app.parse(flags);
   } catch (const CLI::ParseError& error) {
-    // CLI11's message starts with the flag, which the caller knows by another spelling.
-    const std::string_view cause = error.what();
-    if (!cause.starts_with("--")) throw Error(error.what());
-    std::string name(cause.substr(2, cause.find_first_of(": ") - 2));
-    std::ranges::replace(name, '-', '_');
-    fail("{}{}", spell_options("[[" + name + "]]"), cause.substr(name.size() + 2));
+    // CLI11's message names flags, which the caller knows by other spellings.
+    std::string cause = error.what();
+    for (const CLI::Option* option : app.get_options()) {
+      const std::string flag = option->get_name();
+      std::string name = flag.substr(2);
+      std::ranges::replace(name, '-', '_');
+      const size_t at = (cause + " ").find(flag + (cause.starts_with(flag + ":") ? ":" : " "));
+      if (at != std::string::npos)
+        cause.replace(at, flag.size(), spell_options("[[" + name + "]]"));
+    }
+    throw Error(cause);
   }
   return arguments;
 }

@@ -17,6 +17,7 @@ thread_local std::string error_message;
 
 std::shared_ptr<LoadedPlan> load(const ExportedPlan& text, std::string_view cubin,
                                  const char* weights, int device) {
+  set_option_speller(as_commands_flag);
   if (weights == nullptr) fail("the path of the weights is null");
   const auto file = std::make_shared<const InputFile>(weights);
   Fingerprint fingerprint;

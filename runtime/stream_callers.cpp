@@ -8,17 +8,14 @@
 namespace tinyfuse {
 namespace {
 
+std::mutex exit_mutex;
+bool is_exiting = false;
+
 // Frees a recorded call. The driver calls this, and forbids its own functions there, so another
 // thread does the work. That must not run on while the driver shuts down.
 void release(void* caller) {
-  static std::mutex mutex;
-  static bool is_exiting = false;
-  [[maybe_unused]] static const int added = std::atexit([] {
-    const std::scoped_lock lock(mutex);
-    is_exiting = true;
-  });
   std::thread([caller] {
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(exit_mutex);
     if (!is_exiting) delete static_cast<ForwardCaller*>(caller);
   }).detach();
 }
@@ -26,6 +23,10 @@ void release(void* caller) {
 // The caller's CUDA graph may be replayed at any time, so it owns all that the call uses.
 void record(const std::shared_ptr<LoadedPlan>& loaded, cuda::Handle stream, const Bindings& sizes,
             const CallAddresses& call) {
+  [[maybe_unused]] static const int added = std::atexit([] {
+    const std::scoped_lock lock(exit_mutex);
+    is_exiting = true;
+  });
   const RelaxedCapture relaxed;
   const char* const action = "record a call in a CUDA graph";
   const Driver& api = loaded->device().enter();

@@ -2,19 +2,34 @@
 #include "support/error.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 
 namespace tinyfuse {
 namespace {
 
+// The library has only some of the options. A plan that the command compiles can have the others.
 std::string as_field(const std::string& name, const std::string& value) {
+  constexpr std::array<std::string_view, 7> kFields = {
+      "device", "weights", "tokenizer", "revision", "dtype", "max_batch", "max_context"};
   if (name == "truncate") return "truncate_" + value;
-  return value.empty() ? name : name + " = " + value;
+  if (std::ranges::count(kFields, name) == 0) return as_commands_flag(name, value);
+  return value.empty() ? "`" + name + "`" : name + " = " + value;
 }
 
 std::atomic<OptionSpeller> speller = as_field;
 
 }  // namespace
+
+std::string as_flag(const std::string& name, const std::string& value) {
+  std::string flag = name == "output" ? "-o" : "--" + name;
+  std::ranges::replace(flag, '_', '-');
+  return value.empty() ? flag : flag + " " + value;
+}
+
+std::string as_commands_flag(const std::string& name, const std::string& value) {
+  return "the tinyfuse command's " + as_flag(name, value);
+}
 
 void set_option_speller(OptionSpeller next) { speller = next; }
 

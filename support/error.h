@@ -18,6 +18,8 @@ class InternalError : public std::logic_error {
 // it: as a flag, a keyword argument or, by default, a C++ field. The result is a format string.
 using OptionSpeller = std::string (*)(const std::string& name, const std::string& value);
 void set_option_speller(OptionSpeller next);
+std::string as_flag(const std::string& name, const std::string& value);
+std::string as_commands_flag(const std::string& name, const std::string& value);  // says whose
 std::string spell_options(std::string_view pattern);
 
 // As fmt::format, with the options in `format` spelled. Those in the arguments stay text.

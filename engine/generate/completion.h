@@ -17,6 +17,7 @@ struct Vocabulary {
   std::optional<Tokenizer> tokenizer;
   SpecialTokens special;
   std::string why_no_tokenizer;
+  Files chat_files;  // those of kChatFiles that the tokenizer has
 };
 
 // Throws an Error that names an option which is out of range.

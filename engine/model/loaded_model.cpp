@@ -11,6 +11,11 @@ Vocabulary load_vocabulary(const Source& source, const Options& options) {
   Vocabulary vocabulary;
   try {
     vocabulary.tokenizer = load_tokenizer(source.origins);
+    const std::optional<Location> location = find_tokenizer(source.origins);
+    const TokenizerFiles files = location ? find_tokenizer_files(*location) : TokenizerFiles();
+    for (const char* name : kChatFiles) {
+      if (files.contains(name)) vocabulary.chat_files[name] = read_file(files.at(name));
+    }
   } catch (const Error& error) {
     if (source.origins.tokenizer) throw;
     vocabulary.why_no_tokenizer = error.what();

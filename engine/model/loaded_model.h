@@ -63,6 +63,7 @@ class LoadedModel {
   const std::vector<Declared>& outputs() const { return outputs_; }
   const std::shared_ptr<LoadedPlan>& on_gpu() const { return on_gpu_; }  // null on the CPU
   std::string device() const;                                            // "cpu" or "cuda:N"
+  const Files& chat_files() const { return vocabulary_.chat_files; }     // as they were at load
   // These throw an Error if the model has none.
   const LanguageModel& language_model() const;
   const Tokenizer& tokenizer() const;

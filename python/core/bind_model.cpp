@@ -170,14 +170,10 @@ std::map<std::string, std::pair<int32_t, bool>> added_tokens(const LoadedModel& 
   return tokens;
 }
 
-std::optional<nb::bytes> read_tokenizer_file(const LoadedModel& model, const std::string& name) {
-  const std::optional<std::string> bytes =
-      Interruptions().without_gil([&]() -> std::optional<std::string> {
-        const std::optional<Location> location = find_tokenizer(model.source().origins);
-        const TokenizerFiles files = location ? find_tokenizer_files(*location) : TokenizerFiles();
-        return files.contains(name) ? std::optional(read_file(files.at(name))) : std::nullopt;
-      });
-  return bytes ? std::optional(nb::bytes(bytes->data(), bytes->size())) : std::nullopt;
+std::optional<nb::bytes> chat_file(const LoadedModel& model, const std::string& name) {
+  const auto file = model.chat_files().find(name);
+  if (file == model.chat_files().end()) return std::nullopt;
+  return nb::bytes(file->second.data(), file->second.size());
 }
 
 void bind_language_model(nb::class_<LoadedModel>& model) {
@@ -197,7 +193,7 @@ void bind_language_model(nb::class_<LoadedModel>& model) {
       .def_prop_ro("added_tokens", added_tokens)
       .def_prop_ro("named_tokens",
                    [](const LoadedModel& self) { return self.tokenizer().named_tokens(); })
-      .def("read_tokenizer_file", read_tokenizer_file);
+      .def("chat_file", chat_file);
 }
 
 }  // namespace

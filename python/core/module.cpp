@@ -28,9 +28,9 @@ void raise_error(const std::exception_ptr& thrown, void* error_type) {
 
 // The result is a format string, so a dict's braces are doubled.
 std::string as_keyword(const std::string& option, const std::string& value) {
-  std::string name = option == "dim" ? "dims" : option;
+  const std::string name = option == "dim" ? "dims" : option;
   const size_t equals = value.find('=');
-  if (value.empty()) return name;
+  if (value.empty()) return "`" + name + "`";
   if (option == "batch") return name + "=" + value;
   if (option == "disable") return name + "=[\"" + value + "\"]";
   if (option != "set" && option != "dim") return name + "=\"" + value + "\"";

@@ -1,5 +1,6 @@
 """Checks on a caller's values, so that an error names the argument and not the compiled module."""
 
+import json
 import operator
 import os
 from collections.abc import Iterable, Mapping
@@ -52,8 +53,8 @@ def as_flags(**options: object) -> list[str]:
     """Spells options as the command line does, whose parser then checks them."""
 
     def spelled(value: object) -> str:
-        if value is None or isinstance(value, bool):
-            return "null" if value is None else str(value).lower()
+        if value is None or isinstance(value, bool | list | tuple):
+            return json.dumps(value, default=str)
         return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
     flags = []

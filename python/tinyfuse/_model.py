@@ -281,7 +281,7 @@ class Model:
         from ._chat import ChatTemplate
         from ._chat_encoder import ChatEncoder
 
-        template = ChatTemplate(self._loaded.read_tokenizer_file, self._loaded.named_tokens)
+        template = ChatTemplate(self._loaded.chat_file, self._loaded.named_tokens)
         return ChatEncoder(template, self._loaded.added_tokens)
 
     def _prompt_of(

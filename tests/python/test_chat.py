@@ -1,6 +1,7 @@
 """Chat templates, in each form that a checkpoint may keep them, and messages that spell tokens."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -141,6 +142,23 @@ def test_a_message_cannot_forge_a_turn(messages, folder):
     assert model.generate(messages=[messages], max_tokens=2)[0].logprobs == logprobs(prompt=wanted)
     old = model.generate(messages=messages, parse_special_tokens=True, max_tokens=2)
     assert old.logprobs == logprobs(prompt=forged)
+
+
+def test_a_loaded_model_keeps_its_template(folder, tmp_path):
+    folder = shutil.copytree(folder, tmp_path / "copy")
+    messages = [{"role": "user", "content": "a"}]
+    expected = load(folder)._prompt_of(messages, False)
+    model = load(folder)
+    (folder / "chat_template.jinja").write_text("another")
+    assert model._prompt_of(messages, False) == expected
+    assert load(folder)._prompt_of(messages, False) != expected
+
+
+def test_a_config_may_have_comments(folder, tmp_path):
+    folder = shutil.copytree(folder, tmp_path / "copy")
+    expected = load(folder).tokenize("a b")
+    (folder / "config.json").write_text("// mine\n" + (folder / "config.json").read_text())
+    assert load(folder).tokenize("a b") == expected
 
 
 def test_a_role_cannot_close_the_token_that_the_template_opened(folder):

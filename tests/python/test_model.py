@@ -105,7 +105,8 @@ def test_bad_input_names_its_cause_and_harms_nothing(inputs, message, device, gr
 def test_bad_options(graph):
     for options, message in [
         ({"dtype": "f8"}, "f8. is not one of f32, f16, bf16"),
-        ({"max_batch": 0}, "^max_batch: "),
+        ({"max_batch": 0}, "^`max_batch`: "),
+        ({"device": "cpu", "devices": [0]}, "`device` excludes `devices`"),
         ({"device": "tpu"}, "tpu. is not one of"),
     ]:
         with pytest.raises(tinyfuse.Error, match=message):

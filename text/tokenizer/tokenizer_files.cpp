@@ -28,9 +28,8 @@ void with_text(const Path& file, const std::function<void(std::string_view)>& us
 
 void with_json(const Path& file, const std::function<void(const Json&)>& use) {
   with_text(file, [&](std::string_view text) {
-    const Json json = with_error_context("damaged, or not a tokenizer file", [&] {
-      return parse_json(text, {.comments = false, .unique_depth = 0});
-    });
+    const Json json = with_error_context("damaged, or not a tokenizer file",
+                                         [&] { return parse_json(text, {.unique_depth = 0}); });
     if (!json.get_if<Json::Object>()) fail("not a tokenizer file: it holds no JSON object");
     use(json);
   });

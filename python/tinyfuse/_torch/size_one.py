@@ -41,7 +41,8 @@ def require_sizes_of_one(
                 for other in sizes:
                     slack = slack if other in ones else larger(slack, 1 - other)
                 where = " and ".join(f"{size} is 1" for size in ones)
-                graph.require(slack, f"the module takes another branch where {where}")
+                way_out = "import it with an example of that size"
+                graph.require(slack, f"the module takes another branch where {where}; {way_out}")
 
 
 def _cut_to_one(

@@ -185,7 +185,7 @@ TEST_CASE("a grid that cannot be co-resident falls back to launches, unless it w
   REQUIRE(compiled.notes.size() == 1);
   CHECK(contains(compiled.notes[0], "cannot hold"));
   GpuInstance forced = compiled.load(DecodeMode::persistent);
-  CHECK(contains(error_of([&] { generate(forced, 6); }), "schedule = launches"));
+  CHECK(contains(error_of([&] { generate(forced, 6); }), "--schedule launches"));
 }
 
 }  // namespace

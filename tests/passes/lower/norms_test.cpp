@@ -78,8 +78,7 @@ TEST_CASE("unasked, only a language model's small matmuls take norms") {
   CHECK(norms({"mlp.up=split=2"}, {}) == 1);
   CHECK(norms({"attn.out=128x96"}, {}) == 2);
   CHECK(norms({"attn.out=128x128"}, {}) == 1);
-  CHECK(contains(error_of([&] { norms({"norm"}, {.disabled = {"defer_norms"}}); }),
-                 "disable = defer_norms"));
+  CHECK(contains(error_of([&] { norms({"norm"}, {.disabled = {"defer_norms"}}); }), "--disable"));
   CHECK(launches_of(compile_with(between_matmuls(kLayerNorm), {}), "rows") == 1);
 }
 

@@ -271,13 +271,13 @@ TEST_CASE("running out of memory says how much was needed, and what to lower") {
   for (const char* name : {"keys", "values"})
     large.buffers.push_back({name, Storage::state, {DType::i32, {kTooMany}}});
   CHECK(contains(message_of(large), "8000001 MB are needed for the KV cache"));
-  CHECK(contains(message_of(large), "Lower max_context"));
+  CHECK(contains(message_of(large), "Lower `max_context`"));
   CHECK(run(executor, {0}) == Ints{-9});
 
   plan.programs[0].buffers[1].type.shape = {kTooMany};
   const std::string message = error_of([&] { load_plan(plan); });
   CHECK(contains(message, "4000000 MB are needed for the weights"));
-  CHECK(contains(message, "dtype = f16 or quantize = int8"));
+  CHECK(contains(message, "dtype = f16 or the tinyfuse command's --quantize int8"));
 }
 
 TEST_CASE("a plan for another architecture is refused, with both names") {
