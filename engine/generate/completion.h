@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/load/manifest.h"
 #include "engine/load/special_tokens.h"
 #include "engine/run/instance.h"
 #include "text/stop_finder.h"

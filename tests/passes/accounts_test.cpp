@@ -149,7 +149,7 @@ TEST_CASE("each boundary has the reason that fusion stopped there") {
       {f32 + "a = neg x; y = matmul a w; output a; output y;", R"("a" must be stored anyway)"},
       // The matmul's epilogue takes the norm's squares, but a node is never its own reason.
       {one_row + "weight g f32 64; a = matmul x w; h = reshape a | `shape`: [8, 64]; "
-                 "y = rms_norm h g;",
+                 "y = rms_norm h g | `eps`: 1e-5;",
        R"(It needs "a" for a reduction)"},
       {one_row + "a = softmax x; y = matmul a w; output a; output y;",
        R"("a" is needed elsewhere too)"},

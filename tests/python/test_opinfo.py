@@ -63,10 +63,14 @@ CLAIMED += [f"nn.functional.{name}" for name in LAYERS.split()]
 LIMITS = (
     "is not one of f32|only on bool|transposed or has groups|only training needs|embedding_renorm"
     '|_local_scalar_dense|_assert_scalar|"eps" must be|size depends on the values|aten.linspace'
+    "|has a tensor on cpu|aten.abs.default: it does not take bool"
 )
 # These choose between equal values, and eager's own kernels differ on which zero that is.
 TAKES_EITHER_ZERO = "max|min|clamp|relu|hardtanh|hardswish|shrink"
-IS_RANDOM = "rand|normal|bernoulli|dropout|uniform|cauchy|exponential|geometric|multinomial|rrelu"
+IS_RANDOM = (
+    "rand|normal|bernoulli|dropout|uniform|cauchy|exponential|geometric|multinomial|rrelu"
+    "|_attention_forward"  # which gives its generator's state, or memory that it never wrote
+)
 SHARDS = 32
 
 
