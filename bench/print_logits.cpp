@@ -8,13 +8,14 @@
 #include <sstream>
 
 #include "bench/arguments.h"
+#include "engine/run/appender.h"
 #include "engine/run/open.h"
 #include "support/error.h"
 
 namespace tinyfuse {
 namespace {
 
-Tensor answer(Instance& model, const std::string& request) {
+Tensor answer(Instance& model, Appender& text, const std::string& request) {
   std::istringstream words(request);
   std::string verb;
   words >> verb;
@@ -25,8 +26,8 @@ Tensor answer(Instance& model, const std::string& request) {
 
   const Tensor ids = make_ids(tokens, {1, static_cast<int64_t>(tokens.size())});
   if (verb == "forward") return model.run({{model.language_model().input, ids}}).at(step::kLogits);
-  if (verb == "start") model.reset();
-  return model.append(ids);
+  if (verb == "start") text.reset();
+  return text.append(ids);
 }
 
 void run(std::vector<std::string> arguments) {
@@ -34,8 +35,9 @@ void run(std::vector<std::string> arguments) {
   if (arguments.size() != 1) fail("usage: tinyfuse_logits MODEL [OPTIONS] < REQUESTS");
   const Source source = resolve_source(arguments[0], options);
   const std::unique_ptr<Instance> model = open_model(source, options);
+  Appender text(*model);
   for (std::string request; std::getline(std::cin, request);) {
-    const Tensor logits = convert(answer(*model, request), DType::f32);
+    const Tensor logits = convert(answer(*model, text, request), DType::f32);
     const size_t written = std::fwrite(logits.data.get(), 1, logits.bytes(), stdout);
     if (written != logits.bytes() || std::fflush(stdout) != 0) fail("cannot write the logits");
   }

@@ -61,7 +61,7 @@ std::shared_ptr<LoadedPlan> load(const Source& source, const CompileOptions& cho
                                  Role role) {
   Plan plan = build(source, chosen).plan;
   Preload preload{.roles = {role}};
-  if (is_step(role)) {
+  if (samples(role)) {
     if (!has_cache(plan)) fail("{} is not a language model with a KV cache", source.name);
     preload.roles = {Role::prefill, Role::decode};
   }

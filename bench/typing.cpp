@@ -71,7 +71,7 @@ void run(std::vector<std::string> arguments) {
 
   const GenerateOptions options{.max_tokens = 8};
   Sequence sequence(model);
-  Sequence empty(model);
+  Sequence empty(Model::load(arguments[0]));  // of the same model, it would share pages
   std::mt19937 random(1);
   std::map<std::string, std::vector<double>> times;
   Agreement agreement;

@@ -78,6 +78,10 @@ void add_model_options(CLI::App& app, Arguments& arguments) {
     shared("--devices", "LIST", "A replica on each of these GPUs, such as 0,1,2, or on all",
            [&](const std::string& text) { set_devices(options, text); })
         ->excludes("--device");
+    shared(
+        "--cache-memory", "SIZE",
+        "The most that the KV cache may take on each device, such as 8GB (default: what is free)",
+        [&](const std::string& text) { options.cache_memory = parse_bytes(text); });
   }
   if (app.get_name() == "compile") {
     repeatable(shared("--arch", "ARCH",
@@ -112,7 +116,7 @@ void add_model_options(CLI::App& app, Arguments& arguments) {
            if (!options.schedule) fail("\"{}\" is not one of auto, persistent, launches", text);
          });
   shared("--max-batch", "N",
-         "Rows in a language model's cache or batch (default: what the call needs)",
+         "Rows in a language model's step or batch (default: what the call needs)",
          [&](const std::string& text) { options.max_batch = parse_count(text, 1); });
   shared("--max-context", "N",
          "Tokens in a language model's context (default: the model's, up to 4096 or what the call "

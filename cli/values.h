@@ -4,8 +4,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cctype>
 #include <charconv>
 #include <limits>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -51,6 +53,23 @@ Value parse_choice(const std::string& text,
   names.reserve(choices.size());
   for (const auto& choice : choices) names.push_back(choice.first);
   return choices[std::ranges::find(names, parse_name(text, names)) - names.begin()].second;
+}
+
+// Such as 4096, 500MB or 1.5 GiB.
+inline int64_t parse_bytes(const std::string& text) {
+  const size_t end = std::min(text.find_first_not_of("0123456789."), text.size());
+  std::string unit = text.substr(std::min(text.find_first_not_of(' ', end), text.size()));
+  for (char& letter : unit)
+    letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
+  const std::map<std::string, double> units = {{"", 1},         {"B", 1},       {"KB", 1e3},
+                                               {"MB", 1e6},     {"GB", 1e9},    {"KIB", 0x1p10},
+                                               {"MIB", 0x1p20}, {"GIB", 0x1p30}};
+  double number = 0;
+  const std::from_chars_result parsed = std::from_chars(text.data(), text.data() + end, number);
+  const double bytes = units.contains(unit) ? number * units.at(unit) : 0;
+  if (parsed.ptr != text.data() + end || !(bytes >= 1 && bytes <= 0x1p50))
+    fail("\"{}\" is not a size such as 500MB, 8GB or 1.5GiB", text);
+  return static_cast<int64_t>(bytes);
 }
 
 }  // namespace tinyfuse::cli

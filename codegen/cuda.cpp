@@ -119,10 +119,10 @@ constexpr const char* kGuide = R"(//
 // their first launch. A number at the end of a kernel's name only tells it from others.
 )";
 constexpr const char* kSteps = R"(//
-// Prefill and decode keep keys and values in caches of [slot, head, position, column]. Each row of
-// the batch has its slot in `slots`, which is not read if there is only one, and its count of
-// cached tokens in `lengths`. `context` is at least the longest row after the call. A kernel sets
-// `fault` if an index is out of range.
+// Keys and values are kept in caches of [page, head, slot, column], with 64 slots in a page. Each
+// row of the batch has its page table in `pages`, and its count of cached tokens in `lengths`.
+// `context` is at least the longest row after the call. A packed program has all rows' tokens on one
+// axis, and `offsets` says where each row starts. A kernel sets `fault` if an index is out of range.
 )";
 constexpr const char* kSeveralPrograms = R"(//
 // A call runs one of these programs, by its kind and size. `dump --program` and `--dim` pick one.
@@ -162,7 +162,7 @@ std::string print_cuda(const Plan& plan, const std::vector<Kernel>& kernels,
                         model->capacity);
   }
   text += std::string(".\n") + kGuide;
-  if (std::ranges::any_of(programs, [&](int each) { return is_step(plan.programs[each].role); }))
+  if (std::ranges::any_of(programs, [&](int each) { return samples(plan.programs[each].role); }))
     text += kSteps;
   if (programs.size() > 1) text += kSeveralPrograms;
   for (const int program : programs) text += list_launches(plan, plan.programs[program]);

@@ -60,12 +60,13 @@ std::string parameter_type(const Kernel& kernel, int index, bool may_restrict) {
               : "");
 }
 
-// A stage reads the block's own copy of an input, which the block advances from step to step.
+// Of an input with a symbol, a stage reads the block's own copy, which changes from step to step.
 std::string print_stage_call(const Kernel& body) {
   std::string call = body.name.text + "(block";
   for (int i = 0; i < body.parameters.size(); ++i) {
     const Parameter& parameter = body.parameters[i];
-    call += parameter.kind == Kind::input      ? ", block.inputs()." + parameter.symbol.substr(1)
+    call += parameter.kind == Kind::input && !parameter.symbol.empty()
+                ? ", block.inputs()." + parameter.symbol.substr(1)
             : parameter.reach == Reach::logits ? fmt::format(", block.logits(row[{}])", i)
                                                : fmt::format(", row[{}]", i);
   }

@@ -4,10 +4,10 @@
 // that hands it to a template, which has the loops and the tiles. Kernels come in the order of
 // their first launch. A number at the end of a kernel's name only tells it from others.
 //
-// Prefill and decode keep keys and values in caches of [slot, head, position, column]. Each row of
-// the batch has its slot in `slots`, which is not read if there is only one, and its count of
-// cached tokens in `lengths`. `context` is at least the longest row after the call. A kernel sets
-// `fault` if an index is out of range.
+// Keys and values are kept in caches of [page, head, slot, column], with 64 slots in a page. Each
+// row of the batch has its page table in `pages`, and its count of cached tokens in `lengths`.
+// `context` is at least the longest row after the call. A packed program has all rows' tokens on one
+// axis, and `offsets` says where each row starts. A kernel sets `fault` if an index is out of range.
 //
 // prefill: a prompt into the KV cache, and the token after it, in 63 launches
 //   ln_1_prefill                    rows, a warp a row
@@ -131,15 +131,15 @@ struct AttnQkvPrefill {
   static constexpr int kTileRows = 128;
   static constexpr int kTileColumns = 160;
   static constexpr int kStages = 6;
-  static constexpr int kFetchAhead = 15;
+  static constexpr int kFetchAhead = 13;
   static constexpr int kWidth = 8;
   static constexpr int kThreads = 384;
   static constexpr int kSharedBytes = 222208;
 
   const float* c_attn_bias;
   f16* attn_q;
-  const int* slots;
   const int* lengths;
+  const int* pages;
   f16* cache_keys;
   f16* cache_values;
   int batch;
@@ -155,10 +155,13 @@ struct AttnQkvPrefill {
   struct Fetched {
     Vector<float, 8> bias;
     int lengths;
+    int pages;
   };
-  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index row, Index column) const {
     fetched.bias = load<8>(c_attn_bias + column);
     fetched.lengths = lengths[0];
+    const Index position_at = wrap_add(fetched.lengths, int(row));
+    fetched.pages = pages[position_at / 64];
   }
   DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
@@ -167,6 +170,8 @@ struct AttnQkvPrefill {
       const Sums& sums) const {
     Vector<float, 8> attn_q_lanes;
     const Index position_at = wrap_add(fetched.lengths, int(row));
+    const Index page_at = fetched.pages;
+    const Index slot_at = int(position_at % 64);
     Vector<float, 8> cache_keys_lanes;
     Vector<float, 8> cache_values_lanes;
 #pragma unroll
@@ -181,11 +186,13 @@ struct AttnQkvPrefill {
       store(attn_q + attn_q_at, attn_q_lanes);
     }
     if (column >= 768 && column < 1536) {
-      const Index cache_keys_at = (column / 64 - 12) * 65536 + position_at * 64 + column % 64;
+      const Index cache_keys_at = (page_at - 1) * 49152 + column / 64 * 4096 + slot_at * 64 +
+          column % 64;
       store(cache_keys + cache_keys_at, cache_keys_lanes);
     }
     if (column >= 1536) {
-      const Index cache_values_at = (column / 64 - 24) * 65536 + position_at * 64 + column % 64;
+      const Index cache_values_at = (page_at - 2) * 49152 + column / 64 * 4096 + slot_at * 64 +
+          column % 64;
       store(cache_values + cache_values_at, cache_values_lanes);
     }
   }
@@ -193,10 +200,10 @@ struct AttnQkvPrefill {
 
 extern "C" __global__ __launch_bounds__(384, 1)
 void attn_qkv_prefill(const float* __restrict__ c_attn_bias, f16* __restrict__ attn_q,
-    const int* slots, const int* lengths, f16* __restrict__ cache_keys,
+    const int* lengths, const int* pages, f16* __restrict__ cache_keys,
     f16* __restrict__ cache_values, const __grid_constant__ TensorMap left_map,
     const __grid_constant__ TensorMap right_map, int batch, int tokens) {
-  matmul_wgmma(AttnQkvPrefill{c_attn_bias, attn_q, slots, lengths, cache_keys, cache_values, batch,
+  matmul_wgmma(AttnQkvPrefill{c_attn_bias, attn_q, lengths, pages, cache_keys, cache_values, batch,
       tokens}, left_map, right_map);
 }
 
@@ -207,9 +214,13 @@ void attn_qkv_prefill(const float* __restrict__ c_attn_bias, f16* __restrict__ a
 //   attn.masked = where(causal, attn.scaled, -inf)
 //   attn.probabilities = softmax(attn.masked)
 //   attn.mix = matmul(attn.probabilities, attn.v)
+//   Keys and values are read through each row's table of cache pages.
 struct AttnMixPrefill {
   using Index = int;
   using Operand = f16;
+  static constexpr int kPageKeys = 64;
+  static constexpr int kKeyPageRows = 768;
+  static constexpr int kValuePageRows = 768;
   static constexpr bool kZeroIfMasked = false;
   static constexpr float kScale = 0.125f;
   static constexpr bool kScoreIsProduct = true;
@@ -223,7 +234,7 @@ struct AttnMixPrefill {
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 149504;
 
-  const int* slots;
+  const int* pages;
   const int* lengths;
   f16* attn_merged;
   int context;
@@ -243,8 +254,9 @@ struct AttnMixPrefill {
   DEVICE Index keys_end(Index position) const { return position + 1; }
   DEVICE Index heads_together() const { return heads_in_l2; }
   DEVICE Index query_start(Index matrix) const { return matrix * tokens * 64; }
-  DEVICE Index key_start(Index matrix) const { return matrix * 65536; }
-  DEVICE Index value_start(Index matrix) const { return matrix * 65536; }
+  DEVICE Index key_start(Index matrix) const { return matrix * 4096; }
+  DEVICE Index value_start(Index matrix) const { return matrix * 4096; }
+  DEVICE Index page_of(Index, Index key) const { return pages[key / 64]; }
   DEVICE Index first_position(Index) const { return lengths[0]; }
   DEVICE float score(Index, Index, Index, float product) const { return product; }
 
@@ -265,11 +277,11 @@ struct AttnMixPrefill {
 };
 
 extern "C" __global__ __launch_bounds__(256, 1)
-void attn_mix_prefill(const f16* query_rows, const int* slots, const f16* key_rows,
-    const f16* value_rows, const int* lengths, const __grid_constant__ TensorMap query_map,
+void attn_mix_prefill(const f16* query_rows, const f16* key_rows, const f16* value_rows,
+    const int* pages, const int* lengths, const __grid_constant__ TensorMap query_map,
     const __grid_constant__ TensorMap key_map, const __grid_constant__ TensorMap value_map,
     f16* __restrict__ attn_merged, int context, int heads_in_l2, int batch, int tokens) {
-  attention_wgmma(AttnMixPrefill{slots, lengths, attn_merged, context, heads_in_l2, batch, tokens},
+  attention_wgmma(AttnMixPrefill{pages, lengths, attn_merged, context, heads_in_l2, batch, tokens},
       query_rows, key_rows, value_rows, query_map, key_map, value_map);
 }
 
@@ -608,8 +620,8 @@ struct AttnQkvPrefill2 {
   const float* weight_column_sums;
   const float* c_attn_bias;
   f16* attn_q;
-  const int* slots;
   const int* lengths;
+  const int* pages;
   f16* cache_keys;
   f16* cache_values;
   const float* ln_1_sums;
@@ -657,11 +669,14 @@ struct AttnQkvPrefill2 {
     Vector<float, 8> column_sums;
     Vector<float, 8> bias;
     int lengths;
+    int pages;
   };
-  DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
+  DEVICE void fetch_settled(Fetched& fetched, Index, Index row, Index column) const {
     fetched.column_sums = load<8>(weight_column_sums + column);
     fetched.bias = load<8>(c_attn_bias + column);
     fetched.lengths = lengths[0];
+    const Index position_at = wrap_add(fetched.lengths, int(row));
+    fetched.pages = pages[position_at / 64];
   }
   DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
@@ -672,6 +687,8 @@ struct AttnQkvPrefill2 {
     const float ln_1_centre = fetched.of_row[1];
     Vector<float, 8> attn_q_lanes;
     const Index position_at = wrap_add(fetched.lengths, int(row));
+    const Index page_at = fetched.pages;
+    const Index slot_at = int(position_at % 64);
     Vector<float, 8> cache_keys_lanes;
     Vector<float, 8> cache_values_lanes;
 #pragma unroll
@@ -688,11 +705,13 @@ struct AttnQkvPrefill2 {
       store(attn_q + attn_q_at, attn_q_lanes);
     }
     if (column >= 768 && column < 1536) {
-      const Index cache_keys_at = (column / 64 - 12) * 65536 + position_at * 64 + column % 64;
+      const Index cache_keys_at = (page_at - 1) * 49152 + column / 64 * 4096 + slot_at * 64 +
+          column % 64;
       store(cache_keys + cache_keys_at, cache_keys_lanes);
     }
     if (column >= 1536) {
-      const Index cache_values_at = (column / 64 - 24) * 65536 + position_at * 64 + column % 64;
+      const Index cache_values_at = (page_at - 2) * 49152 + column / 64 * 4096 + slot_at * 64 +
+          column % 64;
       store(cache_values + cache_values_at, cache_values_lanes);
     }
   }
@@ -700,11 +719,11 @@ struct AttnQkvPrefill2 {
 
 extern "C" __global__ __launch_bounds__(384, 1)
 void attn_qkv_prefill_2(const float* __restrict__ weight_column_sums,
-    const float* __restrict__ c_attn_bias, f16* __restrict__ attn_q, const int* slots,
-    const int* lengths, f16* __restrict__ cache_keys, f16* __restrict__ cache_values,
+    const float* __restrict__ c_attn_bias, f16* __restrict__ attn_q, const int* lengths,
+    const int* pages, f16* __restrict__ cache_keys, f16* __restrict__ cache_values,
     const __grid_constant__ TensorMap left_map, const __grid_constant__ TensorMap right_map,
     const float* ln_1_sums, const float* ln_1_squares, int batch, int tokens) {
-  matmul_wgmma(AttnQkvPrefill2{weight_column_sums, c_attn_bias, attn_q, slots, lengths, cache_keys,
+  matmul_wgmma(AttnQkvPrefill2{weight_column_sums, c_attn_bias, attn_q, lengths, pages, cache_keys,
       cache_values, ln_1_sums, ln_1_squares, batch, tokens}, left_map, right_map);
 }
 
@@ -715,10 +734,14 @@ void attn_qkv_prefill_2(const float* __restrict__ weight_column_sums,
 //   attn.masked = where(causal, attn.scaled, -inf)
 //   attn.probabilities = softmax(attn.masked)
 //   attn.mix = matmul(attn.probabilities, attn.v)
-//   From here on, only the last tokens are computed: no others' logits are wanted.
+//   Keys and values are read through each row's table of cache pages. From here on, only the last
+//       tokens are computed: no others' logits are wanted.
 struct AttnMixPrefill2 {
   using Index = int;
   using Operand = f16;
+  static constexpr int kPageKeys = 64;
+  static constexpr int kKeyPageRows = 768;
+  static constexpr int kValuePageRows = 768;
   static constexpr bool kZeroIfMasked = false;
   static constexpr float kScale = 0.125f;
   static constexpr bool kScoreIsProduct = true;
@@ -731,7 +754,7 @@ struct AttnMixPrefill2 {
   static constexpr int kThreads = 512;
   static constexpr int kSharedBytes = 4224;
 
-  const int* slots;
+  const int* pages;
   const int* lengths;
   f16* attn_merged;
   int context;
@@ -749,8 +772,9 @@ struct AttnMixPrefill2 {
   DEVICE static constexpr Index keys_begin(Index) { return 0; }
   DEVICE Index keys_end(Index position) const { return position + tokens; }
   DEVICE Index query_start(Index matrix) const { return matrix * tokens * 64 + tokens * 64 - 64; }
-  DEVICE Index key_start(Index matrix) const { return matrix * 65536; }
-  DEVICE Index value_start(Index matrix) const { return matrix * 65536; }
+  DEVICE Index key_start(Index matrix) const { return matrix * 4096; }
+  DEVICE Index value_start(Index matrix) const { return matrix * 4096; }
+  DEVICE Index page_of(Index, Index key) const { return pages[key / 64]; }
   DEVICE Index first_position(Index) const { return lengths[0]; }
   DEVICE float score(Index, Index, Index, float product) const { return product; }
 
@@ -771,10 +795,10 @@ struct AttnMixPrefill2 {
 };
 
 extern "C" __global__ __launch_bounds__(512, 1)
-void attn_mix_prefill_2(const f16* query_rows, const int* slots, const f16* key_rows,
-    const f16* value_rows, const int* lengths, float* partials, int* tickets,
+void attn_mix_prefill_2(const f16* query_rows, const f16* key_rows, const f16* value_rows,
+    const int* pages, const int* lengths, float* partials, int* tickets,
     f16* __restrict__ attn_merged, int context, int batch, int tokens) {
-  attention_one_query(AttnMixPrefill2{slots, lengths, attn_merged, context, batch, tokens},
+  attention_one_query(AttnMixPrefill2{pages, lengths, attn_merged, context, batch, tokens},
       query_rows, key_rows, value_rows, partials, tickets);
 }
 
@@ -1093,18 +1117,19 @@ void logits_prefill(float* __restrict__ logits, const float* residual,
 //   next token = sample(logits)
 struct SamplePrefill {
   using Index = int;
+  static constexpr int kHistory = 256;
+  static constexpr bool kAdvances = false;
   static constexpr int kThreads = 1024;
   static constexpr int kSharedBytes = 8464;
 
   int tokens;
 
   DEVICE static constexpr Index vocabulary() { return 50257; }
-  DEVICE static constexpr Index capacity() { return 1024; }
   DEVICE Index appended() const { return tokens; }
 };
 
 extern "C" __global__ __launch_bounds__(1024, 1)
-void sample_prefill(const float* logits, const int* sampling, int* lengths, int* next,
+void sample_prefill(const float* logits, const int* sampling, const int* lengths, int* next,
     i64* history, bool* seen, float* penalised, int tokens) {
   sample_next(SamplePrefill{tokens}, logits, sampling, lengths, next, history, seen, penalised);
 }
@@ -1114,10 +1139,10 @@ void sample_prefill(const float* logits, const int* sampling, int* lengths, int*
 // that hands it to a template, which has the loops and the tiles. Kernels come in the order of
 // their first launch. A number at the end of a kernel's name only tells it from others.
 //
-// Prefill and decode keep keys and values in caches of [slot, head, position, column]. Each row of
-// the batch has its slot in `slots`, which is not read if there is only one, and its count of
-// cached tokens in `lengths`. `context` is at least the longest row after the call. A kernel sets
-// `fault` if an index is out of range.
+// Keys and values are kept in caches of [page, head, slot, column], with 64 slots in a page. Each
+// row of the batch has its page table in `pages`, and its count of cached tokens in `lengths`.
+// `context` is at least the longest row after the call. A packed program has all rows' tokens on one
+// axis, and `offsets` says where each row starts. A kernel sets `fault` if an index is out of range.
 //
 // persistent decode: one more token for each row, in 64 stages of steps_decode
 //   ln_1_in_step                    rows, a block a row
@@ -1246,8 +1271,8 @@ struct AttnQkvInStep {
 
   const float* c_attn_bias;
   Exchanged<f16, 2> attn_q;
-  const int* slots;
   const int* lengths;
+  const int* pages;
   f16* cache_keys;
   Exchanged<f16, 2> new_keys;
   f16* cache_values;
@@ -1275,10 +1300,13 @@ struct AttnQkvInStep {
   struct Fetched {
     Vector<float, 2> bias;
     int lengths;
+    int pages;
   };
   DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
     fetched.bias = load<2>(c_attn_bias + column);
     fetched.lengths = lengths[0];
+    const Index position_at = wrap_add(fetched.lengths, int(0));
+    fetched.pages = pages[position_at / 64];
   }
   DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
@@ -1286,6 +1314,8 @@ struct AttnQkvInStep {
   DEVICE void finish(const Fetched& fetched, Index, Index, Index column, const Sums& sums) const {
     Vector<float, 2> attn_q_lanes;
     const Index position_at = wrap_add(fetched.lengths, int(0));
+    const Index page_at = fetched.pages;
+    const Index slot_at = int(position_at % 64);
     Vector<float, 2> cache_keys_lanes;
     Vector<float, 2> cache_values_lanes;
 #pragma unroll
@@ -1299,12 +1329,14 @@ struct AttnQkvInStep {
       store(attn_q + column, attn_q_lanes);
     }
     if (column >= 768 && column < 1536) {
-      const Index cache_keys_at = (column / 64 - 12) * 65536 + position_at * 64 + column % 64;
+      const Index cache_keys_at = (page_at - 1) * 49152 + column / 64 * 4096 + slot_at * 64 +
+          column % 64;
       store(cache_keys + cache_keys_at, cache_keys_lanes);
       store(new_keys + (column - 768), cache_keys_lanes);
     }
     if (column >= 1536) {
-      const Index cache_values_at = (column / 64 - 24) * 65536 + position_at * 64 + column % 64;
+      const Index cache_values_at = (page_at - 2) * 49152 + column / 64 * 4096 + slot_at * 64 +
+          column % 64;
       store(cache_values + cache_values_at, cache_values_lanes);
       store(new_values + (column - 1536), cache_values_lanes);
     }
@@ -1313,9 +1345,9 @@ struct AttnQkvInStep {
 
 template <class Block>
 DEVICE void attn_qkv_in_step(Block& block, const float* c_attn_bias, Exchanged<f16, 2> attn_q,
-    const int* slots, const int* lengths, f16* cache_keys, Exchanged<f16, 2> new_keys,
+    const int* lengths, const int* pages, f16* cache_keys, Exchanged<f16, 2> new_keys,
     f16* cache_values, Exchanged<f16, 2> new_values, Exchanged<f16, 2> ln_1, const f16* weights) {
-  few_rows_stage(block, AttnQkvInStep{c_attn_bias, attn_q, slots, lengths, cache_keys, new_keys,
+  few_rows_stage(block, AttnQkvInStep{c_attn_bias, attn_q, lengths, pages, cache_keys, new_keys,
       cache_values, new_values, ln_1}, weights);
 }
 
@@ -1326,9 +1358,13 @@ DEVICE void attn_qkv_in_step(Block& block, const float* c_attn_bias, Exchanged<f
 //   attn.masked = where(causal, attn.scaled, -inf)
 //   attn.probabilities = softmax(attn.masked)
 //   attn.mix = matmul(attn.probabilities, attn.v)
+//   Keys and values are read through each row's table of cache pages.
 struct AttnMixInStep {
   using Index = int;
   using Operand = f16;
+  static constexpr int kPageKeys = 64;
+  static constexpr int kKeyPageRows = 768;
+  static constexpr int kValuePageRows = 768;
   static constexpr bool kZeroIfMasked = false;
   static constexpr float kScale = 0.125f;
   static constexpr bool kScoreIsProduct = true;
@@ -1336,12 +1372,11 @@ struct AttnMixInStep {
   static constexpr int kRound = 256;
   static constexpr int kSplits = 4;
   static constexpr int kRoundsAhead = 0;
-  static constexpr int kCapacity = 1024;
   static constexpr int kWidth = 2;
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 2112;
 
-  const int* slots;
+  const int* pages;
   const int* lengths;
   Exchanged<f16, 2> attn_merged;
   int context;
@@ -1356,9 +1391,12 @@ struct AttnMixInStep {
   DEVICE static constexpr Index value_stride() { return 64; }
   DEVICE static constexpr Index keys_begin(Index) { return 0; }
   DEVICE Index keys_end(Index position) const { return position + 1; }
+  DEVICE Index new_key_start(Index matrix) const { return matrix * 64; }
+  DEVICE Index new_value_start(Index matrix) const { return matrix * 64; }
   DEVICE Index query_start(Index matrix) const { return matrix * 64; }
-  DEVICE Index key_start(Index matrix) const { return matrix * 65536; }
-  DEVICE Index value_start(Index matrix) const { return matrix * 65536; }
+  DEVICE Index key_start(Index matrix) const { return matrix * 4096; }
+  DEVICE Index value_start(Index matrix) const { return matrix * 4096; }
+  DEVICE Index page_of(Index, Index key) const { return pages[key / 64]; }
   DEVICE Index first_position(Index) const { return lengths[0]; }
   DEVICE float score(Index, Index, Index, float product) const { return product; }
 
@@ -1379,11 +1417,11 @@ struct AttnMixInStep {
 };
 
 template <class Block>
-DEVICE void attn_mix_in_step(Block& block, Exchanged<f16, 2> query_rows, const int* slots,
-    const f16* key_rows, const f16* value_rows, const int* lengths, Exchanged<f16, 2> new_keys,
+DEVICE void attn_mix_in_step(Block& block, Exchanged<f16, 2> query_rows, const f16* key_rows,
+    const f16* value_rows, const int* pages, const int* lengths, Exchanged<f16, 2> new_keys,
     Exchanged<f16, 2> new_values, Exchanged<float> partials, Exchanged<f16, 2> attn_merged,
     int context) {
-  one_query_stage(block, AttnMixInStep{slots, lengths, attn_merged, context}, query_rows, key_rows,
+  one_query_stage(block, AttnMixInStep{pages, lengths, attn_merged, context}, query_rows, key_rows,
       value_rows, new_keys, new_values, partials);
 }
 
@@ -1625,8 +1663,8 @@ struct AttnQkvInStep2 {
 
   const float* c_attn_bias;
   Exchanged<f16, 2> attn_q;
-  const int* slots;
   const int* lengths;
+  const int* pages;
   f16* cache_keys;
   Exchanged<f16, 2> new_keys;
   f16* cache_values;
@@ -1674,10 +1712,13 @@ struct AttnQkvInStep2 {
   struct Fetched {
     Vector<float, 2> bias;
     int lengths;
+    int pages;
   };
   DEVICE void fetch_settled(Fetched& fetched, Index, Index, Index column) const {
     fetched.bias = load<2>(c_attn_bias + column);
     fetched.lengths = lengths[0];
+    const Index position_at = wrap_add(fetched.lengths, int(0));
+    fetched.pages = pages[position_at / 64];
   }
   DEVICE void fetch_fresh(Fetched& fetched, Index, Index, Index) const {}
 
@@ -1685,6 +1726,8 @@ struct AttnQkvInStep2 {
   DEVICE void finish(const Fetched& fetched, Index, Index, Index column, const Sums& sums) const {
     Vector<float, 2> attn_q_lanes;
     const Index position_at = wrap_add(fetched.lengths, int(0));
+    const Index page_at = fetched.pages;
+    const Index slot_at = int(position_at % 64);
     Vector<float, 2> cache_keys_lanes;
     Vector<float, 2> cache_values_lanes;
 #pragma unroll
@@ -1698,12 +1741,14 @@ struct AttnQkvInStep2 {
       store(attn_q + column, attn_q_lanes);
     }
     if (column >= 768 && column < 1536) {
-      const Index cache_keys_at = (column / 64 - 12) * 65536 + position_at * 64 + column % 64;
+      const Index cache_keys_at = (page_at - 1) * 49152 + column / 64 * 4096 + slot_at * 64 +
+          column % 64;
       store(cache_keys + cache_keys_at, cache_keys_lanes);
       store(new_keys + (column - 768), cache_keys_lanes);
     }
     if (column >= 1536) {
-      const Index cache_values_at = (column / 64 - 24) * 65536 + position_at * 64 + column % 64;
+      const Index cache_values_at = (page_at - 2) * 49152 + column / 64 * 4096 + slot_at * 64 +
+          column % 64;
       store(cache_values + cache_values_at, cache_values_lanes);
       store(new_values + (column - 1536), cache_values_lanes);
     }
@@ -1712,10 +1757,10 @@ struct AttnQkvInStep2 {
 
 template <class Block>
 DEVICE void attn_qkv_in_step_2(Block& block, const float* c_attn_bias, Exchanged<f16, 2> attn_q,
-    const int* slots, const int* lengths, f16* cache_keys, Exchanged<f16, 2> new_keys,
+    const int* lengths, const int* pages, f16* cache_keys, Exchanged<f16, 2> new_keys,
     f16* cache_values, Exchanged<f16, 2> new_values, Exchanged<float> residual,
     const f16* weights) {
-  few_rows_stage(block, AttnQkvInStep2{c_attn_bias, attn_q, slots, lengths, cache_keys, new_keys,
+  few_rows_stage(block, AttnQkvInStep2{c_attn_bias, attn_q, lengths, pages, cache_keys, new_keys,
       cache_values, new_values, residual}, weights);
 }
 
@@ -1822,12 +1867,13 @@ DEVICE void logits_in_step(Block& block, Logits logits, Exchanged<float> residua
 struct SampleInStep {
   using Index = int;
   static constexpr int kShares = 4;
+  static constexpr int kHistory = 256;
+  static constexpr bool kAdvances = true;
   static constexpr int kThreads = 256;
   static constexpr int kSharedBytes = 5392;
 
   DEVICE static constexpr Index rows() { return 1; }
   DEVICE static constexpr Index vocabulary() { return 50257; }
-  DEVICE static constexpr Index capacity() { return 1024; }
   DEVICE static constexpr Index appended() { return 1; }
 };
 
@@ -1869,13 +1915,13 @@ struct StepsDecode {
       block.end_stage(row);
     }
     if (row.body == 1) {
-      attn_qkv_in_step(block, row[0], row[1], block.inputs().slots, block.inputs().lengths, row[4],
-          row[5], row[6], row[7], row[8], row[9]);
+      attn_qkv_in_step(block, row[0], row[1], block.inputs().lengths, row[3], row[4], row[5],
+          row[6], row[7], row[8], row[9]);
       block.end_stage(row);
     }
     if (row.body == 2) {
-      attn_mix_in_step(block, row[0], block.inputs().slots, row[2], row[3], block.inputs().lengths,
-          row[5], row[6], row[7], row[8], row[9]);
+      attn_mix_in_step(block, row[0], row[1], row[2], row[3], block.inputs().lengths, row[5],
+          row[6], row[7], row[8], row[9]);
       block.end_stage(row);
     }
     if (row.body == 3) {
@@ -1891,8 +1937,8 @@ struct StepsDecode {
       block.end_stage(row);
     }
     if (row.body == 6) {
-      attn_qkv_in_step_2(block, row[0], row[1], block.inputs().slots, block.inputs().lengths,
-          row[4], row[5], row[6], row[7], row[8], row[9]);
+      attn_qkv_in_step_2(block, row[0], row[1], block.inputs().lengths, row[3], row[4], row[5],
+          row[6], row[7], row[8], row[9]);
       block.end_stage(row);
     }
     if (row.body == 7) {
@@ -1912,8 +1958,8 @@ struct StepsDecode {
 };
 
 extern "C" __global__ __launch_bounds__(384, 1)
-void steps_decode(const int* ids, const int* slots, const int* lengths, const int* sampling,
-    int* fault, int* arrivals, u64* control, const u64* table, int steps, u32* clocks) {
-  persistent_steps(StepsDecode{}, ids, slots, lengths, sampling, fault, arrivals, control, table,
-      steps, clocks);
+void steps_decode(const int* ids, const int* lengths, const int* sampling, int* fault,
+    int* arrivals, u64* control, const u64* table, int steps, u32* clocks) {
+  persistent_steps(StepsDecode{}, ids, lengths, sampling, fault, arrivals, control, table, steps,
+      clocks);
 }

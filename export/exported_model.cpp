@@ -30,9 +30,10 @@ std::shared_ptr<LoadedPlan> load(const ExportedPlan& text, std::string_view cubi
   const auto one_for_all = [cubin](const Plan&, const std::vector<int>&) {
     return std::vector{std::string(cubin)};
   };
-  return std::make_shared<LoadedPlan>(plan, find_gpu(device), everything,
-                                      weights_in_file(file, plan, offsets_from_json(text.offsets)),
-                                      one_for_all);
+  return std::make_shared<LoadedPlan>(
+      plan, find_gpu(device), everything,
+      weights_in_file(file, weight_sizes(plan, kEveryRole), offsets_from_json(text.offsets)),
+      one_for_all);
 }
 
 }  // namespace
@@ -67,18 +68,36 @@ ExportedModel::ExportedModel(const ExportedPlan& text, std::string_view cubin, c
 void ExportedModel::extend(int64_t position, const int32_t* ids, int64_t count, int32_t* next,
                            float* logits) {
   const LanguageModel& model = loaded_->plan().language_model.value();
-  if (position < 0 || position > length_)
-    fail("the position is {}, but the cache holds {} tokens", position, length_);
+  if (position < 0 || position > length())
+    fail("the position is {}, but the cache holds {} tokens", position, length());
   if (ids == nullptr || count < 1) fail("there are no ids");
   if (count > model.capacity - position)
     fail("{} tokens do not fit after {}, since the context holds {}", count, position,
          model.capacity);
   check_ids(std::span(ids, count), model);
   if (!stepper_) stepper_.emplace(executor_, loaded_->plan().schedule, [](const std::string&) {});
-  length_ = position;
-  const Token token = stepper_->step(std::span(ids, count), 1, position);
-  check_logprob(token.logprob, model);
-  length_ += count;
+  if (const int64_t needed = pages_for(position + count); needed > std::ssize(pages_)) {
+    const int64_t size = std::min(2 * needed, pages_for(model.capacity));
+    stepper_->grow_cache(size);
+    pages_.resize(size);
+    std::iota(pages_.begin(), pages_.end(), 0);
+  }
+  text_.resize(position);
+  text_.insert(text_.end(), ids, ids + count);
+  Token token;
+  try {
+    for (int64_t cached = position; cached < length(); cached += step::kMostTokens) {
+      const int64_t end = std::min(cached + step::kMostTokens, length());
+      const StepRow row{std::span(text_).first(end), cached, pages_};
+      stepper_->begin_step({end - cached == 1 ? Role::decode : Role::prefill, {&row, 1}});
+      token = stepper_->next_tokens(true).front();
+      stepper_->next_tokens(false);
+    }
+    check_logprob(token.logprob, model);
+  } catch (...) {
+    text_.resize(position);
+    throw;
+  }
   if (next != nullptr) *next = token.id;
   if (logits != nullptr) stepper_->read_logits(std::span(logits, model.vocabulary));
 }

@@ -40,14 +40,15 @@ class ExportedModel {
 
   // Keeps `position` tokens of the cache, and adds these. Either result may be null.
   void extend(int64_t position, const int32_t* ids, int64_t count, int32_t* next, float* logits);
-  int64_t length() const { return length_; }
+  int64_t length() const { return std::ssize(text_); }
 
  private:
   std::shared_ptr<LoadedPlan> loaded_;
   ForwardCaller forward_;
   Executor executor_;
   std::optional<Stepper> stepper_;
-  int64_t length_ = 0;
+  std::vector<int32_t> text_;
+  std::vector<int32_t> pages_;  // all of the pool, in order
 };
 
 }  // namespace tinyfuse

@@ -54,6 +54,11 @@ bool is_leaf(const Node& node) {
   return node.op == Op::input || node.op == Op::weight || node.op == Op::state;
 }
 
+bool is_packed(const Node& node) {
+  return (node.op == Op::scores && node.inputs.size() == 3) ||
+         (node.op == Op::attention && node.inputs.size() == 4);
+}
+
 bool varies_along(const Node& node, int axis) {
   const std::string name = axis_name(axis);
   return std::ranges::any_of(node.map, [&](const Size& size) { return depends_on(size, name); });

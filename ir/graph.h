@@ -38,6 +38,10 @@ enum class Op {
   scores,
   // softmax(logits[..., m, n]) x v[..., n, e], over the keys in `band` alone. A third input,
   // i32[...], is the position of the first query, which is otherwise 0. With n = 0 it is zeros.
+  //
+  // Both have a packed form, in which the m queries are those of several sequences in turn, at
+  // least one of each. Their last input, i32[sequences + 1], says where each starts. Then k and v
+  // have a first axis of sequences, and the third input of attention is i32[sequences].
   attention,
   // The state inputs[0] after inputs[1][j] is written at the position that a gather would read
   // for j, with inputs[k + 2] as the integers. Here the map is in the axes of inputs[1]. The
@@ -65,7 +69,7 @@ struct Node {
   std::string viewed;     // the name of the view that this one was written on, and has merged with
   std::string remark;     // a sentence for whoever reads its kernel, from a pass that changed it
 
-  Scalar value = int64_t{0};
+  Scalar value = int64_t{0};  // in a slice of packed queries, the number of the first
   Pointwise function = Pointwise::neg;
   Reduction reduction = Reduction::sum;
   int axis = 0;
@@ -108,6 +112,7 @@ std::string_view name_of(Op op);
 std::string_view name_of(Reduction reduction);
 bool is_elementwise(const Node& node);          // pointwise or a cast
 bool is_leaf(const Node& node);                 // already in memory
+bool is_packed(const Node& node);               // scores or attention in that form
 bool varies_along(const Node& node, int axis);  // whether its map depends on that axis
 std::vector<NodeId> nodes_of(const Graph& graph, Op op);
 // For each node, the nodes that read it, once for each operand.

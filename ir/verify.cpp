@@ -64,8 +64,20 @@ bool concat_fits(const Node& node, const std::vector<TensorType>& in) {
   return total == node.shape()[node.axis];
 }
 
+// Checks what the packed form adds to scores or attention, and takes that from the operands.
+bool unpack(const Node& node, std::vector<TensorType>& in) {
+  if (in[1].rank() < 3) return false;
+  const Size sequences = in[1].shape[0];
+  const bool agrees = in.back() == TensorType{DType::i32, {sequences + 1}} &&
+                      (node.op == Op::scores || in[2] == TensorType{DType::i32, {sequences}});
+  in.resize(2);
+  in[1].shape = without(in[1].shape, 0);
+  return agrees;
+}
+
 bool fits(const Node& node, std::vector<TensorType> in) {
   const DType dtype = node.type.dtype;
+  if (is_packed(node) && !unpack(node, in)) return false;
   switch (node.op) {
     case Op::input:
     case Op::weight:

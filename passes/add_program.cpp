@@ -55,15 +55,13 @@ void add_program(Compilation& compilation, ScheduledProgram scheduled) {
   compilation.choices.push_back(std::move(scheduled.choices));
 }
 
-void schedule_and_add(Compilation& compilation, ProgramSource source,
-                      const CompileOptions& options) {
-  const auto schedule = [&] {
-    return schedule_program(source, options, compilation.plan.language_model);
-  };
+std::vector<ScheduledProgram> schedule_each_way(ProgramSource source, const CompileOptions& options,
+                                                const std::optional<LanguageModel>& model) {
+  const auto schedule = [&] { return schedule_program(source, options, model); };
   std::vector<ScheduledProgram> both;
   both.push_back(std::get<ScheduledProgram>(schedule()));
   Program& header = source.header;
-  if (header.role != Role::decode) return add_program(compilation, std::move(both[0]));
+  if (header.role != Role::decode) return both;
   header.schedule = DecodeMode::persistent;
   header.name = "persistent " + header.name;
   const auto obstacle = persistent_obstacle(options.target, header.typical.at(step::kBatch));
@@ -78,12 +76,12 @@ void schedule_and_add(Compilation& compilation, ProgramSource source,
     const int64_t launched = both[0].program.predicted_microseconds;
     const int64_t staged = both[1].program.predicted_microseconds;
     both[0].program.reason = both[1].program.reason = fmt::format(
-        "with a full context on an H100, a step is predicted to take {} us in the persistent "
+        "with a context of {} on an H100, a step is predicted to take {} us in the persistent "
         "kernel and {} us as {} launches",
-        staged, launched, both[0].kernels.size());
+        header.typical.at(step::kContext), staged, launched, both[0].kernels.size());
     if (staged <= launched) std::swap(both[0], both[1]);
   }
-  for (ScheduledProgram& each : both) add_program(compilation, std::move(each));
+  return both;
 }
 
 }  // namespace tinyfuse

@@ -17,6 +17,7 @@
 #include "passes/programs.h"
 #include "passes/schedule_program.h"
 #include "support/error.h"
+#include "support/parallel.h"
 
 namespace tinyfuse {
 namespace {
@@ -75,6 +76,11 @@ bool always(const Unit& /*unit*/) { return true; }
 bool on_gpu(const Unit& unit) { return unit.model->is_for_gpu; }
 bool for_launches(const Unit& unit) { return !unit.program->is_persistent(); }
 
+bool is_packed_step(const Unit& unit) {
+  return is_step(unit.plan(), unit.role) && unit.role != Role::decode &&
+         unit.plan().language_model.value().packs_rows;
+}
+
 template <Graph (*rewrite)(const Graph&)>
 void rewriting(Unit& unit) {
   unit.graph = rewrite(unit.graph);
@@ -93,7 +99,10 @@ std::string print_distinct(const Unit& unit) {
 
 void run_cache(Unit& unit) {
   LanguageModel& language = unit.plan().language_model.value();
-  std::optional<Graph> step = derive_step(unit.graph, unit.plan().inputs[0].type, language);
+  const StepKind kind{.is_packed = is_packed_step(unit),
+                      .scores = unit.role == Role::score,
+                      .makes_tables = on_gpu(unit)};
+  std::optional<Graph> step = derive_step(unit.graph, unit.plan().inputs[0].type, kind, language);
   unit.obstacle = language.cache_obstacle;
   if (step) unit.graph = std::move(*step);
   if (step) language.nan_causes = explain_nan(unit.graph);
@@ -102,8 +111,8 @@ void run_cache(Unit& unit) {
 // A GPU reduces the logits in each tile of the head, and the CPU a whole row at once.
 void run_scoring(Unit& unit) {
   const LanguageModel& language = unit.plan().language_model.value();
-  unit.graph = derive_scoring(unit.graph, unit.plan().inputs[0].type, language,
-                              on_gpu(unit) ? kPartColumns : language.vocabulary);
+  unit.graph =
+      derive_scoring(unit.graph, language, on_gpu(unit) ? kPartColumns : language.vocabulary);
 }
 
 void run_hoist(Unit& unit) {
@@ -137,7 +146,7 @@ void run_schedule(Unit& unit) {
   draft.program.typical[kMultiprocessors] = kTypicalMultiprocessors;
   for (const Output& output : graph.outputs) draft.output_names[output.node] = output.name;
   for (const NodeId input : nodes_of(graph, Op::input)) draft.buffer_of(input);
-  program.scheduled = schedule_groups(draft, program.language, program.fusing);
+  program.scheduled = schedule_groups(draft, program.fusing);
 }
 
 void run_persistent(Unit& unit) {
@@ -180,8 +189,9 @@ std::span<const Pass> all_passes() {
        model, [](const Unit& it) { return on_gpu(it) && it.options.target.tier >= Tier::mma; },
        rewriting<pad_depth>},
 
-      {{"cache", "Derives the KV cache, and keeps only the last token's logits", kOptional},
-       role, [](const Unit& it) { return is_step(it.role); }, run_cache},
+      {{"cache", "Derives the paged KV cache, and keeps only the last token's logits", kOptional},
+       role, [](const Unit& it) { return is_step(it.plan(), it.role); }, run_cache},
+      {{"pack", "Part of cache: puts the tokens of several rows on one axis", kOptional}},
       {{"scoring", "Turns logits into the log-probabilities of given tokens"},
        role, [](const Unit& it) { return it.role == Role::score; }, run_scoring},
       {{"hoist", "Moves work on weights alone to load time"},
@@ -228,7 +238,8 @@ void run_passes(Scope scope, Unit& unit) {
     const std::chrono::duration<double, std::milli> time = Clock::now() - start;
     if (logs) fmt::print(stderr, "{:8.1f} ms  {:<12} {}\n", time.count(), name, unit.subject);
     if (!unit.obstacle.empty()) return;
-    unit.options.observe(name, unit.subject, [&] { return pass.print(unit); });
+    if (unit.options.observe)
+      unit.options.observe(name, unit.subject, [&] { return pass.print(unit); });
   }
 }
 
@@ -246,7 +257,8 @@ void lower_graphs(ModelState& model, const CompileOptions& options,
   if (is_language_model(model.source)) {
     plan.language_model =
         describe_language_model(model.source, options.max_batch, options.max_context);
-    whole.graph = with_bounds(model.source, *plan.language_model);
+    whole.graph = with_bounds(model.source, *plan.language_model,
+                              std::max(plan.language_model->max_batch, options.forward_batch));
     plan.dtype = options.dtype.value_or(DType::f16);
     // Only attention that was recognised can have a cache. If it is not to be fused, it is then
     // written out again, so that the programs do the same work either way.
@@ -261,7 +273,9 @@ void lower_graphs(ModelState& model, const CompileOptions& options,
   const auto lower = [&](Role role) {
     Unit unit{options, whole.skipped, subject::graph_of(role), whole.graph, &model, role};
     run_passes(Scope::role, unit);
-    if (unit.obstacle.empty()) take(role, std::move(unit.graph));
+    if (!unit.obstacle.empty()) return;
+    if (is_packed_step(unit)) unit.graph = simplify(substitute(unit.graph, {{kOneRow, 1}}));
+    take(role, std::move(unit.graph));
   };
   if (!plan.language_model) return lower(Role::forward);
   LanguageModel& language = *plan.language_model;
@@ -270,7 +284,10 @@ void lower_graphs(ModelState& model, const CompileOptions& options,
     if (whole.skipped.contains(pass))
       language.cache_obstacle = phrase("it needs the pass that [[disable={}]] skips", pass);
   }
-  if (language.cache_obstacle.empty()) lower(Role::prefill);
+  language.packs_rows = language.max_batch > 1 && options.runs("pack") && !model.unfuses_attention;
+  // The CPU decodes with the packed graph, where there is one.
+  if (language.has_cache() && (model.is_for_gpu || !language.packs_rows)) lower(Role::decode);
+  if (language.has_cache() && language.packs_rows) lower(Role::prefill);
   const bool is_narrow = leaves_programs_out(options);
   const Role asked =
       is_narrow ? options.only->role.value_or(has_cache(plan) ? Role::prefill : Role::forward)
@@ -305,7 +322,8 @@ std::vector<std::string> optional_passes() {
 }
 
 std::string subject::graph_of(Role role) {
-  return std::string(is_step(role) ? "step" : name_of(role)) + " graph";
+  if (samples(role)) return role == Role::decode ? "step graph" : "packed step graph";
+  return std::string(name_of(role)) + " graph";
 }
 
 std::variant<ScheduledProgram, std::string> schedule_program(
@@ -348,9 +366,23 @@ Compilation compile(const Graph& source, const CompileOptions& options) {
     list_programs(plan, role, std::move(graph), programs);
   });
   if (leaves_programs_out(options)) result.call = keep_only(*options.only, plan, programs);
-  for (ProgramSource& program : programs) schedule_and_add(result, std::move(program), options);
+  if (!options.generates && options.schedule != DecodeMode::persistent)
+    std::erase_if(programs, [](const ProgramSource& each) { return samples(each.header.role); });
+  // Programs are scheduled side by side, unless someone watches the passes go by.
+  std::vector<std::vector<ScheduledProgram>> scheduled(programs.size());
+  parallel_for(
+      programs.size(),
+      [&](size_t i) {
+        const SizeCache of_thread;
+        scheduled[i] = schedule_each_way(programs[i], options, plan.language_model);
+      },
+      options.observe ? 1 : 0);
+  for (std::vector<ScheduledProgram>& ways : scheduled) {
+    for (ScheduledProgram& each : ways) add_program(result, std::move(each));
+  }
   plan.weights = model.weights.finish();
-  options.observe("hoist", subject::kWeights, [&] { return to_string(plan.weights); });
+  if (options.observe)
+    options.observe("hoist", subject::kWeights, [&] { return to_string(plan.weights); });
   add_column_sums(plan);
   set_schedule(plan, options.schedule);
   check_tiles_were_used(options.tiles, result.choices);

@@ -27,9 +27,12 @@ struct CompileOptions {
   bool quantized = false;
   TileSettings tiles;
   int64_t multiprocessors = kTypicalMultiprocessors;  // of the card that tiles are chosen for
-  bool scores = true;              // whether a language model gets a score program
+  // Of a language model: whether it gets a score program, and prefill and decode programs.
+  bool scores = true;
+  bool generates = true;
+  int64_t forward_batch = 1;  // the rows that its forward program takes, if more than max_batch
   std::optional<CallChoice> only;  // if set, programs that this call does not run may be left out
-  PassObserver observe = [](auto&&...) {};
+  PassObserver observe;
 
   bool runs(const std::string& pass) const { return !disabled.contains(pass); }
 };
@@ -38,6 +41,7 @@ struct CompileOptions {
 struct ProgramSource {
   Program header;  // with no buffers or launches
   std::shared_ptr<const Graph> graph;
+  std::string origin;  // that graph's name, from subject::graph_of
 };
 
 struct Compilation {
@@ -61,9 +65,8 @@ struct CpuGraphs {
   std::vector<Declared> inputs;  // with those that `forward` does not read
   Graph forward;
   std::optional<LanguageModel> language_model;
-  // If the cache was derived: from step::kIds, kSlots and kLengths to step::kLogits.
-  std::optional<Graph> step;
-  std::optional<Graph> score;  // of a language model, as in namespace scoring
+  std::optional<Graph> step;   // if the cache was derived: for prefill and decode alike
+  std::optional<Graph> score;  // of a language model
   std::vector<std::string> notes;
 };
 CpuGraphs prepare_for_cpu(const Graph& graph, const CompileOptions& options);

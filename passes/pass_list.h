@@ -24,7 +24,8 @@ std::vector<std::string> optional_passes();
 namespace subject {
 inline constexpr const char* kGraph = "graph";  // that all programs come from
 inline constexpr const char* kWeights = "weight graph";
-std::string graph_of(Role role);  // that the programs of a role come from
+// That the programs of a role come from. Decode's also gives the prefills that are not packed.
+std::string graph_of(Role role);
 }  // namespace subject
 
 // Called after each pass that runs. `print` gives the IR, and lasts only as long as the call.

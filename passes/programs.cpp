@@ -19,6 +19,8 @@ namespace {
 constexpr int64_t kTypicalSize = 1024;
 // Rows that fill any card, so that more would take the same tiles.
 constexpr int64_t kManyRows = 8192;
+constexpr int64_t kTypicalPrompt = 256;    // among several that are read together
+constexpr int64_t kTypicalContext = 4096;  // of a decode step. A longer one takes the same kernels.
 
 using SharedGraph = std::shared_ptr<const Graph>;
 SharedGraph shared(Graph graph) { return std::make_shared<const Graph>(std::move(graph)); }
@@ -54,44 +56,55 @@ struct RowRange {
 
 class ProgramLister {
  public:
-  ProgramLister(const Plan& plan, std::vector<ProgramSource>& list) : plan_(plan), list_(list) {}
+  ProgramLister(const Plan& plan, Role role, std::vector<ProgramSource>& list)
+      : plan_(plan), origin_(subject::graph_of(role)), list_(list) {}
 
+  // Where rows are packed, these prefills are left with a lone row, which needs no offsets.
   void add_steps(const SharedGraph& graph, const LanguageModel& model) {
     const Size batch = Size::symbol(step::kBatch, 1, model.max_batch);
-    const Size rows = batch * Size::symbol(step::kTokens, 1, model.capacity);
-    const int64_t most_rows = model.max_batch * model.capacity;
-    const auto sizes = [&](int64_t count, int64_t length, int64_t context) {
-      return Bindings{{step::kBatch, count}, {step::kTokens, length}, {step::kContext, context}};
-    };
-    // It is tuned for `typical` rows, in as few sequences as hold them.
-    const auto add_prefill = [&](std::string name, int64_t typical, std::vector<Size> conditions) {
-      const int64_t length = std::min(typical, model.capacity);
-      add({std::move(name), Role::prefill, std::move(conditions),
-           sizes(std::min(typical / length, model.max_batch), length, length)},
-          graph);
-    };
-    for (const auto& [typical, most] : ranges_below(most_rows, plan_.dtype.value()))
-      add_prefill(fmt::format("prefill to {} rows", most), typical, {most - rows});
-    add_prefill("prefill", kManyRows, {});
+    const int64_t most_rows = model.packs_rows ? 1 : model.max_batch;
+    const SharedGraph prefill =
+        model.packs_rows ? shared(simplify(substitute(*graph, {{step::kBatch, 1}}))) : graph;
+    // Each is tuned for as few sequences as hold its tokens.
+    add_prefills("prefill", prefill, most_rows, most_rows - batch, ranges_for(model, most_rows),
+                 [&](int64_t tokens) { return std::max<int64_t>(tokens / model.capacity, 1); });
 
-    for (const int64_t most :
-         std::set<int64_t>{1, std::min<int64_t>(kFewRows, model.max_batch), model.max_batch}) {
+    std::set<int64_t> batches = {1, model.max_batch};
+    for (int64_t rows = kFewRows; rows < model.max_batch; rows *= 2) batches.insert(rows);
+    for (const int64_t most : batches) {
       Graph one_token = simplify(substitute(
           *graph, {{step::kTokens, 1},
                    {step::kBatch, most == 1 ? 1 : Size::symbol(step::kBatch, 1, most)}}));
       for (Node& node : one_token.nodes) {
-        if (node.remark == kLastTokensRemark) node.remark.clear();  // the last is the only one
+        const size_t at = node.remark.find(std::string(" ") + kLastTokensRemark);
+        if (at != std::string::npos) node.remark.erase(at);  // the last is the only one
       }
       const std::string name = most == 1 ? "decode" : fmt::format("decode to batch {}", most);
-      add({name, Role::decode, {most - batch}, sizes(most, 1, model.capacity)},
+      const int64_t context = std::min(model.capacity, kTypicalContext);
+      add({name, Role::decode, {most - batch}, even_sizes(most, 1, context)},
           shared(std::move(one_token)));
     }
+  }
+
+  void add_packed_prefills(const SharedGraph& graph, const LanguageModel& model) {
+    std::vector<RowRange> ranges = ranges_for(model, model.max_batch);
+    std::erase_if(ranges, [](const RowRange& range) { return range.most == 2 * kShortRows; });
+    add_prefills("packed prefill", graph, model.max_batch, 0, ranges,
+                 [](int64_t tokens) { return std::max<int64_t>(tokens / kTypicalPrompt, 2); });
+  }
+
+  void add_cached_score(const SharedGraph& graph, const LanguageModel& model) {
+    const int64_t tokens = std::min(model.capacity, kTypicalSize);
+    const int64_t rows = std::min(kManyRows / tokens, model.max_batch);
+    Bindings sizes = even_sizes(rows, tokens, tokens);
+    sizes[step::kScored] = model.packs_rows ? rows * tokens : tokens;
+    add({"score", Role::score, {}, sizes}, graph);
   }
 
   void add_score(const SharedGraph& graph, const Bindings& typical) {
     const Shape& ids = plan_.inputs[0].type.shape;
     Bindings sizes = shrunk(plan_.inputs, typical, element_count(ids), kManyRows);
-    sizes[scoring::kScored] = evaluate(ids[1], sizes);
+    sizes[step::kScored] = evaluate(ids[1], sizes);
     add({"score", Role::score, {}, sizes}, graph);
   }
 
@@ -103,10 +116,42 @@ class ProgramLister {
       for (const RowRange& range : ranges_below(evaluate(rows->first, typical), rows->second))
         add_shorter_forward(*graph, typical, rows->first, range);
     }
+    if (plan_.language_model) add_forward_of_one_row(*graph, typical);
     add({"forward", Role::forward, {}, typical}, graph);
   }
 
  private:
+  static Bindings even_sizes(int64_t rows, int64_t tokens, int64_t context) {
+    return {{step::kBatch, rows},           {step::kTokens, tokens},
+            {step::kPacked, rows * tokens}, {step::kScored, rows},
+            {step::kContext, context},      {step::kPoolPages, rows * pages_for(context)}};
+  }
+
+  std::vector<RowRange> ranges_for(const LanguageModel& model, int64_t most_rows) const {
+    return ranges_below(most_rows * model.capacity, plan_.dtype.value());
+  }
+
+  // One for each range and one for more. rows_for(tokens) is how many sequences those typically
+  // are.
+  template <class RowsFor>
+  void add_prefills(const std::string& name, const SharedGraph& graph, int64_t most_rows,
+                    const Size& condition, const std::vector<RowRange>& ranges, RowsFor rows_for) {
+    const auto sizes = [&](int64_t tokens) {
+      const int64_t rows = std::min(rows_for(tokens), most_rows);
+      const int64_t each = std::min(tokens / rows, plan_.language_model.value().capacity);
+      return even_sizes(rows, each, each);
+    };
+    const Size tokens = Size::symbol(step::kPacked, 1, step::kMostTokens);
+    for (const auto& [typical, most] : ranges) {
+      add({fmt::format("{} to {} rows", name, most),
+           Role::prefill,
+           {condition, most - tokens},
+           sizes(typical)},
+          graph);
+    }
+    add({name, Role::prefill, {condition}, sizes(kManyRows)}, graph);
+  }
+
   // Only tensor cores have a choice of tiles.
   std::vector<RowRange> ranges_below(int64_t rows, DType dtype) const {
     std::vector<RowRange> ranges = {{kShortRows / 2, kShortRows}};
@@ -146,11 +191,31 @@ class ProgramLister {
     add(std::move(program), shared(simplify(substitute(graph, bounded))));
   }
 
+  // Where the batch is left open, the usual call still gets 32-bit indices and tiles for its size.
+  void add_forward_of_one_row(const Graph& graph, Bindings typical) {
+    const Shape& ids = plan_.inputs[0].type.shape;
+    if (range_of(ids[0]).max <= plan_.language_model.value().max_batch) return;
+    Program program{"forward of one row", Role::forward};
+    Substitution bounded;
+    for (int axis = 0; axis < 2; ++axis) {
+      for (const auto& [name, symbol] : variables_of(ids[axis])) {
+        const Range range = range_of(symbol);
+        const int64_t most = std::clamp(axis == 0 ? 1 : kTypicalContext, range.min, range.max);
+        bounded[name] = most == range.min ? most : Size::symbol(name, range.min, most);
+        program.conditions.push_back(most - symbol);
+        typical[name] = std::min(typical.at(name), most);
+      }
+    }
+    program.typical = std::move(typical);
+    add(std::move(program), shared(simplify(substitute(graph, bounded))));
+  }
+
   void add(Program header, SharedGraph graph) {
-    list_.push_back({std::move(header), std::move(graph)});
+    list_.push_back({std::move(header), std::move(graph), origin_});
   }
 
   const Plan& plan_;
+  std::string origin_;
   std::vector<ProgramSource>& list_;
 };
 
@@ -180,11 +245,14 @@ Bindings typical_sizes(const Plan& plan) {
 }  // namespace
 
 void list_programs(const Plan& plan, Role role, Graph graph, std::vector<ProgramSource>& list) {
-  ProgramLister lister(plan, list);
+  ProgramLister lister(plan, role, list);
   const SharedGraph of_role = shared(std::move(graph));
-  if (is_step(role)) lister.add_steps(of_role, plan.language_model.value());
-  if (role == Role::forward) lister.add_forward(of_role, typical_sizes(plan));
-  if (role == Role::score) lister.add_score(of_role, typical_sizes(plan));
+  if (role == Role::forward) return lister.add_forward(of_role, typical_sizes(plan));
+  const LanguageModel& model = plan.language_model.value();
+  if (role == Role::decode) return lister.add_steps(of_role, model);
+  if (role == Role::prefill) return lister.add_packed_prefills(of_role, model);
+  if (model.has_cache()) return lister.add_cached_score(of_role, model);
+  lister.add_score(of_role, typical_sizes(plan));
 }
 
 }  // namespace tinyfuse

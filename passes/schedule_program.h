@@ -24,11 +24,12 @@ std::variant<ScheduledProgram, std::string> schedule_program(
     const ProgramSource& source, const CompileOptions& options,
     const std::optional<LanguageModel>& model);
 
+// The same in each way that it can run. A decode step gives launches and a persistent kernel, the
+// faster first.
+std::vector<ScheduledProgram> schedule_each_way(ProgramSource source, const CompileOptions& options,
+                                                const std::optional<LanguageModel>& model);
+
 // Equal layers give equal kernels, which are kept once.
 void add_program(Compilation& compilation, ScheduledProgram scheduled);
-
-// Both of those. A decode step is added as launches and as a persistent kernel, the faster first.
-void schedule_and_add(Compilation& compilation, ProgramSource source,
-                      const CompileOptions& options);
 
 }  // namespace tinyfuse

@@ -121,7 +121,7 @@ class GraphDrawer {
   bool is_terminal(int buffer, Storage storage) const {
     const std::string& name = buffers_[buffer].name;
     const bool is_own = name.starts_with('$') && name != step::kIds && name != step::kNext &&
-                        name != scoring::kTargets;
+                        name != step::kTargets;
     return buffers_[buffer].storage == storage && !is_own;
   }
 

@@ -52,7 +52,8 @@ std::string heading_of(const Report& report) {
   if (plan.dtype) text += fmt::format(" in {}", name_of(*plan.dtype));
   if (plan.quantized) text += " with int8 weights";
   for (const auto& [name, value] : report.selection.sizes) {
-    if (name != kMultiprocessors)
+    const bool is_scored = name == step::kScored && report.program().role == Role::score;
+    if (!name.starts_with('$') || name == step::kContext || is_scored)
       text += fmt::format(", {}={}", name.substr(name.starts_with('$') ? 1 : 0), value);
   }
   return text;

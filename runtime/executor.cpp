@@ -60,29 +60,27 @@ bool Executor::grow(DeviceMemory& memory, size_t bytes, std::string_view purpose
   return true;
 }
 
-cuda::Address Executor::zeroed(const Buffer& buffer, const Bindings& sizes) {
+// A KV cache is many tensors. They grow in turn, so only one is ever held twice.
+cuda::Address Executor::state(const Buffer& buffer, const Bindings& sizes) {
   DeviceMemory& memory = named_[{buffer.storage, buffer.name}];
-  if (grow(memory, evaluate(byte_count(buffer.type), sizes), buffer.name)) {
-    stream_.zero(memory.address(), memory.bytes());
+  const size_t bytes = evaluate(byte_count(buffer.type), sizes);
+  if (memory.address() != 0 && memory.bytes() >= bytes) return memory.address();
+  DeviceMemory larger(device(), bytes, buffer.name);
+  stream_.zero(larger.address() + memory.bytes(), bytes - memory.bytes());
+  if (memory.address() != 0) {
+    stream_.copy(larger.address(), memory.address(), memory.bytes());
+    stream_.synchronize();
+    ++epoch_;
   }
+  memory = std::move(larger);
   return memory.address();
 }
 
-// A KV cache is many tensors. If one does not fit, all are freed, and the error gives their total.
-cuda::Address Executor::state(const Buffer& buffer, const Program& program,
-                              const Bindings& sizes) try {
-  return zeroed(buffer, sizes);
-} catch (const OutOfMemory&) {
-  stream_.synchronize();
-  ++epoch_;
-  size_t total = 0;
-  for (const Buffer& each : program.buffers) {
-    if (each.storage != Storage::state) continue;
-    named_.erase({each.storage, each.name});
-    total += evaluate(byte_count(each.type), sizes);
-  }
-  throw OutOfMemory(device(), total, "the KV cache",
-                    phrase("Lower [[max_context]] or [[max_batch]]."));
+cuda::Address Executor::scratch(Storage storage, const std::string& name, size_t bytes) {
+  DeviceMemory& memory = named_[{storage, name}];
+  if (memory.address() == 0 || memory.bytes() < bytes)
+    grow(memory, bytes, fmt::format("the {} \"{}\"", name_of(storage), name));
+  return memory.address();
 }
 
 BoundProgram Executor::bind(const Program& program, const Bindings& sizes,
@@ -102,9 +100,8 @@ BoundProgram Executor::bind(const Program& program, const Bindings& sizes,
       case Storage::weight:
         return loaded_->weight(buffer.name);
       case Storage::state:
-        return state(buffer, program, sizes);
       case Storage::tickets:
-        return zeroed(buffer, sizes);
+        return state(buffer, sizes);
       case Storage::arena:
         return arena_.address() + evaluate(buffer.offset, sizes);
       case Storage::exchange:

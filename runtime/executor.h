@@ -37,8 +37,12 @@ class Executor {
   BoundProgram bind(const Program& program, const Bindings& sizes, const CallAddresses& call);
   int64_t epoch() const { return epoch_; }
 
-  // Copies the program's inputs to memory of the executor's, and allocates its outputs there. That
-  // memory is reused by the next call.
+  // Where a state buffer is. One that must grow for these sizes keeps its values, and gains zeros.
+  cuda::Address state(const Buffer& buffer, const Bindings& sizes);
+  // The executor's own memory for an input or an output, which is reused by the next call.
+  cuda::Address scratch(Storage storage, const std::string& name, size_t bytes);
+
+  // Copies the program's inputs to such memory, and allocates its outputs there.
   CallAddresses stage(const Program& program, const Bindings& sizes, const Tensors& inputs);
   // Waits for the stream.
   Tensor read(cuda::Address address, const TensorType& type, const Bindings& sizes) const;
@@ -55,8 +59,6 @@ class Executor {
 
  private:
   bool grow(DeviceMemory& memory, size_t bytes, std::string_view purpose);
-  cuda::Address zeroed(const Buffer& buffer, const Bindings& sizes);
-  cuda::Address state(const Buffer& buffer, const Program& program, const Bindings& sizes);
 
   std::shared_ptr<LoadedPlan> loaded_;
   Stream stream_;

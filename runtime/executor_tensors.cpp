@@ -11,15 +11,14 @@ CallAddresses Executor::stage(const Program& program, const Bindings& sizes,
     const bool is_input = buffer.storage == Storage::input;
     if (!is_input && buffer.storage != Storage::output) continue;
     const size_t bytes = evaluate(byte_count(buffer.type), sizes);
-    DeviceMemory& memory = named_[{buffer.storage, buffer.name}];
-    grow(memory, bytes, fmt::format("the {} \"{}\"", is_input ? "input" : "output", buffer.name));
-    (is_input ? call.inputs : call.outputs)[buffer.name] = memory.address();
+    const cuda::Address address = scratch(buffer.storage, buffer.name, bytes);
+    (is_input ? call.inputs : call.outputs)[buffer.name] = address;
     if (!is_input) continue;
     const auto found = inputs.find(buffer.name);
     if (found == inputs.end() || found->second.bytes() != bytes) {
       internal_error("the input \"{}\" is not {}", buffer.name, to_string(buffer.type));
     }
-    stream_.upload(memory.address(), found->second.data.get(), bytes);
+    stream_.upload(address, found->second.data.get(), bytes);
   }
   return call;
 }

@@ -20,10 +20,11 @@ std::string how_to_shrink_weights(const Plan& plan) {
 
 }  // namespace
 
-WeightSource weights_in_file(std::shared_ptr<const InputFile> file, const Plan& plan,
+WeightSource weights_in_file(std::shared_ptr<const InputFile> file,
+                             std::map<std::string, size_t> sizes,
                              std::map<std::string, size_t> offsets) {
   return [file = std::move(file), offsets = std::move(offsets),
-          sizes = weight_sizes(plan, kEveryRole)](const std::string& name) {
+          sizes = std::move(sizes)](const std::string& name) {
     const auto offset = offsets.find(name);
     const size_t size = sizes.at(name);
     if (offset == offsets.end() || offset->second > file->size() ||

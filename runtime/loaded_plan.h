@@ -28,8 +28,9 @@ struct WeightBytes {
 };
 using WeightSource = std::function<WeightBytes(const std::string& name)>;
 
-// Reads weights that lie in a file at these offsets, each with the size that the plan gives it.
-WeightSource weights_in_file(std::shared_ptr<const InputFile> file, const Plan& plan,
+// Reads weights that lie in a file at these offsets, and have these sizes.
+WeightSource weights_in_file(std::shared_ptr<const InputFile> file,
+                             std::map<std::string, size_t> sizes,
                              std::map<std::string, size_t> offsets);
 
 // The size of each weight buffer that the plan's programs of these roles read.

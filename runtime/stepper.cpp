@@ -1,10 +1,9 @@
-// Runs prefill and decode steps. A step leaves its token where the next one reads its ids, so the
-// host only queues launches or CUDA graph replays, and polls mapped memory for the tokens.
+// Runs steps. A decode step leaves its tokens where the next one reads its ids, so the host only
+// queues launches or CUDA graph replays, and polls mapped memory for the tokens.
 #include "runtime/stepper.h"
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 #include <utility>
 
 #include "support/error.h"
@@ -13,11 +12,16 @@ namespace tinyfuse {
 namespace {
 
 constexpr int64_t kUnwritten = -1;
-// Steps queued ahead of the callback: enough to hide a slow one, and little waste if it stops.
+// Steps queued ahead of the caller: enough to hide a slow one, and little waste if it stops.
 constexpr int64_t kStepsAhead = 4;
 constexpr int kPollsPerQuery = 4096;
 // A prefill of so few tokens takes the GPU little longer than binding it takes the host.
 constexpr int64_t kFewTokens = 16;
+// A step that is kept bound gets a context of at least this, in powers of two, so that it recurs.
+constexpr int64_t kLeastBoundContext = 1024;
+constexpr size_t kMostBoundSteps = 1024;
+// A batch passes through many sizes as it drains, and only one that lasts repays a CUDA graph.
+constexpr int64_t kRunsBeforeCapture = 8;
 
 // A persistent kernel cannot be stopped, so a launch lasts a few milliseconds at most: long enough
 // to hide its start, and too short for anybody to notice.
@@ -25,6 +29,14 @@ int64_t steps_in_a_launch(const Program& program) {
   constexpr int64_t kMicroseconds = 4000;
   return std::clamp<int64_t>(kMicroseconds / std::max<int64_t>(program.predicted_microseconds, 1),
                              1, 32);
+}
+
+bool is_kept_bound(Role role, const Bindings& sizes) {
+  return role == Role::decode || sizes.at(step::kPacked) <= kFewTokens;
+}
+
+size_t place_in_history(size_t row, int64_t position) {
+  return row * step::kMostRepeats + position % step::kMostRepeats;
 }
 
 }  // namespace
@@ -38,164 +50,215 @@ Stepper::Stepper(Executor& executor, DecodeMode schedule, Note note)
       model_(executor.plan().language_model.value()),
       schedule_(schedule),
       note_(std::move(note)),
-      seen_(executor.device(), model_.max_batch * model_.vocabulary, "the seen tokens"),
-      logits_(executor.device(), sizeof(float) * seen_.bytes(), "the logits"),
-      penalised_(executor.device(), logits_.bytes(), "the logits"),
-      history_(executor.device(), 2 * model_.max_batch * (model_.capacity + 1)) {
-  const int64_t bytes = sizeof(Sampling) * model_.max_batch;  // of the largest but the ids
-  const int64_t room = (bytes + kBufferAlignment - 1) / kBufferAlignment * kBufferAlignment;
-  inputs_ = DeviceMemory(executor.device(),
-                         3 * room + sizeof(int32_t) * model_.max_batch * model_.capacity,
-                         "the token ids");
-  call_.inputs = {{step::kSampling, inputs_.address()},
-                  {step::kSlots, inputs_.address() + room},
-                  {step::kLengths, inputs_.address() + 2 * room},
-                  {step::kIds, inputs_.address() + 3 * room},
-                  {step::kSeen, seen_.address()}};
-  call_.outputs = {{step::kLogits, logits_.address()},
-                   {step::kPenalised, penalised_.address()},
-                   {step::kNext, call_.inputs[step::kIds]},
-                   {step::kHistory, history_.address()}};
+      history_(executor.device(), 2 * model_.max_batch * step::kMostRepeats) {
+  const Plan& plan = executor.plan();
+  const auto any_step = std::ranges::find_if(
+      plan.programs, [&](const Program& program) { return is_step(plan, program.role); });
+  if (any_step == plan.programs.end()) fail("the plan has no program that uses a KV cache");
+  std::ranges::copy_if(any_step->buffers, std::back_inserter(caches_),
+                       [](const Buffer& buffer) { return buffer.storage == Storage::state; });
 }
 
-void Stepper::upload(std::span<const int32_t> ids, std::span<const RowInputs> rows) {
-  const auto start = [&](const char* name) {
-    return &host_inputs_[(call_.inputs.at(name) - inputs_.address()) / sizeof(int32_t)];
-  };
-  host_inputs_.resize((call_.inputs.at(step::kIds) - inputs_.address()) / sizeof(int32_t));
-  int32_t* sampling = start(step::kSampling);
-  int32_t* slots = start(step::kSlots);
-  int32_t* lengths = start(step::kLengths);
-  for (size_t row = 0; row < rows.size(); ++row) {
-    std::memcpy(sampling + row * kSamplingWords, &rows[row].sampling, sizeof(Sampling));
-    slots[row] = rows[row].slot;
-    lengths[row] = rows[row].length;
+// What is still queued would write to memory that is about to go.
+Stepper::~Stepper() {
+  try {
+    if (queued_ > 0) executor_.finish();
+  } catch (const Error&) {  // nobody is left to tell
   }
-  host_inputs_.insert(host_inputs_.end(), ids.begin(), ids.end());
-  executor_.stream().upload(inputs_.address(), host_inputs_.data(),
-                            sizeof(int32_t) * host_inputs_.size());
 }
 
-void Stepper::upload_seen(std::span<const int32_t> text, int64_t row) {
-  host_seen_ = mark_seen(text, model_.vocabulary);
-  executor_.stream().upload(seen_.address() + row * model_.vocabulary, host_seen_.data(),
-                            host_seen_.size());
+void Stepper::grow_cache(int64_t pages) try {
+  if (pages <= pool_pages_) return;
+  for (const Buffer& cache : caches_) executor_.state(cache, {{step::kPoolPages, pages}});
+  pool_pages_ = pages;
+} catch (const OutOfMemory&) {
+  throw OutOfMemory(executor_.device(), (pages - pool_pages_) * model_.page_bytes,
+                    "more of the KV cache", "Use a shorter text, or a GPU with more memory free.");
 }
 
-// Selects the program for `like`, which is no smaller than `shape`, with the sizes of `shape`.
-Selection Stepper::select(const StepShape& shape, const StepShape& like) const {
-  Selection selection =
-      select_step(executor_.plan(),
-                  executor_.complete({{step::kBatch, like.batch}, {step::kTokens, like.tokens}}),
-                  like.length, schedule_);
-  selection.sizes[step::kBatch] = shape.batch;
-  selection.sizes[step::kTokens] = shape.tokens;
-  selection.sizes[step::kContext] = shape.length + shape.tokens;
-  return selection;
+void Stepper::clear_page(int32_t page) {
+  for (const Buffer& cache : caches_) {
+    const int64_t bytes = evaluate(byte_count(cache.type), {{step::kPoolPages, 1}});
+    executor_.stream().zero(
+        executor_.state(cache, {{step::kPoolPages, pool_pages_}}) + page * bytes, bytes);
+  }
 }
 
-const Stepper::BoundStep& Stepper::bound_step(const Selection& selection) {
-  const std::pair key(selection.program, selection.sizes);
+// The inputs lie side by side, so that one copy sends them all. The sizes decide their places.
+void Stepper::upload(const Step& step) {
+  constexpr size_t kAlignedWords = kBufferAlignment / sizeof(int32_t);
+  host_inputs_.clear();
+  call_ = {};
+  for (const StepInput& input : step_inputs()) {
+    if (role_ == Role::decode && !input.is_for_decode) continue;
+    host_inputs_.resize(host_inputs_.size() + -host_inputs_.size() % kAlignedWords);
+    call_.inputs[input.name] = sizeof(int32_t) * host_inputs_.size();
+    append_input(input, step.rows, sizes_, host_inputs_);
+  }
+  // Memory grows in powers of two, since each growth unbinds every step.
+  const auto memory = [&](Storage storage, const char* name, size_t count, size_t each) {
+    return executor_.scratch(storage, name, std::bit_ceil(count) * each);
+  };
+  const size_t rows = step.rows.size();
+  const size_t words = host_inputs_.size();
+  const cuda::Address start = memory(Storage::input, step::kIds, words, sizeof(int32_t));
+  for (auto& input : call_.inputs) input.second += start;
+  if (role_ == Role::score) {
+    for (const char* name : {step::kLogprob, step::kGreedy})
+      call_.outputs[name] = memory(Storage::output, name, sizes_.at(step::kScored), sizeof(float));
+  } else {
+    for (const char* name : {step::kLogits, step::kPenalised})
+      call_.outputs[name] = memory(Storage::output, name, rows, sizeof(float) * model_.vocabulary);
+    call_.outputs[step::kNext] = call_.inputs[step::kIds];
+    call_.outputs[step::kHistory] = history_.address();
+    call_.inputs[step::kSeen] = memory(Storage::input, step::kSeen, rows, model_.vocabulary);
+    upload_seen(step);
+  }
+  executor_.stream().upload(start, host_inputs_.data(), sizeof(int32_t) * words);
+}
+
+// The sampler marks each new token, so a row that carries on from the last step needs nothing.
+void Stepper::upload_seen(const Step& step) {
+  if (seen_.size() < step.rows.size()) seen_.assign(std::bit_ceil(step.rows.size()), {});
+  for (size_t i = 0; i < step.rows.size(); ++i) {
+    const StepRow& row = step.rows[i];
+    const bool penalises = row.sampling.repetition_penalty != 1;
+    const SeenRow wanted = penalises ? SeenRow(row.owner, std::ssize(row.text)) : SeenRow();
+    if ((std::exchange(seen_[i], wanted) == wanted && row.owner != 0) || !penalises) continue;
+    const std::vector<uint8_t> seen = mark_seen(row.text, model_.vocabulary);
+    executor_.stream().upload(call_.inputs[step::kSeen] + i * seen.size(), seen.data(),
+                              seen.size());
+    executor_.stream().synchronize();
+  }
+}
+
+Stepper::BoundStep& Stepper::bound_step(int program) {
+  const std::pair key(program, sizes_);
   if (const auto found = bound_.find(key); found != bound_.end() && epoch_ == executor_.epoch())
     return found->second;
-  const Stream& stream = executor_.stream();
-  const Program& program = executor_.plan().programs[selection.program];
-  BoundProgram bound = executor_.bind(program, selection.sizes, call_);
-  if (std::exchange(epoch_, executor_.epoch()) != executor_.epoch()) bound_.clear();
-  CudaGraph graph;
-  if (program.role == Role::decode && program.schedule == DecodeMode::launches)
-    graph = stream.capture([&] { bound.launch(stream); });
-  return bound_.emplace(key, BoundStep{std::move(bound), graph}).first->second;
+  BoundProgram bound = executor_.bind(executor_.plan().programs[program], sizes_, call_);
+  if (epoch_ != executor_.epoch() || bound_.size() >= kMostBoundSteps) bound_.clear();
+  epoch_ = executor_.epoch();
+  return bound_.emplace(key, BoundStep{std::move(bound)}).first->second;
 }
 
-// Queues a step, and more if the same launch can run them. Returns how many.
-int64_t Stepper::enqueue(const StepShape& shape, int64_t most_steps,
-                         const std::optional<StepShape>& like) {
-  Selection selection = select(shape, like.value_or(shape));
-  const Program& program = executor_.plan().programs[selection.program];
+// Queues the step once, and more often if the same launch can do that.
+void Stepper::enqueue() {
+  const int index = select_step(executor_.plan(), role_, choosing_, schedule_).program;
+  const Program& program = executor_.plan().programs[index];
   const Stream& stream = executor_.stream();
-  if (program.role == Role::prefill && shape.batch * shape.tokens > kFewTokens) {
-    executor_.bind(program, selection.sizes, call_).launch(stream);
-    return 1;
-  }
-  selection.sizes[step::kContext] = model_.capacity;  // so that it handles any length
-  const BoundStep& bound = bound_step(selection);
-  if (program.schedule == DecodeMode::launches) {
+  int64_t steps = 1;
+  if (!is_kept_bound(role_, sizes_)) {
+    executor_.bind(program, sizes_, call_).launch(stream);
+  } else if (BoundStep& bound = bound_step(index); program.schedule == DecodeMode::launches) {
+    if (role_ == Role::decode && bound.runs++ == kRunsBeforeCapture)
+      bound.graph = stream.capture([&] { bound.program.launch(stream); });
     bound.graph.executable ? stream.replay(bound.graph) : bound.program.launch(stream);
-    return 1;
+  } else {
+    // Launches grow as the step repeats, so a short text that is stopped leaves little to wait for.
+    steps = std::min(
+        {repeats_ - queued_, std::max(kStepsAhead, queued_ / 2), steps_in_a_launch(program)});
+    try {
+      bound.program.launch_steps(stream, static_cast<int32_t>(steps));
+    } catch (const NotCoResident& refusal) {
+      if (schedule_ == DecodeMode::persistent)
+        fail("{}. Give [[schedule=launches]].", refusal.what());
+      note_(fmt::format("decoding with a launch for each stage: {}", refusal.what()));
+      schedule_ = DecodeMode::launches;
+      return enqueue();
+    }
   }
-  const int64_t steps = std::min(most_steps, steps_in_a_launch(program));
+  queued_ += steps;
+}
+
+// If `work` throws, the step is over. A kernel's fault is then the error, if there is one.
+template <class Work>
+auto Stepper::or_abandon(Work work) {
   try {
-    bound.program.launch_steps(stream, static_cast<int32_t>(steps));
-    return steps;
-  } catch (const NotCoResident& refusal) {
-    if (schedule_ == DecodeMode::persistent)
-      fail("{}. Give [[schedule=launches]].", refusal.what());
-    note_(fmt::format("decoding with a launch for each stage: {}", refusal.what()));
-    schedule_ = DecodeMode::launches;
-    return enqueue(shape, 1, like);
+    return work();
+  } catch (...) {
+    repeats_ = queued_ = delivered_ = 0;
+    seen_.clear();
+    executor_.finish();
+    throw;
   }
 }
 
-Token Stepper::step(std::span<const int32_t> ids, int64_t batch, int64_t length) {
-  const int64_t tokens = std::ssize(ids) / batch;
-  std::vector<RowInputs> rows(batch);
-  for (int32_t row = 0; row < batch; ++row) rows[row] = {row, static_cast<int32_t>(length)};
-  executor_.finish_after([&] {
-    upload(ids, rows);
-    enqueue({batch, tokens, length});
+void Stepper::begin_step(const Step& step) {
+  if (queued_ > 0) internal_error("a step began before the last one had ended");
+  role_ = step.role;
+  repeats_ = step.repeats;
+  sizes_ = executor_.complete(sizes_of(step.rows, pool_pages_));
+  if (is_kept_bound(role_, sizes_)) {
+    int64_t& context = sizes_.at(step::kContext);
+    const uint64_t needed = std::max(context + repeats_ - 1, kLeastBoundContext);
+    context = std::min(static_cast<int64_t>(std::bit_ceil(needed)), model_.capacity);
+  }
+  choosing_ = step.fixed_batch > 0 ? fixed_sizes(model_, role_, step.fixed_batch) : sizes_;
+  lengths_.clear();
+  for (const StepRow& row : step.rows) {
+    for (int64_t i = 0; i < repeats_; ++i)
+      history_.store_pair(place_in_history(lengths_.size(), std::ssize(row.text) + i), kUnwritten);
+    lengths_.push_back(std::ssize(row.text));
+  }
+  or_abandon([&] {
+    upload(step);
+    enqueue();
   });
-  return token_in(history_.load_pair(length + tokens));
+}
+
+std::vector<Token> Stepper::next_tokens(bool goes_on) {
+  return or_abandon([&]() -> std::vector<Token> {
+    if (!goes_on) repeats_ = queued_;
+    while (queued_ < std::min(repeats_, delivered_ + 1 + kStepsAhead)) enqueue();
+    if (delivered_ < queued_) {
+      std::vector<Token> tokens = role_ == Role::score ? read_scores() : await_tokens();
+      ++delivered_;
+      return tokens;
+    }
+    executor_.finish();
+    for (size_t i = 0; samples(role_) && i < std::min(lengths_.size(), seen_.size()); ++i)
+      seen_[i].second += queued_;
+    repeats_ = queued_ = delivered_ = 0;
+    return {};
+  });
+}
+
+std::vector<Token> Stepper::await_tokens() {
+  std::vector<Token> tokens;
+  for (size_t row = 0; row < lengths_.size(); ++row) {
+    const size_t place = place_in_history(row, lengths_[row] + delivered_);
+    const auto is_pending = [&] {
+      return history_.load_pair(place) == kUnwritten && !executor_.has_faulted();
+    };
+    for (int64_t polls = 1; is_pending(); ++polls) {
+      // Querying the stream is slower than polling memory, but only it reveals a failed launch.
+      if (polls % kPollsPerQuery == 0 && executor_.stream().is_idle() && is_pending())
+        internal_error("the GPU finished without writing the token of row {}", row);
+    }
+    tokens.push_back(token_in(history_.load_pair(place)));
+  }
+  if (executor_.has_faulted()) executor_.finish();  // which throws, since the tokens mean nothing
+  return tokens;
+}
+
+std::vector<Token> Stepper::read_scores() const {
+  const size_t count = sizes_.at(step::kScored);
+  std::vector<float> logprobs(count);
+  std::vector<uint8_t> greedy(count);
+  const Stream& stream = executor_.stream();
+  executor_.finish_after([&] {
+    stream.download(logprobs.data(), call_.outputs.at(step::kLogprob), sizeof(float) * count);
+    stream.download(greedy.data(), call_.outputs.at(step::kGreedy), count);
+  });
+  std::vector<Token> scores(count);
+  for (size_t i = 0; i < count; ++i) scores[i] = {greedy[i], logprobs[i]};
+  return scores;
 }
 
 void Stepper::read_logits(std::span<float> logits) const {
-  executor_.stream().download(logits.data(), logits_.address(), logits.size_bytes());
+  executor_.stream().download(logits.data(), call_.outputs.at(step::kLogits), logits.size_bytes());
   executor_.stream().synchronize();
-}
-
-// Gives nothing if a kernel has faulted, since the token then means nothing.
-std::optional<Token> Stepper::await_token(int64_t position) const {
-  for (int64_t polls = 1; history_.load_pair(position) == kUnwritten; ++polls) {
-    if (executor_.has_faulted()) return std::nullopt;
-    // Querying the stream is slower than polling memory, but only it reveals a failed launch.
-    if (polls % kPollsPerQuery == 0 && executor_.stream().is_idle() &&
-        history_.load_pair(position) == kUnwritten && !executor_.has_faulted()) {
-      internal_error("the GPU finished without writing the token at position {}", position);
-    }
-  }
-  if (executor_.has_faulted()) return std::nullopt;
-  return token_in(history_.load_pair(position));
-}
-
-// The prompt's step is queued already, and makes the first token.
-bool Stepper::stream_tokens(int64_t length, int64_t count, const TokenCallback& on_token) {
-  int64_t queued = 1;
-  for (int64_t made = 0; made < count; ++made) {
-    // The first token goes out before a decode step is needed, whose kernel may still be compiling.
-    // Launches grow with the sequence, so a short one that is stopped leaves little to wait for.
-    while (made > 0 && queued < std::min(count, made + 1 + kStepsAhead)) {
-      queued += enqueue({1, 1, length + queued - 1},
-                        std::min(count - queued, std::max(kStepsAhead, queued / 2)));
-    }
-    const std::optional<Token> token = await_token(length + made);
-    if (!token || !on_token(*token)) return false;
-  }
-  return true;
-}
-
-bool Stepper::generate(std::span<const int32_t> text, int64_t cached, int64_t count,
-                       const Sampling& sampling, const TokenCallback& on_token) {
-  const int64_t length = std::ssize(text);
-  bool completed = false;
-  executor_.finish_after([&] {
-    if (sampling.repetition_penalty != 1) upload_seen(text, 0);
-    const RowInputs row{0, static_cast<int32_t>(cached), sampling};
-    upload(text.subspan(cached), {&row, 1});
-    for (int64_t i = 0; i < count; ++i) history_.store_pair(length + i, kUnwritten);
-    enqueue({1, length - cached, cached});
-    completed = stream_tokens(length, count, on_token);
-  });
-  return completed;
 }
 
 }  // namespace tinyfuse

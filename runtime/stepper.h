@@ -1,4 +1,4 @@
-// Runs a language model's prefill and decode programs through an executor's KV cache.
+// Runs a language model's steps on a GPU, through an executor's pool of cache pages.
 #pragma once
 
 #include <functional>
@@ -6,102 +6,71 @@
 #include <span>
 #include <vector>
 
-#include "ir/eval/sampling.h"
 #include "ir/plan/select_program.h"
 #include "runtime/executor.h"
 
 namespace tinyfuse {
 
-// Receives each new token, and says whether to go on.
-using TokenCallback = std::function<bool(const Token& token)>;
 using Note = std::function<void(const std::string&)>;
 
 // The token in a word of step::kHistory.
 Token token_in(int64_t record);
 
-// One sequence of a batch. The cache holds all but its last token, which the next step reads.
-struct BatchRow {
-  int32_t slot = 0;
-  std::span<const int32_t> text;
-  Sampling sampling;
-};
-
-// The ids[rows, width] of a prefill that brings each sequence's cache to that state. What lies past
-// a short sequence's end is overwritten before any step reads it.
-std::vector<int32_t> padded_prompts(std::span<const BatchRow> rows, int64_t width);
-// The width that the longest row needs in such a prefill, and the width that a GPU pads it to.
-int64_t least_width(std::span<const BatchRow> rows);
-int64_t padded_width(std::span<const BatchRow> rows, const LanguageModel& model);
-
-// The ids that a Stepper is given must fit the cache. Each call ends with the stream idle.
+// Its methods are those of the same names in engine/run/instance.h.
 class Stepper {
  public:
   Stepper(Executor& executor, DecodeMode schedule, Note note);
+  Stepper(const Stepper&) = delete;
+  Stepper& operator=(const Stepper&) = delete;
+  ~Stepper();
 
-  // Adds ids[batch, tokens] to rows that hold `length` tokens. Row i uses cache slot i. Gives the
-  // likeliest token after the first row.
-  Token step(std::span<const int32_t> ids, int64_t batch, int64_t length);
+  void grow_cache(int64_t pages);
+  void clear_page(int32_t page);
 
-  // Makes up to `count` tokens after `text`, whose first `cached` tokens, but not all, are in the
-  // cache. Returns false if the callback stopped it.
-  bool generate(std::span<const int32_t> text, int64_t cached, int64_t count,
-                const Sampling& sampling, const TokenCallback& on_token);
-
+  void begin_step(const Step& step);
+  std::vector<Token> next_tokens(bool goes_on);
   // Copies the latest step's logits, for as many rows as fill `logits`.
   void read_logits(std::span<float> logits) const;
 
-  // As the methods of these names in engine/run/instance.h. They are in stepper_batch.cpp.
-  void begin_batch(int64_t size);
-  void start_rows(std::span<const BatchRow> rows);
-  std::vector<Token> advance_rows(std::span<const BatchRow> rows, int64_t steps);
-
  private:
-  // What a step reads of one row, beside its ids.
-  struct RowInputs {
-    int32_t slot = 0;
-    int32_t length = 0;
-    Sampling sampling;
-  };
-
-  struct StepShape {
-    int64_t batch = 1;
-    int64_t tokens = 1;
-    int64_t length = 0;  // that the longest row holds already
-  };
-
   // A step that is ready to repeat.
   struct BoundStep {
     BoundProgram program;
-    CudaGraph graph;  // of a decode step's launches
+    int64_t runs = 0;
+    CudaGraph graph;  // of a decode step's launches, once it has run a few times
   };
 
-  void upload(std::span<const int32_t> ids, std::span<const RowInputs> rows);
-  void upload_seen(std::span<const int32_t> text, int64_t row);
-  Selection select(const StepShape& shape, const StepShape& like) const;
-  const BoundStep& bound_step(const Selection& selection);
-  int64_t enqueue(const StepShape& shape, int64_t most_steps = 1,
-                  const std::optional<StepShape>& like = std::nullopt);
-  std::optional<Token> await_token(int64_t position) const;
-  bool stream_tokens(int64_t length, int64_t count, const TokenCallback& on_token);
+  // Whose tokens a row of step::kSeen marks, and how many.
+  using SeenRow = std::pair<int64_t, int64_t>;
+
+  void upload(const Step& step);
+  void upload_seen(const Step& step);
+  BoundStep& bound_step(int program);
+  void enqueue();
+  std::vector<Token> await_tokens();
+  std::vector<Token> read_scores() const;
+  template <class Work>
+  auto or_abandon(Work work);
 
   Executor& executor_;
   const LanguageModel& model_;
   DecodeMode schedule_;
   Note note_;
-  // A batch runs the programs that handle these shapes, whatever its rows are.
-  StepShape largest_prefill_;
-  StepShape largest_decode_;
-
-  // Sized for the largest step.
-  DeviceMemory inputs_;  // side by side with the ids last, so that one copy sends them all
-  DeviceMemory seen_;
-  DeviceMemory logits_;
-  DeviceMemory penalised_;
+  std::vector<Buffer> caches_;
+  int64_t pool_pages_ = 0;
   SharedWords history_;
+  std::vector<SeenRow> seen_;
+
+  // The step in progress.
+  Role role_ = Role::prefill;
+  Bindings sizes_;
+  Bindings choosing_;  // the sizes that choose its program
   CallAddresses call_;
-  // Kept until their copies have run.
-  std::vector<int32_t> host_inputs_;
-  std::vector<uint8_t> host_seen_;
+  std::vector<int32_t> host_inputs_;  // kept until their copy has run
+  std::vector<int64_t> lengths_;      // of each row, when its first token is made
+  int64_t repeats_ = 0;
+  int64_t queued_ = 0;
+  int64_t delivered_ = 0;
 
   std::map<std::pair<int, Bindings>, BoundStep> bound_;  // by program and sizes
   int64_t epoch_ = 0;                                    // the executor's, when they were bound

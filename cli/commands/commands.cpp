@@ -55,7 +55,9 @@ void generate_from_file(const Arguments& arguments) {
   if (summary.bad == 0) return;
   fail("{} of {} had a bad line, and got no result.{}", summary.bad,
        counted(summary.prompts, "prompt"),
-       arguments.output ? " Mend those where they stand, and run again with --resume." : "");
+       arguments.output ? " Mend those where they stand, or the option that they name, and run "
+                          "again with --resume."
+                        : "");
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-// Implements `generate --prompts`. The file is streamed three times and never held: to find the
-// capacity that the model needs, to check any earlier results, and to feed the model.
+// Implements `generate --prompts`. The file is streamed three times and never held: to count its
+// prompts, to check any earlier results, and to feed the model.
 #include "cli/commands/generate_file.h"
 
 #include <fmt/format.h>
@@ -9,8 +9,8 @@
 
 #include "cli/commands/provenance.h"
 #include "cli/commands/results_file.h"
-#include "engine/generate/replica_pool.h"
 #include "engine/load/capacity.h"
+#include "engine/model/loaded_model.h"
 #include "engine/package/own_files.h"
 #include "support/error.h"
 #include "support/parallel.h"
@@ -36,17 +36,11 @@ class FileRun {
   }
 
   FileSummary run() {
-    const BatchSetup setup = set_up_batch(source_, options_, survey());
-    limits_ = setup.limits;
+    count_prompts();
+    const Options options = set_up_batch();
     if (results_ && results_->earlier().prompts.size() > 0) {
       check_earlier_prompts();
       check_earlier_model();
-    }
-    if (longest_line_ > 0) {
-      options_.note(fmt::format(
-          "{}: line {} raises the context to {} tokens, which each of the batch's {} texts then "
-          "takes memory for. --max-context sets a limit.",
-          file_.name(), longest_line_, limits_.capacity, setup.batch));
     }
     // With nothing left to do, no model is loaded.
     std::vector<Job> first = next_jobs(1);
@@ -54,14 +48,13 @@ class FileRun {
       close();
       return summary_;
     }
-    ReplicaPool replica_pool(source_, setup);
-    summary_.batch = replica_pool.batch();
-    summary_.replicas = replica_pool.replica_count();
+    LoadedModel model(source_, options, {.run = false, .batch = summary_.batch}, vocabulary_);
+    summary_.replicas = model.schedulers(true).size();
     model_hash();  // while the files are still those that were loaded
 
     const auto start = std::chrono::steady_clock::now();
-    replica_pool.run(
-        vocabulary_,
+    model.run_jobs(
+        summary_.batch,
         [&](size_t count) {
           std::vector<Job> jobs = next_jobs(count);
           jobs.insert(jobs.begin(), first.begin(), first.end());
@@ -103,20 +96,27 @@ class FileRun {
   }
 
   // Finished prompts count too, so that a resumed run has the same kernels and gives the same bits.
-  BatchNeeds survey() {
-    BatchNeeds needs{0, limits_of(source_, options_).capacity, request_.batch};
-    const bool may_grow =
-        !options_.max_context && !source_.plan && how_to_fit(source_, needs.tokens + 1);
-    while (const std::optional<Prompt> prompt = file_.next()) {
-      summary_.prompts = ++needs.prompts;
-      if (!may_grow || prompt->surely_fits(needs.tokens) || !prompt->fault.empty()) continue;
-      const int64_t before = needs.tokens;
-      needs.add(source_, std::ssize(vocabulary_.tokenizer->encode(prompt->text)), prompt->options);
-      if (needs.tokens > before) longest_line_ = prompt->line;
-    }
+  void count_prompts() {
+    while (file_.next()) ++summary_.prompts;
     file_.rewind();
     for (const std::string& note : file_.notes()) options_.note(note);
-    return needs;
+  }
+
+  // Gives the options with the limits for that batch.
+  Options set_up_batch() {
+    Options options = with_context_for(options_, source_, INT64_MAX);
+    const bool on_gpu = source_.plan || choose_gpu(options, false).gpu;
+    const int64_t batch =
+        request_.batch.value_or(usual_batch(source_, options, summary_.prompts, on_gpu));
+    options = request_.batch
+                  ? with_error_context(phrase("[[batch={}]]", batch),
+                                       [&] { return with_capacity_for(options, source_, batch); })
+                  : with_batch_up_to(options, source_, batch);
+    limits_ = limits_of(source_, options);
+    if (source_.plan && !request_.batch && summary_.prompts > 1 && limits_.max_batch == 1)
+      options.note(one_row_note());
+    summary_.batch = std::min(batch, limits_.max_batch);
+    return options;
   }
 
   void check_earlier_prompts() {
@@ -269,8 +269,7 @@ class FileRun {
   std::map<int64_t, Running> running_;  // by index
   FileSummary summary_;
   std::atomic<int64_t> truncated_ = 0;
-  int64_t longest_line_ = 0;  // if it needs more than the usual context
-  int64_t filled_ = 0;        // sequences that stopped at the end of the context
+  int64_t filled_ = 0;  // sequences that stopped at the end of the context
 };
 
 }  // namespace

@@ -14,7 +14,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr int64_t kMostWindows = 128;  // of a batch, unless --max-batch says otherwise
+constexpr int64_t kMostWindows = 256;  // of a step, unless --max-batch says otherwise
 
 }  // namespace
 
@@ -57,11 +57,11 @@ Scoring score_passages(const Source& source, const Options& options,
   }
   const Clock::duration tokenizing = Clock::now() - start;
 
-  const int64_t rows = std::min(std::ssize(windows), kMostWindows);
-  LoadedModel model(source, with_batch_up_to(options, source, rows),
-                    {.run = false, .generate = false, .score = true, .on_each_device = true},
+  LoadedModel model(source, with_batch_up_to(options, source, kMostWindows),
+                    {.run = false, .generate = false, .score = true},
                     Vocabulary{tokenizer, special});
-  if (source.plan && rows > 1 && language.max_batch == 1) options.note(one_row_note());
+  if (source.plan && windows.size() > 1 && language.max_batch == 1) options.note(one_row_note());
+  model.schedulers(true);  // so that loading the replicas is not timed
   const Clock::time_point loaded = Clock::now();
   scoring.scores =
       with_error_context(source.name, [&] { return model.score(runs, windows, options.progress); });

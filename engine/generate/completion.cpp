@@ -55,51 +55,50 @@ Sampling sampling_of(const GenerateOptions& options) {
           options.seed};
 }
 
-CompletionBuilder::CompletionBuilder(const Vocabulary& vocabulary, const GenerateOptions& options,
-                                     int64_t prompt_tokens, PieceCallback on_piece)
+Generation::Generation(const Vocabulary& vocabulary, const LanguageModel& language,
+                       std::vector<int32_t> prompt, const GenerateOptions& options,
+                       PieceCallback on_piece)
     : end_tokens_(vocabulary.special.ends),
       tokenizer_(vocabulary.tokenizer),
       stops_(options.stop),
       on_piece_(std::move(on_piece)),
-      result_{.prompt_tokens = prompt_tokens} {
+      result_{.prompt_tokens = std::ssize(prompt)} {
   if (tokenizer_ && (on_piece_ || !options.stop.empty())) decoder_.emplace(*tokenizer_);
+  const int64_t count = std::min(options.max_tokens, language.capacity - result_.prompt_tokens);
+  if (count < options.max_tokens) result_.stop_reason = StopReason::context;
+  has_ended_ = count == 0;
+  request_ = {std::move(prompt), count, sampling_of(options)};
 }
 
-void CompletionBuilder::emit(const std::string& text, std::span<const Token> tokens) {
+void Generation::emit(const std::string& text, std::span<const Token> tokens) {
   result_.text += text;
   result_.tokens.insert(result_.tokens.end(), tokens.begin(), tokens.end());
   if (on_piece_) is_wanted_ = on_piece_({text, tokens});
 }
 
-bool CompletionBuilder::add(const Token& token) {
-  has_ended_ = std::ranges::count(end_tokens_, token.id) > 0;
-  if (!has_ended_) emit(decoder_ ? stops_.push(decoder_->push(token.id)) : "", {&token, 1});
-  return is_wanted_ && !has_ended_ && !stops_.has_stopped();
+void Generation::add(const Update& update) {
+  if (has_ended_) return;
+  has_ended_ = update.has_ended;
+  if (update.failure) std::rethrow_exception(update.failure);
+  if (!update.error.empty()) throw Error(update.error);
+  result_.reused_tokens = update.reused_tokens;
+  const Token& token = update.tokens.at(0);
+  const bool is_end = std::ranges::count(end_tokens_, token.id) > 0;
+  if (!is_end) emit(decoder_ ? stops_.push(decoder_->push(token.id)) : "", {&token, 1});
+  if (is_end || !is_wanted_)
+    result_.stop_reason = is_end ? StopReason::end_token : StopReason::cancelled;
+  has_ended_ = has_ended_ || is_end || !is_wanted_ || stops_.has_stopped();
 }
 
-Completion CompletionBuilder::finish(StopReason reason) {
+Completion Generation::finish() {
   if (tokenizer_ && !decoder_) result_.text = tokenizer_->decode(as_lists(result_.tokens).ids);
   if (decoder_ && is_wanted_) {
     std::string rest = stops_.push(decoder_->finish());
     rest += stops_.finish();
     if (!rest.empty()) emit(rest, {});
   }
-  result_.stop_reason = stops_.has_stopped() ? StopReason::stop_text
-                        : has_ended_         ? StopReason::end_token
-                                             : reason;
+  if (stops_.has_stopped()) result_.stop_reason = StopReason::stop_text;
   return std::move(result_);
-}
-
-Completion complete(Instance& instance, const Vocabulary& vocabulary,
-                    std::span<const int32_t> prompt, const GenerateOptions& options,
-                    const PieceCallback& on_piece) {
-  CompletionBuilder builder(vocabulary, options, std::ssize(prompt), on_piece);
-  const Continuation made =
-      instance.generate(prompt, options.max_tokens, sampling_of(options),
-                        [&](const Token& token) { return builder.add(token); });
-  Completion result = builder.finish(made.stop_reason);
-  result.reused_tokens = made.reused_tokens;
-  return result;
 }
 
 TokenLists as_lists(std::span<const Token> tokens) {

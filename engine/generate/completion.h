@@ -5,9 +5,9 @@
 #include <span>
 #include <vector>
 
+#include "engine/generate/shared_scheduler.h"
 #include "engine/load/manifest.h"
 #include "engine/load/special_tokens.h"
-#include "engine/run/instance.h"
 #include "text/stop_finder.h"
 #include "tinyfuse/types.h"
 
@@ -31,15 +31,18 @@ std::vector<int32_t> fit_prompt(std::vector<int32_t> ids, const GenerateOptions&
 
 Sampling sampling_of(const GenerateOptions& options);
 
-// Builds a completion from tokens as they are generated.
-class CompletionBuilder {
+// Asks a scheduler for a prompt's tokens, and builds its completion from them.
+class Generation {
  public:
-  CompletionBuilder(const Vocabulary& vocabulary, const GenerateOptions& options,
-                    int64_t prompt_tokens, PieceCallback on_piece = {});
+  // The prompt must fit the context.
+  Generation(const Vocabulary& vocabulary, const LanguageModel& language,
+             std::vector<int32_t> prompt, const GenerateOptions& options, PieceCallback on_piece);
 
-  bool add(const Token& token);  // says whether to go on
-  // `reason` is the stop reason, unless an end token or a stop string ended the sequence.
-  Completion finish(StopReason reason);
+  bool has_ended() const { return has_ended_; }  // at once, if there is no token to make
+  Request take_request() { return std::move(request_); }
+  // Throws the update's error. If this ends the generation before its request, cancel that.
+  void add(const Update& update);
+  Completion finish();
 
  private:
   void emit(const std::string& text, std::span<const Token> tokens);
@@ -49,14 +52,11 @@ class CompletionBuilder {
   std::optional<StreamDecoder> decoder_;  // only if the text is needed before its end
   StopFinder stops_;
   PieceCallback on_piece_;
+  Request request_;
   Completion result_;
   bool has_ended_ = false;
   bool is_wanted_ = true;
 };
-
-Completion complete(Instance& instance, const Vocabulary& vocabulary,
-                    std::span<const int32_t> prompt, const GenerateOptions& options,
-                    const PieceCallback& on_piece);
 
 std::string_view name_of(StopReason reason);  // as `generate --json` spells it
 

@@ -1,4 +1,4 @@
-// Implements the replicas' job queue. One lock is enough, since each takes it only once a round.
+// Implements the replicas' job queue. One lock is enough, since each takes it only once a step.
 #include "engine/generate/job_queue.h"
 
 #include <algorithm>
@@ -29,6 +29,15 @@ void JobQueue::hand_back(std::vector<FinishedJob> jobs) {
   changed_.notify_all();
 }
 
+void JobQueue::hand_over(const std::function<void()>& work) {
+  std::unique_lock<std::mutex> lock(mutex_);
+  if (is_cancelled_) return;
+  std::future<void> done = handed_over_.emplace_back(work).get_future();
+  changed_.notify_all();
+  lock.unlock();
+  done.get();
+}
+
 void JobQueue::leave(const std::exception_ptr& failure) {
   const std::lock_guard<std::mutex> lock(mutex_);
   --working_;
@@ -40,9 +49,14 @@ void JobQueue::leave(const std::exception_ptr& failure) {
 JobQueue::News JobQueue::await_news(size_t enough) {
   std::unique_lock<std::mutex> lock(mutex_);
   const auto wants_jobs = [&] { return !is_cancelled_ && !has_ended_ && waiting_.size() < enough; };
-  changed_.wait_for(lock, std::chrono::milliseconds(100),
-                    [&] { return !finished_.empty() || wants_jobs() || working_ == 0; });
-  return {std::exchange(finished_, {}), wants_jobs(), working_ == 0, failure_};
+  changed_.wait_for(lock, std::chrono::milliseconds(100), [&] {
+    return !finished_.empty() || !handed_over_.empty() || wants_jobs() || working_ == 0;
+  });
+  News news{std::exchange(finished_, {}), wants_jobs(), working_ == 0, failure_};
+  std::vector<std::packaged_task<void()>> tasks = std::exchange(handed_over_, {});
+  lock.unlock();
+  for (std::packaged_task<void()>& task : tasks) task();
+  return news;
 }
 
 void JobQueue::add(std::vector<Job> jobs) {
@@ -55,6 +69,7 @@ void JobQueue::add(std::vector<Job> jobs) {
 void JobQueue::cancel() {
   const std::lock_guard<std::mutex> lock(mutex_);
   is_cancelled_ = true;
+  handed_over_.clear();  // which fails those who wait for it
   changed_.notify_all();
 }
 

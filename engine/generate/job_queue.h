@@ -1,9 +1,12 @@
 // Queues prompts for the replicas, and collects their completions.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <exception>
+#include <functional>
+#include <future>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -24,6 +27,7 @@ struct Job {
   JobLabel label;
   std::vector<int32_t> prompt;
   GenerateOptions options;
+  PieceCallback on_piece;
 };
 
 struct FinishedJob {
@@ -40,6 +44,10 @@ class JobQueue {
   // replica's batches never depend on timing. Gives nullopt if the run was cancelled.
   std::optional<std::vector<Job>> take(size_t wanted);
   void hand_back(std::vector<FinishedJob> jobs);
+  // Has the thread that feeds the queue do some work, and waits for it, unless the run is
+  // cancelled.
+  void hand_over(const std::function<void()>& work);
+  bool is_cancelled() const { return is_cancelled_; }
   // A replica's last call. A failure cancels the run.
   void leave(const std::exception_ptr& failure);
 
@@ -50,7 +58,8 @@ class JobQueue {
     bool is_over = false;  // every replica has left
     std::exception_ptr failure;
   };
-  // Waits a tenth of a second at most. Jobs are wanted while fewer than `enough` wait.
+  // Waits a tenth of a second at most. Jobs are wanted while fewer than `enough` wait. It does
+  // the work that was handed over.
   News await_news(size_t enough);
   void add(std::vector<Job> jobs);  // an empty list ends the input
   void cancel();
@@ -60,10 +69,11 @@ class JobQueue {
   std::condition_variable changed_;
   std::deque<Job> waiting_;
   std::vector<FinishedJob> finished_;
+  std::vector<std::packaged_task<void()>> handed_over_;
   size_t replicas_;
   size_t working_;
   bool has_ended_ = false;
-  bool is_cancelled_ = false;
+  std::atomic<bool> is_cancelled_ = false;
   std::exception_ptr failure_;
 };
 

@@ -1,156 +1,312 @@
-// Schedules continuous batching in rounds: prefill the free slots, run a few decode steps, and read
-// their tokens. Within a round the GPU needs nothing from the host, so a finished sequence keeps
-// decoding until the round ends; those tokens are discarded.
+// Schedules requests. Each step goes to the kind of work that has waited longest for one. So a long
+// prompt's chunks take turns with other requests' decoding.
+//
+// A decode step repeats on the device with no word from the host. A request that ends meanwhile
+// keeps decoding until the step is over, and those tokens are discarded.
 #include "engine/generate/scheduler.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "ir/plan/select_program.h"
+#include "support/error.h"
+#include "support/interruption.h"
 
 namespace tinyfuse {
 namespace {
 
-// Longer rounds mean fewer host syncs and larger prefills, but more steps on finished sequences.
-constexpr int64_t kMostSteps = 8;
-// A round ends early at the step where one in this many sequences reaches its token limit.
-constexpr size_t kFullFraction = 16;
-// This many tokens of padding cost about as much as another prefill.
-constexpr int64_t kFreePadding = 512;
+using step::kPageTokens;
 
-struct SequenceState {
-  JobLabel label;
-  std::vector<int32_t> tokens;  // the prompt, then the generated tokens
-  Sampling sampling;
-  int64_t remaining;
-  StopReason at_end;
-  CompletionBuilder builder;
-};
-
-class Scheduler {
- public:
-  Scheduler(Instance& model, int64_t size, const Vocabulary& vocabulary)
-      : model_(model),
-        vocabulary_(vocabulary),
-        capacity_(model.language_model().capacity),
-        prefill_tokens_(contexts_in_a_prefill(model.language_model(), size) * capacity_),
-        slots_(size) {}
-
-  size_t free_slots() const { return std::ranges::count(slots_, false, is_taken); }
-  std::vector<FinishedJob> take_finished() { return std::exchange(finished_, {}); }
-
-  void admit(std::vector<Job> jobs) {
-    std::vector<BatchRow> rows;
-    int32_t slot = 0;
-    for (Job& job : jobs) {
-      while (slots_[slot]) ++slot;
-      if (occupy(slot, std::move(job))) rows.push_back(row_of(slot));
-    }
-    std::ranges::stable_sort(rows, std::greater(),
-                             [](const BatchRow& row) { return row.text.size(); });
-    for (std::span<const BatchRow> rest = rows; !rest.empty();) {
-      const size_t count = rows_in_a_prefill(rest);
-      model_.start_rows(rest.first(count));
-      rest = rest.subspan(count);
-    }
-  }
-
-  // Returns false if no sequence is running.
-  bool run_round() {
-    std::vector<BatchRow> rows;
-    for (int32_t slot = 0; slot < slots_.size(); ++slot) {
-      if (slots_[slot]) rows.push_back(row_of(slot));
-    }
-    if (rows.empty()) return false;
-    const std::vector<Token> tokens = model_.advance_rows(rows, steps_in_a_round(rows));
-    const size_t steps = tokens.size() / rows.size();
-    for (size_t i = 0; i < rows.size(); ++i)
-      extend(rows[i].slot, std::span(tokens).subspan(i * steps, steps));
-    return true;
-  }
-
- private:
-  static bool is_taken(const std::optional<SequenceState>& slot) { return slot.has_value(); }
-
-  BatchRow row_of(int32_t slot) const {
-    return {slot, slots_[slot]->tokens, slots_[slot]->sampling};
-  }
-
-  // A job with no token to make is finished at once, and leaves the slot free.
-  bool occupy(int32_t slot, Job job) {
-    const int64_t length = std::ssize(job.prompt);
-    const int64_t count = std::min(job.options.max_tokens, capacity_ - length);
-    slots_[slot] =
-        SequenceState{std::move(job.label),
-                      std::move(job.prompt),
-                      sampling_of(job.options),
-                      count,
-                      count < job.options.max_tokens ? StopReason::context : StopReason::length,
-                      CompletionBuilder(vocabulary_, job.options, length)};
-    if (count == 0) vacate(slot);
-    return count > 0;
-  }
-
-  void vacate(int32_t slot, std::string error = {}) {
-    SequenceState& text = *slots_[slot];
-    finished_.push_back(
-        {std::move(text.label), text.builder.finish(text.at_end), std::move(error)});
-    slots_[slot].reset();
-  }
-
-  void extend(int32_t slot, std::span<const Token> tokens) {
-    SequenceState& text = *slots_[slot];
-    for (const Token& token : tokens) {
-      try {
-        check_logprob(token.logprob, model_.language_model());
-      } catch (const Error& error) {
-        return vacate(slot, error.what());
-      }
-      text.tokens.push_back(token.id);
-      if (!text.builder.add(token) || --text.remaining == 0) return vacate(slot);
-    }
-  }
-
-  // How many of `rows`, which are sorted longest first, go into the next prefill.
-  size_t rows_in_a_prefill(std::span<const BatchRow> rows) const {
-    const int64_t width = padded_width(rows.first(1), model_.language_model());
-    int64_t count = 1;
-    for (int64_t padding = 0; count < std::ssize(rows); ++count) {
-      padding += std::ssize(rows[0].text) - std::ssize(rows[count].text);
-      if ((count + 1) * width > prefill_tokens_ || padding > kFreePadding) break;
-    }
-    return count;
-  }
-
-  int64_t steps_in_a_round(std::span<const BatchRow> rows) const {
-    int64_t steps = kMostSteps;
-    std::vector<int64_t> remaining;
-    for (const BatchRow& row : rows) {
-      steps = std::min(steps, capacity_ - std::ssize(row.text));
-      remaining.push_back(slots_[row.slot]->remaining);
-    }
-    const auto nth = remaining.begin() + static_cast<ptrdiff_t>((rows.size() - 1) / kFullFraction);
-    std::nth_element(remaining.begin(), nth, remaining.end());
-    return std::min(steps, *nth);
-  }
-
-  Instance& model_;
-  const Vocabulary& vocabulary_;
-  int64_t capacity_;
-  int64_t prefill_tokens_;
-  std::vector<std::optional<SequenceState>> slots_;
-  std::vector<FinishedJob> finished_;
-};
+constexpr int64_t kScoring = -1;  // the group of scores
+// More repeats mean fewer waits for the host and larger prefills, but more work on ended requests.
+constexpr int64_t kUsualRepeats = 8;
+// A decode step is over where one in this many of its rows reaches its token limit.
+constexpr size_t kEndedFraction = 16;
+constexpr int64_t kPrefillsInARow = 8;
+// The most that a prefill reads while someone waits on a stream of tokens.
+constexpr int64_t kTokensBesideStreams = 2048;
 
 }  // namespace
 
-void run_batch(Instance& model, int64_t size, const Vocabulary& vocabulary, JobQueue& queue) {
-  Scheduler batch(model, size, vocabulary);
-  while (std::optional<std::vector<Job>> jobs = queue.take(batch.free_slots())) {
-    const bool has_new = !jobs->empty();
-    batch.admit(std::move(*jobs));
-    if (!batch.run_round() && !has_new) return;
-    queue.hand_back(batch.take_finished());
+// A paused request reads all its text again. But a fixed one's own tokens were written by decode,
+// so to get the same bits it decodes them again.
+int64_t Scheduler::Entry::prefill_end() const {
+  return group() == kScoring ? size() - 1 : group() == 0 ? size() : prompt_tokens;
+}
+
+// Pages hold no logits, so the tokens that need those are always read.
+int64_t Scheduler::Entry::sharing_limit() const {
+  return prefill_end() - std::max<int64_t>(request.scored, 1);
+}
+
+Scheduler::Scheduler(Instance& model, std::optional<int64_t> cache_bytes)
+    : model_(model), language_(model.language_model()), cache_(model, cache_bytes) {}
+
+void Scheduler::add(int64_t id, Request request) {
+  if (entries_.empty()) cache_.renew_limit();
+  CachedText text{.tokens = std::move(request.text),
+                  .writer = request.scored > 0 ? kScoring : request.fixed_batch};
+  const int64_t length = std::ssize(text.tokens);
+  entries_.push_back({id, std::move(request), std::move(text), length});
+  has_arrivals_ = true;
+}
+
+void Scheduler::cancel(int64_t id) {
+  const auto entry = std::ranges::find(entries_, id, &Entry::id);
+  if (entry == entries_.end() || entry->has_ended) return;
+  end(*entry, {});
+  updates_.pop_back();
+}
+
+// Pages change hands only between steps, so they can be let go while one still writes them.
+void Scheduler::end(Entry& entry, Update update) {
+  update.request = entry.id;
+  update.reused_tokens = entry.reused.value_or(0);
+  update.has_ended = entry.has_ended = true;
+  if (update.failure || update.gave_nan) {
+    cache_.release_spoilt(entry.text);
+  } else if (entry.request.sequence != 0 && entry.is_admitted) {
+    cache_.keep(entry.request.sequence, entry.text);
+  } else {
+    cache_.release(entry.text);
+  }
+  entry.is_admitted = false;
+  updates_.push_back(std::move(update));
+}
+
+// Requests start in order, each when the cache has room for its text and for those before it.
+void Scheduler::admit() {
+  const auto lacking = [](const Entry& entry) {
+    return std::max<int64_t>(pages_for(entry.size() + 1) - std::ssize(entry.text.pages), 0);
+  };
+  std::map<int64_t, int64_t> rows;
+  int64_t promised = 0;
+  for (const Entry& entry : entries_) {
+    if (!entry.is_admitted) continue;
+    ++rows[entry.group()];
+    promised += lacking(entry);
+  }
+  bool is_first = rows.empty();
+  for (Entry& entry : entries_) {
+    // Streams take turns at a step's rows, so none waits for another to end.
+    const int64_t most = entry.group() > 0 ? entry.group() : language_.max_batch;
+    if (entry.is_admitted || (entry.group() != 0 && rows[entry.group()] >= most)) continue;
+    cache_.resume(entry.request.sequence, entry.text, entry.sharing_limit());
+    promised += lacking(entry);
+    if (!std::exchange(is_first, false) && !cache_.has_room(promised)) return pause(entry);
+    entry.is_admitted = true;
+    ++rows[entry.group()];
+  }
+}
+
+void Scheduler::pause(Entry& entry) {
+  cache_.release(entry.text);
+  entry.is_admitted = false;
+}
+
+// The newest request gives way, so the oldest always gets on. Says whether this one can.
+bool Scheduler::reserve(Entry& entry, int64_t tokens) {
+  while (!cache_.reserve(entry.text, tokens)) {
+    Entry& newest = *std::find_if(entries_.rbegin(), entries_.rend(),
+                                  [](const Entry& each) { return each.is_admitted; });
+    if (std::ranges::count(entries_, true, &Entry::is_admitted) > 1) {
+      pause(newest);
+    } else {
+      try {
+        cache_.insist(entry.text, tokens);
+      } catch (const Error& error) {
+        end(entry, {.error = error.what()});
+      }
+    }
+    if (!entry.is_admitted) return false;
+  }
+  return true;
+}
+
+void Scheduler::plan_prefill(int64_t group) {
+  int64_t budget = model_.tokens_in_a_step();
+  if (group > 0)
+    budget = std::min(budget, fixed_sizes(language_, Role::prefill, group).at(step::kPacked));
+  const auto streams = [](const Entry& each) {
+    return each.is_admitted && each.group() == 0 && !each.needs_prefill();
+  };
+  if (std::ranges::any_of(entries_, streams)) budget = std::min(budget, kTokensBesideStreams);
+
+  std::set<PagePool::Key> begun;
+  for (Entry& entry : entries_) {
+    if (!entry.is_admitted || entry.group() != group) continue;
+    CachedText& text = entry.text;
+    cache_.share(text, entry.sharing_limit());
+    if (!entry.needs_prefill()) continue;
+    // If this step writes the page that a request needs next, it waits to share that.
+    if (language_.has_cache() && text.cached == text.capacity() &&
+        text.cached + kPageTokens <= entry.prefill_end()) {
+      const bool is_begun = !begun.insert(text.key_of(std::ssize(text.pages))).second;
+      if (is_begun && text.cached + kPageTokens <= entry.sharing_limit()) continue;
+    }
+    // A chunk ends with a page, so that the tiles of queries are the same wherever a text is cut.
+    int64_t end = entry.prefill_end();
+    if (language_.has_cache() && end > text.cached + budget)
+      end = (text.cached + budget) / kPageTokens * kPageTokens;
+    if (end <= text.cached || !reserve(entry, end)) break;
+    const int64_t unscored = std::max(text.cached, entry.sharing_limit());
+    served_.push_back({&entry, end - text.cached, std::max<int64_t>(end - unscored, 1)});
+    budget -= end - text.cached;
+    if (!language_.packs_rows || !language_.has_cache() ||
+        std::ssize(served_) == language_.max_batch)
+      break;
+  }
+}
+
+// Gives how often the step may repeat.
+int64_t Scheduler::plan_decode(int64_t group) {
+  std::vector<Entry*> ready;
+  for (Entry& entry : entries_) {
+    if (entry.is_admitted && entry.group() == group && !entry.needs_prefill())
+      ready.push_back(&entry);
+  }
+  if (std::ssize(ready) > language_.max_batch) {
+    std::ranges::stable_sort(ready, {}, &Entry::served_at);
+    ready.resize(language_.max_batch);
+    std::ranges::sort(ready, {}, &Entry::id);
+  }
+  for (Entry* entry : ready) {
+    if (entry->is_admitted && reserve(*entry, entry->text.cached + 1))
+      served_.push_back({entry, 1, 1});
+  }
+  const bool others_wait = served_.size() < entries_.size();
+  if (served_.empty()) return 0;
+  std::vector<int64_t> left;
+  for (const Served& row : served_) left.push_back(row.entry->steps_left());
+  const auto nth = left.begin() + static_cast<ptrdiff_t>((left.size() - 1) / kEndedFraction);
+  std::nth_element(left.begin(), nth, left.end());
+  const int64_t most = others_wait ? 0 : step::kMostRepeats / std::ssize(served_);
+  int64_t repeats = std::min(*nth, std::max(most, kUsualRepeats));
+  for (const Served& row : served_) {
+    CachedText& text = row.entry->text;
+    repeats = std::min(repeats, language_.capacity - text.cached);
+    if (!cache_.reserve(text, text.cached + repeats)) repeats = text.capacity() - text.cached;
+  }
+  // A request stays in its row where it can, since the device keeps the tokens that a row has seen.
+  for (size_t i = 0; i < served_.size(); ++i) {
+    for (int64_t own = served_[i].entry->row;
+         own >= 0 && own < std::ssize(served_) && served_[own].entry->row != own;
+         own = served_[i].entry->row)
+      std::swap(served_[i], served_[own]);
+  }
+  for (int64_t i = 0; const Served& row : served_) row.entry->row = i++;
+  return repeats;
+}
+
+// Streams' prefill and decode each have a turn, and so has any other group. A batch spends its turn
+// on filling its rows, but not so often that those which are ready stall for long.
+bool Scheduler::takes_prefill(const Entry& next) {
+  Turn& turn = turns_[next.turn()];
+  turn.taken_at = ++clock_;
+  const auto any_with = [&](bool needs_prefill) {
+    return std::ranges::any_of(entries_, [&](const Entry& each) {
+      return each.is_admitted && each.turn() == next.turn() &&
+             each.needs_prefill() == needs_prefill;
+    });
+  };
+  const bool prefills = any_with(true) && (turn.prefills < kPrefillsInARow || !any_with(false));
+  turn.prefills = prefills ? turn.prefills + 1 : 0;
+  return prefills;
+}
+
+void Scheduler::begin_step() {
+  std::erase_if(entries_, [](const Entry& entry) { return entry.has_ended; });
+  admit();
+  const auto next = std::ranges::min_element(entries_, {}, [&](const Entry& each) {
+    return each.is_admitted ? turns_[each.turn()].taken_at : INT64_MAX;
+  });
+  if (next == entries_.end()) return;
+  const int64_t group = next->group();
+  Step step{.fixed_batch = std::max<int64_t>(group, 0)};
+  if (takes_prefill(*next)) {
+    step.role = group == kScoring ? Role::score : Role::prefill;
+    plan_prefill(group);
+  } else {
+    step.role = Role::decode;
+    step.repeats = plan_decode(group);
+  }
+  std::vector<StepRow> rows;
+  for (const Served& row : served_) {
+    Entry& entry = *row.entry;
+    const std::span<const int32_t> tokens = entry.text.tokens;
+    const int64_t end = entry.text.cached + row.added;
+    const bool is_chunk = step.role != Role::decode && end < entry.prefill_end();
+    rows.push_back({tokens.first(end), entry.text.cached, entry.text.pages,
+                    is_chunk ? Sampling() : entry.request.sampling,
+                    group == kScoring ? tokens.first(end + 1).last(row.kept) : tokens.first(0),
+                    entry.id});
+    entry.served_at = clock_;
+    if (!entry.reused) entry.reused = entry.text.cached;
+  }
+  step.rows = rows;
+  repeats_done_ = 0;
+  has_arrivals_ = false;
+  if (!rows.empty()) model_.begin_step(step);
+}
+
+void Scheduler::accept(Served& row, std::span<const Token> tokens) {
+  Entry& entry = *row.entry;
+  CachedText& text = entry.text;
+  if (entry.has_ended || row.has_strayed) return;
+  text.cached += row.added;
+  const bool scores = entry.group() == kScoring;
+  const bool is_new = scores ? text.cached > entry.sharing_limit() : text.cached == entry.size();
+  try {
+    for (const Token& token : is_new ? tokens : tokens.first(0))
+      check_logprob(token.logprob, language_);
+  } catch (const Error& error) {
+    return end(entry, {.error = error.what(), .gave_nan = true});
+  }
+  cache_.publish(text, entry.group() > 0 ? entry.prompt_tokens : text.cached);
+  if (!is_new) {
+    // A paused request that decodes its tokens again may part from them, on the CPU at a near tie.
+    row.has_strayed = !scores && tokens[0].id != text.tokens[text.cached];
+    return;
+  }
+  if (scores) entry.request.scored -= std::ssize(tokens);  // so that a pause repeats none
+  if (!scores) text.tokens.push_back(tokens[0].id);
+  Update update{entry.id, {tokens.begin(), tokens.end()}, entry.reused.value_or(0)};
+  const bool is_whole = scores ? !entry.needs_prefill() : entry.steps_left() == 0;
+  is_whole ? end(entry, std::move(update)) : updates_.push_back(std::move(update));
+}
+
+void Scheduler::collect(bool goes_on) {
+  const std::vector<Token> tokens = model_.next_tokens(goes_on);
+  if (tokens.empty()) served_.clear();
+  ++repeats_done_;
+  std::span<const Token> rest = tokens;
+  for (Served& row : served_) {
+    accept(row, rest.first(row.kept));
+    rest = rest.subspan(row.kept);
+  }
+}
+
+void Scheduler::advance() try {
+  settle();
+  if (served_.empty()) begin_step();
+  // The device runs ahead, so a step that is told to stop halfway through its usual repeats does
+  // them all.
+  if (!served_.empty()) collect(!has_arrivals_ || repeats_done_ < kUsualRepeats / 2);
+} catch (const Interrupted&) {
+  served_.clear();
+  throw;
+} catch (...) {
+  for (const Served& row : std::exchange(served_, {})) {
+    if (!row.entry->has_ended) end(*row.entry, {.failure = std::current_exception()});
+  }
+  if (updates_.empty()) throw;
+}
+
+void Scheduler::settle() {
+  const auto has_ended = [](const Served& row) { return row.entry->has_ended; };
+  try {
+    while (!served_.empty() && std::ranges::all_of(served_, has_ended)) collect(false);
+  } catch (const Error&) {  // of a step that nobody waits for
+    served_.clear();
   }
 }
 

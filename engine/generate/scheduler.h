@@ -1,12 +1,110 @@
-// Runs continuous batching on one replica: a finished sequence's slot goes to the next prompt.
+// Decides which requests each step serves. Requests join, stream and leave between any two.
 #pragma once
 
-#include "engine/generate/completion.h"
-#include "engine/generate/job_queue.h"
+#include <exception>
+#include <list>
+#include <map>
+#include <utility>
+
+#include "engine/generate/kv_cache.h"
 
 namespace tinyfuse {
 
-// Runs until the queue ends or is cancelled. model.begin_batch(size) must have been called.
-void run_batch(Instance& model, int64_t size, const Vocabulary& vocabulary, JobQueue& queue);
+struct Request {
+  std::vector<int32_t> text;  // not empty, and of the model's tokens
+  int64_t new_tokens = 0;     // at least 1, and within the context with the text
+  Sampling sampling;
+  int64_t scored = 0;  // in place of new tokens: how many of the text's last to score, but not all
+  // Unless it is 0, the request keeps to the programs for a batch of this size, and to pages that
+  // they wrote. It then has the same bits in any company.
+  int64_t fixed_batch = 0;
+  int64_t sequence = 0;  // unless it is 0, the pages are kept for the next request with this number
+};
+
+// What a step brought to a request.
+struct Update {
+  int64_t request = 0;
+  std::vector<Token> tokens;  // as Instance::next_tokens gives them
+  int64_t reused_tokens = 0;  // of its text, which the cache held already
+  bool has_ended = false;
+  std::string error;           // why this request alone could not go on
+  bool gave_nan = false;       // which is then the error
+  std::exception_ptr failure;  // of the whole step
+};
+
+// One thread uses it at a time. shared_scheduler.h is for several.
+class Scheduler {
+ public:
+  Scheduler(Instance& model, std::optional<int64_t> cache_bytes);
+
+  void add(int64_t id, Request request);  // ids are above 0, and rise
+  void cancel(int64_t id);                // which gets no further update
+  KvCache& cache() { return cache_; }
+  const KvCache& cache() const { return cache_; }
+
+  // Starts a step if none is under way, and waits for one token for each of its rows. If it is
+  // interrupted, the step is as if it had never begun.
+  void advance();
+  // Ends the step under way if all its requests have ended, so that the device is left idle.
+  void settle();
+  std::vector<Update> take_updates() { return std::exchange(updates_, {}); }
+
+ private:
+  struct Entry {
+    int64_t id;
+    Request request;  // whose text has moved to `text`
+    CachedText text;
+    int64_t prompt_tokens;
+    std::optional<int64_t> reused;
+    bool is_admitted = false;  // only then does it hold pages
+    bool has_ended = false;
+    int64_t served_at = 0;
+    int64_t row = -1;  // in its last decode step
+
+    int64_t size() const { return std::ssize(text.tokens); }
+    int64_t group() const { return text.writer; }  // only one group's requests share a step
+    int64_t prefill_end() const;
+    int64_t sharing_limit() const;
+    int64_t steps_left() const { return prompt_tokens + request.new_tokens - 1 - text.cached; }
+    bool needs_prefill() const { return text.cached < prefill_end() - (group() == 0 ? 1 : 0); }
+    std::pair<int64_t, bool> turn() const { return {group(), group() == 0 && needs_prefill()}; }
+  };
+
+  struct Turn {
+    int64_t taken_at = 0;
+    int64_t prefills = 0;  // since its last decode step
+  };
+
+  // A row of the step under way.
+  struct Served {
+    Entry* entry;
+    int64_t added;  // tokens, by each repeat
+    int64_t kept;
+    bool has_strayed = false;
+  };
+
+  void admit();
+  bool reserve(Entry& entry, int64_t tokens);
+  void pause(Entry& entry);
+  bool takes_prefill(const Entry& next);
+  void begin_step();
+  void plan_prefill(int64_t group);
+  int64_t plan_decode(int64_t group);
+  void collect(bool goes_on);
+  void accept(Served& row, std::span<const Token> tokens);
+  void end(Entry& entry, Update update);
+
+  Instance& model_;
+  const LanguageModel& language_;
+  KvCache cache_;
+  std::list<Entry> entries_;  // the oldest first
+  std::vector<Update> updates_;
+  int64_t clock_ = 0;
+  std::map<std::pair<int64_t, bool>, Turn> turns_;
+
+  std::vector<Served> served_;
+  int64_t repeats_done_ = 0;
+  bool has_arrivals_ = false;  // since the step began
+};
 
 }  // namespace tinyfuse

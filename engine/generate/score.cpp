@@ -1,59 +1,42 @@
-// Scores windows of tokens in batches. Padding goes on the right, where causal attention hides it.
+// Scores windows of tokens through the scheduler, which packs them and shares their prefixes.
 #include "engine/generate/score.h"
 
 #include <algorithm>
+#include <cmath>
 #include <mutex>
 
+#include "ir/plan/select_program.h"
+#include "support/error.h"
 #include "support/parallel.h"
 
 namespace tinyfuse {
 namespace {
 
-// How many of the windows, which are sorted, make the next batch.
-size_t batch_size(const Instance& model, std::span<const Window> windows) {
-  const LanguageModel& language = model.language_model();
-  const int64_t length = windows.front().length();
-  const int64_t most = std::clamp<int64_t>(model.tokens_in_a_batch() / length, 1,
-                                           std::min(language.max_batch, std::ssize(windows)));
-  // Only a model with a cache is known to be causal.
-  const int64_t shortest = language.cache_obstacle.empty() ? length / 2 : length;
-  int64_t rows = 1;
-  while (rows < most && windows[rows].length() >= shortest) ++rows;
-  return rows;
+constexpr size_t kWindowsAtOnce = 256;  // on a replica: enough to fill a step with short ones
+
+Request request_for(const Scorable& run, const Window& window) {
+  return {.text = {run.tokens.begin() + window.begin, run.tokens.begin() + window.end},
+          .scored = window.end - window.first_scored};
 }
 
-// Adds to `scores`, which has one for each window.
-void score_batch(Instance& model, std::span<const Scorable> runs, std::span<const Window> batch,
-                 std::span<Score> scores) {
-  const int64_t length = batch.front().length();
-  int64_t skipped = length;  // leading positions at which no row has a target
-  for (const Window& window : batch)
-    skipped = std::min(skipped, window.first_scored - 1 - window.begin);
-  const int64_t scored = length - skipped;
-  const auto place_of = [&](int64_t row, int64_t token) {
-    return row * scored + token - 1 - batch[row].begin - skipped;
-  };
+void add_to(Score& score, const Update& update) {
+  if (update.failure) std::rethrow_exception(update.failure);
+  if (update.gave_nan) score.logprob = NAN;
+  if (!update.gave_nan && !update.error.empty()) throw Error(update.error);
+  for (const Token& token : update.tokens) {
+    score.logprob += token.logprob;
+    score.greedy = score.greedy && token.id != 0;
+    ++score.count;
+  }
+}
 
-  const Tensor ids = Tensor::zeros(DType::i32, {std::ssize(batch), length});
-  const Tensor targets = Tensor::zeros(DType::i32, {std::ssize(batch), scored});
-  for (int64_t row = 0; row < std::ssize(batch); ++row) {
-    const Window& window = batch[row];
-    const int32_t* tokens = runs[window.run].tokens.data();
-    std::copy_n(tokens + window.begin, window.length(), ids.as<int32_t>() + row * length);
-    std::copy(tokens + window.first_scored, tokens + window.end,
-              targets.as<int32_t>() + place_of(row, window.first_scored));
+// A text's first token has nothing before it, unless the model has a token to start from.
+Scorable with_start(Scorable run, const SpecialTokens& special, const LanguageModel& language) {
+  if (run.first_scored == 0) {
+    if (!run.tokens.empty()) run.tokens.insert(run.tokens.begin(), start_token(special, language));
+    run.first_scored = 1;
   }
-  const Tensors results = model.score(ids, targets);
-  const auto* logprobs = results.at(scoring::kLogprob).as<float>();
-  const auto* greedy = results.at(scoring::kGreedy).as<uint8_t>();
-  for (int64_t row = 0; row < std::ssize(batch); ++row) {
-    Score& score = scores[row];
-    for (int64_t token = batch[row].first_scored; token < batch[row].end; ++token) {
-      score.logprob += logprobs[place_of(row, token)];
-      score.greedy = score.greedy && greedy[place_of(row, token)] != 0;
-      ++score.count;
-    }
-  }
+  return run;
 }
 
 }  // namespace
@@ -66,12 +49,21 @@ Scorable make_scorable(const Passage& passage, const Tokenizer& tokenizer,
     const std::vector<int32_t> context = tokenizer.encode(*passage.context);
     run.first_scored = std::ranges::mismatch(context, run.tokens).in1 - context.begin();
   }
-  if (run.first_scored == 0) {
-    if (!run.tokens.empty()) run.tokens.insert(run.tokens.begin(), start_token(special, language));
-    run.first_scored = 1;
-  }
   check_vocabulary(run.tokens, language);
-  return run;
+  return with_start(std::move(run), special, language);
+}
+
+Scorable make_scorable(std::vector<int32_t> context, std::span<const int32_t> continuation,
+                       const SpecialTokens& special, const LanguageModel& language) {
+  int64_t first_scored = std::ssize(context);
+  if (context.empty() && !continuation.empty()) {
+    const auto start = std::ranges::find_if(
+        special.starts, [&](int32_t token) { return token < language.vocabulary; });
+    if (start == special.starts.end() || *start == continuation[0]) first_scored = 1;
+  }
+  context.insert(context.end(), continuation.begin(), continuation.end());
+  check_ids(context, language);
+  return with_start({std::move(context), first_scored}, special, language);
 }
 
 std::vector<Window> cut_windows(std::span<const Scorable> runs, int64_t context, int64_t stride) {
@@ -88,45 +80,47 @@ std::vector<Window> cut_windows(std::span<const Scorable> runs, int64_t context,
       next = windows.back().end;
     }
   }
-  std::ranges::stable_sort(windows, {}, [](const Window& window) {
-    return std::pair(-window.length(), window.first_scored - window.begin);
-  });
   return windows;
 }
 
-std::vector<Score> score_windows(std::span<const std::unique_ptr<Instance>> replicas,
+std::vector<Score> score_windows(std::span<SharedScheduler* const> replicas,
                                  std::span<const Scorable> runs, std::span<const Window> windows,
                                  const Progress& progress) {
-  const auto tokens_in = [](std::span<const Window> some) {
-    int64_t tokens = 0;
-    for (const Window& window : some) tokens += window.length();
-    return tokens;
-  };
-  const int64_t total = tokens_in(windows);
+  int64_t total = 0;
+  for (const Window& window : windows) total += window.length();
   std::vector<Score> of_windows(windows.size());
   std::mutex mutex;
   size_t next = 0;
   int64_t done = 0;
+  const size_t at_once = std::min(kWindowsAtOnce, windows.size() / replicas.size() + 1);
+  const auto serve = [&](size_t replica) {
+    SharedScheduler::Caller caller(*replicas[replica]);
+    std::map<int64_t, size_t> running;  // the window of each request
+    for (;;) {
+      std::unique_lock<std::mutex> lock(mutex);
+      for (; next < windows.size() && running.size() < at_once; ++next)
+        running[caller.add(request_for(runs[windows[next].run], windows[next]))] = next;
+      if (running.empty()) return;
+      lock.unlock();
+      const std::vector<Update> updates = caller.wait();
+      lock.lock();
+      for (const Update& update : updates) {
+        const size_t window = running.at(update.request);
+        add_to(of_windows[window], update);
+        if (update.has_ended) done += windows[running.extract(update.request).mapped()].length();
+      }
+      progress("scoring", done, total);
+    }
+  };
   parallel_for(
       replicas.size(),
       [&](size_t replica) {
-        Instance& model = *replicas[replica];
-        std::unique_lock<std::mutex> lock(mutex);
-        while (next < windows.size()) {
-          const size_t first = next;
-          const size_t count = batch_size(model, windows.subspan(first));
-          next += count;
-          lock.unlock();
-          try {
-            score_batch(model, runs, windows.subspan(first, count),
-                        std::span(of_windows).subspan(first, count));
-          } catch (...) {
-            lock.lock();
-            next = windows.size();  // so that the other replicas stop too
-            throw;
-          }
-          lock.lock();
-          progress("scoring", done += tokens_in(windows.subspan(first, count)), total);
+        try {
+          serve(replica);
+        } catch (...) {
+          const std::scoped_lock lock(mutex);
+          next = windows.size();  // so that the other replicas stop too
+          throw;
         }
       },
       replicas.size());

@@ -1,13 +1,13 @@
-// Scores runs of tokens: cuts long ones into windows, and batches those by length.
+// Scores runs of tokens: cuts long ones into windows, and makes a request of each.
 #pragma once
 
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "engine/generate/shared_scheduler.h"
 #include "engine/load/options.h"
 #include "engine/load/special_tokens.h"
-#include "engine/run/instance.h"
 
 namespace tinyfuse {
 
@@ -25,6 +25,10 @@ struct Scorable {
 Scorable make_scorable(const Passage& passage, const Tokenizer& tokenizer,
                        const SpecialTokens& special, const LanguageModel& language);
 
+// The same from token ids. `context` has those before the ones to score.
+Scorable make_scorable(std::vector<int32_t> context, std::span<const int32_t> continuation,
+                       const SpecialTokens& special, const LanguageModel& language);
+
 inline int64_t default_stride(int64_t context) { return (context + 1) / 2; }
 
 // Tokens `begin` up to `end` of a run, of which those from `first_scored` on are scored.
@@ -38,12 +42,12 @@ struct Window {
 };
 
 // Windows of `context` tokens, each `stride` after the last, in which every token to be scored is
-// scored once. The longest come first.
+// scored once.
 std::vector<Window> cut_windows(std::span<const Scorable> runs, int64_t context, int64_t stride);
 
-// Gives a score for each run. Every token must be in the vocabulary. The replicas take batches from
-// one queue, and the results do not depend on how many there are.
-std::vector<Score> score_windows(std::span<const std::unique_ptr<Instance>> replicas,
+// Gives a score for each run, whose logprob is NaN if its logits are. Every token must be in the
+// vocabulary. The replicas take windows from one queue.
+std::vector<Score> score_windows(std::span<SharedScheduler* const> replicas,
                                  std::span<const Scorable> runs, std::span<const Window> windows,
                                  const Progress& progress);
 

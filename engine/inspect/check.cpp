@@ -5,9 +5,11 @@
 #include <cmath>
 #include <cstring>
 
+#include "engine/generate/scheduler.h"
 #include "engine/inspect/check_calls.h"
 #include "engine/load/build.h"
 #include "engine/load/capacity.h"
+#include "engine/run/appender.h"
 #include "engine/run/gpu_instance.h"
 #include "engine/run/read_call.h"
 #include "engine/tune/check_launches.h"
@@ -126,8 +128,8 @@ struct Checker {
           type == DType::f32 ? 2e-3 : half_bound);
   }
 
-  void launches(const Tensors& inputs) const {
-    const double worst = check_launches(loaded, selection, graph, inputs, weights);
+  void launches(const Selection& call_of, const Tensors& inputs) const {
+    const double worst = check_launches(loaded, call_of, graph, inputs, weights);
     const std::vector<Launch>& all = plan().programs[selection.program].launches;
     const std::string subject = all.size() != 1 ? fmt::format("each of {} launches", all.size())
                                 : all[0].stages.empty()
@@ -139,7 +141,7 @@ struct Checker {
   void forward() const {
     const Tensors inputs = call ? call->inputs : random_inputs(source.graph(), selection.sizes);
     const Tensors expected = oracle(inputs);
-    launches(inputs);
+    launches(selection, inputs);
     const Tensors actual = GpuInstance(loaded).run(inputs);
     for (const auto& [name, tensor] : expected) {
       const std::string subject = fmt::format("output \"{}\"", name);
@@ -152,19 +154,55 @@ struct Checker {
     }
   }
 
+  void step_launches() const {
+    Selection varied = selection;
+    const Tensors inputs =
+        varied_step_inputs(plan(), varied, ids(selection.sizes.at(step::kTokens)));
+    launches(varied, inputs);
+  }
+
+  // Through the scheduler, each row with its last three quarters as targets.
   void score() const {
-    Tensors inputs = call ? call->inputs : random_inputs(source.graph(), selection.sizes);
-    const Tensor ids = inputs.at(plan().inputs.front().name);
-    const Tensor targets = random_targets(plan(), selection.sizes);
-    const Tensor all = log_softmax(
-        columns(oracle(inputs).at(step::kLogits), ids.shape[1] - targets.shape[1], ids.shape[1]));
-    const Tensor expected = Tensor::zeros(DType::f32, targets.shape);
-    for (int64_t i = 0; i < expected.count(); ++i)
-      expected.set(i, all.get(i * all.shape.back() + targets.as<int32_t>()[i]));
-    inputs[scoring::kTargets] = targets;
-    launches(inputs);
-    judge_log_probabilities(
-        "the targets", GpuInstance(loaded).score(ids, targets).at(scoring::kLogprob), expected);
+    const Declared& input = plan().inputs.front();
+    Tensors inputs = {
+        {input.name, has_cache(plan()) ? ids(selection.sizes.at(step::kTokens))
+                     : call            ? call->inputs.at(input.name)
+                            : random_inputs(source.graph(), selection.sizes).at(input.name)}};
+    const Tensor text = convert_ids(inputs.at(input.name), DType::i32);
+    const int64_t length = text.shape[1];
+    const int64_t scored = (length * 3 + 3) / 4;
+    const Tensor all =
+        log_softmax(columns(oracle(inputs).at(step::kLogits), length - scored, length));
+    if (has_cache(plan())) {
+      step_launches();
+    } else {
+      inputs[step::kTargets] = random_targets(plan(), selection.sizes);
+      launches(selection, inputs);
+    }
+    GpuInstance model(loaded);
+    Scheduler scheduler(model, std::nullopt);
+    const Tensor expected = Tensor::zeros(DType::f32, {text.shape[0], scored});
+    for (int64_t row = 0; row < text.shape[0]; ++row) {
+      const int32_t* first = text.as<int32_t>() + row * length;
+      Request request{.text = {first, first + length}, .scored = scored};
+      request.text.push_back(*first);
+      for (int64_t i = 0, at = row * scored; i < scored; ++i, ++at)
+        expected.set(at, all.get(at * all.shape.back() + request.text[length + 1 - scored + i]));
+      scheduler.add(row + 1, std::move(request));
+    }
+    const Tensor actual = Tensor::zeros(DType::f32, expected.shape);
+    std::vector<int64_t> filled(text.shape[0]);
+    for (int64_t ended = 0; ended < text.shape[0]; scheduler.advance()) {
+      for (const Update& update : scheduler.take_updates()) {
+        if (update.failure) std::rethrow_exception(update.failure);
+        if (!update.error.empty()) throw Error(update.error);
+        const int64_t row = update.request - 1;
+        for (const Token& token : update.tokens)
+          actual.set(row * scored + filled[row]++, token.logprob);
+        ended += update.has_ended ? 1 : 0;
+      }
+    }
+    judge_log_probabilities("the targets", actual, expected);
   }
 
   // The user's ids as far as they go, or seeded ones.
@@ -182,11 +220,12 @@ struct Checker {
   void cached() const {
     const LanguageModel& language = plan().language_model.value();
     const int64_t tokens = selection.sizes.at(step::kTokens);
-    launches(varied_step_inputs(plan(), selection, ids(tokens)));
+    step_launches();
     const Tensor text = ids(std::min((tokens == 1 ? 5 : tokens) + 2, language.capacity));
     const Tensor expected = oracle({{language.input, text}}).at(step::kLogits);
-    GpuInstance model(
+    GpuInstance instance(
         loaded, [](const std::string&) {}, plan().programs[selection.program].schedule);
+    Appender model(instance);
     for (int64_t end = std::max<int64_t>(text.shape[1] - 2, 1); end <= text.shape[1]; ++end) {
       const std::string subject = fmt::format(
           "token {}, {}", end, model.length() == 0 ? "in prefill" : "through the cache");

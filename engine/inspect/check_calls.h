@@ -14,7 +14,8 @@ namespace tinyfuse {
 std::optional<Selection> sizes_for(const Plan& plan, int index, const Bindings& dims,
                                    const Gpu& gpu);
 
-// Rows use the cache's slots in reverse, hold different lengths, and sample in different ways.
-Tensors varied_step_inputs(const Plan& plan, const Selection& selection, const Tensor& ids);
+// Rows hold different lengths, add different numbers of tokens if they are packed, and sample in
+// different ways. Sets the sizes that depend on that.
+Tensors varied_step_inputs(const Plan& plan, Selection& selection, const Tensor& ids);
 
 }  // namespace tinyfuse

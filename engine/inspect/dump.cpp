@@ -22,9 +22,9 @@ struct Snapshot {
   std::string text;
 };
 
-bool leads_to(const std::string& worked_on, const Program& program) {
+bool leads_to(const std::string& worked_on, const ProgramSource& program) {
   return worked_on == subject::kGraph || worked_on == subject::kWeights ||
-         worked_on == subject::graph_of(program.role) || worked_on == program.name;
+         worked_on == program.origin || worked_on == program.header.name;
 }
 
 std::vector<TextFile> files_of(const std::vector<Snapshot>& snapshots) {
@@ -90,10 +90,12 @@ std::vector<TextFile> dump(const Source& source, const Options& given, const std
   CompileOptions chosen = compile_options(source, options);
   if (picks_call && !source.plan) chosen.only = call;
   std::vector<Snapshot> snapshots;
-  chosen.observe = [&](std::string_view pass, const std::string& worked_on, const auto& print) {
+  const auto observe = [&](std::string_view pass, const std::string& worked_on, const auto& print) {
     if (stage == pass || stage == kAllPasses)
       snapshots.push_back({std::string(pass), worked_on, print()});
   };
+  const bool shows_kernels = stage == "fused" || stage == "cuda" || stage == "ptx";
+  if (!shows_kernels) chosen.observe = observe;
   const Compilation compilation = build(source, chosen, options);
   const Plan& plan = compilation.plan;
   std::vector<int> programs(plan.programs.size());
@@ -101,11 +103,10 @@ std::vector<TextFile> dump(const Source& source, const Options& given, const std
   if (picks_call) {
     programs = {select_call(source, compilation, call).program};
     std::erase_if(snapshots, [&](const Snapshot& snapshot) {
-      return !leads_to(snapshot.subject, plan.programs[programs[0]]);
+      return !leads_to(snapshot.subject, compilation.sources[programs[0]]);
     });
   }
-  if (stage == "fused" || stage == "cuda" || stage == "ptx")
-    return dump_kernels(compilation, stage, programs, only_generated);
+  if (shows_kernels) return dump_kernels(compilation, stage, programs, only_generated);
   if (snapshots.empty()) {
     fail("{}: the pass {} does not run here. [[stage={}]] shows those that do.", source.name, stage,
          kAllPasses);

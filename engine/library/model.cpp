@@ -8,6 +8,8 @@
 namespace tinyfuse {
 namespace {
 
+constexpr int64_t kSequencesInAStep = 32;  // unless max_batch says otherwise
+
 Options options_of(const LoadOptions& given) {
   Options options{.weights = given.weights,
                   .tokenizer = given.tokenizer,
@@ -15,6 +17,7 @@ Options options_of(const LoadOptions& given) {
                   .dtype = given.dtype,
                   .max_batch = given.max_batch,
                   .max_context = given.max_context,
+                  .cache_memory = given.cache_memory,
                   .note = given.note};
   with_error_context("device", [&] { set_device(options, given.device); });
   if (given.dtype && !is_float(*given.dtype)) fail("dtype must be f32, f16 or bf16");
@@ -23,6 +26,8 @@ Options options_of(const LoadOptions& given) {
     if (value && (*value < 1 || *value > INT32_MAX))
       fail("{} is {}, but must be from 1 to {}", name, *value, INT32_MAX);
   }
+  if (given.cache_memory && *given.cache_memory < 1)
+    fail("cache_memory is {}, but must be 1 or more", *given.cache_memory);
   if (!options.note) {
     options.note = [](const std::string& note) {
       std::fprintf(stderr, "tinyfuse: %s\n", note.c_str());
@@ -46,8 +51,8 @@ Model::Model(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
 Model Model::load(const std::string& model, const LoadOptions& given) try {
   const Options options = options_of(given);
-  auto state =
-      std::make_shared<State>(resolve_source(model, options), options, Workload{.score = true});
+  auto state = std::make_shared<State>(resolve_source(model, options), options,
+                                       Workload{.score = true}, std::nullopt, kSequencesInAStep);
   const auto callers = state->keep_context();
   if (state->on_gpu()) state->on_gpu()->load_every_program();
   return Model(std::move(state));
@@ -76,7 +81,8 @@ std::string Model::detokenize(std::span<const int32_t> ids) const {
 }
 
 Score Model::score(std::string_view context, std::string_view continuation) const {
-  return state_->score(context, continuation);
+  const LoadedModel::ScoreItem item(std::string{context}, std::string{continuation});
+  return state_->score({&item, 1}).front();
 }
 
 }  // namespace tinyfuse

@@ -1,13 +1,26 @@
-// Implements the public Sequence, which has its own KV cache and handles one request at a time.
+// Implements the public Sequence, which keeps its pages of the KV cache and handles one request at
+// a time.
 #include "engine/library/state.h"
 #include "support/error.h"
 
 namespace tinyfuse {
 
 struct Sequence::State {
-  std::shared_ptr<const Model::State> model;
+  explicit State(std::shared_ptr<Model::State> of)
+      : model(std::move(of)), cache(model->new_sequence()) {}
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State() {
+    try {
+      if (has_generated) model->forget(cache, false);
+    } catch (...) {  // the pool takes the pages back when it needs them
+    }
+  }
+
+  std::shared_ptr<Model::State> model;
   SequenceCache cache;
   bool is_generating = false;
+  bool has_generated = false;
 
   void require_idle() const {
     if (is_generating)
@@ -19,13 +32,12 @@ struct Sequence::State {
     require_idle();
     const std::unique_ptr<State, void (*)(State*)> until_done(
         this, [](State* state) { state->is_generating = false; });
-    is_generating = true;
+    is_generating = has_generated = true;
     return model->generate(cache, prompt, options, on_piece);
   }
 };
 
-Sequence::Sequence(const Model& model)
-    : state_(std::make_unique<State>(State{model.state_, model.state_->new_sequence()})) {}
+Sequence::Sequence(const Model& model) : state_(std::make_unique<State>(model.state_)) {}
 
 Sequence::Sequence(Sequence&&) noexcept = default;
 Sequence& Sequence::operator=(Sequence&&) noexcept = default;
@@ -43,7 +55,7 @@ Completion Sequence::generate(std::span<const int32_t> prompt, const GenerateOpt
 
 void Sequence::clear() {
   state_->require_idle();
-  state_->cache.instance->reset();
+  state_->model->forget(state_->cache, true);
 }
 
 }  // namespace tinyfuse

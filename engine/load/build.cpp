@@ -60,15 +60,16 @@ CompileOptions compile_options(const Source& source, const Options& options,
     return saved;
   }
   const std::string arch = options.arch.value_or(gpu ? std::to_string(gpu->capability) : "sm_90a");
-  return {make_target(arch, options.tier),
-          choose_dtype(source, options),
-          options.max_batch.value_or(1),
-          with_context_for(options, source, 1).max_context,
-          options.disabled,
-          options.schedule.value_or(DecodeMode::automatic),
-          options.quantized,
-          {options.tiles},
-          gpu ? gpu->multiprocessors : kTypicalMultiprocessors};
+  return {.target = make_target(arch, options.tier),
+          .dtype = choose_dtype(source, options),
+          .max_batch = options.max_batch.value_or(1),
+          .max_context = with_context_for(options, source, 1).max_context,
+          .disabled = options.disabled,
+          .schedule = options.schedule.value_or(DecodeMode::automatic),
+          .quantized = options.quantized,
+          .tiles = {options.tiles},
+          .multiprocessors = gpu ? gpu->multiprocessors : kTypicalMultiprocessors,
+          .forward_batch = options.forward_batch};
 }
 
 CompileOptions compile_options(const Source& source, const Options& options) {

@@ -1,5 +1,5 @@
-// Chooses a language model's batch and context capacity. The default is not the model's full
-// context, since at 131,072 tokens the KV cache alone takes gigabytes.
+// Chooses a language model's batch and context capacity. A command asks for no more than it
+// needs, since tables of positions grow with the context, and programs with the batch.
 #include "engine/load/capacity.h"
 
 #include <algorithm>
@@ -15,6 +15,7 @@ namespace {
 
 constexpr int64_t kUsualContext = 4096;
 constexpr int64_t kLargestUnaskedContext = 131072;
+constexpr int64_t kLargestForwardBatch = 1 << 20;
 
 LanguageModel limits(const Source& source, const CompileOptions& options) {
   return with_error_context(source.name, [&] {
@@ -76,6 +77,22 @@ Options with_batch_up_to(Options options, const Source& source, int64_t batch) {
   while (rows > 1 && !allows(source, {.max_batch = rows})) rows /= 2;
   options.max_batch = rows;
   return options;
+}
+
+Options with_open_limits(Options options, const Source& source, int64_t batch) {
+  if (!is_language_model(source.graph())) return options;
+  if (!options.max_batch) options.forward_batch = kLargestForwardBatch;
+  return with_batch_up_to(with_context_for(std::move(options), source, INT64_MAX), source, batch);
+}
+
+int64_t usual_batch(const Source& source, const Options& options, int64_t prompts, bool on_gpu) {
+  // Up to this batch size a step costs little more than one row's, and each size needs new kernels.
+  constexpr int64_t kFewestRows = 8;
+  // BLAS repacks a weight for each product of several rows, so a CPU gains only from a dozen or so.
+  constexpr int64_t kRowsOnCpu = 16;
+  if (source.plan) return source.plan->options.max_batch;
+  const int64_t rows = std::clamp(prompts, kFewestRows, on_gpu ? kLargestUsualBatch : kRowsOnCpu);
+  return options.max_batch.value_or(std::bit_ceil<uint64_t>(rows));
 }
 
 std::string one_row_note() {

@@ -8,6 +8,9 @@
 
 namespace tinyfuse {
 
+// More rows amortise the weight reads, but each adds KV cache traffic.
+inline constexpr int64_t kLargestUsualBatch = 512;
+
 // Unless --max-context is given, picks a modest context that holds `tokens` if the model can.
 Options with_context_for(Options options, const Source& source, int64_t tokens);
 
@@ -19,6 +22,13 @@ Options with_capacity_for(Options options, const Source& source, const Bindings&
 
 // Unless --max-batch is given, raises it towards `batch` as far as the model allows.
 Options with_batch_up_to(Options options, const Source& source, int64_t batch);
+
+// For a model that must take whatever comes: the longest context, steps of up to `batch` rows, and
+// any batch in a forward call. The user's limits stay.
+Options with_open_limits(Options options, const Source& source, int64_t batch);
+
+// How many of so many prompts to run at once, unless the user says. `options` are the user's.
+int64_t usual_batch(const Source& source, const Options& options, int64_t prompts, bool on_gpu);
 
 std::string one_row_note();  // for a plan whose batch is 1
 

@@ -31,6 +31,8 @@ struct Options {
   std::optional<DType> dtype;
   std::optional<int64_t> max_batch;
   std::optional<int64_t> max_context;
+  std::optional<int64_t> cache_memory;          // in bytes
+  int64_t forward_batch = 1;                    // as in CompileOptions
   std::map<std::string, std::string> settings;  // config values
   std::set<std::string> disabled;               // passes
   std::optional<DecodeMode> schedule;

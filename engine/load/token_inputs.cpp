@@ -2,10 +2,7 @@
 #include "engine/load/token_inputs.h"
 
 #include <algorithm>
-#include <cstring>
-#include <numeric>
 
-#include "ir/plan/plan.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -28,21 +25,14 @@ Tensor convert_ids(const Tensor& ids, DType to) {
   return converted;
 }
 
-Tensors step_inputs(const Tensor& ids, int64_t length) {
-  const int64_t batch = ids.shape[0];
-  std::vector<int32_t> slots(batch);
-  std::iota(slots.begin(), slots.end(), 0);
-  const std::vector<int32_t> lengths(batch, static_cast<int32_t>(length));
-  return {{step::kIds, ids},
-          {step::kSlots, make_ids(slots, {batch})},
-          {step::kLengths, make_ids(lengths, {batch})}};
-}
-
-void add_sampling_inputs(Tensors& inputs, std::span<const Sampling> rows, int64_t vocabulary) {
-  const Tensor settings = Tensor::zeros(DType::i32, {std::ssize(rows), kSamplingWords});
-  std::memcpy(settings.data.get(), rows.data(), rows.size_bytes());
-  inputs[step::kSampling] = settings;
-  inputs[step::kSeen] = Tensor::zeros(DType::boolean, {std::ssize(rows), vocabulary});
+Tensors step_tensors(std::span<const StepRow> rows, const Bindings& sizes) {
+  Tensors tensors;
+  for (const StepInput& input : step_inputs()) {
+    std::vector<int32_t> words;
+    append_input(input, rows, sizes, words);
+    tensors[input.name] = make_ids(words, evaluate(input.shape(step_shape(sizes)), {}));
+  }
+  return tensors;
 }
 
 }  // namespace tinyfuse

@@ -1,9 +1,9 @@
-// Makes the tensors that a language model's programs take: ids, cache slots and sampling settings.
+// Makes the tensors that a language model's programs take.
 #pragma once
 
 #include <span>
 
-#include "ir/eval/sampling.h"
+#include "ir/plan/step.h"
 #include "ir/tensor.h"
 
 namespace tinyfuse {
@@ -14,10 +14,7 @@ Tensor make_ids(std::span<const int32_t> values, std::vector<int64_t> shape);
 // Converts between i32 and i64 ids. Throws an Error if one does not fit.
 Tensor convert_ids(const Tensor& ids, DType to);
 
-// The inputs of a step in which row i uses cache slot i, and every row holds `length` tokens.
-Tensors step_inputs(const Tensor& ids, int64_t length);
-
-// Adds the inputs of the sampling kernel, with one setting for each row and no token seen yet.
-void add_sampling_inputs(Tensors& inputs, std::span<const Sampling> rows, int64_t vocabulary);
+// Each input in the table of ir/plan/step.h.
+Tensors step_tensors(std::span<const StepRow> rows, const Bindings& sizes);
 
 }  // namespace tinyfuse

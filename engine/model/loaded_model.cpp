@@ -1,5 +1,7 @@
-// Loads a model, and loads it again when a call needs a larger batch or context.
+// Loads a model onto its devices, each of which has one scheduler.
 #include "engine/model/loaded_model.h"
+
+#include <unistd.h>
 
 #include "support/error.h"
 
@@ -28,35 +30,25 @@ Vocabulary load_vocabulary(const Source& source, const Options& options) {
 }  // namespace
 
 LoadedModel::LoadedModel(Source source, Options options, Workload workload,
-                         std::optional<Vocabulary> vocabulary)
+                         std::optional<Vocabulary> vocabulary, std::optional<int64_t> open_batch)
     : source_(std::move(source)),
-      options_(std::move(options)),
-      asked_(options_),
+      asked_(std::move(options)),
+      options_(open_batch ? with_open_limits(asked_, source_, *open_batch) : asked_),
+      workload_(std::move(workload)),
       inputs_(inputs_of(source_.graph())),
       outputs_(outputs_of(source_.graph())),
       is_language_(is_language_model(source_.graph())) {
-  workload.score = workload.score && is_language_;
-  if (is_language_ && (workload.generate || workload.score))
+  workload_.score = workload_.score && is_language_;
+  if (is_language_ && (workload_.generate || workload_.score))
     vocabulary_ = vocabulary ? std::move(*vocabulary) : load_vocabulary(source_, options_);
-  if (workload.on_each_device) {
-    replicas_ = open_replicas(source_, options_, workload);
-  } else {
-    replicas_.push_back(open_model(source_, options_, workload));
-  }
-  if (is_language_ && workload.generate) note_if_uncached(*replicas_.front(), options_);
-  const auto* gpu = dynamic_cast<const GpuInstance*>(replicas_.front().get());
+  first_ = open_model(source_, options_, workload_);
+  if (workload_.score) window_ = limits_of(source_, asked_).capacity;
+  if (is_language_ && workload_.generate) note_if_uncached(*first_, options_);
+  const auto* gpu = dynamic_cast<const GpuInstance*>(first_.get());
   if (gpu == nullptr) return;
   on_gpu_ = gpu->loaded();
   callers_ = std::make_unique<StreamCallers>(on_gpu_);
   source_.origins.in_memory.clear();  // which their owner may now free
-}
-
-LoadedModel::LoadedModel(Source source, Options enlarged, Options asked,
-                         std::optional<Vocabulary> vocabulary)
-    : LoadedModel(std::move(source), std::move(enlarged),
-                  Workload{.score = true, .compiles_ahead = false}, std::move(vocabulary)) {
-  asked_ = std::move(asked);
-  asked_context_ = limits_of(source_, asked_).capacity;
 }
 
 std::string LoadedModel::device() const {
@@ -68,7 +60,7 @@ const LanguageModel& LoadedModel::language_model() const {
     fail("{}: the graph is not a language model, which is {}", source_.name,
          what_a_language_model_is(inputs_, outputs_));
   }
-  return replicas_.front()->language_model();
+  return first_->language_model();
 }
 
 const Tokenizer& LoadedModel::tokenizer() const {
@@ -78,32 +70,30 @@ const Tokenizer& LoadedModel::tokenizer() const {
   return *vocabulary_.tokenizer;
 }
 
-// Capacity only grows, in steps. A limit that the user set stays, and the call says what it lacks.
-Options LoadedModel::grown_for(int64_t batch, int64_t tokens) const {
-  const LanguageModel& held = language_model();
-  return with_context_for(with_batch_up_to(asked_, source_, std::max(batch, held.max_batch)),
-                          source_, std::max(tokens, held.capacity));
-}
-
-std::unique_ptr<LoadedModel> LoadedModel::with_capacity(int64_t batch, int64_t tokens) const {
-  const LanguageModel& held = language_model();
-  if (batch <= held.max_batch && tokens <= held.capacity) return nullptr;
-  const Options larger = grown_for(batch, tokens);
-  const LanguageModel most = limits_of(source_, larger);
-  if (batch > most.max_batch || tokens > most.capacity) return nullptr;
-  return std::make_unique<LoadedModel>(source_, larger, asked_, vocabulary_);
-}
-
-std::unique_ptr<LoadedModel> LoadedModel::with_capacity_to_generate(
-    const Prompt& prompt, const GenerateOptions& options) const {
-  const int64_t capacity = language_model().capacity;
-  if (source_.plan || asked_.max_context) return nullptr;
-  const auto* ids = std::get_if<std::vector<int32_t>>(&prompt);
-  const int64_t length = std::ssize(ids ? *ids : tokenizer().encode(std::get<std::string>(prompt)));
-  BatchNeeds needs{.tokens = capacity};
-  needs.add(source_, std::max<int64_t>(length, 1), options);
-  if (needs.tokens == capacity) return nullptr;
-  return with_capacity(1, limits_of(source_, grown_for(1, needs.tokens)).capacity);
+std::vector<SharedScheduler*> LoadedModel::schedulers(bool all) {
+  language_model();
+  std::unique_lock<std::mutex> lock(schedulers_mutex_);
+  // The child of a fork has none of the threads that were using the parent's.
+  if (schedulers_process_ != getpid()) {
+    auto own = std::make_unique<SharedScheduler>(first_->another(), options_.cache_memory);
+    for (std::unique_ptr<SharedScheduler>& parents : schedulers_) std::ignore = parents.release();
+    schedulers_.clear();
+    schedulers_.push_back(std::move(own));
+    schedulers_process_ = getpid();
+  }
+  if (!all || !options_.replicas) return {schedulers_.front().get()};
+  lock.unlock();
+  const std::scoped_lock opening(replicas_mutex_);
+  std::vector<std::unique_ptr<Instance>> others;
+  if (!has_replicas_) others = open_replicas(source_, options_, workload_);
+  has_replicas_ = true;
+  lock.lock();
+  for (std::unique_ptr<Instance>& other : others)
+    schedulers_.push_back(
+        std::make_unique<SharedScheduler>(std::move(other), options_.cache_memory));
+  std::vector<SharedScheduler*> each(schedulers_.size());
+  std::ranges::transform(schedulers_, each.begin(), [](const auto& held) { return held.get(); });
+  return each;
 }
 
 }  // namespace tinyfuse

@@ -1,11 +1,15 @@
 // Declares the loaded model behind the command line, the C++ library and Python. It is thread-safe.
 #pragma once
 
+#include <sys/types.h>
+
+#include <atomic>
 #include <mutex>
 
-#include "engine/generate/replica_pool.h"
+#include "engine/generate/jobs.h"
 #include "engine/generate/score.h"
 #include "engine/load/build.h"
+#include "engine/run/open.h"
 #include "runtime/stream_callers.h"
 #include "text/tokenizer/bpe.h"
 
@@ -25,10 +29,19 @@ class Pool {
     }
     lock.unlock();
     if (!item) item.emplace(make());
-    auto result = use(*item);
-    lock.lock();
-    idle_.push_back(std::move(*item));
-    return result;
+    const auto give_back = [&] {
+      lock.lock();
+      idle_.push_back(std::move(*item));
+    };
+    std::optional<decltype(use(*item))> result;
+    try {
+      result.emplace(use(*item));
+    } catch (...) {
+      give_back();
+      throw;
+    }
+    give_back();
+    return std::move(*result);
   }
 
  private:
@@ -43,22 +56,26 @@ struct CheckedCall {
   std::vector<Tensor> outputs;
 };
 
-// What one sequence keeps between its requests: its KV cache, and the words that it has tokenized.
+// What one sequence keeps between its requests: pages of the KV cache, and tokenized words.
 struct SequenceCache {
-  std::unique_ptr<Instance> instance;
+  int64_t number = 0;  // as Request::sequence
   RecentWords words;
 };
 
+// Checks a job, and cuts its prompt if its options allow. Throws an Error that names the cause.
+void fit_job(Job& job, const Vocabulary& vocabulary, const LanguageModel& limits,
+             const Source& source);
+
 class LoadedModel {
  public:
-  // A language model that is to generate or score loads its vocabulary, unless one is given.
+  // A language model that is to generate or score loads its vocabulary, unless one is given. With
+  // `open_batch`, it gets the limits of with_open_limits, so that no call outgrows it.
   LoadedModel(Source source, Options options, Workload workload,
-              std::optional<Vocabulary> vocabulary = std::nullopt);
-  // `enlarged` is what the user `asked`, with a larger batch or context. Nothing compiles ahead.
-  LoadedModel(Source source, Options enlarged, Options asked, std::optional<Vocabulary> vocabulary);
+              std::optional<Vocabulary> vocabulary = std::nullopt,
+              std::optional<int64_t> open_batch = std::nullopt);
 
   const Source& source() const { return source_; }
-  const Options& options() const { return options_; }
+  const Options& options() const { return asked_; }
   const std::vector<Declared>& inputs() const { return inputs_; }
   const std::vector<Declared>& outputs() const { return outputs_; }
   const std::shared_ptr<LoadedPlan>& on_gpu() const { return on_gpu_; }  // null on the CPU
@@ -73,13 +90,6 @@ class LoadedModel {
     return on_gpu_ ? std::optional<CallersContext>(std::in_place) : std::nullopt;
   }
 
-  using Prompt = std::variant<std::string, std::vector<int32_t>>;
-  // Reloads the language model with capacity for such ids. Null if it has that, or never can.
-  std::unique_ptr<LoadedModel> with_capacity(int64_t batch, int64_t tokens) const;
-  // The same for a prompt and its new tokens, or as many of those as the model can hold.
-  std::unique_ptr<LoadedModel> with_capacity_to_generate(const Prompt& prompt,
-                                                         const GenerateOptions& options) const;
-
   CheckedCall check(const Tensors& inputs) const;
   Tensors run(const Tensors& inputs);
   // `addresses` has the inputs' and then the outputs'.
@@ -87,45 +97,59 @@ class LoadedModel {
   void run_on_gpu(const CheckedCall& call, const std::vector<uintptr_t>& addresses,
                   uintptr_t stream);
 
-  SequenceCache new_sequence() const;
+  using Prompt = std::variant<std::string, std::vector<int32_t>>;
+  SequenceCache new_sequence();
+  void forget(const SequenceCache& sequence, bool erases);  // as KvCache does
   Completion generate(SequenceCache& sequence, const Prompt& prompt, const GenerateOptions& options,
-                      const PieceCallback& on_piece) const;
+                      const PieceCallback& on_piece);
   // With a sequence that no other thread is using.
   Completion generate(const Prompt& prompt, const GenerateOptions& options,
                       const PieceCallback& on_piece);
 
-  using Request = std::pair<Prompt, GenerateOptions>;
+  using ListItem = std::pair<Prompt, GenerateOptions>;
   using Outcome = std::variant<Completion, std::string>;  // or why the prompt is bad
-  // One for each request. If one is bad and `is_strict`, none is run. `goes_on` is asked now and
-  // then. Calls take turns.
-  std::vector<Outcome> generate_many(std::vector<Request> requests, std::optional<int64_t> batch,
-                                     bool is_strict, const std::function<bool()>& goes_on);
+  using ListCallback = std::function<bool(int64_t index, const Piece&)>;  // false ends that prompt
+  // One for each item. If one is bad and `is_strict`, none is run. `goes_on` is asked now and then.
+  std::vector<Outcome> generate_many(std::vector<ListItem> items, std::optional<int64_t> batch,
+                                     bool is_strict, const ListCallback& on_piece,
+                                     const std::function<bool()>& goes_on);
+  // As the function of that name, on every replica.
+  void run_jobs(int64_t batch, const JobSource& source, const JobSink& sink);
 
-  // As score_windows. Calls take turns.
+  // As score_windows, on every replica.
   std::vector<Score> score(std::span<const Scorable> runs, std::span<const Window> windows,
                            const Progress& progress);
-  // Its windows are those of the context that was asked for, however that has grown since.
-  Score score(std::string_view context, std::string_view continuation);
+  // Each is a context and a continuation, both texts or both ids, or else a text with no context.
+  // Its windows are those of the `score` command.
+  using ScoreItem = std::pair<std::optional<Prompt>, Prompt>;
+  std::vector<Score> score(std::span<const ScoreItem> items);
+
+  // The first device's scheduler, or with `all` each device's, which loads the others if need be.
+  std::vector<SharedScheduler*> schedulers(bool all);
 
  private:
-  Options grown_for(int64_t batch, int64_t tokens) const;
+  Scorable scorable_of(const ScoreItem& item) const;
 
   Source source_;
-  Options options_;
-  Options asked_;                         // by the user, before any capacity was added
-  std::optional<int64_t> asked_context_;  // if some was
+  Options asked_;    // by the user
+  Options options_;  // with any open limits
+  Workload workload_;
   std::vector<Declared> inputs_;
   std::vector<Declared> outputs_;
   bool is_language_;
+  int64_t window_ = 0;  // of tokens, in which long texts are scored
   Vocabulary vocabulary_;
-  Replicas replicas_;  // which score. Every other instance is made from the first.
+  std::unique_ptr<Instance> first_;  // which every other on its device is made from
   std::shared_ptr<LoadedPlan> on_gpu_;
   std::unique_ptr<StreamCallers> callers_;
   Pool<std::unique_ptr<Instance>> instances_;
   Pool<SequenceCache> sequences_;
-  std::mutex scoring_;
-  std::mutex batching_;
-  std::optional<ReplicaPool> replica_pool_;  // once a list is given
+  std::atomic<int64_t> last_sequence_ = 0;
+  std::mutex schedulers_mutex_;
+  std::vector<std::unique_ptr<SharedScheduler>> schedulers_;
+  pid_t schedulers_process_ = 0;
+  std::mutex replicas_mutex_;
+  bool has_replicas_ = false;
 };
 
 }  // namespace tinyfuse

@@ -1,4 +1,4 @@
-// Continues a list of prompts. Its replicas stay loaded until a list needs more capacity.
+// Continues a list of prompts.
 #include <algorithm>
 #include <utility>
 
@@ -8,49 +8,61 @@
 
 namespace tinyfuse {
 
-std::vector<LoadedModel::Outcome> LoadedModel::generate_many(std::vector<Request> requests,
+void fit_job(Job& job, const Vocabulary& vocabulary, const LanguageModel& limits,
+             const Source& source) {
+  check_options(job.options);
+  job.prompt = fit_prompt(std::move(job.prompt), job.options, vocabulary, limits);
+  require_fit(job.prompt, limits, source);
+}
+
+void LoadedModel::run_jobs(int64_t batch, const JobSource& source, const JobSink& sink) {
+  const auto callers = keep_context();
+  tinyfuse::run_jobs(schedulers(true), batch, vocabulary_, source, sink);
+}
+
+std::vector<LoadedModel::Outcome> LoadedModel::generate_many(std::vector<ListItem> items,
                                                              std::optional<int64_t> batch,
                                                              bool is_strict,
+                                                             const ListCallback& on_piece,
                                                              const std::function<bool()>& goes_on) {
   const LanguageModel& language = language_model();
-  std::vector<Outcome> outcomes(requests.size());
-  std::vector<Job> jobs(requests.size());
-  for (int64_t i = 0; i < std::ssize(jobs); ++i) jobs[i].label.index = i;
-  const auto is_bad = [&](size_t i) { return std::holds_alternative<std::string>(outcomes[i]); };
-  const auto for_good = [&](const std::function<void(size_t)>& work) {
-    parallel_for(requests.size(), [&](size_t i) {
-      try {
-        if (!is_bad(i)) work(i);
-      } catch (const Error& error) {
-        outcomes[i] = error.what();
-      }
-    });
-  };
-  for_good([&](size_t i) {
-    auto& [prompt, options] = requests[i];
-    if (!options.stop.empty()) tokenizer();
-    auto* ids = std::get_if<std::vector<int32_t>>(&prompt);
-    if (ids) check_ids(*ids, language);
-    jobs[i].prompt = ids ? std::move(*ids) : tokenizer().encode(std::get<std::string>(prompt));
-    jobs[i].options = std::move(options);
+  const SharedScheduler& scheduler = *schedulers(false).front();
+  std::vector<Outcome> outcomes(items.size());
+  std::vector<Job> jobs(items.size());
+  parallel_for(items.size(), [&](size_t i) {
+    auto& [prompt, options] = items[i];
+    Job& job = jobs[i];
+    job.label.index = static_cast<int64_t>(i);
+    if (on_piece) job.on_piece = std::bind_front(std::cref(on_piece), job.label.index);
+    try {
+      if (!options.stop.empty()) tokenizer();
+      auto* ids = std::get_if<std::vector<int32_t>>(&prompt);
+      if (ids) check_ids(*ids, language);
+      job.prompt = ids ? std::move(*ids) : tokenizer().encode(std::get<std::string>(prompt));
+      job.options = std::move(options);
+      fit_job(job, vocabulary_, language, source_);
+      scheduler.require_room(std::ssize(job.prompt));
+    } catch (const Error& error) {
+      outcomes[i] = error.what();
+    }
   });
+  std::erase_if(jobs, [&](const Job& job) {
+    return std::holds_alternative<std::string>(outcomes[job.label.index]);
+  });
+  if (jobs.empty() || (is_strict && jobs.size() < items.size())) return outcomes;
 
-  const std::scoped_lock turn(batching_);
-  const auto callers = keep_context();
-  BatchNeeds needs{std::max(std::ssize(requests), language.max_batch),
-                   replica_pool_ ? replica_pool_->capacity() : language.capacity, batch};
-  for (const Job& job : jobs) needs.add(source_, std::ssize(job.prompt), job.options);
-  const BatchSetup setup = set_up_batch(source_, asked_, needs);
-  for_good([&](size_t i) { fit_job(jobs[i], vocabulary_, setup.limits, source_); });
-  std::erase_if(jobs, [&](const Job& job) { return is_bad(job.label.index); });
-  if (jobs.empty() || (is_strict && jobs.size() < requests.size())) return outcomes;
-
-  if (!replica_pool_ || replica_pool_->capacity() < setup.limits.capacity ||
-      (batch ? replica_pool_->batch() != setup.batch : replica_pool_->batch() < setup.batch))
-    replica_pool_.emplace(source_, setup, replicas_.front().get());
+  if (source_.plan && batch) {
+    with_error_context(phrase("[[batch={}]]", *batch),
+                       [&] { return with_capacity_for(asked_, source_, *batch); });
+  }
+  if (source_.plan && !batch && jobs.size() > 1 && language.max_batch == 1)
+    options_.note(one_row_note());
+  if (batch > language.max_batch)
+    options_.note(phrase("[[batch={}]] is cut to [[max_batch={}]]", *batch, language.max_batch));
+  const int64_t usual = usual_batch(source_, asked_, std::ssize(items), on_gpu_ != nullptr);
   auto next = jobs.begin();
-  replica_pool_->run(
-      vocabulary_,
+  run_jobs(
+      std::min(batch.value_or(usual), language.max_batch),
       [&](size_t count) {
         const auto first =
             std::exchange(next, next + std::min<ptrdiff_t>(count, jobs.end() - next));

@@ -24,7 +24,7 @@ CheckedCall LoadedModel::check(const Tensors& inputs) const {
 
 Tensors LoadedModel::run(const Tensors& inputs) {
   const auto callers = keep_context();
-  return instances_.lend([&] { return replicas_.front()->another(); },
+  return instances_.lend([&] { return first_->another(); },
                          [&](auto& instance) { return instance->run(inputs); });
 }
 

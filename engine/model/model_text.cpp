@@ -1,19 +1,22 @@
 // Continues one prompt with a loaded model, and scores text.
 #include "engine/model/loaded_model.h"
 #include "support/error.h"
-#include "support/interruption.h"
+#include "support/parallel.h"
 
 namespace tinyfuse {
 
-SequenceCache LoadedModel::new_sequence() const {
+SequenceCache LoadedModel::new_sequence() {
   language_model();
+  return {++last_sequence_};
+}
+
+void LoadedModel::forget(const SequenceCache& sequence, bool erases) {
   const auto callers = keep_context();
-  return {replicas_.front()->another()};
+  schedulers(false).front()->forget(sequence.number, erases);
 }
 
 Completion LoadedModel::generate(SequenceCache& sequence, const Prompt& prompt,
-                                 const GenerateOptions& options,
-                                 const PieceCallback& on_piece) const {
+                                 const GenerateOptions& options, const PieceCallback& on_piece) {
   const LanguageModel& language = language_model();
   const auto* text = std::get_if<std::string>(&prompt);
   if (text != nullptr || !options.stop.empty()) tokenizer();
@@ -26,8 +29,19 @@ Completion LoadedModel::generate(SequenceCache& sequence, const Prompt& prompt,
   });
   ids = fit_prompt(std::move(ids), options, vocabulary_, language);
   require_fit(ids, language, source_);
-  const auto callers = keep_context();
-  return complete(*sequence.instance, vocabulary_, ids, options, on_piece);
+  Generation generation(vocabulary_, language, std::move(ids), options, on_piece);
+  if (generation.has_ended()) return generation.finish();
+  Request request = generation.take_request();
+  request.sequence = sequence.number;
+  {
+    const auto callers = keep_context();
+    SharedScheduler::Caller caller(*schedulers(false).front());
+    caller.add(std::move(request));
+    while (!generation.has_ended()) {
+      for (const Update& update : caller.wait()) generation.add(update);
+    }
+  }
+  return generation.finish();
 }
 
 Completion LoadedModel::generate(const Prompt& prompt, const GenerateOptions& options,
@@ -39,21 +53,40 @@ Completion LoadedModel::generate(const Prompt& prompt, const GenerateOptions& op
 
 std::vector<Score> LoadedModel::score(std::span<const Scorable> runs,
                                       std::span<const Window> windows, const Progress& progress) {
-  const std::scoped_lock turn(scoring_);
   const auto callers = keep_context();
-  return score_windows(replicas_, runs, windows, progress);
+  return score_windows(schedulers(windows.size() > 1), runs, windows, progress);
 }
 
-Score LoadedModel::score(std::string_view context, std::string_view continuation) {
-  const Passage passage{"", std::string(context), std::string(continuation)};
-  const std::vector<Scorable> runs = {
-      make_scorable(passage, tokenizer(), vocabulary_.special, language_model())};
-  const int64_t window = asked_context_.value_or(language_model().capacity);
-  const auto after_batch = [](std::string_view, int64_t, int64_t) { check_interruption(); };
-  const Score result =
-      score(runs, cut_windows(runs, window, default_stride(window)), after_batch).front();
-  check_logprob(result.logprob, language_model());
-  return result;
+std::vector<Score> LoadedModel::score(std::span<const ScoreItem> items) {
+  const LanguageModel& language = language_model();
+  const auto about_item = [&](size_t i, const auto& work) {
+    return items.size() == 1 ? work() : with_error_context(fmt::format("text {}", i), work);
+  };
+  std::vector<Scorable> runs(items.size());
+  parallel_for(items.size(),
+               [&](size_t i) { runs[i] = about_item(i, [&] { return scorable_of(items[i]); }); });
+  const std::vector<Window> windows = cut_windows(runs, window_, default_stride(window_));
+  const SharedScheduler& scheduler = *schedulers(false).front();
+  for (const Window& window : windows)
+    about_item(window.run, [&] { scheduler.require_room(window.end - window.begin - 1); });
+  std::vector<Score> scores = score(runs, windows, [](std::string_view, int64_t, int64_t) {});
+  for (size_t i = 0; i < scores.size(); ++i)
+    about_item(i, [&] { check_logprob(scores[i].logprob, language); });
+  return scores;
+}
+
+Scorable LoadedModel::scorable_of(const ScoreItem& item) const {
+  using Ids = std::vector<int32_t>;
+  const auto& [context, continuation] = item;
+  if (context && context->index() != continuation.index())
+    fail("a context and its continuation must both be texts, or both token ids");
+  if (const auto* ids = std::get_if<Ids>(&continuation)) {
+    return make_scorable(context ? std::get<Ids>(*context) : Ids(), *ids, vocabulary_.special,
+                         language_model());
+  }
+  const Passage passage{"", context ? std::get<std::string>(*context) : "",
+                        std::get<std::string>(continuation)};
+  return make_scorable(passage, tokenizer(), vocabulary_.special, language_model());
 }
 
 }  // namespace tinyfuse

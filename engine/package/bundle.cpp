@@ -5,6 +5,7 @@
 #include "engine/load/special_tokens.h"
 #include "engine/weights/weights.h"
 #include "ir/plan/plan_json.h"
+#include "passes/graph/rewrite.h"
 #include "support/error.h"
 #include "support/hash.h"
 #include "support/io/input_file.h"
@@ -25,17 +26,54 @@ WeightOffsets read_offsets(const Manifest& manifest) {
                             [&] { return offsets_from_json(text); });
 }
 
-// A plan that was rebuilt from the bundle's graph can take its weights if it prepares them alike.
-void check_prepared_alike(const Manifest& manifest, const Plan& rebuilt) {
-  const std::string saved = read_checked(manifest, target_file(manifest, plan_file::kPlan));
-  if (prepares_weights_alike(saved, rebuilt)) return;
-  fail(
-      "{}: these kernels need the weights in another form than the bundle's. Give the checkpoint "
-      "with [[weights]].",
-      manifest.folder.string());
+WeightSource migrated_weights(const Manifest& manifest,
+                              const std::shared_ptr<const InputFile>& file, const Plan& rebuilt) {
+  const std::string name = target_file(manifest, plan_file::kPlan);
+  const std::string text = read_checked(manifest, name);
+  const Graph saved =
+      with_error_context((manifest.folder / name).string() + ": the file is damaged",
+                         [&] { return weights_from_json(text); });
+  const std::optional<Graph> work = work_from_stored(saved, rebuilt.weights);
+  if (!work) {
+    fail(
+        "{}: these kernels need the weights in another form than the bundle's. Give the checkpoint "
+        "with [[weights]].",
+        manifest.folder.string());
+  }
+  std::map<std::string, size_t> sizes;
+  for (const NodeId id : nodes_of(*work, Op::weight))
+    sizes[(*work)[id].name] = evaluate(byte_count((*work)[id].type), {});
+  const WeightSource read = weights_in_file(file, std::move(sizes), read_offsets(manifest));
+  return prepare_weights({.weights = *work}, LeafSource([read](const Node& node) {
+                           return Tensor{node.type.dtype, evaluate(node.shape(), {}),
+                                         std::const_pointer_cast<std::byte>(read(node.name).data)};
+                         }));
 }
 
 }  // namespace
+
+std::optional<Graph> work_from_stored(const Graph& saved, const Graph& wanted) {
+  Simplifier both;  // in which equal work is one node
+  const auto add = [&](const Graph& graph) {
+    std::vector<NodeId> ids;
+    for (Node node : graph.nodes) {
+      for (NodeId& input : node.inputs) input = ids[input];
+      ids.push_back(both.add(std::move(node)));
+    }
+    std::vector<Output> outputs = graph.outputs;
+    for (Output& output : outputs) output.node = ids[output.node];
+    return outputs;
+  };
+  const std::vector<Output> stored = add(saved);
+  Graph work{.outputs = add(wanted)};
+  work.nodes = both.builder.graph.nodes;
+  // The checkpoint's own weights are not to be had, unless one was stored as it is.
+  for (const NodeId id : nodes_of(work, Op::weight)) work.nodes[id].op = Op::input;
+  for (const auto& [name, id] : stored)
+    work.nodes[id] = {.op = Op::weight, .type = work[id].type, .name = name};
+  work = simplify(std::move(work));
+  return nodes_of(work, Op::input).empty() ? std::optional(std::move(work)) : std::nullopt;
+}
 
 PreparedWeights open_prepared_weights(const Source& source, bool is_rebuilt) {
   if (!source.origins.bundle) {
@@ -49,8 +87,8 @@ PreparedWeights open_prepared_weights(const Source& source, bool is_rebuilt) {
   return [manifest, file, is_rebuilt](const Plan& plan) {
     Manifest of_plan = manifest;
     of_plan.options = target_for(manifest, plan.target.arch());
-    if (is_rebuilt) check_prepared_alike(of_plan, plan);
-    return weights_in_file(file, plan, read_offsets(of_plan));
+    if (is_rebuilt) return migrated_weights(of_plan, file, plan);
+    return weights_in_file(file, weight_sizes(plan, kEveryRole), read_offsets(of_plan));
   };
 }
 

@@ -35,4 +35,9 @@ class WeightPacker {
 Files text_files_of(const Source& source, const std::optional<Location>& tokenizer,
                     const Options& options);
 
+// The work that makes the outputs of `wanted` from those of `saved`, if it can be done. So a plan
+// that was rebuilt can take a bundle's weights, and work out any more, such as sums of their
+// columns.
+std::optional<Graph> work_from_stored(const Graph& saved, const Graph& wanted);
+
 }  // namespace tinyfuse

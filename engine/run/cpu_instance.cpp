@@ -1,7 +1,9 @@
 // Gives the CPU evaluator its inputs, weights and KV cache.
 #include "engine/run/cpu_instance.h"
 
-#include <algorithm>
+#include <unistd.h>
+
+#include <cstring>
 
 #include "engine/weights/weights.h"
 
@@ -20,63 +22,51 @@ std::unique_ptr<Instance> CpuInstance::another() const {
   return std::unique_ptr<Instance>(new CpuInstance(graphs_, weights_));
 }
 
-LeafSource CpuInstance::leaves(const Tensors& inputs, const Bindings& sizes) {
+LeafSource CpuInstance::leaves(const Tensors& inputs) {
   return [&](const Node& node) {
     if (node.op == Op::input) return inputs.at(node.name);
     if (node.op == Op::weight) return weights_(node);
-    if (!states_.contains(node.name)) {
-      states_.emplace(node.name, Tensor::zeros(node.type.dtype, evaluate(node.shape(), sizes)));
-    }
     return states_.at(node.name);
   };
 }
 
+int64_t CpuInstance::spare_bytes() const {
+  return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2 -
+         pool_pages_ * language_model().page_bytes;
+}
+
+void CpuInstance::grow_cache(int64_t pages) {
+  if (!graphs_->step || pages <= pool_pages_) return;
+  for (const NodeId id : nodes_of(*graphs_->step, Op::state)) {
+    const Node& node = (*graphs_->step)[id];
+    const Tensor larger =
+        Tensor::zeros(node.type.dtype, evaluate(node.shape(), {{step::kPoolPages, pages}}));
+    if (const auto held = states_.find(node.name); held != states_.end())
+      std::memcpy(larger.data.get(), held->second.data.get(), held->second.bytes());
+    states_[node.name] = larger;
+  }
+  pool_pages_ = pages;
+}
+
+void CpuInstance::clear_page(int32_t page) {
+  for (const auto& [name, state] : states_) {
+    const size_t bytes = state.bytes() / state.shape[0];
+    std::memset(state.data.get() + page * bytes, 0, bytes);
+  }
+}
+
 Tensors CpuInstance::forward(Role role, const Tensors& inputs, const Bindings& sizes) {
-  if (role == Role::forward) return evaluate(graphs_->forward, sizes, leaves(inputs, sizes));
+  if (role == Role::forward) return evaluate(graphs_->forward, sizes, leaves(inputs));
   constexpr int kTokenAxis = 1;
-  return evaluate_in_slices(graphs_->score.value(), sizes, leaves(inputs, sizes), kTokenAxis);
+  return evaluate_in_slices(graphs_->score.value(), sizes, leaves(inputs), kTokenAxis);
 }
 
-Tensor CpuInstance::evaluate_step(const Tensors& inputs, int64_t longest) {
-  const std::vector<int64_t>& ids = inputs.at(step::kIds).shape;
-  const Bindings sizes = {
-      {step::kBatch, ids[0]}, {step::kTokens, ids[1]}, {step::kContext, longest + ids[1]}};
-  return convert(evaluate(graphs_->step.value(), sizes, leaves(inputs, sizes)).at(step::kLogits),
-                 DType::f32);
-}
-
-Tensor CpuInstance::step(const Tensor& ids, int64_t length) {
-  return evaluate_step(step_inputs(ids, length), length);
-}
-
-Tensor CpuInstance::step_rows(const Tensor& ids, std::span<const BatchRow> rows, bool are_cached) {
-  const Tensors inputs = step_inputs(ids, 0);
-  auto* lengths = inputs.at(step::kLengths).as<int32_t>();
-  for (size_t i = 0; i < rows.size(); ++i) {
-    inputs.at(step::kSlots).as<int32_t>()[i] = rows[i].slot;
-    if (are_cached) lengths[i] = static_cast<int32_t>(rows[i].text.size() - 1);
-  }
-  return evaluate_step(inputs, *std::max_element(lengths, lengths + rows.size()));
-}
-
-void CpuInstance::start_rows(std::span<const BatchRow> rows) {
-  if (!graphs_->step) return;
-  const int64_t width = least_width(rows);
-  step_rows(make_ids(padded_prompts(rows, width), {std::ssize(rows), width}), rows, false);
-}
-
-std::vector<Token> CpuInstance::advance_rows(std::span<const BatchRow> rows, int64_t most_steps) {
-  if (!graphs_->step) return Instance::advance_rows(rows, most_steps);
-  std::vector<int32_t> ids;
-  for (const BatchRow& row : rows) ids.push_back(row.text.back());
-  const Tensor logits = step_rows(make_ids(ids, {std::ssize(rows), 1}), rows, true);
-  const size_t vocabulary = language_model().vocabulary;
-  std::vector<Token> tokens;
-  for (size_t i = 0; i < rows.size(); ++i) {
-    tokens.push_back(choose_token({logits.as<float>() + i * vocabulary, vocabulary}, rows[i].text,
-                                  rows[i].sampling));
-  }
-  return tokens;
+Tensors CpuInstance::compute(const Step& step) {
+  if (!graphs_->step) return Instance::compute(step);
+  const Bindings sizes = sizes_of(step.rows, pool_pages_);
+  const Tensors inputs = step_tensors(step.rows, sizes);
+  if (step.role == Role::score) return forward(Role::score, inputs, sizes);
+  return evaluate(*graphs_->step, sizes, leaves(inputs));
 }
 
 }  // namespace tinyfuse

@@ -24,35 +24,38 @@ Stepper& GpuInstance::stepper() {
   return *stepper_;
 }
 
-Tensor GpuInstance::step(const Tensor& ids, int64_t length) {
-  stepper().step(std::span(ids.as<int32_t>(), ids.count()), ids.shape[0], length);
-  return last_logits(ids.shape[0]);
+// Steps need memory too, and so may other programs. On a crowded card the pool gets half of the
+// rest.
+int64_t GpuInstance::spare_bytes() const {
+  constexpr int64_t kLeastLeft = int64_t{2} << 30;
+  const auto free = static_cast<int64_t>(executor_.device().free_bytes());
+  const int64_t left = std::max(static_cast<int64_t>(gpu().memory_bytes / 10), kLeastLeft);
+  return free - std::min(left, (free + pool_pages_ * language_model().page_bytes) / 2);
 }
 
-Tensor GpuInstance::last_logits(int64_t batch) {
-  Tensor logits = Tensor::zeros(DType::f32, {batch, language_model().vocabulary});
+void GpuInstance::grow_cache(int64_t pages) {
+  if (has_cache(plan())) stepper().grow_cache(pages);
+  pool_pages_ = std::max(pool_pages_, pages);
+}
+
+void GpuInstance::clear_page(int32_t page) {
+  if (has_cache(plan())) stepper().clear_page(page);
+}
+
+void GpuInstance::begin_step(const Step& step) {
+  last_rows_ = std::ssize(step.rows);
+  has_cache(plan()) ? stepper().begin_step(step) : Instance::begin_step(step);
+}
+
+std::vector<Token> GpuInstance::next_tokens(bool goes_on) {
+  return has_cache(plan()) ? stepper().next_tokens(goes_on) : Instance::next_tokens(goes_on);
+}
+
+Tensor GpuInstance::last_logits() {
+  if (!has_cache(plan())) return Instance::last_logits();
+  Tensor logits = Tensor::zeros(DType::f32, {last_rows_, language_model().vocabulary});
   stepper().read_logits(std::span(logits.as<float>(), logits.count()));
   return logits;
-}
-
-bool GpuInstance::continue_text(std::span<const int32_t> text, int64_t cached, int64_t count,
-                                const Sampling& sampling, const TokenCallback& on_token) {
-  if (!has_cache(plan())) return Instance::continue_text(text, cached, count, sampling, on_token);
-  return stepper().generate(text, cached, count, sampling, on_token);
-}
-
-void GpuInstance::begin_batch(int64_t size) {
-  Instance::begin_batch(size);
-  if (has_cache(plan())) stepper().begin_batch(size);
-}
-
-void GpuInstance::start_rows(std::span<const BatchRow> rows) {
-  if (has_cache(plan())) stepper().start_rows(rows);
-}
-
-std::vector<Token> GpuInstance::advance_rows(std::span<const BatchRow> rows, int64_t most_steps) {
-  return has_cache(plan()) ? stepper().advance_rows(rows, most_steps)
-                           : Instance::advance_rows(rows, most_steps);
 }
 
 }  // namespace tinyfuse

@@ -21,26 +21,27 @@ class GpuInstance final : public Instance {
   const std::shared_ptr<LoadedPlan>& loaded() const { return executor_.loaded(); }
   const Plan& plan() const { return executor_.plan(); }
   const Gpu& gpu() const { return executor_.device().gpu(); }
-  // The LM head rereads all its rows for each tile of columns, so they should fit in L2.
-  int64_t tokens_in_a_batch() const override { return 8192; }
-  // The logits of the latest step of `append` or `generate`: f32[batch, vocabulary].
-  Tensor last_logits(int64_t batch);
 
-  void begin_batch(int64_t size) override;
-  void start_rows(std::span<const BatchRow> rows) override;
-  std::vector<Token> advance_rows(std::span<const BatchRow> rows, int64_t most_steps) override;
+  // In scoring, the LM head rereads all its rows for each tile of columns, so they should fit in
+  // L2.
+  int64_t tokens_in_a_step() const override { return 8192; }
+  int64_t spare_bytes() const override;
+  void grow_cache(int64_t pages) override;
+  void clear_page(int32_t page) override;
+  void begin_step(const Step& step) override;
+  std::vector<Token> next_tokens(bool goes_on) override;
+  Tensor last_logits() override;
 
  private:
   Tensors forward(Role role, const Tensors& inputs, const Bindings& sizes) override;
-  Tensor step(const Tensor& ids, int64_t length) override;
-  bool continue_text(std::span<const int32_t> text, int64_t cached, int64_t count,
-                     const Sampling& sampling, const TokenCallback& on_token) override;
   Stepper& stepper();
 
   Executor executor_;
   Note note_;
   DecodeMode schedule_;
   std::optional<Stepper> stepper_;  // made on the first step
+  int64_t pool_pages_ = 0;
+  int64_t last_rows_ = 0;
 };
 
 }  // namespace tinyfuse

@@ -35,19 +35,18 @@ Preload preload_for(const Plan& plan, const Workload& workload, const Gpu& gpu) 
   if (!workload.generate || !has_cache(plan)) return preload;
   for (const Role role : {Role::prefill, Role::decode})
     add_role(role, !workload.prompt_tokens && !workload.batch);
-  const auto add_step = [&](int64_t batch, int64_t tokens) {
-    const Bindings sizes = {
-        {step::kBatch, batch}, {step::kTokens, tokens}, {kMultiprocessors, gpu.multiprocessors}};
-    preload.programs.push_back(select_step(plan, sizes, 0).program);
+  const auto add_step = [&](int64_t tokens) {
+    const Bindings sizes = {{step::kBatch, 1}, {step::kTokens, tokens}};
+    preload.programs.push_back(select_even_step(plan, std::nullopt, sizes, 0).program);
   };
   if (workload.prompt_tokens) {
-    add_step(1, *workload.prompt_tokens);
-    if (!workload.only_one_token) add_step(1, 1);
+    add_step(*workload.prompt_tokens);
+    if (!workload.only_one_token) add_step(1);
   }
-  if (workload.batch) {
-    const LanguageModel& model = plan.language_model.value();
-    add_step(contexts_in_a_prefill(model, *workload.batch), model.capacity);
-    add_step(*workload.batch, 1);
+  for (const Role role : {Role::prefill, Role::decode}) {
+    if (!workload.batch) break;
+    const Bindings sizes = fixed_sizes(plan.language_model.value(), role, *workload.batch);
+    preload.programs.push_back(select_step(plan, role, sizes).program);
   }
   return preload;
 }
@@ -67,7 +66,10 @@ std::unique_ptr<GpuInstance> open_on(const Gpu& gpu, const Source& source, const
   const PreparedWeights prepared = open_prepared_weights(source, !saved);
   const CubinSource cubins = saved ? saved_cubins(source.plan.value()) : build_cubins;
   CompileOptions chosen = compile_options(source, options, gpu);
-  if (!source.plan) chosen.scores = workload.score;
+  if (!source.plan) {
+    chosen.scores = workload.score;
+    chosen.generates = workload.generate;
+  }
   Plan plan = saved ? std::move(*saved) : build(source, chosen, options).plan;
   Preload preload = preload_for(plan, workload, gpu);
   if (!workload.compiles_ahead) preload.programs.clear();
@@ -122,20 +124,19 @@ std::unique_ptr<Instance> open_model(const Source& source, const Options& option
   return open_on_cpu(source, options, choice.why_not);
 }
 
-// The first replica downloads and compiles for them all, so the others' loading notes are dropped.
-Replicas open_replicas(const Source& source, const Options& options, const Workload& workload,
-                       std::unique_ptr<Instance> first) {
+// The first replica has downloaded and compiled for them all, so their loading notes are dropped.
+std::vector<std::unique_ptr<Instance>> open_replicas(const Source& source, const Options& options,
+                                                     const Workload& workload) {
   const std::vector<int> ordinals = ordinals_of(options);
-  Replicas replicas(ordinals.size());
-  replicas[0] = first ? std::move(first) : open_model(source, options, workload);
+  std::vector<std::unique_ptr<Instance>> replicas(ordinals.size() - 1);
   const auto are_open = std::make_shared<bool>(false);
-  parallel_for(replicas.size() - 1, [&](size_t i) {
+  parallel_for(replicas.size(), [&](size_t i) {
     Options own = options;
     own.ordinal = ordinals[i + 1];
     own.note = [are_open, note = options.note](const std::string& text) {
       if (*are_open) note(text);
     };
-    replicas[i + 1] = open_model(for_device(source, own), own, workload);
+    replicas[i] = open_model(for_device(source, own), own, workload);
   });
   *are_open = true;
   return replicas;
@@ -145,11 +146,6 @@ void note_if_uncached(const Instance& language_model, const Options& options) {
   const std::string& obstacle = language_model.language_model().cache_obstacle;
   if (!obstacle.empty())
     options.note("there is no KV cache, so each token recomputes all before it: " + obstacle);
-}
-
-std::unique_ptr<GpuInstance> open_gpu_model(const Source& source, const Options& options,
-                                            const Workload& workload) {
-  return open_on(find_gpu(options.ordinal), source, options, workload);
 }
 
 }  // namespace tinyfuse

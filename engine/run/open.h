@@ -13,7 +13,7 @@ namespace tinyfuse {
 // What a model will be asked to do. A GPU loads only the weights and kernels for that.
 struct Workload {
   bool run = true;
-  bool generate = true;  // and append
+  bool generate = true;
   bool score = false;
   // If these are set, only such a call's kernels compile at load, and others on first use.
   std::optional<Bindings> run_sizes;
@@ -21,21 +21,15 @@ struct Workload {
   bool only_one_token = false;   // is wanted after that prompt
   std::optional<int64_t> batch;  // a batch size, in place of that prompt
   bool compiles_ahead = true;    // otherwise every kernel waits until it is needed
-  bool on_each_device = false;   // that the options list, and not only the first
 };
 
 std::unique_ptr<Instance> open_model(const Source& source, const Options& options,
                                      const Workload& workload = {});
 
-// One for each of --devices, each with its own weights. A non-null `first` becomes the first.
-using Replicas = std::vector<std::unique_ptr<Instance>>;
-Replicas open_replicas(const Source& source, const Options& options, const Workload& workload,
-                       std::unique_ptr<Instance> first = nullptr);
+// One for each of --devices after the first, each with its own weights.
+std::vector<std::unique_ptr<Instance>> open_replicas(const Source& source, const Options& options,
+                                                     const Workload& workload);
 
 void note_if_uncached(const Instance& language_model, const Options& options);
-
-// Never falls back to the CPU.
-std::unique_ptr<GpuInstance> open_gpu_model(const Source& source, const Options& options,
-                                            const Workload& workload = {});
 
 }  // namespace tinyfuse

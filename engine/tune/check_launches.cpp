@@ -7,7 +7,7 @@
 #include "engine/weights/random.h"
 #include "engine/weights/weights.h"
 #include "ir/eval/compare.h"
-#include "ir/eval/sampling.h"
+#include "ir/sampling.h"
 #include "runtime/executor.h"
 #include "support/error.h"
 
@@ -43,8 +43,7 @@ Tensor expected_tokens(const Tensor& logits, const Tensors& inputs) {
     Sampling sampling;
     std::memcpy(static_cast<void*>(&sampling),
                 inputs.at(step::kSampling).as<int32_t>() + row * kSamplingWords, sizeof(Sampling));
-    const int64_t position =
-        inputs.at(step::kLengths).as<int32_t>()[row] + inputs.at(step::kIds).shape[1];
+    const int64_t position = inputs.at(step::kKeptLengths).as<int32_t>()[row] + 1;
     const std::span<const float> values(logits.as<float>() + row * vocabulary, vocabulary);
     const std::span seen(inputs.at(step::kSeen).as<uint8_t>() + row * vocabulary, vocabulary);
     tokens.as<int32_t>()[row] = sample_token(penalise(values, seen, sampling.repetition_penalty),
@@ -154,7 +153,7 @@ double check_launches(const std::shared_ptr<LoadedPlan>& loaded, const Selection
                              : compare(actual, expected[i]));
       known[buffer.node] = actual;
     }
-    if (is_step(program.role) && index + 1 == launches.size()) {
+    if (samples(program.role) && index + 1 == launches.size()) {
       const int64_t batch = sizes.at(step::kBatch);
       const TensorType rows = {DType::f32, {batch, plan.language_model.value().vocabulary}};
       const Tensor logits = executor.read(call.outputs.at(step::kLogits), rows, {});

@@ -4,8 +4,8 @@
 #include <functional>
 #include <optional>
 
-#include "ir/eval/sampling.h"
 #include "ir/plan/select_program.h"
+#include "ir/sampling.h"
 #include "runtime/executor.h"
 
 namespace tinyfuse {
@@ -27,11 +27,11 @@ struct TimedCall {
 
 struct CallManner {
   Sampling sampling;
-  std::optional<int64_t> context;  // at which decode ends, if that is not the capacity
+  std::optional<int64_t> context;  // at which decode ends, if that is not the call's
   int repeats = 1;                 // of a forward call, in one CUDA graph
 };
 
-// `source` is the graph as it was read. A step's rows hold no tokens yet, and sample greedily.
+// `source` is the graph as it was read. A decode step's rows hold no tokens yet.
 Tensors seeded_inputs(const Plan& plan, Role role, const Graph& source, const Bindings& sizes);
 
 TimedCall prepare_call(Executor& executor, const Graph& source, const Selection& selection,

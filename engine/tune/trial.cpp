@@ -60,9 +60,9 @@ Trial::Trial(std::shared_ptr<LoadedPlan> loaded, int program, const Graph& sourc
 
 BoundProgram Trial::bind(const Program& program) { return executor_.bind(program, sizes_, call_); }
 
-// A step advances its rows' lengths.
+// A decode step advances its rows' lengths.
 void Trial::rewind() const {
-  if (!is_step(program_.role)) return;
+  if (program_.role != Role::decode) return;
   executor_.stream().zero(call_.inputs.at(step::kLengths),
                           sizeof(int32_t) * sizes_.at(step::kBatch));
 }

@@ -104,7 +104,7 @@ Tensors random_inputs(const Graph& graph, const Bindings& sizes) {
 
 Tensor random_targets(const Plan& plan, const Bindings& sizes) {
   const int64_t batch = evaluate(plan.inputs[0].type.shape[0], sizes);
-  return random_integers(scoring::kTargets, DType::i32, {batch, sizes.at(scoring::kScored)},
+  return random_integers(step::kTargets, DType::i32, {batch * sizes.at(step::kScored)},
                          plan.language_model.value().vocabulary);
 }
 

@@ -12,7 +12,8 @@
 
 namespace tinyfuse {
 
-// As the command line's options of the same names. Anything unset has its default there.
+// As the command line's options of the same names. Anything unset has its default there, except
+// that the context is the model's own, and that up to 32 sequences share a step.
 struct LoadOptions {
   std::string device = "auto";  // or cpu, cuda or cuda:N
   std::string weights = {};
@@ -24,6 +25,7 @@ struct LoadOptions {
   // thread that uses the model may call it. Without it, notes go to stderr.
   std::function<void(const std::string&)> note = {};
   std::string revision = {};
+  std::optional<int64_t> cache_memory = {};  // in bytes
 };
 
 // A model's kernels, weights and tokenizer. Copies share them, as do its sequences and runners,
@@ -47,7 +49,7 @@ class TINYFUSE_API Model {
   std::string detokenize(std::span<const int32_t> ids) const;  // an unknown id has no text
 
   // How likely the continuation is after the context. The two are tokenized as one text, and a
-  // token that spans both is scored. Calls on one model take turns.
+  // token that spans both is scored.
   Score score(std::string_view context, std::string_view continuation) const;
 
  private:
@@ -58,8 +60,8 @@ class TINYFUSE_API Model {
   std::shared_ptr<State> state_;
 };
 
-// A text that is being continued, with its own KV cache and CUDA stream. One thread uses it at a
-// time; others may use other sequences of the same model.
+// A text that is being continued, and which keeps its pages of the model's KV cache. One thread
+// uses it at a time. Sequences that other threads use meanwhile share steps with it.
 class TINYFUSE_API Sequence {
  public:
   explicit Sequence(const Model& model);
@@ -80,7 +82,7 @@ class TINYFUSE_API Sequence {
     return generate(std::span<const int32_t>(prompt), options, on_piece);
   }
 
-  void clear();  // forgets the cached tokens
+  void clear();  // forgets the cached tokens, apart from those that other texts share
 
  private:
   struct State;

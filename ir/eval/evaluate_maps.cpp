@@ -182,6 +182,21 @@ void keep_distinct(Addressing& addressing) {
   }
 }
 
+// The sum at each position in `shape`, computed only along the axes that it uses.
+Array tabulate(const Sum& sum, const Extents& shape) {
+  Extents distinct = shape;
+  for (int axis = 0; axis < shape.size(); ++axis) {
+    if (!uses_axis(sum, axis)) distinct[axis] = 1;
+  }
+  const Array table = new_array(DType::i64, distinct);
+  auto* next = reinterpret_cast<int64_t*>(table.storage.get());
+  Extents position(shape.size(), 0);
+  do {
+    *next++ = value_at(sum, position);
+  } while (advance(position, distinct, static_cast<int>(shape.size())));
+  return with_shape(table, shape);
+}
+
 // The positions from row-major number `first` on lead to `offset`, `offset + stride`, and so on.
 struct Stretch {
   int64_t first;
@@ -193,28 +208,32 @@ struct Stretch {
 void for_each_stretch(const Addressing& to, const std::function<void(const Stretch&)>& visit) {
   const auto* shifts = reinterpret_cast<const int64_t*>(to.shifts.storage.get());
   const auto checked_visit = [&](const Stretch& stretch) {
-    const Range range = reach(stretch.offset, {stretch.stride}, {stretch.count});
-    if (range.min < to.allowed.min || range.max > to.allowed.max) {
+    const int64_t end = stretch.offset + stretch.stride * (stretch.count - 1);
+    if (std::min(stretch.offset, end) < to.allowed.min ||
+        std::max(stretch.offset, end) > to.allowed.max) {
       fail("the index map leaves its tensor at element {}", stretch.first);
     }
     visit(stretch);
   };
   const int last = static_cast<int>(to.shape.size()) - 1;
   Extents position(to.shape.size(), 0);
-  const auto offset = [&] {
-    return to.base + offset_at(position, to.strides) + value_at(to.irregular, position) +
+  const auto regular_offset = [&] {
+    return to.base + offset_at(position, to.strides) +
            shifts[offset_at(position, to.shifts.strides)];
   };
 
   if (last >= 0 && !uses_axis(to.irregular, last) && !to.shifts.varies_along(last)) {
+    const Array table = tabulate(to.irregular, to.shape);
+    const auto* irregular = reinterpret_cast<const int64_t*>(table.storage.get());
     Stretch row{0, to.shape[last], 0, to.strides[last]};
     do {
-      row.offset = offset();
+      row.offset = regular_offset() + irregular[offset_at(position, table.strides)];
       checked_visit(row);
       row.first += row.count;
     } while (advance(position, to.shape, last));
     return;
   }
+  const auto offset = [&] { return regular_offset() + value_at(to.irregular, position); };
   Stretch stretch{0, 1, offset(), 0};
   while (advance(position, to.shape, last + 1)) {
     const int64_t next = offset();

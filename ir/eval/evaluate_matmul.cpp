@@ -148,6 +148,37 @@ void attend(const Array& logits, const Array& values, const Keys& keys, int64_t 
   }
 }
 
+int64_t integer_at(const Array& array, const Extents& position) {
+  int64_t value = 0;
+  load(array.run(offset_at(position, array.strides), 1), 1, &value);
+  return value;
+}
+
+// The queries that attend to one tensor of keys or values: all of them, unless they are packed.
+struct Queries {
+  int64_t sequence;
+  int64_t origin;  // where the sequence starts, which may be before a slice does
+  int64_t begin;
+  int64_t end;
+  Array other;  // those keys or values
+};
+
+std::vector<Queries> queries_of(const Node& node, std::span<const Array> inputs) {
+  const int64_t count = inputs[0].shape[inputs[0].rank() - 2];
+  if (!is_packed(node)) return {{0, 0, 0, count, inputs[1]}};
+  const auto start_of = [&](int64_t sequence) {
+    return integer_at(inputs.back(), {sequence}) - std::get<int64_t>(node.value);
+  };
+  std::vector<Queries> all;
+  for (int64_t i = 0; i < inputs[1].shape[0]; ++i) {
+    const int64_t begin = std::max<int64_t>(start_of(i), 0);
+    const int64_t end = std::min(start_of(i + 1), count);
+    if (begin < end)
+      all.push_back({i, start_of(i), begin, end, drop_axis(slice(inputs[1], 0, i, i + 1), 0)});
+  }
+  return all;
+}
+
 }  // namespace
 
 Array matmul(const Array& a, const Array& b, DType dtype) {
@@ -172,8 +203,18 @@ Array matmul(const Array& a, const Array& b, DType dtype) {
   return cast(result, dtype);
 }
 
-Array scores(const Array& queries, Array keys, DType dtype) {
-  return matmul(queries, transposed(std::move(keys)), dtype);
+Array scores(const Node& node, std::span<const Array> inputs) {
+  const DType dtype = node.type.dtype;
+  if (!is_packed(node)) return matmul(inputs[0], transposed(inputs[1]), dtype);
+  const int axis = inputs[0].rank() - 2;
+  Extents shape = inputs[0].shape;
+  shape.back() = inputs[1].shape[axis + 1];
+  Array result = new_array(dtype, shape);
+  for (const Queries& some : queries_of(node, inputs)) {
+    copy(slice(result, axis, some.begin, some.end),
+         matmul(slice(inputs[0], axis, some.begin, some.end), transposed(some.other), dtype));
+  }
+  return result;
 }
 
 Array attention(const Node& node, const Bindings& sizes, std::span<const Array> inputs) {
@@ -181,21 +222,22 @@ Array attention(const Node& node, const Bindings& sizes, std::span<const Array> 
   const Array result = new_array(DType::f32, evaluate(node.shape(), sizes));
   if (logits.empty()) return cast(result, node.type.dtype);
   const int batch_axes = result.rank() - 2;
-  const int64_t queries = logits.shape[batch_axes];
   const int64_t low = node.band.low ? evaluate(*node.band.low, sizes) : -kUnbounded;
   const int64_t high = node.band.high ? evaluate(*node.band.high, sizes) : kUnbounded;
-  Extents position(batch_axes, 0);
-  do {
-    int64_t start = 0;
-    if (inputs.size() > 2)
-      load(inputs[2].run(offset_at(position, inputs[2].strides), 1), 1, &start);
-    const Keys keys{start + low, start + high, logits.shape.back()};
-    const Array values = for_blas(matrix_at(inputs[1], position));
-    for (int64_t top = 0; top < queries; top += kQueryBlock) {
-      attend(matrix_at(logits, position), values, keys, top, std::min(queries, top + kQueryBlock),
-             node, matrix_at(result, position));
-    }
-  } while (advance(position, result.shape, batch_axes));
+  for (const Queries& some : queries_of(node, inputs)) {
+    Extents head(batch_axes, 0);
+    do {
+      int64_t start = -some.origin;
+      if (inputs.size() > 2)
+        start += integer_at(inputs[2], is_packed(node) ? Extents{some.sequence} : head);
+      const Keys keys{start + low, start + high, logits.shape.back()};
+      const Array values = for_blas(matrix_at(some.other, head));
+      for (int64_t top = some.begin; top < some.end; top += kQueryBlock) {
+        attend(matrix_at(logits, head), values, keys, top, std::min(some.end, top + kQueryBlock),
+               node, matrix_at(result, head));
+      }
+    } while (advance(head, result.shape, batch_axes));
+  }
   return cast(result, node.type.dtype);
 }
 

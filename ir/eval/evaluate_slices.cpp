@@ -19,6 +19,10 @@ Node slice_of(Node node, int axis, int64_t begin, int64_t count) {
   // Any other map reads an operand that is itself sliced.
   const Size position = identity_index(node.shape())[axis] + (node.op == Op::index ? begin : 0);
   node.map = substitute(node.map, {{axis_name(axis), position}});
+  if (is_packed(node)) {
+    node.value = begin;
+    return node;
+  }
   if (node.band.low) node.band.low = *node.band.low + begin;
   if (node.band.high) node.band.high = *node.band.high + begin;
   return node;

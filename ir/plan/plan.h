@@ -22,7 +22,7 @@ enum class Storage {
   input,    // the caller's, by name
   output,   // the caller's, by name
   weight,   // the weight graph's output of this name
-  state,    // starts as zeros and lasts between calls; programs share it by name
+  state,    // starts as zeros, and keeps its values as it grows; programs share it by name
   arena,    // lasts within one call, at `offset` in the arena
   tickets,  // i32 counters, zero before every launch and after it; programs share them by name
   // Two i32, zero until a kernel sets the first on meeting a position out of range, or the second
@@ -132,10 +132,10 @@ enum class Role {
   forward,  // the graph as it is written
   prefill,  // appends tokens to the KV cache, and samples the one after them
   decode,   // the same, for one token a row
-  score,    // how likely given tokens are after the last few of its ids, with no cache
+  score,    // how likely given tokens are after the last few of its ids
 };
 
-inline bool is_step(Role role) { return role == Role::prefill || role == Role::decode; }
+inline bool samples(Role role) { return role == Role::prefill || role == Role::decode; }
 
 // How a decode step runs.
 enum class DecodeMode {
@@ -145,41 +145,6 @@ enum class DecodeMode {
   // the table of its stages, the number of steps, and memory for their times or null.
   persistent,
 };
-
-// Prefill and decode programs have these buffers and symbols, whatever the graph calls its own.
-namespace step {
-inline constexpr const char* kBatch = "batch";
-inline constexpr const char* kTokens = "tokens";
-// Any number from the largest length after the step up to the capacity; results are the same.
-inline constexpr const char* kContext = "$context";
-
-inline constexpr const char* kIds = "$ids";            // input i32[batch, tokens]
-inline constexpr const char* kSlots = "$slots";        // input i32[batch]: each row's cache slot
-inline constexpr const char* kLengths = "$lengths";    // input i32[batch]: tokens already cached
-inline constexpr const char* kSampling = "$sampling";  // input i32[batch, kSamplingWords]
-inline constexpr const char* kLogits = "logits";       // output f32[batch, 1, vocabulary]
-
-// The last launch samples. It adds `tokens` to the lengths in place, and writes each row's token
-// to kNext, which may be the memory of kIds, and to kHistory at the row's new length. So a decode
-// program can be replayed with no help from the host.
-inline constexpr const char* kNext = "$next";  // output i32[batch]
-// Output i64[batch, capacity + 1]: a token in the low half, and its f32 log-probability above.
-inline constexpr const char* kHistory = "$history";
-
-// Only a row with a repetition penalty touches these. It marks each new token as seen.
-inline constexpr const char* kSeen = "$seen";            // input bool[batch, vocabulary]
-inline constexpr const char* kPenalised = "$penalised";  // output f32[batch, vocabulary]
-}  // namespace step
-
-// A score program has these, beside the graph's own input and symbols.
-namespace scoring {
-inline constexpr const char* kScored =
-    "$scored";  // the last so many tokens are followed by targets
-inline constexpr const char* kTargets = "$targets";  // input i32[batch, scored], in the vocabulary
-inline constexpr const char* kLogprob = "logprob";   // output f32[batch, scored]
-inline constexpr const char* kGreedy =
-    "greedy";  // output bool[batch, scored]: no token is likelier
-}  // namespace scoring
 
 // Where the target has dependent launch, every launch but a program's first uses it. The first
 // waits for all earlier work, so inputs and the cache rows of earlier calls are settled throughout.
@@ -203,10 +168,15 @@ struct LanguageModel {
   std::string input;  // the graph's name for its token ids
   int64_t vocabulary = 0;
   int64_t capacity = 0;   // tokens in a context
-  int64_t max_batch = 0;  // cache slots
+  int64_t max_batch = 0;  // rows in a step
   // Empty if the plan has prefill and decode programs. Otherwise it names the op in their way.
   std::string cache_obstacle;
-  std::string nan_causes;  // sentences on why its logits may be NaN, and the way out
+  std::string nan_causes;   // sentences on why its logits may be NaN, and the way out
+  bool packs_rows = false;  // so that a prefill or a score takes rows of different lengths
+  int64_t page_bytes = 0;   // of one page of the cache, in all layers
+  int64_t max_pages = 0;    // that its kernels can address
+
+  bool has_cache() const { return cache_obstacle.empty(); }
 };
 
 struct Plan {

@@ -159,6 +159,9 @@ void fields(auto& visit, LanguageModel& model) {
   visit("max_batch", model.max_batch);
   visit("cache_obstacle", model.cache_obstacle);
   visit("nan_causes", model.nan_causes);
+  visit("packs_rows", model.packs_rows);
+  visit("page_bytes", model.page_bytes);
+  visit("max_pages", model.max_pages);
 }
 
 void fields(auto& visit, Plan& plan) {
@@ -414,16 +417,12 @@ WeightOffsets offsets_from_json(std::string_view text) {
   return offsets;
 }
 
-bool prepares_weights_alike(std::string_view text, const Plan& plan) {
-  const Json saved = parse_json(text);
-  Graph weights = plan.weights;
-  const Json ours = Writer().write(weights);
-  const Json* theirs = saved.find("weights");
-  // Another layout may have further keys.
-  return theirs && std::ranges::all_of(ours.object("it"), [&](const Json::Member& member) {
-           const Json* same = theirs->find(member.key);
-           return same && to_string(*same) == to_string(member.value);
-         });
+Graph weights_from_json(std::string_view text) {
+  const WorkLimit limit(kStepsForEachByte * std::ssize(text));
+  Graph weights;
+  Reader().read(parse_json(text).at("weights"), weights);
+  verify_weights(weights);
+  return weights;
 }
 
 }  // namespace tinyfuse

@@ -13,7 +13,7 @@ namespace tinyfuse {
 // their meaning, the buffers of steps, the words of Sampling, and a persistent kernel's arguments.
 // Raise it with any change to those, or when older kernels turn out to be wrong. Plans with another
 // number are compiled again from their graph.
-inline constexpr int64_t kPlanLayout = 2;
+inline constexpr int64_t kPlanLayout = 3;
 
 std::string plan_to_json(const Plan& plan);
 
@@ -24,7 +24,7 @@ std::optional<Plan> plan_from_json(std::string_view text);
 using WeightOffsets = std::map<std::string, size_t>;
 WeightOffsets offsets_from_json(std::string_view text);
 
-// Whether the saved plan, of any layout, does the same work on weights as this one.
-bool prepares_weights_alike(std::string_view text, const Plan& plan);
+// The work on weights of a saved plan, of any layout.
+Graph weights_from_json(std::string_view text);
 
 }  // namespace tinyfuse

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <set>
 
+#include "ir/plan/select_program.h"
 #include "support/error.h"
 #include "support/json.h"
 #include "support/names.h"
@@ -80,6 +81,9 @@ void check_language_model(const LanguageModel& model, const std::vector<Declared
   const auto [least, most] = std::minmax({model.vocabulary, model.capacity, model.max_batch});
   if (least < 1 || most > INT32_MAX || static_cast<double>(most * model.max_batch) > kLargest)
     fail("its sizes are out of range.");
+  const auto [fewest, largest] = std::minmax(model.page_bytes, model.max_pages);
+  if (fewest < 0 || largest > kLargestSize || model.max_pages > INT32_MAX)
+    fail("its pages are out of range.");
 }
 
 Types buffers_in(const Program& program, Storage storage) {
@@ -101,9 +105,13 @@ void check_among(const Types& used, const Types& offered) {
 // A stepper gives device memory of its own, so only the names matter to the host.
 void check_step(const Program& program) {
   using namespace step;
-  const std::map<Storage, std::set<std::string>> given = {
-      {Storage::input, {kIds, kSlots, kLengths, kSampling, kSeen}},
-      {Storage::output, {kLogits, kPenalised, kNext, kHistory}}};
+  std::map<Storage, std::set<std::string>> given = {
+      {Storage::input, {kSeen}},
+      {Storage::output, {kLogits, kPenalised, kNext, kHistory, kLogprob, kGreedy}}};
+  for (const StepInput& input : step_inputs()) {
+    if (input.is_for_decode || program.role != Role::decode)
+      given[Storage::input].insert(input.name);
+  }
   for (const Buffer& buffer : program.buffers) {
     if (given.contains(buffer.storage) && !given.at(buffer.storage).contains(buffer.name))
       fail("a step has no {} {}.", name_of(buffer.storage), in_quotes(buffer.name));
@@ -116,11 +124,11 @@ void check_call(const Plan& plan, const Program& program, const Types& declared)
   const Types outputs = buffers_in(program, Storage::output);
   if (program.role == Role::score) {
     if (!plan.language_model) fail("only a language model scores.");
-    const Shape targets = {plan.inputs[0].type.shape[0], Size::symbol(scoring::kScored)};
-    check_among({{scoring::kTargets, {DType::i32, targets}}}, inputs);
-    inputs.erase(scoring::kTargets);
+    const Shape targets = {plan.inputs[0].type.shape[0], Size::symbol(step::kScored)};
+    check_among({{step::kTargets, {DType::i32, {element_count(targets)}}}}, inputs);
+    inputs.erase(step::kTargets);
     check_among(
-        {{scoring::kLogprob, {DType::f32, targets}}, {scoring::kGreedy, {DType::boolean, targets}}},
+        {{step::kLogprob, {DType::f32, targets}}, {step::kGreedy, {DType::boolean, targets}}},
         outputs);
   } else if (plan.language_model) {
     Shape logits = plan.inputs[0].type.shape;
@@ -159,7 +167,7 @@ void check_program(const Plan& plan, const Program& program, const Types& inputs
   if (program.schedule != DecodeMode::launches &&
       (program.schedule != DecodeMode::persistent || !is_one_step))
     fail("it cannot have that schedule.");
-  is_step(program.role) ? check_step(program) : check_call(plan, program, inputs);
+  is_step(plan, program.role) ? check_step(program) : check_call(plan, program, inputs);
   for (const Buffer& buffer : program.buffers) {
     if (buffer.storage == Storage::weight) check_among({{buffer.name, buffer.type}}, weights);
   }
@@ -170,6 +178,8 @@ void check_program(const Plan& plan, const Program& program, const Types& inputs
 }
 
 }  // namespace
+
+void verify_weights(const Graph& work) { check_weights(work); }
 
 void verify(const Plan& plan) {
   make_target(std::to_string(plan.target.capability), plan.target.tier);

@@ -9,4 +9,6 @@ namespace tinyfuse {
 // do with their arguments is beyond it.
 void verify(const Plan& plan);
 
+void verify_weights(const Graph& work);  // that part of it
+
 }  // namespace tinyfuse

@@ -26,6 +26,9 @@ std::optional<Selection> first_to_serve(const Plan& plan, Role role, const Bindi
 
 Selection select(const Plan& plan, Role role, const Bindings& sizes) {
   if (auto selection = first_to_serve(plan, role, sizes)) return *selection;
+  if (std::ranges::count(plan.programs, role, &Program::role) == 0)
+    fail("the plan has no {} program. Rebuild it with `tinyfuse compile PLAN -o PLAN`.",
+         name_of(role));
   std::string values;
   for (const auto& [name, value] : sizes) values += fmt::format(" {}={}", name, value);
   fail("the plan has no program for{}", values);
@@ -47,8 +50,10 @@ std::map<std::string, Size> input_symbols(const Plan& plan) {
   return symbols;
 }
 
-bool has_cache(const Plan& plan) {
-  return plan.language_model && plan.language_model->cache_obstacle.empty();
+bool has_cache(const Plan& plan) { return plan.language_model && plan.language_model->has_cache(); }
+
+bool is_step(const Plan& plan, Role role) {
+  return samples(role) || (role == Role::score && has_cache(plan));
 }
 
 void check_ids(std::span<const int32_t> ids, const LanguageModel& model) {
@@ -63,9 +68,6 @@ void check_logprob(double logprob, const LanguageModel& model) {
 }
 
 Selection select_forward(const Plan& plan, const Bindings& sizes, Role role) {
-  if (std::ranges::count(plan.programs, role, &Program::role) == 0)
-    fail("the plan has no {} program. Rebuild it with `tinyfuse compile PLAN -o PLAN`.",
-         name_of(role));
   for (const auto& [name, symbol] : input_symbols(plan)) {
     check_bounds(name, evaluate(symbol, sizes), range_of(symbol));
   }
@@ -75,28 +77,41 @@ Selection select_forward(const Plan& plan, const Bindings& sizes, Role role) {
   return select(plan, role, sizes);
 }
 
-Selection select_step(const Plan& plan, Bindings sizes, int64_t length,
+Selection select_step(const Plan& plan, Role role, const Bindings& sizes,
                       std::optional<DecodeMode> schedule) {
-  const LanguageModel& model = plan.language_model.value();
-  const int64_t tokens = sizes.at(step::kTokens);
-  check_bounds(step::kBatch, sizes.at(step::kBatch), {1, model.max_batch});
-  check_bounds(step::kTokens, tokens, {1, model.capacity - length});
-  if (tokens == 1) {
-    sizes[step::kContext] = model.capacity;
-    for (const DecodeMode wanted : {schedule.value_or(plan.schedule), DecodeMode::automatic}) {
-      if (auto selection = first_to_serve(plan, Role::decode, sizes, wanted)) return *selection;
-    }
+  if (role == Role::decode) {
+    if (auto wanted = first_to_serve(plan, role, sizes, schedule.value_or(plan.schedule)))
+      return *wanted;
   }
-  sizes[step::kContext] = length + tokens;
-  return select(plan, Role::prefill, sizes);
+  return select(plan, role, sizes);
+}
+
+Selection select_even_step(const Plan& plan, std::optional<Role> role, Bindings sizes,
+                           int64_t length, std::optional<DecodeMode> schedule) {
+  const LanguageModel& model = plan.language_model.value();
+  const int64_t batch = sizes.at(step::kBatch);
+  int64_t& tokens = sizes.at(step::kTokens);
+  check_bounds(step::kBatch, batch, {1, model.max_batch});
+  check_bounds(step::kTokens, tokens, {1, model.capacity - length});
+  const Role taken = role == Role::score ? *role : tokens == 1 ? Role::decode : Role::prefill;
+  if (role && role != taken)
+    fail("a step of one token is a decode, and one of more is a prefill. Leave out [[program]].");
+  const int64_t context = taken == Role::decode ? model.capacity : length + tokens;
+  // Of prompts that are too long for one step, this is the last chunk.
+  tokens = std::clamp<int64_t>(step::kMostTokens / batch, 1, tokens);
+  sizes[step::kPacked] = batch * tokens;
+  sizes[step::kScored] = taken != Role::score ? batch : model.packs_rows ? batch * tokens : tokens;
+  sizes[step::kContext] = context;
+  sizes[step::kPoolPages] = batch * pages_for(context);
+  return select_step(plan, taken, sizes, schedule);
 }
 
 // A large batch takes in many prompts at once, and a small one suits tiles for fewer rows.
-int64_t contexts_in_a_prefill(const LanguageModel& model, int64_t size) {
-  constexpr int64_t kMostTokens = 8192;
-  constexpr int64_t kTokensForEachText = 32;
-  return std::clamp<int64_t>(std::min(kMostTokens, kTokensForEachText * size) / model.capacity, 1,
-                             size);
+Bindings fixed_sizes(const LanguageModel& model, Role role, int64_t batch) {
+  constexpr int64_t kTokensForEachRow = 32;
+  if (role == Role::decode) return {{step::kBatch, batch}};
+  return {{step::kBatch, std::min<int64_t>(model.max_batch, 2)},
+          {step::kPacked, std::clamp<int64_t>(kTokensForEachRow * batch, 1024, 8192)}};
 }
 
 Selection select_call(const Plan& plan, std::optional<Role> role, const Bindings& dims) {
@@ -104,7 +119,7 @@ Selection select_call(const Plan& plan, std::optional<Role> role, const Bindings
   const Role wanted = role.value_or(has_cache(plan) ? Role::prefill : Role::forward);
   if (wanted != Role::forward && !plan.language_model)
     fail("only a language model has a {} program", name_of(wanted));
-  if (is_step(wanted) && !has_cache(plan)) {
+  if (samples(wanted) && !has_cache(plan)) {
     fail("there is no {} program, for want of a KV cache: {}", name_of(wanted),
          plan.language_model.value().cache_obstacle);
   }
@@ -116,27 +131,33 @@ Selection select_call(const Plan& plan, std::optional<Role> role, const Bindings
   const std::map<std::string, Size> symbols = input_symbols(plan);
   if (symbols.size() > 1 && symbols.contains(step::kBatch) && plan.requirements.empty())
     sizes[step::kBatch] = std::max<int64_t>(range_of(symbols.at(step::kBatch)).min, 1);
-  if (plan.language_model) {
+  if (plan.language_model && !is_step(plan, wanted)) {
     const Shape& ids = plan.inputs[0].type.shape;
     for (const auto& batch : variables_of(ids[0])) sizes[batch.first] = range_of(ids[0]).min;
     for (const auto& tokens : variables_of(ids[1])) sizes[tokens.first] = range_of(ids[1]).max;
   }
-  if (is_step(wanted)) {
+  if (is_step(plan, wanted)) {
     sizes[step::kBatch] = 1;
     sizes[step::kTokens] = wanted == Role::decode ? 1 : plan.language_model.value().capacity;
   }
   for (const auto& [name, value] : dims) sizes[name] = value;
-  if (wanted == Role::score)
-    sizes[scoring::kScored] = evaluate(plan.inputs[0].type.shape[1], sizes);
-  if (!is_step(wanted)) return select_forward(plan, sizes, wanted);
-  Selection selection = select_step(plan, sizes, 0);
-  if (role && plan.programs[selection.program].role != role)
-    fail("a step of one token is a decode, and one of more is a prefill. Leave out [[program]].");
-  return selection;
+  // The graph's own names for the sizes of its ids hold for a step too.
+  for (int axis = 0; is_step(plan, wanted) && axis < 2; ++axis) {
+    const auto given = dims.find(to_string(plan.inputs[0].type.shape[axis]));
+    if (given == dims.end()) continue;
+    sizes.erase(given->first);
+    sizes[axis == 0 ? step::kBatch : step::kTokens] = given->second;
+  }
+  if (is_step(plan, wanted)) return select_even_step(plan, role, sizes, 0);
+  if (wanted == Role::score) sizes[step::kScored] = evaluate(plan.inputs[0].type.shape[1], sizes);
+  return select_forward(plan, sizes, wanted);
 }
 
 CallChoice choice_of(const Plan& plan, const Selection& selection) {
   CallChoice call{plan.programs[selection.program].role, selection.sizes};
+  // The last chunk of long prompts stands for them whole.
+  if (call.role != Role::decode && call.dims.contains(step::kContext))
+    call.dims[step::kTokens] = call.dims.at(step::kContext);
   std::erase_if(call.dims, [](const auto& size) { return size.first.starts_with('$'); });
   return call;
 }
@@ -150,8 +171,8 @@ void set_schedule(Plan& plan, DecodeMode schedule) {
   if (!plan.language_model) refuse("only a language model has a decode step");
   if (!has_cache(plan))
     refuse("there is no KV cache: " + plan.language_model.value().cache_obstacle);
-  const Bindings one_token = {{step::kBatch, 1}, {step::kTokens, 1}};
-  const Program& program = plan.programs[select_step(plan, one_token, 0).program];
+  const Bindings one_token = {{step::kBatch, 1}};
+  const Program& program = plan.programs[select_step(plan, Role::decode, one_token).program];
   if (program.schedule != schedule) refuse(program.reason);
 }
 

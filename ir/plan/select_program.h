@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "ir/plan/plan.h"
+#include "ir/plan/step.h"
 
 namespace tinyfuse {
 
@@ -21,6 +21,8 @@ struct Selection {
 
 std::map<std::string, Size> input_symbols(const Plan& plan);
 bool has_cache(const Plan& plan);
+// Whether programs of that role go through the KV cache, and so are steps.
+bool is_step(const Plan& plan, Role role);
 
 // Throws an Error that names the first id which is not one of the model's tokens.
 void check_ids(std::span<const int32_t> ids, const LanguageModel& model);
@@ -29,17 +31,21 @@ void check_ids(std::span<const int32_t> ids, const LanguageModel& model);
 // scorer gives that when a logit is NaN or infinitely large, or when all are -inf.
 void check_logprob(double logprob, const LanguageModel& model);
 
-// Both throw an Error for sizes that the plan does not allow. `sizes` must bind kMultiprocessors.
-// `role` is forward or score, which take the graph's own symbols.
+// These throw an Error for sizes that the plan does not allow. `sizes` must bind kMultiprocessors.
+// This one takes the graph's own symbols, for a program that is no step.
 Selection select_forward(const Plan& plan, const Bindings& sizes, Role role = Role::forward);
-// `sizes` binds step::kBatch and kTokens, and each row already holds `length` tokens. One token a
-// row takes a decode program if there is one. Its context is the capacity, so it can be replayed.
-// It has the plan's schedule, or `schedule` if that is given, where there is a choice.
-Selection select_step(const Plan& plan, Bindings sizes, int64_t length,
+// `sizes` binds every symbol of a step. Where there is a choice, a decode step has the plan's
+// schedule, or `schedule` if that is given.
+Selection select_step(const Plan& plan, Role role, const Bindings& sizes,
                       std::optional<DecodeMode> schedule = std::nullopt);
+// The same for step::kBatch rows, each of which adds kTokens to `length`. With no role, one token
+// makes it a decode step, whose context is the capacity, and more a prefill.
+Selection select_even_step(const Plan& plan, std::optional<Role> role, Bindings sizes,
+                           int64_t length, std::optional<DecodeMode> schedule = std::nullopt);
 
-// How many full contexts of tokens one prefill may take, in a batch of `size` sequences.
-int64_t contexts_in_a_prefill(const LanguageModel& model, int64_t size);
+// The sizes that choose the program of a step with that Step::fixed_batch. Its prefills may have up
+// to kPacked tokens.
+Bindings fixed_sizes(const LanguageModel& model, Role role, int64_t batch);
 
 // The call that `explain` and `dump` show. `dims` sets sizes over a program's typical ones. A
 // language model has one full context, and with a cache and no `role`, one token makes it a decode

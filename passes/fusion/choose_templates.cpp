@@ -15,17 +15,25 @@ namespace {
 
 int per_packet(DType dtype) { return 16 / size_of(dtype); }
 
+// Keys or values that are gathered from a cache. Only attention templates can follow its pages.
+std::optional<Strided> as_paged(const Graph& graph, const Operand& operand) {
+  const Node& node = graph[operand.node];
+  if (node.op != Op::gather || graph[node.inputs[0]].op != Op::cache_write) return std::nullopt;
+  const Size matrix = Size::index(variable::kMatrix, element_count(operand.batch_shape(graph)));
+  const Shape& cache = graph[node.inputs[0]].shape();
+  return Strided{node.inputs[0], cache.back(),
+                 flatten(apply_map(node.map, operand.index(graph, matrix, 0, 0)), cache),
+                 range_of(element_count({cache.begin() + 1, cache.end() - 1})).max};
+}
+
 std::optional<Strided> as_strided(const TemplateChoices& choices, const Operand& operand) {
   const Graph& graph = choices.graph;
   const Size matrix = Size::index(variable::kMatrix, element_count(operand.batch_shape(graph)));
   const Size row = Size::index(variable::kRow, operand.rows(graph));
   const Size column = Size::index(variable::kColumn, operand.columns(graph));
   Element element{operand.node, operand.index(graph, matrix, row, column)};
-  while (!choices.is_copy[element.node]) {
+  while (!choices.is_copy[element.node] && graph[element.node].op == Op::view) {
     const Node& node = graph[element.node];
-    if (node.op != Op::view &&
-        (node.op != Op::gather || graph[node.inputs[0]].op != Op::cache_write))
-      break;
     element = {node.inputs[0], apply_map(node.map, element.index)};
   }
   const Size offset = flatten(element.index, graph[element.node].shape());
@@ -218,31 +226,25 @@ class Chooser {
     return id;
   }
 
-  // Whether the operand's matrices are those of a cache.
-  bool is_whole_cache(const Operand& operand) {
-    const auto strided = as_strided(choices_, operand);
-    if (!strided || graph()[strided->source].op != Op::cache_write) return false;
-    const Shape& shape = graph()[strided->source].shape();
-    return strided->row_stride == shape.back() &&
-           provably_multiple(strided->start, range_of(shape.back() * shape.end()[-2]).max);
-  }
-
   NodeId add_attention(Node node) {
     node.inputs[1] = with_distinct_heads(node.inputs[1]);
     const NodeId id = add(std::move(node));
     const std::vector<Operand> operands = operands_of(graph(), id);
     const Template* chosen = first_to_apply(
-        templates_.attentions,
-        {.target = target_,
-         .typical = typical_,
-         .dtype = graph()[operands[0].node].type.dtype,
-         .rows = operands[0].rows(graph()),
-         .depth = operands[0].columns(graph()),
-         .columns = operands[2].columns(graph()),
-         .reads_whole_caches = is_whole_cache(operands[1]) && is_whole_cache(operands[2]),
-         .may_split_f32 = !limits_.whole_f32});
+        templates_.attentions, {.target = target_,
+                                .typical = typical_,
+                                .dtype = graph()[operands[0].node].type.dtype,
+                                .rows = operands[0].rows(graph()),
+                                .depth = operands[0].columns(graph()),
+                                .columns = operands[2].columns(graph()),
+                                .reads_cache = as_paged(graph(), operands[1]).has_value(),
+                                .may_split_f32 = !limits_.whole_f32});
     for (const Operand& operand : operands) {
-      if (!read_in_place(operand, chosen->operand_alignment)) read_from_copy(operand, operand.node);
+      if (const std::optional<Strided> paged = as_paged(graph(), operand)) {
+        choices_.places.insert_or_assign(operand, *paged);
+      } else if (!read_in_place(operand, chosen->operand_alignment)) {
+        read_from_copy(operand, operand.node);
+      }
     }
     choices_.templates[id] = chosen;
     return id;

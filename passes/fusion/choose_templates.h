@@ -41,7 +41,8 @@ bool has_few_rows(const Size& rows, const TensorType& weight, const Target& targ
 struct Strided {
   NodeId source;
   Size row_stride;
-  Size start;  // of a matrix, not counting its cache slot
+  Size start;             // of a matrix; in a cache, within each of its pages
+  int64_t page_rows = 0;  // in a cache, the distance between pages, in rows
 
   bool is_aligned(int elements) const {
     return provably_multiple(row_stride, elements) && provably_multiple(start, elements);

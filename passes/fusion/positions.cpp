@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "ir/plan/plan.h"
+#include "ir/plan/step.h"
 #include "passes/fusion/invert_view.h"
 #include "passes/graph/queries.h"
 
@@ -28,11 +28,18 @@ bool reads_all(const Graph& graph, const Node& node, size_t operand) {
 }  // namespace
 
 bool is_own_position(const Graph& graph, NodeId position) {
-  const Node& node = graph[position];
-  const bool is_offset =
-      is_pointwise(node, Pointwise::add) && graph[node.inputs[1]].op == Op::index;
-  const Node& base = graph[behind_views(graph, is_offset ? node.inputs[0] : position)];
-  return base.op == Op::input && (base.name == step::kSlots || base.name == step::kLengths);
+  const Node& node = graph[behind_views(graph, position)];
+  if (node.op == Op::input)
+    return node.name.starts_with('$') && node.name != step::kIds && node.name != step::kTargets;
+  if (is_pointwise(node, Pointwise::add))
+    return graph[node.inputs[1]].op == Op::index && is_own_position(graph, node.inputs[0]);
+  if (node.op != Op::gather || !is_own_position(graph, node.inputs[1])) return false;
+  // A token's place in its page is looked up in a table of remainders.
+  const Node& table = graph[node.inputs[0]];
+  const bool is_slot = table.op == Op::index && table.type.rank() == 1 &&
+                       table.shape()[0] == Size::symbol(step::kContext) &&
+                       table.map[0] == mod(identity_index(table.shape())[0], step::kPageTokens);
+  return is_slot || is_own_position(graph, node.inputs[0]);
 }
 
 std::vector<bool> find_gathers_read_in_part(const Graph& graph) {

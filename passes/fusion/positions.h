@@ -7,7 +7,8 @@
 
 namespace tinyfuse {
 
-// Whether a position is made of the slots and lengths that the engine keeps in range.
+// Whether a position is made of the lengths, pages and offsets of a step, which the host keeps in
+// range.
 bool is_own_position(const Graph& graph, NodeId position);
 
 // A kernel checks a position as it reads by it, so it misses one whose element is sliced off or

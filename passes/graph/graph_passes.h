@@ -39,6 +39,9 @@ Graph merge_matmuls(const Graph& graph, MergedNames* names = nullptr);
 // Pads K, the inner dimension, of 16-bit matmuls to a size that tensor cores can take.
 Graph pad_depth(const Graph& graph);
 
+// Whether the graph has large and costly work that needs no input, and yet cannot be hoisted.
+bool has_oversized_table(const Graph& graph);
+
 // The work that runs once at load. All of a plan's programs share it.
 class WeightGraph {
  public:

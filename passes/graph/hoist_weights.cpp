@@ -17,9 +17,16 @@ struct Origin {
 
 int64_t count_of(const Node& node) { return element_count(node.shape()).constant().value_or(0); }
 
-Origin origin_of(const Node& node, const std::vector<Origin>& earlier) {
-  constexpr int64_t kLargestTable = 1 << 24;
+constexpr int64_t kAlwaysSmall = 1 << 20;  // elements
+constexpr int64_t kLargestTable = 1 << 24;
+
+bool is_costly(const Node& node) {
   constexpr int kCheap = 4;
+  return node.op == Op::matmul ||
+         (node.op == Op::pointwise && info_of(node.function).cost > kCheap);
+}
+
+Origin origin_of(const Node& node, const std::vector<Origin>& earlier) {
   Origin origin;
   for (const NodeId input : node.inputs) {
     const auto& [largest, name] = earlier[input];
@@ -32,14 +39,28 @@ Origin origin_of(const Node& node, const std::vector<Origin>& earlier) {
   if (node.op == Op::concat && count <= 2 * origin.largest)
     origin.largest = std::max(origin.largest, count);
   // A table counts as a weight from here on.
-  const bool is_costly =
-      node.op == Op::matmul || (node.op == Op::pointwise && info_of(node.function).cost > kCheap);
-  if (node.op == Op::weight || (is_costly && count <= kLargestTable))
+  if (node.op == Op::weight || (is_costly(node) && count <= kLargestTable))
     return {std::max({count, origin.largest, int64_t{1}}), node.name};
   return origin;
 }
 
 }  // namespace
+
+bool has_oversized_table(const Graph& graph) {
+  const std::vector<bool> known = known_at_load(graph);
+  std::vector<Origin> origins(graph.size());
+  std::vector<bool> from_inputs(graph.size());
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    from_inputs[id] = node.op == Op::input ||
+                      std::ranges::any_of(node.inputs, [&](NodeId x) { return from_inputs[x]; });
+    if (known[id]) origins[id] = origin_of(node, origins);
+    if (!from_inputs[id] && is_costly(node) &&
+        range_of(element_count(node.shape())).min > std::max(origins[id].largest, kAlwaysSmall))
+      return true;
+  }
+  return false;
+}
 
 std::string WeightGraph::publish(NodeId node, const std::string& wanted_name) {
   const auto [entry, is_new] = published_.try_emplace(node);
@@ -52,7 +73,6 @@ std::string WeightGraph::publish(NodeId node, const std::string& wanted_name) {
 }
 
 Graph WeightGraph::hoist_from(const Graph& graph) {
-  constexpr int64_t kAlwaysSmall = 1 << 20;
   const std::vector<bool> known = known_at_load(graph);
   std::vector<NodeId> in_work(graph.size(), -1);
   std::vector<Origin> origins(graph.size());

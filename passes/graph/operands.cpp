@@ -24,11 +24,18 @@ NodeId scores_of(const Graph& graph, const Node& attention) {
 
 }  // namespace
 
+bool Operand::is_ragged(const Graph& graph) const {
+  return sequences && graph[node].shape()[batch_axes] != sequences;
+}
+
 Shape Operand::batch_shape(const Graph& graph) const {
-  return {graph[node].shape().begin(), graph[node].shape().begin() + batch_axes};
+  Shape shape(graph[node].shape().begin(), graph[node].shape().begin() + batch_axes);
+  if (sequences) shape.insert(shape.begin(), *sequences);
+  return shape;
 }
 
 Size Operand::rows(const Graph& graph) const {
+  if (sequences && !is_ragged(graph)) return 1;
   const Shape shape = shape_by_rows(graph, *this);
   return element_count({shape.begin() + batch_axes, shape.end() - 1});
 }
@@ -39,7 +46,9 @@ Index Operand::index(const Graph& graph, const Size& matrix, const Size& row,
                      const Size& column) const {
   const Shape shape = shape_by_rows(graph, *this);
   Index index = unflatten(matrix, batch_shape(graph));
-  for (const Size& position : unflatten(row, {shape.begin() + batch_axes, shape.end() - 1}))
+  const Size place = sequences && !is_ragged(graph) ? index.front() : row;
+  if (sequences) index.erase(index.begin());
+  for (const Size& position : unflatten(place, {shape.begin() + batch_axes, shape.end() - 1}))
     index.push_back(position);
   index.insert(transposed ? index.end() - 1 : index.end(), column);
   return index;
@@ -51,8 +60,9 @@ std::vector<Operand> operands_of(const Graph& graph, NodeId id) {
   if (node.op == Op::matmul)
     return {{node.inputs[0], batch_axes}, {node.inputs[1], batch_axes, true}};
   const Node& scores = graph[scores_of(graph, node)];
-  return {
-      {scores.inputs[0], batch_axes}, {scores.inputs[1], batch_axes}, {node.inputs[1], batch_axes}};
+  Operand queries{scores.inputs[0], node.type.rank() - 2};
+  if (is_packed(node)) queries.sequences = graph[node.inputs[1]].shape()[0];
+  return {queries, {scores.inputs[1], batch_axes}, {node.inputs[1], batch_axes}};
 }
 
 }  // namespace tinyfuse

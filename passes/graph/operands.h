@@ -1,6 +1,7 @@
 // Describes the operands of matmuls and attention, as templates see them.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "ir/graph.h"
@@ -13,7 +14,13 @@ struct Operand {
   NodeId node;
   int batch_axes;
   bool transposed = false;
+  // For the queries of a packed attention, and all that is shaped like them: how many sequences.
+  // Each then has matrices of its own, though all lie in the same memory. If the rows are as many,
+  // each matrix is one of them. Otherwise it is all of them, and the template keeps to its own.
+  std::optional<Size> sequences;
 
+  Operand of(NodeId other) const { return {other, batch_axes, transposed, sequences}; }
+  bool is_ragged(const Graph& graph) const;  // packed, with any number of rows in a sequence
   Shape batch_shape(const Graph& graph) const;
   Size rows(const Graph& graph) const;
   Size columns(const Graph& graph) const;

@@ -4,10 +4,16 @@
 // attention writes its keys and values to a cache and reads the whole context back. Whatever
 // depends on positions alone (position embeddings, rotations, biases) becomes a table over the
 // whole capacity, which each row reads from its own length on.
+//
+// A cache is [pages, heads, 64, size]. A key is gathered from it by the page that its row's page
+// table names, so sequences can share pages, and none needs memory for more than its length.
+//
+// Work on single tokens does not care whose they are. So to pack a step, all its rows' tokens go
+// through the graph as one long row, with an input for their positions. Only attention is told
+// where each row starts.
 #include <algorithm>
 #include <utility>
 
-#include "ir/plan/plan.h"
 #include "passes/lm/lm_passes.h"
 #include "passes/lm/token_axes.h"
 #include "support/error.h"
@@ -26,10 +32,8 @@ class CacheWriter {
         cache_(cache),
         batch_(ids[0]),
         tokens_(ids[1]),
-        context_(Size::symbol(step::kContext, 1, cache.capacity)),
-        out_(graph),
-        lengths_(out_.leaf(Op::input, step::kLengths, {DType::i32, {ids[0]}})),
-        slots_(out_.leaf(Op::input, step::kSlots, {DType::i32, {ids[0]}})) {}
+        context_(cache.step.context),
+        out_(graph) {}
 
   Graph run() {
     return out_.rewrite([&](NodeId id) { return rewrite(id); });
@@ -41,17 +45,28 @@ class CacheWriter {
     const std::vector<NodeId>& in = graph_[id].inputs;
     Node node = out_.with_new_inputs(id);
     if (!token.from_ids())
-      return out_.add(substitute(std::move(node), {{step::kTokens, cache_.capacity}}));
-    if (node.op == Op::input)
-      return out_.cast(out_.leaf(Op::input, step::kIds, {DType::i32, node.shape()}),
-                       node.type.dtype);
+      return out_.add(substitute(std::move(node), {{step::kTokens, cache_.table_length}}));
+    if (node.op == Op::input) {
+      const NodeId ids = cache_.is_packed ? of_token(step::kIds, node.shape(), token)
+                                          : out_.reshape(input(step::kIds), node.shape());
+      return out_.cast(ids, node.type.dtype);
+    }
     if (token.kind == Kind::per_pair) node.type.shape.back() = context_;
     if (node.op == Op::scores) {
       node.inputs[1] = through_cache(in[1], "keys");
+      if (cache_.is_packed) node.inputs.push_back(input(step::kOffsets));
     } else if (node.op == Op::attention) {
       node.inputs[1] = through_cache(in[1], "values");
-      node.inputs.push_back(
-          of_row(lengths_, {node.shape().begin(), node.shape().end() - 2}, token));
+      const NodeId lengths = input(step::kLengths);
+      if (cache_.is_packed) {
+        node.inputs.insert(node.inputs.end(), {lengths, input(step::kOffsets)});
+      } else {
+        node.inputs.push_back(
+            out_.view(lengths, {node.shape().begin(), node.shape().end() - 2}, {token.row}));
+      }
+      node.remark = "Keys and values are read through each row's table of cache pages.";
+      if (cache_.is_packed)
+        node.remark += " The rows' queries are packed, and found by their offsets.";
       ++attentions_;
     } else if (node.op != Op::matmul) {
       for (size_t i = node.op == Op::gather ? 1 : 0; i < in.size(); ++i) {
@@ -63,79 +78,109 @@ class CacheWriter {
     return out_.add(std::move(node));
   }
 
-  // Spreads one number for each row of the batch over a shape.
-  NodeId of_row(NodeId vector, const Shape& shape, const TokenAxis& token) {
-    return out_.view(vector, shape, {token.row});
+  NodeId input(const char* name) { return add_step_input(out_, name, cache_.step); }
+
+  Size token_in(const Shape& shape, const TokenAxis& token) const {
+    return mod(identity_index(shape)[token.axis], tokens_);
+  }
+
+  // Spreads a packed input, which has a number for each token, over a shape.
+  NodeId of_token(const char* name, const Shape& shape, const TokenAxis& token) {
+    return out_.view(input(name), shape, {token_in(shape, token)});
   }
 
   // Where each new token stands in its row's context.
   NodeId positions(const Shape& shape, const TokenAxis& token) {
     out_.name = "position";
     out_.source_op.clear();
-    const NodeId offset =
-        out_.index(mod(identity_index(shape)[token.axis], tokens_), {DType::i32, shape});
-    return out_.pointwise(Pointwise::add, {of_row(lengths_, shape, token), offset});
+    if (cache_.is_packed) return of_token(step::kPositions, shape, token);
+    const NodeId offset = out_.index(token_in(shape, token), {DType::i32, shape});
+    return out_.pointwise(Pointwise::add,
+                          {out_.view(input(step::kLengths), shape, {token.row}), offset});
+  }
+
+  // The page that each new token goes to, and its place in that page.
+  std::pair<NodeId, NodeId> places(const Shape& shape, const TokenAxis& token) {
+    const NodeId at = positions(shape, token);
+    out_.name = "slot";
+    const NodeId slots =
+        out_.index(mod(identity_index({context_})[0], step::kPageTokens), {DType::i32, {context_}});
+    const NodeId slot = out_.gather(slots, {0}, {0}, {at});
+    out_.name = "page";
+    if (cache_.is_packed) return {of_token(step::kTokenPages, shape, token), slot};
+    const Shape contexts = {batch_, context_};
+    const Index key = identity_index(contexts);
+    return {out_.gather(pages_of(contexts, key[0], key[1]), {token.row, 0}, {1}, {at}), slot};
+  }
+
+  NodeId pages_of(const Shape& shape, const Size& row, const Size& key) {
+    return out_.view(input(step::kPages), shape, {row, floor_div(key, step::kPageTokens)});
   }
 
   // The part of a table over the whole capacity that belongs to the new tokens.
   NodeId at_positions(NodeId table, const Shape& shape, const TokenAxis& token) {
     const Node& node = out_[table];
     Index map = identity_index(shape);
-    const bool is_uniform =
-        (node.op == Op::constant || node.op == Op::view || node.op == Op::index) &&
-        !varies_along(node, token.axis);
     map[token.axis] = 0;
-    if (is_uniform) return out_.view(table, shape, map);
+    if (is_uniform_along(node, token.axis)) return out_.view(table, shape, map);
     const std::string name = node.name;
     const NodeId at = positions(shape, token);
     out_.name = name;
     return out_.gather(table, map, {token.axis}, {at});
   }
 
-  // Writes [..., tokens, size] to a cache of its own, and reads [..., context, size] back.
+  // Writes [..., tokens, size] to a cache of its own, and reads [..., context, size] back. Packed,
+  // that has one more axis in front, for the step's rows.
   NodeId through_cache(NodeId old, std::string_view what) {
     const Node& node = graph_[old];
     const TokenAxis& token = axes_[old];
     Shape read_shape = node.shape();
     read_shape[token.axis] = context_;
+    if (cache_.is_packed) read_shape.insert(read_shape.begin(), cache_.step.batch);
+    const Index read_at = identity_index(read_shape);
+    const std::span<const Size> own_axes = std::span(read_at).last(node.type.rank());
     Shape fresh_shape = node.shape();
-    TensorType cache_type{node.type.dtype, {cache_.slots}};
+    TensorType cache_type{node.type.dtype, {Size::symbol(step::kPoolPages, 1)}};
     Index fresh_map;
     Index write_map{0};
     Index read_map{0};
     for (int axis = 0; axis < node.type.rank(); ++axis) {
-      const Size read = Size::index(axis_name(axis), read_shape[axis]);
+      const Size& read = own_axes[axis];
       const bool is_row = depends_on(token.row, axis_name(axis));
       const Size each = is_row ? floor_div(fresh_shape[axis], batch_) : fresh_shape[axis];
       const int64_t repeats = axis < token.axis ? repeats_along(node, axis, range_of(each).max) : 1;
       fresh_shape[axis] = floor_div(fresh_shape[axis], repeats);
       const Size written = Size::index(axis_name(axis), fresh_shape[axis]);
       fresh_map.push_back(written * repeats);
-      if (!is_row) {
-        cache_type.shape.push_back(axis == token.axis ? cache_.capacity
-                                                      : range_of(fresh_shape[axis]).max);
-        write_map.push_back(axis == token.axis ? 0 : written);
+      if (axis == token.axis) {
+        cache_type.shape.emplace_back(step::kPageTokens);
+        write_map.emplace_back(0);
+        read_map.push_back(mod(read, step::kPageTokens));
+      } else if (!is_row) {
+        cache_type.shape.emplace_back(range_of(fresh_shape[axis]).max);
+        write_map.push_back(written);
         read_map.push_back(floor_div(read, repeats));
       } else if (const Size heads = floor_div(each, repeats); heads != 1) {
-        // The slot stands for the row, which leaves the heads that shared its axis.
+        // The page stands for the row, which leaves the heads that shared its axis.
         cache_type.shape.push_back(heads);
         write_map.push_back(mod(written, heads));
         read_map.push_back(mod(floor_div(read, repeats), heads));
       }
     }
     const TokenAxis fresh{token.kind, token.axis, apply_map(token.row, fresh_map)};
-    const NodeId at = positions(fresh_shape, fresh);
+    const auto [page, slot] = places(fresh_shape, fresh);
     out_.name = fmt::format("cache.{}.{}", attentions_, what);
     out_.source_op = "cache_write";
-    const NodeId written = out_.add({.op = Op::cache_write,
-                                     .type = cache_type,
-                                     .inputs = {out_.leaf(Op::state, out_.name, cache_type),
-                                                out_.view(out_.now(old), fresh_shape, fresh_map),
-                                                of_row(slots_, fresh_shape, fresh), at},
-                                     .map = write_map,
-                                     .axes = {0, cache_type.rank() - 2}});
+    const NodeId written =
+        out_.add({.op = Op::cache_write,
+                  .type = cache_type,
+                  .inputs = {out_.leaf(Op::state, out_.name, cache_type),
+                             out_.view(out_.now(old), fresh_shape, fresh_map), page, slot},
+                  .map = write_map,
+                  .axes = {0, cache_type.rank() - 2}});
     out_.source_op.clear();
-    return out_.gather(written, read_map, {0}, {of_row(slots_, read_shape, token)});
+    const Size row = cache_.is_packed ? read_at[0] : token.row;
+    return out_.gather(written, read_map, {0}, {pages_of(read_shape, row, own_axes[token.axis])});
   }
 
   const Graph& graph_;
@@ -145,8 +190,6 @@ class CacheWriter {
   Size tokens_;
   Size context_;
   Rewriter out_;
-  NodeId lengths_;
-  NodeId slots_;
   int attentions_ = 0;
 };
 

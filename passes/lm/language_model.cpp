@@ -61,6 +61,25 @@ Graph only_logits(Graph graph) {
   return std::move(ending.graph);
 }
 
+// Bounds the pool so that offsets in each of its tensors fit in 32 bits, if a context then does.
+void size_pool(Graph& step, LanguageModel& model) {
+  constexpr int64_t kMostElements = (int64_t{1} << 31) - (1 << 21);
+  model.page_bytes = 0;
+  model.max_pages = 1 << 24;
+  for (const NodeId id : nodes_of(step, Op::state)) {
+    const TensorType& type = step[id].type;
+    const int64_t elements =
+        range_of(element_count({type.shape.begin() + 1, type.shape.end()})).max;
+    model.page_bytes += elements * size_of(type.dtype);
+    model.max_pages = std::min(model.max_pages, kMostElements / std::max<int64_t>(elements, 1));
+  }
+  model.max_pages = std::max(model.max_pages, pages_for(model.capacity));
+  for (Node& node : step.nodes) {
+    if (node.op == Op::state || node.op == Op::cache_write)
+      node.type.shape[0] = Size::symbol(step::kPoolPages, 1, model.max_pages);
+  }
+}
+
 }  // namespace
 
 bool is_language_model(const Graph& graph) {
@@ -91,11 +110,11 @@ LanguageModel describe_language_model(const Graph& graph, int64_t max_batch,
           std::max(max_batch, batch.min)};
 }
 
-Graph with_bounds(const Graph& graph, const LanguageModel& model) {
+Graph with_bounds(const Graph& graph, const LanguageModel& model, int64_t rows) {
   Substitution bounded;
   for (int axis = 0; axis < 2; ++axis) {
     const Size& size = ids_of(graph).shape()[axis];
-    const int64_t most = axis == 0 ? model.max_batch : model.capacity;
+    const int64_t most = axis == 0 ? std::min(rows, range_of(size).max) : model.capacity;
     if (is_symbol(size))
       bounded[to_string(size)] =
           Size::symbol(to_string(size), std::max<int64_t>(range_of(size).min, 1), most);
@@ -103,7 +122,8 @@ Graph with_bounds(const Graph& graph, const LanguageModel& model) {
   return substitute(graph, bounded);
 }
 
-std::optional<Graph> derive_step(Graph graph, const TensorType& ids, LanguageModel& model) {
+std::optional<Graph> derive_step(Graph graph, const TensorType& ids, const StepKind& kind,
+                                 LanguageModel& model) {
   const Size& batch = ids.shape[0];
   const Size& tokens = ids.shape[1];
   if (!is_symbol(tokens) || batch == tokens || (!is_symbol(batch) && batch != 1)) {
@@ -111,20 +131,40 @@ std::optional<Graph> derive_step(Graph graph, const TensorType& ids, LanguageMod
                                        model.input, to_string(ids));
     return std::nullopt;
   }
-  const Substitution renamed{{to_string(batch), Size::symbol(step::kBatch, 1, model.max_batch)},
-                             {to_string(tokens), Size::symbol(step::kTokens, 1, model.capacity)}};
+  const Size rows = Size::symbol(step::kBatch, 1, model.max_batch);
+  const Size each = Size::symbol(step::kTokens, 1, model.capacity);
+  const Substitution renamed{
+      {to_string(batch), kind.is_packed ? Size::symbol(kOneRow, 1, model.max_batch) : rows},
+      {to_string(tokens), each}};
   // Steps check no requirement, so each must hold for every context.
   for (const Requirement& each : graph.requirements) {
     if (provably_le(0, substitute(each.nonnegative, renamed))) continue;
     model.cache_obstacle = fmt::format("some sizes are refused, by {}", each.message);
     return std::nullopt;
   }
-  const auto derived =
-      derive_cache(extract_mild_bands(simplify(substitute(only_logits(std::move(graph)), renamed))),
-                   {model.max_batch, model.capacity});
-  if (const auto* cached = std::get_if<Graph>(&derived)) return keep_last_tokens(*cached, 1);
-  model.cache_obstacle = std::get<std::string>(derived);
-  return std::nullopt;
+  graph = extract_mild_bands(simplify(substitute(only_logits(std::move(graph)), renamed)));
+  const Size context = Size::symbol(step::kContext, 1, model.capacity);
+  const int64_t most =
+      std::min(step::kMostTokens, (kind.is_packed ? model.max_batch : 1) * model.capacity);
+  const Size kept = kind.scores ? Size::symbol(step::kScored, 1, most) : kind.is_packed ? rows : 1;
+  const StepShape shape{rows, kind.is_packed ? each : (is_symbol(batch) ? rows : 1) * each, kept,
+                        context};
+  auto derived =
+      derive_cache(graph, {shape, kind.makes_tables ? model.capacity : context, kind.is_packed});
+  if (const auto* obstacle = std::get_if<std::string>(&derived)) {
+    model.cache_obstacle = *obstacle;
+    return std::nullopt;
+  }
+  // A table that cannot be hoisted is made in each step, and then only as far as its context.
+  if (kind.makes_tables && has_oversized_table(std::get<Graph>(derived)))
+    derived = derive_cache(graph, {shape, context, kind.is_packed});
+  graph = std::get<Graph>(std::move(derived));
+  size_pool(graph, model);
+  if (kind.is_packed || most < model.capacity) {
+    const Size bounded = Size::symbol(kind.is_packed ? step::kPacked : step::kTokens, 1, most);
+    graph = substitute(std::move(graph), {{step::kTokens, bounded}});
+  }
+  return keep_last_tokens(graph, kept, kind.is_packed ? std::optional(shape) : std::nullopt);
 }
 
 std::string explain_nan(const Graph& graph) {
@@ -143,12 +183,12 @@ std::string explain_nan(const Graph& graph) {
       masked->name, masked->mask_fill.value_or(0), causes);
 }
 
-Graph derive_scoring(Graph graph, const TensorType& ids, const LanguageModel& model, int64_t part) {
-  graph = simplify(only_logits(std::move(graph)));
-  if (model.cache_obstacle.empty())
-    graph = tabulate_positions(extract_mild_bands(graph), ids.shape, model.capacity);
-  const Size scored = Size::symbol(scoring::kScored, 1, model.capacity);
-  return score_targets(keep_last_tokens(graph, scored), part);
+Graph derive_scoring(Graph graph, const LanguageModel& model, int64_t part) {
+  if (!model.has_cache()) {
+    graph = keep_last_tokens(simplify(only_logits(std::move(graph))),
+                             Size::symbol(step::kScored, 1, model.capacity));
+  }
+  return score_targets(graph, part);
 }
 
 }  // namespace tinyfuse

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "ir/plan/plan.h"
+#include "ir/plan/step.h"
 
 namespace tinyfuse {
 
@@ -14,18 +14,29 @@ bool is_language_model(const Graph& graph);
 LanguageModel describe_language_model(const Graph& graph, int64_t max_batch,
                                       std::optional<int64_t> max_context);
 
-// The graph with its symbols bounded by the model's batch and capacity.
-Graph with_bounds(const Graph& graph, const LanguageModel& model);
+// The graph with its symbols bounded by so many rows and the model's capacity.
+Graph with_bounds(const Graph& graph, const LanguageModel& model, int64_t rows);
 
-// The graph of one step: the logits of the last new token, through a KV cache. If the cache cannot
-// be derived there is none, and the model's `cache_obstacle` says why.
-std::optional<Graph> derive_step(Graph graph, const TensorType& ids, LanguageModel& model);
+// The batch of the graph itself in a packed step, which is 1. It stays a symbol until the work on
+// weights has been hoisted, so that the same is hoisted from every graph.
+inline constexpr const char* kOneRow = "$one";
+
+struct StepKind {
+  bool is_packed = false;
+  bool scores = false;        // it keeps step::kScored tokens' logits, and not one for each row
+  bool makes_tables = false;  // of work on positions alone, to be hoisted
+};
+
+// The graph of a step, which gives logits through a KV cache, and that cache's part of `model`. If
+// the cache cannot be derived there is no graph, and the model's `cache_obstacle` says why.
+std::optional<Graph> derive_step(Graph graph, const TensorType& ids, const StepKind& kind,
+                                 LanguageModel& model);
 
 // Why such a graph may give NaN, for LanguageModel::nan_causes.
 std::string explain_nan(const Graph& graph);
 
-// The graph of a score program, which reduces the vocabulary `part` columns at a time. It
-// comes after derive_step, which tells whether the model is causal.
-Graph derive_scoring(Graph graph, const TensorType& ids, const LanguageModel& model, int64_t part);
+// The graph of a score program, which reduces the vocabulary `part` columns at a time. It takes a
+// step that scores or, if there is no cache, the model's own graph.
+Graph derive_scoring(Graph graph, const LanguageModel& model, int64_t part);
 
 }  // namespace tinyfuse

@@ -4,28 +4,40 @@
 #include <string>
 #include <variant>
 
+#include "ir/plan/step.h"
 #include "passes/graph/graph_passes.h"
 
 namespace tinyfuse {
 
 struct CacheShape {
-  int64_t slots;
-  int64_t capacity;
+  StepShape step;
+  // Of the tables that work on positions alone becomes: the capacity, so that they can be made once
+  // at load, or else the step's context.
+  Size table_length;
+  bool is_packed = false;  // the graph's one row then holds the tokens of all the step's rows
 };
 
-// Turns a language model, whose sizes are the symbols of namespace step, into one that appends its
-// tokens to a KV cache and gives their logits. Otherwise says which op is in the way.
+// Turns a language model into one that appends its tokens to a KV cache, and gives their logits.
+// Otherwise says which op is in the way.
 std::variant<Graph, std::string> derive_cache(const Graph& graph, const CacheShape& cache);
 
-// Where the same conditions hold, makes work on positions alone a table of `capacity` of them.
-Graph tabulate_positions(const Graph& graph, const Shape& ids, int64_t capacity);
-
-// Keeps only the last `count` positions of the one output's axis 1, and drops the work for others.
-Graph keep_last_tokens(const Graph& graph, const Size& count);
+// Keeps only `count` positions of the one output's axis 1, and drops the work for others. They are
+// the last, or with `packed` sizes those of step::kKept.
+Graph keep_last_tokens(const Graph& graph, const Size& count,
+                       const std::optional<StepShape>& packed = std::nullopt);
 inline constexpr const char* kLastTokensRemark =
     "From here on, only the last tokens are computed: no others' logits are wanted.";
 
-// Turns a graph of f32 logits into one from scoring::kTargets to kLogprob and kGreedy. It reduces
+inline bool is_uniform_along(const Node& node, int axis) {
+  return (node.op == Op::constant || node.op == Op::view || node.op == Op::index) &&
+         !varies_along(node, axis);
+}
+
+inline NodeId add_step_input(Builder& out, const char* name, const StepShape& sizes) {
+  return out.leaf(Op::input, name, type_of_step_input(name, sizes));
+}
+
+// Turns a graph of f32 logits into one from step::kTargets to kLogprob and kGreedy. It reduces
 // the vocabulary `part` columns at a time.
 Graph score_targets(const Graph& graph, int64_t part);
 

@@ -3,7 +3,6 @@
 // The first level needs only what one tile of the head holds, so fusion moves it into that matmul.
 #include <limits>
 
-#include "ir/plan/plan.h"
 #include "passes/lm/lm_passes.h"
 
 namespace tinyfuse {
@@ -42,8 +41,10 @@ Graph score_targets(const Graph& graph, int64_t part) {
   Builder out{graph, "logits"};
   const NodeId logits = in_parts(out, graph.outputs[0].node, part);
   const TensorType type = out[logits].type;
-  const NodeId targets =
-      out.leaf(Op::input, scoring::kTargets, {DType::i32, {type.shape[0], type.shape[1]}});
+  const Shape scored = {type.shape[0], type.shape[1]};
+  out.name = "targets";
+  const NodeId flat = add_step_input(out, step::kTargets, {.scored = element_count(scored)});
+  const NodeId targets = out.reshape(flat, scored);
 
   out.name = "part.top";
   out.source_op = "max";
@@ -67,7 +68,7 @@ Graph score_targets(const Graph& graph, int64_t part) {
       along_last(out, Reduction::sum,
                  out.pointwise(Pointwise::where, {is_target, logits, out.constant(0.0, type)}));
 
-  out.name = scoring::kLogprob;
+  out.name = step::kLogprob;
   out.source_op = "log_softmax";
   const NodeId top = along_last(out, Reduction::max, tops);
   const NodeId total =
@@ -77,10 +78,10 @@ Graph score_targets(const Graph& graph, int64_t part) {
   const NodeId logprob = out.pointwise(
       Pointwise::sub,
       {out.pointwise(Pointwise::sub, {target, top}), out.pointwise(Pointwise::log, {total})});
-  out.name = scoring::kGreedy;
+  out.name = step::kGreedy;
   out.source_op = "eq";
   const NodeId greedy = out.pointwise(Pointwise::eq, {target, top});
-  out.graph.outputs = {{scoring::kLogprob, logprob}, {scoring::kGreedy, greedy}};
+  out.graph.outputs = {{step::kLogprob, logprob}, {step::kGreedy, greedy}};
   return simplify(std::move(out.graph));
 }
 

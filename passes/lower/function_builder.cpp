@@ -198,6 +198,8 @@ void FunctionBuilder::store(NodeId id, const Placement& placement) {
   };
   store_to(kernel_.draft.buffer_of(id));
   if (const auto newest = kernel_.draft.newest.find(id); newest != kernel_.draft.newest.end()) {
+    // That buffer goes by the token's row, which its page was looked up in.
+    position.front() = apply_map(graph_[node.inputs[2]].map.front(), placement.index);
     position[node.axes.back()] = 0;
     store_to(newest->second);
   }
@@ -234,16 +236,6 @@ void FunctionBuilder::keep(const std::vector<NodeId>& members) {
 void FunctionBuilder::take_kept(const std::vector<NodeId>& members) {
   for (int64_t slot = 0; const NodeId id : members)
     members_[id][{}] = add({.code = Opcode::kept, .name = {graph_[id].name}, .index = slot++});
-}
-
-ValueId FunctionBuilder::offset(Element element, NodeId source) {
-  while (element.node != source) {
-    const Node& node = graph_[element.node];
-    std::vector<Size> guard;
-    element = {node.inputs[0], node.op == Op::view ? apply_map(node.map, element.index)
-                                                   : look_up(node, element.index, guard)};
-  }
-  return index_value(flatten(element.index, graph_[source].shape()), DType::i64);
 }
 
 Function FunctionBuilder::finish_with(ValueId result) {

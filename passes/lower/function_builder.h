@@ -25,8 +25,6 @@ class FunctionBuilder {
   // Members of a prologue pass through the template's registers from its function to the epilogue.
   void keep(const std::vector<NodeId>& members);
   void take_kept(const std::vector<NodeId>& members);
-  // The offset of an element that is in memory, from the start of the buffer `source`.
-  ValueId offset(Element element, NodeId source);
   ValueId index_value(const Size& value, DType dtype);
 
   Function finish();

@@ -43,6 +43,7 @@ std::vector<Size> sizes_in(const Kernel& kernel) {
   for (const Function& function : kernel.functions) {
     sizes.push_back(function.columns);
     for (const Instruction& instruction : function.body) {
+      if (instruction.code == Opcode::lookup && instruction.parameter < 0) continue;  // unchecked
       sizes.push_back(instruction.index);
       sizes.insert(sizes.end(), instruction.guard.begin(), instruction.guard.end());
     }

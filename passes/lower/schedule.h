@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "ir/plan/step.h"
 #include "passes/lower/kernel_builder.h"
 
 namespace tinyfuse {
@@ -20,11 +21,9 @@ std::span<const Template> attention_stages();
 extern const Template kMap, kMapStage, kRows, kRowsStage, kSample, kSampleStage;
 TemplateSet templates_for(DecodeMode schedule);
 
-// A kernel for each group, in launch order. A step of a language model ends with sampling.
-std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft,
-                                             const std::optional<LanguageModel>& model,
-                                             const FusionOptions& fusing);
-ScheduledKernel schedule_sampling(KernelBuilder& builder, const Size& appended, int64_t capacity);
+// A kernel for each group, in launch order. A prefill or a decode step ends with sampling.
+std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft, const FusionOptions& fusing);
+ScheduledKernel schedule_sampling(KernelBuilder& builder);
 
 // The last launches of a forward program that may meet a position out of range. After one, they
 // make its float outputs NaN, for a caller who does not wait to be told.
@@ -64,7 +63,8 @@ Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::stri
 inline int padded_tile_bytes(DType dtype, int rows, int64_t columns) {
   return size_of(dtype) * rows * (divide_up(columns, 16) * 16 + 8);
 }
-// The three-axis map of codegen/kernels/base/tile.cuh.
+// The three-axis map of codegen/kernels/base/tile.cuh. A cache is one tall matrix, read a page at
+// a time.
 TensorMapArgument matrix_map(KernelBuilder& kernel, const Operand& operand, const Strided& strided,
                              int tile_rows);
 

@@ -53,6 +53,7 @@ class AttentionScheduler {
         matrices_(element_count(operands_[0].batch_shape(graph_))),
         matrix_(Size::index(variable::kMatrix, matrices_)),
         queries_(operands_[0].rows(graph_)),
+        sequences_(operands_[0].is_ragged(graph_) ? operands_[0].sequences.value_or(1) : 1),
         keys_(operands_[1].rows(graph_)),
         depth_(draft_.typical(operands_[0].columns(graph_))),
         columns_(draft_.typical(operands_[2].columns(graph_))) {}
@@ -60,10 +61,12 @@ class AttentionScheduler {
   // `configure` sets one template's constants, and gives the width of its epilogue.
   ScheduledKernel run(int (AttentionScheduler::*configure)()) {
     add_operands();
+    if (reads_cache()) add_pages();
+    if (sequences_ != 1) add_offsets();
     add_mask();
     add_score();
     const int width = (this->*configure)();
-    Function epilogue = build_epilogue(builder_, group_, {id_, operands_[0].batch_axes});
+    Function epilogue = build_epilogue(builder_, group_, operands_[0].of(id_));
     epilogue.approximate = false;
     add_epilogue(builder_, std::move(epilogue), group_, columns_, width);
     builder_.launch.flops =
@@ -76,7 +79,8 @@ class AttentionScheduler {
   // Twice the number of query-key pairs that the mask's band keeps. With a cache, the queries are
   // taken to be the last of the keys.
   Size twice_the_pairs() const {
-    const Size first = reads_cache() ? keys_ - queries_ : 0;
+    const Size queries = ceil_div(queries_, sequences_);
+    const Size first = reads_cache() ? keys_ - queries : 0;
     // Each of the positions below `end` counts the keys up to it.
     const auto twice_below = [&](const Size& end) {
       const Size all = max(end, 0);
@@ -84,9 +88,9 @@ class AttentionScheduler {
       return all * (all + 1) - past_the_keys * (past_the_keys + 1);
     };
     const auto twice_up_to = [&](const Size& edge) {
-      return twice_below(first + edge + queries_) - twice_below(first + edge);
+      return twice_below(first + edge + queries) - twice_below(first + edge);
     };
-    const Size up_to_high = node_.band.high ? twice_up_to(*node_.band.high) : 2 * queries_ * keys_;
+    const Size up_to_high = node_.band.high ? twice_up_to(*node_.band.high) : 2 * queries * keys_;
     return node_.band.low ? max(up_to_high - twice_up_to(*node_.band.low - 1), 0) : up_to_high;
   }
 
@@ -101,6 +105,33 @@ class AttentionScheduler {
       strided_.push_back(pass_rows(builder_, operands_[i], kOperandNames[i]));
   }
 
+  // The view of the page tables by which an operand is gathered from its cache.
+  NodeId pages_of(size_t operand) const { return graph_[operands_[operand].node].inputs[1]; }
+
+  void add_pages() {
+    builder_.set("kPageKeys", static_cast<int>(step::kPageTokens));
+    builder_.set("kKeyPageRows", static_cast<int>(strided_[1].page_rows));
+    builder_.set("kValuePageRows", static_cast<int>(strided_[2].page_rows));
+    FunctionBuilder page(builder_, "page_of", Form::scalar, {variable::kMatrix, variable::kKey},
+                         matrices_ * ceil_div(keys_, step::kPageTokens));
+    const Index at = operands_[1].index(graph_, matrix_, Size::index(variable::kKey, keys_), 0);
+    builder_.kernel.functions.push_back(page.finish_with(page.element(pages_of(1), at)));
+  }
+
+  void add_offsets() {
+    builder_.set("kHeads", static_cast<int>(draft_.typical(floor_div(matrices_, sequences_))));
+    builder_.set_size("sequences", sequences_);
+    FunctionBuilder offset(builder_, "first_query", Form::scalar, {variable::kRow}, sequences_ + 1);
+    builder_.kernel.functions.push_back(offset.finish_with(
+        offset.element(node_.inputs.back(), {Size::index(variable::kRow, sequences_ + 1)})));
+  }
+
+  // One for each tile of queries, as attention/layout.cuh counts them.
+  Size blocks_of(int tile_queries) const {
+    return floor_div(matrices_, sequences_) *
+           floor_div(queries_ + sequences_ * (tile_queries - 1), tile_queries);
+  }
+
   void add_mask() {
     const Size position = Size::index(variable::kPosition, queries_ + keys_);
     builder_.set_size("keys_begin", node_.band.low ? position + *node_.band.low : 0,
@@ -109,7 +140,8 @@ class AttentionScheduler {
                       {variable::kPosition});
     builder_.set("kZeroIfMasked", node_.zero_if_masked);
     FunctionBuilder first(builder_, "first_position", Form::scalar, {variable::kMatrix}, matrices_);
-    const Index head = unflatten(matrix_, operands_[0].batch_shape(graph_));
+    Index head = unflatten(matrix_, operands_[0].batch_shape(graph_));
+    if (is_packed(node_)) head.resize(1);
     builder_.kernel.functions.push_back(first.finish_with(
         reads_cache() ? first.element(node_.inputs[2], head) : first.index_value(0, DType::i32)));
   }
@@ -124,8 +156,8 @@ class AttentionScheduler {
     builder_.set("kScoreIsProduct", graph_[logits.node].op == Op::scores);
     FunctionBuilder score(builder_, "score", Form::scalar,
                           {variable::kMatrix, variable::kQuery, variable::kKey},
-                          matrices_ * queries_ * keys_);
-    const Operand pairs{logits.node, operands_[0].batch_axes};
+                          floor_div(matrices_, sequences_) * queries_ * keys_);
+    const Operand pairs = operands_[0].of(logits.node);
     const Index at = pairs.index(graph_, matrix_, Size::index(variable::kQuery, queries_),
                                  Size::index(variable::kKey, keys_));
     const Function& function =
@@ -134,7 +166,7 @@ class AttentionScheduler {
                                [](const Instruction& each) { return each.code == Opcode::load; });
   }
 
-  bool reads_cache() const { return node_.inputs.size() == 3; }
+  bool reads_cache() const { return node_.inputs.size() > 2; }
 
   int plain() {
     // The largest tiles that fit in 64 KB.
@@ -152,7 +184,7 @@ class AttentionScheduler {
     builder_.kernel.shared_bytes =
         4 * ((tile_queries + tile_keys) * (widest + 4) + tile_queries * (tile_keys + 4));
     builder_.kernel.schedule = fmt::format("plain {}x{}", tile_queries, tile_keys);
-    builder_.launch.blocks = matrices_ * ceil_div(queries_, tile_queries);
+    builder_.launch.blocks = blocks_of(tile_queries);
     return dividing_width(columns_, 4);
   }
 
@@ -175,9 +207,15 @@ class AttentionScheduler {
   void pass_newest(size_t operand) {
     const NodeId cache = strided_[operand].source;
     TensorType type = graph_[cache].type;
-    if (operand == 1)
-      builder_.set("kCapacity", static_cast<int>(draft_.typical(type.shape.end()[-2])));
+    const Node& pages = graph_[pages_of(operand)];
+    type.shape.front() = graph_[pages.inputs[0]].shape().front();
     type.shape.end()[-2] = 1;
+    const Size row = apply_map(pages.map.front(), operands_[operand].index(graph_, matrix_, 0, 0));
+    const Strided& place = strided_[operand];
+    builder_.set_size(
+        fmt::format("new_{}_start", kOperandNames[operand]),
+        floor_div(row * place.page_rows * place.row_stride + place.start, step::kPageTokens),
+        {variable::kMatrix});
     const std::string name = fmt::format("new_{}s", kOperandNames[operand]);
     if (!draft_.newest.contains(cache))
       draft_.newest[cache] = draft_.add_buffer({name, Storage::arena, type});
@@ -231,9 +269,7 @@ class AttentionScheduler {
     return 2;
   }
 
-  int64_t count_blocks(int tile_queries) const {
-    return draft_.typical(matrices_) * divide_up(draft_.typical(queries_), tile_queries);
-  }
+  int64_t count_blocks(int tile_queries) const { return draft_.typical(blocks_of(tile_queries)); }
 
   // Whether blocks of 128 queries would be too few to keep every multiprocessor busy.
   bool is_scarce() const { return count_blocks(128) < 2 * draft_.tiles.multiprocessors; }
@@ -266,7 +302,7 @@ class AttentionScheduler {
     builder_.kernel.schedule = fmt::format(
         "{} {}x{}{}, {} stages{}", name_of(builder_.kernel.tier), tile.rows, tile.columns,
         tile.ping_pong ? " ping-pong" : "", tile.stages, is_half(dtype_) ? "" : ", split in two");
-    builder_.launch.blocks = matrices_ * ceil_div(queries_, tile.rows);
+    builder_.launch.blocks = blocks_of(tile.rows);
     return 4;
   }
 
@@ -370,6 +406,7 @@ class AttentionScheduler {
   Size matrices_;
   Size matrix_;
   Size queries_;
+  Size sequences_;  // that those queries are packed from
   Size keys_;
   int64_t depth_;
   int64_t columns_;
@@ -441,7 +478,7 @@ std::span<const Template> attention_stages() {
        .function = "one_query_stage",
        .form = Template::Form::stage,
        .schedule = schedule_attention<&AttentionScheduler::one_query_stage>,
-       .applies = [](const Problem& it) { return suits_one_query(it) && it.reads_whole_caches; },
+       .applies = [](const Problem& it) { return suits_one_query(it) && it.reads_cache; },
        .operand_alignment = 16},
       plain_attention(Template::Form::tasks)};
   return kAll;

@@ -12,16 +12,12 @@ TemplateSet templates_for(DecodeMode schedule) {
   return {matmul_launches(), attention_launches(), kMap, kRows, kSample};
 }
 
-std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft,
-                                             const std::optional<LanguageModel>& model,
-                                             const FusionOptions& fusing) {
+std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft, const FusionOptions& fusing) {
   const TemplateSet templates = templates_for(draft.program.schedule);
   std::vector<ScheduledKernel> scheduled;  // the last first
-  if (model && is_step(draft.program.role)) {
-    const Size appended =
-        draft.program.role == Role::decode ? 1 : Size::symbol(step::kTokens, 1, model->capacity);
+  if (samples(draft.program.role)) {
     KernelBuilder builder(draft, templates.sample);
-    scheduled.push_back(schedule_sampling(builder, appended, model->capacity));
+    scheduled.push_back(schedule_sampling(builder));
   }
   for (auto i = static_cast<int>(draft.fusion.groups.size()) - 1; i >= 0; --i) {
     const Group& group = draft.fusion.groups[i];

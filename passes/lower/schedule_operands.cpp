@@ -105,8 +105,8 @@ Strided add_start_function(KernelBuilder& kernel, const Operand& operand, const 
   const Graph& graph = kernel.graph;
   FunctionBuilder start(kernel, name + "_start", Function::Form::scalar, {variable::kMatrix},
                         element_count(operand.batch_shape(graph)));
-  const Element first{operand.node, operand.index(graph, matrix_variable(graph, operand), 0, 0)};
-  kernel.kernel.functions.push_back(start.finish_with(start.offset(first, strided.source)));
+  kernel.kernel.functions.push_back(
+      start.finish_with(start.index_value(strided.start, DType::i64)));
   return strided;
 }
 
@@ -121,6 +121,13 @@ Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::stri
 TensorMapArgument matrix_map(KernelBuilder& kernel, const Operand& operand, const Strided& strided,
                              int tile_rows) {
   const Graph& graph = kernel.graph;
+  if (strided.page_rows > 0) {
+    const Size rows = graph[strided.source].shape()[0] * strided.page_rows;
+    return {kernel.draft.buffer_of(strided.source),
+            {operand.columns(graph), rows, 1},
+            {strided.row_stride * 2, rows * strided.row_stride * 2},
+            {64, step::kPageTokens, 1}};
+  }
   const Size starts = ceil_div(element_count(graph[strided.source].shape()), 8);
   return {kernel.draft.buffer_of(strided.source),
           {operand.columns(graph), operand.rows(graph), starts},

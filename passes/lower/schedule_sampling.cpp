@@ -1,5 +1,5 @@
 // Schedules the kernel that samples the next token.
-#include "ir/eval/sampling.h"
+#include "ir/sampling.h"
 #include "passes/lower/schedule.h"
 #include "support/format.h"
 #include "support/names.h"
@@ -9,22 +9,25 @@ namespace tinyfuse {
 const Template kSample{"sample", "sample.cuh", "sample_next"};
 const Template kSampleStage{"sample", "stage_sample.cuh", "sample_stage", Template::Form::stage};
 
-ScheduledKernel schedule_sampling(KernelBuilder& builder, const Size& appended, int64_t capacity) {
+ScheduledKernel schedule_sampling(KernelBuilder& builder) {
   constexpr int kShortlistBytes = 3600;
   ProgramDraft& draft = builder.draft;
   const NodeId logits = builder.graph.outputs[0].node;
   const TensorType& type = builder.graph[logits].type;
-  const Size& batch = type.shape[0];
+  const Size batch = type.shape[0] * type.shape[1];
+  const bool decodes = draft.program.role == Role::decode;
+  const bool is_packed = type.shape[1] != 1;
   const auto pass = [&](const char* name, Storage storage, const Shape& shape,
                         DType dtype = DType::i32) {
-    const bool writes = std::string_view(name) != step::kSampling;
+    const bool writes = storage != Storage::input || dtype == DType::boolean ||
+                        (decodes && std::string_view(name) == step::kLengths);
     builder.pass_buffer(draft.add_buffer({name, storage, {dtype, shape}}), writes, batch, name);
   };
   builder.pass_buffer(draft.buffer_of(logits), false, element_count(type.shape), "logits");
   if (!builder.is_stage()) pass(step::kSampling, Storage::input, {batch, kSamplingWords});
-  pass(step::kLengths, Storage::input, {batch});
+  pass(is_packed ? step::kKeptLengths : step::kLengths, Storage::input, {batch});
   pass(step::kNext, Storage::output, {batch});
-  pass(step::kHistory, Storage::output, {batch, capacity + 1}, DType::i64);
+  pass(step::kHistory, Storage::output, {batch, step::kMostRepeats}, DType::i64);
   pass(step::kSeen, Storage::input, {batch, type.shape[2]}, DType::boolean);
   pass(step::kPenalised, Storage::output, {batch, type.shape[2]}, DType::f32);
 
@@ -43,8 +46,10 @@ ScheduledKernel schedule_sampling(KernelBuilder& builder, const Size& appended, 
   }
   builder.kernel.shared_bytes = kTeamSlotBytes + kShortlistBytes + 4 * builder.kernel.threads + 256;
   builder.set_size("vocabulary", type.shape[2]);
-  builder.set_size("capacity", capacity);
-  builder.set_size("appended", appended);
+  builder.set("kHistory", static_cast<int>(step::kMostRepeats));
+  builder.set("kAdvances", decodes);
+  builder.set_size("appended",
+                   decodes || is_packed ? 1 : Size::symbol(step::kTokens, 1, step::kMostTokens));
   builder.launch.blocks = batch;
   builder.launch.flops = element_count(type.shape);
   builder.launch.ops = {"sample"};

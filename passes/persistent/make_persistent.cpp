@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "ir/eval/sampling.h"
+#include "ir/sampling.h"
 #include "passes/lower/schedule.h"
 #include "support/format.h"
 
@@ -103,7 +103,9 @@ void set_reaches(const Program& program, ScheduledKernel& stage) {
   for_buffers(stage, [&](int index, int of_program) {
     const Buffer& buffer = program.buffers[of_program];
     Parameter& parameter = stage.kernel.parameters[index];
-    if (parameter.kind == Parameter::Kind::input) parameter.symbol = buffer.name;
+    // The page tables stay the same for a whole launch, so no block needs a copy.
+    if (parameter.kind == Parameter::Kind::input && buffer.name != step::kPages)
+      parameter.symbol = buffer.name;
     if (buffer.storage == Storage::exchange)
       parameter.reach = buffer.per_word == 2 ? Reach::paired_words : Reach::words;
     if (buffer.storage == Storage::output && buffer.name == step::kLogits &&
@@ -186,8 +188,7 @@ void pass_inputs(KernelBuilder& whole, const Size& batch, int barriers) {
     whole.pass_buffer(whole.draft.add_buffer({name, storage, {DType::i32, shape}}),
                       storage != Storage::input, 0, name);
   };
-  pass(step::kIds, Storage::input, {batch, 1});
-  pass(step::kSlots, Storage::input, {batch});
+  pass(step::kIds, Storage::input, {batch});
   pass(step::kLengths, Storage::input, {batch});
   pass(step::kSampling, Storage::input, {batch, kSamplingWords});
   pass("$fault", Storage::fault, {});

@@ -21,7 +21,7 @@ nb::str decoded(std::string_view text) {
 
 Options options_of(const Flags& flags) {
   Options options = cli::parse_flags(flags).options;
-  // A model that is loaded again, or explained, does not repeat itself. The GIL guards the set.
+  // A model that is explained does not repeat itself. The GIL guards the set.
   options.note = [told = std::make_shared<std::set<std::string>>()](const std::string& note) {
     const nb::gil_scoped_acquire held;
     if (!told->insert(note).second) return;
@@ -42,18 +42,8 @@ std::unique_ptr<LoadedModel> load(const std::string& model, const Flags& flags) 
   Options options = options_of(flags);
   Source source = resolve_source(model, options);
   return std::make_unique<LoadedModel>(std::move(source), std::move(options),
-                                       Workload{.score = true, .compiles_ahead = false});
-}
-
-// It holds the largest batch from the start, so only a longer context loads it again.
-std::unique_ptr<LoadedModel> load_for_batches(const std::string& model, const Flags& flags,
-                                              std::optional<int64_t> batch) {
-  const Options options = options_of(flags);
-  Source source = resolve_source(model, options);
-  require_language_model(source, "generate");
-  Options larger = options;
-  larger.max_batch = set_up_batch(source, options, {INT64_MAX, 1, batch}).limits.max_batch;
-  return std::make_unique<LoadedModel>(std::move(source), std::move(larger), options, std::nullopt);
+                                       Workload{.score = true, .compiles_ahead = false},
+                                       std::nullopt, kLargestUsualBatch);
 }
 
 // A GPU copies the weights. The CPU goes on reading them where they are.
@@ -67,7 +57,8 @@ std::unique_ptr<LoadedModel> load_text(const std::string& name, const std::strin
   const Workload workload{
       .score = true,
       .run_sizes = bind_sizes(inputs_of(graph), graph.requirements, without_data(first_call))};
-  return std::make_unique<LoadedModel>(std::move(source), options_of(flags), workload);
+  return std::make_unique<LoadedModel>(std::move(source), options_of(flags), workload, std::nullopt,
+                                       1);
 }
 
 std::vector<std::tuple<std::string, std::string, Flags>> describe(
@@ -106,11 +97,19 @@ nb::tuple generate(LoadedModel& model, const LoadedModel::Prompt& prompt,
       interruptions.without_gil([&] { return model.generate(prompt, options, on_piece); }));
 }
 
-nb::list generate_many(LoadedModel& model, std::vector<LoadedModel::Request> requests,
-                       std::optional<int64_t> batch, bool is_strict) {
+nb::list generate_many(LoadedModel& model, std::vector<LoadedModel::ListItem> items,
+                       std::optional<int64_t> batch, bool is_strict, const nb::object& on_text) {
   Interruptions interruptions;
+  LoadedModel::ListCallback on_piece;
+  if (!on_text.is_none()) {
+    on_piece = [&](int64_t index, const Piece& piece) {
+      return piece.text.empty() || interruptions.call([&] {
+        return !on_text(index, decoded(piece.text)).is(nb::bool_(false));
+      });
+    };
+  }
   const std::vector<LoadedModel::Outcome> outcomes = interruptions.without_gil([&] {
-    return model.generate_many(std::move(requests), batch, is_strict,
+    return model.generate_many(std::move(items), batch, is_strict, on_piece,
                                [&] { return interruptions.check(); });
   });
   nb::list results;
@@ -147,10 +146,12 @@ void run_on_host(LoadedModel& model, const CheckedCall& call,
   model.run_on_host(call, addresses);
 }
 
-std::tuple<double, int64_t, bool> score(LoadedModel& model, const std::string& context,
-                                        const std::string& continuation) {
-  const Score score = model.score(context, continuation);
-  return {score.logprob, score.count, score.greedy};
+std::vector<std::tuple<double, int64_t, bool>> score(
+    LoadedModel& model, const std::vector<LoadedModel::ScoreItem>& items) {
+  std::vector<std::tuple<double, int64_t, bool>> scores;
+  for (const Score& each : model.score(items))
+    scores.emplace_back(each.logprob, each.count, each.greedy);
+  return scores;
 }
 
 std::vector<int32_t> tokenize(const LoadedModel& model, const std::string& text) {
@@ -177,12 +178,11 @@ std::optional<nb::bytes> chat_file(const LoadedModel& model, const std::string& 
 }
 
 void bind_language_model(nb::class_<LoadedModel>& model) {
-  model.def("with_capacity", interruptible(&LoadedModel::with_capacity))
-      .def("with_capacity_to_generate", interruptible(&LoadedModel::with_capacity_to_generate))
+  model
       .def_prop_ro("max_context",
                    [](const LoadedModel& self) { return self.language_model().capacity; })
       .def("generate", generate, nb::arg(), nb::arg(), nb::arg().none())
-      .def("generate_many", generate_many, nb::arg(), nb::arg().none(), nb::arg())
+      .def("generate_many", generate_many, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
       .def("score", interruptible(score))
       .def("tokenize", interruptible(tokenize))
       .def("tokenize_escaped", interruptible(tokenize_escaped))
@@ -207,8 +207,6 @@ void bind_model(nb::module_& module) {
   model.def_prop_ro("device", [](const LoadedModel& self) { return self.device(); })
       .def_prop_ro("inputs", [](const LoadedModel& self) { return describe(self.inputs()); })
       .def_prop_ro("outputs", [](const LoadedModel& self) { return describe(self.outputs()); })
-      .def_prop_ro("is_language_model",
-                   [](const LoadedModel& self) { return is_language_model(self.source().graph()); })
       .def("check", [](const LoadedModel& self,
                        const Types& types) { return self.check(without_data(types)); })
       .def("run_on_host", interruptible(run_on_host))
@@ -218,8 +216,6 @@ void bind_model(nb::module_& module) {
   bind_language_model(model);
   module.def("seed_at", seed_at);
   module.def("load", interruptible(load));
-  module.def("load_for_batches", interruptible(load_for_batches), nb::arg(), nb::arg(),
-             nb::arg().none());
   module.def("load_text", interruptible(load_text));
 }
 

@@ -3,6 +3,7 @@
 
 #include "cli/command_line.h"
 #include "python/core/bindings.h"
+#include "python/core/interruptions.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/weights/safetensors.h"
 #include "support/error.h"
@@ -31,7 +32,7 @@ std::string as_keyword(const std::string& option, const std::string& value) {
   const std::string name = option == "dim" ? "dims" : option;
   const size_t equals = value.find('=');
   if (value.empty()) return "`" + name + "`";
-  if (option == "batch") return name + "=" + value;
+  if (option == "batch" || option == "max_batch") return name + "=" + value;
   if (option == "disable") return name + "=[\"" + value + "\"]";
   if (option != "set" && option != "dim") return name + "=\"" + value + "\"";
   if (equals == std::string::npos) return name + "[\"" + value + "\"]";
@@ -60,6 +61,8 @@ void bind_module(nb::module_& module) {
   module.attr("Error") = error;
   nb::register_exception_translator(raise_error, error.ptr());
   set_option_speller(as_keyword);
+  nb::module_::import_("atexit").attr("register")(
+      nb::cpp_function(Interruptions::end_other_threads));
   module.attr("VERSION") = TINYFUSE_VERSION;
   module.def("run_command_line", run_command_line);
   module.def("add_nvrtc_folder", [](const nb::bytes& folder) { add_nvrtc_folder(folder.c_str()); });

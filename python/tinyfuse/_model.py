@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Literal, TypedDict, TypeVar, cast, overload
 from . import _core
 from ._checks import as_batch, as_flags, as_ids, as_text
 from ._core import Error
-from ._prompts import Prompt, check_settings, is_id, items_of, make_request
+from ._prompts import Prompt, as_prompt, check_settings, make_request, one_or_many
 from ._tensors import Tensor, library_of, place_of
 
 if TYPE_CHECKING:
@@ -70,6 +69,7 @@ def load(
     quantize: Literal["int8"] | None = None,
     max_batch: int | None = None,
     max_context: int | None = None,
+    cache_memory: int | str | None = None,
     schedule: Literal["auto", "persistent", "launches"] | None = None,
     arch: str | None = None,
     tier: Literal["plain", "mma", "wgmma"] | None = None,
@@ -90,6 +90,7 @@ def load(
         quantize=quantize,
         max_batch=max_batch,
         max_context=max_context,
+        cache_memory=cache_memory,
         schedule=schedule,
         arch=arch,
         tier=tier,
@@ -104,10 +105,8 @@ class Model:
 
     def __init__(self, loaded: _core.Model) -> None:
         self._loaded = loaded
-        self._growing = threading.Lock()
         self._dtypes = {name: dtype for name, dtype, _ in loaded.inputs}
         self._outputs = [name for name, _, _ in loaded.outputs]
-        self._is_language_model = loaded.is_language_model
 
     def __repr__(self) -> str:
         def listed(tensors: Mapping[str, str]) -> str:
@@ -155,17 +154,13 @@ class Model:
             except Error as error:
                 raise Error(f'input "{name}": {error}') from None
         types = {name: kind for name, (_, (kind, _)) in borrowed.items()}
-        loaded = self._loaded
-        if self._is_language_model and [len(shape) for _, shape in types.values()] == [2]:
-            batch, tokens = next(iter(types.values()))[1]
-            loaded = self._grown(lambda model: model.with_capacity(batch, tokens))
-        call = loaded.check(types)
+        call = self._loaded.check(types)
         outputs = [library.allocate(kind) for kind in call.outputs]
         addresses = [borrowed[name][1][1] for name in self._dtypes] + [at for _, at in outputs]
         if library.stream is None:
-            loaded.run_on_host(call, addresses)
+            self._loaded.run_on_host(call, addresses)
         else:
-            loaded.run_on_gpu(call, addresses, library.stream)
+            self._loaded.run_on_gpu(call, addresses, library.stream)
         pairs = zip(self._outputs, outputs, strict=True)
         return {name: library.give(output) for name, (output, _) in pairs}
 
@@ -185,6 +180,7 @@ class Model:
         prompt: Iterable[Prompt | Mapping[str, object]] | None = None,
         *,
         messages: Sequence[Sequence[Message]] | None = None,
+        on_text: Callable[[int, str], object] | None = None,
         batch: int | None = None,
         **settings: Unpack[_Settings],
     ) -> list[Completion]: ...
@@ -203,19 +199,20 @@ class Model:
         stop: str | Sequence[str] = (),
         truncate: Literal["left"] | None = None,
         parse_special_tokens: bool = False,
-        on_text: Callable[[str], object] | None = None,
+        on_text: Callable[..., object] | None = None,
         batch: int | None = None,
     ) -> Completion | list[Completion]:
         """Continues a text or a list of token ids, or replies to `messages`.
 
         It is greedy unless `temperature`, `top_k` or `top_p` is given. `on_text` hears each new
-        piece, and may return False to stop. The cache is kept, so a prompt that starts as the last
-        one did is read only from where they part.
+        piece, and may return False to stop. The cache is kept, so a prompt that starts as an
+        earlier one did is read only from where they part.
 
         A special token that a message spells stays text, unless `parse_special_tokens` is set.
 
         A list of prompts or of conversations gives a list, made `batch` at a time. A prompt there
-        may be a dict with "prompt" and settings of its own.
+        may be a dict with "prompt" and settings of its own, and `on_text` is given the prompt's
+        index before each piece.
         """
         if (prompt is None) == (messages is None):
             raise TypeError("generate takes either a prompt or messages")
@@ -232,20 +229,51 @@ class Model:
         given: object = (
             prompt if messages is None else self._prompt_of(messages, parse_special_tokens)
         )
-        if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
-            given = items = items_of(given)
-            if not items or not is_id(items[0]):
-                if on_text is not None:
-                    raise TypeError("on_text streams one prompt, and not a list of them")
-                return self._generate_many(items, settings, batch)
-        request = make_request(given, settings)
-        loaded = self._grown(lambda model: model.with_capacity_to_generate(*request))
-        return Completion(*loaded.generate(*request, on_text))
+        items, is_list = one_or_many(given)
+        if is_list:
+            return self._generate_many(items, settings, batch, on_text)
+        return Completion(*self._loaded.generate(*make_request(items[0], settings), on_text))
 
-    def score(self, text: str, continuation: str | None = None) -> Score:
-        """How likely a text is or, with `continuation`, how likely that is after it."""
-        parts = ("", text) if continuation is None else (text, continuation)
-        return Score(*self._loaded.score(*[as_text("the text", part) for part in parts]))
+    @overload
+    def score(  # type: ignore[overload-overlap]  # a text is also an iterable of texts
+        self, text: Prompt, continuation: Prompt | None = None
+    ) -> Score: ...
+
+    @overload
+    def score(
+        self, text: Prompt | Iterable[Prompt], continuation: Iterable[Prompt] | None = None
+    ) -> list[Score]: ...
+
+    def score(
+        self,
+        text: Prompt | Iterable[Prompt],
+        continuation: Prompt | Iterable[Prompt] | None = None,
+    ) -> Score | list[Score]:
+        """How likely a text is or, with `continuation`, how likely that is after it.
+
+        Each may be a text or its token ids. A list of those gives a list. One text with a list of
+        continuations scores each after it.
+        """
+        texts, many_texts = one_or_many(text)
+        ends, many_ends = one_or_many(continuation)
+        # Beside one list of ids, an empty list is ids too.
+        if not texts and not many_ends and isinstance(ends[0], list):
+            texts, many_texts = [[]], False
+        if not ends and not many_texts and isinstance(texts[0], list):
+            ends, many_ends = [[]], False
+        if many_texts and many_ends and len(texts) != len(ends):
+            raise Error(f"there are {len(texts)} texts, but {len(ends)} continuations")
+        count = len(texts if many_texts else ends)
+
+        def pair(_: object, at: int) -> tuple[str | list[int] | None, str | list[int]]:
+            first = as_prompt("the text", texts[at if many_texts else 0])
+            if continuation is None:
+                return None, first
+            return first, as_prompt("the text", ends[at if many_ends else 0])
+
+        if not (many_texts or many_ends):
+            return Score(*self._loaded.score([pair(None, 0)])[0])
+        return [Score(*each) for each in self._loaded.score(_each_of("text", range(count), pair))]
 
     def tokenize(self, text: str) -> list[int]:
         return self._loaded.tokenize(as_text("the text", text))
@@ -302,13 +330,17 @@ class Model:
         return ids_of(messages)
 
     def _generate_many(
-        self, items: Sequence[object], settings: Mapping[str, object], batch: int | None
+        self,
+        items: Sequence[object],
+        settings: Mapping[str, object],
+        batch: int | None,
+        on_text: Callable[[int, str], object] | None,
     ) -> list[Completion]:
         check_settings(settings)
         requests = _each_of("prompt", items, lambda item, at: make_request(item, settings, at))
         completions = []
         for index, outcome in enumerate(
-            self._loaded.generate_many(requests, as_batch(batch), True)
+            self._loaded.generate_many(requests, as_batch(batch), True, on_text)
         ):
             if isinstance(outcome, str):
                 raise Error(f"prompt {index}: {outcome}")
@@ -326,12 +358,6 @@ class Model:
             listed = ", ".join(f'"{name}" on {place}' for name, place in places.items())
             raise Error(f"the inputs must lie in one place, but are {listed}")
         return next(iter(distinct), "cpu")
-
-    def _grown(self, grow: Callable[[_core.Model], _core.Model | None]) -> _core.Model:
-        """`grow` gives the model loaded again with more room, or None if it needs none."""
-        with self._growing:
-            self._loaded = grow(self._loaded) or self._loaded
-            return self._loaded
 
 
 def _each_of(noun: str, items: Iterable[object], make: Callable[[object, int], _T]) -> list[_T]:

@@ -40,6 +40,18 @@ def items_of(given: Iterable[object]) -> list[object]:
     return list(given)
 
 
+def one_or_many(given: object) -> tuple[list[object], bool]:
+    """The prompts, and whether they came as a list. A list of token ids is one prompt."""
+    if not isinstance(given, Iterable) or isinstance(given, str | bytes | Mapping):
+        return [given], False
+    items = items_of(given)
+    return ([items], False) if items and is_id(items[0]) else (items, True)
+
+
+def as_prompt(what: str, given: object) -> str | list[int]:
+    return as_text(what, given) if isinstance(given, str) else as_ids(given)
+
+
 def without_gaps(row: Mapping[str, object]) -> dict[str, object]:
     """A table spells a gap as None or NaN, and whole numbers in such a column as floats."""
     values: dict[str, object] = {}
@@ -94,4 +106,4 @@ def make_request(item: object, shared: Mapping[str, object], index: int = 0) -> 
         [as_text("stop", each) for each in stops],
         settings["truncate"] == "left",
     )
-    return as_text("the prompt", prompt) if isinstance(prompt, str) else as_ids(prompt), options
+    return as_prompt("the prompt", prompt), options

@@ -54,7 +54,8 @@ class Generate:
         if unknown := options.keys() - inspect.signature(load).parameters.keys():
             raise TypeError(f"{min(unknown)!r} is no keyword of tinyfuse.load or of generate")
         name = as_text("the model's name", os.fspath(model))
-        self._model = _core.load_for_batches(name, as_flags(**options), self._batch)
+        self._model = _core.load(name, as_flags(**options))
+        self._model.generate_many([], None, True, None)  # raises if it is no language model
 
     def __call__(self, rows: pa.Table | Mapping[str, Any]) -> pa.Table | dict[str, Any]:
         is_table = isinstance(rows, pa.Table)
@@ -95,7 +96,7 @@ class Generate:
                 requests.append(make_request(own, self._settings, index))
             except (Error, TypeError) as error:
                 faults[at] = str(error)
-        made = iter(self._model.generate_many(requests, self._batch, False))
+        made = iter(self._model.generate_many(requests, self._batch, False, None))
         outcomes = [faults[at] if at in faults else next(made) for at in range(len(rows))]
         return [(None,) * 4 + (x,) if isinstance(x, str) else (*x, None) for x in outcomes]
 

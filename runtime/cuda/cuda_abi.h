@@ -92,6 +92,7 @@ struct LaunchConfig {
   X(host_free, cuMemFreeHost, void*)                                                              \
   X(upload, cuMemcpyHtoDAsync_v2, Address, const void*, size_t, Handle)                           \
   X(download, cuMemcpyDtoHAsync_v2, void*, Address, size_t, Handle)                               \
+  X(copy, cuMemcpyDtoDAsync_v2, Address, Address, size_t, Handle) \
   X(fill, cuMemsetD8Async, Address, unsigned char, size_t, Handle)                                \
   X(stream_create, cuStreamCreate, Handle*, unsigned)                                             \
   X(stream_destroy, cuStreamDestroy_v2, Handle)                                                   \

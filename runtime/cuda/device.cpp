@@ -180,6 +180,10 @@ void Stream::download(void* to, cuda::Address from, size_t bytes) const {
     check_cuda(device_.enter().download(to, from, bytes, handle()), "copy from the GPU");
 }
 
+void Stream::copy(cuda::Address to, cuda::Address from, size_t bytes) const {
+  if (bytes > 0) check_cuda(device_.enter().copy(to, from, bytes, handle()), "copy on the GPU");
+}
+
 void Stream::zero(cuda::Address address, size_t bytes) const {
   if (bytes > 0) check_cuda(device_.enter().fill(address, 0, bytes, handle()), "clear GPU memory");
 }

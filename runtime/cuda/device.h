@@ -64,7 +64,7 @@ struct OutOfMemory : Error {
 };
 
 inline std::string ask_for_less() {
-  return phrase("Lower [[max_batch]], [[max_context]] or the size of the input.");
+  return phrase("Lower [[cache_memory]], the batch or the size of the input.");
 }
 
 // Uninitialised device memory. Even an allocation of zero bytes has an address.
@@ -148,6 +148,7 @@ class Stream {
 
   void upload(cuda::Address to, const void* from, size_t bytes) const;
   void download(void* to, cuda::Address from, size_t bytes) const;
+  void copy(cuda::Address to, cuda::Address from, size_t bytes) const;
   void zero(cuda::Address address, size_t bytes) const;
   void replay(const CudaGraph& graph) const;
 

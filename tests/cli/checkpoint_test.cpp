@@ -196,7 +196,7 @@ TEST_CASE_FIXTURE(Checkpoints, "a long context is given only as far as a call ne
   const std::string prompt(5000, 'a');
   const Outcome many = succeeds(
       {"generate", "tiny", "--prompts", "-", "-n", "0", "--weights", "random"}, "a\n" + prompt);
-  CHECK(contains(many.err, "line 2 raises the context to 8192"));
+  CHECK(contains(many.out, "\"index\":1"));
   CHECK(succeeds({"generate", "tiny", prompt, "-n", "0", "--weights", "random"}).out ==
         prompt + "\n");
 }

@@ -116,7 +116,14 @@ TEST_CASE_FIXTURE(Cpu, "dump prints the IR after each pass that --help lists") {
   const std::string of_score =
       succeeds({"dump", "tiny", "--stage", "passes", "--program", "score"}).out;
   CHECK(contains(of_score, "score graph, after scoring"));
-  CHECK_FALSE(contains(of_score, "cache_write"));
+  CHECK_FALSE(contains(of_score, "step graph"));
+  const std::string packed =
+      succeeds({"dump", "tiny", "--stage", "cache", "--dim", "batch=2", "--dim", "tokens=5"}).out;
+  for (const char* part : {"packed step graph, after cache", "offsets", "$pages", "$pool_pages"})
+    CHECK_MESSAGE(contains(packed, part), part);
+  const std::string explained = succeeds({"explain", "tiny", "--dim", "batch=2"}).out;
+  for (const char* part : {"packed prefill", "table of cache pages", "found by their offsets"})
+    CHECK_MESSAGE(contains(explained, part), part);
   succeeds({"dump", "identity.json", "--stage", "passes", "-o", "steps"});
   CHECK(has("steps/01-graph-simplify.txt"));
   refuses({"dump", "identity.json", "--stage", "cache"}, {"cache does not run here"});

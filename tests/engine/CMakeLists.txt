@@ -1,1 +1,2 @@
+add_subdirectory(generate)
 add_subdirectory(library)

@@ -1,4 +1,5 @@
 // Reads a plan.json, prepares its weights, and takes each of its programs through the runtime.
+#include <array>
 #include <cstdlib>
 #include <cstring>
 
@@ -80,8 +81,8 @@ void call(Executor& executor, Role role) {
   for (const Declared& input : plan.inputs) inputs[input.name] = small_zeros(input.type, sizes);
   sizes = bind_sizes(plan.inputs, plan.requirements, inputs);
   if (role == Role::score) {
-    sizes[scoring::kScored] = 1;
-    inputs[scoring::kTargets] = small_zeros({DType::i32, {plan.inputs[0].type.shape[0]}}, sizes);
+    sizes[step::kScored] = 1;
+    inputs[step::kTargets] = small_zeros({DType::i32, {plan.inputs[0].type.shape[0]}}, sizes);
   }
   const Selection selection = select_forward(plan, executor.complete(sizes), role);
   executor.run(plan.programs[selection.program], selection.sizes, inputs);
@@ -114,15 +115,18 @@ void harness::read(std::string_view bytes) {
   const std::optional<Plan> plan = plan_from_json(bytes);
   if (!plan) return;
   Executor executor(load(*plan));
-  if (has_cache(*plan)) {
+  for (const Role role : {Role::prefill, Role::decode, Role::score}) {
+    if (!has_cache(*plan)) break;
+    // No kernel runs, so there is no token to wait for.
     Stepper stepper(executor, plan->schedule, [](const std::string&) {});
-    // As for any caller, it is for the harness to keep within the cache.
-    const int64_t capacity = plan->language_model->capacity;
-    stepper.step(std::vector<int32_t>(std::min<int64_t>(capacity, 2)), 1, 0);
-    if (capacity > 2) stepper.step(std::vector<int32_t>(1), 1, 2);
+    const std::array<int32_t, 2> zeros = {};
+    const std::span text = std::span(zeros).first(role == Role::decode ? 1 : 2);
+    const StepRow row{.text = text, .pages = zeros, .targets = text.first(1)};
+    stepper.grow_cache(1);
+    stepper.begin_step({role, {&row, 1}});
   }
   call(executor, Role::forward);
-  if (plan->language_model) call(executor, Role::score);
+  if (plan->language_model && !has_cache(*plan)) call(executor, Role::score);
 }
 
 }  // namespace tinyfuse

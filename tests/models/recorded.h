@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
-#include "engine/run/instance.h"
+#include "engine/run/appender.h"
 #include "ir/read/read_graph.h"
 #include "tests/testing.h"
 
@@ -69,8 +69,9 @@ inline void check_cached(Instance& model, const json& expected, double bound) {
   const std::vector<int32_t> ids = expected.at("ids");
   const auto before = static_cast<int64_t>(ids.size()) - 1;
   REQUIRE(model.language_model().cache_obstacle.empty());
-  model.append(make_ids(std::span(ids).first(before), {1, before}));
-  const Tensor logits = model.append(make_ids(std::span(ids).last(1), {1, 1}));
+  Appender text(model);
+  text.append(make_ids(std::span(ids).first(before), {1, before}));
+  const Tensor logits = text.append(make_ids(std::span(ids).last(1), {1, 1}));
   CHECK(error_against(expected.at("last_logits"), logits, logits.shape.back()) < bound);
 }
 

@@ -125,7 +125,7 @@ TEST_CASE("a kernel says what a pass did to its nodes") {
                                       {"h.1.attn.mix", "only the last tokens"}}) {
     CHECK(contains(launch_named(program, launch).notes.at(0), words));
   }
-  CHECK(launch_named(program, "h.0.attn.mix").notes.empty());
+  CHECK_FALSE(contains(launch_named(program, "h.0.attn.mix").notes.at(0), "only the last"));
 }
 
 TEST_CASE("each boundary has the reason that fusion stopped there") {

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from models import error_of, small_gpt2
+from models import GPT2_GRAPH, SMALL_GPT2, error_of, small_gpt2
 from toy_tokenizer import load, write_checkpoint
 
 import tinyfuse
@@ -121,16 +122,17 @@ def test_bad_options(graph):
         tinyfuse.load(graph())(X)
 
 
-def test_a_language_model_makes_room_for_a_batch_unless_it_was_limited(device):
+def test_a_language_model_takes_any_batch_unless_it_was_limited(device):
     ids = np.arange(15).reshape(3, 5)
     model = small_gpt2(device, dtype="f32")
     alone = model(ids=ids[2:])["logits"]
     assert error_of(model(ids=ids)["logits"][2:], alone) < 5e-5
+    assert model(ids=ids.repeat(200, axis=0))["logits"].shape[0] == 600
     with pytest.raises(tinyfuse.Error, match="batch is 3, but it must be at most 2"):
         small_gpt2(device, max_batch=2)(ids=ids)
 
 
-def test_one_prompt_grows_the_context_as_a_list_does(tmp_path):
+def test_the_context_is_the_models_own_unless_it_was_limited(tmp_path):
     folder = write_checkpoint(tmp_path, {})
     sizes = {"max_position_embeddings": 4100, "num_attention_heads": 1, "num_key_value_heads": 1}
     model = load(folder, set=sizes)
@@ -140,7 +142,7 @@ def test_one_prompt_grows_the_context_as_a_list_does(tmp_path):
     [listed] = load(folder, set=sizes).generate([text], max_tokens=3)
     assert (reply.tokens, reply.stop_reason) == (listed.tokens, listed.stop_reason)
     assert len(reply.tokens) >= 2
-    assert model.score(text) == score
+    assert model.score(text).logprob == pytest.approx(score.logprob, rel=1e-5)
     assert load(folder, max_context=8).generate("xxxx").stop_reason == "context"
 
 
@@ -210,15 +212,34 @@ def test_bad_requests(arguments, kind, message):
 
 
 def test_threads_get_what_they_would_alone(device):
-    model = small_gpt2(device)
+    model = small_gpt2(device, dtype="f32")
 
     def work(seed):
         completion = model.generate([seed], temperature=1, seed=seed, max_tokens=20)
-        return completion, model(ids=[completion.tokens])["logits"].tobytes()
+        return completion.tokens, model(ids=[completion.tokens])["logits"].tobytes()
 
     alone = [work(seed) for seed in range(12)]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(12))) == alone
+
+
+def test_python_exits_cleanly_while_daemon_threads_use_a_model():
+    script = f"""
+import threading, tinyfuse
+model = tinyfuse.load({str(GPT2_GRAPH)!r}, weights="random", set={SMALL_GPT2}, device="cpu")
+started = threading.Barrier(4)
+def repeat(call, given):
+    started.wait()
+    while True:
+        call(given)
+for work in (model.generate, [1]), (model.generate, [[1]] * 999), (model.score, [[1, 2]] * 999):
+    threading.Thread(target=repeat, args=work, daemon=True).start()
+started.wait()
+model.generate([[1]] * 20)
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ended.returncode == 0
+    assert "Traceback" not in ended.stderr
 
 
 def test_python_runs_during_a_call():

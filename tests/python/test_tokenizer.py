@@ -76,7 +76,7 @@ def test_side_files(files, form, tmp_path):
     check_against_transformers(write_checkpoint(tmp_path, SIDE_FILES[files], **form))
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen2"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen2", "qwen3"])
 @pytest.mark.parametrize("name", ["GPT2TokenizerFast", "GPTNeoXTokenizer", "TokenizersBackend"])
 def test_a_class_brings_its_default_tokens(name, model_type, tmp_path):
     files = {CONFIG: {"tokenizer_class": name}}

@@ -20,7 +20,7 @@ def save_llama(folder, kind=transformers.LlamaForCausalLM, **config):
 
 
 @pytest.mark.parametrize("change", ["removed", "overwritten"])
-def test_a_model_that_grows_keeps_its_weights_and_tokenizer(tmp_path, device, change):
+def test_a_loaded_model_keeps_its_weights_and_tokenizer(tmp_path, device, change):
     folder = save_llama(tmp_path / "model")
     other = save_llama(tmp_path / "other")
     model = tinyfuse.load(folder, device=device, dtype="f32")
@@ -31,12 +31,9 @@ def test_a_model_that_grows_keeps_its_weights_and_tokenizer(tmp_path, device, ch
         shutil.copyfile(other / "model.safetensors", folder / "model.safetensors")
         (folder / "tokenizer.json").write_text("")
     np.testing.assert_array_equal(model(ids=IDS)["logits"], wanted)
-    if change == "overwritten" and device == "cuda":
-        with pytest.raises(tinyfuse.Error, match="has changed since it was opened"):
-            model(ids=IDS.repeat(2, axis=0))
-        return
     np.testing.assert_allclose(model(ids=IDS.repeat(2, axis=0))["logits"][1:], wanted, atol=1e-5)
     assert model.tokenize("ab a") == tokens
+    assert len(model.generate(["ab a"] * 20, max_tokens=1)) == 20
 
 
 def test_a_classifier_is_refused_by_its_class_or_its_head(tmp_path):

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "ir/builder.h"
-#include "ir/plan/plan.h"
+#include "ir/plan/step.h"
 
 namespace tinyfuse::testing {
 
@@ -41,7 +41,7 @@ inline Graph example_weight_work() {
 
 inline Plan example_plan() {
   const Size tokens = Size::symbol("tokens", 1, 16);
-  const Size scored = Size::symbol(scoring::kScored, 1, 16);
+  const Size scored = Size::symbol(step::kScored, 1, 16);
   const Size multiprocessors = Size::symbol(kMultiprocessors, 1, 512);
   const TensorType ids{DType::i32, {1, tokens}};
   Plan plan{.target = {90, Tier::wgmma}, .dtype = DType::bf16};
@@ -63,34 +63,33 @@ inline Plan example_plan() {
                   .bytes = 2 * tokens,
                   .flops = tokens * tokens};
   const Launch stage{.arguments = {BufferArgument{1}, SizeArgument{7, false}}};
-  plan.programs = {
-      {.name = "prefill",
-       .role = Role::prefill,
-       .conditions = {tokens - 2},
-       .typical = {{"tokens", 8}},
-       .buffers = {x,
-                   {step::kIds, Storage::input, ids},
-                   {"largest", Storage::weight, {DType::f32, {3, 1}}},
-                   {"rounded", Storage::weight, {DType::f16, {4, 6}}},
-                   {"keys", Storage::state, {DType::f16, {16, 8}}}},
-       .launches = {up},
-       .arena_bytes = 512 * tokens},
-      {.name = "decode",
-       .role = Role::decode,
-       .buffers = {{step::kNext, Storage::output, {DType::i32, {1}}},
-                   {"passed", Storage::exchange, {DType::f16, {8}}, 256, -1, 2}},
-       .launches = {{.kernel = 1, .blocks = multiprocessors, .stages = {stage}}},
-       .arena_bytes = Size::symbol("tokens", 1, 8),
-       .exchange_bytes = 512,
-       .schedule = DecodeMode::persistent},
-      {.name = "forward",
-       .buffers = {{"ids", Storage::input, ids},
-                   {step::kLogits, Storage::output, {DType::f32, {1, tokens, 10}}}}},
-      {.name = "score",
-       .role = Role::score,
-       .buffers = {{scoring::kTargets, Storage::input, {DType::i32, {1, scored}}},
-                   {scoring::kLogprob, Storage::output, {DType::f32, {1, scored}}},
-                   {scoring::kGreedy, Storage::output, {DType::boolean, {1, scored}}}}}};
+  plan.programs = {{.name = "prefill",
+                    .role = Role::prefill,
+                    .conditions = {tokens - 2},
+                    .typical = {{"tokens", 8}},
+                    .buffers = {x,
+                                {step::kIds, Storage::input, ids},
+                                {"largest", Storage::weight, {DType::f32, {3, 1}}},
+                                {"rounded", Storage::weight, {DType::f16, {4, 6}}},
+                                {"keys", Storage::state, {DType::f16, {16, 8}}}},
+                    .launches = {up},
+                    .arena_bytes = 512 * tokens},
+                   {.name = "decode",
+                    .role = Role::decode,
+                    .buffers = {{step::kNext, Storage::output, {DType::i32, {1}}},
+                                {"passed", Storage::exchange, {DType::f16, {8}}, 256, -1, 2}},
+                    .launches = {{.kernel = 1, .blocks = multiprocessors, .stages = {stage}}},
+                    .arena_bytes = Size::symbol("tokens", 1, 8),
+                    .exchange_bytes = 512,
+                    .schedule = DecodeMode::persistent},
+                   {.name = "forward",
+                    .buffers = {{"ids", Storage::input, ids},
+                                {step::kLogits, Storage::output, {DType::f32, {1, tokens, 10}}}}},
+                   {.name = "score",
+                    .role = Role::score,
+                    .buffers = {{step::kTargets, Storage::input, {DType::i32, {scored}}},
+                                {step::kLogprob, Storage::output, {DType::f32, {1, scored}}},
+                                {step::kGreedy, Storage::output, {DType::boolean, {1, scored}}}}}};
   return plan;
 }
 

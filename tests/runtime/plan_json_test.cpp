@@ -30,13 +30,11 @@ TEST_CASE("a plan survives its JSON") {
   CHECK(std::get<TensorMapArgument>(launch.arguments[2]).box == std::vector{64, 8});
 }
 
-TEST_CASE("a plan of another layout is not read, but its work on weights can be compared") {
-  Plan plan = example_plan();
+TEST_CASE("a plan of another layout is not read, but its work on weights is") {
+  const Plan plan = example_plan();
   const std::string text = replaced(plan_to_json(plan), "\"layout\"", "\"other\"");
   CHECK_FALSE(plan_from_json(text).has_value());
-  CHECK(prepares_weights_alike(text, plan));
-  plan.weights.nodes.back().type.dtype = DType::bf16;
-  CHECK_FALSE(prepares_weights_alike(text, plan));
+  CHECK(to_string(weights_from_json(text)) == to_string(plan.weights));
 }
 
 TEST_CASE("a damaged or newer plan is refused") {
@@ -104,6 +102,9 @@ TEST_CASE("a plan that would lead the host astray is refused") {
   check_refused("no tensor map");
   plan.programs[2].buffers[1].type.shape[2] = 9;
   check_refused("no logits");
+  plan.language_model.value().max_pages = -1;
+  check_refused("its pages are out of range");
+  plan.language_model.value().cache_obstacle = "so that scoring is no step";
   plan.programs[3].buffers[1].type.shape[1] = 0;
   check_refused(R"(no "logprob")");
 }

@@ -98,7 +98,7 @@ DEVICE void attention_mma(const Kernel& kernel, const T* queries, const T* keys,
   using Index = typename Kernel::Index;
   using Warp = MmaAttention<Kernel>;
   constexpr int kBands = Warp::kBands;
-  static_assert(sizeof(typename Warp::Shared) <= Kernel::kSharedBytes);
+  static_assert(sizeof(typename Warp::Shared) <= Kernel::kSharedBytes && 64 % Warp::kKeys == 0);
   auto& shared = shared_memory<typename Warp::Shared>();
   start_next_kernel();
   wait_for_earlier_kernels();
@@ -116,22 +116,24 @@ DEVICE void attention_mma(const Kernel& kernel, const T* queries, const T* keys,
     if (step >= tile.steps) return;
     auto& stage = shared.stages[step % 2];
     const int first = tile.first_key(step);
-    fill(stage.keys, key_rows, kernel.key_stride(), first, tile.keys.end, kernel.depth());
-    fill(stage.values, value_rows, kernel.value_stride(), first, tile.keys.end, kernel.columns());
+    const auto shift = page_shift(kernel, tile.matrix, first);  // a tile lies in one page
+    fill(stage.keys, key_rows + shift.key * kernel.key_stride(), kernel.key_stride(), first,
+         tile.keys.end, kernel.depth());
+    fill(stage.values, value_rows + shift.value * kernel.value_stride(), kernel.value_stride(),
+         first, tile.keys.end, kernel.columns());
     copy_commit();
   };
   if (tile.steps > 0) {
     fill(shared.queries, queries + kernel.query_start(tile.matrix), kernel.query_stride(),
-         tile.first_query, kernel.queries(), kernel.depth());
+         tile.first_query, tile.end(kernel), kernel.depth());
   }
   load_step(0);
 
   const int first_row = own_warp() * 16 * kBands;
-  const MaskOfRows<Warp::kKeys> mask{tile.keys_of_row(kernel, first_row),
-                                     tile.keys_of_row(kernel, first_row + 16 * kBands - 1)};
+  const auto mask = tile.mask_of_rows(kernel, first_row, 16 * kBands);
   typename Warp::Band bands[kBands];
 #pragma unroll
-  for (int i = 0; i < kBands; ++i) bands[i].first_query = tile.first_query + first_row + 16 * i;
+  for (int i = 0; i < kBands; ++i) bands[i].start(tile, first_row + 16 * i);
   bool overflowed = false;
 #pragma unroll 1
   for (int step = 0; step < tile.steps; ++step) {
@@ -156,5 +158,5 @@ DEVICE void attention_mma(const Kernel& kernel, const T* queries, const T* keys,
   }
 #pragma unroll
   for (int i = 0; i < kBands; ++i)
-    bands[i].finish_or_redo(kernel, queries, keys, values, tile.matrix, overflowed);
+    bands[i].finish_or_redo(kernel, queries, keys, values, tile, overflowed);
 }

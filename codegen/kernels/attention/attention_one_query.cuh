@@ -73,13 +73,24 @@ struct OneQuery {
     has_newest = mine.end - 1 == position;
   }
 
+  // A thread's rows from `edge` on have the `newer` shift, and those in the page before the
+  // `older`.
+  struct TwoPages {
+    int edge;
+    Index newer;
+    Index older;
+  };
+
   // Loads one side of a round, whose newest row is `last`, with zeros for those not `wanted`.
   template <int Columns, int Slots, int Packets, class At, class Column>
   DEVICE static void load_rows(Packet (&to)[Slots][Packets], const T* rows, Index stride, int last,
-                               KeyRange wanted, At at, Column column) {
-    const T* first = rows + ((last - at(0)) * stride + column(0));  // the rest lie at fixed offsets
+                               TwoPages pages, KeyRange wanted, At at, Column column) {
+    // The rest lie at fixed offsets from these.
+    const T* newer = rows + ((last - at(0) + pages.newer) * stride + column(0));
+    const T* older = rows + ((last - at(0) + pages.older) * stride + column(0));
 #pragma unroll
     for (int slot = 0; slot < Slots; ++slot) {
+      const T* first = last - at(slot) >= pages.edge ? newer : older;
 #pragma unroll
       for (int i = 0; i < Packets; ++i) {
         const T* from = first + ((at(0) - at(slot)) * stride + column(i) - column(0));
@@ -90,12 +101,24 @@ struct OneQuery {
   }
 
   DEVICE void load_round(int end, KeyRange wanted) {
+    int edge = 0;
+    if constexpr (kIsPaged<Kernel>) edge = max(end - 1 - held.first_at(), 0) & -Kernel::kPageKeys;
+    const auto newer = page_shift(kernel, matrix, edge);
+    const auto older = page_shift(kernel, matrix, max(edge - 1, 0));
     load_rows<Kernel::depth()>(
-        held.keys, key_rows, kernel.key_stride(), end - 1, wanted,
+        held.keys, key_rows, kernel.key_stride(), end - 1, {edge, newer.key, older.key}, wanted,
         [&](int slot) { return held.key_at(slot); }, [&](int i) { return held.key_column(i); });
     load_rows<Kernel::columns()>(
-        held.values, value_rows, kernel.value_stride(), end - 1, wanted,
-        [&](int slot) { return held.value_at(slot); }, [&](int i) { return held.value_column(i); });
+        held.values, value_rows, kernel.value_stride(), end - 1, {edge, newer.value, older.value},
+        wanted, [&](int slot) { return held.value_at(slot); },
+        [&](int i) { return held.value_column(i); });
+  }
+
+  DEVICE const T* key_row(int key) const {
+    return key_rows + (key + page_shift(kernel, matrix, key).key) * kernel.key_stride();
+  }
+  DEVICE const T* value_row(int key) const {
+    return value_rows + (key + page_shift(kernel, matrix, key).value) * kernel.value_stride();
   }
 
   DEVICE void load_settled() { load_round(mine.end, {mine.begin, mine.end - has_newest}); }
@@ -174,8 +197,7 @@ struct OneQuery {
     const int at = threadIdx.x / 2 % kLines * kPerLine;
     const bool of_values = threadIdx.x % 2;
     if (key >= keys.end || (of_values && at >= kernel.columns())) return;
-    prefetch_to_l2(of_values ? value_rows + (key * kernel.value_stride() + at)
-                             : key_rows + (key * kernel.key_stride() + at));
+    prefetch_to_l2((of_values ? value_row(key) : key_row(key)) + at);
   }
 
   DEVICE void prefetch_round(int end) const { prefetch({max(end - kRound, mine.begin), end}); }
@@ -197,7 +219,7 @@ DEVICE void attention_one_query(const Kernel& kernel, const T* queries, const T*
     if (wanted) packet = load_once(from);
   };
   start_next_kernel();
-  // A cache's lengths, slots and rows from earlier steps are settled for the whole program.
+  // A cache's lengths, pages and rows from earlier steps are settled for the whole program.
   if constexpr (!Kernel::kLoadsEarly) wait_for_earlier_kernels();
   Stage stage(kernel, blockIdx.x, keys, values);
   if constexpr (Kernel::kLoadsEarly) {
@@ -206,12 +228,13 @@ DEVICE void attention_one_query(const Kernel& kernel, const T* queries, const T*
 #pragma unroll
     for (int i = 1; i <= Kernel::kRoundsAhead; ++i)
       stage.prefetch_round(stage.mine.end - i * Kernel::kRound);
+    const int newest = max(stage.mine.end - 1, 0);
+    const T* const new_key = stage.key_row(newest);
+    const T* const new_value = stage.value_row(newest);
     wait_for_earlier_kernels();
     if (stage.split >= stage.splits) return;
-    const int newest = stage.mine.end - 1;
     stage.read_query(queries + kernel.query_start(stage.matrix), read);
-    stage.read_newest(stage.key_rows + newest * kernel.key_stride(),
-                      stage.value_rows + newest * kernel.value_stride(), read);
+    stage.read_newest(new_key, new_value, read);
   } else {
     // The keys wait for the row's length. These need not.
     stage.read_query(queries + kernel.query_start(stage.matrix), read);

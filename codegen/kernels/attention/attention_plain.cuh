@@ -9,17 +9,15 @@
 #include "attention/softmax.cuh"
 
 // Copies rows of a matrix to shared memory as floats, with zeros past its edges.
-template <int Columns, int Width, int Rows, int Pitch, class T, class Index>
-DEVICE void copy_rows(float (&to)[Rows][Pitch], const T* matrix, Index stride, Index first,
-                      Index rows) {
+template <int Columns, int Width, int Rows, int Pitch, class RowAt, class Index>
+DEVICE void copy_rows(float (&to)[Rows][Pitch], RowAt row_at, Index first, Index rows) {
   constexpr int kPadded = ceil_div(Columns, 4) * 4;
 #pragma unroll 4
   for (int element = threadIdx.x * Width; element < Rows * kPadded; element += 256 * Width) {
     const int row = element / kPadded;
     const int column = element % kPadded;
-    Vector<T, Width> values{};
-    if (first + row < rows && column < Columns)
-      values = load<Width>(matrix + (first + row) * stride + column);
+    decltype(load<Width>(row_at(first))) values{};
+    if (first + row < rows && column < Columns) values = load<Width>(row_at(first + row) + column);
     Vector<float, Width> wide;
 #pragma unroll
     for (int lane = 0; lane < Width; ++lane) wide[lane] = widen(values[lane]);
@@ -49,9 +47,7 @@ struct PlainAttention {
   };
 
   const Kernel& kernel;
-  const Index matrix;
-  const Index first_query;
-  const Index position;  // of that query
+  const QueryRun<Kernel, kQueries> run;
   Shared& shared;
   const int first_mine = threadIdx.x / 16 * kMyQueries;
   const int rank = threadIdx.x % 16;
@@ -78,15 +74,15 @@ struct PlainAttention {
   DEVICE void weigh(Scores& scores, Index first_key) {
 #pragma unroll
     for (int i = 0; i < kMyQueries; ++i) {
-      const Index query = first_query + first_mine + i;
+      const Index query = run.first_query + first_mine + i;
       const KeyRange kept =
-          query < kernel.queries() ? keys_of(kernel, position + first_mine + i) : KeyRange{0, 0};
+          query < run.end(kernel) ? keys_of(kernel, run.position + query) : KeyRange{0, 0};
       float top = -infinity();
 #pragma unroll
       for (int j = 0; j < kMyKeys; ++j) {
         const Index key = first_key + 16 * j + rank;
         scores[i][j] =
-            kept.holds(key) ? kernel.score(matrix, query, key, scores[i][j]) : -infinity();
+            kept.holds(key) ? kernel.score(run.matrix, query, key, scores[i][j]) : -infinity();
         top = fmaxf(top, scores[i][j]);
       }
       const float shrink = softmax[i].raise_top(merge_lanes<16>(top, Larger()));
@@ -111,12 +107,12 @@ struct PlainAttention {
 #pragma unroll
         for (int key = 0; key < 4; ++key) {
 #pragma unroll
-          for (int run = 0; run < kMyRuns; ++run) {
-            const auto value = load<4>(&shared.tile[first + key][64 * run + 4 * rank]);
+          for (int j = 0; j < kMyRuns; ++j) {
+            const auto value = load<4>(&shared.tile[first + key][64 * j + 4 * rank]);
 #pragma unroll
             for (int lane = 0; lane < 4; ++lane) {
               // An excluded value may be NaN, which a weight of 0 would not cancel.
-              if (weights[key] != kExcluded) sums[i][run][lane] += weights[key] * value[lane];
+              if (weights[key] != kExcluded) sums[i][j][lane] += weights[key] * value[lane];
             }
           }
         }
@@ -128,18 +124,18 @@ struct PlainAttention {
     constexpr int kWidth = Kernel::kWidth;
 #pragma unroll
     for (int i = 0; i < kMyQueries; ++i) {
-      const Index query = first_query + first_mine + i;
+      const Index query = run.first_query + first_mine + i;
       softmax[i].total = merge_lanes<16>(softmax[i].total, Add());
       const float normaliser = softmax[i].normaliser(kernel);
 #pragma unroll
       for (int j = 0; j < 4 * kMyRuns; j += kWidth) {
         const Index column = j / 4 * 64 + 4 * rank + j % 4;
-        Vector<float, kWidth> run;
+        Vector<float, kWidth> results;
 #pragma unroll
         for (int lane = 0; lane < kWidth; ++lane)
-          run[lane] = sums[i][j / 4][j % 4 + lane] * normaliser;
-        if (query < kernel.queries() && column < kernel.columns())
-          fetch_and_finish(kernel, matrix, query, column, run);
+          results[lane] = sums[i][j / 4][j % 4 + lane] * normaliser;
+        if (query < run.end(kernel) && column < kernel.columns())
+          fetch_and_finish(kernel, run.matrix, query, column, results);
       }
     }
   }
@@ -154,27 +150,36 @@ DEVICE void attention_plain(const Kernel& kernel, const T* queries, const T* key
   static_assert(sizeof(typename Block::Shared) <= Kernel::kSharedBytes && Kernel::kThreads == 256);
 
   // Under a causal mask the last queries see most keys, so they go first.
-  const Index matrix = task.index % kernel.matrices();
-  const Index tiles = ceil_div(kernel.queries(), Block::kQueries);
-  const Index first_query = (tiles - 1 - task.index / kernel.matrices()) * Block::kQueries;
-  const Index position = kernel.first_position(matrix) + first_query;
+  using Run = QueryRun<Kernel, Block::kQueries>;
+  Run run;
+  const u32 heads = Run::heads(kernel);
+  run.find(kernel, task.index % heads, Run::tiles(kernel) - 1 - task.index / heads);
+  if (run.is_past_end(0)) return;
   auto& shared = task.shared<typename Block::Shared>();
-  Block block{kernel, matrix, first_query, position, shared};
-  copy_rows<Kernel::depth(), kLoadWidth>(shared.queries, queries + kernel.query_start(matrix),
-                                         kernel.query_stride(), first_query, kernel.queries());
-  keys += kernel.key_start(matrix);
-  values += kernel.value_start(matrix);
+  Block block{kernel, run, shared};
+  queries += kernel.query_start(run.matrix);
+  keys += kernel.key_start(run.matrix);
+  values += kernel.value_start(run.matrix);
+  const auto query_at = [&](Index query) { return queries + query * kernel.query_stride(); };
+  const auto key_at = [&](Index key) {
+    return keys + (key + page_shift(kernel, run.matrix, key).key) * kernel.key_stride();
+  };
+  const auto value_at = [&](Index key) {
+    return values + (key + page_shift(kernel, run.matrix, key).value) * kernel.value_stride();
+  };
+  copy_rows<Kernel::depth(), kLoadWidth>(shared.queries, query_at, run.first_query,
+                                         run.end(kernel));
 
-  const Index end = keys_of(kernel, position + Block::kQueries - 1).end;
-  for (Index first = keys_of(kernel, position).begin; first < end; first += Block::kKeys) {
-    copy_rows<Kernel::depth(), kLoadWidth>(shared.tile, keys, kernel.key_stride(), first, end);
+  const Index end = keys_of(kernel, run.position_of(Block::kQueries - 1)).end;
+  for (Index first = keys_of(kernel, run.position_of(0)).begin; first < end;
+       first += Block::kKeys) {
+    copy_rows<Kernel::depth(), kLoadWidth>(shared.tile, key_at, first, end);
     sync_threads<256>();
     typename Block::Scores scores = {};
     block.add_products(scores);
     block.weigh(scores, first);
     sync_threads<256>();
-    copy_rows<Kernel::columns(), kLoadWidth>(shared.tile, values, kernel.value_stride(), first,
-                                             end);
+    copy_rows<Kernel::columns(), kLoadWidth>(shared.tile, value_at, first, end);
     sync_threads<256>();
     block.add_values();
     sync_threads<256>();

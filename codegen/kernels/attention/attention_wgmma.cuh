@@ -70,6 +70,33 @@ struct WgmmaAttention {
     for (int part = 0; part < kValueParts; ++part) pin(band.sums[part]);
   }
 
+  // Starts the loads of a tile of keys and their values, which report to `full`.
+  DEVICE static void load_keys(const Kernel& kernel, const QueryTile<Kernel>& tile, int first_key,
+                               Stage& stage, Barrier& full, const TensorMap& key_map,
+                               const TensorMap& value_map) {
+    const auto load = [&](int row, int key_row, int key_start, int value_row, int value_start) {
+      for (int part = 0; part < kKeyParts; ++part)
+        load_tile(stage.keys[part].rows[row], key_map, full, 64 * part, key_row, key_start);
+      for (int part = 0; part < kValueParts; ++part)
+        load_tile(stage.values[part].rows[row], value_map, full, 64 * part, value_row, value_start);
+    };
+    const auto key_start = kernel.key_start(tile.matrix);
+    const auto value_start = kernel.value_start(tile.matrix);
+    if constexpr (kIsPaged<Kernel>) {
+      // The pool is one tall matrix. Where the keys end, their last page fills the rest of the
+      // tile.
+#pragma unroll
+      for (int row = 0; row < kKeys; row += Kernel::kPageKeys) {
+        const int key = min(first_key + row, (tile.keys.end - 1) & -Kernel::kPageKeys);
+        const auto shift = page_shift(kernel, tile.matrix, key);
+        load(row, key_start / kernel.key_stride() + key + shift.key, 0,
+             value_start / kernel.value_stride() + key + shift.value, 0);
+      }
+    } else {
+      load(0, first_key, in_packets(key_start), first_key, in_packets(value_start));
+    }
+  }
+
   // The first way gets the others' sums, through the stages that they have done with.
   DEVICE static void join_ways(Band& band, Shared* ways, int way) {
     static_assert(kWayThreads * sizeof(Band) <= sizeof(ways->ring.stages));
@@ -107,22 +134,17 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
 
   const QueryTile<Kernel> tile(kernel);
   const int steps = ceil_div(tile.steps - way, kWays);
-  const int key_start = in_packets(kernel.key_start(tile.matrix));
-  const int value_start = in_packets(kernel.value_start(tile.matrix));
   const auto load_step = [&](int step, bool with_queries) {
     if (!loads || step >= steps || !elect_one()) return;
     auto& stage = shared.ring.stage(step);
     Barrier& full =
         shared.ring.acquire(step, sizeof(stage) + with_queries * sizeof(shared.queries));
-    const int first_key = tile.first_key(step * kWays + way);
-    for (int part = 0; part < Group::kKeyParts; ++part) {
-      if (with_queries)
-        load_tile(&shared.queries[part], query_map, full, 64 * part, tile.first_query,
-                  in_packets(kernel.query_start(tile.matrix)));
-      load_tile(&stage.keys[part], key_map, full, 64 * part, first_key, key_start);
+    for (int part = 0; with_queries && part < Group::kKeyParts; ++part) {
+      load_tile(&shared.queries[part], query_map, full, 64 * part, tile.first_query,
+                in_packets(kernel.query_start(tile.matrix)));
     }
-    for (int part = 0; part < Group::kValueParts; ++part)
-      load_tile(&stage.values[part], value_map, full, 64 * part, first_key, value_start);
+    Group::load_keys(kernel, tile, tile.first_key(step * kWays + way), stage, full, key_map,
+                     value_map);
   };
   if (Kernel::kPlacesAreSettled) wait_for_earlier_kernels();
   for (int step = 0; step < Kernel::kStages; ++step) load_step(step, step == 0);
@@ -130,9 +152,9 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
   __syncthreads();
 
   const int first_row = warp % kWarps / 4 * 64;
-  const MaskOfRows<Group::kKeys> mask{tile.keys_of_row(kernel, first_row),
-                                      tile.keys_of_row(kernel, first_row + 63)};
-  typename Group::Band band{tile.first_query + 16 * (warp % kWarps)};
+  const auto mask = tile.mask_of_rows(kernel, first_row, 64);
+  typename Group::Band band;
+  band.start(tile, 16 * (warp % kWarps));
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     const int first_key = tile.first_key(step * kWays + way);
@@ -159,5 +181,5 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
     if (threadIdx.x % 32 == 0) shared.ring.release(step);
   }
   if constexpr (kWays > 1) Group::join_ways(band, &shared_memory<Shared>(), way);
-  if (way == 0) band.finish_or_redo(kernel, queries, keys, values, tile.matrix);
+  if (way == 0) band.finish_or_redo(kernel, queries, keys, values, tile);
 }

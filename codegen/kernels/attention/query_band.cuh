@@ -4,40 +4,6 @@
 
 #include "attention/softmax.cuh"
 
-// The queries of one head that a block takes, and the tiles of keys that they see.
-template <class Kernel>
-struct QueryTile {
-  using Index = typename Kernel::Index;
-  Index matrix;
-  Index first_query;
-  Index position;  // of the head's first query
-  KeyRange keys;   // begins with a whole tile
-  int steps;
-
-  // Heads go in sets whose keys fit in L2. In a set the last queries, which see most keys, go
-  // first. Leftover heads join the last set: alone, their long walks would start late.
-  DEVICE explicit QueryTile(const Kernel& kernel) {
-    const u32 tiles = ceil_div(kernel.queries(), Kernel::kTileQueries);
-    const u32 all = kernel.matrices();
-    const u32 together = kernel.heads_together();
-    u32 set = blockIdx.x / (together * tiles) * together;
-    if (set > 0 && all - set < together) set -= together;
-    const u32 heads = all - set < 2 * together ? all - set : together;
-    const u32 within = blockIdx.x - set * tiles;
-    matrix = set + within % heads;
-    first_query = static_cast<Index>(tiles - 1 - within / heads) * Kernel::kTileQueries;
-    position = kernel.first_position(matrix);
-    keys = {keys_of_row(kernel, 0).begin / Kernel::kTileKeys * Kernel::kTileKeys,
-            keys_of_row(kernel, Kernel::kTileQueries - 1).end};
-    steps = ceil_div(keys.end - keys.begin, Kernel::kTileKeys);
-  }
-
-  DEVICE KeyRange keys_of_row(const Kernel& kernel, int row) const {
-    return keys_of(kernel, position + first_query + row);
-  }
-  DEVICE int first_key(int step) const { return keys.begin + step * Kernel::kTileKeys; }
-};
-
 // How a tile of keys lies in the mask of a run of queries, given that of its first and its last.
 template <int Keys>
 struct MaskOfRows {
@@ -50,15 +16,46 @@ struct MaskOfRows {
   }
 };
 
+// The queries of one head that a block takes, and the tiles of keys that they see.
+template <class Kernel>
+struct QueryTile : QueryRun<Kernel, Kernel::kTileQueries> {
+  KeyRange keys;  // begins with a whole tile
+  int steps;
+
+  // Heads go in sets whose keys fit in L2. In a set the last queries, which see most keys, go
+  // first. Leftover heads join the last set: alone, their long walks would start late.
+  DEVICE explicit QueryTile(const Kernel& kernel) {
+    const u32 tiles = this->tiles(kernel);
+    const u32 all = this->heads(kernel);
+    const u32 together = kernel.heads_together();
+    u32 set = blockIdx.x / (together * tiles) * together;
+    if (set > 0 && all - set < together) set -= together;
+    const u32 heads = all - set < 2 * together ? all - set : together;
+    const u32 within = blockIdx.x - set * tiles;
+    this->find(kernel, set + within % heads, tiles - 1 - within / heads);
+    const auto mask = mask_of_rows(kernel, 0, Kernel::kTileQueries);
+    keys = {mask.of_first.begin / Kernel::kTileKeys * Kernel::kTileKeys, mask.of_last.end};
+    steps = ceil_div(keys.end - keys.begin, Kernel::kTileKeys);
+  }
+
+  DEVICE MaskOfRows<Kernel::kTileKeys> mask_of_rows(const Kernel& kernel, int first,
+                                                    int count) const {
+    if (this->is_past_end(first)) return {};
+    return {keys_of(kernel, this->position_of(first)),
+            keys_of(kernel, this->position_of(first + count - 1))};
+  }
+  DEVICE int first_key(int step) const { return keys.begin + step * Kernel::kTileKeys; }
+};
+
 // A warp computes one query, a key at a time. On tensor cores an excluded key has a weight of 0,
 // which does not cancel a value of NaN or inf. So rows that come out as NaN are redone here,
 // as are those with extreme scores.
 template <class Kernel, class T, class Index>
 DEVICE void attend_slowly(const Kernel& kernel, const T* queries, const T* keys, const T* values,
-                          Index matrix, Index query) {
+                          Index matrix, Index query, Index position) {
   constexpr int kWidth = Kernel::kWidth;
   const int lane = threadIdx.x % 32;
-  const KeyRange kept = keys_of(kernel, kernel.first_position(matrix) + query);
+  const KeyRange kept = keys_of(kernel, position);
   queries += kernel.query_start(matrix) + query * kernel.query_stride();
   keys += kernel.key_start(matrix);
   values += kernel.value_start(matrix);
@@ -69,17 +66,18 @@ DEVICE void attend_slowly(const Kernel& kernel, const T* queries, const T* keys,
     Vector<float, kWidth> sums{};
 #pragma unroll 1
     for (Index key = kept.begin; key < kept.end; ++key) {
+      const auto shift = page_shift(kernel, matrix, key);
+      const T* key_row = keys + (key + shift.key) * kernel.key_stride();
+      const T* value_row = values + (key + shift.value) * kernel.value_stride();
       float product = 0;
       for (int k = lane; k < kernel.depth(); k += 32)
-        product += widen(queries[k]) * widen(keys[key * kernel.key_stride() + k]);
+        product += widen(queries[k]) * widen(key_row[k]);
       const float score = kernel.score(matrix, query, key, merge_lanes<32>(product, Add()));
       const float shrink = softmax.raise_top(score);
       const float weight = softmax.weight_of(score);
       softmax.total += weight;
-      for (int j = 0; j < kWidth && column < kernel.columns(); ++j) {
-        sums[j] =
-            sums[j] * shrink + weight * widen(values[key * kernel.value_stride() + column + j]);
-      }
+      for (int j = 0; j < kWidth && column < kernel.columns(); ++j)
+        sums[j] = sums[j] * shrink + weight * widen(value_row[column + j]);
     }
     for (int j = 0; j < kWidth; ++j) sums[j] *= softmax.normaliser(kernel);
     if (column < kernel.columns()) fetch_and_finish(kernel, matrix, query, column, sums);
@@ -104,6 +102,20 @@ struct QueryBand {
     return first_query + static_cast<int>(threadIdx.x % 32 / 4) + 8 * half;
   }
 
+  // Rows past the end of a packed sequence hold the next one's queries. A warp decides as one when
+  // to rescale, which shows in its rounding, so they get a top that they can never outgrow.
+  DEVICE void start(const QueryTile<Kernel>& tile, int first_row) {
+    first_query = tile.first_query + first_row;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (is_anothers(tile, half)) softmax[half].top = infinity();
+    }
+  }
+
+  DEVICE bool is_anothers(const QueryTile<Kernel>& tile, int half) const {
+    return tile.is_past_end(query(half) - tile.first_query);
+  }
+
   // Only tiles on the edge of the mask pay for it.
   template <bool OnEdge>
   DEVICE void apply_score(const Kernel& kernel, const QueryTile<Kernel>& tile, Scores& scores,
@@ -111,7 +123,7 @@ struct QueryBand {
     const int key = first_key + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Index row = min(query(half), kernel.queries() - 1);
+      const Index row = min(query(half), tile.end(kernel) - 1);
       const KeyRange kept = keys_of(kernel, tile.position + row);
       const KeyRange offsets{Kernel::kHasWindow ? kept.begin - key : 0, kept.end - key};
 #pragma unroll
@@ -181,18 +193,22 @@ struct QueryBand {
   }
 
   // Whether a sum is NaN, or a top so large that `weigh` has rounded its own weight far from 1.
-  DEVICE bool is_doubtful() {
+  DEVICE bool is_doubtful(const QueryTile<Kernel>& tile) {
     constexpr float kLargestTop = (1 << 20) / OnlineSoftmax<Kernel>::kExponent;
-    float all = 0;
+    float all[2] = {};
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) all += sum(i);
-    const float top = fmaxf(fabsf(softmax[0].origin()), fabsf(softmax[1].origin()));
-    return all != all || (Kernel::kScoreIsProduct && top > kLargestTop);
+    for (int i = 0; i < kSums; ++i) all[i / 2 % 2] += sum(i);
+    const auto doubts = [&](int half) {
+      const bool is_extreme =
+          Kernel::kScoreIsProduct && fabsf(softmax[half].origin()) > kLargestTop;
+      return !is_anothers(tile, half) && (all[half] != all[half] || is_extreme);
+    };
+    return doubts(0) || doubts(1);
   }
 
   // A thread holds pairs of columns, 8 apart. Neighbours swap every other pair, so that each has
   // runs of four and a quad's stores fill whole sectors.
-  DEVICE void finish(const Kernel& kernel, Index matrix) {
+  DEVICE void finish(const Kernel& kernel, const QueryTile<Kernel>& tile) {
     static_assert(Kernel::kWidth == 4);
     const int odd = threadIdx.x % 2;
 #pragma unroll
@@ -211,18 +227,18 @@ struct QueryBand {
           run[2 + j] = odd ? far : theirs;
         }
         const Index column = first + 8 * odd + threadIdx.x % 4 / 2 * 4;
-        if (query(half) < kernel.queries() && column < kernel.columns())
-          fetch_and_finish(kernel, matrix, query(half), column, run);
+        if (query(half) < tile.end(kernel) && column < kernel.columns())
+          fetch_and_finish(kernel, tile.matrix, query(half), column, run);
       }
     }
   }
 
   template <class T>
   DEVICE void finish_or_redo(const Kernel& kernel, const T* queries, const T* keys, const T* values,
-                             Index matrix, bool overflowed = false) {
-    if (!__any_sync(~0u, overflowed || is_doubtful())) return finish(kernel, matrix);
+                             const QueryTile<Kernel>& tile, bool overflowed = false) {
+    if (!__any_sync(~0u, overflowed || is_doubtful(tile))) return finish(kernel, tile);
 #pragma unroll 1
-    for (Index row = first_query; row < min(first_query + 16, kernel.queries()); ++row)
-      attend_slowly(kernel, queries, keys, values, matrix, row);
+    for (Index row = first_query; row < min(first_query + 16, tile.end(kernel)); ++row)
+      attend_slowly(kernel, queries, keys, values, tile.matrix, row, tile.position + row);
   }
 };

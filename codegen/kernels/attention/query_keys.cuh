@@ -2,7 +2,8 @@
 // on tensor cores. Each warp has keys of its own, and a softmax over them.
 //
 // A thread holds a few packets of each of a few keys and values. Which ones is all that the two
-// ways need to tell attention_one_query.cuh: `key_at(slot)` counts from the round's newest key.
+// ways need to tell attention_one_query.cuh: `key_at(slot)` counts from the round's newest key. A
+// thread's keys and values all lie within 64 of `first_at()`, so in two pages at most.
 #pragma once
 
 #include "attention/softmax.cuh"
@@ -25,8 +26,7 @@ struct QueryKeys<Kernel, false> {
   using T = typename Kernel::Operand;
   static constexpr int kLanes = Kernel::kLanes;
   static constexpr int kPerPacket = 16 / sizeof(T);
-  static constexpr int kKeysApart = Kernel::kThreads / kLanes;
-  static constexpr int kKeys = Kernel::kRound / kKeysApart;
+  static constexpr int kKeys = Kernel::kRound / (Kernel::kThreads / kLanes);
   static constexpr int kValues = kKeys;
   static constexpr int kKeyPackets = 1;
   static constexpr int kValuePackets = 1;
@@ -38,7 +38,8 @@ struct QueryKeys<Kernel, false> {
   OnlineSoftmax<Kernel> softmax;
   float sums[kPerPacket] = {};
 
-  DEVICE int key_at(int slot) const { return slot * kKeysApart + thread / kLanes; }
+  DEVICE int first_at() const { return thread / kLanes * kKeys; }
+  DEVICE int key_at(int slot) const { return first_at() + slot; }
   DEVICE int value_at(int slot) const { return key_at(slot); }
   DEVICE int key_column(int) const { return thread % kLanes * kPerPacket; }
   DEVICE int value_column(int) const { return key_column(0); }
@@ -106,10 +107,9 @@ struct QueryKeys<Kernel, true> {
 
   DEVICE int quad() const { return thread % 32 / 4; }
   DEVICE int part() const { return thread % 4; }
-  DEVICE int key_at(int slot) const { return thread / 32 * kOfWarp + 8 * slot + quad(); }
-  DEVICE int value_at(int slot) const {
-    return thread / 32 * kOfWarp + slot / 2 * 8 + 2 * part() + slot % 2;
-  }
+  DEVICE int first_at() const { return thread / 32 * kOfWarp; }
+  DEVICE int key_at(int slot) const { return first_at() + 8 * slot + quad(); }
+  DEVICE int value_at(int slot) const { return first_at() + slot / 2 * 8 + 2 * part() + slot % 2; }
   DEVICE int key_column(int packet) const { return 32 * packet + 8 * part(); }
   DEVICE int value_column(int packet) const { return 64 * packet + 8 * quad(); }
 

@@ -5,8 +5,8 @@
 // scores are used a tile at a time, and no tokens-by-tokens buffer exists.
 #pragma once
 
+#include "attention/layout.cuh"
 #include "base/epilogue.cuh"
-#include "base/team.cuh"
 
 // A key has `depth` values and a value has `columns`. A head's queries start at `first_position`,
 // each sees a range of keys, and `score(head, query, key, product)` is what softmax is given.

@@ -19,7 +19,6 @@ constexpr int kWorkers = 256;  // threads that run the stages
 struct alignas(16) StepInputs {
   static constexpr int kMostRows = 8;
   int ids[kMostRows];
-  int slots[kMostRows];
   int lengths[kMostRows];
   Sampling sampling[kMostRows];
 };
@@ -118,7 +117,7 @@ DEVICE void barrier_stage(Block&, const Kernel&) {
 // `control` is two words that outlast the launch: the steps so far, and whether a block gave up.
 // Unless `clocks` is null, it gets the time at which each block ends each stage of each step.
 template <class Step>
-DEVICE void persistent_steps(const Step& step, const int* ids, const int* slots, const int* lengths,
+DEVICE void persistent_steps(const Step& step, const int* ids, const int* lengths,
                              const int* sampling, int* fault, int* arrivals, u64* control,
                              const u64* table, int steps, u32* clocks) {
   static_assert(sizeof(StepMemory<Step>) <= Step::kSharedBytes);
@@ -129,7 +128,6 @@ DEVICE void persistent_steps(const Step& step, const int* ids, const int* slots,
   for (int i = thread; i < Step::kTableWords; i += Step::kThreads) shared.table[i] = table[i];
   if (thread < step.rows()) {
     shared.inputs.ids[thread] = ids[thread];
-    shared.inputs.slots[thread] = slots[thread];
     shared.inputs.lengths[thread] = lengths[thread];
     shared.inputs.sampling[thread] = reinterpret_cast<const Sampling*>(sampling)[thread];
   }

@@ -1,7 +1,7 @@
 // Runs attention_one_query.cuh as a stage of the persistent kernel.
 //
 // Nothing orders this step's writes to the cache before its reads. So the newest key and value are
-// exchanged too, in buffers that are laid out as a cache of one position.
+// exchanged too, in buffers that are laid out as a page of one position for each row.
 #pragma once
 
 #include "attention/attention_one_query.cuh"
@@ -37,8 +37,8 @@ DEVICE void one_query_stage(Workers<Step>& block, const Kernel& kernel, Queries 
     if (stage.split >= stage.splits) return;
     stage.load_settled();
     const auto query = queries + kernel.query_start(stage.matrix);
-    const auto key = new_keys + kernel.key_start(stage.matrix) / Kernel::kCapacity;
-    const auto value = new_values + kernel.value_start(stage.matrix) / Kernel::kCapacity;
+    const auto key = new_keys + kernel.new_key_start(stage.matrix);
+    const auto value = new_values + kernel.new_value_start(stage.matrix);
     // A wide head's tagged words would not all fit in registers, so its query comes first.
     constexpr bool kQueryFirst = Stage::Held::kKeyPackets > 2;
     const auto reader = [](Poll& poll) {

@@ -183,7 +183,7 @@ DEVICE void sample_stage(Workers<Step>& block, const Kernel& kernel, const float
     if (reports) {
       lengths[row] = position;
       next[row] = token_of(chosen);
-      tell_host(history + (i64{row} * (kernel.capacity() + 1) + position),
+      tell_host(history + (row * Kernel::kHistory + position % Kernel::kHistory),
                 record_of(token_of(chosen), logit_of(chosen >> 32) - log_total));
     }
   }

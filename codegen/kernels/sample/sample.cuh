@@ -217,18 +217,20 @@ struct Sampler {
   }
 };
 
-// A row holds up to `capacity` tokens, and this step has `appended` some to it.
+// This step has `appended` some tokens to each row. With kAdvances, the lengths are updated for the
+// next step. The host finds a row's last kHistory tokens in `history`.
 template <class Kernel>
 concept SampleKernel = requires(const Kernel kernel) {
   kernel.vocabulary();
-  kernel.capacity();
+  Kernel::kHistory;
+  Kernel::kAdvances;
   kernel.appended();
 };
 
 // This is a program's last kernel, and the only one that writes its inputs.
-template <SampleKernel Kernel>
+template <SampleKernel Kernel, class Length>
 DEVICE void sample_next(const Kernel& kernel, const float* logits, const int* sampling,
-                        int* lengths, int* next, i64* history, bool* seen, float* penalised) {
+                        Length* lengths, int* next, i64* history, bool* seen, float* penalised) {
   using RowSampler = Sampler<Kernel::kThreads, Kernel::vocabulary()>;
   static_assert(sizeof(typename RowSampler::Shared) <= Kernel::kSharedBytes);
   const i64 row = blockIdx.x;
@@ -248,9 +250,9 @@ DEVICE void sample_next(const Kernel& kernel, const float* logits, const int* sa
   };
   const int token = sampler.sample(settings, position, own, search_alone);
   if (threadIdx.x != 0) return;
-  lengths[row] = position;
+  if constexpr (Kernel::kAdvances) lengths[row] = position;
   next[row] = token;
   if (penalises) seen[start + token] = true;
-  tell_host(history + (row * (kernel.capacity() + 1) + position),
+  tell_host(history + (row * Kernel::kHistory + position % Kernel::kHistory),
             record_of(token, logits[start + token] - log_total));
 }

@@ -98,7 +98,7 @@ TEST_CASE_FIXTURE(Bundled,
 
   rewrite("plan.json", [](Saved& plan) {
     plan["layout"] = 0;
-    plan["weights"] = "prepared in some other way";
+    plan["weights"]["nodes"][0]["name"] = "another weight";
   });
   refuses(run, {"another form", "--weights"});
   run.insert(run.end(), {"--weights", "random"});

@@ -28,7 +28,7 @@ TEST_CASE("the examples are up to date") {
 
 TEST_CASE("stores under one guard share it, and count from a named offset") {
   const std::string text = cuda_of("models/gpt2.json", Role::decode, true);
-  CHECK(contains(text, "const Index cache_keys_at = (column / 64 - 12) * 65536"));
+  CHECK(contains(text, "const Index cache_keys_at = (page_at - 1) * 49152"));
   CHECK_FALSE(std::regex_search(text, std::regex(R"((if \(.*\{)\n(.*;\n)+ *\}\n *\1)")));
 }
 

@@ -121,8 +121,10 @@ TEST_CASE("a cache that an earlier prompt left full of NaN serves a prompt in pi
                           }).at("logits");
 
   for (const Target& target : targets_of(gpu)) {
-    GpuInstance model = load_on(gpu, graph, {.target = target}, [&](const Node&) { return table; });
-    REQUIRE(model.language_model().cache_obstacle == "");
+    GpuInstance loaded =
+        load_on(gpu, graph, {.target = target}, [&](const Node&) { return table; });
+    REQUIRE(loaded.language_model().cache_obstacle == "");
+    Appender model(loaded);
     CHECK(std::isnan(numbers_of(model.append(Tensor::zeros(DType::i32, {1, 40})))[0]));
     model.reset();
     for (const int64_t count : {3, 4, 1}) {

@@ -21,9 +21,9 @@ Options gpt2(DType dtype, std::optional<Tier> tier, int64_t max_batch) {
 }
 
 TEST_CASE("a two-layer GPT-2 matches the oracle in prefill and through the cache") {
-  std::set<std::string> all = {"prefill to 256 rows", "prefill", "decode",
-                               "decode to batch 3",   "score",   "forward"};
-  if (require_gpu().capability >= 80) all.insert("prefill to 512 rows");
+  std::set<std::string> all = {"prefill", "packed prefill to 256 rows", "packed prefill",
+                               "decode",  "decode to batch 3",          "score",
+                               "forward"};
   if (require_gpu().capability == 90)
     all.insert({"persistent decode", "persistent decode to batch 3"});
   CHECK(check("models/gpt2.json", gpt2(DType::f16, std::nullopt, 3)) == all);
@@ -78,7 +78,7 @@ TEST_CASE("so does a model with rotary positions, grouped heads, a gate and a wi
                                      {"vocab_size", "101"},
                                      {"max_position_embeddings", "300"}}};
     const auto programs = check("models/llama.json", qwen2, {{"batch", 2}, {"tokens", 70}});
-    CHECK(programs.contains("prefill to 256 rows"));
+    CHECK(programs.contains("packed prefill to 256 rows"));
     CHECK(programs.contains("decode to batch 2"));
   }
 }
@@ -116,16 +116,14 @@ struct TableModel {
     for (const Sampling& settings : all) {
       const std::span<const float> logits(table.as<float>(), kVocabulary);
       std::vector<int32_t> text = {0, sample_token(logits, {}, 0)};
-      model.reset();
-      model.generate(std::vector(text), kNewTokens, settings, [&](const Token& token) {
+      for (const Token& token : generate(model, text, kNewTokens, settings)) {
         const auto penalised =
             penalise(logits, mark_seen(text, kVocabulary), settings.repetition_penalty);
         CHECK_MESSAGE(token.id == sample_token(penalised, settings, static_cast<int>(text.size())),
                       "seed ", settings.seed);
         CHECK(std::abs(token.logprob - log_probability(logits, token.id)) < 1e-4);
         text.push_back(token.id);
-        return true;
-      });
+      }
       CHECK(text.size() == 2 + kNewTokens);
     }
   }

@@ -57,11 +57,9 @@ Tensors mixer_weights() {
 }
 
 void check_stops(Instance& model) {
+  Scheduler scheduler(model, std::nullopt);  // so that later texts get the pages that NaN was in
   const auto generate = [&](const std::vector<int32_t>& prompt, const Sampling& sampling) {
-    int made = 0;
-    model.reset();
-    model.generate(prompt, 2, sampling, [&](const Token&) { return ++made > 0; });
-    return made;
+    return run_alone(scheduler, {prompt, 2, sampling}).size();
   };
   REQUIRE(model.language_model().cache_obstacle == "");
   for (const int32_t bad : {2, 3, 4, 5}) {
@@ -110,7 +108,7 @@ TEST_CASE("such a model's whole graph is computed as it is written, and its scor
   for (Instance* model : std::vector<Instance*>{&on_cpu, &on_gpu}) {
     const Tensor logits = model->run({{"ids", ids}}).at("logits");
     CHECK(logits.as<float>()[0] == doctest::Approx(expected.as<float>()[0]).epsilon(0.01));
-    CHECK(std::isnan(model->score(ids, ids).at("logprob").as<float>()[0]));
+    CHECK(std::isnan(score(*model, ids, ids).at("logprob").as<float>()[0]));
   }
 }
 

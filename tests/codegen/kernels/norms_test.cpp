@@ -101,7 +101,7 @@ TEST_CASE("language models whose matmuls take their norms") {
                       {"intermediate_size", "192"},      {"num_attention_heads", "2"},
                       {"num_key_value_heads", "1"},      {"vocab_size", "301"},
                       {"max_position_embeddings", "200"}};
-  CHECK(check("models/llama.json", options, sizes).contains("prefill"));
+  CHECK(check("models/llama.json", options, sizes).contains("packed prefill"));
 }
 
 }  // namespace

@@ -48,14 +48,8 @@ struct Compiled {
   std::vector<std::string> notes;
 };
 
-Ints generate(Instance& model, int64_t count, const Sampling& sampling = {}, size_t wanted = 999) {
-  Ints tokens;
-  model.reset();
-  model.generate(Ints{5, 6, 7}, count, sampling, [&](const Token& token) {
-    tokens.push_back(token.id);
-    return tokens.size() < wanted;
-  });
-  return tokens;
+Ints text_of(Instance& model, int64_t count, const Sampling& sampling = {}, size_t wanted = 999) {
+  return ids_of(generate(model, {5, 6, 7}, count, sampling, wanted));
 }
 
 bool same_bits(const Tensor& a, const Tensor& b) {
@@ -69,15 +63,15 @@ TEST_CASE("both schedules make the same text over several launches, and the same
   GpuInstance launches = compiled.load(DecodeMode::launches);
   for (const Sampling& sampling : {Sampling{}, Sampling{1.0F, 0.9F, 20, 1, 7}, Sampling{2.0F},
                                    Sampling{.repetition_penalty = 2}}) {
-    const Ints tokens = generate(persistent, 40, sampling);
-    const Tensor logits = persistent.last_logits(1);
+    const Ints tokens = text_of(persistent, 40, sampling);
+    const Tensor logits = persistent.last_logits();
     CHECK(tokens.size() == 40);
-    CHECK(tokens == generate(launches, 40, sampling));
-    CHECK(compare(logits, launches.last_logits(1)).error < 1e-5);
+    CHECK(tokens == text_of(launches, 40, sampling));
+    CHECK(compare(logits, launches.last_logits()).error < 1e-5);
     // A text that is stopped early leaves nothing behind.
-    CHECK(generate(persistent, 40, sampling, 3) == Ints(tokens.begin(), tokens.begin() + 3));
-    CHECK(generate(persistent, 40, sampling) == tokens);
-    CHECK(same_bits(persistent.last_logits(1), logits));
+    CHECK(text_of(persistent, 40, sampling, 3) == Ints(tokens.begin(), tokens.begin() + 3));
+    CHECK(text_of(persistent, 40, sampling) == tokens);
+    CHECK(same_bits(persistent.last_logits(), logits));
   }
 }
 
@@ -90,17 +84,18 @@ TEST_CASE("an id out of range is an error in each kind of call, and the text goe
   };
   for (const DecodeMode schedule : {DecodeMode::persistent, DecodeMode::launches}) {
     GpuInstance model = compiled.load(schedule);
-    const Ints text = generate(model, 2);
-    refuses([&] { model.generate(Ints{5, 301}, 2, {}, [](const Token&) { return true; }); });
-    CHECK(generate(model, 2) == text);
+    const Ints text = text_of(model, 2);
+    refuses([&] { generate(model, {5, 301}, 2); });
+    CHECK(text_of(model, 2) == text);
 
-    model.append(row({5, 6}));
-    const Tensor expected = model.append(row({7}));
-    model.reset();
-    model.append(row({5, 6}));
-    refuses([&] { model.append(row({301})); });
-    refuses([&] { model.append(row({7, -302})); });
-    CHECK(same_bits(model.append(row({7})), expected));
+    Appender texts(model);
+    texts.append(row({5, 6}));
+    const Tensor expected = texts.append(row({7}));
+    texts.reset();
+    texts.append(row({5, 6}));
+    refuses([&] { texts.append(row({301})); });
+    refuses([&] { texts.append(row({7, -302})); });
+    CHECK(same_bits(texts.append(row({7})), expected));
   }
 }
 
@@ -115,9 +110,11 @@ TEST_CASE("a long context is split between blocks, at each size of head") {
     Compiled compiled(persistent_gpt2(DType::f16, one_head));
     Ints ids(context);
     for (int i = 0; i < context; ++i) ids[i] = i * 7 % 301;
-    const Tensor expected = compiled.load(DecodeMode::launches).append(make_ids(ids, {1, context}));
+    GpuInstance whole = compiled.load(DecodeMode::launches);
+    const Tensor expected = Appender(whole).append(make_ids(ids, {1, context}));
     for (const DecodeMode schedule : {DecodeMode::persistent, DecodeMode::launches}) {
-      GpuInstance model = compiled.load(schedule);
+      GpuInstance instance = compiled.load(schedule);
+      Appender model(instance);
       model.append(make_ids(std::span(ids).first(context - 2), {1, context - 2}));
       model.append(make_ids({&ids[context - 2], 1}, {1, 1}));
       CHECK(compare(model.append(make_ids({&ids.back(), 1}, {1, 1})), expected).error < 2e-3);
@@ -152,7 +149,8 @@ TEST_CASE("a stuck stage ends in an error, and the model still works") {
   if (!has_persistent()) return;
   Compiled compiled(persistent_gpt2(DType::f32, {}, 2));
   const Tensor ids = make_ids(Ints{1, 2}, {2, 1});
-  const Tensor expected = compiled.load(DecodeMode::persistent).append(ids);
+  GpuInstance sound = compiled.load(DecodeMode::persistent);
+  const Tensor expected = Appender(sound).append(ids);
 
   // One stage sends its result astray, to where the same stage of the next layer sends its own.
   Launch& launch = compiled.persistent_launch();
@@ -168,11 +166,9 @@ TEST_CASE("a stuck stage ends in an error, and the model still works") {
   source.replace(source.find("100000"), 6, "320");
 
   GpuInstance model = compiled.load(DecodeMode::persistent);
-  Ints tokens;
-  const auto keep = [&](const Token& token) { return tokens.emplace_back(token.id) >= 0; };
-  CHECK(contains(error_of([&] { model.generate(Ints{5, 6}, 9, {}, keep); }), "gave up waiting"));
-  CHECK(tokens.size() == 1);  // the prefill's
-  CHECK(same_bits(model.append(ids), expected));
+  CHECK(generate(model, {5, 6}, 1).size() == 1);  // the prefill's
+  CHECK(contains(error_of([&] { generate(model, {5, 6}, 9, {}, 2); }), "gave up waiting"));
+  CHECK(same_bits(Appender(model).append(ids), expected));
 }
 
 TEST_CASE("a grid that cannot be co-resident falls back to launches, unless it was asked for") {
@@ -181,11 +177,11 @@ TEST_CASE("a grid that cannot be co-resident falls back to launches, unless it w
   GpuInstance launches = compiled.load(DecodeMode::launches);
   compiled.persistent_launch().blocks = 2 * Size::symbol(kMultiprocessors, 1);
   GpuInstance automatic = compiled.load(DecodeMode::automatic);
-  CHECK(generate(automatic, 6) == generate(launches, 6));
+  CHECK(text_of(automatic, 6) == text_of(launches, 6));
   REQUIRE(compiled.notes.size() == 1);
   CHECK(contains(compiled.notes[0], "cannot hold"));
   GpuInstance forced = compiled.load(DecodeMode::persistent);
-  CHECK(contains(error_of([&] { generate(forced, 6); }), "--schedule launches"));
+  CHECK(contains(error_of([&] { text_of(forced, 6); }), "--schedule launches"));
 }
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "passes/compile.h"
 #include "runtime/cuda/kernel_cache.h"
 #include "tests/device_testing.h"
+#include "tests/stepping.h"
 
 namespace tinyfuse::testing {
 

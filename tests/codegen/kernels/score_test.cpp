@@ -49,20 +49,20 @@ struct Head {
       const int64_t best = std::ranges::max_element(row_of(i)) - row_of(i).begin();
       if (i % 4 < 3) targets.set(i, i % 4 == 0 ? best : i % 4 == 1 ? 0 : vocabulary - 1);
     }
-    const Tensors actual =
-        load_on(require_gpu(), graph, options, source).score(leaves["ids"], targets);
+    GpuInstance model = load_on(require_gpu(), graph, options, source);
+    const Tensors actual = score(model, leaves["ids"], targets);
     int wrong = 0;
     for (int64_t i = 0; i < targets.count(); ++i) {
       double total = 0;
       for (const double logit : row_of(i)) total += std::exp(logit);
       const float logit = row_of(i)[targets.as<int32_t>()[i]];
       const double expected = logit - std::log(total);
-      const double given = actual.at(scoring::kLogprob).as<float>()[i];
+      const double given = actual.at(step::kLogprob).as<float>()[i];
       const bool is_greedy = logit == std::ranges::max(row_of(i)) && !std::isnan(total);
       const bool is_close = std::isnan(expected)
                                 ? std::isnan(given)
                                 : given == expected || std::abs(given - expected) < 2e-4;
-      wrong += !is_close || is_greedy != (actual.at(scoring::kGreedy).as<uint8_t>()[i] != 0);
+      wrong += !is_close || is_greedy != (actual.at(step::kGreedy).as<uint8_t>()[i] != 0);
     }
     CHECK(wrong == 0);
   }

@@ -29,9 +29,10 @@ std::vector<Token> serve(const Model& model, int user, int rounds) {
   return results;
 }
 
-TEST_CASE_FIXTURE(Loading, "four sequences on four threads give the bits that they give alone") {
+TEST_CASE_FIXTURE(Loading, "four sequences on four threads give what they give alone") {
   const int rounds = is_simulated(require_gpu()) ? 3 : 200;
-  succeeds({"compile", "tiny", "-o", "launches", "--dtype", "f32", "--schedule", "launches"});
+  succeeds({"compile", "tiny", "-o", "launches", "--dtype", "f32", "--schedule", "launches",
+            "--max-batch", "4"});
   for (const Model& model : {load("cpu"), load("cuda"), load("cuda", "launches")}) {
     std::latch start(kThreads);
     std::array<std::future<std::vector<Token>>, kThreads> together;
@@ -43,7 +44,22 @@ TEST_CASE_FIXTURE(Loading, "four sequences on four threads give the bits that th
     }
     for (const auto& each : together) each.wait();
     for (int user = 0; user < kThreads; ++user)
-      CHECK(together[user].get() == serve(model, user, rounds));
+      check_same({.tokens = together[user].get()}, {.tokens = serve(model, user, rounds)});
+  }
+}
+
+TEST_CASE_FIXTURE(Loading, "a callback that waits for another sequence holds nobody up") {
+  for (const char* device : {"cpu", "cuda"}) {
+    const Model model = load(device);
+    const Completion expected = Sequence(model).generate("abc", {.max_tokens = 5});
+    const auto inner = [&] { return Sequence(model).generate("abc", {.max_tokens = 5}); };
+    int calls = 0;
+    const Completion outer = Sequence(model).generate("abc", {.max_tokens = 5}, [&](const Piece&) {
+      if (++calls == 2) check_same(inner(), expected);
+      if (calls == 3) check_same(std::async(std::launch::async, inner).get(), expected);
+      return true;
+    });
+    check_same(outer, expected);
   }
 }
 

@@ -1,6 +1,7 @@
 // Real checkpoints on the CPU, by their hub names, against the recorded outputs of transformers.
 #include "engine/run/open.h"
 #include "tests/models/recorded.h"
+#include "tests/stepping.h"
 #include "text/hub/hub.h"
 
 namespace tinyfuse::testing {
@@ -23,12 +24,7 @@ TEST_CASE("SmolLM2") {
   const json expected = recorded().at(name);
   const std::unique_ptr<Instance> model = open_model(download(name), kOnCpu);
   check_cached(*model, expected, 5e-5);
-  json tokens;
-  model->generate(expected.at("ids").get<std::vector<int32_t>>(), 8, {}, [&](const Token& token) {
-    tokens.push_back(token.id);
-    return true;
-  });
-  CHECK(tokens == expected.at("greedy"));
+  CHECK(json(ids_of(generate(*model, expected.at("ids"), 8))) == expected.at("greedy"));
 }
 
 TEST_CASE("MiniLM") {

@@ -6,15 +6,17 @@
 #include "ir/eval/compare.h"
 #include "ir/read/read_graph.h"
 #include "tests/passes/graphs.h"
+#include "tests/stepping.h"
 
 namespace tinyfuse::testing {
 namespace {
 
 constexpr int64_t kVocabulary = 50;
-constexpr int64_t kCapacity = 24;
+constexpr int64_t kCapacity = 80;
 
 // `edits` replace text in the file, for what a config cannot choose.
-Graph model(const Settings& settings, const Settings& edits = {}) {
+Graph model(Settings settings, const Settings& edits = {}) {
+  settings["longest"] = std::to_string(kCapacity);
   std::string text = source_file("tests/passes/language_model.json");
   for (const auto& [from, to] : edits) {
     REQUIRE(contains(text, from));
@@ -39,50 +41,46 @@ Tensor logits_after(const Graph& source, Tensors leaves, const std::vector<int32
   return last;
 }
 
-// Texts that grow in their own slots of one cache, which starts full of NaN.
+// Texts that grow in their own pages of one cache, which starts full of NaN.
 class Texts {
  public:
   Texts(const Graph& source, double bound, std::byte unwritten = std::byte{0xff})
       : source_(source), weights_(weights_of(source)), bound_(bound), unwritten_(unwritten) {}
   const Tensors& weights() const { return weights_; }
 
-  void append(const Graph& step, Tensors leaves, const std::vector<int32_t>& slots,
-              int64_t tokens) {
-    std::vector<int32_t> ids;
-    std::vector<int32_t> lengths;
-    for (const int32_t slot : slots) {
-      lengths.push_back(static_cast<int32_t>(texts_[slot].size()));
-      for (int64_t k = 0; k < tokens; ++k) {
-        last_token_ = static_cast<int32_t>((last_token_ + 17) % kVocabulary);
-        ids.push_back(texts_[slot].emplace_back(last_token_));
-      }
+  // Each pair is a text, and how many tokens it gains.
+  void append(const Graph& step, Tensors leaves, const std::vector<std::pair<int, int>>& added) {
+    static constexpr int32_t kPages[3][2] = {{4, 1}, {0, 5}, {3, 2}};
+    std::vector<StepRow> rows;
+    for (const auto& [text, tokens] : added) {
+      const int64_t cached = std::ssize(texts_[text]);
+      for (int k = 0; k < tokens; ++k)
+        texts_[text].push_back(last_token_ =
+                                   static_cast<int32_t>((last_token_ + 17) % kVocabulary));
+      rows.push_back({texts_[text], cached, kPages[text]});
     }
-    const auto batch = static_cast<int64_t>(slots.size());
-    leaves[step::kIds] = make_ids(ids, {batch, tokens});
-    leaves[step::kSlots] = make_ids(slots, {batch});
-    leaves[step::kLengths] = make_ids(lengths, {batch});
-    for (const NodeId id : nodes_of(step, Op::state)) leaves[step[id].name] = state(step[id]);
+    Bindings sizes = sizes_of(rows, 6);
+    const int64_t batch = sizes.at(step::kBatch);
     // Any context that covers the rows must do.
-    const int64_t context =
-        tokens == 1 ? kCapacity : *std::max_element(lengths.begin(), lengths.end()) + tokens;
-    const Bindings sizes{{step::kBatch, batch}, {step::kTokens, tokens}, {step::kContext, context}};
+    if (sizes.at(step::kPacked) == batch) sizes[step::kContext] = kCapacity;
+    leaves.merge(step_tensors(rows, sizes));
+    for (const NodeId id : nodes_of(step, Op::state))
+      leaves[step[id].name] = state(step[id], sizes);
     const Tensor logits = run(step, sizes, leaves).at(step::kLogits);
-    REQUIRE(logits.shape == std::vector<int64_t>{batch, 1, kVocabulary});
+    REQUIRE(logits.count() == batch * kVocabulary);
     for (int64_t row = 0; row < batch; ++row) {
       const Tensor actual = Tensor::zeros(DType::f32, {kVocabulary});
       for (int64_t k = 0; k < kVocabulary; ++k) actual.set(k, logits.get(row * kVocabulary + k));
-      CHECK(compare(actual, logits_after(source_, weights_, texts_[slots[row]])).error < bound_);
+      CHECK(compare(actual, logits_after(source_, weights_, texts_[added[row].first])).error <
+            bound_);
     }
   }
 
  private:
-  Tensor state(const Node& node) {
-    const auto [entry, is_new] = states_.try_emplace(node.name);
-    if (is_new) {
-      entry->second = Tensor::zeros(node.type.dtype, evaluate(node.shape(), {}));
-      std::fill_n(entry->second.data.get(), entry->second.bytes(), unwritten_);
-    }
-    return entry->second;
+  Tensor state(const Node& node, const Bindings& sizes) {
+    const Tensor fresh = Tensor::zeros(node.type.dtype, evaluate(node.shape(), sizes));
+    std::fill_n(fresh.data.get(), fresh.bytes(), unwritten_);
+    return states_.try_emplace(node.name, fresh).first->second;
   }
 
   const Graph& source_;
@@ -90,59 +88,65 @@ class Texts {
   double bound_;
   std::byte unwritten_;
   Tensors states_;
-  std::map<int32_t, std::vector<int32_t>> texts_;
+  std::map<int, std::vector<int32_t>> texts_;
   int32_t last_token_ = 0;
 };
 
-void fill_cache(Texts& texts, const Graph& prefill, const Graph& decode, const Tensors& weights,
-                int64_t slots) {
-  texts.append(prefill, weights, {0}, 5);
-  if (slots > 1) {
-    texts.append(prefill, weights, {2}, 2);
-    texts.append(prefill, weights, {2, 0, 1}, 3);
-    texts.append(decode, weights, {1, 2, 0}, 1);
-    texts.append(decode, weights, {2, 1}, 1);
-  } else {
-    texts.append(prefill, weights, {0}, 3);
-    texts.append(decode, weights, {0}, 1);
-  }
-  texts.append(prefill, weights, {0}, kCapacity - 10);
-  texts.append(decode, weights, {0}, 1);
+using GraphFor = std::function<const Graph&(Role role, int64_t rows)>;
+
+void fill_cache(Texts& texts, const GraphFor& graph_for, const Tensors& weights,
+                const LanguageModel& language) {
+  const auto append = [&](Role role, std::vector<std::pair<int, int>> added) {
+    added.resize(std::min(std::ssize(added), language.max_batch));
+    for (auto& each : added) each.second = language.packs_rows ? each.second : added[0].second;
+    texts.append(graph_for(role, std::ssize(added)), weights, added);
+  };
+  append(Role::prefill, {{0, 5}});
+  append(Role::prefill, {{2, 2}});
+  append(Role::prefill, {{2, 3}, {0, 1}, {1, 7}});
+  append(Role::decode, {{1, 1}, {2, 1}, {0, 1}});
+  append(Role::prefill, {{1, 59 - (language.packs_rows ? 3 : 0)}});
+  append(Role::decode, {{1, 1}, {2, 1}});
+  append(Role::prefill, {{0, 60}, {2, 2}});
+  append(Role::decode, {{0, 1}});
 }
 
-// Attention that is written out again multiplies what it masks by 0, so its cache starts as zeros.
-void check_cache_unfused(const Graph& source, int64_t slots) {
-  const Compilation compiled =
-      compile(source, {.dtype = DType::f32, .max_batch = slots, .disabled = {"attention"}});
-  for (const Graph& graph : compiled.graphs) CHECK(count_of(graph, Op::attention) == 0);
-  Texts texts(source, 2e-5, std::byte{0});
-  fill_cache(texts, compiled.graphs[0], compiled.graphs[compiled.graphs.size() - 3],
-             run(compiled.plan.weights, {}, texts.weights()), slots);
+void check_programs(const Graph& source, const CompileOptions& options, double bound,
+                    std::byte unwritten = std::byte{0xff}) {
+  const Compilation compiled = compile(source, options);
+  for (const Graph& graph : compiled.graphs)
+    CHECK((count_of(graph, Op::attention) > 0) == options.runs("attention"));
+  Texts texts(source, bound, unwritten);
+  const auto graph_for = [&](Role role, int64_t rows) -> const Graph& {
+    return compiled.graphs
+        [select_step(compiled.plan, role, {{step::kBatch, rows}, {step::kPacked, rows}}).program];
+  };
+  fill_cache(texts, graph_for, run(compiled.plan.weights, {}, texts.weights()),
+             compiled.plan.language_model.value());
 }
 
 // Checks the CPU's step, and the GPU's programs in two types.
-void check_cache(const Graph& source, int64_t slots = 3) {
-  const CpuGraphs cpu = prepare_for_cpu(source, {.max_batch = slots});
+void check_cache(const Graph& source, int64_t rows = 3) {
+  const CpuGraphs cpu = prepare_for_cpu(source, {.max_batch = rows});
   const LanguageModel language = cpu.language_model.value_or(LanguageModel{});
   REQUIRE_MESSAGE(cpu.step.has_value(), language.cache_obstacle);
   REQUIRE(language.capacity == kCapacity);
-  const Graph step = cpu.step.value_or(Graph{});
+  CHECK(language.packs_rows == (rows > 1));
   Texts on_cpu(source, 2e-5);
-  fill_cache(on_cpu, step, step, on_cpu.weights(), slots);
-  check_cache_unfused(source, slots);
-  for (const DType dtype : {DType::f32, DType::f16}) {
-    const Compilation compiled = compile(source, {.dtype = dtype, .max_batch = slots});
-    const size_t widest_decode = compiled.graphs.size() - 3;
-    REQUIRE(compiled.plan.programs[widest_decode].role == Role::decode);
-    Texts texts(source, dtype == DType::f32 ? 2e-5 : 1e-2);
-    fill_cache(texts, compiled.graphs[0], compiled.graphs[widest_decode],
-               run(compiled.plan.weights, {}, texts.weights()), slots);
-  }
+  fill_cache(
+      on_cpu, [&](Role, int64_t) -> const Graph& { return cpu.step.value(); }, on_cpu.weights(),
+      language);
+  check_programs(source, {.dtype = DType::f32, .max_batch = rows}, 2e-5);
+  check_programs(source, {.dtype = DType::f16, .max_batch = rows}, 1e-2);
+  // Attention that is written out again multiplies what it masks by 0, so its cache starts as
+  // zeros.
+  check_programs(source, {.dtype = DType::f32, .max_batch = rows, .disabled = {"attention"}}, 2e-5,
+                 std::byte{0});
 }
 
 void check_recomputed(const Graph& source, const std::string& obstacle) {
   const Plan plan = compile(source, {}).plan;
-  CHECK(std::ranges::none_of(plan.programs, is_step, &Program::role));
+  CHECK(std::ranges::none_of(plan.programs, samples, &Program::role));
   const std::string given = plan.language_model.value_or(LanguageModel{}).cache_obstacle;
   CHECK_MESSAGE(contains(given, obstacle), given);
 
@@ -151,17 +155,16 @@ void check_recomputed(const Graph& source, const std::string& obstacle) {
                   [&](const Node& node) { return weights.at(node.name); });
   const std::vector<int32_t> prompt{3, 1, 4};
   std::vector<int32_t> text = prompt;
-  cpu.generate(prompt, 4, {.temperature = 0}, [&](const Token& token) {
+  for (const Token& token : generate(cpu, prompt, 4)) {
     const Tensor logits = logits_after(source, weights, text);
     const float* first = logits.as<float>();
     CHECK(token.id == std::max_element(first, first + kVocabulary) - first);
     text.push_back(token.id);
-    return true;
-  });
+  }
   CHECK(text.size() == 7);
 }
 
-TEST_CASE("cache: GPT-2") { check_cache(small_gpt2()); }
+TEST_CASE("cache: GPT-2") { check_cache(small_gpt2({{"n_positions", "80"}})); }
 
 TEST_CASE("cache: rotary positions, grouped heads, RMSNorm and a gated MLP") {
   const Graph source =
@@ -171,7 +174,7 @@ TEST_CASE("cache: rotary positions, grouped heads, RMSNorm and a gated MLP") {
   const Graph step = compile(source, {}).graphs[0];
   CHECK(count_of(step, Op::state) == 4);
   for (const NodeId id : nodes_of(step, Op::state))
-    CHECK(to_string(step[id].type) == "f16[1, 2, 24, 16]");
+    CHECK(to_string(step[id].type) == "f16[$pool_pages, 2, 64, 16]");
 }
 
 TEST_CASE("cache: one head of keys and values") { check_cache(model({{"kv_heads", "1"}})); }
@@ -194,7 +197,7 @@ TEST_CASE("cache: rows merged with grouped heads, which are still kept once") {
   const Graph step = compile(source, {.max_batch = 3}).graphs[0];
   CHECK(count_of(step, Op::state) == 4);
   for (const NodeId id : nodes_of(step, Op::state))
-    CHECK(element_count(step[id].shape()) == 3 * 2 * kCapacity * 16);
+    CHECK(element_count(step[id].shape()) == Size::symbol(step::kPoolPages) * 2 * 64 * 16);
 }
 
 TEST_CASE("cache: a scale on K after its heads are repeated") {
@@ -202,15 +205,15 @@ TEST_CASE("cache: a scale on K after its heads are repeated") {
                              {{R"("in": ["k"])", R"("in": [{"op": "mul", "in": ["k", 0.6]}])"}});
   check_cache(source);
   const Graph step = compile(source, {}).graphs[0];
-  CHECK(to_string(step[nodes_of(step, Op::state).at(0)].type) == "f16[1, 2, 24, 16]");
+  CHECK(to_string(step[nodes_of(step, Op::state).at(0)].type) == "f16[$pool_pages, 2, 64, 16]");
 }
 
 TEST_CASE("cache: the table of positions bounds a symbol that has no bound") {
   const Settings unbounded{{"\"max\": \"longest\"", "\"min\": 0"}, {"tokens", "length"}};
   check_cache(model({}, unbounded));
   check_cache(model({{"positions", "gathered"}}, unbounded));
-  CHECK(contains(error_of([&] { compile(model({}, unbounded), {.max_context = 25}); }),
-                 "from 1 to 24 tokens"));
+  CHECK(contains(error_of([&] { compile(model({}, unbounded), {.max_context = 81}); }),
+                 "from 1 to 80 tokens"));
 }
 
 TEST_CASE("where no cache can be derived, the op is named and generation recomputes") {

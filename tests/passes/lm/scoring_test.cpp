@@ -1,10 +1,12 @@
 // Programs that want only some logits, or none: what they compute, and what they leave out.
 #include <cmath>
 
+#include "engine/run/cpu_instance.h"
 #include "engine/weights/random.h"
 #include "ir/plan/select_program.h"
 #include "ir/read/read_graph.h"
 #include "tests/passes/graphs.h"
+#include "tests/stepping.h"
 
 namespace tinyfuse::testing {
 namespace {
@@ -17,26 +19,27 @@ size_t place_of(const Plan& plan, const std::string& name) {
 
 // The largest error of a log-probability, for the CPU's graph and for the GPU's.
 double score_error(const Graph& source, int64_t tokens, int64_t scored) {
-  const Bindings sizes{{"batch", 2}, {"tokens", tokens}, {scoring::kScored, scored}};
+  const Bindings sizes{{"batch", 2}, {"tokens", tokens}, {step::kScored, scored}};
   Tensors leaves = random_leaves(source, sizes);
   const Tensor logits = run(source, sizes, leaves).at("logits");
   const int64_t vocabulary = logits.shape.back();
   const Tensor targets = random_integers("targets", DType::i32, {2, scored}, vocabulary);
   const Compilation compiled = compile(source, {.dtype = DType::f32, .max_batch = 2});
-  Tensors prepared = run(compiled.plan.weights, {}, leaves);
-  prepared["ids"] = leaves["ids"];
-  prepared[scoring::kTargets] = leaves[scoring::kTargets] = targets;
+  const Tensors prepared = run(compiled.plan.weights, {}, leaves);
+  CpuGraphs graphs = prepare_for_cpu(source, {.max_batch = 2});
+  CpuInstance cpu(graphs, [&](const Node& leaf) { return leaves.at(leaf.name); });
+  graphs.score = compiled.graphs[place_of(compiled.plan, "score")];
+  CpuInstance gpu(graphs, [&](const Node& leaf) { return prepared.at(leaf.name); });
   double largest = 0;
-  for (const Tensors& results :
-       {run(prepare_for_cpu(source, {.max_batch = 2}).score.value_or(Graph{}), sizes, leaves),
-        run(compiled.graphs[place_of(compiled.plan, "score")], sizes, prepared)}) {
+  for (CpuInstance* model : {&cpu, &gpu}) {
+    const Tensors results = score(*model, leaves["ids"], targets);
     for (int64_t i = 0; i < targets.count(); ++i) {
       const int64_t row = i / scored * tokens + tokens - scored + i % scored;
       const std::span<const float> all(logits.as<float>() + row * vocabulary, vocabulary);
       double total = 0;
       for (const double logit : all) total += std::exp(logit);
       const double error = std::abs(all[targets.as<int32_t>()[i]] - std::log(total) -
-                                    results.at(scoring::kLogprob).as<float>()[i]);
+                                    results.at(step::kLogprob).as<float>()[i]);
       if (!(error <= largest)) largest = std::isnan(error) ? INFINITY : error;
     }
   }
@@ -70,10 +73,10 @@ TEST_CASE("scoring stores no logits, on any tier and in any type") {
   const auto widest_row = [&](const CompileOptions& options) {
     const Plan plan = compile(source, options).plan;
     const Program& program = plan.programs[place_of(plan, "score")];
-    const Bindings sizes{{"batch", 1}, {"tokens", 16}, {scoring::kScored, 16}};
+    const Bindings sizes = select_call(plan, Role::score, {{"tokens", 16}}).sizes;
     int64_t widest = 0;
     for (const Buffer& buffer : program.buffers) {
-      if (buffer.storage != Storage::weight)
+      if (buffer.storage != Storage::weight && buffer.storage != Storage::state)
         widest = std::max(widest, evaluate(element_count(buffer.type.shape), sizes) / 16);
     }
     return widest;
@@ -85,19 +88,18 @@ TEST_CASE("scoring stores no logits, on any tier and in any type") {
   CHECK(widest_row({.disabled = {"fuse"}}) >= 50257);
 }
 
-TEST_CASE("a costly bias on pairs of positions is made for the tokens, and not for the context") {
+TEST_CASE("a costly bias on pairs of positions is a table only while that can be kept") {
   const std::string text =
       replaced(source_file("tests/passes/language_model.json"), R"(["slopes", "distance"])",
                R"(["slopes", {"op": "tanh", "in": [{"op": "sin", "in": ["distance"]}]}])");
   const Graph source = read_graph({"model.json", text, "", {{"positions", "alibi"}}}).graph;
   CHECK(score_error(source, 17, 5) < 1e-4);
-  const Compilation compiled = compile(source, {});
+  const Settings longer = {{"positions", "alibi"}, {"longest", "8192"}};
+  const Compilation compiled = compile(read_graph({"model.json", text, "", longer}).graph, {});
   const int64_t capacity = compiled.plan.language_model.value().capacity;
-  const Graph& score = compiled.graphs[place_of(compiled.plan, "score")];
-  for (NodeId id = 0; id < score.size(); ++id) {
-    const Shape& shape = score[id].shape();
-    if (score[id].op == Op::pointwise)
-      CHECK_MESSAGE(std::ranges::count(shape, Size(capacity)) < 2, score[id].name);
+  for (const Graph& graph : compiled.graphs) {
+    for (const Node& node : graph.nodes)
+      CHECK_MESSAGE(std::ranges::count(node.shape(), Size(capacity)) < 2, node.name);
   }
 }
 

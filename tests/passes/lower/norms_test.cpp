@@ -64,7 +64,8 @@ TEST_CASE("unasked, only a language model's small matmuls take norms") {
     const Graph gpt2 = small_gpt2(
         {{"n_layer", "2"}, {"n_embd", "768"}, {"n_head", "12"}, {"n_positions", "1024"}});
     const Plan plan = compile_with(gpt2, tiles, options).plan;
-    const Program& prefill = *std::ranges::find(plan.programs, "prefill", &Program::name);
+    const Program& prefill =
+        plan.programs[select_call(plan, Role::prefill, {{"batch", options.max_batch}}).program];
     return std::ranges::count_if(prefill.launches, [&](const Launch& launch) {
       return plan.kernels[launch.kernel].kind == "rows";
     });

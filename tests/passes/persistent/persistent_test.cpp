@@ -11,7 +11,7 @@ namespace tinyfuse::testing {
 namespace {
 
 const Program& step_of(const Plan& plan, int64_t batch = 1) {
-  return plan.programs[select_step(plan, {{step::kBatch, batch}, {step::kTokens, 1}}, 0).program];
+  return plan.programs[select_step(plan, Role::decode, {{step::kBatch, batch}}).program];
 }
 
 int count_stages(const Plan& plan, const std::string& kind) {

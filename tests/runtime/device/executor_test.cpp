@@ -268,10 +268,9 @@ TEST_CASE("running out of memory says how much was needed, and what to lower") {
   CHECK(contains(message_of(large), "4000000 MB are needed for intermediate results"));
   CHECK(contains(message_of(large), "the size of the input"));
   large = sound;
-  for (const char* name : {"keys", "values"})
-    large.buffers.push_back({name, Storage::state, {DType::i32, {kTooMany}}});
-  CHECK(contains(message_of(large), "8000001 MB are needed for the KV cache"));
-  CHECK(contains(message_of(large), "Lower `max_context`"));
+  large.buffers.push_back({"keys", Storage::state, {DType::i32, {kTooMany}}});
+  CHECK(contains(message_of(large), "4000000 MB are needed for keys"));
+  CHECK(contains(message_of(large), "Lower `cache_memory`"));
   CHECK(run(executor, {0}) == Ints{-9});
 
   plan.programs[0].buffers[1].type.shape = {kTooMany};

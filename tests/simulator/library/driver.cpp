@@ -231,6 +231,13 @@ EXPORT int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream
   return transfer(stream, from, bytes, [=] { std::memcpy(to, from, bytes); });
 }
 
+EXPORT int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+  return transfer(stream, to, bytes, [=] {
+    check_range(from, bytes);
+    std::memcpy(to, from, bytes);
+  });
+}
+
 EXPORT int cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream) {
   return transfer(stream, to, bytes, [=] { std::memset(to, value, bytes); });
 }

@@ -41,7 +41,7 @@ struct Usage {
 constexpr const char* kGraph = R"({
   "format": 1,
   "inputs": {"ids": {"dtype": "i32", "shape": ["batch", "tokens"]}},
-  "symbols": {"batch": {"min": 1}, "tokens": {"min": 1, "max": 8}},
+  "symbols": {"batch": {"min": 1}, "tokens": {"min": 1, "max": 16}},
   "weights": {"words": {"shape": [128, 8]}, "head": {"shape": [8, 128]}},
   "nodes": [
     {"out": "x", "op": "gather", "in": ["words", "ids"]},
@@ -78,7 +78,7 @@ struct Reloading : Loading {
     Sequence sequence(model);
     CHECK(sequence.generate("a", {.max_tokens = 1}).tokens.size() == 1);
     if (turn > 2) return;
-    CHECK(sequence.generate("bcd", {.max_tokens = 2}).tokens.size() == 2);
+    CHECK(sequence.generate("bcd", {.max_tokens = 11}).tokens.size() == 11);  // enough for a graph
     CHECK(model.score("a", "b").count == 1);
     CHECK(contains(error_of([&] { load("cuda", "damaged"); }), "checksum"));  // halfway through
   }

@@ -1,5 +1,5 @@
 // Which tokens sampling can draw, and how often.
-#include "ir/eval/sampling.h"
+#include "ir/sampling.h"
 
 #include <set>
 

@@ -1,5 +1,5 @@
 // Samples on the CPU: top-k and top-p as a threshold on the logits, then the Gumbel-max trick.
-#include "ir/eval/sampling.h"
+#include "ir/sampling.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,0 +1,1 @@
+tinyfuse_device_tests(scheduler tinyfuse_engine)

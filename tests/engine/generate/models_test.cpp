@@ -1,0 +1,50 @@
+// Heavy traffic through real models: the CPU's graphs, and the generated kernels.
+#include "engine/run/open.h"
+#include "tests/device_testing.h"
+#include "tests/engine/generate/traffic.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+// Its unscaled scores are large enough for a later tile of keys to move a softmax's origin.
+std::unique_ptr<Instance> small_gpt2(Options options, int width) {
+  options.weights = "random";
+  options.max_batch = 3;
+  options.settings = {{"n_layer", "2"},       {"n_embd", std::to_string(width)},
+                      {"n_head", "1"},        {"vocab_size", "100"},
+                      {"n_positions", "256"}, {"scale_attn_weights", "false"}};
+  return open_model(resolve_source(TINYFUSE_SOURCE_DIR "/models/gpt2.json", options), options,
+                    {.run = false, .score = true, .compiles_ahead = false});
+}
+
+TEST_CASE("in heavy traffic on the CPU, each text is what it is alone") {
+  Traffic(*small_gpt2({.device = DeviceKind::cpu}, 8), 2, 150, 6, 1e-4).run(2000);
+}
+
+TEST_CASE("in heavy traffic on kernels, a list's texts have the bits that they have alone") {
+  const int arrivals = is_simulated(require_gpu()) ? 60 : 4000;
+  Traffic(*small_gpt2({.device = DeviceKind::cuda}, 64), 3, arrivals / 4, 6, 0).run(arrivals);
+}
+
+TEST_CASE("the queries that follow a text in a packed step change no bit of it") {
+  require_gpu();
+  const std::unique_ptr<Instance> model = small_gpt2({.device = DeviceKind::cuda}, 64);
+  const auto first_of = [&](const std::vector<std::vector<int32_t>>& texts) {
+    Scheduler scheduler(*model, std::nullopt);
+    for (int64_t id = 0; const std::vector<int32_t>& text : texts)
+      scheduler.add(++id, {.text = text, .scored = 8});
+    scheduler.advance();
+    scheduler.settle();
+    return scheduler.take_updates().at(0).tokens;
+  };
+  for (int variant = 0; variant < 6; ++variant) {
+    std::vector<int32_t> text(245);
+    std::vector<int32_t> next(20);
+    for (int i = 0; i < 245; ++i) text[i] = (variant + i * i + i / 3) % 100;
+    for (int i = 0; i < 20; ++i) next[i] = (50 + variant * i * 7) % 100;
+    CHECK(first_of({text, next}) == first_of({text}));
+  }
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing
