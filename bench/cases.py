@@ -25,6 +25,16 @@ LLAMA_1B = SMOLLM2 | {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
+QWEN3_06B = SMOLLM2 | {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
 # What a step at context 256 must read in 16 bits: the layers' matrices, the head and the cache.
 GPT2_XL_BYTES = 2 * (48 * 12 * 1600**2 + 50257 * 1600 + 48 * 2 * 256 * 1600)
 LLAMA_1B_BYTES = 2 * (16 * 2048 * (3072 + 2048 + 3 * 8192) + 128256 * 2048 + 16 * 2 * 256 * 512)

@@ -3,7 +3,8 @@
     python3 bench/save_checkpoints.py TOKENIZER FOLDER
 
 FOLDER/llama3 has llama3 scaling, biases, its own head size and an untied head, in shards of bf16.
-FOLDER/qwen2 has a window in its later layers. FOLDER/bert has the prefix of a task's model. Each
+FOLDER/qwen2 and FOLDER/qwen3 have a window in their later
+layers. FOLDER/bert has the prefix of a task's model. Each
 gets a copy of the tokenizer, which is a folder or a hub name.
 """
 
@@ -70,6 +71,7 @@ def main() -> None:
     models = {
         "llama3": transformers.LlamaForCausalLM(transformers.LlamaConfig(**shared, **LLAMA3)),
         "qwen2": transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**shared, **QWEN2)),
+        "qwen3": transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**shared, **QWEN2)),
         "bert": transformers.BertForNextSentencePrediction(
             transformers.BertConfig(**shared, **BERT)
         ),

@@ -24,6 +24,7 @@ DECODER = {
 }
 LLAMA = DECODER | {"model_type": "llama"}
 QWEN2 = DECODER | {"model_type": "qwen2", "num_key_value_heads": 2, "sliding_window": 5}
+QWEN3 = QWEN2 | {"model_type": "qwen3", "head_dim": 16}
 BERT = DECODER | {"model_type": "bert", "hidden_size": 16, "num_attention_heads": 2}
 GPT2 = {"model_type": "gpt2", "vocab_size": 12, "n_embd": 16, "n_layer": 2, "n_head": 2}
 # With a head size of 16, this keeps two frequencies, blends two and slows the rest.
@@ -59,6 +60,15 @@ CONFIGS: dict[str, Config] = {
     "qwen2 with layer_types": QWEN2
     | {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]},
     "qwen2 ignores the bias keys": QWEN2 | {"attention_bias": True, "mlp_bias": True},
+    "qwen3": QWEN3 | {"tie_word_embeddings": True, "rope_theta": 50},
+    "qwen3 with its own head size": QWEN2 | {"model_type": "qwen3", "hidden_size": 8},
+    "qwen3 with biases and a window": QWEN3
+    | {
+        "attention_bias": True,
+        "mlp_bias": True,
+        "use_sliding_window": True,
+        "max_window_layers": 1,
+    },
     "bert": BERT,
     "bert with other numbers": BERT
     | {"hidden_act": "relu", "layer_norm_eps": 0.1, "type_vocab_size": 3},

@@ -21,10 +21,12 @@ TEST_CASE("an encoder's mask may have holes, or hide a whole row, on each tier")
   }
 }
 
-TEST_CASE("rotary positions, grouped heads and a window hold through the cache") {
-  const json expected = recorded().at("qwen2 with a window");
-  GpuInstance model = load(expected, targets_of(require_gpu())[0]);
-  check_cached(model, expected, kBound);
+TEST_CASE("rotary positions, grouped heads, their norms and a window hold through the cache") {
+  for (const char* name : {"qwen2 with a window", "qwen3"}) {
+    const json expected = recorded().at(name);
+    GpuInstance model = load(expected, targets_of(require_gpu())[0]);
+    check_cached(model, expected, kBound);
+  }
 }
 
 }  // namespace
