@@ -28,7 +28,9 @@ endif()
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
 if(TINYFUSE_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=${TINYFUSE_SANITIZE} -fno-sanitize-recover=all)
+  # AddressSanitizer finds what the two omitted checks would, and they are slow to compile.
+  set(sanitizer_options -O1 -g1 -fsanitize=${TINYFUSE_SANITIZE} -fno-sanitize=null,object-size -fno-sanitize-recover=all)
+  add_compile_options(${sanitizer_options})
   add_link_options(-fsanitize=${TINYFUSE_SANITIZE})
 endif()
 

@@ -1,6 +1,7 @@
 // Caps on a process's memory and CPU time, for tests of input that must not use them up.
 #pragma once
 
+#include <dlfcn.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -10,14 +11,8 @@
 
 namespace tinyfuse::testing {
 
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-inline constexpr bool kIsSanitized = true;
-#elif defined(__has_feature)
-inline constexpr bool kIsSanitized =
-    __has_feature(address_sanitizer) || __has_feature(thread_sanitizer);
-#else
-inline constexpr bool kIsSanitized = false;
-#endif
+// Asked of the process, since a test may be compiled without the sanitizer that the product has.
+inline const bool kIsSanitized = dlsym(RTLD_DEFAULT, "__sanitizer_print_stack_trace") != nullptr;
 
 inline rlim_t mapped_mebibytes() {
   return std::stoull(read_file("/proc/self/statm")) * sysconf(_SC_PAGESIZE) >> 20;

@@ -26,7 +26,7 @@ std::string chain(std::string first, const std::string& step, int count,
 // On a thirteenth of the usual stack, or more where a sanitizer widens each frame. The libraries'
 // thread-local storage comes out of it too.
 Compilation compile_on_small_stack(const Graph& graph) {
-  constexpr size_t kStackBytes = kIsSanitized ? 4 << 20 : 640 << 10;
+  const size_t stack_bytes = kIsSanitized ? 4 << 20 : 640 << 10;
   Compilation compiled;
   std::function<void()> work = [&] {
     CHECK_NOTHROW(compiled = compile(graph, {}));
@@ -38,7 +38,7 @@ Compilation compile_on_small_stack(const Graph& graph) {
   };
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, kStackBytes);
+  pthread_attr_setstacksize(&attributes, stack_bytes);
   pthread_t thread;
   REQUIRE(pthread_create(&thread, &attributes, start, &work) == 0);
   pthread_join(thread, nullptr);
