@@ -147,10 +147,10 @@ Source resolve_source(const std::string& model, const Options& options) {
   Source source{.name = model, .origins = origins_of(location, options)};
   const Config config = find_config(source.origins.checkpoints);
   if (is_graph_file(location)) {
-    source.text = {model, read_text_file(model), config.text, options.settings};
+    source.text = {model, read_text_file(model), config.text, options.settings, model};
     check_graph_file(source, options);
   } else if (const Path own = Path(model) / plan_file::kGraph; !location.repo && is_present(own)) {
-    source.text = {own.string(), read_text_file(own), config.text, options.settings};
+    source.text = {own.string(), read_text_file(own), config.text, options.settings, own};
   } else {
     if (config.text.empty()) {
       refuse_adapter(location);
@@ -171,6 +171,8 @@ Source resolve_source(const std::string& model, const Options& options) {
                    config.text, options.settings};
   }
   source.loaded = read_graph(source.text);
+  // From here on no imported file is needed, so a plan holds its whole graph.
+  if (source.loaded.whole_text) source.text.text = *source.loaded.whole_text;
   return source;
 }
 

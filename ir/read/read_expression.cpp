@@ -14,7 +14,7 @@ namespace tinyfuse::reader {
 namespace {
 
 struct Expression {
-  std::string op;  // an operator, a function, "name", "item" or "literal"
+  std::string op;  // an operator, a function, "name", "item", "list" or "literal"
   std::vector<Expression> operands;
   Value value;  // the literal, or the name
 };
@@ -22,16 +22,16 @@ struct Expression {
 const std::map<std::string, Value> kWords = {
     {"true", true}, {"false", false}, {"null", {}}, {"inf", HUGE_VAL}, {"nan", std::nan("")}};
 const Names kKeywords = {"and", "or", "not", "if", "else"};
-const Names kFunctions = {"min", "max", "sqrt", "log", "exp", "floor"};
+const Names kFunctions = {"min", "max", "sqrt", "log", "exp", "floor", "len"};
 
 // How tightly each operator binds.
 constexpr int kNot = 4;
 constexpr int kComparison = 5;
 constexpr int kNegation = 9;
 const std::map<std::string, int, std::less<>> kBinary = {
-    {"if", 1}, {"or", 2}, {"and", 3}, {"==", 5}, {"!=", 5}, {"<", 5},
-    {"<=", 5}, {">", 5},  {">=", 5},  {"??", 6}, {"+", 7},  {"-", 7},
-    {"*", 8},  {"/", 8},  {"//", 8},  {"%", 8},  {"**", 10}};
+    {"if", 1}, {"or", 2}, {"and", 3}, {"==", 5}, {"!=", 5},  {"<", 5},
+    {"<=", 5}, {">", 5},  {">=", 5},  {"??", 6}, {"+", 7},   {"-", 7},
+    {"*", 8},  {"/", 8},  {"//", 8},  {"%", 8},  {"**", 10}, {"in", 5}};
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; }
@@ -128,6 +128,7 @@ class Parser {
       expect(")");
       return inner;
     }
+    if (accept("[")) return list();
     if (token_.starts_with('\'')) {
       const std::string text = advance();
       return {"literal", {}, text.substr(1, text.size() - 2)};
@@ -142,6 +143,13 @@ class Parser {
     item.value = name;
     expect("]");
     return item;
+  }
+
+  Expression list() {
+    Expression result = applied("list", 0);
+    while (accept(",")) result.operands.push_back(binary(0));
+    expect("]");
+    return result;
   }
 
   Expression call(const std::string& name) {
@@ -229,10 +237,24 @@ Value arithmetic(const std::string& op, const Value& a, const Value& b) {
   return result;
 }
 
+const std::vector<Value>& to_list(const Value& value, std::string_view what) {
+  if (!is<List>(value)) fail("{} must be a list, not {}.", what, describe(value));
+  return std::get<List>(value)->values;
+}
+
+// As in Python: an item of a list, or a part of a string.
+bool is_within(const Value& part, const Value& whole) {
+  if (is<std::string>(part) && is<std::string>(whole))
+    return std::get<std::string>(whole).find(std::get<std::string>(part)) != std::string::npos;
+  return std::ranges::any_of(to_list(whole, "the right side of in"), [&](const Value& item) {
+    count_work(1);
+    return std::get<bool>(compare("==", part, item));
+  });
+}
+
 Value item_of(const std::string& name, const Value& index, const Lookup& lookup) {
   const Value list = lookup(name);
-  if (!is<List>(list)) fail("{} must be a list, not {}.", name, describe(list));
-  const std::vector<Value>& values = std::get<List>(list)->values;
+  const std::vector<Value>& values = to_list(list, name);
   const int64_t place = to_integer(index, "a place in a list");
   if (place < 0 || place >= values.size()) {
     fail("{} is {}, which has no item {}.", name, describe(list), place);
@@ -247,12 +269,22 @@ Value evaluate(const Expression& expression, const Lookup& lookup) {
   if (op == "literal") return expression.value;
   if (op == "name") return lookup(std::get<std::string>(expression.value));
   if (op == "item") return item_of(std::get<std::string>(expression.value), operand(0), lookup);
+  if (op == "list") {
+    Items items;
+    for (const Expression& item : expression.operands) {
+      items.values.push_back(evaluate(item, lookup));
+      if (is<List>(items.values.back())) fail("a list cannot hold a list.");
+    }
+    return std::make_shared<const Items>(std::move(items));
+  }
   if (op == "not") return !condition(0);
   if (op == "and") return condition(0) && condition(1);
   if (op == "or") return condition(0) || condition(1);
   if (op == "if") return operand(condition(1) ? 0 : 2);
   const Value first = operand(0);
   if (op == "??") return is<std::monostate>(first) ? operand(1) : first;
+  if (op == "in") return is_within(first, operand(1));
+  if (op == "len") return std::ssize(to_list(first, "the argument of len"));
   if (op == "negate") return arithmetic("*", int64_t{-1}, first);
   if (expression.operands.size() == 1) {
     const double x = to_number(first, "the argument of " + op);
@@ -263,7 +295,19 @@ Value evaluate(const Expression& expression, const Lookup& lookup) {
   return compares ? compare(op, first, operand(1)) : arithmetic(op, first, operand(1));
 }
 
+void add_names(const Expression& expression, Names& names) {
+  if (expression.op == "name" || expression.op == "item")
+    names.push_back(std::get<std::string>(expression.value));
+  for (const Expression& operand : expression.operands) add_names(operand, names);
+}
+
 }  // namespace
+
+Names names_in_expression(std::string_view text) {
+  Names names;
+  if (!find_syntax_error(text)) add_names(Parser(text).whole(), names);
+  return names;
+}
 
 Value evaluate_expression(std::string_view text, const Lookup& lookup) {
   Expression expression;

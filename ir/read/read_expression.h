@@ -17,8 +17,7 @@ namespace tinyfuse::reader {
 struct Items;
 using List = std::shared_ptr<const Items>;
 
-// What is known as a graph is read. The first is null; a Size here always holds a symbol; and only
-// a config value is a list.
+// What is known as a graph is read. The first is null, and a Size here always holds a symbol.
 using Value = std::variant<std::monostate, bool, int64_t, double, std::string, Size, List>;
 
 struct Items {
@@ -29,6 +28,7 @@ struct Items {
 using Lookup = std::function<Value(const std::string&)>;
 
 Value evaluate_expression(std::string_view text, const Lookup& lookup);
+Names names_in_expression(std::string_view text);  // none if it has a syntax error
 std::optional<std::string> find_syntax_error(std::string_view text);
 
 void check_length(std::string_view text);  // of a name, an expression or any other string

@@ -49,10 +49,14 @@ Names keys_of_call(const Json& function) {
 
 class Checker {
  public:
-  void check_file(const Json& file) {
+  void check_file(const WholeGraph& graph) {
+    const Json& file = graph.json;
     const auto each_function = [&](const auto& check) {
-      for (const Json::Member& function : file.object_at("functions"))
-        with_error_context("function " + in_quotes(function.key), [&] { check(function); });
+      for (const Json::Member& function : file.object_at("functions")) {
+        graph.in_file_of("functions", function.key, [&] {
+          with_error_context("function " + in_quotes(function.key), [&] { check(function); });
+        });
+      }
     };
     each_function(
         [&](const Json::Member& function) { keys_[function.key] = keys_of_call(function.value); });
@@ -113,7 +117,8 @@ const std::map<std::string, Names>& keys_by_part() {
   static const std::map<std::string, Names> keys = {
       {"file",
        {"format", "inputs", "nodes", "outputs", "weights", "weight_prefixes", "ignored_weights",
-        "symbols", "functions", "model_type", "config", "let", "require", "$schema"}},
+        "symbols", "functions", "model_type", "config", "let", "require", "$schema", "import",
+        "config_prefixes"}},
       {"input", {"dtype", "shape"}},
       {"symbol", {"min", "max"}},
       {"weight", {"shape", "dtype", "aliases"}},
@@ -136,7 +141,26 @@ const std::map<std::string, Names>& keys_by_op() {
   return keys;
 }
 
-void check_form(const Json& file) {
+void check_imported_form(const Json& file) {
+  check_format(file);
+  check_lengths(file);
+  const Names keys = {"format", "$schema", "import",    "config",
+                      "let",    "require", "functions", "ignored_weights"};
+  for (const Json::Member& member : file.object("the file")) {
+    const auto is_in = [&](const Names& names) {
+      return std::ranges::count(names, member.key) > 0;
+    };
+    if (!is_in(keys) && is_in(keys_by_part().at("file")))
+      fail("an imported file cannot hold {}. Move it to the graph.", in_quotes(member.key));
+  }
+  check_keys(file, "the file", keys);
+  for (const char* section : {"config", "let", "require"}) file.object_at(section);
+  file.names_at("ignored_weights");
+  check_parts(file, "functions", "function");
+}
+
+void check_form(const WholeGraph& graph) {
+  const Json& file = graph.json;
   check_format(file);
   check_lengths(file);
   check_keys(file, "the file", keys_by_part().at("file"));
@@ -145,7 +169,7 @@ void check_form(const Json& file) {
   check_parts(file, "inputs", "input");
   check_parts(file, "symbols", "symbol");
   check_parts(file, "functions", "function");
-  Checker().check_file(file);
+  Checker().check_file(graph);
 }
 
 }  // namespace tinyfuse::reader

@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 
+#include "ir/read/read_imports.h"
 #include "support/json.h"
 
 namespace tinyfuse::reader {
@@ -13,6 +14,7 @@ namespace tinyfuse::reader {
 const std::map<std::string, Names>& keys_by_part();  // "file", "input", "function" and so on
 const std::map<std::string, Names>& keys_by_op();    // of a node
 
-void check_form(const Json& file);
+void check_form(const WholeGraph& graph);
+void check_imported_form(const Json& file);  // its functions are checked with the whole graph
 
 }  // namespace tinyfuse::reader

@@ -12,6 +12,7 @@
 #include "ir/read/read_limits.h"
 #include "ir/read/read_ops.h"
 #include "support/error.h"
+#include "support/io/text_file.h"
 #include "support/json.h"
 #include "support/work.h"
 
@@ -33,12 +34,21 @@ struct Scope {
   std::map<std::string, const Json*> weights;  // each becomes a node when it is first used
   Values values;
   const Json* body = nullptr;  // whose nodes these are
+  const Json* call = nullptr;  // of a function, the node that calls it
+  const Scope* caller = nullptr;
 };
 
 std::string joined(const std::string& outer, const std::string& inner) {
   std::string name = outer.empty() || inner.empty() ? outer + inner : outer + "." + inner;
   check_length(name);
   return name;
+}
+
+// What the calls wrote for an attribute, which is likely a config key that the user knows.
+std::string as_called(const std::string& name, const Scope& scope) {
+  if (scope.call == nullptr || !scope.values.contains(name)) return name;
+  const auto* written = scope.call->at(name).get_if<std::string>();
+  return written ? as_called(*written, *scope.caller) : name;
 }
 
 // The work of defining, copying or looking up a name.
@@ -73,15 +83,20 @@ class Reader {
   explicit Reader(const GraphSource& source) : source_(source) {}
 
   LoadedGraph read() {
+    std::optional<std::string> whole_text;
     try {
       const WorkLimit limit(kMaxSteps);
       read_file();
+      if (whole_.had_imports) {
+        whole_text = to_string(file_) + "\n";
+        check_file_size(whole_text->size(), kLargestJsonFile);
+      }
     } catch (const Error& error) {
       fail("{}: {}", place(), error.what());
     }
     verify(builder_.graph);
     return {std::move(builder_.graph), std::move(weight_names_), std::move(ignored_weights_),
-            file_.find("model_type") != nullptr};
+            file_.find("model_type") != nullptr, std::move(whole_text)};
   }
 
  private:
@@ -95,7 +110,7 @@ class Reader {
       fail("calls nest deeper than the limit of {}. Does a function call itself?", kMaxDepth);
     }
     count_name(place);
-    places_.push_back(std::move(place));
+    places_.push_back(imported_.empty() ? std::move(place) : imported_ + ": " + place);
   }
   void leave() { places_.pop_back(); }
 
@@ -113,9 +128,9 @@ class Reader {
   }
 
   void read_file() {
-    file_ = parse_json(source_.text);
-    check_form(file_);
-    globals_ = read_config(file_, source_);
+    whole_ = read_with_imports(source_);
+    check_form(whole_);
+    globals_ = read_config(whole_, source_);
     if (const Json* prefixes = file_.find("weight_prefixes")) {
       prefixes_ = prefixes->names("\"weight_prefixes\"");
       if (prefixes_.empty()) fail("\"weight_prefixes\" is empty. Leave it out.");
@@ -378,9 +393,10 @@ class Reader {
 
   Operand call_function(const Json& node, const std::vector<Operand>& operands,
                         const Position& position, const Scope& scope) {
-    const Json& function = *functions_.at(node.at("op").text("\"op\""));
+    const std::string& op = node.at("op").text("\"op\"");
+    const Json& function = *functions_.at(op);
     const Names parameters = function.names_at("in");
-    Scope inner{nullptr, inside(node, position, scope)};
+    Scope inner{.position = inside(node, position, scope), .call = &node, .caller = &scope};
     for (const std::string& name : function.names_at("attributes")) {
       count_name(name);
       inner.values[name] = value_of(node.at(name), in_quotes(name), lookup_in(scope));
@@ -393,8 +409,11 @@ class Reader {
       check_unused(parameters[k], inner);
       inner.tensors[parameters[k]] = operands[k];
     }
+    std::string caller = std::exchange(imported_, whole_.file_of("functions", op));
     read_body(function, inner);
-    return operand(function.at("return"), inner.position, inner);
+    Operand result = operand(function.at("return"), inner.position, inner);
+    imported_ = std::move(caller);
+    return result;
   }
 
   Operand repeat(const Json& node, const std::vector<Operand>& operands, const Position& position,
@@ -432,15 +451,17 @@ class Reader {
     count_work(std::ssize(node.object_at("cases")));
     if (chosen == nullptr) chosen = node.find("default");
     if (chosen == nullptr) {
-      fail("{} = {} is not supported. The graph has cases for {}.", on, describe(value),
-           fmt::join(keys_of(node.object_at("cases")), ", "));
+      fail("{} = {} is not supported. The graph has cases for {}.", as_called(on, scope),
+           describe(value), fmt::join(keys_of(node.object_at("cases")), ", "));
     }
     return operand(*chosen, position, scope);
   }
 
   const GraphSource& source_;
-  Json file_;
-  Values globals_;  // config values, lets and symbols
+  WholeGraph whole_;
+  const Json& file_ = whole_.json;
+  std::string imported_;  // the file of the function being expanded, unless it is the graph's own
+  Values globals_;        // config values, lets and symbols
   Names prefixes_ = {""};
   std::map<std::string, const Json*> functions_;
   std::map<std::string, NodeId> leaves_;

@@ -16,6 +16,7 @@ struct GraphSource {
   std::string text;                             // its JSON
   std::string config;                           // the text of a checkpoint's config.json, or empty
   std::map<std::string, std::string> settings;  // --set name=value, which wins over the config
+  std::string path;  // of the file on disk, if it is there; else only the built-in library imports
 };
 
 struct LoadedGraph {
@@ -25,6 +26,8 @@ struct LoadedGraph {
   // Shell patterns, with each prefix, of the tensors that a checkpoint may hold beyond those.
   std::optional<std::vector<std::string>> ignored_weights;
   bool has_model_type = false;  // so it describes a whole trained model
+  // If the graph imports files, one text that holds it all and imports none.
+  std::optional<std::string> whole_text;
 };
 
 LoadedGraph read_graph(const GraphSource& source);

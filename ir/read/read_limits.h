@@ -9,6 +9,7 @@ namespace tinyfuse::reader {
 inline constexpr size_t kMaxTextBytes = 1000;  // of a string, or of a scoped name
 inline constexpr size_t kMaxDeclared = 1000;   // config values, and symbols
 inline constexpr size_t kMaxAttributes = 100;
+inline constexpr size_t kMaxImports = 100;
 inline constexpr size_t kMaxDepth = 100;
 inline constexpr int kMaxRepeats = 10'000;
 inline constexpr int kMaxNodes = 500'000;

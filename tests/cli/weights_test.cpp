@@ -33,7 +33,8 @@ struct Weighted : Cpu {
     return result_of(words)["dtype"];
   }
   static json gpt2_graph() {
-    return json::parse(read_file(TINYFUSE_SOURCE_DIR "/models/gpt2.json"), nullptr, true, true);
+    const std::string text = read_file(TINYFUSE_SOURCE_DIR "/models/gpt2.json");
+    return json::parse(read_graph({"gpt2.json", text}).whole_text.value_or(text));
   }
   // Puts the files of `tiny` on a hub, as owner/model.
   void publish(Hub& hub) {

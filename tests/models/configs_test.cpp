@@ -35,9 +35,19 @@ TEST_CASE("what a graph cannot compute is refused by name") {
     config.emplace("num_hidden_layers", 2);
     check_error([&] { graph_for(config); }, part);
   };
-  check("llama", R"("rope_scaling": {"type": "linear"})", R"(rope_type = "linear")");
-  check("llama", R"("rope_scaling": {"rope_type": "dynamic"})", R"(rope_type = "dynamic")");
-  check("qwen2", R"("rope_parameters": {"rope_type": "yarn"})", R"(rope_type = "yarn")");
+  check("llama", R"("rope_scaling": {"type": "linear"})", "rope.factor = null");
+  check("qwen2", R"("rope_parameters": {"rope_type": "proportional"})", "rope_type = \"propor");
+  check("phi3", R"("rope_scaling": {"type": "longrope", "short_factor": [1]})", "short_factor");
+  check("phi3", R"("use_long_factor": true)", "only LongRoPE");
+  check("phi3", R"("auto_map": {"AutoModelForCausalLM": "own.Model"})", "own.Model");
+  check("gpt_neox", R"("rotary_pct": 0.1)", "rotary_size = 9");
+  check("mistral", R"("sliding_window": 0)", "sliding_window");
+  check("smollm3", R"("sliding_window": 4, "layer_types": ["sliding_attention"])", "use_sliding");
+  check("gemma3_text", R"("attn_logit_softcapping": 50.0)", "attn_logit_softcapping = 50");
+  check("gemma3_text", R"("use_bidirectional_attention": true)", "use_bidirectional_attention");
+  check("gemma3_text", R"("hidden_activation": "mish")", R"("mish")");
+  check("gemma3_text", R"("rope_parameters": {"rope_theta": 5.0})", "for each type of layer");
+  check("gemma3", R"("text_config": {"final_logit_softcapping": 30.0})", "final_logit_softcapping");
   check("llama", R"("rope_scaling": {"rope_type": "llama3"})", "factor = null");
   check("llama", R"("partial_rotary_factor": 0.5)", "partial_rotary_factor = 0.5");
   check("llama", R"("hidden_act": "mish")", R"(hidden_act = "mish")");
@@ -45,9 +55,8 @@ TEST_CASE("what a graph cannot compute is refused by name") {
   check("llama", R"("head_dim": 7)", "head_size = 7");
   check("llama", R"("is_causal": false)", "is_causal = false");
   check("llama", R"("quantization_config": {"quant_method": "awq"})", R"(quant_method = "awq")");
-  check("mistral", "", R"(model_type is "mistral")");
-  check("qwen2", R"("layer_types": ["full_attention"])", "layer_types is a list of 1");
-  check("qwen2", R"("layer_types": ["linear_attention"])", R"("linear_attention")");
+  check("qwen2", R"("layer_types": ["full_attention"])", "layer_types needs an item for each");
+  check("qwen2", R"("layer_types": ["linear_attention", ""])", R"("linear_attention")");
   check("qwen2", R"("layer_types": ["sliding_attention"])", "use_sliding_window");
   check("gpt2", R"("add_cross_attention": true)", "add_cross_attention = true");
   check("gpt2", R"("is_causal": false)", "is_causal = false");
@@ -66,6 +75,15 @@ TEST_CASE("what a graph cannot compute is refused by name") {
   check("bert", R"("position_embedding_type": "relative_key")", R"("relative_key")");
   check("bert", R"("is_decoder": true)", "is_decoder = true");
   check("bert", R"("add_cross_attention": true)", "add_cross_attention = true");
+}
+
+TEST_CASE("LongRoPE's context ends where transformers changes its factors") {
+  const auto longest = [](const char* name) {
+    const Graph graph = graph_for(recorded().at(name).at("config")).graph;
+    return range_of(inputs_of(graph)[0].type.shape[1]).max;
+  };
+  CHECK(longest("phi3 with longrope") == 32);
+  CHECK(longest("phi3 past its trained context") == 64);
 }
 
 TEST_CASE("weights go by the names that checkpoints give them") {

@@ -35,6 +35,23 @@ LLAMA3 = {
     "original_max_position_embeddings": 48,
 }
 LLAMA3_BODY = LLAMA | {"head_dim": 16, "num_key_value_heads": 1}
+GROUPED = DECODER | {"num_key_value_heads": 2, "pad_token_id": None}
+MISTRAL = GROUPED | {"model_type": "mistral", "sliding_window": 5}
+PHI3 = GROUPED | {"model_type": "phi3", "hidden_size": 64}
+NEOX = DECODER | {"model_type": "gpt_neox", "num_attention_heads": 2}
+SMOLLM3 = GROUPED | {"model_type": "smollm3", "num_hidden_layers": 4}
+OLMO2 = GROUPED | {"model_type": "olmo2"}
+GEMMA3 = GROUPED | {"model_type": "gemma3_text", "head_dim": 16, "sliding_window": 5}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+# For three quarters of a head of 16.
+LONGROPE = {"short_factor": [1, 1.1, 1.5, 2.0, 3.0, 9.0], "long_factor": [2, 3, 4.5, 5, 6, 20]}
+PHI4 = PHI3 | {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 32}
+VISION = {
+    "hidden_size": 4,
+    "intermediate_size": 4,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
 
 CONFIGS: dict[str, Config] = {
     "gpt2 with every default": GPT2 | {"n_inner": None},
@@ -69,6 +86,61 @@ CONFIGS: dict[str, Config] = {
         "use_sliding_window": True,
         "max_window_layers": 1,
     },
+    "linear scaling": LLAMA | {"rope_scaling": {"type": "linear", "factor": 3.0}},
+    "dynamic scaling": LLAMA | {"rope_parameters": {"rope_type": "dynamic", "factor": 3.0}},
+    "yarn": QWEN3 | {"rope_theta": 100.0, "rope_scaling": YARN},
+    "yarn with its own ramp": LLAMA3_BODY
+    | {
+        "rope_parameters": YARN
+        | {"rope_theta": 20.0, "beta_fast": 2, "beta_slow": 0.5, "truncate": False}
+        | {"mscale": 2.0, "mscale_all_dim": 0.5}
+    },
+    "yarn with its own gain": LLAMA3_BODY
+    | {"rope_scaling": YARN | {"factor": None, "attention_factor": 0.8}},
+    "rope_scaling hides rope_parameters": LLAMA3_BODY
+    | {"rope_scaling": YARN, "rope_parameters": YARN | {"attention_factor": 0.5, "rope_theta": 9}},
+    "mistral": MISTRAL | {"head_dim": 16, "attention_bias": True, "mlp_bias": True},
+    "mistral with no window": MISTRAL | {"sliding_window": None, "tie_word_embeddings": True},
+    "phi3 with a window": PHI3 | {"sliding_window": 5, "hidden_act": "gelu_new"},
+    "phi3 with longrope": PHI4 | {"rope_scaling": LONGROPE | {"type": "longrope"}},
+    "phi3 with longrope by an old name": PHI4
+    | {"rope_parameters": LONGROPE | {"type": "yarn", "factor": 9.0, "rope_theta": 50.0}},
+    "phi3 past its trained context": PHI4
+    | {"original_max_position_embeddings": 16, "use_long_factor": True}
+    | {"rope_scaling": LONGROPE | {"type": "longrope", "attention_factor": 1.3}},
+    "gpt_neox": NEOX,
+    "gpt_neox in sequence": NEOX
+    | {"use_parallel_residual": False, "attention_bias": False, "tie_word_embeddings": True}
+    | {"rotary_pct": 1.0, "rotary_emb_base": 50, "rope_theta": 7.0, "layer_norm_eps": 0.1},
+    "gpt_neox as transformers 5 saves it": NEOX
+    | {"rope_parameters": YARN | {"partial_rotary_factor": 0.5, "rope_theta": 50.0}},
+    "smollm3": SMOLLM3,
+    "smollm3 with windows": SMOLLM3
+    | {"no_rope_layers": [0, 1, 0, 1], "use_sliding_window": True, "sliding_window": 5}
+    | {"attention_bias": True, "mlp_bias": True, "rope_scaling": YARN},
+    "olmo2": OLMO2,
+    "olmo2 with biases": OLMO2 | {"attention_bias": True, "mlp_bias": True, "head_dim": 4},
+    "granite": GROUPED
+    | {"model_type": "granite", "embedding_multiplier": 3, "attention_multiplier": 0.2}
+    | {"residual_multiplier": 0.4, "logits_scaling": 2.5, "mlp_bias": True},
+    "gemma3": GEMMA3
+    | {"sliding_window_pattern": 2, "rope_local_base_freq": 20.0, "query_pre_attn_scalar": 90}
+    | {"rope_theta": 300.0, "rope_scaling": YARN, "final_logit_softcapping": 3.0},
+    "gemma3 as transformers 5 saves it": GEMMA3
+    | {"layer_types": ["full_attention", "sliding_attention"], "attention_bias": True}
+    | {"hidden_activation": "silu", "tie_word_embeddings": False}
+    | {
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 70.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+        }
+    },
+    "gemma3 with images": {
+        "model_type": "gemma3",
+        "text_config": GEMMA3 | {"sliding_window_pattern": 2},
+        "vision_config": VISION | {"image_size": 4, "patch_size": 2},
+        "mm_tokens_per_image": 4,
+    },
     "bert": BERT,
     "bert with other numbers": BERT
     | {"hidden_act": "relu", "layer_norm_eps": 0.1, "type_vocab_size": 3},
@@ -97,7 +169,8 @@ def build(kind: type, config: Config) -> torch.nn.Module:
     parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
     model = kind.from_config(parsed, attn_implementation="eager").eval()
     for name, weight in model.named_parameters():
-        weight.copy_(weight_for(name.removeprefix(f"{model.base_model_prefix}."), weight.shape))
+        in_graph = name.removeprefix(f"{model.base_model_prefix}.").removeprefix("language_model.")
+        weight.copy_(weight_for(in_graph, weight.shape))
     return model
 
 

@@ -1,6 +1,7 @@
 // Compares a model with the outputs of transformers that record.py wrote to recorded.json.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <random>
@@ -20,8 +21,13 @@ inline json recorded() {
 
 inline LoadedGraph graph_for(const json& config) {
   const std::string type = config.at("model_type");
-  const std::string file = (type == "bert" || type == "gpt2" ? type : "llama") + ".json";
-  return read_graph({file, read_file(TINYFUSE_SOURCE_DIR "/models/" + file), config.dump()});
+  for (const auto& file : std::filesystem::directory_iterator(TINYFUSE_SOURCE_DIR "/models")) {
+    if (!file.is_regular_file()) continue;
+    const std::string text = read_file(file);
+    if (std::ranges::count(model_types_of(text), type) > 0)
+      return read_graph({file.path().filename(), text, config.dump()});
+  }
+  fail("no graph has the model_type {}.", type);
 }
 
 // The same as in record.py. The name is the seed, so a wrong name gives a wrong result.

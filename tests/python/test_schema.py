@@ -16,7 +16,7 @@ import tinyfuse
 ROOT = Path(__file__).parents[2]
 SCHEMA_FILE = ROOT / "docs/graph.schema.json"
 SCHEMA = json.loads(SCHEMA_FILE.read_text())
-MODELS = sorted(ROOT.glob("models/*.json"))
+MODELS = sorted(ROOT.glob("models/**/*.json"))
 
 
 def faults_in(text: str) -> list[str]:
@@ -59,8 +59,8 @@ def test_an_imported_graph_is_valid(tmp_path: Path) -> None:
         ("examples/linear.json", '"op": "gelu"', '"op": "gleu"', "gleu"),
         ("examples/linear.json", '"aliases"', '"alias"', "alias"),
         ("models/gpt2.json", '"outputs"', '"ouputs"', "ouputs"),
-        ("models/gpt2.json", '"approximate"', '"aproximate"', "aproximate"),
-        ("models/gpt2.json", '"perm"', '"axes"', "axes"),
+        ("examples/linear.json", '"approximate"', '"aproximate"', "aproximate"),
+        ("examples/attention.json", '"perm"', '"axes"', "axes"),
         ("models/gpt2.json", '"axis": -1', '"axis": 0.5', "0.5"),
         ("models/gpt2.json", '"count"', '"times"', "times"),
         ("models/gpt2.json", '"attributes"', '"attrs"', "attrs"),

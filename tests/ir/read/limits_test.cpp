@@ -76,7 +76,7 @@ TEST_CASE("each limit is named") {
       {graph_of("1", "2", "`functions`: {`f`: {`attributes`: [" + many(101, "`a#`") + "]}}"),
        "101 attributes"},
       // A let sees only those before it, so none can be circular.
-      {graph_of("1", "2", "`let`: {`a`: `b`, `b`: `a`}"), "let \"a\": unknown name \"b\""},
+      {graph_of("1", "2", "`let`: {`a`: `b`, `b`: `a`}"), "let \"a\": it depends on itself"},
       {graph_of("1", "2", "`let`: {`a0`: 3, " + many(99, "`a@`: `a# * a#`") + "}"), "64 bits"},
   };
   for (const auto& [text, part] : cases) check_refused_within(32, {"", text}, part);
