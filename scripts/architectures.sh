@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Compiles the models for the GPU architectures with NVRTC, and GPT-2 with an NVRTC 12 too. It needs
 # no GPU. `make architectures` sets it up. Arguments narrow it to some architectures.
-# Each pair of a model, a type and an architecture is compiled. With FULL=1, so is each triple.
+# Each architecture compiles a model in each type, and the models take turns. With FULL=1, each
+# architecture compiles every model in every type.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
@@ -25,7 +26,7 @@ for a in "${!architectures[@]}"; do
   arch=${architectures[a]}
   for m in "${!models[@]}"; do
     for d in "${!dtypes[@]}"; do
-      [[ ${FULL:-} ]] || (((a + m) % ${#dtypes[@]} == d)) || continue
+      [[ ${FULL:-} ]] || (((a * ${#dtypes[@]} + d) % ${#models[@]} == m)) || continue
       compile "${models[m]}" --arch "$arch" --dtype "${dtypes[d]}"
     done
   done
