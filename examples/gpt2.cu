@@ -148,9 +148,9 @@ struct AttnQkvPrefill {
   DEVICE Index rows() const { return batch * tokens; }
   DEVICE static constexpr Index columns() { return 2304; }
   DEVICE static constexpr Index depth() { return 768; }
+  DEVICE static constexpr Index left_inner(Index) { return 0; }
+  DEVICE static constexpr Index left_outer(Index) { return 0; }
   DEVICE static constexpr Index matrices() { return 1; }
-  DEVICE Index left_start(Index) const { return 0; }
-  DEVICE Index right_start(Index) const { return 0; }
 
   struct Fetched {
     Vector<float, 8> bias;
@@ -252,6 +252,8 @@ struct AttnMixPrefill {
   DEVICE static constexpr Index value_stride() { return 64; }
   DEVICE static constexpr Index keys_begin(Index) { return 0; }
   DEVICE Index keys_end(Index position) const { return position + 1; }
+  DEVICE static constexpr Index query_inner(Index) { return 0; }
+  DEVICE Index query_outer(Index matrix) const { return matrix; }
   DEVICE Index heads_together() const { return heads_in_l2; }
   DEVICE Index query_start(Index matrix) const { return matrix * tokens * 64; }
   DEVICE Index key_start(Index matrix) const { return matrix * 4096; }
@@ -319,9 +321,9 @@ struct AttnOutPrefill {
   DEVICE Index rows() const { return batch * tokens; }
   DEVICE static constexpr Index columns() { return 768; }
   DEVICE static constexpr Index depth() { return 768; }
+  DEVICE static constexpr Index left_inner(Index) { return 0; }
+  DEVICE static constexpr Index left_outer(Index) { return 0; }
   DEVICE static constexpr Index matrices() { return 1; }
-  DEVICE Index left_start(Index) const { return 0; }
-  DEVICE Index right_start(Index) const { return 0; }
 
   struct Fetched {
     Vector<float, 4> embedding_row[4];
@@ -421,9 +423,9 @@ struct MlpUpPrefill {
   DEVICE Index rows() const { return batch * tokens; }
   DEVICE static constexpr Index columns() { return 3072; }
   DEVICE static constexpr Index depth() { return 768; }
+  DEVICE static constexpr Index left_inner(Index) { return 0; }
+  DEVICE static constexpr Index left_outer(Index) { return 0; }
   DEVICE static constexpr Index matrices() { return 1; }
-  DEVICE Index left_start(Index) const { return 0; }
-  DEVICE Index right_start(Index) const { return 0; }
 
   template <class Team>
   DEVICE void summarise(Team& team, Index row, Vector<float, kRowValues>& of_row) const {
@@ -525,9 +527,9 @@ struct MlpDownPrefill {
   DEVICE Index rows() const { return batch * tokens; }
   DEVICE static constexpr Index columns() { return 768; }
   DEVICE static constexpr Index depth() { return 3072; }
+  DEVICE static constexpr Index left_inner(Index) { return 0; }
+  DEVICE static constexpr Index left_outer(Index) { return 0; }
   DEVICE static constexpr Index matrices() { return 1; }
-  DEVICE Index left_start(Index) const { return 0; }
-  DEVICE Index right_start(Index) const { return 0; }
 
   struct Fetched {
     Vector<float, 4> attended_row[4];
@@ -632,9 +634,9 @@ struct AttnQkvPrefill2 {
   DEVICE Index rows() const { return batch * tokens; }
   DEVICE static constexpr Index columns() { return 2304; }
   DEVICE static constexpr Index depth() { return 768; }
+  DEVICE static constexpr Index left_inner(Index) { return 0; }
+  DEVICE static constexpr Index left_outer(Index) { return 0; }
   DEVICE static constexpr Index matrices() { return 1; }
-  DEVICE Index left_start(Index) const { return 0; }
-  DEVICE Index right_start(Index) const { return 0; }
 
   template <class Team>
   DEVICE void summarise(Team& team, Index row, Vector<float, kRowValues>& of_row) const {

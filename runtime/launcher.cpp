@@ -19,7 +19,7 @@ int32_t narrow(int64_t value, const Size& size) {
 
 cuda::TensorMap encode(const TensorMapArgument& map, const Buffer& buffer, cuda::Address address,
                        const Bindings& sizes) {
-  // TMA has no empty tensors.
+  // TMA has no empty tensors, so an empty axis gets one element, and the next one steps over it.
   std::vector<uint64_t> extents;
   extents.reserve(map.extents.size());
   for (const Size& extent : map.extents) {
@@ -29,12 +29,13 @@ cuda::TensorMap encode(const TensorMapArgument& map, const Buffer& buffer, cuda:
   std::vector<uint64_t> strides(map.byte_strides.size() + 1);
   for (size_t i = 0; i < map.byte_strides.size(); ++i) {
     strides[i] = evaluate(map.byte_strides[i], sizes);
+    if (strides[i] == 0 && i > 0) strides[i] = strides[i - 1] * extents[i];
   }
   const std::vector<uint32_t> box(map.box.begin(), map.box.end());
   const std::vector<uint32_t> steps(extents.size(), 1);
   const int dtype =
       buffer.type.dtype == DType::bf16 ? cuda::kTensorMapBfloat16 : cuda::kTensorMapFloat16;
-  void* base = reinterpret_cast<void*>(address);
+  void* base = reinterpret_cast<void*>(address + evaluate(map.byte_offset, sizes));
   cuda::TensorMap encoded{};
   const cuda::Status status =
       driver().encode_tensor_map(&encoded, dtype, extents.size(), base, extents.data(),

@@ -54,12 +54,14 @@ struct SizeArgument {
 };
 
 // A tiled TMA descriptor over a buffer of a 16-bit type, with the 128-byte swizzle, that reads
-// zeros out of bounds. Axes run innermost first. The runtime raises an extent of 0 to 1.
+// zeros out of bounds. Axes run innermost first, and their strides nest: each is a multiple of the
+// one before it, and spans that whole axis. The runtime raises an extent of 0 to 1.
 struct TensorMapArgument {
   int buffer;
   std::vector<Size> extents;
   std::vector<Size> byte_strides;  // of every axis but the first
   std::vector<int> box;
+  Size byte_offset;  // of its first element, in the buffer
 };
 
 using Argument = std::variant<BufferArgument, SizeArgument, TensorMapArgument>;
@@ -175,6 +177,9 @@ struct LanguageModel {
   bool packs_rows = false;  // so that a prefill or a score takes rows of different lengths
   int64_t page_bytes = 0;   // of one page of the cache, in all layers
   int64_t max_pages = 0;    // that its kernels can address
+  // Layers with a sliding window have a pool of their own. Their queries see at most `window` keys.
+  int64_t window = 0;
+  int64_t window_page_bytes = 0;  // their part of page_bytes
 
   bool has_cache() const { return cache_obstacle.empty(); }
 };

@@ -111,6 +111,7 @@ void fields(auto& visit, TensorMapArgument& argument) {
   visit("extents", argument.extents);
   visit("byte_strides", argument.byte_strides);
   visit("box", argument.box);
+  visit.unless("byte_offset", argument.byte_offset, Size(0));
 }
 
 void fields(auto& visit, Launch& launch) {
@@ -162,6 +163,8 @@ void fields(auto& visit, LanguageModel& model) {
   visit("packs_rows", model.packs_rows);
   visit("page_bytes", model.page_bytes);
   visit("max_pages", model.max_pages);
+  visit.unless("window", model.window, int64_t{0});
+  visit.unless("window_page_bytes", model.window_page_bytes, int64_t{0});
 }
 
 void fields(auto& visit, Plan& plan) {

@@ -84,6 +84,9 @@ void check_language_model(const LanguageModel& model, const std::vector<Declared
   const auto [fewest, largest] = std::minmax(model.page_bytes, model.max_pages);
   if (fewest < 0 || largest > kLargestSize || model.max_pages > INT32_MAX)
     fail("its pages are out of range.");
+  if (std::min(model.window, model.window_page_bytes) < 0 || model.window > model.capacity ||
+      model.window_page_bytes > model.page_bytes)
+    fail("its window is out of range.");
 }
 
 Types buffers_in(const Program& program, Storage storage) {

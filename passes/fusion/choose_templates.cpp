@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ir/plan/kernel.h"
+#include "passes/fusion/nest_operand.h"
 #include "passes/fusion/positions.h"
 #include "passes/graph/quantize.h"
 #include "passes/graph/queries.h"
@@ -44,7 +45,12 @@ std::optional<Strided> as_strided(const TemplateChoices& choices, const Operand&
   const Size start = offset - row * *row_stride - column;
   if (depends_on(start, variable::kRow) || depends_on(start, variable::kColumn))
     return std::nullopt;
-  return Strided{element.node, *row_stride, start};
+  Strided strided{element.node, *row_stride, start, 0, operand.rows(graph)};
+  for (size_t axis = 0; axis < element.index.size(); ++axis) {
+    if (stride_of(element.index[axis], variable::kRow) == Size(1))
+      strided.most_rows = graph[element.node].shape()[axis];
+  }
+  return strided;
 }
 
 class Chooser {
@@ -171,10 +177,11 @@ class Chooser {
   }
 
   // Whether the operand can be read where it is. If so, that place is kept in memory.
-  bool read_in_place(const Operand& operand, int aligned_bytes) {
+  bool read_in_place(const Operand& operand, int aligned_bytes, bool must_nest) {
     const auto strided = as_strided(choices_, operand);
     const int elements = std::max(aligned_bytes / size_of(graph()[operand.node].type.dtype), 1);
     if (!strided || !strided->is_aligned(elements)) return false;
+    if (must_nest && !nest(*strided, operand.rows(graph()), operand.columns(graph()))) return false;
     choices_.must_store[strided->source] = true;
     choices_.places.insert_or_assign(operand, *strided);
     return true;
@@ -183,7 +190,7 @@ class Chooser {
   // Stores `copy`, which is the operand or lies behind it, and reads the operand from there.
   void read_from_copy(const Operand& operand, NodeId copy) {
     choices_.is_copy[copy] = true;
-    if (!read_in_place(operand, 1))
+    if (!read_in_place(operand, 1, false))
       internal_error("operand \"{}\" is not strided", graph()[operand.node].name);
   }
 
@@ -214,8 +221,9 @@ class Chooser {
                              left.columns(graph()), node.shape().back(),
                              !limits_.only_tiles && is_whole_weight(right)});
     if (const int alignment = chosen->operand_alignment; alignment > 0) {
-      if (!read_in_place(left, alignment)) read_from_copy(left, left.node);
-      if (!read_in_place(right, alignment)) {
+      if (!read_in_place(left, alignment, chosen->takes_tensor_maps))
+        read_from_copy(left, left.node);
+      if (!read_in_place(right, alignment, chosen->takes_tensor_maps)) {
         const NodeId by_column = add_transposed(right.node);
         node.inputs[1] = add_transposed(by_column);
         read_from_copy({node.inputs[1], batch_axes, true}, by_column);
@@ -242,7 +250,7 @@ class Chooser {
     for (const Operand& operand : operands) {
       if (const std::optional<Strided> paged = as_paged(graph(), operand)) {
         choices_.places.insert_or_assign(operand, *paged);
-      } else if (!read_in_place(operand, chosen->operand_alignment)) {
+      } else if (!read_in_place(operand, chosen->operand_alignment, chosen->takes_tensor_maps)) {
         read_from_copy(operand, operand.node);
       }
     }

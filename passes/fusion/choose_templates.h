@@ -43,6 +43,7 @@ struct Strided {
   Size row_stride;
   Size start;             // of a matrix; in a cache, within each of its pages
   int64_t page_rows = 0;  // in a cache, the distance between pages, in rows
+  Size most_rows;         // a bound on a matrix's rows: the length of the axis that they lie along
 
   bool is_aligned(int elements) const {
     return provably_multiple(row_stride, elements) && provably_multiple(start, elements);

@@ -48,8 +48,9 @@ struct Template {
   // It reads its operands from memory, in rows that are aligned to so many bytes. With 0, it calls
   // generated functions for them.
   int operand_alignment = 0;
-  bool takes_prologue = false;   // each block can compute the rows that it multiplies
-  bool streams_weights = false;  // through the persistent kernel's ring
+  bool takes_tensor_maps = false;  // of those operands, whose strides must then nest
+  bool takes_prologue = false;     // each block can compute the rows that it multiplies
+  bool streams_weights = false;    // through the persistent kernel's ring
   // For a template that was not made for decode: it costs an L2 round trip for each
   // `per_round_trip` of the size with this name.
   std::string_view serial_size = {};

@@ -55,17 +55,17 @@ void add_row_values(KernelBuilder& kernel, const Group& group);
 // build_epilogue and add_epilogue for an epilogue that reduces parts of a row in teams of threads.
 Function build_part_epilogue(KernelBuilder& kernel, const Group& group);
 void add_part_epilogue(KernelBuilder& kernel, Function epilogue, int team, int width);
-// Adds `<name>_start(matrix)`, the offset of each of an operand's matrices, and gives their layout.
-Strided add_start_function(KernelBuilder& kernel, const Operand& operand, const std::string& name);
-// The same, and also adds `<name>_stride()` and hands the operand's buffer to the template.
+// Hands an operand's buffer to the template, and gives its layout. Adds `<name>_stride()`, and
+// `<name>_start(matrix)`, the offset of each of its matrices.
 Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::string& name);
 // The bytes of a tile of codegen/kernels/base/padded_tile.cuh.
 inline int padded_tile_bytes(DType dtype, int rows, int64_t columns) {
   return size_of(dtype) * rows * (divide_up(columns, 16) * 16 + 8);
 }
-// The three-axis map of codegen/kernels/base/tile.cuh. A cache is one tall matrix, read a page at
-// a time.
-TensorMapArgument matrix_map(KernelBuilder& kernel, const Operand& operand, const Strided& strided,
+// The four-axis map of codegen/kernels/base/tile.cuh. Adds `<name>_inner(matrix)` and
+// `<name>_outer(matrix)`, a matrix's place in it. A cache is one tall matrix, read a page at a
+// time.
+TensorMapArgument matrix_map(KernelBuilder& kernel, const Operand& operand, const std::string& name,
                              int tile_rows);
 
 }  // namespace tinyfuse

@@ -377,8 +377,8 @@ class AttentionScheduler {
     });
     for (size_t i = 0; i < operands_.size(); ++i) {
       builder_.pass_tensor_map(
-          matrix_map(builder_, operands_[i], strided_[i], i == 0 ? tile.rows : tile.columns), 0,
-          std::string(kOperandNames[i]) + "_map");
+          matrix_map(builder_, operands_[i], kOperandNames[i], i == 0 ? tile.rows : tile.columns),
+          0, std::string(kOperandNames[i]) + "_map");
     }
     builder_.set("kStages", tile.stages);
     builder_.set("kWays", ways_of(tile));
@@ -456,7 +456,8 @@ std::span<const Template> attention_launches() {
        .tier = Tier::wgmma,
        .schedule = schedule_attention<&AttentionScheduler::wgmma>,
        .applies = [](const Problem& it) { return has_heads_of(it, 8) && is_half(it.dtype); },
-       .operand_alignment = 16},
+       .operand_alignment = 16,
+       .takes_tensor_maps = true},
       {.kind = "attention",
        .file = "attention_mma.cuh",
        .function = "attention_mma",

@@ -281,27 +281,26 @@ class MatmulScheduler {
     return width;
   }
 
-  // Permutes the right operand's rows as tile_epilogue.cuh describes: shared memory gets the first
-  // pair of every run of `width`, then the second pair of every run, and so on.
+  // Sees the right operand's rows in runs of `width`. A box is one pair of every run in a tile, so
+  // loading each pair in turn permutes the rows as tile_epilogue.cuh describes.
   TensorMapArgument dealing_map(const Strided& right, int width, const Tile& tile) {
     const Size row_bytes = right.row_stride * 2;
     return {draft_.buffer_of(right.source),
-            {depth_, 2, floor_div(columns_, width), width / 2},
-            {row_bytes, row_bytes * width, row_bytes * 2},
-            {64, 2, tile.columns / width, width / 2 / tile.blocks()}};
+            {depth_, width, floor_div(columns_, width)},
+            {row_bytes, row_bytes * width},
+            {64, 2, tile.columns / width}};
   }
 
   int wgmma() {
-    const Strided left = add_start_function(builder_, left_, "left");
-    const Strided right = add_start_function(builder_, right_, "right");
+    const Strided& right = draft_.choices.places.at(right_);
     int width = deals() ? dividing_width(columns_, right.start == 0 ? packet_width() : 2) : 2;
     const Tile tile = choose_tile(width);
     width = dividing_width(tile.columns / 4, width);
-    builder_.pass_tensor_map(matrix_map(builder_, left_, left, tile.rows),
+    builder_.pass_tensor_map(matrix_map(builder_, left_, "left", tile.rows),
                              matrices_ * rows_ * depth_, "left_map");
     builder_.pass_tensor_map(
         width > 2 ? dealing_map(right, width, tile)
-                  : matrix_map(builder_, right_, right, tile.columns / tile.blocks()),
+                  : matrix_map(builder_, right_, "right", tile.columns / tile.blocks()),
         matrices_ * columns_ * depth_, "right_map");
 
     builder_.set("kRightIsWeight", graph_[right.source].op == Op::weight);
@@ -379,7 +378,8 @@ std::span<const Template> matmul_launches() {
        .tier = Tier::wgmma,
        .schedule = schedule_matmul<&MatmulScheduler::wgmma>,
        .applies = suits_tensor_cores,
-       .operand_alignment = 16},
+       .operand_alignment = 16,
+       .takes_tensor_maps = true},
       {.kind = "matmul",
        .file = "matmul_mma.cuh",
        .function = "matmul_mma",

@@ -1,10 +1,12 @@
 // Builds the epilogues and in-place operands that the matmul and attention schedules share.
 #include <algorithm>
 
+#include "passes/fusion/nest_operand.h"
 #include "passes/fusion/reduce_in_tiles.h"
 #include "passes/lower/function_builder.h"
 #include "passes/lower/schedule.h"
 #include "passes/lower/vectorise.h"
+#include "support/error.h"
 
 namespace tinyfuse {
 namespace {
@@ -100,39 +102,43 @@ void add_part_epilogue(KernelBuilder& kernel, Function epilogue, int team, int w
   kernel.kernel.functions.push_back(std::move(epilogue));
 }
 
-Strided add_start_function(KernelBuilder& kernel, const Operand& operand, const std::string& name) {
+Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::string& name) {
   const Strided& strided = kernel.draft.choices.places.at(operand);
-  const Graph& graph = kernel.graph;
   FunctionBuilder start(kernel, name + "_start", Function::Form::scalar, {variable::kMatrix},
-                        element_count(operand.batch_shape(graph)));
+                        element_count(operand.batch_shape(kernel.graph)));
   kernel.kernel.functions.push_back(
       start.finish_with(start.index_value(strided.start, DType::i64)));
-  return strided;
-}
-
-Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::string& name) {
-  Strided strided = add_start_function(kernel, operand, name);
   kernel.set_size(name + "_stride", strided.row_stride);
   kernel.pass_buffer(kernel.draft.buffer_of(strided.source), false,
                      element_count(kernel.graph[operand.node].shape()), name + "_rows");
   return strided;
 }
 
-TensorMapArgument matrix_map(KernelBuilder& kernel, const Operand& operand, const Strided& strided,
+TensorMapArgument matrix_map(KernelBuilder& kernel, const Operand& operand, const std::string& name,
                              int tile_rows) {
   const Graph& graph = kernel.graph;
+  const Strided& strided = kernel.draft.choices.places.at(operand);
+  const Shape& stored = graph[strided.source].shape();
+  const int buffer = kernel.draft.buffer_of(strided.source);
+  const Size columns = operand.columns(graph);
   if (strided.page_rows > 0) {
-    const Size rows = graph[strided.source].shape()[0] * strided.page_rows;
-    return {kernel.draft.buffer_of(strided.source),
-            {operand.columns(graph), rows, 1},
+    const Size rows = stored[0] * strided.page_rows;
+    return {buffer,
+            {columns, rows, 1},
             {strided.row_stride * 2, rows * strided.row_stride * 2},
             {64, step::kPageTokens, 1}};
   }
-  const Size starts = ceil_div(element_count(graph[strided.source].shape()), 8);
-  return {kernel.draft.buffer_of(strided.source),
-          {operand.columns(graph), operand.rows(graph), starts},
-          {strided.row_stride * 2, 16},
-          {64, tile_rows, 1}};
+  const auto nesting = nest(strided, operand.rows(graph), columns);
+  if (!nesting) internal_error("the strides of \"{}\" do not nest", graph[operand.node].name);
+  const auto& [offset, inner, outer] = *nesting;
+  kernel.set_size(name + "_inner", inner.position, {variable::kMatrix});
+  kernel.set_size(name + "_outer", outer.position, {variable::kMatrix});
+  return {buffer,
+          {columns, floor_div(strided.row_stride, inner.stride), operand.rows(graph),
+           outer.position == 0 ? 1 : ceil_div(element_count(stored), outer.stride)},
+          {inner.stride * 2, strided.row_stride * 2, outer.stride * 2},
+          {64, 1, tile_rows, 1},
+          offset * 2};
 }
 
 }  // namespace tinyfuse

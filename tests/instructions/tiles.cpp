@@ -116,12 +116,15 @@ TEST_CASE("mma") {
 
 TEST_CASE("TMA swizzles a box, and reads zeros out of bounds, for one block or a pair") {
   SUBCASE("inside") { check_box({200, 40, 2}, {400, 16000}, {64, 16, 1}, {72, 3, 1}); }
-  SUBCASE("over the far edges") { check_box({99, 13, 2}, {208, 4000}, {64, 8, 2}, {64, 8, 1}); }
-  SUBCASE("before the near edges") { check_box({99, 13, 2}, {208, 4000}, {64, 16, 1}, {-8, -2}); }
+  SUBCASE("over the far edges") { check_box({99, 13, 2}, {208, 4160}, {64, 8, 2}, {64, 8, 1}); }
+  SUBCASE("before the near edges") { check_box({99, 13, 2}, {208, 4160}, {64, 16, 1}, {-8, -2}); }
   SUBCASE("wholly outside") { check_box({64, 4, 1}, {128, 512}, {64, 16, 1}, {0, 16}); }
   SUBCASE("larger than the tensor") { check_box({24, 1, 1}, {48, 48}, {64, 16, 1}, {}); }
-  SUBCASE("four axes whose strides are unsorted and overlap") {
-    check_box({64, 9, 3, 2}, {1024, 128, 16}, {64, 4, 2, 2}, {0, 6, 1, 0});
+  SUBCASE("a pair of every run of rows") {
+    check_box({64, 8, 9}, {128, 1024}, {64, 2, 8}, {0, 6, 3});
+  }
+  SUBCASE("one of the heads that share rows") {
+    check_box({40, 3, 20, 2}, {80, 240, 4800}, {64, 1, 16, 1}, {0, 2, 8, 1});
   }
 }
 

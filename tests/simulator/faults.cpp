@@ -184,6 +184,9 @@ TEST_CASE_FIXTURE(Faults, "tensor maps are refused as the driver refuses them") 
   check_says(error_of([&] { square(base + 8); }), "base");
   check_says(error_of([&] { square(base, 0); }), "extent");
   check_says(error_of([&] { tensor_map(base, {60, 4}, {120}, {64, 4}); }), "stride");
+  for (const uint64_t stride : {16, 384, 528})
+    check_says(error_of([&] { tensor_map(base, {64, 4, 2}, {128, stride}, {64, 4, 1}); }), "nest");
+  check_says(error_of([&] { tensor_map(base, {72, 4}, {128}, {64, 4}); }), "nest");
   check_says(error_of([&] { tensor_map(base, {64, 4}, {128}, {64, 257}); }), "1 to 256");
   check_says(error_of([&] { tensor_map(base, {128, 4}, {256}, {128, 4}); }), "fit in the swizzle");
 }

@@ -74,26 +74,29 @@ struct WgmmaAttention {
   DEVICE static void load_keys(const Kernel& kernel, const QueryTile<Kernel>& tile, int first_key,
                                Stage& stage, Barrier& full, const TensorMap& key_map,
                                const TensorMap& value_map) {
-    const auto load = [&](int row, int key_row, int key_start, int value_row, int value_start) {
-      for (int part = 0; part < kKeyParts; ++part)
-        load_tile(stage.keys[part].rows[row], key_map, full, 64 * part, key_row, key_start);
-      for (int part = 0; part < kValueParts; ++part)
-        load_tile(stage.values[part].rows[row], value_map, full, 64 * part, value_row, value_start);
+    // Each 64 columns are a load of their own, into the tiles from `row` on.
+    const auto load = [&](auto& parts, int row, const TensorMap& map, auto... at) {
+      for (int part = 0; part < sizeof(parts) / sizeof(parts[0]); ++part)
+        load_tile(parts[part].rows[row], map, full, 64 * part, at...);
     };
-    const auto key_start = kernel.key_start(tile.matrix);
-    const auto value_start = kernel.value_start(tile.matrix);
     if constexpr (kIsPaged<Kernel>) {
       // The pool is one tall matrix. Where the keys end, their last page fills the rest of the
       // tile.
+      const auto key_start = kernel.key_start(tile.matrix);
+      const auto value_start = kernel.value_start(tile.matrix);
 #pragma unroll
       for (int row = 0; row < kKeys; row += Kernel::kPageKeys) {
         const int key = min(first_key + row, (tile.keys.end - 1) & -Kernel::kPageKeys);
         const auto shift = page_shift(kernel, tile.matrix, key);
-        load(row, key_start / kernel.key_stride() + key + shift.key, 0,
-             value_start / kernel.value_stride() + key + shift.value, 0);
+        load(stage.keys, row, key_map, key_start / kernel.key_stride() + key + shift.key, 0);
+        load(stage.values, row, value_map, value_start / kernel.value_stride() + key + shift.value,
+             0);
       }
     } else {
-      load(0, first_key, in_packets(key_start), first_key, in_packets(value_start));
+      const MatrixPlace keys(kernel.key_inner(tile.matrix), kernel.key_outer(tile.matrix));
+      const MatrixPlace values(kernel.value_inner(tile.matrix), kernel.value_outer(tile.matrix));
+      load(stage.keys, 0, key_map, keys.inner, first_key, keys.outer);
+      load(stage.values, 0, value_map, values.inner, first_key, values.outer);
     }
   }
 
@@ -140,8 +143,9 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
     Barrier& full =
         shared.ring.acquire(step, sizeof(stage) + with_queries * sizeof(shared.queries));
     for (int part = 0; with_queries && part < Group::kKeyParts; ++part) {
-      load_tile(&shared.queries[part], query_map, full, 64 * part, tile.first_query,
-                in_packets(kernel.query_start(tile.matrix)));
+      const MatrixPlace at(kernel.query_inner(tile.matrix), kernel.query_outer(tile.matrix));
+      load_tile(&shared.queries[part], query_map, full, 64 * part, at.inner, tile.first_query,
+                at.outer);
     }
     Group::load_keys(kernel, tile, tile.first_key(step * kWays + way), stage, full, key_map,
                      value_map);

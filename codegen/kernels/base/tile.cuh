@@ -63,9 +63,13 @@ struct Pipeline {
   DEVICE void release(Step step) { barrier_arrive(empty[step.slot]); }
 };
 
-// A matrix's tensor map has three axes: column, row, and where the matrix starts in its buffer, in
-// packets. That handles any batch of strided matrices, and both edges read as zeros.
-template <class Index>
-DEVICE int in_packets(Index start) {
-  return static_cast<int>(start / 8);
-}
+// Where a matrix lies in its tensor map, whose axes are column, inner, row and outer. The inner
+// axis counts matrices that lie side by side in the same rows, as heads do, and the outer axis
+// those that follow one another. Both edges of a matrix read as zeros.
+struct MatrixPlace {
+  int inner;
+  int outer;
+
+  DEVICE MatrixPlace(i64 inner, i64 outer)
+      : inner(static_cast<int>(inner)), outer(static_cast<int>(outer)) {}
+};

@@ -54,23 +54,23 @@ struct WgmmaMatmul {
     Step step = 0;
     for (int turn = 0; tile_of(turn) < tiles; ++turn) {
       const Corner<Index> corner = corner_at(turn);
-      const int start = in_packets(kernel.left_start(corner.matrix));
+      const MatrixPlace at(kernel.left_inner(corner.matrix), kernel.left_outer(corner.matrix));
 #pragma unroll 1
       for (int k = 0; k < 64 * steps; k += 64, step.next()) {
         Tile<kRows>& to = ring.stage(step).left;
-        load_tile(&to, map, ring.acquire(step, sizeof(to)), k, corner.row, start);
+        load_tile(&to, map, ring.acquire(step, sizeof(to)), k, at.inner, corner.row, at.outer);
       }
     }
   }
 
+  // Loads a box of the right operand into a stage, from `row` on. A pair's blocks both get it.
   template <class... At>
-  DEVICE void load_right(Step step, const TensorMap& map, At... at) {
-    Tile<kColumns>& to = ring.stage(step).right;
-    Barrier& full = ring.acquire(step, sizeof(to));
+  DEVICE void load_right(Step step, int row, const TensorMap& map, At... at) {
+    void* to = ring.stage(step).right.rows[row];
     if constexpr (Kernel::kPairs) {
-      load_tile_for_pair(to.rows[rank * kColumns / 2], map, full, at...);
+      load_tile_for_pair(to, map, ring.full[step.slot], at...);
     } else {
-      load_tile(&to, map, full, at...);
+      load_tile(to, map, ring.full[step.slot], at...);
     }
   }
 
@@ -79,14 +79,21 @@ struct WgmmaMatmul {
     Step step = 0;
     for (int turn = 0; tile_of(turn) < tiles; ++turn) {
       const Corner<Index> corner = corner_at(turn);
-      const int start = in_packets(kernel.right_start(corner.matrix));
 #pragma unroll 1
       for (int k = 0; k < 64 * steps; k += 64, step.next()) {
+        ring.acquire(step, sizeof(Tile<kColumns>));
         if constexpr (kWidth <= 2) {
-          load_right(step, map, k, corner.column + rank * kColumns / 2, start);
+          const int row = rank * kColumns / 2;
+          const MatrixPlace at(kernel.right_inner(corner.matrix),
+                               kernel.right_outer(corner.matrix));
+          load_right(step, row, map, k, at.inner, corner.column + row, at.outer);
         } else {
-          // This map deals the columns out, as tile_epilogue.cuh describes.
-          load_right(step, map, k, 0, corner.column / kWidth, rank * kWidth / 4);
+          // Deals the columns out, as tile_epilogue.cuh describes: a box is one pair of every run.
+#pragma unroll
+          for (int i = 0; i < kWidth / kBlocks; i += 2) {
+            const int first = rank * kWidth / 2 + i;
+            load_right(step, first * (kColumns / kWidth), map, k, first, corner.column / kWidth);
+          }
         }
       }
     }
@@ -150,12 +157,13 @@ struct WgmmaMatmul {
   }
 };
 
-// Operands are read through tensor maps, in which each matrix has a start.
+// Operands are read through tensor maps, in which each matrix has a MatrixPlace. A right operand
+// whose columns are dealt out is one matrix, and needs none.
 template <class Kernel>
 concept WgmmaMatmulKernel = MatmulKernel<Kernel> && requires(const Kernel kernel) {
   Kernel::kTileRows + Kernel::kTileColumns + Kernel::kStages;
   Kernel::kPingPong || Kernel::kPairs || Kernel::kRightIsWeight;
-  kernel.left_start(0) + kernel.right_start(0);
+  kernel.left_inner(0) + kernel.left_outer(0);
 };
 
 template <WgmmaMatmulKernel Kernel>

@@ -105,6 +105,31 @@ TEST_CASE("operands that are read in place keep their own strides") {
   CHECK_FALSE(reached.contains("map_elements"));
 }
 
+TEST_CASE("TMA reads a batch in place if its strides nest, and else a copy") {
+  if (!is_hopper()) return;
+  // The product of each matrix with itself. `a` is [2, rows, 72], with three heads in a row.
+  const auto copies = [](const std::string& nodes) {
+    const std::string text =
+        graph_text(input("a", "2, `rows`, 72", "f16"),
+                   nodes + ", " + node("t", "transpose", "`m`", "`perm`: [0, 1, 3, 2]") + ", " +
+                       node("y", "matmul", "`m`, `t`"),
+                   "`symbols`: {`rows`: {`min`: 1}}");
+    return check_graph(text, {{"rows", 70}}, DType::f16, {}, {Target()}).contains("map_elements");
+  };
+  const auto heads_of = [](const std::string& from, int heads, int size) {
+    return node("h", "reshape", from, fmt::format("`shape`: [2, `rows`, {}, {}]", heads, size)) +
+           ", ";
+  };
+  const auto in_order = [](const char* axes) {
+    return node("m", "transpose", "`h`", fmt::format("`perm`: [{}]", axes));
+  };
+  const std::string last = node("last", "slice", "`a`", "`axis`: 2, `start`: 8") + ", ";
+  CHECK_FALSE(copies(heads_of("`a`", 3, 24) + in_order("0, 2, 1, 3")));
+  CHECK_FALSE(copies(heads_of("`a`", 3, 24) + in_order("1, 2, 0, 3")));
+  CHECK_FALSE(copies(last + heads_of("`last`", 8, 8) + in_order("0, 2, 1, 3")));
+  CHECK(copies(last + heads_of("`last`", 2, 32) + in_order("0, 2, 1, 3")));  // 72 is no multiple
+}
+
 TEST_CASE("a view may be read in place by one matmul, and copied for the next") {
   const std::string nodes = node("t", "transpose", "`x`") + ", " + node("a", "matmul", "`x`, `t`") +
                             ", " + node("b", "matmul", "`t`, `x`") + ", " +

@@ -191,6 +191,11 @@ EXPORT int cuTensorMapEncodeTiled(void* map, int type, u32 rank, const std::byte
       const u64 stride = axis == 0 ? element_bytes(type) : byte_strides[axis - 1];
       check(axis == 0 || (stride % 16 == 0 && stride < u64{1} << 40),
             "a stride must be a multiple of 16 bytes below 2^40");
+      if (axis > 0) {
+        const u64 last = layout.byte_strides[axis - 1];
+        check(stride % last == 0 && stride / last >= extents[axis - 1],
+              "strides must nest: each a multiple of the one before, spanning that whole axis");
+      }
       require(element_strides[axis] == 1, kNotSupported, "tensor map: steps are not simulated");
       layout.extents[axis] = extents[axis];
       layout.byte_strides[axis] = stride;
