@@ -1,12 +1,10 @@
-// Decodes UTF-8 and normalises to NFC. A stream must tell a cut-off character from an invalid one.
+// Decodes UTF-8 and classes characters. A stream must tell a cut-off character from an invalid one.
 #include "text/unicode.h"
 
 #include <utf8proc.h>
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
-#include <vector>
 
 #include "support/error.h"
 #include "support/utf8.h"
@@ -41,6 +39,10 @@ Character last_character(std::string_view text) {
 
 void require_utf8(std::string_view bytes) {
   for (size_t at = 0; at < bytes.size();) {
+    if (is_ascii(bytes[at])) {
+      ++at;
+      continue;
+    }
     const Character character = first_character(bytes.substr(at));
     if (character.form != Character::Form::whole) {
       fail("the text is not valid UTF-8 at byte {} (0x{:02X}). Convert it, for example with iconv.",
@@ -50,7 +52,7 @@ void require_utf8(std::string_view bytes) {
   }
 }
 
-std::string take_characters(std::string& bytes) {
+std::string take_characters(std::string& bytes, bool replaces_each_byte) {
   std::string text;
   std::string_view rest = bytes;
   while (!rest.empty()) {
@@ -58,37 +60,38 @@ std::string take_characters(std::string& bytes) {
     if (character.form == Character::Form::cut_off) break;
     const bool whole = character.form == Character::Form::whole;
     text += whole ? rest.substr(0, character.length) : replacement_character;
-    rest.remove_prefix(character.length);
+    rest.remove_prefix(!whole && replaces_each_byte ? 1 : character.length);
   }
   bytes.erase(0, bytes.size() - rest.size());
   return text;
 }
 
-// utf8proc_map would do, but that it orders a run of combining marks in quadratic time.
-std::string to_nfc(std::string_view text) {
-  constexpr auto options = static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE);
-  std::vector<utf8proc_int32_t> codes;
-  codes.reserve(text.size() + 1);
-  while (!text.empty()) {
-    const Character character = first_character(text);
-    text.remove_prefix(character.length);
-    std::array<utf8proc_int32_t, 8> parts{};  // Unicode promises at most 4.
-    const utf8proc_ssize_t count =
-        utf8proc_decompose_char(static_cast<utf8proc_int32_t>(character.code), parts.data(),
-                                parts.size(), options, nullptr);
-    if (count < 0 || count > parts.size()) internal_error("cannot decompose a character");
-    codes.insert(codes.end(), parts.begin(), parts.begin() + count);
-  }
-  const auto class_of = [](int32_t code) { return utf8proc_get_property(code)->combining_class; };
-  for (auto start = codes.begin(); start != codes.end();) {
-    const auto end = std::ranges::find(start + 1, codes.end(), 0, class_of);
-    if (end - start > 1) std::ranges::stable_sort(start, end, {}, class_of);
-    start = end;
-  }
-  codes.push_back(0);  // The codes turn into UTF-8 in place, with a NUL after them.
-  const utf8proc_ssize_t length = utf8proc_reencode(codes.data(), std::ssize(codes) - 1, options);
-  if (length < 0) internal_error("cannot normalise the text: {}", utf8proc_errmsg(length));
-  return {reinterpret_cast<const char*>(codes.data()), static_cast<size_t>(length)};
+std::string to_utf8(char32_t code) {
+  std::array<utf8proc_uint8_t, 4> bytes{};
+  const auto length = utf8proc_encode_char(static_cast<utf8proc_int32_t>(code), bytes.data());
+  return {bytes.begin(), bytes.begin() + length};
+}
+
+void replace_all(std::string& text, std::string_view old_text, std::string_view new_text) {
+  for (size_t at = 0; (at = text.find(old_text, at)) != std::string::npos; at += new_text.size())
+    text.replace(at, old_text.size(), new_text);
+}
+
+std::string_view without_leading_space(std::string_view text) {
+  while (!text.empty() && is_white_space(first_character(text).code))
+    text.remove_prefix(first_character(text).length);
+  return text;
+}
+
+std::string_view without_trailing_space(std::string_view text) {
+  while (!text.empty() && is_white_space(last_character(text).code))
+    text.remove_suffix(last_character(text).length);
+  return text;
+}
+
+bool is_punctuation(char32_t code) {
+  const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(code));
+  return category >= UTF8PROC_CATEGORY_PC && category <= UTF8PROC_CATEGORY_PO;
 }
 
 bool is_white_space(char32_t code) {

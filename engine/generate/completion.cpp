@@ -59,11 +59,10 @@ Generation::Generation(const Vocabulary& vocabulary, const LanguageModel& langua
                        std::vector<int32_t> prompt, const GenerateOptions& options,
                        PieceCallback on_piece)
     : end_tokens_(vocabulary.special.ends),
-      tokenizer_(vocabulary.tokenizer),
       stops_(options.stop),
       on_piece_(std::move(on_piece)),
       result_{.prompt_tokens = std::ssize(prompt)} {
-  if (tokenizer_ && (on_piece_ || !options.stop.empty())) decoder_.emplace(*tokenizer_);
+  if (vocabulary.tokenizer) decoder_.emplace(*vocabulary.tokenizer, prompt);
   const int64_t count = std::min(options.max_tokens, language.capacity - result_.prompt_tokens);
   if (count < options.max_tokens) result_.stop_reason = StopReason::context;
   has_ended_ = count == 0;
@@ -91,7 +90,6 @@ void Generation::add(const Update& update) {
 }
 
 Completion Generation::finish() {
-  if (tokenizer_ && !decoder_) result_.text = tokenizer_->decode(as_lists(result_.tokens).ids);
   if (decoder_ && is_wanted_) {
     std::string rest = stops_.push(decoder_->finish());
     rest += stops_.finish();

@@ -48,8 +48,7 @@ class Generation {
   void emit(const std::string& text, std::span<const Token> tokens);
 
   std::span<const int32_t> end_tokens_;
-  std::optional<Tokenizer> tokenizer_;
-  std::optional<StreamDecoder> decoder_;  // only if the text is needed before its end
+  std::optional<StreamDecoder> decoder_;  // if there is a tokenizer
   StopFinder stops_;
   PieceCallback on_piece_;
   Request request_;

@@ -1,6 +1,8 @@
 // Finds a checkpoint's files on disk or on the hub.
 #include "engine/load/location.h"
 
+#include <algorithm>
+
 #include "runtime/weights/checkpoint.h"
 #include "support/error.h"
 
@@ -69,7 +71,9 @@ Path fetch_weights(const Location& location) {
 
 bool has_tokenizer(const Location& location) {
   if (location.repo) {
-    return location.repo->try_fetch("tokenizer.json") || location.repo->try_fetch("vocab.json");
+    return std::ranges::any_of(Tokenizer::kVocabularyFiles, [&](const std::string& name) {
+      return location.repo->try_fetch(name).has_value();
+    });
   }
   if (!fs::exists(location.path)) return false;
   return is_tokenizer_file(location.path) || Tokenizer::is_in(folder_of(location.path));

@@ -69,7 +69,7 @@ Tokenizer load_tokenizer(const Origins& origins) {
   if (const std::optional<Location> location = find_tokenizer(origins))
     return read_tokenizer(*location);
   for (const Location& location : origins.checkpoints) {
-    if (location.repo && location.repo->update_for({"tokenizer.json", "vocab.json"}))
+    if (location.repo && location.repo->update_for(Tokenizer::kVocabularyFiles))
       return read_tokenizer(location);
     if (location.repo && location.repo->is_offline())
       location.repo->fetch("tokenizer.json");  // fails, and says why
@@ -81,8 +81,8 @@ Tokenizer load_tokenizer(const Origins& origins) {
   const std::string place =
       origins.checkpoints.empty() ? "the model" : origins.checkpoints[0].name();
   fail(
-      "found no tokenizer (tokenizer.json, or vocab.json and merges.txt) for {}. Give one with "
-      "[[tokenizer]], or a checkpoint that has one with [[weights]].",
+      "found no tokenizer (tokenizer.json, vocab.txt, or vocab.json and merges.txt) for {}. Give "
+      "one with [[tokenizer]], or a checkpoint that has one with [[weights]].",
       place);
 }
 

@@ -87,6 +87,16 @@ TEST_CASE_FIXTURE(Checkpoints, "a token that the tokenizer lacks is counted, and
   CHECK(result["tokens"] == json{98, 99, 100});
 }
 
+TEST_CASE_FIXTURE(Checkpoints, "a continuation keeps the space that Metaspace drops from a start") {
+  write_file(at("uncached.json"), kUncachedGraph);
+  write_file(at("tiny/tokenizer.json"), R"({
+      "model": {"vocab": [["_a", 0], ["_b", 0], ["c", 0]]},
+      "pre_tokenizer": {"type": "Metaspace", "replacement": "_"},
+      "decoder": {"type": "Metaspace", "replacement": "_"}})");
+  CHECK(succeeds({"generate", "uncached.json", "a", "-n", "2", "--tokenizer", "tiny"}).out ==
+        "a bc\n");
+}
+
 TEST_CASE_FIXTURE(Checkpoints, "bf16 shards give what one f32 file of their values gives") {
   std::array<Tensors, 2> shards;
   json index;

@@ -9,6 +9,9 @@
 #include <string_view>
 #include <vector>
 
+#include "text/tokenizer/aligned_text.h"
+#include "text/tokenizer/token_trie.h"
+
 namespace tinyfuse {
 
 struct AddedToken {
@@ -24,19 +27,19 @@ class AddedTokens {
  public:
   using ByText = std::map<std::string, AddedToken, std::less<>>;
 
-  void add(std::string text, const AddedToken& token);  // `text` must not be empty
+  AddedTokens() = default;
+  // No text may be empty. With `splits_special`, special tokens stay text.
+  AddedTokens(const ByText& tokens, bool splits_special);
 
-  // Appends those in `text`, and has `encode_between` append what lies between them. Of several
+  // Appends those in the text, and has `encode_between` append what lies between them. Of several
   // that start at one place, the longest wins. One that `escape` follows stays text.
-  void encode(std::string_view text, std::string_view escape, std::vector<int32_t>& tokens,
-              const std::function<void(std::string_view)>& encode_between) const;
-
-  bool splits_special = false;  // Special tokens stay text.
+  void encode(const AlignedText& aligned, std::string_view escape, AlignedTokens& tokens,
+              const std::function<void(const AlignedText&)>& encode_between) const;
 
  private:
-  const ByText::value_type* longest_at_start(std::string_view text) const;
-
-  ByText by_text_;
+  std::vector<AddedToken> tokens_;
+  TokenTrie places_;  // in tokens_
+  bool splits_special_ = false;
   std::bitset<256> first_bytes_;
 };
 

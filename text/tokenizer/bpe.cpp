@@ -37,27 +37,36 @@ uint64_t pair_key(int32_t left, int32_t right) {
 using Place = uint32_t;
 constexpr Place nowhere = UINT32_MAX;
 
-// A merge keeps the left symbol and empties the right one, so places never move.
+// A symbol lies at its first byte. A merge keeps the left one and empties the right one.
 struct Symbol {
-  int32_t id;
-  Place previous;
-  Place next;
+  int32_t id = no_token;
+  Place previous = nowhere;
+  Place next = nowhere;
 };
 
 std::vector<Symbol> symbols_of(const Bpe& bpe, std::string_view word) {
   if (word.size() >= nowhere) fail("a word of the text is over the limit of 4 GiB");
-  std::vector<Symbol> symbols;
-  symbols.reserve(word.size());
+  std::vector<Symbol> symbols(word.size());
+  Place last = nowhere;
+  const auto add = [&](int32_t id, Place place) {
+    if (last != nowhere) symbols[last].next = place;
+    symbols[place] = {id, std::exchange(last, place), nowhere};
+  };
   bool after_unknown = false;
-  for (const char byte : word) {
-    const int32_t id = bpe.byte_ids[static_cast<uint8_t>(byte)];
-    const bool left_out = bpe.unknown == no_token || (bpe.fuse_unknown && after_unknown);
-    after_unknown = id == no_token;
-    if (id == no_token && left_out) continue;
-    const auto place = static_cast<Place>(symbols.size());
-    if (place > 0) symbols.back().next = place;
-    symbols.push_back(
-        {id == no_token ? bpe.unknown : id, place > 0 ? place - 1 : nowhere, nowhere});
+  for (Place at = 0; at < word.size();) {
+    const std::string_view unit =
+        word.substr(at, bpe.is_byte_level ? 1 : first_character(word.substr(at)).length);
+    const int32_t id = bpe.is_byte_level ? bpe.bytes[unit[0]] : bpe.vocabulary.id_of(unit);
+    const bool is_unknown = id == no_token && !bpe.bytes.covers(unit);
+    if (id != no_token) {
+      add(id, at);
+    } else if (!is_unknown) {
+      for (Place i = 0; i < unit.size(); ++i) add(bpe.bytes[unit[i]], at + i);
+    } else if (bpe.unknown != no_token && !(bpe.fuse_unknown && after_unknown)) {
+      add(bpe.unknown, at);
+    }
+    after_unknown = is_unknown;
+    at += unit.size();
   }
   return symbols;
 }
@@ -66,11 +75,8 @@ std::vector<Symbol> symbols_of(const Bpe& bpe, std::string_view word) {
 
 std::string spell_bytes(std::string_view bytes) {
   std::string spelling;
-  for (const char byte : bytes) {
-    const char32_t code = alphabet.code_of_byte[static_cast<uint8_t>(byte)];
-    if (code >= 0x80) spelling += static_cast<char>(0xC0 | code >> 6);
-    spelling += static_cast<char>(code >= 0x80 ? 0x80 | (code & 0x3F) : code);
-  }
+  for (const char byte : bytes)
+    spelling += to_utf8(alphabet.code_of_byte[static_cast<uint8_t>(byte)]);
   return spelling;
 }
 
@@ -88,14 +94,17 @@ std::optional<std::string> bytes_spelled(std::string_view spelling) {
   return bytes;
 }
 
-int32_t Bpe::id_of(const std::string& spelling) const {
-  const auto found = ids.find(spelling);
-  return found == ids.end() ? no_token : found->second;
+Bpe::Bpe(TokenTrie tokens, bool byte_level)
+    : vocabulary(std::move(tokens)), is_byte_level(byte_level) {
+  for (int code = 0; byte_level && code < 256; ++code) {
+    const auto byte = static_cast<char>(code);
+    bytes[byte] = vocabulary.id_of(spell_bytes({&byte, 1}));
+  }
 }
 
 void Bpe::add_merge(const std::string& left, const std::string& right, int32_t rank) {
   const auto known = [&](const std::string& spelling) {
-    const int32_t id = id_of(spelling);
+    const int32_t id = vocabulary.id_of(spelling);
     if (id == no_token) {
       fail(
           "the merge \"{:.60} {:.60}\" needs the token \"{:.60}\", which the vocabulary lacks. "
@@ -107,15 +116,31 @@ void Bpe::add_merge(const std::string& left, const std::string& right, int32_t r
   const int32_t left_id = known(left);
   const int32_t right_id = known(right);
   merges[pair_key(left_id, right_id)] = {rank, known(left + right)};
+  if (!left.empty() && right.starts_with(kSpaceMarker))
+    joins_marker.set(static_cast<uint8_t>(left.back()));
 }
 
-void Bpe::encode(std::string_view word, std::vector<int32_t>& tokens) const {
-  if (const int32_t whole = ignore_merges ? id_of(spell_bytes(word)) : no_token;
-      whole != no_token) {
-    tokens.push_back(whole);
-    return;
+size_t Bpe::first_part(std::string_view word) const {
+  if (is_byte_level || ignore_merges || vocabulary.id_of(kSpaceMarker) == no_token)
+    return word.size();
+  for (size_t at = 0; (at = word.find(kSpaceMarker, at + 1)) != std::string_view::npos;) {
+    // A character that has no token is spelled by others, whose merges may differ.
+    const size_t length = last_character(word.substr(0, at)).length;
+    if (!joins_marker[static_cast<uint8_t>(word[at - 1])] &&
+        vocabulary.id_of(word.substr(at - length, length)) != no_token)
+      return at;
   }
-  std::vector<Symbol> symbols = symbols_of(*this, word);
+  return word.size();
+}
+
+void Bpe::encode(const AlignedText& word, AlignedTokens& tokens) const {
+  const std::string_view text = word.text;
+  if (ignore_merges) {
+    const int32_t whole =
+        is_byte_level ? vocabulary.id_of(spell_bytes(text)) : vocabulary.id_of(text);
+    if (whole != no_token) return tokens.add(whole, word, 0, text.size());
+  }
+  std::vector<Symbol> symbols = symbols_of(*this, text);
   const auto merge_at = [&](Place place) -> const Merge* {
     if (place == nowhere) return nullptr;
     const Symbol& left = symbols[place];
@@ -145,8 +170,10 @@ void Bpe::encode(std::string_view word, std::vector<int32_t>& tokens) const {
     consider(left.previous);
     consider(place);
   }
-  for (const Symbol& symbol : symbols) {
-    if (symbol.id != no_token) tokens.push_back(symbol.id);
+  for (Place place = 0; place < symbols.size(); ++place) {
+    const Symbol& symbol = symbols[place];
+    if (symbol.id != no_token)
+      tokens.add(symbol.id, word, place, std::min<size_t>(symbol.next, text.size()));
   }
 }
 
@@ -154,11 +181,11 @@ void RecentWords::encode(const Bpe& bpe, std::string_view word, std::vector<int3
   const size_t start = next_ == 0 ? 0 : words_[next_ - 1].end;
   if (next_ == words_.size() || words_[next_].text != word) {
     words_.resize(next_);
-    tokens_.resize(start);
-    bpe.encode(word, tokens_);
-    words_.push_back({std::string(word), tokens_.size()});
+    tokens_.ids.resize(start);
+    bpe.encode({word}, tokens_);
+    words_.push_back({std::string(word), tokens_.ids.size()});
   }
-  tokens.insert(tokens.end(), tokens_.data() + start, tokens_.data() + words_[next_++].end);
+  tokens.insert(tokens.end(), tokens_.ids.data() + start, tokens_.ids.data() + words_[next_++].end);
 }
 
 }  // namespace tinyfuse

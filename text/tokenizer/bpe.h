@@ -1,7 +1,8 @@
-// Encodes a word by byte pairs: it starts as a token a byte, and neighbours merge, best rank first.
+// Encodes a word by byte pairs: it starts as a token for each byte or character, and neighbours
+// merge, best rank first.
 #pragma once
 
-#include <array>
+#include <bitset>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -9,15 +10,18 @@
 #include <unordered_map>
 #include <vector>
 
+#include "text/tokenizer/models.h"
+
 namespace tinyfuse {
 
-// A vocabulary spells each byte as one printable character: a space, for example, as "Ġ".
+// A byte-level vocabulary spells each byte as one printable character: a space, for example, as
+// "Ġ".
 std::string spell_bytes(std::string_view bytes);
 
 // The inverse. Gives nothing if a character is not of that alphabet.
 std::optional<std::string> bytes_spelled(std::string_view spelling);
 
-constexpr int32_t no_token = -1;
+constexpr std::string_view kSpaceMarker = "\u2581";  // How SentencePiece spells a space.
 
 struct Bpe {
   struct Merge {
@@ -25,18 +29,24 @@ struct Bpe {
     int32_t result;
   };
 
-  std::unordered_map<std::string, int32_t> ids;  // By spelling.
-  std::unordered_map<uint64_t, Merge> merges;    // By the two ids side by side.
-  std::array<int32_t, 256> byte_ids{};           // no_token where the vocabulary lacks the byte.
-  int32_t unknown = no_token;  // Stands for such a byte; without it the byte is left out.
-  bool fuse_unknown = false;   // One `unknown` stands for a whole run.
-  bool ignore_merges = false;  // A word that is in the vocabulary is taken whole.
+  explicit Bpe(TokenTrie tokens = TokenTrie(), bool byte_level = false);
 
-  int32_t id_of(const std::string& spelling) const;
+  TokenTrie vocabulary;
+  bool is_byte_level;
+  std::unordered_map<uint64_t, Merge> merges;  // By the two ids side by side.
+  std::bitset<256> joins_marker;  // The last bytes of tokens that merge with a kSpaceMarker after.
+  ByteTokens bytes;               // For every character if byte-level, or else as a fallback.
+  int32_t unknown = no_token;     // Stands for what has no token; without it that is left out.
+  bool fuse_unknown = false;      // One `unknown` stands for a whole run.
+  bool ignore_merges = false;     // A word that is in the vocabulary is taken whole.
+
   void add_merge(const std::string& left, const std::string& right, int32_t rank);
 
-  // Appends the word's tokens.
-  void encode(std::string_view word, std::vector<int32_t>& tokens) const;
+  // The length of a start of `word` that no merge joins to the rest. Tokenizers in SentencePiece's
+  // style leave a whole text as one word, and this finds the real ones.
+  size_t first_part(std::string_view word) const;
+
+  void encode(const AlignedText& word, AlignedTokens& tokens) const;
 };
 
 // The words of the latest text with their tokens, so that a text which starts alike merges only its
@@ -52,7 +62,7 @@ class RecentWords {
     size_t end;  // of its tokens
   };
   std::vector<Word> words_;
-  std::vector<int32_t> tokens_;
+  AlignedTokens tokens_;
   size_t next_ = 0;
 };
 

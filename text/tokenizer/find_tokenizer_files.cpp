@@ -10,11 +10,15 @@ constexpr const char* kWhole = "tokenizer.json";
 constexpr std::array kSideFiles = {"tokenizer_config.json", "added_tokens.json",
                                    "special_tokens_map.json", "chat_template.jinja", "config.json"};
 
+bool has_vocab_and_merges(const Path& folder) {
+  return is_present(folder / "vocab.json") && is_present(folder / "merges.txt");
+}
+
 }  // namespace
 
 bool Tokenizer::is_in(const Path& folder) {
-  return is_present(folder / kWhole) ||
-         (is_present(folder / "vocab.json") && is_present(folder / "merges.txt"));
+  return is_present(folder / kWhole) || has_vocab_and_merges(folder) ||
+         is_present(folder / "vocab.txt");
 }
 
 TokenizerFiles Tokenizer::files_at(const Path& path) {
@@ -25,10 +29,13 @@ TokenizerFiles Tokenizer::files_at(const Path& path) {
   if (!is_folder) {
     if (path.filename() != kWhole && is_in(folder)) return files;  // The rest are another's.
   } else if (!is_in(folder)) {
-    fail("{}: no tokenizer here: it needs tokenizer.json, or vocab.json and merges.txt",
+    fail("{}: no tokenizer here: it needs tokenizer.json, vocab.txt, or vocab.json and merges.txt",
          path.string());
   } else if (!is_present(folder / kWhole)) {
-    files = {{"vocab.json", folder / "vocab.json"}, {"merges.txt", folder / "merges.txt"}};
+    files.clear();
+    for (const char* name : has_vocab_and_merges(folder) ? std::vector{"vocab.json", "merges.txt"}
+                                                         : std::vector{"vocab.txt"})
+      files[name] = folder / name;
   }
   for (const char* name : kSideFiles) {
     if (is_present(folder / name)) files[name] = folder / name;
@@ -38,8 +45,8 @@ TokenizerFiles Tokenizer::files_at(const Path& path) {
 }
 
 TokenizerFiles Tokenizer::fetch_files(HubRepo& repo) {
-  if (!repo.try_fetch(kWhole)) {
-    if (!repo.try_fetch("vocab.json") && repo.update_for({kWhole, "vocab.json"}))
+  if (!repo.try_fetch(kWhole) && (repo.try_fetch("vocab.json") || !repo.try_fetch("vocab.txt"))) {
+    if (!repo.try_fetch("vocab.json") && repo.update_for(kVocabularyFiles))
       return fetch_files(repo);
     with_error_context("found no tokenizer.json, and looked for the older files", [&] {
       repo.fetch("vocab.json");

@@ -64,8 +64,14 @@ Pattern::Pattern(std::string_view source, Syntax syntax) {
   pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE);
 }
 
+bool Pattern::may_match_nothing() const {
+  uint32_t may = 0;
+  pcre2_pattern_info(code_.get(), PCRE2_INFO_MATCHEMPTY, &may);
+  return may != 0;
+}
+
 void Pattern::split(std::string_view text,
-                    const std::function<void(std::string_view, bool)>& visit) const {
+                    const std::function<void(size_t, size_t, bool)>& visit) const {
   const Owned<pcre2_match_data> match(pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
   // A sound pattern may backtrack over the whole text, so its limits grow with the text.
   const Owned<pcre2_match_context> limits(pcre2_match_context_create(nullptr),
@@ -92,13 +98,13 @@ void Pattern::split(std::string_view text,
     }
     const size_t start = pcre2_get_ovector_pointer(match.get())[0];
     const size_t end = pcre2_get_ovector_pointer(match.get())[1];
-    if (start > visited) visit(text.substr(visited, start - visited), false);
-    if (end > start) visit(text.substr(start, end - start), true);
+    if (start > visited) visit(visited, start, false);
+    if (end > start) visit(start, end, true);
     visited = end;
     from = end;
     if (end == start && end < text.size()) from += first_character(text.substr(end)).length;
   }
-  if (visited < text.size()) visit(text.substr(visited), false);
+  if (visited < text.size()) visit(visited, text.size(), false);
 }
 
 }  // namespace tinyfuse

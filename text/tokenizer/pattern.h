@@ -15,10 +15,12 @@ class Pattern {
 
   explicit Pattern(std::string_view source, Syntax syntax = Syntax::regex);
 
+  bool may_match_nothing() const;
+
   // Visits the matches and the stretches between them, in order, leaving out empty ones.
   // `text` must be valid UTF-8.
   void split(std::string_view text,
-             const std::function<void(std::string_view piece, bool matched)>& visit) const;
+             const std::function<void(size_t start, size_t end, bool matched)>& visit) const;
 
  private:
   std::shared_ptr<pcre2_real_code_8> code_;

@@ -9,53 +9,16 @@
 namespace tinyfuse::tokenizer_files {
 namespace {
 
-constexpr std::string_view kQwen2Words =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|)"
-    R"(\s*[\r\n]+|\s+(?!\S)|\s+)";
-constexpr const char* kEndOfText = "<|endoftext|>";
-
 // In the order in which those that the vocabulary lacks get their ids.
 constexpr std::array<std::string_view, 7> kUsualNames = {
     "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"};
-
-// A class of transformers that has defaults of its own. Each has kEndOfText as its eos_token and
-// unk_token.
-struct TokenizerClass {
-  std::string_view name;
-  std::vector<std::string_view> model_types;  // that take it where no file names a class
-  const char* bos_token = nullptr;
-  const char* pad_token = nullptr;
-  bool nfc = false;            // These two count only without a tokenizer.json.
-  std::string_view split;      // in place of GPT-2's words
-  bool drops_options = false;  // of its special tokens, such as lstrip
-};
-
-const std::vector<TokenizerClass>& known_classes() {
-  static const std::vector<TokenizerClass> classes = {
-      {.name = "GPT2Tokenizer",
-       .model_types = {"gpt2", "gpt_neo", "gptj", "opt", "phi", "starcoder2"},
-       .bos_token = kEndOfText},
-      {.name = "GPTNeoXTokenizer",
-       .model_types = {"gpt_neox", "mpt", "olmo", "olmoe"},
-       .bos_token = kEndOfText,
-       .pad_token = "<|padding|>",
-       .nfc = true},
-      {.name = "Qwen2Tokenizer",
-       .model_types = {"qwen2", "qwen2_moe", "qwen3", "qwen3_moe"},
-       .pad_token = kEndOfText,
-       .nfc = true,
-       .split = kQwen2Words,
-       .drops_options = true}};
-  return classes;
-}
 
 void if_present(const TokenizerFiles& files, const char* name,
                 const std::function<void(const Json&)>& use) {
   if (const auto file = files.find(name); file != files.end()) with_json(file->second, use);
 }
 
-// Null for a class that adds nothing to tokenizer.json.
-const TokenizerClass* find_class(const TokenizerFiles& files) {
+const TokenizerClass* class_of(const TokenizerFiles& files, const TokenizerTables& tables) {
   std::string name;
   std::string model_type;
   if_present(files, "config.json", [&](const Json& config) {
@@ -64,15 +27,7 @@ const TokenizerClass* find_class(const TokenizerFiles& files) {
   });
   if_present(files, "tokenizer_config.json",
              [&](const Json& config) { name = text_or(config, "tokenizer_class", name); });
-  if (model_type == "qwen2") name.clear();  // Its fine-tunes often name a wrong class.
-  for (const TokenizerClass& each : known_classes()) {
-    if (name.empty() ? std::ranges::count(each.model_types, model_type) > 0
-                     : name.starts_with(each.name))
-      return &each;
-  }
-  if (files.contains("tokenizer.json")) return nullptr;
-  if (!name.empty()) refuse("without a tokenizer.json, the class", name);
-  return &known_classes().front();
+  return find_class(name, model_type, files.contains("tokenizer.json"), tables);
 }
 
 // A special token, as an object with its "content" and options. A file may give only the text.
@@ -124,22 +79,15 @@ struct DeclaredTokens {
   }
 };
 
-// Makes the class's defaults hold, which the files may then override.
-void apply_class(const TokenizerClass& kind, bool has_steps, DeclaredTokens& special,
-                 TokenizerTables& tables) {
-  const auto or_null = [](const char* text) { return text != nullptr ? Json{text} : Json{}; };
-  special.read({Json::Object{{"bos_token", or_null(kind.bos_token)},
-                             {"eos_token", kEndOfText},
-                             {"unk_token", kEndOfText},
-                             {"pad_token", or_null(kind.pad_token)}}});
-  tables.add_prefix_space = false;
-  if (has_steps) return;
-  tables.nfc = kind.nfc;
-  if (kind.split.empty()) {
-    tables.words.emplace(kGpt2Words);
-  } else {
-    tables.splits.push_back({Pattern(kind.split)});
+// The files may override these.
+DeclaredTokens default_tokens(const TokenizerClass::Tokens& tokens) {
+  const std::array texts = {tokens.bos, tokens.eos, tokens.unk, tokens.sep,
+                            tokens.pad, tokens.cls, tokens.mask};
+  DeclaredTokens special;
+  for (size_t i = 0; i < texts.size(); ++i) {
+    if (texts[i] != nullptr) special.named.emplace(kUsualNames[i], special_token({texts[i]}));
   }
+  return special;
 }
 
 // The ids that these two files state give only the order in which new tokens take the free ones.
@@ -176,45 +124,58 @@ void add_special_tokens(const DeclaredTokens& special, bool drops_options,
   for (const auto& [name, token] : special.named) tables.named[name] = text_of(token, "content");
 }
 
-// Puts the token of this name around every text, if there is one.
-void wrap_in(const char* name, const TokenizerTables& tables, std::vector<int32_t>& tokens) {
-  const auto found = tables.named.find(name);
-  if (found != tables.named.end() && !found->second.empty())
-    tokens = {tables.added_id(found->second)};
+// The options that hold whatever the class is.
+void read_options(const Json& config, bool has_steps, TokenizerTables& tables) {
+  if (!has_steps) {
+    const auto id_if = [&](const char* option, const char* name) {
+      return flag_or(config, option, false) ? tables.named_id(name) : no_token;
+    };
+    const int32_t bos = id_if("add_bos_token", "bos_token");
+    tables.post_processor.wrap(bos, id_if("add_eos_token", "eos_token"), bos, 1);
+  }
+  tables.splits_special = flag_or(config, "split_special_tokens", false);
+  const std::string side =
+      text_or(config, "truncation_side", tables.truncates_left ? "left" : "right");
+  if (side != "left" && side != "right") refuse("the truncation_side", side);
+  tables.truncates_left = side == "left";
+  // Where there is no limit, transformers writes 1e30.
+  const double most =
+      config[config.find("model_max_length") ? "model_max_length" : "max_len"].number().value_or(0);
+  if (most >= 1 && most <= INT32_MAX) tables.max_length = static_cast<int64_t>(most);
+  if (!config["model_input_names"].is_null())
+    tables.gives_type_ids =
+        std::ranges::count(config.names_at("model_input_names"), "token_type_ids") > 0;
 }
 
 }  // namespace
 
 void read_tokenizer_config(const TokenizerFiles& files, TokenizerTables& tables) {
-  const bool has_steps = files.contains("tokenizer.json");
-  const TokenizerClass* kind = find_class(files);
-  DeclaredTokens special;
-  if (kind != nullptr) apply_class(*kind, has_steps, special, tables);
-
-  bool has_decoder = false;
-  bool adds_bos = false;
-  bool adds_eos = false;
-  if_present(files, "tokenizer_config.json", [&](const Json& config) {
+  const TokenizerClass* kind = class_of(files, tables);
+  DeclaredTokens special = kind != nullptr ? default_tokens(kind->tokens) : DeclaredTokens();
+  Json config;
+  if_present(files, "tokenizer_config.json", [&](const Json& json) {
+    config = json;
     special.read(config);
-    if (kind != nullptr) tables.add_prefix_space = flag_or(config, "add_prefix_space", false);
-    tables.raw_tokens.splits_special = flag_or(config, "split_special_tokens", false);
-    tables.normalized_tokens.splits_special = tables.raw_tokens.splits_special;
-    adds_bos = !has_steps && flag_or(config, "add_bos_token", false);
-    adds_eos = !has_steps && flag_or(config, "add_eos_token", false);
-    has_decoder = config.find("added_tokens_decoder") != nullptr;
     read_added_tokens_decoder(config["added_tokens_decoder"], tables);
   });
-  if (!has_decoder) {  // which took the place of these two files
+  if (!config.find("added_tokens_decoder")) {  // which took the place of these two files
     if_present(files, "special_tokens_map.json", [&](const Json& map) { special.read(map); });
     if_present(files, "added_tokens.json",
                [&](const Json& ids) { read_added_tokens(ids, special, tables); });
   }
-  tables.listed_ids = tables.bytes.size();
+  tables.listed_ids = tables.spellings.size();
   with_error_context("the special tokens", [&] {
     add_special_tokens(special, kind != nullptr && kind->drops_options, tables);
   });
-  if (adds_bos) wrap_in("bos_token", tables, tables.first_tokens);
-  if (adds_eos) wrap_in("eos_token", tables, tables.last_tokens);
+
+  const auto file = files.find("tokenizer_config.json");
+  with_error_context(file != files.end() ? file->second.string() : "the tokenizer", [&] {
+    tables.gives_type_ids = kind != nullptr && kind->gives_type_ids;
+    read_options(config, files.contains("tokenizer.json"), tables);
+    if (kind != nullptr) kind->set_steps(config, tables);
+    tables.decoder.cleans_text = !std::holds_alternative<Bpe>(tables.model) &&
+                                 flag_or(config, "clean_up_tokenization_spaces", false);
+  });
 }
 
 }  // namespace tinyfuse::tokenizer_files

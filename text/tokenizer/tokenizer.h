@@ -1,4 +1,4 @@
-// Turns text into token ids and back, with the byte-level BPE tokenizers of Hugging Face.
+// Turns text into token ids and back, as the tokenizers of Hugging Face do.
 #pragma once
 
 #include <array>
@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "support/io/files.h"
@@ -23,6 +24,17 @@ struct TokenizerTables;
 // Where each of a tokenizer's files is, by its usual name.
 using TokenizerFiles = std::map<std::string, Path>;
 
+struct TextInput {
+  std::string_view text;
+  std::optional<std::string_view> pair;  // A second text, such as the passage after a query.
+};
+
+struct Encoding {
+  std::vector<int32_t> ids;
+  std::vector<int32_t> type_ids;  // One for each id, whether or not the model takes them.
+  bool truncated = false;
+};
+
 // Immutable, so it is cheap to copy and safe to share between threads.
 class Tokenizer {
  public:
@@ -30,14 +42,21 @@ class Tokenizer {
   static Tokenizer load(const Path& path) { return load(files_at(path)); }
   static Tokenizer load(HubRepo& repo) { return load(fetch_files(repo)); }
 
-  // `path` is a tokenizer.json, or a folder that holds one, or else vocab.json and merges.txt. With
+  // `path` is a tokenizer.json, or a folder that holds one, or else the older files. With
   // them come the files beside them: options, added tokens, a chat template and config.json.
   static TokenizerFiles files_at(const Path& path);
   static TokenizerFiles fetch_files(HubRepo& repo);
 
-  // The files of an older folder. The first two stand for a tokenizer.json.
-  static constexpr std::array kOlderFiles = {"vocab.json", "merges.txt", "tokenizer_config.json",
-                                             "added_tokens.json", "special_tokens_map.json"};
+  // A folder that has a tokenizer has one of these.
+  static inline const std::vector<std::string> kVocabularyFiles = {"tokenizer.json", "vocab.json",
+                                                                   "vocab.txt"};
+  // The files of an older folder. The first two, or the last, stand for a tokenizer.json.
+  static constexpr std::array kOlderFiles = {"vocab.json",
+                                             "merges.txt",
+                                             "tokenizer_config.json",
+                                             "added_tokens.json",
+                                             "special_tokens_map.json",
+                                             "vocab.txt"};
   // Stands for the tokenizer's config.json in a folder where that name is another model's.
   static constexpr const char* kOwnConfig = "tokenizer_model_config.json";
 
@@ -48,6 +67,19 @@ class Tokenizer {
   // such as Llama 3's first token. `recent` changes only the time that it takes.
   std::vector<int32_t> encode(std::string_view text, bool add_special_tokens = true,
                               RecentWords* recent = nullptr) const;
+
+  // With the special tokens, and cut to `max_length` in all, as Hugging Face's `longest_first`
+  // does. Fails on invalid UTF-8, and if the special tokens alone are too many.
+  Encoding encode(const TextInput& input, int64_t max_length) const;
+  // The same for many, on all cores.
+  std::vector<Encoding> encode_all(std::span<const TextInput> inputs, int64_t max_length) const;
+
+  // For each token of that encoding, the bytes of the text that it stands for, in whole characters.
+  // One that the tokenizer puts around the text has {0, 0}.
+  std::vector<std::pair<int32_t, int32_t>> offsets(std::string_view text, int64_t max_length) const;
+
+  std::optional<int64_t> max_length() const;  // model_max_length, if it is a real limit
+  bool gives_type_ids() const;  // whether AutoTokenizer passes token_type_ids to the model
 
   // For text that is partly a stranger's. A character that `escape` follows is never part of an
   // added token. Nothing is put around the text, and `escape` itself is left out.
@@ -60,9 +92,9 @@ class Tokenizer {
   // Always valid UTF-8: bytes that form no character become U+FFFD.
   std::string decode(std::span<const int32_t> tokens) const;
 
-  // A token's raw bytes, which may be part of a character. Empty for an id that has no token, as
-  // in a model whose embedding table is padded.
-  std::string_view bytes_of(int32_t token) const;
+  // A token's bytes in the middle of a text, which may be part of a character. Empty for an id that
+  // has no token, as in a model whose embedding table is padded.
+  std::string bytes_of(int32_t token) const;
 
   // The id of the token that stands for exactly `text`, such as "<|endoftext|>". Nothing for a
   // special token to which no file gives an id, since the model was not trained with that.
@@ -72,6 +104,7 @@ class Tokenizer {
   int32_t size() const;
 
  private:
+  friend class StreamDecoder;
   explicit Tokenizer(std::shared_ptr<const TokenizerTables> tables) : tables_(std::move(tables)) {}
 
   std::shared_ptr<const TokenizerTables> tables_;
@@ -80,7 +113,8 @@ class Tokenizer {
 // Decodes a token at a time. The pieces join to exactly what Tokenizer::decode gives.
 class StreamDecoder {
  public:
-  explicit StreamDecoder(Tokenizer tokenizer) : tokenizer_(std::move(tokenizer)) {}
+  // After a `prompt` that has text, the first token keeps the space that a text's first one loses.
+  explicit StreamDecoder(const Tokenizer& tokenizer, std::span<const int32_t> prompt = {});
 
   // The whole characters that `token` completes, which may be none.
   std::string push(int32_t token);
@@ -89,8 +123,14 @@ class StreamDecoder {
   std::string finish();
 
  private:
-  Tokenizer tokenizer_;
-  std::string pending_;  // The start of a character.
+  std::string drop_pending();
+  std::string tidy(std::string text, bool is_last);
+
+  std::shared_ptr<const TokenizerTables> tables_;
+  bool is_first_;
+  int64_t to_strip_;               // How many more characters the start of the text may lose.
+  std::string pending_;            // The start of a character.
+  std::vector<std::string> held_;  // For each rule of cleaning, the start of a match.
 };
 
 }  // namespace tinyfuse

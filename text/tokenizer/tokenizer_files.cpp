@@ -3,6 +3,7 @@
 
 #include "support/error.h"
 #include "support/io/text_file.h"
+#include "support/utf8.h"
 
 namespace tinyfuse::tokenizer_files {
 namespace {
@@ -11,13 +12,6 @@ constexpr size_t kMaxFileBytes = size_t{128} << 20;
 constexpr size_t kMaxTokenBytes = 4096;
 // Far above any vocabulary, and low enough that a table by id stays small.
 constexpr int64_t kMaxIds = 1 << 22;
-
-void set_bytes(TokenizerTables& tables, int32_t id, std::string bytes) {
-  if (bytes.size() > kMaxTokenBytes)
-    fail("the token with the id {} is over the limit of {} bytes", id, kMaxTokenBytes);
-  if (id >= tables.bytes.size()) tables.bytes.resize(id + 1);
-  tables.bytes[id] = std::move(bytes);
-}
 
 }  // namespace
 
@@ -54,8 +48,8 @@ const std::string& text_of(const Json& object, const char* name) {
 
 void refuse(std::string_view what, std::string_view value) {
   fail(
-      "{} \"{:.60}\" is not supported. tinyfuse reads byte-level BPE tokenizers, such as those of "
-      "GPT-2, Llama 3 and Qwen2.",
+      "{} \"{:.60}\" is not supported. tinyfuse reads BPE, WordPiece and Unigram tokenizers, such "
+      "as those of GPT-2, Llama, BERT and XLM-R.",
       what, value);
 }
 
@@ -68,20 +62,47 @@ int32_t read_id(const Json& id, std::string_view token) {
   return static_cast<int32_t>(*number);
 }
 
-void read_vocabulary(const Json& vocabulary, TokenizerTables& tables) {
+void set_spelling(TokenizerTables& tables, int32_t id, std::string spelling) {
+  // A byte-level vocabulary spells a byte as one character.
+  if ((tables.is_byte_level() ? count_characters(spelling) : spelling.size()) > kMaxTokenBytes)
+    fail("the token with the id {} is over the limit of {} bytes", id, kMaxTokenBytes);
+  if (id >= tables.spellings.size()) tables.spellings.resize(id + 1);
+  tables.spellings[id] = std::move(spelling);
+}
+
+void add_entry(std::string_view spelling, const Json& id, std::vector<TokenTrie::Entry>& entries,
+               TokenizerTables& tables) {
+  entries.emplace_back(spelling, read_id(id, spelling));
+  set_spelling(tables, entries.back().second, std::string(spelling));
+}
+
+TokenTrie read_vocabulary(const Json& vocabulary, TokenizerTables& tables) {
   const auto* tokens = vocabulary.get_if<Json::Object>();
   if (tokens == nullptr || tokens->empty()) fail("the vocabulary must map tokens to ids");
-  tables.bpe.ids.reserve(tokens->size());
-  tables.bpe.merges.reserve(tokens->size());
-  for (const auto& [spelling, value] : *tokens) {
-    const int32_t id = read_id(value, spelling);
-    tables.bpe.ids.insert_or_assign(spelling, id);
-    set_bytes(tables, id, bytes_spelled(spelling).value_or(spelling));
-  }
-  for (int byte = 0; byte < 256; ++byte) {
-    tables.bpe.byte_ids[byte] =
-        tables.bpe.id_of(spell_bytes(std::string(1, static_cast<char>(byte))));
-  }
+  std::vector<TokenTrie::Entry> entries;
+  for (const auto& [spelling, id] : *tokens) add_entry(spelling, id, entries, tables);
+  return TokenTrie(std::move(entries));
+}
+
+Bpe& start_bpe(const Json& vocabulary, bool byte_level, TokenizerTables& tables) {
+  Bpe& bpe = tables.model.emplace<Bpe>(TokenTrie(), byte_level);  // for set_spelling
+  bpe = Bpe(read_vocabulary(vocabulary, tables), byte_level);
+  bpe.merges.reserve(vocabulary.object("the vocabulary").size());
+  return bpe;
+}
+
+int32_t unknown_token(const TokenTrie& vocabulary, std::string_view spelling) {
+  const int32_t id = vocabulary.id_of(spelling);
+  if (id == no_token) fail("the vocabulary lacks its unk_token, \"{:.60}\"", spelling);
+  return id;
+}
+
+TokenDecoder metaspace_decoder(const pre_tokenizers::Metaspace& step) {
+  return {step.marker, " ", step.prepend == pre_tokenizers::Metaspace::Prepend::never ? " " : ""};
+}
+
+TokenDecoder word_piece_decoder(const std::string& prefix, bool cleans) {
+  return {.joins_with_spaces = true, .continuation = prefix, .cleans_tokens = cleans};
 }
 
 void add_merge_line(std::string_view line, int32_t rank, Bpe& bpe) {
@@ -96,10 +117,10 @@ void add_token(const Json& options, const std::string& text, TokenizerTables& ta
                std::optional<int32_t> id) {
   if (text.empty()) return;
   AddedToken& token =
-      tables.added.try_emplace(text, AddedToken{tables.bpe.id_of(text)}).first->second;
+      tables.added.try_emplace(text, AddedToken{tables.vocabulary().id_of(text)}).first->second;
   if (token.id == no_token) {
-    token.id = id ? *id : read_id(json_of(tables.bytes.size()), text);
-    set_bytes(tables, token.id, text);
+    token.id = id ? *id : read_id(json_of(tables.spellings.size()), text);
+    set_spelling(tables, token.id, tables.spell(text));
   }
   const bool special = flag_or(options, "special", false);
   token.special = token.special || special;

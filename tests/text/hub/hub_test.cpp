@@ -320,6 +320,13 @@ TEST_CASE_FIXTURE(Hub, "a repository with only the older tokenizer files loads")
   CHECK(Tokenizer::load(repo).encode("ab<new>") == std::vector<int32_t>{2, 3});
 }
 
+TEST_CASE_FIXTURE(Hub, "a repository with only a vocab.txt loads") {
+  commits[head]["config.json"] = R"({"model_type": "bert"})";
+  commits[head]["vocab.txt"] = "[UNK]\n[CLS]\n[SEP]\na\n";
+  HubRepo repo = open();
+  CHECK(Tokenizer::load(repo).encode("A") == std::vector<int32_t>{1, 3, 2});
+}
+
 TEST_CASE_FIXTURE(Hub, "the files beside a tokenizer.json are fetched with it") {
   commits[head]["tokenizer.json"] = R"({"model": {"vocab": {"a": 0}, "merges": []},
       "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false}})";

@@ -45,8 +45,7 @@ struct Toy {
   std::string cut(const std::string& text) const {
     const Tokenizer tokenizer = load();
     std::string result;
-    for (const int32_t token : tokenizer.encode(text))
-      result += std::string(tokenizer.bytes_of(token)) + "|";
+    for (const int32_t token : tokenizer.encode(text)) result += tokenizer.bytes_of(token) + "|";
     return result;
   }
 
@@ -222,7 +221,8 @@ TEST_CASE("what is not supported, or wrong, is refused by name") {
     const char* named;
   };
   for (const Case& bad : std::vector<Case>{
-           {"/model/type", R"("Unigram")", "Unigram"},
+           {"/model/type", R"("WordLevel")", "WordLevel"},
+           {"/model/type", R"("Unigram")", "with ByteLevel"},
            {"/model/byte_fallback", "true", "byte_fallback"},
            {"/model/dropout", "0.1", "dropout"},
            {"/model/end_of_word_suffix", R"("</w>")", "end_of_word_suffix"},
@@ -231,9 +231,13 @@ TEST_CASE("what is not supported, or wrong, is refused by name") {
            {"/model/merges", "[7]", "a merge must be a list"},
            {"/model/vocab/a", "-1", "the token \"a\""},
            {"/model/vocab/a", "4000000000", "the token \"a\""},
-           {"/normalizer", R"({"type": "Lowercase"})", "Lowercase"},
-           {"/pre_tokenizer", R"({"type": "Metaspace"})", "Metaspace"},
-           {"/pre_tokenizer", "null", "ByteLevel"},
+           {"/normalizer", R"({"type": "Nmt"})", "Nmt"},
+           {"/normalizer", R"({"type": "Precompiled", "precompiled_charsmap": "/////w=="})",
+            "damaged"},
+           {"/normalizer", R"({"type": "Replace", "pattern": {"Regex": "a*"}})", "match nothing"},
+           {"/normalizer", R"({"type": "Replace", "pattern": {"String": ""}})", "match nothing"},
+           {"/pre_tokenizer", R"({"type": "UnicodeScripts"})", "UnicodeScripts"},
+           {"/pre_tokenizer", R"({"type": "Metaspace", "replacement": ""})", "one character"},
            {"/pre_tokenizer", R"({"type": "Split", "pattern": {"Regex": "("}})", "cannot compile"},
            {"/pre_tokenizer",
             R"({"type": "Split", "pattern": {"Regex": "a"}, "behavior": "Contiguous"})",
@@ -241,6 +245,7 @@ TEST_CASE("what is not supported, or wrong, is refused by name") {
            {"/pre_tokenizer", R"({"type": "Split", "pattern": {"Regex": "[a[bc]]"}})", "class"},
            {"/pre_tokenizer", R"({"type": "Split", "pattern": {"Regex": "[a-z&&b]"}})", "class"},
            {"/post_processor", R"({"type": "BertProcessing"})", "BertProcessing"},
+           {"/post_processor", R"({"type": "Other"})", "Other"},
            {"/decoder", R"({"type": "WordPiece"})", "WordPiece"}}) {
     Toy toy;
     toy.set(bad.path, bad.json);

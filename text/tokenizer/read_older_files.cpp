@@ -1,8 +1,9 @@
-// Reads the older form of a tokenizer: vocab.json and merges.txt.
+// Reads the older forms of a tokenizer: vocab.json with merges.txt, and vocab.txt.
 #include <algorithm>
 
 #include "support/error.h"
 #include "text/tokenizer/tokenizer_files.h"
+#include "text/unicode.h"
 
 namespace tinyfuse::tokenizer_files {
 namespace {
@@ -26,10 +27,26 @@ void read_merges(std::string_view rest, Bpe& bpe) {
 
 }  // namespace
 
+// A token's id is its line, so every line counts, even a blank one.
+TokenizerTables read_vocab_txt(const Path& file) {
+  TokenizerTables tables;
+  with_text(file, [&](std::string_view rest) {
+    require_utf8(rest);
+    std::vector<TokenTrie::Entry> entries;
+    while (!rest.empty()) {
+      const std::string_view line = rest.substr(0, rest.find('\n'));
+      rest.remove_prefix(std::min(line.size() + 1, rest.size()));
+      add_entry(without_trailing_space(line), json_of(entries.size()), entries, tables);
+    }
+    tables.model = WordPiece{TokenTrie(std::move(entries))};
+  });
+  return tables;
+}
+
 TokenizerTables read_vocab_and_merges(const Path& vocabulary, const Path& merges) {
   TokenizerTables tables;
-  with_json(vocabulary, [&](const Json& json) { read_vocabulary(json, tables); });
-  with_text(merges, [&](std::string_view text) { read_merges(text, tables.bpe); });
+  with_json(vocabulary, [&](const Json& json) { start_bpe(json, true, tables); });
+  with_text(merges, [&](std::string_view text) { read_merges(text, std::get<Bpe>(tables.model)); });
   return tables;
 }
 
@@ -37,20 +54,23 @@ TokenizerTables read_vocab_and_merges(const Path& vocabulary, const Path& merges
 // shows is tokens that are two others joined, though no merge makes them. A vocabulary that was
 // extended by hand has a few.
 void check_merges_are_whole(const Path& merges, const TokenizerTables& tables) {
-  const Bpe& bpe = tables.bpe;
-  std::vector<bool> reached(tables.bytes.size());
+  const Bpe& bpe = std::get<Bpe>(tables.model);
+  std::vector<bool> reached(tables.spellings.size());
   for (const auto& merge : bpe.merges) reached[merge.second.result] = true;
   for (const auto& entry : tables.added) reached[entry.second.id] = true;
   size_t lacking = 0;
-  for (const auto& [spelling, id] : bpe.ids) {
+  const auto is_token = [&](std::string_view part) {
+    return bpe.vocabulary.id_of(part) != no_token;
+  };
+  for (size_t id = 0; id < reached.size(); ++id) {
+    const std::string_view spelling = tables.spellings[id];
     if (spelling.size() > 64) continue;  // Trying each cut takes quadratic time.
     for (size_t cut = 1; cut < spelling.size() && !reached[id]; ++cut) {
-      reached[id] =
-          bpe.ids.contains(spelling.substr(0, cut)) && bpe.ids.contains(spelling.substr(cut));
+      reached[id] = is_token(spelling.substr(0, cut)) && is_token(spelling.substr(cut));
       lacking += reached[id] ? 1 : 0;
     }
   }
-  if (lacking > bpe.ids.size() / 200) {
+  if (lacking > reached.size() / 200) {
     fail(
         "{}: it lacks the merges for {} tokens of vocab.json, so it is cut off or is another "
         "model's. Download or copy both again.",
