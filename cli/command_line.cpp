@@ -69,6 +69,8 @@ void add_model_options(CLI::App& app, Arguments& arguments) {
          [&](const std::string& text) { options.weights = text; });
   shared("--tokenizer", "WHERE", "A folder, tokenizer.json or hub name",
          [&](const std::string& text) { options.tokenizer = text; });
+  shared("--adapter", "WHERE", "A peft LoRA to merge into the weights: a folder or hub name",
+         [&](const std::string& text) { options.adapter = text; });
   shared("--revision", "REVISION",
          "A branch, tag or commit of the hub's checkpoint (default: main)",
          [&](const std::string& text) { options.revision = text; });

@@ -14,6 +14,7 @@ Options options_of(const LoadOptions& given) {
   Options options{.weights = given.weights,
                   .tokenizer = given.tokenizer,
                   .revision = given.revision,
+                  .adapter = given.adapter,
                   .dtype = given.dtype,
                   .max_batch = given.max_batch,
                   .max_context = given.max_context,

@@ -41,6 +41,11 @@ Path fetch_safetensors(HubRepo& repo) {
 
 std::string Location::name() const { return repo ? repo->name() : path.string(); }
 
+bool is_same_place(const Location& a, const Location& b) {
+  std::error_code ignored;
+  return a.repo || b.repo ? a.name() == b.name() : fs::equivalent(a.path, b.path, ignored);
+}
+
 bool is_weights_file(const Path& path) {
   const std::string name = path.filename();
   return name.ends_with(".safetensors") || name.ends_with(".index.json") || name.ends_with(".bin");

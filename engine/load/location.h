@@ -18,6 +18,8 @@ struct Location {
   std::string name() const;
 };
 
+bool is_same_place(const Location& a, const Location& b);
+
 // Whether the name is that of a weights file, or of an index of shards.
 bool is_weights_file(const Path& path);
 

@@ -125,6 +125,7 @@ std::string checksum_of(const Json& saved) {
   Json::List all = saved.list_at("other_targets");
   all.insert(all.begin(), saved.at("options"));
   all.push_back(saved.at("set"));
+  if (saved.find("adapter")) all.push_back({"adapter"});  // which may move, but not go
   for (Json& each : all) each = with_sorted_keys(std::move(each));
   return hash_hex(to_line({std::move(all)}));
 }
@@ -152,11 +153,15 @@ Manifest manifest_from(const Json& saved, const Path& folder) {
         fail("{} lies outside the folder.", in_quotes(file.first));
     }
     if (manifest.checksums.contains(kWeights)) {
-      manifest.origins = {.bundle = fs::absolute(folder), .checkpoints = {{fs::absolute(folder)}}};
+      manifest.origins = {.bundle = fs::absolute(folder),
+                          .checkpoints = {{fs::absolute(folder)}},
+                          .bundle_has_adapter = saved.find("adapter") != nullptr};
       return manifest;
     }
     manifest.origins.random_weights = saved.at("weights").get_if<std::string>() != nullptr;
     manifest.origins.weights = location_from(saved.at("weights"));
+    manifest.origins.adapter = location_from(saved["adapter"]);
+    if (saved.find("adapter") && !manifest.origins.adapter) fail("its adapter is no location.");
     if (const auto tokenizer = location_from(saved.at("tokenizer")))
       manifest.origins.checkpoints = {*tokenizer};
     return manifest;
@@ -191,6 +196,8 @@ std::string print_manifest(const Manifest& manifest, const Files& files) {
                         {"set", manifest.graph.settings},
                         {"weights", weights},
                         {"tokenizer", tokenizer}};
+  if (origins.adapter) saved.emplace_back("adapter", to_json(origins.adapter));
+  if (origins.bundle_has_adapter) saved.emplace_back("adapter", "merged");
   Json::List others;
   for (size_t i = 1; i < manifest.targets.size(); ++i)
     others.push_back(to_json(manifest.targets[i]));

@@ -1,8 +1,10 @@
-// Opens the weight files that transformers' from_pretrained would pick, and refuses adapters.
+// Opens the weight files that transformers' from_pretrained would pick, with their adapter.
 #include "engine/load/open_checkpoint.h"
 
 #include <algorithm>
 
+#include "engine/load/adapter.h"
+#include "engine/load/apply_adapter.h"
 #include "engine/load/manifest.h"
 #include "engine/load/unread_weights.h"
 #include "support/error.h"
@@ -63,7 +65,7 @@ std::shared_ptr<const Checkpoint> checkpoint_at_hand(const Source& source) {
 // A model that is in the cache still opens when the hub cannot be reached.
 bool has_adapter(const Location& location) {
   try {
-    return is_whole_checkpoint(location) && find_file(location, "adapter_config.json");
+    return is_whole_checkpoint(location) && find_file(location, kAdapterConfig);
   } catch (const Error&) {
     const std::shared_ptr<HubRepo>& repo = location.repo;
     if (repo && (repo->cached(kWeightsFile) || repo->cached(kShardIndexFile))) return false;
@@ -73,7 +75,13 @@ bool has_adapter(const Location& location) {
 
 Path fetch_checkpoint(const Source& source) {
   const Location& location = source.origins.weights.value();
-  refuse_adapter(location);
+  const std::optional<Location>& adapter = source.origins.adapter;
+  if (!(adapter && is_same_place(*adapter, location)) && has_adapter(location)) {
+    fail(
+        "{}: it holds a peft adapter ({}). Give it as [[adapter]], or to leave it out, give the "
+        "base model's .safetensors file.",
+        location.name(), kAdapterConfig);
+  }
   const std::string named = named_weights(source, location);
   Path path = named.empty() ? fetch_weights(location) : fetch_named_weights(location, named);
   if (!std::filesystem::exists(path)) {
@@ -92,10 +100,16 @@ Path fetch_checkpoint(const Source& source) {
 std::shared_ptr<const Checkpoint> open_checkpoint(const Source& source) {
   const std::scoped_lock lock(source.kept->mutex);
   if (source.kept->checkpoint) return source.kept->checkpoint;
-  const auto checkpoint = std::make_shared<const Checkpoint>(fetch_checkpoint(source));
+  const auto checkpoint = std::make_shared<Checkpoint>(fetch_checkpoint(source));
+  if (source.origins.adapter) apply_adapter(source, *checkpoint);
   std::set<const StoredTensor*> read;
-  for (const NodeId id : nodes_of(source.graph(), Op::weight))
-    read.insert(&stored_weight(source, *checkpoint, source.graph()[id]));
+  for (const NodeId id : nodes_of(source.graph(), Op::weight)) {
+    const Node& node = source.graph()[id];
+    stored_weight(source, *checkpoint, node);
+    // One that an adapter replaces counts as read.
+    if (const StoredTensor* own = checkpoint->find_stored(source.loaded.weight_names.at(node.name)))
+      read.insert(own);
+  }
   refuse_unread_weights(source, *checkpoint, read);
   return source.kept->checkpoint = checkpoint;
 }
@@ -125,15 +139,6 @@ bool has_bf16_weights(const Source& source) {
   return checkpoint && std::ranges::any_of(checkpoint->tensors(), [](const auto& entry) {
            return entry.second.dtype == DType::bf16;
          });
-}
-
-void refuse_adapter(const Location& location) {
-  if (!has_adapter(location)) return;
-  fail(
-      "{}: it holds a PEFT adapter, such as LoRA (adapter_config.json), which tinyfuse does not "
-      "apply. Merge it with peft's merge_and_unload() and save_pretrained(NEW_FOLDER). To run the "
-      "base model alone, give its .safetensors file.",
-      location.name());
 }
 
 }  // namespace tinyfuse

@@ -20,7 +20,4 @@ Path local_weights(const Source& source);
 // Judges by the graph, the config or the local weights. It downloads nothing.
 bool has_bf16_weights(const Source& source);
 
-// Throws an Error if a folder or repository holds a PEFT adapter, which transformers would apply.
-void refuse_adapter(const Location& location);
-
 }  // namespace tinyfuse

@@ -23,6 +23,7 @@ struct Options {
   std::string weights;    // a folder, a file, a hub name or "random"
   std::string tokenizer;  // a folder, a file or a hub name
   std::string revision;   // of the checkpoint on the hub; empty for main
+  std::string adapter;    // a folder or a hub name
   DeviceKind device = DeviceKind::automatic;
   int ordinal = 0;                           // of the GPU, or the first replica's
   std::optional<std::vector<int>> replicas;  // the GPU of each; empty for one on every GPU

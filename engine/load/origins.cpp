@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "engine/load/adapter.h"
+#include "runtime/weights/checkpoint.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -24,6 +26,31 @@ void apply_revision(const std::vector<std::optional<Location>>& named,
   }
 }
 
+// An adapter that added tokens brings its tokenizer.
+void set_adapter(Origins& origins, const Location& adapter) {
+  if (origins.random_weights || !origins.weights) {
+    fail("{}: an adapter is merged into a checkpoint. Give that as [[weights]].", adapter.name());
+  }
+  // A plan may point to the tokenizer of the adapter that this one replaces.
+  if (origins.adapter && !origins.checkpoints.empty() &&
+      is_same_place(origins.checkpoints.back(), *origins.adapter))
+    origins.checkpoints.back() = *origins.weights;
+  origins.adapter = adapter;
+  const auto fetches_tokenizer = [&] { return has_tokenizer(adapter); };
+  if (!origins.tokenizer && with_error_context(adapter.name(), fetches_tokenizer))
+    origins.tokenizer = adapter;
+}
+
+// If the hub cannot say, opening the weights will ask again.
+bool is_adapter(const Location& location) {
+  if (!location.repo && !std::filesystem::is_directory(location.path)) return false;
+  try {
+    return find_file(location, kAdapterConfig).has_value();
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 bool is_graph_file(const Location& location) {
@@ -42,10 +69,36 @@ void apply_options(Origins& origins, const Options& options, const std::optional
     origins.checkpoints.insert(origins.checkpoints.begin(), *origins.weights);
   }
   if (!options.tokenizer.empty()) origins.tokenizer = find_location(options.tokenizer);
-  if (options.revision.empty()) return;
-  apply_revision(
-      {options.weights.empty() ? std::nullopt : origins.weights, model, origins.tokenizer},
-      options.revision);
+  if (!options.revision.empty()) {
+    apply_revision(
+        {options.weights.empty() ? std::nullopt : origins.weights, model, origins.tokenizer},
+        options.revision);
+  }
+  if (origins.random_weights) origins.adapter.reset();
+  if (!options.adapter.empty()) {
+    set_adapter(origins, find_location(options.adapter));
+  } else if (origins.bundle_has_adapter && origins.weights) {
+    fail("the bundle's weights have an adapter merged in. With [[weights]], give [[adapter]] too.");
+  } else if (origins.adapter && !options.weights.empty()) {
+    set_adapter(origins, Location(*origins.adapter));  // its tokenizer still wins over theirs
+  }
+}
+
+Location follow_adapter(Origins& origins, const Location& model, const Options& options) {
+  if (origins.random_weights && find_file(model, "config.json")) return model;
+  if (!is_adapter(model)) return model;
+  if (origins.adapter && !is_same_place(*origins.adapter, model))
+    fail("{}: it holds an adapter, and only one can be merged. Leave [[adapter]] out.",
+         model.name());
+  // As in transformers, a folder that also holds a whole model is its own base.
+  const bool is_whole =
+      !model.repo && (find_file(model, kWeightsFile) || find_file(model, kShardIndexFile));
+  const bool names_weights = !options.weights.empty() && origins.weights;
+  Location base = names_weights ? *origins.weights : is_whole ? model : find_base_model(model);
+  origins.weights = base;
+  origins.checkpoints = {base};
+  set_adapter(origins, model);
+  return base;
 }
 
 Origins origins_of(const Location& model, const Options& options) {

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
+#include "engine/load/apply_adapter.h"
 #include "engine/load/build.h"
 #include "engine/load/manifest.h"
-#include "engine/load/open_checkpoint.h"
 #include "support/embedded.h"
 #include "support/error.h"
 #include "support/io/text_file.h"
@@ -53,8 +53,9 @@ const EmbeddedFile& built_in_graph(const Config& config) {
     }
   }
   fail(
-      "{}: there is no built-in graph for the model_type {}, only for {}. Give a graph file as "
-      "the model and the checkpoint as [[weights]].",
+      "{}: there is no built-in graph for the model_type {}, only for {}. Import the model with "
+      "tinyfuse.from_torch in Python, or write its graph as docs/adding-a-model.md shows, and give "
+      "that file as the model and the checkpoint as [[weights]].",
       config.place, in_quotes(type), known);
 }
 
@@ -141,19 +142,24 @@ void check_graph_file(const Source& source, const Options& options) {
 
 Source resolve_source(const std::string& model, const Options& options) {
   if (is_plan_folder(model)) return resolve_plan(model, options);
-  const Location location = find_location(model);
+  Location location = find_location(model);
   if (location.path.extension() == ".onnx" && is_graph_file(location))
     fail("{}: an ONNX file is imported first, with tinyfuse.from_onnx in Python", model);
   Source source{.name = model, .origins = origins_of(location, options)};
-  const Config config = find_config(source.origins.checkpoints);
+  Config config = find_config(source.origins.checkpoints);
+  if (!is_graph_file(location)) {
+    location = follow_adapter(source.origins, location, options);
+    if (source.origins.adapter) config = find_config(source.origins.checkpoints);
+  }
   if (is_graph_file(location)) {
     source.text = {model, read_text_file(model), config.text, options.settings, model};
     check_graph_file(source, options);
-  } else if (const Path own = Path(model) / plan_file::kGraph; !location.repo && is_present(own)) {
+  } else if (const Path own =
+                 (source.origins.adapter ? location.path : Path(model)) / plan_file::kGraph;
+             !location.repo && is_present(own)) {
     source.text = {own.string(), read_text_file(own), config.text, options.settings, own};
   } else {
     if (config.text.empty()) {
-      refuse_adapter(location);
       refuse_gguf_in(location.path);
       if (location.repo) {  // it fails and says why, unless the branch has gained the file
         with_error_context(taken_for_hub_name(location),
@@ -173,6 +179,7 @@ Source resolve_source(const std::string& model, const Options& options) {
   source.loaded = read_graph(source.text);
   // From here on no imported file is needed, so a plan holds its whole graph.
   if (source.loaded.whole_text) source.text.text = *source.loaded.whole_text;
+  if (source.origins.adapter) untie_for_adapter(source);
   return source;
 }
 
@@ -182,7 +189,13 @@ Source for_device(Source source, const Options& options) {
 }
 
 Origins resolve_origins(const std::string& model, const Options& options) {
-  if (!is_plan_folder(model)) return origins_of(find_location(model), options);
+  if (!is_plan_folder(model)) {
+    const Location location = find_location(model);
+    Origins origins = origins_of(location, options);
+    if (!is_graph_file(location) && !find_tokenizer(origins))
+      follow_adapter(origins, location, options);
+    return origins;
+  }
   Origins origins = read_manifest(model).origins;
   apply_options(origins, options);
   return origins;

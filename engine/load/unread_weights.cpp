@@ -17,11 +17,9 @@ constexpr size_t kMostListed = 6;
 // then uses that head, so passing over it would give other logits and no error.
 void check_tied_head(const Source& source, const Checkpoint& checkpoint,
                      const std::set<const StoredTensor*>& read) {
-  constexpr const char* kTied = "tie_word_embeddings";
   const StoredTensor* head = checkpoint.find_if_present("lm_head.weight");
-  if (head == nullptr || read.contains(head) || source.text.settings.contains(kTied)) return;
-  const Json graph = parse_json(source.text.text);
-  if (!graph.find("config") || !graph.at("config").find(kTied)) return;
+  if (head == nullptr || read.contains(head) || source.text.settings.contains(kTiedHead)) return;
+  if (!can_tie_head(source)) return;
   const std::string hash = head->hash();
   const auto is_copy = [&](const StoredTensor* other) {
     return other->bytes == head->bytes && other->hash() == hash;
@@ -30,7 +28,7 @@ void check_tied_head(const Source& source, const Checkpoint& checkpoint,
   fail(
       "{0}: its lm_head.weight is not the embedding table, though the config ties the two. Give "
       "[[set={1}=false]] to use it, or [[set={1}=true]] to pass over it.",
-      head->file->path().string(), kTied);
+      head->file->path().string(), kTiedHead);
 }
 
 bool matches_any(const Names& patterns, const std::string& name) {
@@ -78,7 +76,28 @@ void drop_those_that_settings_leave_out(Names& unread, GraphSource text) {
   std::erase_if(unread, [&](const std::string& name) { return otherwise_read.contains(name); });
 }
 
+std::string some_of(Names names) {
+  const size_t count = names.size();
+  names.resize(std::min(count, kMostListed));
+  return list_in_quotes(names) +
+         (count > kMostListed ? fmt::format(" and {} more", count - kMostListed) : "");
+}
+
 }  // namespace
+
+bool can_tie_head(const Source& source) {
+  return parse_json(source.text.text)["config"].find(kTiedHead) != nullptr;
+}
+
+void refuse_unread_adapter_weights(const Source& source, const Path& file, Names unread) {
+  const Names ignored = source.loaded.ignored_weights.value_or(Names{});
+  std::erase_if(unread, [&](const std::string& name) { return matches_any(ignored, name); });
+  drop_those_that_settings_leave_out(unread, source.text);
+  if (unread.empty()) return;
+  fail(
+      "{}: it changes {} that the graph does not read: {}. Is the adapter for this model and task?",
+      file.string(), counted(std::ssize(unread), "weight"), some_of(unread));
+}
 
 void refuse_unread_weights(const Source& source, const Checkpoint& checkpoint,
                            const std::set<const StoredTensor*>& read) {
@@ -93,15 +112,11 @@ void refuse_unread_weights(const Source& source, const Checkpoint& checkpoint,
   if (!ignored) unread = within_the_model(std::move(unread), checkpoint, read);
   drop_those_that_settings_leave_out(unread, source.text);
   if (unread.empty()) return;
-  const size_t count = unread.size();
-  unread.resize(std::min(count, kMostListed));
   fail(
       "{}: it holds {} that the graph does not read, so the result would be another model's: "
-      "{}{}. Check that the checkpoint, its config.json and the graph belong together. If they "
+      "{}. Check that the checkpoint, its config.json and the graph belong together. If they "
       "are harmless, list them under \"ignored_weights\" in a copy of the graph.",
-      checkpoint.path().string(), counted(static_cast<int64_t>(count), "tensor"),
-      list_in_quotes(unread),
-      count > kMostListed ? fmt::format(" and {} more", count - kMostListed) : "");
+      checkpoint.path().string(), counted(std::ssize(unread), "tensor"), some_of(unread));
 }
 
 }  // namespace tinyfuse

@@ -1,6 +1,7 @@
 // Lists a model's files on disk. A checkpoint's folder may hold others too, such as outputs.
 #include "engine/package/own_files.h"
 
+#include "engine/load/adapter.h"
 #include "engine/load/manifest.h"
 #include "engine/load/open_checkpoint.h"
 #include "support/error.h"
@@ -25,7 +26,8 @@ std::set<std::string> weight_files(const Path& path) {
 std::vector<Path> files_at(const Location& location) {
   if (location.repo) return {};
   std::set<std::string> names = weight_files(location.path);
-  names.insert({"graph.json", "config.json", "generation_config.json", "tokenizer.json"});
+  names.insert({"graph.json", "config.json", "generation_config.json", "tokenizer.json",
+                kAdapterConfig, kAdapterWeights});
   names.insert(Tokenizer::kOlderFiles.begin(), Tokenizer::kOlderFiles.end());
   names.insert(kChatFiles.begin(), kChatFiles.end());
   std::vector<Path> files = {location.path};
@@ -46,7 +48,8 @@ void refuse_to_replace(const Source& source, const Path& output) {
   if (!is_present(output)) return;
   refuse_to_replace(source.name, output, "the model itself");
   std::vector<Location> locations = source.origins.checkpoints;
-  for (const std::optional<Location>& named : {source.origins.weights, source.origins.tokenizer}) {
+  for (const std::optional<Location>& named :
+       {source.origins.weights, source.origins.tokenizer, source.origins.adapter}) {
     if (named) locations.push_back(*named);
   }
   if (source.origins.weights && !source.origins.weights->repo)

@@ -151,9 +151,12 @@ WrittenPlan compile_to_folder(const Source& source, const Options& options, cons
   Files files;
   if (written.is_bundle) {
     files = text_files_of(source, tokenizer, options);
+    manifest.origins.bundle_has_adapter =
+        source.origins.adapter || (source.origins.bundle && source.origins.bundle_has_adapter);
   } else {
     manifest.origins.random_weights = source.origins.random_weights;
     if (has_weights) manifest.origins.weights = source.origins.weights;
+    manifest.origins.adapter = source.origins.adapter;
     if (tokenizer) manifest.origins.checkpoints = {*tokenizer};
     if (tokenizer && lies_within(*tokenizer, folder))
       fail(

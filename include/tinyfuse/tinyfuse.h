@@ -26,6 +26,7 @@ struct LoadOptions {
   std::function<void(const std::string&)> note = {};
   std::string revision = {};
   std::optional<int64_t> cache_memory = {};  // in bytes
+  std::string adapter = {};                  // a peft LoRA to merge into the weights
 };
 
 // A model's kernels, weights and tokenizer. Copies share them, as do its sequences and runners,

@@ -24,7 +24,12 @@ class Checkpoint {
 
   // The first of `names` that is there. Throws an Error if none is, or if it does not fit `type`.
   const StoredTensor& find(const std::vector<std::string>& names, const TensorType& type) const;
+  // These see only the checkpoint's own tensors.
   const StoredTensor* find_if_present(const std::string& name) const;
+  const StoredTensor* find_stored(const std::vector<std::string>& names) const;
+
+  // Gives `find` an adapter's tensors, each under the first of a weight's names. Not thread-safe.
+  void adapt(StoredTensors adapted) { adapted_ = std::move(adapted); }
 
   const Path& path() const { return path_; }
   const StoredTensors& tensors() const { return tensors_; }
@@ -32,6 +37,7 @@ class Checkpoint {
  private:
   Path path_;  // the file, or the index of the shards
   StoredTensors tensors_;
+  StoredTensors adapted_;
   std::map<std::string, std::string> stored_as_;  // by the other names of shared tensors
 };
 

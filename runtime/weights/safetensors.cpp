@@ -8,6 +8,7 @@
 #include <bit>
 #include <cstring>
 
+#include "runtime/weights/low_rank.h"
 #include "support/error.h"
 #include "support/hash.h"
 #include "support/io/text_file.h"
@@ -198,10 +199,12 @@ TensorType StoredTensor::type() const {
 Tensor StoredTensor::load() const {
   Tensor tensor = Tensor::zeros(type().dtype, shape);
   file->read(offset, {tensor.data.get(), bytes});
-  return tensor;
+  return update ? update->added_to(tensor) : tensor;
 }
 
-std::string StoredTensor::hash() const { return hash_hex(*file, offset, bytes); }
+std::string StoredTensor::hash() const {
+  return hash_hex(*file, offset, bytes) + (update ? update->hash() : "");
+}
 
 Tensors read_safetensors(const Path& path) {
   Tensors tensors;

@@ -19,6 +19,8 @@ inline constexpr const char* kHowToConvert =
     "To convert PyTorch's .bin weights, load the model with transformers and call "
     "save_pretrained(FOLDER).";
 
+struct LowRankUpdate;
+
 // A tensor in a file whose header has been checked.
 struct StoredTensor {
   std::shared_ptr<const InputFile> file;
@@ -29,12 +31,14 @@ struct StoredTensor {
   size_t offset = 0;  // of its data, in the file
   size_t bytes = 0;
   std::vector<std::string> other_names;  // of tensors that shared its memory when it was saved
+  // Of an adapter. With one, the values are not the file's bytes: load() gives their sum, in f32.
+  std::shared_ptr<const LowRankUpdate> update;
 
   // These throw an Error for a type that tinyfuse lacks.
   TensorType type() const;
   Tensor load() const;  // into memory of its own
 
-  std::string hash() const;  // of its bytes
+  std::string hash() const;  // of its bytes, and of its update
 };
 
 using StoredTensors = std::map<std::string, StoredTensor>;

@@ -192,19 +192,6 @@ TEST_CASE_FIXTURE(Weighted, "a graph lists what is harmless, and one of 0.1 has 
   }
 }
 
-TEST_CASE_FIXTURE(Weighted, "an adapter is refused in a folder or on the hub, and on its own") {
-  const json expected = continuation();
-  write_file(at("tiny/adapter_config.json"), "{}");
-  refuses(generate, {"tiny", "adapter_config.json", "merge_and_unload"});
-  CHECK(continuation({"tiny/model.safetensors"}) == expected);
-  Hub hub;
-  publish(hub);
-  refuses({"generate", "owner/model", "a"}, {"owner/model", "adapter_config.json"});
-  CHECK(!hub.open().cached("model.safetensors"));
-  fs::remove(at("tiny/config.json"));
-  refuses(generate, {"adapter_config.json"});
-}
-
 TEST_CASE_FIXTURE(Weighted, "a cached model opens though the hub cannot be asked for an adapter") {
   const json expected = continuation();
   Hub hub;

@@ -3,8 +3,8 @@
 Run it, where PyTorch and transformers are installed, after a change to the cases below.
 """
 
-import copy
 import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +100,8 @@ CONFIGS: dict[str, Config] = {
     "rope_scaling hides rope_parameters": LLAMA3_BODY
     | {"rope_scaling": YARN, "rope_parameters": YARN | {"attention_factor": 0.5, "rope_theta": 9}},
     "mistral": MISTRAL | {"head_dim": 16, "attention_bias": True, "mlp_bias": True},
+    "mistral with layer_types": MISTRAL
+    | {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 8},
     "mistral with no window": MISTRAL | {"sliding_window": None, "tie_word_embeddings": True},
     "phi3 with a window": PHI3 | {"sliding_window": 5, "hidden_act": "gelu_new"},
     "phi3 with longrope": PHI4 | {"rope_scaling": LONGROPE | {"type": "longrope"}},
@@ -165,8 +167,11 @@ def weight_for(name: str, shape: torch.Size) -> Tensor:
     return torch.tensor(values).view(shape) + is_gain
 
 
+@torch.no_grad()
 def build(kind: type, config: Config) -> torch.nn.Module:
-    parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+    with tempfile.TemporaryDirectory() as folder:  # Only from a file are some keys looked at.
+        Path(folder, "config.json").write_text(json.dumps(config))
+        parsed = transformers.AutoConfig.from_pretrained(folder)
     model = kind.from_config(parsed, attn_implementation="eager").eval()
     for name, weight in model.named_parameters():
         in_graph = name.removeprefix(f"{model.base_model_prefix}.").removeprefix("language_model.")

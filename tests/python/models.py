@@ -57,6 +57,35 @@ def error_of(found, wanted):
     return ((found - wanted).norm() / wanted.norm()).item()
 
 
+def randomize(model, spread=0.2):
+    """Moves each trainable weight, since norms, biases and adapters start out doing nothing."""
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += spread * torch.randn_like(weight)
+    return model.eval()
+
+
+def save_endless(model, folder):
+    """With no end token, which a random model would soon draw."""
+    model.save_pretrained(folder)
+    (folder / "generation_config.json").write_text('{"eos_token_id": []}')
+
+
+@torch.no_grad()
+def check_language_model(model, reference):
+    """Generates through the cache, and scores, to the bounds of f32."""
+    prompt = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5]
+    completion = model.generate(prompt, max_tokens=8)
+    ids = torch.tensor([prompt + completion.tokens])
+    wanted = reference(input_ids=ids, use_cache=False).logits[0, :-1].log_softmax(-1)
+    chosen = wanted.gather(1, ids[0, 1:, None])[:, 0]
+    new = slice(len(prompt) - 1, None)
+    assert len(completion.tokens) == 8
+    assert (chosen[new] - torch.tensor(completion.logprobs)).abs().max() <= 2e-3
+    assert (wanted.max(-1).values - chosen)[new].max() <= 4e-3
+    assert abs(model.score(prompt[:1], ids[0, 1:].tolist()).logprob - chosen.sum()) <= 2e-3
+
+
 class Block(nn.Module):
     def __init__(self, width, heads, context):
         super().__init__()
