@@ -55,7 +55,7 @@ shipping: setup configure
 # The Python package, installed in place into an environment of its own.
 python: setup configure
 	scripts/setup.sh --python
-	cmake --build build --parallel $(JOBS) --target tinyfuse_simulator tinyfuse_tokens
+	cmake --build build --parallel $(JOBS) --target tinyfuse_simulator tinyfuse_tokens tinyfuse tinyfuse_logits
 	$(PIP) install $(IN_PLACE) -e .
 	OMP_NUM_THREADS=1 build/python/bin/pytest -q -n $(JOBS)
 

@@ -196,11 +196,13 @@ def report(tallies: Tallies) -> bool:
 
 def main() -> int:
     parser = make_parser(__doc__, "tinyfuse_logits", passages=200)
+    parser.add_argument("--graph", help="a graph file, for a model that is not built in")
     args = parse(parser)
     texts = read_passages(args.passages)[: args.count]
-    config = transformers.AutoConfig.from_pretrained(args.model)
+    config = transformers.AutoConfig.from_pretrained(args.model).get_text_config()
     context = min(config.max_position_embeddings, 1024)
-    command = [args.binary, args.model, *target_options(args), "--max-context", str(context)]
+    model = [args.graph, "--weights", args.model] if args.graph else [args.model]
+    command = [args.binary, *model, *target_options(args), "--max-context", str(context)]
     with contextlib.ExitStack() as stack:
         ours = {
             dtype: Tinyfuse([*command, "--dtype", dtype], config.vocab_size, stack)

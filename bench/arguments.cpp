@@ -18,6 +18,7 @@ bool apply(Options& options, const std::string& name, const std::string& value) 
     options.device = value == "cpu" ? DeviceKind::cpu : DeviceKind::cuda;
     return value == "cpu" || value == "cuda";
   }
+  if (name == "--weights") return !(options.weights = value).empty();
   if (name == "--dtype") return (options.dtype = find_dtype(value)).has_value();
   if (name == "--tier") return (options.tier = find_tier(value)).has_value();
   if (name == "--quantize") return options.quantized = value == "int8";

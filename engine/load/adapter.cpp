@@ -87,8 +87,7 @@ class ModuleSetting {
   double of(const std::string& module) const {
     for (const auto& [pattern, number] : overrides_) {
       bool matches = false;
-      pattern.split(module,
-                    [&](auto... piece) { matches |= std::get<bool>(std::tuple(piece...)); });
+      pattern.split(module, [&](size_t, size_t, bool is_match) { matches |= is_match; });
       if (matches) return number;
     }
     return usual_;

@@ -1,4 +1,4 @@
-"""Each family of decoders loads what transformers saves, and then generates and scores as that does.
+"""Each family of decoders loads what transformers saves, and generates and scores as that does.
 
 tests/models has many more configs, without their files.
 """
