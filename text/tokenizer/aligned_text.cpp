@@ -1,6 +1,8 @@
 // Rewrites text, and keeps the origin of each byte in step with it.
 #include "text/tokenizer/aligned_text.h"
 
+#include <algorithm>
+
 #include "support/error.h"
 #include "text/unicode.h"
 
@@ -10,21 +12,23 @@ TextRewriter::TextRewriter(const AlignedText& source, size_t most) : source_(sou
   text_.reserve(source.text.size());
 }
 
-void TextRewriter::append(std::string_view text, size_t origin) {
-  if (text_.empty()) is_first_ = source_.is_first && origin == 0;
+void TextRewriter::append(std::string_view text) {
   if (text.size() > most_ - text_.size())
     fail("the tokenizer's normalizer makes the text longer than its limit of {} bytes", most_);
   text_ += text;
 }
 
 void TextRewriter::keep(size_t start, size_t end) {
-  append(source_.text.substr(start, end - start), start);
+  if (start < source_.first_bytes)
+    first_bytes_ = text_.size() + std::min(end, source_.first_bytes) - start;
+  append(source_.text.substr(start, end - start));
   if (source_.origins != nullptr)
     origins_.insert(origins_.end(), source_.origins + start, source_.origins + end);
 }
 
 void TextRewriter::put(std::string_view text, size_t origin) {
-  append(text, origin);
+  append(text);
+  if (origin < source_.first_bytes) first_bytes_ = text_.size();
   if (source_.origins != nullptr) origins_.resize(text_.size(), source_.origins[origin]);
 }
 

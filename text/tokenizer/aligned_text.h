@@ -16,11 +16,11 @@ struct AlignedText {
   std::string_view text;
   // For each byte, the character that it came from. Null unless offsets are wanted.
   const TextRange* origins = nullptr;
-  bool is_first = true;  // Whether it starts where the caller's text does.
+  size_t first_bytes = 0;  // How many at its start came from the caller's first character.
 
   AlignedText slice(size_t start, size_t end) const {
     return {text.substr(start, end - start), origins != nullptr ? origins + start : nullptr,
-            is_first && start == 0};
+            first_bytes > start ? first_bytes - start : 0};
   }
 };
 
@@ -48,17 +48,17 @@ class TextRewriter {
   void keep_all_replacing(std::string_view old_text, std::string_view new_text);
 
   AlignedText result() const {
-    return {text_, source_.origins != nullptr ? origins_.data() : nullptr, is_first_};
+    return {text_, source_.origins != nullptr ? origins_.data() : nullptr, first_bytes_};
   }
 
  private:
-  void append(std::string_view text, size_t origin);
+  void append(std::string_view text);
 
   AlignedText source_;
   size_t most_;
   std::string text_;
   std::vector<TextRange> origins_;
-  bool is_first_ = false;
+  size_t first_bytes_ = 0;
 };
 
 }  // namespace tinyfuse

@@ -150,7 +150,9 @@ void Bpe::encode(const AlignedText& word, AlignedTokens& tokens) const {
   };
 
   using Candidate = std::pair<int32_t, Place>;  // Rank, then place: of equals, the leftmost wins.
-  std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> candidates;
+  std::vector<Candidate> heap;
+  heap.reserve(text.size());  // Growing it would be much of the time for a short word.
+  std::priority_queue candidates(std::greater<>(), std::move(heap));
   const auto consider = [&](Place place) {
     if (const Merge* merge = merge_at(place)) candidates.emplace(merge->rank, place);
   };

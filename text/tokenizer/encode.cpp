@@ -25,8 +25,9 @@ struct TextEncoder {
   AlignedTokens tokens;
   size_t words = 0;
 
-  AlignedTokens encode(const AlignedText& text) {
+  AlignedTokens encode(AlignedText text) {
     require_utf8(text.text);
+    if (!text.text.empty()) text.first_bytes = first_character(text.text).length;
     tokens.ids.reserve(std::min(enough, text.text.size() / 4) + 8);
     tables.raw_tokens.encode(text, escape, tokens, [this](const AlignedText& raw) {
       std::optional<TextRewriter> storage;

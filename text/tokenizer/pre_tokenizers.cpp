@@ -68,7 +68,7 @@ void cut(const WhitespaceSplit& step, const AlignedText& text, const Rest& rest)
 void cut(const Metaspace& step, const AlignedText& text, const Rest& rest) {
   using enum Metaspace::Prepend;
   TextRewriter out(text);
-  if ((step.prepend == always || (step.prepend == first && text.is_first)) &&
+  if ((step.prepend == always || (step.prepend == first && text.first_bytes > 0)) &&
       !text.text.starts_with(' ') && !text.text.starts_with(step.marker))
     out.put(step.marker, 0);
   out.keep_all_replacing(" ", step.marker);

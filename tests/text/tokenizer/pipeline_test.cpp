@@ -139,6 +139,16 @@ TEST_CASE_FIXTURE(SentencePiece, "a continuation keeps the space that a text's s
   CHECK(StreamDecoder(load(), Ids{bos}).push(spaced_a) == "a");
 }
 
+TEST_CASE_FIXTURE(SentencePiece,
+                  "Metaspace's first scheme marks all that the first character became") {
+  file["normalizer"] = {{"type", "Prepend"}, {"prepend", "a "}};
+  file["pre_tokenizer"] = nlohmann::json::parse(R"({"type": "Sequence", "pretokenizers": [
+      {"type": "WhitespaceSplit"},
+      {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"}]})");
+  write("tokenizer.json", file.dump());
+  CHECK(load().encode("a a<s>a", false) == Ids{spaced_a, spaced_a, a, bos, a, a});
+}
+
 TEST_CASE_FIXTURE(SentencePiece, "escapes and recent words change no token of a marked text") {
   const Tokenizer tokenizer = load();
   CHECK(tokenizer.encode_escaped("a#a<s>a", "#") == Ids{spaced_a, a, bos, spaced_a});
