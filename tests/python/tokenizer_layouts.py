@@ -58,10 +58,11 @@ def unigram(texts, size, special, byte_fallback=False):
     normalizer = norm.Sequence([precompiled(RULES), norm.Replace(Regex(" {2,}"), " ")])
     tokenizer = train(models.Unigram(), trainer, texts, normalizer, pre.Metaspace())
     tokenizer.decoder = decoders.Metaspace()
-    if byte_fallback:
-        scores = [tuple(entry) for entry in json.loads(tokenizer.to_str())["model"]["vocab"]]
-        scores += [(byte, 0.0) for byte in BYTES]
-        tokenizer.model = models.Unigram(scores, special.index("<unk>"), True)
+    # Rounded, so that no tie depends on how a JSON parser reads the last digit.
+    trained = json.loads(tokenizer.to_str())["model"]["vocab"]
+    scores = [(token, round(score * 64) / 64) for token, score in trained]
+    scores += [(byte, 0.0) for byte in BYTES if byte_fallback]
+    tokenizer.model = models.Unigram(scores, special.index("<unk>"), byte_fallback)
     return tokenizer
 
 
@@ -150,12 +151,15 @@ LAYOUTS = {
         {"do_lower_case": False, "tokenize_chinese_chars": False, "max_len": 64},
         word_piece,
     ),
+    "electra": ("electra", named("ElectraTokenizer", model_input_names=["input_ids"]), word_piece),
     "nfkc": ("bert", PLAIN, other_steps, norm.NFKC(), norm.Lowercase(), norm.Strip()),
     "nfkd": ("bert", PLAIN, other_steps, norm.NFD(), norm.NFKD(), norm.StripAccents()),
     "xlm-r": ("xlm-roberta", {}, unigram, XLM_R),
+    "xlm-r, no prefix": ("xlm-roberta", {"add_prefix_space": False}, unigram, XLM_R),
     "t5": ("t5", {"extra_ids": 0}, unigram, T5),
     "unigram, as its file": ("bert", PLAIN, unigram, XLM_R, True),
     "roberta": ("roberta", {}, byte_level),
+    "bart": ("bart", named("BartTokenizer", add_prefix_space=True, trim_offsets=False), byte_level),
     "roberta, as its file": ("modernbert", PLAIN, byte_level, True),
     "llama 2": ("llama", named("LlamaTokenizer", legacy=False), byte_fallback, "llama"),
     "llama 2, legacy": ("llama", named("LlamaTokenizerFast", legacy=True), byte_fallback, "llama"),
@@ -179,8 +183,10 @@ def save_layout(name, folder, texts, size):
     if name.startswith("vocab.txt"):
         tokenizer.model.save(str(folder))
     else:
-        if name == "roberta":  # whose class has no normaliser
+        if name in ("roberta", "bart"):  # whose class has no normaliser
             tokenizer.normalizer = None
+        if name == "nfkc":
+            tokenizer.enable_truncation(5, direction="left")
         tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
