@@ -16,6 +16,7 @@ namespace {
 
 // "a.b" is the key b of the object under a.
 const Json* find_nested(const Json& json, std::string_view key) {
+  if (const auto* members = json.get_if<Json::Object>()) count_work(std::ssize(*members) / 16);
   const size_t dot = key.find('.');
   const Json* member = json.find(key.substr(0, dot));
   if (member == nullptr || dot == std::string::npos) return member;
@@ -28,6 +29,7 @@ Value given_value(const Json& json, const std::string& what) {
     return given_value(json_of(keys_of(*object)), what);
   const auto* list = json.get_if<Json::List>();
   if (list == nullptr) return literal_value(json, what);
+  count_work(4 * std::ssize(*list));
   Items items;
   for (const Json& item : *list)
     items.values.push_back(literal_value(item, "each item of " + what));

@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <ranges>
 #include <set>
 
 #include "ir/read/read_form.h"
@@ -134,7 +133,8 @@ WholeGraph merge_files(const std::vector<GraphFile>& files) {
   std::map<std::string, Json::Object> sections;
   std::map<std::pair<std::string, std::string>, const GraphFile*> owners;
   std::optional<Names> ignored;
-  for (const GraphFile& file : files | std::views::reverse) {
+  for (size_t left = files.size(); left > 0; --left) {
+    const GraphFile& file = files[left - 1];
     for (const std::string section : {"config", "let", "require", "functions"}) {
       for (const Json::Member& entry : file.json.object_at(section)) {
         const std::pair name(section == "let" ? "config" : section, entry.key);

@@ -53,7 +53,7 @@ void change_a_word(std::string& text, std::minstd_rand& random) {
                                 "1099511627776",
                                 "4611686018427387904",
                                 "-9223372036854775808"};
-  static const Names operators = {" + ", " - ", " * ", " // ", " % "};
+  static const Names operators = {" + ", " - ", " * ", " // ", " % ", " in "};
   const auto any_of = [&](const Names& names) { return names[random() % names.size()]; };
   const auto [start, length] = any_word(text, random);
   const auto [other_start, other_length] = any_word(text, random);
@@ -78,7 +78,9 @@ std::vector<std::string> seeds() {
           shipped("examples/layer_norm.json"),
           shipped("examples/linear.json") + '\0' + R"({"gelu": true, "dtype": "bf16"})",
           shipped("models/gpt2.json") + '\0' + R"({"model_type": "gpt2", "n_layer": 1})",
-          shipped("models/llama.json") + '\0' + R"({"num_hidden_layers": 1, "head_dim": 8})"};
+          shipped("models/llama.json") + '\0' + R"({"num_hidden_layers": 1, "head_dim": 8})",
+          shipped("models/phi3.json") + '\0' + R"({"num_hidden_layers": 1, "head_dim": 4,
+            "rope_scaling": {"type": "longrope", "short_factor": [1, 2.5]}})"};
 }
 
 void read(std::string_view bytes) {
