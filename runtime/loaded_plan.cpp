@@ -32,10 +32,9 @@ WeightSource weights_in_file(std::shared_ptr<const InputFile> file,
       fail("{}: it lacks the weight \"{}\", so it is cut off or is another model's",
            file->path().string(), name);
     }
-    const std::shared_ptr<std::byte> data(static_cast<std::byte*>(::operator new(size)),
-                                          [](std::byte* block) { ::operator delete(block); });
-    file->read(offset->second, {data.get(), size});
-    return WeightBytes{data, size};
+    return WeightBytes{size, [file, start = offset->second](size_t at, std::span<std::byte> to) {
+                         file->read(start + at, to);
+                       }};
   };
 }
 
@@ -57,7 +56,8 @@ void require_runs_on(const Target& target, const Gpu& gpu) {
 }
 
 LoadedPlan::LoadedPlan(Plan plan, const Gpu& gpu, const Preload& preload,
-                       const WeightSource& weights, CubinSource cubins)
+                       const WeightSource& weights, CubinSource cubins,
+                       const WeightStreamer& streamer)
     : plan_(std::move(plan)), cubins_(std::move(cubins)) {
   require_runs_on(plan_.target, gpu);
   std::vector<const Program*> programs;
@@ -70,39 +70,35 @@ LoadedPlan::LoadedPlan(Plan plan, const Gpu& gpu, const Preload& preload,
     late_cubins_ = std::async(std::launch::async, [this] { return cubins_(plan_, late_kernels_); });
   auto compiled = std::async(std::launch::async, [&] { return cubins_(plan_, kernels); });
   device_.emplace(gpu);
-  upload_weights(preload.roles, weights);
+  upload_weights(preload.roles, weights, streamer);
   load_kernels(kernels, compiled.get());
   if (late_cubins_.valid() &&
       late_cubins_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
     load_kernels(late_kernels_, late_cubins_.get());
 }
 
-void LoadedPlan::upload_weights(const std::set<Role>& roles, const WeightSource& source) {
-  struct Weight {
-    std::string name;
-    size_t bytes;
-  };
-  std::vector<Weight> pieces;
+void LoadedPlan::upload_weights(const std::set<Role>& roles, const WeightSource& source,
+                                const WeightStreamer& streamer) {
+  const std::map<std::string, size_t> sizes = weight_sizes(plan_, roles);
+  std::set<std::string> lacking;
   size_t total = 0;
-  for (const auto& [name, bytes] : weight_sizes(plan_, roles)) {
-    pieces.push_back({name, bytes});
+  for (const auto& [name, bytes] : sizes) {
+    lacking.insert(name);
     weight_offsets_[name] = total;
-    total += (bytes + kBufferAlignment - 1) / kBufferAlignment * kBufferAlignment;
+    total += bytes + -bytes % kBufferAlignment;
   }
   weights_ = DeviceMemory(device(), total, "the weights", how_to_shrink_weights(plan_));
+  Uploader uploader(device(), total);
+  if (streamer) streamer(*this, uploader, lacking);
 
   // The largest go first, so that no thread is left with one at the end.
-  std::sort(pieces.begin(), pieces.end(),
-            [](const Weight& a, const Weight& b) { return a.bytes > b.bytes; });
-  const Stream stream(device());
-  std::mutex stream_mutex;
-  parallel_for(pieces.size(), [&](size_t i) {
-    const auto& [name, bytes] = pieces[i];
-    const WeightBytes given = source(name);
-    if (given.size != bytes) internal_error("the weight \"{}\" has the wrong size", name);
-    const std::lock_guard<std::mutex> lock(stream_mutex);
-    stream.upload(weight(name), given.data.get(), bytes);
-    stream.synchronize();
+  std::vector<std::string> names(lacking.begin(), lacking.end());
+  std::ranges::sort(names, std::greater(), [&](const std::string& name) { return sizes.at(name); });
+  parallel_for(names.size(), [&](size_t i) {
+    const WeightBytes given = source(names[i]);
+    if (given.size != sizes.at(names[i]))
+      internal_error("the weight \"{}\" has the wrong size", names[i]);
+    uploader.upload(weight(names[i]), given, 1);
   });
 }
 

@@ -11,22 +11,23 @@
 #include <vector>
 
 #include "ir/plan/plan.h"
-#include "runtime/cuda/device.h"
+#include "runtime/uploader.h"
 
 namespace tinyfuse {
 
 class InputFile;
+class LoadedPlan;
 
 // Gives the cubins of the plan's kernels at these indices, as build_cubins does, or one cubin
 // that holds them all.
 using CubinSource = std::function<std::vector<std::string>(const Plan&, const std::vector<int>&)>;
 
 // Gives a weight buffer's bytes by name, ready for the GPU. Several threads call it at once.
-struct WeightBytes {
-  std::shared_ptr<const std::byte> data;
-  size_t size = 0;
-};
 using WeightSource = std::function<WeightBytes(const std::string& name)>;
+// Fills some of the weight buffers that are `lacking` in a faster way, and takes them off that
+// list.
+using WeightStreamer =
+    std::function<void(const LoadedPlan&, Uploader&, std::set<std::string>& lacking)>;
 
 // Reads weights that lie in a file at these offsets, and have these sizes.
 WeightSource weights_in_file(std::shared_ptr<const InputFile> file,
@@ -51,7 +52,7 @@ class LoadedPlan {
  public:
   // Neither `weights` nor its bytes are kept.
   LoadedPlan(Plan plan, const Gpu& gpu, const Preload& preload, const WeightSource& weights,
-             CubinSource cubins);
+             CubinSource cubins, const WeightStreamer& streamer = nullptr);
 
   const Plan& plan() const { return plan_; }
   const Device& device() const { return *device_; }
@@ -62,7 +63,8 @@ class LoadedPlan {
   void load_every_program();  // after which no call waits for a kernel
 
  private:
-  void upload_weights(const std::set<Role>& roles, const WeightSource& source);
+  void upload_weights(const std::set<Role>& roles, const WeightSource& source,
+                      const WeightStreamer& streamer);
   std::vector<int> missing_kernels(const std::vector<const Program*>& programs) const;
   void load_kernels(const std::vector<int>& kernels, const std::vector<std::string>& cubins);
 

@@ -15,10 +15,6 @@
 namespace tinyfuse {
 namespace {
 
-std::string_view as_text(const std::byte* data, size_t size) {
-  return {reinterpret_cast<const char*>(data), size};
-}
-
 WeightOffsets read_offsets(const Manifest& manifest) {
   const std::string file = target_file(manifest, plan_file::kOffsets);
   const std::string text = read_checked(manifest, file);
@@ -44,10 +40,12 @@ WeightSource migrated_weights(const Manifest& manifest,
   for (const NodeId id : nodes_of(*work, Op::weight))
     sizes[(*work)[id].name] = evaluate(byte_count((*work)[id].type), {});
   const WeightSource read = weights_in_file(file, std::move(sizes), read_offsets(manifest));
-  return prepare_weights({.weights = *work}, LeafSource([read](const Node& node) {
-                           return Tensor{node.type.dtype, evaluate(node.shape(), {}),
-                                         std::const_pointer_cast<std::byte>(read(node.name).data)};
-                         }));
+  const LeafSource load = [read](const Node& node) {
+    Tensor tensor = Tensor::zeros(node.type.dtype, evaluate(node.shape(), {}));
+    read(node.name).read(0, {tensor.data.get(), tensor.bytes()});
+    return tensor;
+  };
+  return prepare_weights({.weights = *work}, load);
 }
 
 }  // namespace
@@ -109,7 +107,8 @@ WeightOffsets WeightPacker::add(const Plan& plan, const WeightSource& weights) {
   WeightOffsets offsets;
   for (size_t i = 0; i < names.size(); ++i) {
     const WeightBytes weight = std::move(prepared[i]);
-    const std::string_view bytes = as_text(weight.data.get(), weight.size);
+    std::string bytes(weight.size, '\0');
+    weight.read(0, std::as_writable_bytes(std::span(bytes)));
     const auto [entry, is_new] = offset_of_hash_.try_emplace(hash_hex(bytes), bytes_.size());
     offsets[names[i]] = entry->second;
     if (is_new) bytes_.append(bytes).append(-bytes.size() % kBufferAlignment, '\0');

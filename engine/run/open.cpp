@@ -7,7 +7,7 @@
 #include "engine/package/bundle.h"
 #include "engine/package/plan_folder.h"
 #include "engine/run/cpu_instance.h"
-#include "engine/weights/weights.h"
+#include "engine/weights/stream_weights.h"
 #include "runtime/cuda/kernel_cache.h"
 #include "runtime/cuda/nvrtc.h"
 #include "support/error.h"
@@ -74,8 +74,11 @@ std::unique_ptr<GpuInstance> open_on(const Gpu& gpu, const Source& source, const
   Preload preload = preload_for(plan, workload, gpu);
   if (!workload.compiles_ahead) preload.programs.clear();
   const WeightSource weights = prepared(plan);
+  const WeightStreamer streamer =
+      source.origins.bundle ? nullptr : stream_weights(open_weights(source));
   return std::make_unique<GpuInstance>(
-      std::make_shared<LoadedPlan>(std::move(plan), gpu, preload, weights, cubins), options.note);
+      std::make_shared<LoadedPlan>(std::move(plan), gpu, preload, weights, cubins, streamer),
+      options.note);
 }
 
 std::unique_ptr<Instance> open_on_cpu(const Source& source, const Options& options,

@@ -11,28 +11,6 @@
 namespace tinyfuse {
 namespace {
 
-// Tests the elements in 8 bytes at once, with no branch. Adding 1 to an exponent carries into the
-// sign bit only if it is all ones, as in NaN and infinity.
-bool is_finite(const Tensor& tensor) {
-  if (!is_float(tensor.dtype)) return true;
-  const uint64_t exponents = tensor.dtype == DType::f32   ? 0x7f8000007f800000
-                             : tensor.dtype == DType::f16 ? 0x7c007c007c007c00
-                                                          : 0x7f807f807f807f80;
-  const uint64_t ones = exponents & ~(exponents << 1);
-  const uint64_t signs = (exponents << 1) & ~exponents;
-  uint64_t carries = 0;
-  const auto add = [&](const std::byte* first, size_t count) {
-    uint64_t word = 0;
-    std::memcpy(&word, first, count);
-    carries |= (word & exponents) + ones;
-  };
-  const std::byte* data = tensor.data.get();
-  const size_t whole = tensor.bytes() / sizeof(uint64_t) * sizeof(uint64_t);
-  for (size_t at = 0; at < whole; at += sizeof(uint64_t)) add(data + at, sizeof(uint64_t));
-  if (whole < tensor.bytes()) add(data + whole, tensor.bytes() - whole);
-  return (carries & signs) == 0;
-}
-
 // The offset of the first element that is not finite, of which there must be one.
 int64_t first_not_finite(const Tensor& tensor) {
   const Tensor wide = convert(tensor, DType::f32);
@@ -86,6 +64,28 @@ Tensor convert_within_range(const Tensor& tensor, DType to, std::span<const Weig
 }
 
 }  // namespace
+
+// Tests the elements in 8 bytes at once, with no branch. Adding 1 to an exponent carries into the
+// sign bit only if it is all ones, as in NaN and infinity.
+bool is_finite(DType dtype, std::span<const std::byte> bytes) {
+  if (!is_float(dtype)) return true;
+  const uint64_t exponents = dtype == DType::f32   ? 0x7f8000007f800000
+                             : dtype == DType::f16 ? 0x7c007c007c007c00
+                                                   : 0x7f807f807f807f80;
+  const uint64_t ones = exponents & ~(exponents << 1);
+  const uint64_t signs = (exponents << 1) & ~exponents;
+  uint64_t carries = 0;
+  const auto add = [&](const std::byte* first, size_t count) {
+    uint64_t word = 0;
+    std::memcpy(&word, first, count);
+    carries |= (word & exponents) + ones;
+  };
+  const std::byte* data = bytes.data();
+  const size_t whole = bytes.size() / sizeof(uint64_t) * sizeof(uint64_t);
+  for (size_t at = 0; at < whole; at += sizeof(uint64_t)) add(data + at, sizeof(uint64_t));
+  if (whole < bytes.size()) add(data + whole, bytes.size() - whole);
+  return (carries & signs) == 0;
+}
 
 std::set<NodeId> parameters_of(const LoadedGraph& loaded) {
   const Graph& graph = loaded.graph;

@@ -6,6 +6,11 @@
 
 namespace tinyfuse {
 
+bool is_finite(DType dtype, std::span<const std::byte> bytes);
+inline bool is_finite(const Tensor& tensor) {
+  return is_finite(tensor.dtype, {tensor.data.get(), tensor.bytes()});
+}
+
 // The weight nodes that must be finite. In a graph with a model_type they all must, since they are
 // a trained model's parameters. Any other graph may keep constants among them, such as a mask with
 // -inf, so there it is those from which a NaN or an infinity is sure to reach a matmul.

@@ -40,13 +40,14 @@ Weights weights_in_checkpoint(const Source& source) {
     const StoredTensor& tensor = stored.at(graph[id].name);
     parameters[graph[id].name] = {tensor.file->path(), tensor.name};
   }
-  const auto load = [stored = std::move(stored), parameters](const Node& node) {
+  const auto load = [stored, parameters](const Node& node) {
     const Tensor tensor = stored.at(node.name).load();
     const auto parameter = parameters.find(node.name);
     if (parameter == parameters.end()) return convert(tensor, node.type.dtype);
     return convert_parameter(tensor, node.type.dtype, parameter->second);
   };
-  return {load, std::move(parameters)};
+  std::erase_if(stored, [](const auto& each) { return each.second.update != nullptr; });
+  return {load, std::move(parameters), std::move(stored)};
 }
 
 }  // namespace
@@ -87,13 +88,19 @@ LeafSource load_weights(const Source& source) {
   return [tensors = source.kept->on_cpu](const Node& node) { return tensors->at(node.name); };
 }
 
+WeightBytes bytes_of(Tensor tensor) {
+  return {tensor.bytes(), [data = std::move(tensor.data)](size_t offset, std::span<std::byte> to) {
+            std::copy_n(data.get() + offset, to.size(), to.begin());
+          }};
+}
+
 WeightSource prepare_weights(const Plan& plan, Weights weights) {
   return [work = plan.weights, weights = std::move(weights)](const std::string& name) {
     const auto output = std::ranges::find(work.outputs, name, &Output::name);
     if (output == work.outputs.end()) internal_error("nothing makes the weight \"{}\"", name);
     const Tensor tensor = evaluate_nodes(work, {}, weights.load, {output->node}).front();
     refuse_overflow(work, output->node, tensor, weights.load, weights.parameters);
-    return WeightBytes{tensor.data, tensor.bytes()};
+    return bytes_of(tensor);
   };
 }
 

@@ -3,6 +3,7 @@
 
 #include "engine/weights/finite_weights.h"
 #include "runtime/loaded_plan.h"
+#include "runtime/weights/safetensors.h"
 
 namespace tinyfuse {
 
@@ -10,6 +11,7 @@ namespace tinyfuse {
 struct Weights {
   LeafSource load;
   std::map<std::string, WeightName> parameters;  // those that must be finite, by their nodes' names
+  StoredTensors stored;  // likewise, those that `load` only reads from a file and converts
 
   Tensor operator()(const Node& node) const { return load(node); }
 };
@@ -22,7 +24,9 @@ Weights open_weights(const Source& source);
 // Copies of the source share the tensors.
 LeafSource load_weights(const Source& source);
 
-// Runs the plan's work on weights, a buffer at a time.
+WeightBytes bytes_of(Tensor tensor);
+
+// Runs the plan's work on weights on the CPU, a buffer at a time.
 WeightSource prepare_weights(const Plan& plan, Weights weights);
 WeightSource prepare_weights(const Plan& plan, LeafSource unchecked);
 

@@ -89,6 +89,7 @@ class SharedWords {
   SharedWords(const Device& device, size_t count);
 
   cuda::Address address() const { return address_; }
+  std::byte* data() const { return static_cast<std::byte*>(memory_.get()); }  // which is pinned
   int32_t load(size_t index) const;
   void store(size_t index, int32_t value) const;
   // The words at 2 * index and after it, at once.

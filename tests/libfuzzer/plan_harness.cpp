@@ -64,7 +64,7 @@ std::shared_ptr<LoadedPlan> load(const Plan& plan) {
   const Tensors weights =
       evaluate(plan.weights, {}, [](const Node& node) { return small_zeros(node.type, {}); });
   const auto weight = [&](const std::string& name) {
-    return WeightBytes{weights.at(name).data, weights.at(name).bytes()};
+    return WeightBytes{weights.at(name).bytes(), [](size_t, std::span<std::byte>) {}};
   };
   const auto cubins = [](const Plan&, const std::vector<int>& kernels) {
     return std::vector<std::string>(kernels.size());

@@ -179,6 +179,18 @@ TEST_CASE_FIXTURE(Faults, "one card cannot reach another's memory") {
   check_says(error_of([&] { download<int>(other.address(), 1); }), "not within one allocation");
 }
 
+TEST_CASE_FIXTURE(Faults, "a copy from pinned memory reads it only once it is waited for") {
+  const SharedWords pinned(stream().device(), 1);
+  const auto to = allocate(4);
+  for (const bool waits : {true, false}) {
+    pinned.store(0, 1);
+    stream().upload(to, pinned.data(), 4);
+    if (waits) stream().synchronize();
+    pinned.store(0, 2);
+    CHECK(download<int32_t>(to, 1)[0] == (waits ? 1 : 2));
+  }
+}
+
 TEST_CASE_FIXTURE(Faults, "tensor maps are refused as the driver refuses them") {
   const auto base = allocate(8192);
   check_says(error_of([&] { square(base + 8); }), "base");

@@ -96,10 +96,12 @@ TEST_CASE_FIXTURE(OnDevice, "a bundle's weights are those that matched the check
   const Plan plan = read_plan(source, {}).value();
   const WeightSource prepared = open_prepared_weights(source, false)(plan);
   const std::string name = weight_sizes(plan, kEveryRole).begin()->first;
-  const WeightBytes before = prepared(name);
+  float value = 0;
+  const auto read = [&] { prepared(name).read(0, std::as_writable_bytes(std::span(&value, 1))); };
+  read();
+  CHECK(value == 2);
   fs::resize_file(at("bundle/weights.bin"), 0);
-  CHECK(*reinterpret_cast<const float*>(before.data.get()) == 2);
-  CHECK(contains(error_of([&] { prepared(name); }), "weights.bin: the file has changed"));
+  CHECK(contains(error_of(read), "weights.bin: the file has changed"));
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
+#include <utility>
 
 #include "device_memory.h"
 #include "machine.h"
@@ -69,6 +70,11 @@ int transfer(Stream* stream, const void* on_device, size_t bytes, const Work& wo
   });
 }
 
+void finish_copies(Stream* stream) {
+  if (stream == nullptr) return;
+  for (const Work& copy : std::exchange(stream->pending, {})) copy();
+}
+
 template <class T>
 int give(T* to, T value) {
   *to = value;
@@ -110,6 +116,7 @@ void check_card(int card, const char* what) {
 
 void enqueue(Stream* stream, const Work& work) {
   if (stream != nullptr) check_card(stream->card, "a stream");
+  finish_copies(stream);
   if (stream == nullptr || !stream->captured) return work();
   stream->captured->push_back(work);
 }
@@ -224,7 +231,14 @@ EXPORT int cuPointerGetAttribute(void** value, int attribute, void* pointer) {
 }
 
 EXPORT int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
-  return transfer(stream, to, bytes, [=] { std::memcpy(to, from, bytes); });
+  return transfer(stream, to, bytes, [=] {
+    if (stream == nullptr || !is_allocated(from, 1)) return void(std::memcpy(to, from, bytes));
+    stream->pending.emplace_back([=] {
+      check_range(from, bytes);
+      check_range(to, bytes);
+      std::memcpy(to, from, bytes);
+    });
+  });
 }
 
 EXPORT int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
@@ -252,6 +266,7 @@ EXPORT int cuStreamSynchronize(Stream* stream) {
   return driver_call([&] {
     require(stream == nullptr || !stream->captured, kCaptureUnsupported,
             "cannot wait for a stream while it is captured");
+    finish_copies(stream);
     settle_writes();
   });
 }

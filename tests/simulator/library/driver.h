@@ -61,6 +61,7 @@ void check_card(int card, const char* what);
 struct Stream {
   int card = 0;
   std::optional<std::vector<Work>> captured;
+  std::vector<Work> pending;  // copies from pinned memory, which read it as late as they may
 };
 
 // Does the work at once, unless the stream is being captured. Null is the default stream.
