@@ -78,7 +78,7 @@ void ExportedModel::extend(int64_t position, const int32_t* ids, int64_t count, 
   if (!stepper_) stepper_.emplace(executor_, loaded_->plan().schedule, [](const std::string&) {});
   if (const int64_t needed = pages_for(position + count); needed > std::ssize(pages_)) {
     const int64_t size = std::min(2 * needed, pages_for(model.capacity));
-    stepper_->grow_cache(size);
+    stepper_->grow_cache({size});
     pages_.resize(size);
     std::iota(pages_.begin(), pages_.end(), 0);
   }

@@ -122,9 +122,13 @@ class ProgramLister {
 
  private:
   static Bindings even_sizes(int64_t rows, int64_t tokens, int64_t context) {
-    return {{step::kBatch, rows},           {step::kTokens, tokens},
-            {step::kPacked, rows * tokens}, {step::kScored, rows},
-            {step::kContext, context},      {step::kPoolPages, rows * pages_for(context)}};
+    return {{step::kBatch, rows},
+            {step::kTokens, tokens},
+            {step::kPacked, rows * tokens},
+            {step::kScored, rows},
+            {step::kContext, context},
+            {step::kPoolPages, rows * pages_for(context)},
+            {step::kWindowPoolPages, rows * pages_for(context)}};
   }
 
   std::vector<RowRange> ranges_for(const LanguageModel& model, int64_t most_rows) const {

@@ -67,20 +67,24 @@ Stepper::~Stepper() {
   }
 }
 
-void Stepper::grow_cache(int64_t pages) try {
-  if (pages <= pool_pages_) return;
-  for (const Buffer& cache : caches_) executor_.state(cache, {{step::kPoolPages, pages}});
-  pool_pages_ = pages;
-} catch (const OutOfMemory&) {
-  throw OutOfMemory(executor_.device(), (pages - pool_pages_) * model_.page_bytes,
-                    "more of the KV cache", "Use a shorter text, or a GPU with more memory free.");
+void Stepper::grow_cache(const PoolPages& pages) {
+  PoolPages grown = pools_;
+  if (!grown.grow_to(pages)) return;
+  try {
+    for (const Buffer& cache : caches_) executor_.state(cache, grown.symbols());
+  } catch (const OutOfMemory&) {
+    throw OutOfMemory(executor_.device(), grown.bytes(model_) - pools_.bytes(model_),
+                      "more of the KV cache",
+                      "Use a shorter text, or a GPU with more memory free.");
+  }
+  pools_ = grown;
 }
 
-void Stepper::clear_page(int32_t page) {
+void Stepper::clear_page(int32_t page, bool in_window) {
+  const PoolPages one = in_window ? PoolPages{0, 1} : PoolPages{1, 0};
   for (const Buffer& cache : caches_) {
-    const int64_t bytes = evaluate(byte_count(cache.type), {{step::kPoolPages, 1}});
-    executor_.stream().zero(
-        executor_.state(cache, {{step::kPoolPages, pool_pages_}}) + page * bytes, bytes);
+    const int64_t bytes = evaluate(byte_count(cache.type), one.symbols());
+    executor_.stream().zero(executor_.state(cache, pools_.symbols()) + page * bytes, bytes);
   }
 }
 
@@ -91,6 +95,7 @@ void Stepper::upload(const Step& step) {
   call_ = {};
   for (const StepInput& input : step_inputs()) {
     if (role_ == Role::decode && !input.is_for_decode) continue;
+    if (input.is_for_window && model_.window == 0) continue;
     host_inputs_.resize(host_inputs_.size() + -host_inputs_.size() % kAlignedWords);
     call_.inputs[input.name] = sizeof(int32_t) * host_inputs_.size();
     append_input(input, step.rows, sizes_, host_inputs_);
@@ -188,7 +193,7 @@ void Stepper::begin_step(const Step& step) {
   if (queued_ > 0) internal_error("a step began before the last one had ended");
   role_ = step.role;
   repeats_ = step.repeats;
-  sizes_ = executor_.complete(sizes_of(step.rows, pool_pages_));
+  sizes_ = executor_.complete(sizes_of(step.rows, pools_));
   if (is_kept_bound(role_, sizes_)) {
     int64_t& context = sizes_.at(step::kContext);
     const uint64_t needed = std::max(context + repeats_ - 1, kLeastBoundContext);

@@ -24,8 +24,8 @@ class Stepper {
   Stepper& operator=(const Stepper&) = delete;
   ~Stepper();
 
-  void grow_cache(int64_t pages);
-  void clear_page(int32_t page);
+  void grow_cache(const PoolPages& pages);
+  void clear_page(int32_t page, bool in_window);
 
   void begin_step(const Step& step);
   std::vector<Token> next_tokens(bool goes_on);
@@ -57,7 +57,7 @@ class Stepper {
   DecodeMode schedule_;
   Note note_;
   std::vector<Buffer> caches_;
-  int64_t pool_pages_ = 0;
+  PoolPages pools_;
   SharedWords history_;
   std::vector<SeenRow> seen_;
 

@@ -52,7 +52,7 @@ inline Tensors score(Instance& model, const Tensor& given_ids, const Tensor& tar
   const size_t each = pages_for(ids.shape[1]);
   std::vector<int32_t> pages(batch * each);
   std::iota(pages.rbegin(), pages.rend(), 0);
-  model.grow_cache(std::ssize(pages));
+  model.grow_cache({std::ssize(pages)});
   std::vector<StepRow> rows;
   rows.reserve(batch);
   for (int64_t row = 0; row < batch; ++row) {

@@ -1,15 +1,15 @@
-// Keeps account of the KV cache's pages: who holds them, and which can be shared.
+// Keeps account of a pool of the KV cache's pages: who holds them, and which can be shared.
 //
-// A full page is published under its tokens and its parent, the page before it. So a chain of
-// pages spells a prefix, and any sequence that starts the same way can hold them too. A published
-// page that nobody holds stays until its memory is needed. The least recently used goes first.
+// A full page is published under its tokens and the number of the prefix before them. That gives
+// the longer prefix a number in turn, so any sequence that starts the same way can find the pages
+// one by one. A published page that nobody holds stays until its memory is needed. The least
+// recently used goes first.
 #pragma once
 
 #include <array>
 #include <list>
 #include <optional>
 #include <set>
-#include <span>
 #include <vector>
 
 #include "ir/plan/step.h"
@@ -19,10 +19,9 @@ namespace tinyfuse {
 class PagePool {
  public:
   using PageId = int32_t;
-  static constexpr PageId kNoParent = -1;
 
   struct Key {
-    PageId parent = kNoParent;
+    int64_t prefix = 0;  // the empty one is 0, and no number is ever given to a second prefix
     std::array<int32_t, step::kPageTokens> tokens = {};
     // Names the program that wrote it, for a reader that needs that program's bits. 0 is any.
     int64_t writer = 0;
@@ -37,14 +36,14 @@ class PagePool {
 
   // Gives an available page to write, which its taker holds.
   PageId take();
-  // Gives a published page, and holds it.
-  std::optional<PageId> share(const Key& key);
-  // By a holder of the page and of its parent. Several pages may have one key.
+  std::optional<PageId> find(const Key& key) const;  // a published page
+  void hold(PageId page);
+  void release(PageId page);
+  // By a holder of the page. Several pages may have one key, and then they have one number.
   void publish(PageId page, const Key& key);
-  // Lets a page's only holder write it again. The published pages after it are freed.
+  int64_t prefix_through(PageId page) const { return pages_[page].prefix; }  // a published one
+  // Lets a page's only holder write it again.
   bool reclaim(PageId page);
-  // Lets go of the end of a chain. A page is never held longer than its parent.
-  void release(std::span<const PageId> pages);
 
  private:
   using Index = std::set<std::pair<Key, PageId>>;
@@ -52,15 +51,15 @@ class PagePool {
   struct Page {
     int holders = 0;
     std::optional<Index::iterator> entry;  // if it is published
-    std::list<PageId>::iterator place;     // among the unused, if it is one
+    int64_t prefix = 0;
+    std::list<PageId>::iterator place;  // among the unused, if it is one
   };
-
-  void unpublish(PageId page);
 
   std::vector<Page> pages_;
   std::vector<PageId> free_;
-  std::list<PageId> unused_;  // the oldest first, and so each before its parent
+  std::list<PageId> unused_;  // the oldest first
   Index index_;
+  int64_t prefixes_ = 0;
 };
 
 }  // namespace tinyfuse

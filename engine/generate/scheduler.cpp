@@ -6,6 +6,7 @@
 #include "engine/generate/scheduler.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "ir/plan/select_program.h"
 #include "support/error.h"
@@ -63,7 +64,8 @@ void Scheduler::end(Entry& entry, Update update) {
   update.reused_tokens = entry.reused.value_or(0);
   update.has_ended = entry.has_ended = true;
   if (update.failure || update.gave_nan) {
-    cache_.release_spoilt(entry.text);
+    cache_.mark_spoilt(entry.text);
+    cache_.release(entry.text);
   } else if (entry.request.sequence != 0 && entry.is_admitted) {
     cache_.keep(entry.request.sequence, entry.text);
   } else {
@@ -75,15 +77,12 @@ void Scheduler::end(Entry& entry, Update update) {
 
 // Requests start in order, each when the cache has room for its text and for those before it.
 void Scheduler::admit() {
-  const auto lacking = [](const Entry& entry) {
-    return std::max<int64_t>(pages_for(entry.size() + 1) - std::ssize(entry.text.pages), 0);
-  };
   std::map<int64_t, int64_t> rows;
-  int64_t promised = 0;
+  PoolPages promised;
   for (const Entry& entry : entries_) {
     if (!entry.is_admitted) continue;
     ++rows[entry.group()];
-    promised += lacking(entry);
+    cache_.count_lacking(entry.text, entry.size() + 1, promised);
   }
   bool is_first = rows.empty();
   for (Entry& entry : entries_) {
@@ -91,7 +90,7 @@ void Scheduler::admit() {
     const int64_t most = entry.group() > 0 ? entry.group() : language_.max_batch;
     if (entry.is_admitted || (entry.group() != 0 && rows[entry.group()] >= most)) continue;
     cache_.resume(entry.request.sequence, entry.text, entry.sharing_limit());
-    promised += lacking(entry);
+    cache_.count_lacking(entry.text, entry.size() + 1, promised);
     if (!std::exchange(is_first, false) && !cache_.has_room(promised)) return pause(entry);
     entry.is_admitted = true;
     ++rows[entry.group()];
@@ -140,13 +139,16 @@ void Scheduler::plan_prefill(int64_t group) {
     // If this step writes the page that a request needs next, it waits to share that.
     if (language_.has_cache() && text.cached == text.capacity() &&
         text.cached + kPageTokens <= entry.prefill_end()) {
-      const bool is_begun = !begun.insert(text.key_of(std::ssize(text.pages))).second;
+      const bool is_begun = !begun.insert(text.next_key()).second;
       if (is_begun && text.cached + kPageTokens <= entry.sharing_limit()) continue;
     }
     // A chunk ends with a page, so that the tiles of queries are the same wherever a text is cut.
     int64_t end = entry.prefill_end();
     if (language_.has_cache() && end > text.cached + budget)
       end = (text.cached + budget) / kPageTokens * kPageTokens;
+    // A window's pages come back after each chunk, so a shorter one may fit.
+    const int64_t least = served_.empty() ? pages_for(text.cached + 1) * kPageTokens : 0;
+    end = std::min(end, std::max(cache_.reach(text, end), least));
     if (end <= text.cached || !reserve(entry, end)) break;
     const int64_t unscored = std::max(text.cached, entry.sharing_limit());
     served_.push_back({&entry, end - text.cached, std::max<int64_t>(end - unscored, 1)});
@@ -238,7 +240,7 @@ void Scheduler::begin_step() {
     rows.push_back({tokens.first(end), entry.text.cached, entry.text.pages,
                     is_chunk ? Sampling() : entry.request.sampling,
                     group == kScoring ? tokens.first(end + 1).last(row.kept) : tokens.first(0),
-                    entry.id});
+                    entry.id, entry.text.window_pages});
     entry.served_at = clock_;
     if (!entry.reused) entry.reused = entry.text.cached;
   }
@@ -261,6 +263,8 @@ void Scheduler::accept(Served& row, std::span<const Token> tokens) {
   } catch (const Error& error) {
     return end(entry, {.error = error.what(), .gave_nan = true});
   }
+  // A chunk gives no result, but the pages that leave its window may go to another text.
+  if (std::isnan(tokens[0].logprob)) cache_.mark_spoilt(text);
   cache_.publish(text, entry.group() > 0 ? entry.prompt_tokens : text.cached);
   if (!is_new) {
     // A paused request that decodes its tokens again may part from them, on the CPU at a near tie.

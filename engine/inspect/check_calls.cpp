@@ -26,7 +26,8 @@ Selection select(const Plan& plan, const Program& like, Bindings sizes) {
     // The CPU would take long over a whole context, most of which is masked.
     int64_t& context = selection.sizes.at(step::kContext);
     context = std::min(context, kMostContext + sizes.at(step::kTokens));
-    selection.sizes.at(step::kPoolPages) = sizes.at(step::kBatch) * pages_for(context);
+    for (const char* pool : {step::kPoolPages, step::kWindowPoolPages})
+      selection.sizes.at(pool) = sizes.at(step::kBatch) * pages_for(context);
     return selection;
   }
   if (like.role == Role::score)

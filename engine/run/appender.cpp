@@ -16,7 +16,7 @@ Tensor Appender::append(const Tensor& ids) {
   if (cached + tokens > language.capacity)
     fail("the text has {} tokens, but the context holds {}", cached + tokens, language.capacity);
   const int64_t pages_each = pages_for(cached + tokens);
-  model_.grow_cache(batch * pages_each);
+  model_.grow_cache({batch * pages_each});
 
   const Tensor added = convert_ids(ids, DType::i32);
   std::vector<std::vector<int32_t>> texts = texts_;

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <utility>
 
 #include "engine/weights/weights.h"
 
@@ -31,27 +32,30 @@ LeafSource CpuInstance::leaves(const Tensors& inputs) {
 }
 
 int64_t CpuInstance::spare_bytes() const {
-  return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2 -
-         pool_pages_ * language_model().page_bytes;
+  return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2 - pools_.bytes(language_model());
 }
 
-void CpuInstance::grow_cache(int64_t pages) {
-  if (!graphs_->step || pages <= pool_pages_) return;
+void CpuInstance::grow_cache(const PoolPages& pages) {
+  PoolPages grown = pools_;
+  if (!graphs_->step || !grown.grow_to(pages)) return;
   for (const NodeId id : nodes_of(*graphs_->step, Op::state)) {
     const Node& node = (*graphs_->step)[id];
-    const Tensor larger =
-        Tensor::zeros(node.type.dtype, evaluate(node.shape(), {{step::kPoolPages, pages}}));
-    if (const auto held = states_.find(node.name); held != states_.end())
-      std::memcpy(larger.data.get(), held->second.data.get(), held->second.bytes());
-    states_[node.name] = larger;
+    const std::vector<int64_t> shape = evaluate(node.shape(), grown.symbols());
+    Tensor& state = states_[node.name];
+    if (state.data && state.shape[0] >= shape[0]) continue;
+    const Tensor held = std::exchange(state, Tensor::zeros(node.type.dtype, shape));
+    if (held.data) std::memcpy(state.data.get(), held.data.get(), held.bytes());
   }
-  pool_pages_ = pages;
+  pools_ = grown;
 }
 
-void CpuInstance::clear_page(int32_t page) {
-  for (const auto& [name, state] : states_) {
-    const size_t bytes = state.bytes() / state.shape[0];
-    std::memset(state.data.get() + page * bytes, 0, bytes);
+void CpuInstance::clear_page(int32_t page, bool in_window) {
+  if (!graphs_->step) return;
+  const PoolPages one = in_window ? PoolPages{0, 1} : PoolPages{1, 0};
+  for (const Node& node : graphs_->step->nodes) {
+    if (node.op != Op::state) continue;
+    const int64_t bytes = evaluate(byte_count(node.type), one.symbols());
+    std::memset(states_.at(node.name).data.get() + page * bytes, 0, bytes);
   }
 }
 
@@ -63,7 +67,7 @@ Tensors CpuInstance::forward(Role role, const Tensors& inputs, const Bindings& s
 
 Tensors CpuInstance::compute(const Step& step) {
   if (!graphs_->step) return Instance::compute(step);
-  const Bindings sizes = sizes_of(step.rows, pool_pages_);
+  const Bindings sizes = sizes_of(step.rows, pools_);
   const Tensors inputs = step_tensors(step.rows, sizes);
   if (step.role == Role::score) return forward(Role::score, inputs, sizes);
   return evaluate(*graphs_->step, sizes, leaves(inputs));

@@ -14,8 +14,8 @@ class CpuInstance final : public Instance {
   std::unique_ptr<Instance> another() const override;
   int64_t tokens_in_a_step() const override { return 1024; }
   int64_t spare_bytes() const override;
-  void grow_cache(int64_t pages) override;
-  void clear_page(int32_t page) override;
+  void grow_cache(const PoolPages& pages) override;
+  void clear_page(int32_t page, bool in_window) override;
 
  private:
   CpuInstance(std::shared_ptr<const CpuGraphs> graphs, LeafSource remembered);
@@ -26,7 +26,7 @@ class CpuInstance final : public Instance {
   std::shared_ptr<const CpuGraphs> graphs_;
   LeafSource weights_;
   Tensors states_;
-  int64_t pool_pages_ = 0;
+  PoolPages pools_;
 };
 
 }  // namespace tinyfuse

@@ -30,16 +30,16 @@ int64_t GpuInstance::spare_bytes() const {
   constexpr int64_t kLeastLeft = int64_t{2} << 30;
   const auto free = static_cast<int64_t>(executor_.device().free_bytes());
   const int64_t left = std::max(static_cast<int64_t>(gpu().memory_bytes / 10), kLeastLeft);
-  return free - std::min(left, (free + pool_pages_ * language_model().page_bytes) / 2);
+  return free - std::min(left, (free + pools_.bytes(language_model())) / 2);
 }
 
-void GpuInstance::grow_cache(int64_t pages) {
+void GpuInstance::grow_cache(const PoolPages& pages) {
   if (has_cache(plan())) stepper().grow_cache(pages);
-  pool_pages_ = std::max(pool_pages_, pages);
+  pools_.grow_to(pages);
 }
 
-void GpuInstance::clear_page(int32_t page) {
-  if (has_cache(plan())) stepper().clear_page(page);
+void GpuInstance::clear_page(int32_t page, bool in_window) {
+  if (has_cache(plan())) stepper().clear_page(page, in_window);
 }
 
 void GpuInstance::begin_step(const Step& step) {

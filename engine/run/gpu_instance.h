@@ -26,8 +26,8 @@ class GpuInstance final : public Instance {
   // L2.
   int64_t tokens_in_a_step() const override { return 8192; }
   int64_t spare_bytes() const override;
-  void grow_cache(int64_t pages) override;
-  void clear_page(int32_t page) override;
+  void grow_cache(const PoolPages& pages) override;
+  void clear_page(int32_t page, bool in_window) override;
   void begin_step(const Step& step) override;
   std::vector<Token> next_tokens(bool goes_on) override;
   Tensor last_logits() override;
@@ -40,7 +40,7 @@ class GpuInstance final : public Instance {
   Note note_;
   DecodeMode schedule_;
   std::optional<Stepper> stepper_;  // made on the first step
-  int64_t pool_pages_ = 0;
+  PoolPages pools_;
   int64_t last_rows_ = 0;
 };
 

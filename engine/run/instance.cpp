@@ -41,7 +41,7 @@ const LanguageModel& Instance::language_model() const {
 
 Tensors Instance::compute(const Step& step) {
   const LanguageModel& model = language_model();
-  const int64_t kept = sizes_of(step.rows, 0).at(step::kScored);
+  const int64_t kept = sizes_of(step.rows).at(step::kScored);
   Tensors outputs;
   if (step.role == Role::score) {
     outputs = {{step::kLogprob, Tensor::zeros(DType::f32, {kept})},

@@ -31,11 +31,11 @@ class Instance {
 
   // How many tokens a step should read at most: enough to keep the device busy, within its memory.
   virtual int64_t tokens_in_a_step() const = 0;
-  // How much the pool may still grow, and leave the device enough for other work.
+  // How much the pools may still grow, and leave the device enough for other work.
   virtual int64_t spare_bytes() const = 0;
-  // Makes the pool at least so large. Its pages keep their numbers and their values.
-  virtual void grow_cache(int64_t pages) = 0;
-  virtual void clear_page(int32_t page) = 0;  // to zeros
+  // Makes the pools at least so large. Their pages keep their numbers and their values.
+  virtual void grow_cache(const PoolPages& pages) = 0;
+  virtual void clear_page(int32_t page, bool in_window) = 0;  // to zeros
 
   // Starts a step, and needs its rows no longer. With no KV cache, it reads each row's whole text.
   virtual void begin_step(const Step& step);

@@ -102,7 +102,7 @@ Selection select_even_step(const Plan& plan, std::optional<Role> role, Bindings 
   sizes[step::kPacked] = batch * tokens;
   sizes[step::kScored] = taken != Role::score ? batch : model.packs_rows ? batch * tokens : tokens;
   sizes[step::kContext] = context;
-  sizes[step::kPoolPages] = batch * pages_for(context);
+  sizes[step::kPoolPages] = sizes[step::kWindowPoolPages] = batch * pages_for(context);
   return select_step(plan, taken, sizes, schedule);
 }
 

@@ -29,10 +29,25 @@ void put_running_total(const Filling& to, int64_t count) {
   put(to, to.words.back() + count);
 }
 
-// A kernel may look up a key past the row's end, which it then masks. That finds the last page.
-void put_page_table(const StepRow& row, const Filling& to) {
+Shape of_pages(const StepShape& sizes) {
+  return {sizes.batch, ceil_div(sizes.context, step::kPageTokens)};
+}
+
+std::span<const int32_t> in_window(const StepRow& row) {
+  return row.window_pages.empty() ? row.pages : row.window_pages;
+}
+
+// A kernel may look up a key before the window or past the row's end, which it then masks. That
+// finds the nearest page that the row holds.
+void put_page_table(std::span<const int32_t> pages, const Filling& to) {
+  const int64_t first = std::ranges::count(pages, step::kNoPage);
   for (int64_t i = 0; i < to.table_width; ++i)
-    put(to, row.pages[std::min(i, std::ssize(row.pages) - 1)]);
+    put(to, pages[std::clamp(i, first, std::ssize(pages) - 1)]);
+}
+
+void put_token_pages(const StepRow& row, std::span<const int32_t> pages, const Filling& to) {
+  for (int64_t at = row.cached; at < std::ssize(row.text); ++at)
+    put(to, pages[at / step::kPageTokens]);
 }
 
 // clang-format off
@@ -41,9 +56,10 @@ constexpr StepInput kStepInputs[] = {
      [](const StepRow& row, const Filling& to) { put_all(to, row.added()); }},
     {step::kLengths, true, of_rows,
      [](const StepRow& row, const Filling& to) { put(to, row.cached); }},
-    {step::kPages, true,
-     [](const StepShape& it) { return Shape{it.batch, ceil_div(it.context, step::kPageTokens)}; },
-     put_page_table},
+    {step::kPages, true, of_pages,
+     [](const StepRow& row, const Filling& to) { put_page_table(row.pages, to); }},
+    {step::kWindowPages, true, of_pages,
+     [](const StepRow& row, const Filling& to) { put_page_table(in_window(row), to); }, true},
     {step::kSampling, true, [](const StepShape& it) { return Shape{it.batch, kSamplingWords}; },
      [](const StepRow& row, const Filling& to) {
        put_all(to, std::bit_cast<std::array<int32_t, kSamplingWords>>(row.sampling));
@@ -53,10 +69,9 @@ constexpr StepInput kStepInputs[] = {
     {step::kPositions, false, of_tokens,
      [](const StepRow& row, const Filling& to) { put_range(to, row.cached, std::ssize(row.text)); }},
     {step::kTokenPages, false, of_tokens,
-     [](const StepRow& row, const Filling& to) {
-       for (int64_t at = row.cached; at < std::ssize(row.text); ++at)
-         put(to, row.pages[at / step::kPageTokens]);
-     }},
+     [](const StepRow& row, const Filling& to) { put_token_pages(row, row.pages, to); }},
+    {step::kTokenWindowPages, false, of_tokens,
+     [](const StepRow& row, const Filling& to) { put_token_pages(row, in_window(row), to); }, true},
     {step::kKept, false, [](const StepShape& it) { return Shape{it.scored}; },
      [](const StepRow& row, const Filling& to) {
        const int64_t end = to.first_token + std::ssize(row.added());
@@ -75,13 +90,27 @@ constexpr StepInput kStepInputs[] = {
 
 }  // namespace
 
+bool PoolPages::grow_to(const PoolPages& least) {
+  const bool grows = whole < least.whole || window < least.window;
+  *this = {std::max(whole, least.whole), std::max(window, least.window)};
+  return grows;
+}
+
+int64_t PoolPages::bytes(const LanguageModel& model) const {
+  return whole * (model.page_bytes - model.window_page_bytes) + window * model.window_page_bytes;
+}
+
+Bindings PoolPages::symbols() const {
+  return {{step::kPoolPages, whole}, {step::kWindowPoolPages, window}};
+}
+
 std::span<const StepInput> step_inputs() { return kStepInputs; }
 
 TensorType type_of_step_input(std::string_view name, const StepShape& sizes) {
   return {DType::i32, std::ranges::find(kStepInputs, name, &StepInput::name)->shape(sizes)};
 }
 
-Bindings sizes_of(std::span<const StepRow> rows, int64_t pool_pages) {
+Bindings sizes_of(std::span<const StepRow> rows, const PoolPages& pools) {
   int64_t packed = 0;
   int64_t scored = 0;
   int64_t context = 0;
@@ -90,9 +119,13 @@ Bindings sizes_of(std::span<const StepRow> rows, int64_t pool_pages) {
     scored += row.kept();
     context = std::max(context, std::ssize(row.text));
   }
-  return {{step::kBatch, std::ssize(rows)}, {step::kTokens, packed / std::ssize(rows)},
-          {step::kPacked, packed},          {step::kScored, scored},
-          {step::kContext, context},        {step::kPoolPages, pool_pages}};
+  return {{step::kBatch, std::ssize(rows)},
+          {step::kTokens, packed / std::ssize(rows)},
+          {step::kPacked, packed},
+          {step::kScored, scored},
+          {step::kContext, context},
+          {step::kPoolPages, pools.whole},
+          {step::kWindowPoolPages, pools.window}};
 }
 
 StepShape step_shape(const Bindings& sizes) {

@@ -18,6 +18,7 @@ namespace step {
 inline constexpr int64_t kPageTokens = 64;     // whole tiles of keys, in every attention template
 inline constexpr int64_t kMostTokens = 32768;  // in a step, so that its offsets fit in 32 bits
 inline constexpr int64_t kMostRepeats = 256;   // of a decode step, without the host
+inline constexpr int32_t kNoPage = -1;
 
 // A step's symbols, whatever the graph calls its own.
 inline constexpr const char* kBatch = "batch";
@@ -27,16 +28,19 @@ inline constexpr const char* kScored = "$scored";         // of those, the ones 
 // Any number from the largest length after the step up to the capacity; results are the same.
 inline constexpr const char* kContext = "$context";
 inline constexpr const char* kPoolPages = "$pool_pages";
+inline constexpr const char* kWindowPoolPages = "$window_pool_pages";
 
 // Its i32 inputs.
 inline constexpr const char* kIds = "$ids";            // the new tokens, row after row
 inline constexpr const char* kLengths = "$lengths";    // of each row: the tokens already cached
 inline constexpr const char* kPages = "$pages";        // each row's page table
 inline constexpr const char* kSampling = "$sampling";  // each row's Sampling
+inline constexpr const char* kWindowPages = "$window_pages";  // as kPages, for a sliding window
 // A packed step has more. The "kept" tokens are those that need logits: a row's last, or last few.
 inline constexpr const char* kOffsets = "$offsets";      // where each row starts, and the last ends
 inline constexpr const char* kPositions = "$positions";  // of each token, in its sequence
-inline constexpr const char* kTokenPages = "$token_pages";    // the page that each token goes to
+inline constexpr const char* kTokenPages = "$token_pages";  // the page that each token goes to
+inline constexpr const char* kTokenWindowPages = "$token_window_pages";
 inline constexpr const char* kKept = "$kept";                 // their places among the ids
 inline constexpr const char* kKeptOffsets = "$kept_offsets";  // as kOffsets, among the kept
 inline constexpr const char* kKeptLengths = "$kept_lengths";  // of each row, before its kept tokens
@@ -64,6 +68,16 @@ inline int64_t pages_for(int64_t tokens) {
   return (tokens + step::kPageTokens - 1) / step::kPageTokens;
 }
 
+// Layers with a sliding window keep their pages in a second pool. This has a count for each.
+struct PoolPages {
+  int64_t whole = 0;
+  int64_t window = whole;
+
+  bool grow_to(const PoolPages& least);  // says whether either count rose
+  int64_t bytes(const LanguageModel& model) const;
+  Bindings symbols() const;
+};
+
 struct StepRow {
   std::span<const int32_t> text;   // the sequence, to the end of its new tokens
   int64_t cached = 0;              // the tokens before those
@@ -71,6 +85,8 @@ struct StepRow {
   Sampling sampling;
   std::span<const int32_t> targets;  // for scoring: the token after each of the text's last few
   int64_t owner = 0;                 // unless it is 0, rows with the same one are one sequence
+  // In the second pool, with kNoPage for those before the window. If empty, the same as `pages`.
+  std::span<const int32_t> window_pages;
 
   std::span<const int32_t> added() const { return text.subspan(cached); }
   int64_t kept() const { return std::max<int64_t>(std::ssize(targets), 1); }
@@ -105,13 +121,14 @@ struct StepInput {
     int64_t table_width;
   };
   void (*fill)(const StepRow& row, const Filling& to);
+  bool is_for_window = false;  // only
 };
 
 std::span<const StepInput> step_inputs();
 TensorType type_of_step_input(std::string_view name, const StepShape& sizes);
 
 // Binds every symbol of a step, with the least context.
-Bindings sizes_of(std::span<const StepRow> rows, int64_t pool_pages);
+Bindings sizes_of(std::span<const StepRow> rows, const PoolPages& pools = {});
 StepShape step_shape(const Bindings& sizes);
 
 void append_input(const StepInput& input, std::span<const StepRow> rows, const Bindings& sizes,

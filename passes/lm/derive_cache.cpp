@@ -7,6 +7,8 @@
 //
 // A cache is [pages, heads, 64, size]. A key is gathered from it by the page that its row's page
 // table names, so sequences can share pages, and none needs memory for more than its length.
+// Attentions with a sliding window have a pool and page tables of their own, from which the host
+// drops the pages that the window has left.
 //
 // Work on single tokens does not care whose they are. So to pack a step, all its rows' tokens go
 // through the graph as one long row, with an input for their positions. Only attention is told
@@ -23,6 +25,16 @@ namespace {
 
 using Kind = TokenAxis::Kind;
 
+// The symbol of a pool's size, and the inputs that name its pages.
+struct PoolNames {
+  const char* size;
+  const char* tables;
+  const char* token_pages;
+};
+constexpr PoolNames kWholePool{step::kPoolPages, step::kPages, step::kTokenPages};
+constexpr PoolNames kWindowPool{step::kWindowPoolPages, step::kWindowPages,
+                                step::kTokenWindowPages};
+
 class CacheWriter {
  public:
   CacheWriter(const Graph& graph, const std::vector<TokenAxis>& axes, const CacheShape& cache,
@@ -33,7 +45,13 @@ class CacheWriter {
         batch_(ids[0]),
         tokens_(ids[1]),
         context_(cache.step.context),
-        out_(graph) {}
+        out_(graph) {
+    for (const NodeId id : nodes_of(graph, Op::attention)) {
+      if (sliding_window(graph[id], range_of(context_).max) == 0) continue;
+      in_window_.insert(id);
+      in_window_.merge(chain_of(graph, graph[id].inputs[0]));
+    }
+  }
 
   Graph run() {
     return out_.rewrite([&](NodeId id) { return rewrite(id); });
@@ -52,11 +70,12 @@ class CacheWriter {
       return out_.cast(ids, node.type.dtype);
     }
     if (token.kind == Kind::per_pair) node.type.shape.back() = context_;
+    const PoolNames& pool = in_window_.contains(id) ? kWindowPool : kWholePool;
     if (node.op == Op::scores) {
-      node.inputs[1] = through_cache(in[1], "keys");
+      node.inputs[1] = through_cache(in[1], "keys", pool);
       if (cache_.is_packed) node.inputs.push_back(input(step::kOffsets));
     } else if (node.op == Op::attention) {
-      node.inputs[1] = through_cache(in[1], "values");
+      node.inputs[1] = through_cache(in[1], "values", pool);
       const NodeId lengths = input(step::kLengths);
       if (cache_.is_packed) {
         node.inputs.insert(node.inputs.end(), {lengths, input(step::kOffsets)});
@@ -100,21 +119,22 @@ class CacheWriter {
   }
 
   // The page that each new token goes to, and its place in that page.
-  std::pair<NodeId, NodeId> places(const Shape& shape, const TokenAxis& token) {
+  std::pair<NodeId, NodeId> places(const Shape& shape, const TokenAxis& token,
+                                   const PoolNames& pool) {
     const NodeId at = positions(shape, token);
     out_.name = "slot";
     const NodeId slots =
         out_.index(mod(identity_index({context_})[0], step::kPageTokens), {DType::i32, {context_}});
     const NodeId slot = out_.gather(slots, {0}, {0}, {at});
     out_.name = "page";
-    if (cache_.is_packed) return {of_token(step::kTokenPages, shape, token), slot};
+    if (cache_.is_packed) return {of_token(pool.token_pages, shape, token), slot};
     const Shape contexts = {batch_, context_};
     const Index key = identity_index(contexts);
-    return {out_.gather(pages_of(contexts, key[0], key[1]), {token.row, 0}, {1}, {at}), slot};
+    return {out_.gather(pages_of(pool, contexts, key[0], key[1]), {token.row, 0}, {1}, {at}), slot};
   }
 
-  NodeId pages_of(const Shape& shape, const Size& row, const Size& key) {
-    return out_.view(input(step::kPages), shape, {row, floor_div(key, step::kPageTokens)});
+  NodeId pages_of(const PoolNames& pool, const Shape& shape, const Size& row, const Size& key) {
+    return out_.view(input(pool.tables), shape, {row, floor_div(key, step::kPageTokens)});
   }
 
   // The part of a table over the whole capacity that belongs to the new tokens.
@@ -131,7 +151,7 @@ class CacheWriter {
 
   // Writes [..., tokens, size] to a cache of its own, and reads [..., context, size] back. Packed,
   // that has one more axis in front, for the step's rows.
-  NodeId through_cache(NodeId old, std::string_view what) {
+  NodeId through_cache(NodeId old, std::string_view what, const PoolNames& pool) {
     const Node& node = graph_[old];
     const TokenAxis& token = axes_[old];
     Shape read_shape = node.shape();
@@ -140,7 +160,7 @@ class CacheWriter {
     const Index read_at = identity_index(read_shape);
     const std::span<const Size> own_axes = std::span(read_at).last(node.type.rank());
     Shape fresh_shape = node.shape();
-    TensorType cache_type{node.type.dtype, {Size::symbol(step::kPoolPages, 1)}};
+    TensorType cache_type{node.type.dtype, {Size::symbol(pool.size, 1)}};
     Index fresh_map;
     Index write_map{0};
     Index read_map{0};
@@ -168,7 +188,7 @@ class CacheWriter {
       }
     }
     const TokenAxis fresh{token.kind, token.axis, apply_map(token.row, fresh_map)};
-    const auto [page, slot] = places(fresh_shape, fresh);
+    const auto [page, slot] = places(fresh_shape, fresh, pool);
     out_.name = fmt::format("cache.{}.{}", attentions_, what);
     out_.source_op = "cache_write";
     const NodeId written =
@@ -180,7 +200,8 @@ class CacheWriter {
                   .axes = {0, cache_type.rank() - 2}});
     out_.source_op.clear();
     const Size row = cache_.is_packed ? read_at[0] : token.row;
-    return out_.gather(written, read_map, {0}, {pages_of(read_shape, row, own_axes[token.axis])});
+    return out_.gather(written, read_map, {0},
+                       {pages_of(pool, read_shape, row, own_axes[token.axis])});
   }
 
   const Graph& graph_;
@@ -190,10 +211,17 @@ class CacheWriter {
   Size tokens_;
   Size context_;
   Rewriter out_;
+  std::set<NodeId> in_window_;  // the attentions with a sliding window, and their scores
   int attentions_ = 0;
 };
 
 }  // namespace
+
+int64_t sliding_window(const Node& attention, int64_t capacity) {
+  if (!attention.band.low) return 0;
+  const int64_t earlier = std::clamp<int64_t>(-range_of(*attention.band.low).min, 0, capacity);
+  return pages_for(earlier) + 1 < pages_for(capacity) ? earlier + 1 : 0;
+}
 
 std::variant<Graph, std::string> derive_cache(const Graph& graph, const CacheShape& cache) {
   const std::vector<NodeId> inputs = nodes_of(graph, Op::input);

@@ -64,19 +64,23 @@ Graph only_logits(Graph graph) {
 // Bounds the pool so that offsets in each of its tensors fit in 32 bits, if a context then does.
 void size_pool(Graph& step, LanguageModel& model) {
   constexpr int64_t kMostElements = (int64_t{1} << 31) - (1 << 21);
-  model.page_bytes = 0;
+  model.page_bytes = model.window_page_bytes = model.window = 0;
+  for (const NodeId id : nodes_of(step, Op::attention))
+    model.window = std::max(model.window, sliding_window(step[id], model.capacity));
   model.max_pages = 1 << 24;
   for (const NodeId id : nodes_of(step, Op::state)) {
     const TensorType& type = step[id].type;
     const int64_t elements =
         range_of(element_count({type.shape.begin() + 1, type.shape.end()})).max;
     model.page_bytes += elements * size_of(type.dtype);
+    if (depends_on(type.shape[0], step::kWindowPoolPages))
+      model.window_page_bytes += elements * size_of(type.dtype);
     model.max_pages = std::min(model.max_pages, kMostElements / std::max<int64_t>(elements, 1));
   }
   model.max_pages = std::max(model.max_pages, pages_for(model.capacity));
   for (Node& node : step.nodes) {
     if (node.op == Op::state || node.op == Op::cache_write)
-      node.type.shape[0] = Size::symbol(step::kPoolPages, 1, model.max_pages);
+      node.type.shape[0] = Size::symbol(to_string(node.shape()[0]), 1, model.max_pages);
   }
 }
 

@@ -21,6 +21,10 @@ struct CacheShape {
 // Otherwise says which op is in the way.
 std::variant<Graph, std::string> derive_cache(const Graph& graph, const CacheShape& cache);
 
+// How many keys a query sees, if the attention's band is a sliding window that spares a page of
+// such a context, and else 0.
+int64_t sliding_window(const Node& attention, int64_t capacity);
+
 // Keeps only `count` positions of the one output's axis 1, and drops the work for others. They are
 // the last, or with `packed` sizes those of step::kKept.
 Graph keep_last_tokens(const Graph& graph, const Size& count,

@@ -104,7 +104,8 @@ void set_reaches(const Program& program, ScheduledKernel& stage) {
     const Buffer& buffer = program.buffers[of_program];
     Parameter& parameter = stage.kernel.parameters[index];
     // The page tables stay the same for a whole launch, so no block needs a copy.
-    if (parameter.kind == Parameter::Kind::input && buffer.name != step::kPages)
+    if (parameter.kind == Parameter::Kind::input && buffer.name != step::kPages &&
+        buffer.name != step::kWindowPages)
       parameter.symbol = buffer.name;
     if (buffer.storage == Storage::exchange)
       parameter.reach = buffer.per_word == 2 ? Reach::paired_words : Reach::words;

@@ -122,7 +122,7 @@ void harness::read(std::string_view bytes) {
     const std::array<int32_t, 2> zeros = {};
     const std::span text = std::span(zeros).first(role == Role::decode ? 1 : 2);
     const StepRow row{.text = text, .pages = zeros, .targets = text.first(1)};
-    stepper.grow_cache(1);
+    stepper.grow_cache({1});
     stepper.begin_step({role, {&row, 1}});
   }
   call(executor, Role::forward);

@@ -25,15 +25,17 @@ class Watched final : public Instance {
   std::unique_ptr<Instance> another() const override { return model_.another(); }
   int64_t tokens_in_a_step() const override { return most_tokens; }
   int64_t spare_bytes() const override { return spare.value_or(model_.spare_bytes()); }
-  void grow_cache(int64_t pages) override { model_.grow_cache(pages); }
-  void clear_page(int32_t page) override { model_.clear_page(page); }
+  void grow_cache(const PoolPages& pages) override { model_.grow_cache(pages); }
+  void clear_page(int32_t page, bool in_window) override { model_.clear_page(page, in_window); }
 
   void begin_step(const Step& step) override {
-    steps.push_back({step.role, std::ssize(step.rows), sizes_of(step.rows, 0).at(step::kPacked)});
+    steps.push_back({step.role, std::ssize(step.rows), sizes_of(step.rows).at(step::kPacked)});
     for (const StepRow& row : step.rows) {
       int64_t& reached = reached_[row.owner];
       went_back += row.cached < reached ? 1 : 0;
       reached = std::ssize(row.text);
+      const int64_t slid = std::ranges::count(row.window_pages, step::kNoPage);
+      if (language_model().window > 0) most_slid = std::max(most_slid, slid);
     }
     model_.begin_step(step);
   }
@@ -48,6 +50,7 @@ class Watched final : public Instance {
   std::optional<int64_t> spare;
   std::vector<Seen> steps;
   int64_t went_back = 0;  // rows that read tokens again, having been paused
+  int64_t most_slid = 0;  // pages that a row's window had left
 
  private:
   Tensors forward(Role, const Tensors&, const Bindings&) override { return {}; }
@@ -88,12 +91,16 @@ class Traffic {
     }
     scheduler_.settle();
     for (const int64_t sequence : {1, 2, 3}) scheduler_.cache().forget(sequence, sequence == 1);
-    const PagePool& pool = scheduler_.cache().pool();
-    CHECK(pool.size() == kPoolPages);
-    CHECK(pool.available() == kPoolPages);
+    const LanguageModel& model = watched_.language_model();
+    const PagePool& whole = scheduler_.cache().pool();
+    const PagePool& window = scheduler_.cache().window_pool();
+    CHECK(PoolPages{whole.size(), window.size()}.bytes(model) == kPoolPages * model.page_bytes);
+    CHECK(whole.available() == whole.size());
+    CHECK(window.available() == window.size());
     // The traffic did what it is for.
     CHECK(watched_.went_back > 0);
     CHECK(cancelled_ > 0);
+    CHECK((watched_.most_slid > 0) == (model.window > 0));
     CHECK(reused_ > step::kPageTokens * arrivals / 10);
   }
 

@@ -17,8 +17,8 @@ struct Echo final : Instance {
   std::unique_ptr<Instance> another() const override { return std::make_unique<Echo>(); }
   int64_t tokens_in_a_step() const override { return 1; }
   int64_t spare_bytes() const override { return 1 << 20; }
-  void grow_cache(int64_t) override {}
-  void clear_page(int32_t) override {}
+  void grow_cache(const PoolPages&) override {}
+  void clear_page(int32_t, bool) override {}
   Tensors forward(Role, const Tensors&, const Bindings&) override { return {}; }
 
   Tensors compute(const Step& step) override {

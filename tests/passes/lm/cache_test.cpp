@@ -59,7 +59,7 @@ class Texts {
                                    static_cast<int32_t>((last_token_ + 17) % kVocabulary));
       rows.push_back({texts_[text], cached, kPages[text]});
     }
-    Bindings sizes = sizes_of(rows, 6);
+    Bindings sizes = sizes_of(rows, {6});
     const int64_t batch = sizes.at(step::kBatch);
     // Any context that covers the rows must do.
     if (sizes.at(step::kPacked) == batch) sizes[step::kContext] = kCapacity;
