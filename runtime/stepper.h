@@ -24,6 +24,7 @@ class Stepper {
   Stepper& operator=(const Stepper&) = delete;
   ~Stepper();
 
+  const PoolPages& pools() const { return pools_; }
   void grow_cache(const PoolPages& pages);
   void clear_page(int32_t page, bool in_window);
 

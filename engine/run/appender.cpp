@@ -6,8 +6,6 @@
 
 namespace tinyfuse {
 
-void Appender::reset() { texts_.clear(); }
-
 Tensor Appender::append(const Tensor& ids) {
   const LanguageModel& language = model_.language_model();
   const int64_t batch = ids.shape.at(0);

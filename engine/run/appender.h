@@ -11,7 +11,7 @@ class Appender {
   explicit Appender(Instance& model) : model_(model) {}
 
   int64_t length() const { return texts_.empty() ? 0 : std::ssize(texts_.front()); }
-  void reset();
+  void reset() { texts_.clear(); }
 
   // Adds a row of ids[batch, tokens] to each text, and gives the logits after their last tokens:
   // f32[batch, vocabulary]. The batch stays the same until `reset`, and all must fit the model.

@@ -30,12 +30,12 @@ int64_t GpuInstance::spare_bytes() const {
   constexpr int64_t kLeastLeft = int64_t{2} << 30;
   const auto free = static_cast<int64_t>(executor_.device().free_bytes());
   const int64_t left = std::max(static_cast<int64_t>(gpu().memory_bytes / 10), kLeastLeft);
-  return free - std::min(left, (free + pools_.bytes(language_model())) / 2);
+  const int64_t held = stepper_ ? stepper_->pools().bytes(language_model()) : 0;
+  return free - std::min(left, (free + held) / 2);
 }
 
 void GpuInstance::grow_cache(const PoolPages& pages) {
   if (has_cache(plan())) stepper().grow_cache(pages);
-  pools_.grow_to(pages);
 }
 
 void GpuInstance::clear_page(int32_t page, bool in_window) {

@@ -40,7 +40,6 @@ class GpuInstance final : public Instance {
   Note note_;
   DecodeMode schedule_;
   std::optional<Stepper> stepper_;  // made on the first step
-  PoolPages pools_;
   int64_t last_rows_ = 0;
 };
 

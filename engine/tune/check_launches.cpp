@@ -64,16 +64,6 @@ Tensor read_buffer(const Executor& executor, cuda::Address address, const Buffer
   return values;
 }
 
-LeafSource prepared_weights(const Graph& weight_graph, const LeafSource& weights) {
-  return remember([&](const Node& node) {
-    for (const Output& output : weight_graph.outputs) {
-      if (output.name == node.name)
-        return evaluate_nodes(weight_graph, {}, weights, {output.node})[0];
-    }
-    internal_error("the weight graph has no output \"{}\"", node.name);
-  });
-}
-
 }  // namespace
 
 DType narrowest_float(const Graph& graph) {
@@ -104,7 +94,8 @@ double check_launches(const std::shared_ptr<LoadedPlan>& loaded, const Selection
     executor.stream().upload(bound.address(i), state.data.get(), state.bytes());
     executor.stream().synchronize();
   }
-  const LeafSource prepared = prepared_weights(plan.weights, weights);
+  const LeafSource prepared = remember(
+      [&](const Node& node) { return prepare_weight(plan.weights, {weights}, node.name); });
   const LeafSource leaves = [&](const Node& node) {
     if (node.op == Op::input) return inputs.at(node.name);
     return node.op == Op::weight ? prepared(node) : initial_state(node.name, node.type, sizes);

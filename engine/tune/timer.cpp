@@ -18,11 +18,6 @@ void take_samples(const std::function<void()>& sample) {
     sample();
 }
 
-double median(std::vector<double> values) {
-  std::sort(values.begin(), values.end());
-  return values[values.size() / 2];
-}
-
 double mean(const std::vector<double>& values) {
   return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
 }
@@ -32,6 +27,11 @@ void replay(const Stream& stream, const TimedCall& call, int count) {
 }
 
 }  // namespace
+
+double median(std::vector<double> values) {
+  std::sort(values.begin(), values.end());
+  return values[values.size() / 2];
+}
 
 double median_microseconds(const Stream& stream, const TimedCall& call) {
   for (int done = 0; done < kWarmUps; done += call.replays * call.steps) {

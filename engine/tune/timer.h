@@ -7,6 +7,8 @@
 
 namespace tinyfuse {
 
+double median(std::vector<double> values);
+
 // Of one call or decode step, replayed from its CUDA graph.
 double median_microseconds(const Stream& stream, const TimedCall& call);
 

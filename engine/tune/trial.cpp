@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "engine/tune/check_launches.h"
-#include "engine/tune/timed_call.h"
+#include "engine/tune/timer.h"
 #include "ir/eval/compare.h"
 #include "support/error.h"
 
@@ -143,11 +143,8 @@ std::vector<double> Trial::time(const std::vector<int>& variants) {
     for (size_t i = 0; i < graphs.size(); ++i) samples[i].push_back(sample(graphs[i]) / calls);
   }
   executor_.finish();
-  std::vector<double> medians;
-  for (std::vector<double>& each : samples) {
-    std::ranges::sort(each);
-    medians.push_back(each[kRounds / 2]);
-  }
+  std::vector<double> medians(samples.size());
+  std::ranges::transform(samples, medians.begin(), median);
   return medians;
 }
 

@@ -94,13 +94,17 @@ WeightBytes bytes_of(Tensor tensor) {
           }};
 }
 
+Tensor prepare_weight(const Graph& work, const Weights& weights, const std::string& name) {
+  const auto output = std::ranges::find(work.outputs, name, &Output::name);
+  if (output == work.outputs.end()) internal_error("nothing makes the weight \"{}\"", name);
+  Tensor tensor = evaluate_nodes(work, {}, weights.load, {output->node}).front();
+  refuse_overflow(work, output->node, tensor, weights.load, weights.parameters);
+  return tensor;
+}
+
 WeightSource prepare_weights(const Plan& plan, Weights weights) {
   return [work = plan.weights, weights = std::move(weights)](const std::string& name) {
-    const auto output = std::ranges::find(work.outputs, name, &Output::name);
-    if (output == work.outputs.end()) internal_error("nothing makes the weight \"{}\"", name);
-    const Tensor tensor = evaluate_nodes(work, {}, weights.load, {output->node}).front();
-    refuse_overflow(work, output->node, tensor, weights.load, weights.parameters);
-    return bytes_of(tensor);
+    return bytes_of(prepare_weight(work, weights, name));
   };
 }
 

@@ -27,6 +27,7 @@ LeafSource load_weights(const Source& source);
 WeightBytes bytes_of(Tensor tensor);
 
 // Runs the plan's work on weights on the CPU, a buffer at a time.
+Tensor prepare_weight(const Graph& work, const Weights& weights, const std::string& name);
 WeightSource prepare_weights(const Plan& plan, Weights weights);
 WeightSource prepare_weights(const Plan& plan, LeafSource unchecked);
 
