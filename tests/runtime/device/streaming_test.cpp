@@ -62,14 +62,16 @@ struct Streamed {
     const LoadedPlan loaded(plan, gpu, {kEveryRole}, left_to_cpu, build_cubins,
                             stream_weights(open_weights(source), {1024, 8192}, worth_kernels));
     const Stream stream(loaded.device());
-    for (const auto& [name, size] : sizes) {
+    for (const auto& entry : sizes) {
+      const std::string& name = entry.first;
+      const size_t size = entry.second;
       std::vector<std::byte> actual(size);
       std::vector<std::byte> expected(size);
       stream.download(actual.data(), loaded.weight(name), size);
       stream.synchronize();
       on_cpu(name).read(0, expected);
       const bool is_same = actual == expected;
-      CHECK_MESSAGE(is_same, std::string(name));
+      CHECK_MESSAGE(is_same, name);
     }
   }
 };
@@ -87,6 +89,24 @@ TEST_CASE("every matrix is cast, scaled, merged and transposed on the GPU, to th
   Streamed gpt2("gpt2", f32, f16);
   gpt2.load();
   CHECK(gpt2.on_gpu.size() == 2 + 2 * 4);
+}
+
+TEST_CASE("the CPU takes over where there is no kernel to be had, or no memory for its inputs") {
+  Streamed llama("llama", DType::bf16, DType::bf16);
+  const auto load_module = std::exchange(
+      writable_driver().module_load, [](cuda::Handle*, const void*) { return cuda::kNoDevice; });
+  CHECK_NOTHROW(llama.load());
+  writable_driver().module_load = load_module;
+  CHECK(llama.on_gpu.size() == 1 + 2 * 2);
+
+  static const auto allocate = driver().memory_allocate;
+  writable_driver().memory_allocate = [](cuda::Address* address, size_t bytes) {
+    const size_t gate = size_t{2} * 80 * 32;
+    return bytes == gate ? cuda::kOutOfMemory : allocate(address, bytes);
+  };
+  CHECK_NOTHROW(llama.load());
+  writable_driver().memory_allocate = allocate;
+  CHECK(llama.on_gpu.size() == 2 + 2 * 3);
 }
 
 TEST_CASE("8-bit weights are left to the CPU, and the head that stays wide is not") {
