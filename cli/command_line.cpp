@@ -76,10 +76,15 @@ void add_model_options(CLI::App& app, Arguments& arguments) {
          [&](const std::string& text) { options.revision = text; });
   shared("--device", "DEVICE", "auto (default), cpu, cuda or cuda:N",
          [&](const std::string& text) { set_device(options, text); });
-  if (app.get_name().empty() || app.get_name() == "generate" || app.get_name() == "score") {
+  const auto is_one_of = [&](const Names& commands) {
+    return std::ranges::count(commands, app.get_name()) > 0;
+  };
+  if (is_one_of({"", "generate", "score", "embed", "classify", "rerank"})) {
     shared("--devices", "LIST", "A replica on each of these GPUs, such as 0,1,2, or on all",
            [&](const std::string& text) { set_devices(options, text); })
         ->excludes("--device");
+  }
+  if (is_one_of({"", "generate", "score"})) {
     shared(
         "--cache-memory", "SIZE",
         "The most that the KV cache may take on each device, such as 8GB (default: what is free)",
@@ -101,7 +106,7 @@ void add_model_options(CLI::App& app, Arguments& arguments) {
                text, {{"plain", Tier::plain}, {"mma", Tier::mma}, {"wgmma", Tier::wgmma}});
          });
   shared("--dtype", "TYPE",
-         "Of weights, matmul operands and the cache: f32, f16 or bf16 (a language model's default: "
+         "Of weights, matmul operands and the cache: f32, f16 or bf16 (default for text: "
          "bf16 if its checkpoint is stored so, else f16)",
          [&](const std::string& text) {
            options.dtype = parse_choice<DType>(
@@ -122,7 +127,7 @@ void add_model_options(CLI::App& app, Arguments& arguments) {
          [&](const std::string& text) { options.max_batch = parse_count(text, 1); });
   shared("--max-context", "N",
          "Tokens in a language model's context (default: the model's, up to 4096 or what the call "
-         "needs)",
+         "needs), or in a text that is embedded or classified",
          [&](const std::string& text) { options.max_context = parse_count(text, 1); });
   repeatable(shared("--set", "NAME=VALUE", "Override a config value", [&](const std::string& text) {
     const auto [name, value] = parse_assignment(text);
@@ -163,12 +168,13 @@ CLI::Option* add_dims(CLI::App& app, Bindings& dims) {
 
 void add_call(CLI::App& app, CallChoice& call) {
   add_dims(app, call.dims);
-  add(app, "--program", "KIND", "The kind of call: forward, prefill, decode or score",
+  add(app, "--program", "KIND", "The kind of call: forward, prefill, decode, score or encode",
       [&](const std::string& text) {
         call.role = parse_choice<Role>(text, {{"forward", Role::forward},
                                               {"prefill", Role::prefill},
                                               {"decode", Role::decode},
-                                              {"score", Role::score}});
+                                              {"score", Role::score},
+                                              {"encode", Role::encode}});
       });
 }
 
@@ -316,11 +322,25 @@ std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& argume
   add(score, "--stride", "N", "Tokens from one window to the next (default: half the context)",
       [&](const std::string& text) { arguments.stride = parse_count(text, 1); });
 
+  CLI::App& embed = add_command("embed", embed_command, "Give a vector for each text of a file");
+  add_path(embed, "-o,--output", "FILE",
+           "JSON Lines, or an array if it ends in .npy (default: stdout)", arguments.output);
+  CLI::App& classify =
+      add_command("classify", classify_command, "Label each text of a file, or spans of it");
+  CLI::App& rerank =
+      add_command("rerank", rerank_command, "Order a file's texts by how well they answer a query");
+  rerank.add_option("QUERY", arguments.text, "Text")->type_name("")->required();
+  for (CLI::App* command : {&embed, &classify, &rerank}) {
+    add_path(*command, "FILE", "", "A text on each line, or JSON Lines with text. - reads stdin",
+             arguments.input)
+        ->required();
+  }
+
   CLI::App& tokenize = add_command("tokenize", tokenize_command, "Print a text's token ids");
   add_text(tokenize, "TEXT", arguments.text)->required();
 
   add_command("doctor", doctor_command, "Show the driver, GPUs, NVRTC and caches");
-  for (CLI::App* command : {&explain, &generate, &score, &tokenize}) {
+  for (CLI::App* command : {&explain, &generate, &score, &classify, &rerank, &tokenize}) {
     command->add_flag("--json", arguments.json, "Print the result as JSON");
   }
   return commands;

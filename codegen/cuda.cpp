@@ -81,6 +81,7 @@ std::pair<int, int> find_repeat(const std::vector<std::string>& names, size_t at
 
 std::string purpose_of(const Program& program) {
   if (program.role == Role::forward) return "the graph as it is written";
+  if (program.role == Role::encode) return "the graph's task, for texts with no padding";
   if (program.role == Role::score) return "the log-probabilities of given tokens";
   return program.role == Role::prefill ? "a prompt into the KV cache, and the token after it"
                                        : "one more token for each row";

@@ -41,7 +41,8 @@ enum class Op {
   //
   // Both have a packed form, in which the m queries are those of several sequences in turn, at
   // least one of each. Their last input, i32[sequences + 1], says where each starts. Then k and v
-  // have a first axis of sequences, and the third input of attention is i32[sequences].
+  // have a first axis of sequences, and the third input of attention is i32[sequences]. Or else
+  // they have none, and are packed as the queries are. Then n is at least the longest sequence.
   attention,
   // The state inputs[0] after inputs[1][j] is written at the position that a gather would read
   // for j, with inputs[k + 2] as the integers. Here the map is in the axes of inputs[1]. The

@@ -1,5 +1,6 @@
 // Checks that a graph keeps the rules that ir/graph.h gives for each op.
 #include <algorithm>
+#include <utility>
 
 #include "ir/graph.h"
 #include "support/error.h"
@@ -66,11 +67,16 @@ bool concat_fits(const Node& node, const std::vector<TensorType>& in) {
 
 // Checks what the packed form adds to scores or attention, and takes that from the operands.
 bool unpack(const Node& node, std::vector<TensorType>& in) {
-  if (in[1].rank() < 3) return false;
-  const Size sequences = in[1].shape[0];
-  const bool agrees = in.back() == TensorType{DType::i32, {sequences + 1}} &&
-                      (node.op == Op::scores || in[2] == TensorType{DType::i32, {sequences}});
+  if (in[1].rank() < 2 || in[0].rank() < 2 || in.back().rank() != 1) return false;
+  const Size sequences = in.back().shape[0] - 1;
+  bool agrees = in.back().dtype == DType::i32 &&
+                (node.op == Op::scores || in[2] == TensorType{DType::i32, {sequences}});
   in.resize(2);
+  if (in[1].rank() == in[0].rank()) {
+    const Size longest = (node.op == Op::scores ? node.shape() : in[0].shape).back();
+    return std::exchange(in[1].shape.end()[-2], longest) == in[0].shape.end()[-2] && agrees;
+  }
+  agrees = agrees && in[1].shape[0] == sequences;
   in[1].shape = without(in[1].shape, 0);
   return agrees;
 }

@@ -33,6 +33,8 @@ struct ModelState {
   Compilation result;
   WeightGraph weights;
   bool unfuses_attention = false;  // which was recognised only to derive the cache
+  int64_t text_capacity = 0;
+  std::string why_texts_go_alone;
 };
 
 // What the third scope builds, in this order.
@@ -62,6 +64,9 @@ struct Unit {
   std::string obstacle;  // a pass sets it if the unit cannot be compiled, and no other then runs
 
   Plan& plan() const { return model->result.plan; }
+  std::optional<DType> dtype() const {
+    return role == Role::encode ? plan().dtype.value_or(options.task_dtype) : plan().dtype;
+  }
 };
 
 struct Pass {
@@ -106,6 +111,15 @@ void run_cache(Unit& unit) {
   unit.obstacle = language.cache_obstacle;
   if (step) unit.graph = std::move(*step);
   if (step) language.nan_causes = explain_nan(unit.graph);
+}
+
+void run_unpad(Unit& unit) {
+  Unpadded texts =
+      unpad(unit.graph, unit.model->text_capacity, on_gpu(unit), unit.options.runs("pack"));
+  unit.graph = std::move(texts.graph);
+  unit.model->why_texts_go_alone = texts.obstacle;
+  if (!texts.obstacle.empty())
+    unit.plan().notes.push_back("texts run one at a time: " + texts.obstacle);
 }
 
 // A GPU reduces the logits in each tile of the head, and the CPU a whole row at once.
@@ -180,8 +194,8 @@ std::span<const Pass> all_passes() {
       {{"fold_norms", "Moves a norm's gain and shift into the next weights", kOptional},
        model, on_gpu, rewriting<fold_norms>},
       {{"precision", "Spells the chosen dtype as casts"},
-       model, [](const Unit& it) { return on_gpu(it) && it.plan().dtype; },
-       [](Unit& it) { it.graph = set_precision(it.graph, it.plan().dtype.value()); }},
+       model, [](const Unit& it) { return on_gpu(it) && it.dtype(); },
+       [](Unit& it) { it.graph = set_precision(it.graph, it.dtype().value()); }},
       {{"merge", "Makes one matmul of those that share an input, such as Q, K and V", kOptional},
        model, on_gpu,
        [](Unit& it) { it.graph = merge_matmuls(it.graph, &it.model->result.outline.merged); }},
@@ -191,7 +205,9 @@ std::span<const Pass> all_passes() {
 
       {{"cache", "Derives the paged KV cache, and keeps only the last token's logits", kOptional},
        role, [](const Unit& it) { return is_step(it.plan(), it.role); }, run_cache},
-      {{"pack", "Part of cache: puts the tokens of several rows on one axis", kOptional}},
+      {{"unpad", "Drops the padding of texts that are embedded or classified"},
+       role, [](const Unit& it) { return it.role == Role::encode; }, run_unpad},
+      {{"pack", "Part of cache and unpad: puts the tokens of several rows on one axis", kOptional}},
       {{"scoring", "Turns logits into the log-probabilities of given tokens"},
        role, [](const Unit& it) { return it.role == Role::score; }, run_scoring},
       {{"hoist", "Moves work on weights alone to load time"},
@@ -249,6 +265,21 @@ bool leaves_programs_out(const CompileOptions& options) {
          options.schedule != DecodeMode::persistent;
 }
 
+// A task's graph goes through both scopes by itself, since without a mask more can be proved.
+Graph lower_task(ModelState& model, const CompileOptions& options) {
+  model.text_capacity = text_capacity(model.source, options.max_context);
+  Unit unit{options,
+            options.disabled,
+            subject::graph_of(Role::encode),
+            without_padding(model.source, options.task_result.value(), model.text_capacity),
+            &model,
+            Role::encode};
+  if (unit.skipped.contains("attention")) unit.skipped.insert("bands");
+  run_passes(Scope::model, unit);
+  run_passes(Scope::role, unit);
+  return std::move(unit.graph);
+}
+
 // Runs the first two scopes, and hands over the graph of each role that the model has.
 void lower_graphs(ModelState& model, const CompileOptions& options,
                   const std::function<void(Role, Graph)>& take) {
@@ -267,6 +298,10 @@ void lower_graphs(ModelState& model, const CompileOptions& options,
   }
   plan.inputs = inputs_of(whole.graph);
   plan.requirements = whole.graph.requirements;
+  const bool encodes = options.task_result && !plan.language_model;
+  const bool asks_for_texts = leaves_programs_out(options) && options.only->role == Role::encode;
+  if (encodes && (asks_for_texts || !options.forwards))
+    return take(Role::encode, lower_task(model, options));
   if (whole.skipped.contains("attention")) whole.skipped.insert("bands");
   run_passes(Scope::model, whole);
 
@@ -277,7 +312,11 @@ void lower_graphs(ModelState& model, const CompileOptions& options,
     if (is_packed_step(unit)) unit.graph = simplify(substitute(unit.graph, {{kOneRow, 1}}));
     take(role, std::move(unit.graph));
   };
-  if (!plan.language_model) return lower(Role::forward);
+  if (!plan.language_model) {
+    lower(Role::forward);
+    if (encodes && !leaves_programs_out(options)) take(Role::encode, lower_task(model, options));
+    return;
+  }
   LanguageModel& language = *plan.language_model;
   language.nan_causes = explain_nan(whole.graph);
   for (const char* pass : {"cache", "bands", "attention"}) {
@@ -363,7 +402,9 @@ Compilation compile(const Graph& source, const CompileOptions& options) {
   Plan& plan = result.plan;
   std::vector<ProgramSource> programs;
   lower_graphs(model, options, [&](Role role, Graph graph) {
-    list_programs(plan, role, std::move(graph), programs);
+    if (role != Role::encode) return list_programs(plan, role, std::move(graph), programs);
+    list_text_programs(plan, {std::move(graph), model.why_texts_go_alone}, model.text_capacity,
+                       programs);
   });
   if (leaves_programs_out(options)) result.call = keep_only(*options.only, plan, programs);
   if (!options.generates && options.schedule != DecodeMode::persistent)
@@ -394,13 +435,15 @@ CpuGraphs prepare_for_cpu(const Graph& source, const CompileOptions& options) {
   ModelState model{source, false, {}, WeightGraph()};
   CpuGraphs graphs;
   lower_graphs(model, options, [&](Role role, Graph graph) {
-    (role == Role::forward ? graphs.forward
-     : role == Role::score ? graphs.score.emplace()
-                           : graphs.step.emplace()) = std::move(graph);
+    (role == Role::forward  ? graphs.forward
+     : role == Role::score  ? graphs.score.emplace()
+     : role == Role::encode ? graphs.encode.emplace()
+                            : graphs.step.emplace()) = std::move(graph);
   });
   Plan& plan = model.result.plan;
   graphs.inputs = std::move(plan.inputs);
   graphs.language_model = std::move(plan.language_model);
+  graphs.packs_texts = model.why_texts_go_alone.empty();
   graphs.notes = std::move(plan.notes);
   return graphs;
 }

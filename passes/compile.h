@@ -33,6 +33,11 @@ struct CompileOptions {
   int64_t forward_batch = 1;  // the rows that its forward program takes, if more than max_batch
   std::optional<CallChoice> only;  // if set, programs that this call does not run may be left out
   PassObserver observe;
+  // Of a graph with a task: the node that gives its result, which brings encode programs; their
+  // type, unless `dtype` is set; and whether it gets forward programs too.
+  std::optional<NodeId> task_result;
+  DType task_dtype = DType::f16;
+  bool forwards = true;
 
   bool runs(const std::string& pass) const { return !disabled.contains(pass); }
 };
@@ -65,8 +70,10 @@ struct CpuGraphs {
   std::vector<Declared> inputs;  // with those that `forward` does not read
   Graph forward;
   std::optional<LanguageModel> language_model;
-  std::optional<Graph> step;   // if the cache was derived: for prefill and decode alike
-  std::optional<Graph> score;  // of a language model
+  std::optional<Graph> step;    // if the cache was derived: for prefill and decode alike
+  std::optional<Graph> score;   // of a language model
+  std::optional<Graph> encode;  // of a graph with a task
+  bool packs_texts = false;     // or else `encode` takes one at a time
   std::vector<std::string> notes;
 };
 CpuGraphs prepare_for_cpu(const Graph& graph, const CompileOptions& options);

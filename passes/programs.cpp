@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "ir/plan/texts.h"
 #include "passes/fusion/choose_templates.h"
 #include "passes/graph/graph_passes.h"
 #include "passes/graph/operands.h"
@@ -21,6 +22,8 @@ constexpr int64_t kTypicalSize = 1024;
 constexpr int64_t kManyRows = 8192;
 constexpr int64_t kTypicalPrompt = 256;    // among several that are read together
 constexpr int64_t kTypicalContext = 4096;  // of a decode step. A longer one takes the same kernels.
+constexpr int64_t kTypicalText = 128;      // that is embedded or classified among others
+constexpr int64_t kTypicalQuery = 32;      // or alone
 
 using SharedGraph = std::shared_ptr<const Graph>;
 SharedGraph shared(Graph graph) { return std::make_shared<const Graph>(std::move(graph)); }
@@ -118,6 +121,31 @@ class ProgramLister {
     }
     if (plan_.language_model) add_forward_of_one_row(*graph, typical);
     add({"forward", Role::forward, {}, typical}, graph);
+  }
+
+  // One for a short text or two, and one for all else. Texts are only ever few, or many.
+  void add_texts(const SharedGraph& graph, int64_t capacity, const std::string& obstacle) {
+    const int64_t tokens = std::min(capacity, kTypicalText);
+    const Size batch = Size::symbol(step::kBatch, 1, texts::kMostTexts);
+    const Size packed = Size::symbol(step::kPacked, 1, step::kMostTokens);
+    const std::vector<Size> limits = {
+        (obstacle.empty() ? texts::kMostTexts : 1) - batch,
+        capacity - Size::symbol(step::kContext, 1, step::kMostTokens)};
+    const auto sizes = [](int64_t rows, int64_t each) {
+      return Bindings{{step::kBatch, rows},
+                      {step::kTokens, each},
+                      {step::kPacked, rows * each},
+                      {step::kContext, each}};
+    };
+    Program few{fmt::format("encode to {} rows", kShortRows), Role::encode, limits,
+                sizes(1, std::min(tokens, kTypicalQuery))};
+    few.conditions.push_back(kShortRows - packed);
+    Program many{"encode", Role::encode, limits,
+                 obstacle.empty() ? sizes(std::min(kManyRows / tokens, texts::kMostTexts), tokens)
+                                  : sizes(1, std::min(capacity, kTypicalSize))};
+    few.reason = many.reason = obstacle;
+    if (obstacle.empty()) add(std::move(few), graph);
+    add(std::move(many), graph);
   }
 
  private:
@@ -247,6 +275,12 @@ Bindings typical_sizes(const Plan& plan) {
 }
 
 }  // namespace
+
+void list_text_programs(const Plan& plan, Unpadded texts, int64_t capacity,
+                        std::vector<ProgramSource>& list) {
+  ProgramLister(plan, Role::encode, list)
+      .add_texts(shared(std::move(texts.graph)), capacity, texts.obstacle);
+}
 
 void list_programs(const Plan& plan, Role role, Graph graph, std::vector<ProgramSource>& list) {
   ProgramLister lister(plan, role, list);

@@ -37,7 +37,8 @@ WeightSource weights_in_file(std::shared_ptr<const InputFile> file,
 // The size of each weight buffer that the plan's programs of these roles read.
 std::map<std::string, size_t> weight_sizes(const Plan& plan, const std::set<Role>& roles);
 
-inline const std::set<Role> kEveryRole = {Role::forward, Role::prefill, Role::decode, Role::score};
+inline const std::set<Role> kEveryRole = {Role::forward, Role::prefill, Role::decode, Role::score,
+                                          Role::encode};
 
 // What to have ready when loading ends.
 struct Preload {

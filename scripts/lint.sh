@@ -50,7 +50,7 @@ in_layers text 'text(?=/[^/]+")' hub tokenizer
 for folder in codegen report; do may_include "$folder" ir; done
 may_include export 'ir|runtime'
 in_layers engine 'ir|passes|codegen|runtime|report|export|text' \
-  load weights tune package run generate inspect model library
+  load weights tune package run generate encode inspect model library
 in_layers cli 'ir|text|runtime/weights|engine|cli(?=/console)' commands
 may_include python/core 'engine|cli|runtime'
 echo "== chart"

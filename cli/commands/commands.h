@@ -41,6 +41,9 @@ void export_command(const Arguments& arguments);
 void run_command(const Arguments& arguments);
 void generate_command(const Arguments& arguments);
 void score_command(const Arguments& arguments);
+void embed_command(const Arguments& arguments);
+void classify_command(const Arguments& arguments);
+void rerank_command(const Arguments& arguments);
 void tokenize_command(const Arguments& arguments);
 void doctor_command(const Arguments& arguments);
 

@@ -70,6 +70,11 @@ std::optional<std::string> text_at(const Json& object, const char* key) {
   return value->text(key);
 }
 
+std::string describe_value(const Json& value) {
+  const bool is_structured = value.get_if<Json::List>() || value.get_if<Json::Object>();
+  return is_structured ? fmt::format("an {}", value.kind()) : fmt::format("{:.40}", to_line(value));
+}
+
 std::string list_keys(const Json& object) {
   std::string keys;
   for (const auto& [key, value] : object.object("a line"))

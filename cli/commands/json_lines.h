@@ -22,6 +22,10 @@ Json parse_line(std::string_view line);
 const Json* value_at(const Json& object, const char* key);
 std::optional<std::string> text_at(const Json& object, const char* key);
 
-std::string list_keys(const Json& object);  // for a message
+inline constexpr double kLeastInexact = 0x1p53;  // from here on, a double may be a rounded integer
+
+// For messages.
+std::string describe_value(const Json& value);
+std::string list_keys(const Json& object);
 
 }  // namespace tinyfuse

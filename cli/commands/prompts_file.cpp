@@ -11,22 +11,14 @@
 #include "engine/generate/completion.h"
 #include "support/error.h"
 #include "support/hash.h"
-#include "support/io/text_file.h"
-#include "text/unicode.h"
 
 namespace tinyfuse {
 namespace {
 
 constexpr size_t kMostIgnoredKeys = 10;
-constexpr double kLeastInexact = 0x1p53;  // from here on, a double may be a rounded integer
 constexpr std::array<std::string_view, 10> kKeys = {
     "prompt", "id",   "max_tokens",         "temperature", "top_k",
     "top_p",  "seed", "repetition_penalty", "stop",        "truncate"};
-
-std::string describe(const Json& value) {
-  const bool is_structured = value.get_if<Json::List>() || value.get_if<Json::Object>();
-  return is_structured ? fmt::format("an {}", value.kind()) : fmt::format("{:.40}", to_line(value));
-}
 
 // A table with gaps in a column of whole numbers saves them as 16.0.
 template <class Whole>
@@ -39,7 +31,8 @@ void read_whole(const Json& object, const char* key, uint64_t most, Whole& to) {
   if (const auto* integer = value->get_if<int64_t>(); integer && *integer >= 0) whole = *integer;
   if (const auto* integer = value->get_if<uint64_t>()) whole = *integer;
   if (!whole || *whole > most)
-    fail("\"{}\" is {}, but must be a whole number from 0 to {}.", key, describe(*value), most);
+    fail("\"{}\" is {}, but must be a whole number from 0 to {}.", key, describe_value(*value),
+         most);
   to = static_cast<Whole>(*whole);
 }
 
@@ -47,7 +40,7 @@ void read_real(const Json& object, const char* key, float& to) {
   const Json* value = value_at(object, key);
   if (value == nullptr) return;
   const std::optional<double> real = value->number();
-  if (!real) fail("\"{}\" is {}, but must be a number.", key, describe(*value));
+  if (!real) fail("\"{}\" is {}, but must be a number.", key, describe_value(*value));
   to = static_cast<float>(*real);
 }
 
@@ -70,16 +63,10 @@ void read_settings(const Json& object, bool has_temperature, GenerateOptions& op
   if (const Json* stop = value_at(object, "stop")) options.stop = stops_in(*stop);
   if (const Json* side = value_at(object, "truncate")) {
     if (to_line(*side) != R"("left")")
-      fail("\"truncate\" is {}, but must be \"left\".", describe(*side));
+      fail("\"truncate\" is {}, but must be \"left\".", describe_value(*side));
     options.truncate_left = true;
   }
   check_options(options);
-}
-
-// A NUL in a later line makes only that line bad.
-void check_first_line(std::string_view start) {
-  const std::string_view line = start.substr(0, start.find_first_of("\r\n"));
-  if (!is_blank(without_byte_order_mark(line))) checked_text(line);
 }
 
 }  // namespace
@@ -90,14 +77,7 @@ bool Prompt::surely_fits(int64_t capacity) const {
 }
 
 PromptsFile::PromptsFile(const Path& path, PromptDefaults defaults)
-    : lines_(path, check_first_line), defaults_(std::move(defaults)) {
-  std::string start = next_line().value_or(Line()).text;
-  with_error_context(name(), [&] { checked_text(start); });
-  // A JSON array may put its bracket and its first brace on lines of their own.
-  for (int more = 0; more < 2; ++more) start += next_line().value_or(Line()).text;
-  is_json_lines_ = is_json_lines(name(), start);
-  rewind();
-}
+    : lines_(path), defaults_(std::move(defaults)) {}
 
 void PromptsFile::rewind() {
   lines_.rewind();
@@ -112,31 +92,16 @@ void PromptsFile::check_unchanged() const {
       name());
 }
 
-// Files that were joined may each have brought a byte-order mark.
-std::optional<Line> PromptsFile::next_line() {
-  while (std::optional<Line> line = lines_.next()) {
-    line->text.erase(0, line->text.size() - without_byte_order_mark(line->text).size());
-    if (!is_blank(line->text)) return line;
-  }
-  return std::nullopt;
-}
-
 std::optional<Prompt> PromptsFile::next() {
-  std::optional<Line> line = next_line();
+  std::optional<Line> line = lines_.next();
   if (!line) return std::nullopt;
   Prompt prompt{{count_++}, line->number, "", defaults_.options};
   prompt.options.seed = seed_at(defaults_.options.seed, prompt.label.index);
   prompt.has_seed = defaults_.has_seed;
   try {
-    if (line->is_too_long) fail("the line is longer than {} MiB.", Line::kLongest >> 20);
-    require_utf8(line->text);
-    if (line->text.find('\0') != std::string::npos) fail("the line holds a NUL byte.");
-    if (is_json_lines_) {
-      read_json(line->text, prompt);
-    } else {
-      if (!json_in_plain_text_ && line->text.starts_with("{\"")) json_in_plain_text_ = line->number;
-      prompt.text = std::move(line->text);
-    }
+    Json object;
+    prompt.text = lines_.read(std::move(*line), "prompt", object);
+    if (lines_.is_json()) read_json(object, prompt);
     prompt.label.prompt_hash = static_cast<uint32_t>(hash_of(prompt.text));
   } catch (const Error& error) {
     prompt.fault = error.what();
@@ -150,33 +115,17 @@ std::vector<std::string> PromptsFile::notes() const {
     notes.push_back(fmt::format("{}: ignoring {}. `tinyfuse generate --help` lists the keys.",
                                 name(), fmt::join(ignored_keys_, ", ")));
   }
-  if (json_in_plain_text_) {
-    notes.push_back(fmt::format(
-        "{}: line {} looks like JSON, but the first does not, so every line is plain text.", name(),
-        *json_in_plain_text_));
-  }
+  if (const std::optional<std::string> note = lines_.note()) notes.push_back(*note);
   return notes;
 }
 
-void PromptsFile::read_json(std::string_view line, Prompt& prompt) {
-  const Json object = parse_line(line);
-  const char* expected = R"(a line must be an object with "prompt")";
-  if (!object.get_if<Json::Object>()) fail("{}, but its type is {}.", expected, object.kind());
-  std::optional<std::string> text = text_at(object, "prompt");
-  if (!text) fail("{}, but this one has {}.", expected, list_keys(object));
-  prompt.text = std::move(*text);
-  if (const Json* id = value_at(object, "id")) {
-    if (!id->get_if<std::string>() && !id->number())
-      fail("\"id\" is {}, but must be a string or a number.", describe(*id));
-    if (id->get_if<double>() && std::abs(*id->get_if<double>()) >= kLeastInexact)
-      fail("\"id\" is too large a number to copy exactly. Give it as a string.");
-    prompt.label.id = to_line(*id);
-  }
+void PromptsFile::read_json(const Json& object, Prompt& prompt) {
+  prompt.label.id = id_of(object);
   read_settings(object, defaults_.has_temperature, prompt.options);
   if (value_at(object, "seed")) prompt.has_seed = true;
   for (const auto& member : object.object("a line")) {
     if (std::ranges::count(kKeys, member.key) == 0 && ignored_keys_.size() < kMostIgnoredKeys)
-      ignored_keys_.insert(describe({member.key}));
+      ignored_keys_.insert(describe_value({member.key}));
   }
 }
 

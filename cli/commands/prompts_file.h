@@ -3,8 +3,8 @@
 
 #include <set>
 
+#include "cli/commands/input_lines.h"
 #include "engine/generate/job_queue.h"
-#include "support/io/line_files.h"
 
 namespace tinyfuse {
 
@@ -43,15 +43,12 @@ class PromptsFile {
   std::vector<std::string> notes() const;
 
  private:
-  std::optional<Line> next_line();
-  void read_json(std::string_view line, Prompt& prompt);
+  void read_json(const Json& object, Prompt& prompt);
 
-  LineReader lines_;
+  InputLines lines_;
   PromptDefaults defaults_;
-  bool is_json_lines_ = false;
   int64_t count_ = 0;
   std::set<std::string> ignored_keys_;
-  std::optional<int64_t> json_in_plain_text_;  // the first such line
 };
 
 }  // namespace tinyfuse

@@ -205,6 +205,38 @@ struct Checker {
     judge_log_probabilities("the targets", actual, expected);
   }
 
+  // Texts of several lengths, each against the graph as it is written, on that text alone.
+  void encode() const {
+    const std::vector<std::vector<int32_t>> all =
+        random_texts(source.graph(), selection.sizes, false);
+    const TextCall packed = pack_texts(all);
+    Selection varied = selection;
+    varied.sizes[step::kPacked] = packed.sizes.at(step::kPacked);
+    launches(varied, packed.inputs);
+    const Tensor actual = Executor(loaded)
+                              .run(plan().programs[varied.program], varied.sizes, packed.inputs)
+                              .at(texts::kResult);
+    const Tensor expected = Tensor::zeros(DType::f32, actual.shape);
+    std::byte* next = expected.data.get();
+    for (const std::vector<int32_t>& text : all) {
+      Tensors inputs;
+      for (const auto& [name, type] : plan().inputs) {
+        const std::vector<int32_t> others(text.size(), name == texts::kMask ? 1 : 0);
+        const Tensor values = make_ids(inputs.empty() ? text : others, {1, std::ssize(text)});
+        inputs[name] = convert(values, type.dtype);
+      }
+      const auto leaves = [&](const Node& node) {
+        return node.op == Op::input ? inputs.at(node.name) : weights(node);
+      };
+      const Tensor own = convert(evaluate_nodes(source.graph(), source_sizes(inputs), leaves,
+                                                {source.loaded.task.value().result})[0],
+                                 DType::f32);
+      next = std::copy_n(own.data.get(), own.bytes(), next);
+    }
+    judge("the texts' results", "relative L2", compare(actual, expected),
+          4 * launch_bound(coarsest()));
+  }
+
   // The user's ids as far as they go, or seeded ones.
   Tensor ids(int64_t tokens) const {
     const Declared& input = plan().inputs.front();
@@ -269,9 +301,10 @@ void check_model(const Source& source, const Options& options, const std::option
         source, call, weights, loaded, report, selection, compilation.graphs[selection.program]};
     const Role role = plan.programs[selection.program].role;
     with_error_context(checker.title(), [&] {
-      role == Role::forward ? checker.forward()
-      : role == Role::score ? checker.score()
-                            : checker.cached();
+      role == Role::forward  ? checker.forward()
+      : role == Role::score  ? checker.score()
+      : role == Role::encode ? checker.encode()
+                             : checker.cached();
     });
   }
 }

@@ -30,6 +30,7 @@ Selection select(const Plan& plan, const Program& like, Bindings sizes) {
       selection.sizes.at(pool) = sizes.at(step::kBatch) * pages_for(context);
     return selection;
   }
+  if (like.role == Role::encode) return select_even_texts(plan, sizes);
   if (like.role == Role::score)
     sizes[step::kScored] = (evaluate(plan.inputs[0].type.shape[1], sizes) * 3 + 3) / 4;
   return select_forward(plan, sizes, like.role);
@@ -46,6 +47,9 @@ std::optional<Selection> sizes_for(const Plan& plan, int index, const Bindings& 
   if (program.role == Role::decode) sizes[step::kTokens] = 1;
   if (program.role == Role::score && has_cache(plan) && !plan.language_model.value().packs_rows)
     sizes[step::kBatch] = 1;
+  if (program.role == Role::encode &&
+      sizes[step::kBatch] * sizes[step::kTokens] > step::kMostTokens)
+    return std::nullopt;
   Selection best = select(plan, program, sizes);
   if (best.program != index) return std::nullopt;
   for (const auto& [name, typical] : program.typical) {

@@ -37,6 +37,13 @@ Options options_of(const LoadOptions& given) {
   return options;
 }
 
+std::vector<TextItem> items_of(const std::vector<std::string>& texts) {
+  std::vector<TextItem> items;
+  items.reserve(texts.size());
+  for (const std::string& text : texts) items.push_back({text});
+  return items;
+}
+
 }  // namespace
 
 Tensors tensors_of(const TensorViews& views) {
@@ -53,7 +60,8 @@ Model::Model(std::shared_ptr<State> state) : state_(std::move(state)) {}
 Model Model::load(const std::string& model, const LoadOptions& given) try {
   const Options options = options_of(given);
   auto state = std::make_shared<State>(resolve_source(model, options), options,
-                                       Workload{.score = true}, std::nullopt, kSequencesInAStep);
+                                       Workload{.score = true, .encode = true}, std::nullopt,
+                                       kSequencesInAStep);
   const auto callers = state->keep_context();
   if (state->on_gpu()) state->on_gpu()->load_every_program();
   return Model(std::move(state));
@@ -69,6 +77,29 @@ TensorViews Model::outputs_for(const TensorViews& inputs) const {
   for (size_t i = 0; i < call.outputs.size(); ++i)
     outputs[state_->outputs()[i].name] = {nullptr, call.outputs[i].dtype, call.outputs[i].shape};
   return outputs;
+}
+
+std::vector<std::vector<float>> Model::embed(const std::vector<std::string>& texts) const {
+  const int64_t width = state_->encoder("embed").settings().width;
+  std::vector<float> values(texts.size() * width);
+  state_->embed({items_of(texts), texts.size() == 1}, values);
+  std::vector<std::vector<float>> rows;
+  for (auto row = values.begin(); row != values.end(); row += width)
+    rows.emplace_back(row, row + width);
+  return rows;
+}
+
+std::vector<Classification> Model::classify(const std::vector<std::string>& texts) const {
+  return state_->classify({items_of(texts), texts.size() == 1});
+}
+
+std::vector<std::string> Model::labels() const {
+  return state_->encoder("classify").settings().labels;
+}
+
+std::vector<RankedText> Model::rerank(std::string_view query,
+                                      const std::vector<std::string>& texts) const {
+  return state_->rerank(query, texts);
 }
 
 int64_t Model::max_context() const { return state_->language_model().capacity; }

@@ -54,22 +54,28 @@ Gpu require_gpu(const Options& options, const std::string& what) {
 
 CompileOptions compile_options(const Source& source, const Options& options,
                                const std::optional<Gpu>& gpu) {
+  const auto with_task = [&](CompileOptions chosen) {
+    if (!source.loaded.task) return chosen;
+    chosen.task_result = source.loaded.task->result;
+    if (!chosen.dtype && has_bf16_weights(source)) chosen.task_dtype = DType::bf16;
+    return chosen;
+  };
   if (source.plan) {
-    CompileOptions saved = source.plan->options;
+    CompileOptions saved = with_task(source.plan->options);
     saved.schedule = options.schedule.value_or(saved.schedule);
     return saved;
   }
   const std::string arch = options.arch.value_or(gpu ? std::to_string(gpu->capability) : "sm_90a");
-  return {.target = make_target(arch, options.tier),
-          .dtype = choose_dtype(source, options),
-          .max_batch = options.max_batch.value_or(1),
-          .max_context = with_context_for(options, source, 1).max_context,
-          .disabled = options.disabled,
-          .schedule = options.schedule.value_or(DecodeMode::automatic),
-          .quantized = options.quantized,
-          .tiles = {options.tiles},
-          .multiprocessors = gpu ? gpu->multiprocessors : kTypicalMultiprocessors,
-          .forward_batch = options.forward_batch};
+  return with_task({.target = make_target(arch, options.tier),
+                    .dtype = choose_dtype(source, options),
+                    .max_batch = options.max_batch.value_or(1),
+                    .max_context = with_context_for(options, source, 1).max_context,
+                    .disabled = options.disabled,
+                    .schedule = options.schedule.value_or(DecodeMode::automatic),
+                    .quantized = options.quantized,
+                    .tiles = {options.tiles},
+                    .multiprocessors = gpu ? gpu->multiprocessors : kTypicalMultiprocessors,
+                    .forward_batch = options.forward_batch});
 }
 
 CompileOptions compile_options(const Source& source, const Options& options) {

@@ -6,6 +6,7 @@
 #include "engine/load/apply_adapter.h"
 #include "engine/load/build.h"
 #include "engine/load/manifest.h"
+#include "engine/load/task_settings.h"
 #include "support/embedded.h"
 #include "support/error.h"
 #include "support/io/text_file.h"
@@ -21,6 +22,7 @@ struct Config {
   std::string place;
   std::string text;  // empty if there is none
   Json json;
+  std::string unknown;  // as in TaskConfig
 };
 
 // A failed hub lookup is most often a mistyped path, so the message says how the name was taken.
@@ -28,7 +30,9 @@ std::string taken_for_hub_name(const Location& location) {
   return location.name() + " is no file or folder, so it was taken for a hub name";
 }
 
-Config find_config(const std::vector<Location>& checkpoints) {
+// An adapter's files of sentence-transformers win over its base's.
+Config find_config(const std::vector<Location>& checkpoints,
+                   const std::optional<Location>& adapter) {
   for (const Location& location : checkpoints) {
     // Only the hub can fail here.
     const std::optional<Path> file = with_error_context(
@@ -37,6 +41,11 @@ Config find_config(const std::vector<Location>& checkpoints) {
     Config config{file->string(), read_text_file(*file)};
     with_error_context(config.place,
                        [&] { (config.json = parse_json(config.text)).object("the file"); });
+    TaskConfig whole = add_task_settings(config.text, adapter.value_or(location));
+    if (adapter && whole.text == config.text && whole.unknown.empty())
+      whole = add_task_settings(config.text, location);
+    config.text = std::move(whole.text);
+    config.unknown = std::move(whole.unknown);
     return config;
   }
   return {};
@@ -118,7 +127,7 @@ Source resolve_plan(const std::string& model, const Options& options) {
   // A commit on the hub never changes, but a folder may hold another model by now.
   const std::optional<Location>& weights = source.origins.weights;
   if (weights && (!options.weights.empty() || !weights->repo)) {
-    adopt_config(source, find_config({*weights}));
+    adopt_config(source, find_config({*weights}, source.origins.adapter));
   }
   return source;
 }
@@ -146,10 +155,11 @@ Source resolve_source(const std::string& model, const Options& options) {
   if (location.path.extension() == ".onnx" && is_graph_file(location))
     fail("{}: an ONNX file is imported first, with tinyfuse.from_onnx in Python", model);
   Source source{.name = model, .origins = origins_of(location, options)};
-  Config config = find_config(source.origins.checkpoints);
+  Config config = find_config(source.origins.checkpoints, source.origins.adapter);
   if (!is_graph_file(location)) {
     location = follow_adapter(source.origins, location, options);
-    if (source.origins.adapter) config = find_config(source.origins.checkpoints);
+    if (source.origins.adapter)
+      config = find_config(source.origins.checkpoints, source.origins.adapter);
   }
   if (is_graph_file(location)) {
     source.text = {model, read_text_file(model), config.text, options.settings, model};
@@ -177,6 +187,12 @@ Source resolve_source(const std::string& model, const Options& options) {
                    config.text, options.settings};
   }
   source.loaded = read_graph(source.text);
+  if (source.loaded.task && source.loaded.task->kind == Task::embed && !config.unknown.empty()) {
+    source.text.config = refusing_texts(
+        config.text,
+        "its modules.json would say how to pool tokens, but whether it has one is unknown: " +
+            config.unknown);
+  }
   // From here on no imported file is needed, so a plan holds its whole graph.
   if (source.loaded.whole_text) source.text.text = *source.loaded.whole_text;
   if (source.origins.adapter) untie_for_adapter(source);

@@ -19,7 +19,7 @@ void check_tied_head(const Source& source, const Checkpoint& checkpoint,
                      const std::set<const StoredTensor*>& read) {
   const StoredTensor* head = checkpoint.find_if_present("lm_head.weight");
   if (head == nullptr || read.contains(head) || source.text.settings.contains(kTiedHead)) return;
-  if (!can_tie_head(source)) return;
+  if (source.loaded.task || !can_tie_head(source)) return;
   const std::string hash = head->hash();
   const auto is_copy = [&](const StoredTensor* other) {
     return other->bytes == head->bytes && other->hash() == hash;

@@ -21,9 +21,10 @@ Vocabulary load_vocabulary(const Source& source, const Options& options) {
   } catch (const Error& error) {
     if (source.origins.tokenizer) throw;
     vocabulary.why_no_tokenizer = error.what();
-    options.note("the model takes only token ids: " + vocabulary.why_no_tokenizer);
+    if (!source.loaded.task)
+      options.note("the model takes only token ids: " + vocabulary.why_no_tokenizer);
   }
-  vocabulary.special = find_special_tokens(source, vocabulary.tokenizer);
+  if (!source.loaded.task) vocabulary.special = find_special_tokens(source, vocabulary.tokenizer);
   return vocabulary;
 }
 
@@ -39,16 +40,38 @@ LoadedModel::LoadedModel(Source source, Options options, Workload workload,
       outputs_(outputs_of(source_.graph())),
       is_language_(is_language_model(source_.graph())) {
   workload_.score = workload_.score && is_language_;
-  if (is_language_ && (workload_.generate || workload_.score))
+  workload_.encode = workload_.encode && source_.loaded.task && !is_language_;
+  if (workload_.encode || (is_language_ && (workload_.generate || workload_.score)))
     vocabulary_ = vocabulary ? std::move(*vocabulary) : load_vocabulary(source_, options_);
   first_ = open_model(source_, options_, workload_);
   if (workload_.score) window_ = limits_of(source_, asked_).capacity;
   if (is_language_ && workload_.generate) note_if_uncached(*first_, options_);
+  if (workload_.encode) {
+    std::vector<std::unique_ptr<Instance>> replicas = open_replicas(source_, options_, workload_);
+    replicas.insert(replicas.begin(), first_->another());
+    encoder_ = std::make_unique<TaskRunner>(source_, options_, vocabulary_.tokenizer,
+                                            vocabulary_.why_no_tokenizer, std::move(replicas));
+  }
   const auto* gpu = dynamic_cast<const GpuInstance*>(first_.get());
+  if (workload_.run || !workload_.encode || gpu == nullptr) take_forward(first_->another());
   if (gpu == nullptr) return;
   on_gpu_ = gpu->loaded();
-  callers_ = std::make_unique<StreamCallers>(on_gpu_);
   source_.origins.in_memory.clear();  // which their owner may now free
+}
+
+void LoadedModel::take_forward(std::unique_ptr<Instance> instance) {
+  if (const auto* gpu = dynamic_cast<const GpuInstance*>(instance.get()))
+    callers_ = std::make_unique<StreamCallers>(gpu->loaded());
+  forward_ = std::move(instance);
+}
+
+// A task's weights are in 16 bits and those of `run` in the graph's own types, so a model that was
+// loaded for its task gets the others only when they are wanted.
+const Instance& LoadedModel::forward() {
+  const std::scoped_lock lock(forward_mutex_);
+  if (!forward_)
+    take_forward(open_model(source_, options_, {.generate = false, .compiles_ahead = false}));
+  return *forward_;
 }
 
 std::string LoadedModel::device() const {
@@ -64,7 +87,7 @@ const LanguageModel& LoadedModel::language_model() const {
 }
 
 const Tokenizer& LoadedModel::tokenizer() const {
-  language_model();
+  if (!encoder_) language_model();
   if (!vocabulary_.tokenizer)
     fail("{}: it takes only token ids: {}", source_.name, vocabulary_.why_no_tokenizer);
   return *vocabulary_.tokenizer;

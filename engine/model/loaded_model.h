@@ -6,6 +6,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "engine/encode/task_runner.h"
 #include "engine/generate/jobs.h"
 #include "engine/generate/score.h"
 #include "engine/load/build.h"
@@ -14,40 +15,6 @@
 #include "text/tokenizer/bpe.h"
 
 namespace tinyfuse {
-
-// Lends each thread an object of its own, and makes another only when all are in use.
-template <class Item>
-class Pool {
- public:
-  template <class Make, class Use>
-  auto lend(Make make, Use use) {
-    std::unique_lock<std::mutex> lock(mutex_);
-    std::optional<Item> item;
-    if (!idle_.empty()) {
-      item.emplace(std::move(idle_.back()));
-      idle_.pop_back();
-    }
-    lock.unlock();
-    if (!item) item.emplace(make());
-    const auto give_back = [&] {
-      lock.lock();
-      idle_.push_back(std::move(*item));
-    };
-    std::optional<decltype(use(*item))> result;
-    try {
-      result.emplace(use(*item));
-    } catch (...) {
-      give_back();
-      throw;
-    }
-    give_back();
-    return std::move(*result);
-  }
-
- private:
-  std::mutex mutex_;
-  std::vector<Item> idle_;
-};
 
 // The types of a call's tensors, once they are checked. Each list is in the graph's order.
 struct CheckedCall {
@@ -124,11 +91,24 @@ class LoadedModel {
   using ScoreItem = std::pair<std::optional<Prompt>, Prompt>;
   std::vector<Score> score(std::span<const ScoreItem> items);
 
+  // Throws an Error unless the model serves that command: embed, classify or rerank.
+  TaskRunner& encoder(std::string_view command) const;
+  // These throw an Error for the first bad text, unless they are given a place for all of those.
+  using TextErrors = std::map<int64_t, std::string>;
+  void embed(const TextRequest& request, std::span<float> rows, TextErrors* errors = nullptr) const;
+  std::vector<Classification> classify(const TextRequest& request,
+                                       TextErrors* errors = nullptr) const;
+  std::vector<float> relevance(const TextRequest& pairs, TextErrors* errors = nullptr) const;
+  std::vector<RankedText> rerank(std::string_view query, std::span<const std::string> texts) const;
+
   // The first device's scheduler, or with `all` each device's, which loads the others if need be.
   std::vector<SharedScheduler*> schedulers(bool all);
 
  private:
   Scorable scorable_of(const ScoreItem& item) const;
+  void settle(TextReport report, TextErrors* errors) const;
+  void take_forward(std::unique_ptr<Instance> instance);
+  const Instance& forward();
 
   Source source_;
   Options asked_;    // by the user
@@ -141,7 +121,12 @@ class LoadedModel {
   Vocabulary vocabulary_;
   std::unique_ptr<Instance> first_;  // which every other on its device is made from
   std::shared_ptr<LoadedPlan> on_gpu_;
+  std::mutex forward_mutex_;
+  std::unique_ptr<Instance> forward_;  // as `first_`, for `run`, if that was in the workload
   std::unique_ptr<StreamCallers> callers_;
+  std::unique_ptr<TaskRunner> encoder_;
+  mutable std::mutex commands_mutex_;
+  mutable std::set<std::string, std::less<>> commands_;  // that it is known to serve
   Pool<std::unique_ptr<Instance>> instances_;
   Pool<SequenceCache> sequences_;
   std::atomic<int64_t> last_sequence_ = 0;

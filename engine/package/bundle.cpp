@@ -118,7 +118,7 @@ WeightOffsets WeightPacker::add(const Plan& plan, const WeightSource& weights) {
 
 Files text_files_of(const Source& source, const std::optional<Location>& tokenizer,
                     const Options& options) {
-  if (!is_language_model(source.graph())) return {};
+  if (!is_language_model(source.graph()) && !source.loaded.task) return {};
   if (!tokenizer)
     options.note(
         phrase("found no tokenizer, so the bundle takes only token ids. [[tokenizer]] adds one."));

@@ -13,9 +13,11 @@
 namespace tinyfuse {
 namespace {
 
-// The C interface has no scoring. Its kernels come last in a plan.
-void drop_scoring(Plan& plan) {
-  std::erase_if(plan.programs, [](const Program& program) { return program.role == Role::score; });
+// The C interface has no scoring and no task. Their kernels come last in a plan.
+void drop_other_roles(Plan& plan) {
+  std::erase_if(plan.programs, [](const Program& program) {
+    return program.role == Role::score || program.role == Role::encode;
+  });
   int kept = 0;
   for (const Program& program : plan.programs) {
     for (const Launch& launch : program.launches) kept = std::max(kept, launch.kernel + 1);
@@ -34,7 +36,7 @@ Plan export_to_folder(const Source& source, const Options& options, const Path& 
   const PreparedWeights prepared = open_prepared_weights(source);
   Compilation compilation = build(source, compile_options(source, options), options);
   Plan& plan = compilation.plan;
-  drop_scoring(plan);
+  drop_other_roles(plan);
   if (plan.language_model && !plan.language_model->cache_obstacle.empty())
     options.note("there is no KV cache, so the library has no prefill or step: " +
                  plan.language_model->cache_obstacle);

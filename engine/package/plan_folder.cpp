@@ -94,6 +94,22 @@ std::vector<TunedKernel> tune_for(const Gpu& gpu, const Source& source, const Op
   return tuned;
 }
 
+// It is read, so that all its files are sound, and at hand later. A model with a task may be wanted
+// only for `run`, so it does without one that cannot be read.
+std::optional<Location> sound_tokenizer(const Source& source, const Options& options) {
+  const bool is_language = is_language_model(source.graph());
+  if (!is_language && !source.loaded.task) return std::nullopt;
+  try {
+    std::optional<Location> tokenizer = find_tokenizer(source.origins);
+    if (tokenizer) find_special_tokens(source, read_tokenizer(*tokenizer));
+    return tokenizer;
+  } catch (const Error& error) {
+    if (is_language || source.origins.tokenizer) throw;
+    options.note(fmt::format("the plan takes only token ids: {}", error.what()));
+    return std::nullopt;
+  }
+}
+
 void add_plan(const Manifest& manifest, const Plan& plan, Files& files) {
   const std::string& text = files[target_file(manifest, kPlan)] = plan_to_json(plan);
   if (text.size() > kLargestJsonFile) {
@@ -143,10 +159,7 @@ WrittenPlan compile_to_folder(const Source& source, const Options& options, cons
   // Only now, since the weights may decide the dtype.
   Manifest manifest{folder, source.text,
                     choose_targets(source, options, request.architectures, gpu)};
-  const std::optional<Location> tokenizer =
-      is_language_model(source.graph()) ? find_tokenizer(source.origins) : std::nullopt;
-  // So that all of `generate`'s files are sound, and at hand later.
-  if (tokenizer) find_special_tokens(source, read_tokenizer(*tokenizer));
+  const std::optional<Location> tokenizer = sound_tokenizer(source, options);
 
   Files files;
   if (written.is_bundle) {

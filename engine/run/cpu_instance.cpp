@@ -31,6 +31,10 @@ LeafSource CpuInstance::leaves(const Tensors& inputs) {
   };
 }
 
+Tensor CpuInstance::encode(const TextCall& call, bool /*is_alone*/) {
+  return evaluate(graphs_->encode.value(), call.sizes, leaves(call.inputs)).at(texts::kResult);
+}
+
 int64_t CpuInstance::spare_bytes() const {
   return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2 - pools_.bytes(language_model());
 }

@@ -19,6 +19,17 @@ Tensors GpuInstance::forward(Role role, const Tensors& inputs, const Bindings& s
   return executor_.run(plan().programs[selection.program], selection.sizes, inputs);
 }
 
+Tensor GpuInstance::encode(const TextCall& call, bool is_alone) {
+  const int program =
+      is_alone ? select_step(plan(), Role::encode, call.sizes).program : program_for_lists(plan());
+  return executor_.run(plan().programs[program], executor_.complete(call.sizes), call.inputs)
+      .at(texts::kResult);
+}
+
+int64_t GpuInstance::texts_in_a_call() const {
+  return plan().programs[program_for_lists(plan())].reason.empty() ? texts::kMostTexts : 1;
+}
+
 Stepper& GpuInstance::stepper() {
   if (!stepper_) stepper_.emplace(executor_, schedule_, note_);
   return *stepper_;

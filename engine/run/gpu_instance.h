@@ -22,6 +22,9 @@ class GpuInstance final : public Instance {
   const Plan& plan() const { return executor_.plan(); }
   const Gpu& gpu() const { return executor_.device().gpu(); }
 
+  Tensor encode(const TextCall& call, bool is_alone) override;
+  int64_t texts_in_a_call() const override;
+
   // In scoring, the LM head rereads all its rows for each tile of columns, so they should fit in
   // L2.
   int64_t tokens_in_a_step() const override { return 8192; }

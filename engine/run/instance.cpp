@@ -34,6 +34,10 @@ Tensors Instance::run(Tensors inputs) {
   return forward(Role::forward, inputs, bind_sizes(inputs_, requirements_, inputs));
 }
 
+Tensor Instance::encode(const TextCall& /*call*/, bool /*is_alone*/) {
+  internal_error("this kind of instance runs no task");
+}
+
 const LanguageModel& Instance::language_model() const {
   if (!language_model_) fail("the graph is not a language model");
   return *language_model_;

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "engine/load/token_inputs.h"
-#include "ir/plan/step.h"
+#include "ir/plan/texts.h"
 #include "ir/tensor.h"
 
 namespace tinyfuse {
@@ -25,6 +25,10 @@ class Instance {
 
   // Runs the graph as it is written. A language model's ids may be of either integer type.
   Tensors run(Tensors inputs);
+
+  // For a graph with a task. Unless the text `is_alone`, a call of any size takes the same program.
+  virtual Tensor encode(const TextCall& call, bool is_alone);
+  virtual int64_t texts_in_a_call() const { return 1; }
 
   // The rest is for language models, and throws an Error for any other graph.
   const LanguageModel& language_model() const;

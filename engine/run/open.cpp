@@ -25,7 +25,9 @@ Preload preload_for(const Plan& plan, const Workload& workload, const Gpu& gpu) 
     }
   };
   if (workload.score) add_role(Role::score, true);
-  if (workload.run || (workload.generate && !has_cache(plan)))
+  if (workload.encode) add_role(Role::encode, !workload.only_lists);
+  if (workload.only_lists) preload.programs.push_back(program_for_lists(plan));
+  if (workload.run || (workload.generate && plan.language_model && !has_cache(plan)))
     add_role(Role::forward, workload.run && !workload.run_sizes);
   if (workload.run_sizes) {
     Bindings sizes = *workload.run_sizes;
@@ -69,6 +71,8 @@ std::unique_ptr<GpuInstance> open_on(const Gpu& gpu, const Source& source, const
   if (!source.plan) {
     chosen.scores = workload.score;
     chosen.generates = workload.generate;
+    chosen.forwards = workload.run;
+    if (!workload.encode) chosen.task_result.reset();
   }
   Plan plan = saved ? std::move(*saved) : build(source, chosen, options).plan;
   Preload preload = preload_for(plan, workload, gpu);

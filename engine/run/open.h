@@ -15,11 +15,13 @@ struct Workload {
   bool run = true;
   bool generate = true;
   bool score = false;
+  bool encode = false;  // for a graph with a task
   // If these are set, only such a call's kernels compile at load, and others on first use.
   std::optional<Bindings> run_sizes;
   std::optional<int64_t> prompt_tokens;
   bool only_one_token = false;   // is wanted after that prompt
   std::optional<int64_t> batch;  // a batch size, in place of that prompt
+  bool only_lists = false;       // of texts are encoded
   bool compiles_ahead = true;    // otherwise every kernel waits until it is needed
 };
 

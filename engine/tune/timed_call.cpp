@@ -5,6 +5,7 @@
 
 #include "engine/tune/seeded_step.h"
 #include "engine/weights/random.h"
+#include "ir/plan/texts.h"
 
 namespace tinyfuse {
 namespace {
@@ -47,6 +48,7 @@ TimedCall prepare_step(Executor& executor, const Program& program, const Binding
 
 Tensors seeded_inputs(const Plan& plan, Role role, const Graph& source, const Bindings& sizes) {
   if (is_step(plan, role)) return seeded_step(plan, even_rows(role, sizes, 0), sizes);
+  if (role == Role::encode) return pack_texts(random_texts(source, sizes, true)).inputs;
   select_forward(plan, sizes, role);  // for its checks
   Tensors inputs = random_inputs(source, sizes);
   if (role == Role::score) inputs[step::kTargets] = random_targets(plan, sizes);

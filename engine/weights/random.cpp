@@ -5,6 +5,7 @@
 #include <cmath>
 #include <random>
 
+#include "passes/lm/unpad.h"
 #include "support/hash.h"
 
 namespace tinyfuse {
@@ -100,6 +101,19 @@ Tensors random_inputs(const Graph& graph, const Bindings& sizes) {
     }
   }
   return inputs;
+}
+
+std::vector<std::vector<int32_t>> random_texts(const Graph& source, const Bindings& sizes,
+                                               bool are_even) {
+  const int64_t longest = sizes.at(step::kContext);
+  const int64_t bound = id_bounds(source).ids;
+  std::vector<std::vector<int32_t>> texts;
+  for (int64_t row = 0; row < sizes.at(step::kBatch); ++row) {
+    const int64_t length = are_even ? longest : longest - row * 37 % longest;
+    const Tensor ids = random_integers(std::to_string(row), DType::i32, {length}, bound);
+    texts.emplace_back(ids.as<int32_t>(), ids.as<int32_t>() + length);
+  }
+  return texts;
 }
 
 Tensor random_targets(const Plan& plan, const Bindings& sizes) {

@@ -23,6 +23,11 @@ Tensor random_weight(const Graph& graph, NodeId weight);
 // Every input of the graph. Integers are in range of whatever they index.
 Tensors random_inputs(const Graph& graph, const Bindings& sizes);
 
+// The ids of step::kBatch texts for an encode program. With `are_even` each has kContext tokens,
+// and otherwise only the first.
+std::vector<std::vector<int32_t>> random_texts(const Graph& source, const Bindings& sizes,
+                                               bool are_even);
+
 // The targets of a score program.
 Tensor random_targets(const Plan& plan, const Bindings& sizes);
 

@@ -42,12 +42,21 @@ class TINYFUSE_API Model {
   // The type and shape of each output for such inputs. No data is read, and none is given.
   TensorViews outputs_for(const TensorViews& inputs) const;
 
-  // The rest is for language models.
-  int64_t max_context() const;
+  // For an encoder, or a decoder that was trained for one of these. A text that is too long is cut,
+  // with a note. A bad one fails the call.
+  std::vector<std::vector<float>> embed(const std::vector<std::string>& texts) const;
+  std::vector<Classification> classify(const std::vector<std::string>& texts) const;
+  std::vector<std::string> labels() const;
+  // The best first.
+  std::vector<RankedText> rerank(std::string_view query,
+                                 const std::vector<std::string>& texts) const;
 
   // The ids include what the tokenizer puts around every text, such as Llama 3's first token.
   std::vector<int32_t> tokenize(std::string_view text) const;
   std::string detokenize(std::span<const int32_t> ids) const;  // an unknown id has no text
+
+  // The rest is for language models.
+  int64_t max_context() const;
 
   // How likely the continuation is after the context. The two are tokenized as one text, and a
   // token that spans both is scored.

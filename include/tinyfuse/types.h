@@ -29,6 +29,26 @@ struct Score {
   bool greedy = true;  // whether each was the most likely
 };
 
+// Neighbouring tokens that have one label, such as a person's name.
+struct Span {
+  std::string label;  // without its "B-" or "I-"
+  float score = 0;    // the mean of its tokens' probabilities
+  int64_t start = 0;  // in bytes of the text
+  int64_t end = 0;
+};
+
+// A classifier of texts fills the first two, and one of tokens the last.
+struct Classification {
+  std::string label;          // the likeliest
+  std::vector<float> scores;  // one for each of Model::labels
+  std::vector<Span> spans = {};
+};
+
+struct RankedText {
+  int64_t index = 0;  // among the texts that were given
+  float score = 0;
+};
+
 // Stands for 1 where top_k or top_p is set, and else for 0.
 inline constexpr float kDefaultTemperature = std::numeric_limits<float>::lowest();
 

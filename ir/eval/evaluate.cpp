@@ -53,7 +53,7 @@ Array dispatch(const Node& node, const Bindings& sizes, std::span<const Array> i
     case Op::matmul:
       return cpu::matmul(in[0], in[1], dtype);
     case Op::scores:
-      return cpu::scores(node, in);
+      return cpu::scores(node, sizes, in);
     case Op::attention:
       return cpu::attention(node, sizes, in);
     case Op::cache_write:

@@ -170,11 +170,17 @@ std::vector<Queries> queries_of(const Node& node, std::span<const Array> inputs)
     return integer_at(inputs.back(), {sequence}) - std::get<int64_t>(node.value);
   };
   std::vector<Queries> all;
-  for (int64_t i = 0; i < inputs[1].shape[0]; ++i) {
+  const int64_t first = std::get<int64_t>(node.value);
+  for (int64_t i = 0; i + 1 < inputs.back().shape[0]; ++i) {
     const int64_t begin = std::max<int64_t>(start_of(i), 0);
     const int64_t end = std::min(start_of(i + 1), count);
-    if (begin < end)
-      all.push_back({i, start_of(i), begin, end, drop_axis(slice(inputs[1], 0, i, i + 1), 0)});
+    if (begin >= end) continue;
+    const Array& other = inputs[1];
+    all.push_back(
+        {i, start_of(i), begin, end,
+         other.rank() > inputs[0].rank()
+             ? drop_axis(slice(other, 0, i, i + 1), 0)
+             : slice(other, other.rank() - 2, first + start_of(i), first + start_of(i + 1))});
   }
   return all;
 }
@@ -203,15 +209,13 @@ Array matmul(const Array& a, const Array& b, DType dtype) {
   return cast(result, dtype);
 }
 
-Array scores(const Node& node, std::span<const Array> inputs) {
+Array scores(const Node& node, const Bindings& sizes, std::span<const Array> inputs) {
   const DType dtype = node.type.dtype;
   if (!is_packed(node)) return matmul(inputs[0], transposed(inputs[1]), dtype);
   const int axis = inputs[0].rank() - 2;
-  Extents shape = inputs[0].shape;
-  shape.back() = inputs[1].shape[axis + 1];
-  Array result = new_array(dtype, shape);
+  Array result = new_array(dtype, evaluate(node.shape(), sizes));
   for (const Queries& some : queries_of(node, inputs)) {
-    copy(slice(result, axis, some.begin, some.end),
+    copy(slice(slice(result, axis, some.begin, some.end), axis + 1, 0, some.other.shape[axis]),
          matmul(slice(inputs[0], axis, some.begin, some.end), transposed(some.other), dtype));
   }
   return result;
@@ -230,7 +234,7 @@ Array attention(const Node& node, const Bindings& sizes, std::span<const Array> 
       int64_t start = -some.origin;
       if (inputs.size() > 2)
         start += integer_at(inputs[2], is_packed(node) ? Extents{some.sequence} : head);
-      const Keys keys{start + low, start + high, logits.shape.back()};
+      const Keys keys{start + low, start + high, some.other.shape[batch_axes]};
       const Array values = for_blas(matrix_at(some.other, head));
       for (int64_t top = some.begin; top < some.end; top += kQueryBlock) {
         attend(matrix_at(logits, head), values, keys, top, std::min(some.end, top + kQueryBlock),

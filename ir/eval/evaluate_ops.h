@@ -23,7 +23,7 @@ Array cast(const Array& x, DType dtype);
 Array reduce(Reduction reduction, const Array& x, int axis, DType dtype);
 
 Array matmul(const Array& a, const Array& b, DType dtype);
-Array scores(const Node& node, std::span<const Array> inputs);
+Array scores(const Node& node, const Bindings& sizes, std::span<const Array> inputs);
 Array attention(const Node& node, const Bindings& sizes, std::span<const Array> inputs);
 
 }  // namespace tinyfuse::cpu

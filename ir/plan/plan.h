@@ -135,6 +135,7 @@ enum class Role {
   prefill,  // appends tokens to the KV cache, and samples the one after them
   decode,   // the same, for one token a row
   score,    // how likely given tokens are after the last few of its ids
+  encode,   // the graph's task, for packed texts; see texts.h
 };
 
 inline bool samples(Role role) { return role == Role::prefill || role == Role::decode; }
@@ -160,7 +161,8 @@ struct Program {
   Size arena_bytes;
   Size exchange_bytes;  // The first kBufferAlignment are the kernel's own, and outlast a launch.
   DecodeMode schedule = DecodeMode::launches;
-  std::string reason;  // for the user: what speaks for one schedule of this decode step
+  std::string
+      reason;  // for the user: why a decode step has its schedule, or texts go one at a time
   int64_t predicted_microseconds = 0;  // of a decode step with a full context
 };
 

@@ -31,7 +31,7 @@ Names spellings(Op) { return names_up_to(Op::cache_write); }
 Names spellings(Reduction) { return names_up_to(Reduction::argmax); }
 Names spellings(Tier) { return names_up_to(Tier::wgmma); }
 Names spellings(DecodeMode) { return names_up_to(DecodeMode::persistent); }
-Names spellings(Role) { return names_up_to(Role::score); }
+Names spellings(Role) { return names_up_to(Role::encode); }
 Names spellings(Storage) { return names_up_to(Storage::exchange); }
 Names spellings(Pointwise) {
   Names names(pointwise_table().size());

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "ir/plan/select_program.h"
+#include "ir/plan/texts.h"
 #include "support/error.h"
 #include "support/json.h"
 #include "support/names.h"
@@ -121,6 +122,13 @@ void check_step(const Program& program) {
   }
 }
 
+void check_texts(const Program& program) {
+  const Types outputs = buffers_in(program, Storage::output);
+  if (outputs.size() != 1 || !outputs.contains(texts::kResult) ||
+      outputs.at(texts::kResult).dtype != DType::f32)
+    fail("its one output must be {}, in f32.", in_quotes(texts::kResult));
+}
+
 // The host copies these buffers in and out, and reads a language model's results.
 void check_call(const Plan& plan, const Program& program, const Types& declared) {
   Types inputs = buffers_in(program, Storage::input);
@@ -170,7 +178,9 @@ void check_program(const Plan& plan, const Program& program, const Types& inputs
   if (program.schedule != DecodeMode::launches &&
       (program.schedule != DecodeMode::persistent || !is_one_step))
     fail("it cannot have that schedule.");
-  is_step(plan, program.role) ? check_step(program) : check_call(plan, program, inputs);
+  is_step(plan, program.role)    ? check_step(program)
+  : program.role == Role::encode ? check_texts(program)
+                                 : check_call(plan, program, inputs);
   for (const Buffer& buffer : program.buffers) {
     if (buffer.storage == Storage::weight) check_among({{buffer.name, buffer.type}}, weights);
   }

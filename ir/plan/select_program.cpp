@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 
+#include "ir/plan/texts.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -106,6 +107,22 @@ Selection select_even_step(const Plan& plan, std::optional<Role> role, Bindings 
   return select_step(plan, taken, sizes, schedule);
 }
 
+Selection select_even_texts(const Plan& plan, Bindings sizes) {
+  const int64_t tokens = sizes.at(step::kTokens);
+  check_bounds(step::kTokens, tokens, {1, step::kMostTokens});
+  check_bounds(step::kBatch, sizes.at(step::kBatch),
+               {1, std::min(texts::kMostTexts, step::kMostTokens / tokens)});
+  sizes[step::kPacked] = sizes.at(step::kBatch) * tokens;
+  sizes[step::kContext] = tokens;
+  return select(plan, Role::encode, sizes);
+}
+
+int program_for_lists(const Plan& plan) {
+  return select(plan, Role::encode,
+                {{step::kBatch, 1}, {step::kContext, 1}, {step::kPacked, step::kMostTokens}})
+      .program;
+}
+
 // A large batch takes in many prompts at once, and a small one suits tiles for fewer rows.
 Bindings fixed_sizes(const LanguageModel& model, Role role, int64_t batch) {
   constexpr int64_t kTokensForEachRow = 32;
@@ -117,7 +134,9 @@ Bindings fixed_sizes(const LanguageModel& model, Role role, int64_t batch) {
 Selection select_call(const Plan& plan, std::optional<Role> role, const Bindings& dims) {
   check_symbol_names(plan, dims);
   const Role wanted = role.value_or(has_cache(plan) ? Role::prefill : Role::forward);
-  if (wanted != Role::forward && !plan.language_model)
+  if (wanted == Role::encode && std::ranges::count(plan.programs, wanted, &Program::role) == 0)
+    fail("only a graph with a task, such as an encoder's, has an encode program");
+  if (wanted != Role::forward && wanted != Role::encode && !plan.language_model)
     fail("only a language model has a {} program", name_of(wanted));
   if (samples(wanted) && !has_cache(plan)) {
     fail("there is no {} program, for want of a KV cache: {}", name_of(wanted),
@@ -148,6 +167,7 @@ Selection select_call(const Plan& plan, std::optional<Role> role, const Bindings
     sizes.erase(given->first);
     sizes[axis == 0 ? step::kBatch : step::kTokens] = given->second;
   }
+  if (wanted == Role::encode) return select_even_texts(plan, sizes);
   if (is_step(plan, wanted)) return select_even_step(plan, role, sizes, 0);
   if (wanted == Role::score) sizes[step::kScored] = evaluate(plan.inputs[0].type.shape[1], sizes);
   return select_forward(plan, sizes, wanted);
@@ -177,7 +197,8 @@ void set_schedule(Plan& plan, DecodeMode schedule) {
 }
 
 std::string_view name_of(Role role) {
-  constexpr std::array<std::string_view, 4> kNames = {"forward", "prefill", "decode", "score"};
+  constexpr std::array<std::string_view, 5> kNames = {"forward", "prefill", "decode", "score",
+                                                      "encode"};
   return kNames[static_cast<int>(role)];
 }
 

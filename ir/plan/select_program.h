@@ -34,14 +34,18 @@ void check_logprob(double logprob, const LanguageModel& model);
 // These throw an Error for sizes that the plan does not allow. `sizes` must bind kMultiprocessors.
 // This one takes the graph's own symbols, for a program that is no step.
 Selection select_forward(const Plan& plan, const Bindings& sizes, Role role = Role::forward);
-// `sizes` binds every symbol of a step. Where there is a choice, a decode step has the plan's
-// schedule, or `schedule` if that is given.
+// `sizes` binds every symbol of a step or of texts. Where there is a choice, a decode step has the
+// plan's schedule, or `schedule` if that is given.
 Selection select_step(const Plan& plan, Role role, const Bindings& sizes,
                       std::optional<DecodeMode> schedule = std::nullopt);
 // The same for step::kBatch rows, each of which adds kTokens to `length`. With no role, one token
 // makes it a decode step, whose context is the capacity, and more a prefill.
 Selection select_even_step(const Plan& plan, std::optional<Role> role, Bindings sizes,
                            int64_t length, std::optional<DecodeMode> schedule = std::nullopt);
+
+// The same for step::kBatch texts of kTokens each.
+Selection select_even_texts(const Plan& plan, Bindings sizes);
+int program_for_lists(const Plan& plan);  // of texts: the one that handles any size
 
 // The sizes that choose the program of a step with that Step::fixed_batch. Its prefills may have up
 // to kPacked tokens.

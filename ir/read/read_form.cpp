@@ -65,6 +65,13 @@ class Checker {
       check_operand(function.value.at("return"));
     });
     check_body(file);
+    if (const Json* task = file.find("task")) {
+      with_error_context("\"task\"", [&] {
+        check_keys(*task, "it", keys_by_part().at("task"));
+        task->at("name").text("\"name\"");
+        check_operand(task->at("return"));
+      });
+    }
   }
 
  private:
@@ -118,7 +125,8 @@ const std::map<std::string, Names>& keys_by_part() {
       {"file",
        {"format", "inputs", "nodes", "outputs", "weights", "weight_prefixes", "ignored_weights",
         "symbols", "functions", "model_type", "config", "let", "require", "$schema", "import",
-        "config_prefixes"}},
+        "config_prefixes", "task"}},
+      {"task", {"name", "return", "outputs"}},
       {"input", {"dtype", "shape"}},
       {"symbol", {"min", "max"}},
       {"weight", {"shape", "dtype", "aliases"}},
@@ -144,8 +152,8 @@ const std::map<std::string, Names>& keys_by_op() {
 void check_imported_form(const Json& file) {
   check_format(file);
   check_lengths(file);
-  const Names keys = {"format", "$schema", "import",    "config",
-                      "let",    "require", "functions", "ignored_weights"};
+  const Names keys = {"format",  "$schema",   "import",          "config", "let",
+                      "require", "functions", "ignored_weights", "task"};
   for (const Json::Member& member : file.object("the file")) {
     const auto is_in = [&](const Names& names) {
       return std::ranges::count(names, member.key) > 0;

@@ -95,8 +95,9 @@ class Reader {
       fail("{}: {}", place(), error.what());
     }
     verify(builder_.graph);
-    return {std::move(builder_.graph), std::move(weight_names_), std::move(ignored_weights_),
-            file_.find("model_type") != nullptr, std::move(whole_text)};
+    return {std::move(builder_.graph),   std::move(weight_names_),
+            std::move(ignored_weights_), file_.find("model_type") != nullptr,
+            std::move(whole_text),       task_};
   }
 
  private:
@@ -140,7 +141,8 @@ class Reader {
     Scope scope;
     read_inputs(scope);
     read_body(file_, scope);
-    read_outputs(scope);
+    if (const Json* task = file_.find("task")) read_task(*task, scope);
+    read_outputs(task_ && file_["task"].find("outputs") ? file_["task"] : file_, scope);
   }
 
   void read_ignored_weights(const Json& patterns) {
@@ -194,11 +196,37 @@ class Reader {
     check_solvable(inputs_of(builder_.graph));
   }
 
-  void read_outputs(const Scope& scope) {
-    if (file_.at("outputs").list("\"outputs\"").empty())
+  void read_task(const Json& task, const Scope& scope) {
+    enter("\"task\"");
+    const Value name = evaluate_expression(task.at("name").text("\"name\""), lookup_in(scope));
+    if (std::holds_alternative<std::monostate>(name)) return leave();
+    const Names kinds = {"embed", "classify", "classify_tokens"};
+    const auto* text = std::get_if<std::string>(&name);
+    const auto kind = text ? std::ranges::find(kinds, *text) : kinds.end();
+    if (kind == kinds.end())
+      fail("its name is {}, but must be null or one of {}.", describe(name), list_in_quotes(kinds));
+    const Operand result = operand(task.at("return"), {*text, ""}, scope);
+    task_ = {static_cast<Task>(kind - kinds.begin()),
+             Call{builder_, file_, lookup_in(scope), place(), {result}}.tensor(0)};
+    const std::vector<Declared> inputs = inputs_of(builder_.graph);
+    const TensorType& type = builder_[task_->result].type;
+    const int leading = task_->kind == Task::classify_tokens ? 2 : 1;
+    if (inputs.empty() || inputs[0].type.rank() != 2 || !is_float(type.dtype) ||
+        type.rank() != leading + 1 || type.shape.back().constant() < 1 ||
+        !std::equal(type.shape.begin(), type.shape.end() - 1, inputs[0].type.shape.begin())) {
+      fail(
+          "it gives {}, but must give floats of a fixed number for each {} of the first input, "
+          "[batch, tokens].",
+          to_string(type), leading == 1 ? "row" : "token");
+    }
+    leave();
+  }
+
+  void read_outputs(const Json& owner, const Scope& scope) {
+    if (owner.at("outputs").list("\"outputs\"").empty())
       fail("\"outputs\" is empty. Name a value.");
     std::set<std::string> seen;
-    for (const std::string& name : file_.at("outputs").names("\"outputs\"")) {
+    for (const std::string& name : owner.at("outputs").names("\"outputs\"")) {
       enter("output " + in_quotes(name));
       check_public_name(name);
       const std::optional<Operand> value = find_tensor(name, scope);
@@ -467,6 +495,7 @@ class Reader {
   std::map<std::string, NodeId> leaves_;
   std::map<std::string, Names> weight_names_;
   std::optional<Names> ignored_weights_;
+  std::optional<TaskResult> task_;
   Builder builder_;
   Names places_;
   NodeId counted_ = 0;

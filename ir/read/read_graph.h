@@ -19,6 +19,13 @@ struct GraphSource {
   std::string path;  // of the file on disk, if it is there; else only the built-in library imports
 };
 
+// What a graph makes of whole texts, apart from its outputs.
+enum class Task { embed, classify, classify_tokens };
+struct TaskResult {
+  Task kind;
+  NodeId result;  // [batch, width], or [batch, tokens, width] for the last kind
+};
+
 struct LoadedGraph {
   Graph graph;  // every declared input is a node, used or not
   // For each weight node, the names to look for in a checkpoint, in order of preference.
@@ -28,6 +35,7 @@ struct LoadedGraph {
   bool has_model_type = false;  // so it describes a whole trained model
   // If the graph imports files, one text that holds it all and imports none.
   std::optional<std::string> whole_text;
+  std::optional<TaskResult> task;
 };
 
 LoadedGraph read_graph(const GraphSource& source);

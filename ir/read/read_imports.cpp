@@ -113,12 +113,13 @@ void find_ops(const Json& json, Names& ops) {
 
 // A graph may replace a function by one of other attributes, or never define one that a library
 // expects. That is a fault only in the imported functions that it calls.
-void drop_uncalled(Json::Object& functions, const Json& graph) {
+void drop_uncalled(Json::Object& functions, const Json& graph, const Json& task) {
   std::map<std::string, const Json*> uncalled;
   for (const auto& [name, function] : functions) uncalled[name] = &function;
   for (const Json::Member& own : graph.object_at("functions")) uncalled.erase(own.key);
   Names ops;
   find_ops(graph, ops);
+  find_ops(task, ops);
   while (!ops.empty()) {
     const auto called = uncalled.extract(ops.back());
     ops.pop_back();
@@ -133,8 +134,10 @@ WholeGraph merge_files(const std::vector<GraphFile>& files) {
   std::map<std::string, Json::Object> sections;
   std::map<std::pair<std::string, std::string>, const GraphFile*> owners;
   std::optional<Names> ignored;
+  Json task;
   for (size_t left = files.size(); left > 0; --left) {
     const GraphFile& file = files[left - 1];
+    if (task.is_null()) task = file.json["task"];
     for (const std::string section : {"config", "let", "require", "functions"}) {
       for (const Json::Member& entry : file.json.object_at(section)) {
         const std::pair name(section == "let" ? "config" : section, entry.key);
@@ -148,13 +151,14 @@ WholeGraph merge_files(const std::vector<GraphFile>& files) {
     std::ranges::copy(file.json.names_at("ignored_weights"), std::back_inserter(*ignored));
   }
   const Json& graph = files.back().json;
-  drop_uncalled(sections["functions"], graph);
+  drop_uncalled(sections["functions"], graph, task);
   Json::Object members;
   for (const Json::Member& member : graph.object("the file")) {
     const bool is_merged = sections.contains(member.key) || member.key == "ignored_weights";
     if (!is_merged && member.key != "import") members.push_back(member);
   }
   for (const auto& [section, entries] : sections) members.emplace_back(section, entries);
+  if (!task.is_null() && !graph.find("task")) members.emplace_back("task", task);
   if (ignored) members.emplace_back("ignored_weights", *ignored);
   whole.json = {std::move(members)};
   return whole;

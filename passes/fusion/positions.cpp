@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "ir/plan/step.h"
+#include "ir/plan/texts.h"
 #include "passes/fusion/invert_view.h"
 #include "passes/graph/queries.h"
 
@@ -30,7 +30,10 @@ bool reads_all(const Graph& graph, const Node& node, size_t operand) {
 bool is_own_position(const Graph& graph, NodeId position) {
   const Node& node = graph[behind_views(graph, position)];
   if (node.op == Op::input)
-    return node.name.starts_with('$') && node.name != step::kIds && node.name != step::kTargets;
+    return node.name.starts_with('$') && node.name != step::kIds && node.name != step::kTargets &&
+           node.name != texts::kTypeIds;
+  // A padded row's tokens end at its last.
+  if (is_pointwise(node, Pointwise::min)) return is_own_position(graph, node.inputs[0]);
   if (is_pointwise(node, Pointwise::add))
     return graph[node.inputs[1]].op == Op::index && is_own_position(graph, node.inputs[0]);
   if (node.op != Op::gather || !is_own_position(graph, node.inputs[1])) return false;

@@ -61,7 +61,9 @@ std::vector<Operand> operands_of(const Graph& graph, NodeId id) {
     return {{node.inputs[0], batch_axes}, {node.inputs[1], batch_axes, true}};
   const Node& scores = graph[scores_of(graph, node)];
   Operand queries{scores.inputs[0], node.type.rank() - 2};
-  if (is_packed(node)) queries.sequences = graph[node.inputs[1]].shape()[0];
+  if (is_packed(node)) queries.sequences = graph[node.inputs.back()].shape()[0] - 1;
+  if (batch_axes == queries.batch_axes)
+    return {queries, queries.of(scores.inputs[1]), queries.of(node.inputs[1])};
   return {queries, {scores.inputs[1], batch_axes}, {node.inputs[1], batch_axes}};
 }
 

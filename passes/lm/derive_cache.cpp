@@ -91,7 +91,8 @@ class CacheWriter {
       for (size_t i = node.op == Op::gather ? 1 : 0; i < in.size(); ++i) {
         if (axes_[in[i]].from_ids()) continue;
         const Shape& shape = token.kind == Kind::per_pair ? node.shape() : graph_[in[i]].shape();
-        node.inputs[i] = at_positions(node.inputs[i], shape, token);
+        node.inputs[i] = read_table(out_, node.inputs[i], shape, token.axis,
+                                    [&] { return positions(shape, token); });
       }
     }
     return out_.add(std::move(node));
@@ -135,18 +136,6 @@ class CacheWriter {
 
   NodeId pages_of(const PoolNames& pool, const Shape& shape, const Size& row, const Size& key) {
     return out_.view(input(pool.tables), shape, {row, floor_div(key, step::kPageTokens)});
-  }
-
-  // The part of a table over the whole capacity that belongs to the new tokens.
-  NodeId at_positions(NodeId table, const Shape& shape, const TokenAxis& token) {
-    const Node& node = out_[table];
-    Index map = identity_index(shape);
-    map[token.axis] = 0;
-    if (is_uniform_along(node, token.axis)) return out_.view(table, shape, map);
-    const std::string name = node.name;
-    const NodeId at = positions(shape, token);
-    out_.name = name;
-    return out_.gather(table, map, {token.axis}, {at});
   }
 
   // Writes [..., tokens, size] to a cache of its own, and reads [..., context, size] back. Packed,
@@ -227,7 +216,7 @@ std::variant<Graph, std::string> derive_cache(const Graph& graph, const CacheSha
   const std::vector<NodeId> inputs = nodes_of(graph, Op::input);
   if (inputs.empty()) return "the logits do not depend on the ids";
   const Shape& ids = graph[inputs[0]].shape();
-  const auto found = find_token_axes(graph, ids);
+  const auto found = find_token_axes(graph, ids, Meeting::in_causal_attention);
   if (const auto* obstacle = std::get_if<std::string>(&found)) return *obstacle;
   const auto& axes = std::get<std::vector<TokenAxis>>(found);
   const NodeId logits = graph.outputs[0].node;

@@ -21,10 +21,6 @@ std::optional<NodeId> logits_of(const Graph& graph) {
 
 const Node& ids_of(const Graph& graph) { return graph[nodes_of(graph, Op::input)[0]]; }
 
-bool is_symbol(const Size& size) {
-  return size.atom() != nullptr && size.atom()->kind == Atom::Kind::symbol;
-}
-
 // The rows of its table that lie beyond the last one that a gather by an iota reads.
 std::optional<Size> rows_to_spare(const Graph& graph, const Node& gather) {
   const std::optional<Size> position = exact_integer(graph, gather.inputs[1]);
@@ -32,24 +28,6 @@ std::optional<Size> rows_to_spare(const Graph& graph, const Node& gather) {
   Index last;
   for (const Size& size : gather.shape()) last.push_back(size - 1);
   return graph[gather.inputs[0]].shape()[gather.axes[0]] - 1 - apply_map(*position, last);
-}
-
-// The most tokens that the symbol's bound, the requirements and the tables of positions allow.
-int64_t longest_prompt(const Graph& graph, const Size& tokens) {
-  int64_t longest = range_of(tokens).max;
-  if (!is_symbol(tokens)) return longest;
-  // For a very long prompt, a condition such as min(tokens, 1024) - tokens is limit - tokens.
-  const Substitution very_long{
-      {to_string(tokens), Size::symbol(to_string(tokens), kLargestSize / 2)}};
-  const auto require = [&](const Size& nonnegative) {
-    if (const auto limit = substitute(nonnegative + tokens, very_long).constant())
-      longest = std::min(longest, *limit);
-  };
-  for (const Requirement& requirement : graph.requirements) require(requirement.nonnegative);
-  for (const NodeId id : nodes_of(graph, Op::gather)) {
-    if (const std::optional<Size> spare = rows_to_spare(graph, graph[id])) require(*spare);
-  }
-  return longest;
 }
 
 // The graph with one output: its logits, in f32.
@@ -85,6 +63,27 @@ void size_pool(Graph& step, LanguageModel& model) {
 }
 
 }  // namespace
+
+bool is_symbol(const Size& size) {
+  return size.atom() != nullptr && size.atom()->kind == Atom::Kind::symbol;
+}
+
+int64_t longest_prompt(const Graph& graph, const Size& tokens) {
+  int64_t longest = range_of(tokens).max;
+  if (!is_symbol(tokens)) return longest;
+  // For a very long prompt, a condition such as min(tokens, 1024) - tokens is limit - tokens.
+  const Substitution very_long{
+      {to_string(tokens), Size::symbol(to_string(tokens), kLargestSize / 2)}};
+  const auto require = [&](const Size& nonnegative) {
+    if (const auto limit = substitute(nonnegative + tokens, very_long).constant())
+      longest = std::min(longest, *limit);
+  };
+  for (const Requirement& requirement : graph.requirements) require(requirement.nonnegative);
+  for (const NodeId id : nodes_of(graph, Op::gather)) {
+    if (const std::optional<Size> spare = rows_to_spare(graph, graph[id])) require(*spare);
+  }
+  return longest;
+}
 
 bool is_language_model(const Graph& graph) {
   const std::optional<NodeId> logits = logits_of(graph);
@@ -171,12 +170,16 @@ std::optional<Graph> derive_step(Graph graph, const TensorType& ids, const StepK
   return keep_last_tokens(graph, kept, kind.is_packed ? std::optional(shape) : std::nullopt);
 }
 
+std::string usual_nan_cause(bool has_f16) {
+  return has_f16
+             ? "Most likely a value passed 65,504, the largest in f16: use the dtype bf16 or f32."
+             : "Most likely a weight or a config value is wrong, as after training that diverged.";
+}
+
 std::string explain_nan(const Graph& graph) {
   const auto& nodes = graph.nodes;
-  std::string causes =
-      std::ranges::any_of(nodes, [](const Node& node) { return node.type.dtype == DType::f16; })
-          ? "Most likely a value passed 65,504, the largest in f16: use the dtype bf16 or f32."
-          : "Most likely a weight or a config value is wrong, as after training that diverged.";
+  std::string causes = usual_nan_cause(
+      std::ranges::any_of(nodes, [](const Node& node) { return node.type.dtype == DType::f16; }));
   const auto masked =
       std::ranges::find_if(nodes, [](const Node& node) { return node.mask_fill.has_value(); });
   if (masked == nodes.end()) return causes;

@@ -7,6 +7,11 @@
 
 namespace tinyfuse {
 
+bool is_symbol(const Size& size);
+
+// The most tokens that the symbol's bound, the requirements and the tables of positions allow.
+int64_t longest_prompt(const Graph& graph, const Size& tokens);
+
 // A graph with one integer [batch, tokens] input and an output named `logits`.
 bool is_language_model(const Graph& graph);
 
@@ -32,6 +37,7 @@ struct StepKind {
 std::optional<Graph> derive_step(Graph graph, const TensorType& ids, const StepKind& kind,
                                  LanguageModel& model);
 
+std::string usual_nan_cause(bool has_f16);  // a sentence, with the way out
 // Why such a graph may give NaN, for LanguageModel::nan_causes.
 std::string explain_nan(const Graph& graph);
 

@@ -37,6 +37,17 @@ inline bool is_uniform_along(const Node& node, int axis) {
          !varies_along(node, axis);
 }
 
+// The part of a table over the whole capacity that some tokens read. `positions()` gives theirs.
+template <class Positions>
+NodeId read_table(Builder& out, NodeId table, const Shape& shape, int axis, Positions positions) {
+  Index map = identity_index(shape);
+  map[axis] = 0;
+  if (is_uniform_along(out[table], axis)) return out.view(table, shape, map);
+  const NodeId at = positions();
+  out.name = out[table].name;
+  return out.gather(table, map, {axis}, {at});
+}
+
 inline NodeId add_step_input(Builder& out, const char* name, const StepShape& sizes) {
   return out.leaf(Op::input, name, type_of_step_input(name, sizes));
 }

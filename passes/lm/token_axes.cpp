@@ -13,22 +13,32 @@ using Kind = TokenAxis::Kind;
 
 class Tracer {
  public:
-  Tracer(const Graph& graph, const Shape& ids)
-      : graph_(graph), batch_(ids[0]), tokens_(ids[1]), name_(to_string(tokens_)) {}
+  Tracer(const Graph& graph, const Shape& ids, Meeting allowed)
+      : graph_(graph),
+        batch_(ids[0]),
+        tokens_(ids[1]),
+        name_(to_string(tokens_)),
+        is_causal_(allowed == Meeting::in_causal_attention) {}
 
   std::variant<std::vector<TokenAxis>, std::string> run() {
     for (const Node& node : graph_.nodes) {
-      const auto has = [&](auto test) {
-        return std::any_of(node.inputs.begin(), node.inputs.end(), test);
+      const auto has = [&](Kind kind) {
+        return std::ranges::any_of(node.inputs, [&](NodeId x) { return axes_[x].kind == kind; });
       };
-      const bool varying = has([&](NodeId input) { return axes_[input].kind == Kind::varying; });
-      if (node.op != Op::input && !has([&](NodeId input) { return axes_[input].from_ids(); })) {
-        axes_.push_back({!varying && keeps_prefixes(node) ? Kind::table : Kind::varying});
-        continue;
+      const bool varying = has(Kind::varying);
+      std::optional<TokenAxis> axis;
+      if (node.op == Op::input || has(Kind::per_token) || has(Kind::per_pair) ||
+          has(Kind::per_row)) {
+        if (!varying && !has(Kind::per_row)) axis = trace(node);
+        if (!axis && !varying) axis = as_padded(node);
+      } else if (!varying && keeps_prefixes(node)) {
+        axis = TokenAxis{Kind::table};
+      } else {
+        axis = (varying ? std::nullopt : as_padded(node)).value_or(TokenAxis{Kind::varying});
       }
-      const std::optional<TokenAxis> axis = varying ? std::nullopt : trace(node);
       if (!axis) {
-        const char* cause = varying ? "reads a value that changes with the number of tokens"
+        const char* cause = varying       ? "reads a value that changes with the number of tokens"
+                            : !is_causal_ ? "mixes rows, or depends on the number of tokens"
                             : node.op == Op::attention ? "is attention that is not provably causal"
                                                        : "mixes tokens outside causal attention";
         return fmt::format("node \"{}\" ({}) {}", node.name, node.source_op, cause);
@@ -119,6 +129,71 @@ class Tracer {
     return true;
   }
 
+  // The axis of rows, if the node has one, and every other axis is of tokens or is fixed.
+  std::optional<int> axis_of_rows(const Node& node) const {
+    const Shape& shape = node.shape();
+    const auto is_plain = [&](const Size& size) {
+      return size == batch_ || size == tokens_ || size.constant();
+    };
+    if (!std::ranges::all_of(shape, is_plain) || std::ranges::count(shape, batch_) != 1)
+      return std::nullopt;
+    return std::ranges::find(shape, batch_) - shape.begin();
+  }
+
+  // Whether an operand can be had in its own shape, with each row's tokens followed by padding.
+  bool can_be_padded(NodeId id) const {
+    const Node& node = graph_[id];
+    const TokenAxis& token = axes_[id];
+    const std::optional<int> rows = axis_of_rows(node);
+    if (token.kind == Kind::per_token) {
+      return rows && node.shape()[token.axis] == tokens_ &&
+             token.row == identity_index(node.shape())[*rows];
+    }
+    const auto is_plain = [&](const Size& size) { return size == tokens_ || size.constant(); };
+    return token.kind != Kind::per_pair && (rows || std::ranges::all_of(node.shape(), is_plain));
+  }
+
+  // Whether a view reads only the element's own row, and there the first token or one that an axis
+  // of its own counts. Then no token that is inside its row reads padding.
+  bool stays_inside_rows(const Node& view) const {
+    const Shape& source = graph_[view.inputs[0]].shape();
+    const Index own = identity_index(view.shape());
+    for (size_t axis = 0; axis < source.size(); ++axis) {
+      const Size& read = view.map[axis];
+      const auto same = std::ranges::find(own, read);
+      const bool is_kept = same != own.end() && view.shape()[same - own.begin()] == source[axis];
+      if (source[axis] == batch_ ? !is_kept : source[axis] == tokens_ && !is_kept && read != 0)
+        return false;
+      for (size_t other = 0; source[axis].constant() && other < own.size(); ++other) {
+        if (!view.shape()[other].constant() && depends_on(read, axis_name(static_cast<int>(other))))
+          return false;
+      }
+    }
+    return !counts_tokens(view.map) && !depends_on(view.map, to_string(batch_));
+  }
+
+  // For a node that can be computed as it is written, on padded rows, if a reduction skips the
+  // padding.
+  std::optional<TokenAxis> as_padded(const Node& node) const {
+    if (is_causal_ || !axis_of_rows(node) ||
+        !std::ranges::all_of(node.inputs, [&](NodeId x) { return can_be_padded(x); }))
+      return std::nullopt;
+    const auto is_fixed = [&](size_t operand) {
+      return !axes_[node.inputs[operand]].from_ids() &&
+             is_static(graph_[node.inputs[operand]].shape());
+    };
+    const bool apart = is_elementwise(node) || node.op == Op::reduce ||
+                       (node.op == Op::view && stays_inside_rows(node)) ||
+                       (node.op == Op::concat && node.shape()[node.axis].constant()) ||
+                       (node.op == Op::matmul && is_fixed(1));
+    if (!apart) return std::nullopt;
+    const Shape& shape = node.shape();
+    const bool has_tokens = shape.size() >= 2 && shape[0] == batch_ && shape[1] == tokens_ &&
+                            is_static({shape.begin() + 2, shape.end()});
+    if (!has_tokens) return TokenAxis{.kind = Kind::per_row, .is_padded = true};
+    return TokenAxis{Kind::per_token, 1, identity_index(shape)[0], true};
+  }
+
   std::optional<TokenAxis> trace(const Node& node) const {
     if (node.op == Op::input) return TokenAxis{Kind::per_token, 1, identity_index(node.shape())[0]};
     const TokenAxis& first = axes_[node.inputs[0]];
@@ -152,28 +227,32 @@ class Tracer {
         break;
       case Op::attention:
         token = last;
-        apart = first.kind == Kind::per_pair && is_by_token(node.inputs[1]) &&
-                first.has_row_of(last) && node.band.high && provably_le(*node.band.high, 0) &&
-                !counts_tokens(*node.band.high) && !counts_tokens(node.band.low.value_or(0));
+        apart =
+            first.kind == Kind::per_pair && is_by_token(node.inputs[1]) && first.has_row_of(last) &&
+            (!is_causal_ || provably_le(node.band.high.value_or(1), 0)) &&
+            !counts_tokens(node.band.high.value_or(0)) && !counts_tokens(node.band.low.value_or(0));
         break;
       default:
         break;
     }
-    return apart ? token : std::nullopt;
+    if (!apart || !token) return std::nullopt;
+    return TokenAxis{token->kind, token->axis, token->row};
   }
 
   const Graph& graph_;
   Size batch_;
   Size tokens_;
   std::string name_;
+  bool is_causal_;
   std::vector<TokenAxis> axes_;
 };
 
 }  // namespace
 
 std::variant<std::vector<TokenAxis>, std::string> find_token_axes(const Graph& graph,
-                                                                  const Shape& ids) {
-  return Tracer(graph, ids).run();
+                                                                  const Shape& ids,
+                                                                  Meeting allowed) {
+  return Tracer(graph, ids, allowed).run();
 }
 
 }  // namespace tinyfuse

@@ -1,5 +1,5 @@
-// Follows each token of a language model through its graph, to see whether tokens ever meet
-// outside causal attention. If they do not, a prompt can be run a piece at a time.
+// Follows each token through a graph, to see where tokens meet. If that is only in causal
+// attention, a prompt can be run a piece at a time. If it is only within a row, rows can be packed.
 #pragma once
 
 #include <string>
@@ -16,12 +16,14 @@ struct TokenAxis {
     varying,    // not made from the ids, but it changes with the prompt's length
     per_token,  // each element comes from one token, and those before it through attention
     per_pair,   // between an attention's scores and its softmax; `axis` is the query's
+    per_row,    // made from many tokens of one row, as by pooling
   };
   Kind kind = Kind::table;
-  int axis = 0;  // the position along it, modulo `tokens`, is the token's
-  Size row;      // the row of the batch, in the node's axis variables
+  int axis = 0;            // the position along it, modulo `tokens`, is the token's
+  Size row;                // the row of the batch, in the node's axis variables
+  bool is_padded = false;  // it brings tokens together, or reads a per_row value
 
-  bool from_ids() const { return kind == Kind::per_token || kind == Kind::per_pair; }
+  bool from_ids() const { return kind != Kind::table && kind != Kind::varying; }
   // With one row at most, a row may be spelled 0 or in any other way.
   bool has_row_of(const TokenAxis& other) const {
     return row == other.row || (provably_le(row, 0) && provably_le(other.row, 0));
@@ -31,9 +33,12 @@ struct TokenAxis {
   }
 };
 
-// One for each node, or a sentence that names the first node in which tokens meet. The ids are
-// [batch, tokens].
+enum class Meeting { in_causal_attention, within_rows };
+
+// One for each node, or a sentence that names the first node in which tokens meet otherwise than is
+// `allowed`. The ids are [batch, tokens].
 std::variant<std::vector<TokenAxis>, std::string> find_token_axes(const Graph& graph,
-                                                                  const Shape& ids);
+                                                                  const Shape& ids,
+                                                                  Meeting allowed);
 
 }  // namespace tinyfuse

@@ -54,7 +54,7 @@ class AttentionScheduler {
         matrix_(Size::index(variable::kMatrix, matrices_)),
         queries_(operands_[0].rows(graph_)),
         sequences_(operands_[0].is_ragged(graph_) ? operands_[0].sequences.value_or(1) : 1),
-        keys_(operands_[1].rows(graph_)),
+        keys_(graph_[node_.inputs[0]].shape().back()),
         depth_(draft_.typical(operands_[0].columns(graph_))),
         columns_(draft_.typical(operands_[2].columns(graph_))) {}
 
@@ -166,7 +166,7 @@ class AttentionScheduler {
                                [](const Instruction& each) { return each.code == Opcode::load; });
   }
 
-  bool reads_cache() const { return node_.inputs.size() > 2; }
+  bool reads_cache() const { return node_.inputs.size() > 2 && !operands_[1].sequences; }
 
   int plain() {
     // The largest tiles that fit in 64 KB.

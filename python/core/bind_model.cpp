@@ -41,8 +41,11 @@ Tensors without_data(const Types& types) {
 std::unique_ptr<LoadedModel> load(const std::string& model, const Flags& flags) {
   Options options = options_of(flags);
   Source source = resolve_source(model, options);
-  return std::make_unique<LoadedModel>(std::move(source), std::move(options),
-                                       Workload{.score = true, .compiles_ahead = false},
+  const Workload workload{.run = !source.loaded.task || is_language_model(source.graph()),
+                          .score = true,
+                          .encode = true,
+                          .compiles_ahead = false};
+  return std::make_unique<LoadedModel>(std::move(source), std::move(options), workload,
                                        std::nullopt, kLargestUsualBatch);
 }
 
@@ -214,6 +217,7 @@ void bind_model(nb::module_& module) {
       .def("explain", interruptible(explain_model))
       .def("dump", interruptible(dump_model));
   bind_language_model(model);
+  bind_texts(model);
   module.def("seed_at", seed_at);
   module.def("load", interruptible(load));
   module.def("load_text", interruptible(load_text));

@@ -11,7 +11,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "engine/run/instance.h"
+#include "engine/model/loaded_model.h"
 
 namespace tinyfuse::python {
 
@@ -27,6 +27,7 @@ Tensors tensors_at(const std::map<std::string, Memory>& memory);
 
 void bind_draft(nb::module_& module);
 void bind_model(nb::module_& module);
+void bind_texts(nb::class_<LoadedModel>& model);
 void bind_dlpack(nb::module_& module);
 
 }  // namespace tinyfuse::python

@@ -16,14 +16,28 @@ if TYPE_CHECKING:
     from . import ray as ray
     from ._model import Completion, Model, Score, load
     from ._onnx.importer import from_onnx
+    from ._texts import Classification, RankedText, Span
     from ._torch.attention import attention
     from ._torch.export import from_torch
 
-__all__ = ["Completion", "Error", "Model", "Score", "attention", "from_onnx", "from_torch", "load"]
+__all__ = [
+    "Classification",
+    "Completion",
+    "Error",
+    "Model",
+    "RankedText",
+    "Score",
+    "Span",
+    "attention",
+    "from_onnx",
+    "from_torch",
+    "load",
+]
 __version__ = _core.VERSION
 
 # The module that defines each, and the library that it needs.
 _HOMES = {
+    **dict.fromkeys(("Classification", "RankedText", "Span"), ("._texts", "numpy")),
     "attention": ("._torch.attention", "torch"),
     "from_torch": ("._torch.export", "torch"),
     "from_onnx": ("._onnx.importer", "onnx"),

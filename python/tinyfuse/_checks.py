@@ -3,10 +3,12 @@
 import json
 import operator
 import os
-from collections.abc import Iterable, Mapping
-from typing import SupportsFloat, SupportsIndex, cast
+from collections.abc import Callable, Iterable, Mapping
+from typing import SupportsFloat, SupportsIndex, TypeVar, cast
 
 from ._core import Error
+
+_T = TypeVar("_T")
 
 
 def as_text(what: str, text: object) -> str:
@@ -47,6 +49,17 @@ def as_ids(ids: object) -> list[int]:
     if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Iterable):
         raise TypeError(f"token ids must be a list of ints, not {type(ids).__name__}")
     return [as_whole("a token id", each) for each in ids]
+
+
+def each_of(noun: str, items: Iterable[object], make: Callable[[object, int], _T]) -> list[_T]:
+    """An error says which item it is about."""
+    made = []
+    for index, item in enumerate(items):
+        try:
+            made.append(make(item, index))
+        except (Error, TypeError) as error:
+            raise type(error)(f"{noun} {index}: {error}") from None
+    return made
 
 
 def as_flags(**options: object) -> list[str]:

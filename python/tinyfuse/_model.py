@@ -1,4 +1,4 @@
-"""A loaded model: calling it, generating, scoring and looking at its kernels."""
+"""A loaded model: calling it, generating, scoring, embedding and looking at its kernels."""
 
 from __future__ import annotations
 
@@ -6,23 +6,25 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, TypedDict, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Literal, TypedDict, cast, overload
 
-from . import _core
-from ._checks import as_batch, as_flags, as_ids, as_text
+from . import _core, _texts
+from ._checks import as_batch, as_flags, as_ids, as_text, each_of
 from ._core import Error
-from ._prompts import Prompt, as_prompt, check_settings, make_request, one_or_many
+from ._prompts import Prompt, as_prompt, check_settings, items_of, make_request, one_or_many
 from ._tensors import Tensor, library_of, place_of
+from ._texts import Classification, RankedText, Text
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from typing_extensions import Unpack
 
     from ._chat import Message
     from ._chat_encoder import ChatEncoder
 
-_T = TypeVar("_T")
 Location = str | os.PathLike[str]
-Program = Literal["forward", "prefill", "decode", "score"]
+Program = Literal["forward", "prefill", "decode", "score", "encode"]
 
 
 @dataclass(frozen=True)
@@ -275,7 +277,38 @@ class Model:
 
         if not (many_texts or many_ends):
             return Score(*self._loaded.score([pair(None, 0)])[0])
-        return [Score(*each) for each in self._loaded.score(_each_of("text", range(count), pair))]
+        return [Score(*each) for each in self._loaded.score(each_of("text", range(count), pair))]
+
+    def embed(self, texts: Prompt | Iterable[Text]) -> NDArray[np.float32]:
+        """A row for each of a list of texts, or one vector for one text.
+
+        A text may be given as its token ids. One that is too long is cut, which is logged.
+        """
+        items, is_list = one_or_many(texts)
+        rows, errors = _texts.embed(self._loaded, items, not is_list)
+        _texts.raise_first(errors, is_list)
+        return rows if is_list else rows.reshape(-1)
+
+    @overload
+    def classify(self, texts: Prompt) -> Classification: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def classify(self, texts: Iterable[Text]) -> list[Classification]: ...
+
+    def classify(self, texts: Prompt | Iterable[Text]) -> Classification | list[Classification]:
+        """Labels a text, or spans of it. A list, which may hold pairs of texts, gives a list."""
+        items, is_list = one_or_many(texts)
+        answers, errors = _texts.classify(self._loaded, items, not is_list)
+        _texts.raise_first(errors, is_list)
+        return answers if is_list else answers[0]
+
+    def rerank(self, query: str, texts: Iterable[str]) -> list[RankedText]:
+        """Scores how well each text answers the query. The best comes first."""
+        if isinstance(texts, str | bytes | Mapping):
+            raise TypeError(f"texts must be a list, not {type(texts).__name__}")
+        checked = each_of("text", items_of(texts), lambda text, _: as_text("the text", text))
+        ranks = self._loaded.rerank(as_text("the query", query), checked)
+        return [RankedText(*each) for each in ranks]
 
     def tokenize(self, text: str) -> list[int]:
         return self._loaded.tokenize(as_text("the text", text))
@@ -328,7 +361,7 @@ class Model:
             and messages
             and isinstance(messages[0], list | tuple)
         ):
-            return _each_of("conversation", messages, lambda each, _: ids_of(each))
+            return each_of("conversation", messages, lambda each, _: ids_of(each))
         return ids_of(messages)
 
     def _generate_many(
@@ -339,7 +372,7 @@ class Model:
         on_text: Callable[[int, str], object] | None,
     ) -> list[Completion]:
         check_settings(settings)
-        requests = _each_of("prompt", items, lambda item, at: make_request(item, settings, at))
+        requests = each_of("prompt", items, lambda item, at: make_request(item, settings, at))
         completions = []
         for index, outcome in enumerate(
             self._loaded.generate_many(requests, as_batch(batch), True, on_text)
@@ -360,17 +393,6 @@ class Model:
             listed = ", ".join(f'"{name}" on {place}' for name, place in places.items())
             raise Error(f"the inputs must lie in one place, but are {listed}")
         return next(iter(distinct), "cpu")
-
-
-def _each_of(noun: str, items: Iterable[object], make: Callable[[object, int], _T]) -> list[_T]:
-    """An error says which item it is about."""
-    made = []
-    for index, item in enumerate(items):
-        try:
-            made.append(make(item, index))
-        except (Error, TypeError) as error:
-            raise type(error)(f"{noun} {index}: {error}") from None
-    return made
 
 
 def _types_of(tensors: Iterable[tuple[str, str, list[str]]]) -> dict[str, str]:

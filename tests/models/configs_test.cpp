@@ -69,7 +69,9 @@ TEST_CASE("what a graph cannot compute is refused by name") {
     check(type, R"("quantization_config": {"quant_method": "gptq"})", "gptq");
   }
   check("gpt2", R"("architectures": ["GPT2ForTokenClassification"])", "ForTokenClassification");
-  check("qwen2", R"("architectures": ["Qwen2ForSequenceClassification"])", "ForSequence");
+  check("qwen2", R"("architectures": ["Qwen2ForQuestionAnswering"])", "ForQuestionAnswering");
+  check("modernbert", R"("rope_scaling": {"type": "linear", "factor": 2.0})", "does not scale");
+  check("roberta", R"("is_decoder": true)", "is_decoder = true");
   check("llama", R"("auto_map": {"AutoModelForCausalLM": "own.Model"})", "own.Model");
   check("bert", R"("is_causal": true)", "is_causal = true");
   check("bert", R"("position_embedding_type": "relative_key")", R"("relative_key")");

@@ -1,6 +1,5 @@
 """Real checkpoints, which these tests download, and the examples that use them."""
 
-import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -71,14 +70,19 @@ def test_the_chat_example():
 
 
 def test_the_embedding_example():
-    spec = importlib.util.spec_from_file_location("embed", EXAMPLES / "embed.py")
-    spec.loader.exec_module(example := importlib.util.module_from_spec(spec))
+    said = subprocess.run([sys.executable, EXAMPLES / "embed.py"], capture_output=True, text=True)
+    assert said.returncode == 0 and "kitten" in said.stdout.splitlines()[0]
+
+
+def test_minilm_embeds_as_its_files_say(device):
     tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
     inputs = tokenizer(SENTENCES, padding=True, return_tensors="pt")
     with torch.no_grad():
         hidden = transformers.AutoModel.from_pretrained(MINILM)(**inputs)[0]
     wanted = torch.nn.functional.normalize((hidden * inputs["attention_mask"][..., None]).sum(1))
-    assert error_of(example.embed(SENTENCES), wanted) < 5e-5
+    assert (
+        error_of(tinyfuse.load(MINILM, device=device, dtype="f32").embed(SENTENCES), wanted) < 5e-5
+    )
 
 
 def test_minilm_from_onnx_matches_onnxruntime(device, tmp_path, kernels_of):

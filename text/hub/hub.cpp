@@ -156,9 +156,12 @@ Path HubRepo::fetch(const std::string& file) {
 
 std::optional<Path> HubRepo::try_fetch(const std::string& file) {
   const std::optional<Path> path = cached(file);
-  const bool is_known =
-      path || settings_.offline || (!commit_.empty() && is_file(absence_note(file)));
+  const bool is_known = path || settings_.offline || is_known_to_lack(file);
   return give_out(file, is_known ? path : fetch_from_hub(file));
+}
+
+bool HubRepo::is_known_to_lack(const std::string& file) const {
+  return !commit_.empty() && is_file(absence_note(file));
 }
 
 std::optional<Path> HubRepo::give_out(const std::string& file, std::optional<Path> path) {

@@ -50,6 +50,9 @@ class HubRepo {
   // The file's path if it is in the cache already. Makes no request.
   std::optional<Path> cached(const std::string& file) const;
 
+  // Whether the hub has said, now or earlier, that the commit has no such file. Makes no request.
+  bool is_known_to_lack(const std::string& file) const;
+
   // For when the commit has none of `files`. Moves to the branch's newest commit if that has one,
   // and says whether it did. Fails if a file that was given out earlier is another there.
   bool update_for(const std::vector<std::string>& files);

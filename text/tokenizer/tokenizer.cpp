@@ -40,6 +40,19 @@ Tokenizer Tokenizer::load(const TokenizerFiles& files) {
   return Tokenizer(std::make_shared<const TokenizerTables>(std::move(tables)));
 }
 
+Tokenizer Tokenizer::lower_casing() const {
+  const auto lowers = [](const Normalizer& step) {
+    const auto* map = std::get_if<normalizers::CharacterMap>(&step);
+    return map != nullptr && map->lowercases;
+  };
+  if (std::ranges::any_of(tables_->normalizers, lowers)) return *this;
+  TokenizerTables tables = *tables_;
+  tables.normalizers.emplace(tables.normalizers.begin(),
+                             normalizers::CharacterMap{.lowercases = true});
+  index_added_tokens(tables);
+  return Tokenizer(std::make_shared<const TokenizerTables>(std::move(tables)));
+}
+
 std::optional<int64_t> Tokenizer::max_length() const { return tables_->max_length; }
 
 bool Tokenizer::gives_type_ids() const { return tables_->gives_type_ids; }

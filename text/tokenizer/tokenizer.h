@@ -60,6 +60,8 @@ class Tokenizer {
   // Stands for the tokenizer's config.json in a folder where that name is another model's.
   static constexpr const char* kOwnConfig = "tokenizer_model_config.json";
 
+  Tokenizer lower_casing() const;  // the same, which first puts each text in lower case
+
   // Whether `folder` holds files that `load` would read.
   static bool is_in(const Path& folder);
 

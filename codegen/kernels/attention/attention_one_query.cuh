@@ -64,7 +64,7 @@ struct OneQuery {
 
   DEVICE void find_keys() {
     const Index position = kernel.first_position(matrix);
-    const KeyRange all = keys_of(kernel, position);
+    const KeyRange all = keys_of(kernel, position, kernel.keys());
     const int rounds = max(ceil_div(all.end - all.begin, kRound), 1);
     const int rounds_each = ceil_div(rounds, Kernel::kSplits);
     splits = Kernel::kSplits == 1 ? 1 : ceil_div(rounds, rounds_each);

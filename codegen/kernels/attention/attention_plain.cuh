@@ -75,8 +75,9 @@ struct PlainAttention {
 #pragma unroll
     for (int i = 0; i < kMyQueries; ++i) {
       const Index query = run.first_query + first_mine + i;
-      const KeyRange kept =
-          query < run.end(kernel) ? keys_of(kernel, run.position + query) : KeyRange{0, 0};
+      const KeyRange kept = query < run.end(kernel)
+                                ? keys_of(kernel, run.position + query, run.key_count(kernel))
+                                : KeyRange{0, 0};
       float top = -infinity();
 #pragma unroll
       for (int j = 0; j < kMyKeys; ++j) {
@@ -170,8 +171,9 @@ DEVICE void attention_plain(const Kernel& kernel, const T* queries, const T* key
   copy_rows<Kernel::depth(), kLoadWidth>(shared.queries, query_at, run.first_query,
                                          run.end(kernel));
 
-  const Index end = keys_of(kernel, run.position_of(Block::kQueries - 1)).end;
-  for (Index first = keys_of(kernel, run.position_of(0)).begin; first < end;
+  const Index count = run.key_count(kernel);
+  const Index end = keys_of(kernel, run.position_of(Block::kQueries - 1), count).end;
+  for (Index first = keys_of(kernel, run.position_of(0), count).begin; first < end;
        first += Block::kKeys) {
     copy_rows<Kernel::depth(), kLoadWidth>(shared.tile, key_at, first, end);
     sync_threads<256>();

@@ -93,10 +93,11 @@ struct WgmmaAttention {
              0);
       }
     } else {
+      const int row = first_key + page_shift(kernel, tile.matrix, first_key).key;
       const MatrixPlace keys(kernel.key_inner(tile.matrix), kernel.key_outer(tile.matrix));
       const MatrixPlace values(kernel.value_inner(tile.matrix), kernel.value_outer(tile.matrix));
-      load(stage.keys, 0, key_map, keys.inner, first_key, keys.outer);
-      load(stage.values, 0, value_map, values.inner, first_key, values.outer);
+      load(stage.keys, 0, key_map, keys.inner, row, keys.outer);
+      load(stage.values, 0, value_map, values.inner, row, values.outer);
     }
   }
 

@@ -2,7 +2,8 @@
 //
 // Packed queries are those of several sequences, end to end. A query goes by its number among them
 // all, and each sequence has kHeads matrices. Paged keys and values lie in a pool, kPageKeys
-// together, and `page_of` reads the sequence's page table.
+// together, and `page_of` reads the sequence's page table. Without pages, those of packed queries
+// are packed too. Either way a key goes by its position in its sequence.
 #pragma once
 
 #include "base/team.cuh"
@@ -17,7 +18,10 @@ constexpr bool kIsPaged = requires {
   Kernel::kPageKeys;
 };
 
-// How many rows further on a key and its value lie than they would without pages.
+template <class Kernel>
+constexpr bool kHasPackedKeys = kIsPacked<Kernel> && !kIsPaged<Kernel>;
+
+// How many rows further on a key and its value lie than their position.
 template <class Index>
 struct PageShift {
   Index key;
@@ -30,6 +34,9 @@ DEVICE PageShift<Index> page_shift(const Kernel& kernel, Index matrix, int key) 
     const Index page = kernel.page_of(matrix, key);
     const int first = key & -Kernel::kPageKeys;
     return {page * Kernel::kKeyPageRows - first, page * Kernel::kValuePageRows - first};
+  } else if constexpr (kHasPackedKeys<Kernel>) {
+    const Index first = kernel.first_query(matrix / Kernel::kHeads);
+    return {first, first};
   } else {
     return {0, 0};
   }
@@ -88,6 +95,10 @@ struct QueryRun {
   // Of the matrix's queries.
   DEVICE Index end(const Kernel& kernel) const {
     return kIsPacked<Kernel> ? packed_end : kernel.queries();
+  }
+
+  DEVICE Index key_count(const Kernel& kernel) const {
+    return kHasPackedKeys<Kernel> ? position + packed_end : kernel.keys();
   }
 
   // The position of the query in a row of the tile. Past the end of a packed sequence that is the

@@ -41,8 +41,8 @@ struct QueryTile : QueryRun<Kernel, Kernel::kTileQueries> {
   DEVICE MaskOfRows<Kernel::kTileKeys> mask_of_rows(const Kernel& kernel, int first,
                                                     int count) const {
     if (this->is_past_end(first)) return {};
-    return {keys_of(kernel, this->position_of(first)),
-            keys_of(kernel, this->position_of(first + count - 1))};
+    return {keys_of(kernel, this->position_of(first), this->key_count(kernel)),
+            keys_of(kernel, this->position_of(first + count - 1), this->key_count(kernel))};
   }
   DEVICE int first_key(int step) const { return keys.begin + step * Kernel::kTileKeys; }
 };
@@ -52,10 +52,9 @@ struct QueryTile : QueryRun<Kernel, Kernel::kTileQueries> {
 // as are those with extreme scores.
 template <class Kernel, class T, class Index>
 DEVICE void attend_slowly(const Kernel& kernel, const T* queries, const T* keys, const T* values,
-                          Index matrix, Index query, Index position) {
+                          Index matrix, Index query, KeyRange kept) {
   constexpr int kWidth = Kernel::kWidth;
   const int lane = threadIdx.x % 32;
-  const KeyRange kept = keys_of(kernel, position);
   queries += kernel.query_start(matrix) + query * kernel.query_stride();
   keys += kernel.key_start(matrix);
   values += kernel.value_start(matrix);
@@ -124,7 +123,7 @@ struct QueryBand {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Index row = min(query(half), tile.end(kernel) - 1);
-      const KeyRange kept = keys_of(kernel, tile.position + row);
+      const KeyRange kept = keys_of(kernel, tile.position + row, tile.key_count(kernel));
       const KeyRange offsets{Kernel::kHasWindow ? kept.begin - key : 0, kept.end - key};
 #pragma unroll
       for (int i = 0; i < kKeys / 4; ++i) {
@@ -238,7 +237,9 @@ struct QueryBand {
                              const QueryTile<Kernel>& tile, bool overflowed = false) {
     if (!__any_sync(~0u, overflowed || is_doubtful(tile))) return finish(kernel, tile);
 #pragma unroll 1
-    for (Index row = first_query; row < min(first_query + 16, tile.end(kernel)); ++row)
-      attend_slowly(kernel, queries, keys, values, tile.matrix, row, tile.position + row);
+    for (Index row = first_query; row < min(first_query + 16, tile.end(kernel)); ++row) {
+      attend_slowly(kernel, queries, keys, values, tile.matrix, row,
+                    keys_of(kernel, tile.position + row, tile.key_count(kernel)));
+    }
   }
 };

@@ -28,11 +28,11 @@ struct KeyRange {
   DEVICE bool holds(int key) const { return key >= begin && key < end; }
 };
 
-// The keys that the positional mask leaves to a query.
+// Of `count` keys, those that the positional mask leaves to a query.
 template <class Kernel, class Index>
-DEVICE KeyRange keys_of(const Kernel& kernel, Index position) {
-  return {static_cast<int>(min(max(kernel.keys_begin(position), Index{0}), kernel.keys())),
-          static_cast<int>(min(max(kernel.keys_end(position), Index{0}), kernel.keys()))};
+DEVICE KeyRange keys_of(const Kernel& kernel, Index position, Index count) {
+  return {static_cast<int>(min(max(kernel.keys_begin(position), Index{0}), count)),
+          static_cast<int>(min(max(kernel.keys_end(position), Index{0}), count))};
 }
 
 // Skips NaN, which still reaches the result through its weight.

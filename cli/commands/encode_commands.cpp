@@ -1,0 +1,205 @@
+// Implements `embed`, `classify` and `rerank`: what each asks of the model, and how it prints that.
+#include <fmt/compile.h>
+#include <fmt/ranges.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "cli/commands/encode_file.h"
+#include "cli/console.h"
+#include "engine/encode/answers.h"
+#include "engine/package/own_files.h"
+#include "support/error.h"
+#include "support/parallel.h"
+#include "text/unicode.h"
+
+namespace tinyfuse::cli {
+namespace {
+
+// Goes to stdout, or to a file that takes its name only once it is whole.
+class ResultStream {
+ public:
+  explicit ResultStream(const std::optional<std::string>& name) {
+    if (!name) return;
+    std::error_code ignored;
+    if (std::filesystem::is_directory(*name, ignored))
+      fail("{}: it is a folder. Name a file.", *name);
+    if (!std::filesystem::is_other(*name, ignored))
+      whole_ = std::filesystem::weakly_canonical(*name);
+    file_.emplace(whole_.empty() ? Path(*name) : partial());
+    if (!whole_.empty()) file_->truncate(0);
+  }
+  ResultStream(const ResultStream&) = delete;
+  ResultStream& operator=(const ResultStream&) = delete;
+  ~ResultStream() {
+    std::error_code ignored;
+    if (!whole_.empty() && std::filesystem::file_size(partial(), ignored) == 0)
+      std::filesystem::remove(partial(), ignored);
+  }
+
+  bool write(std::string_view bytes) {
+    if (file_) file_->append(bytes);
+    return file_ || print(bytes);
+  }
+
+  void close() {
+    if (whole_.empty()) return;
+    file_.value().sync();
+    if (std::rename(partial().c_str(), whole_.c_str()) != 0) fail_on(whole_, "write");
+  }
+
+ private:
+  Path partial() const { return whole_.string() + ".partial"; }
+
+  Path whole_;
+  std::optional<LineWriter> file_;
+};
+
+// Version 1 of NumPy's format, whose header ends on a multiple of 64 bytes.
+std::string npy_header(int64_t rows, int64_t width) {
+  constexpr std::string_view kStart("\x93NUMPY\x01\x00\x76\x00", 10);
+  const std::string fields =
+      fmt::format("{{'descr': '<f4', 'fortran_order': False, 'shape': ({}, {}), }}", rows, width);
+  return fmt::format("{}{:<117}\n", kStart, fields);
+}
+
+std::string line_start(const TextChunk::Entry& entry) {
+  return fmt::format("{{\"index\":{}{}{}", entry.index,
+                     entry.id.empty() ? "" : ",\"id\":", entry.id);
+}
+
+// Joins what `line_of` gives for each item that has a result. Printing floats is worth every core.
+std::string join_lines(const TextChunk& chunk, const TextReport& report,
+                       const std::function<std::string(size_t)>& line_of) {
+  std::vector<std::string> lines(chunk.items.size());
+  parallel_for(lines.size(), [&](size_t i) {
+    if (!report.errors.contains(static_cast<int64_t>(i))) lines[i] = line_of(i);
+  });
+  return fmt::format("{}", fmt::join(lines, ""));
+}
+
+std::string embedding_line(const TextChunk::Entry& entry, std::span<const float> values) {
+  std::string line = line_start(entry) + ",\"embedding\":[";
+  for (const float value : values)
+    fmt::format_to(std::back_inserter(line), FMT_COMPILE("{},"), value);
+  line.back() = ']';
+  return line + "}\n";
+}
+
+std::string npy_rows(const TextChunk& chunk, std::span<const float> values, int64_t width) {
+  std::vector<float> rows(chunk.count * width, NAN);
+  for (size_t i = 0; i < chunk.entries.size(); ++i)
+    std::copy_n(&values[i * width], width, &rows[(chunk.entries[i].index - chunk.first) * width]);
+  return {reinterpret_cast<const char*>(rows.data()), rows.size() * sizeof(float)};
+}
+
+std::string label_line(const TextChunk::Entry& entry, const Classification& answer,
+                       const Names& labels, bool as_json) {
+  const float best = answer.scores[std::ranges::find(labels, answer.label) - labels.begin()];
+  if (!as_json) return fmt::format("{}\t{}\t{:.4f}\n", entry.index, answer.label, best);
+  Names scores;
+  for (size_t i = 0; i < labels.size(); ++i)
+    scores.push_back(fmt::format("{}:{}", in_quotes(labels[i]), answer.scores[i]));
+  return fmt::format("{},\"label\":{},\"scores\":{{{}}}}}\n", line_start(entry),
+                     in_quotes(answer.label), fmt::join(scores, ","));
+}
+
+std::string span_lines(const TextChunk::Entry& entry, std::string_view text,
+                       const std::vector<Span>& spans, bool as_json) {
+  Names parts;
+  for (const Span& span : spans) {
+    const std::string words = in_quotes(text.substr(span.start, span.end - span.start));
+    const Span place = in_characters(span, text);
+    parts.push_back(
+        !as_json ? fmt::format("{}\t{}\t{:.4f}\t{}\n", entry.index, span.label, span.score, words)
+                 : fmt::format(R"({{"label":{},"score":{},"text":{},"start":{},"end":{}}})",
+                               in_quotes(span.label), span.score, words, place.start, place.end));
+  }
+  if (!as_json) return fmt::format("{}", fmt::join(parts, ""));
+  return fmt::format("{},\"spans\":[{}]}}\n", line_start(entry), fmt::join(parts, ","));
+}
+
+}  // namespace
+
+void embed_command(const Arguments& arguments) {
+  const Source source = resolve_source(arguments.model, arguments.options);
+  std::optional<std::string> name = arguments.output == "-" ? std::nullopt : arguments.output;
+  const bool is_npy = name && name->ends_with(".npy");
+  for (const char* suffix : {"", ".partial"}) {
+    if (!name) break;
+    refuse_to_replace(arguments.input.value(), *name + suffix, "the file of texts");
+    refuse_to_replace(source, *name + suffix);
+  }
+  ResultStream out(name);
+  EncodeFile file(source, arguments, "embed");
+  const int64_t width = file.encoder().settings().width;
+  if (is_npy) out.write(npy_header(file.count(), width));
+  file.run([&](const TextRequest& request) {
+    std::vector<float> rows(request.items.size() * width);
+    TextReport report = embed_texts(file.encoder(), request, rows);
+    const auto write = [&, rows = std::move(rows)](const TextChunk& chunk,
+                                                   const TextReport& faults) {
+      if (is_npy) return out.write(npy_rows(chunk, rows, width));
+      return out.write(join_lines(chunk, faults, [&](size_t i) {
+        return embedding_line(chunk.entries[i], std::span(rows).subspan(i * width, width));
+      }));
+    };
+    return std::pair(std::move(report), EncodeFile::Writer(write));
+  });
+  out.close();
+  file.finish();
+}
+
+void classify_command(const Arguments& arguments) {
+  EncodeFile file(resolve_source(arguments.model, arguments.options), arguments, "classify");
+  const TextSettings& settings = file.encoder().settings();
+  file.run([&](const TextRequest& request) {
+    std::vector<Classification> classes;
+    TextReport report = classify_texts(file.encoder(), request, classes);
+    const auto write = [&, classes = std::move(classes)](const TextChunk& chunk,
+                                                         const TextReport& faults) {
+      return print(join_lines(chunk, faults, [&](size_t i) {
+        if (settings.task == Task::classify)
+          return label_line(chunk.entries[i], classes[i], settings.labels, arguments.json);
+        return span_lines(chunk.entries[i], std::get<std::string>(chunk.items[i].text),
+                          classes[i].spans, arguments.json);
+      }));
+    };
+    return std::pair(std::move(report), EncodeFile::Writer(write));
+  });
+  file.finish();
+}
+
+void rerank_command(const Arguments& arguments) {
+  with_error_context("the query", [&] { require_utf8(arguments.text); });
+  EncodeFile file(resolve_source(arguments.model, arguments.options), arguments, "rerank",
+                  arguments.text);
+  std::vector<RankedText> ranks;
+  std::map<int64_t, std::string> ids;
+  file.run([&](const TextRequest& request) {
+    std::vector<float> scores;
+    TextReport report = score_pairs(file.encoder(), request, scores);
+    const auto keep = [&, scores = std::move(scores)](const TextChunk& chunk,
+                                                      const TextReport& faults) {
+      for (int64_t i = 0; i < scores.size(); ++i) {
+        const TextChunk::Entry& entry = chunk.entries[i];
+        if (!faults.errors.contains(i)) ranks.push_back({entry.index, scores[i]});
+        if (arguments.json && !entry.id.empty()) ids[entry.index] = entry.id;
+      }
+      return true;
+    };
+    return std::pair(std::move(report), EncodeFile::Writer(keep));
+  });
+  sort_ranks(ranks);
+  for (const auto& [index, score] : ranks) {
+    const std::string line =
+        arguments.json
+            ? fmt::format("{},\"score\":{}}}\n",
+                          line_start({index, 0, ids.contains(index) ? ids[index] : ""}), score)
+            : fmt::format("{}\t{:.4f}\n", index, score);
+    if (!print(line)) break;
+  }
+  file.finish();
+}
+
+}  // namespace tinyfuse::cli

@@ -1,0 +1,197 @@
+// Works through texts a chunk at a time: while one chunk runs, the next is tokenized. A chunk is
+// sorted by length, since pooling and the CPU's attention still walk as far as a batch's longest
+// text.
+#include "engine/encode/task_runner.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <future>
+
+#include "engine/load/build.h"
+#include "engine/run/gpu_instance.h"
+#include "passes/lm/language_model.h"
+#include "support/error.h"
+#include "support/parallel.h"
+#include "support/phrases.h"
+#include "text/unicode.h"
+
+namespace tinyfuse {
+namespace {
+
+constexpr size_t kTextsInAChunk = 4096;
+// While the GPU runs one thread's batch, the other thread reads its results and packs its next.
+constexpr size_t kThreadsForAGpu = 2;
+
+bool is_gpu(const Instance& instance) {
+  return dynamic_cast<const GpuInstance*>(&instance) != nullptr;
+}
+
+}  // namespace
+
+struct TaskRunner::Tokenized {
+  int64_t index = 0;
+  Encoding encoding;
+  std::string error;
+};
+
+struct TaskRunner::Job {
+  const TextRequest& request;
+  const Sink& sink;
+  std::atomic<int64_t> done = 0;
+};
+
+TaskRunner::TaskRunner(const Source& source, const Options& options,
+                       std::optional<Tokenizer> tokenizer, std::string why_no_tokenizer,
+                       std::vector<std::unique_ptr<Instance>> replicas)
+    : settings_(text_settings_of(source)),
+      tokenizer_(std::move(tokenizer)),
+      why_no_tokenizer_(std::move(why_no_tokenizer)),
+      bounds_(id_bounds(source.graph())),
+      replicas_(std::move(replicas)) {
+  if (tokenizer_ && settings_.lowers_case) tokenizer_ = tokenizer_->lower_casing();
+  const CompileOptions chosen = compile_options(source, options, std::nullopt);
+  max_tokens_ = text_capacity(source.graph(), chosen.max_context);
+  std::optional<int64_t> trained = settings_.max_tokens;
+  if (!trained && tokenizer_) trained = tokenizer_->max_length();
+  if (trained && !chosen.max_context) max_tokens_ = std::min(max_tokens_, *trained);
+  nan_causes_ = usual_nan_cause(is_gpu(*replicas_[0]) &&
+                                chosen.dtype.value_or(chosen.task_dtype) == DType::f16);
+}
+
+std::vector<std::pair<int32_t, int32_t>> TaskRunner::places_of_tokens(
+    const std::string& text) const {
+  return tokenizer_.value().offsets(text, max_tokens_);
+}
+
+void TaskRunner::check(const TextItem& item) const {
+  const auto* text = std::get_if<std::string>(&item.text);
+  if (text == nullptr) return;
+  if (!tokenizer_) fail("the model takes only token ids: {}", why_no_tokenizer_);
+  if (settings_.task == Task::classify_tokens && item.pair)
+    fail("tokens are classified in one text, and not in a pair.");
+  require_utf8(*text);
+  if (item.pair) require_utf8(*item.pair);
+}
+
+void TaskRunner::check(const Encoding& encoding) const {
+  if (encoding.ids.empty()) fail("it has no tokens.");
+  if (std::ssize(encoding.ids) > max_tokens_) {
+    fail("it has {} token ids, but the model takes {}. Only a text is cut to fit.",
+         encoding.ids.size(), max_tokens_);
+  }
+  for (const int32_t id : encoding.ids) {
+    if (id < 0 || id >= bounds_.ids)
+      fail("the token {} is outside the vocabulary of {}.", id, bounds_.ids);
+  }
+  if (std::ranges::any_of(encoding.type_ids, [&](int32_t type) { return type >= bounds_.types; }))
+    fail("the model has only {}, so it takes no pair.", counted(bounds_.types, "token type"));
+}
+
+std::vector<TaskRunner::Tokenized> TaskRunner::tokenize(std::span<const TextItem> items,
+                                                        int64_t first) const {
+  std::vector<Tokenized> chunk(items.size());
+  const auto passes = [&](Tokenized& text, const auto& checked) {
+    try {
+      check(checked);
+    } catch (const Error& error) {
+      text = {text.index, {}, error.what()};
+    }
+    return text.error.empty();
+  };
+  std::deque<std::string> prompted;
+  std::vector<TextInput> inputs;
+  std::vector<Tokenized*> owners;
+  for (size_t i = 0; i < items.size(); ++i) {
+    chunk[i].index = first + static_cast<int64_t>(i);
+    if (!passes(chunk[i], items[i])) continue;
+    if (const auto* text = std::get_if<std::string>(&items[i].text)) {
+      if (!settings_.prompt.empty()) text = &prompted.emplace_back(settings_.prompt + *text);
+      inputs.push_back({*text, items[i].pair});
+      owners.push_back(&chunk[i]);
+    } else {
+      chunk[i].encoding.ids = std::get<std::vector<int32_t>>(items[i].text);
+    }
+  }
+  if (tokenizer_) {
+    auto owner = owners.begin();
+    for (Encoding& encoding : tokenizer_->encode_all(inputs, max_tokens_)) {
+      if (!tokenizer_->gives_type_ids()) encoding.type_ids.clear();
+      (*owner++)->encoding = std::move(encoding);
+    }
+  }
+  for (Tokenized& text : chunk) {
+    if (text.error.empty()) passes(text, text.encoding);
+  }
+  // The longest go first, so that memory grows once. Those that failed come last.
+  std::ranges::stable_sort(chunk, std::greater(),
+                           [](const Tokenized& text) { return text.encoding.ids.size(); });
+  return chunk;
+}
+
+std::vector<std::span<TaskRunner::Tokenized>> TaskRunner::cut_batches(
+    std::span<Tokenized> sorted) const {
+  const Instance& device = *replicas_[0];
+  std::vector<std::span<Tokenized>> batches;
+  for (size_t first = 0, end = 0; first < sorted.size() && sorted[first].error.empty();
+       first = end) {
+    for (int64_t tokens = 0; end < sorted.size() && sorted[end].error.empty(); ++end) {
+      tokens += std::ssize(sorted[end].encoding.ids);
+      if (end > first &&
+          (tokens > device.tokens_in_a_step() || end - first == device.texts_in_a_call()))
+        break;
+    }
+    batches.push_back(sorted.subspan(first, end - first));
+  }
+  return batches;
+}
+
+void TaskRunner::run_batch(std::span<Tokenized> batch, Job& job) {
+  std::vector<TextTokens> texts;
+  texts.reserve(batch.size());
+  for (const Tokenized& text : batch) texts.push_back({text.encoding.ids, text.encoding.type_ids});
+  const Tensor result = instances_.lend(
+      [&] { return replicas_[made_++ % replicas_.size()]->another(); },
+      [&](auto& instance) { return instance->encode(pack_texts(texts), job.request.is_alone); });
+  const float* next = result.as<float>();
+  for (Tokenized& text : batch) {
+    const size_t vectors = settings_.task == Task::classify_tokens ? text.encoding.ids.size() : 1;
+    const std::span<const float> values(next, vectors * settings_.width);
+    next += values.size();
+    if (std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+      job.sink(text.index, values);
+    } else {
+      text.error = "the model's result is NaN or infinite. " + nan_causes_;
+    }
+  }
+  const int64_t done = job.done += std::ssize(batch);
+  if (job.request.progress) job.request.progress(done);
+}
+
+TextReport TaskRunner::run(const TextRequest& request, const Sink& sink) {
+  const std::span<const TextItem> items = request.items;
+  const auto tokenize_from = [&](size_t first) {
+    return tokenize(items.subspan(first, std::min(kTextsInAChunk, items.size() - first)),
+                    static_cast<int64_t>(first));
+  };
+  const size_t threads = is_gpu(*replicas_[0]) ? kThreadsForAGpu * replicas_.size() : 1;
+  TextReport report;
+  Job job{request, sink};
+  std::future<std::vector<Tokenized>> next;
+  for (size_t first = 0; first < items.size(); first += kTextsInAChunk) {
+    std::vector<Tokenized> chunk = next.valid() ? next.get() : tokenize_from(first);
+    if (first + kTextsInAChunk < items.size())
+      next = std::async(std::launch::async, tokenize_from, first + kTextsInAChunk);
+    const std::vector<std::span<Tokenized>> batches = cut_batches(chunk);
+    parallel_for(
+        batches.size(), [&](size_t i) { run_batch(batches[i], job); }, threads);
+    for (Tokenized& text : chunk) {
+      report.tokens += std::ssize(text.encoding.ids);
+      report.truncated += text.encoding.truncated ? 1 : 0;
+      if (!text.error.empty()) report.errors[text.index] = std::move(text.error);
+    }
+  }
+  return report;
+}
+
+}  // namespace tinyfuse

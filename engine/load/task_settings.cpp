@@ -1,0 +1,129 @@
+// Reads the files of sentence-transformers. What they ask for and we lack is kept as a reason to
+// refuse texts, and not thrown, since the model may be wanted only for its hidden states.
+#include "engine/load/task_settings.h"
+
+#include <algorithm>
+
+#include "engine/load/manifest.h"
+#include "support/error.h"
+#include "support/io/text_file.h"
+#include "support/json.h"
+
+namespace tinyfuse {
+namespace {
+
+constexpr const char* kModules = "modules.json";
+
+void set_member(Json& object, const std::string& key, Json value) {
+  if (!object.get_if<Json::Object>()) object = {Json::Object()};
+  auto& members = std::get<Json::Object>(object.value);
+  std::erase_if(members, [&](const Json::Member& member) { return member.key == key; });
+  members.emplace_back(key, std::move(value));
+}
+
+// JSON's null if there is no such file.
+Json read_settings_file(const Location& location, const std::string& name) {
+  if (!is_inside_folder(name)) fail("{} names a file outside the checkpoint", kModules);
+  const std::optional<Path> file = find_file(location, name);
+  if (!file) return {};
+  return with_error_context(name, [&] { return parse_json(read_text_file(*file)); });
+}
+
+bool is_set(const Json& json, const char* key) {
+  return !json[key].is_null() && json[key].flag(key);
+}
+
+std::string pooling_mode(const Json& pooling) {
+  constexpr std::array<std::pair<const char*, const char*>, 6> kFlags = {
+      {{"pooling_mode_cls_token", "cls"},
+       {"pooling_mode_max_tokens", "max"},
+       {"pooling_mode_mean_tokens", "mean"},
+       {"pooling_mode_mean_sqrt_len_tokens", "mean_sqrt_len_tokens"},
+       {"pooling_mode_weightedmean_tokens", "weightedmean"},
+       {"pooling_mode_lasttoken", "lasttoken"}}};
+  Names modes = pooling.names_at("pooling_mode");
+  for (const auto& [flag, mode] : kFlags) {
+    if (!pooling.find("pooling_mode") && is_set(pooling, flag)) modes.emplace_back(mode);
+  }
+  if (modes.size() > 1) fail("it joins the poolings {}", list_in_quotes(modes));
+  if (modes.empty()) return "mean";
+  if (std::ranges::none_of(kFlags, [&](const auto& known) { return known.second == modes[0]; }))
+    fail("its pooling {} is unknown", in_quotes(modes[0]));
+  return modes[0];
+}
+
+// A Transformer, and then perhaps Pooling and Normalize.
+void read_modules(const Location& location, const Json::List& modules, Json& settings) {
+  constexpr std::array<std::string_view, 3> kKinds = {".Transformer", ".Pooling", ".Normalize"};
+  for (size_t i = 0; i < modules.size(); ++i) {
+    const std::string& type = modules[i].at("type").text("a module's \"type\"");
+    if (i >= kKinds.size() || !type.starts_with("sentence_transformers.") ||
+        !type.ends_with(kKinds[i]))
+      fail("its {} has the module {}", kModules, in_quotes(type));
+    const std::string& path = modules[i].at("path").text("a module's \"path\"");
+    if (i == 0 && !path.empty()) fail("its transformer is in the folder {}", in_quotes(path));
+    if (i == 2) set_member(settings, "normalize", {true});
+    if (i != 1) continue;
+    const Json pooling = read_settings_file(location, path + "/config.json");
+    if (pooling.is_null()) fail("its {}/config.json is missing", path);
+    set_member(settings, "pooling", {pooling_mode(pooling)});
+    set_member(settings, "include_prompt", pooling["include_prompt"]);
+  }
+}
+
+void read_sentence_files(const Location& location, Json& settings) {
+  read_modules(location, read_settings_file(location, kModules).list(kModules), settings);
+  const Json transformer = read_settings_file(location, "sentence_bert_config.json");
+  const Json model = read_settings_file(location, "config_sentence_transformers.json");
+  const auto copy = [&](const Json& from, const char* key) {
+    if (!from[key].is_null()) set_member(settings, key, from[key]);
+  };
+  for (const char* key : {"max_seq_length", "do_lower_case"}) copy(transformer, key);
+  for (const char* key : {"truncate_dim", "activation_fn"}) copy(model, key);
+  if (const Json& name = model["default_prompt_name"]; !name.is_null()) {
+    const std::string& prompt =
+        model.at("prompts").at(name.text("default_prompt_name")).text("a prompt");
+    const bool is_pooled =
+        settings["include_prompt"].is_null() || is_set(settings, "include_prompt");
+    if (!prompt.empty() && !is_pooled) fail("it leaves its default prompt out of the pooling");
+    set_member(settings, "prompt", {prompt});
+  }
+}
+
+}  // namespace
+
+TaskConfig add_task_settings(const std::string& config, const Location& location) {
+  Json json = parse_json(config);
+  std::string unknown;
+  bool has_modules = false;
+  try {
+    has_modules = find_file(location, kModules).has_value();
+    if (!has_modules && location.repo && location.repo->is_offline() &&
+        !location.repo->is_known_to_lack(kModules))
+      unknown = "the hub is offline";
+  } catch (const Error& error) {
+    unknown = error.what();
+  }
+  if (has_modules) {
+    Json settings = json[kSentenceSettings];
+    try {
+      read_sentence_files(location, settings);
+    } catch (const Error& error) {
+      set_member(
+          settings, "unsupported",
+          {fmt::format("its sentence-transformers files cannot be followed: {}", error.what())});
+    }
+    set_member(json, kSentenceSettings, std::move(settings));
+  }
+  return {has_modules ? to_string(json) : config, unknown};
+}
+
+std::string refusing_texts(const std::string& config, const std::string& reason) {
+  Json json = parse_json(config);
+  Json settings = json[kSentenceSettings];
+  set_member(settings, "unsupported", {reason});
+  set_member(json, kSentenceSettings, std::move(settings));
+  return to_string(json);
+}
+
+}  // namespace tinyfuse

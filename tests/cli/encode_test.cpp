@@ -1,0 +1,177 @@
+// `embed`, `classify` and `rerank` on the CPU: their files, their output and what they refuse.
+// tests/python/test_encoders.py compares their values with transformers'.
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "tests/cli/encoders.h"
+
+namespace tinyfuse::testing {
+namespace {
+
+struct Encoders : Cpu {
+  Encoders() {
+    write_bert(at("plain"), "Model");
+    write_bert(at("mood"), "ForSequenceClassification", {"sad", "so \"so\"", "glad"});
+    write_bert(at("ranker"), "ForSequenceClassification", {"score"});
+    write_bert(at("tagger"), "ForTokenClassification", {"O", "B-X", "I-X", "I-Y"});
+    write_file(at("in.txt"), as_lines(varied_texts(9)));
+  }
+
+  std::vector<float> vector_of(const std::string& text, Words words = {}) const {
+    words.insert(words.begin(), {"embed", "plain", "-"});
+    return json::parse(succeeds(words, text).out)["embedding"];
+  }
+};
+
+TEST_CASE_FIXTURE(Encoders, "embed keeps the order of a file of many chunks, in both formats") {
+  constexpr int kCount = 16400;
+  std::string lines;
+  for (int i = 0; i < kCount; ++i)
+    lines += std::string(1 + i % 3, static_cast<char>('a' + i % 2)) + "\r\n";
+  write_file(at("many.txt"), lines);
+  succeeds({"embed", "plain", "many.txt", "-o", "out.npy", "--set", "num_hidden_layers=0"});
+  const std::string array = read_file(at("out.npy"));
+  REQUIRE(array.size() == 128 + kCount * 32 * 4);
+  CHECK(contains(array.substr(0, 128), "'shape': (16400, 32)"));
+  const std::vector<json> first = json_lines(
+      succeeds({"embed", "plain", "-", "--set", "num_hidden_layers=0"}, "a\nbb\naaa\nb\naa\nbbb")
+          .out);
+  double gap = 0;
+  for (size_t i = 0; i < kCount; i += 41) {
+    std::vector<float> row(32);
+    std::memcpy(row.data(), &array[128 + i * 128], 128);
+    gap = std::max(gap, largest_gap(row, first.at(i % 6)["embedding"]));
+  }
+  CHECK(gap < 1e-5);
+  CHECK(!has("out.npy.partial"));
+}
+
+TEST_CASE_FIXTURE(Encoders, "a bad line is named, and loses no other") {
+  json added = {{"<new>", 57}};
+  write_file(at("plain/added_tokens.json"), added.dump());
+  write_file(at("in.jsonl"),
+             "{\"text\": \"ab\", \"id\": \"k\"}\n\n{\"txt\": 1}\n{\"text\": \"\xff\"}\n"
+             "{\"text\": \"a <new>\"}\n{\"text\": \"" +
+                 std::string(90, 'z') + "\"}\n");
+  const Outcome outcome = tinyfuse({"embed", "plain", "in.jsonl", "-o", "out.jsonl"});
+  CHECK(outcome.status == 1);
+  for (const char* part : {"line 3: a line must be an object with \"text\"", "line 4: ",
+                           "line 5: the token 57 is outside", "1 text was cut to 40 tokens",
+                           "1 blank line", "3 of 5 texts had a bad line"})
+    CHECK_MESSAGE(contains(outcome.err, part), outcome.err);
+  const std::map<int, json> results = by_index(read_file(at("out.jsonl")));
+  REQUIRE(results.size() == 2);
+  CHECK(results.at(0)["id"] == "k");
+  CHECK(largest_gap(results.at(0)["embedding"], vector_of("ab")) < 1e-5);
+  CHECK(largest_gap(results.at(4)["embedding"], vector_of(std::string(38, 'z'))) < 1e-5);
+
+  CHECK(tinyfuse({"embed", "plain", "in.jsonl", "-o", "out.npy"}).status == 1);
+  std::vector<float> rows(size_t{5} * 32);
+  std::memcpy(rows.data(), read_file(at("out.npy")).data() + 128, rows.size() * 4);
+  for (size_t row = 0; row < 5; ++row) CHECK(std::isnan(rows[32 * row]) == !results.contains(row));
+}
+
+TEST_CASE_FIXTURE(Encoders, "embed follows the files of sentence-transformers, or refuses them") {
+  const std::vector<float> first =
+      vector_of("q abc", {"--set", "sentence_transformers.pooling=cls"});
+  CHECK(largest_gap(first, vector_of("q abc")) > 0.1);
+  write_sentence_files(at("plain"), {{"pooling_mode_cls_token", true}});
+  write_file(at("plain/tokenizer_config.json"), R"({"do_lower_case": false})");
+  write_file(at("plain/sentence_bert_config.json"),
+             R"({"max_seq_length": 6, "do_lower_case": true})");
+  write_file(at("plain/config_sentence_transformers.json"),
+             R"({"prompts": {"query": "q "}, "default_prompt_name": "query"})");
+  CHECK(largest_gap(first, vector_of("ABCdef")) < 1e-5);
+  CHECK(largest_gap(first, vector_of("abcdef", {"--max-context", "7"})) > 1e-3);
+
+  write_sentence_files(at("plain"), {{"pooling_mode", "max"}}, {"Normalize"});
+  const std::vector<float> unit = vector_of("abc");
+  CHECK(std::inner_product(unit.begin(), unit.end(), unit.begin(), 0.0) == doctest::Approx(1));
+  write_file(at("plain/config_sentence_transformers.json"),
+             R"({"prompts": {"query": "q "}, "default_prompt_name": "query", "truncate_dim": 5})");
+  CHECK(largest_gap({unit.begin(), unit.begin() + 5}, vector_of("abc")) == 0);
+
+  const Words embed = {"embed", "plain", "in.txt", "-o", "out.npy"};
+  write_sentence_files(at("plain"), {{"pooling_mode", "mean"}, {"include_prompt", false}});
+  refuses(embed, {"default prompt"});
+  write_sentence_files(at("plain"), {{"pooling_mode", {"mean", "cls"}}});
+  refuses(embed, {R"("mean", "cls")"});
+  write_sentence_files(at("plain"), json::object(), {"Dense"});
+  refuses(embed, {"models.Dense"});
+  succeeds({"dump", "plain", "--stage", "lowered"});
+}
+
+TEST_CASE_FIXTURE(Encoders, "classify prints labels, and spans by characters") {
+  const std::vector<json> moods =
+      json_lines(succeeds({"classify", "mood", "in.txt", "--json"}).out);
+  REQUIRE(moods.size() == 9);
+  std::string plain;
+  for (const json& mood : moods) {
+    const std::map<std::string, double> scores = mood["scores"];
+    CHECK(scores.at("sad") + scores.at("so \"so\"") + scores.at("glad") == doctest::Approx(1));
+    const auto& [label, best] =
+        *std::ranges::max_element(scores, {}, [](const auto& each) { return each.second; });
+    CHECK(mood["label"] == label);
+    plain += fmt::format("{}\t{}\t{:.4f}\n", mood["index"].get<int>(), label, best);
+  }
+  CHECK(succeeds({"classify", "mood", "in.txt"}).out == plain);
+
+  const json spans = json::parse(
+      succeeds({"classify", "tagger", "-", "--json"}, "é of shoes and ships and wax").out)["spans"];
+  REQUIRE(spans.size() > 1);
+  for (const json& span : spans) {
+    const size_t start = span["start"];
+    const size_t end = span["end"];
+    if (start > 0)
+      CHECK(span["text"] == std::string("e of shoes and ships and wax").substr(start, end - start));
+    CHECK((span["label"] == "X" || span["label"] == "Y"));
+  }
+}
+
+TEST_CASE_FIXTURE(Encoders, "rerank orders the scores that classify gives the pairs") {
+  const std::vector<json> ranks =
+      json_lines(succeeds({"rerank", "ranker", "wax", "in.txt", "--json"}).out);
+  std::string pairs;
+  for (const std::string& text : varied_texts(9))
+    pairs += json({{"text", "wax"}, {"text_pair", text}}).dump() + "\n";
+  const std::map<int, json> scored =
+      by_index(succeeds({"classify", "ranker", "-", "--json"}, pairs).out);
+  REQUIRE(ranks.size() == 9);
+  for (size_t i = 0; i < ranks.size(); ++i) {
+    CHECK(ranks[i]["score"] == scored.at(ranks[i]["index"])["scores"]["score"]);
+    CHECK(ranks[i]["score"] <= ranks[i == 0 ? 0 : i - 1]["score"]);
+  }
+}
+
+TEST_CASE_FIXTURE(Encoders, "a model that is for another task says what it can do") {
+  refuses({"classify", "plain", "in.txt"}, {"no classifier's head", "It can embed"});
+  refuses({"embed", "mood", "in.txt"}, {"--set sentence_transformers.pooling=mean"});
+  refuses({"rerank", "mood", "a", "in.txt"}, {"cross-encoder", "3 labels"});
+  refuses({"embed", "tiny", "in.txt"}, {"--set sentence_transformers.pooling=lasttoken"});
+  refuses({"classify", "identity.json", "in.txt"}, {"\"task\""});
+  refuses({"embed", "plain", "in.txt", "--max-context", "41"}, {"at most 40"});
+  refuses({"embed", "plain", "in.txt", "-o", "in.txt"}, {"the file of texts"});
+  CHECK(succeeds({"embed", "mood", "in.txt", "--set", "sentence_transformers.pooling=mean"}).out ==
+        succeeds({"embed", "plain", "in.txt"}).out);
+  const Outcome pooled =
+      succeeds({"embed", "tiny", "-", "--set", "sentence_transformers.pooling=lasttoken"}, "a");
+  CHECK(json::parse(pooled.out)["embedding"].size() == 64);
+}
+
+TEST_CASE_FIXTURE(Encoders, "offline, embed does not guess that a repository has no modules.json") {
+  const std::string commit(40, 'a');
+  const Path repository = at("hub/models--some--bert");
+  for (const char* part : {"refs", "snapshots"})
+    std::filesystem::create_directories(repository / part);
+  write_file(repository / "refs/main", commit);
+  write_bert(repository / "snapshots" / commit, "Model");
+  refuses({"embed", "some/bert", "in.txt"}, {"modules.json", "offline"});
+  std::filesystem::create_directories(repository / ".no_exist" / commit);
+  write_file(repository / ".no_exist" / commit / "modules.json", "");
+  CHECK(succeeds({"embed", "some/bert", "in.txt"}).out ==
+        succeeds({"embed", "plain", "in.txt"}).out);
+}
+
+}  // namespace
+}  // namespace tinyfuse::testing
