@@ -1,0 +1,93 @@
+"""Times embedding through Python, beside sentence-transformers and torch.compile.
+
+python3 bench/embedding.py sentence-transformers/all-MiniLM-L6-v2 lambada_test.jsonl
+
+Each text is a stretch of the passages, of 3 to 200 words, most of them short. A GPU works in f16.
+Each contender runs twice and the second is timed, and a peer gets the best of its batch sizes.
+"""
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import sentence_transformers
+import torch
+from torch import Tensor
+
+import tinyfuse
+from common import read_passages, script_parser
+
+QUERY = "Where does the cat sleep?"
+
+
+def make_texts(passages: list[str], count: int) -> list[str]:
+    words = " ".join(passages).split()
+    draws = random.Random(1)
+    starts = [draws.randrange(len(words)) for _ in range(count)]
+    return [" ".join(words[at : at + round(3 * (200 / 3) ** draws.random())]) for at in starts]
+
+
+def seconds_of(call: Callable[[], object], repeats: int = 1) -> float:
+    call()
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def sorted_batches(ids: list[list[int]], size: int, device: str) -> list[dict[str, Tensor]]:
+    """Padded, and already on the device, which is not timed."""
+    rows = [torch.tensor(row) for row in sorted(ids, key=len, reverse=True)]
+    pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+    return [
+        {
+            "input_ids": pad(rows[at : at + size]).to(device),
+            "attention_mask": pad([*map(torch.ones_like, rows[at : at + size])]).to(device),
+        }
+        for at in range(0, len(rows), size)
+    ]
+
+
+def main() -> None:
+    parser = script_parser(__doc__)
+    parser.add_argument("model", help="a checkpoint folder or a hub name")
+    parser.add_argument("passages", type=Path, help="JSON Lines, with a `text` on each line")
+    parser.add_argument("--count", type=int, default=100_000, help="of texts")
+    parser.add_argument("--batches", type=int, nargs="+", default=[128, 512, 2048], help="of peers")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--no-compile", action="store_true", help="leaves torch.compile out")
+    args = parser.parse_args()
+    torch.set_grad_enabled(False)
+    texts = make_texts(read_passages(args.passages), args.count)
+    on_gpu = args.device == "cuda"
+    ours = tinyfuse.load(args.model, device=args.device, dtype="f16" if on_gpu else None)
+    peer = sentence_transformers.SentenceTransformer(args.model, device=args.device)
+    peer = peer.half() if on_gpu else peer
+    ids = peer.tokenizer(texts, truncation=True, max_length=peer.max_seq_length)["input_ids"]
+    compiled = torch.compile(lambda batch: peer(dict(batch))["sentence_embedding"], dynamic=True)
+
+    def from_ids(batches: list[dict[str, Tensor]]) -> Tensor:
+        return torch.cat([compiled(batch) for batch in batches]).cpu()
+
+    def report(work: str, name: str, own: float, theirs: float) -> None:
+        print(f"| {work} | {own * 1e3:,.2f} | {name} | {theirs * 1e3:,.2f} | {theirs / own:.2f} |")
+
+    print(f"{len(texts):,} texts of {sum(map(len, ids)):,} tokens\n")
+    print("| Work | tinyfuse, ms | Peer | ms | Speed-up |\n| --- | ---: | --- | ---: | ---: |")
+    best = min(seconds_of(partial(peer.encode, texts, batch_size=size)) for size in args.batches)
+    report("From text", "sentence-transformers", seconds_of(partial(ours.embed, texts)), best)
+    one, peers_one = (seconds_of(partial(call, QUERY), 200) for call in (ours.embed, peer.encode))
+    report("One query", "sentence-transformers", one, peers_one)
+    if not args.no_compile:
+        prepared = (sorted_batches(ids, size, args.device) for size in args.batches)
+        best = min(seconds_of(partial(from_ids, batches)) for batches in prepared)
+        report("From ids", "torch.compile", seconds_of(partial(ours.embed, ids)), best)
+
+
+if __name__ == "__main__":
+    main()
