@@ -50,7 +50,13 @@ double predict_microseconds(const Program& program, const std::vector<Kernel>& k
       in_turn += kernel.constant<bool>("kWaits") ? costs.barrier : 0;
       continue;
     }
-    waiting += wait;
+    // A map or rows kernel waits, loads and stores, and no weights stream meanwhile. On an H100,
+    // 112 such stages were measured to add 227 us to a step.
+    if (kernel.kind == kMap.kind || kernel.kind == kRows.kind) {
+      in_turn += wait + 2 * costs.l2_round_trip;
+    } else {
+      waiting += wait;
+    }
     in_turn += costs.l2_round_trip * serial_trips(kernel, parts[i], sizes);
     if (kernel.origin->streams_weights) {
       streaming += bytes / costs.stream_bytes;
