@@ -244,7 +244,6 @@ class RowPrinter {
 
   // A short row is read once, into registers, if it has several passes or is exchanged.
   std::vector<ValueId> loads_to_keep() const {
-    const size_t most_kept = function_.steps <= 2 ? 8 : 3;
     // A tile's sums leave few registers, and only what is also stored is worth some.
     const auto is_stored_by_column = [&](ValueId id) {
       return body_[id].code == Opcode::store && body_[id].varies != Varies::never;
@@ -260,12 +259,30 @@ class RowPrinter {
       for (const ValueId read : dependencies_[id]) waits[id] = waits[id] || waits[read];
       const bool is_one_load = instruction.whole_vector || instruction.varies == Varies::by_vector;
       if (instruction.code == Opcode::load && is_one_load && !waits[id] &&
-          kept.size() < most_kept && (reduces || is_received(id)))
+          (reduces || is_received(id)))
         kept.push_back(id);
       waits[id] =
           waits[id] || instruction.code == Opcode::reduce || instruction.varies != Varies::never;
     }
-    return kept;
+    return within_registers(std::move(kept));
+  }
+
+  size_t count_received(const std::vector<ValueId>& loads) const {
+    return std::ranges::count_if(loads, [&](ValueId id) { return is_received(id); });
+  }
+
+  // The loads that registers have room for. Exchanged ones go first if there are several, since
+  // each that is not kept costs a trip to L2 in every step of every pass.
+  std::vector<ValueId> within_registers(std::vector<ValueId> loads) const {
+    constexpr size_t kMostVectors = 40;
+    size_t most = function_.steps <= 2 ? 8 : 3;
+    if (count_received(loads) > 1) {
+      std::ranges::stable_partition(loads, [&](ValueId id) { return is_received(id); });
+      most = std::max<size_t>(kMostVectors / function_.steps, 2);
+    }
+    loads.resize(std::min(loads.size(), most));
+    std::ranges::sort(loads);
+    return loads;
   }
 
   // Where some threads have no column, a value that is never set would hold registers for ever.
@@ -283,8 +300,15 @@ class RowPrinter {
     Lines lines;
     Lines loads;
     Lines receives;
+    // Short rows share one poll, so that they take one trip to L2 between them.
+    constexpr size_t kMostPolled = 24;
+    const size_t received = count_received(kept_);
+    const bool polls_together = received > 1 && received * function_.steps <= kMostPolled;
     for (const ValueId id : kept_) {
-      if (is_received(id)) {
+      if (is_received(id) && polls_together) {
+        receives.push_back(fmt::format("poll.read({}, {});", printer_.fetched_name(id),
+                                       printer_.address(body_[id])));
+      } else if (is_received(id)) {
         receives.push_back(
             fmt::format("receive_row<{}>(team, {}, [&](Index column) {{ return {}; }});",
                         printer_.namer().size(function_.columns).text, printer_.name(id),
@@ -295,7 +319,13 @@ class RowPrinter {
       }
     }
     if (!loads.empty()) append(lines, over_columns(loads));
-    append(lines, receives);
+    if (polls_together) {
+      lines.emplace_back("receive([&](Poll& poll) {");
+      append(lines, over_columns(receives), 2);
+      lines.emplace_back("});");
+    } else {
+      append(lines, receives);
+    }
     return lines;
   }
 

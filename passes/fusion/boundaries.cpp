@@ -40,7 +40,7 @@ class Boundary {
   void find_source(NodeId id, int own) {
     if (!seen_.insert(id).second) return;
     const int group = fusion_.group_of[id];
-    const bool is_inside = group == own || group == group_.prologue;
+    const bool is_inside = group == own || group == group_.prologue || group == group_.key_prologue;
     if (group == kNoGroup || is_inside) {
       for (const NodeId input : graph_[id].inputs) find_source(input, own);
     } else if (source_ < 0 || group > fusion_.group_of[source_]) {
@@ -73,6 +73,8 @@ class Boundary {
   std::string of_product() const {
     if (source_ < 0) return "A matmul or an attention always starts a kernel.";
     const std::string value = source_name();
+    if (starter_.op == Op::attention && group_.prologue >= 0)
+      return fmt::format("Each block makes its query and key from a whole head of {}.", value);
     if (starter_.op == Op::attention) {
       return fmt::format(
           "An attention reads its operands from memory as it walks the keys, so {} is stored "

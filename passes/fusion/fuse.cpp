@@ -15,6 +15,7 @@
 #include <array>
 #include <utility>
 
+#include "passes/fusion/prologues.h"
 #include "passes/fusion/reduce_in_tiles.h"
 #include "passes/graph/queries.h"
 
@@ -41,6 +42,9 @@ int size_of_code(const Node& node) {
     return 110;  // with a slow path for large angles
   return 2 + (node.op == Op::pointwise ? info_of(node.function).cost : 0);
 }
+
+// Whether a node reads its operands at the position that it is computed for.
+bool is_aligned(const Node& node) { return is_elementwise(node) || node.op == Op::cache_write; }
 
 class Fuser {
  public:
@@ -70,9 +74,7 @@ class Fuser {
         fusion_.group_of[id] = kNoGroup;
       }
     }
-    for (const auto& [matmul, chosen] : choices_.templates) {
-      if (recomputes_ && chosen->takes_prologue) take_prologue(matmul);
-    }
+    if (recomputes_) take_prologues(choices_, fusion_);
     reduce_in_tiles(choices_, fusion_);
     return std::move(fusion_);
   }
@@ -137,7 +139,8 @@ class Fuser {
         (computes && (!enabled_ || size_[id] > kLargestLoose || cost_[id] > affordable_cost(id)));
     if (!needs_place && !is_elementwise(node)) return;
     if (enabled_ && try_join(id, latest_[id])) return;
-    if (!needs_place || (enabled_ && try_join(id, last_group()))) return;
+    if (!needs_place) return;
+    if (enabled_ && (try_join_row(id, latest_[id]) || try_join(id, last_group()))) return;
     join(id, start(id, Kind::map, extent_of(node)), {identity_index(extent_of(node))});
   }
 
@@ -210,25 +213,35 @@ class Fuser {
     cost_[id] = size_[id] = 1;
   }
 
-  // Whether a group can get this element of a node from earlier kernels or its own registers.
-  bool has_in_hand(int group, NodeId id, const Placement& wanted) const {
+  // Whether a group can get this element of a node from earlier kernels or its own registers. With
+  // a `budget` of instructions, it may also compute a member again for an element that it lacks.
+  bool has_in_hand(int group, NodeId id, const Placement& wanted, int* budget = nullptr) const {
     if (latest_[id] < group) return true;
     const Node& node = graph_[id];
+    const auto has = [&](const Element& element) {
+      return has_in_hand(group, element.node, {element.index, wanted.guard}, budget);
+    };
+    const auto has_operands = [&] {
+      return is_elementwise(node) &&
+             std::ranges::all_of(std::set(node.inputs.begin(), node.inputs.end()),
+                                 [&](NodeId input) {
+                                   return has({input, wanted.index});
+                                 });
+    };
     if (group_of(id) == kNoGroup) {
-      if (const auto source = source_of(graph_, {id, wanted.index}))
-        return has_in_hand(group, source->node, {source->index, wanted.guard});
-      const std::set<NodeId> inputs(node.inputs.begin(), node.inputs.end());
-      return is_elementwise(node) && std::all_of(inputs.begin(), inputs.end(), [&](NodeId input) {
-               return has_in_hand(group, input, wanted);
-             });
+      if (const auto source = source_of(graph_, {id, wanted.index})) return has(*source);
+      if (node.op != Op::concat || budget == nullptr) return has_operands();
+      const std::vector<Element> parts = wrapped_parts(graph_, {id, wanted.index});
+      return !parts.empty() && std::ranges::all_of(parts, has);
     }
     if (group_of(id) != group || node.op == Op::cache_write) return false;
     const auto is_implied = [&](const Size& condition) { return implies(wanted.guard, condition); };
-    const std::vector<Placement> sides = by_side(fusion_.groups[group], fusion_.placements[id]);
-    return std::any_of(sides.begin(), sides.end(), [&](const Placement& held) {
-      return held.index == wanted.index &&
-             std::all_of(held.guard.begin(), held.guard.end(), is_implied);
-    });
+    for (const Placement& held : by_side(fusion_.groups[group], fusion_.placements[id])) {
+      if (held.index == wanted.index && std::ranges::all_of(held.guard, is_implied)) return true;
+    }
+    if (budget == nullptr) return false;
+    *budget -= size_of_code(node);
+    return *budget > 0 && has_operands();
   }
 
   // Where a group holds a member, a view of one, or two halves that it holds on its two sides.
@@ -255,9 +268,7 @@ class Fuser {
     if (group == kNoGroup || fusion_.groups[group].is_full) return false;
     const Node& node = graph_[id];
     const Group& host = fusion_.groups[group];
-    // These read their operands at the position that they are computed for.
-    const bool aligned = is_elementwise(node) || node.op == Op::cache_write;
-    const std::vector<NodeId> reads = aligned ? node.inputs : std::vector{id};
+    const std::vector<NodeId> reads = is_aligned(node) ? node.inputs : std::vector{id};
     std::vector<std::optional<Placement>> candidates;
     candidates.reserve(reads.size() + 1);
     for (const NodeId read : reads) candidates.push_back(placement_in(group, read));
@@ -276,6 +287,33 @@ class Fuser {
       return true;
     }
     return false;
+  }
+
+  // Where a group holds an operand of the pointwise work that makes a node, at all its points.
+  std::optional<Placement> placement_behind(int group, NodeId id) const {
+    if (latest_[id] < group) return std::nullopt;
+    if (auto own = placement_in(group, id); own && tidy_guard(own->guard).empty()) return own;
+    if (group_of(id) != kNoGroup || !is_aligned(graph_[id])) return std::nullopt;
+    for (const NodeId input : std::set(graph_[id].inputs.begin(), graph_[id].inputs.end())) {
+      if (auto found = placement_behind(group, input)) return found;
+    }
+    return std::nullopt;
+  }
+
+  // Joins a rows group whose members the node reads at other columns than a thread holds.
+  bool try_join_row(NodeId id, int group) {
+    if (!recomputes_ || group == kNoGroup || !is_aligned(graph_[id])) return false;
+    Group& host = fusion_.groups[group];
+    if (host.kind != Kind::rows || host.is_full) return false;
+    const std::optional<Placement> place = placement_behind(group, id);
+    int budget = kCostIfReadOnce;
+    const auto has = [&](NodeId input) { return has_in_hand(group, input, *place, &budget); };
+    if (!place || !std::ranges::all_of(graph_[id].inputs, has)) return false;
+    host.size += kCostIfReadOnce - budget;
+    if (!reserve_capacity(group, id)) return false;
+    host.recomputes_members = true;
+    join(id, group, {place->index});
+    return true;
   }
 
   // Whether any of the groups that compute the node's readers passes `test`.
@@ -297,7 +335,8 @@ class Fuser {
     if (node.op == Op::pointwise && info_of(node.function).cost > 2) return false;
     if (has_reader(id, [&](int reader) { return reader == group || reader == kNoGroup; }))
       return false;
-    return std::all_of(node.inputs.begin(), node.inputs.end(), [&](NodeId input) {
+    return std::all_of(node.inputs.begin(), node.inputs.end(), [&](NodeId operand) {
+      const NodeId input = group_of(operand) == kNoGroup ? behind_views(graph_, operand) : operand;
       if (graph_[input].op == Op::constant) return true;
       return group_of(input) == group &&
              (choices_.must_store[input] ||
@@ -305,34 +344,6 @@ class Fuser {
               has_reader(
                   input, [&](int reader) { return reader != group; }, id));
     });
-  }
-
-  // A row reduction that only feeds a few-row matmul is cheaper to redo in each block than launch.
-  void take_prologue(NodeId matmul) {
-    const NodeId left = graph_[matmul].inputs[0];
-    const int source = group_of(left);
-    if (source == kNoGroup) return;
-    Group& rows = fusion_.groups[source];
-    if (rows.kind != Kind::rows || rows.domain != graph_[left].shape() ||
-        rows.axis + 1 != rows.domain.size() ||
-        fusion_.placements[left].index != identity_index(rows.domain)) {
-      return;
-    }
-    // Where half a warp takes a row, a long one would not stay in its registers between passes.
-    constexpr int64_t kLongestShared = 512;
-    const bool shares_rows =
-        rows_in_a_block(operands_of(graph_, matmul)[0].rows(graph_)) > kFewRows;
-    if (shares_rows && range_of(rows.domain.back()).max > kLongestShared) return;
-    for (const NodeId member : rows.members) {
-      const auto is_outside = [&](int reader) { return reader != source; };
-      if (choices_.must_store[member] ||
-          has_reader(member, is_outside, member == left ? matmul : -1)) {
-        rows.also_stored = member;
-        return;
-      }
-    }
-    rows.is_prologue = true;
-    fusion_.groups[group_of(matmul)].prologue = source;
   }
 
   const TemplateChoices& choices_;
@@ -365,6 +376,36 @@ std::vector<Placement> by_side(const Group& group, const Placement& placement) {
   return sides;
 }
 
+std::set<NodeId> readers_of(const Fusion& fusion, const std::vector<std::vector<NodeId>>& users,
+                            NodeId node) {
+  std::set<NodeId> readers;
+  std::set<NodeId> seen;
+  for (std::vector<NodeId> pending = users[node]; !pending.empty();) {
+    const NodeId id = pending.back();
+    pending.pop_back();
+    if (fusion.group_of[id] != kNoGroup) {
+      readers.insert(id);
+    } else if (seen.insert(id).second) {
+      pending.insert(pending.end(), users[id].begin(), users[id].end());
+    }
+  }
+  return readers;
+}
+
+std::vector<Element> wrapped_parts(const Graph& graph, const Element& element) {
+  const Node& concat = graph[element.node];
+  std::vector<Element> parts;
+  Size position = element.index[concat.axis];
+  for (const NodeId part : concat.inputs) {
+    const Size& extent = graph[part].shape()[concat.axis];
+    if (!provably_le(1, extent)) return {};
+    parts.push_back({part, element.index});
+    parts.back().index[concat.axis] = mod(position, extent);
+    position = position - extent;
+  }
+  return parts;
+}
+
 Fusion fuse(const TemplateChoices& choices, const FusionOptions& options) {
   return Fuser(choices, options).run();
 }
@@ -379,6 +420,8 @@ std::string to_string(const TemplateChoices& choices, const Fusion& fusion) {
     text += fmt::format("group {} = {} over {}: %{}", i, kKinds[static_cast<int>(group.kind)],
                         to_string(group.domain), fmt::join(group.members, ", %"));
     if (group.prologue >= 0) text += fmt::format(", with group {} before it", group.prologue);
+    if (group.key_prologue >= 0)
+      text += fmt::format(", with group {} for its key", group.key_prologue);
     if (group.epilogue >= 0) text += fmt::format(", with group {} after it", group.epilogue);
     text += "\n";
   }

@@ -1,10 +1,12 @@
 // Decides which nodes share a kernel.
 #pragma once
 
+#include <set>
 #include <vector>
 
 #include "passes/fusion/choose_templates.h"
 #include "passes/fusion/invert_view.h"
+#include "passes/graph/queries.h"
 
 namespace tinyfuse {
 
@@ -15,14 +17,18 @@ struct Group {
   Shape domain;
   std::vector<NodeId> members;  // in order; a matmul or an attention comes first
   int axis = 0;                 // that a rows group reduces
-  int prologue = -1;            // a rows group that this matmul computes for its own rows
-  std::vector<NodeId> kept;     // the prologue's members that a tiled matmul's epilogue reads
-  int epilogue = -1;            // a rows group that this matmul computes on parts of its tiles
+  int prologue = -1;         // a rows group that makes this product's rows or query in each block
+  int key_prologue = -1;     // and one that makes this attention's newest key
+  std::vector<NodeId> kept;  // the prologue's members that a tiled matmul's epilogue reads
+  int epilogue = -1;         // a rows group that this matmul computes on parts of its tiles
   bool is_prologue = false;
   bool is_epilogue = false;
   // Its domain ends in pairs of columns and then their two sides, which are computed together. So
   // a member may read what the group holds on the other side.
   bool paired = false;
+  // It reads members at other columns than a thread holds, as rotary positions do after a norm. The
+  // thread computes those again, from memory and the row's reductions.
+  bool recomputes_members = false;
   NodeId also_stored = -1;  // a member that keeps it from being a matmul's prologue
   NodeId starter = -1;      // the node that could join no earlier group
   int size = 0;             // of its code, in about instructions
@@ -40,6 +46,14 @@ struct Fusion {
   std::vector<int> group_of;
   std::vector<Placement> placements;  // of members, in the axis variables of their group's domain
 };
+
+// The members of groups that read a node, directly or through loose nodes.
+std::set<NodeId> readers_of(const Fusion& fusion, const std::vector<std::vector<NodeId>>& users,
+                            NodeId node);
+
+// An element of each part of a concat, of which one is the given element. The others' positions
+// wrap around, so that all can be read with no guard. Empty if a part may be empty.
+std::vector<Element> wrapped_parts(const Graph& graph, const Element& element);
 
 struct FusionOptions {
   bool joins = true;       // or else each op gets a kernel of its own

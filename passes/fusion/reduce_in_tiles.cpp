@@ -25,7 +25,7 @@ Index row_of(const Shape& shape) {
 // Only a group that no matmul has taken yet counts.
 bool reduces_last_axis(const Group& group) {
   return group.kind == Group::Kind::rows && !group.is_prologue && !group.is_epilogue &&
-         group.axis + 1 == group.domain.size();
+         !group.recomputes_members && group.axis + 1 == group.domain.size();
 }
 
 class Mover {
@@ -63,24 +63,16 @@ class Mover {
   const Group& rows() const { return fusion_.groups[reader_]; }
 
   // The groups that read a node, directly or through loose nodes.
-  std::set<int> readers_of(NodeId first) const {
-    std::set<int> readers;
-    std::set<NodeId> seen;
-    for (std::vector<NodeId> pending = users_[first]; !pending.empty();) {
-      const NodeId id = pending.back();
-      pending.pop_back();
-      if (fusion_.group_of[id] != kNoGroup) {
-        readers.insert(fusion_.group_of[id]);
-      } else if (seen.insert(id).second) {
-        pending.insert(pending.end(), users_[id].begin(), users_[id].end());
-      }
-    }
-    return readers;
+  std::set<int> groups_reading(NodeId id) const {
+    std::set<int> groups;
+    for (const NodeId reader : readers_of(fusion_, users_, id))
+      groups.insert(fusion_.group_of[reader]);
+    return groups;
   }
 
   bool find_reader() {
     for (const NodeId id : fusion_.groups[product_].members) {
-      for (const int group : readers_of(id)) {
+      for (const int group : groups_reading(id)) {
         if (!has_parts(fusion_.groups[group])) continue;
         reader_ = group;
         return true;
@@ -100,7 +92,7 @@ class Mover {
 
   // Whether a member of the product must be stored for the rest of the program.
   bool outlives(NodeId id) const {
-    return choices_.must_store[id] || std::ranges::any_of(readers_of(id), [&](int group) {
+    return choices_.must_store[id] || std::ranges::any_of(groups_reading(id), [&](int group) {
              return group != product_ && group != reader_;
            });
   }

@@ -49,7 +49,7 @@ struct Template {
   // generated functions for them.
   int operand_alignment = 0;
   bool takes_tensor_maps = false;  // of those operands, whose strides must then nest
-  bool takes_prologue = false;     // each block can compute the rows that it multiplies
+  bool takes_prologue = false;     // each block can compute its rows, or its query and key
   bool streams_weights = false;    // through the persistent kernel's ring
   // For a template that was not made for decode: it costs an L2 round trip for each
   // `per_round_trip` of the size with this name.

@@ -94,6 +94,8 @@ class Merger {
     for (int step = 1; step <= kMostSteps; ++step) {
       std::set<NodeId> next;
       for (const NodeId id : reached) next.insert(users_[id].begin(), users_[id].end());
+      const bool reduces =
+          std::ranges::any_of(next, [&](NodeId id) { return graph_[id].op == Op::reduce; });
       std::erase_if(next, [&](NodeId id) {
         return !is_elementwise(graph_[id]) && graph_[id].op != Op::view &&
                graph_[id].op != Op::concat;
@@ -106,6 +108,7 @@ class Merger {
         if (family.columns % (2 * distance) == 0 && *columns.begin() / distance % 2 == 0)
           return distance;
       }
+      if (reduces) break;  // what follows a norm cannot join the epilogue
       reached = std::move(next);
     }
     return std::nullopt;

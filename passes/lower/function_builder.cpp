@@ -35,15 +35,19 @@ ValueId FunctionBuilder::index_value(const Size& value, DType dtype) {
 }
 
 ValueId FunctionBuilder::element(NodeId id, const Index& index, const std::vector<Size>& guard) {
-  // Fusion has proved that a group reads its own members only where it holds them.
-  if (const auto member = members_.find(id); member != members_.end()) {
+  // Fusion has proved that a group reads its own members only where it holds them, unless it can
+  // compute them again.
+  const auto member = members_.find(id);
+  const bool is_member = member != members_.end();
+  if (is_member && !(recomputes_members_ && is_elementwise(graph_[id]))) {
     const std::map<Index, ValueId>& sides = member->second;
     return sides.size() == 1 ? sides.begin()->second : sides.at(index);
   }
   if (const auto known = elements_.find({id, index, guard}); known != elements_.end())
     return known->second;
   const bool in_memory = is_leaf(graph_[id]) || kernel_.draft.fusion.group_of[id] != kNoGroup;
-  const ValueId value = in_memory ? load(id, index, guard) : compute(id, index, guard);
+  const ValueId value =
+      in_memory && !is_member ? load(id, index, guard) : compute(id, index, guard);
   return elements_[{id, index, guard}] = value;
 }
 
@@ -91,19 +95,24 @@ Index FunctionBuilder::look_up(const Node& node, const Index& index, std::vector
 }
 
 // A select over guarded loads.
-ValueId FunctionBuilder::concat(const Node& node, const Index& index,
-                                const std::vector<Size>& guard) {
+ValueId FunctionBuilder::concat(NodeId id, const Index& index, const std::vector<Size>& guard) {
+  const Node& node = graph_[id];
   ValueId result = -1;
   Index inside = index;
-  for (const NodeId part : node.inputs) {
-    const bool is_first = result < 0;
+  // Loads with no guard can all be made before the row's first pass.
+  const std::vector<Element> wrapped =
+      recomputes_members_ ? wrapped_parts(graph_, {id, index}) : std::vector<Element>();
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    const NodeId part = node.inputs[i];
+    const bool is_first = i == 0;
     const Size position = inside[node.axis];
     const Size& extent = graph_[part].shape()[node.axis];
     std::vector<Size> part_guard = guard;
     if (!is_first) part_guard.push_back(position);
     part_guard.push_back(extent - 1 - position);
     std::erase_if(part_guard, [](const Size& condition) { return provably_le(0, condition); });
-    const ValueId value = element(part, inside, part_guard);
+    const ValueId value = wrapped.empty() ? element(part, inside, part_guard)
+                                          : element(part, wrapped[i].index, guard);
     if (is_first) {
       result = value;
     } else {
@@ -135,7 +144,7 @@ ValueId FunctionBuilder::compute(NodeId id, const Index& index, const std::vecto
       return element(node.inputs[0], position, inner_guard);
     }
     case Op::concat:
-      return concat(node, index, guard);
+      return concat(id, index, guard);
     case Op::cache_write:
       return element(node.inputs[1], index, guard);
     case Op::constant:
@@ -208,6 +217,7 @@ void FunctionBuilder::store(NodeId id, const Placement& placement) {
 void FunctionBuilder::compute_group(const Group& group, const Index& at) {
   std::vector<std::pair<NodeId, Placement>> stores;
   const Size points = calls_;
+  recomputes_members_ = group.recomputes_members;
   for (const NodeId id : group.members) {
     const Node& node = graph_[id];
     const bool reduces = node.op == Op::reduce;
@@ -219,6 +229,8 @@ void FunctionBuilder::compute_group(const Group& group, const Index& at) {
     for (const Placement& side : sides) {
       Placement placement{apply_map(side.index, at), apply_map(side.guard, at)};
       values[placement.index] = compute(id, reduces ? at : placement.index, placement.guard);
+      if (recomputes_members_)
+        elements_[{id, placement.index, placement.guard}] = values[placement.index];
       if (!group.is_prologue && kernel_.draft.is_stored(id))
         stores.emplace_back(id, std::move(placement));
     }
@@ -226,6 +238,12 @@ void FunctionBuilder::compute_group(const Group& group, const Index& at) {
   }
   calls_ = points;
   for (const auto& [id, placement] : stores) store(id, placement);
+}
+
+void FunctionBuilder::store_member(NodeId id, const Index& at, std::vector<Size> guard) {
+  const Placement& held = kernel_.draft.fusion.placements[id];
+  for (const Size& condition : held.guard) guard.push_back(apply_map(condition, at));
+  store(id, {apply_map(held.index, at), std::move(guard)});
 }
 
 void FunctionBuilder::keep(const std::vector<NodeId>& members) {

@@ -22,6 +22,8 @@ class FunctionBuilder {
   ValueId element(NodeId id, const Index& index, const std::vector<Size>& guard = {});
   // Computes a group's members at a point of its domain, and stores those that are needed later.
   void compute_group(const Group& group, const Index& at);
+  // Stores a member of a prologue, which many blocks compute, in those where `guard` holds.
+  void store_member(NodeId id, const Index& at, std::vector<Size> guard);
   // Members of a prologue pass through the template's registers from its function to the epilogue.
   void keep(const std::vector<NodeId>& members);
   void take_kept(const std::vector<NodeId>& members);
@@ -33,7 +35,7 @@ class FunctionBuilder {
  private:
   ValueId add(Instruction instruction);
   ValueId compute(NodeId id, const Index& index, const std::vector<Size>& guard);
-  ValueId concat(const Node& node, const Index& index, const std::vector<Size>& guard);
+  ValueId concat(NodeId id, const Index& index, const std::vector<Size>& guard);
   ValueId load(NodeId id, const Index& index, std::vector<Size> guard);
   void store(NodeId id, const Placement& placement);
   Index look_up(const Node& node, const Index& index, std::vector<Size>& guard);
@@ -43,6 +45,7 @@ class FunctionBuilder {
   const Graph& graph_;
   Function function_;
   Size calls_;
+  bool recomputes_members_ = false;
   std::map<NodeId, std::map<Index, ValueId>> members_;
   std::map<std::tuple<NodeId, Index, std::vector<Size>>, ValueId> elements_;
   using Key = std::tuple<Opcode, DType, Pointwise, std::string, int, Size, std::vector<ValueId>,

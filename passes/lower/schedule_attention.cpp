@@ -66,6 +66,11 @@ class AttentionScheduler {
     add_mask();
     add_score();
     const int width = (this->*configure)();
+    if (has_prologue()) {
+      builder_.set("kHasPrologue", true);
+      add_prologue(0, draft_.fusion.groups[group_.prologue]);
+      add_prologue(1, draft_.fusion.groups[group_.key_prologue]);
+    }
     Function epilogue = build_epilogue(builder_, group_, operands_[0].of(id_));
     epilogue.approximate = false;
     add_epilogue(builder_, std::move(epilogue), group_, columns_, width);
@@ -101,8 +106,33 @@ class AttentionScheduler {
     builder_.set_size("keys", keys_);
     builder_.set_size("depth", depth_);
     builder_.set_size("columns", columns_);
-    for (size_t i = 0; i < operands_.size(); ++i)
-      strided_.push_back(pass_rows(builder_, operands_[i], kOperandNames[i]));
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      strided_.push_back(draft_.choices.places.at(operands_[i]));
+      if (i > 0 || !has_prologue()) pass_rows(builder_, operands_[i], kOperandNames[i]);
+    }
+  }
+
+  bool has_prologue() const { return group_.prologue >= 0; }
+
+  // Adds `make_query` or `make_key`, in which a warp computes a head's row into shared memory. Of
+  // the heads that share a key, the first writes it to the cache.
+  void add_prologue(size_t operand, const Group& rows) {
+    FunctionBuilder make(builder_, fmt::format("make_{}", kOperandNames[operand]), Form::row,
+                         {variable::kMatrix}, element_count(rows.domain));
+    const Shape heads = operands_[0].batch_shape(graph_);
+    Index at = operands_[0].index(graph_, matrix_, 0, Size::index(variable::kColumn, depth_));
+    std::vector<Size> is_first;
+    for (size_t axis = 1; axis < heads.size(); ++axis) {
+      const Size repeats = floor_div(heads[axis], rows.domain[axis]);
+      is_first.push_back(0 - mod(at[axis], repeats));
+      at[axis] = floor_div(at[axis], repeats);
+    }
+    const NodeId result = strided_[operand].source;
+    make.compute_group(rows, at);
+    if (operand > 0) make.store_member(result, at, is_first);
+    builder_.kernel.functions.push_back(
+        finish_row_function(builder_, make.finish_with(make.element(result, at)), depth_, 32));
+    builder_.kernel.shared_bytes += static_cast<int>(depth_) * size_of(dtype_);
   }
 
   // The view of the page tables by which an operand is gathered from its cache.
@@ -263,7 +293,7 @@ class AttentionScheduler {
     const int partials =
         split_keys(kStageThreads, 8, std::min<int64_t>(kTypicalMultiprocessors / heads(), 8));
     builder_.set("kRoundsAhead", 0);
-    pass_newest(1);
+    if (!has_prologue()) pass_newest(1);
     pass_newest(2);
     builder_.pass_buffer(partials, true, 0, "partials");
     return 2;
@@ -449,7 +479,8 @@ std::span<const Template> attention_launches() {
        .function = "attention_one_query",
        .schedule = schedule_attention<&AttentionScheduler::one_query>,
        .applies = suits_one_query,
-       .operand_alignment = 16},
+       .operand_alignment = 16,
+       .takes_prologue = true},
       {.kind = "attention",
        .file = "attention_wgmma.cuh",
        .function = "attention_wgmma",
@@ -480,7 +511,8 @@ std::span<const Template> attention_stages() {
        .form = Template::Form::stage,
        .schedule = schedule_attention<&AttentionScheduler::one_query_stage>,
        .applies = [](const Problem& it) { return suits_one_query(it) && it.reads_cache; },
-       .operand_alignment = 16},
+       .operand_alignment = 16,
+       .takes_prologue = true},
       plain_attention(Template::Form::tasks)};
   return kAll;
 }

@@ -128,7 +128,15 @@ class MatmulScheduler {
     FunctionBuilder process(builder_, "process", Form::row, {variable::kRow}, rows_ * depth_);
     const Index at = left_.index(graph_, 0, Size::index(variable::kRow, rows_),
                                  Size::index(variable::kColumn, depth_));
-    if (group_.prologue >= 0) process.compute_group(draft_.fusion.groups[group_.prologue], at);
+    if (group_.prologue >= 0) {
+      const Group& rows = draft_.fusion.groups[group_.prologue];
+      process.compute_group(rows, at);
+      // The first block stores what later kernels need. A variable is printed without its $.
+      const Size block = Size::index("$blockIdx.x", columns_ + 1);
+      for (const NodeId id : rows.members) {
+        if (draft_.is_stored(id)) process.store_member(id, at, {0 - block});
+      }
+    }
     builder_.kernel.functions.push_back(finish_row_function(
         builder_, process.finish_with(process.element(left_.node, at)), depth_, team));
   }

@@ -33,6 +33,13 @@ DEVICE PartialPair merge_parts(const PartialPair (&parts)[Most], int count) {
   return {{softmax.top, softmax.total}, sums};
 }
 
+// Whether the kernel has `make_query` and `make_key`, such as a norm and rotary positions. Then no
+// query is in memory, and `make_key` also writes the key to the cache, for later steps.
+template <class Kernel>
+constexpr bool kMakesQuery = requires {
+  Kernel::kHasPrologue;
+};
+
 // The body of both schedules: one block's share of one head.
 template <class Kernel>
 struct OneQuery {
@@ -133,18 +140,42 @@ struct OneQuery {
     }
   }
 
-  template <class Key, class Value, class Read>
-  DEVICE void read_newest(Key key, Value value, Read read) {
+  template <class Row, class Read>
+  DEVICE void read_new_key(Row key, Read read) {
 #pragma unroll
     for (int i = 0; i < Held::kKeyPackets; ++i) {
       read(held.keys[0][i], key + held.key_column(i),
            has_newest && held.key_at(0) == 0 && held.key_column(i) < kernel.depth());
     }
+  }
+
+  template <class Row, class Read>
+  DEVICE void read_new_value(Row value, Read read) {
 #pragma unroll
     for (int i = 0; i < Held::kValuePackets; ++i) {
       read(held.values[0][i], value + held.value_column(i),
            has_newest && held.value_at(0) == 0 && held.value_column(i) < kernel.columns());
     }
+  }
+
+  // The last two warps compute the query and the newest key into the shared memory after the
+  // partials, while the first one gets the newest value.
+  template <class GetValue>
+  DEVICE void run_prologue(Partial* of_warps, GetValue get_value) {
+    static_assert(kWarps * sizeof(Partial) + 2 * Kernel::depth() * sizeof(T) <=
+                  Kernel::kSharedBytes);
+    T* const query = reinterpret_cast<T*>(of_warps + kWarps);
+    T* const key = query + Kernel::depth();
+    Team<32> team{nullptr, static_cast<int>(held.thread % 32)};
+    if (held.thread / 32 == kWarps - 1) kernel.make_query(team, matrix, query);
+    if (held.thread / 32 == kWarps - 2 && split == 0) kernel.make_key(team, matrix, key);
+    get_value();
+    sync_threads<Kernel::kThreads>();
+    const auto read = [](Packet& packet, const T* from, bool wanted) {
+      if (wanted) packet = *reinterpret_cast<const Packet*>(from);
+    };
+    read_query(query, read);
+    read_new_key(key, read);
   }
 
   DEVICE bool has_column() const { return column < kernel.columns(); }
@@ -222,7 +253,7 @@ DEVICE void attention_one_query(const Kernel& kernel, const T* queries, const T*
   // A cache's lengths, pages and rows from earlier steps are settled for the whole program.
   if constexpr (!Kernel::kLoadsEarly) wait_for_earlier_kernels();
   Stage stage(kernel, blockIdx.x, keys, values);
-  if constexpr (Kernel::kLoadsEarly) {
+  if constexpr (Kernel::kLoadsEarly || kMakesQuery<Kernel>) {
     stage.find_keys();
     stage.load_settled();
 #pragma unroll
@@ -233,8 +264,14 @@ DEVICE void attention_one_query(const Kernel& kernel, const T* queries, const T*
     const T* const new_value = stage.value_row(newest);
     wait_for_earlier_kernels();
     if (stage.split >= stage.splits) return;
-    stage.read_query(queries + kernel.query_start(stage.matrix), read);
-    stage.read_newest(new_key, new_value, read);
+    if constexpr (kMakesQuery<Kernel>) {
+      stage.run_prologue(&shared_memory<typename Stage::Partial>(),
+                         [&] { stage.read_new_value(new_value, read); });
+    } else {
+      stage.read_query(queries + kernel.query_start(stage.matrix), read);
+      stage.read_new_key(new_key, read);
+      stage.read_new_value(new_value, read);
+    }
   } else {
     // The keys wait for the row's length. These need not.
     stage.read_query(queries + kernel.query_start(stage.matrix), read);
@@ -260,4 +297,11 @@ DEVICE void attention_one_query(const Kernel& kernel, const T* queries, const T*
     all = merge_parts<Kernel>(parts, stage.splits);
   }
   if (stage.has_column()) stage.finish(all);
+}
+
+template <AttentionKernel Kernel, class T>
+DEVICE void attention_one_query(const Kernel& kernel, const T* keys, const T* values,
+                                float* partials, int* tickets) {
+  static_assert(kMakesQuery<Kernel>);
+  attention_one_query<Kernel, T>(kernel, nullptr, keys, values, partials, tickets);
 }

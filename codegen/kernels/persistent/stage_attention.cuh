@@ -36,19 +36,28 @@ DEVICE void one_query_stage(Workers<Step>& block, const Kernel& kernel, Queries 
     stage.find_keys();
     if (stage.split >= stage.splits) return;
     stage.load_settled();
-    const auto query = queries + kernel.query_start(stage.matrix);
-    const auto key = new_keys + kernel.new_key_start(stage.matrix);
-    const auto value = new_values + kernel.new_value_start(stage.matrix);
-    // A wide head's tagged words would not all fit in registers, so its query comes first.
-    constexpr bool kQueryFirst = Stage::Held::kKeyPackets > 2;
     const auto reader = [](Poll& poll) {
       return [&poll](Packet& packet, auto from, bool wanted) { poll.read(packet, from, wanted); };
     };
-    if constexpr (kQueryFirst) receive([&](Poll& poll) { stage.read_query(query, reader(poll)); });
-    receive([&](Poll& poll) {
-      if constexpr (!kQueryFirst) stage.read_query(query, reader(poll));
-      stage.read_newest(key, value, reader(poll));
-    });
+    if constexpr (kMakesQuery<Kernel>) {
+      const auto value = new_values + kernel.new_value_start(stage.matrix);
+      stage.run_prologue(&task.shared<typename Stage::Partial>(), [&] {
+        receive([&](Poll& poll) { stage.read_new_value(value, reader(poll)); });
+      });
+    } else {
+      const auto query = queries + kernel.query_start(stage.matrix);
+      const auto key = new_keys + kernel.new_key_start(stage.matrix);
+      const auto value = new_values + kernel.new_value_start(stage.matrix);
+      // A wide head's tagged words would not all fit in registers, so its query comes first.
+      constexpr bool kQueryFirst = Stage::Held::kKeyPackets > 2;
+      if constexpr (kQueryFirst)
+        receive([&](Poll& poll) { stage.read_query(query, reader(poll)); });
+      receive([&](Poll& poll) {
+        if constexpr (!kQueryFirst) stage.read_query(query, reader(poll));
+        stage.read_new_key(key, reader(poll));
+        stage.read_new_value(value, reader(poll));
+      });
+    }
 
     PartialPair all = stage.attend(&task.shared<typename Stage::Partial>());
     if (!stage.has_column()) return;
@@ -62,4 +71,11 @@ DEVICE void one_query_stage(Workers<Step>& block, const Kernel& kernel, Queries 
   // No task takes less time. An idle block waits, since its polls would delay the others' stores.
   constexpr u32 kLeastCycles = 2000;
   while (cycles() - start < kLeastCycles) continue;
+}
+
+template <class Step, class Kernel, class T, class Values>
+DEVICE void one_query_stage(Workers<Step>& block, const Kernel& kernel, const T* keys,
+                            const T* values, Values new_values, Exchanged<float> partials) {
+  static_assert(kMakesQuery<Kernel>);
+  one_query_stage(block, kernel, nullptr, keys, values, nullptr, new_values, partials);
 }

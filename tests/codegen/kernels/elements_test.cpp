@@ -26,6 +26,20 @@ TEST_CASE("each size of team, on long rows and down columns") {
               DType::f32);
 }
 
+TEST_CASE("a row is read at other columns after its reductions, in parts of any length") {
+  for (const auto& [shape, cut] : {std::pair{"5, 128", "64"}, {"2, 3001", "7"}}) {
+    check_graph(
+        graph_text(input("x", shape),
+                   node("n", "softmax", "`x`") + ", " +
+                       node("low", "slice", "`n`", std::string("`axis`: 1, `stop`: ") + cut) +
+                       ", " +
+                       node("high", "slice", "`n`", std::string("`axis`: 1, `start`: ") + cut) +
+                       ", " + node("turned", "concat", "`high`, `low`", "`axis`: 1") + ", " +
+                       node("y", "sub", "`n`, `turned`")),
+        {}, DType::f32);
+  }
+}
+
 TEST_CASE("names from a graph stay text") {
   const std::string name = R"(*/ }\n#error \\)";
   check_graph(

@@ -145,6 +145,22 @@ TEST_CASE("any step can be persistent: odd sizes, unfused ops, and other spellin
   }
 }
 
+TEST_CASE("attention makes its own query and key, and a matmul stores the residual") {
+  const Options gemma{.dtype = DType::f16,
+                      .max_batch = 3,
+                      .settings = {{"num_hidden_layers", "1"},
+                                   {"hidden_size", "64"},
+                                   {"intermediate_size", "96"},
+                                   {"num_attention_heads", "4"},
+                                   {"num_key_value_heads", "2"},
+                                   {"head_dim", "96"},
+                                   {"vocab_size", "101"},
+                                   {"max_position_embeddings", "300"}}};
+  const auto programs = check("models/gemma3.json", gemma, {{"tokens", 1}, {"batch", 3}});
+  CHECK(programs.contains("decode to batch 3"));
+  CHECK(programs.contains("persistent decode to batch 3") == has_persistent());
+}
+
 TEST_CASE("a stuck stage ends in an error, and the model still works") {
   if (!has_persistent()) return;
   Compiled compiled(persistent_gpt2(DType::f32, {}, 2));

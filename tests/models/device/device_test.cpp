@@ -30,7 +30,7 @@ TEST_CASE("rotary positions, grouped heads, their norms and a window hold throug
 }
 
 TEST_CASE("two thetas, partial and scaled positions, and norms after blocks hold in kernels") {
-  for (const char* name : {"gemma3", "phi3 with longrope"}) {
+  for (const char* name : {"gemma3", "olmo2", "phi3 with longrope"}) {
     INFO(name);
     const json expected = recorded().at(name);
     GpuInstance model = load(expected, targets_of(require_gpu())[0]);

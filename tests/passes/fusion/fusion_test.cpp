@@ -85,6 +85,22 @@ TEST_CASE("common patterns are one launch") {
   }
 }
 
+TEST_CASE("a norm's kernel takes work that reads other columns of its row, but not other rows") {
+  const std::string turn = R"(input x f32 64, 64;  n = softmax x;
+      low = slice n | `axis`: A, `stop`: 32;  high = slice n | `axis`: A, `start`: 32;
+      turned = concat high low | `axis`: A;  y = add n turned;)";
+  CHECK(launches_of(replaced(turn, "A", "1")) == "rows");
+  CHECK(launches_of(replaced(turn, "A", "0")) == "rows map");
+  CHECK(launches_of(replaced(turn, "A", "1"), {.disabled = {"recompute"}}) != "rows");
+}
+
+TEST_CASE("a few-row matmul stores its prologue's values for later kernels, but not for itself") {
+  const std::string start = R"(input x f16 1, 64;  weight v f16 64, 64;  weight w f16 64, 64;
+                               a = matmul x v;  n = softmax a;  b = matmul n w;)";
+  CHECK(launches_of(start + "c = matmul b v;  y = add c n;") == "matmul matmul matmul");
+  CHECK(launches_of(start + "y = add b n;") == "matmul rows matmul");
+}
+
 TEST_CASE("attention is one launch, and leaves no buffer of tokens by tokens") {
   for (const std::string dtype : {"f32", "f16"}) {
     const std::string attention = replaced(R"(

@@ -4,6 +4,7 @@
 #include "codegen/cuda.h"
 #include "ir/plan/plan_json.h"
 #include "ir/plan/select_program.h"
+#include "ir/read/read_graph.h"
 #include "passes/graph/graph_passes.h"
 #include "tests/passes/graphs.h"
 
@@ -32,6 +33,48 @@ TEST_CASE("a step is one launch, whose code does not grow with the layers") {
     return std::ranges::count(compiled.plan.kernels[step.launches[0].kernel].source, '\n');
   };
   CHECK(lines_of(3) == lines_of(30));
+}
+
+// The stages or launches that a further layer adds to each program.
+std::map<std::string, size_t> parts_of_a_layer(const std::string& file, Settings settings) {
+  std::map<std::string, size_t> parts;
+  for (const int layers : {2, 3}) {
+    settings["num_hidden_layers"] = std::to_string(layers);
+    const Graph graph = read_graph({file, source_file("models/" + file), "", settings}).graph;
+    for (const Program& program :
+         compile(graph, {.max_batch = 2, .max_context = 128}).plan.programs) {
+      const size_t count = std::max(program.launches.size(), program.launches[0].stages.size());
+      parts[program.name] = count - parts[program.name];
+    }
+  }
+  return parts;
+}
+
+TEST_CASE("norms on heads and after projections take no stage or launch in decode") {
+  struct Family {
+    std::string file;
+    Settings settings;
+    size_t in_decode;
+    size_t in_prefill;
+  };
+  const Family families[] = {
+      {"llama.json", {{"model_type", "qwen3"}, {"num_key_value_heads", "2"}}, 5, 9},
+      {"llama.json", {{"model_type", "qwen3"}, {"num_key_value_heads", "4"}}, 5, 8},
+      {"gemma3.json", {{"num_key_value_heads", "1"}}, 5, 9},
+      // A norm over all the heads is no one block's work.
+      {"olmo2.json", {}, 6, 8}};
+  for (Family family : families) {
+    family.settings.insert({{"hidden_size", "768"},
+                            {"intermediate_size", "1024"},
+                            {"num_attention_heads", "4"},
+                            {"head_dim", "128"},
+                            {"vocab_size", "512"}});
+    INFO(family.file);
+    const auto parts = parts_of_a_layer(family.file, family.settings);
+    for (const char* step : {"decode", "persistent decode", "persistent decode to batch 2"})
+      CHECK(parts.at(step) == family.in_decode);
+    CHECK(parts.at("forward") <= family.in_prefill);
+  }
 }
 
 TEST_CASE("no two exchanged values share a word") {
