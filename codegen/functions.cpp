@@ -277,7 +277,8 @@ class RowPrinter {
     constexpr size_t kMostVectors = 40;
     size_t most = function_.steps <= 2 ? 8 : 3;
     if (count_received(loads) > 1) {
-      std::ranges::stable_partition(loads, [&](ValueId id) { return is_received(id); });
+      std::stable_partition(loads.begin(), loads.end(),
+                            [&](ValueId id) { return is_received(id); });
       most = std::max<size_t>(kMostVectors / function_.steps, 2);
     }
     loads.resize(std::min(loads.size(), most));
