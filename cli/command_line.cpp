@@ -331,6 +331,10 @@ std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& argume
       add_command("rerank", rerank_command, "Order a file's texts by how well they answer a query");
   rerank.add_option("QUERY", arguments.text, "Text")->type_name("")->required();
   for (CLI::App* command : {&embed, &classify, &rerank}) {
+    command->footer(
+        "A JSON line has text, and may have id and text_pair. A text that is too long is cut.\n"
+        "The checkpoint's files say how tokens are pooled, unless "
+        "--set\nsentence_transformers.pooling=MODE does.");
     add_path(*command, "FILE", "", "A text on each line, or JSON Lines with text. - reads stdin",
              arguments.input)
         ->required();

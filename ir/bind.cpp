@@ -116,6 +116,10 @@ std::vector<Declared> outputs_of(const Graph& graph) {
   return outputs;
 }
 
+bool is_symbol(const Size& size) {
+  return size.atom() != nullptr && size.atom()->kind == Atom::Kind::symbol;
+}
+
 void check_solvable(const std::vector<Declared>& inputs) {
   Bindings solved;
   for (bool solved_one = true; solved_one;) {

@@ -17,6 +17,8 @@ struct Declared {
 std::vector<Declared> inputs_of(const Graph& graph);
 std::vector<Declared> outputs_of(const Graph& graph);
 
+bool is_symbol(const Size& size);
+
 // Throws an Error if no tensors could tell the value of some symbol.
 void check_solvable(const std::vector<Declared>& inputs);
 

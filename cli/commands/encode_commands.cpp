@@ -6,6 +6,8 @@
 #include <cstring>
 
 #include "cli/commands/encode_file.h"
+#include "cli/commands/json_lines.h"
+#include "cli/commands/result_stream.h"
 #include "cli/console.h"
 #include "engine/encode/answers.h"
 #include "engine/package/own_files.h"
@@ -15,45 +17,6 @@
 
 namespace tinyfuse::cli {
 namespace {
-
-// Goes to stdout, or to a file that takes its name only once it is whole.
-class ResultStream {
- public:
-  explicit ResultStream(const std::optional<std::string>& name) {
-    if (!name) return;
-    std::error_code ignored;
-    if (std::filesystem::is_directory(*name, ignored))
-      fail("{}: it is a folder. Name a file.", *name);
-    if (!std::filesystem::is_other(*name, ignored))
-      whole_ = std::filesystem::weakly_canonical(*name);
-    file_.emplace(whole_.empty() ? Path(*name) : partial());
-    if (!whole_.empty()) file_->truncate(0);
-  }
-  ResultStream(const ResultStream&) = delete;
-  ResultStream& operator=(const ResultStream&) = delete;
-  ~ResultStream() {
-    std::error_code ignored;
-    if (!whole_.empty() && std::filesystem::file_size(partial(), ignored) == 0)
-      std::filesystem::remove(partial(), ignored);
-  }
-
-  bool write(std::string_view bytes) {
-    if (file_) file_->append(bytes);
-    return file_ || print(bytes);
-  }
-
-  void close() {
-    if (whole_.empty()) return;
-    file_.value().sync();
-    if (std::rename(partial().c_str(), whole_.c_str()) != 0) fail_on(whole_, "write");
-  }
-
- private:
-  Path partial() const { return whole_.string() + ".partial"; }
-
-  Path whole_;
-  std::optional<LineWriter> file_;
-};
 
 // Version 1 of NumPy's format, whose header ends on a multiple of 64 bytes.
 std::string npy_header(int64_t rows, int64_t width) {
@@ -124,29 +87,38 @@ std::string span_lines(const TextChunk::Entry& entry, std::string_view text,
 void embed_command(const Arguments& arguments) {
   const Source source = resolve_source(arguments.model, arguments.options);
   std::optional<std::string> name = arguments.output == "-" ? std::nullopt : arguments.output;
-  const bool is_npy = name && name->ends_with(".npy");
+  const std::string extension = lower_case_extension(name.value_or(""));
+  const bool is_npy = extension == ".npy";
+  if (!is_npy && !extension.empty() && extension != ".jsonl" && extension != ".ndjson" &&
+      extension != ".json")
+    fail("{}: embeddings are written as .jsonl or .npy. Name one of those.", name.value_or(""));
+  const std::string input = arguments.input == "-" ? "/dev/stdin" : arguments.input.value();
   for (const char* suffix : {"", ".partial"}) {
-    if (!name) break;
-    refuse_to_replace(arguments.input.value(), *name + suffix, "the file of texts");
+    if (!name || !std::filesystem::is_regular_file(*name + suffix)) continue;
+    refuse_to_replace(input, *name + suffix, "the file of texts");
     refuse_to_replace(source, *name + suffix);
   }
   ResultStream out(name);
   EncodeFile file(source, arguments, "embed");
   const int64_t width = file.encoder().settings().width;
-  if (is_npy) out.write(npy_header(file.count(), width));
   file.run([&](const TextRequest& request) {
     std::vector<float> rows(request.items.size() * width);
     TextReport report = embed_texts(file.encoder(), request, rows);
     const auto write = [&, rows = std::move(rows)](const TextChunk& chunk,
                                                    const TextReport& faults) {
-      if (is_npy) return out.write(npy_rows(chunk, rows, width));
+      if (is_npy) {
+        if (chunk.first == 0) out.write(npy_header(file.count(), width));
+        out.write(npy_rows(chunk, rows, width));
+        out.rewrite_start(npy_header(chunk.first + chunk.count, width));
+        return true;
+      }
       return out.write(join_lines(chunk, faults, [&](size_t i) {
         return embedding_line(chunk.entries[i], std::span(rows).subspan(i * width, width));
       }));
     };
     return std::pair(std::move(report), EncodeFile::Writer(write));
   });
-  out.close();
+  if (file.has_results()) out.close();
   file.finish();
 }
 

@@ -12,7 +12,10 @@
 namespace tinyfuse::cli {
 namespace {
 
-constexpr int64_t kLinesInAChunk = 16384;
+// Chunks grow while they are quick, so that a slow device too writes its results often.
+constexpr int64_t kFewestLines = 64;
+constexpr int64_t kMostLines = 16384;
+constexpr std::chrono::seconds kQuickChunk(1);
 constexpr size_t kBytesInAChunk = size_t{64} << 20;
 
 }  // namespace
@@ -40,10 +43,9 @@ void EncodeFile::report_bad_line(int64_t line, const std::string& fault) {
   tell("bad line", fmt::format("{}: line {}: {}", lines_.name(), line, fault));
 }
 
-TextChunk EncodeFile::next_chunk() {
+TextChunk EncodeFile::next_chunk(int64_t most) {
   TextChunk chunk{taken_};
-  for (size_t bytes = 0; chunk.count < kLinesInAChunk && bytes < kBytesInAChunk;
-       ++chunk.count, ++taken_) {
+  for (size_t bytes = 0; chunk.count < most && bytes < kBytesInAChunk; ++chunk.count, ++taken_) {
     std::optional<Line> line = lines_.next();
     if (!line) break;
     const int64_t number = line->number;
@@ -69,12 +71,16 @@ TextChunk EncodeFile::next_chunk() {
 void EncodeFile::run(const std::function<std::pair<TextReport, Writer>(const TextRequest&)>& work) {
   const auto start = std::chrono::steady_clock::now();
   std::future<bool> written;
-  for (TextChunk chunk = next_chunk(); chunk.count > 0; chunk = next_chunk()) {
+  int64_t lines = kFewestLines;
+  for (TextChunk chunk = next_chunk(lines); chunk.count > 0; chunk = next_chunk(lines)) {
+    const auto begun = std::chrono::steady_clock::now();
     const auto progress = [&](int64_t done) {
       done += chunk.first + chunk.count - std::ssize(chunk.items);
       options_.progress(fmt::format("{} of {} texts", done, count_), done, count_);
     };
     auto [report, write] = work({.items = chunk.items, .progress = progress});
+    if (std::chrono::steady_clock::now() - begun < kQuickChunk)
+      lines = std::min(4 * lines, kMostLines);
     tokens_ += report.tokens;
     truncated_ += report.truncated;
     for (const auto& [item, error] : report.errors)

@@ -28,6 +28,7 @@ class EncodeFile {
              std::optional<std::string> query = std::nullopt);
 
   int64_t count() const { return count_; }
+  bool has_results() const { return bad_ < count_; }
   TaskRunner& encoder() { return *encoder_; }
 
   // For each chunk in turn, `work` answers its items and gives a function that writes the answers,
@@ -38,7 +39,7 @@ class EncodeFile {
   void finish() const;
 
  private:
-  TextChunk next_chunk();
+  TextChunk next_chunk(int64_t most);
   void report_bad_line(int64_t line, const std::string& fault);
 
   const Options& options_;

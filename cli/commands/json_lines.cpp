@@ -11,13 +11,6 @@ namespace {
 
 constexpr std::string_view kSpace = " \t\r\n";
 
-std::string lower_case_extension(const std::string& name) {
-  std::string extension = Path(name).extension().string();
-  std::ranges::transform(extension, extension.begin(),
-                         [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
-  return extension;
-}
-
 // The first characters that are not white space.
 std::string opening_of(std::string_view text) {
   std::string opening;
@@ -28,6 +21,13 @@ std::string opening_of(std::string_view text) {
 }
 
 }  // namespace
+
+std::string lower_case_extension(const std::string& name) {
+  std::string extension = Path(name).extension().string();
+  std::ranges::transform(extension, extension.begin(),
+                         [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  return extension;
+}
 
 bool is_json_lines(const std::string& name, std::string_view start) {
   const std::string opening = opening_of(start);

@@ -13,6 +13,8 @@ namespace tinyfuse {
 // the first lines. Throws an Error if it is one JSON array, or is named as a table is.
 bool is_json_lines(const std::string& name, std::string_view start);
 
+std::string lower_case_extension(const std::string& name);
+
 bool is_blank(std::string_view line);
 
 // Throws an Error for a syntax error, a repeated key or nesting without end.

@@ -51,6 +51,9 @@ std::vector<Span> find_spans(const TaskRunner& encoder, const std::string& text,
     spans.back().score += (score - spans.back().score) / static_cast<float>(++joined);
   }
   std::erase_if(spans, [](const Span& span) { return span.label == "O"; });
+  for (Span& span : spans) {
+    if (span.label.find('-') == 1) span.label.erase(0, 2);  // as "S-" and "E-" in other schemes
+  }
   return spans;
 }
 

@@ -1,6 +1,8 @@
 // Takes its defaults from transformers' pipelines and from sentence-transformers.
 #include "engine/encode/text_settings.h"
 
+#include <set>
+
 #include "engine/load/task_settings.h"
 #include "support/error.h"
 #include "support/json.h"
@@ -24,11 +26,10 @@ int64_t width_of(const Source& source) {
 
 void require_task(const Source& source, std::string_view command) {
   const std::optional<TaskResult>& task = source.loaded.task;
-  const Json config = config_of(source);
-  const Json& unsupported = config[kSentenceSettings]["unsupported"];
   const std::string pooling = fmt::format("{}.pooling", kSentenceSettings);
-  if (!unsupported.is_null() && !source.text.settings.contains(pooling))
-    fail("{}: {}", source.name, unsupported.text("unsupported"));
+  for (const std::string& why : {why_texts_are_refused(source.text), source.loaded.why_no_task}) {
+    if (!why.empty()) fail("{}: {}", source.name, why);
+  }
   if (is_language_model(source.graph()) && command == "embed") {
     fail(
         "{}: it is a language model, with no files that say how to pool its tokens. To embed with "
@@ -74,6 +75,11 @@ TextSettings text_settings_of(const Source& source) {
                                                               : to_line(label));
     }
     if (settings.task != Task::classify) return;
+    // Scores go by label, so a name that is repeated gets its number.
+    std::set<std::string> seen;
+    for (size_t i = 0; i < settings.labels.size(); ++i) {
+      if (!seen.insert(settings.labels[i]).second) settings.labels[i] += fmt::format(" ({})", i);
+    }
     const std::string problem = text_or_empty(config, "problem_type");
     if (problem == "multi_label_classification" || settings.width == 1)
       settings.for_labels = Activation::sigmoid;

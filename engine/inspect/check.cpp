@@ -221,7 +221,7 @@ struct Checker {
     for (const std::vector<int32_t>& text : all) {
       Tensors inputs;
       for (const auto& [name, type] : plan().inputs) {
-        const std::vector<int32_t> others(text.size(), name == texts::kMask ? 1 : 0);
+        const std::vector<int32_t> others(text.size(), name == kMaskInput ? 1 : 0);
         const Tensor values = make_ids(inputs.empty() ? text : others, {1, std::ssize(text)});
         inputs[name] = convert(values, type.dtype);
       }

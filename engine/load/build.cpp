@@ -14,7 +14,11 @@ namespace {
 // A model that was trained in bf16 may have activations beyond f16's range. A card with no bf16
 // tensor cores loses nothing by it, since its tier does all arithmetic in f32.
 std::optional<DType> choose_dtype(const Source& source, const Options& options) {
-  if (options.dtype || !is_language_model(source.graph())) return options.dtype;
+  if (options.dtype) return options.dtype;
+  // Then `run` and the task share their weights.
+  if (source.loaded.task && source.loaded.task->gives_outputs)
+    return has_bf16_weights(source) ? DType::bf16 : DType::f16;
+  if (!is_language_model(source.graph())) return std::nullopt;
   return has_bf16_weights(source) ? std::optional(DType::bf16) : std::nullopt;
 }
 

@@ -219,6 +219,10 @@ Origins resolve_origins(const std::string& model, const Options& options) {
 
 void require_language_model(const Source& source, std::string_view command) {
   if (is_language_model(source.graph())) return;
+  if (const std::optional<TaskResult>& task = source.loaded.task) {
+    fail("{}: {} needs a language model, and this one is for `{}`.", source.name, command,
+         task->kind == Task::embed ? "embed" : "classify");
+  }
   fail("{}: {} needs a language model: {}. Use `run` for any other graph.", source.name, command,
        what_a_language_model_is(inputs_of(source.graph()), outputs_of(source.graph())));
 }

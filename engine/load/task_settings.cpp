@@ -3,6 +3,7 @@
 #include "engine/load/task_settings.h"
 
 #include <algorithm>
+#include <map>
 
 #include "engine/load/manifest.h"
 #include "support/error.h"
@@ -71,23 +72,61 @@ void read_modules(const Location& location, const Json::List& modules, Json& set
   }
 }
 
+Json read_transformer_file(const Location& location) {
+  for (const char* family :
+       {"bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"}) {
+    Json file = read_settings_file(location, fmt::format("sentence_{}_config.json", family));
+    if (!file.is_null()) return file;
+  }
+  return {Json::Object()};
+}
+
+// Any setting that is not known to be followed or harmless may change the result.
+void check_transformer_settings(const Json& object, const std::string& outer = "") {
+  static const Names kHarmless = {"max_seq_length",      "do_lower_case", "unpad_inputs",
+                                  "trust_remote_code",   "dtype",         "torch_dtype",
+                                  "attn_implementation", "padding_side"};
+  static const std::map<std::string, Names> kUsual = {
+      {"transformer_task", {"feature-extraction", "sequence-classification"}},
+      {"module_output_name", {"token_embeddings", "scores"}},
+      {"modality_config.text.method", {"forward"}},
+      {"modality_config.text.method_output_name", {"last_hidden_state", "logits"}}};
+  for (const auto& [key, value] : object.object("sentence_bert_config.json")) {
+    const std::string name = outer + key;
+    const auto* text = value.get_if<std::string>();
+    const bool is_usual =
+        text && kUsual.contains(name) && std::ranges::count(kUsual.at(name), *text) > 0;
+    const bool is_followed = outer.empty() || (key != "max_seq_length" && key != "do_lower_case");
+    if (value.is_null() || is_usual || (is_followed && std::ranges::count(kHarmless, key) > 0))
+      continue;
+    if (!value.get_if<Json::Object>())
+      fail("its transformer sets {} to {:.60}", in_quotes(name), to_line(value));
+    check_transformer_settings(value, name + ".");
+  }
+}
+
+// What can be followed is read first, since the user may override what cannot.
 void read_sentence_files(const Location& location, Json& settings) {
-  read_modules(location, read_settings_file(location, kModules).list(kModules), settings);
-  const Json transformer = read_settings_file(location, "sentence_bert_config.json");
+  const Json transformer = read_transformer_file(location);
   const Json model = read_settings_file(location, "config_sentence_transformers.json");
   const auto copy = [&](const Json& from, const char* key) {
     if (!from[key].is_null()) set_member(settings, key, from[key]);
   };
   for (const char* key : {"max_seq_length", "do_lower_case"}) copy(transformer, key);
   for (const char* key : {"truncate_dim", "activation_fn"}) copy(model, key);
+  std::string prompt;
   if (const Json& name = model["default_prompt_name"]; !name.is_null()) {
-    const std::string& prompt =
-        model.at("prompts").at(name.text("default_prompt_name")).text("a prompt");
-    const bool is_pooled =
-        settings["include_prompt"].is_null() || is_set(settings, "include_prompt");
-    if (!prompt.empty() && !is_pooled) fail("it leaves its default prompt out of the pooling");
+    prompt = model.at("prompts").at(name.text("default_prompt_name")).text("a prompt");
     set_member(settings, "prompt", {prompt});
   }
+  read_modules(location, read_settings_file(location, kModules).list(kModules), settings);
+  check_transformer_settings(transformer);
+  if (settings["pooling"].is_null() &&
+      to_line(transformer["transformer_task"]) != R"("sequence-classification")")
+    fail("its {} has no Pooling", kModules);
+  if (!prompt.empty() && !settings["include_prompt"].is_null() &&
+      !is_set(settings, "include_prompt"))
+    fail("it leaves its default prompt out of the pooling");
 }
 
 }  // namespace
@@ -124,6 +163,15 @@ std::string refusing_texts(const std::string& config, const std::string& reason)
   set_member(settings, "unsupported", {reason});
   set_member(json, kSentenceSettings, std::move(settings));
   return to_string(json);
+}
+
+std::string why_texts_are_refused(const GraphSource& source) {
+  if (source.config.empty() ||
+      source.settings.contains(fmt::format("{}.pooling", kSentenceSettings)))
+    return "";
+  const Json config = parse_json(source.config);
+  const auto* reason = config[kSentenceSettings]["unsupported"].get_if<std::string>();
+  return reason ? *reason : "";
 }
 
 }  // namespace tinyfuse

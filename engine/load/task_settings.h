@@ -4,6 +4,7 @@
 #include <string>
 
 #include "engine/load/location.h"
+#include "ir/read/read_graph.h"
 
 namespace tinyfuse {
 
@@ -18,5 +19,7 @@ TaskConfig add_task_settings(const std::string& config, const Location& location
 
 // The config of a model that still runs on tensors, but refuses texts for this reason.
 std::string refusing_texts(const std::string& config, const std::string& reason);
+// That reason, unless a setting overrides the pooling; or else nothing.
+std::string why_texts_are_refused(const GraphSource& source);
 
 }  // namespace tinyfuse

@@ -53,25 +53,10 @@ LoadedModel::LoadedModel(Source source, Options options, Workload workload,
                                             vocabulary_.why_no_tokenizer, std::move(replicas));
   }
   const auto* gpu = dynamic_cast<const GpuInstance*>(first_.get());
-  if (workload_.run || !workload_.encode || gpu == nullptr) take_forward(first_->another());
   if (gpu == nullptr) return;
   on_gpu_ = gpu->loaded();
+  callers_ = std::make_unique<StreamCallers>(on_gpu_);
   source_.origins.in_memory.clear();  // which their owner may now free
-}
-
-void LoadedModel::take_forward(std::unique_ptr<Instance> instance) {
-  if (const auto* gpu = dynamic_cast<const GpuInstance*>(instance.get()))
-    callers_ = std::make_unique<StreamCallers>(gpu->loaded());
-  forward_ = std::move(instance);
-}
-
-// A task's weights are in 16 bits and those of `run` in the graph's own types, so a model that was
-// loaded for its task gets the others only when they are wanted.
-const Instance& LoadedModel::forward() {
-  const std::scoped_lock lock(forward_mutex_);
-  if (!forward_)
-    take_forward(open_model(source_, options_, {.generate = false, .compiles_ahead = false}));
-  return *forward_;
 }
 
 std::string LoadedModel::device() const {

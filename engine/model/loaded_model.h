@@ -107,8 +107,6 @@ class LoadedModel {
  private:
   Scorable scorable_of(const ScoreItem& item) const;
   void settle(TextReport report, TextErrors* errors) const;
-  void take_forward(std::unique_ptr<Instance> instance);
-  const Instance& forward();
 
   Source source_;
   Options asked_;    // by the user
@@ -121,8 +119,6 @@ class LoadedModel {
   Vocabulary vocabulary_;
   std::unique_ptr<Instance> first_;  // which every other on its device is made from
   std::shared_ptr<LoadedPlan> on_gpu_;
-  std::mutex forward_mutex_;
-  std::unique_ptr<Instance> forward_;  // as `first_`, for `run`, if that was in the workload
   std::unique_ptr<StreamCallers> callers_;
   std::unique_ptr<TaskRunner> encoder_;
   mutable std::mutex commands_mutex_;

@@ -24,7 +24,7 @@ CheckedCall LoadedModel::check(const Tensors& inputs) const {
 
 Tensors LoadedModel::run(const Tensors& inputs) {
   const auto callers = keep_context();
-  return instances_.lend([&] { return forward().another(); },
+  return instances_.lend([&] { return first_->another(); },
                          [&](auto& instance) { return instance->run(inputs); });
 }
 
@@ -50,13 +50,12 @@ void LoadedModel::run_on_host(const CheckedCall& call, const std::vector<uintptr
 void LoadedModel::run_on_gpu(const CheckedCall& call, const std::vector<uintptr_t>& addresses,
                              uintptr_t stream) {
   check_count(call, addresses);
+  if (!callers_) internal_error("the model is not on a GPU");
   auto address = addresses.begin();
   CallAddresses named;
   for (const Declared& input : inputs_) named.inputs[input.name] = *address++;
   for (const Declared& output : outputs_) named.outputs[output.name] = *address++;
   const CallersContext callers;
-  forward();
-  if (!callers_) internal_error("the model is not on a GPU");
   callers_->run(reinterpret_cast<cuda::Handle>(stream), call.sizes, named);
 }
 

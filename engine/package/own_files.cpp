@@ -27,7 +27,8 @@ std::vector<Path> files_at(const Location& location) {
   if (location.repo) return {};
   std::set<std::string> names = weight_files(location.path);
   names.insert({"graph.json", "config.json", "generation_config.json", "tokenizer.json",
-                kAdapterConfig, kAdapterWeights});
+                kAdapterConfig, kAdapterWeights, "modules.json", "1_Pooling/config.json",
+                "sentence_bert_config.json", "config_sentence_transformers.json"});
   names.insert(Tokenizer::kOlderFiles.begin(), Tokenizer::kOlderFiles.end());
   names.insert(kChatFiles.begin(), kChatFiles.end());
   std::vector<Path> files = {location.path};
@@ -47,6 +48,8 @@ void refuse_to_replace(const Path& input, const Path& output, std::string_view w
 void refuse_to_replace(const Source& source, const Path& output) {
   if (!is_present(output)) return;
   refuse_to_replace(source.name, output, "the model itself");
+  for (const std::string& file : source.loaded.imported_files)
+    refuse_to_replace(file, output, "a file that the graph imports");
   std::vector<Location> locations = source.origins.checkpoints;
   for (const std::optional<Location>& named :
        {source.origins.weights, source.origins.tokenizer, source.origins.adapter}) {

@@ -6,6 +6,7 @@
 
 #include "engine/load/build.h"
 #include "engine/load/special_tokens.h"
+#include "engine/load/task_settings.h"
 #include "engine/package/bundle.h"
 #include "ir/plan/plan_json.h"
 #include "ir/plan/select_program.h"
@@ -160,6 +161,9 @@ WrittenPlan compile_to_folder(const Source& source, const Options& options, cons
   Manifest manifest{folder, source.text,
                     choose_targets(source, options, request.architectures, gpu)};
   const std::optional<Location> tokenizer = sound_tokenizer(source, options);
+  if (const std::string why = why_texts_are_refused(source.text);
+      source.loaded.task && !why.empty())
+    options.note("the plan will refuse texts: " + why);
 
   Files files;
   if (written.is_bundle) {

@@ -14,10 +14,6 @@ namespace texts {
 
 inline constexpr int64_t kMostTexts = 1024;  // in a call
 
-// A graph's own inputs, beside its ids.
-inline constexpr const char* kMask = "attention_mask";
-inline constexpr const char* kTypes = "token_type_ids";
-
 // The i32 inputs are step::kIds, kOffsets and kPositions, and these, with a number for each token.
 inline constexpr const char* kTypeIds = "$type_ids";
 inline constexpr const char* kTokenRows = "$token_rows";  // which text it is of

@@ -78,6 +78,16 @@ void append(Names& names, const Names& more) {
   names.insert(names.end(), more.begin(), more.end());
 }
 
+bool are_inputs_of_texts(const std::vector<Declared>& inputs) {
+  return !inputs.empty() && std::ranges::all_of(inputs, [&](const Declared& input) {
+    const Shape& shape = input.type.shape;
+    const bool is_known = input.name == kMaskInput || input.name == kTypesInput;
+    return (&input == inputs.data()) != is_known && !is_float(input.type.dtype) &&
+           shape.size() == 2 && shape == inputs[0].type.shape && shape[0] != shape[1] &&
+           std::ranges::all_of(shape, is_symbol);
+  });
+}
+
 class Reader {
  public:
   explicit Reader(const GraphSource& source) : source_(source) {}
@@ -97,7 +107,8 @@ class Reader {
     verify(builder_.graph);
     return {std::move(builder_.graph),   std::move(weight_names_),
             std::move(ignored_weights_), file_.find("model_type") != nullptr,
-            std::move(whole_text),       task_};
+            std::move(whole_text),       task_,
+            std::move(why_no_task_),     whole_.on_disk};
   }
 
  private:
@@ -142,7 +153,7 @@ class Reader {
     read_inputs(scope);
     read_body(file_, scope);
     if (const Json* task = file_.find("task")) read_task(*task, scope);
-    read_outputs(task_ && file_["task"].find("outputs") ? file_["task"] : file_, scope);
+    read_outputs(task_ && task_->gives_outputs ? file_["task"] : file_, scope);
   }
 
   void read_ignored_weights(const Json& patterns) {
@@ -198,21 +209,31 @@ class Reader {
 
   void read_task(const Json& task, const Scope& scope) {
     enter("\"task\"");
-    const Value name = evaluate_expression(task.at("name").text("\"name\""), lookup_in(scope));
-    if (std::holds_alternative<std::monostate>(name)) return leave();
     const Names kinds = {"embed", "classify", "classify_tokens"};
+    const std::string& written = task.at("name").text("\"name\"");
+    const bool is_bare = std::ranges::count(kinds, written) > 0;
+    const Value name = is_bare ? Value(written) : evaluate_expression(written, lookup_in(scope));
+    if (std::holds_alternative<std::monostate>(name)) return leave();
     const auto* text = std::get_if<std::string>(&name);
     const auto kind = text ? std::ranges::find(kinds, *text) : kinds.end();
     if (kind == kinds.end())
       fail("its name is {}, but must be null or one of {}.", describe(name), list_in_quotes(kinds));
+    // An imported task is no reason to refuse a graph that has more inputs.
+    const std::vector<Declared> inputs = inputs_of(builder_.graph);
+    if (!are_inputs_of_texts(inputs)) {
+      why_no_task_ = fmt::format(
+          "a graph's task takes token ids, and then perhaps \"{}\" and \"{}\". Each must be an "
+          "integer [batch, tokens], with a symbol for both sizes.",
+          kMaskInput, kTypesInput);
+      return leave();
+    }
     const Operand result = operand(task.at("return"), {*text, ""}, scope);
     task_ = {static_cast<Task>(kind - kinds.begin()),
-             Call{builder_, file_, lookup_in(scope), place(), {result}}.tensor(0)};
-    const std::vector<Declared> inputs = inputs_of(builder_.graph);
+             Call{builder_, file_, lookup_in(scope), place(), {result}}.tensor(0),
+             task.find("outputs") != nullptr};
     const TensorType& type = builder_[task_->result].type;
     const int leading = task_->kind == Task::classify_tokens ? 2 : 1;
-    if (inputs.empty() || inputs[0].type.rank() != 2 || !is_float(type.dtype) ||
-        type.rank() != leading + 1 || type.shape.back().constant() < 1 ||
+    if (!is_float(type.dtype) || type.rank() != leading + 1 || type.shape.back().constant() < 1 ||
         !std::equal(type.shape.begin(), type.shape.end() - 1, inputs[0].type.shape.begin())) {
       fail(
           "it gives {}, but must give floats of a fixed number for each {} of the first input, "
@@ -496,6 +517,7 @@ class Reader {
   std::map<std::string, Names> weight_names_;
   std::optional<Names> ignored_weights_;
   std::optional<TaskResult> task_;
+  std::string why_no_task_;
   Builder builder_;
   Names places_;
   NodeId counted_ = 0;

@@ -20,10 +20,14 @@ struct GraphSource {
 };
 
 // What a graph makes of whole texts, apart from its outputs.
+// Its inputs are the ids, and then perhaps these.
+inline constexpr const char* kMaskInput = "attention_mask";
+inline constexpr const char* kTypesInput = "token_type_ids";
 enum class Task { embed, classify, classify_tokens };
 struct TaskResult {
   Task kind;
-  NodeId result;  // [batch, width], or [batch, tokens, width] for the last kind
+  NodeId result;               // [batch, width], or [batch, tokens, width] for the last kind
+  bool gives_outputs = false;  // in place of the graph's own
 };
 
 struct LoadedGraph {
@@ -36,6 +40,8 @@ struct LoadedGraph {
   // If the graph imports files, one text that holds it all and imports none.
   std::optional<std::string> whole_text;
   std::optional<TaskResult> task;
+  std::string why_no_task;                  // if it has one that its inputs do not allow
+  std::vector<std::string> imported_files;  // those on disk
 };
 
 LoadedGraph read_graph(const GraphSource& source);

@@ -137,6 +137,7 @@ WholeGraph merge_files(const std::vector<GraphFile>& files) {
   Json task;
   for (size_t left = files.size(); left > 0; --left) {
     const GraphFile& file = files[left - 1];
+    if (file.is_on_disk && left < files.size()) whole.on_disk.push_back(file.path);
     if (task.is_null()) task = file.json["task"];
     for (const std::string section : {"config", "let", "require", "functions"}) {
       for (const Json::Member& entry : file.json.object_at(section)) {

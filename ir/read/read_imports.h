@@ -14,6 +14,7 @@ namespace tinyfuse::reader {
 struct WholeGraph {
   Json json;  // has no "import"
   bool had_imports = false;
+  Names on_disk;  // the paths of the imported files that are there
   // The file of each imported entry, by its section, such as "functions", and its name.
   std::map<std::pair<std::string, std::string>, std::string> files;
 

@@ -64,10 +64,6 @@ void size_pool(Graph& step, LanguageModel& model) {
 
 }  // namespace
 
-bool is_symbol(const Size& size) {
-  return size.atom() != nullptr && size.atom()->kind == Atom::Kind::symbol;
-}
-
 int64_t longest_prompt(const Graph& graph, const Size& tokens) {
   int64_t longest = range_of(tokens).max;
   if (!is_symbol(tokens)) return longest;

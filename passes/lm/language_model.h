@@ -7,8 +7,6 @@
 
 namespace tinyfuse {
 
-bool is_symbol(const Size& size);
-
 // The most tokens that the symbol's bound, the requirements and the tables of positions allow.
 int64_t longest_prompt(const Graph& graph, const Size& tokens);
 

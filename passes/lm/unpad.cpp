@@ -13,6 +13,7 @@
 #include <cmath>
 
 #include "ir/plan/texts.h"
+#include "ir/read/read_graph.h"
 #include "passes/lm/language_model.h"
 #include "passes/lm/lm_passes.h"
 #include "passes/lm/token_axes.h"
@@ -183,21 +184,7 @@ std::string check_result(const Graph& graph, const std::vector<TokenAxis>& axes)
 }
 
 const Shape& shape_of_ids(const Graph& graph) {
-  const std::vector<NodeId> inputs = nodes_of(graph, Op::input);
-  const auto is_like_ids = [&](NodeId id) {
-    const Node& node = graph[id];
-    const bool is_known = node.name == texts::kMask || node.name == texts::kTypes;
-    return (id == inputs[0]) != is_known && !is_float(node.type.dtype) && node.type.rank() == 2 &&
-           node.shape() == graph[inputs[0]].shape() && node.shape()[0] != node.shape()[1] &&
-           std::ranges::all_of(node.shape(), is_symbol);
-  };
-  if (inputs.empty() || !std::ranges::all_of(inputs, is_like_ids)) {
-    fail(
-        "a graph with a task takes token ids, and then perhaps \"{}\" and \"{}\". Each is an "
-        "integer [batch, tokens], with a symbol for both sizes.",
-        texts::kMask, texts::kTypes);
-  }
-  return graph[inputs[0]].shape();
+  return graph[nodes_of(graph, Op::input).at(0)].shape();
 }
 
 }  // namespace
@@ -205,9 +192,7 @@ const Shape& shape_of_ids(const Graph& graph) {
 int64_t text_capacity(const Graph& graph, std::optional<int64_t> asked) {
   const int64_t longest =
       std::min(longest_prompt(graph, shape_of_ids(graph)[1]), step::kMostTokens);
-  if (asked > longest)
-    fail("[[max_context]] is {}, but the model takes at most {} tokens", *asked, longest);
-  return asked.value_or(longest);
+  return std::min(asked.value_or(longest), longest);
 }
 
 IdBounds id_bounds(const Graph& graph) {
@@ -215,8 +200,8 @@ IdBounds id_bounds(const Graph& graph) {
   for (const NodeId id : nodes_of(graph, Op::gather)) {
     const Node& gather = graph[id];
     const Node& by = graph[behind_views(graph, gather.inputs[1])];
-    if (by.op != Op::input || by.name == texts::kMask) continue;
-    int64_t& bound = by.name == texts::kTypes ? bounds.types : bounds.ids;
+    if (by.op != Op::input || by.name == kMaskInput) continue;
+    int64_t& bound = by.name == kTypesInput ? bounds.types : bounds.ids;
     bound = std::min(bound, range_of(graph[gather.inputs[0]].shape()[gather.axes[0]]).max);
   }
   return bounds;
@@ -236,9 +221,9 @@ Graph without_padding(const Graph& graph, NodeId result, int64_t capacity) {
   return out.rewrite([&](NodeId id) {
     const Node& node = own[id];
     const bool is_input = node.op == Op::input;
-    if (is_input && node.name == texts::kMask) return out.constant(int64_t{1}, node.type);
+    if (is_input && node.name == kMaskInput) return out.constant(int64_t{1}, node.type);
     if (!is_input) return id == result ? out.cast(out.copy(id), DType::f32) : out.copy(id);
-    const char* name = node.name == texts::kTypes ? texts::kTypeIds : step::kIds;
+    const char* name = node.name == kTypesInput ? texts::kTypeIds : step::kIds;
     return out.cast(out.leaf(Op::input, name, {DType::i32, node.shape()}), node.type.dtype);
   });
 }

@@ -9,7 +9,6 @@
 namespace tinyfuse {
 
 // The most tokens that a text may have, which is `asked` if that is given and the graph allows it.
-// Throws an Error if the graph's inputs are not those of texts.
 int64_t text_capacity(const Graph& graph, std::optional<int64_t> asked);
 
 // The rows of the shortest table that the ids index, and of that which the token types do.

@@ -41,10 +41,7 @@ Tensors without_data(const Types& types) {
 std::unique_ptr<LoadedModel> load(const std::string& model, const Flags& flags) {
   Options options = options_of(flags);
   Source source = resolve_source(model, options);
-  const Workload workload{.run = !source.loaded.task || is_language_model(source.graph()),
-                          .score = true,
-                          .encode = true,
-                          .compiles_ahead = false};
+  const Workload workload{.score = true, .encode = true, .compiles_ahead = false};
   return std::make_unique<LoadedModel>(std::move(source), std::move(options), workload,
                                        std::nullopt, kLargestUsualBatch);
 }
@@ -88,13 +85,19 @@ nb::tuple to_tuple(const Completion& completion) {
                         std::string(name_of(completion.stop_reason)));
 }
 
+// Of Python or of NumPy. None and 0, which many callbacks give by chance, are not.
+bool is_false(const nb::object& answer) {
+  if (answer.is_none() || nb::isinstance<nb::bool_>(answer)) return answer.is(nb::bool_(false));
+  return answer.is(nb::module_::import_("numpy").attr("False_"));
+}
+
 nb::tuple generate(LoadedModel& model, const LoadedModel::Prompt& prompt,
                    const GenerateOptions& options, const nb::object& on_text) {
   Interruptions interruptions;
   const bool streams = !on_text.is_none();
   const auto on_piece = [&](const Piece& piece) {
     if (!streams || piece.text.empty()) return interruptions.check();
-    return interruptions.call([&] { return !on_text(decoded(piece.text)).is(nb::bool_(false)); });
+    return interruptions.call([&] { return !is_false(on_text(decoded(piece.text))); });
   };
   return to_tuple(
       interruptions.without_gil([&] { return model.generate(prompt, options, on_piece); }));
@@ -106,9 +109,8 @@ nb::list generate_many(LoadedModel& model, std::vector<LoadedModel::ListItem> it
   LoadedModel::ListCallback on_piece;
   if (!on_text.is_none()) {
     on_piece = [&](int64_t index, const Piece& piece) {
-      return piece.text.empty() || interruptions.call([&] {
-        return !on_text(index, decoded(piece.text)).is(nb::bool_(false));
-      });
+      return piece.text.empty() ||
+             interruptions.call([&] { return !is_false(on_text(index, decoded(piece.text))); });
     };
   }
   const std::vector<LoadedModel::Outcome> outcomes = interruptions.without_gil([&] {

@@ -40,7 +40,10 @@ std::string as_keyword(const std::string& option, const std::string& value) {
   return name + "={{\"" + value.substr(0, equals) + "\": " +
          (setting == "true"    ? "True"
           : setting == "false" ? "False"
-                               : setting) +
+          : !setting.empty() &&
+                  std::ranges::all_of(setting, [](char c) { return c >= 'a' && c <= 'z'; })
+              ? "\"" + setting + "\""
+              : setting) +
          "}}";
 }
 

@@ -46,6 +46,8 @@ class RankedText:
 
 
 def as_item(given: object) -> Checked:
+    if hasattr(given, "as_py"):  # a cell of an Arrow array
+        given = given.as_py()
     if isinstance(given, list | tuple) and any(isinstance(part, str) for part in given):
         if len(given) != 2:
             raise TypeError(f"a pair has two texts, not {len(given)}")
@@ -66,6 +68,7 @@ def classify(
     loaded: _core.Model, items: Sequence[object], is_alone: bool
 ) -> tuple[list[Classification], Errors]:
     labels = loaded.labels
+    items = [each.as_py() if hasattr(each, "as_py") else each for each in items]
     answers, errors = _call(lambda plain: loaded.classify(plain, is_alone), items)
     return [
         Classification(

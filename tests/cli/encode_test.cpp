@@ -12,7 +12,7 @@ namespace {
 struct Encoders : Cpu {
   Encoders() {
     write_bert(at("plain"), "Model");
-    write_bert(at("mood"), "ForSequenceClassification", {"sad", "so \"so\"", "glad"});
+    write_bert(at("mood"), "ForSequenceClassification", {"sad", "so \"so\"", "sad"});
     write_bert(at("ranker"), "ForSequenceClassification", {"score"});
     write_bert(at("tagger"), "ForTokenClassification", {"O", "B-X", "I-X", "I-Y"});
     write_file(at("in.txt"), as_lines(varied_texts(9)));
@@ -97,9 +97,42 @@ TEST_CASE_FIXTURE(Encoders, "embed follows the files of sentence-transformers, o
   refuses(embed, {"default prompt"});
   write_sentence_files(at("plain"), {{"pooling_mode", {"mean", "cls"}}});
   refuses(embed, {R"("mean", "cls")"});
+  write_sentence_files(at("plain"), json::object());
+  std::filesystem::remove(at("plain/sentence_bert_config.json"));
+  json usual = {{"transformer_task", "feature-extraction"},
+                {"processing_kwargs", json::object()},
+                {"max_seq_length", 4}};
+  usual["modality_config"]["text"] = {{"method", "forward"},
+                                      {"method_output_name", "last_hidden_state"}};
+  write_file(at("plain/sentence_roberta_config.json"), usual.dump());
+  CHECK(contains(succeeds({"embed", "plain", "in.txt"}).err, "cut to 4 tokens"));
+  usual["modality_config"]["message"] = {{"format", "flat"}};
+  write_file(at("plain/sentence_roberta_config.json"), usual.dump());
+  refuses(embed, {"modality_config.message"});
   write_sentence_files(at("plain"), json::object(), {"Dense"});
   refuses(embed, {"models.Dense"});
   succeeds({"dump", "plain", "--stage", "lowered"});
+}
+
+TEST_CASE_FIXTURE(Encoders, "embed replaces an output only with results, and never what it reads") {
+  namespace fs = std::filesystem;
+  write_sentence_files(at("plain"), json::object());
+  write_file(at("in.jsonl"), R"({"sentence": "a"})");
+  refuses({"embed", "plain", "in.jsonl", "-o", "in.jsonl"}, {"the file of texts"});
+  refuses({"embed", "plain", "in.txt", "-o", "plain/1_Pooling/config.json"}, {"of the model"});
+  refuses({"embed", "plain", "in.txt", "-o", "out.csv"}, {".jsonl or .npy"});
+  write_file(at("part.json"), R"({"format": 1})");
+  write_file(at("whole.json"), R"({"import": "part.json", )" + std::string(kIdentityGraph + 1));
+  refuses({"embed", "whole.json", "in.txt", "-o", "part.json"}, {"imports"});
+
+  write_file(at("out.jsonl"), "earlier");
+  const fs::perms own = fs::perms::owner_read | fs::perms::owner_write;
+  fs::permissions(at("out.jsonl"), own);
+  CHECK(tinyfuse({"embed", "plain", "in.jsonl", "-o", "out.jsonl"}).status == 1);
+  CHECK(read_file(at("out.jsonl")) == "earlier");
+  succeeds({"embed", "plain", "in.txt", "-o", "out.jsonl"});
+  CHECK(by_index(read_file(at("out.jsonl"))).size() == 9);
+  CHECK(fs::status(at("out.jsonl")).permissions() == own);
 }
 
 TEST_CASE_FIXTURE(Encoders, "classify prints labels, and spans by characters") {
@@ -109,7 +142,7 @@ TEST_CASE_FIXTURE(Encoders, "classify prints labels, and spans by characters") {
   std::string plain;
   for (const json& mood : moods) {
     const std::map<std::string, double> scores = mood["scores"];
-    CHECK(scores.at("sad") + scores.at("so \"so\"") + scores.at("glad") == doctest::Approx(1));
+    CHECK(scores.at("sad") + scores.at("so \"so\"") + scores.at("sad (2)") == doctest::Approx(1));
     const auto& [label, best] =
         *std::ranges::max_element(scores, {}, [](const auto& each) { return each.second; });
     CHECK(mood["label"] == label);
@@ -150,8 +183,7 @@ TEST_CASE_FIXTURE(Encoders, "a model that is for another task says what it can d
   refuses({"rerank", "mood", "a", "in.txt"}, {"cross-encoder", "3 labels"});
   refuses({"embed", "tiny", "in.txt"}, {"--set sentence_transformers.pooling=lasttoken"});
   refuses({"classify", "identity.json", "in.txt"}, {"\"task\""});
-  refuses({"embed", "plain", "in.txt", "--max-context", "41"}, {"at most 40"});
-  refuses({"embed", "plain", "in.txt", "-o", "in.txt"}, {"the file of texts"});
+  refuses({"generate", "mood", "a"}, {"`classify`"});
   CHECK(succeeds({"embed", "mood", "in.txt", "--set", "sentence_transformers.pooling=mean"}).out ==
         succeeds({"embed", "plain", "in.txt"}).out);
   const Outcome pooled =

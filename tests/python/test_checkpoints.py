@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import pytest
 import torch
@@ -49,6 +50,7 @@ def test_a_list_of_conversations(smol):
 
 def test_a_callback_can_stop_the_text_or_raise(smol):
     assert smol.generate("Once upon", on_text=lambda text: False).stop_reason == "cancelled"
+    assert smol.generate("Once upon", on_text=lambda text: np.False_).stop_reason == "cancelled"
     with pytest.raises(ZeroDivisionError):
         smol.generate("Once upon", on_text=lambda text: 1 / 0)
     assert smol.generate("1, 2, 3,", stop=" 6").text == " 4, 5,"

@@ -91,7 +91,7 @@ def test_texts_and_pairs_are_classified_as_in_transformers(name, device, tmp_pat
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "modernbert"])
 def test_spans_are_those_of_the_pipeline(name, device, tmp_path):
-    labels = dict(enumerate(["O", "B-X", "I-X", "Y"]))
+    labels = dict(enumerate(["O", "B-X", "I-X", "Y", "S-X"]))
     reference, tokenizer = save(
         tmp_path, name, transformers.AutoModelForTokenClassification, id2label=labels
     )
@@ -147,6 +147,7 @@ def test_bad_texts_are_named_and_long_ones_are_counted(tmp_path):
     model = load(tmp_path)
     assert model.embed([]).shape == (0, 32)
     assert np.array_equal(model.embed(np.array([[2, 9, 3]])), model.embed(np.array(["e"])))
+    assert np.array_equal(model.embed(pa.array(["e"])), model.embed(["e"]))
     for texts, kind, message in [
         (["a", None], TypeError, "text 1: the text must be a str, not NoneType"),
         (["a", b"b"], TypeError, "text 1: the text must be a str, not bytes"),

@@ -38,8 +38,8 @@ bool check_against_alone(const Graph& graph, NodeId result,
   for (const std::vector<int32_t>& text : kTexts) {
     for (const auto& [name, type] : inputs_of(graph)) {
       const Tensor& input = leaves[name] = Tensor::zeros(type.dtype, {1, std::ssize(text)});
-      for (int64_t i = 0; i < input.count() && name != texts::kTypes; ++i)
-        input.set(i, int64_t{name == texts::kMask ? 1 : text[i]});
+      for (int64_t i = 0; i < input.count() && name != kTypesInput; ++i)
+        input.set(i, int64_t{name == kMaskInput ? 1 : text[i]});
     }
     append(expected, run(alone, {{"batch", 1}, {"tokens", std::ssize(text)}}, leaves).at("y"));
   }
@@ -111,26 +111,26 @@ TEST_CASE("packing needs no mask, and stores nothing in the padded shape but the
   const Program& program = plan.programs[program_for_lists(plan)];
   for (const Buffer& buffer : program.buffers) {
     INFO(buffer.name);
-    CHECK(buffer.name != texts::kMask);
+    CHECK(buffer.name != kMaskInput);
     CHECK(!depends_on(element_count(buffer.type.shape), step::kContext));
   }
 }
 
 TEST_CASE("a task's name and shape are checked") {
-  const auto read = [](const std::string& task) {
-    return read_graph(
-        {"g", R"({"format": 1, "inputs": {"x": {"dtype": "f32", "shape": ["batch", 4]}},
-        "outputs": ["x"], "task": )" +
-                  task + "}"});
+  const auto read = [](const std::string& task, const char* dtype = "i32") {
+    return read_graph({"g", fmt::format(R"({{"format": 1, "outputs": ["x"], "task": {},
+        "inputs": {{"ids": {{"dtype": "{}", "shape": ["batch", "tokens"]}}}},
+        "nodes": [{{"out": "x", "op": "cast", "in": ["ids"], "dtype": "f32"}}]}})",
+                                        task, dtype)});
   };
   CHECK(!read(R"({"name": "null", "return": "x"})").task);
   CHECK_THROWS_WITH(read(R"({"name": "'tag'", "return": "x"})"),
                     doctest::Contains("\"classify_tokens\""));
-  CHECK_THROWS_WITH(read(R"({"name": "'classify_tokens'", "return": "x"})"),
-                    doctest::Contains("for each token"));
-  const LoadedGraph floats = read(R"({"name": "'embed'", "return": "x"})");
-  CHECK_THROWS_WITH(prepare_for_cpu(floats.graph, {.task_result = floats.task.value().result}),
-                    doctest::Contains("takes token ids"));
+  CHECK_THROWS_WITH(read(R"({"name": "'embed'", "return": "x"})"),
+                    doctest::Contains("for each row"));
+  const LoadedGraph floats = read(R"({"name": "embed", "return": "x"})", "f32");
+  CHECK(!floats.task);
+  CHECK(contains(floats.why_no_task, "takes token ids"));
 }
 
 }  // namespace
