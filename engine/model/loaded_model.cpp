@@ -46,15 +46,16 @@ LoadedModel::LoadedModel(Source source, Options options, Workload workload,
   first_ = open_model(source_, options_, workload_);
   if (workload_.score) window_ = limits_of(source_, asked_).capacity;
   if (is_language_ && workload_.generate) note_if_uncached(*first_, options_);
+  const auto* gpu = dynamic_cast<const GpuInstance*>(first_.get());
+  if (gpu != nullptr) on_gpu_ = gpu->loaded();
   if (workload_.encode) {
+    const auto callers = keep_context();
     std::vector<std::unique_ptr<Instance>> replicas = open_replicas(source_, options_, workload_);
     replicas.insert(replicas.begin(), first_->another());
     encoder_ = std::make_unique<TaskRunner>(source_, options_, vocabulary_.tokenizer,
                                             vocabulary_.why_no_tokenizer, std::move(replicas));
   }
-  const auto* gpu = dynamic_cast<const GpuInstance*>(first_.get());
   if (gpu == nullptr) return;
-  on_gpu_ = gpu->loaded();
   callers_ = std::make_unique<StreamCallers>(on_gpu_);
   source_.origins.in_memory.clear();  // which their owner may now free
 }
