@@ -15,6 +15,7 @@
 #include <array>
 #include <utility>
 
+#include "passes/fusion/pair_rows.h"
 #include "passes/fusion/prologues.h"
 #include "passes/fusion/reduce_in_tiles.h"
 #include "passes/graph/queries.h"
@@ -76,6 +77,7 @@ class Fuser {
     }
     if (recomputes_) take_prologues(choices_, fusion_);
     reduce_in_tiles(choices_, fusion_);
+    pair_rows(graph_, fusion_, kLargestKernel);
     return std::move(fusion_);
   }
 
@@ -422,6 +424,7 @@ std::string to_string(const TemplateChoices& choices, const Fusion& fusion) {
     if (group.prologue >= 0) text += fmt::format(", with group {} before it", group.prologue);
     if (group.key_prologue >= 0)
       text += fmt::format(", with group {} for its key", group.key_prologue);
+    if (group.second >= 0) text += fmt::format(", with group {} beside it", group.second);
     if (group.epilogue >= 0) text += fmt::format(", with group {} after it", group.epilogue);
     text += "\n";
   }

@@ -21,6 +21,8 @@ struct Group {
   int key_prologue = -1;     // and one that makes this attention's newest key
   std::vector<NodeId> kept;  // the prologue's members that a tiled matmul's epilogue reads
   int epilogue = -1;         // a rows group that this matmul computes on parts of its tiles
+  int second = -1;           // an independent rows group that further blocks of this one compute
+  bool is_second = false;
   bool is_prologue = false;
   bool is_epilogue = false;
   // Its domain ends in pairs of columns and then their two sides, which are computed together. So

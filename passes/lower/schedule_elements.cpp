@@ -1,5 +1,6 @@
 // Schedules the map and rows kernels, which hold no matmul or attention.
 #include <algorithm>
+#include <optional>
 
 #include "passes/graph/quantize.h"
 #include "passes/lower/function_builder.h"
@@ -77,36 +78,69 @@ ScheduledKernel schedule_map(KernelBuilder& builder, const Group& group) {
   return builder.finish(last.name, to_string(last.type));
 }
 
-ScheduledKernel schedule_rows(KernelBuilder& builder, const Group& group) {
-  const ProgramDraft& draft = builder.draft;
-  const Size& columns = group.domain[group.axis];
-  Shape others = group.domain;
-  others.erase(others.begin() + group.axis);
-  const Size rows = element_count(others);
-  Index at = unflatten(Size::index(variable::kRow, rows), others);
-  at.insert(at.begin() + group.axis, Size::index(variable::kColumn, columns));
-  const bool is_last_axis = element_count({others.begin() + group.axis, others.end()}) == 1;
-  int team = team_for(draft.typical(rows), draft.typical(columns), is_last_axis);
-  if (builder.is_stage()) team = std::min(team, kStageThreads);
+// A rows group, and the threads that each of its rows gets.
+struct Rows {
+  Rows(const KernelBuilder& builder, const Group& group)
+      : group(group), columns(group.domain[group.axis]), others(group.domain) {
+    others.erase(others.begin() + group.axis);
+    const bool is_last_axis = element_count({others.begin() + group.axis, others.end()}) == 1;
+    team = team_for(builder.draft.typical(count()), builder.draft.typical(columns), is_last_axis);
+    if (builder.is_stage()) team = std::min(team, kStageThreads);
+  }
 
-  FunctionBuilder process(builder, "process", Form::row, {variable::kRow}, rows * columns);
-  process.compute_group(group, at);
-  builder.kernel.functions.push_back(
-      finish_row_function(builder, process.finish(), columns, team, draft.vectorises));
-  builder.kernel.threads = builder.is_stage() ? kStageThreads : std::max(team, 128);
+  Size count() const { return element_count(others); }
+
+  // Adds `process` and `rows`, each after `prefix`, and returns the blocks that they need.
+  Size add_to(KernelBuilder& builder, const std::string& prefix) {
+    if (team > 32) team = builder.kernel.threads;  // more than a warp must be the whole block
+    Index at = unflatten(Size::index(variable::kRow, count()), others);
+    at.insert(at.begin() + group.axis, Size::index(variable::kColumn, columns));
+    FunctionBuilder process(builder, prefix + "process", Form::row, {variable::kRow},
+                            count() * columns);
+    process.compute_group(group, at);
+    builder.kernel.functions.push_back(
+        finish_row_function(builder, process.finish(), columns, team, builder.draft.vectorises));
+    builder.set_size(prefix + "rows", count());
+    return ceil_div(count(), builder.kernel.threads / team);
+  }
+
+  const Node& first_reduction(const Graph& graph) const {
+    return graph[*std::ranges::find_if(group.members,
+                                       [&](NodeId id) { return graph[id].op == Op::reduce; })];
+  }
+
+  std::string describe(const Graph& graph) const {
+    return fmt::format("{} along axis {}", to_string(graph[first_reduction(graph).inputs[0]].type),
+                       group.axis);
+  }
+
+  const Group& group;
+  Size columns;
+  Shape others;
+  int team;
+};
+
+ScheduledKernel schedule_rows(KernelBuilder& builder, const Group& group) {
+  Rows first(builder, group);
+  std::optional<Rows> second;
+  if (group.second >= 0) second.emplace(builder, builder.draft.fusion.groups[group.second]);
+  builder.kernel.threads =
+      builder.is_stage() ? kStageThreads : std::max({first.team, second ? second->team : 0, 128});
   builder.kernel.shared_bytes = kTeamSlotBytes;
-  builder.kernel.schedule = team == 1    ? "a thread a row"
-                            : team == 32 ? "a warp a row"
-                                         : "a block a row";
-  builder.set("kTeam", team);
-  builder.set_size("rows", rows);
-  builder.launch.blocks = ceil_div(rows, builder.kernel.threads / team);
-  const auto reduces = [&](NodeId id) { return builder.graph[id].op == Op::reduce; };
-  const Node& first =
-      builder.graph[*std::find_if(group.members.begin(), group.members.end(), reduces)];
-  return builder.finish(
-      first.name,
-      fmt::format("{} along axis {}", to_string(builder.graph[first.inputs[0]].type), group.axis));
+  builder.launch.blocks = first.add_to(builder, "");
+  builder.set("kTeam", first.team);
+  builder.kernel.schedule = first.team == 1    ? "a thread a row"
+                            : first.team == 32 ? "a warp a row"
+                                               : "a block a row";
+  std::string shapes = first.describe(builder.graph);
+  if (second) {
+    builder.kernel.template_function = "reduce_rows_of_two";
+    builder.set_size("first_blocks", builder.launch.blocks);
+    builder.launch.blocks = builder.launch.blocks + second->add_to(builder, "second_");
+    builder.set("kSecondTeam", second->team);
+    shapes += ", and " + second->describe(builder.graph);
+  }
+  return builder.finish(first.first_reduction(builder.graph).name, shapes);
 }
 
 }  // namespace

@@ -21,7 +21,8 @@ std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft, const FusionOp
   }
   for (auto i = static_cast<int>(draft.fusion.groups.size()) - 1; i >= 0; --i) {
     const Group& group = draft.fusion.groups[i];
-    if (group.is_prologue || group.is_epilogue || group.members.empty()) continue;
+    if (group.is_prologue || group.is_epilogue || group.is_second || group.members.empty())
+      continue;
     const Template& chosen = group.kind == Group::Kind::map ? templates.map
                              : group.kind == Group::Kind::rows
                                  ? templates.rows

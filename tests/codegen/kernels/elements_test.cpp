@@ -40,6 +40,17 @@ TEST_CASE("a row is read at other columns after its reductions, in parts of any 
   }
 }
 
+TEST_CASE("two reductions share a kernel, with teams of any two sizes") {
+  for (const auto& [one, other] : {std::pair{"3, 100", "3, 7"}, {"3, 20000", "3, 3001"}}) {
+    const auto reached =
+        check_graph(graph_text(input("x", one) + ", " + input("z", other),
+                               node("a", "softmax", "`x`") + ", " + node("b", "softmax", "`z`") +
+                                   ", " + node("y", "concat", "`a`, `b`", "`axis`: 1")),
+                    {}, DType::f32);
+    CHECK(reached.contains("reduce_rows_of_two"));
+  }
+}
+
 TEST_CASE("names from a graph stay text") {
   const std::string name = R"(*/ }\n#error \\)";
   check_graph(

@@ -94,6 +94,12 @@ TEST_CASE("a norm's kernel takes work that reads other columns of its row, but n
   CHECK(launches_of(replaced(turn, "A", "1"), {.disabled = {"recompute"}}) != "rows");
 }
 
+TEST_CASE("reductions of different shapes share a launch, unless one needs the other") {
+  const std::string start = "input x f32 8, 64;  input z f32 3, 8;  a = reduce_sum x;";
+  CHECK(launches_of(start + "y = softmax z;  output a;  output y;") == "rows");
+  CHECK(launches_of(start + "b = add z a;  y = softmax b;") == "rows rows");
+}
+
 TEST_CASE("a few-row matmul stores its prologue's values for later kernels, but not for itself") {
   const std::string start = R"(input x f16 1, 64;  weight v f16 64, 64;  weight w f16 64, 64;
                                a = matmul x v;  n = softmax a;  b = matmul n w;)";

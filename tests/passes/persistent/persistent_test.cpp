@@ -55,14 +55,14 @@ TEST_CASE("norms on heads and after projections take no stage or launch in decod
     std::string file;
     Settings settings;
     size_t in_decode;
-    size_t in_prefill;
   };
   const Family families[] = {
-      {"llama.json", {{"model_type", "qwen3"}, {"num_key_value_heads", "2"}}, 5, 9},
-      {"llama.json", {{"model_type", "qwen3"}, {"num_key_value_heads", "4"}}, 5, 8},
-      {"gemma3.json", {{"num_key_value_heads", "1"}}, 5, 9},
+      {"llama.json", {{"model_type", "qwen3"}, {"num_key_value_heads", "2"}}, 5},
+      {"llama.json", {{"model_type", "qwen3"}, {"num_key_value_heads", "4"}}, 5},
+      {"gemma3.json", {{"num_key_value_heads", "1"}}, 5},
       // A norm over all the heads is no one block's work.
-      {"olmo2.json", {}, 6, 8}};
+      {"olmo2.json", {}, 6},
+      {"olmo2.json", {{"num_key_value_heads", "2"}}, 6}};
   for (Family family : families) {
     family.settings.insert({{"hidden_size", "768"},
                             {"intermediate_size", "1024"},
@@ -73,7 +73,7 @@ TEST_CASE("norms on heads and after projections take no stage or launch in decod
     const auto parts = parts_of_a_layer(family.file, family.settings);
     for (const char* step : {"decode", "persistent decode", "persistent decode to batch 2"})
       CHECK(parts.at(step) == family.in_decode);
-    CHECK(parts.at("forward") <= family.in_prefill);
+    CHECK(parts.at("prefill") <= 8);
   }
 }
 
