@@ -36,11 +36,11 @@ def test_a_loaded_model_keeps_its_weights_and_tokenizer(tmp_path, device, change
     assert len(model.generate(["ab a"] * 20, max_tokens=1)) == 20
 
 
-def test_a_classifier_is_refused_by_its_class_or_its_head(tmp_path):
+def test_a_classifier_is_never_taken_for_a_language_model(tmp_path):
     kind = transformers.LlamaForSequenceClassification
     folder = save_llama(tmp_path, kind, tie_word_embeddings=True)
-    with pytest.raises(tinyfuse.Error, match="LlamaForSequenceClassification"):
-        tinyfuse.load(folder, device="cpu")
+    with pytest.raises(tinyfuse.Error, match="not a language model"):
+        tinyfuse.load(folder, device="cpu").generate("a")
     with pytest.raises(tinyfuse.Error, match=r"score\.weight"):
         tinyfuse.load(folder, device="cpu", set={"architectures": None})
 
