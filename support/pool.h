@@ -20,7 +20,7 @@ class Pool {
     }
     lock.unlock();
     if (!item) item.emplace(make());
-    const auto give_back = [&] {
+    const auto put_back = [&] {
       lock.lock();
       idle_.push_back(std::move(*item));
     };
@@ -28,10 +28,10 @@ class Pool {
     try {
       result.emplace(use(*item));
     } catch (...) {
-      give_back();
+      put_back();
       throw;
     }
-    give_back();
+    put_back();
     return std::move(*result);
   }
 
