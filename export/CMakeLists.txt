@@ -8,7 +8,7 @@ tinyfuse_embed(tinyfuse_export runtime_sources ${PROJECT_SOURCE_DIR}
   runtime/executor.* runtime/forward_caller.* runtime/launcher.* runtime/loaded_plan.* runtime/stepper.*
   runtime/uploader.*
   ir/bind.h ir/dtype.* ir/graph.* ir/pointwise.* ir/verify.cpp ir/shape.* ir/tensor.h ir/sampling.* ir/size/*
-  ir/plan/card.* ir/plan/plan* ir/plan/select_program.* ir/plan/step.* ir/plan/target.*
+  ir/plan/card.* ir/plan/plan* ir/plan/select_program.* ir/plan/step.* ir/plan/target.* ir/plan/texts.h
   support/error.* support/io/files.* support/format.h support/io/input_file.* support/interruption.*
   support/parallel.* support/json.* support/names.* support/phrases.* support/utf8.h support/work.h
   include/tinyfuse/error.h include/tinyfuse/types.h LICENSE)
