@@ -1,5 +1,6 @@
 """A model keeps what it loaded, and refuses what transformers would compute otherwise."""
 
+import json
 import shutil
 
 import numpy as np
@@ -41,8 +42,10 @@ def test_a_classifier_is_never_taken_for_a_language_model(tmp_path):
     folder = save_llama(tmp_path, kind, tie_word_embeddings=True)
     with pytest.raises(tinyfuse.Error, match="not a language model"):
         tinyfuse.load(folder, device="cpu").generate("a")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": None}))
     with pytest.raises(tinyfuse.Error, match=r"score\.weight"):
-        tinyfuse.load(folder, device="cpu", set={"architectures": None})
+        tinyfuse.load(folder, device="cpu")
 
 
 def test_an_imported_mask_may_hold_minus_infinity(tmp_path):
