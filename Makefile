@@ -31,12 +31,14 @@ test: setup configure
 	$(CTEST) --test-dir build
 
 # The host code under AddressSanitizer and UBSan. Filing a long stack for each of the compiler's many
-# small allocations would take most of the time.
+# small allocations would take most of the time. The kernels' suite is mostly generated code, which is not
+# instrumented, so it runs only with FULL=1.
 sanitize: setup
 	$(CMAKE) -S . -B build-sanitize -DTINYFUSE_SANITIZE=address,undefined
 	$(call BORROW,build-sanitize)
 	cmake --build build-sanitize --parallel $(JOBS)
-	ASAN_OPTIONS=malloc_context_size=2:$$ASAN_OPTIONS $(CTEST) --test-dir build-sanitize
+	ASAN_OPTIONS=malloc_context_size=2:$$ASAN_OPTIONS $(CTEST) --test-dir build-sanitize \
+	  $(if $(FULL),,-E '^kernels_simulator')
 
 # The library on several threads, under ThreadSanitizer.
 threads: setup

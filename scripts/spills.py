@@ -33,6 +33,8 @@ MODELS: dict[str, tuple[str, Mapping[str, object], list[str]]] = {
     "BERT": ("bert.json", {}, []),
     "MiniLM-L6": ("bert.json", MINILM, []),
 }
+# They differ from others above only in their sizes, so they are checked only with FULL=1.
+LARGER = {"GPT-2 XL", "Llama-2-7B", "BERT"}
 
 LABEL = re.compile(r"(\.L\w+):")
 INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]+\*/\s+(@!?\w+\s+)?([A-Z0-9_]+)(?:.*`\((\.L\w+)\))?")
@@ -134,10 +136,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", default="sm_90a")
     arch = parser.parse_args().arch
+    titles = [title for title in MODELS if os.environ.get("FULL") or title not in LARGER]
     os.environ.setdefault("TINYFUSE_CACHE", str(BUILD / "tests" / "cache"))
     try:
         with tempfile.TemporaryDirectory() as folder:
-            results = [check(title, arch, Path(folder, "plan")) for title in MODELS]
+            results = [check(title, arch, Path(folder, "plan")) for title in titles]
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         sys.exit(f"error: a kernel could not be checked: {error}")
     return 0 if all(results) else 1
