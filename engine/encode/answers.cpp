@@ -100,7 +100,9 @@ TextReport score_pairs(TaskRunner& encoder, const TextRequest& request,
                        std::vector<float>& scores) {
   const Activation activation = ranking_activation(encoder.settings().for_ranking);
   scores.assign(request.items.size(), NAN);
-  return encoder.run(request, [&](int64_t index, std::span<const float> logit) {
+  TextRequest pairs = request;
+  pairs.keeps_empty_pairs = true;
+  return encoder.run(pairs, [&](int64_t index, std::span<const float> logit) {
     scores[index] = activate(logit, activation)[0];
   });
 }

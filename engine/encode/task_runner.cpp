@@ -89,7 +89,8 @@ void TaskRunner::check(const Encoding& encoding) const {
 }
 
 std::vector<TaskRunner::Tokenized> TaskRunner::tokenize(std::span<const TextItem> items,
-                                                        int64_t first) const {
+                                                        int64_t first,
+                                                        bool keeps_empty_pairs) const {
   std::vector<Tokenized> chunk(items.size());
   const auto passes = [&](Tokenized& text, const auto& checked) {
     try {
@@ -108,6 +109,7 @@ std::vector<TaskRunner::Tokenized> TaskRunner::tokenize(std::span<const TextItem
     if (const auto* text = std::get_if<std::string>(&items[i].text)) {
       if (!settings_.prompt.empty()) text = &prompted.emplace_back(settings_.prompt + *text);
       inputs.push_back({*text, items[i].pair});
+      if (items[i].pair == "" && !keeps_empty_pairs) inputs.back().pair.reset();
       owners.push_back(&chunk[i]);
     } else {
       chunk[i].encoding.ids = std::get<std::vector<int32_t>>(items[i].text);
@@ -172,7 +174,7 @@ TextReport TaskRunner::run(const TextRequest& request, const Sink& sink) {
   const std::span<const TextItem> items = request.items;
   const auto tokenize_from = [&](size_t first) {
     return tokenize(items.subspan(first, std::min(kTextsInAChunk, items.size() - first)),
-                    static_cast<int64_t>(first));
+                    static_cast<int64_t>(first), request.keeps_empty_pairs);
   };
   const size_t threads = is_gpu(*replicas_[0]) ? kThreadsForAGpu * replicas_.size() : 1;
   TextReport report;

@@ -26,6 +26,8 @@ struct TextRequest {
   // the same bits in any company.
   bool is_alone = false;
   std::function<void(int64_t done)> progress = {};  // several threads call it
+  // CrossEncoder takes an empty second text for one, and transformers' pipelines for none.
+  bool keeps_empty_pairs = false;
 };
 
 struct TextReport {
@@ -56,7 +58,8 @@ class TaskRunner {
 
   void check(const TextItem& item) const;
   void check(const Encoding& encoding) const;
-  std::vector<Tokenized> tokenize(std::span<const TextItem> items, int64_t first) const;
+  std::vector<Tokenized> tokenize(std::span<const TextItem> items, int64_t first,
+                                  bool keeps_empty_pairs) const;
   std::vector<std::span<Tokenized>> cut_batches(std::span<Tokenized> sorted) const;
   void run_batch(std::span<Tokenized> batch, Job& job);
 

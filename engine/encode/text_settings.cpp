@@ -5,6 +5,7 @@
 
 #include "engine/load/task_settings.h"
 #include "support/error.h"
+#include "support/io/text_file.h"
 #include "support/json.h"
 
 namespace tinyfuse {
@@ -20,6 +21,17 @@ std::string text_or_empty(const Json& object, const char* key) {
 
 int64_t width_of(const Source& source) {
   return source.graph()[source.loaded.task.value().result].shape().back().constant().value();
+}
+
+bool has_chat_template(const Source& source) {
+  const std::optional<Location> tokenizer = find_tokenizer(source.origins);
+  const TokenizerFiles files = tokenizer ? find_tokenizer_files(*tokenizer) : TokenizerFiles();
+  if (files.contains("chat_template.jinja")) return true;
+  const auto config = files.find("tokenizer_config.json");
+  if (config == files.end()) return false;
+  return with_error_context(config->second.string(), [&] {
+    return !parse_json(read_text_file(config->second))["chat_template"].is_null();
+  });
 }
 
 }  // namespace
@@ -52,6 +64,13 @@ void require_task(const Source& source, std::string_view command) {
         "{}: rerank needs a cross-encoder, which gives one score for a pair of texts. This has {}, "
         "so it can classify.",
         source.name, counted(width_of(source), "label"));
+  }
+  if (command == "rerank" && has_chat_template(source)) {
+    fail(
+        "{}: it has a chat template, which CrossEncoder would put around each pair, and rerank "
+        "does not. "
+        "Write each pair as the model expects it, and classify those texts.",
+        source.name);
   }
 }
 

@@ -177,6 +177,26 @@ TEST_CASE_FIXTURE(Encoders, "rerank orders the scores that classify gives the pa
   }
 }
 
+TEST_CASE_FIXTURE(Encoders,
+                  "an empty second text counts only in rerank, which takes no chat template") {
+  const auto score_of = [&](const std::string& line) {
+    return json::parse(
+        succeeds({"classify", "ranker", "-", "--json"}, line).out)["scores"]["score"];
+  };
+  const json alone = score_of(R"({"text": "wax"})");
+  CHECK(score_of(R"({"text": "wax", "text_pair": ""})") == alone);
+  const Words rerank = {"rerank", "ranker", "wax", "-", "--json"};
+  const json paired = json::parse(succeeds(rerank, R"({"text": ""})").out)["score"];
+  CHECK(paired != alone);
+  CHECK(paired == score_of(R"({"text": "wax", "text_pair": " "})"));
+
+  write_file(at("ranker/tokenizer_config.json"), R"({"chat_template": "{{ messages }}"})");
+  refuses({"rerank", "ranker", "wax", "in.txt"}, {"chat template", "classify"});
+  std::filesystem::rename(at("ranker/tokenizer_config.json"), at("ranker/chat_template.jinja"));
+  refuses({"rerank", "ranker", "wax", "in.txt"}, {"chat template"});
+  CHECK(score_of(R"({"text": "wax"})") == alone);
+}
+
 TEST_CASE_FIXTURE(Encoders, "a model that is for another task says what it can do") {
   refuses({"classify", "plain", "in.txt"}, {"no classifier's head", "It can embed"});
   refuses({"embed", "mood", "in.txt"}, {"--set sentence_transformers.pooling=mean"});
