@@ -35,6 +35,32 @@ QWEN3_06B = SMOLLM2 | {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
+QWEN2_05B = QWEN3_06B | {
+    "model_type": "qwen2",
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+}
+LLAMA_8B = LLAMA_1B | {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "tie_word_embeddings": False,
+}
+GEMMA3_1B = {
+    "vocab_size": 262144,
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "sliding_window": 512,
+    "sliding_window_pattern": 6,
+}
 # What a step at context 256 must read in 16 bits: the layers' matrices, the head and the cache.
 GPT2_XL_BYTES = 2 * (48 * 12 * 1600**2 + 50257 * 1600 + 48 * 2 * 256 * 1600)
 LLAMA_1B_BYTES = 2 * (16 * 2048 * (3072 + 2048 + 3 * 8192) + 128256 * 2048 + 16 * 2 * 256 * 512)
@@ -71,6 +97,7 @@ class Case:
     options: list[str] = field(default_factory=list)  # for tinyfuse
     rival: list[str] | None = None  # With these options instead, tinyfuse is its own peer.
     peer_work: Work | None = None  # if it is not the same
+    sampling: str = ""  # tinyfuse's, as it follows a case of tinyfuse_time
 
     def peer_compiles(self) -> bool:
         return self.peer in ("torch.compile", "FlexAttention")
@@ -99,6 +126,13 @@ def against_itself(
     case: Case, title: str, options: list[str], rival: list[str] | None = None
 ) -> Case:
     return Case(f"{case.title}, {title}", case.work, "tinyfuse", [], options, rival=rival or [])
+
+
+def sampled(case: Case, **settings: float) -> Case:
+    words = [f"{name}={value}" for name, value in settings.items()]
+    case = against_itself(case, ", ".join(words), [])
+    case.sampling = ",".join(["", *words])
+    return case
 
 
 def without(case: Case, *switch: str, instead: Work | None = None) -> Case:
@@ -219,7 +253,9 @@ CASES = {
     "decode-1x1024": gpt2("decode", 1, 1024, ["reductions"]),
     "decode-8x256": gpt2("decode", 8, 256, ["sdpa"]),
     "decode-64x256": gpt2("decode", 64, 256, ["sdpa", "attention-reductions"]),
-    "decode-sampled": against_itself(HEADLINE, "top-k 50 and top-p 0.95", ["--sample"]),
+    "decode-sampled": sampled(HEADLINE, temperature=1, top_k=50, top_p=0.95),
+    "decode-nucleus": sampled(HEADLINE, temperature=0.7, top_p=0.9),
+    "decode-penalised": sampled(HEADLINE, repetition_penalty=1.2),
     "large-gpt2-xl": large("GPT-2 XL shape", "models/gpt2.json", GPT2_XL, GPT2_XL_BYTES),
     "large-llama": LLAMA,
     "large-llama-int8": against_itself(LLAMA, "int8", ["--quantize", "int8"]),

@@ -22,20 +22,24 @@ PEER = (sys.executable, str(ROOT / "bench" / "peer.py"))
 PEER_SERVER = (sys.executable, str(ROOT / "bench" / "peer_server.py"))
 
 
-def time_ours(work: Work, args: argparse.Namespace) -> list[str]:
-    ours = [args.binary, str(ROOT / work.graph), f"{work.role}-{work.batch}x{work.length}"]
-    ours += ["--wait", "--dtype", work.dtype, *set_options(work.config)]
+def time_ours(
+    work: Work, options: list[str], args: argparse.Namespace, sampling: str = ""
+) -> Entry:
+    case = f"{work.role}-{work.batch}x{work.length}{sampling}"
+    ours = [args.binary, str(ROOT / work.graph), case]
+    ours += ["--wait", "--dtype", work.dtype, *set_options(work.config), *options]
     ours += ["--repeats", str(work.repeats)] if work.repeats > 1 else []
-    return ours + (["--launches"] if args.launches else [])
+    ours += ["--launches"] if args.launches else []
+    return Entry(tuple(ours), request=case, tunes="--tune" in options)
 
 
 def entries_of(case: Case, args: argparse.Namespace) -> dict[str, Entry]:
     """OURS, then each of the peer's set-ups."""
     work = case.work
-    entries = {OURS: Entry((*time_ours(work, args), *case.options), tunes="--tune" in case.options)}
+    entries = {OURS: time_ours(work, case.options, args, case.sampling)}
     if case.rival is not None:
-        rival = time_ours(case.peer_work or work, args)
-        entries[" ".join(case.rival) or "as it is"] = Entry((*rival, *case.rival))
+        rival = time_ours(case.peer_work or work, case.rival, args)
+        entries[" ".join(case.rival) or "as it is"] = rival
     described = dataclasses.asdict(case.peer_work or work)
     for setup in [] if args.no_peers else case.setups:
         if case.peer_compiles():

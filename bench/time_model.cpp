@@ -1,10 +1,10 @@
-// tinyfuse_time GRAPH CASE... [OPTIONS] [--sample] [--penalise] [--launches] [--tune] [--repeats N]
-// [--wait]: tinyfuse's side of bench/run.py. A case is decode-BATCHxCONTEXT, or prefill-, score- or
-// forward-BATCHxTOKENS, with random weights and inputs, and gives one line of JSON. OPTIONS are in
-// arguments.h, and --wait in contender.py.
-// --sample draws tokens with top-k 50 and top-p 0.95, --penalise adds a repetition penalty,
-// --launches times each launch or stage too, --tune first tunes the tiles, and --repeats puts that
-// many forward calls in one CUDA graph.
+// tinyfuse_time GRAPH CASE... [OPTIONS] [--launches] [--tune] [--brief] [--repeats N] [--wait]:
+// tinyfuse's side of bench/run.py and sweep.py. A case is decode-BATCHxCONTEXT, or prefill-, score-
+// or forward-BATCHxTOKENS, and then any sampling, as in decode-1x256,temperature=0.7,top_p=0.9. The
+// cases share one plan with random weights, and each gives a line of JSON. OPTIONS are in
+// arguments.h, and --wait in contender.py, whose request names a case.
+// --launches times each launch or stage too, --tune first tunes the tiles, --brief takes few
+// samples, and --repeats puts that many forward calls in one CUDA graph.
 #include <algorithm>
 #include <chrono>
 #include <iostream>
@@ -15,11 +15,12 @@
 #include "engine/load/build.h"
 #include "engine/tune/timer.h"
 #include "engine/tune/tune.h"
+#include "engine/weights/random.h"
 #include "engine/weights/weights.h"
 #include "ir/plan/select_program.h"
 #include "runtime/cuda/kernel_cache.h"
 #include "runtime/cuda/nvrtc.h"
-#include "runtime/executor.h"
+#include "runtime/stepper.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -33,8 +34,21 @@ struct Case {
   int64_t batch = 0;
   int64_t length = 0;
   Sampling sampling;
-  int repeats = 1;
 };
+
+void read_setting(std::istream& text, Sampling& to) {
+  std::string name;
+  std::getline(text, name, '=');
+  if (name == "top_k") {
+    text >> to.top_k;
+    return;
+  }
+  const std::map<std::string, float*> numbers = {{"temperature", &to.temperature},
+                                                 {"top_p", &to.top_p},
+                                                 {"repetition_penalty", &to.repetition_penalty}};
+  if (!numbers.contains(name)) fail("\"{}\" is no setting of sampling", name);
+  text >> *numbers.at(name);
+}
 
 Case read_case(const std::string& name) {
   std::map<std::string, Role> roles;
@@ -46,6 +60,8 @@ Case read_case(const std::string& name) {
   int64_t length = 0;
   char times = 0;
   shape >> batch >> times >> length;
+  Sampling sampling{.seed = 1};
+  while (shape.good() && shape.get() == ',') read_setting(shape, sampling);
   const bool parsed = role != roles.end() && !shape.fail() && shape.eof() && times == 'x';
   if (!parsed || batch < 1 || length <= (role->second == Role::decode ? kDecodePositions : 0)) {
     fail(
@@ -53,43 +69,62 @@ Case read_case(const std::string& name) {
         "or prefill-, score- or forward-BATCHxTOKENS.",
         name, kDecodePositions);
   }
-  return {name, role->second, batch, length};
+  return {name, role->second, batch, length, sampling};
+}
+
+Selection select(const Plan& plan, const Case& work) {
+  const bool decodes = work.role == Role::decode;
+  const int64_t tokens = decodes ? 1 : work.length;
+  const Bindings known = {
+      {step::kBatch, work.batch}, {step::kTokens, tokens}, {"rows", work.batch * tokens}};
+  Bindings dims;
+  for (const Declared& input : plan.inputs) {
+    for (const auto& [name, symbol] : variables_of(element_count(input.type.shape))) {
+      if (!known.contains(name)) fail("a case cannot set the size {}", name);
+      dims[name] = known.at(name);
+    }
+  }
+  Selection call = select_call(plan, work.role, dims);
+  if (decodes) {
+    call.sizes[step::kContext] = bound_context(plan.language_model.value(), work.length);
+    call.sizes[step::kPoolPages] = call.sizes[step::kWindowPoolPages] =
+        work.batch * pages_for(work.length);
+  }
+  return call;
 }
 
 // The plan that `run`, `score` or `generate --max-batch` would use.
 std::shared_ptr<LoadedPlan> load(const Source& source, const CompileOptions& chosen, const Gpu& gpu,
-                                 Role role) {
+                                 const std::vector<Case>& cases) {
   Plan plan = build(source, chosen).plan;
-  Preload preload{.roles = {role}};
-  if (samples(role)) {
-    if (!has_cache(plan)) fail("{} is not a language model with a KV cache", source.name);
-    preload.roles = {Role::prefill, Role::decode};
+  Preload preload;
+  for (const Case& work : cases) {
+    if (samples(work.role) && !has_cache(plan))
+      fail("{} is not a language model with a KV cache", source.name);
+    preload.roles.insert(work.role);
+    preload.programs.push_back(select(plan, work).program);
   }
   const WeightSource weights = prepare_weights(plan, open_weights(source));
-  return std::make_shared<LoadedPlan>(std::move(plan), gpu, preload, weights, build_cubins);
+  auto loaded = std::make_shared<LoadedPlan>(std::move(plan), gpu, preload, weights, build_cubins);
+  for (const int program : preload.programs)
+    loaded->functions_for(loaded->plan().programs[program]);
+  return loaded;
 }
 
-TimedCall prepare(Executor& executor, const Graph& graph, const Case& work) {
-  const Plan& plan = executor.plan();
-  const CallManner manner{work.sampling, work.length, work.repeats};
-  const auto of_tokens = [&](Role role, int64_t tokens) {
-    const Bindings known = {
-        {step::kBatch, work.batch}, {step::kTokens, tokens}, {"rows", work.batch * tokens}};
-    Bindings dims;
-    for (const Declared& input : plan.inputs) {
-      for (const auto& [name, symbol] : variables_of(element_count(input.type.shape))) {
-        if (!known.contains(name)) fail("a case cannot set the size {}", name);
-        dims[name] = known.at(name);
-      }
-    }
-    return prepare_call(executor, graph, select_call(plan, role, dims), manner);
-  };
-  if (work.role != Role::decode) return of_tokens(work.role, work.length);
-  const TimedCall prompt =
-      of_tokens(Role::prefill, std::max<int64_t>(work.length - kDecodePositions, 2));
-  executor.stream().replay(prompt.graph);
-  executor.finish();
-  return of_tokens(Role::decode, 1);
+// A card draws less power on zeros, and so may run faster.
+void fill_cache(Executor& executor, const Selection& call) {
+  constexpr int64_t kPattern = 1 << 16;
+  const Stream& stream = executor.stream();
+  for (const Buffer& cache : executor.plan().programs[call.program].buffers) {
+    if (cache.storage != Storage::state) continue;
+    const cuda::Address start = executor.state(cache, call.sizes);
+    const size_t bytes = evaluate(byte_count(cache.type), call.sizes);
+    const Tensor pattern = random_floats(cache.name, cache.type.dtype, {kPattern}, 0, 1);
+    stream.upload(start, pattern.data.get(), std::min<size_t>(pattern.bytes(), bytes));
+    stream.synchronize();
+    for (size_t filled = pattern.bytes(); filled < bytes; filled *= 2)
+      stream.copy(start + filled, start, std::min(filled, bytes - filled));
+  }
 }
 
 Json group_by_kernel(const std::vector<KernelCode>& codes, const std::vector<Launch>& launches,
@@ -111,58 +146,67 @@ struct Manner {
   bool each_launch = false;
   bool wait = false;
   bool tune = false;
+  bool brief = false;
+  int repeats = 1;
 };
 
-// Reports that this process is ready, and says whether it is to go on.
-bool await_turn(const Json& result) {
-  std::cout << result << std::endl;
+// Reports, and gives the case that is to be timed next, if any.
+std::optional<Case> await_turn(const Json& report) {
+  std::cout << report << std::endl;
   std::string line;
-  return static_cast<bool>(std::getline(std::cin, line));
+  return std::getline(std::cin, line) ? std::optional(read_case(line)) : std::nullopt;
 }
 
-void add_times(Json& result, Executor& executor, const TimedCall& call, bool each_launch) {
+Json time_case(Json result, Executor& executor, const Graph& graph, const Case& work,
+               const Manner& manner) {
   const Plan& plan = executor.plan();
+  const Selection selection = select(plan, work);
+  if (work.role == Role::decode) fill_cache(executor, selection);
+  const TimedCall call =
+      prepare_call(executor, graph, selection, {work.sampling, work.length, manner.repeats});
+  result["case"] = work.name;
   result["program"] = call.program.name;
   result["launches"] = call.program.launches.size();
-  result["microseconds"] = median_microseconds(executor.stream(), call);
-  if (each_launch && call.program.schedule == DecodeMode::persistent) {
+  result["microseconds"] =
+      median_microseconds(executor.stream(), call, manner.brief ? 0.04 : kSamplingSeconds);
+  if (manner.each_launch && call.program.schedule == DecodeMode::persistent) {
     const Launch& launch = call.program.launches[0];
     result["stages"] = group_by_kernel(plan.kernels[launch.kernel].bodies, launch.stages,
                                        time_stages(executor.stream(), call));
-  } else if (each_launch) {
+  } else if (manner.each_launch) {
     result["kernels"] = group_by_kernel(plan.kernels, call.program.launches,
                                         time_launches(executor.stream(), call));
   }
   executor.finish();
+  return result;
 }
 
-void time_case(const Source& source, const Options& options, const Case& work,
-               const Manner& manner) {
+void time_cases(const Source& source, Options options, const std::vector<Case>& cases,
+                const Manner& manner) {
   const Gpu gpu = find_gpu(0);
-  CompileOptions chosen =
-      compile_options(source, with_capacity_for(options, source, work.batch), gpu);
-  Json result = {{"case", work.name},
-                 {"gpu", gpu.name},
-                 {"versions", fmt::format("NVRTC {}.{}", nvrtc().major, nvrtc().minor)}};
+  options = with_capacity_for(options, source, std::ranges::max(cases, {}, &Case::batch).batch,
+                              std::ranges::max(cases, {}, &Case::length).length);
+  CompileOptions chosen = compile_options(source, options, gpu);
+  Json about = {{"gpu", gpu.name},
+                {"versions", fmt::format("NVRTC {}.{}", nvrtc().major, nvrtc().minor)}};
+  std::optional<Case> next;
   if (manner.tune) {
     // Tuning needs the GPU to itself.
-    if (manner.wait && !await_turn(result)) return;
+    if (manner.wait) next = await_turn(about);
+    if (manner.wait && !next) return;
     const auto start = std::chrono::steady_clock::now();
     chosen.tiles.tuned = winners_of(tune(source, chosen, gpu, options));
-    result["tuning_seconds"] =
+    about["tuning_seconds"] =
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
-  Executor executor(load(source, chosen, gpu, work.role));
-  const std::optional<LanguageModel>& model = executor.plan().language_model;
-  const int64_t capacity = model ? model->capacity : work.length;
-  if (work.length > capacity) fail("{}: the context holds {} tokens", work.name, capacity);
-  const TimedCall call = prepare(executor, source.graph(), work);
-  if (manner.wait && !manner.tune && !await_turn(result)) return;
-  add_times(result, executor, call, manner.each_launch);
+  Executor executor(load(source, chosen, gpu, cases));
+  const auto time = [&](const Case& work) {
+    return time_case(about, executor, source.graph(), work, manner);
+  };
   if (manner.wait) {
-    await_turn(result);
+    for (next = next ? next : await_turn(about); next;) next = await_turn(time(*next));
   } else {
-    std::cout << result << std::endl;
+    for (const Case& work : cases) std::cout << time(work) << std::endl;
   }
 }
 
@@ -178,26 +222,18 @@ int take_repeats(std::vector<std::string>& arguments) {
 
 void run(std::vector<std::string> arguments) {
   const auto take = [&](const char* flag) { return std::erase(arguments, flag) > 0; };
-  const Manner manner{take("--launches"), take("--wait"), take("--tune")};
-  const bool samples = take("--sample");
-  const bool penalises = take("--penalise");
-  const int repeats = take_repeats(arguments);
+  const Manner manner{take("--launches"), take("--wait"), take("--tune"), take("--brief"),
+                      take_repeats(arguments)};
   Options options = take_options(arguments);
   options.weights = "random";
   if (arguments.size() < 2) {
     fail(
-        "usage: tinyfuse_time GRAPH CASE... [OPTIONS] [--sample] [--penalise] [--launches] "
-        "[--tune] [--repeats N] [--wait]");
+        "usage: tinyfuse_time GRAPH CASE... [OPTIONS] [--launches] [--tune] [--brief] "
+        "[--repeats N] [--wait]");
   }
   std::vector<Case> cases(arguments.size() - 1);
   std::transform(arguments.begin() + 1, arguments.end(), cases.begin(), read_case);
-  const Source source = resolve_source(arguments[0], options);
-  for (Case& work : cases) {
-    if (samples) work.sampling = {.temperature = 1, .top_p = 0.95F, .top_k = 50, .seed = 1};
-    if (penalises) work.sampling.repetition_penalty = 1.2F;
-    work.repeats = repeats;
-    time_case(source, options, work, manner);
-  }
+  time_cases(resolve_source(arguments[0], options), options, cases, manner);
 }
 
 }  // namespace

@@ -20,6 +20,7 @@ class Entry:
     request: str = "go"
     is_compiled_peer: bool = False
     tunes: bool = False
+    rests: bool = True  # before it is timed
 
 
 Cases = dict[str, dict[str, Entry]]  # by case, and then by set-up
@@ -70,7 +71,7 @@ def measure(wave: Cases, patience: float) -> Results:
             contender.await_ready(deadline)
         for entry, name in names.items():
             seconds = SECONDS_TO_TUNE if entry.tunes else SECONDS_TO_MEASURE
-            time.sleep(SECONDS_TO_REST)
+            time.sleep(SECONDS_TO_REST * entry.rests)
             record = records[entry] = running[entry.command].measure(entry.request, seconds)
             if "error" in record:
                 print(f"error: {name} {record['error']}", file=sys.stderr)

@@ -17,8 +17,6 @@ constexpr int64_t kStepsAhead = 4;
 constexpr int kPollsPerQuery = 4096;
 // A prefill of so few tokens takes the GPU little longer than binding it takes the host.
 constexpr int64_t kFewTokens = 16;
-// A step that is kept bound gets a context of at least this, in powers of two, so that it recurs.
-constexpr int64_t kLeastBoundContext = 1024;
 constexpr size_t kMostBoundSteps = 1024;
 // A batch passes through many sizes as it drains, and only one that lasts repays a CUDA graph.
 constexpr int64_t kRunsBeforeCapture = 8;
@@ -40,6 +38,11 @@ size_t place_in_history(size_t row, int64_t position) {
 }
 
 }  // namespace
+
+int64_t bound_context(const LanguageModel& model, int64_t longest) {
+  constexpr uint64_t kLeast = 1024;
+  return std::min<int64_t>(std::bit_ceil(std::max<uint64_t>(longest, kLeast)), model.capacity);
+}
 
 Token token_in(int64_t record) {
   return {static_cast<int32_t>(record), std::bit_cast<float>(static_cast<int32_t>(record >> 32))};
@@ -196,8 +199,7 @@ void Stepper::begin_step(const Step& step) {
   sizes_ = executor_.complete(sizes_of(step.rows, pools_));
   if (is_kept_bound(role_, sizes_)) {
     int64_t& context = sizes_.at(step::kContext);
-    const uint64_t needed = std::max(context + repeats_ - 1, kLeastBoundContext);
-    context = std::min(static_cast<int64_t>(std::bit_ceil(needed)), model_.capacity);
+    context = bound_context(model_, context + repeats_ - 1);
   }
   choosing_ = step.fixed_batch > 0 ? fixed_sizes(model_, role_, step.fixed_batch) : sizes_;
   lengths_.clear();

@@ -16,6 +16,9 @@ using Note = std::function<void(const std::string&)>;
 // The token in a word of step::kHistory.
 Token token_in(int64_t record);
 
+// The context of a step that is kept bound. It grows in powers of two, so that the step recurs.
+int64_t bound_context(const LanguageModel& model, int64_t longest);
+
 // Its methods are those of the same names in engine/run/instance.h.
 class Stepper {
  public:

@@ -26,7 +26,7 @@ Tensors seeded_step(const Plan& plan, std::span<const SeededRow> rows, const Bin
   own[step::kScored] = 0;
   for (const SeededRow& row : rows) {
     const int64_t index = std::ssize(filled);
-    for (int64_t i = 0; i < pages_for(context); ++i)
+    for (int64_t i = 0; i < std::min(pages_for(context), sizes.at(step::kPoolPages) / batch); ++i)
       pages[index].push_back(
           static_cast<int32_t>(sizes.at(step::kPoolPages) - 1 - i * batch - index));
     const int64_t length = row.cached + row.added;

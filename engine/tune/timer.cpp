@@ -12,8 +12,8 @@ constexpr int kWarmUps = 20;
 constexpr int kSamples = 15;
 
 // Calls `sample` kSamples times. A slow call, whose time varies least, is sampled less.
-void take_samples(const std::function<void()>& sample) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+void take_samples(const std::function<void()>& sample, double seconds = kSamplingSeconds) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
   for (int taken = 0; taken < kSamples && std::chrono::steady_clock::now() < deadline; ++taken)
     sample();
 }
@@ -33,17 +33,19 @@ double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-double median_microseconds(const Stream& stream, const TimedCall& call) {
+double median_microseconds(const Stream& stream, const TimedCall& call, double seconds) {
   for (int done = 0; done < kWarmUps; done += call.replays * call.steps) {
     call.rewind();
     replay(stream, call, call.replays);
   }
   std::vector<double> samples;
-  take_samples([&] {
-    call.rewind();
-    samples.push_back(stream.time([&] { replay(stream, call, call.replays); }) /
-                      (call.replays * call.steps));
-  });
+  take_samples(
+      [&] {
+        call.rewind();
+        samples.push_back(stream.time([&] { replay(stream, call, call.replays); }) /
+                          (call.replays * call.steps));
+      },
+      seconds);
   return median(samples);
 }
 

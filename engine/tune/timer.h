@@ -9,8 +9,11 @@ namespace tinyfuse {
 
 double median(std::vector<double> values);
 
-// Of one call or decode step, replayed from its CUDA graph.
-double median_microseconds(const Stream& stream, const TimedCall& call);
+inline constexpr double kSamplingSeconds = 2;
+
+// Of one call or decode step, replayed from its CUDA graph. No sample starts after `seconds`.
+double median_microseconds(const Stream& stream, const TimedCall& call,
+                           double seconds = kSamplingSeconds);
 
 // Each launch's median time within a whole call, without overlap, and with the cost of one event.
 std::vector<double> time_launches(const Stream& stream, const TimedCall& call);
