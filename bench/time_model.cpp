@@ -45,6 +45,7 @@ void read_setting(std::istream& text, Sampling& to) {
   }
   const std::map<std::string, float*> numbers = {{"temperature", &to.temperature},
                                                  {"top_p", &to.top_p},
+                                                 {"min_p", &to.min_p},
                                                  {"repetition_penalty", &to.repetition_penalty}};
   if (!numbers.contains(name)) fail("\"{}\" is no setting of sampling", name);
   text >> *numbers.at(name);

@@ -181,7 +181,7 @@ void add_call(CLI::App& app, CallChoice& call) {
 void add_sampling(CLI::App& app, GenerateOptions& sampling) {
   std::random_device entropy;
   sampling.seed = uint64_t{entropy()} << 32 | entropy();
-  add(app, "--temperature", "T", "0 is greedy (default: 0, or 1 with --top-k or --top-p)",
+  add(app, "--temperature", "T", "0 is greedy (default: 0, or 1 with --top-k, --top-p or --min-p)",
       [&](const std::string& text) {
         sampling.temperature = parse_number(text, 0.0F, std::numeric_limits<float>::max(),
                                             "a number that is 0 or more");
@@ -192,6 +192,10 @@ void add_sampling(CLI::App& app, GenerateOptions& sampling) {
       [&](const std::string& text) {
         sampling.top_p = parse_number(text, std::numeric_limits<float>::min(), 1.0F,
                                       "a number above 0 and at most 1");
+      });
+  add(app, "--min-p", "P", "Draw from the tokens that are at least P times as likely as the best",
+      [&](const std::string& text) {
+        sampling.min_p = parse_number(text, 0.0F, 1.0F, "a number from 0 to 1");
       });
   add(app, "--repetition-penalty", "R",
       "Above 1, makes tokens that the text has less likely (default 1)",
@@ -242,8 +246,8 @@ void add_generating(CLI::App& app, Arguments& arguments) {
           ->needs(output);
   for (CLI::Option* option : {file, output, batch, resume}) option->group("Many prompts");
   app.footer(
-      "A JSON line has prompt, and may have id, max_tokens, temperature, top_k, top_p, seed,\n"
-      "repetition_penalty, stop and truncate.");
+      "A JSON line has prompt, and may have id, max_tokens, temperature, top_k, top_p, min_p,\n"
+      "seed, repetition_penalty, stop and truncate.");
 
   app.callback([&, prompt, file] {
     if (prompt->empty() && file->empty()) throw CLI::RequiredError("PROMPT or --prompts");
@@ -252,7 +256,7 @@ void add_generating(CLI::App& app, Arguments& arguments) {
     if (arguments.output == "-") arguments.output.reset();
     arguments.has_temperature = app.count("--temperature") > 0;
     arguments.has_seed = app.count("--seed") > 0;
-    const bool filters = app.count("--top-k") + app.count("--top-p") > 0;
+    const bool filters = app.count("--top-k") + app.count("--top-p") + app.count("--min-p") > 0;
     if (filters && !arguments.has_temperature) options.temperature = 1;
   });
 }

@@ -14,9 +14,8 @@ namespace {
 
 constexpr size_t kLineLength = 100;
 
-// A lower tier keeps to the instructions of its oldest card, whatever card it is compiled for.
 std::string preamble(const Target& target) {
-  if (target.tier == Tier::wgmma) return "";
+  if (!target.is_forced()) return "";
   return fmt::format("#define OLDEST_ARCH {}  // of the {} tier\n\n",
                      target.tier == Tier::mma ? 800 : 750, name_of(target.tier));
 }

@@ -180,6 +180,8 @@ Expression StatementPrinter::pointwise(const Instruction& instruction) const {
   std::string_view pattern =
       is_float(body_[instruction.operands.back()].dtype) ? info.float_cuda : info.integer_cuda;
   if (function_.approximate && instruction.function == Pointwise::tanh) pattern = "tanh_fast({0})";
+  if (function_.approximate && instruction.function == Pointwise::erf) pattern = "erf_fast({0})";
+  if (function_.approximate && instruction.function == Pointwise::silu) pattern = "silu_fast({0})";
   if (function_.fast_exp && instruction.function == Pointwise::exp) pattern = "exp_fast({0})";
   if (pattern == "{0}") return use(instruction.operands[0]);
   const Expression::Binding binding = binding_of(pattern);

@@ -23,10 +23,10 @@
 //   mlp_up_prefill_2                matmul, few rows, 16 columns a block, mma
 //   mlp_down_prefill_2              matmul, few rows, 8 columns a block, mma
 //   logits_prefill                  matmul, few rows, 16 columns a block, mma
-//   sample_prefill                  sample, a block a row
+//   sample_prefill                  sample, 12 blocks a row
 
 // The templates are in tinyfuse's codegen/kernels.
-#include "attention/attention_one_query.cuh"
+#include "attention/attention_few_queries.cuh"
 #include "attention/attention_wgmma.cuh"
 #include "base/integer.cuh"
 #include "base/rows.cuh"
@@ -749,17 +749,21 @@ struct AttnMixPrefill2 {
   static constexpr bool kScoreIsProduct = true;
   static constexpr bool kTensorCores = true;
   static constexpr int kRound = 256;
+  static constexpr int kGroup = 1;
+  static constexpr int kQueries = 1;
+  static constexpr int kFillSplits = 4;
   static constexpr int kSplits = 4;
-  static constexpr int kRoundsAhead = 1;
+  static constexpr bool kPrefetches = true;
   static constexpr bool kLoadsEarly = false;
   static constexpr int kWidth = 2;
-  static constexpr int kThreads = 512;
-  static constexpr int kSharedBytes = 4224;
+  static constexpr int kThreads = 256;
+  static constexpr int kSharedBytes = 2368;
 
   const int* pages;
   const int* lengths;
   f16* attn_merged;
   int context;
+  int most_splits_2;
   int batch;
   int tokens;
 
@@ -773,6 +777,7 @@ struct AttnMixPrefill2 {
   DEVICE static constexpr Index value_stride() { return 64; }
   DEVICE static constexpr Index keys_begin(Index) { return 0; }
   DEVICE Index keys_end(Index position) const { return position + tokens; }
+  DEVICE Index most_splits() const { return most_splits_2; }
   DEVICE Index query_start(Index matrix) const { return matrix * tokens * 64 + tokens * 64 - 64; }
   DEVICE Index key_start(Index matrix) const { return matrix * 4096; }
   DEVICE Index value_start(Index matrix) const { return matrix * 4096; }
@@ -796,12 +801,12 @@ struct AttnMixPrefill2 {
   }
 };
 
-extern "C" __global__ __launch_bounds__(512, 1)
+extern "C" __global__ __launch_bounds__(256, 1)
 void attn_mix_prefill_2(const f16* query_rows, const f16* key_rows, const f16* value_rows,
     const int* pages, const int* lengths, float* partials, int* tickets,
-    f16* __restrict__ attn_merged, int context, int batch, int tokens) {
-  attention_one_query(AttnMixPrefill2{pages, lengths, attn_merged, context, batch, tokens},
-      query_rows, key_rows, value_rows, partials, tickets);
+    f16* __restrict__ attn_merged, int context, int most_splits_2, int batch, int tokens) {
+  attention_few_queries(AttnMixPrefill2{pages, lengths, attn_merged, context, most_splits_2, batch,
+      tokens}, query_rows, key_rows, value_rows, partials, tickets);
 }
 
 // attn_out_prefill_2: matmul, few rows, 8 columns a block, mma.
@@ -812,6 +817,7 @@ struct AttnOutPrefill2 {
   using Index = int;
   static constexpr int kPrefetchBytes = 0;
   static constexpr bool kWalks = false;
+  static constexpr bool kSparesRegisters = false;
   using Operand = f16;
   using Weight = f16;
   static constexpr bool kTensorCores = true;
@@ -883,6 +889,7 @@ struct MlpUpPrefill2 {
   using Index = int;
   static constexpr int kPrefetchBytes = 0;
   static constexpr bool kWalks = false;
+  static constexpr bool kSparesRegisters = false;
   using Operand = f16;
   using Weight = f16;
   static constexpr bool kTensorCores = true;
@@ -969,6 +976,7 @@ struct MlpDownPrefill2 {
   using Index = int;
   static constexpr int kPrefetchBytes = 0;
   static constexpr bool kWalks = false;
+  static constexpr bool kSparesRegisters = false;
   using Operand = f16;
   using Weight = f16;
   static constexpr bool kTensorCores = true;
@@ -1035,6 +1043,7 @@ struct LogitsPrefill {
   using Index = int;
   static constexpr int kPrefetchBytes = 0;
   static constexpr bool kWalks = true;
+  static constexpr bool kSparesRegisters = false;
   using Operand = f16;
   using Weight = f16;
   static constexpr bool kTensorCores = true;
@@ -1114,15 +1123,16 @@ void logits_prefill(float* __restrict__ logits, const float* residual,
   matmul_few_rows(LogitsPrefill{logits, residual, ln_f_weight, ln_f_bias, batch}, weights);
 }
 
-// sample_prefill: sample, a block a row.
+// sample_prefill: sample, 12 blocks a row.
 //   f32[batch, 1, 50257]
 //   next token = sample(logits)
 struct SamplePrefill {
   using Index = int;
+  static constexpr int kShares = 12;
   static constexpr int kHistory = 256;
   static constexpr bool kAdvances = false;
   static constexpr int kThreads = 1024;
-  static constexpr int kSharedBytes = 8464;
+  static constexpr int kSharedBytes = 4112;
 
   int tokens;
 
@@ -1132,8 +1142,9 @@ struct SamplePrefill {
 
 extern "C" __global__ __launch_bounds__(1024, 1)
 void sample_prefill(const float* logits, const int* sampling, const int* lengths, int* next,
-    i64* history, bool* seen, float* penalised, int tokens) {
-  sample_next(SamplePrefill{tokens}, logits, sampling, lengths, next, history, seen, penalised);
+    i64* history, bool* seen, float* penalised, i64* summaries, int* sample_tickets, int tokens) {
+  sample_next(SamplePrefill{tokens}, logits, sampling, lengths, next, history, seen, penalised,
+      summaries, sample_tickets);
 }
 // Generated by tinyfuse for sm_90a, for a batch of up to 1 and a context of 1024.
 //
@@ -1261,6 +1272,8 @@ DEVICE void ln_1_in_step(Block& block, const int* ids, int* fault, const f16* wt
 struct AttnQkvInStep {
   using Index = int;
   static constexpr bool kWalks = true;
+  static constexpr bool kSparesRegisters = false;
+  static constexpr int kParts = 1;
   using Operand = f16;
   using Weight = f16;
   static constexpr bool kTensorCores = true;
@@ -1372,16 +1385,20 @@ struct AttnMixInStep {
   static constexpr bool kScoreIsProduct = true;
   static constexpr bool kTensorCores = true;
   static constexpr int kRound = 256;
+  static constexpr int kGroup = 1;
+  static constexpr int kQueries = 1;
+  static constexpr int kFillSplits = 4;
   static constexpr int kSplits = 4;
-  static constexpr int kRoundsAhead = 0;
+  static constexpr int kRowGroups = 12;
   static constexpr int kWidth = 2;
   static constexpr int kThreads = 256;
-  static constexpr int kSharedBytes = 2112;
+  static constexpr int kSharedBytes = 2368;
 
   const int* pages;
   const int* lengths;
   Exchanged<f16, 2> attn_merged;
   int context;
+  int most_splits_2;
 
   DEVICE static constexpr Index matrices() { return 12; }
   DEVICE static constexpr Index queries() { return 1; }
@@ -1393,6 +1410,7 @@ struct AttnMixInStep {
   DEVICE static constexpr Index value_stride() { return 64; }
   DEVICE static constexpr Index keys_begin(Index) { return 0; }
   DEVICE Index keys_end(Index position) const { return position + 1; }
+  DEVICE Index most_splits() const { return most_splits_2; }
   DEVICE Index new_key_start(Index matrix) const { return matrix * 64; }
   DEVICE Index new_value_start(Index matrix) const { return matrix * 64; }
   DEVICE Index query_start(Index matrix) const { return matrix * 64; }
@@ -1422,9 +1440,9 @@ template <class Block>
 DEVICE void attn_mix_in_step(Block& block, Exchanged<f16, 2> query_rows, const f16* key_rows,
     const f16* value_rows, const int* pages, const int* lengths, Exchanged<f16, 2> new_keys,
     Exchanged<f16, 2> new_values, Exchanged<float> partials, Exchanged<f16, 2> attn_merged,
-    int context) {
-  one_query_stage(block, AttnMixInStep{pages, lengths, attn_merged, context}, query_rows, key_rows,
-      value_rows, new_keys, new_values, partials);
+    int context, int most_splits_2) {
+  few_queries_stage(block, AttnMixInStep{pages, lengths, attn_merged, context, most_splits_2},
+      query_rows, key_rows, value_rows, new_keys, new_values, partials);
 }
 
 // attn_out_in_step: matmul, few rows, 8 columns a block, mma.
@@ -1434,6 +1452,8 @@ DEVICE void attn_mix_in_step(Block& block, Exchanged<f16, 2> query_rows, const f
 struct AttnOutInStep {
   using Index = int;
   static constexpr bool kWalks = true;
+  static constexpr bool kSparesRegisters = false;
+  static constexpr int kParts = 1;
   using Operand = f16;
   using Weight = f16;
   static constexpr bool kTensorCores = true;
@@ -1500,6 +1520,8 @@ DEVICE void attn_out_in_step(Block& block, const float* c_proj_bias, Exchanged<f
 struct MlpUpInStep {
   using Index = int;
   static constexpr bool kWalks = true;
+  static constexpr bool kSparesRegisters = false;
+  static constexpr int kParts = 1;
   using Operand = f16;
   using Weight = f16;
   static constexpr bool kTensorCores = true;
@@ -1586,6 +1608,8 @@ DEVICE void mlp_up_in_step(Block& block, const float* c_fc_bias, Exchanged<f16, 
 struct MlpDownInStep {
   using Index = int;
   static constexpr bool kWalks = true;
+  static constexpr bool kSparesRegisters = false;
+  static constexpr int kParts = 1;
   using Operand = f16;
   using Weight = f16;
   static constexpr bool kTensorCores = true;
@@ -1653,6 +1677,8 @@ DEVICE void mlp_down_in_step(Block& block, const float* c_proj_bias, Exchanged<f
 struct AttnQkvInStep2 {
   using Index = int;
   static constexpr bool kWalks = true;
+  static constexpr bool kSparesRegisters = false;
+  static constexpr int kParts = 1;
   using Operand = f16;
   using Weight = f16;
   static constexpr bool kTensorCores = true;
@@ -1787,6 +1813,8 @@ DEVICE void barrier_in_step(Block& block) {
 struct LogitsInStep {
   using Index = int;
   static constexpr bool kWalks = true;
+  static constexpr bool kSparesRegisters = true;
+  static constexpr int kParts = 1;
   using Operand = f16;
   using Weight = f16;
   static constexpr bool kTensorCores = true;
@@ -1869,10 +1897,11 @@ DEVICE void logits_in_step(Block& block, Logits logits, Exchanged<float> residua
 struct SampleInStep {
   using Index = int;
   static constexpr int kShares = 4;
+  static constexpr int kSurveys = 95;
   static constexpr int kHistory = 256;
   static constexpr bool kAdvances = true;
   static constexpr int kThreads = 256;
-  static constexpr int kSharedBytes = 5392;
+  static constexpr int kSharedBytes = 6224;
 
   DEVICE static constexpr Index rows() { return 1; }
   DEVICE static constexpr Index vocabulary() { return 50257; }
@@ -1882,28 +1911,31 @@ struct SampleInStep {
 template <class Block>
 DEVICE void sample_in_step(Block& block, const float* logits, int* lengths, int* next,
     i64* history, bool* seen, float* penalised, Exchanged<int> likeliest, Exchanged<float> totals,
-    Exchanged<int> found, Exchanged<int> drawn) {
+    Exchanged<int> surveys, Exchanged<int> found, Exchanged<int> drawn) {
   sample_stage(block, SampleInStep{}, logits, lengths, next, history, seen, penalised, likeliest,
-      totals, found, drawn);
+      totals, surveys, found, drawn);
 }
 
-// steps_decode: persistent, 10 kinds of stage, loading 192 KiB of weights ahead.
+// steps_decode: persistent, 10 kinds of stage, loading 204 KiB of weights ahead.
 //   whole steps, from the ids to the next token
 struct StepsDecode {
   using Index = int;
   static constexpr int kMaxRows = 1;
   static constexpr int kVocabulary = 50257;
+  static constexpr bool kTracksLogits = true;
+  static constexpr bool kBulkCopies = true;
+  static constexpr bool kMovesRegisters = true;
   static constexpr int kBarriers = 1;
-  static constexpr int kTableWords = 494;
+  static constexpr int kTableWords = 507;
   static constexpr int kScratchBytes = 6976;
   static constexpr int kChunkBytes = 1536;
-  static constexpr int kSlots = 16;
+  static constexpr int kSlots = 17;
   static constexpr int kPacedCycles = 134400;
   static constexpr int kInFlight = 3;
   static constexpr int kInFlightAlone = 4;
   static constexpr int kKeptOneIn = 3;
   static constexpr int kThreads = 384;
-  static constexpr int kSharedBytes = 220080;
+  static constexpr int kSharedBytes = 230312;
 
   DEVICE static constexpr Index rows() { return 1; }
   DEVICE static constexpr Index patience() { return 100000; }
@@ -1923,7 +1955,7 @@ struct StepsDecode {
     }
     if (row.body == 2) {
       attn_mix_in_step(block, row[0], row[1], row[2], row[3], block.inputs().lengths, row[5],
-          row[6], row[7], row[8], row[9]);
+          row[6], row[7], row[8], row[9], row[10]);
       block.end_stage(row);
     }
     if (row.body == 3) {
@@ -1953,7 +1985,7 @@ struct StepsDecode {
     }
     if (row.body == 9) {
       sample_in_step(block, row[0], row[1], row[2], row[3], row[4], row[5], row[6], row[7], row[8],
-          row[9]);
+          row[9], row[10]);
       block.end_stage(row);
     }
   }

@@ -92,11 +92,12 @@ int32_t sample_token(std::span<const float> logits, const Sampling& settings, in
   if (clean.empty() || settings.temperature <= 0 || std::isinf(*largest)) return chosen;
 
   const float smallest = threshold(clean, *largest, settings);
+  const float least_scaled = std::log(settings.min_p);
   float best = -kFloatInfinity;
   for (int32_t token = 0; token < clean.size(); ++token) {
-    if (clean[token] < smallest) continue;
-    const float score =
-        (clean[token] - *largest) / settings.temperature + noise(settings.seed, position, token);
+    const float scaled = (clean[token] - *largest) / settings.temperature;
+    if (clean[token] < smallest || scaled < least_scaled) continue;
+    const float score = scaled + noise(settings.seed, position, token);
     if (score > best) {
       best = score;
       chosen = token;

@@ -14,6 +14,8 @@ struct Sampling {
   int32_t top_k = 0;  // 0 keeps every token
   float repetition_penalty = 1;
   uint64_t seed = 0;
+  float min_p = 0;
+  int32_t padding = 0;
 };
 inline constexpr int kSamplingWords = sizeof(Sampling) / 4;
 
@@ -29,9 +31,10 @@ std::vector<float> penalise(std::span<const float> logits, std::span<const uint8
 float log_probability(std::span<const float> logits, int32_t token);
 
 // Top-k keeps the logits that are at least the k-th largest. Among those, top-p keeps the fewest of
-// the largest whose probability at this temperature reaches p, and any that tie with the last. The
-// token is the first with the largest (logit - largest logit) / temperature + noise(...) among the
-// kept, which draws it with its probability. NaN counts as -inf. `position` is the new token's.
+// the largest whose probability at this temperature reaches p, and any that tie with the last.
+// Min-p keeps those whose probability is at least that share of the largest. The token is the first
+// with the largest (logit - largest logit) / temperature + noise(...) among the kept, which draws
+// it with its probability. NaN counts as -inf. `position` is the new token's.
 int32_t sample_token(std::span<const float> logits, const Sampling& settings, int32_t position);
 
 // The seed of the prompt at `index` among many. The first has `seed` itself.

@@ -76,9 +76,10 @@ std::vector<ScheduledProgram> schedule_each_way(ProgramSource source, const Comp
     const int64_t launched = both[0].program.predicted_microseconds;
     const int64_t staged = both[1].program.predicted_microseconds;
     both[0].program.reason = both[1].program.reason = fmt::format(
-        "with a context of {} on an H100, a step is predicted to take {} us in the persistent "
+        "with a context of {} on {}, a step is predicted to take {} us in the persistent "
         "kernel and {} us as {} launches",
-        header.typical.at(step::kContext), staged, launched, both[0].kernels.size());
+        header.typical.at(step::kContext), options.target.card().example, staged, launched,
+        both[0].kernels.size());
     if (staged <= launched) std::swap(both[0], both[1]);
   }
   return both;

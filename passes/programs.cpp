@@ -73,7 +73,7 @@ class ProgramLister {
                  [&](int64_t tokens) { return std::max<int64_t>(tokens / model.capacity, 1); });
 
     std::set<int64_t> batches = {1, model.max_batch};
-    for (int64_t rows = kFewRows; rows < model.max_batch; rows *= 2) batches.insert(rows);
+    for (int64_t rows = 2; rows < model.max_batch; rows *= 2) batches.insert(rows);
     for (const int64_t most : batches) {
       Graph one_token = simplify(substitute(
           *graph, {{step::kTokens, 1},

@@ -118,6 +118,26 @@ BoundProgram Executor::bind(const Program& program, const Bindings& sizes,
   return {plan(), program, sizes, std::move(addresses), exchange_.address(), functions, stream_};
 }
 
+RecurringCall& Executor::bind_once(const Program& program, const Bindings& sizes,
+                                   const CallAddresses& call) {
+  constexpr size_t kMostCalls = 1024;
+  const std::pair key(&program, sizes);
+  if (const auto found = recurring_.find(key);
+      found != recurring_.end() && recurring_epoch_ == epoch_)
+    return found->second;
+  BoundProgram bound = bind(program, sizes, call);
+  if (recurring_epoch_ != epoch_ || recurring_.size() >= kMostCalls) recurring_.clear();
+  recurring_epoch_ = epoch_;
+  return recurring_.emplace(key, RecurringCall{std::move(bound)}).first->second;
+}
+
+// A batch passes through many sizes as it drains, and only one that lasts repays a CUDA graph.
+void RecurringCall::launch(const Stream& stream) {
+  constexpr int64_t kRunsBeforeCapture = 8;
+  if (runs++ == kRunsBeforeCapture) graph = stream.capture([&] { program.launch(stream); });
+  graph.executable ? stream.replay(graph) : program.launch(stream);
+}
+
 void Executor::finish_after(const std::function<void()>& enqueue) {
   try {
     enqueue();

@@ -19,6 +19,15 @@ struct CallAddresses {
   bool operator==(const CallAddresses&) const = default;
 };
 
+// A call that is kept bound, and after a few runs is replayed from a CUDA graph.
+struct RecurringCall {
+  BoundProgram program;
+  int64_t runs = 0;
+  CudaGraph graph;
+
+  void launch(const Stream& stream);
+};
+
 class Executor {
  public:
   explicit Executor(std::shared_ptr<LoadedPlan> loaded);
@@ -36,6 +45,9 @@ class Executor {
   // programs that were bound or captured in an earlier epoch must not be launched again.
   BoundProgram bind(const Program& program, const Bindings& sizes, const CallAddresses& call);
   int64_t epoch() const { return epoch_; }
+  // The same, but only once for these sizes. The memory of `call` must be the executor's own.
+  RecurringCall& bind_once(const Program& program, const Bindings& sizes,
+                           const CallAddresses& call);
 
   // Where a state buffer is. One that must grow for these sizes keeps its values, and gains zeros.
   cuda::Address state(const Buffer& buffer, const Bindings& sizes);
@@ -54,8 +66,9 @@ class Executor {
   // Finishes even if `enqueue` throws, since what it queued may use memory that is about to go.
   void finish_after(const std::function<void()>& enqueue);
 
-  // All of the above, from host tensors to host tensors.
-  Tensors run(const Program& program, const Bindings& sizes, const Tensors& inputs);
+  // All of the above, from host tensors to host tensors. A call whose sizes recur is kept bound.
+  Tensors run(const Program& program, const Bindings& sizes, const Tensors& inputs,
+              bool recurs = false);
 
  private:
   bool grow(DeviceMemory& memory, size_t bytes, std::string_view purpose);
@@ -67,6 +80,8 @@ class Executor {
   DeviceMemory exchange_;
   std::map<std::pair<Storage, std::string>, DeviceMemory> named_;
   int64_t epoch_ = 0;
+  std::map<std::pair<const Program*, Bindings>, RecurringCall> recurring_;
+  int64_t recurring_epoch_ = 0;  // when those were bound
 };
 
 }  // namespace tinyfuse

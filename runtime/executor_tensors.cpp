@@ -30,18 +30,19 @@ Tensor Executor::read(cuda::Address address, const TensorType& type, const Bindi
   return tensor;
 }
 
-Tensors Executor::run(const Program& program, const Bindings& sizes, const Tensors& inputs) {
-  CallAddresses call;
+Tensors Executor::run(const Program& program, const Bindings& sizes, const Tensors& inputs,
+                      bool recurs) {
+  Tensors outputs;
   std::optional<BoundProgram> bound;
   finish_after([&] {
-    call = stage(program, sizes, inputs);
-    bound.emplace(bind(program, sizes, call)).launch(stream_);
+    const CallAddresses call = stage(program, sizes, inputs);
+    recurs ? bind_once(program, sizes, call).launch(stream_)
+           : bound.emplace(bind(program, sizes, call)).launch(stream_);
+    for (const Buffer& buffer : program.buffers) {
+      if (buffer.storage == Storage::output)
+        outputs[buffer.name] = read(call.outputs.at(buffer.name), buffer.type, sizes);
+    }
   });
-  Tensors outputs;
-  for (const Buffer& buffer : program.buffers) {
-    if (buffer.storage != Storage::output) continue;
-    outputs[buffer.name] = read(call.outputs.at(buffer.name), buffer.type, sizes);
-  }
   return outputs;
 }
 

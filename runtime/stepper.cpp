@@ -17,9 +17,6 @@ constexpr int64_t kStepsAhead = 4;
 constexpr int kPollsPerQuery = 4096;
 // A prefill of so few tokens takes the GPU little longer than binding it takes the host.
 constexpr int64_t kFewTokens = 16;
-constexpr size_t kMostBoundSteps = 1024;
-// A batch passes through many sizes as it drains, and only one that lasts repays a CUDA graph.
-constexpr int64_t kRunsBeforeCapture = 8;
 
 // A persistent kernel cannot be stopped, so a launch lasts a few milliseconds at most: long enough
 // to hide its start, and too short for anybody to notice.
@@ -140,28 +137,17 @@ void Stepper::upload_seen(const Step& step) {
   }
 }
 
-Stepper::BoundStep& Stepper::bound_step(int program) {
-  const std::pair key(program, sizes_);
-  if (const auto found = bound_.find(key); found != bound_.end() && epoch_ == executor_.epoch())
-    return found->second;
-  BoundProgram bound = executor_.bind(executor_.plan().programs[program], sizes_, call_);
-  if (epoch_ != executor_.epoch() || bound_.size() >= kMostBoundSteps) bound_.clear();
-  epoch_ = executor_.epoch();
-  return bound_.emplace(key, BoundStep{std::move(bound)}).first->second;
-}
-
 // Queues the step once, and more often if the same launch can do that.
 void Stepper::enqueue() {
-  const int index = select_step(executor_.plan(), role_, choosing_, schedule_).program;
-  const Program& program = executor_.plan().programs[index];
+  const Plan& plan = executor_.plan();
+  const Program& program = plan.programs[select_step(plan, role_, choosing_, schedule_).program];
   const Stream& stream = executor_.stream();
   int64_t steps = 1;
   if (!is_kept_bound(role_, sizes_)) {
     executor_.bind(program, sizes_, call_).launch(stream);
-  } else if (BoundStep& bound = bound_step(index); program.schedule == DecodeMode::launches) {
-    if (role_ == Role::decode && bound.runs++ == kRunsBeforeCapture)
-      bound.graph = stream.capture([&] { bound.program.launch(stream); });
-    bound.graph.executable ? stream.replay(bound.graph) : bound.program.launch(stream);
+  } else if (RecurringCall& bound = executor_.bind_once(program, sizes_, call_);
+             program.schedule == DecodeMode::launches) {
+    bound.launch(stream);
   } else {
     // Launches grow as the step repeats, so a short text that is stopped leaves little to wait for.
     steps = std::min(

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <span>
 #include <vector>
 
@@ -37,19 +36,11 @@ class Stepper {
   void read_logits(std::span<float> logits) const;
 
  private:
-  // A step that is ready to repeat.
-  struct BoundStep {
-    BoundProgram program;
-    int64_t runs = 0;
-    CudaGraph graph;  // of a decode step's launches, once it has run a few times
-  };
-
   // Whose tokens a row of step::kSeen marks, and how many.
   using SeenRow = std::pair<int64_t, int64_t>;
 
   void upload(const Step& step);
   void upload_seen(const Step& step);
-  BoundStep& bound_step(int program);
   void enqueue();
   std::vector<Token> await_tokens();
   std::vector<Token> read_scores() const;
@@ -75,9 +66,6 @@ class Stepper {
   int64_t repeats_ = 0;
   int64_t queued_ = 0;
   int64_t delivered_ = 0;
-
-  std::map<std::pair<int, Bindings>, BoundStep> bound_;  // by program and sizes
-  int64_t epoch_ = 0;                                    // the executor's, when they were bound
 };
 
 }  // namespace tinyfuse

@@ -32,7 +32,9 @@ for a in "${!architectures[@]}"; do
   done
   # One architecture of each tier. Batches bring in the other decode kernels.
   [[ ${FULL:-} || $arch =~ sm_(75|80|90a) ]] || continue
-  TINYFUSE_NVRTC=build/nvrtc-12/libnvrtc.so.12 compile models/gpt2.json --arch "$arch" --max-batch 16
+  batch=16
+  [[ ${FULL:-} || $arch != sm_80 ]] || batch=2
+  TINYFUSE_NVRTC=build/nvrtc-12/libnvrtc.so.12 compile models/gpt2.json --arch "$arch" --max-batch $batch
 done
 
 if ((${#failed[@]} > 0)); then

@@ -27,7 +27,7 @@ void parallel_for(size_t count, const std::function<void(size_t)>& job, size_t t
   };
   {
     std::vector<std::jthread> others;
-    if (threads == 0) threads = std::thread::hardware_concurrency();
+    if (threads == 0 && count > 1) threads = std::thread::hardware_concurrency();
     for (size_t i = 1; i < std::min(count, threads); ++i) others.emplace_back(work);
     work();
   }

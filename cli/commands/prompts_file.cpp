@@ -16,9 +16,9 @@ namespace tinyfuse {
 namespace {
 
 constexpr size_t kMostIgnoredKeys = 10;
-constexpr std::array<std::string_view, 10> kKeys = {
-    "prompt", "id",   "max_tokens",         "temperature", "top_k",
-    "top_p",  "seed", "repetition_penalty", "stop",        "truncate"};
+constexpr std::array<std::string_view, 11> kKeys = {
+    "prompt", "id",   "max_tokens",         "temperature", "top_k",   "top_p",
+    "min_p",  "seed", "repetition_penalty", "stop",        "truncate"};
 
 // A table with gaps in a column of whole numbers saves them as 16.0.
 template <class Whole>
@@ -57,7 +57,9 @@ void read_settings(const Json& object, bool has_temperature, GenerateOptions& op
   read_whole(object, "top_k", INT32_MAX, options.top_k);
   read_whole(object, "seed", UINT64_MAX, options.seed);
   read_real(object, "top_p", options.top_p);
-  if (!has_temperature && (options.top_k > 0 || options.top_p < 1)) options.temperature = 1;
+  read_real(object, "min_p", options.min_p);
+  if (!has_temperature && (options.top_k > 0 || options.top_p < 1 || options.min_p > 0))
+    options.temperature = 1;
   read_real(object, "temperature", options.temperature);
   read_real(object, "repetition_penalty", options.repetition_penalty);
   if (const Json* stop = value_at(object, "stop")) options.stop = stops_in(*stop);

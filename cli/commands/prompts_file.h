@@ -11,7 +11,7 @@ namespace tinyfuse {
 // The command's own settings, which a line may override.
 struct PromptDefaults {
   GenerateOptions options;
-  bool has_temperature = false;  // otherwise a line's top_k or top_p makes it 1
+  bool has_temperature = false;  // otherwise a line's top_k, top_p or min_p makes it 1
   bool has_seed = false;         // otherwise the seed is a random one
 };
 

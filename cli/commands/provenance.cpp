@@ -61,8 +61,8 @@ uint32_t hash_settings(const Prompt& prompt, const Tokenizer& tokenizer, int64_t
                                  prompt.label.id, options.max_tokens, sampling.repetition_penalty,
                                  list_in_quotes({stops.begin(), stops.end()}));
   if (sampling.temperature > 0) {
-    text += fmt::format("temperature {}\ntop_k {}\ntop_p {}\nseed {}\n", sampling.temperature,
-                        sampling.top_k, sampling.top_p,
+    text += fmt::format("temperature {}\ntop_k {}\ntop_p {}\nmin_p {}\nseed {}\n",
+                        sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p,
                         prompt.has_seed ? std::to_string(sampling.seed) : "random");
   }
   // So a run may go on with a larger context, or with --truncate, for prompts that were too long.

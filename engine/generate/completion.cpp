@@ -12,7 +12,7 @@ namespace {
 
 float temperature_of(const GenerateOptions& options) {
   if (options.temperature != kDefaultTemperature) return options.temperature;
-  return options.top_k > 0 || options.top_p < 1 ? 1 : 0;
+  return options.top_k > 0 || options.top_p < 1 || options.min_p > 0 ? 1 : 0;
 }
 
 }  // namespace
@@ -28,6 +28,7 @@ void check_options(const GenerateOptions& options) {
           "finite, and 0 or more");
   require(options.top_k >= 0, "top_k", options.top_k, "0 or more");
   require(options.top_p > 0 && options.top_p <= 1, "top_p", options.top_p, "above 0 and at most 1");
+  require(options.min_p >= 0 && options.min_p <= 1, "min_p", options.min_p, "from 0 to 1");
   require(penalty > 0 && std::isfinite(penalty), "repetition_penalty", penalty,
           "finite, and above 0");
   const StopFinder checked(options.stop);
@@ -51,8 +52,8 @@ std::vector<int32_t> fit_prompt(std::vector<int32_t> ids, const GenerateOptions&
 }
 
 Sampling sampling_of(const GenerateOptions& options) {
-  return {temperature_of(options), options.top_p, options.top_k, options.repetition_penalty,
-          options.seed};
+  return {temperature_of(options),    options.top_p, options.top_k,
+          options.repetition_penalty, options.seed,  options.min_p};
 }
 
 Generation::Generation(const Vocabulary& vocabulary, const LanguageModel& language,

@@ -22,7 +22,8 @@ Tensors GpuInstance::forward(Role role, const Tensors& inputs, const Bindings& s
 Tensor GpuInstance::encode(const TextCall& call, bool is_alone) {
   const int program =
       is_alone ? select_step(plan(), Role::encode, call.sizes).program : program_for_lists(plan());
-  return executor_.run(plan().programs[program], executor_.complete(call.sizes), call.inputs)
+  return executor_
+      .run(plan().programs[program], executor_.complete(call.sizes), call.inputs, is_alone)
       .at(texts::kResult);
 }
 

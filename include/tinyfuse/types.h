@@ -49,23 +49,24 @@ struct RankedText {
   float score = 0;
 };
 
-// Stands for 1 where top_k or top_p is set, and else for 0.
+// Stands for 1 where top_k, top_p or min_p is set, and else for 0.
 inline constexpr float kDefaultTemperature = std::numeric_limits<float>::lowest();
 
 struct GenerateOptions {
   int64_t max_tokens = 64;
-  float temperature = kDefaultTemperature;  // 0 is greedy, whatever top_k and top_p say
+  float temperature = kDefaultTemperature;  // 0 is greedy, whatever the limits below say
   int32_t top_k = 0;                        // 0 keeps every token
   float top_p = 1;
   uint64_t seed = 0;
   float repetition_penalty = 1;        // above 1, tokens that the text has become less likely
   std::vector<std::string> stop = {};  // the text ends before whichever is complete first
   bool truncate_left = false;          // drops a long prompt's start, to leave room for new tokens
+  float min_p = 0;  // keeps the tokens whose probability is at least this share of the largest
 };
 
 struct Token {
   int32_t id = 0;
-  float logprob = 0;  // the model's own: before temperature, top-k, top-p and any penalty
+  float logprob = 0;  // the model's own: before the temperature, any limit and any penalty
 
   bool operator==(const Token&) const = default;
 };

@@ -8,7 +8,8 @@ namespace tinyfuse {
 // Families of kernel templates, oldest first. A target may use its own and those before it.
 enum class Tier { plain, mma, wgmma };
 
-// What the cost models know of a card. Each was fitted to the times of many kernels.
+// What the cost models know of a card. The H100's were fitted to the times of many kernels. Another
+// card has those, scaled by its memory's speed, its clock and its L2.
 struct CardCosts {
   // For tiles, in cycles.
   int launch_cycles;  // all that a kernel takes besides its tiles
@@ -27,7 +28,7 @@ struct CardCosts {
   // For pacing the persistent kernel's stream of weights.
   int stream_bytes_a_cycle;
   int stage_cycles;          // of one row, if the stage's weights are there
-  int batched_stage_cycles;  // of several rows
+  int stage_cycles_per_row;  // more, for each further row
 
   // How much of L2 keeps data that all blocks read. On an H100 each half holds its own copy.
   int64_t l2_for_keys;
@@ -48,8 +49,9 @@ struct Card {
   bool dependent_launch;  // a kernel may start before the one ahead of it ends
   bool bulk_copies;       // TMA
   bool clusters;
-  bool is_jetson;  // which shares cubins with no other card
-  const CardCosts& costs;
+  bool is_jetson;       // which shares cubins with no other card
+  const char* example;  // the card of this architecture that its costs are for
+  CardCosts costs;
 };
 
 // An architecture that the table lacks is taken to be as the last desktop card before it.

@@ -20,8 +20,9 @@ struct Target {
   std::string arch() const;  // as NVRTC spells it: sm_90a, sm_86
   const Card& card() const { return card_of(capability); }
   int max_shared_bytes() const { return shared_bytes_of(tier); }
-  // The lower tiers keep to the instructions of their oldest card.
-  bool may_use(bool Card::*feature) const { return tier == Tier::wgmma && card().*feature; }
+  // A tier that is forced on a better card keeps to the instructions of its oldest one.
+  bool is_forced() const { return tier < card().tier; }
+  bool may_use(bool Card::*feature) const { return !is_forced() && card().*feature; }
   bool dependent_launch() const { return may_use(&Card::dependent_launch); }
   bool operator==(const Target&) const = default;
 };

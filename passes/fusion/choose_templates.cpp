@@ -217,9 +217,11 @@ class Chooser {
     const Operand left{node.inputs[0], batch_axes};
     const Operand right{node.inputs[1], batch_axes, true};
     const Template* chosen = first_to_apply(
-        templates_.matmuls, {target_, typical_, graph()[left.node].type.dtype, left.rows(graph()),
-                             left.columns(graph()), node.shape().back(),
-                             !limits_.only_tiles && is_whole_weight(right)});
+        templates_.matmuls,
+        {target_, typical_, graph()[left.node].type.dtype, left.rows(graph()),
+         left.columns(graph()), node.shape().back(), !limits_.only_tiles && is_whole_weight(right),
+         behind_dequantizing(graph(), behind_views(graph(), right.node)) !=
+             behind_views(graph(), right.node)});
     if (const int alignment = chosen->operand_alignment; alignment > 0) {
       if (!read_in_place(left, alignment, chosen->takes_tensor_maps))
         read_from_copy(left, left.node);
@@ -267,19 +269,42 @@ class Chooser {
 
 }  // namespace
 
-bool has_few_rows(const Size& rows, const TensorType& weight, const Target& target,
-                  const Bindings& typical, bool for_stages) {
+int parts_of_stage(const Problem& matmul) {
+  // What a block may read of its rows, and hold. Cutting them costs about as much as 50 KB more.
+  const int64_t most_bytes = std::min<int64_t>(50 << 10, matmul.target.max_shared_bytes() / 3);
+  const int64_t depth = range_of(matmul.depth).max;
+  const int64_t bytes = rows_in_a_block(matmul.rows) * depth * size_of(matmul.dtype);
+  // A large weight of few columns would leave many blocks idle, whose rings then fill too soon.
+  const int64_t groups = (range_of(matmul.columns).max + 7) / 8;
+  const int64_t each = (groups + kTypicalMultiprocessors - 1) / kTypicalMultiprocessors;
+  const bool is_uneven = 8 * groups * depth * size_of(matmul.dtype) > 12 << 20 &&
+                         groups < each * 100 && depth % 128 == 0;
+  int parts = is_uneven ? 4 : 1;
+  if (bytes <= most_bytes || rows_in_a_block(matmul.rows) == 1) return parts;
+  while (bytes / parts > most_bytes * 2 / 3 && parts < 8 && depth % (int64_t{64} * parts) == 0)
+    parts *= 2;
+  return parts;
+}
+
+bool has_few_rows(const Problem& matmul, bool for_stages) {
   constexpr int64_t kMostBytesRead = 5 << 20;  // each block of rows reads the whole weight
-  const int in_block = rows_in_a_block(rows);
-  const int64_t count = evaluate(rows, typical);
-  const int64_t row_bytes = range_of(weight.shape[0]).max * size_of(weight.dtype);
-  const int64_t weight_bytes = row_bytes * range_of(weight.shape[1]).max;
-  const bool is_short = has_tensor_cores(target, weight.dtype) && !for_stages &&
-                        count <= kShortRows &&
+  constexpr int64_t kLargeWeight = 8 << 20;
+  const int in_block = rows_in_a_block(matmul.rows);
+  const int64_t count = evaluate(matmul.rows, matmul.typical);
+  const int64_t row_bytes = range_of(matmul.depth).max * size_of(matmul.dtype);
+  const int64_t weight_bytes = row_bytes * range_of(matmul.columns).max;
+  const bool has_tiles = has_tensor_cores(matmul.target, matmul.dtype) && !for_stages;
+  // With several rows its blocks take so much shared memory that few weights are on their way.
+  if (has_tiles && matmul.target.tier == Tier::wgmma && in_block > 1 && !matmul.is_quantized &&
+      weight_bytes > kLargeWeight)
+    return false;
+  const bool is_short = has_tiles && count <= kShortRows &&
                         (count + in_block - 1) / in_block * weight_bytes <= kMostBytesRead;
   const int most_groups = in_block <= kFewRows && !for_stages ? 2 : 4;
+  const int parts = for_stages ? parts_of_stage(matmul) : 1;
   return (in_block <= kFewRows || is_short) &&
-         few_rows_shared_bytes(in_block, row_bytes, most_groups) <= target.max_shared_bytes();
+         few_rows_shared_bytes(in_block, row_bytes / parts, most_groups) <=
+             matmul.target.max_shared_bytes();
 }
 
 std::string to_string(const TemplateChoices& choices) {

@@ -1,6 +1,8 @@
 // Picks a template for each matmul and attention, and says which operands must be in memory for it.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <map>
 #include <optional>
 #include <vector>
@@ -20,22 +22,24 @@ inline constexpr int kShortRows = 256;
 // The rows that a block of the few-row matmul takes.
 inline int rows_in_a_block(const Size& rows) {
   const int64_t most = range_of(rows).max;
-  return most <= 1 ? 1 : most <= kFewRows ? kFewRows : 16;
+  return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(most, 1, 16)));
 }
 
 // The shared memory of that block, with `groups` groups of 8 columns.
 inline int64_t few_rows_shared_bytes(int rows, int64_t row_bytes, int groups) {
   constexpr int64_t kSumsOfAGroup = 8 * 8 * sizeof(float);  // one set for each warp
-  return 512 + rows * (row_bytes + 64 + (groups | 1) * kSumsOfAGroup);
+  return 512 * (rows <= 4 ? rows : 1) + rows * (row_bytes + 64 + (groups | 1) * kSumsOfAGroup);
 }
 
 inline bool has_tensor_cores(const Target& target, DType dtype) {
   return is_half(dtype) && target.tier >= Tier::mma;
 }
 
-// Whether `rows` by a weight[K, columns] is faster in the few-row template than in tiles.
-bool has_few_rows(const Size& rows, const TensorType& weight, const Target& target,
-                  const Bindings& typical, bool for_stages = false);
+// The parts that a stage cuts its depth into, so that no block reads much of the rows.
+int parts_of_stage(const Problem& matmul);
+
+// Whether a matmul by a weight is faster in the few-row template than in tiles.
+bool has_few_rows(const Problem& matmul, bool for_stages = false);
 
 // Where an operand's rows lie, if each is contiguous and they are evenly spaced.
 struct Strided {

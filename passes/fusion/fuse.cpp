@@ -177,12 +177,29 @@ class Fuser {
                                                : start(id, Kind::rows, domain);
     fusion_.groups[group].kind = Kind::rows;
     fusion_.groups[group].axis = node.axis;
-    // This kernel computes the inlined operand anyway, so later kernels can load it instead.
-    if (group_of(operand) == kNoGroup && is_elementwise(graph_[operand]) &&
-        users_[operand].front() == id)
-      join(operand, group, {index});
+    for (const NodeId loose : computed_first_by(id)) join(loose, group, {index});
     index.erase(index.begin() + node.axis);
     join(id, group, {index});
+  }
+
+  // The loose work that a reduction's kernel is the first to compute, and that later kernels can
+  // load instead: its operand, and behind that a value of several terms, such as the residual
+  // before an RMS norm. Left loose, that one would gain terms with each layer.
+  std::set<NodeId> computed_first_by(NodeId reduction) const {
+    const auto is_loose = [&](NodeId id) {
+      return group_of(id) == kNoGroup && is_elementwise(graph_[id]);
+    };
+    const NodeId operand = graph_[reduction].inputs[0];
+    if (!is_loose(operand) || users_[operand].front() != reduction) return {};
+    std::set<NodeId> found = {operand};
+    for (const NodeId input : graph_[operand].inputs) {
+      const auto is_served = [&](NodeId user) { return user == operand || user > reduction; };
+      const auto is_term = [&](NodeId term) { return graph_[term].op != Op::constant; };
+      if (is_loose(input) && std::ranges::count_if(graph_[input].inputs, is_term) > 1 &&
+          std::ranges::all_of(users_[input], is_served))
+        found.insert(input);
+    }
+    return found;
   }
 
   int start(NodeId starter, Kind kind, const Shape& domain) {

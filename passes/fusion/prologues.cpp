@@ -3,8 +3,8 @@
 // Each block of a few-row matmul computes all its rows. If later kernels need a value of the group,
 // such as the residual after a norm, the first block stores it.
 //
-// Each block of a one-query attention computes its head's query and newest key. One block of each
-// KV head writes that key to the cache, where only later steps read it.
+// Each block of a decode step's attention computes its heads' queries and newest key. One block of
+// each KV head writes that key to the cache, where only later steps read it.
 #include "passes/fusion/prologues.h"
 
 #include <algorithm>
@@ -22,14 +22,18 @@ class PrologueFinder {
   void visit_matmul(NodeId matmul) {
     const NodeId left = graph_[matmul].inputs[0];
     const int source = group_with_rows_of(left, graph_[left].shape());
-    if (source == kNoGroup) return;
+    if (source == kNoGroup || fusion_.groups[source].kind != Group::Kind::rows) return;
     Group& rows = fusion_.groups[source];
     // Where half a warp takes a row, a long one would not stay in its registers between passes.
     constexpr int64_t kLongestShared = 512;
     const int in_block = rows_in_a_block(operands_of(graph_, matmul)[0].rows(graph_));
     const int64_t columns = range_of(rows.domain.back()).max;
     if (in_block > kFewRows && columns > kLongestShared) return;
-    // Nor would a long row and its residual both. A group that waits for no other is left alone.
+    // A stage has room for so many, beside the weights that it streams.
+    constexpr int64_t kMostInStage = 16384;
+    if (choices_.templates.at(matmul)->is_stage() && in_block * columns > kMostInStage) return;
+    // A long row and its residual would not both stay in registers. A group that waits for no other
+    // is left alone.
     constexpr int64_t kMostWithResidual = 10240;
     const int host = group_of(matmul);
     const bool may_store = in_block <= kFewRows && in_block * columns <= kMostWithResidual &&
@@ -81,7 +85,7 @@ class PrologueFinder {
  private:
   int group_of(NodeId id) const { return fusion_.group_of[id]; }
 
-  // The rows group that has each row of a node as one of its own, if there is one.
+  // The rows or map group that has each row of a node as one of its own, if there is one.
   int group_with_rows_of(NodeId id, const Shape& shape) const {
     if (fusion_.placements[id].index != identity_index(shape)) return kNoGroup;
     // A member that was left to its readers keeps its placement, and reads only its old group.
@@ -91,8 +95,9 @@ class PrologueFinder {
     }
     if (group == kNoGroup) return kNoGroup;
     const Group& rows = fusion_.groups[group];
-    const bool fits = rows.kind == Group::Kind::rows && !rows.is_prologue && rows.domain == shape &&
-                      rows.axis + 1 == shape.size();
+    const bool has_rows = rows.kind == Group::Kind::map ||
+                          (rows.kind == Group::Kind::rows && rows.axis + 1 == shape.size());
+    const bool fits = has_rows && !rows.is_prologue && rows.domain == shape;
     return fits ? group : kNoGroup;
   }
 

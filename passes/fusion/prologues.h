@@ -1,4 +1,4 @@
-// Lets the blocks of a few-row matmul or a one-query attention compute their own operands.
+// Lets the blocks of a few-row matmul or a few-query attention compute their own operands.
 #pragma once
 
 #include "passes/fusion/fuse.h"

@@ -23,6 +23,7 @@ struct Problem {
   Size depth;                         // K, the inner dimension; for attention, the size of a key
   Size columns;                       // for attention, the size of a value
   bool multiplies_by_weight = false;  // whose layout suits a matmul of few rows
+  bool is_quantized = false;          // that weight
   bool reads_cache = false;           // as its keys and values
   bool may_split_f32 = false;         // into 16-bit parts
 

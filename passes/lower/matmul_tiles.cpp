@@ -16,13 +16,15 @@ namespace {
 
 constexpr int kUsableRegisters = 216;  // of a thread's 240 or more
 constexpr int kUsualStages = 6;
+constexpr int kThinRegisters = 80;  // of 112
+constexpr int kThinBytes = 100 << 10;
 
 constexpr std::array<int, 9> kWgmmaColumns = {32, 64, 96, 128, 144, 160, 192, 224, 256};
 
 bool is_wgmma(const MatmulWork& work) { return work.target.tier == Tier::wgmma; }
 
 int threads_of(const MatmulWork& work, const Tile& tile) {
-  return is_wgmma(work) && !tile.ping_pong ? 256 : 128;
+  return is_wgmma(work) && !tile.ping_pong && !is_thin(tile) ? 256 : 128;
 }
 
 // Runs of columns that an epilogue takes at once: see codegen/kernels/matmul/tile_epilogue.cuh.
@@ -58,7 +60,22 @@ double epilogue_cycles(const MatmulWork& work, const Tile& tile) {
   return 5 * each + 0.44 * area / width + waits * work.costs().memory_latency;
 }
 
+// A thin tile's steps are bound by what one multiprocessor can load, and the weights of its first
+// ones are there before it starts.
+double thin_cycles(const MatmulWork& work, const Tile& tile) {
+  constexpr double kBytesInACycle = 36;
+  const double waves =
+      std::ceil(count_tiles(work, tile) / static_cast<double>(work.multiprocessors));
+  const double steps = waves * divide_up(work.depth, 64);
+  const int stages = kThinBytes / 128 / (tile.rows + tile.columns);
+  const double early = std::min<double>(steps, stages);
+  const double loads = (steps * tile.rows + (steps - early) * tile.columns) * 128 / kBytesInACycle;
+  const double products = steps * std::max(2 * tile.columns, 100);
+  return work.costs().launch_cycles + overlapped(loads, products) + waves * 12 * tile.columns;
+}
+
 double cycles(const MatmulWork& work, const Tile& tile) {
+  if (is_wgmma(work) && is_thin(tile)) return thin_cycles(work, tile);
   constexpr int kStartingPairs = 1450;
   const double tiles = std::max(count_tiles(work, tile), 1.0);
   const double waves = std::ceil(tiles / static_cast<double>(work.multiprocessors));
@@ -86,6 +103,18 @@ std::vector<Way> fastest_first(const std::multimap<double, Way>& by_time) {
   return ways;
 }
 
+// They suit a few matrices of at most 64 rows, unless those take many waves, as a head does.
+std::vector<Tile> rank_thin_tiles(const MatmulWork& work) {
+  std::multimap<double, Tile> tiles;
+  if (work.rows > 64 || work.matrices > 8 || work.columns > 256 * work.multiprocessors) return {};
+  const int rows = work.rows <= 16 ? 16 : work.rows <= 32 ? 32 : 64;
+  for (const int columns : {32, 64, 96, 128}) {
+    if (rows + columns >= 64 && columns % work.part == 0)
+      tiles.emplace(cycles(work, {rows, columns}), Tile{rows, columns});
+  }
+  return fastest_first(tiles);
+}
+
 std::vector<Tile> rank_wgmma_tiles(const MatmulWork& work) {
   std::multimap<double, Tile> tiles;
   for (const bool pairs : {false, true}) {
@@ -101,7 +130,9 @@ std::vector<Tile> rank_wgmma_tiles(const MatmulWork& work) {
       }
     }
   }
-  return fastest_first(tiles);
+  std::vector<Tile> ranked = rank_thin_tiles(work);
+  std::ranges::copy(fastest_first(tiles), std::back_inserter(ranked));
+  return ranked;
 }
 
 // The large tile loads half as much for each product, but needs enough tiles to fill the card.
@@ -125,7 +156,8 @@ bool is_tiled_by_weight(const Graph& graph, NodeId id, const Target& target,
   const Element weight = behind_views(graph, {graph[id].inputs[1], at});
   return graph[weight.node].op == Op::weight && weight.index == Index{at[1], at[0]} &&
          graph[weight.node].shape() == Shape{right.shape[1], right.shape[0]} &&
-         !has_few_rows(operands_of(graph, id)[0].rows(graph), right, target, typical);
+         !has_few_rows({target, typical, right.dtype, operands_of(graph, id)[0].rows(graph),
+                        right.shape[0], right.shape[1]});
 }
 
 MatmulWork work_by_weight(const Graph& graph, NodeId id, const Target& target,
@@ -166,9 +198,11 @@ int shared_bytes(const MatmulWork& work, const Tile& tile) {
 
 int fetch_ahead(const MatmulWork& work, const Tile& tile) {
   const int threads = threads_of(work, tile);
-  const int rows_held = tile.rows * (is_wgmma(work) ? 4 : 8) / threads;  // by each thread
-  const int spare_registers =
-      kUsableRegisters - tile.rows * tile.columns / threads - rows_held * work.row_values;
+  const bool thin = is_wgmma(work) && is_thin(tile);
+  const int rows = thin ? 64 : tile.rows;
+  const int rows_held = rows * (is_wgmma(work) ? 4 : 8) / threads;  // by each thread
+  const int spare_registers = (thin ? kThinRegisters : kUsableRegisters) -
+                              rows * tile.columns / threads - rows_held * work.row_values;
   return std::max(spare_registers / std::max(work.loads.registers * runs_in_piece(work), 1), 1);
 }
 
@@ -181,7 +215,10 @@ std::vector<Tile> rank_tiles(const MatmulWork& work) {
   std::vector<Tile> longer;
   for (Tile& tile : tiles) {
     tile.stages = is_wgmma(work) ? 12 : 4;  // mma has two blocks on a multiprocessor
-    while (shared_bytes(work, tile) > work.target.max_shared_bytes()) --tile.stages;
+    const bool thin = is_wgmma(work) && is_thin(tile);
+    while (shared_bytes(work, tile) > (thin ? kThinBytes : work.target.max_shared_bytes()))
+      --tile.stages;
+    if (thin) continue;
     // A long pipeline of stages is faster only if it holds all of K.
     if (tile.stages <= kUsualStages || tile.stages >= divide_up(work.depth, 64)) continue;
     longer.push_back(tile);

@@ -38,6 +38,9 @@ bool is_tiled_by_weight(const Graph& graph, NodeId id, const Target& target,
 MatmulWork work_by_weight(const Graph& graph, NodeId id, const Target& target,
                           const TileChooser& tiles, const Bindings& typical);
 
+// Whether a wgmma tile has one warpgroup, and leaves room for another kernel's blocks.
+inline bool is_thin(const Tile& tile) { return tile.rows <= 64 && !tile.ping_pong; }
+
 // The tiles of the target's template that fit, the best first. Each also fits with fewer stages.
 std::vector<Tile> rank_tiles(const MatmulWork& work);
 // The split-K factors that fit, 1 included.

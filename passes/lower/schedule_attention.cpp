@@ -1,202 +1,23 @@
-// Describes and schedules the attention templates.
+// Describes and schedules the attention templates that work in tiles.
 #include <algorithm>
-#include <array>
-#include <bit>
-#include <numeric>
 
-#include "passes/lower/function_builder.h"
-#include "passes/lower/schedule.h"
+#include "passes/lower/attention_scheduler.h"
 #include "passes/lower/vectorise.h"
 #include "support/format.h"
 
 namespace tinyfuse {
 namespace {
 
-using Form = Function::Form;
-
-constexpr std::array<const char*, 3> kOperandNames = {"query", "key", "value"};
-
-// Logits as a node times a positive constant, which the softmax folds into its exponent.
-struct Scaled {
-  NodeId node;
-  double scale = 1;
-};
-
-Scaled split_scale(const Graph& graph, NodeId id) {
-  const Node& node = graph[id];
-  if (node.op == Op::cast && node.type.dtype == DType::f32 &&
-      is_float(graph[node.inputs[0]].type.dtype))
-    return split_scale(graph, node.inputs[0]);
-  const bool divides = is_pointwise(node, Pointwise::div);
-  for (int side = divides ? 1 : 0; side < 2 && (divides || is_pointwise(node, Pointwise::mul));
-       ++side) {
-    const Node& factor = graph[node.inputs[side]];
-    const double value = as_double(factor.value);
-    if (factor.op != Op::constant || !(value > 1e-6 && value < 1e6)) continue;
-    const Scaled inner = split_scale(graph, node.inputs[1 - side]);
-    return {inner.node, divides ? inner.scale / value : inner.scale * value};
-  }
-  return {id};
-}
-
-class AttentionScheduler {
+// Each method sets one template's constants, and gives the width of its epilogue.
+class TiledScheduler : public AttentionScheduler {
  public:
-  AttentionScheduler(KernelBuilder& builder, const Group& group)
-      : draft_(builder.draft),
-        builder_(builder),
-        graph_(builder_.graph),
-        group_(group),
-        id_(group.members[0]),
-        node_(graph_[id_]),
-        operands_(operands_of(graph_, id_)),
-        dtype_(graph_[operands_[0].node].type.dtype),
-        matrices_(element_count(operands_[0].batch_shape(graph_))),
-        matrix_(Size::index(variable::kMatrix, matrices_)),
-        queries_(operands_[0].rows(graph_)),
-        sequences_(operands_[0].is_ragged(graph_) ? operands_[0].sequences.value_or(1) : 1),
-        keys_(graph_[node_.inputs[0]].shape().back()),
-        depth_(draft_.typical(operands_[0].columns(graph_))),
-        columns_(draft_.typical(operands_[2].columns(graph_))) {}
-
-  // `configure` sets one template's constants, and gives the width of its epilogue.
-  ScheduledKernel run(int (AttentionScheduler::*configure)()) {
-    add_operands();
-    if (reads_cache()) add_pages();
-    if (sequences_ != 1) add_offsets();
-    add_mask();
-    add_score();
-    const int width = (this->*configure)();
-    if (has_prologue()) {
-      builder_.set("kHasPrologue", true);
-      add_prologue(0, draft_.fusion.groups[group_.prologue]);
-      add_prologue(1, draft_.fusion.groups[group_.key_prologue]);
-    }
-    Function epilogue = build_epilogue(builder_, group_, operands_[0].of(id_));
-    epilogue.approximate = false;
-    add_epilogue(builder_, std::move(epilogue), group_, columns_, width);
-    builder_.launch.flops =
-        builder_.launch.flops + matrices_ * twice_the_pairs() * (depth_ + columns_);
-    return builder_.finish(
-        node_.name, fmt::format("queries {}, keys {}", to_string(graph_[operands_[0].node].type),
-                                to_string(graph_[operands_[1].node].type)));
-  }
-
-  // Twice the number of query-key pairs that the mask's band keeps. With a cache, the queries are
-  // taken to be the last of the keys.
-  Size twice_the_pairs() const {
-    const Size queries = ceil_div(queries_, sequences_);
-    const Size first = reads_cache() ? keys_ - queries : 0;
-    // Each of the positions below `end` counts the keys up to it.
-    const auto twice_below = [&](const Size& end) {
-      const Size all = max(end, 0);
-      const Size past_the_keys = max(end - keys_, 0);
-      return all * (all + 1) - past_the_keys * (past_the_keys + 1);
-    };
-    const auto twice_up_to = [&](const Size& edge) {
-      return twice_below(first + edge + queries) - twice_below(first + edge);
-    };
-    const Size up_to_high = node_.band.high ? twice_up_to(*node_.band.high) : 2 * queries * keys_;
-    return node_.band.low ? max(up_to_high - twice_up_to(*node_.band.low - 1), 0) : up_to_high;
-  }
-
-  void add_operands() {
-    builder_.set("Operand", dtype_);
-    builder_.set_size("matrices", matrices_);
-    builder_.set_size("queries", queries_);
-    builder_.set_size("keys", keys_);
-    builder_.set_size("depth", depth_);
-    builder_.set_size("columns", columns_);
-    for (size_t i = 0; i < operands_.size(); ++i) {
-      strided_.push_back(draft_.choices.places.at(operands_[i]));
-      if (i > 0 || !has_prologue()) pass_rows(builder_, operands_[i], kOperandNames[i]);
-    }
-  }
-
-  bool has_prologue() const { return group_.prologue >= 0; }
-
-  // Adds `make_query` or `make_key`, in which a warp computes a head's row into shared memory. Of
-  // the heads that share a key, the first writes it to the cache.
-  void add_prologue(size_t operand, const Group& rows) {
-    FunctionBuilder make(builder_, fmt::format("make_{}", kOperandNames[operand]), Form::row,
-                         {variable::kMatrix}, element_count(rows.domain));
-    const Shape heads = operands_[0].batch_shape(graph_);
-    Index at = operands_[0].index(graph_, matrix_, 0, Size::index(variable::kColumn, depth_));
-    std::vector<Size> is_first;
-    for (size_t axis = 1; axis < heads.size(); ++axis) {
-      const Size repeats = floor_div(heads[axis], rows.domain[axis]);
-      is_first.push_back(0 - mod(at[axis], repeats));
-      at[axis] = floor_div(at[axis], repeats);
-    }
-    const NodeId result = strided_[operand].source;
-    make.compute_group(rows, at);
-    if (operand > 0) make.store_member(result, at, is_first);
-    builder_.kernel.functions.push_back(
-        finish_row_function(builder_, make.finish_with(make.element(result, at)), depth_, 32));
-    builder_.kernel.shared_bytes += static_cast<int>(depth_) * size_of(dtype_);
-  }
-
-  // The view of the page tables by which an operand is gathered from its cache.
-  NodeId pages_of(size_t operand) const { return graph_[operands_[operand].node].inputs[1]; }
-
-  void add_pages() {
-    builder_.set("kPageKeys", static_cast<int>(step::kPageTokens));
-    builder_.set("kKeyPageRows", static_cast<int>(strided_[1].page_rows));
-    builder_.set("kValuePageRows", static_cast<int>(strided_[2].page_rows));
-    FunctionBuilder page(builder_, "page_of", Form::scalar, {variable::kMatrix, variable::kKey},
-                         matrices_ * ceil_div(keys_, step::kPageTokens));
-    const Index at = operands_[1].index(graph_, matrix_, Size::index(variable::kKey, keys_), 0);
-    builder_.kernel.functions.push_back(page.finish_with(page.element(pages_of(1), at)));
-  }
-
-  void add_offsets() {
-    builder_.set("kHeads", static_cast<int>(draft_.typical(floor_div(matrices_, sequences_))));
-    builder_.set_size("sequences", sequences_);
-    FunctionBuilder offset(builder_, "first_query", Form::scalar, {variable::kRow}, sequences_ + 1);
-    builder_.kernel.functions.push_back(offset.finish_with(
-        offset.element(node_.inputs.back(), {Size::index(variable::kRow, sequences_ + 1)})));
-  }
+  using AttentionScheduler::AttentionScheduler;
 
   // One for each tile of queries, as attention/layout.cuh counts them.
   Size blocks_of(int tile_queries) const {
     return floor_div(matrices_, sequences_) *
            floor_div(queries_ + sequences_ * (tile_queries - 1), tile_queries);
   }
-
-  void add_mask() {
-    const Size position = Size::index(variable::kPosition, queries_ + keys_);
-    builder_.set_size("keys_begin", node_.band.low ? position + *node_.band.low : 0,
-                      {variable::kPosition});
-    builder_.set_size("keys_end", node_.band.high ? position + *node_.band.high + 1 : keys_,
-                      {variable::kPosition});
-    builder_.set("kZeroIfMasked", node_.zero_if_masked);
-    FunctionBuilder first(builder_, "first_position", Form::scalar, {variable::kMatrix}, matrices_);
-    Index head = unflatten(matrix_, operands_[0].batch_shape(graph_));
-    if (is_packed(node_)) head.resize(1);
-    builder_.kernel.functions.push_back(first.finish_with(
-        reads_cache() ? first.element(node_.inputs[2], head) : first.index_value(0, DType::i32)));
-  }
-
-  void add_score() {
-    const Scaled logits = split_scale(graph_, node_.inputs[0]);
-    for (const NodeId id : chain_of(graph_, node_.inputs[0])) {
-      if (id > logits.node && is_elementwise(graph_[id])) builder_.carries_out(id);  // as kScale
-    }
-    builder_.set("kScale", static_cast<float>(logits.scale));
-    if (node_.mask_fill) builder_.set("kLeastTop", static_cast<float>(node_.least_top()));
-    builder_.set("kScoreIsProduct", graph_[logits.node].op == Op::scores);
-    FunctionBuilder score(builder_, "score", Form::scalar,
-                          {variable::kMatrix, variable::kQuery, variable::kKey},
-                          floor_div(matrices_, sequences_) * queries_ * keys_);
-    const Operand pairs = operands_[0].of(logits.node);
-    const Index at = pairs.index(graph_, matrix_, Size::index(variable::kQuery, queries_),
-                                 Size::index(variable::kKey, keys_));
-    const Function& function =
-        builder_.kernel.functions.emplace_back(score.finish_with(score.element(logits.node, at)));
-    score_loads_ = std::any_of(function.body.begin(), function.body.end(),
-                               [](const Instruction& each) { return each.code == Opcode::load; });
-  }
-
-  bool reads_cache() const { return node_.inputs.size() > 2 && !operands_[1].sequences; }
 
   int plain() {
     // The largest tiles that fit in 64 KB.
@@ -216,87 +37,6 @@ class AttentionScheduler {
     builder_.kernel.schedule = fmt::format("plain {}x{}", tile_queries, tile_keys);
     builder_.launch.blocks = blocks_of(tile_queries);
     return dividing_width(columns_, 4);
-  }
-
-  // Sets the constants of query_keys.cuh, and returns the keys in a round. A thread's registers
-  // hold `packets` 16-byte packets of keys, and as many of values.
-  int set_round(int threads, int packets) {
-    const int64_t widest = std::max(depth_, columns_);
-    const bool tensor_cores = has_tensor_cores(draft_.target, dtype_) && widest <= 128;
-    const int lanes = static_cast<int>(std::bit_ceil<uint64_t>(widest * size_of(dtype_) / 16));
-    const int round = !tensor_cores ? packets * threads / lanes
-                                    : threads / 32 * (widest <= 64 ? 4 * packets : 16);
-    builder_.set("kTensorCores", tensor_cores);
-    if (!tensor_cores) builder_.set("kLanes", lanes);
-    builder_.set("kRound", round);
-    if (tensor_cores) builder_.kernel.tier = Tier::mma;
-    return round;
-  }
-
-  // A stage gets this step's new key or value through the exchange, not through the cache.
-  void pass_newest(size_t operand) {
-    const NodeId cache = strided_[operand].source;
-    TensorType type = graph_[cache].type;
-    const Node& pages = graph_[pages_of(operand)];
-    type.shape.front() = graph_[pages.inputs[0]].shape().front();
-    type.shape.end()[-2] = 1;
-    const Size row = apply_map(pages.map.front(), operands_[operand].index(graph_, matrix_, 0, 0));
-    const Strided& place = strided_[operand];
-    builder_.set_size(
-        fmt::format("new_{}_start", kOperandNames[operand]),
-        floor_div(row * place.page_rows * place.row_stride + place.start, step::kPageTokens),
-        {variable::kMatrix});
-    const std::string name = fmt::format("new_{}s", kOperandNames[operand]);
-    if (!draft_.newest.contains(cache))
-      draft_.newest[cache] = draft_.add_buffer({name, Storage::arena, type});
-    builder_.pass_buffer(draft_.newest[cache], false, 0, name);
-  }
-
-  int64_t heads() const { return std::max<int64_t>(draft_.typical(matrices_), 1); }
-
-  // Splits the keys over up to `wanted` blocks, as flash-decoding does. Returns the buffer of their
-  // partial results.
-  int split_keys(int threads, int packets, int64_t wanted) {
-    const int rounds = divide_up(draft_.typical(keys_), set_round(threads, packets));
-    const auto splits =
-        static_cast<int>(std::clamp<int64_t>(std::min<int64_t>(rounds, wanted), 1, 16));
-    builder_.set("kSplits", splits);
-    builder_.kernel.threads = threads;
-    builder_.kernel.shared_bytes = threads / 32 * 4 * static_cast<int>(columns_ + 2);
-    builder_.kernel.schedule =
-        splits == 1 ? "one query" : fmt::format("one query, split up to {} ways", splits);
-    builder_.launch.blocks = matrices_ * splits;
-    return draft_.add_buffer(
-        {"partials", Storage::arena, {DType::f32, {matrices_, splits, columns_ + 2}}});
-  }
-
-  int one_query() {
-    // With few heads, a large block takes a short context without a merge between blocks. Its
-    // threads have too few registers for a wide head.
-    const bool is_large = heads() <= kTypicalMultiprocessors && std::max(depth_, columns_) <= 64;
-    const int threads = is_large ? 512 : heads() <= 4 * kTypicalMultiprocessors ? 256 : 128;
-    const int partials = split_keys(threads, 4, divide_up(kTypicalMultiprocessors, heads()));
-    builder_.set("kRoundsAhead", 1);
-    // A program's attentions run in turn, so those of one shape share their arrival counters.
-    const Buffer tickets{
-        "$tickets" + to_string(matrices_), Storage::tickets, {DType::i32, {matrices_}}};
-    builder_.pass_buffer(partials, true, 0, "partials");
-    builder_.pass_buffer(draft_.add_buffer(tickets), true, 0, "tickets");
-    // In a decode step only the newest cache row changes, so the others can be loaded early.
-    builder_.set("kLoadsEarly", reads_cache() && draft_.program.role == Role::decode &&
-                                    draft_.target.dependent_launch());
-    return 2;
-  }
-
-  // A stage has more registers to spare, and its blocks would take further tasks one after another.
-  int one_query_stage() {
-    const int partials =
-        split_keys(kStageThreads, 8, std::min<int64_t>(kTypicalMultiprocessors / heads(), 8));
-    builder_.set("kRoundsAhead", 0);
-    if (!has_prologue()) pass_newest(1);
-    pass_newest(2);
-    builder_.pass_buffer(partials, true, 0, "partials");
-    return 2;
   }
 
   int64_t count_blocks(int tile_queries) const { return draft_.typical(blocks_of(tile_queries)); }
@@ -422,40 +162,12 @@ class AttentionScheduler {
     kernel.blocks_per_multiprocessor = score_loads_ ? 1 : std::max(resident, 1);
     return set_tiles(tile);
   }
-
- private:
-  ProgramDraft& draft_;
-  KernelBuilder& builder_;
-  const Graph& graph_;
-  const Group& group_;
-  NodeId id_;
-  const Node& node_;
-  std::vector<Operand> operands_;
-  std::vector<Strided> strided_;
-  DType dtype_;
-  Size matrices_;
-  Size matrix_;
-  Size queries_;
-  Size sequences_;  // that those queries are packed from
-  Size keys_;
-  int64_t depth_;
-  int64_t columns_;
-  bool score_loads_ = false;  // such as a mask, which then takes many registers
 };
 
-template <int (AttentionScheduler::*configure)()>
+template <int (TiledScheduler::*configure)()>
 ScheduledKernel schedule_attention(KernelBuilder& builder, const Group& group) {
-  return AttentionScheduler(builder, group).run(configure);
-}
-
-bool has_heads_of(const Problem& attention, int multiple) {
-  return std::gcd(range_of(attention.depth).max, range_of(attention.columns).max) % multiple == 0;
-}
-
-bool suits_one_query(const Problem& attention) {
-  return attention.rows == 1 && has_heads_of(attention, attention.per_packet()) &&
-         std::max(range_of(attention.depth).max, range_of(attention.columns).max) <=
-             int64_t{32} * attention.per_packet();
+  TiledScheduler scheduler(builder, group);
+  return scheduler.finish((scheduler.*configure)());
 }
 
 constexpr Template plain_attention(Template::Form form) {
@@ -463,7 +175,7 @@ constexpr Template plain_attention(Template::Form form) {
           .file = "attention_plain.cuh",
           .function = "attention_plain",
           .form = form,
-          .schedule = schedule_attention<&AttentionScheduler::plain>,
+          .schedule = schedule_attention<&TiledScheduler::plain>,
           .applies = [](const Problem&) { return true; },
           .operand_alignment = 1,
           .serial_size = "keys",
@@ -473,19 +185,13 @@ constexpr Template plain_attention(Template::Form form) {
 }  // namespace
 
 std::span<const Template> attention_launches() {
-  static constexpr Template kAll[] = {
-      {.kind = "attention",
-       .file = "attention_one_query.cuh",
-       .function = "attention_one_query",
-       .schedule = schedule_attention<&AttentionScheduler::one_query>,
-       .applies = suits_one_query,
-       .operand_alignment = 16,
-       .takes_prologue = true},
+  static const Template kAll[] = {
+      kFewQueries,
       {.kind = "attention",
        .file = "attention_wgmma.cuh",
        .function = "attention_wgmma",
        .tier = Tier::wgmma,
-       .schedule = schedule_attention<&AttentionScheduler::wgmma>,
+       .schedule = schedule_attention<&TiledScheduler::wgmma>,
        .applies = [](const Problem& it) { return has_heads_of(it, 8) && is_half(it.dtype); },
        .operand_alignment = 16,
        .takes_tensor_maps = true},
@@ -493,7 +199,7 @@ std::span<const Template> attention_launches() {
        .file = "attention_mma.cuh",
        .function = "attention_mma",
        .tier = Tier::mma,
-       .schedule = schedule_attention<&AttentionScheduler::mma>,
+       .schedule = schedule_attention<&TiledScheduler::mma>,
        .applies =
            [](const Problem& it) {
              return has_heads_of(it, 8) && (is_half(it.dtype) || it.may_split_f32);
@@ -504,16 +210,7 @@ std::span<const Template> attention_launches() {
 }
 
 std::span<const Template> attention_stages() {
-  static constexpr Template kAll[] = {
-      {.kind = "attention",
-       .file = "stage_attention.cuh",
-       .function = "one_query_stage",
-       .form = Template::Form::stage,
-       .schedule = schedule_attention<&AttentionScheduler::one_query_stage>,
-       .applies = [](const Problem& it) { return suits_one_query(it) && it.reads_cache; },
-       .operand_alignment = 16,
-       .takes_prologue = true},
-      plain_attention(Template::Form::tasks)};
+  static const Template kAll[] = {kFewQueriesStage, plain_attention(Template::Form::tasks)};
   return kAll;
 }
 

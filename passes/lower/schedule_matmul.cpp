@@ -40,7 +40,7 @@ class MatmulScheduler {
   ScheduledKernel run(int (MatmulScheduler::*configure)()) {
     builder_.set_size("rows", rows_);
     builder_.set_size("columns", columns_);
-    builder_.set_size("depth", depth_);
+    builder_.set_size("depth", part_depth());
     const int width = (this->*configure)();
 
     if (!group_.kept.empty()) add_row_values(builder_, group_);
@@ -124,10 +124,13 @@ class MatmulScheduler {
     return reduces() ? 4 : dividing_width(columns_, 4);
   }
 
+  // Each part of the depth counts as a row of its own.
   void add_prologue(int team) {
     FunctionBuilder process(builder_, "process", Form::row, {variable::kRow}, rows_ * depth_);
-    const Index at = left_.index(graph_, 0, Size::index(variable::kRow, rows_),
-                                 Size::index(variable::kColumn, depth_));
+    const Size row = Size::index(variable::kRow, rows_ * parts_);
+    const Index at =
+        left_.index(graph_, 0, floor_div(row, parts_),
+                    mod(row, parts_) * part_depth() + Size::index(variable::kColumn, part_depth()));
     if (group_.prologue >= 0) {
       const Group& rows = draft_.fusion.groups[group_.prologue];
       process.compute_group(rows, at);
@@ -138,7 +141,7 @@ class MatmulScheduler {
       }
     }
     builder_.kernel.functions.push_back(finish_row_function(
-        builder_, process.finish_with(process.element(left_.node, at)), depth_, team));
+        builder_, process.finish_with(process.element(left_.node, at)), part_depth(), team));
   }
 
   // Without programmatic dependent launch the next few-row matmul cannot load its weights early, so
@@ -160,7 +163,10 @@ class MatmulScheduler {
   };
 
   NodeId weight() const { return behind_dequantizing(graph_, behind_views(graph_, right_.node)); }
-  int64_t depth_in(DType dtype) const { return draft_.typical(depth_) * size_of(dtype); }  // bytes
+  Size part_depth() const { return floor_div(depth_, parts_); }
+  int64_t depth_in(DType dtype) const {
+    return draft_.typical(part_depth()) * size_of(dtype);
+  }  // bytes
   int column_groups() const { return divide_up(draft_.typical(columns_), 8); }
   int column_packets() const {
     return divide_up(depth_in(graph_[weight()].type.dtype), kFewRowsWarps * 64);
@@ -186,6 +192,7 @@ class MatmulScheduler {
                                                                    : 1;
     const bool walks = !shares_rows && sets > resident * kTypicalMultiprocessors;
     builder_.set("kWalks", walks);
+    builder_.set("kSparesRegisters", rows == kFewRows);
     builder_.kernel.blocks_per_multiprocessor = walks || shares_rows ? resident : 1;
     builder_.launch.blocks = walks         ? min(sets, resident * Size::symbol(kMultiprocessors, 1))
                              : shares_rows ? sets * ceil_div(rows_, rows)
@@ -193,30 +200,63 @@ class MatmulScheduler {
     return {rows, groups, packets, width};
   }
 
-  // A small matmul leaves the last blocks to attention, which loads its keys in the meantime. The
-  // one just before it leaves enough for a long context.
-  int64_t blocks_for_stage(int most_groups) const {
-    if (draft_.typical(byte_count(graph_[weight()].type)) > 6 << 20) return kTypicalMultiprocessors;
-    const bool feeds_attention = std::ranges::any_of(
-        group_.members, [&](NodeId id) { return graph_[id].op == Op::cache_write; });
-    const int64_t fewest = kTypicalMultiprocessors - 48;
-    if (feeds_attention && column_groups() <= fewest * most_groups) return fewest;
-    return kTypicalMultiprocessors - 12;
+  // Whether latency takes more of a stage's time than its weights do.
+  bool is_small() const { return draft_.typical(byte_count(graph_[weight()].type)) <= 6 << 20; }
+
+  bool feeds_attention() const {
+    return std::ranges::any_of(group_.members,
+                               [&](NodeId id) { return graph_[id].op == Op::cache_write; });
+  }
+
+  // The groups of columns that fall to a block. A small matmul leaves the last blocks to attention,
+  // which loads its keys in the meantime. The one just before it leaves enough for a long context,
+  // if the others can still take all theirs `at_once`.
+  int groups_of_block(int at_once) const {
+    for (const int64_t spared : {48, 24}) {
+      const int each = divide_up(column_groups(), (kTypicalMultiprocessors - spared) / parts_);
+      if (feeds_attention() && each <= at_once) return each;
+    }
+    return divide_up(column_groups(), (kTypicalMultiprocessors - (is_small() ? 12 : 0)) / parts_);
   }
 
   // A block takes all its columns at once if it can, so that it waits for its inputs only once.
+  // Returns the groups in each of its sets.
+  int groups_in_a_set(int most_groups, int most_packets) const {
+    const bool has_fifth = 5 * column_packets() <= most_packets + 4 && rows_in_a_block(rows_) <= 4;
+    const int at_once = has_fifth ? 5 : is_small() ? most_groups : 0;
+    const int each = groups_of_block(at_once);
+    if (each <= at_once) return each;
+    // Large sets may leave some blocks far more than their share, but each set costs a reduction.
+    const int largest = divide_up(each, divide_up(each, most_groups));
+    for (int groups = largest; 2 * groups >= largest && !is_small(); --groups) {
+      if (20 * divide_up(each, groups) * groups <= 21 * each) return groups;
+    }
+    return largest;
+  }
+
   FewRowsTile tile_of_stage() {
-    constexpr int kMostPackets = 16;
-    constexpr int kMostGroups = 4;
+    const int rows = rows_in_a_block(rows_);
+    const bool is_hopper = draft_.target.tier == Tier::wgmma;
+    // A block holds half as many weights where registers or the ring are short of room.
+    const bool takes_half = is_hopper ? rows == kFewRows && depth_in(dtype_) > 2048 && !is_small()
+                                      : rows > 1 || !is_small();
+    const int most_packets = takes_half ? 8 : 16;
+    const int groups = groups_in_a_set(most_packets / 4, most_packets);
     builder_.set("kWalks", true);
-    const int each = divide_up(column_groups(), blocks_for_stage(kMostGroups));
-    const int groups = divide_up(each, divide_up(each, kMostGroups));
+    builder_.set("kSparesRegisters", !is_small() || rows > 1 || !is_hopper);
+    builder_.set("kParts", parts_);
+    if (parts_ > 1) {
+      const TensorType partials{DType::f32, {rows_, parts_, columns_}};
+      builder_.pass_buffer(draft_.add_buffer({"partials", Storage::arena, partials}), true, 0,
+                           "partials");
+    }
     builder_.launch.blocks =
-        min(divide_up(column_groups(), groups), Size::symbol(kMultiprocessors, 1));
+        min(parts_ * divide_up(column_groups(), groups), Size::symbol(kMultiprocessors, 1));
     // Two 16-bit results that are stored together are exchanged in one word.
     const bool stores_halves = packet_lanes(epilogue_, variable::kColumn, true) == 8;
-    const bool fits = column_packets() * groups <= kMostPackets;
-    return {rows_in_a_block(rows_), groups, fits ? column_packets() : kMostPackets / groups / 4 * 4,
+    // A last round of one packet would cost about as much as a full one.
+    const bool fits = (column_packets() - 1) * groups <= most_packets;
+    return {rows, groups, fits ? column_packets() : std::max(most_packets / groups / 4, 1) * 4,
             dividing_width(columns_, stores_halves ? 2 * sides() : sides())};
   }
 
@@ -315,7 +355,8 @@ class MatmulScheduler {
     builder_.set("kPingPong", tile.ping_pong);
     builder_.set("kPairs", tile.pairs);
     builder_.kernel.in_pairs = tile.pairs;
-    builder_.kernel.threads = 384;
+    builder_.kernel.threads = is_thin(tile) ? 192 : 384;
+    builder_.kernel.blocks_per_multiprocessor = is_thin(tile) ? 3 : 1;
     const Size resident = floor_div(Size::symbol(kMultiprocessors, 1), tile.blocks());
     builder_.launch.blocks = tile.blocks() * min(set_tiles(tile, width), max(resident, 1));
     return width;
@@ -335,6 +376,11 @@ class MatmulScheduler {
   Size columns_;
   Size depth_;
   Function epilogue_;
+  // Into which a stage cuts the depth. A prologue needs whole rows.
+  int parts_ =
+      builder_.kernel.origin->streams_weights && group_.prologue < 0
+          ? parts_of_stage({draft_.target, draft_.program.typical, dtype_, rows_, depth_, columns_})
+          : 1;
 };
 
 template <int (MatmulScheduler::*configure)()>
@@ -350,9 +396,7 @@ bool has_packets(const Problem& matmul) {
 
 template <bool is_stage>
 bool suits_few_rows(const Problem& matmul) {
-  return matmul.multiplies_by_weight && has_packets(matmul) &&
-         has_few_rows(matmul.rows, {matmul.dtype, {matmul.depth, matmul.columns}}, matmul.target,
-                      matmul.typical, is_stage);
+  return matmul.multiplies_by_weight && has_packets(matmul) && has_few_rows(matmul, is_stage);
 }
 
 bool suits_tensor_cores(const Problem& matmul) {

@@ -31,26 +31,41 @@ ScheduledKernel schedule_sampling(KernelBuilder& builder) {
   pass(step::kSeen, Storage::input, {batch, type.shape[2]}, DType::boolean);
   pass(step::kPenalised, Storage::output, {batch, type.shape[2]}, DType::f32);
 
-  builder.kernel.threads = 1024;
-  builder.kernel.schedule = "a block a row";
   if (builder.is_stage()) {
+    constexpr int kShares = 4;    // blocks that search for a small top-k
+    constexpr int kSurveys = 95;  // as in logit_share.cuh
     pass("likeliest", Storage::arena, {batch, 2, kMostResidentBlocks, 2});
     pass("totals", Storage::arena, {batch, 2, kMostResidentBlocks}, DType::f32);
-    constexpr int kShares = 4;
-    builder.set("kShares", kShares);
+    pass("surveys", Storage::arena, {kSurveys + 1, range_of(batch).max, kMostResidentBlocks, 4});
     pass("found", Storage::arena, {batch, kShares, kStageThreads});
     pass("drawn", Storage::arena, {batch, 2});
+    builder.set("kShares", kShares);
+    builder.set("kSurveys", kSurveys);
     builder.set_size("rows", batch);
     builder.kernel.threads = kStageThreads;
     builder.kernel.schedule = "each block's likeliest token";
+    builder.kernel.shared_bytes = 5 * kTeamSlotBytes + kShortlistBytes + 64;
+    builder.launch.blocks = batch;
+  } else {
+    constexpr int64_t kLeastShare = 4096;  // logits
+    const int64_t shares = std::max<int64_t>(
+        std::min(kTypicalMultiprocessors / std::max<int64_t>(draft.typical(batch), 1),
+                 draft.typical(type.shape[2]) / kLeastShare),
+        1);
+    pass("summaries", Storage::arena, {batch, shares, 4}, DType::i64);
+    pass("$sample_tickets", Storage::tickets, {batch});
+    builder.set("kShares", static_cast<int>(shares));
+    builder.kernel.threads = 1024;
+    builder.kernel.schedule =
+        shares == 1 ? "a block a row" : fmt::format("{} blocks a row", shares);
+    builder.kernel.shared_bytes = kTeamSlotBytes + kShortlistBytes;
+    builder.launch.blocks = batch * shares;
   }
-  builder.kernel.shared_bytes = kTeamSlotBytes + kShortlistBytes + 4 * builder.kernel.threads + 256;
   builder.set_size("vocabulary", type.shape[2]);
   builder.set("kHistory", static_cast<int>(step::kMostRepeats));
   builder.set("kAdvances", decodes);
   builder.set_size("appended",
                    decodes || is_packed ? 1 : Size::symbol(step::kTokens, 1, step::kMostTokens));
-  builder.launch.blocks = batch;
   builder.launch.flops = element_count(type.shape);
   builder.launch.ops = {"sample"};
   builder.launch.boundary = "It compares all of a row's logits, which many blocks make.";

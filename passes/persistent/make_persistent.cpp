@@ -13,7 +13,7 @@ namespace {
 using Reach = Parameter::Reach;
 
 constexpr Template kPersistent{"persistent", "persistent.cuh", "persistent_steps",
-                               Template::Form::launch, Tier::wgmma};
+                               Template::Form::launch, Tier::mma};
 constexpr size_t kMostBodies = 64;
 
 // Calls visit(parameter's index, buffer) for each of a stage's buffers.
@@ -70,14 +70,31 @@ ScheduledKernel schedule_barrier(ProgramDraft& draft, bool waits) {
                                          : "makes this step's cache rows visible to the next");
 }
 
+// Whether the head can track its likeliest tokens as it stores them: see logits.cuh. Then each
+// token falls to the same block in every row, so a row's sums do not depend on its place in the
+// batch.
+bool tracks_logits(const Program& program, const std::vector<ScheduledKernel>& stages) {
+  const auto writes_logits = [&](const ScheduledKernel& stage) {
+    return std::ranges::any_of(stage.launch.writes, [&](int buffer) {
+      return program.buffers[buffer].storage == Storage::output &&
+             program.buffers[buffer].name == step::kLogits;
+    });
+  };
+  const auto head = std::ranges::find_if(stages, writes_logits);
+  return head == stages.end() - 2 && head->kernel.origin->streams_weights &&
+         head->kernel.constant<int>("kParts") == 1 && head->kernel.constant<int>("kGroups") <= 4;
+}
+
 // What this step wrote to ordinary memory can be read only after a barrier. The stages with
 // templates of their own, for the cache and for sampling, synchronise by themselves. The next step
-// reads the new cache rows, and the barrier for those is hidden behind the head.
-std::vector<ScheduledKernel> with_barriers(ProgramDraft& draft,
-                                           std::vector<ScheduledKernel> stages) {
+// reads the new cache rows, and the barrier for those is hidden behind the head, unless sampling
+// needs it for the logits.
+std::vector<ScheduledKernel> with_barriers(ProgramDraft& draft, std::vector<ScheduledKernel> stages,
+                                           bool tracks) {
   std::vector<ScheduledKernel> result;
   std::set<int> unsettled;
-  const ScheduledKernel* head = &stages[stages.size() - 2];  // sampling is last
+  const ScheduledKernel* after_barrier =
+      &stages[stages.size() - (tracks ? 2 : 1)];  // sampling is last
   for (ScheduledKernel& stage : stages) {
     const Kernel& kernel = stage.kernel;
     bool needs_barrier = false;
@@ -90,7 +107,7 @@ std::vector<ScheduledKernel> with_barriers(ProgramDraft& draft,
       result.push_back(schedule_barrier(draft, true));
       unsettled.clear();
     }
-    if (&stage == head) result.push_back(schedule_barrier(draft, false));
+    if (&stage == after_barrier) result.push_back(schedule_barrier(draft, false));
     for (const int buffer : stage.launch.writes) {
       if (draft.program.buffers[buffer].storage != Storage::exchange) unsettled.insert(buffer);
     }
@@ -99,7 +116,7 @@ std::vector<ScheduledKernel> with_barriers(ProgramDraft& draft,
   return result;
 }
 
-void set_reaches(const Program& program, ScheduledKernel& stage) {
+void set_reaches(const Program& program, ScheduledKernel& stage, bool tracks) {
   for_buffers(stage, [&](int index, int of_program) {
     const Buffer& buffer = program.buffers[of_program];
     Parameter& parameter = stage.kernel.parameters[index];
@@ -109,7 +126,7 @@ void set_reaches(const Program& program, ScheduledKernel& stage) {
       parameter.symbol = buffer.name;
     if (buffer.storage == Storage::exchange)
       parameter.reach = buffer.per_word == 2 ? Reach::paired_words : Reach::words;
-    if (buffer.storage == Storage::output && buffer.name == step::kLogits &&
+    if (tracks && buffer.storage == Storage::output && buffer.name == step::kLogits &&
         parameter.kind == Parameter::Kind::written)
       parameter.reach = Reach::logits;
   });
@@ -134,17 +151,31 @@ int64_t total_bytes(const std::vector<TensorType>& weights) {
   return bytes;
 }
 
+// The bytes of each column that a stage takes at once.
+int64_t round_bytes(const Kernel& body) {
+  return int64_t{body.constant<int>("kPackets")} * 2 * kStageThreads;
+}
+
 // The bytes of each column in one chunk of the ring: whichever size the weights fill best.
-int choose_chunk_bytes(const std::vector<TensorType>& weights) {
+int choose_chunk_bytes(const ProgramDraft& draft, const std::vector<ScheduledKernel>& stages) {
+  const std::vector<TensorType> weights = streamed_weights(draft.program, stages);
   const auto room_for = [&](int chunk) {
-    int64_t bytes = 0;
-    for (const TensorType& type : weights) {
-      const int64_t column = range_of(type.shape.back()).max * size_of(type.dtype);
-      bytes += range_of(byte_count(type)).max / column * divide_up(column, chunk) * chunk;
+    int64_t chunks = 0;
+    auto type = weights.begin();
+    for (const auto& [body, launch] : stages) {
+      if (!body.origin->streams_weights) continue;
+      const int64_t part =
+          range_of(type->shape.back()).max * size_of(type->dtype) / body.constant<int>("kParts");
+      const int64_t round = round_bytes(body);
+      chunks += range_of(byte_count(*type++)).max / part *
+                (part / round * divide_up(round, chunk) + divide_up(part % round, chunk));
     }
-    return bytes;
+    return chunks * chunk;
   };
-  return room_for(1536) < room_for(2048) ? 1536 : 2048;
+  // Small chunks waste less of a small ring, but bulk copies of them start too slowly.
+  const std::vector<int> sizes =
+      draft.target.tier < Tier::wgmma ? std::vector{1536, 1024} : std::vector{2048, 1536, 2560};
+  return *std::ranges::min_element(sizes, {}, room_for);
 }
 
 // A stage waits only for the weights that do not fit in the ring. One in N of those chunks stays in
@@ -162,10 +193,8 @@ int most_chunks_at_once(const Kernel& whole, int chunk_bytes) {
   int most = 1;
   for (const Kernel& body : whole.bodies) {
     if (body.origin->streams_weights) {
-      most = std::max(
-          most,
-          body.constant<int>("kGroups") *
-              divide_up(int64_t{body.constant<int>("kPackets")} * 2 * kStageThreads, chunk_bytes));
+      most =
+          std::max(most, body.constant<int>("kGroups") * divide_up(round_bytes(body), chunk_bytes));
     }
   }
   return most;
@@ -199,9 +228,8 @@ void pass_inputs(KernelBuilder& whole, const Size& batch, int barriers) {
 }  // namespace
 
 std::optional<std::string> persistent_obstacle(const Target& target, int64_t batch) {
-  if (!target.may_use(&Card::bulk_copies))
-    return fmt::format("the persistent kernel needs the wgmma tier, and this is the {} tier",
-                       name_of(target.tier));
+  if (target.tier < kPersistent.tier)
+    return "the persistent kernel needs sm_80 or later, and this is the plain tier";
   if (batch > kFewRows) return fmt::format("the persistent kernel takes at most {} rows", kFewRows);
   return std::nullopt;
 }
@@ -209,9 +237,10 @@ std::optional<std::string> persistent_obstacle(const Target& target, int64_t bat
 std::variant<ScheduledKernel, std::string> make_persistent(ProgramDraft& draft,
                                                            std::vector<ScheduledKernel> stages) {
   choose_exchanged(draft.program, stages);
-  stages = with_barriers(draft, std::move(stages));
+  const bool tracks = tracks_logits(draft.program, stages);
+  stages = with_barriers(draft, std::move(stages), tracks);
   const std::vector<TensorType> weights = streamed_weights(draft.program, stages);
-  const int chunk_bytes = choose_chunk_bytes(weights);
+  const int chunk_bytes = choose_chunk_bytes(draft, stages);
   KernelBuilder whole(draft, kPersistent);
   int table_words = 0;
   int scratch_bytes = 0;
@@ -220,7 +249,7 @@ std::variant<ScheduledKernel, std::string> make_persistent(ProgramDraft& draft,
     table_words += 1 + static_cast<int>(stage.launch.arguments.size());
     scratch_bytes = std::max(scratch_bytes, stage.kernel.shared_bytes);
     barriers += stage.kernel.origin == &kBarrierStage ? 1 : 0;
-    set_reaches(draft.program, stage);
+    set_reaches(draft.program, stage, tracks);
     add_stage(whole, std::move(stage));
     if (whole.kernel.bodies.size() > kMostBodies)
       return fmt::format("a step has more than {} kinds of stage, too many to compile",
@@ -230,7 +259,7 @@ std::variant<ScheduledKernel, std::string> make_persistent(ProgramDraft& draft,
   // The ring gets what is left of shared memory.
   const Shape& logits = whole.graph[whole.graph.outputs[0].node].shape();
   const auto rows = static_cast<int>(range_of(logits[0]).max);
-  const int fixed_bytes = 1024 + 12 * rows * kStageThreads + 8 * table_words + scratch_bytes;
+  const int fixed_bytes = 1024 + 12 * rows * 32 + 8 * table_words + scratch_bytes;
   const int slot_bytes = 8 * (chunk_bytes + 64) + 16;
   const int slots = (draft.target.max_shared_bytes() - fixed_bytes) / slot_bytes;
   if (slots < most_chunks_at_once(whole.kernel, chunk_bytes)) {
@@ -241,6 +270,10 @@ std::variant<ScheduledKernel, std::string> make_persistent(ProgramDraft& draft,
   }
   whole.set("kMaxRows", rows);
   whole.set("kVocabulary", static_cast<int>(draft.typical(logits[2])));
+  whole.set("kTracksLogits", tracks);
+  whole.set("kBulkCopies", draft.target.may_use(&Card::bulk_copies));
+  whole.set("kMovesRegisters", draft.target.tier == Tier::wgmma);
+  whole.kernel.tier = draft.target.tier;
   whole.set("kBarriers", barriers);
   whole.set("kTableWords", table_words);
   whole.set("kScratchBytes", scratch_bytes);
@@ -250,12 +283,13 @@ std::variant<ScheduledKernel, std::string> make_persistent(ProgramDraft& draft,
   // must saturate memory, even though that slows the polls.
   const CardCosts& costs = draft.target.card().costs;
   const int paced_cycles = static_cast<int>(whole.launch.stages.size()) *
-                           (rows == 1 ? costs.stage_cycles : costs.batched_stage_cycles);
+                           (costs.stage_cycles + costs.stage_cycles_per_row * (rows - 1));
   const bool is_bound_by_memory =
       total_bytes(weights) > int64_t{2} * costs.stream_bytes_a_cycle * paced_cycles;
+  const int scale = chunk_bytes <= 1024 ? 2 : 1;
   whole.set("kPacedCycles", paced_cycles);
-  whole.set("kInFlight", std::min(slots, is_bound_by_memory ? 5 : 3));
-  whole.set("kInFlightAlone", std::min(slots, is_bound_by_memory ? 8 : 4));
+  whole.set("kInFlight", std::min(slots, (is_bound_by_memory ? 5 : 3) * scale));
+  whole.set("kInFlightAlone", std::min(slots, (is_bound_by_memory ? 8 : 4) * scale));
   whole.set("kKeptOneIn", choose_kept_one_in(weights, slots * 8 * chunk_bytes, costs));
   whole.set_size("rows", logits[0]);
   // About 40 ms of polls: far longer than any stage, and short enough for a launch to end soon.

@@ -205,7 +205,7 @@ void bind_language_model(nb::class_<LoadedModel>& model) {
 
 void bind_model(nb::module_& module) {
   nb::class_<GenerateOptions>(module, "GenerateOptions")
-      .def(nb::init<int64_t, float, int32_t, float, uint64_t, float, Flags, bool>())
+      .def(nb::init<int64_t, float, int32_t, float, uint64_t, float, Flags, bool, float>())
       .def("check", check_options);
   nb::class_<CheckedCall>(module, "Call").def_prop_ro("outputs", output_types);
   nb::class_<LoadedModel> model(module, "Model");

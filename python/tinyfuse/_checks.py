@@ -48,7 +48,11 @@ def as_real(what: str, number: object) -> float:
 def as_ids(ids: object) -> list[int]:
     if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Iterable):
         raise TypeError(f"token ids must be a list of ints, not {type(ids).__name__}")
-    return [as_whole("a token id", each) for each in ids]
+    listed = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+    # A call for each id would take longer than the GPU takes to read it.
+    if set(map(type, listed)) == {int} and min(listed) >= 0 and max(listed) < 2**31:
+        return listed
+    return [as_whole("a token id", each) for each in listed]
 
 
 def each_of(noun: str, items: Iterable[object], make: Callable[[object, int], _T]) -> list[_T]:

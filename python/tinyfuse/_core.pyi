@@ -67,6 +67,7 @@ class GenerateOptions:
         repetition_penalty: float,
         stop: Sequence[str],
         truncate_left: bool,
+        min_p: float,
         /,
     ) -> None: ...
     def check(self) -> None: ...

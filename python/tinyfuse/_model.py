@@ -45,6 +45,7 @@ class _Settings(TypedDict, total=False):
     temperature: float | None
     top_k: int
     top_p: float
+    min_p: float
     seed: int | None
     repetition_penalty: float
     stop: str | Sequence[str]
@@ -198,6 +199,7 @@ class Model:
         temperature: float | None = None,
         top_k: int = 0,
         top_p: float = 1.0,
+        min_p: float = 0.0,
         seed: int | None = None,
         repetition_penalty: float = 1.0,
         stop: str | Sequence[str] = (),
@@ -208,9 +210,9 @@ class Model:
     ) -> Completion | list[Completion]:
         """Continues a text or a list of token ids, or replies to `messages`.
 
-        It is greedy unless `temperature`, `top_k` or `top_p` is given. `on_text` hears each new
-        piece, and may return False to stop. The cache is kept, so a prompt that starts as an
-        earlier one did is read only from where they part.
+        It is greedy unless `temperature`, `top_k`, `top_p` or `min_p` is given. `on_text` hears
+        each new piece, and may return False to stop. The cache is kept, so a prompt that starts as
+        an earlier one did is read only from where they part.
 
         A special token that a message spells stays text, unless `parse_special_tokens` is set.
 
@@ -225,6 +227,7 @@ class Model:
             "temperature": temperature,
             "top_k": top_k,
             "top_p": top_p,
+            "min_p": min_p,
             "seed": seed,
             "repetition_penalty": repetition_penalty,
             "stop": stop,

@@ -20,6 +20,7 @@ DEFAULTS: Mapping[str, object] = {
     "temperature": None,
     "top_k": 0,
     "top_p": 1.0,
+    "min_p": 0.0,
     "seed": None,
     "repetition_penalty": 1.0,
     "stop": (),
@@ -68,7 +69,7 @@ def without_gaps(row: Mapping[str, object]) -> dict[str, object]:
 def temperature_of(settings: Mapping[str, object]) -> object:
     if settings["temperature"] is not None:
         return settings["temperature"]
-    return 1.0 if settings["top_k"] != 0 or settings["top_p"] != 1 else 0.0
+    return float(any(settings[limit] != DEFAULTS[limit] for limit in ("top_k", "top_p", "min_p")))
 
 
 def check_settings(shared: Mapping[str, object]) -> None:
@@ -105,5 +106,6 @@ def make_request(item: object, shared: Mapping[str, object], index: int = 0) -> 
         as_real("repetition_penalty", settings["repetition_penalty"]),
         [as_text("stop", each) for each in stops],
         settings["truncate"] == "left",
+        as_real("min_p", settings["min_p"]),
     )
     return as_prompt("the prompt", prompt), options

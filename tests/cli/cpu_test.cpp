@@ -198,20 +198,12 @@ TEST_CASE_FIXTURE(Cpu, "bad usage exits 2") {
   refuses({"--device", "cpu", "generate", "tiny", "a"}, {"options go after the command"}, 2);
   refuses({"compile", "tiny"}, {"--output"}, 2);
   refuses({"generate", "tiny"}, {"PROMPT"}, 2);
-  const std::vector<Words> options = {{"-n", "-1"},
-                                      {"--temperature", "-1"},
-                                      {"--temperature", "nan"},
-                                      {"--top-k", "1.5"},
-                                      {"--top-p", "0"},
-                                      {"--top-p", "1.1"},
-                                      {"--seed", "-1"},
-                                      {"--device", "cuda:x"},
-                                      {"--dtype", "i32"},
-                                      {"--arch", "sm_1"},
-                                      {"--max-batch", "0"},
-                                      {"--set", "n_layer"},
-                                      {"--disable", "nothing"},
-                                      {"--weights", ""}};
+  const std::vector<Words> options = {
+      {"-n", "-1"},         {"--temperature", "-1"},  {"--temperature", "nan"},
+      {"--top-k", "1.5"},   {"--top-p", "0"},         {"--top-p", "1.1"},
+      {"--min-p", "1.1"},   {"--seed", "-1"},         {"--device", "cuda:x"},
+      {"--dtype", "i32"},   {"--arch", "sm_1"},       {"--max-batch", "0"},
+      {"--set", "n_layer"}, {"--disable", "nothing"}, {"--weights", ""}};
   for (const Words& option : options) {
     refuses({"generate", "tiny", "a", option[0], option[1]}, {option[0]}, 2);
   }

@@ -42,9 +42,9 @@ TEST_CASE_FIXTURE(Cpu, "explain says which schedule a decode step has, and why")
   CHECK(forced["kernels"].size() > 5);
   CHECK(forced["schedule"]["name"] == "launches");
   CHECK(contains(forced["schedule"]["reason"], "--schedule"));
-  CHECK(contains(succeeds({"explain", "tiny", "--dim", "tokens=1", "--arch", "sm_80"}).out,
-                 "wgmma tier"));
-  refuses({"explain", "tiny", "--arch", "sm_80", "--schedule", "persistent"}, {"wgmma tier"});
+  CHECK(contains(succeeds({"explain", "tiny", "--dim", "tokens=1", "--arch", "sm_75"}).out,
+                 "needs sm_80"));
+  refuses({"explain", "tiny", "--arch", "sm_75", "--schedule", "persistent"}, {"needs sm_80"});
 }
 
 TEST_CASE_FIXTURE(Cpu, "explain groups equal layers, and totals the same call at each level") {

@@ -118,6 +118,7 @@ TEST_CASE_FIXTURE(Prompts, "a bad line is reported by number, and is done once i
       {R"({"prompt": "a", "top_k": 1.5})", "whole number"},
       {R"({"prompt": "a", "temperature": "hot"})", "must be a number"},
       {R"({"prompt": "a", "top_p": 0})", "top_p is 0"},
+      {R"({"prompt": "a", "min_p": 2})", "min_p is 2"},
       {R"({"prompt": "a", "stop": [1]})", "array of strings"},
       {"{\"prompt\": \"\xFF\"}", "UTF-8"},
       {json{{"prompt", std::string(25, 'a')}}.dump(), "25 tokens"}};
@@ -132,7 +133,7 @@ TEST_CASE_FIXTURE(Prompts, "a bad line is reported by number, and is done once i
   const Words words = command({"in.jsonl", "-o", "out.jsonl", "-n", "1", "--resume"});
   const Outcome outcome = tinyfuse(words);
   CHECK(outcome.status == 1);
-  CHECK(contains(outcome.err, "15 of 31 prompts"));
+  CHECK(contains(outcome.err, "16 of 33 prompts"));
   CHECK(contains(outcome.err, "ignoring \"temprature\""));
   for (int i = 0; i < bad.size(); ++i) {
     const size_t start = outcome.err.find(fmt::format("in.jsonl: line {}: ", 3 + 2 * i));
@@ -141,10 +142,10 @@ TEST_CASE_FIXTURE(Prompts, "a bad line is reported by number, and is done once i
         contains(outcome.err.substr(start, outcome.err.find('\n', start) - start), bad[i].second));
     CHECK(saved().contains(2 * i + 2));
   }
-  CHECK(saved().size() == 16);
+  CHECK(saved().size() == bad.size() + 1);
   write_file(at("in.jsonl"), mended);
   succeeds(words);
-  CHECK(saved().size() == 31);
+  CHECK(saved().size() == 2 * bad.size() + 1);
 }
 
 TEST_CASE_FIXTURE(Prompts, "--resume finishes a file that was cut off anywhere") {

@@ -24,14 +24,17 @@ TEST_CASE("the host's memory is read back, with the thread's own stores") {
   CHECK(words.load(2) == 42);
 }
 
-TEST_CASE("one elected lane copies bytes to shared memory") {
+TEST_CASE("bytes reach shared memory, in bulk or by packets, and a barrier tells of it") {
   std::vector<uint32_t> values(32);
   std::iota(values.begin(), values.end(), 1);
+  std::vector<uint32_t> swapped = values;
+  std::rotate(swapped.begin(), swapped.begin() + 16, swapped.end());
   Rig rig("grid.cu");
-  const auto out = rig.allocate(128);
-  rig.launch("copy_bytes", {1, 32, 256}, rig.upload(values), out);
-  std::rotate(values.begin(), values.begin() + 16, values.end());
-  CHECK(rig.download<uint32_t>(out, 32) == values);
+  for (const char* kernel : {"copy_bytes", "copy_packets"}) {
+    const auto out = rig.allocate(128);
+    rig.launch(kernel, {1, 32, 256}, rig.upload(values), out);
+    CHECK(rig.download<uint32_t>(out, 32) == swapped);
+  }
 }
 
 TEST_CASE("pairs are subtracted, and bytes and bits are picked") {

@@ -49,6 +49,19 @@ extern "C" __global__ void copy_bytes(const u32* from, u32* out) {
   out[threadIdx.x] = copied.words[threadIdx.x];
 }
 
+// The same with no bulk copy. Eight lanes copy, and all arrive.
+extern "C" __global__ void copy_packets(const u32* from, u32* out) {
+  Copied& copied = shared_memory<Copied>();
+  const int lane = threadIdx.x;
+  if (lane == 0) barrier_init(copied.full, 32);
+  __syncwarp();
+  prefetch_span(from, 128);
+  if (lane < 8) copy_weights_async(copied.words + 4 * lane, from + 4 * (lane ^ 4), lane < 4);
+  barrier_arrive_after_copies(copied.full);
+  barrier_wait(copied.full, 0);
+  out[lane] = copied.words[lane];
+}
+
 extern "C" __global__ void move_bits(const u32* in, u32* out) {
   out[0] = subtract_pairs(pack(5.0f, -1.0f, f16{}), pack(in[0], 2.0f, f16{}), f16{});
   out[1] = subtract_pairs(pack(5.0f, -1.0f, bf16{}), pack(in[0], 2.0f, bf16{}), bf16{});

@@ -46,6 +46,14 @@ TEST_CASE("top-p is measured among the top k, and always leaves a token") {
   CHECK(drawn({0.3, 0.1, 0.3, 0.3}, {.temperature = 1, .top_k = 2}) == Tokens{0, 2, 3});
 }
 
+TEST_CASE("min-p keeps a share of the largest probability, after the temperature") {
+  const Values p = {0.4, 0.3, 0.2, 0.1};
+  CHECK(drawn(p, {.temperature = 1, .min_p = 0.45f}) == Tokens{0, 1, 2});
+  CHECK(drawn(p, {.temperature = 0.5f, .min_p = 0.45f}) == Tokens{0, 1});
+  CHECK(drawn(p, {.temperature = 1, .top_p = 0.65f, .min_p = 0.45f}) == Tokens{0, 1});
+  CHECK(drawn({0.4, 0.2, 0.4}, {.temperature = 1, .min_p = 1}) == Tokens{0, 2});
+}
+
 TEST_CASE("tokens are drawn with their probabilities, across positions and across seeds") {
   const Values p = {0.02, 0.4, 0.08, 0.25, 0.1, 0.15};
   const std::vector<float> logits = logits_of(p);
@@ -67,6 +75,19 @@ TEST_CASE("tokens are drawn with their probabilities, across positions and acros
       CHECK(chi_squared < 20.5);  // the 99.9th percentile with five degrees of freedom
     }
   }
+}
+
+TEST_CASE("with min-p, the tokens that are kept keep their odds") {
+  const std::vector<float> logits = logits_of({0.02, 0.4, 0.08, 0.25, 0.1, 0.15});
+  const int draws = 30000;
+  Values counts(logits.size(), 0);
+  for (int i = 0; i < draws; ++i)
+    ++counts[sample_token(logits, {.temperature = 1, .min_p = 0.3f}, i)];
+  double chi_squared = 0;
+  for (const auto& [token, share] : {std::pair(1, 0.5), {3, 0.3125}, {5, 0.1875}})
+    chi_squared += std::pow(counts[token] - draws * share, 2) / (draws * share);
+  CHECK(counts[1] + counts[3] + counts[5] == draws);
+  CHECK(chi_squared < 13.8);  // the 99.9th percentile with two degrees of freedom
 }
 
 TEST_CASE("with top-k 50 and top-p 0.95, tokens are drawn with their exact probabilities") {

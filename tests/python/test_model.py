@@ -201,6 +201,7 @@ def test_generate_from_ids_follows_the_logits(device):
         ({"prompt": [1, "b"]}, TypeError, "a token id must be an int, not str"),
         ({"prompt": [1] * 33}, tinyfuse.Error, "the context holds 32"),
         ({"prompt": [1], "top_p": 2}, tinyfuse.Error, "top_p"),
+        ({"prompt": [1], "min_p": 2}, tinyfuse.Error, "min_p"),
         ({"prompt": [1], "max_tokens": 1.5}, TypeError, "max_tokens must be an int"),
         ({"prompt": "text"}, tinyfuse.Error, "takes only token ids"),
         ({"prompt": "\ud800"}, tinyfuse.Error, "surrogate"),

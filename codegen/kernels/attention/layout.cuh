@@ -75,11 +75,17 @@ struct QueryRun {
   // A whole warp calls it.
   DEVICE void find(const Kernel& kernel, u32 head, u32 tile) {
     if constexpr (kIsPacked<Kernel>) {
+      // Each step cuts the sequences that are left 32 ways. The last shuffle tells the compiler
+      // that all lanes agree, which spares registers.
       int sequence = 0;
-      for (int other = 1 + threadIdx.x % 32; other < kernel.sequences(); other += 32)
-        sequence += first_tile(kernel.first_query(other), other) <= tile;
-      // The last shuffle tells the compiler that all lanes agree, which spares registers.
-      sequence = __shfl_sync(~0u, merge_lanes<32>(sequence, Add()), 0);
+      for (int left = kernel.sequences(); left > 1;) {
+        const int apart = ceil_div(left, 32);
+        const int other = sequence + threadIdx.x % 32 * apart;
+        const int has_begun =
+            other < kernel.sequences() && first_tile(kernel.first_query(other), other) <= tile;
+        sequence += (__shfl_sync(~0u, merge_lanes<32>(has_begun, Add()), 0) - 1) * apart;
+        left = apart;
+      }
       const Index begin = kernel.first_query(sequence);
       matrix = sequence * Kernel::kHeads + head;
       first_query = begin + (tile - first_tile(begin, sequence)) * Queries;

@@ -1,21 +1,13 @@
-// Attends one query to a round of keys, which the block holds in registers: on ordinary threads, or
-// on tensor cores. Each warp has keys of its own, and a softmax over them.
+// Attends to a round of keys, which the block holds in registers: one query on ordinary threads, or
+// up to 8 on tensor cores. Each warp has keys of its own, and a softmax over them for each query.
 //
-// A thread holds a few packets of each of a few keys and values. Which ones is all that the two
-// ways need to tell attention_one_query.cuh: `key_at(slot)` counts from the round's newest key. A
-// thread's keys and values all lie within 64 of `first_at()`, so in two pages at most.
+// A thread holds a few packets of one query, and of a few keys and values. Which ones is all that
+// the two ways need to tell attention_few_queries.cuh: `key_at(i)` counts from the round's newest
+// key. A thread's keys and values all lie within 64 of `first_at()`, so in two pages at most.
 #pragma once
 
-#include "attention/softmax.cuh"
+#include "attention/key_splits.cuh"
 #include "base/ptx_mma.cuh"
-
-// A weighted sum of values, and the softmax that it was weighed against.
-template <int Columns>
-struct alignas(8) PartialAttention {
-  float top;
-  float total;
-  float sums[Columns];
-};
 
 template <class Kernel, bool TensorCores = Kernel::kTensorCores>
 struct QueryKeys;
@@ -31,16 +23,19 @@ struct QueryKeys<Kernel, false> {
   static constexpr int kKeyPackets = 1;
   static constexpr int kValuePackets = 1;
 
-  const u32 thread = own_thread();
+  const u32 thread;
   Packet query[1];
   Packet keys[kKeys][1];
   Packet values[kValues][1];
   OnlineSoftmax<Kernel> softmax;
   float sums[kPerPacket] = {};
 
+  DEVICE explicit QueryKeys(u32 thread) : thread(thread) {}
+
+  DEVICE static constexpr int slot() { return 0; }
   DEVICE int first_at() const { return thread / kLanes * kKeys; }
-  DEVICE int key_at(int slot) const { return first_at() + slot; }
-  DEVICE int value_at(int slot) const { return key_at(slot); }
+  DEVICE int key_at(int i) const { return first_at() + i; }
+  DEVICE int value_at(int i) const { return key_at(i); }
   DEVICE int key_column(int) const { return thread % kLanes * kPerPacket; }
   DEVICE int value_column(int) const { return key_column(0); }
 
@@ -72,7 +67,8 @@ struct QueryKeys<Kernel, false> {
     }
   }
 
-  DEVICE void merge_warp(PartialAttention<Kernel::columns()>& to) const {
+  DEVICE void merge_warp(PartialAttention<Kernel::columns()> (&slots)[1]) const {
+    auto& to = slots[0];
     const float total = merge_lanes<32, kLanes>(softmax.total, Add());
     const int lane = thread % 32;
     const int column = value_column(0);
@@ -85,41 +81,48 @@ struct QueryKeys<Kernel, false> {
   }
 };
 
-// The scores are the query, in every row of `a`, by 8 keys as `b`. That leaves a lane the scores of
-// the keys whose weights it must hold in `b` of the second product, where `a` is the values,
-// transposed. So nothing moves between lanes. As in matmul_few_rows.cuh, a lane's depths are
+// The scores are the queries, one in each row of `a`, by 8 keys as `b`. That leaves a lane the
+// scores whose weights it must hold in `b` of the second product, where `a` is the values,
+// transposed. So no score moves between lanes. As in matmul_few_rows.cuh, a lane's depths are
 // adjacent in both operands, which a sum does not notice.
 template <class Kernel>
 struct QueryKeys<Kernel, true> {
   using T = typename Kernel::Operand;
-  static constexpr int kOfWarp = Kernel::kRound / (Kernel::kThreads / 32);  // keys, in sixteens
+  static constexpr int kOfWarp = Kernel::kRound / (Kernel::kThreads / 32);  // keys, in eights
+  static constexpr int kSlots = Kernel::kGroup * Kernel::kQueries;
   static constexpr int kKeys = kOfWarp / 8;
   static constexpr int kValues = kOfWarp / 4;
   static constexpr int kKeyPackets = ceil_div(Kernel::depth(), 32);
   static constexpr int kValuePackets = ceil_div(Kernel::columns(), 64);
 
-  const u32 thread = own_thread();
+  const u32 thread;
   Packet query[kKeyPackets];
   Packet keys[kKeys][kKeyPackets];
   Packet values[kValues][kValuePackets];
   OnlineSoftmax<Kernel> softmax;
-  float sums[kValuePackets][4][4] = {};  // for each word of values, its two columns at 0 and 2
+  // For each word of values: its first column for the slots 2 * part() and after, then its second.
+  float sums[kValuePackets][4][4] = {};
+
+  DEVICE explicit QueryKeys(u32 thread) : thread(thread) {}
 
   DEVICE int quad() const { return thread % 32 / 4; }
   DEVICE int part() const { return thread % 4; }
   DEVICE int first_at() const { return thread / 32 * kOfWarp; }
-  DEVICE int key_at(int slot) const { return first_at() + 8 * slot + quad(); }
-  DEVICE int value_at(int slot) const { return first_at() + slot / 2 * 8 + 2 * part() + slot % 2; }
+  DEVICE int slot() const { return min(quad(), kSlots - 1); }
+  DEVICE int key_at(int i) const { return first_at() + 8 * i + quad(); }
+  DEVICE int value_at(int i) const { return first_at() + i / 2 * 8 + 2 * part() + i % 2; }
   DEVICE int key_column(int packet) const { return 32 * packet + 8 * part(); }
   DEVICE int value_column(int packet) const { return 64 * packet + 8 * quad(); }
 
-  // `weights` are those of the values in slots `first` to `first + 3`.
+  // `weights` are those of the values `first` to `first + 3`.
   DEVICE void add_values(int first, const u32 (&weights)[2]) {
     constexpr int kLows = 0x5410;
     constexpr int kHighs = 0x7632;
 #pragma unroll
     for (int i = 0; i < 4 * kValuePackets; ++i) {
-      const auto word = [&](int slot) { return values[first + slot][i / 4].words[i % 4]; };
+      const auto word = [&](int j) {
+        return j < kValues ? values[first + j % kValues][i / 4].words[i % 4] : 0;
+      };
       mma(sums[i / 4][i % 4],
           {__byte_perm(word(0), word(1), kLows), __byte_perm(word(0), word(1), kHighs),
            __byte_perm(word(2), word(3), kLows), __byte_perm(word(2), word(3), kHighs)},
@@ -134,26 +137,30 @@ struct QueryKeys<Kernel, true> {
     for (int i = 0; i < 4 * kKeyPackets; i += 2) {
       const u32* q = &query[i / 4].words[i % 4];
 #pragma unroll
-      for (int slot = 0; slot < kKeys; ++slot) {
-        const u32* k = &keys[slot][i / 4].words[i % 4];
-        mma(products[slot], {q[0], 0, q[1], 0}, {k[0], k[1]}, T{});
+      for (int j = 0; j < kKeys; ++j) {
+        const u32* k = &keys[j][i / 4].words[i % 4];
+        mma(products[j], {q[0], 0, q[1], 0}, {k[0], k[1]}, T{});
       }
     }
     float scores[kValues];
     float top = -infinity();
 #pragma unroll
-    for (int slot = 0; slot < kValues; ++slot) {
-      scores[slot] = score(value_at(slot), products[slot / 2][slot % 2]);
-      top = fmaxf(top, scores[slot]);
+    for (int j = 0; j < kValues; ++j) {
+      scores[j] = score(value_at(j), products[j / 2][j % 2]);
+      top = fmaxf(top, scores[j]);
     }
     const float shrink = softmax.raise_top(merge_lanes<4>(top, Larger()));
 #pragma unroll
-    for (int i = 0; i < 16 * kValuePackets; i += 2) sums[i / 16][i / 4 % 4][i % 4] *= shrink;
+    for (int side = 0; side < 2 && side < kSlots; ++side) {
+      const float of_slot = kSlots == 1 ? shrink : __shfl_sync(~0u, shrink, 8 * part() + 4 * side);
+#pragma unroll
+      for (int i = side; i < 16 * kValuePackets; i += 2) sums[i / 16][i / 4 % 4][i % 4] *= of_slot;
+    }
 #pragma unroll
     for (int first = 0; first < kValues; first += 4) {
-      float weights[4];
+      float weights[4] = {};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < 4 && i < kValues; ++i) {
         weights[i] = softmax.weight_of(scores[first + i]);
         softmax.total += weights[i];
       }
@@ -161,15 +168,22 @@ struct QueryKeys<Kernel, true> {
     }
   }
 
-  DEVICE void merge_warp(PartialAttention<Kernel::columns()>& to) const {
+  DEVICE void merge_warp(PartialAttention<Kernel::columns()> (&slots)[kSlots]) const {
     const float total = merge_lanes<4>(softmax.total, Add());
 #pragma unroll
-    for (int i = 0; i < 4 * kValuePackets; ++i) {
-      const int column = value_column(i / 4) + i % 4 * 2;
-      const float(&of_word)[4] = sums[i / 4][i % 4];
-      if (part() == 0 && column < Kernel::columns())
-        store(&to.sums[column], Vector<float, 2>{of_word[0], of_word[2]});
+    for (int side = 0; side < 2 && side < kSlots; ++side) {
+      if (2 * part() + side >= kSlots) break;
+#pragma unroll
+      for (int i = 0; i < 4 * kValuePackets; ++i) {
+        const int column = value_column(i / 4) + i % 4 * 2;
+        const float(&of_word)[4] = sums[i / 4][i % 4];
+        if (column < Kernel::columns()) {
+          store(&slots[2 * part() + side].sums[column],
+                Vector<float, 2>{of_word[side], of_word[2 + side]});
+        }
+      }
     }
-    if (thread % 32 == 0) store(&to.top, Vector<float, 2>{softmax.top, total});
+    if (part() == 0 && quad() < kSlots)
+      store(&slots[quad()].top, Vector<float, 2>{softmax.top, total});
   }
 };

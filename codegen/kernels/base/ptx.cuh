@@ -139,9 +139,34 @@ DEVICE Packet load_once(const void* from) {
   return packet;
 }
 
+// L2 drops what is read `once` before anything else.
+DEVICE u64 l2_policy(bool once) {
+  u64 policy;
+  if (once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
 // A hint, which nothing waits for.
 DEVICE void prefetch_to_l2(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
+// The same for a span, whose ends are multiples of 16. The whole warp calls it.
+DEVICE void prefetch_span(const void* from, int bytes) {
+#if OLDEST_ARCH >= 900
+  asm volatile(
+      "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p cp.async.bulk.prefetch.L2.global [%0], %1; "
+      "}" ::"l"(from),
+      "r"(bytes));
+#else
+#pragma unroll 1
+  for (int at = own_thread() % 32 * 128; at < bytes; at += 32 * 128)
+    prefetch_to_l2(static_cast<const char*>(from) + at);
+#endif
 }
 
 // Reads what another block of this launch wrote, from L2.

@@ -11,6 +11,14 @@ DEVICE void copy_async(void* to, const void* from, bool in_bounds) {
                : "memory");
 }
 
+// The same with no zeros, and with an l2_policy.
+DEVICE void copy_weights_async(void* to, const void* from, bool once) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(
+                   shared_address(to)),
+               "l"(from), "l"(l2_policy(once))
+               : "memory");
+}
+
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's committed groups but the newest `Pending`.

@@ -1,7 +1,7 @@
-// Wraps the instructions of sm_90a: mbarriers, the tile copy engine (TMA) and wgmma.
+// Wraps the instructions of sm_90a: the tile copy engine (TMA) and wgmma.
 #pragma once
 
-#include "base/ptx.cuh"
+#include "base/ptx_barrier.cuh"
 
 #ifdef __CUDACC__
 // How TMA sees a tensor. The driver encodes it.
@@ -9,34 +9,10 @@ struct alignas(128) TensorMap {
   unsigned char bytes[128];
 };
 
-// An mbarrier. A phase ends when its arrivals have come and the bytes they announced have landed.
-struct Barrier {
-  u64 state;
-};
-
-DEVICE void barrier_init(Barrier& barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals)
-               : "memory");
-}
-
-DEVICE void barrier_arrive(Barrier& barrier) {
-  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
-}
-
 DEVICE void barrier_arrive_expecting(Barrier& barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
                "r"(bytes)
                : "memory");
-}
-
-// Waits for the end of the phase with this parity. On a new barrier, parity 1 has already ended.
-DEVICE void barrier_wait(Barrier& barrier, int parity) {
-  asm volatile(
-      "{ .reg .pred ended;\n"
-      "retry: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1;\n"
-      "@!ended bra retry; }" ::"r"(shared_address(&barrier)),
-      "r"(parity)
-      : "memory");
 }
 
 // Shows this thread's writes to shared memory to TMA and wgmma.
@@ -51,19 +27,16 @@ DEVICE bool elect_one() {
   return is_elected != 0;
 }
 
-// Starts copying bytes to shared memory. Both addresses and the count are multiples of 16. L2 drops
-// what is read `once` before anything else.
+// Starts copying bytes to shared memory. Both addresses and the count are multiples of 16.
 DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& done, bool once) {
-  u64 policy;
-  if (once) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  }
   asm volatile(
+#if OLDEST_ARCH >= 1000
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+#else
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+#endif
       "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(policy)
+      "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(l2_policy(once))
       : "memory");
 }
 

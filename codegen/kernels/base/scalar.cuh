@@ -47,3 +47,12 @@ DEVICE float exp_fast(float x) { return exp2_fast(x * 1.442695041f); }
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 
 DEVICE float silu(float x) { return x / (1.0f + expf(-x)); }
+
+// These two are for results that are stored in 16 bits.
+DEVICE float silu_fast(float x) { return __fdividef(x, 1.0f + exp_fast(-x)); }
+
+// The polynomial is a minimax fit, good to 4e-5.
+DEVICE float erf_fast(float x) {
+  const float square = fminf(x * x, 25.0f);
+  return tanh_fast(x * (1.12814338f + square * (0.10408119f - square * 0.00178647f)));
+}

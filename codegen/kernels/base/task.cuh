@@ -25,6 +25,14 @@ DEVICE Task own_task() {
 // The shuffle tells the compiler that the whole warp takes one branch on this.
 DEVICE int own_warp() { return __shfl_sync(~0u, static_cast<int>(threadIdx.x / 32), 0); }
 
+// Whether this block is the last of `blocks` to come here. What the others wrote is then visible.
+DEVICE bool is_last_block(int* ticket, int blocks) {
+  __syncthreads();
+  const bool is_last = threadIdx.x == 0 && take_ticket(ticket) == blocks - 1;
+  if (is_last) *ticket = 0;
+  return __syncthreads_or(is_last);
+}
+
 // As __syncthreads, among the block's first threads. The persistent kernel has further warps, which
 // take no part.
 template <int Threads>

@@ -121,12 +121,13 @@ struct TeamSlots {
   Vector<u64, 32> turns[2];
 };
 
-// One thread, up to a warp, or a whole block.
+// One thread, up to a warp, or several warps.
 template <int Threads>
 struct Team {
   static constexpr int kThreads = Threads;
   TeamSlots* slots;
   int rank = threadIdx.x % Threads;
+  int barrier = 1;  // that of sync_threads, unless the block has other teams of several warps
   int turn = 0;
 
   // Calls visit(column) for this thread's runs of `Width` columns.
@@ -155,7 +156,7 @@ struct Team {
     if constexpr (Threads > 32) {
       T* of_warp = reinterpret_cast<T*>(&slots->turns[turn++ % 2]);
       if (rank % 32 == 0) of_warp[rank / 32] = value;
-      sync_threads<Threads>();
+      named_barrier_wait(barrier, Threads);
       if constexpr (Threads == 32 * 32) {
         value = merge_lanes<32>(of_warp[rank % 32], merge);
       } else {
@@ -165,3 +166,10 @@ struct Team {
     return value;
   }
 };
+
+// This thread's team, where a block has Teams of them. Those of several warps need a slot each.
+template <int Teams, int Threads>
+DEVICE Team<Threads> team_among(TeamSlots* slots, u32 thread) {
+  const int own = Teams > 1 && Threads > 32 ? thread / Threads : 0;
+  return {slots + own, static_cast<int>(thread % Threads), Teams > 1 ? 4 + own : 1};
+}

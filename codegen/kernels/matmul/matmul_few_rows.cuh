@@ -5,8 +5,8 @@
 // first, while the work ahead of it still runs. Then it computes the rows itself (`process`, often
 // a whole layer norm), which costs less than another launch would.
 //
-// A block takes kMaxRows rows: 1, 8 or 16. With 16, further blocks take any further rows. That
-// suits a short input to a small model, which is latency-bound too.
+// A block takes kMaxRows rows: 1, 2, 4, 8 or 16. With 16, further blocks take any further rows.
+// That suits a short input to a small model, which is latency-bound too.
 #pragma once
 
 #include "base/epilogue.cuh"
@@ -34,16 +34,17 @@ struct FewRows {
   // Each mma waits for the last one into its sums, so a group alone takes turns between several.
   static constexpr int kChains = !Kernel::kTensorCores || kGroups > 1 ? 1 : kPieces > 4 ? 4 : 2;
   static constexpr int kSums = Kernel::kTensorCores ? 4 : kRows;
+  static constexpr bool kWeightsAreLeft = Kernel::kTensorCores && kRows <= 4;
 
   struct Shared {
-    TeamSlots slots;
+    TeamSlots slots[kRows <= 4 ? kRows : 1];
     // The padding puts neighbouring rows in different banks.
     alignas(16) T rows[kRows][kDepth + (kPiecesEach == 1 ? 4 : 1) * kPerPiece];
     float partial[kWarps][kRows][8 * (kGroups | 1)];  // padded likewise
   };
 
-  // One row leaves registers for addresses that are worked out early, and eight do not.
-  const u32 thread = kRows == 8 ? own_thread() : threadIdx.x;
+  // Addresses that are worked out early take registers.
+  const u32 thread = Kernel::kSparesRegisters ? own_thread() : threadIdx.x;
   // Four neighbouring lanes read 64 adjacent bytes of one column's weights.
   const int warp = thread / 32;
   const int quad = thread % 32 / 4;
@@ -106,14 +107,14 @@ struct FewRows {
     }
   }
 
-  // One row would leave most of `a` empty, so a packet of weights is all of `a` instead. Row g then
-  // has the packet's even words and row g + 8 its odd ones, and columns 0 and 1 of `b` have the
-  // row's. Sums 0 and 3 are the two that match.
-  DEVICE void multiply_one_row(const Shared& shared, int round) {
+  // Up to four rows would leave most of `a` empty, so a packet of weights is all of `a` instead.
+  // Row g then has the packet's even words and row g + 8 its odd ones, and each two columns of `b`
+  // have a row's. Sums 0 and 3 are the two that match.
+  DEVICE void multiply_weights_left(const Shared& shared, int round) {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       const int k = depth_of_piece(round, piece);
-      const u32* words = reinterpret_cast<const u32*>(&shared.rows[0][k]) + quad % 2;
+      const u32* words = reinterpret_cast<const u32*>(&shared.rows[quad / 2 % kRows][k]) + quad % 2;
       const u32 x[2] = {in_depth(k) ? words[0] : 0, in_depth(k) ? words[2] : 0};
 #pragma unroll
       for (int group = 0; group < kGroups; ++group)
@@ -145,8 +146,8 @@ struct FewRows {
 #pragma unroll 1
     for (int round = 0; round < ceil_div(kDepth, kPackets * kStride); ++round) {
       if (round > 0) source.load_weights(*this, first_column, round);
-      if constexpr (Kernel::kTensorCores && kRows == 1) {
-        multiply_one_row(shared, round);
+      if constexpr (kWeightsAreLeft) {
+        multiply_weights_left(shared, round);
       } else if constexpr (Kernel::kTensorCores) {
         multiply_on_tensor_cores(shared, round);
       } else {
@@ -170,8 +171,10 @@ struct FewRows {
   DEVICE void share_sums(Shared& shared) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      if constexpr (Kernel::kTensorCores && kRows == 1) {
-        if (part == 0) shared.partial[warp][0][8 * group + quad] = sums[group][0] + sums[group][3];
+      if constexpr (kWeightsAreLeft) {
+        if (part < kRows)
+          shared.partial[warp][kRows == 1 ? 0 : part][8 * group + quad] =
+              sums[group][0] + sums[group][3];
       } else if constexpr (Kernel::kTensorCores) {
 #pragma unroll
         for (int row = 0; row < kRows; row += 8) {
@@ -189,7 +192,8 @@ struct FewRows {
   }
 };
 
-// The body of both schedules. `source` gives the weights, and knows how to wait for the inputs.
+// The body of both schedules. `source` gives the weights and the block's sets of columns, and knows
+// how to wait for the inputs.
 template <class Kernel, class Source>
 DEVICE void multiply_few_rows(const Kernel& kernel, Source source,
                               typename FewRows<Kernel>::Shared& shared) {
@@ -201,10 +205,10 @@ DEVICE void multiply_few_rows(const Kernel& kernel, Source source,
 
   constexpr bool kSharesRows = Stage::kRows > 8;
   constexpr u32 kAcross = ceil_div(Kernel::columns(), Stage::kColumns);
-  const Index first_row = kSharesRows ? static_cast<Index>(blockIdx.x / kAcross) * Stage::kRows : 0;
+  const u32 set = source.first_set;
+  const Index first_row = kSharesRows ? static_cast<Index>(set / kAcross) * Stage::kRows : 0;
   const int rows = min(kernel.rows() - first_row, Index{Stage::kRows});
-  Index first =
-      static_cast<Index>(kSharesRows ? blockIdx.x % kAcross : blockIdx.x) * Stage::kColumns;
+  Index first = static_cast<Index>(kSharesRows ? set % kAcross : set) * Stage::kColumns;
 
   // One thread finishes each run of the block's results.
   Stage stage;
@@ -220,7 +224,7 @@ DEVICE void multiply_few_rows(const Kernel& kernel, Source source,
 
   // Half a warp cannot sit out the other half's shuffles, so it does the last row again.
   constexpr int kTeam = Kernel::kThreads / Stage::kRows;
-  Team<kTeam> team{&shared.slots, static_cast<int>(stage.thread % kTeam)};
+  auto team = team_among<Stage::kRows, kTeam>(shared.slots, stage.thread);
   const int team_row = Stage::kRows == 1 ? 0 : stage.thread / kTeam;
   if (kTeam < 32 || team_row < rows)
     kernel.process(team, first_row + min(team_row, rows - 1), shared.rows[team_row]);
@@ -228,7 +232,7 @@ DEVICE void multiply_few_rows(const Kernel& kernel, Source source,
 
   // With kWalks there are more columns than blocks, and each block goes on to further ones.
   while (true) {
-    const Index next = first + static_cast<Index>(gridDim.x) * Stage::kColumns;
+    const Index next = first + static_cast<Index>(source.sets_apart) * Stage::kColumns;
     const bool goes_on = Kernel::kWalks && next < kernel.columns();
     stage.multiply(shared, source, first);
     if (goes_on) source.load_weights(stage, next, 0);
@@ -249,6 +253,8 @@ struct WeightsInMemory {
   using Stage = FewRows<Kernel>;
   using Index = typename Kernel::Index;
   const typename Kernel::Weight* right;
+  const u32 first_set = blockIdx.x;
+  const u32 sets_apart = gridDim.x;
 
   DEVICE void load_weights(Stage& stage, Index first_column, int round) const {
 #pragma unroll

@@ -6,6 +6,9 @@
 //
 // With kPairs, two blocks take tiles that lie one above the other. Each loads half of their right
 // operand for both, which spares L2.
+//
+// A thin tile, for a decode step of up to 64 rows, has one warpgroup and half the shared memory. So
+// the next matmul's blocks fit beside these, and load their weights while this one runs.
 #pragma once
 
 #include "base/tile.cuh"
@@ -17,13 +20,16 @@ struct WgmmaMatmul {
   static constexpr int kRows = Kernel::kTileRows;
   static constexpr int kColumns = Kernel::kTileColumns;
   static constexpr int kWidth = Kernel::kWidth;
-  static constexpr int kBlocks = Kernel::kPairs ? 2 : 1;      // that share a right operand
-  static constexpr int kSharers = Kernel::kPingPong ? 1 : 2;  // warpgroups that share a tile
-  static constexpr int kBands = kRows / kSharers / 64;        // of 64 rows, in each of them
+  static constexpr int kBlocks = Kernel::kPairs ? 2 : 1;               // that share a right operand
+  static constexpr int kWarpgroups = Kernel::kThreads == 384 ? 2 : 1;  // that multiply
+  static constexpr int kSharers = Kernel::kPingPong ? 1 : kWarpgroups;  // of a tile
+  static constexpr int kBands = ceil_div(kRows / kSharers, 64);  // of 64 rows, in each of them
   static constexpr int kRowsTogether = kBlocks * kRows;
   using Epilogue = TileEpilogue<Kernel, kBands, 64, kColumns>;
   using Sums = typename Epilogue::Sums;
 
+  // wgmma takes 64 rows. A thinner tile leaves it to read on into `right`, and drops those results.
+  static_assert(kRows + kColumns >= 64);
   struct Stage {
     Tile<kRows> left;
     Tile<kColumns> right;
@@ -139,7 +145,8 @@ struct WgmmaMatmul {
     const int first_row = kPingPong ? 0 : group * kRows / 2;
     for (int turn = kPingPong ? group : 0; tile_of(turn) < tiles; turn += kPingPong ? 2 : 1) {
       Corner<Index> of_warp = corner_at(turn);
-      of_warp.row += first_row + threadIdx.x % 128 / 32 * 16;
+      const int own_rows = threadIdx.x % 128 / 32 * 16;
+      of_warp.row += first_row + own_rows;
       const Epilogue epilogue{kernel, of_warp};
       const auto rows = epilogue.summarise_rows();
       const auto ahead = epilogue.fetch_ahead();
@@ -152,7 +159,7 @@ struct WgmmaMatmul {
       release(last);
 #pragma unroll
       for (int band = 0; band < kBands; ++band) pin(sums[band]);
-      epilogue.finish(sums, rows, ahead);
+      if (kRows >= 64 || own_rows < kRows) epilogue.finish(sums, rows, ahead);
     }
   }
 };
@@ -169,7 +176,9 @@ concept WgmmaMatmulKernel = MatmulKernel<Kernel> && requires(const Kernel kernel
 template <WgmmaMatmulKernel Kernel>
 DEVICE void matmul_wgmma(const Kernel& kernel, const TensorMap& left, const TensorMap& right) {
   WgmmaMatmul<Kernel> matmul{kernel};
-  static_assert(sizeof(matmul.ring) <= Kernel::kSharedBytes && Kernel::kThreads == 384);
+  static_assert(sizeof(matmul.ring) <= Kernel::kSharedBytes);
+  constexpr int kFeeder = 4 * WgmmaMatmul<Kernel>::kWarpgroups;  // the first of two warps
+  constexpr bool kIsThin = kFeeder == 4;
   start_next_kernel();
   const int warp = own_warp();
   if (warp == 0 && elect_one()) matmul.ring.init(2, matmul.kSharers * matmul.kBlocks);
@@ -179,12 +188,12 @@ DEVICE void matmul_wgmma(const Kernel& kernel, const TensorMap& left, const Tens
   }
   Kernel::kPairs ? sync_pair() : __syncthreads();
 
-  if (warp >= 8) {
-    lower_registers<24>();
-    if (warp == 8 && elect_one()) matmul.feed_left(left);
-    if (warp == 9 && elect_one()) matmul.feed_right(right);
+  if (warp >= kFeeder) {
+    if constexpr (!kIsThin) lower_registers<24>();
+    if (warp == kFeeder && elect_one()) matmul.feed_left(left);
+    if (warp == kFeeder + 1 && elect_one()) matmul.feed_right(right);
   } else {
-    raise_registers<240>();
+    if constexpr (!kIsThin) raise_registers<240>();
     wait_for_earlier_kernels();
     matmul.consume(warp / 4);
   }

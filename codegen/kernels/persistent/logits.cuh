@@ -1,5 +1,6 @@
-// Stores logits from a stage of the persistent kernel. Each thread tracks, for each row, its
-// likeliest token and its sum of exp(logit), so greedy sampling never reads the logits back.
+// Stores logits from the persistent kernel's head, where up to 32 neighbouring threads store a
+// row's. Each tracks its likeliest token and its sum of exp(logit), so greedy sampling never reads
+// them back.
 #pragma once
 
 #include "sample/ranked.cuh"
@@ -9,12 +10,11 @@ struct Logits {
   float* start;
   Ranked* likeliest;  // this thread's, of the first row
   float* mass;        // this thread's sum of exp(logit), of the first row
-  u32 threads;        // the stride between rows in those two
   u32 vocabulary;
   u32 offset = 0;
 
   DEVICE Logits operator+(i64 more) const {
-    return {start, likeliest, mass, threads, vocabulary, offset + static_cast<u32>(more)};
+    return {start, likeliest, mass, vocabulary, offset + static_cast<u32>(more)};
   }
 };
 
@@ -23,7 +23,7 @@ DEVICE void store(Logits to, const Vector<float, Width>& logits) {
   store(to.start + to.offset, logits);
 #pragma unroll
   for (int lane = 0; lane < Width; ++lane) {
-    const u32 own = (to.offset + lane) / to.vocabulary * to.threads;
+    const u32 own = (to.offset + lane) / to.vocabulary * 32;
     const int token = (to.offset + lane) % to.vocabulary;
     const Ranked earlier = to.likeliest[own];
     const Ranked best = Likelier()(earlier, ranked(token, fmaxf(logits[lane], -infinity())));

@@ -25,12 +25,12 @@ struct alignas(16) StepInputs {
 
 template <class Step>
 struct StepMemory {
-  using Ring = WeightRing<Step::kSlots, Step::kChunkBytes>;
+  using Ring = WeightRing<Step::kSlots, Step::kChunkBytes, Step::kBulkCopies>;
   Watchdog watchdog;
   u32 stages_timed;
   StepInputs inputs;
-  Ranked likeliest[Step::kMaxRows][kWorkers];
-  float mass[Step::kMaxRows][kWorkers];
+  Ranked likeliest[Step::kMaxRows][32];
+  float mass[Step::kMaxRows][32];
   u64 table[Step::kTableWords + 2];
   alignas(16) char scratch[Step::kScratchBytes];
   Ring ring;
@@ -47,8 +47,8 @@ struct Workers {
 
   DEVICE StepInputs& inputs() const { return shared.inputs; }
   DEVICE Logits logits(float* start) const {
-    return {start, &shared.likeliest[0][0] + threadIdx.x, &shared.mass[0][0] + threadIdx.x,
-            kWorkers, Step::kVocabulary};
+    const u32 lane = own_thread() % 32;
+    return {start, &shared.likeliest[0][lane], &shared.mass[0][lane], Step::kVocabulary};
   }
 
   DEVICE void end_stage(StageRow& row) {
@@ -104,8 +104,8 @@ struct Producer {
   }
 };
 
-// A grid barrier, before a stage that reads what this step wrote to ordinary memory. The one before
-// the output head only arrives, and the sampling stage does its wait.
+// A grid barrier, before a stage that reads what this step wrote to ordinary memory. The last
+// one only arrives, and the sampling stage does its wait.
 template <class Block, class Kernel>
 DEVICE void barrier_stage(Block&, const Kernel&) {
   if constexpr (!Block::kIsProducer) {
@@ -131,7 +131,7 @@ DEVICE void persistent_steps(const Step& step, const int* ids, const int* length
     shared.inputs.lengths[thread] = lengths[thread];
     shared.inputs.sampling[thread] = reinterpret_cast<const Sampling*>(sampling)[thread];
   }
-  if (thread < kWorkers) {
+  if (thread < 32) {
     for (auto& of_row : shared.likeliest) of_row[thread] = 0;
     for (auto& of_row : shared.mass) of_row[thread] = 0;
   } else if (thread == kWorkers) {
@@ -144,7 +144,7 @@ DEVICE void persistent_steps(const Step& step, const int* ids, const int* length
 
   const int spare_warp = own_warp() - kWorkers / 32;
   if (spare_warp >= 0) {
-    lower_registers<56>();
+    if constexpr (Step::kMovesRegisters) lower_registers<56>();
     // The first warps run epilogues, so the producer and barrier warps avoid their schedulers.
     if (spare_warp == 3) Producer<Step>{shared}.run(step, steps);
     if (spare_warp != 2) return;
@@ -155,7 +155,7 @@ DEVICE void persistent_steps(const Step& step, const int* ids, const int* length
     return;
   }
 
-  raise_registers<224>();
+  if constexpr (Step::kMovesRegisters) raise_registers<224>();
   Workers<Step> workers{shared, clocks};
 #pragma unroll 1
   for (int done = 0; done < steps; ++done) {

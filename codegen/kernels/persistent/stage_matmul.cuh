@@ -1,4 +1,8 @@
 // Runs matmul_few_rows.cuh as a stage of the persistent kernel, with weights from the ring buffer.
+//
+// Every block needs all of its rows, which for a deep matmul of several is more to read than the
+// weights. So such a depth is cut into kParts (split-K). A block then takes one part of more
+// columns, and afterwards adds up the parts of a few.
 #pragma once
 
 #include "matmul/matmul_few_rows.cuh"
@@ -12,6 +16,8 @@ struct WeightsInRing {
   using Ring = typename Block::Ring;
   static constexpr int kChunkPackets = Ring::kChunkBytes / kPacketsApart;
   Block& block;
+  int first_set;
+  int sets_apart;
 
   static constexpr int kMostChunks = ceil_div(Stage::kPackets, kChunkPackets);  // of a group
   static_assert(Stage::kGroups * kMostChunks <= Ring::kSlots);
@@ -40,17 +46,81 @@ struct WeightsInRing {
   DEVICE void wait_for_inputs() const { sync_threads<kWorkers>(); }
 };
 
-template <class Step, class Kernel, class T>
-DEVICE void few_rows_stage(Producer<Step>& producer, const Kernel&, const T* right) {
+template <class Step, class Kernel, class T, class... Rest>
+DEVICE void few_rows_stage(Producer<Step>& producer, const Kernel&, const T* right, Rest...) {
   producer.wanted = {reinterpret_cast<const char*>(right), Kernel::columns(),
-                     Kernel::depth() * sizeof(T), Kernel::kGroups,
-                     Kernel::kPackets * kPacketsApart};
+                     Kernel::depth() * sizeof(T),          Kernel::kGroups,
+                     Kernel::kPackets * kPacketsApart,     own_tasks<Kernel>()};
+}
+
+template <class Step, class Kernel>
+DEVICE void multiply_sets(Workers<Step>& block, const Kernel& kernel, const Tasks& tasks) {
+  using Stage = FewRows<Kernel>;
+  if (tasks.first_set * Stage::kColumns >= Kernel::columns()) return;
+  multiply_few_rows(kernel,
+                    WeightsInRing<Workers<Step>, Kernel>{block, tasks.first_set, tasks.sets_apart},
+                    block.template scratch<typename Stage::Shared>());
 }
 
 template <class Step, class Kernel, class T>
 DEVICE void few_rows_stage(Workers<Step>& block, const Kernel& kernel, const T*) {
-  using Stage = FewRows<Kernel>;
-  if (blockIdx.x * Stage::kColumns >= Kernel::columns()) return;
-  multiply_few_rows(kernel, WeightsInRing<Workers<Step>, Kernel>{block},
-                    block.template scratch<typename Stage::Shared>());
+  multiply_sets(block, kernel, own_tasks<Kernel>());
+}
+
+// One part of a matmul, whose sums go to `partials`. The whole has `depth()` in each part, and a
+// row for each part of each of its own.
+template <class Whole>
+struct PartOf : Whole {
+  using Index = typename Whole::Index;
+  int part;
+  Exchanged<float> partials;
+
+  DEVICE Exchanged<float> sums_at(int of_part, Index row, Index column) const {
+    return partials + ((row * Whole::kParts + of_part) * Whole::columns() + column);
+  }
+
+  template <class Team>
+  DEVICE void process(Team& team, Index row, typename Whole::Operand* staged) const {
+    Whole::process(team, row * Whole::kParts + part, staged);
+  }
+
+  struct Fetched {};
+  DEVICE void fetch_settled(Fetched&, Index, Index, Index) const {}
+  DEVICE void fetch_fresh(Fetched&, Index, Index, Index) const {}
+  template <class Sums>
+  DEVICE void finish(Fetched, Index, Index row, Index column, const Sums& sums) const {
+    store(sums_at(part, row, column), sums);
+  }
+};
+
+template <class Step, class Kernel, class T>
+DEVICE void few_rows_stage(Workers<Step>& block, const Kernel& kernel, const T*,
+                           Exchanged<float> partials) {
+  using Index = typename Kernel::Index;
+  using Sums = Vector<float, Kernel::kWidth>;
+  const Tasks tasks = own_tasks<Kernel>();
+  PartOf<Kernel> one{kernel, tasks.first_part, partials};
+#pragma unroll 1
+  for (; one.part < Kernel::kParts; one.part += tasks.parts_apart) multiply_sets(block, one, tasks);
+
+  // Warps take runs of results, one from each block in turn.
+  constexpr u32 kRuns = Kernel::columns() / Kernel::kWidth;
+  const u32 thread = own_thread();
+#pragma unroll 1
+  for (u32 run = (thread / 32 * gridDim.x + blockIdx.x) * 32 + thread % 32;
+       run < kernel.rows() * kRuns; run += gridDim.x * kWorkers) {
+    const Index row = run / kRuns;
+    const Index column = run % kRuns * Kernel::kWidth;
+    const auto fetched = fetch(kernel, Index{0}, row, column);
+    Sums parts[Kernel::kParts];
+    receive([&](Poll& poll) {
+#pragma unroll
+      for (int i = 0; i < Kernel::kParts; ++i) poll.read(parts[i], one.sums_at(i, row, column));
+    });
+    Sums sums;
+#pragma unroll
+    for (int lane = 0; lane < Kernel::kWidth; ++lane)
+      sums[lane] = merge_tree<Kernel::kParts>([&](int i) { return parts[i][lane]; }, Add());
+    kernel.finish(fetched, 0, row, column, sums);
+  }
 }

@@ -1,23 +1,46 @@
 // Streams the persistent kernel's weights through shared memory, ahead of the stages that use them.
 //
-// Weights depend on no other stage, so the producer warp runs ahead and copies them by TMA into a
-// ring buffer, in the order of their use. A chunk is a stretch of K from each of 8 columns.
+// Weights depend on no other stage, so the producer warp runs ahead and copies them into a ring
+// buffer, in the order of their use: by TMA, or on a card without it by cp.async. A chunk is a
+// stretch of K from each of 8 columns.
 #pragma once
 
+#include "base/ptx_copy.cuh"
 #include "base/ptx_grid.cuh"
 #include "base/ptx_hopper.cuh"
 #include "base/vector.cuh"
+
+// A block's tasks in a matmul whose depth is cut into `parts`. It takes the parts `first_part`,
+// `first_part + parts_apart` and so on, and likewise the sets of columns.
+struct Tasks {
+  int parts;
+  int first_part;
+  int parts_apart;
+  int first_set;
+  int sets_apart;
+};
+
+template <class Kernel>
+DEVICE Tasks own_tasks() {
+  constexpr u32 kParts = Kernel::kParts;
+  const bool is_small = kParts > 1 && gridDim.x < kParts;
+  const int crews = is_small ? 1 : gridDim.x / kParts;
+  const int crew = is_small ? 0 : blockIdx.x / kParts;
+  const int first_part = kParts == 1 || crew < crews ? blockIdx.x % kParts : kParts;
+  return {kParts, first_part, static_cast<int>(is_small ? gridDim.x : kParts), crew, crews};
+}
 
 // One matmul's weights, and the order in which a block takes them. See matmul_few_rows.cuh.
 struct Weights {
   const char* start = nullptr;
   int columns = 0;
-  int column_bytes = 0;
+  int part_bytes = 0;   // of each column
   int groups = 0;       // of 8 columns, that a block takes at once
   int round_bytes = 0;  // of each column, that it takes at once
+  Tasks tasks = {};
 };
 
-template <int Slots, int ChunkBytes>
+template <int Slots, int ChunkBytes, bool BulkCopies>
 struct WeightRing {
   static constexpr int kSlots = Slots;
   static constexpr int kChunkBytes = ChunkBytes;  // of each column
@@ -40,10 +63,10 @@ struct WeightRing {
 
   DEVICE void init(int warps) {
     for (int slot = 0; slot < Slots; ++slot) {
-      barrier_init(filled[slot], 1);
+      barrier_init(filled[slot], BulkCopies ? 1 : 32);
       barrier_init(emptied[slot], warps);
     }
-    fence_async();
+    if constexpr (BulkCopies) fence_async();
   }
 
   // Each worker warp consumes every chunk, in order. While read() runs, the next `count` chunks are
@@ -99,14 +122,30 @@ struct WeightStream {
   DEVICE void copy_chunk(const Weights& weights, int first_column, int offset, int bytes,
                          int copied) {
     const int column = min(first_column, weights.columns - 1);
-    const char* from = weights.start + i64{column} * weights.column_bytes + offset;
+    const int column_bytes = weights.part_bytes * weights.tasks.parts;
+    const char* from = weights.start + i64{column} * column_bytes + offset;
+    const auto column_at = [&](int i) {
+      return from + static_cast<u32>(min(i, weights.columns - 1 - column) * column_bytes);
+    };
     const auto copy_columns = [&](int first, int count, bool once) {
-      if (!elect_one()) return;
-      if (first == 0) barrier_arrive_expecting(ring.filled[next.slot], 8 * bytes);
+      if constexpr (Step::kBulkCopies) {
+        if (!elect_one()) return;
+        if (first == 0) barrier_arrive_expecting(ring.filled[next.slot], 8 * bytes);
 #pragma unroll
-      for (int i = first; i < first + count; ++i) {
-        const u32 apart = min(i, weights.columns - 1 - column) * weights.column_bytes;
-        load_bytes(ring.chunks[next.slot][i], from + apart, bytes, ring.filled[next.slot], once);
+        for (int i = first; i < first + count; ++i)
+          load_bytes(ring.chunks[next.slot][i], column_at(i), bytes, ring.filled[next.slot], once);
+      } else {
+        const int own = threadIdx.x % 32 * 16;
+#pragma unroll
+        for (int i = first; i < first + count; ++i) {
+#pragma unroll
+          for (int at = 0; at < Ring::kChunkBytes; at += 32 * 16) {
+            if (own + at < bytes)
+              copy_weights_async(&ring.chunks[next.slot][i][own] + at, column_at(i) + own + at,
+                                 once);
+          }
+        }
+        if (first + count == 8) barrier_arrive_after_copies(ring.filled[next.slot]);
       }
     };
     const bool is_paced = copied < Step::kSlots;
@@ -131,19 +170,28 @@ struct WeightStream {
   }
 
   DEVICE void copy(const Weights& weights) {
+    const Tasks& tasks = weights.tasks;
     const int width = 8 * weights.groups;
     int copied = 0;
 #pragma unroll 1
-    for (int first = blockIdx.x * width; first < weights.columns; first += gridDim.x * width) {
+    for (int part = tasks.first_part; part < tasks.parts; part += tasks.parts_apart) {
 #pragma unroll 1
-      for (int round = 0; round < weights.column_bytes; round += weights.round_bytes) {
-        const int end = min(round + weights.round_bytes, weights.column_bytes);
+      for (int first = tasks.first_set * width; first < weights.columns;
+           first += tasks.sets_apart * width)
+        copy_set(weights, first, part * weights.part_bytes, copied);
+    }
+  }
+
+  DEVICE void copy_set(const Weights& weights, int first, int start, int& copied) {
+    const int last = start + weights.part_bytes;
 #pragma unroll 1
-        for (int column = first; column < first + width; column += 8) {
+    for (int round = start; round < last; round += weights.round_bytes) {
+      const int end = min(round + weights.round_bytes, last);
 #pragma unroll 1
-          for (int offset = round; offset < end; offset += Ring::kChunkBytes)
-            copy_chunk(weights, column, offset, min(end - offset, Ring::kChunkBytes), copied++);
-        }
+      for (int column = first; column < first + 8 * weights.groups; column += 8) {
+#pragma unroll 1
+        for (int offset = round; offset < end; offset += Ring::kChunkBytes)
+          copy_chunk(weights, column, offset, min(end - offset, Ring::kChunkBytes), copied++);
       }
     }
   }

@@ -10,7 +10,11 @@ struct Sampling {
   int top_k;
   float repetition_penalty;
   u64 seed;
+  float min_p;
+  int padding;
 };
+
+DEVICE bool penalises(const Sampling& settings) { return settings.repetition_penalty != 1; }
 
 // An unsigned number in the same order as the float.
 DEVICE u32 rank_of(float x) {
@@ -40,6 +44,13 @@ struct Likelier {
 DEVICE float origin_at(float top) { return fmaxf(top, -3e38f); }
 DEVICE float origin_at(Ranked likeliest) { return origin_at(logit_of(likeliest >> 32)); }
 DEVICE float mass_of(float logit, float origin) { return exp_fast(logit - origin); }
+
+// The log of a team's whole mass, from each thread's.
+template <class Team>
+DEVICE float log_of_total(Team& team, float origin, float mass) {
+  const float top = team.merge(origin, Likelier());
+  return top + logf(team.merge(mass * mass_of(origin, top), Add()));
+}
 
 // What the host reads of a new token. It is one word, so both halves arrive together.
 DEVICE i64 record_of(int token, float logprob) {

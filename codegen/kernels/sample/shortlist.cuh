@@ -5,7 +5,7 @@
 // thread, which compares it with the others. Their order varies, and nothing depends on it.
 #pragma once
 
-#include "sample/ranked.cuh"
+#include "sample/odds.cuh"
 
 template <int Threads, int Vocabulary>
 struct Shortlist {
@@ -84,14 +84,14 @@ struct Shortlist {
   // A full list may have lost some.
   DEVICE bool has_all() const { return shared.count < kMostTokens; }
 
-  // Gives this thread's token, if it has one that is kept, and otherwise 0.
-  template <class Scaled>
-  DEVICE Ranked keep(const Sampling& settings, Scaled scaled) {
+  // Draws among the listed tokens that the settings keep.
+  DEVICE int draw(const Odds& odds) {
+    const Sampling& settings = odds.settings;
     constexpr float kWhole = 1 << 23;  // the likeliest token's weight; all of them fit in 32 bits
     const bool has_token = team.rank < shared.count;
     const int token = has_token ? shared.tokens[team.rank] : 0;
     const float logit = has_token ? fmaxf(logits[token], -infinity()) : -infinity();
-    const u32 weight = static_cast<u32>(expf(scaled(logit)) * kWhole + 0.5f);
+    const u32 weight = static_cast<u32>(expf(odds.scaled(logit)) * kWhole + 0.5f);
     if (team.rank < kMostTokens) shared.rivals[team.rank] = {rank_of(logit), weight};
     sync_threads<Threads>();
     int above = 0;
@@ -108,6 +108,7 @@ struct Shortlist {
     const bool in_top_k = has_token && above < settings.top_k;
     const u32 mass = team.merge(in_top_k ? weight : 0, Add());
     const bool in_top_p = settings.top_p >= 1 || weight_above < settings.top_p * mass;
-    return in_top_k && in_top_p ? ranked(token, logit) : 0;
+    const bool is_kept = in_top_k && in_top_p && odds.passes_min_p(logit);
+    return token_of(team.merge(is_kept ? odds.perturbed(token, logit) : 0, Likelier()));
   }
 };

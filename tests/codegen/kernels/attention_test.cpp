@@ -47,7 +47,7 @@ TEST_CASE("attention over several tiles, for each width of head") {
 }
 
 TEST_CASE("heads go in sets of 128, and those that are left over join the last") {
-  check_graph(attention(3, 3, 8, DType::f16, kCausal, "`-inf`", "261"), {}, DType::f16);
+  check_graph(attention(9, 9, 8, DType::f16, kCausal, "`-inf`", "261"), {}, DType::f16);
 }
 
 // The queries are the last of the keys. Values are wider than keys, so their strides differ.
@@ -92,6 +92,9 @@ TEST_CASE("a mask's edge may fall on either side of a tile's") {
   // The first query's window begins at keys 62 to 64.
   check_edges(64, window(200), 325, 327);
   check_edges(1, kCausal, 127, 129);
+  // A few queries share a block, and their keys are split between two.
+  check_edges(5, kCausal, 256, 258);
+  check_edges(8, window(252), 270, 270);
 }
 
 TEST_CASE("f32 attention keeps its accuracy on tensor cores") {
@@ -161,9 +164,10 @@ TEST_CASE("two warpgroups that take turns on the keys add up to one softmax") {
   check_tile(attention(200, 200, 128, DType::f16, kCausal), {}, Tier::wgmma, "64x64,ping-pong");
 }
 
-TEST_CASE("one query over keys that are split between blocks") {
+TEST_CASE("a few queries over keys that are split between blocks") {
   CHECK(check_graph(attention(1, 700, 64, DType::f16, kHoles), {}, DType::f16)
-            .contains("attention_one_query"));
+            .contains("attention_few_queries"));
+  check_graph(attention(3, 300, 136, DType::bf16, kHoles), {}, DType::bf16);
   check_graph(attention(1, 2300, 80, DType::f32, kHoles), {}, DType::f32);
 }
 

@@ -21,11 +21,12 @@ Options gpt2(DType dtype, std::optional<Tier> tier, int64_t max_batch) {
 }
 
 TEST_CASE("a two-layer GPT-2 matches the oracle in prefill and through the cache") {
-  std::set<std::string> all = {"prefill", "packed prefill to 256 rows", "packed prefill",
-                               "decode",  "decode to batch 3",          "score",
-                               "forward"};
-  if (require_gpu().capability == 90)
-    all.insert({"persistent decode", "persistent decode to batch 3"});
+  std::set<std::string> all = {
+      "prefill",           "packed prefill to 256 rows", "packed prefill", "decode",
+      "decode to batch 2", "decode to batch 3",          "score",          "forward"};
+  if (require_gpu().capability >= 80)
+    all.insert(
+        {"persistent decode", "persistent decode to batch 2", "persistent decode to batch 3"});
   CHECK(check("models/gpt2.json", gpt2(DType::f16, std::nullopt, 3)) == all);
   CHECK(check("models/gpt2.json", gpt2(DType::f32, Tier::plain, 1), {{"tokens", 35}})
             .contains("prefill"));
@@ -111,7 +112,13 @@ struct TableModel {
                     .graph;
 
   void check_against_cpu(const std::vector<Sampling>& all) const {
-    GpuInstance model = load_on(gpu, graph, {.target = targets_of(gpu)[0], .dtype = DType::f32},
+    for (const Target& target : {targets_of(gpu)[0], targets_of(gpu).back()})
+      check_against_cpu(all, target);
+  }
+
+  // The first tier decodes in the persistent kernel, and the last in launches.
+  void check_against_cpu(const std::vector<Sampling>& all, const Target& target) const {
+    GpuInstance model = load_on(gpu, graph, {.target = target, .dtype = DType::f32},
                                 [&](const Node&) { return table; });
     for (const Sampling& settings : all) {
       const std::span<const float> logits(table.as<float>(), kVocabulary);
@@ -139,7 +146,12 @@ TEST_CASE_FIXTURE(TableModel, "the GPU draws the tokens that the CPU draws") {
                      {1.0F, 1.0F, 99999, 1, 6},
                      {1.0F, 0.95F, 50, 1, 7},
                      {9.0F, 1.0F, 100, 1, 8},
-                     {9.0F, 0.99F, 101, 1, 9}});
+                     {9.0F, 0.99F, 101, 1, 9},
+                     {9.0F, 0.2F, 3000, 1, 10},
+                     {9.0F, 1e-9F, 0, 1, 11},
+                     {2.0F, 1.0F, 0, 1, 12, 0.6F},
+                     {2.0F, 0.9F, 30, 1, 13, 0.9F},
+                     {2.0F, 0.9F, 0, 1, 14, 1.0F}});
 }
 
 TEST_CASE_FIXTURE(TableModel, "a repetition penalty reaches the prompt's tokens and the new ones") {

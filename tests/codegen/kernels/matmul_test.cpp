@@ -49,6 +49,17 @@ TEST_CASE("every width and kind of wgmma tile, with more steps than stages and r
     check_graph(linear(300, columns, 72, DType::bf16), rows(261), DType::bf16);
 }
 
+TEST_CASE("thin tiles of each height, with more steps than stages and more tiles than blocks") {
+  if (!is_hopper()) return;
+  for (const auto& [count, tile] : {std::pair(13, "16x64"), {29, "32x32"}, {50, "64x96"}}) {
+    const std::string operands =
+        input("x", fmt::format("{}, 840", count), "f16") + ", " + input("w", "840, 328", "f16");
+    check_tile(graph_text(operands, node("product", "matmul", "`x`, `w`") + ", " +
+                                        node("y", "gelu", "`product`")),
+               {}, Tier::wgmma, tile);
+  }
+}
+
 TEST_CASE("pairs of blocks share a right operand, also where one of them has no rows") {
   if (!is_hopper()) return;
   for (const char* tile : {"128x192,ping-pong,pairs", "128x144,pairs,stages=2", "256x32,pairs"})

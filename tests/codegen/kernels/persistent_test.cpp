@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "engine/generate/scheduler.h"
 #include "engine/load/build.h"
 #include "engine/weights/weights.h"
 #include "ir/eval/compare.h"
@@ -14,7 +15,7 @@ namespace {
 using Ints = std::vector<int32_t>;
 using Settings = std::map<std::string, std::string>;
 
-bool has_persistent() { return require_gpu().capability == 90; }
+bool has_persistent() { return require_gpu().capability >= 80; }
 
 Options persistent_gpt2(DType dtype, Settings settings = {}, int64_t max_batch = 1) {
   settings.insert({{"n_layer", "2"},
@@ -27,8 +28,8 @@ Options persistent_gpt2(DType dtype, Settings settings = {}, int64_t max_batch =
 
 // A plan that a test may change before it is loaded.
 struct Compiled {
-  explicit Compiled(const Options& options)
-      : source(resolve_source(TINYFUSE_SOURCE_DIR "/models/gpt2.json", options)),
+  explicit Compiled(const Options& options, const std::string& graph = "gpt2.json")
+      : source(resolve_source(TINYFUSE_SOURCE_DIR "/models/" + graph, options)),
         plan(build(source, compile_options(source, options, require_gpu())).plan) {}
 
   Launch& persistent_launch(const std::string& name = "persistent decode") {
@@ -99,27 +100,45 @@ TEST_CASE("an id out of range is an error in each kind of call, and the text goe
   }
 }
 
+// The last tokens of a text go through decode steps, and must give the logits of its prefill.
+void check_long_context(Compiled& compiled, int context) {
+  Ints ids(context);
+  for (int i = 0; i < context; ++i) ids[i] = i * 7 % 101;
+  GpuInstance whole = compiled.load(DecodeMode::launches);
+  const Tensor expected = Appender(whole).append(make_ids(ids, {1, context}));
+  for (const DecodeMode schedule : {DecodeMode::persistent, DecodeMode::launches}) {
+    GpuInstance instance = compiled.load(schedule);
+    Appender model(instance);
+    model.append(make_ids(std::span(ids).first(context - 2), {1, context - 2}));
+    model.append(make_ids({&ids[context - 2], 1}, {1, 1}));
+    CHECK(compare(model.append(make_ids({&ids.back(), 1}, {1, 1})), expected).error < 2e-3);
+  }
+}
+
 TEST_CASE("a long context is split between blocks, at each size of head") {
   if (!has_persistent()) return;
-  for (const auto& [width, context] :
-       {std::pair(64, 530), std::pair(128, 270), std::pair(160, 130)}) {
+  for (const auto& [width, context] : {std::pair(64, 530), std::pair(128, 270)}) {
     const Settings one_head = {{"n_layer", "1"},
                                {"n_head", "1"},
                                {"n_embd", std::to_string(width)},
                                {"n_positions", std::to_string(context)}};
     Compiled compiled(persistent_gpt2(DType::f16, one_head));
-    Ints ids(context);
-    for (int i = 0; i < context; ++i) ids[i] = i * 7 % 301;
-    GpuInstance whole = compiled.load(DecodeMode::launches);
-    const Tensor expected = Appender(whole).append(make_ids(ids, {1, context}));
-    for (const DecodeMode schedule : {DecodeMode::persistent, DecodeMode::launches}) {
-      GpuInstance instance = compiled.load(schedule);
-      Appender model(instance);
-      model.append(make_ids(std::span(ids).first(context - 2), {1, context - 2}));
-      model.append(make_ids({&ids[context - 2], 1}, {1, 1}));
-      CHECK(compare(model.append(make_ids({&ids.back(), 1}, {1, 1})), expected).error < 2e-3);
-    }
+    check_long_context(compiled, context);
   }
+  // Seven heads share their keys, and several threads merge the ten splits of each column.
+  Compiled grouped({.weights = "random",
+                    .dtype = DType::f16,
+                    .settings = {{"model_type", "qwen3"},
+                                 {"num_hidden_layers", "1"},
+                                 {"hidden_size", "32"},
+                                 {"intermediate_size", "32"},
+                                 {"num_attention_heads", "7"},
+                                 {"num_key_value_heads", "1"},
+                                 {"head_dim", "160"},
+                                 {"vocab_size", "101"},
+                                 {"max_position_embeddings", "600"}}},
+                   "llama.json");
+  check_long_context(grouped, 600);
 }
 
 TEST_CASE("weights that are deeper than a round and wider than the ring stream through it") {
@@ -127,6 +146,40 @@ TEST_CASE("weights that are deeper than a round and wider than the ring stream t
   const auto programs = check("models/gpt2.json", persistent_gpt2(DType::f16, large, 8),
                               {{"tokens", 1}, {"batch", 8}});
   CHECK(programs.contains("persistent decode to batch 8") == has_persistent());
+}
+
+TEST_CASE("a deep matmul of several rows is cut into parts, on each tier that has the kernel") {
+  for (const Target& target : targets_of(require_gpu())) {
+    if (target.tier == Tier::plain) continue;
+    // Four parts for three multiprocessors, and then two.
+    for (const auto& [rows, depth] : {std::pair(8, "6400"), std::pair(3, "7168")}) {
+      Options deep = persistent_gpt2(DType::f16, {{"n_layer", "1"}, {"n_inner", depth}}, rows);
+      deep.tier = target.tier;
+      CHECK(check("models/gpt2.json", deep, {{"tokens", 1}, {"batch", rows}})
+                .contains(fmt::format("persistent decode to batch {}", rows)));
+    }
+  }
+}
+
+TEST_CASE("a row's log-probabilities do not depend on its place in the batch") {
+  if (!has_persistent()) return;
+  // The first head takes 24 columns a block. The second is followed by a stage of its own.
+  for (const bool fuses : {true, false}) {
+    Options options = persistent_gpt2(DType::f16, {{"n_layer", "1"}, {"vocab_size", "2800"}}, 4);
+    if (!fuses) options.disabled = {"fuse"};
+    Compiled compiled(options);
+    GpuInstance model = compiled.load(DecodeMode::persistent);
+    Scheduler scheduler(model, std::nullopt);
+    for (int id = 0; id < 4; ++id)
+      scheduler.add(id, {.text = {5, 6}, .new_tokens = 60, .sampling = {1.0F}, .fixed_batch = 4});
+    std::vector<Token> texts[4];
+    while (texts[3].size() < 60) {
+      scheduler.advance();
+      for (const Update& update : scheduler.take_updates())
+        std::ranges::copy(update.tokens, std::back_inserter(texts[update.request]));
+    }
+    for (const std::vector<Token>& text : texts) CHECK(text == texts[0]);
+  }
 }
 
 TEST_CASE("any step can be persistent: odd sizes, unfused ops, and other spellings") {

@@ -33,8 +33,8 @@ TEST_CASE("generated kernels keep the meaning of random graphs") {
   CHECK(fuzz::missing_from(reached) == "");
   for (const std::string name :
        {"map_elements", "reduce_rows", "matmul_plain", "matmul_wgmma", "matmul_few_rows",
-        "matmul_mma", "attention_mma", "attention_plain", "attention_one_query", "attention_wgmma",
-        "plain", "mma", "wgmma"}) {
+        "matmul_mma", "attention_mma", "attention_plain", "attention_few_queries",
+        "attention_wgmma", "plain", "mma", "wgmma"}) {
     CHECK_MESSAGE(reached.contains(name), name, " was never reached");
   }
 }

@@ -35,7 +35,7 @@ extern "C" __global__ void step(int* ids, int* lengths, int* pages, int* samplin
     greedy[kept_offsets[row] + i - count + kept] = sum % 2;
   }
   if (role == 3) return;
-  if (sampling[6 * row + 3] != 0x3f800000) {
+  if (sampling[8 * row + 3] != 0x3f800000) {
     for (int token = 0; token < 101; ++token) hash += seen[101 * row + token] * token;
     seen[101 * row + sum] = true;
   }

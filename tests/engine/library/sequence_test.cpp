@@ -34,11 +34,12 @@ TEST_CASE_FIXTURE(Loading, "a sequence reads only what is new, and gives what a 
   }
 }
 
-TEST_CASE_FIXTURE(Loading, "top_k or top_p alone draws at a temperature of 1") {
+TEST_CASE_FIXTURE(Loading, "top_k, top_p or min_p alone draws at a temperature of 1") {
   Sequence sequence(load("cpu"));
   const Completion greedy = sequence.generate("a", {.max_tokens = 8});
   for (GenerateOptions options : {GenerateOptions{.max_tokens = 8, .top_k = 200},
-                                  GenerateOptions{.max_tokens = 8, .top_p = 0.9F}}) {
+                                  GenerateOptions{.max_tokens = 8, .top_p = 0.9F},
+                                  GenerateOptions{.max_tokens = 8, .min_p = 0.01F}}) {
     const Completion drawn = sequence.generate("a", options);
     CHECK(drawn.tokens != greedy.tokens);
     options.temperature = 1;

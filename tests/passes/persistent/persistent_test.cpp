@@ -60,6 +60,8 @@ TEST_CASE("norms on heads and after projections take no stage or launch in decod
       {"llama.json", {{"model_type", "qwen3"}, {"num_key_value_heads", "2"}}, 5},
       {"llama.json", {{"model_type", "qwen3"}, {"num_key_value_heads", "4"}}, 5},
       {"gemma3.json", {{"num_key_value_heads", "1"}}, 5},
+      // Positions that turn part of a head cannot join the projection's epilogue.
+      {"phi3.json", {{"num_key_value_heads", "2"}, {"partial_rotary_factor", "0.75"}}, 5},
       // A norm over all the heads is no one block's work.
       {"olmo2.json", {}, 6},
       {"olmo2.json", {{"num_key_value_heads", "2"}}, 6}};
@@ -75,6 +77,38 @@ TEST_CASE("norms on heads and after projections take no stage or launch in decod
       CHECK(parts.at(step) == family.in_decode);
     CHECK(parts.at("prefill") <= 8);
   }
+}
+
+TEST_CASE("each card from sm_80 on has the kernel, with the instructions that it has") {
+  struct Case {
+    Target target;
+    bool has_bulk_copies;
+  };
+  for (const auto& [target, has_bulk_copies] :
+       {Case{make_target("sm_80"), false}, Case{make_target("sm_89"), false},
+        Case{make_target("sm_90", Tier::mma), false}, Case{make_target("sm_120"), true}}) {
+    const Compilation compiled = compile(small_gpt2(), {.target = target});
+    REQUIRE(step_of(compiled.plan).schedule == DecodeMode::persistent);
+    const Kernel& whole = compiled.kernels[step_of(compiled.plan).launches[0].kernel];
+    CHECK(whole.constant<bool>("kBulkCopies") == has_bulk_copies);
+    CHECK(target.dependent_launch() == has_bulk_copies);
+    CHECK(whole.shared_bytes <= 99 * 1024);
+  }
+}
+
+TEST_CASE("with both projections split, a norm stores the residual and its work does not grow") {
+  const Settings settings = {{"num_hidden_layers", "6"},    {"hidden_size", "1024"},
+                             {"intermediate_size", "3072"}, {"num_attention_heads", "16"},
+                             {"head_dim", "128"},           {"vocab_size", "512"}};
+  const Graph graph = read_graph({"llama", source_file("models/llama.json"), "", settings}).graph;
+  const Plan plan = compile(graph, {.max_batch = 32, .max_context = 128}).plan;
+  int split = 0;
+  for (const Launch& launch : step_of(plan, 32).launches) {
+    const KernelCode& kernel = plan.kernels[launch.kernel];
+    split += kernel.kind == "matmul" && contains(kernel.schedule, "split") ? 1 : 0;
+    if (kernel.kind == "rows") CHECK(buffers_of(launch).size() <= 6);
+  }
+  CHECK(split == 12);
 }
 
 TEST_CASE("no two exchanged values share a word") {
@@ -118,7 +152,7 @@ TEST_CASE("a persistent kernel that cannot be had is refused with the reason") {
     options.schedule = DecodeMode::persistent;
     return error_of([&] { compile(graph, options); });
   };
-  CHECK(contains(refusal(small_gpt2(), {.target = make_target("sm_86")}), "wgmma tier"));
+  CHECK(contains(refusal(small_gpt2(), {.target = make_target("sm_75")}), "needs sm_80"));
   CHECK(contains(refusal(small_gpt2(), {.disabled = {"cache"}}), "no KV cache"));
   CHECK(contains(refusal(small_gpt2({{"n_inner", "110000"}}), {}), "shared memory"));
   CHECK(contains(refusal(graph_of("input x f32 8; y = sin x;"), {}), "language model"));

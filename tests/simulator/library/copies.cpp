@@ -122,11 +122,20 @@ Packet load_once(const void* from) {
 
 void prefetch_to_l2(const void* line) { check_global(line, 1, 1, Access::read); }
 
+// L2 is coherent, so a prefetch may come before a write that it is to see.
+void prefetch_span(const void* from, int bytes) {
+  if (bytes <= 0 || bytes % 16 != 0 || reinterpret_cast<uintptr_t>(from) % 16 != 0)
+    fault("misaligned: prefetch_span of {} bytes at {}", bytes, from);
+  if (!is_allocated(from, bytes)) check_global(from, bytes, 16, Access::read);
+}
+
 void copy_async(void* to, const void* from, bool in_bounds) {
   check_shared(to, sizeof(Packet), alignof(Packet), Access::write);
   self->copies.push_back({to, in_bounds ? load_once(from) : Packet{}, self->committed});
   std::memset(to, kPoison, sizeof(Packet));
 }
+
+void copy_weights_async(void* to, const void* from, bool) { copy_async(to, from, true); }
 
 void copy_commit() { ++self->committed; }
 
@@ -148,6 +157,16 @@ void barrier_init(Barrier& barrier, int arrivals) {
 void barrier_arrive(Barrier& barrier) { arrive(barrier, *self->block, 0); }
 void barrier_arrive_expecting(Barrier& barrier, int bytes) { arrive(barrier, *self->block, bytes); }
 void barrier_arrive_in(Barrier& barrier, int block) { arrive(barrier, block_of_pair(block), 0); }
+
+void barrier_arrive_after_copies(Barrier& barrier) {
+  for (const Copy& copy : self->copies) {
+    const auto* bytes = reinterpret_cast<const std::byte*>(&copy.packet);
+    state_of(barrier).tiles.push_back(
+        {static_cast<std::byte*>(copy.to), {bytes, bytes + sizeof(Packet)}});
+  }
+  arrive(barrier, *self->block, static_cast<int>(self->copies.size() * sizeof(Packet)));
+  self->copies.clear();
+}
 
 void sync_pair() {
   Block& block = *self->block;

@@ -35,6 +35,7 @@ float copysignf(float, float);
 }
 
 inline float max_keeping_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline float __logf(float x) { return logf(x); }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 
 // The fast division multiplies by a reciprocal, which is flushed to zero for a huge divisor.

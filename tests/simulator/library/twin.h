@@ -88,11 +88,13 @@ void named_barrier_wait(int id, int threads, int line = __builtin_LINE());
 void named_barrier_arrive(int id, int threads);
 Packet load_once(const void* from);
 void prefetch_to_l2(const void* line);
+void prefetch_span(const void* from, int bytes);
 float load_from_other_block(const float* from);
 void wait_for_earlier_kernels();
 
 // ptx_copy.cuh
 void copy_async(void* to, const void* from, bool in_bounds);
+void copy_weights_async(void* to, const void* from, bool once);
 void copy_commit();
 void load_matrices(u32 (&to)[4], const void* row);
 void load_matrices_transposed(u32 (&to)[4], const void* row);
@@ -104,11 +106,14 @@ void publish(u64* to, u64 word);
 void publish(u64* to, u64 first, u64 second);
 u32 nanoseconds();
 
-// ptx_hopper.cuh
+// ptx_barrier.cuh
 void barrier_init(Barrier& barrier, int arrivals);
 void barrier_arrive(Barrier& barrier);
-void barrier_arrive_expecting(Barrier& barrier, int bytes);
+void barrier_arrive_after_copies(Barrier& barrier);
 void barrier_wait(Barrier& barrier, int parity, int line = __builtin_LINE());
+
+// ptx_hopper.cuh
+void barrier_arrive_expecting(Barrier& barrier, int bytes);
 void load_bytes(void* to, const void* from, int bytes, Barrier& done, bool once);
 void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z);
 void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, int w);

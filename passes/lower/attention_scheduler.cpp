@@ -1,0 +1,162 @@
+// Turns an attention's operands, mask and score into the sizes and functions of its kernel.
+#include "passes/lower/attention_scheduler.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "passes/lower/function_builder.h"
+#include "support/format.h"
+
+namespace tinyfuse {
+namespace {
+
+// Logits as a node times a positive constant, which the softmax folds into its exponent.
+struct Scaled {
+  NodeId node;
+  double scale = 1;
+};
+
+Scaled split_scale(const Graph& graph, NodeId id) {
+  const Node& node = graph[id];
+  if (node.op == Op::cast && node.type.dtype == DType::f32 &&
+      is_float(graph[node.inputs[0]].type.dtype))
+    return split_scale(graph, node.inputs[0]);
+  const bool divides = is_pointwise(node, Pointwise::div);
+  for (int side = divides ? 1 : 0; side < 2 && (divides || is_pointwise(node, Pointwise::mul));
+       ++side) {
+    const Node& factor = graph[node.inputs[side]];
+    const double value = as_double(factor.value);
+    if (factor.op != Op::constant || !(value > 1e-6 && value < 1e6)) continue;
+    const Scaled inner = split_scale(graph, node.inputs[1 - side]);
+    return {inner.node, divides ? inner.scale / value : inner.scale * value};
+  }
+  return {id};
+}
+
+}  // namespace
+
+AttentionScheduler::AttentionScheduler(KernelBuilder& builder, const Group& group)
+    : draft_(builder.draft),
+      builder_(builder),
+      graph_(builder_.graph),
+      group_(group),
+      id_(group.members[0]),
+      node_(graph_[id_]),
+      operands_(operands_of(graph_, id_)),
+      dtype_(graph_[operands_[0].node].type.dtype),
+      matrices_(element_count(operands_[0].batch_shape(graph_))),
+      matrix_(Size::index(variable::kMatrix, matrices_)),
+      queries_(operands_[0].rows(graph_)),
+      sequences_(operands_[0].is_ragged(graph_) ? operands_[0].sequences.value_or(1) : 1),
+      keys_(graph_[node_.inputs[0]].shape().back()),
+      depth_(draft_.typical(operands_[0].columns(graph_))),
+      columns_(draft_.typical(operands_[2].columns(graph_))) {
+  add_operands();
+  if (reads_cache()) add_pages();
+  if (sequences_ != 1) add_offsets();
+  add_mask();
+  add_score();
+}
+
+ScheduledKernel AttentionScheduler::finish(int width) {
+  Function epilogue = build_epilogue(builder_, group_, operands_[0].of(id_));
+  epilogue.approximate = false;
+  add_epilogue(builder_, std::move(epilogue), group_, columns_, width);
+  builder_.launch.flops =
+      builder_.launch.flops + matrices_ * twice_the_pairs() * (depth_ + columns_);
+  return builder_.finish(
+      node_.name, fmt::format("queries {}, keys {}", to_string(graph_[operands_[0].node].type),
+                              to_string(graph_[operands_[1].node].type)));
+}
+
+// Twice the number of query-key pairs that the mask's band keeps. With a cache, the queries are
+// taken to be the last of the keys.
+Size AttentionScheduler::twice_the_pairs() const {
+  const Size queries = ceil_div(queries_, sequences_);
+  const Size first = reads_cache() ? keys_ - queries : 0;
+  // Each of the positions below `end` counts the keys up to it.
+  const auto twice_below = [&](const Size& end) {
+    const Size all = max(end, 0);
+    const Size past_the_keys = max(end - keys_, 0);
+    return all * (all + 1) - past_the_keys * (past_the_keys + 1);
+  };
+  const auto twice_up_to = [&](const Size& edge) {
+    return twice_below(first + edge + queries) - twice_below(first + edge);
+  };
+  const Size up_to_high = node_.band.high ? twice_up_to(*node_.band.high) : 2 * queries * keys_;
+  return node_.band.low ? max(up_to_high - twice_up_to(*node_.band.low - 1), 0) : up_to_high;
+}
+
+void AttentionScheduler::add_operands() {
+  builder_.set("Operand", dtype_);
+  builder_.set_size("matrices", matrices_);
+  builder_.set_size("queries", queries_);
+  builder_.set_size("keys", keys_);
+  builder_.set_size("depth", depth_);
+  builder_.set_size("columns", columns_);
+  for (size_t i = 0; i < operands_.size(); ++i) {
+    strided_.push_back(draft_.choices.places.at(operands_[i]));
+    if (i > 0 || !has_prologue()) pass_rows(builder_, operands_[i], kOperandNames[i]);
+  }
+}
+
+void AttentionScheduler::add_pages() {
+  builder_.set("kPageKeys", static_cast<int>(step::kPageTokens));
+  builder_.set("kKeyPageRows", static_cast<int>(strided_[1].page_rows));
+  builder_.set("kValuePageRows", static_cast<int>(strided_[2].page_rows));
+  FunctionBuilder page(builder_, "page_of", Function::Form::scalar,
+                       {variable::kMatrix, variable::kKey},
+                       matrices_ * ceil_div(keys_, step::kPageTokens));
+  const Index at = operands_[1].index(graph_, matrix_, Size::index(variable::kKey, keys_), 0);
+  builder_.kernel.functions.push_back(page.finish_with(page.element(pages_of(1), at)));
+}
+
+void AttentionScheduler::add_offsets() {
+  builder_.set("kHeads", static_cast<int>(draft_.typical(floor_div(matrices_, sequences_))));
+  builder_.set_size("sequences", sequences_);
+  FunctionBuilder offset(builder_, "first_query", Function::Form::scalar, {variable::kRow},
+                         sequences_ + 1);
+  builder_.kernel.functions.push_back(offset.finish_with(
+      offset.element(node_.inputs.back(), {Size::index(variable::kRow, sequences_ + 1)})));
+}
+
+void AttentionScheduler::add_mask() {
+  const Size position = Size::index(variable::kPosition, queries_ + keys_);
+  builder_.set_size("keys_begin", node_.band.low ? position + *node_.band.low : 0,
+                    {variable::kPosition});
+  builder_.set_size("keys_end", node_.band.high ? position + *node_.band.high + 1 : keys_,
+                    {variable::kPosition});
+  builder_.set("kZeroIfMasked", node_.zero_if_masked);
+  FunctionBuilder first(builder_, "first_position", Function::Form::scalar, {variable::kMatrix},
+                        matrices_);
+  Index head = unflatten(matrix_, operands_[0].batch_shape(graph_));
+  if (is_packed(node_)) head.resize(1);
+  builder_.kernel.functions.push_back(first.finish_with(
+      reads_cache() ? first.element(node_.inputs[2], head) : first.index_value(0, DType::i32)));
+}
+
+void AttentionScheduler::add_score() {
+  const Scaled logits = split_scale(graph_, node_.inputs[0]);
+  for (const NodeId id : chain_of(graph_, node_.inputs[0])) {
+    if (id > logits.node && is_elementwise(graph_[id])) builder_.carries_out(id);  // as kScale
+  }
+  builder_.set("kScale", static_cast<float>(logits.scale));
+  if (node_.mask_fill) builder_.set("kLeastTop", static_cast<float>(node_.least_top()));
+  builder_.set("kScoreIsProduct", graph_[logits.node].op == Op::scores);
+  FunctionBuilder score(builder_, "score", Function::Form::scalar,
+                        {variable::kMatrix, variable::kQuery, variable::kKey},
+                        floor_div(matrices_, sequences_) * queries_ * keys_);
+  const Operand pairs = operands_[0].of(logits.node);
+  const Index at = pairs.index(graph_, matrix_, Size::index(variable::kQuery, queries_),
+                               Size::index(variable::kKey, keys_));
+  const Function& function =
+      builder_.kernel.functions.emplace_back(score.finish_with(score.element(logits.node, at)));
+  score_loads_ = std::any_of(function.body.begin(), function.body.end(),
+                             [](const Instruction& each) { return each.code == Opcode::load; });
+}
+
+bool has_heads_of(const Problem& attention, int multiple) {
+  return std::gcd(range_of(attention.depth).max, range_of(attention.columns).max) % multiple == 0;
+}
+
+}  // namespace tinyfuse

@@ -1,0 +1,57 @@
+// Builds what every attention template asks of its struct: operands, pages, the mask and the score.
+#pragma once
+
+#include <array>
+
+#include "passes/lower/schedule.h"
+
+namespace tinyfuse {
+
+class AttentionScheduler {
+ public:
+  AttentionScheduler(KernelBuilder& builder, const Group& group);
+
+  // Once a template's constants are set. Its epilogue takes `width` columns at once.
+  ScheduledKernel finish(int width);
+
+ protected:
+  static constexpr std::array<const char*, 3> kOperandNames = {"query", "key", "value"};
+
+  bool has_prologue() const { return group_.prologue >= 0; }
+  bool reads_cache() const { return node_.inputs.size() > 2 && !operands_[1].sequences; }
+  // The view of the page tables by which an operand is gathered from its cache.
+  NodeId pages_of(size_t operand) const { return graph_[operands_[operand].node].inputs[1]; }
+
+  ProgramDraft& draft_;
+  KernelBuilder& builder_;
+  const Graph& graph_;
+  const Group& group_;
+  NodeId id_;
+  const Node& node_;
+  std::vector<Operand> operands_;
+  std::vector<Strided> strided_;
+  DType dtype_;
+  Size matrices_;
+  Size matrix_;
+  Size queries_;
+  Size sequences_;  // that those queries are packed from
+  Size keys_;
+  int64_t depth_;
+  int64_t columns_;
+  bool score_loads_ = false;  // such as a mask, which then takes many registers
+
+ private:
+  Size twice_the_pairs() const;
+  void add_operands();
+  void add_pages();
+  void add_offsets();
+  void add_mask();
+  void add_score();
+};
+
+extern const Template kFewQueries, kFewQueriesStage;
+
+// Whether the sizes of a key and of a value are both multiples of this.
+bool has_heads_of(const Problem& attention, int multiple);
+
+}  // namespace tinyfuse
