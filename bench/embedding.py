@@ -3,7 +3,8 @@
 python3 bench/embedding.py sentence-transformers/all-MiniLM-L6-v2 lambada_test.jsonl
 
 Each text is a stretch of the passages, of 3 to 200 words, most of them short. A GPU works in f16.
-Each contender runs twice and the second is timed, and a peer gets the best of its batch sizes.
+A contender first runs on a tenth of them, at each of a peer's batch sizes, and the best is
+then timed twice on all.
 """
 
 import random
@@ -12,6 +13,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import sentence_transformers
 import torch
@@ -20,6 +22,7 @@ from torch import Tensor
 import tinyfuse
 from common import read_passages, script_parser
 
+_T = TypeVar("_T")
 QUERY = "Where does the cat sleep?"
 
 
@@ -30,14 +33,22 @@ def make_texts(passages: list[str], count: int) -> list[str]:
     return [" ".join(words[at : at + round(3 * (200 / 3) ** draws.random())]) for at in starts]
 
 
-def seconds_of(call: Callable[[], object], repeats: int = 1) -> float:
+def seconds_of(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
     call()
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return time.perf_counter() - start
+
+
+def at_best_batch(
+    prepare: Callable[[list[_T], int], Callable[[], object]], items: list[_T], sizes: list[int]
+) -> float:
+    """The seconds of the call that `prepare` gives for all the items."""
+    trials = {size: prepare(items[: len(items) // 10 + 1], size) for size in sizes}
+    for trial in trials.values():
+        trial()
+    best = min(trials, key=lambda size: seconds_of(trials[size]))
+    whole = prepare(items, best)
+    return min(seconds_of(whole) for _ in range(2))
 
 
 def sorted_batches(ids: list[list[int]], size: int, device: str) -> list[dict[str, Tensor]]:
@@ -71,22 +82,34 @@ def main() -> None:
     ids = peer.tokenizer(texts, truncation=True, max_length=peer.max_seq_length)["input_ids"]
     compiled = torch.compile(lambda batch: peer(dict(batch))["sentence_embedding"], dynamic=True)
 
-    def from_ids(batches: list[dict[str, Tensor]]) -> Tensor:
-        return torch.cat([compiled(batch) for batch in batches]).cpu()
+    def compiled_on(rows: list[list[int]], size: int) -> Callable[[], Tensor]:
+        batches = sorted_batches(rows, size, args.device)
+        return lambda: torch.cat([compiled(batch) for batch in batches]).cpu()
+
+    def embedded(items: list[Any]) -> float:
+        return at_best_batch(lambda some, _: partial(ours.embed, some), items, [0])
 
     def report(work: str, name: str, own: float, theirs: float) -> None:
         print(f"| {work} | {own * 1e3:,.2f} | {name} | {theirs * 1e3:,.2f} | {theirs / own:.2f} |")
 
     print(f"{len(texts):,} texts of {sum(map(len, ids)):,} tokens\n")
     print("| Work | tinyfuse, ms | Peer | ms | Speed-up |\n| --- | ---: | --- | ---: | ---: |")
-    best = min(seconds_of(partial(peer.encode, texts, batch_size=size)) for size in args.batches)
-    report("From text", "sentence-transformers", seconds_of(partial(ours.embed, texts)), best)
-    one, peers_one = (seconds_of(partial(call, QUERY), 200) for call in (ours.embed, peer.encode))
+    best = at_best_batch(
+        lambda some, size: partial(peer.encode, some, batch_size=size), texts, args.batches
+    )
+    report("From text", "sentence-transformers", embedded(texts), best)
+    one, peers_one = (
+        statistics.median(seconds_of(partial(call, QUERY)) for _ in range(200))
+        for call in (ours.embed, peer.encode)
+    )
     report("One query", "sentence-transformers", one, peers_one)
     if not args.no_compile:
-        prepared = (sorted_batches(ids, size, args.device) for size in args.batches)
-        best = min(seconds_of(partial(from_ids, batches)) for batches in prepared)
-        report("From ids", "torch.compile", seconds_of(partial(ours.embed, ids)), best)
+        report(
+            "From ids",
+            "torch.compile",
+            embedded(ids),
+            at_best_batch(compiled_on, ids, args.batches),
+        )
 
 
 if __name__ == "__main__":

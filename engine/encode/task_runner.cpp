@@ -19,9 +19,11 @@
 namespace tinyfuse {
 namespace {
 
-constexpr size_t kTextsInAChunk = 4096;
-// While the GPU runs one thread's batch, the other thread reads its results and packs its next.
-constexpr size_t kThreadsForAGpu = 2;
+constexpr size_t kTextsInAChunk = 8192;
+// While the GPU runs one thread's batch, the others read their results and pack their next.
+constexpr size_t kThreadsForAGpu = 3;
+// A batch on a GPU takes this many steps' worth of tokens, since no request waits behind it.
+constexpr int64_t kStepsInABatch = 2;
 
 bool is_gpu(const Instance& instance) {
   return dynamic_cast<const GpuInstance*>(&instance) != nullptr;
@@ -125,7 +127,7 @@ std::vector<TaskRunner::Tokenized> TaskRunner::tokenize(std::span<const TextItem
   for (Tokenized& text : chunk) {
     if (text.error.empty()) passes(text, text.encoding);
   }
-  // The longest go first, so that memory grows once. Those that failed come last.
+  // Those that failed come last.
   std::ranges::stable_sort(chunk, std::greater(),
                            [](const Tokenized& text) { return text.encoding.ids.size(); });
   return chunk;
@@ -134,17 +136,19 @@ std::vector<TaskRunner::Tokenized> TaskRunner::tokenize(std::span<const TextItem
 std::vector<std::span<TaskRunner::Tokenized>> TaskRunner::cut_batches(
     std::span<Tokenized> sorted) const {
   const Instance& device = *replicas_[0];
+  const int64_t most_tokens = device.tokens_in_a_step() * (is_gpu(device) ? kStepsInABatch : 1);
   std::vector<std::span<Tokenized>> batches;
   for (size_t first = 0, end = 0; first < sorted.size() && sorted[first].error.empty();
        first = end) {
     for (int64_t tokens = 0; end < sorted.size() && sorted[end].error.empty(); ++end) {
       tokens += std::ssize(sorted[end].encoding.ids);
-      if (end > first &&
-          (tokens > device.tokens_in_a_step() || end - first == device.texts_in_a_call()))
-        break;
+      if (end > first && (tokens > most_tokens || end - first == device.texts_in_a_call())) break;
     }
     batches.push_back(sorted.subspan(first, end - first));
   }
+  // The shortest texts go first. They have the most results, which the host then reads while the
+  // GPU still has work.
+  std::ranges::reverse(batches);
   return batches;
 }
 
