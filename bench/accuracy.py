@@ -150,7 +150,9 @@ class Tally:
     def passes(self, dtype: str) -> bool:
         if dtype == "f32":
             return self.largest_error <= LOG_PROBABILITY_BOUND and self.greedy_misses == 0
-        return math.isfinite(self.largest_error) and self.kl <= KL_RATIO_BOUND * self.pytorch_kl
+        # A model that overflows in PyTorch gives no bound to hold.
+        is_as_exact = math.isnan(self.pytorch_kl) or self.kl <= KL_RATIO_BOUND * self.pytorch_kl
+        return math.isfinite(self.largest_error) and is_as_exact
 
 
 Tallies = dict[str, dict[tuple[str, str], Tally]]  # By type, then by group of prompts and path.
