@@ -70,7 +70,7 @@ DEVICE void sample_next(const Kernel& kernel, const float* logits, const int* sa
   wait_for_earlier_kernels();
 
   const i64 start = row * kernel.vocabulary();
-  using Share = LogitShare<Kernel::kThreads, Kernel::vocabulary(), 20>;
+  using Share = LogitShare<Kernel::kThreads, Kernel::vocabulary(), 16>;
   Share share{logits + start, team, static_cast<int>(blockIdx.x % kShares), kShares};
   ShareSummary own{};
   own.likeliest = share.weigh(own.log_total);
