@@ -7,11 +7,13 @@
 #include <cmath>
 #include <deque>
 #include <future>
+#include <mutex>
 
 #include "engine/load/build.h"
 #include "engine/run/gpu_instance.h"
 #include "passes/lm/language_model.h"
 #include "support/error.h"
+#include "support/interruption.h"
 #include "support/parallel.h"
 #include "support/phrases.h"
 #include "text/unicode.h"
@@ -23,7 +25,7 @@ constexpr size_t kTextsInAChunk = 8192;
 // While the GPU runs one thread's batch, the others read their results and pack their next.
 constexpr size_t kThreadsForAGpu = 3;
 // A batch on a GPU takes this many steps' worth of tokens, since no request waits behind it.
-constexpr int64_t kStepsInABatch = 2;
+constexpr int64_t kStepsInABatch = 4;
 
 bool is_gpu(const Instance& instance) {
   return dynamic_cast<const GpuInstance*>(&instance) != nullptr;
@@ -37,10 +39,69 @@ struct TaskRunner::Tokenized {
   std::string error;
 };
 
-struct TaskRunner::Job {
+// Hands a request's batches to the threads that run them. None waits for a chunk's last batch.
+class TaskRunner::Job {
+ public:
+  struct Batch {
+    std::shared_ptr<std::vector<Tokenized>> chunk;
+    std::span<Tokenized> texts;
+  };
+
+  Job(const TaskRunner& runner, const TextRequest& request, const Sink& sink)
+      : request(request), sink(sink), runner_(runner) {}
+
+  std::optional<Batch> take() {
+    const std::scoped_lock lock(mutex_);
+    while (waiting_.empty() && first_ < request.items.size() && !has_failed) open_chunk();
+    if (waiting_.empty() || has_failed) return std::nullopt;
+    const std::span<Tokenized> texts = waiting_.back();
+    waiting_.pop_back();
+    return Batch{chunk_, texts};
+  }
+
+  void report_on(std::span<Tokenized> texts) {
+    const std::scoped_lock lock(report_mutex_);
+    for (Tokenized& text : texts) {
+      report.tokens += std::ssize(text.encoding.ids);
+      report.truncated += text.encoding.truncated ? 1 : 0;
+      if (!text.error.empty()) report.errors[text.index] = std::move(text.error);
+    }
+  }
+
   const TextRequest& request;
   const Sink& sink;
+  TextReport report;
   std::atomic<int64_t> done = 0;
+  std::atomic<bool> has_failed = false;
+
+ private:
+  std::vector<Tokenized> tokenize_from(size_t first) const {
+    const size_t count = std::min(kTextsInAChunk, request.items.size() - first);
+    return runner_.tokenize(request.items.subspan(first, count), static_cast<int64_t>(first),
+                            request.keeps_empty_pairs);
+  }
+
+  void open_chunk() {
+    chunk_ = std::make_shared<std::vector<Tokenized>>(next_.valid() ? next_.get()
+                                                                    : tokenize_from(first_));
+    first_ += kTextsInAChunk;
+    if (first_ < request.items.size())
+      next_ = std::async(std::launch::async, &Job::tokenize_from, this, first_);
+    const auto failed = std::ranges::partition_point(
+        *chunk_, [](const Tokenized& text) { return text.error.empty(); });
+    report_on({failed, chunk_->end()});
+    waiting_ = runner_.cut_batches({chunk_->begin(), failed});
+  }
+
+  const TaskRunner& runner_;
+  std::mutex mutex_;
+  std::mutex report_mutex_;
+  size_t first_ = 0;  // of the next chunk's items
+  std::shared_ptr<std::vector<Tokenized>> chunk_;
+  // The shortest texts are last, and go first. They have the most results, which the host then
+  // reads while the GPU still has work.
+  std::vector<std::span<Tokenized>> waiting_;
+  std::future<std::vector<Tokenized>> next_;
 };
 
 TaskRunner::TaskRunner(const Source& source, const Options& options,
@@ -137,18 +198,15 @@ std::vector<std::span<TaskRunner::Tokenized>> TaskRunner::cut_batches(
     std::span<Tokenized> sorted) const {
   const Instance& device = *replicas_[0];
   const int64_t most_tokens = device.tokens_in_a_step() * (is_gpu(device) ? kStepsInABatch : 1);
+  const auto most_texts = static_cast<size_t>(device.texts_in_a_call());
   std::vector<std::span<Tokenized>> batches;
-  for (size_t first = 0, end = 0; first < sorted.size() && sorted[first].error.empty();
-       first = end) {
-    for (int64_t tokens = 0; end < sorted.size() && sorted[end].error.empty(); ++end) {
+  for (size_t first = 0, end = 0; first < sorted.size(); first = end) {
+    for (int64_t tokens = 0; end < sorted.size(); ++end) {
       tokens += std::ssize(sorted[end].encoding.ids);
-      if (end > first && (tokens > most_tokens || end - first == device.texts_in_a_call())) break;
+      if (end > first && (tokens > most_tokens || end - first == most_texts)) break;
     }
     batches.push_back(sorted.subspan(first, end - first));
   }
-  // The shortest texts go first. They have the most results, which the host then reads while the
-  // GPU still has work.
-  std::ranges::reverse(batches);
   return batches;
 }
 
@@ -170,34 +228,32 @@ void TaskRunner::run_batch(std::span<Tokenized> batch, Job& job) {
       text.error = "the model's result is NaN or infinite. " + nan_causes_;
     }
   }
+  job.report_on(batch);
   const int64_t done = job.done += std::ssize(batch);
   if (job.request.progress) job.request.progress(done);
 }
 
 TextReport TaskRunner::run(const TextRequest& request, const Sink& sink) {
-  const std::span<const TextItem> items = request.items;
-  const auto tokenize_from = [&](size_t first) {
-    return tokenize(items.subspan(first, std::min(kTextsInAChunk, items.size() - first)),
-                    static_cast<int64_t>(first), request.keeps_empty_pairs);
-  };
   const size_t threads = is_gpu(*replicas_[0]) ? kThreadsForAGpu * replicas_.size() : 1;
-  TextReport report;
-  Job job{request, sink};
-  std::future<std::vector<Tokenized>> next;
-  for (size_t first = 0; first < items.size(); first += kTextsInAChunk) {
-    std::vector<Tokenized> chunk = next.valid() ? next.get() : tokenize_from(first);
-    if (first + kTextsInAChunk < items.size())
-      next = std::async(std::launch::async, tokenize_from, first + kTextsInAChunk);
-    const std::vector<std::span<Tokenized>> batches = cut_batches(chunk);
-    parallel_for(
-        batches.size(), [&](size_t i) { run_batch(batches[i], job); }, threads);
-    for (Tokenized& text : chunk) {
-      report.tokens += std::ssize(text.encoding.ids);
-      report.truncated += text.encoding.truncated ? 1 : 0;
-      if (!text.error.empty()) report.errors[text.index] = std::move(text.error);
-    }
-  }
-  return report;
+  Job job(*this, request, sink);
+  // A short request needs no further thread.
+  const std::optional<Job::Batch> first = job.take();
+  const bool is_short = !first || first->texts.size() == request.items.size();
+  parallel_for(
+      is_short ? 1 : threads,
+      [&](size_t thread) {
+        try {
+          for (auto batch = thread == 0 ? first : job.take(); batch; batch = job.take()) {
+            check_interruption();
+            run_batch(batch->texts, job);
+          }
+        } catch (...) {
+          job.has_failed = true;
+          throw;
+        }
+      },
+      threads);
+  return std::move(job.report);
 }
 
 }  // namespace tinyfuse

@@ -54,7 +54,7 @@ class TaskRunner {
 
  private:
   struct Tokenized;
-  struct Job;
+  class Job;
 
   void check(const TextItem& item) const;
   void check(const Encoding& encoding) const;
