@@ -60,6 +60,15 @@ class Shape:
 
 
 LONG = {"max_position_embeddings": max(CONTEXTS)}
+# No constant was chosen with this shape in view.
+TINYLLAMA = {
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 22,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "vocab_size": 32000,
+}
 SHAPES = {
     "GPT-2": Shape("gpt2.json", GPT2),
     "SmolLM2-135M": Shape("llama.json", SMOLLM2 | LONG),
@@ -67,6 +76,7 @@ SHAPES = {
     "Qwen3-0.6B": Shape("llama.json", QWEN3_06B | LONG),
     "Llama-1B": Shape("llama.json", LLAMA_1B | LONG),
     "Gemma-3-1B": Shape("gemma3.json", GEMMA3_1B | LONG),
+    "TinyLlama": Shape("llama.json", TINYLLAMA | LONG),
 }
 
 

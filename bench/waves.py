@@ -69,6 +69,7 @@ def measure(wave: Cases, patience: float) -> Results:
         # Autotuning uses the GPU, so none is timed until all have compiled.
         for contender in running.values():
             contender.await_ready(deadline)
+        last_of = {entry.command: entry for entry in names}
         for entry, name in names.items():
             seconds = SECONDS_TO_TUNE if entry.tunes else SECONDS_TO_MEASURE
             time.sleep(SECONDS_TO_REST * entry.rests)
@@ -77,8 +78,8 @@ def measure(wave: Cases, patience: float) -> Results:
                 print(f"error: {name} {record['error']}", file=sys.stderr)
             else:
                 print(f"{name}: {record['microseconds']:,.1f} us", file=sys.stderr)
-        for contender in running.values():
-            contender.process.kill()  # All at once: the stack would wait for each in turn.
+            if entry is last_of[entry.command]:
+                running[entry.command].process.kill()  # The next may need its memory.
     return {
         case: {setup: records[entry] for setup, entry in entries.items()}
         for case, entries in wave.items()
