@@ -53,7 +53,9 @@ bool is_among(const std::vector<ValueId>& ids, ValueId id) {
   return std::ranges::count(ids, id) > 0;
 }
 
-Lines define_fetched(const Lines& members) {
+Lines define_fetched(const Kernel& kernel, Lines members) {
+  if (std::ranges::any_of(kernel.functions, [](auto& each) { return has(each, Opcode::keep); }))
+    members.insert(members.begin(), "Vector<float, kRowValues> of_row;");
   if (members.empty()) return {"struct Fetched {};"};
   Lines lines{"struct Fetched {"};
   append(lines, members, 2);
@@ -74,10 +76,9 @@ class EpiloguePrinter {
 
   Lines print() const {
     Lines members;
-    if (has(function_, Opcode::kept)) members.emplace_back("Vector<float, kRowValues> of_row;");
     for (const ValueId id : fetched_)
       members.push_back(fmt::format("{} {};", fetched_type(id), printer_.name(id)));
-    Lines lines = define_fetched(members);
+    Lines lines = define_fetched(kernel_, members);
     append(lines, define("void fetch_settled(Fetched& fetched, {})", function_, fetch(settled)));
     append(lines, define("void fetch_fresh(Fetched& fetched, {})", function_, fetch(fresh)));
     lines.emplace_back();
@@ -208,7 +209,7 @@ class RowPrinter {
         return body_[id].varies == Varies::never && body_[id].code != Opcode::reduce &&
                round_[id] == round;
       })));
-      if (round == 0 && !takes_sums(function_)) {
+      if (round == 0 && !fetches_ahead(function_)) {
         append(lines, declare_kept());
         append(lines, keep_loads());
       }
@@ -225,10 +226,12 @@ class RowPrinter {
       return std::ranges::any_of(kept_,
                                  [&](ValueId load) { return is_among(dependencies_[load], id); });
     };
-    Lines loads =
-        printer_.block(needed_for(function_, is_read_by_kept, [](ValueId) { return false; }));
-    append(loads, keep_loads());
-    Lines lines = define_fetched(declare_kept());
+    Lines loads;
+    if (fetches_ahead(function_)) {
+      loads = printer_.block(needed_for(function_, is_read_by_kept, [](ValueId) { return false; }));
+      append(loads, keep_loads());
+    }
+    Lines lines = define_fetched(kernel_, fetches_ahead(function_) ? declare_kept() : Lines());
     lines.emplace_back("template <class Team>");
     append(lines, define("void fetch_part(Fetched& fetched, Team& team, {})", function_, loads));
     return lines;
@@ -276,6 +279,14 @@ class RowPrinter {
   std::vector<ValueId> within_registers(std::vector<ValueId> loads) const {
     constexpr size_t kMostVectors = 40;
     size_t most = function_.steps <= 2 ? 8 : 3;
+    if (function_.when) {
+      // Beside a tile's sums there is room for a few. Those that all rows share hit in L1.
+      constexpr int kSpareRegisters = 64;
+      std::erase_if(loads, [&](ValueId id) {
+        return dependencies_[id].empty() && !depends_on(body_[id].index, variable::kRow);
+      });
+      most = kSpareRegisters / (function_.steps * function_.width);
+    }
     if (count_received(loads) > 1) {
       std::stable_partition(loads.begin(), loads.end(),
                             [&](ValueId id) { return is_received(id); });
@@ -364,27 +375,39 @@ class RowPrinter {
   std::vector<int> round_;  // how many rounds of reductions a value waits for
 };
 
+Lines print_cases(const Kernel& kernel, std::span<const Function> cases, const Namer& namer) {
+  Lines lines;
+  for (const Function& each : cases) {
+    const Lines statements = RowPrinter(kernel, each, namer).print();
+    if (!each.when) return statements;
+    lines.push_back(each.when->empty() ? "{" : "if (" + namer.all_hold(*each.when) + ") {");
+    append(lines, statements, 2);
+    lines.emplace_back("}");
+  }
+  return lines;
+}
+
 }  // namespace
 
-Lines print_function(const Kernel& kernel, const Function& function, const Namer& namer) {
+Lines print_function(const Kernel& kernel, std::span<const Function> cases, const Namer& namer) {
+  const Function& function = cases.front();
   const Instruction& last = function.body.back();
   if (function.form == Function::Form::epilogue)
     return EpiloguePrinter(kernel, function, namer).print();
   if (function.form == Function::Form::row) {
-    const RowPrinter printer(kernel, function, namer);
     const std::string more = last.code == Opcode::result ? ", Operand* staged"
                              : takes_sums(function) ? ", const Fetched& fetched, const Sums& sums"
                              : last.code == Opcode::keep ? ", Vector<float, kRowValues>& of_row"
                                                          : "";
     Lines lines;
     if (takes_sums(function)) {
-      lines = printer.print_fetch();
+      lines = RowPrinter(kernel, function, namer).print_fetch();
       lines.emplace_back();
     }
     lines.emplace_back(takes_sums(function) ? "template <class Team, class Sums>"
                                             : "template <class Team>");
     append(lines, define("void " + function.name + "(Team& team, {}" + more + ")", function,
-                         printer.print()));
+                         print_cases(kernel, cases, namer)));
     return lines;
   }
   std::string type = "void";

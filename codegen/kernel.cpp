@@ -91,8 +91,11 @@ class KernelPrinter {
     }
     if (!members.back().empty()) members.emplace_back();
     for (const NamedSize& size : kernel_.sizes) members.push_back(print_size(size, namer_));
-    for (const Function& function : kernel_.functions) {
-      const Lines definition = print_function(kernel_, function, namer_);
+    for (auto first = kernel_.functions.begin(); first != kernel_.functions.end();) {
+      const auto end = std::find_if(first, kernel_.functions.end(),
+                                    [&](const Function& each) { return each.name != first->name; });
+      const Lines definition = print_function(kernel_, {first, end}, namer_);
+      first = end;
       if (definition.size() > 1 || members.back() == "}") members.emplace_back();
       append(members, definition);
     }

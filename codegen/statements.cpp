@@ -161,7 +161,7 @@ std::string StatementPrinter::memory_read(ValueId load) const {
 
 std::string StatementPrinter::fetched_name(ValueId id) const {
   if (function_.form != Function::Form::row) return "fetched." + names_[id];
-  return (takes_sums(function_) ? "fetched." : "") + names_[id] + "[step]";
+  return (fetches_ahead(function_) ? "fetched." : "") + names_[id] + "[step]";
 }
 
 Expression StatementPrinter::use(ValueId id) const {
@@ -220,8 +220,8 @@ Expression StatementPrinter::compute(ValueId id) const {
       return cast(namer_.size(instruction.index), DType::i64, instruction.dtype);
     case Opcode::argument:
       if (function_.form == Function::Form::scalar) return {"product"};
-      if (function_.form == Function::Form::row) return {"sums[step][lane]"};
-      return {"sums[" + namer_.size(instruction.index).text + "]"};
+      return {"sums[" + namer_.size(instruction.index).text +
+              (function_.form == Function::Form::row ? "][lane]" : "]")};
     case Opcode::kept:
       return {"fetched.of_row[" + namer_.size(instruction.index).text + "]"};
     case Opcode::load:

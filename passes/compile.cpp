@@ -81,6 +81,11 @@ bool always(const Unit& /*unit*/) { return true; }
 bool on_gpu(const Unit& unit) { return unit.model->is_for_gpu; }
 bool for_launches(const Unit& unit) { return !unit.program->is_persistent(); }
 
+// Only the encoders of texts are known to keep their accuracy bound with it.
+bool narrows(const Unit& unit) {
+  return on_gpu(unit) && unit.role == Role::encode && is_half(unit.dtype().value());
+}
+
 bool is_packed_step(const Unit& unit) {
   return is_step(unit.plan(), unit.role) && unit.role != Role::decode &&
          unit.plan().language_model.value().packs_rows;
@@ -193,6 +198,8 @@ std::span<const Pass> all_passes() {
        model, always, rewriting<extract_bands>},
       {{"fold_norms", "Moves a norm's gain and shift into the next weights", kOptional},
        model, on_gpu, rewriting<fold_norms>},
+      {{"narrow_residuals", "Keeps a post-norm encoder's residual in 16 bits", kOptional},
+       model, narrows, [](Unit& it) { it.graph = narrow_residuals(it.graph, it.dtype().value()); }},
       {{"precision", "Spells the chosen dtype as casts"},
        model, [](const Unit& it) { return on_gpu(it) && it.dtype(); },
        [](Unit& it) { it.graph = set_precision(it.graph, it.dtype().value()); }},

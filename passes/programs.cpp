@@ -68,6 +68,8 @@ class ProgramLister {
     const int64_t most_rows = model.packs_rows ? 1 : model.max_batch;
     const SharedGraph prefill =
         model.packs_rows ? shared(simplify(substitute(*graph, {{step::kBatch, 1}}))) : graph;
+    if (has_tensor_cores(plan_.target, plan_.dtype.value()) && model.capacity > kFewRows)
+      add_few_tokens(*graph, model);
     // Each is tuned for as few sequences as hold its tokens.
     add_prefills("prefill", prefill, most_rows, most_rows - batch, ranges_for(model, most_rows),
                  [&](int64_t tokens) { return std::max<int64_t>(tokens / model.capacity, 1); });
@@ -157,6 +159,20 @@ class ProgramLister {
             {step::kContext, context},
             {step::kPoolPages, rows * pages_for(context)},
             {step::kWindowPoolPages, rows * pages_for(context)}};
+  }
+
+  // A few tokens after a long text, as in typing, are a decode step's kind of work. So this takes
+  // its templates, whose attention splits the keys between blocks.
+  void add_few_tokens(const Graph& graph, const LanguageModel& model) {
+    Bindings sizes = even_sizes(1, kFewRows, std::min(model.capacity, kTypicalContext));
+    add({fmt::format("prefill to {} rows", kFewRows),
+         Role::prefill,
+         {1 - Size::symbol(step::kBatch, 1, model.max_batch),
+          kFewRows - Size::symbol(step::kPacked, 1, step::kMostTokens)},
+         std::move(sizes)},
+        shared(simplify(substitute(
+            graph,
+            {{step::kBatch, 1}, {step::kTokens, Size::symbol(step::kTokens, 1, kFewRows)}}))));
   }
 
   std::vector<RowRange> ranges_for(const LanguageModel& model, int64_t most_rows) const {

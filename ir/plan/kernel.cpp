@@ -75,6 +75,7 @@ std::string to_string(const Kernel& kernel) {
   for (const Function& function : kernel.functions) {
     text += fmt::format("  {}({}), {} wide:\n", function.name, fmt::join(function.variables, ", "),
                         function.width);
+    if (function.when) text += fmt::format("    if {} >= 0:\n", to_string(*function.when));
     for (size_t id = 0; id < function.body.size(); ++id) {
       const Instruction& instruction = function.body[id];
       text += instruction.gives_a_value()

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <string>
 #include <utility>
 #include <variant>
@@ -44,6 +45,7 @@ inline constexpr const char* kPosition = "$position";
 inline constexpr const char* kPart = "$part";  // of a row, whose columns are reduced together
 inline constexpr const char* kInside =
     "$inside";                                 // 0 if the row only stands in for one past the edge
+inline constexpr const char* kStep = "$step";  // which of a thread's vectors in a row
 inline constexpr const char* kLane = "$lane";  // within a vector
 }  // namespace variable
 
@@ -110,6 +112,9 @@ struct Function {
   int width = 1;  // lanes in a vector
   Size columns;   // of a row
   int steps = 0;  // that a thread takes over a row, if they are few enough to unroll
+  // Neighbouring functions of one name may be cases of it, each run where none of these is
+  // negative.
+  std::optional<std::vector<Size>> when;
 
   bool approximate = false;  // may use functions that are good to 16 bits
   bool fast_exp = false;     // may use an exp that is good to about 20
@@ -120,6 +125,11 @@ struct Function {
 // Whether a row function's row is a part of a matmul's tile, which the template holds in registers.
 inline bool takes_sums(const Function& function) {
   return std::ranges::count(function.body, Opcode::argument, &Instruction::code) > 0;
+}
+
+// Whether the template calls for its loads before it has the sums.
+inline bool fetches_ahead(const Function& function) {
+  return takes_sums(function) && !function.when;
 }
 
 // An integer that the template asks for, perhaps as a function of one variable.

@@ -56,7 +56,8 @@ class Boundary {
   std::string product_name() const {
     const int group = fusion_.group_of[source_];
     int host = group;
-    while (maker().is_epilogue && fusion_.groups[host].epilogue != group) --host;
+    while (maker().is_epilogue && std::ranges::count(fusion_.groups[host].epilogues, group) == 0)
+      --host;
     const Node& node = graph_[fusion_.groups[host].starter];
     return fmt::format("the {} {}", name_of(node.op), quoted(node));
   }

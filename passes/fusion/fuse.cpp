@@ -73,6 +73,7 @@ class Fuser {
       if (is_better_loose(id)) {
         std::erase(fusion_.groups[group_of(id)].members, id);
         fusion_.group_of[id] = kNoGroup;
+        if (reads_weight(id)) left_affine_.insert(id);
       }
     }
     if (recomputes_) take_prologues(choices_, fusion_);
@@ -340,8 +341,15 @@ class Fuser {
   bool has_reader(NodeId id, Test test, NodeId except = -1) const {
     return std::any_of(users_[id].begin(), users_[id].end(), [&](NodeId user) {
       if (user == except) return false;
-      return group_of(user) == kNoGroup && graph_[user].op == Op::view ? has_reader(user, test)
-                                                                       : test(group_of(user));
+      const bool passes_on = graph_[user].op == Op::view || left_affine_.contains(user);
+      return group_of(user) == kNoGroup && passes_on ? has_reader(user, test)
+                                                     : test(group_of(user));
+    });
+  }
+
+  bool reads_weight(NodeId id) const {
+    return std::ranges::any_of(graph_[id].inputs, [&](NodeId input) {
+      return graph_[behind_views(graph_, input)].op == Op::weight;
     });
   }
 
@@ -351,17 +359,29 @@ class Fuser {
     const Node& node = graph_[id];
     const int group = group_of(id);
     if (group == kNoGroup || !is_elementwise(node) || choices_.must_store[id]) return false;
-    if (node.op == Op::pointwise && info_of(node.function).cost > 2) return false;
-    if (has_reader(id, [&](int reader) { return reader == group || reader == kNoGroup; }))
+    return !has_reader(id, [&](int reader) { return reader == group || reader == kNoGroup; }) &&
+           is_cheap_from_stored(id, node.type.dtype, 0);
+  }
+
+  // Whether a member is cheap work on values that are stored anyway, or are narrower than `dtype`.
+  // Work with a weight, such as a norm's gain and shift, may come between.
+  bool is_cheap_from_stored(NodeId id, DType dtype, int steps) const {
+    constexpr int kMostSteps = 2;
+    const Node& node = graph_[id];
+    const int group = group_of(id);
+    if (!is_elementwise(node) || (node.op == Op::pointwise && info_of(node.function).cost > 2))
       return false;
-    return std::all_of(node.inputs.begin(), node.inputs.end(), [&](NodeId operand) {
+    const bool is_affine = steps < kMostSteps && reads_weight(id);
+    return std::ranges::all_of(node.inputs, [&](NodeId operand) {
       const NodeId input = group_of(operand) == kNoGroup ? behind_views(graph_, operand) : operand;
-      if (graph_[input].op == Op::constant) return true;
+      const Node& source = graph_[input];
+      if (source.op == Op::constant || (source.op == Op::weight && source.type.rank() == 1))
+        return true;
+      const auto is_elsewhere = [&](int reader) { return reader != group; };
       return group_of(input) == group &&
-             (choices_.must_store[input] ||
-              size_of(graph_[input].type.dtype) < size_of(node.type.dtype) ||
-              has_reader(
-                  input, [&](int reader) { return reader != group; }, id));
+             (choices_.must_store[input] || size_of(source.type.dtype) < size_of(dtype) ||
+              has_reader(input, is_elsewhere, id) ||
+              (is_affine && is_cheap_from_stored(input, dtype, steps + 1)));
     });
   }
 
@@ -376,6 +396,7 @@ class Fuser {
   std::vector<int> counted_in_;  // the last group whose size includes a loose node
   std::vector<bool> in_attention_;
   std::vector<bool> from_scores_;  // so it cannot be anywhere else
+  std::set<NodeId> left_affine_;   // a gain or a shift that was left to its readers
   Fusion fusion_;
 };
 
@@ -442,7 +463,7 @@ std::string to_string(const TemplateChoices& choices, const Fusion& fusion) {
     if (group.key_prologue >= 0)
       text += fmt::format(", with group {} for its key", group.key_prologue);
     if (group.second >= 0) text += fmt::format(", with group {} beside it", group.second);
-    if (group.epilogue >= 0) text += fmt::format(", with group {} after it", group.epilogue);
+    for (const int after : group.epilogues) text += fmt::format(", with group {} after it", after);
     text += "\n";
   }
   return text;

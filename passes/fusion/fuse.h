@@ -10,6 +10,13 @@
 
 namespace tinyfuse {
 
+// Where a rows group runs in a matmul's tiles, in terms of their row, part and column.
+struct InTiles {
+  Index point;              // of its own domain
+  Index sum;                // the matmul's element there
+  std::vector<Size> guard;  // which parts it takes
+};
+
 // The nodes that one kernel computes at each point of its domain.
 struct Group {
   enum class Kind { map, rows, product };
@@ -17,11 +24,12 @@ struct Group {
   Shape domain;
   std::vector<NodeId> members;  // in order; a matmul or an attention comes first
   int axis = 0;                 // that a rows group reduces
-  int prologue = -1;         // a rows group that makes this product's rows or query in each block
-  int key_prologue = -1;     // and one that makes this attention's newest key
-  std::vector<NodeId> kept;  // the prologue's members that a tiled matmul's epilogue reads
-  int epilogue = -1;         // a rows group that this matmul computes on parts of its tiles
-  int second = -1;           // an independent rows group that further blocks of this one compute
+  int prologue = -1;           // a rows group that makes this product's rows or query in each block
+  int key_prologue = -1;       // and one that makes this attention's newest key
+  std::vector<NodeId> kept;    // the prologue's members that a tiled matmul's epilogue reads
+  std::vector<int> epilogues;  // rows groups that this matmul computes on parts of its tiles
+  InTiles in_tiles;            // of such an epilogue
+  int second = -1;             // an independent rows group that further blocks of this one compute
   bool is_second = false;
   bool is_prologue = false;
   bool is_epilogue = false;

@@ -34,7 +34,7 @@ class PrologueFinder {
     if (choices_.templates.at(matmul)->is_stage() && in_block * columns > kMostInStage) return;
     // A long row and its residual would not both stay in registers. A group that waits for no other
     // is left alone.
-    constexpr int64_t kMostWithResidual = 10240;
+    constexpr int64_t kMostWithResidual = 8192;
     const int host = group_of(matmul);
     const bool may_store = in_block <= kFewRows && in_block * columns <= kMostWithResidual &&
                            source > 0 && source + 1 == host;

@@ -6,19 +6,21 @@
 
 namespace tinyfuse {
 
-// The columns of a part. Every tiled template can reduce these, and more would spill registers.
+// The columns of a part that every tiled template can reduce. Tensor cores also take wider heads.
 inline constexpr int kPartColumns = 64;
 // The most parts in a row that a quad (four adjacent lanes) reduces before computing its tile.
 inline constexpr int kMostParts = 128;
 
 // The element of a rows group's domain at a column of a row, in the template's variables.
 Index point_in_row(const Group& rows);
-// The same at a column of a part of a row.
-Index point_in_part(const Group& rows);
-// The element of the matmul's result there. It is past the edge where the last part is ragged.
-Index sum_in_part(const Group& rows, const Node& matmul);
+// The element of a matmul's result at a column of a part of a row. It is past the edge where the
+// last part is ragged.
+Index sum_in_part(const Node& matmul, const Size& part_columns);
+// The same conditions at such an element, in terms of the part alone wherever its column is of no
+// account.
+std::vector<Size> by_part(std::vector<Size> guard, const Size& part_columns);
 
-// Sets `epilogue`, or `prologue` and `kept`, on each matmul that can take such a reduction.
+// Sets `epilogues`, or `prologue` and `kept`, on each matmul that can take such a reduction.
 void reduce_in_tiles(const TemplateChoices& choices, Fusion& fusion);
 
 }  // namespace tinyfuse

@@ -1,7 +1,5 @@
 // Folds a norm's gain and shift into the next matmul's weights at load: (n * gain + shift) @ W +
 // bias is n @ (gain * W) + (shift @ W + bias). The norm then has no weights to wait for.
-#include <algorithm>
-
 #include "passes/graph/graph_passes.h"
 
 namespace tinyfuse {
@@ -44,14 +42,6 @@ class Folder {
     return std::nullopt;
   }
 
-  // Only a normalised value is sure to fit 16 bits as well without its gain as with it.
-  bool is_normalised(const Node& node) const {
-    return is_pointwise(node, Pointwise::mul) &&
-           std::any_of(node.inputs.begin(), node.inputs.end(), [&](NodeId input) {
-             return is_pointwise(graph_[behind_views(graph_, input)], Pointwise::rsqrt);
-           });
-  }
-
   std::optional<NodeId> fold(NodeId id, std::optional<NodeId> bias) {
     const Node& matmul = graph_[id];
     if (matmul.op != Op::matmul || matmul.type.dtype != DType::f32) return std::nullopt;
@@ -63,7 +53,8 @@ class Folder {
       return std::nullopt;
     const auto shifted = with_vector(matmul.inputs[0], Pointwise::add);
     const auto gained = with_vector(shifted ? shifted->x : matmul.inputs[0], Pointwise::mul);
-    if (!gained || !is_normalised(graph_[gained->x]) || (bias && !shifted)) return std::nullopt;
+    // Only a normalised value is sure to fit 16 bits as well without its gain as with it.
+    if (!gained || !is_normalised(graph_, gained->x) || (bias && !shifted)) return std::nullopt;
 
     const Shape shape = graph_[matrix].shape();
     const NodeId gains = out_.view(out_.now(gained->vector), shape, {identity_index(shape)[0]});

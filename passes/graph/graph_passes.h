@@ -30,6 +30,9 @@ Graph spell_out_attention(const Graph& graph, const Graph& source);
 // Moves a norm's gain and shift into the weights of the matmul after it.
 Graph fold_norms(const Graph& graph);
 
+// Rounds the inputs and results of norms whose results are also residuals to `dtype`.
+Graph narrow_residuals(const Graph& graph, DType dtype);
+
 // Gives matmul and attention operands, and embedding tables, the type `dtype`. Sums stay f32.
 Graph set_precision(const Graph& graph, DType dtype);
 

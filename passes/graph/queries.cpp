@@ -44,6 +44,13 @@ NodeId behind_views(const Graph& graph, NodeId node) {
 bool is_pointwise(const Node& node, Pointwise function) {
   return node.op == Op::pointwise && node.function == function;
 }
+bool is_normalised(const Graph& graph, NodeId id) {
+  return is_pointwise(graph[id], Pointwise::mul) &&
+         std::ranges::any_of(graph[id].inputs, [&](NodeId input) {
+           return is_pointwise(graph[behind_views(graph, input)], Pointwise::rsqrt);
+         });
+}
+
 bool is_output(const Graph& graph, NodeId id) {
   return std::ranges::count(graph.outputs, id, &Output::node) > 0;
 }

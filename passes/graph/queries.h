@@ -24,6 +24,8 @@ Element behind_views(const Graph& graph, Element element);
 NodeId behind_views(const Graph& graph, NodeId node);
 
 bool is_pointwise(const Node& node, Pointwise function);
+// Whether it is a product with a reciprocal square root, as a norm is before its gain.
+bool is_normalised(const Graph& graph, NodeId id);
 bool is_output(const Graph& graph, NodeId id);
 // `last`, the pointwise nodes and casts behind it, and the nodes that those read.
 std::set<NodeId> chain_of(const Graph& graph, NodeId last);

@@ -166,10 +166,15 @@ NodeId Simplifier::add(Node node) {
       return add_gather(std::move(node));
     case Op::pointwise:
       return add_pointwise(std::move(node));
-    case Op::cast:
-      if (builder[node.inputs[0]].op == Op::constant)
-        return constant(builder[node.inputs[0]].value, node);
+    case Op::cast: {
+      const Node& from = builder[node.inputs[0]];
+      if (from.op == Op::constant) return constant(from.value, node);
+      // 16 bits come back from f32 unchanged.
+      if (from.op == Op::cast && from.type.dtype == DType::f32 && is_half(node.type.dtype) &&
+          builder[from.inputs[0]].type == node.type)
+        return from.inputs[0];
       break;
+    }
     case Op::concat:
       std::erase_if(node.inputs, [&](NodeId part) { return is_empty(builder[part]); });
       if (node.inputs.size() == 1) return node.inputs[0];

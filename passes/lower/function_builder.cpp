@@ -39,7 +39,8 @@ ValueId FunctionBuilder::element(NodeId id, const Index& index, const std::vecto
   // compute them again.
   const auto member = members_.find(id);
   const bool is_member = member != members_.end();
-  if (is_member && !(recomputes_members_ && is_elementwise(graph_[id]))) {
+  const bool by_index = is_elementwise(graph_[id]) || graph_[id].op == Op::matmul;
+  if (is_member && !(recomputes_members_ && by_index && !member->second.contains({}))) {
     const std::map<Index, ValueId>& sides = member->second;
     return sides.size() == 1 ? sides.begin()->second : sides.at(index);
   }
@@ -174,6 +175,7 @@ ValueId FunctionBuilder::compute(NodeId id, const Index& index, const std::vecto
     case Op::attention:
       instruction.code = Opcode::argument;
       if (node.paired) instruction.index = mod(index.back(), 2);
+      if (function_.form == Function::Form::row) instruction.index = index.back();
       break;
     default:
       internal_error("node \"{}\" is in memory and cannot be computed", node.name);
@@ -214,8 +216,8 @@ void FunctionBuilder::store(NodeId id, const Placement& placement) {
   }
 }
 
-void FunctionBuilder::compute_group(const Group& group, const Index& at) {
-  std::vector<std::pair<NodeId, Placement>> stores;
+void FunctionBuilder::compute_group(const Group& group, const Index& at, bool stores) {
+  std::vector<std::pair<NodeId, Placement>> stored;
   const Size points = calls_;
   recomputes_members_ = group.recomputes_members;
   for (const NodeId id : group.members) {
@@ -231,13 +233,13 @@ void FunctionBuilder::compute_group(const Group& group, const Index& at) {
       values[placement.index] = compute(id, reduces ? at : placement.index, placement.guard);
       if (recomputes_members_)
         elements_[{id, placement.index, placement.guard}] = values[placement.index];
-      if (!group.is_prologue && kernel_.draft.is_stored(id))
-        stores.emplace_back(id, std::move(placement));
+      if (stores && !group.is_prologue && kernel_.draft.is_stored(id))
+        stored.emplace_back(id, std::move(placement));
     }
     members_[id] = std::move(values);
   }
   calls_ = points;
-  for (const auto& [id, placement] : stores) store(id, placement);
+  for (const auto& [id, placement] : stored) store(id, placement);
 }
 
 void FunctionBuilder::store_member(NodeId id, const Index& at, std::vector<Size> guard) {

@@ -21,7 +21,7 @@ class FunctionBuilder {
   // One element of a node: computed here if it is loose, and otherwise loaded.
   ValueId element(NodeId id, const Index& index, const std::vector<Size>& guard = {});
   // Computes a group's members at a point of its domain, and stores those that are needed later.
-  void compute_group(const Group& group, const Index& at);
+  void compute_group(const Group& group, const Index& at, bool stores = true);
   // Stores a member of a prologue, which many blocks compute, in those where `guard` holds.
   void store_member(NodeId id, const Index& at, std::vector<Size> guard);
   // Members of a prologue pass through the template's registers from its function to the epilogue.

@@ -109,7 +109,7 @@ std::vector<Tile> rank_thin_tiles(const MatmulWork& work) {
   if (work.rows > 64 || work.matrices > 8 || work.columns > 256 * work.multiprocessors) return {};
   const int rows = work.rows <= 16 ? 16 : work.rows <= 32 ? 32 : 64;
   for (const int columns : {32, 64, 96, 128}) {
-    if (rows + columns >= 64 && columns % work.part == 0)
+    if (rows + columns >= 64 && columns % work.part == 0 && work.part <= 64)
       tiles.emplace(cycles(work, {rows, columns}), Tile{rows, columns});
   }
   return fastest_first(tiles);
@@ -140,7 +140,9 @@ std::vector<Tile> rank_mma_tiles(const MatmulWork& work) {
   std::vector<Tile> tiles = {{128, 128}, {128, 64}, {64, 128}, {64, 64}};
   if (count_tiles(work, tiles[0]) < static_cast<double>(work.multiprocessors))
     std::ranges::reverse(tiles);
-  std::erase_if(tiles, [&](const Tile& tile) { return tile.columns / 2 % work.part != 0; });
+  std::erase_if(tiles, [&](const Tile& tile) {
+    return tile.columns / (work.part > 64 ? 1 : 2) % work.part != 0;
+  });
   return tiles;
 }
 

@@ -53,8 +53,9 @@ void add_epilogue(KernelBuilder& kernel, Function epilogue, const Group& group, 
 // Adds the function in which a tiled matmul computes its prologue, for a row of its result.
 void add_row_values(KernelBuilder& kernel, const Group& group);
 // build_epilogue and add_epilogue for an epilogue that reduces parts of a row in teams of threads.
-Function build_part_epilogue(KernelBuilder& kernel, const Group& group);
-void add_part_epilogue(KernelBuilder& kernel, Function epilogue, int team, int width);
+// It has several cases where parts differ in their work.
+std::vector<Function> build_part_epilogue(KernelBuilder& kernel, const Group& group);
+void add_part_epilogue(KernelBuilder& kernel, std::vector<Function> cases, int team, int width);
 // Hands an operand's buffer to the template, and gives its layout. Adds `<name>_stride()`, and
 // `<name>_start(matrix)`, the offset of each of its matrices.
 Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::string& name);

@@ -8,6 +8,7 @@
 #include "passes/lower/matmul_tiles.h"
 #include "passes/lower/schedule.h"
 #include "passes/lower/vectorise.h"
+#include "support/error.h"
 #include "support/format.h"
 #include "support/names.h"
 
@@ -33,8 +34,9 @@ class MatmulScheduler {
         rows_(left_.rows(graph_)),
         columns_(right_.rows(graph_)),
         depth_(left_.columns(graph_)),
-        epilogue_(reduces() ? build_part_epilogue(builder_, group)
-                            : build_epilogue(builder_, group, {matmul_, left_.batch_axes})) {}
+        cases_(reduces()
+                   ? build_part_epilogue(builder_, group)
+                   : std::vector{build_epilogue(builder_, group, {matmul_, left_.batch_axes})}) {}
 
   // `configure` sets one template's constants, and gives the width of its epilogue.
   ScheduledKernel run(int (MatmulScheduler::*configure)()) {
@@ -47,8 +49,8 @@ class MatmulScheduler {
     epilogue_.approximate = epilogue_.approximate && builder_.kernel.tier != Tier::plain;
     if (reduces()) {
       // The threads that hold a part: a quad on tensor cores, and else a row of patches.
-      add_part_epilogue(builder_, std::move(epilogue_),
-                        builder_.kernel.tier == Tier::plain ? 16 : 4, width);
+      add_part_epilogue(builder_, std::move(cases_), builder_.kernel.tier == Tier::plain ? 16 : 4,
+                        width);
     } else {
       add_epilogue(builder_, std::move(epilogue_), group_, columns_, width);
     }
@@ -62,18 +64,24 @@ class MatmulScheduler {
                        to_string(graph_[operand.node].type));
   }
 
-  bool reduces() const { return group_.epilogue >= 0; }
+  bool reduces() const { return !group_.epilogues.empty(); }
   // Whether to permute ("deal") the weight's columns, which pays only by making stores wide.
   bool deals() const {
-    return !reduces() || std::ranges::any_of(epilogue_.body, [](const Instruction& each) {
+    const auto stores_columns = [](const Instruction& each) {
       return each.code == Opcode::store && depends_on(each.index, variable::kColumn);
+    };
+    return !reduces() || std::ranges::any_of(cases_, [&](const Function& each) {
+      return std::ranges::any_of(each.body, stores_columns);
     });
   }
   int sides() const { return group_.paired ? 2 : 1; }
 
   // The columns that make each epilogue store a whole 16-byte packet. At most 8 can be permuted.
   int packet_width() const {
-    return std::min(packet_lanes(epilogue_, variable::kColumn, true) * sides(), 8);
+    int width = 8;
+    for (const Function& each : cases_)
+      width = std::min(width, packet_lanes(each, variable::kColumn, true) * sides());
+    return width;
   }
 
   // What the epilogue reads for a run of `width` columns.
@@ -203,6 +211,13 @@ class MatmulScheduler {
   // Whether latency takes more of a stage's time than its weights do.
   bool is_small() const { return draft_.typical(byte_count(graph_[weight()].type)) <= 6 << 20; }
 
+  // Whether its prologue also makes the new residual, which takes many registers.
+  bool holds_residual() const {
+    return group_.prologue >= 0 &&
+           std::ranges::any_of(draft_.fusion.groups[group_.prologue].members,
+                               [&](NodeId id) { return draft_.is_stored(id); });
+  }
+
   bool feeds_attention() const {
     return std::ranges::any_of(group_.members,
                                [&](NodeId id) { return graph_[id].op == Op::cache_write; });
@@ -243,7 +258,7 @@ class MatmulScheduler {
     const int most_packets = takes_half ? 8 : 16;
     const int groups = groups_in_a_set(most_packets / 4, most_packets);
     builder_.set("kWalks", true);
-    builder_.set("kSparesRegisters", !is_small() || rows > 1 || !is_hopper);
+    builder_.set("kSparesRegisters", !is_small() || rows > 1 || !is_hopper || holds_residual());
     builder_.set("kParts", parts_);
     if (parts_ > 1) {
       const TensorType partials{DType::f32, {rows_, parts_, columns_}};
@@ -290,7 +305,7 @@ class MatmulScheduler {
             draft_.typical(columns_),
             draft_.typical(depth_),
             deals() ? loads_of(width) : EpilogueLoads{width},
-            reduces() ? kPartColumns : 1,
+            reduces() ? static_cast<int>(range_of(epilogue_.columns).max) : 1,
             static_cast<int>(group_.kept.size())};
   }
 
@@ -375,7 +390,8 @@ class MatmulScheduler {
   Size rows_;
   Size columns_;
   Size depth_;
-  Function epilogue_;
+  std::vector<Function> cases_;  // of the epilogue, which has several only if it reduces
+  Function& epilogue_ = cases_.front();
   // Into which a stage cuts the depth. A prologue needs whole rows.
   int parts_ =
       builder_.kernel.origin->streams_weights && group_.prologue < 0

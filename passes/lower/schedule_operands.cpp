@@ -24,6 +24,46 @@ bool hides_small_errors(const Instruction& instruction) {
           instruction.function != Pointwise::mod);
 }
 
+// The work of one rows group on a part, or with none, just the matmul's own.
+Function build_part_case(KernelBuilder& kernel, const Group& product, const Group* rows,
+                         bool stores_product) {
+  const Size columns = kernel.draft.fusion.groups[product.epilogues[0]].domain.back();
+  FunctionBuilder reduce(kernel, "reduce", Function::Form::row,
+                         {variable::kRow, variable::kPart, variable::kInside},
+                         element_count(rows != nullptr ? rows->domain : product.domain));
+  reduce.take_kept(product.kept);
+  reduce.compute_group(
+      product,
+      rows != nullptr ? rows->in_tiles.sum : sum_in_part(kernel.graph[product.members[0]], columns),
+      stores_product);
+  if (rows != nullptr) reduce.compute_group(*rows, rows->in_tiles.point);
+  Function function = reduce.finish();
+  function.columns = columns;
+  for (Instruction& instruction : function.body) {
+    instruction.guard = by_part(instruction.guard, columns);
+    if (instruction.code == Opcode::store)
+      instruction.guard.push_back(Size::index(variable::kInside, 2) - 1);
+  }
+  return function;
+}
+
+// Takes the conditions on the part that all of a function's stores have out of them.
+std::vector<Size> take_common_guard(Function& function) {
+  std::optional<std::vector<Size>> common;
+  for (const Instruction& each : function.body) {
+    if (each.code == Opcode::lookup && each.parameter >= 0) return {};  // it may raise a fault
+    if (each.code != Opcode::store) continue;
+    std::erase_if(common.emplace(common.value_or(each.guard)), [&](const Size& condition) {
+      return std::ranges::count(each.guard, condition) == 0 ||
+             variables_of(condition).size() != 1 || !depends_on(condition, variable::kPart);
+    });
+  }
+  for (Instruction& each : function.body) {
+    for (const Size& condition : common.value()) std::erase(each.guard, condition);
+  }
+  return common.value();
+}
+
 }  // namespace
 
 Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand& result) {
@@ -77,29 +117,41 @@ void add_row_values(KernelBuilder& kernel, const Group& group) {
       finish_row_function(kernel, summarise.finish(), rows.domain.back(), kQuad));
 }
 
-Function build_part_epilogue(KernelBuilder& kernel, const Group& group) {
-  const Group& rows = kernel.draft.fusion.groups[group.epilogue];
-  FunctionBuilder reduce(kernel, "reduce", Function::Form::row,
-                         {variable::kRow, variable::kPart, variable::kInside},
-                         element_count(rows.domain));
-  reduce.compute_group(group, sum_in_part(rows, kernel.graph[group.members[0]]));
-  reduce.compute_group(rows, point_in_part(rows));
-  Function function = reduce.finish();
-  function.columns = kPartColumns;
-  for (Instruction& instruction : function.body) {
-    if (instruction.code == Opcode::store)
-      instruction.guard.push_back(Size::index(variable::kInside, 2) - 1);
+std::vector<Function> build_part_epilogue(KernelBuilder& kernel, const Group& group) {
+  const Group& first = kernel.draft.fusion.groups[group.epilogues[0]];
+  if (group.epilogues.size() == 1 && first.in_tiles.guard.empty())
+    return {build_part_case(kernel, group, &first, true)};
+  std::vector<Function> cases;
+  for (const int id : group.epilogues) {
+    const Group& rows = kernel.draft.fusion.groups[id];
+    cases.emplace_back(build_part_case(kernel, group, &rows, false)).when = rows.in_tiles.guard;
   }
-  return function;
+  if (std::ranges::any_of(group.members, [&](NodeId id) { return kernel.draft.is_stored(id); })) {
+    Function& own = cases.emplace_back(build_part_case(kernel, group, nullptr, true));
+    own.when = take_common_guard(own);
+  }
+  return cases;
 }
 
-void add_part_epilogue(KernelBuilder& kernel, Function epilogue, int team, int width) {
-  vectorise(epilogue, variable::kColumn, kPartColumns, width);
-  epilogue.fast_exp = kernel.kernel.tier != Tier::plain;  // its sums are of 16-bit operands
-  epilogue.steps = kPartColumns / (team * width);
+void add_part_epilogue(KernelBuilder& kernel, std::vector<Function> cases, int team, int width) {
+  const Size columns = cases[0].columns;
+  const int span = team * width;
+  const Size steps = floor_div(columns, span);
+  for (Function& each : cases) {
+    // A thread finds a sum by the step at which it meets that column.
+    for (Instruction& sum : each.body) {
+      if (sum.code != Opcode::argument) continue;
+      const Size column = Size::index(variable::kStep, steps) * span;
+      sum.index =
+          floor_div(mod(substitute(sum.index, {{variable::kColumn, column}}), columns), span);
+    }
+    vectorise(each, variable::kColumn, columns, width);
+    each.fast_exp = kernel.kernel.tier != Tier::plain;  // its sums are of 16-bit operands
+    each.steps = static_cast<int>(range_of(steps).max);
+    kernel.kernel.functions.push_back(std::move(each));
+  }
   kernel.set("kWidth", width);
-  kernel.set("kPart", kPartColumns);
-  kernel.kernel.functions.push_back(std::move(epilogue));
+  kernel.set("kPart", static_cast<int>(range_of(columns).max));
 }
 
 Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::string& name) {

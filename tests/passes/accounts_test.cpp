@@ -217,7 +217,7 @@ TEST_CASE("every pass that prints is observed, in the order of the list") {
             CHECK_FALSE(print().empty());
             seen.emplace(pass);
           }});
-  seen.emplace("unpad");  // which only a graph with a task meets
+  seen.insert({"unpad", "narrow_residuals"});  // which only a graph with a task meets
   CHECK(seen == std::set(listed.begin(), listed.end()));
 }
 

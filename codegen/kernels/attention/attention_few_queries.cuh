@@ -241,10 +241,11 @@ DEVICE void attention_few_queries(const Kernel& kernel, const T* queries, const 
   const Index group = static_cast<Index>(blockIdx.x) % groups;
   Stage stage(kernel, group * Kernel::kGroup, static_cast<Index>(blockIdx.x) / groups, keys, values,
               threadIdx.x);
-  if (stage.split >= stage.splits.count) return wait_for_earlier_kernels();
   constexpr bool kSkipsNewest = Kernel::kLoadsEarly || kMakesQuery<Kernel>;
+  if constexpr (!kSkipsNewest) stage.read_query(stage.own_query(queries), read);
+  if (stage.split >= stage.splits.count) return wait_for_earlier_kernels();
   stage.begin(kSkipsNewest);
-  if (Kernel::kPrefetches && own_warp() == Stage::kWarps - 1) {
+  if (Kernel::kLoadsEarly && Kernel::kPrefetches && own_warp() == Stage::kWarps - 1) {
     const int second_round = stage.mine.end - Kernel::kRound;
     stage.rows.prefetch(max(second_round - Kernel::kRound, stage.mine.begin), second_round);
   }
@@ -254,12 +255,10 @@ DEVICE void attention_few_queries(const Kernel& kernel, const T* queries, const 
   wait_for_earlier_kernels();
   if constexpr (kMakesQuery<Kernel>) {
     stage.run_prologue(shared, [&] { stage.read_new_value(new_value, read); });
-  } else {
+  } else if constexpr (kSkipsNewest) {
     stage.read_query(stage.own_query(queries), read);
-    if constexpr (kSkipsNewest) {
-      stage.read_new_key(new_key, read);
-      stage.read_new_value(new_value, read);
-    }
+    stage.read_new_key(new_key, read);
+    stage.read_new_value(new_value, read);
   }
   stage.attend(shared, partials);
 

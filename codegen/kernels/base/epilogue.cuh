@@ -6,7 +6,7 @@
 // ahead. Those of `fetch_fresh` come after them, and read what earlier kernels wrote.
 //
 // A tiled matmul may have `reduce` instead. The threads that hold kPart adjacent sums of a row then
-// reduce them as a team, and `fetch_part` has the loads. Or it may have `summarise`, in which the
+// reduce them as a team, and `fetch_part` has the loads. It may also have `summarise`, in which the
 // threads that hold a row work out a few values for it before the product. `finish` finds them in
 // `fetched.of_row`.
 #pragma once
@@ -34,6 +34,12 @@ template <class Kernel>
 constexpr bool kReduces = requires {
   Kernel::kPart;
 };
+
+template <class Kernel>
+constexpr int kPartOf = [] {
+  if constexpr (kReduces<Kernel>) return Kernel::kPart;
+  return 1;
+}();
 
 template <class Kernel>
 constexpr bool kSummarises = requires {

@@ -20,8 +20,10 @@ DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
   using Index = typename Kernel::Index;
   constexpr int kStages = Kernel::kStages;
   constexpr int kDepth = Kernel::kTileDepth;
-  constexpr int kBands = Kernel::kTileRows / 2 / 16;
-  constexpr int kColumns = Kernel::kTileColumns / 2;
+  // Warps lie two by two, unless each must hold a wide part that the epilogue reduces.
+  constexpr int kAcross = kPartOf < Kernel >> 64 ? 1 : 2;
+  constexpr int kBands = Kernel::kTileRows * kAcross / 4 / 16;
+  constexpr int kColumns = Kernel::kTileColumns / kAcross;
   using Epilogue = TileEpilogue<Kernel, kBands, 16, kColumns>;
   struct Stage {
     PaddedTile<T, Kernel::kTileRows, kDepth> left;
@@ -52,8 +54,8 @@ DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
   };
   for (int step = 0; step < kStages - 1; ++step) load_step(step);
 
-  const int first_row = threadIdx.x / 64 * 16 * kBands;
-  const int first_column = threadIdx.x / 32 % 2 * kColumns;
+  const int first_row = threadIdx.x / (32 * kAcross) * 16 * kBands;
+  const int first_column = threadIdx.x / 32 % kAcross * kColumns;
   const Corner<Index> of_warp{corner.matrix, corner.row + first_row, corner.column + first_column};
   const auto row_values = Epilogue{kernel, of_warp}.summarise_rows();
   typename Epilogue::Sums sums = {};

@@ -135,10 +135,7 @@ struct TileEpilogue {
 
   // The epilogue takes a piece at a time: a run, or the runs that make a part of a row. A quad
   // holds a part as a team takes a row: kWidth columns each, in turn.
-  static constexpr int kRunsInPiece = [] {
-    if constexpr (kReduces<Kernel>) return Kernel::kPart / kSpan;
-    return 1;
-  }();
+  static constexpr int kRunsInPiece = ceil_div(kPartOf<Kernel>, kSpan);
   static constexpr int kPieces = kRuns / kRunsInPiece;
 
   DEVICE static Run first_run(int piece) {

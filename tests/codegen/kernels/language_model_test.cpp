@@ -25,8 +25,8 @@ TEST_CASE("a two-layer GPT-2 matches the oracle in prefill and through the cache
       "prefill",           "packed prefill to 256 rows", "packed prefill", "decode",
       "decode to batch 2", "decode to batch 3",          "score",          "forward"};
   if (require_gpu().capability >= 80)
-    all.insert(
-        {"persistent decode", "persistent decode to batch 2", "persistent decode to batch 3"});
+    all.insert({"prefill to 8 rows", "persistent decode", "persistent decode to batch 2",
+                "persistent decode to batch 3"});
   CHECK(check("models/gpt2.json", gpt2(DType::f16, std::nullopt, 3)) == all);
   CHECK(check("models/gpt2.json", gpt2(DType::f32, Tier::plain, 1), {{"tokens", 35}})
             .contains("prefill"));

@@ -85,6 +85,26 @@ TEST_CASE("three reductions of a short row that a matmul's epilogue reads, on ea
   }
 }
 
+TEST_CASE("the norms of heads, their rotary positions and the cache write join the matmul") {
+  for (const Target& target : targets_of(require_gpu())) {
+    if (target.tier == Tier::plain) continue;
+    // With a bias, a norm from the layer before, and packed rows; then with the widest heads.
+    for (const bool is_wide : {false, true}) {
+      INFO(name_of(target.tier), is_wide);
+      const char* head = is_wide ? "128" : "64";
+      Options options{.tier = target.tier, .max_batch = is_wide ? 1 : 2};
+      options.settings = {
+          {"model_type", "qwen3"},      {"num_hidden_layers", "2"},
+          {"hidden_size", "64"},        {"intermediate_size", "64"},
+          {"num_attention_heads", "2"}, {"num_key_value_heads", "1"},
+          {"head_dim", head},           {"attention_bias", is_wide ? "false" : "true"},
+          {"vocab_size", "101"},        {"max_position_embeddings", "300"}};
+      const Bindings sizes{{"batch", is_wide ? 1 : 2}, {"tokens", is_wide ? 261 : 133}};
+      CHECK_FALSE(check("models/llama.json", options, sizes).empty());
+    }
+  }
+}
+
 TEST_CASE("language models whose matmuls take their norms") {
   if (require_gpu().capability < 80) return;
   Options options{.max_batch = 2};

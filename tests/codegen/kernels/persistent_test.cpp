@@ -100,12 +100,16 @@ TEST_CASE("an id out of range is an error in each kind of call, and the text goe
   }
 }
 
-// The last tokens of a text go through decode steps, and must give the logits of its prefill.
+// The last tokens of a text go through one step of several, or through decode steps, and must give
+// the logits of its prefill.
 void check_long_context(Compiled& compiled, int context) {
   Ints ids(context);
   for (int i = 0; i < context; ++i) ids[i] = i * 7 % 101;
   GpuInstance whole = compiled.load(DecodeMode::launches);
   const Tensor expected = Appender(whole).append(make_ids(ids, {1, context}));
+  Appender typed(whole);
+  typed.append(make_ids(std::span(ids).first(context - 5), {1, context - 5}));
+  CHECK(compare(typed.append(make_ids(std::span(ids).last(5), {1, 5})), expected).error < 2e-3);
   for (const DecodeMode schedule : {DecodeMode::persistent, DecodeMode::launches}) {
     GpuInstance instance = compiled.load(schedule);
     Appender model(instance);

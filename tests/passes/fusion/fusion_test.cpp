@@ -144,7 +144,8 @@ TEST_CASE("a GPT-2 layer is at most 7 launches in prefill and 5 in decode, and a
         CHECK(program.arena_bytes == fewer.programs[i].arena_bytes);
         CHECK(arena_fault(program, {}) == "");
         CHECK(arena_fault(program, {{step::kBatch, 1}, {step::kTokens, 1}}) == "");
-        CHECK(arena_fault(program, {{step::kBatch, batch}, {step::kTokens, 129}}) == "");
+        const int64_t tokens = program.name == "prefill to 8 rows" ? 7 : 129;
+        CHECK(arena_fault(program, {{step::kBatch, batch}, {step::kTokens, tokens}}) == "");
       }
     }
   }

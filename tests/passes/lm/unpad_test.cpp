@@ -69,6 +69,24 @@ bool check_statements(const std::string& statements) {
   return check_against_alone(graph, graph.outputs[0].node);
 }
 
+TEST_CASE(
+    "a post-norm encoder's layers store nothing in f32, and a pre-norm one keeps its residual") {
+  const auto f32_residuals = [](const std::string& file, const std::set<std::string>& disabled) {
+    const LoadedGraph loaded = small_model(file, R"("architectures": ["Model"])");
+    const Plan plan = compile(loaded.graph, {.dtype = DType::f16,
+                                             .disabled = disabled,
+                                             .task_result = loaded.task.value().result})
+                          .plan;
+    return std::ranges::count_if(plan.programs.back().buffers, [](const Buffer& buffer) {
+      return buffer.storage == Storage::arena && buffer.type.dtype == DType::f32 &&
+             buffer.type.rank() == 3 && buffer.type.shape[2] == 8 && buffer.type.shape[0] == 1;
+    });
+  };
+  CHECK(f32_residuals("bert.json", {}) <= 2);  // the last norm's input and result
+  CHECK(f32_residuals("bert.json", {"narrow_residuals"}) >= 8);
+  CHECK(f32_residuals("modernbert.json", {}) >= 4);
+}
+
 TEST_CASE("each encoder packs its texts for each task") {
   for (const char* file : {"bert.json", "roberta.json", "distilbert.json", "modernbert.json"}) {
     for (const char* head : {"Model", "ForSequenceClassification", "ForTokenClassification"})

@@ -50,21 +50,22 @@ std::map<std::string, size_t> parts_of_a_layer(const std::string& file, Settings
   return parts;
 }
 
-TEST_CASE("norms on heads and after projections take no stage or launch in decode") {
+TEST_CASE("norms on heads and after projections take no stage or launch") {
   struct Family {
     std::string file;
     Settings settings;
     size_t in_decode;
+    size_t in_prefill = 7;
   };
   const Family families[] = {
       {"llama.json", {{"model_type", "qwen3"}, {"num_key_value_heads", "2"}}, 5},
       {"llama.json", {{"model_type", "qwen3"}, {"num_key_value_heads", "4"}}, 5},
       {"gemma3.json", {{"num_key_value_heads", "1"}}, 5},
       // Positions that turn part of a head cannot join the projection's epilogue.
-      {"phi3.json", {{"num_key_value_heads", "2"}, {"partial_rotary_factor", "0.75"}}, 5},
+      {"phi3.json", {{"num_key_value_heads", "2"}, {"partial_rotary_factor", "0.75"}}, 5, 8},
       // A norm over all the heads is no one block's work.
-      {"olmo2.json", {}, 6},
-      {"olmo2.json", {{"num_key_value_heads", "2"}}, 6}};
+      {"olmo2.json", {}, 6, 8},
+      {"olmo2.json", {{"num_key_value_heads", "2"}}, 6, 8}};
   for (Family family : families) {
     family.settings.insert({{"hidden_size", "768"},
                             {"intermediate_size", "1024"},
@@ -75,7 +76,8 @@ TEST_CASE("norms on heads and after projections take no stage or launch in decod
     const auto parts = parts_of_a_layer(family.file, family.settings);
     for (const char* step : {"decode", "persistent decode", "persistent decode to batch 2"})
       CHECK(parts.at(step) == family.in_decode);
-    CHECK(parts.at("prefill") <= 8);
+    for (const char* step : {"prefill", "packed prefill"})
+      CHECK(parts.at(step) <= family.in_prefill);
   }
 }
 
