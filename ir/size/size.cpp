@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <numeric>
 #include <utility>
 
@@ -23,6 +24,7 @@ bool atom_before(const AtomPointer& a, const AtomPointer& b) { return a->text < 
 std::strong_ordering compare_factors(const Term& a, const Term& b) {
   if (a.factors.size() != b.factors.size()) return b.factors.size() <=> a.factors.size();
   for (size_t i = 0; i < a.factors.size(); ++i) {
+    if (a.factors[i] == b.factors[i]) continue;
     if (const auto order = a.factors[i]->text <=> b.factors[i]->text; order != 0) return order;
   }
   return std::strong_ordering::equal;
@@ -221,9 +223,23 @@ std::shared_ptr<const Size::Sum> Size::share(std::vector<Term> terms) {
   return std::make_shared<const Sum>(Sum{std::move(terms), hash});
 }
 
+// Most sizes are small numbers. Each of those is made once and never freed, so that making it again
+// allocates nothing, and a copy counts no reference.
 Size::Size(int64_t value) {
-  static const std::array kUnits = {share({{-1, {}}}), share({}), share({{1, {}}})};
-  sum_ = value >= -1 && value <= 1 ? kUnits[value + 1] : share({{value, {}}});
+  constexpr int64_t kMost = 1 << 14;
+  static std::array<std::atomic<const std::shared_ptr<const Sum>*>, 2 * kMost + 1> numbers;
+  if (value == 0) return;
+  if (value < -kMost || value > kMost) {
+    sum_ = share({{value, {}}});
+    return;
+  }
+  auto& kept = numbers[value + kMost];
+  const std::shared_ptr<const Sum>* owner = kept.load();
+  if (owner == nullptr) {
+    auto made = std::make_unique<const std::shared_ptr<const Sum>>(share({{value, {}}}));
+    if (kept.compare_exchange_strong(owner, made.get())) owner = made.release();
+  }
+  sum_ = {std::shared_ptr<void>(), owner->get()};
 }
 
 Size::Size(std::vector<Term> terms) {
@@ -239,7 +255,8 @@ Size::Size(std::vector<Term> terms) {
       overflow();
   }
   std::erase_if(terms, [](const Term& term) { return term.coefficient == 0; });
-  sum_ = share(std::move(terms));
+  const bool is_number = terms.size() == 1 && terms[0].factors.empty();
+  sum_ = is_number ? Size(terms[0].coefficient).sum_ : share(std::move(terms));
 }
 
 std::optional<int64_t> Size::constant() const {
