@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "ir/size/size_cache.h"
+
 namespace tinyfuse {
 namespace {
 
@@ -30,9 +32,14 @@ bool is_static(const Shape& shape) {
 std::string axis_name(int axis) { return "$" + std::to_string(axis); }
 
 Index identity_index(const Shape& shape) {
+  // Through the cache, equal positions are one object, which later lookups compare at a glance.
+  const auto position = [](const Size& axis, const Size& extent) {
+    return Size::index(axis_name(static_cast<int>(axis.constant().value())), extent);
+  };
   Index index;
+  index.reserve(shape.size());
   for (int axis = 0; axis < shape.size(); ++axis)
-    index.push_back(Size::index(axis_name(axis), shape[axis]));
+    index.push_back(cached(position, axis, shape[axis]));
   return index;
 }
 

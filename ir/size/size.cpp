@@ -188,6 +188,15 @@ Size join_digits(Size sum) {
   return sum;
 }
 
+bool is_number(const std::vector<Term>& terms) {
+  return terms.size() == 1 && terms[0].factors.empty();
+}
+
+// Whether it is a number so small that no sum or product of two such can overflow.
+bool is_small(const std::optional<int64_t>& number) {
+  return number && std::in_range<int32_t>(*number);
+}
+
 [[noreturn]] void overflow() { fail("a size is too large: it does not fit in 64 bits"); }
 
 Size multiply(const Size& a, const Size& b) {
@@ -220,7 +229,8 @@ std::shared_ptr<const Size::Sum> Size::share(std::vector<Term> terms) {
     hash = mix_hash(hash, term.coefficient);
     for (const AtomPointer& factor : term.factors) hash = mix_hash(hash, factor->hash);
   }
-  return std::make_shared<const Sum>(Sum{std::move(terms), hash});
+  const auto constant = is_number(terms) ? std::optional(terms[0].coefficient) : std::nullopt;
+  return std::make_shared<const Sum>(Sum{std::move(terms), hash, constant});
 }
 
 // Most sizes are small numbers. Each of those is made once and never freed, so that making it again
@@ -255,14 +265,7 @@ Size::Size(std::vector<Term> terms) {
       overflow();
   }
   std::erase_if(terms, [](const Term& term) { return term.coefficient == 0; });
-  const bool is_number = terms.size() == 1 && terms[0].factors.empty();
-  sum_ = is_number ? Size(terms[0].coefficient).sum_ : share(std::move(terms));
-}
-
-std::optional<int64_t> Size::constant() const {
-  if (!sum_) return 0;
-  if (terms().size() == 1 && terms()[0].factors.empty()) return terms()[0].coefficient;
-  return std::nullopt;
+  sum_ = is_number(terms) ? Size(terms[0].coefficient).sum_ : share(std::move(terms));
 }
 
 const Atom* Size::atom() const {
@@ -296,12 +299,16 @@ Size plain_sum(const Size& a, const Size& b) {
 }
 
 Size operator+(const Size& a, const Size& b) {
+  if (is_small(a.constant()) && is_small(b.constant()))
+    return a.constant().value() + b.constant().value();
   return cached([](const Size& x, const Size& y) { return join_digits(plain_sum(x, y)); }, a, b);
 }
 Size operator-(const Size& a, const Size& b) { return a + -b; }
 Size operator-(const Size& a) { return a * -1; }
 
 Size operator*(const Size& a, const Size& b) {
+  if (is_small(a.constant()) && is_small(b.constant()))
+    return a.constant().value() * b.constant().value();
   if (a.constant() == 1) return b;
   return b.constant() == 1 ? a : cached(multiply, a, b);
 }

@@ -45,7 +45,7 @@ class Size {
 
   const std::vector<Term>& terms() const { return sum_ ? sum_->terms : kNoTerms; }  // none for zero
   uint64_t hash() const { return sum_ ? sum_->hash : 0; }  // of its variables' bounds too
-  std::optional<int64_t> constant() const;
+  std::optional<int64_t> constant() const { return sum_ ? sum_->constant : 0; }
   const Atom* atom() const;  // null unless the whole expression is one atom
 
   bool operator==(const Size& other) const { return (*this <=> other) == 0; }
@@ -55,6 +55,7 @@ class Size {
   struct Sum {
     std::vector<Term> terms;
     uint64_t hash;
+    std::optional<int64_t> constant;
   };
   static std::shared_ptr<const Sum> share(std::vector<Term> terms);
   static inline const std::vector<Term> kNoTerms;

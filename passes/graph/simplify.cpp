@@ -56,6 +56,8 @@ Graph without_dead_nodes(Graph graph) {
 }  // namespace
 
 bool Simplifier::ByValue::operator()(NodeId a, NodeId b) const {
+  // Their inputs tell most nodes apart, and are far quicker to compare.
+  if (const auto order = (*graph)[a].inputs <=> (*graph)[b].inputs; order != 0) return order < 0;
   return identity_of((*graph)[a]) < identity_of((*graph)[b]);
 }
 
