@@ -3,7 +3,6 @@
 #include "support/io/files.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -212,22 +211,6 @@ std::optional<std::string> environment(const char* name) {
   const char* value = std::getenv(name);
   if (value == nullptr || *value == '\0') return std::nullopt;
   return value;
-}
-
-MappedFile::MappedFile(const Path& path) {
-  const Descriptor file{::open(path.c_str(), O_RDONLY | O_CLOEXEC)};
-  struct stat status {};
-  if (file.number < 0 || ::fstat(file.number, &status) != 0) fail_on(path, "open");
-  if (!S_ISREG(status.st_mode)) fail("{}: cannot read: it is not a regular file", path.string());
-  if (status.st_size == 0) return;
-  void* mapping = ::mmap(nullptr, status.st_size, PROT_READ, MAP_PRIVATE, file.number, 0);
-  if (mapping == MAP_FAILED) fail_on(path, "read");
-  data_ = static_cast<std::byte*>(mapping);
-  size_ = status.st_size;
-}
-
-MappedFile::~MappedFile() {
-  if (data_ != nullptr) ::munmap(data_, size_);
 }
 
 }  // namespace tinyfuse

@@ -36,19 +36,4 @@ void finish_writes_before_signals();
 // The value of an environment variable, unless it is unset or empty.
 std::optional<std::string> environment(const char* name);
 
-// A whole file, mapped read-only.
-class MappedFile {
- public:
-  explicit MappedFile(const Path& path);
-  MappedFile(const MappedFile&) = delete;
-  MappedFile& operator=(const MappedFile&) = delete;
-  ~MappedFile();
-
-  std::span<const std::byte> bytes() const { return {data_, size_}; }
-
- private:
-  std::byte* data_ = nullptr;
-  size_t size_ = 0;
-};
-
 }  // namespace tinyfuse
