@@ -36,7 +36,7 @@ Markup print_table(const Table& table, size_t linked = 0) {
 Markup print_notes(const Report& report) {
   Markup notes;
   if (report.program().role == Role::decode) {
-    notes += markup("<li>DecodeMode: {} ({})</li>", name_of(report.program().schedule),
+    notes += markup("<li>Schedule: {} ({})</li>", name_of(report.program().schedule),
                     choice_of_schedule(report));
   }
   for (const std::string& note : report.notes) notes += markup("<li>{}</li>", note);

@@ -90,6 +90,11 @@ TEST_CASE_FIXTURE(Cpu, "explain does without NVRTC, and cannot measure without a
   refuses({"explain", "identity.json", "--html", "absent/page.html"}, {"absent/page.html"});
 }
 
+TEST_CASE_FIXTURE(Cpu, "the page of a decode step says which schedule it has") {
+  succeeds({"explain", "tiny", "--dim", "tokens=1", "--schedule", "launches", "--html", "a.html"});
+  CHECK(contains(read_file(at("a.html")), "<li>Schedule: launches ("));
+}
+
 TEST_CASE_FIXTURE(Cpu, "explain keeps the model's file, and names cannot steer a terminal") {
   refuses({"explain", "identity.json", "--html", "./identity.json"}, {"the model itself"});
   CHECK(read_file(at("identity.json")) == kIdentityGraph);
