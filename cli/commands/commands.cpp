@@ -12,9 +12,6 @@
 #include "cli/commands/score_text.h"
 #include "cli/commands/summaries.h"
 #include "cli/console.h"
-#include "engine/inspect/check.h"
-#include "engine/inspect/doctor.h"
-#include "engine/inspect/explain.h"
 #include "engine/load/build.h"
 #include "engine/model/loaded_model.h"
 #include "engine/package/export.h"
@@ -30,11 +27,6 @@ namespace tinyfuse::cli {
 namespace {
 
 constexpr size_t kLargestText = size_t{1} << 30;
-
-std::string text_of(const Arguments& arguments) {
-  if (arguments.text != "-") return arguments.text;
-  return std::string(without_byte_order_mark(read_text_file(stdin, "stdin", kLargestText)));
-}
 
 Source source_of(const Arguments& arguments) {
   return resolve_source(arguments.model, arguments.options);
@@ -61,6 +53,11 @@ void generate_from_file(const Arguments& arguments) {
 }
 
 }  // namespace
+
+std::string text_of(const Arguments& arguments) {
+  if (arguments.text != "-") return arguments.text;
+  return std::string(without_byte_order_mark(read_text_file(stdin, "stdin", kLargestText)));
+}
 
 void compile_command(const Arguments& arguments) {
   const std::string& folder = arguments.output.value();

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "engine/inspect/dump.h"
+#include "engine/inspect/inspect.h"
 #include "engine/load/options.h"
 #include "engine/package/plan_folder.h"
 
@@ -32,6 +32,8 @@ struct Arguments {
   bool candidates = false;
   std::string name = "model";  // of an export
 };
+
+std::string text_of(const Arguments& arguments);  // which may read stdin
 
 void compile_command(const Arguments& arguments);
 void dump_command(const Arguments& arguments);

@@ -143,9 +143,11 @@ void classify_command(const Arguments& arguments) {
 }
 
 void rerank_command(const Arguments& arguments) {
-  with_error_context("the query", [&] { require_utf8(arguments.text); });
-  EncodeFile file(resolve_source(arguments.model, arguments.options), arguments, "rerank",
-                  arguments.text);
+  if (arguments.text == "-" && arguments.input == "-")
+    fail("QUERY and FILE cannot both be read from stdin.");
+  const std::string query = text_of(arguments);
+  with_error_context("the query", [&] { require_utf8(query); });
+  EncodeFile file(resolve_source(arguments.model, arguments.options), arguments, "rerank", query);
   std::vector<RankedText> ranks;
   std::map<int64_t, std::string> ids;
   file.run([&](const TextRequest& request) {

@@ -171,6 +171,8 @@ TEST_CASE_FIXTURE(Encoders, "rerank orders the scores that classify gives the pa
   const std::map<int, json> scored =
       by_index(succeeds({"classify", "ranker", "-", "--json"}, pairs).out);
   REQUIRE(ranks.size() == 9);
+  CHECK(json_lines(succeeds({"rerank", "ranker", "-", "in.txt", "--json"}, "wax").out) == ranks);
+  refuses({"rerank", "ranker", "-", "-"}, {"both", "stdin"});
   for (size_t i = 0; i < ranks.size(); ++i) {
     CHECK(ranks[i]["score"] == scored.at(ranks[i]["index"])["scores"]["score"]);
     CHECK(ranks[i]["score"] <= ranks[i == 0 ? 0 : i - 1]["score"]);
