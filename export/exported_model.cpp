@@ -25,13 +25,11 @@ std::shared_ptr<LoadedPlan> load(const ExportedPlan& text, std::string_view cubi
   if (fingerprint != text.weight_file)
     fail("{}: it is cut off, damaged or another export's: it does not match its checksum", weights);
   const Plan plan = plan_from_json(text.plan).value();
-  Preload everything{kEveryRole, std::vector<int>(plan.programs.size())};
-  std::iota(everything.programs.begin(), everything.programs.end(), 0);
   const auto one_for_all = [cubin](const Plan&, const std::vector<int>&) {
     return std::vector{std::string(cubin)};
   };
   return std::make_shared<LoadedPlan>(
-      plan, find_gpu(device), everything,
+      plan, find_gpu(device), Preload{kEveryRole, all_programs(plan)},
       weights_in_file(file, weight_sizes(plan, kEveryRole), offsets_from_json(text.offsets)),
       one_for_all);
 }

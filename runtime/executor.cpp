@@ -37,24 +37,29 @@ std::string name_gathers(const Plan& plan) {
 
 }  // namespace
 
-Executor::Executor(std::shared_ptr<LoadedPlan> loaded)
-    : loaded_(std::move(loaded)), stream_(device()), fault_(device(), 2) {}
-
-Executor::Executor(std::shared_ptr<LoadedPlan> loaded, cuda::Handle callers_stream)
-    : loaded_(std::move(loaded)), stream_(device(), callers_stream), fault_(device(), 2) {}
+Executor::Executor(std::shared_ptr<LoadedPlan> loaded, std::optional<cuda::Handle> callers_stream)
+    : loaded_(std::move(loaded)),
+      stream_(callers_stream ? Stream(device(), *callers_stream) : Stream(device())),
+      fault_(device(), 2) {}
 
 Bindings Executor::complete(Bindings sizes) const {
   sizes[kMultiprocessors] = device().gpu().multiprocessors;
   return sizes;
 }
 
+// Comes before any memory that calls may be bound to is freed.
+void Executor::end_epoch() {
+  stream_.synchronize();
+  recurring_.clear();
+  ++epoch_;
+}
+
 // Says whether the memory is new. The old goes first, so that both need not fit at once.
 bool Executor::grow(DeviceMemory& memory, size_t bytes, std::string_view purpose) {
   if (memory.address() != 0) {
     if (memory.bytes() >= bytes) return false;
-    stream_.synchronize();
+    end_epoch();
     memory = {};
-    ++epoch_;
   }
   memory = DeviceMemory(device(), bytes, purpose);
   return true;
@@ -69,8 +74,7 @@ cuda::Address Executor::state(const Buffer& buffer, const Bindings& sizes) {
   stream_.zero(larger.address() + memory.bytes(), bytes - memory.bytes());
   if (memory.address() != 0) {
     stream_.copy(larger.address(), memory.address(), memory.bytes());
-    stream_.synchronize();
-    ++epoch_;
+    end_epoch();
   }
   memory = std::move(larger);
   return memory.address();
@@ -122,12 +126,9 @@ RecurringCall& Executor::bind_once(const Program& program, const Bindings& sizes
                                    const CallAddresses& call) {
   constexpr size_t kMostCalls = 1024;
   const std::pair key(&program, sizes);
-  if (const auto found = recurring_.find(key);
-      found != recurring_.end() && recurring_epoch_ == epoch_)
-    return found->second;
+  if (const auto found = recurring_.find(key); found != recurring_.end()) return found->second;
   BoundProgram bound = bind(program, sizes, call);
-  if (recurring_epoch_ != epoch_ || recurring_.size() >= kMostCalls) recurring_.clear();
-  recurring_epoch_ = epoch_;
+  if (recurring_.size() >= kMostCalls) recurring_.clear();
   return recurring_.emplace(key, RecurringCall{std::move(bound)}).first->second;
 }
 

@@ -30,8 +30,8 @@ struct RecurringCall {
 
 class Executor {
  public:
-  explicit Executor(std::shared_ptr<LoadedPlan> loaded);
-  Executor(std::shared_ptr<LoadedPlan> loaded, cuda::Handle callers_stream);
+  explicit Executor(std::shared_ptr<LoadedPlan> loaded,
+                    std::optional<cuda::Handle> callers_stream = std::nullopt);
 
   const std::shared_ptr<LoadedPlan>& loaded() const { return loaded_; }
   const Plan& plan() const { return loaded_->plan(); }
@@ -71,6 +71,7 @@ class Executor {
               bool recurs = false);
 
  private:
+  void end_epoch();
   bool grow(DeviceMemory& memory, size_t bytes, std::string_view purpose);
 
   std::shared_ptr<LoadedPlan> loaded_;
@@ -81,7 +82,6 @@ class Executor {
   std::map<std::pair<Storage, std::string>, DeviceMemory> named_;
   int64_t epoch_ = 0;
   std::map<std::pair<const Program*, Bindings>, RecurringCall> recurring_;
-  int64_t recurring_epoch_ = 0;  // when those were bound
 };
 
 }  // namespace tinyfuse

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <future>
 
+#include "ir/plan/select_program.h"
 #include "support/error.h"
 #include "support/io/input_file.h"
 #include "support/parallel.h"
@@ -58,13 +59,10 @@ void require_runs_on(const Target& target, const Gpu& gpu) {
 LoadedPlan::LoadedPlan(Plan plan, const Gpu& gpu, const Preload& preload,
                        const WeightSource& weights, CubinSource cubins,
                        const WeightStreamer& streamer)
-    : plan_(std::move(plan)), cubins_(std::move(cubins)) {
+    : plan_(std::move(plan)), cubins_(std::move(cubins)), functions_(plan_.kernels.size()) {
   require_runs_on(plan_.target, gpu);
-  std::vector<const Program*> programs;
-  programs.reserve(preload.programs.size());
-  for (const int index : preload.programs) programs.push_back(&plan_.programs[index]);
   std::vector<int> kernels;
-  for (const int kernel : missing_kernels(programs))
+  for (const int kernel : kernels_of(plan_, preload.programs))
     (plan_.kernels[kernel].bodies.empty() ? kernels : late_kernels_).push_back(kernel);
   if (!late_kernels_.empty())
     late_cubins_ = std::async(std::launch::async, [this] { return cubins_(plan_, late_kernels_); });
@@ -108,25 +106,12 @@ cuda::Address LoadedPlan::weight(const std::string& name) const {
   return weights_.address() + found->second;
 }
 
-std::vector<int> LoadedPlan::missing_kernels(const std::vector<const Program*>& programs) const {
-  std::set<int> missing;
-  for (const Program* program : programs) {
-    for (const Launch& launch : program->launches) {
-      if (!functions_.contains(launch.kernel)) missing.insert(launch.kernel);
-    }
-  }
-  return {missing.begin(), missing.end()};
-}
-
 void LoadedPlan::load_kernels(const std::vector<int>& kernels,
                               const std::vector<std::string>& cubins) {
   for (size_t i = 0; i < kernels.size(); ++i) {
     const KernelCode& kernel = plan_.kernels[kernels[i]];
-    if (i < cubins.size()) {
-      functions_.try_emplace(kernels[i], device(), kernel, cubins[i]);
-    } else {
-      functions_.try_emplace(kernels[i], device(), kernel, functions_.at(kernels[0]));
-    }
+    if (i < cubins.size()) modules_.emplace_back(device(), kernel.name, cubins[i]);
+    functions_[kernels[i]] = modules_.back().function(kernel);
   }
 }
 
@@ -134,11 +119,10 @@ std::vector<cuda::Handle> LoadedPlan::functions_for(const Program& program) {
   const std::lock_guard<std::mutex> lock(functions_mutex_);
   if (program.schedule == DecodeMode::persistent && late_cubins_.valid())
     load_kernels(late_kernels_, late_cubins_.get());
-  const std::vector<int> missing = missing_kernels({&program});
+  std::vector<int> missing = kernels_of(program);
+  std::erase_if(missing, [&](int kernel) { return functions_[kernel] != nullptr; });
   if (!missing.empty()) load_kernels(missing, cubins_(plan_, missing));
-  std::vector<cuda::Handle> handles(plan_.kernels.size());
-  for (const auto& [index, function] : functions_) handles[index] = function.handle();
-  return handles;
+  return functions_;
 }
 
 void LoadedPlan::load_every_program() {

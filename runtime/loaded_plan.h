@@ -66,7 +66,6 @@ class LoadedPlan {
  private:
   void upload_weights(const std::set<Role>& roles, const WeightSource& source,
                       const WeightStreamer& streamer);
-  std::vector<int> missing_kernels(const std::vector<const Program*>& programs) const;
   void load_kernels(const std::vector<int>& kernels, const std::vector<std::string>& cubins);
 
   Plan plan_;
@@ -75,7 +74,8 @@ class LoadedPlan {
   DeviceMemory weights_;
   std::map<std::string, size_t> weight_offsets_;
   std::mutex functions_mutex_;
-  std::map<int, LoadedKernel> functions_;
+  std::vector<Module> modules_;
+  std::vector<cuda::Handle> functions_;  // by kernel; null until it is loaded
   // A persistent kernel takes longest to compile, and a prompt's first token does not need it.
   std::vector<int> late_kernels_;
   std::future<std::vector<std::string>> late_cubins_;

@@ -1,12 +1,11 @@
 // Compares whole runs with the oracle. check_launches.cpp compares their parts.
-#include "engine/inspect/check.h"
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 
 #include "engine/generate/scheduler.h"
 #include "engine/inspect/check_calls.h"
+#include "engine/inspect/inspect.h"
 #include "engine/load/build.h"
 #include "engine/load/capacity.h"
 #include "engine/run/appender.h"
@@ -97,10 +96,18 @@ struct Checker {
     return bind_sizes(inputs_of(source.graph()), source.graph().requirements, inputs);
   }
 
-  Tensors oracle(const Tensors& inputs) const {
-    return evaluate(source.graph(), source_sizes(inputs), [&](const Node& node) {
+  LeafSource leaves(const Tensors& inputs) const {
+    return [&](const Node& node) {
       return node.op == Op::input ? inputs.at(node.name) : weights(node);
-    });
+    };
+  }
+
+  Tensors oracle(const Tensors& inputs) const {
+    return evaluate(source.graph(), source_sizes(inputs), leaves(inputs));
+  }
+
+  Tensors forward_inputs() const {
+    return call ? call->inputs : random_inputs(source.graph(), selection.sizes);
   }
 
   void judge(const std::string& subject, const std::string& measure, const Difference& difference,
@@ -139,7 +146,7 @@ struct Checker {
   }
 
   void forward() const {
-    const Tensors inputs = call ? call->inputs : random_inputs(source.graph(), selection.sizes);
+    const Tensors inputs = forward_inputs();
     const Tensors expected = oracle(inputs);
     launches(selection, inputs);
     const Tensors actual = GpuInstance(loaded).run(inputs);
@@ -164,10 +171,9 @@ struct Checker {
   // Through the scheduler, each row with its last three quarters as targets.
   void score() const {
     const Declared& input = plan().inputs.front();
-    Tensors inputs = {
-        {input.name, has_cache(plan()) ? ids(selection.sizes.at(step::kTokens))
-                     : call            ? call->inputs.at(input.name)
-                            : random_inputs(source.graph(), selection.sizes).at(input.name)}};
+    Tensors inputs = has_cache(plan())
+                         ? Tensors{{input.name, ids(selection.sizes.at(step::kTokens))}}
+                         : forward_inputs();
     const Tensor text = convert_ids(inputs.at(input.name), DType::i32);
     const int64_t length = text.shape[1];
     const int64_t scored = (length * 3 + 3) / 4;
@@ -225,12 +231,10 @@ struct Checker {
         const Tensor values = make_ids(inputs.empty() ? text : others, {1, std::ssize(text)});
         inputs[name] = convert(values, type.dtype);
       }
-      const auto leaves = [&](const Node& node) {
-        return node.op == Op::input ? inputs.at(node.name) : weights(node);
-      };
-      const Tensor own = convert(evaluate_nodes(source.graph(), source_sizes(inputs), leaves,
-                                                {source.loaded.task.value().result})[0],
-                                 DType::f32);
+      const Tensor own =
+          convert(evaluate_nodes(source.graph(), source_sizes(inputs), leaves(inputs),
+                                 {source.loaded.task.value().result})[0],
+                  DType::f32);
       next = std::copy_n(own.data.get(), own.bytes(), next);
     }
     judge("the texts' results", "relative L2", compare(actual, expected),

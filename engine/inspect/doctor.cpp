@@ -1,8 +1,7 @@
 // Asks each part of the runtime about itself.
-#include "engine/inspect/doctor.h"
-
 #include <unistd.h>
 
+#include "engine/inspect/inspect.h"
 #include "runtime/cuda/driver.h"
 #include "runtime/cuda/kernel_cache.h"
 #include "runtime/cuda/nvrtc.h"

@@ -1,10 +1,8 @@
 // Runs the compiler as far as a stage, and prints what it has.
-#include "engine/inspect/dump.h"
-
 #include <algorithm>
-#include <numeric>
 
 #include "codegen/cuda.h"
+#include "engine/inspect/inspect.h"
 #include "ir/plan/select_program.h"
 #include "runtime/cuda/nvrtc.h"
 #include "support/error.h"
@@ -38,19 +36,10 @@ std::vector<TextFile> files_of(const std::vector<Snapshot>& snapshots) {
   return files;
 }
 
-std::set<int> kernels_of(const Plan& plan, const std::vector<int>& programs) {
-  std::set<int> kernels;
-  for (const int program : programs) {
-    for (const Launch& launch : plan.programs[program].launches) kernels.insert(launch.kernel);
-  }
-  return kernels;
-}
-
 std::vector<TextFile> dump_kernels(const Compilation& compilation, const std::string& stage,
                                    const std::vector<int>& programs, bool only_generated) {
   const Plan& plan = compilation.plan;
-  const std::set<int> used = kernels_of(plan, programs);
-  const std::vector<int> kernels(used.begin(), used.end());
+  const std::vector<int> kernels = kernels_of(plan, programs);
   if (stage == "fused") {
     std::string text;
     for (const int kernel : kernels)
@@ -97,9 +86,7 @@ std::vector<TextFile> dump(const Source& source, const Options& given, const std
   const bool shows_kernels = stage == "fused" || stage == "cuda" || stage == "ptx";
   if (!shows_kernels) chosen.observe = observe;
   const Compilation compilation = build(source, chosen, options);
-  const Plan& plan = compilation.plan;
-  std::vector<int> programs(plan.programs.size());
-  std::iota(programs.begin(), programs.end(), 0);
+  std::vector<int> programs = all_programs(compilation.plan);
   if (picks_call) {
     programs = {select_call(source, compilation, call).program};
     std::erase_if(snapshots, [&](const Snapshot& snapshot) {

@@ -1,9 +1,8 @@
 // Builds the report of `explain`: compiles the model as asked, and again for each level of fusion.
-#include "engine/inspect/explain.h"
-
 #include <algorithm>
 
 #include "codegen/cuda.h"
+#include "engine/inspect/inspect.h"
 #include "engine/package/plan_folder.h"
 #include "engine/tune/timer.h"
 #include "engine/weights/weights.h"
@@ -40,12 +39,10 @@ CompileOptions options_for_level(CompileOptions options, size_t level) {
 // The call's times. With `parts`, they are given to its launches and stages too.
 double measure(const Source& source, const Gpu& gpu, const Plan& plan, const Selection& selection,
                std::vector<Entry>* parts = nullptr) {
-  Source seeded = source;
-  seeded.origins = {.random_weights = true};
   const Program& program = plan.programs[selection.program];
-  Executor executor(
-      std::make_shared<LoadedPlan>(plan, gpu, Preload{{program.role}, {selection.program}},
-                                   prepare_weights(plan, open_weights(seeded)), build_cubins));
+  Executor executor(std::make_shared<LoadedPlan>(
+      plan, gpu, Preload{{program.role}, {selection.program}},
+      prepare_weights(plan, random_weights(source.graph())), build_cubins));
   const Stream& stream = executor.stream();
   const TimedCall call = prepare_call(executor, source.graph(), selection);
   const double whole = median_microseconds(stream, call);
@@ -62,11 +59,7 @@ double measure(const Source& source, const Gpu& gpu, const Plan& plan, const Sel
 }
 
 void add_usage(Report& report) {
-  std::vector<int> kernels;
-  for (const Entry& entry : report.launches) {
-    if (std::ranges::count(kernels, entry.launch->kernel) == 0)
-      kernels.push_back(entry.launch->kernel);
-  }
+  const std::vector<int> kernels = kernels_of(report.program());
   try {
     nvrtc_flags(report.plan->target);
   } catch (const Error& error) {
@@ -79,44 +72,27 @@ void add_usage(Report& report) {
     entry.usage = usage[std::ranges::find(kernels, entry.launch->kernel) - kernels.begin()];
 }
 
-class LevelFinder {
- public:
-  LevelFinder(const Source& source, const CompileOptions& chosen, const std::optional<Gpu>& gpu,
-              Report& report)
-      : source_(source), chosen_(chosen), gpu_(gpu), report_(report) {}
-
-  // One that cannot be had, as for want of memory, leaves a note.
-  void add(size_t level) {
-    const std::string& name = levels()[level].first;
-    try {
-      add(name, options_for_level(chosen_, level));
-    } catch (const Error& error) {
-      report_.notes.push_back(fmt::format("The {} total is incomplete: {}", name, error.what()));
-    }
+// A level that cannot be had, as for want of memory, leaves a note.
+void add_level(size_t level, const Source& source, const CompileOptions& chosen,
+               const std::optional<Gpu>& gpu, Report& report) try {
+  const std::string& name = levels()[level].first;
+  CompileOptions options = options_for_level(chosen, level);
+  const Role role = report.program().role;
+  if (options.disabled == chosen.disabled &&
+      (role != Role::decode || options.schedule == chosen.schedule)) {
+    report.levels.push_back({name, total_of(report.launches)});
+    report.levels.back().total.microseconds = report.microseconds;
+    return;
   }
-
- private:
-  void add(const std::string& name, CompileOptions options) {
-    const Role role = report_.program().role;
-    if (options.disabled == chosen_.disabled &&
-        (role != Role::decode || options.schedule == chosen_.schedule)) {
-      report_.levels.push_back({name, total_of(report_.launches)});
-      report_.levels.back().total.microseconds = report_.microseconds;
-      return;
-    }
-    options.only = choice_of(*report_.plan, report_.selection);
-    const Plan plan = build(source_, options).plan;
-    const Selection selection = select_call(plan, role, options.only->dims);
-    Cost& total =
-        report_.levels.emplace_back(Level{name, total_of(entries_of(plan, selection))}).total;
-    if (gpu_) total.microseconds = measure(source_, *gpu_, plan, selection);
-  }
-
-  const Source& source_;
-  const CompileOptions& chosen_;
-  const std::optional<Gpu>& gpu_;
-  Report& report_;
-};
+  options.only = choice_of(*report.plan, report.selection);
+  const Plan plan = build(source, options).plan;
+  const Selection selection = select_call(plan, role, options.only->dims);
+  report.levels.push_back({name, total_of(entries_of(plan, selection))});
+  if (gpu) report.levels.back().total.microseconds = measure(source, *gpu, plan, selection);
+} catch (const Error& error) {
+  report.notes.push_back(
+      fmt::format("The {} total is incomplete: {}", levels()[level].first, error.what()));
+}
 
 }  // namespace
 
@@ -131,8 +107,7 @@ Report explain(const Source& source, const Options& given, const CallChoice& cal
   Compilation compilation = build(source, chosen);
   Report report{.model = source.name, .notes = compilation.plan.notes};
   report.selection = select_call(source, compilation, call);
-  report.selection.sizes[kMultiprocessors] = chosen.multiprocessors;
-  if (gpu) report.selection.sizes[kMultiprocessors] = gpu->multiprocessors;
+  report.selection.sizes[kMultiprocessors] = gpu ? gpu->multiprocessors : chosen.multiprocessors;
   report.listings = list_cuda(compilation.plan, compilation.kernels, {report.selection.program});
   if (source.plan && !holds_kernels_of(*source.plan, compilation.plan)) {
     report.notes.emplace_back(
@@ -150,8 +125,8 @@ Report explain(const Source& source, const Options& given, const CallChoice& cal
                                   rates.bytes_per_microsecond);
     report.microseconds = measure(source, *gpu, *report.plan, report.selection, &report.launches);
   }
-  LevelFinder finder(source, chosen, gpu, report);
-  for (size_t level = 0; level < levels().size(); ++level) finder.add(level);
+  for (size_t level = 0; level < levels().size(); ++level)
+    add_level(level, source, chosen, gpu, report);
   return report;
 }
 

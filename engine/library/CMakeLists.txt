@@ -1,8 +1,7 @@
 # The shared library behind include/tinyfuse, which hides the other folders, and its CMake package.
 include(CMakePackageConfigHelpers)
 
-add_library(tinyfuse_api OBJECT model.cpp runner.cpp sequence.cpp)
-set_target_properties(tinyfuse_api PROPERTIES UNITY_BUILD ${TINYFUSE_UNITY})
+add_library(tinyfuse_api OBJECT tinyfuse.cpp)
 target_link_libraries(tinyfuse_api PUBLIC tinyfuse_engine)
 
 add_library(tinyfuse_library SHARED $<TARGET_OBJECTS:tinyfuse_api>)

@@ -26,7 +26,7 @@ struct AdapterConfig {
 AdapterConfig read_adapter_config(const Location& location) {
   if (!location.repo && !is_present(location.path))
     fail("the adapter is no longer at {}. Say where it is with [[adapter]].", location.name());
-  if (!location.repo && !std::filesystem::is_directory(location.path))
+  if (location.is_file())
     fail("{}: an adapter is the folder that holds {}.", location.name(), kAdapterConfig);
   const std::optional<Path> file =
       location.repo ? location.repo->fetch(kAdapterConfig) : find_file(location, kAdapterConfig);

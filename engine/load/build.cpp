@@ -16,10 +16,10 @@ namespace {
 std::optional<DType> choose_dtype(const Source& source, const Options& options) {
   if (options.dtype) return options.dtype;
   // Then `run` and the task share their weights.
-  if (source.loaded.task && source.loaded.task->gives_outputs)
-    return has_bf16_weights(source) ? DType::bf16 : DType::f16;
-  if (!is_language_model(source.graph())) return std::nullopt;
-  return has_bf16_weights(source) ? std::optional(DType::bf16) : std::nullopt;
+  const bool shares_with_task = source.loaded.task && source.loaded.task->gives_outputs;
+  if (!shares_with_task && !is_language_model(source.graph())) return std::nullopt;
+  if (has_bf16_weights(source)) return DType::bf16;
+  return shares_with_task ? std::optional(DType::f16) : std::nullopt;
 }
 
 }  // namespace
@@ -95,15 +95,10 @@ Selection select_call(const Source& source, const Compilation& compilation,
                             [&] { return select_call(compilation.plan, whole.role, whole.dims); });
 }
 
-Compilation build(const Source& source, const CompileOptions& chosen) {
+Compilation build(const Source& source, const CompileOptions& chosen, const Options& options) {
   Compilation compilation =
       with_error_context(source.name, [&] { return compile(source.graph(), chosen); });
   print_kernels(compilation.plan, compilation.kernels);
-  return compilation;
-}
-
-Compilation build(const Source& source, const CompileOptions& chosen, const Options& options) {
-  Compilation compilation = build(source, chosen);
   for (const std::string& note : compilation.plan.notes) options.note(note);
   return compilation;
 }

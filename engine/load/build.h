@@ -32,9 +32,7 @@ CompileOptions compile_options(const Source& source, const Options& options);
 // The program and the sizes of a call, whether or not the compilation was for that call alone.
 Selection select_call(const Source& source, const Compilation& compilation, const CallChoice& call);
 
-// Runs the passes and prints the kernels. It needs no weights.
-Compilation build(const Source& source, const CompileOptions& chosen);
-// The same, and reports the plan's notes to the user.
-Compilation build(const Source& source, const CompileOptions& chosen, const Options& options);
+// Runs the passes, prints the kernels, and passes on the plan's notes. It needs no weights.
+Compilation build(const Source& source, const CompileOptions& chosen, const Options& options = {});
 
 }  // namespace tinyfuse

@@ -19,17 +19,13 @@ bool is_tokenizer_file(const Path& path) {
          !fs::is_directory(path);
 }
 
-Path fetch_safetensors(HubRepo& repo) {
-  const char* const whole = "model.safetensors";
-  const char* const index_name = "model.safetensors.index.json";
-  if (!repo.cached(index_name) && repo.try_fetch(whole)) return repo.snapshot();
-  if (const std::optional<Path> index = repo.try_fetch(index_name)) {
-    for (const auto& entry : read_shard_index(*index)) repo.fetch(entry.second);
-    return repo.snapshot();
-  }
-  if (repo.update_for({whole, index_name})) return fetch_safetensors(repo);
+Path fetch_safetensors(const Location& location) {
+  HubRepo& repo = *location.repo;
+  if (!repo.cached(kShardIndexFile) && repo.try_fetch(kWeightsFile)) return repo.snapshot();
+  if (find_weights_file(location, kShardIndexFile)) return repo.snapshot();
+  if (repo.update_for({kWeightsFile, kShardIndexFile})) return fetch_safetensors(location);
   try {
-    return repo.fetch(whole);
+    return repo.fetch(kWeightsFile);
   } catch (const Error& error) {
     // Offline, the repository may have safetensors that are merely not cached.
     if (repo.is_offline()) throw;
@@ -41,6 +37,15 @@ Path fetch_safetensors(HubRepo& repo) {
 
 std::string Location::name() const { return repo ? repo->name() : path.string(); }
 
+bool Location::is_file() const {
+  std::error_code ignored;
+  return !repo && !fs::is_directory(path, ignored);
+}
+
+std::string Location::how_name_was_taken() const {
+  return repo ? name() + " is no file or folder, so it was taken for a hub name" : name();
+}
+
 bool is_same_place(const Location& a, const Location& b) {
   std::error_code ignored;
   return a.repo || b.repo ? a.name() == b.name() : fs::equivalent(a.path, b.path, ignored);
@@ -48,7 +53,7 @@ bool is_same_place(const Location& a, const Location& b) {
 
 bool is_weights_file(const Path& path) {
   const std::string name = path.filename();
-  return name.ends_with(".safetensors") || name.ends_with(".index.json") || name.ends_with(".bin");
+  return name.ends_with(".safetensors") || is_shard_index(path) || name.ends_with(".bin");
 }
 
 Location find_location(const std::string& name) {
@@ -67,9 +72,18 @@ std::optional<Path> find_file(const Location& location, const std::string& name)
   return is_present(file) ? std::optional(file) : std::nullopt;
 }
 
+std::optional<Path> find_weights_file(const Location& location, const Path& name) {
+  std::optional<Path> file = find_file(location, name);
+  if (file && location.repo && is_shard_index(name)) {
+    for (const auto& entry : read_shard_index(*file))
+      location.repo->fetch(name.parent_path() / entry.second);
+  }
+  return file;
+}
+
 Path fetch_weights(const Location& location) {
   if (!location.repo) return location.path;
-  Path path = fetch_safetensors(*location.repo);
+  Path path = fetch_safetensors(location);
   location.repo->try_fetch(kGenerationConfig);  // so that an offline run has the end tokens
   return path;
 }

@@ -16,6 +16,9 @@ struct Location {
   std::shared_ptr<HubRepo> repo;  // shared, so that all files come from one commit
 
   std::string name() const;
+  bool is_file() const;  // and not a folder or a repository
+  // For an error, since a failed lookup on the hub is most often a mistyped path.
+  std::string how_name_was_taken() const;
 };
 
 bool is_same_place(const Location& a, const Location& b);
@@ -33,6 +36,8 @@ inline constexpr std::array kChatFiles = {"chat_template.jinja", "tokenizer_conf
 // These download what they need. A file's config and tokenizer are those in its folder.
 std::optional<Path> find_file(const Location& location, const std::string& name);
 Path fetch_weights(const Location& location);  // a path for Checkpoint
+// The same for one file of weights, with its shards if it is their index.
+std::optional<Path> find_weights_file(const Location& location, const Path& name);
 bool has_tokenizer(const Location& location);
 TokenizerFiles find_tokenizer_files(const Location& location);
 Tokenizer read_tokenizer(const Location& location);

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "ir/plan/select_program.h"
+#include "runtime/weights/checkpoint.h"
 #include "support/error.h"
 #include "support/hash.h"
 #include "support/json.h"
@@ -148,9 +149,7 @@ Manifest manifest_from(const Json& saved, const Path& folder) {
     manifest.graph.settings = strings_in(saved.at("set").object("\"set\""));
     manifest.checksums = strings_in(saved.at("checksums").object("\"checksums\""));
     for (const auto& file : manifest.checksums) {
-      const Path name = file.first;
-      if (name.is_absolute() || std::count(name.begin(), name.end(), "..") > 0)
-        fail("{} lies outside the folder.", in_quotes(file.first));
+      if (!is_inside_folder(file.first)) fail("{} lies outside the folder.", in_quotes(file.first));
     }
     if (manifest.checksums.contains(kWeights)) {
       manifest.origins = {.bundle = fs::absolute(folder),
@@ -269,8 +268,7 @@ const CompileOptions& target_for(const Manifest& manifest, const std::string& ar
   }
   fail(
       "{}: the plan was compiled with another [[arch]], for {}. Leave the option out, or compile "
-      "the "
-      "checkpoint or graph again with it.",
+      "the checkpoint or graph again with it.",
       manifest.folder.string(), architectures_of(manifest));
 }
 

@@ -19,35 +19,23 @@ constexpr const char* kNamedWeights = "transformers_weights";
 std::string config_text(const Source& source, std::string_view key) {
   if (source.text.config.empty()) return "";
   const Json config = parse_json(source.text.config);
-  const Json* value = config.find(key);
-  return value && value->get_if<std::string>() ? *value->get_if<std::string>() : "";
+  const auto* text = config[key].get_if<std::string>();
+  return text ? *text : "";
 }
 
-// A file that the user names is taken as it is, whatever lies beside it.
-bool is_whole_checkpoint(const Location& location) {
-  std::error_code ignored;
-  return location.repo || std::filesystem::is_directory(location.path, ignored);
-}
-
-// The file that the config names in place of model.safetensors, or else nothing.
+// The file that the config names in place of model.safetensors, or else nothing. A file that the
+// user names is taken as it is, whatever lies beside it.
 std::string named_weights(const Source& source, const Location& location) {
-  std::string name = is_whole_checkpoint(location) ? config_text(source, kNamedWeights) : "";
+  std::string name = location.is_file() ? "" : config_text(source, kNamedWeights);
   if (name.empty() || is_inside_folder(name)) return name;
   fail("{}: its config's {} must be a file inside the checkpoint, not {}", location.name(),
        kNamedWeights, in_quotes(name));
 }
 
 Path fetch_named_weights(const Location& location, const Path& name) {
-  const std::optional<Path> file = find_file(location, name);
-  if (!file) {
-    fail("{}: it has no {}, which its config names as {}. Give the weights' file as [[weights]].",
-         location.name(), name.string(), kNamedWeights);
-  }
-  if (location.repo && is_shard_index(name)) {
-    for (const auto& entry : read_shard_index(*file))
-      location.repo->fetch(name.parent_path() / entry.second);
-  }
-  return *file;
+  if (const std::optional<Path> file = find_weights_file(location, name)) return *file;
+  fail("{}: it has no {}, which its config names as {}. Give the weights' file as [[weights]].",
+       location.name(), name.string(), kNamedWeights);
 }
 
 // The checkpoint that is open already, or else one that needs no download; or null.
@@ -65,7 +53,7 @@ std::shared_ptr<const Checkpoint> checkpoint_at_hand(const Source& source) {
 // A model that is in the cache still opens when the hub cannot be reached.
 bool has_adapter(const Location& location) {
   try {
-    return is_whole_checkpoint(location) && find_file(location, kAdapterConfig);
+    return !location.is_file() && find_file(location, kAdapterConfig);
   } catch (const Error&) {
     const std::shared_ptr<HubRepo>& repo = location.repo;
     if (repo && (repo->cached(kWeightsFile) || repo->cached(kShardIndexFile))) return false;

@@ -36,16 +36,15 @@ void set_adapter(Origins& origins, const Location& adapter) {
       is_same_place(origins.checkpoints.back(), *origins.adapter))
     origins.checkpoints.back() = *origins.weights;
   origins.adapter = adapter;
-  const auto fetches_tokenizer = [&] { return has_tokenizer(adapter); };
-  if (!origins.tokenizer && with_error_context(adapter.name(), fetches_tokenizer))
+  if (!origins.tokenizer &&
+      with_error_context(adapter.how_name_was_taken(), [&] { return has_tokenizer(adapter); }))
     origins.tokenizer = adapter;
 }
 
 // If the hub cannot say, opening the weights will ask again.
 bool is_adapter(const Location& location) {
-  if (!location.repo && !std::filesystem::is_directory(location.path)) return false;
   try {
-    return find_file(location, kAdapterConfig).has_value();
+    return !location.is_file() && find_file(location, kAdapterConfig);
   } catch (const Error&) {
     return false;
   }
@@ -54,8 +53,7 @@ bool is_adapter(const Location& location) {
 }  // namespace
 
 bool is_graph_file(const Location& location) {
-  return !location.repo && !std::filesystem::is_directory(location.path) &&
-         !is_weights_file(location.path);
+  return location.is_file() && !is_weights_file(location.path);
 }
 
 void apply_options(Origins& origins, const Options& options, const std::optional<Location>& model) {

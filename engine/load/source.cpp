@@ -25,18 +25,13 @@ struct Config {
   std::string unknown;  // as in TaskConfig
 };
 
-// A failed hub lookup is most often a mistyped path, so the message says how the name was taken.
-std::string taken_for_hub_name(const Location& location) {
-  return location.name() + " is no file or folder, so it was taken for a hub name";
-}
-
 // An adapter's files of sentence-transformers win over its base's.
 Config find_config(const std::vector<Location>& checkpoints,
                    const std::optional<Location>& adapter) {
   for (const Location& location : checkpoints) {
     // Only the hub can fail here.
     const std::optional<Path> file = with_error_context(
-        taken_for_hub_name(location), [&] { return find_file(location, "config.json"); });
+        location.how_name_was_taken(), [&] { return find_file(location, "config.json"); });
     if (!file) continue;
     Config config{file->string(), read_text_file(*file)};
     with_error_context(config.place,
@@ -172,14 +167,13 @@ Source resolve_source(const std::string& model, const Options& options) {
     if (config.text.empty()) {
       refuse_gguf_in(location.path);
       if (location.repo) {  // it fails and says why, unless the branch has gained the file
-        with_error_context(taken_for_hub_name(location),
+        with_error_context(location.how_name_was_taken(),
                            [&] { location.repo->fetch("config.json"); });
         if (location.repo->cached("config.json")) return resolve_source(model, options);
       }
       fail(
           "{}: there is no config.json to say what model this is. Give a graph file as the model "
-          "and "
-          "the weights as [[weights]].",
+          "and the weights as [[weights]].",
           model);
     }
     const EmbeddedFile& file = built_in_graph(config);

@@ -25,12 +25,10 @@ struct Manifest {
 
 class Checkpoint;
 
-// The weights that a model was first loaded with, kept for a reload with more capacity or on
-// another GPU.
+// The files that a model's weights were first read from, so that every replica gets the same.
 struct KeptWeights {
   std::mutex mutex;
   std::shared_ptr<const Checkpoint> checkpoint;
-  std::shared_ptr<const Tensors> on_cpu;  // by their nodes' names
 };
 
 struct Source {

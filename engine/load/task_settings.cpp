@@ -143,18 +143,17 @@ TaskConfig add_task_settings(const std::string& config, const Location& location
   } catch (const Error& error) {
     unknown = error.what();
   }
-  if (has_modules) {
-    Json settings = json[kSentenceSettings];
-    try {
-      read_sentence_files(location, settings);
-    } catch (const Error& error) {
-      set_member(
-          settings, "unsupported",
-          {fmt::format("its sentence-transformers files cannot be followed: {}", error.what())});
-    }
-    set_member(json, kSentenceSettings, std::move(settings));
+  if (!has_modules) return {config, unknown};
+  Json settings = json[kSentenceSettings];
+  try {
+    read_sentence_files(location, settings);
+  } catch (const Error& error) {
+    set_member(
+        settings, "unsupported",
+        {fmt::format("its sentence-transformers files cannot be followed: {}", error.what())});
   }
-  return {has_modules ? to_string(json) : config, unknown};
+  set_member(json, kSentenceSettings, std::move(settings));
+  return {to_string(json)};
 }
 
 std::string refusing_texts(const std::string& config, const std::string& reason) {

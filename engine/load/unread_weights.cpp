@@ -17,7 +17,7 @@ constexpr size_t kMostListed = 6;
 // then uses that head, so passing over it would give other logits and no error.
 void check_tied_head(const Source& source, const Checkpoint& checkpoint,
                      const std::set<const StoredTensor*>& read) {
-  const StoredTensor* head = checkpoint.find_if_present("lm_head.weight");
+  const StoredTensor* head = checkpoint.find_stored({"lm_head.weight"});
   if (head == nullptr || read.contains(head) || source.text.settings.contains(kTiedHead)) return;
   if (source.loaded.task || !can_tie_head(source)) return;
   const std::string hash = head->hash();

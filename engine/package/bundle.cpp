@@ -45,7 +45,7 @@ WeightSource migrated_weights(const Manifest& manifest,
     read(node.name).read(0, {tensor.data.get(), tensor.bytes()});
     return tensor;
   };
-  return prepare_weights({.weights = *work}, load);
+  return prepare_weights({.weights = *work}, {load});
 }
 
 }  // namespace
@@ -88,10 +88,6 @@ PreparedWeights open_prepared_weights(const Source& source, bool is_rebuilt) {
     if (is_rebuilt) return migrated_weights(of_plan, file, plan);
     return weights_in_file(file, weight_sizes(plan, kEveryRole), read_offsets(of_plan));
   };
-}
-
-std::string print_offsets(const WeightOffsets& offsets) {
-  return to_string(json_of(offsets)) + "\n";
 }
 
 WeightOffsets WeightPacker::add(const Plan& plan, const WeightSource& weights) {

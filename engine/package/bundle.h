@@ -17,8 +17,6 @@ namespace tinyfuse {
 using PreparedWeights = std::function<WeightSource(const Plan&)>;
 PreparedWeights open_prepared_weights(const Source& source, bool is_rebuilt = true);
 
-std::string print_offsets(const WeightOffsets& offsets);
-
 // Lays the weights of some plans side by side for weights_in_file. Equal ones are kept once.
 class WeightPacker {
  public:

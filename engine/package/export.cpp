@@ -2,7 +2,6 @@
 #include "engine/package/export.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "codegen/cuda.h"
 #include "engine/load/build.h"
@@ -46,9 +45,7 @@ Plan export_to_folder(const Source& source, const Options& options, const Path& 
   std::string weights = packer.finish();
   Files files = print_project(plan, outputs_of(source.graph()), name, offsets, weights);
   files[plan_file::kWeights] = std::move(weights);
-  std::vector<int> programs(plan.programs.size());
-  std::iota(programs.begin(), programs.end(), 0);
-  files["kernels.cu"] = print_cuda(plan, compilation.kernels, programs);
+  files["kernels.cu"] = print_cuda(plan, compilation.kernels, all_programs(plan));
   write_folder(folder, files);
   return std::move(plan);
 }

@@ -14,6 +14,7 @@
 #include "support/error.h"
 #include "support/hash.h"
 #include "support/io/text_file.h"
+#include "support/json.h"
 
 namespace tinyfuse {
 namespace {
@@ -46,8 +47,7 @@ void check_replaceable(const Path& folder) {
     if (owned.contains(name)) continue;
     fail(
         "{}: the folder holds {}, which is not known to be part of a plan. Give [[output]] a new "
-        "or empty "
-        "folder.",
+        "or empty folder.",
         folder.string(), name);
   }
 }
@@ -187,12 +187,13 @@ WrittenPlan compile_to_folder(const Source& source, const Options& options, cons
   WeightPacker packer;
   for (const CompileOptions& chosen : manifest.targets) {
     manifest.options = chosen;
-    const bool is_first = written.plans.empty();  // the others have the same notes
+    // The others have the same notes as the first.
     const Plan& plan = written.plans.emplace_back(
-        (is_first ? build(source, chosen, options) : build(source, chosen)).plan);
+        build(source, chosen, written.plans.empty() ? options : Options()).plan);
     add_plan(manifest, plan, files);
     if (written.is_bundle)
-      files[target_file(manifest, kOffsets)] = print_offsets(packer.add(plan, prepared(plan)));
+      files[target_file(manifest, kOffsets)] =
+          to_string(json_of(packer.add(plan, prepared(plan)))) + "\n";
   }
   if (written.is_bundle) files[kWeights] = packer.finish();
   files[kManifest] = print_manifest(manifest, files);

@@ -7,6 +7,7 @@
 #include "engine/package/bundle.h"
 #include "engine/package/plan_folder.h"
 #include "engine/run/cpu_instance.h"
+#include "engine/tune/check_launches.h"
 #include "engine/weights/stream_weights.h"
 #include "runtime/cuda/kernel_cache.h"
 #include "runtime/cuda/nvrtc.h"
@@ -35,8 +36,12 @@ Preload preload_for(const Plan& plan, const Workload& workload, const Gpu& gpu) 
     preload.programs.push_back(select_forward(plan, sizes).program);
   }
   if (!workload.generate || !has_cache(plan)) return preload;
-  for (const Role role : {Role::prefill, Role::decode})
+  for (const Role role : {Role::prefill, Role::decode}) {
     add_role(role, !workload.prompt_tokens && !workload.batch);
+    if (!workload.batch) continue;
+    const Bindings sizes = fixed_sizes(plan.language_model.value(), role, *workload.batch);
+    preload.programs.push_back(select_step(plan, role, sizes).program);
+  }
   const auto add_step = [&](int64_t tokens) {
     const Bindings sizes = {{step::kBatch, 1}, {step::kTokens, tokens}};
     preload.programs.push_back(select_even_step(plan, std::nullopt, sizes, 0).program);
@@ -44,11 +49,6 @@ Preload preload_for(const Plan& plan, const Workload& workload, const Gpu& gpu) 
   if (workload.prompt_tokens) {
     add_step(*workload.prompt_tokens);
     if (!workload.only_one_token) add_step(1);
-  }
-  for (const Role role : {Role::prefill, Role::decode}) {
-    if (!workload.batch) break;
-    const Bindings sizes = fixed_sizes(plan.language_model.value(), role, *workload.batch);
-    preload.programs.push_back(select_step(plan, role, sizes).program);
   }
   return preload;
 }
@@ -92,9 +92,7 @@ std::unique_ptr<Instance> open_on_cpu(const Source& source, const Options& optio
   CpuGraphs graphs =
       with_error_context(source.name, [&] { return prepare_for_cpu(source.graph(), chosen); });
   if (!why.empty()) options.note("running on the CPU: " + why);
-  const std::vector<Node>& nodes = source.graph().nodes;
-  const bool has_halves = std::any_of(nodes.begin(), nodes.end(),
-                                      [](const Node& node) { return is_half(node.type.dtype); });
+  const bool has_halves = narrowest_float(source.graph()) != DType::f32;
   if (options.dtype && (options.dtype != DType::f32 || has_halves)) {
     options.note(phrase("[[dtype={}]] applies to a GPU; the CPU keeps the graph's own types",
                         name_of(*options.dtype)));

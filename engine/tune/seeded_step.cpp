@@ -1,8 +1,9 @@
-// Fills a step's inputs from seeded tokens.
+// Fills a call's inputs from seeded tokens.
 #include "engine/tune/seeded_step.h"
 
 #include "engine/load/token_inputs.h"
 #include "engine/weights/random.h"
+#include "ir/plan/texts.h"
 
 namespace tinyfuse {
 
@@ -38,6 +39,15 @@ Tensors seeded_step(const Plan& plan, std::span<const SeededRow> rows, const Bin
   Tensors inputs = step_tensors(filled, own);
   if (ids) inputs[step::kIds].data = convert_ids(*ids, DType::i32).data;
   inputs[step::kSeen] = Tensor::zeros(DType::boolean, {batch, vocabulary});
+  return inputs;
+}
+
+Tensors seeded_inputs(const Plan& plan, Role role, const Graph& source, const Bindings& sizes) {
+  if (is_step(plan, role)) return seeded_step(plan, even_rows(role, sizes, 0), sizes);
+  if (role == Role::encode) return pack_texts(random_texts(source, sizes, true)).inputs;
+  select_forward(plan, sizes, role);  // for its checks
+  Tensors inputs = random_inputs(source, sizes);
+  if (role == Role::score) inputs[step::kTargets] = random_targets(plan, sizes);
   return inputs;
 }
 

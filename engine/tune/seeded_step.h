@@ -1,4 +1,4 @@
-// Makes up the rows of a step, to time or to check a program with.
+// Makes up the inputs of a step or another call, to time or to check a program with.
 #pragma once
 
 #include "ir/plan/select_program.h"
@@ -20,5 +20,9 @@ std::vector<SeededRow> even_rows(Role role, const Bindings& sizes, int64_t cache
 // tokens, or else those are seeded. No token has been seen.
 Tensors seeded_step(const Plan& plan, std::span<const SeededRow> rows, const Bindings& sizes,
                     const std::optional<Tensor>& ids = std::nullopt);
+
+// For a program of any role. `source` is the graph as it was read. A decode step's rows hold no
+// tokens yet.
+Tensors seeded_inputs(const Plan& plan, Role role, const Graph& source, const Bindings& sizes);
 
 }  // namespace tinyfuse

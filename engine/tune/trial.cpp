@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "engine/tune/check_launches.h"
+#include "engine/tune/seeded_step.h"
 #include "engine/tune/timer.h"
 #include "ir/eval/compare.h"
 #include "support/error.h"

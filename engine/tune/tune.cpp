@@ -141,52 +141,38 @@ class Tuner {
     print_kernels(compilation_.plan, compilation_.kernels);
   }
 
-  // One that does not compile, as when its sums outgrow the registers, is left with no cubin.
+  // Fills the kernel cache. Some do not compile, as when their sums outgrow the registers.
   void compile_kernels() {
-    std::set<int> used;
-    for (const Contest& contest : contests_) {
-      for (const int program : contest.entrants) {
-        for (const Launch& launch : plan().programs[program].launches) used.insert(launch.kernel);
-      }
-    }
-    const std::vector<int> kernels(used.begin(), used.end());
-    cubins_.resize(plan().kernels.size());
+    std::vector<int> entrants;
+    for (const Contest& contest : contests_)
+      entrants.insert(entrants.end(), contest.entrants.begin(), contest.entrants.end());
+    const std::vector<int> kernels = kernels_of(plan(), entrants);
     std::mutex mutex;
     int64_t done = 0;
     parallel_for(kernels.size(), [&](size_t i) {
       try {
-        cubins_[kernels[i]] = build_cubins(plan(), {kernels[i]})[0];
+        build_cubins(plan(), {kernels[i]});
       } catch (const InternalError&) {
-        cubins_[kernels[i]].clear();
+        const std::scoped_lock lock(mutex);
+        broken_.insert(kernels[i]);
       }
-      const std::lock_guard<std::mutex> lock(mutex);
+      const std::scoped_lock lock(mutex);
       options_.progress("compiling candidates", ++done, std::ssize(kernels));
     });
   }
 
   bool compiles(int program) const {
-    return std::ranges::none_of(plan().programs[program].launches, [&](const Launch& launch) {
-      return cubins_[launch.kernel].empty();
-    });
+    return std::ranges::none_of(kernels_of(plan().programs[program]),
+                                [&](int kernel) { return broken_.contains(kernel); });
   }
 
   std::shared_ptr<LoadedPlan> load() const {
-    Source random = source_;
-    random.origins = {.random_weights = true};
     Preload preload;
     for (const Contest& contest : contests_)
       preload.roles.insert(plan().programs[contest.program].role);
-    // A kernel of the plan's own that did not compile is compiled again, to give its error.
-    const auto cubins = [this](const Plan& whole, const std::vector<int>& kernels) {
-      std::vector<std::string> found;
-      found.reserve(kernels.size());
-      for (const int kernel : kernels)
-        found.push_back(cubins_[kernel].empty() ? build_cubins(whole, {kernel})[0]
-                                                : cubins_[kernel]);
-      return found;
-    };
     return std::make_shared<LoadedPlan>(plan(), gpu_, preload,
-                                        prepare_weights(plan(), open_weights(random)), cubins);
+                                        prepare_weights(plan(), random_weights(source_.graph())),
+                                        build_cubins);
   }
 
   void hold_contest(Trial& trial, const Contest& contest) {
@@ -240,7 +226,7 @@ class Tuner {
   Compilation compilation_;
   std::vector<TunedKernel> kernels_;
   std::vector<Contest> contests_;
-  std::vector<std::string> cubins_;
+  std::set<int> broken_;  // kernels that do not compile
 };
 
 }  // namespace

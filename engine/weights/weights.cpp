@@ -12,12 +12,6 @@
 namespace tinyfuse {
 namespace {
 
-Weights random_weights(const Graph& graph) {
-  std::map<std::string, NodeId> ids;
-  for (const NodeId id : nodes_of(graph, Op::weight)) ids[graph[id].name] = id;
-  return {[graph, ids](const Node& node) { return random_weight(graph, ids.at(node.name)); }};
-}
-
 // These are taken as they are, NaN included, as in PyTorch. Only our own rounding is checked.
 Weights weights_in_memory(const Source& source) {
   Weights weights{
@@ -52,6 +46,12 @@ Weights weights_in_checkpoint(const Source& source) {
 
 }  // namespace
 
+Weights random_weights(const Graph& graph) {
+  std::map<std::string, NodeId> ids;
+  for (const NodeId id : nodes_of(graph, Op::weight)) ids[graph[id].name] = id;
+  return {[graph, ids](const Node& node) { return random_weight(graph, ids.at(node.name)); }};
+}
+
 Weights open_weights(const Source& source) {
   const Graph& graph = source.graph();
   const std::vector<NodeId> ids = nodes_of(graph, Op::weight);
@@ -75,17 +75,13 @@ Weights open_weights(const Source& source) {
 LeafSource load_weights(const Source& source) {
   Weights weights = open_weights(source);
   if (!source.origins.weights) return weights;
-  const std::scoped_lock lock(source.kept->mutex);
-  if (!source.kept->on_cpu) {
-    const Graph& graph = source.graph();
-    const std::vector<NodeId> ids = nodes_of(graph, Op::weight);
-    Tensors tensors;
-    for (const NodeId id : ids) tensors[graph[id].name] = {};
-    parallel_for(ids.size(),
-                 [&](size_t i) { tensors.at(graph[ids[i]].name) = weights(graph[ids[i]]); });
-    source.kept->on_cpu = std::make_shared<const Tensors>(std::move(tensors));
-  }
-  return [tensors = source.kept->on_cpu](const Node& node) { return tensors->at(node.name); };
+  const Graph& graph = source.graph();
+  const std::vector<NodeId> ids = nodes_of(graph, Op::weight);
+  Tensors tensors;
+  for (const NodeId id : ids) tensors[graph[id].name] = {};
+  parallel_for(ids.size(),
+               [&](size_t i) { tensors.at(graph[ids[i]].name) = weights(graph[ids[i]]); });
+  return [tensors = std::move(tensors)](const Node& node) { return tensors.at(node.name); };
 }
 
 WeightBytes bytes_of(Tensor tensor) {
@@ -106,10 +102,6 @@ WeightSource prepare_weights(const Plan& plan, Weights weights) {
   return [work = plan.weights, weights = std::move(weights)](const std::string& name) {
     return bytes_of(prepare_weight(work, weights, name));
   };
-}
-
-WeightSource prepare_weights(const Plan& plan, LeafSource unchecked) {
-  return prepare_weights(plan, Weights{std::move(unchecked)});
 }
 
 LeafSource remember(LeafSource weights) {

@@ -20,8 +20,9 @@ struct Weights {
 // Their values are checked as they are read.
 Weights open_weights(const Source& source);
 
+Weights random_weights(const Graph& graph);
+
 // For the CPU. Reads all of a checkpoint's weights now, so that no call depends on its files.
-// Copies of the source share the tensors.
 LeafSource load_weights(const Source& source);
 
 WeightBytes bytes_of(Tensor tensor);
@@ -29,7 +30,6 @@ WeightBytes bytes_of(Tensor tensor);
 // Runs the plan's work on weights on the CPU, a buffer at a time.
 Tensor prepare_weight(const Graph& work, const Weights& weights, const std::string& name);
 WeightSource prepare_weights(const Plan& plan, Weights weights);
-WeightSource prepare_weights(const Plan& plan, LeafSource unchecked);
 
 // Keeps each tensor that `weights` gives. Copies share them, also between threads.
 LeafSource remember(LeafSource weights);

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
+#include <set>
 
 #include "ir/plan/texts.h"
 #include "support/error.h"
@@ -55,6 +57,26 @@ bool has_cache(const Plan& plan) { return plan.language_model && plan.language_m
 
 bool is_step(const Plan& plan, Role role) {
   return samples(role) || (role == Role::score && has_cache(plan));
+}
+
+std::vector<int> all_programs(const Plan& plan) {
+  std::vector<int> programs(plan.programs.size());
+  std::iota(programs.begin(), programs.end(), 0);
+  return programs;
+}
+
+std::vector<int> kernels_of(const Program& program) {
+  std::set<int> kernels;
+  for (const Launch& launch : program.launches) kernels.insert(launch.kernel);
+  return {kernels.begin(), kernels.end()};
+}
+
+std::vector<int> kernels_of(const Plan& plan, const std::vector<int>& programs) {
+  std::set<int> kernels;
+  for (const int program : programs) {
+    for (const int kernel : kernels_of(plan.programs[program])) kernels.insert(kernel);
+  }
+  return {kernels.begin(), kernels.end()};
 }
 
 void check_ids(std::span<const int32_t> ids, const LanguageModel& model) {

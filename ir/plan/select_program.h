@@ -24,6 +24,11 @@ bool has_cache(const Plan& plan);
 // Whether programs of that role go through the KV cache, and so are steps.
 bool is_step(const Plan& plan, Role role);
 
+// These give indices into the plan, each once and in rising order.
+std::vector<int> all_programs(const Plan& plan);
+std::vector<int> kernels_of(const Program& program);
+std::vector<int> kernels_of(const Plan& plan, const std::vector<int>& programs);
+
 // Throws an Error that names the first id which is not one of the model's tokens.
 void check_ids(std::span<const int32_t> ids, const LanguageModel& model);
 

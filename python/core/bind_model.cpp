@@ -2,8 +2,7 @@
 #include <fmt/ranges.h>
 
 #include "cli/command_line.h"
-#include "engine/inspect/dump.h"
-#include "engine/inspect/explain.h"
+#include "engine/inspect/inspect.h"
 #include "engine/model/loaded_model.h"
 #include "python/core/bindings.h"
 #include "python/core/interruptions.h"

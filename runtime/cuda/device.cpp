@@ -2,7 +2,6 @@
 #include "runtime/cuda/device.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "support/error.h"
 
@@ -86,33 +85,16 @@ SharedWords::SharedWords(const Device& device, size_t count) {
   std::fill_n(static_cast<int32_t*>(memory), count, 0);
 }
 
-int32_t SharedWords::load(size_t index) const {
-  return std::atomic_ref<int32_t>(static_cast<int32_t*>(memory_.get())[index]).load();
-}
-
-void SharedWords::store(size_t index, int32_t value) const {
-  std::atomic_ref<int32_t>(static_cast<int32_t*>(memory_.get())[index]).store(value);
-}
-
-int64_t SharedWords::load_pair(size_t index) const {
-  return std::atomic_ref<int64_t>(static_cast<int64_t*>(memory_.get())[index]).load();
-}
-
-void SharedWords::store_pair(size_t index, int64_t value) const {
-  std::atomic_ref<int64_t>(static_cast<int64_t*>(memory_.get())[index]).store(value);
-}
-
-LoadedKernel::LoadedKernel(const Device& device, const KernelCode& kernel,
-                           const std::string& cubin) {
+Module::Module(const Device& device, const std::string& name, const std::string& cubin)
+    : device_(device) {
   const Driver& api = device.enter();
-  const std::string action = fmt::format("load the kernel {} on {}, whose driver is for CUDA {}",
-                                         kernel.name, device.gpu().name, api.cuda_version());
   cuda::Handle module = nullptr;
   const cuda::Status status = api.module_load(&module, cubin.data());
   if (status == cuda::kOutOfMemory)
-    throw OutOfMemory(device, cubin.size(), "the kernel " + kernel.name, ask_for_less());
+    throw OutOfMemory(device, cubin.size(), "the kernel " + name, ask_for_less());
   try {
-    check_cuda(status, action);
+    check_cuda(status, fmt::format("load the kernel {} on {}, whose driver is for CUDA {}", name,
+                                   device.gpu().name, api.cuda_version()));
   } catch (const Error& error) {
     fail(
         "{}. If it was compiled by a later major version of NVRTC, update the driver, or compile "
@@ -120,23 +102,17 @@ LoadedKernel::LoadedKernel(const Device& device, const KernelCode& kernel,
         error.what());
   }
   module_ = device.own(module, api.module_unload);
-  find_function(device, kernel);
 }
 
-LoadedKernel::LoadedKernel(const Device& device, const KernelCode& kernel,
-                           const LoadedKernel& sibling)
-    : module_(sibling.module_) {
-  find_function(device, kernel);
-}
-
-void LoadedKernel::find_function(const Device& device, const KernelCode& kernel) {
-  const Driver& api = device.enter();
+cuda::Handle Module::function(const KernelCode& kernel) const {
+  const Driver& api = device_.enter();
   const std::string action = "load the kernel " + kernel.name;
-  check_cuda(api.module_function(&function_, module_.get(), kernel.name.c_str()), action);
-  check_cuda(api.function_set(function_, cuda::kMaxDynamicSharedBytes, kernel.shared_bytes),
-             action);
+  cuda::Handle function = nullptr;
+  check_cuda(api.module_function(&function, module_.get(), kernel.name.c_str()), action);
+  check_cuda(api.function_set(function, cuda::kMaxDynamicSharedBytes, kernel.shared_bytes), action);
   // Two kernels can share a multiprocessor only if they split its L1 and shared memory alike.
-  check_cuda(api.function_set(function_, cuda::kPreferredSharedCarveout, 100), action);
+  check_cuda(api.function_set(function, cuda::kPreferredSharedCarveout, 100), action);
+  return function;
 }
 
 Event::Event(const Device& device, bool is_timed) : device_(device) {

@@ -1,6 +1,7 @@
 // Wraps the driver's objects in RAII owners. Each keeps its context alive, and works on any thread.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -90,31 +91,32 @@ class SharedWords {
 
   cuda::Address address() const { return address_; }
   std::byte* data() const { return static_cast<std::byte*>(memory_.get()); }  // which is pinned
-  int32_t load(size_t index) const;
-  void store(size_t index, int32_t value) const;
+  int32_t load(size_t index) const { return at<int32_t>(index); }
+  void store(size_t index, int32_t value) const { at<int32_t>(index) = value; }
   // The words at 2 * index and after it, at once.
-  int64_t load_pair(size_t index) const;
-  void store_pair(size_t index, int64_t value) const;
+  int64_t load_pair(size_t index) const { return at<int64_t>(index); }
+  void store_pair(size_t index, int64_t value) const { at<int64_t>(index) = value; }
 
  private:
+  template <class Word>
+  std::atomic_ref<Word> at(size_t index) const {
+    return std::atomic_ref(static_cast<Word*>(memory_.get())[index]);
+  }
+
   std::shared_ptr<void> memory_;
   cuda::Address address_ = 0;
 };
 
-// A kernel that is ready to launch.
-class LoadedKernel {
+// A cubin that is loaded. Its functions can be launched for as long as it lasts.
+class Module {
  public:
-  LoadedKernel(const Device& device, const KernelCode& kernel, const std::string& cubin);
-  // From the cubin that `sibling` came from.
-  LoadedKernel(const Device& device, const KernelCode& kernel, const LoadedKernel& sibling);
+  Module(const Device& device, const std::string& name, const std::string& cubin);
 
-  cuda::Handle handle() const { return function_; }
+  cuda::Handle function(const KernelCode& kernel) const;
 
  private:
-  void find_function(const Device& device, const KernelCode& kernel);
-
+  Device device_;
   std::shared_ptr<void> module_;
-  cuda::Handle function_ = nullptr;
 };
 
 // Launches that were recorded once, to be replayed as one.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <memory>
 #include <utility>
 
 #include "runtime/cuda/library.h"
@@ -73,13 +74,6 @@ Library find_library() {
       places);
 }
 
-// NVRTC asks the loader for its built-ins by file name, which fails outside the loader's path
-// unless they are loaded already.
-void preload_builtins(const Nvrtc& api) {
-  const Library builtins(api.path.parent_path() /
-                         fmt::format("libnvrtc-builtins.so.{}.{}", api.major, api.minor));
-}
-
 Nvrtc open_nvrtc() {
   const Library library = find_library();
   Nvrtc api;
@@ -93,68 +87,53 @@ Nvrtc open_nvrtc() {
   api.arch_count(&count);
   api.capabilities.resize(count);
   api.archs(api.capabilities.data());
-  preload_builtins(api);
+  // NVRTC asks the loader for its built-ins by file name, which fails outside the loader's path
+  // unless they are loaded already.
+  const Library builtins(api.path.parent_path() /
+                         fmt::format("libnvrtc-builtins.so.{}.{}", api.major, api.minor));
   return api;
 }
 
-class Compiled {
- public:
-  Compiled(const KernelCode& kernel, const Target& target) {
-    const std::vector<std::string> flags = nvrtc_flags(target);
-    std::vector<const char*> pointers;
-    pointers.reserve(flags.size());
-    for (const std::string& flag : flags) pointers.push_back(flag.c_str());
-    // Line information names this file. A relative name would bring in the working folder.
-    const std::string file = "/kernels/" + kernel.name + ".cu";
-    check(api_.create(&program_.handle, kernel.source.c_str(), file.c_str(), 0, nullptr, nullptr));
-    const int count = static_cast<int>(pointers.size());
-    const cuda::Status status = api_.compile(program_.handle, count, pointers.data());
-    if (status == cuda::kSuccess) return;
-    const std::string message = fmt::format(
-        "NVRTC {}.{} ({}) cannot compile the kernel {}: {}\n{}", api_.major, api_.minor,
-        api_.path.string(), kernel.name, api_.error_string(status), text(api_.log_size, api_.log));
-    if (status == cuda::kCompilationFailed) throw InternalError(message);
-    throw Error(message);
-  }
+using GetSize = cuda::Status (*)(cuda::Handle, size_t*);
+using GetBytes = cuda::Status (*)(cuda::Handle, char*);
 
-  Cubin cubin() const {
-    return {bytes(api_.cubin_size, api_.cubin), text(api_.log_size, api_.log)};
-  }
-  std::string ptx() const { return text(api_.ptx_size, api_.ptx); }
+void check_nvrtc(cuda::Status status) {
+  if (status != cuda::kSuccess) fail("{}: {}", nvrtc().path.string(), nvrtc().error_string(status));
+}
 
- private:
-  using GetSize = cuda::Status (*)(cuda::Handle, size_t*);
-  using Get = cuda::Status (*)(cuda::Handle, char*);
+std::string output_of(cuda::Handle program, GetSize get_size, GetBytes get) {
+  size_t size = 0;
+  check_nvrtc(get_size(program, &size));
+  std::string bytes(size, '\0');
+  if (size > 0) check_nvrtc(get(program, bytes.data()));
+  return bytes;
+}
 
-  struct Owner {
-    cuda::Handle handle = nullptr;
-    ~Owner() {
-      if (handle != nullptr) destroy(&handle);
-    }
-    cuda::Status (*destroy)(cuda::Handle*) = nvrtc().destroy;
-  };
+std::string without_nul(std::string text) {
+  if (text.ends_with('\0')) text.pop_back();
+  return text;
+}
 
-  void check(cuda::Status status) const {
-    if (status != cuda::kSuccess) fail("{}: {}", api_.path.string(), api_.error_string(status));
-  }
-
-  std::string bytes(GetSize get_size, Get get) const {
-    size_t size = 0;
-    check(get_size(program_.handle, &size));
-    std::string result(size, '\0');
-    if (size > 0) check(get(program_.handle, result.data()));
-    return result;
-  }
-
-  std::string text(GetSize get_size, Get get) const {
-    std::string result = bytes(get_size, get);
-    if (result.ends_with('\0')) result.pop_back();
-    return result;
-  }
-
-  const Nvrtc& api_ = nvrtc();
-  Owner program_;
-};
+// Gives the log, with the output that these two functions read.
+Cubin run_nvrtc(const KernelCode& kernel, const Target& target, GetSize get_size, GetBytes get) {
+  const Nvrtc& api = nvrtc();
+  const std::vector<std::string> flags = nvrtc_flags(target);
+  std::vector<const char*> pointers;
+  for (const std::string& flag : flags) pointers.push_back(flag.c_str());
+  // Line information names this file. A relative name would bring in the working folder.
+  const std::string file = "/kernels/" + kernel.name + ".cu";
+  cuda::Handle program = nullptr;
+  check_nvrtc(api.create(&program, kernel.source.c_str(), file.c_str(), 0, nullptr, nullptr));
+  const std::unique_ptr<cuda::Handle, decltype(api.destroy)> owner(&program, api.destroy);
+  const cuda::Status status = api.compile(program, static_cast<int>(flags.size()), pointers.data());
+  const std::string log = without_nul(output_of(program, api.log_size, api.log));
+  if (status == cuda::kSuccess) return {output_of(program, get_size, get), log};
+  const std::string message =
+      fmt::format("NVRTC {}.{} ({}) cannot compile the kernel {}: {}\n{}", api.major, api.minor,
+                  api.path.string(), kernel.name, api.error_string(status), log);
+  if (status == cuda::kCompilationFailed) throw InternalError(message);
+  throw Error(message);
+}
 
 }  // namespace
 
@@ -200,11 +179,11 @@ std::optional<KernelUsage> usage_in(const std::string& log) {
 }
 
 Cubin compile_to_cubin(const KernelCode& kernel, const Target& target) {
-  return Compiled(kernel, target).cubin();
+  return run_nvrtc(kernel, target, nvrtc().cubin_size, nvrtc().cubin);
 }
 
 std::string compile_to_ptx(const KernelCode& kernel, const Target& target) {
-  return Compiled(kernel, target).ptx();
+  return without_nul(run_nvrtc(kernel, target, nvrtc().ptx_size, nvrtc().ptx).bytes);
 }
 
 }  // namespace tinyfuse

@@ -86,14 +86,10 @@ Checkpoint::Checkpoint(const Path& path) {
   }
 }
 
-const StoredTensor* Checkpoint::find_if_present(const std::string& name) const {
-  if (tensors_.contains(name)) return &tensors_.at(name);
-  return stored_as_.contains(name) ? &tensors_.at(stored_as_.at(name)) : nullptr;
-}
-
 const StoredTensor* Checkpoint::find_stored(const std::vector<std::string>& names) const {
   for (const std::string& name : names) {
-    if (const StoredTensor* stored = find_if_present(name)) return stored;
+    if (tensors_.contains(name)) return &tensors_.at(name);
+    if (stored_as_.contains(name)) return &tensors_.at(stored_as_.at(name));
   }
   return nullptr;
 }
@@ -104,7 +100,7 @@ const StoredTensor& Checkpoint::find(const std::vector<std::string>& names,
   for (const std::string& name : names) {
     tried += fmt::format("{}\"{}\"", tried.empty() ? "" : " or ", name);
     const bool is_adapted = name == names.front() && adapted_.contains(name);
-    const StoredTensor* stored = is_adapted ? &adapted_.at(name) : find_if_present(name);
+    const StoredTensor* stored = is_adapted ? &adapted_.at(name) : find_stored({name});
     if (stored == nullptr) continue;
     const TensorType found = stored->type();
     const bool converts = is_float(found.dtype) && is_float(type.dtype);

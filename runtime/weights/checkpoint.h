@@ -24,8 +24,7 @@ class Checkpoint {
 
   // The first of `names` that is there. Throws an Error if none is, or if it does not fit `type`.
   const StoredTensor& find(const std::vector<std::string>& names, const TensorType& type) const;
-  // These see only the checkpoint's own tensors.
-  const StoredTensor* find_if_present(const std::string& name) const;
+  // The same among the checkpoint's own tensors, of any type, or else null.
   const StoredTensor* find_stored(const std::vector<std::string>& names) const;
 
   // Gives `find` an adapter's tensors, each under the first of a weight's names. Not thread-safe.

@@ -45,6 +45,7 @@ TEST_CASE_FIXTURE(Adapted, "an adapter on the hub, and its own tokenizer") {
                {"HF_HUB_CACHE", hub.settings.cache}};
   hide("TINYFUSE_DRIVER");
   CHECK(tokens_of({"owner/model"}) == expected);
+  refuses({"generate", "tiny", "a", "--adapter", "lroa"}, {"lroa is no file or folder"});
   variables["HF_HUB_OFFLINE"] = "1";
   CHECK(tokens_of({"tiny", "--adapter", "owner/model"}) == expected);
 }

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "codegen/cuda.h"
-#include "engine/inspect/dump.h"
+#include "engine/inspect/inspect.h"
 #include "engine/load/build.h"
 #include "runtime/cuda/kernel_cache.h"
 #include "runtime/cuda/nvrtc.h"

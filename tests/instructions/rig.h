@@ -89,13 +89,13 @@ class Rig {
   template <class... Arguments>
   void launch(const std::string& name, const Grid& grid, const Arguments&... arguments) {
     const KernelCode code = {.name = name, .shared_bytes = static_cast<int>(grid.shared_bytes)};
-    const LoadedKernel& kernel = kernels_.try_emplace(name, device_, code, cubin_).first->second;
+    const Module& module = modules_.try_emplace(name, device_, name, cubin_).first->second;
     cuda::LaunchAttribute attribute = {cuda::kProgrammaticStreamSerialization, {1}};
     const cuda::LaunchConfig config = {{grid.blocks, 1, 1}, {grid.threads, 1, 1},
                                        grid.shared_bytes,   stream_.handle(),
                                        &attribute,          grid.dependent ? 1u : 0u};
     std::vector<void*> pointers = {const_cast<Arguments*>(&arguments)...};
-    check_cuda(device_.enter().launch(&config, kernel.handle(), pointers.data(), nullptr),
+    check_cuda(device_.enter().launch(&config, module.function(code), pointers.data(), nullptr),
                "launch " + name);
   }
 
@@ -109,7 +109,7 @@ class Rig {
   Device device_;
   Stream stream_;
   std::string cubin_;
-  std::map<std::string, LoadedKernel> kernels_;
+  std::map<std::string, Module> modules_;
   std::vector<DeviceMemory> memory_;
 };
 

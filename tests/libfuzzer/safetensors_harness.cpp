@@ -47,7 +47,7 @@ void read(std::string_view bytes) {
     if (tensor.bytes() != stored.bytes) internal_error("{} has another size", name);
     convert(tensor, tensor.dtype == DType::f32 ? DType::f16 : DType::f32);
     for (const std::string& other : stored.other_names) {
-      if (!checkpoint.find_if_present(other)) internal_error("{} is not found", other);
+      if (!checkpoint.find_stored({other})) internal_error("{} is not found", other);
     }
   }
 }

@@ -85,7 +85,7 @@ TEST_CASE_FIXTURE(OnDevice, "a model keeps its weights, and loads them again or 
     CHECK(weight_of(*model) == 3);
     const std::string error =
         error_of([&] { CHECK(weight_of(*open_model(truncated, options)) == 3); });
-    CHECK(contains(error, device == DeviceKind::cpu ? "no error" : "has changed since"));
+    CHECK(contains(error, "has changed since"));
   }
 }
 

@@ -2,7 +2,7 @@
 #include <regex>
 #include <sstream>
 
-#include "engine/inspect/dump.h"
+#include "engine/inspect/inspect.h"
 #include "tests/testing.h"
 
 namespace tinyfuse::testing {

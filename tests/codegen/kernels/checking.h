@@ -5,7 +5,7 @@
 #include <set>
 #include <string>
 
-#include "engine/inspect/check.h"
+#include "engine/inspect/inspect.h"
 #include "tests/device_testing.h"
 
 namespace tinyfuse::testing {

@@ -34,7 +34,7 @@ inline GpuInstance load_on(const Gpu& gpu, const Graph& graph, const CompileOpti
     if (reached != nullptr)
       reached->insert({kernel.template_function, std::string(name_of(kernel.tier))});
   }
-  const WeightSource prepared = prepare_weights(compiled.plan, weights);
+  const WeightSource prepared = prepare_weights(compiled.plan, {weights});
   return GpuInstance(std::make_shared<LoadedPlan>(std::move(compiled.plan), gpu,
                                                   Preload{kEveryRole}, prepared, build_cubins));
 }

@@ -120,7 +120,7 @@ TEST_CASE("a tensor that save_model stored once is found under each of its names
   const Checkpoint checkpoint(folder.path / "t");
   check_values(checkpoint.find({"table"}, {boolean, {}}).load(), {1});
   check_values(checkpoint.find({"other"}, {boolean, {}}).load(), {0});
-  CHECK(checkpoint.find_if_present("format") == nullptr);
+  CHECK(checkpoint.find_stored({"format"}) == nullptr);
   CHECK(read_safetensors(folder.path / "t").size() == 2);
 }
 

@@ -73,7 +73,7 @@ Tensor checkpoint(const Node& node) {
 
 std::shared_ptr<LoadedPlan> load_plan(const Plan& plan) {
   return std::make_shared<LoadedPlan>(plan, require_gpu(), Preload{{Role::forward}, {}},
-                                      prepare_weights(plan, checkpoint), build_cubins);
+                                      prepare_weights(plan, {checkpoint}), build_cubins);
 }
 
 std::shared_ptr<LoadedPlan> load_small_plan() { return load_plan(small_plan(require_gpu())); }
