@@ -89,13 +89,14 @@ class Rig {
   template <class... Arguments>
   void launch(const std::string& name, const Grid& grid, const Arguments&... arguments) {
     const KernelCode code = {.name = name, .shared_bytes = static_cast<int>(grid.shared_bytes)};
-    const Module& module = modules_.try_emplace(name, device_, name, cubin_).first->second;
+    cuda::Handle& function = functions_[name];
+    if (function == nullptr) function = modules_.emplace_back(device_, name, cubin_).function(code);
     cuda::LaunchAttribute attribute = {cuda::kProgrammaticStreamSerialization, {1}};
     const cuda::LaunchConfig config = {{grid.blocks, 1, 1}, {grid.threads, 1, 1},
                                        grid.shared_bytes,   stream_.handle(),
                                        &attribute,          grid.dependent ? 1u : 0u};
     std::vector<void*> pointers = {const_cast<Arguments*>(&arguments)...};
-    check_cuda(device_.enter().launch(&config, module.function(code), pointers.data(), nullptr),
+    check_cuda(device_.enter().launch(&config, function, pointers.data(), nullptr),
                "launch " + name);
   }
 
@@ -109,7 +110,8 @@ class Rig {
   Device device_;
   Stream stream_;
   std::string cubin_;
-  std::map<std::string, Module> modules_;
+  std::vector<Module> modules_;
+  std::map<std::string, cuda::Handle> functions_;  // with the shared memory of their first launch
   std::vector<DeviceMemory> memory_;
 };
 
