@@ -7,6 +7,7 @@
 
 #include "support/error.h"
 #include "support/phrases.h"
+#include "support/utf8.h"
 
 namespace tinyfuse {
 namespace {
@@ -108,9 +109,8 @@ TextReport score_pairs(TaskRunner& encoder, const TextRequest& request,
 }
 
 Span in_characters(Span span, std::string_view text) {
-  const auto starts_character = [](char byte) { return (byte & 0xC0) != 0x80; };
-  span.start = std::ranges::count_if(text.substr(0, span.start), starts_character);
-  span.end = std::ranges::count_if(text.substr(0, span.end), starts_character);
+  span.start = static_cast<int64_t>(count_characters(text.substr(0, span.start)));
+  span.end = static_cast<int64_t>(count_characters(text.substr(0, span.end)));
   return span;
 }
 

@@ -14,7 +14,6 @@
 #include "passes/lm/language_model.h"
 #include "support/error.h"
 #include "support/interruption.h"
-#include "support/parallel.h"
 #include "support/phrases.h"
 #include "text/unicode.h"
 
@@ -236,23 +235,24 @@ void TaskRunner::run_batch(std::span<Tokenized> batch, Job& job) {
 TextReport TaskRunner::run(const TextRequest& request, const Sink& sink) {
   const size_t threads = is_gpu(*replicas_[0]) ? kThreadsForAGpu * replicas_.size() : 1;
   Job job(*this, request, sink);
+  const auto work = [&](std::optional<Job::Batch> batch) {
+    try {
+      for (batch = batch ? batch : job.take(); batch; batch = job.take()) {
+        check_interruption();
+        run_batch(batch->texts, job);
+      }
+    } catch (...) {
+      job.has_failed = true;
+      throw;
+    }
+  };
   // A short request needs no further thread.
   const std::optional<Job::Batch> first = job.take();
   const bool is_short = !first || first->texts.size() == request.items.size();
-  parallel_for(
-      is_short ? 1 : threads,
-      [&](size_t thread) {
-        try {
-          for (auto batch = thread == 0 ? first : job.take(); batch; batch = job.take()) {
-            check_interruption();
-            run_batch(batch->texts, job);
-          }
-        } catch (...) {
-          job.has_failed = true;
-          throw;
-        }
-      },
-      threads);
+  std::vector<std::future<void>> others(is_short ? 0 : threads - 1);
+  for (auto& other : others) other = std::async(std::launch::async, work, std::nullopt);
+  work(first);
+  for (auto& other : others) other.get();
   return std::move(job.report);
 }
 

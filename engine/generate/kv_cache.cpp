@@ -6,6 +6,7 @@
 
 #include "runtime/cuda/device.h"
 #include "support/error.h"
+#include "support/phrases.h"
 
 namespace tinyfuse {
 namespace {
@@ -186,9 +187,9 @@ void KvCache::require_room(int64_t tokens) const {
     if (needed <= pool->allowed) continue;
     const double megabytes = static_cast<double>(pool->page_bytes) / 1e6;
     fail(
-        "a text of {} tokens needs {:.3g} MB of the KV cache{}, in pages of {:.3g} MB, and {} of "
+        "a text of {} needs {:.3g} MB of the KV cache{}, in pages of {:.3g} MB, and {} of "
         "those fit. Raise [[cache_memory]].",
-        tokens, static_cast<double>(needed) * megabytes,
+        counted(tokens, "token"), static_cast<double>(needed) * megabytes,
         span_ == 0         ? ""
         : pool == &window_ ? " for its sliding window"
                            : " besides its sliding window",

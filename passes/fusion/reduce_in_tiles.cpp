@@ -200,11 +200,14 @@ class Mover {
     if (tier_ == Tier::plain || !rows().recomputes_members || leading(index, 1) != leading(own, 1))
       return false;
     const int64_t columns = range_of(columns_).max;
+    const auto offset_at = [&](int64_t column) {
+      return substitute(index.back() - own.back(), {{variable::kColumn, column}}).constant();
+    };
     for (int64_t column = 0; column < columns; ++column) {
-      const auto further =
-          substitute(index.back() - own.back(), {{variable::kColumn, column}}).constant();
-      if (!further || *further % kApart != 0 || column + *further < 0 ||
-          column + *further >= columns)
+      // All threads of a team run the same code, so a run of 32 columns must move as one.
+      const std::optional<int64_t> further = offset_at(column);
+      if (!further || further != offset_at(column / kApart * kApart) || *further % kApart != 0 ||
+          column + *further < 0 || column + *further >= columns)
         return false;
     }
     return true;

@@ -1,7 +1,7 @@
 // Keeps the residual of a post-norm network, such as BERT, in 16 bits. There a norm's result is
 // both a matmul's operand and the next residual, so one rounded copy can serve as both, and the sum
 // that the norm reads is needed nowhere else. Neither accumulates from layer to layer, as a
-// pre-norm residual does. Each value is rounded where PyTorch rounds it too.
+// pre-norm residual does. PyTorch in 16 bits rounds such a layer's values more often.
 #include <algorithm>
 
 #include "passes/graph/graph_passes.h"

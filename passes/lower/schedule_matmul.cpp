@@ -70,9 +70,10 @@ class MatmulScheduler {
     const auto stores_columns = [](const Instruction& each) {
       return each.code == Opcode::store && depends_on(each.index, variable::kColumn);
     };
-    return !reduces() || std::ranges::any_of(cases_, [&](const Function& each) {
-      return std::ranges::any_of(each.body, stores_columns);
-    });
+    if (!reduces()) return true;
+    return provably_multiple(columns_, 2) && std::ranges::any_of(cases_, [&](const Function& each) {
+             return std::ranges::any_of(each.body, stores_columns);
+           });
   }
   int sides() const { return group_.paired ? 2 : 1; }
 

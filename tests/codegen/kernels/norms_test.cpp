@@ -66,6 +66,38 @@ TEST_CASE("a matmul that is stored and also reduced in parts, on each tier") {
   CHECK_FALSE(check_graph(text, {{"rows", 301}}, DType::f16).contains("reduce_rows"));
 }
 
+TEST_CASE("a part's reader that needs another thread's sums stays out of the matmul") {
+  const auto slice = [](const char* out, const char* in, int start, int stop) {
+    return node(out, "slice", in, fmt::format("`axis`: 2, `start`: {}, `stop`: {}", start, stop));
+  };
+  const std::string text = graph_text(
+      input("a", "`rows`, 64", "f16") + ", " + input("v", "64, 256", "f16") + ", " +
+          input("z", "`rows`, 4, 64") + ", " + input("gain", "64"),
+      node("product", "matmul", "`a`, `v`") + ", " +
+          node("wide", "cast", "`product`", "`dtype`: `f32`") + ", " +
+          node("parts", "reshape", "`wide`", "`shape`: [`rows`, 4, 64]") + ", " +
+          node("n", "rms_norm", "`parts`, `gain`", "`eps`: 1e-5") + ", " +
+          slice("left", "`z`", 0, 16) + ", " + slice("middle", "`n`", 16, 48) + ", " +
+          slice("right", "`z`", 48, 64) + ", " +
+          node("mixed", "concat", "`left`, `middle`, `right`", "`axis`: 2") + ", " +
+          node("sum", "add", "`n`, `mixed`") + ", " + node("y", "cast", "`sum`", "`dtype`: `f16`"),
+      kManyRows);
+  CHECK(check_graph(text, {{"rows", 301}}, DType::f16).contains("reduce_rows"));
+}
+
+TEST_CASE("a ragged last part of an odd width is stored by columns, on each tier") {
+  const std::string text =
+      graph_text(input("a", "`rows`, 64", "f16") + ", " + input("v", "64, 101", "f16") + ", " +
+                     input("rest", "`rows`, 27", "f16"),
+                 node("product", "matmul", "`a`, `v`") + ", " +
+                     node("padded", "concat", "`product`, `rest`", "`axis`: 1") + ", " +
+                     node("parts", "reshape", "`padded`", "`shape`: [`rows`, 2, 64]") + ", " +
+                     node("peaks", "reduce_max", "`parts`", "`keepdims`: true") + ", " +
+                     node("y", "sub", "`parts`, `peaks`"),
+                 kManyRows);
+  CHECK_FALSE(check_graph(text, {{"rows", 301}}, DType::f16).contains("reduce_rows"));
+}
+
 TEST_CASE("three reductions of a short row that a matmul's epilogue reads, on each tier") {
   const std::string text = graph_text(
       input("a", "`rows`, 72", "f16") + ", " + input("v", "77, 72", "f16") + ", " +
