@@ -79,12 +79,12 @@ void add_model_options(CLI::App& app, Arguments& arguments) {
   const auto is_one_of = [&](const Names& commands) {
     return std::ranges::count(commands, app.get_name()) > 0;
   };
-  if (is_one_of({"", "generate", "score", "embed", "classify", "rerank"})) {
+  if (is_one_of({"", "generate", "score", "embed", "classify", "rerank", "serve"})) {
     shared("--devices", "LIST", "A replica on each of these GPUs, such as 0,1,2, or on all",
            [&](const std::string& text) { set_devices(options, text); })
         ->excludes("--device");
   }
-  if (is_one_of({"", "generate", "score"})) {
+  if (is_one_of({"", "generate", "score", "chat", "serve"})) {
     shared(
         "--cache-memory", "SIZE",
         "The most that the KV cache may take on each device, such as 8GB (default: what is free)",
@@ -261,6 +261,35 @@ void add_generating(CLI::App& app, Arguments& arguments) {
   });
 }
 
+// Python reads these options from their words.
+void add_chatting(CLI::App& app, GenerateOptions& checked) {
+  add(app, "--system", "TEXT", "The system message", [](const std::string&) {});
+  add(app, "-n,--max-tokens", "N", "The most tokens in an answer (default: half of the context)",
+      [](const std::string& text) { parse_count(text, 1); });
+  add_sampling(app, checked);
+  app.get_option("--temperature")->description("0 is greedy (default: the checkpoint's, else 1)");
+}
+
+void add_serving(CLI::App& app) {
+  const Setter any = [](const std::string&) {};
+  add(app, "--host", "ADDRESS", "Where to listen (default: 127.0.0.1)", any);
+  add(app, "--port", "N", "0 takes any that is free (default: 8000)",
+      [](const std::string& text) { parse_number(text, 0, 65535, "a port from 0 to 65535"); });
+  add(app, "--name", "NAME", "What clients call the model (default: MODEL)", any);
+  CLI::Option* key =
+      add(app, "--api-key", "KEY",
+          "A key that clients may give; repeatable (default: $TINYFUSE_API_KEY)", any);
+  repeatable(key);
+  app.add_flag("--no-api-key")
+      ->description("Serve whoever can reach the address, under any host name")
+      ->disable_flag_override()
+      ->excludes(key);
+  repeatable(add(app, "--allow-origin", "ORIGIN",
+                 "Let the pages of this origin call it, by CORS; repeatable", any));
+  add(app, "--max-queue", "N", "Answers that may be running or waiting at once (default: 1024)",
+      [](const std::string& text) { parse_count(text, 1); });
+}
+
 std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& arguments) {
   std::map<const CLI::App*, Command> commands;
   const auto add_command = [&](const char* name, Command command, const char* help) -> CLI::App& {
@@ -317,6 +346,10 @@ std::map<const CLI::App*, Command> add_commands(CLI::App& app, Arguments& argume
   CLI::App& generate =
       add_command("generate", generate_command, "Continue a text, or each of a file's");
   add_generating(generate, arguments);
+
+  add_chatting(add_command("chat", nullptr, "Talk with a model in the terminal"),
+               arguments.generating);
+  add_serving(add_command("serve", nullptr, "Serve a model over HTTP, with OpenAI's API"));
 
   CLI::App& score = add_command("score", score_command, "Give the log-probability of text");
   add_path(score, "FILE", "",
@@ -386,7 +419,20 @@ std::optional<std::string> explain_leftover(const CLI::App& app) {
   return fmt::format("unknown command {}. {}", in_quotes(word), suggest(word, commands));
 }
 
-int parse_and_run(int argc, const char* const* argv) {
+void hand_to_python(const CLI::App& command, const Arguments& arguments, PythonCommand* to) {
+  if (to == nullptr) {
+    fail(
+        "`{}` is in the Python package's tinyfuse command. In the source folder, run: pip install "
+        "\".[serve]\"",
+        command.get_name());
+  }
+  *to = {command.get_name(), arguments.model, arguments.options};
+  for (const CLI::Option* option : command.get_options()) {
+    if (!option->empty()) to->given[option->get_name()] = option->results();
+  }
+}
+
+int parse_and_run(int argc, const char* const* argv, PythonCommand* for_python) {
   Arguments arguments;
   arguments.options.note = [](const std::string& note) { tell("note", note); };
   arguments.options.progress = show_progress;
@@ -409,7 +455,9 @@ int parse_and_run(int argc, const char* const* argv) {
                               chosen.empty() ? "" : chosen.front()->get_name() + " "));
     return 2;
   }
-  commands.at(app.get_subcommands().front())(arguments);
+  const CLI::App* chosen = app.get_subcommands().front();
+  const Command command = commands.at(chosen);
+  command ? command(arguments) : hand_to_python(*chosen, arguments, for_python);
   return 0;
 }
 
@@ -439,14 +487,14 @@ Arguments parse_flags(std::vector<std::string> flags) {
   return arguments;
 }
 
-int run_command_line(int argc, const char* const* argv) {
+int run_command_line(int argc, const char* const* argv, PythonCommand* for_python) {
   // A closed pipe and a limit on file sizes show as failed writes instead.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   finish_writes_before_signals();
   set_option_speller(as_flag);
   try {
-    return parse_and_run(argc, argv);
+    return parse_and_run(argc, argv, for_python);
   } catch (const std::bad_alloc&) {
     tell("error", "out of host memory. Use a smaller input, --max-batch or --max-context.");
   } catch (const std::runtime_error& error) {

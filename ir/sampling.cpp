@@ -2,6 +2,7 @@
 #include "ir/sampling.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -20,6 +21,11 @@ uint64_t mix(uint64_t x) {
   return x ^ (x >> 31);
 }
 
+uint64_t noise_bits(uint64_t seed, int32_t position, int32_t token) {
+  const uint64_t stream = mix(seed + kGolden * (static_cast<uint64_t>(position) + 1));
+  return mix(stream + kGolden * (static_cast<uint64_t>(token) + 1));
+}
+
 // The smallest logit that is kept.
 float threshold(std::vector<float> logits, float largest, const Sampling& settings) {
   float smallest = -kFloatInfinity;
@@ -31,12 +37,16 @@ float threshold(std::vector<float> logits, float largest, const Sampling& settin
   }
   if (settings.top_p >= 1) return smallest;
 
-  std::sort(logits.begin(), logits.end(), std::greater<>());
   const auto weight = [&](float logit) {
     return std::exp((logit - largest) / settings.temperature);
   };
   double total = 0;
   for (const float logit : logits) total += weight(logit);
+  // Tokens below this weigh too little to be needed, even all together. Most are, and go unsorted.
+  const double negligible = (1 - settings.top_p) * total / static_cast<double>(2 * logits.size());
+  const double least = largest + settings.temperature * std::log(negligible);
+  std::erase_if(logits, [&](float logit) { return logit < least; });
+  std::sort(logits.begin(), logits.end(), std::greater<>());
   double kept = 0;
   for (const float logit : logits) {
     kept += weight(logit);
@@ -50,8 +60,7 @@ float threshold(std::vector<float> logits, float largest, const Sampling& settin
 uint64_t seed_at(uint64_t seed, int64_t index) { return seed ^ mix(index); }
 
 float noise(uint64_t seed, int32_t position, int32_t token) {
-  const uint64_t stream = mix(seed + kGolden * (static_cast<uint64_t>(position) + 1));
-  const uint64_t bits = mix(stream + kGolden * (static_cast<uint64_t>(token) + 1));
+  const uint64_t bits = noise_bits(seed, position, token);
   // 23 bits and a half are exact in f32, and strictly between 0 and 1.
   const float uniform = (static_cast<float>(bits >> 41) + 0.5f) / 8388608.0f;
   return -std::log(-std::log(uniform));
@@ -97,6 +106,9 @@ int32_t sample_token(std::span<const float> logits, const Sampling& settings, in
   for (int32_t token = 0; token < clean.size(); ++token) {
     const float scaled = (clean[token] - *largest) / settings.temperature;
     if (clean[token] < smallest || scaled < least_scaled) continue;
+    // Each leading 1 of its bits adds at most log(2) to the noise, so few tokens need logarithms.
+    const int ones = std::countl_one(noise_bits(settings.seed, position, token));
+    if (scaled + 0.7f * static_cast<float>(ones + 1) < best) continue;
     const float score = scaled + noise(settings.seed, position, token);
     if (score > best) {
       best = score;

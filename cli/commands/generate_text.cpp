@@ -9,6 +9,16 @@
 #include "support/error.h"
 
 namespace tinyfuse {
+namespace {
+
+bool has_chat_template(const Origins& origins) {
+  return std::ranges::any_of(read_chat_files(origins), [](const auto& file) {
+    return file.first == kChatFiles[0] ||
+           file.second.find("\"chat_template\"") != std::string::npos;
+  });
+}
+
+}  // namespace
 
 Completion generate_text(const Source& source, const Options& options, const std::string& prompt,
                          const GenerateOptions& generating, const PieceCallback& on_piece) {
@@ -38,6 +48,12 @@ Completion generate_text(const Source& source, const Options& options, const std
     options.note(fmt::format("stopped at the context limit of {} tokens, after {} new ones{}",
                              language.capacity, result.tokens.size(),
                              way_out ? ". " + *way_out : ""));
+  }
+  if (result.stop_reason == StopReason::end_token && result.tokens.empty() &&
+      has_chat_template(source.origins)) {
+    options.note(fmt::format(
+        "the model ended at once. It is made for conversations, so try `tinyfuse chat {}`.",
+        source.name));
   }
   return result;
 }

@@ -17,7 +17,17 @@ float temperature_of(const GenerateOptions& options) {
 
 }  // namespace
 
-void check_options(const GenerateOptions& options) {
+Files read_chat_files(const Origins& origins) {
+  const std::optional<Location> location = find_tokenizer(origins);
+  const TokenizerFiles paths = location ? find_tokenizer_files(*location) : TokenizerFiles();
+  Files files;
+  for (const char* name : kChatFiles) {
+    if (paths.contains(name)) files[name] = read_file(paths.at(name));
+  }
+  return files;
+}
+
+void check_options(const FullOptions& options) {
   const auto require = [](bool holds, const char* name, auto value, const char* range) {
     if (!holds) fail("{} is {}, but must be {}", name, value, range);
   };
@@ -31,7 +41,20 @@ void check_options(const GenerateOptions& options) {
   require(options.min_p >= 0 && options.min_p <= 1, "min_p", options.min_p, "from 0 to 1");
   require(penalty > 0 && std::isfinite(penalty), "repetition_penalty", penalty,
           "finite, and above 0");
+  const Steering& steering = options.steering;
+  require(std::abs(steering.frequency_penalty) <= 2, "frequency_penalty",
+          steering.frequency_penalty, "from -2 to 2");
+  require(std::abs(steering.presence_penalty) <= 2, "presence_penalty", steering.presence_penalty,
+          "from -2 to 2");
+  require(steering.top_logprobs <= 20, "top_logprobs", steering.top_logprobs, "at most 20");
+  for (const auto& [token, bias] : steering.logit_bias)
+    require(std::abs(bias) <= 100, "a value of logit_bias", bias, "from -100 to 100");
   const StopFinder checked(options.stop);
+}
+
+void check_biased_tokens(const Steering& steering, const LanguageModel& language) {
+  for (const auto& bias : steering.logit_bias)
+    with_error_context("logit_bias", [&] { check_ids({&bias.first, 1}, language); });
 }
 
 std::vector<int32_t> fit_prompt(std::vector<int32_t> ids, const GenerateOptions& options,
@@ -57,17 +80,19 @@ Sampling sampling_of(const GenerateOptions& options) {
 }
 
 Generation::Generation(const Vocabulary& vocabulary, const LanguageModel& language,
-                       std::vector<int32_t> prompt, const GenerateOptions& options,
+                       std::vector<int32_t> prompt, const FullOptions& options,
                        PieceCallback on_piece)
     : end_tokens_(vocabulary.special.ends),
       stops_(options.stop),
       on_piece_(std::move(on_piece)),
-      result_{.prompt_tokens = std::ssize(prompt)} {
+      ignores_end_(options.ignores_end) {
+  result_.prompt_tokens = std::ssize(prompt);
   if (vocabulary.tokenizer) decoder_.emplace(*vocabulary.tokenizer, prompt);
   const int64_t count = std::min(options.max_tokens, language.capacity - result_.prompt_tokens);
   if (count < options.max_tokens) result_.stop_reason = StopReason::context;
   has_ended_ = count == 0;
   request_ = {std::move(prompt), count, sampling_of(options)};
+  request_.steering = options.steering;
 }
 
 void Generation::emit(const std::string& text, std::span<const Token> tokens) {
@@ -83,14 +108,16 @@ void Generation::add(const Update& update) {
   if (!update.error.empty()) throw Error(update.error);
   result_.reused_tokens = update.reused_tokens;
   const Token& token = update.tokens.at(0);
-  const bool is_end = std::ranges::count(end_tokens_, token.id) > 0;
-  if (!is_end) emit(decoder_ ? stops_.push(decoder_->push(token.id)) : "", {&token, 1});
+  const bool has_text = std::ranges::count(end_tokens_, token.id) == 0;
+  const bool is_end = !has_text && !ignores_end_;
+  if (!is_end && !update.likeliest.empty()) result_.likeliest.push_back(update.likeliest);
+  if (!is_end) emit(decoder_ && has_text ? stops_.push(decoder_->push(token.id)) : "", {&token, 1});
   if (is_end || !is_wanted_)
     result_.stop_reason = is_end ? StopReason::end_token : StopReason::cancelled;
   has_ended_ = has_ended_ || is_end || !is_wanted_ || stops_.has_stopped();
 }
 
-Completion Generation::finish() {
+FullCompletion Generation::finish() {
   if (decoder_ && is_wanted_) {
     std::string rest = stops_.push(decoder_->finish());
     rest += stops_.finish();

@@ -18,11 +18,26 @@ struct Vocabulary {
   std::optional<Tokenizer> tokenizer;
   SpecialTokens special;
   std::string why_no_tokenizer;
-  Files chat_files;  // those of kChatFiles that the tokenizer has
+  Files chat_files;
+};
+
+// Those of kChatFiles that a model's tokenizer has.
+Files read_chat_files(const Origins& origins);
+
+// The public options and results, with what only Python offers.
+struct FullOptions : GenerateOptions {
+  FullOptions(GenerateOptions options = {}) : GenerateOptions(std::move(options)) {}
+
+  Steering steering;
+  bool ignores_end = false;  // so that an end token counts as any other, but has no text
+};
+struct FullCompletion : Completion {
+  std::vector<std::vector<Token>> likeliest;  // for each token, if the steering asks for any
 };
 
 // Throws an Error that names an option which is out of range.
-void check_options(const GenerateOptions& options);
+void check_options(const FullOptions& options);
+void check_biased_tokens(const Steering& steering, const LanguageModel& language);
 
 // An empty prompt becomes the model's start token, and a long one loses its start if the options
 // allow. Otherwise it may still be longer than the context.
@@ -36,13 +51,14 @@ class Generation {
  public:
   // The prompt must fit the context.
   Generation(const Vocabulary& vocabulary, const LanguageModel& language,
-             std::vector<int32_t> prompt, const GenerateOptions& options, PieceCallback on_piece);
+             std::vector<int32_t> prompt, const FullOptions& options, PieceCallback on_piece);
 
   bool has_ended() const { return has_ended_; }  // at once, if there is no token to make
   Request take_request() { return std::move(request_); }
   // Throws the update's error. If this ends the generation before its request, cancel that.
   void add(const Update& update);
-  Completion finish();
+  const FullCompletion& so_far() const { return result_; }
+  FullCompletion finish();
 
  private:
   void emit(const std::string& text, std::span<const Token> tokens);
@@ -52,7 +68,8 @@ class Generation {
   StopFinder stops_;
   PieceCallback on_piece_;
   Request request_;
-  Completion result_;
+  FullCompletion result_;
+  bool ignores_end_;
   bool has_ended_ = false;
   bool is_wanted_ = true;
 };

@@ -12,7 +12,7 @@
 #include <string>
 #include <vector>
 
-#include "tinyfuse/types.h"
+#include "engine/generate/completion.h"
 
 namespace tinyfuse {
 
@@ -26,13 +26,13 @@ struct JobLabel {
 struct Job {
   JobLabel label;
   std::vector<int32_t> prompt;
-  GenerateOptions options;
+  FullOptions options;
   PieceCallback on_piece;
 };
 
 struct FinishedJob {
   JobLabel label;
-  Completion completion;
+  FullCompletion completion;
   std::string error;  // set if the sequence failed, and so has no completion
 };
 

@@ -63,7 +63,7 @@ class Replica {
     if (update.error.empty() && !generation.has_ended()) return;
     if (!update.has_ended) caller_.cancel(update.request);
     finished_.push_back(
-        {label, update.error.empty() ? generation.finish() : Completion(), update.error});
+        {label, update.error.empty() ? generation.finish() : FullCompletion(), update.error});
     running_.erase(found);
   }
 

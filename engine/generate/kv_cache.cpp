@@ -26,7 +26,7 @@ int64_t pages_in(int64_t bytes, int64_t page_bytes) {
 }  // namespace
 
 PagePool::Key CachedText::next_key() const {
-  PagePool::Key key{prefixes.empty() ? 0 : prefixes.back(), {}, writer};
+  PagePool::Key key{prefixes.empty() ? -tenant : prefixes.back(), {}, writer};
   std::copy_n(tokens.begin() + published() * kPageTokens, kPageTokens, key.tokens.begin());
   return key;
 }
@@ -59,6 +59,14 @@ PoolPages KvCache::divide(int64_t bytes) const {
   const int64_t window =
       span_ > 0 ? std::min(pages_in(bytes, language_.page_bytes), std::max(span_, rest)) : 0;
   return {pages_in(bytes - window * window_.page_bytes, whole_.page_bytes), window};
+}
+
+void KvCache::preallocate(int64_t bytes) {
+  if (!language_.has_cache()) return;
+  const PoolPages pages = divide(std::min(bytes, model_.spare_bytes()));
+  const int64_t contexts = language_.max_batch * pages_for(language_.capacity);
+  grow(whole_, std::min({pages.whole, whole_.allowed, contexts}));
+  grow(window_, std::min({pages.window, window_.allowed, contexts}));
 }
 
 void KvCache::renew_limit() {

@@ -20,6 +20,7 @@ struct CachedText {
   std::vector<int32_t> window_pages;  // one for each of `pages`, or step::kNoPage
   int64_t slid = 0;                   // of those, the first so many have left the window
   int64_t writer = 0;                 // as PagePool::Key has it
+  int64_t tenant = 0;                 // as Request has it
 
   int64_t capacity() const { return std::ssize(pages) * step::kPageTokens; }
   int64_t published() const { return std::ssize(prefixes); }
@@ -63,6 +64,8 @@ class KvCache {
   // With `erases`, the pages that nobody else holds are not even left to be shared.
   void forget(int64_t sequence, bool erases);
 
+  // Grows the pools to about so many bytes now, so that no request waits for that later.
+  void preallocate(int64_t bytes);
   // The device may have more to spare than when the pools last tried to grow.
   void renew_limit();
 

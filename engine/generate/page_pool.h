@@ -21,7 +21,7 @@ class PagePool {
   using PageId = int32_t;
 
   struct Key {
-    int64_t prefix = 0;  // the empty one is 0, and no number is ever given to a second prefix
+    int64_t prefix = 0;  // an empty one is 0 or less, and no two prefixes ever share a number
     std::array<int32_t, step::kPageTokens> tokens = {};
     // Names the program that wrote it, for a reader that needs that program's bits. 0 is any.
     int64_t writer = 0;

@@ -2,7 +2,8 @@
 // prompt's chunks take turns with other requests' decoding.
 //
 // A decode step repeats on the device with no word from the host. A request that ends meanwhile
-// keeps decoding until the step is over, and those tokens are discarded.
+// keeps decoding until the step is over, and those tokens are discarded. A steered request needs
+// the host for each token, so such requests decode in steps of their own, which do not repeat.
 #include "engine/generate/scheduler.h"
 
 #include <algorithm>
@@ -11,6 +12,7 @@
 #include "ir/plan/select_program.h"
 #include "support/error.h"
 #include "support/interruption.h"
+#include "support/parallel.h"
 
 namespace tinyfuse {
 namespace {
@@ -39,16 +41,27 @@ int64_t Scheduler::Entry::sharing_limit() const {
   return prefill_end() - std::max<int64_t>(request.scored, 1);
 }
 
+std::pair<int64_t, Scheduler::Kind> Scheduler::Entry::turn() const {
+  if (needs_prefill()) return {group(), group() == 0 ? Kind::stream_prefill : Kind::plain};
+  return {group(), request.steering.needs_logits() ? Kind::steered : Kind::plain};
+}
+
 Scheduler::Scheduler(Instance& model, std::optional<int64_t> cache_bytes)
     : model_(model), language_(model.language_model()), cache_(model, cache_bytes) {}
 
 void Scheduler::add(int64_t id, Request request) {
   if (entries_.empty()) cache_.renew_limit();
   CachedText text{.tokens = std::move(request.text),
-                  .writer = request.scored > 0 ? kScoring : request.fixed_batch};
+                  .writer = request.scored > 0 ? kScoring : request.fixed_batch,
+                  .tenant = request.tenant};
   const int64_t length = std::ssize(text.tokens);
   entries_.push_back({id, std::move(request), std::move(text), length});
   has_arrivals_ = true;
+}
+
+int64_t Scheduler::count_waiting() const {
+  return std::ranges::count_if(
+      entries_, [](const Entry& entry) { return !entry.is_admitted && !entry.has_ended; });
 }
 
 void Scheduler::cancel(int64_t id) {
@@ -72,6 +85,7 @@ void Scheduler::end(Entry& entry, Update update) {
     cache_.release(entry.text);
   }
   entry.is_admitted = false;
+  entry.request.steering = {};  // whose callback is its caller's
   updates_.push_back(std::move(update));
 }
 
@@ -160,10 +174,10 @@ void Scheduler::plan_prefill(int64_t group) {
 }
 
 // Gives how often the step may repeat.
-int64_t Scheduler::plan_decode(int64_t group) {
+int64_t Scheduler::plan_decode(std::pair<int64_t, Kind> turn) {
   std::vector<Entry*> ready;
   for (Entry& entry : entries_) {
-    if (entry.is_admitted && entry.group() == group && !entry.needs_prefill())
+    if (entry.is_admitted && entry.turn() == turn && !entry.needs_prefill())
       ready.push_back(&entry);
   }
   if (std::ssize(ready) > language_.max_batch) {
@@ -182,7 +196,8 @@ int64_t Scheduler::plan_decode(int64_t group) {
   const auto nth = left.begin() + static_cast<ptrdiff_t>((left.size() - 1) / kEndedFraction);
   std::nth_element(left.begin(), nth, left.end());
   const int64_t most = others_wait ? 0 : step::kMostRepeats / std::ssize(served_);
-  int64_t repeats = std::min(*nth, std::max(most, kUsualRepeats));
+  int64_t repeats =
+      turn.second == Kind::steered ? 1 : std::min(*nth, std::max(most, kUsualRepeats));
   for (const Served& row : served_) {
     CachedText& text = row.entry->text;
     repeats = std::min(repeats, language_.capacity - text.cached);
@@ -229,7 +244,7 @@ void Scheduler::begin_step() {
     plan_prefill(group);
   } else {
     step.role = Role::decode;
-    step.repeats = plan_decode(group);
+    step.repeats = plan_decode(next->turn());
   }
   std::vector<StepRow> rows;
   for (const Served& row : served_) {
@@ -237,8 +252,9 @@ void Scheduler::begin_step() {
     const std::span<const int32_t> tokens = entry.text.tokens;
     const int64_t end = entry.text.cached + row.added;
     const bool is_chunk = step.role != Role::decode && end < entry.prefill_end();
+    const bool draws = !is_chunk && !entry.request.steering.changes_logits();
     rows.push_back({tokens.first(end), entry.text.cached, entry.text.pages,
-                    is_chunk ? Sampling() : entry.request.sampling,
+                    draws ? entry.request.sampling : Sampling(),
                     group == kScoring ? tokens.first(end + 1).last(row.kept) : tokens.first(0),
                     entry.id, entry.text.window_pages});
     entry.served_at = clock_;
@@ -248,6 +264,38 @@ void Scheduler::begin_step() {
   repeats_done_ = 0;
   has_arrivals_ = false;
   if (!rows.empty()) model_.begin_step(step);
+}
+
+// The device has chosen a token for each row, whose log-probability gives those of all the others.
+void Scheduler::steer_rows(std::span<const Token> tokens) {
+  std::vector<size_t> rows;
+  for (size_t i = 0; i < served_.size(); ++i) {
+    const Entry& entry = *served_[i].entry;
+    if (entry.request.steering.needs_logits() && !std::isnan(tokens[i].logprob) &&
+        entry.text.cached + served_[i].added == entry.size())
+      rows.push_back(i);
+  }
+  if (rows.empty()) return;
+  model_.next_tokens(false);
+  const Tensor all = model_.last_logits();
+  parallel_for(rows.size(), [&](size_t i) {
+    const Entry& entry = *served_[rows[i]].entry;
+    const Steering& steering = entry.request.steering;
+    const std::span logits(all.as<float>() + rows[i] * language_.vocabulary, language_.vocabulary);
+    const Token drawn = tokens[rows[i]];
+    const float log_total = logits[drawn.id] - drawn.logprob;
+    Update& update = served_[rows[i]].steered.emplace();
+    try {
+      const int32_t token = steering.changes_logits()
+                                ? steer(steering, entry.request.sampling, entry.text.tokens,
+                                        entry.prompt_tokens, logits)
+                                : drawn.id;
+      update.tokens = {{token, logits[token] - log_total}};
+    } catch (const Error& error) {
+      update.error = error.what();
+    }
+    update.likeliest = likeliest_tokens(logits, steering.top_logprobs, log_total);
+  });
 }
 
 void Scheduler::accept(Served& row, std::span<const Token> tokens) {
@@ -271,9 +319,12 @@ void Scheduler::accept(Served& row, std::span<const Token> tokens) {
     row.has_strayed = !scores && tokens[0].id != text.tokens[text.cached];
     return;
   }
+  Update update = row.steered ? *row.steered : Update{.tokens = {tokens.begin(), tokens.end()}};
+  if (!update.error.empty()) return end(entry, {.error = update.error});
   if (scores) entry.request.scored -= std::ssize(tokens);  // so that a pause repeats none
-  if (!scores) text.tokens.push_back(tokens[0].id);
-  Update update{entry.id, {tokens.begin(), tokens.end()}, entry.reused.value_or(0)};
+  if (!scores) text.tokens.push_back(update.tokens[0].id);
+  update.request = entry.id;
+  update.reused_tokens = entry.reused.value_or(0);
   const bool is_whole = scores ? !entry.needs_prefill() : entry.steps_left() == 0;
   is_whole ? end(entry, std::move(update)) : updates_.push_back(std::move(update));
 }
@@ -282,6 +333,7 @@ void Scheduler::collect(bool goes_on) {
   const std::vector<Token> tokens = model_.next_tokens(goes_on);
   if (tokens.empty()) served_.clear();
   ++repeats_done_;
+  steer_rows(tokens);
   std::span<const Token> rest = tokens;
   for (Served& row : served_) {
     accept(row, rest.first(row.kept));

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "engine/generate/kv_cache.h"
+#include "engine/generate/steering.h"
 
 namespace tinyfuse {
 
@@ -19,6 +20,8 @@ struct Request {
   // they wrote. It then has the same bits in any company.
   int64_t fixed_batch = 0;
   int64_t sequence = 0;  // unless it is 0, the pages are kept for the next request with this number
+  Steering steering;
+  int64_t tenant = 0;  // 0 or more. Only one tenant's requests share pages.
 };
 
 // What a step brought to a request.
@@ -27,9 +30,10 @@ struct Update {
   std::vector<Token> tokens;  // as Instance::next_tokens gives them
   int64_t reused_tokens = 0;  // of its text, which the cache held already
   bool has_ended = false;
-  std::string error;           // why this request alone could not go on
-  bool gave_nan = false;       // which is then the error
-  std::exception_ptr failure;  // of the whole step
+  std::string error;             // why this request alone could not go on
+  bool gave_nan = false;         // which is then the error
+  std::exception_ptr failure;    // of the whole step
+  std::vector<Token> likeliest;  // at the new token's position, as many as Steering asks for
 };
 
 // One thread uses it at a time. shared_scheduler.h is for several.
@@ -41,6 +45,7 @@ class Scheduler {
   void cancel(int64_t id);                // which gets no further update
   KvCache& cache() { return cache_; }
   const KvCache& cache() const { return cache_; }
+  int64_t count_waiting() const;  // requests that hold no pages
 
   // Starts a step if none is under way, and waits for one token for each of its rows. If it is
   // interrupted, the step is as if it had never begun.
@@ -50,6 +55,9 @@ class Scheduler {
   std::vector<Update> take_updates() { return std::exchange(updates_, {}); }
 
  private:
+  // One group's requests take turns by their kind.
+  enum class Kind { plain, stream_prefill, steered };
+
   struct Entry {
     int64_t id;
     Request request;  // whose text has moved to `text`
@@ -67,7 +75,7 @@ class Scheduler {
     int64_t sharing_limit() const;
     int64_t steps_left() const { return prompt_tokens + request.new_tokens - 1 - text.cached; }
     bool needs_prefill() const { return text.cached < prefill_end() - (group() == 0 ? 1 : 0); }
-    std::pair<int64_t, bool> turn() const { return {group(), group() == 0 && needs_prefill()}; }
+    std::pair<int64_t, Kind> turn() const;
   };
 
   struct Turn {
@@ -81,6 +89,7 @@ class Scheduler {
     int64_t added;  // tokens, by each repeat
     int64_t kept;
     bool has_strayed = false;
+    std::optional<Update> steered;  // what the host made of its logits
   };
 
   void admit();
@@ -89,8 +98,9 @@ class Scheduler {
   bool takes_prefill(const Entry& next);
   void begin_step();
   void plan_prefill(int64_t group);
-  int64_t plan_decode(int64_t group);
+  int64_t plan_decode(std::pair<int64_t, Kind> turn);
   void collect(bool goes_on);
+  void steer_rows(std::span<const Token> tokens);
   void accept(Served& row, std::span<const Token> tokens);
   void end(Entry& entry, Update update);
 
@@ -100,7 +110,7 @@ class Scheduler {
   std::list<Entry> entries_;  // the oldest first
   std::vector<Update> updates_;
   int64_t clock_ = 0;
-  std::map<std::pair<int64_t, bool>, Turn> turns_;
+  std::map<std::pair<int64_t, Kind>, Turn> turns_;
 
   std::vector<Served> served_;
   int64_t repeats_done_ = 0;

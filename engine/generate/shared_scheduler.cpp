@@ -12,10 +12,10 @@ void SharedScheduler::drive(std::unique_lock<std::mutex>& lock, bool advances) {
   if (std::exchange(is_driven_, true)) return;
   std::exception_ptr failure;
   do {
-    const std::vector<std::function<void()>> orders = std::exchange(orders_, {});
+    auto orders = std::exchange(orders_, {});
     lock.unlock();
     try {
-      for (const std::function<void()>& order : orders) order();
+      for (const auto& work : std::exchange(orders, {})) work(scheduler_);
       std::exchange(advances, false) ? scheduler_.advance() : scheduler_.settle();
     } catch (...) {
       failure = std::current_exception();
@@ -33,9 +33,9 @@ void SharedScheduler::drive(std::unique_lock<std::mutex>& lock, bool advances) {
   if (failure) std::rethrow_exception(failure);
 }
 
-void SharedScheduler::forget(int64_t sequence, bool erases) {
+void SharedScheduler::order(std::function<void(Scheduler&)> work) {
   std::unique_lock<std::mutex> lock(mutex_);
-  orders_.emplace_back([=, this] { scheduler_.cache().forget(sequence, erases); });
+  orders_.push_back(std::move(work));
   drive(lock, false);
 }
 
@@ -43,7 +43,7 @@ SharedScheduler::Caller::~Caller() {
   std::unique_lock<std::mutex> lock(shared_.mutex_);
   std::erase_if(shared_.callers_, [&](const std::pair<const int64_t, Caller*>& each) {
     if (each.second != this) return false;
-    shared_.orders_.emplace_back([&to = shared_.scheduler_, id = each.first] { to.cancel(id); });
+    shared_.orders_.emplace_back([id = each.first](Scheduler& to) { to.cancel(id); });
     return true;
   });
   try {
@@ -56,27 +56,30 @@ int64_t SharedScheduler::Caller::add(Request request) {
   const std::scoped_lock lock(shared_.mutex_);
   const int64_t id = ++shared_.last_id_;
   shared_.callers_[id] = this;
-  shared_.orders_.emplace_back(
-      [&to = shared_.scheduler_, id, request = std::move(request)]() mutable {
-        to.add(id, std::move(request));
-      });
+  shared_.orders_.emplace_back([id, request = std::move(request)](Scheduler& to) mutable {
+    to.add(id, std::move(request));
+  });
   return id;
 }
 
 void SharedScheduler::Caller::cancel(int64_t id) {
   const std::scoped_lock lock(shared_.mutex_);
   shared_.callers_.erase(id);
-  shared_.orders_.emplace_back([&to = shared_.scheduler_, id] { to.cancel(id); });
+  shared_.orders_.emplace_back([id](Scheduler& to) { to.cancel(id); });
+}
+
+std::vector<Update> SharedScheduler::Caller::poll() {
+  check_interruption();
+  std::unique_lock<std::mutex> lock(shared_.mutex_);
+  if (updates_.empty() && shared_.is_driven_)
+    shared_.has_driven_.wait_for(lock, std::chrono::milliseconds(100));
+  if (updates_.empty()) shared_.drive(lock, true);
+  return std::exchange(updates_, {});
 }
 
 std::vector<Update> SharedScheduler::Caller::wait() {
   for (;;) {
-    check_interruption();
-    std::unique_lock<std::mutex> lock(shared_.mutex_);
-    if (updates_.empty() && shared_.is_driven_)
-      shared_.has_driven_.wait_for(lock, std::chrono::milliseconds(100));
-    if (updates_.empty()) shared_.drive(lock, true);
-    if (!updates_.empty()) return std::exchange(updates_, {});
+    if (std::vector<Update> updates = poll(); !updates.empty()) return updates;
   }
 }
 

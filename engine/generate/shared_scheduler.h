@@ -21,7 +21,8 @@ class SharedScheduler {
 
   const Instance& model() const { return *model_; }
   void require_room(int64_t tokens) const { scheduler_.cache().require_room(tokens); }
-  void forget(int64_t sequence, bool erases);  // as KvCache does
+  // Does some work on the scheduler now, or leaves that to the thread that is driving.
+  void order(std::function<void(Scheduler&)> work);
 
   // One thread's requests. Those that have not ended are cancelled when it goes.
   class Caller {
@@ -33,6 +34,7 @@ class SharedScheduler {
 
     int64_t add(Request request);  // gives its id
     void cancel(int64_t id);
+    std::vector<Update> poll();  // after one token or one chunk, of any caller's
     // Gives at least one update. Some request must not have ended.
     std::vector<Update> wait();
 
@@ -50,8 +52,8 @@ class SharedScheduler {
   std::mutex mutex_;     // for all that follows, and each caller's updates
   std::condition_variable has_driven_;
   bool is_driven_ = false;
-  std::vector<std::function<void()>> orders_;  // for the scheduler, from any thread
-  std::map<int64_t, Caller*> callers_;         // of each request that has not ended
+  std::vector<std::function<void(Scheduler&)>> orders_;  // for the scheduler, from any thread
+  std::map<int64_t, Caller*> callers_;                   // of each request that has not ended
   int64_t last_id_ = 0;
 };
 

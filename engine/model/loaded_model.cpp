@@ -13,11 +13,7 @@ Vocabulary load_vocabulary(const Source& source, const Options& options) {
   Vocabulary vocabulary;
   try {
     vocabulary.tokenizer = load_tokenizer(source.origins);
-    const std::optional<Location> location = find_tokenizer(source.origins);
-    const TokenizerFiles files = location ? find_tokenizer_files(*location) : TokenizerFiles();
-    for (const char* name : kChatFiles) {
-      if (files.contains(name)) vocabulary.chat_files[name] = read_file(files.at(name));
-    }
+    vocabulary.chat_files = read_chat_files(source.origins);
   } catch (const Error& error) {
     if (source.origins.tokenizer) throw;
     vocabulary.why_no_tokenizer = error.what();

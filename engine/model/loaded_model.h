@@ -47,7 +47,7 @@ class LoadedModel {
   const std::vector<Declared>& outputs() const { return outputs_; }
   const std::shared_ptr<LoadedPlan>& on_gpu() const { return on_gpu_; }  // null on the CPU
   std::string device() const;                                            // "cpu" or "cuda:N"
-  const Files& chat_files() const { return vocabulary_.chat_files; }     // as they were at load
+  const Vocabulary& vocabulary() const { return vocabulary_; }
   // These throw an Error if the model has none.
   const LanguageModel& language_model() const;
   const Tokenizer& tokenizer() const;
@@ -67,14 +67,17 @@ class LoadedModel {
   using Prompt = std::variant<std::string, std::vector<int32_t>>;
   SequenceCache new_sequence();
   void forget(const SequenceCache& sequence, bool erases);  // as KvCache does
-  Completion generate(SequenceCache& sequence, const Prompt& prompt, const GenerateOptions& options,
-                      const PieceCallback& on_piece);
+  // Checks a request, and tokenizes its prompt, for a caller who hands it to a scheduler.
+  Generation prepare(const Prompt& prompt, const FullOptions& options, PieceCallback on_piece,
+                     RecentWords* words = nullptr) const;
+  FullCompletion generate(SequenceCache& sequence, const Prompt& prompt, const FullOptions& options,
+                          const PieceCallback& on_piece);
   // With a sequence that no other thread is using.
-  Completion generate(const Prompt& prompt, const GenerateOptions& options,
-                      const PieceCallback& on_piece);
+  FullCompletion generate(const Prompt& prompt, const FullOptions& options,
+                          const PieceCallback& on_piece);
 
-  using ListItem = std::pair<Prompt, GenerateOptions>;
-  using Outcome = std::variant<Completion, std::string>;  // or why the prompt is bad
+  using ListItem = std::pair<Prompt, FullOptions>;
+  using Outcome = std::variant<FullCompletion, std::string>;  // or why the prompt is bad
   using ListCallback = std::function<bool(int64_t index, const Piece&)>;  // false ends that prompt
   // One for each item. If one is bad and `is_strict`, none is run. `goes_on` is asked now and then.
   std::vector<Outcome> generate_many(std::vector<ListItem> items, std::optional<int64_t> batch,

@@ -11,6 +11,7 @@ namespace tinyfuse {
 void fit_job(Job& job, const Vocabulary& vocabulary, const LanguageModel& limits,
              const Source& source) {
   check_options(job.options);
+  check_biased_tokens(job.options.steering, limits);
   job.prompt = fit_prompt(std::move(job.prompt), job.options, vocabulary, limits);
   require_fit(job.prompt, limits, source);
 }

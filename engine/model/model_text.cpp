@@ -12,24 +12,30 @@ SequenceCache LoadedModel::new_sequence() {
 
 void LoadedModel::forget(const SequenceCache& sequence, bool erases) {
   const auto callers = keep_context();
-  schedulers(false).front()->forget(sequence.number, erases);
+  schedulers(false).front()->order(
+      [number = sequence.number, erases](Scheduler& each) { each.cache().forget(number, erases); });
 }
 
-Completion LoadedModel::generate(SequenceCache& sequence, const Prompt& prompt,
-                                 const GenerateOptions& options, const PieceCallback& on_piece) {
+Generation LoadedModel::prepare(const Prompt& prompt, const FullOptions& options,
+                                PieceCallback on_piece, RecentWords* words) const {
   const LanguageModel& language = language_model();
   const auto* text = std::get_if<std::string>(&prompt);
   if (text != nullptr || !options.stop.empty()) tokenizer();
   check_options(options);
+  check_biased_tokens(options.steering, language);
   std::vector<int32_t> ids;
   with_error_context("the prompt", [&] {
-    ids = text ? tokenizer().encode(*text, true, &sequence.words)
-               : std::get<std::vector<int32_t>>(prompt);
+    ids = text ? tokenizer().encode(*text, true, words) : std::get<std::vector<int32_t>>(prompt);
     text ? check_vocabulary(ids, language) : check_ids(ids, language);
   });
   ids = fit_prompt(std::move(ids), options, vocabulary_, language);
   require_fit(ids, language, source_);
-  Generation generation(vocabulary_, language, std::move(ids), options, on_piece);
+  return {vocabulary_, language, std::move(ids), options, std::move(on_piece)};
+}
+
+FullCompletion LoadedModel::generate(SequenceCache& sequence, const Prompt& prompt,
+                                     const FullOptions& options, const PieceCallback& on_piece) {
+  Generation generation = prepare(prompt, options, on_piece, &sequence.words);
   if (generation.has_ended()) return generation.finish();
   Request request = generation.take_request();
   request.sequence = sequence.number;
@@ -44,8 +50,8 @@ Completion LoadedModel::generate(SequenceCache& sequence, const Prompt& prompt,
   return generation.finish();
 }
 
-Completion LoadedModel::generate(const Prompt& prompt, const GenerateOptions& options,
-                                 const PieceCallback& on_piece) {
+FullCompletion LoadedModel::generate(const Prompt& prompt, const FullOptions& options,
+                                     const PieceCallback& on_piece) {
   return sequences_.lend(
       [&] { return new_sequence(); },
       [&](SequenceCache& sequence) { return generate(sequence, prompt, options, on_piece); });

@@ -14,10 +14,6 @@ namespace {
 using Flags = std::vector<std::string>;
 using Types = std::map<std::string, Type>;
 
-nb::str decoded(std::string_view text) {
-  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
-}
-
 Options options_of(const Flags& flags) {
   Options options = cli::parse_flags(flags).options;
   // A model that is explained does not repeat itself. The GIL guards the set.
@@ -37,12 +33,24 @@ Tensors without_data(const Types& types) {
   return tensors;
 }
 
-std::unique_ptr<LoadedModel> load(const std::string& model, const Flags& flags) {
-  Options options = options_of(flags);
+// A server compiles its kernels at once, since every request would wait for one that came late.
+std::unique_ptr<LoadedModel> load_with(const std::string& model, Options options, bool serves) {
   Source source = resolve_source(model, options);
-  const Workload workload{.score = true, .encode = true, .compiles_ahead = false};
+  const Workload workload{.score = !serves, .encode = true, .compiles_ahead = serves};
   return std::make_unique<LoadedModel>(std::move(source), std::move(options), workload,
                                        std::nullopt, kLargestUsualBatch);
+}
+
+std::unique_ptr<LoadedModel> load(const std::string& model, const Flags& flags) {
+  return load_with(model, options_of(flags), false);
+}
+
+std::unique_ptr<LoadedModel> load_to_serve(const std::string& model, const Flags& flags) {
+  return load_with(model, options_of(flags), true);
+}
+
+std::unique_ptr<LoadedModel> load_for(const cli::PythonCommand& command) {
+  return load_with(command.model, command.options, command.name == "serve");
 }
 
 // A GPU copies the weights. The CPU goes on reading them where they are.
@@ -78,10 +86,44 @@ std::vector<Type> output_types(const CheckedCall& call) {
   return types;
 }
 
-nb::tuple to_tuple(const Completion& completion) {
+void make_options(FullOptions* place, int64_t max_tokens, float temperature, int32_t top_k,
+                  float top_p, uint64_t seed, float repetition_penalty, Flags stop,
+                  bool truncate_left, float min_p, float frequency_penalty, float presence_penalty,
+                  std::map<int32_t, float> logit_bias, int32_t top_logprobs, bool ignores_end) {
+  new (place) FullOptions({max_tokens, temperature, top_k, top_p, seed, repetition_penalty,
+                           std::move(stop), truncate_left, min_p});
+  place->steering = {frequency_penalty, presence_penalty, std::move(logit_bias), top_logprobs};
+  place->ignores_end = ignores_end;
+}
+
+// Whichever thread drives the scheduler calls `allowed`, and may be the last to hold it.
+void constrain(FullOptions& options, const nb::callable& allowed) {
+  if (!options.stop.empty() || options.ignores_end) {
+    fail("{} would break a reply that is kept to a schema. Leave it out.",
+         options.ignores_end ? "ignore_eos" : "stop");
+  }
+  const std::shared_ptr<PyObject> shared(allowed.inc_ref().ptr(), [](PyObject* object) {
+    const nb::gil_scoped_acquire held;
+    Py_DECREF(object);
+  });
+  options.steering.allowed = [shared](std::span<const int32_t> generated) {
+    const nb::gil_scoped_acquire held;
+    try {
+      const auto bits = nb::cast<nb::bytes>(
+          nb::handle(shared.get())(generated.size(), generated.empty() ? 0 : generated.back()));
+      return std::vector<uint8_t>(bits.c_str(), bits.c_str() + bits.size());
+    } catch (const nb::python_error& error) {
+      if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+      throw Error(nb::str(error.value()).c_str());
+    }
+  };
+}
+
+nb::tuple to_tuple(const FullCompletion& completion) {
   const auto [ids, logprobs] = as_lists(completion.tokens);
   return nb::make_tuple(decoded(completion.text), ids, logprobs,
-                        std::string(name_of(completion.stop_reason)));
+                        std::string(name_of(completion.stop_reason)),
+                        as_pairs(completion.likeliest));
 }
 
 // Of Python or of NumPy. None and 0, which many callbacks give by chance, are not.
@@ -91,7 +133,7 @@ bool is_false(const nb::object& answer) {
 }
 
 nb::tuple generate(LoadedModel& model, const LoadedModel::Prompt& prompt,
-                   const GenerateOptions& options, const nb::object& on_text) {
+                   const FullOptions& options, const nb::object& on_text) {
   Interruptions interruptions;
   const bool streams = !on_text.is_none();
   const auto on_piece = [&](const Piece& piece) {
@@ -119,7 +161,8 @@ nb::list generate_many(LoadedModel& model, std::vector<LoadedModel::ListItem> it
   nb::list results;
   for (const LoadedModel::Outcome& outcome : outcomes) {
     const auto* fault = std::get_if<std::string>(&outcome);
-    results.append(fault ? nb::object(decoded(*fault)) : to_tuple(std::get<Completion>(outcome)));
+    results.append(fault ? nb::object(decoded(*fault))
+                         : to_tuple(std::get<FullCompletion>(outcome)));
   }
   return results;
 }
@@ -176,15 +219,38 @@ std::map<std::string, std::pair<int32_t, bool>> added_tokens(const LoadedModel& 
 }
 
 std::optional<nb::bytes> chat_file(const LoadedModel& model, const std::string& name) {
-  const auto file = model.chat_files().find(name);
-  if (file == model.chat_files().end()) return std::nullopt;
+  const Files& files = model.vocabulary().chat_files;
+  const auto file = files.find(name);
+  if (file == files.end()) return std::nullopt;
   return nb::bytes(file->second.data(), file->second.size());
+}
+
+std::optional<nb::bytes> generation_config(const LoadedModel& model) {
+  const std::optional<Path> file = find_generation_config(model.source());
+  if (!file) return std::nullopt;
+  const std::string text = read_file(*file);
+  return nb::bytes(text.data(), text.size());
+}
+
+nb::bytes token_bytes(const LoadedModel& model, int32_t token) {
+  const std::string bytes = model.tokenizer().bytes_of(token);
+  return nb::bytes(bytes.data(), bytes.size());
 }
 
 void bind_language_model(nb::class_<LoadedModel>& model) {
   model
       .def_prop_ro("max_context",
                    [](const LoadedModel& self) { return self.language_model().capacity; })
+      .def_prop_ro("is_language_model",
+                   [](const LoadedModel& self) { return is_language_model(self.source().graph()); })
+      .def_prop_ro("is_encoder",
+                   [](const LoadedModel& self) { return self.source().loaded.task.has_value(); })
+      .def_prop_ro("vocabulary_size",
+                   [](const LoadedModel& self) { return self.language_model().vocabulary; })
+      .def_prop_ro("end_tokens",
+                   [](const LoadedModel& self) { return self.vocabulary().special.ends; })
+      .def("generation_config", generation_config)
+      .def("token_bytes", token_bytes)
       .def("generate", generate, nb::arg(), nb::arg(), nb::arg().none())
       .def("generate_many", generate_many, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
       .def("score", interruptible(score))
@@ -202,9 +268,23 @@ void bind_language_model(nb::class_<LoadedModel>& model) {
 
 }  // namespace
 
+nb::str decoded(std::string_view text) {
+  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+}
+
+Alternatives as_pairs(std::span<const std::vector<Token>> likeliest) {
+  Alternatives all;
+  for (const std::vector<Token>& tokens : likeliest) {
+    all.emplace_back();
+    for (const Token& token : tokens) all.back().emplace_back(token.id, token.logprob);
+  }
+  return all;
+}
+
 void bind_model(nb::module_& module) {
-  nb::class_<GenerateOptions>(module, "GenerateOptions")
-      .def(nb::init<int64_t, float, int32_t, float, uint64_t, float, Flags, bool, float>())
+  nb::class_<FullOptions>(module, "GenerateOptions")
+      .def("__init__", make_options)
+      .def("constrain", constrain)
       .def("check", check_options);
   nb::class_<CheckedCall>(module, "Call").def_prop_ro("outputs", output_types);
   nb::class_<LoadedModel> model(module, "Model");
@@ -221,6 +301,12 @@ void bind_model(nb::module_& module) {
   bind_texts(model);
   module.def("seed_at", seed_at);
   module.def("load", interruptible(load));
+  module.def("load_to_serve", interruptible(load_to_serve));
+  nb::class_<cli::PythonCommand>(module, "Command")
+      .def_ro("name", &cli::PythonCommand::name)
+      .def_ro("model", &cli::PythonCommand::model)
+      .def_ro("given", &cli::PythonCommand::given)
+      .def("load", interruptible(load_for));
   module.def("load_text", interruptible(load_text));
 }
 

@@ -25,9 +25,16 @@ using Memory = std::pair<Type, uintptr_t>;
 Tensor tensor_at(const Type& type, uintptr_t address);
 Tensors tensors_at(const std::map<std::string, Memory>& memory);
 
+nb::str decoded(std::string_view text);  // with U+FFFD for what is not UTF-8
+
+// For each position, tokens and their log-probabilities.
+using Alternatives = std::vector<std::vector<std::pair<int32_t, float>>>;
+Alternatives as_pairs(std::span<const std::vector<Token>> likeliest);
+
 void bind_draft(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_texts(nb::class_<LoadedModel>& model);
+void bind_server(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 
 }  // namespace tinyfuse::python

@@ -47,13 +47,15 @@ std::string as_keyword(const std::string& option, const std::string& value) {
          "}}";
 }
 
-int run_command_line(const std::vector<nb::bytes>& words) {
+// The messages of a command that is left to Python go on naming flags.
+std::pair<int, cli::PythonCommand> run_command_line(const std::vector<nb::bytes>& words) {
   std::vector<const char*> argv;
   argv.reserve(words.size());
   for (const nb::bytes& word : words) argv.push_back(word.c_str());
-  const int status = cli::run_command_line(static_cast<int>(argv.size()), argv.data());
-  set_option_speller(as_keyword);
-  return status;
+  cli::PythonCommand command;
+  const int status = cli::run_command_line(static_cast<int>(argv.size()), argv.data(), &command);
+  if (command.name.empty()) set_option_speller(as_keyword);
+  return {status, std::move(command)};
 }
 
 void bind_module(nb::module_& module) {
@@ -77,6 +79,7 @@ void bind_module(nb::module_& module) {
              });
   bind_draft(module);
   bind_model(module);
+  bind_server(module);
   bind_dlpack(module);
 }
 

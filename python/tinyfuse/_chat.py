@@ -87,14 +87,21 @@ class ChatTemplate:
             if not isinstance(text, str):
                 raise Error(
                     f"the model has no chat template, in {_TEMPLATE} or in {_CONFIG}. "
-                    "Give a prompt in place of messages."
+                    "It can only continue a prompt."
                 )
             self._template = _environment().from_string(text)
         except (UnicodeDecodeError, jinja2.TemplateError) as error:
             raise Error(f"the chat template cannot be read: {error}") from error
+        self.text = text
         self._tokens = tokens
 
-    def apply(self, messages: Sequence[Message], *, opens_reply: bool = True) -> str:
+    def apply(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, object] | None = None,
+        *,
+        opens_reply: bool = True,
+    ) -> str:
         """The text of the messages, and then of the start of the assistant's reply."""
         if isinstance(messages, str | Mapping) or not messages:
             raise Error('messages must be a list such as [{"role": "user", "content": "Hello"}]')
@@ -103,13 +110,14 @@ class ChatTemplate:
                 raise Error(f'messages[{number}] must be a dict with "role" and "content"')
             if "content" not in message and "tool_calls" not in message:
                 raise Error(f'messages[{number}] has no "content"')
+        for name in variables or ():
+            if name in ("messages", "add_generation_prompt", *self._tokens):
+                raise Error(f"chat_template_kwargs cannot set {name}")
         try:
             return self._template.render(
-                self._tokens,
+                {"tools": None, "documents": None, **(variables or {}), **self._tokens},
                 messages=list(messages),
                 add_generation_prompt=opens_reply,
-                tools=None,
-                documents=None,
             )
         except Exception as error:  # a template can make Python raise nearly anything
             raise Error(f"the chat template failed: {error}") from error

@@ -13,23 +13,26 @@ import numbers
 import re
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import cast
 
+from . import _core
 from ._chat import ChatTemplate, Message
 from ._checks import as_text
 from ._core import Error
+from ._replies import CALL, END_THINK, THINK, ReplyForm
 
-# Takes a text, and the escape in it or "".
-Tokenize = Callable[[str, str], list[int]]
 Escape = Callable[[str], str]
 
+_FREE = ReplyForm()
 _PLAIN_TURNS = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
 
 class ChatEncoder:
-    def __init__(self, template: ChatTemplate, added: Mapping[str, tuple[int, bool]]) -> None:
-        """`added` has each added token's id, and whether it is special."""
-        self._template = template
+    def __init__(self, model: _core.Model) -> None:
+        self._model = model
+        self._template = template = ChatTemplate(model.chat_file, model.named_tokens)
+        added = model.added_tokens
         # Some tokenizers, such as DeepSeek's, do not call the tokens that start a turn special.
         plain = ""
         with contextlib.suppress(Error):
@@ -46,10 +49,37 @@ class ChatEncoder:
         longest_first = sorted({*added, *ends}, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)))
 
-    def encode(
-        self, messages: Sequence[Message], tokenize: Tokenize, parse_special_tokens: bool
+    def open(
+        self,
+        messages: Sequence[Message],
+        form: ReplyForm = _FREE,
+        tools: object = None,
+        variables: Mapping[str, object] | None = None,
+        parse_special_tokens: bool = False,
+    ) -> tuple[list[int], ReplyForm]:
+        """The prompt, and the form of its reply with what the template says of thinking."""
+        source = self._template.text
+        if tools and (CALL not in source or "<function=" in source):
+            raise Error(f"tools need a chat template that writes calls as JSON in {CALL} tags")
+        if variables and "tools" in variables:
+            raise Error("chat_template_kwargs cannot set tools")
+        ids = self._encode(
+            messages, {**(variables or {}), "tools": tools or None}, parse_special_tokens
+        )
+        if THINK in source or END_THINK in source:
+            end = self._model.detokenize(ids[-16:]).rstrip()
+            if not end.endswith(END_THINK):
+                form = replace(form, thinking="begun" if end.endswith(THINK) else "maybe")
+        return ids, form
+
+    def _encode(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, object],
+        parse_special_tokens: bool,
     ) -> list[int]:
-        ids = tokenize(as_text("a message", self._template.apply(messages)), "")
+        tokenize = self._model.tokenize_escaped
+        ids = tokenize(as_text("a message", self._template.apply(messages, variables)), "")
         if parse_special_tokens or not self._guarded:
             return ids
         # Digits pass unchanged through filters such as tojson and lower.
@@ -59,8 +89,13 @@ class ChatEncoder:
             text = match[0]
             return text if text in self._others else text[0] + escape + text[1:]
 
-        escaped = _escaped(list(messages), lambda text: self._pattern.sub(escape_match, text))
-        text = self._template.apply(cast("Sequence[Message]", escaped))
+        def escaped(value: object) -> object:
+            return _escaped(value, lambda text: self._pattern.sub(escape_match, text))
+
+        text = self._template.apply(
+            cast("Sequence[Message]", escaped(list(messages))),
+            {name: escaped(value) for name, value in variables.items()},
+        )
         safe_ids = tokenize(as_text("a message", text), escape)
         return ids if self._turn_tokens(ids) == self._turn_tokens(safe_ids) else safe_ids
 

@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, TypedDict, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast, overload
 
 from . import _core, _texts
 from ._checks import as_batch, as_flags, as_ids, as_text, each_of
 from ._core import Error
-from ._prompts import Prompt, as_prompt, check_settings, items_of, make_request, one_or_many
+from ._prompts import (
+    Prompt,
+    Request,
+    as_prompt,
+    check_settings,
+    items_of,
+    make_request,
+    one_or_many,
+)
+from ._replies import ReplyForm, form_of, message_of
 from ._tensors import Tensor, library_of, place_of
 from ._texts import Classification, RankedText, Text
 
@@ -22,6 +31,7 @@ if TYPE_CHECKING:
 
     from ._chat import Message
     from ._chat_encoder import ChatEncoder
+    from ._grammar import Grammars
 
 Location = str | os.PathLike[str]
 Program = Literal["forward", "prefill", "decode", "score", "encode"]
@@ -35,6 +45,10 @@ class Completion:
     tokens: list[int]
     logprobs: list[float]  # the model's own, before temperature and any penalty
     stop_reason: str  # length, context, end_token, stop_text or cancelled
+    # For each token, the likeliest ids there and their log-probabilities, if they were asked for.
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
+    # A reply to messages, to add to them: its content, and any reasoning_content and tool_calls.
+    message: dict[str, Any] | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return self.text
@@ -51,6 +65,16 @@ class _Settings(TypedDict, total=False):
     stop: str | Sequence[str]
     truncate: Literal["left"] | None
     parse_special_tokens: bool
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: Mapping[int, float] | None
+    ignore_eos: bool
+    top_logprobs: int
+    response_format: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    chat_template_kwargs: Mapping[str, object] | None
 
 
 @dataclass(frozen=True)
@@ -205,6 +229,16 @@ class Model:
         stop: str | Sequence[str] = (),
         truncate: Literal["left"] | None = None,
         parse_special_tokens: bool = False,
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
+        ignore_eos: bool = False,
+        top_logprobs: int = 0,
+        response_format: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, object] | None = None,
         on_text: Callable[..., object] | None = None,
         batch: int | None = None,
     ) -> Completion | list[Completion]:
@@ -214,7 +248,8 @@ class Model:
         each new piece, and may return False to stop. The cache is kept, so a prompt that starts as
         an earlier one did is read only from where they part.
 
-        A special token that a message spells stays text, unless `parse_special_tokens` is set.
+        A special token that a message spells stays text, unless `parse_special_tokens` is set. The
+        options after that one are those of the same names in OpenAI's API and in the server.
 
         A list of prompts or of conversations gives a list, made `batch` at a time. A prompt there
         may be a dict with "prompt" and settings of its own, and `on_text` is given the prompt's
@@ -232,14 +267,36 @@ class Model:
             "repetition_penalty": repetition_penalty,
             "stop": stop,
             "truncate": truncate,
+            "frequency_penalty": frequency_penalty,
+            "presence_penalty": presence_penalty,
+            "logit_bias": logit_bias,
+            "ignore_eos": ignore_eos,
+            "top_logprobs": top_logprobs,
         }
-        given: object = (
-            prompt if messages is None else self._prompt_of(messages, parse_special_tokens)
-        )
-        items, is_list = one_or_many(given)
-        if is_list:
-            return self._generate_many(items, settings, batch, on_text)
-        return Completion(*self._loaded.generate(*make_request(items[0], settings), on_text))
+        form = form_of(response_format, tools, tool_choice, parallel_tool_calls)
+        if messages is None:
+            if tools or chat_template_kwargs:
+                raise TypeError("tools and chat_template_kwargs go with messages, not a prompt")
+            items, is_list = one_or_many(prompt)
+            prompts: Sequence[tuple[object, ReplyForm]] = [(item, form) for item in items]
+        else:
+
+            def opened(conversation: object, _: int = 0) -> tuple[list[int], ReplyForm]:
+                turns = cast("Sequence[Message]", conversation)
+                return self._chat.open(
+                    turns, form, tools, chat_template_kwargs, parse_special_tokens
+                )
+
+            is_list = isinstance(messages, list | tuple) and any(
+                isinstance(first, list | tuple) for first in messages[:1]
+            )
+            prompts = each_of("conversation", messages, opened) if is_list else [opened(messages)]
+        outcomes = self._generate(prompts, settings, is_list, batch, on_text)
+        completions = [
+            Completion(*outcome, None if messages is None else message_of(own, outcome[0]))
+            for outcome, (_, own) in zip(outcomes, prompts, strict=True)
+        ]
+        return completions if is_list else completions[0]
 
     @overload
     def score(  # type: ignore[overload-overlap]  # a text is also an iterable of texts
@@ -344,46 +401,47 @@ class Model:
 
     @cached_property
     def _chat(self) -> ChatEncoder:
-        from ._chat import ChatTemplate
         from ._chat_encoder import ChatEncoder
 
-        template = ChatTemplate(self._loaded.chat_file, self._loaded.named_tokens)
-        return ChatEncoder(template, self._loaded.added_tokens)
+        return ChatEncoder(self._loaded)
 
-    def _prompt_of(
-        self, messages: Sequence[Message] | Sequence[Sequence[Message]], parse_special_tokens: bool
-    ) -> object:
-        """The token ids of a conversation, or a list of those."""
+    @cached_property
+    def _grammars(self) -> Grammars:
+        from ._grammar import Grammars
 
-        def ids_of(conversation: object) -> list[int]:
-            turns = cast("Sequence[Message]", conversation)
-            return self._chat.encode(turns, self._loaded.tokenize_escaped, parse_special_tokens)
+        return Grammars(self._loaded)
 
-        if (
-            isinstance(messages, list | tuple)
-            and messages
-            and isinstance(messages[0], list | tuple)
-        ):
-            return each_of("conversation", messages, lambda each, _: ids_of(each))
-        return ids_of(messages)
+    def _constraint(self, form: ReplyForm) -> Callable[[_core.GenerateOptions], None]:
+        """A function that keeps one more request to the form."""
+        return self._grammars.compile(form) if form.is_constrained else lambda _: None
 
-    def _generate_many(
+    def _generate(
         self,
-        items: Sequence[object],
+        prompts: Sequence[tuple[object, ReplyForm]],
         settings: Mapping[str, object],
+        is_list: bool,
         batch: int | None,
-        on_text: Callable[[int, str], object] | None,
-    ) -> list[Completion]:
+        on_text: Callable[..., object] | None,
+    ) -> list[_core.Completion]:
+        # One call's forms differ only in this.
+        forms = {form.thinking: form for _, form in prompts}
+        constraints = {thinking: self._constraint(form) for thinking, form in forms.items()}
+
+        def request_of(_: object, at: int) -> Request:
+            item, form = prompts[at]
+            request = make_request(item, settings, at)
+            constraints[form.thinking](request[1])
+            return request
+
+        if not is_list:
+            return [self._loaded.generate(*request_of(None, 0), on_text)]
         check_settings(settings)
-        requests = each_of("prompt", items, lambda item, at: make_request(item, settings, at))
-        completions = []
-        for index, outcome in enumerate(
-            self._loaded.generate_many(requests, as_batch(batch), True, on_text)
-        ):
+        requests = each_of("prompt", prompts, request_of)
+        outcomes = self._loaded.generate_many(requests, as_batch(batch), True, on_text)
+        for index, outcome in enumerate(outcomes):
             if isinstance(outcome, str):
                 raise Error(f"prompt {index}: {outcome}")
-            completions.append(Completion(*outcome))
-        return completions
+        return cast("list[_core.Completion]", outcomes)
 
     def _place_of(self, inputs: Mapping[str, Tensor]) -> str:
         places = {name: place_of(tensor) for name, tensor in inputs.items()}

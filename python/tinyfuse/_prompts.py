@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import math
 import numbers
 import secrets
 from collections.abc import Iterable, Mapping, Set
-from typing import SupportsIndex
+from typing import Any, SupportsIndex, cast
 
 from . import _core
 from ._checks import as_ids, as_real, as_text, as_whole
@@ -25,7 +26,28 @@ DEFAULTS: Mapping[str, object] = {
     "repetition_penalty": 1.0,
     "stop": (),
     "truncate": None,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+    "logit_bias": None,
+    "ignore_eos": False,
 }
+
+
+def checkpoint_settings(model: _core.Model) -> dict[str, Any]:
+    """How a checkpoint asks to be sampled. One that does not say is, at a temperature of 1."""
+    config = json.loads((model.generation_config() or b"{}").decode("utf-8-sig"))
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
+    given = {
+        name.replace("_new", ""): config[name] for name in names if config.get(name) is not None
+    }
+    settings = {"temperature": 1.0, **given}
+    if config.get("do_sample") is False:
+        settings["temperature"] = 0.0
+    try:
+        check_settings({**DEFAULTS, **settings})
+    except (Error, TypeError) as error:
+        raise Error(f"generation_config.json: {error}") from None
+    return settings
 
 
 def is_id(item: object) -> bool:
@@ -72,6 +94,22 @@ def temperature_of(settings: Mapping[str, object]) -> object:
     return float(any(settings[limit] != DEFAULTS[limit] for limit in ("top_k", "top_p", "min_p")))
 
 
+def _as_bias(given: object) -> dict[int, float]:
+    """JSON spells a token id as a text, and Arrow a map as a list of pairs."""
+    try:
+        pairs = {} if given is None else dict(cast("Mapping[object, object]", given))
+    except (TypeError, ValueError):
+        raise TypeError("logit_bias must be a dict from token ids to numbers") from None
+    return {
+        as_whole(
+            "a key of logit_bias",
+            int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key,
+        ): as_real("a value of logit_bias", bias)
+        for key, bias in pairs.items()
+        if bias is not None
+    }
+
+
 def check_settings(shared: Mapping[str, object]) -> None:
     """Raises for a fault that would otherwise be laid to each prompt."""
     make_request("", shared)[1].check()
@@ -107,5 +145,10 @@ def make_request(item: object, shared: Mapping[str, object], index: int = 0) -> 
         [as_text("stop", each) for each in stops],
         settings["truncate"] == "left",
         as_real("min_p", settings["min_p"]),
+        as_real("frequency_penalty", settings["frequency_penalty"]),
+        as_real("presence_penalty", settings["presence_penalty"]),
+        _as_bias(settings["logit_bias"]),
+        as_whole("top_logprobs", settings.get("top_logprobs", 0)),
+        bool(settings["ignore_eos"]),
     )
     return as_prompt("the prompt", prompt), options

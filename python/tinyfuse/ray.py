@@ -1,6 +1,7 @@
-"""Models as stages of Ray Data, which does the scheduling, the transport and the retries.
+"""Models as stages of Ray Data or replicas of Ray Serve. Ray schedules, transports and retries.
 
 dataset.map_batches(Generate, fn_constructor_args=[MODEL], batch_format="pyarrow", num_gpus=1)
+serve.run(serve.deployment(Server, num_replicas=2, max_ongoing_requests=1024).bind(MODEL))
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -19,11 +20,22 @@ from ._checks import as_batch, as_flags, as_text, as_whole
 from ._core import Error
 from ._model import load
 from ._prompts import DEFAULTS, check_settings, make_request, temperature_of, without_gaps
+from ._server.command import MAX_QUEUE
 
-__all__ = ["Classify", "Embed", "Generate", "Rerank"]
+if TYPE_CHECKING:
+    from starlette.requests import Request
+    from starlette.responses import Response
+
+__all__ = ["Classify", "Embed", "Generate", "Rerank", "Server"]
 
 _T = TypeVar("_T")
 _Row = Mapping[str, object]
+
+
+def _flags_of(options: Mapping[str, object], task: str) -> list[str]:
+    if unknown := options.keys() - inspect.signature(load).parameters.keys():
+        raise TypeError(f"{min(unknown)!r} is no keyword of tinyfuse.load or of {task}")
+    return as_flags(**options)
 
 
 class _Stage:
@@ -36,12 +48,10 @@ class _Stage:
         needs: Sequence[str],
         reads: Sequence[str] = (),
     ) -> None:
-        if unknown := options.keys() - inspect.signature(load).parameters.keys():
-            task = type(self).__name__.lower()
-            raise TypeError(f"{min(unknown)!r} is no keyword of tinyfuse.load or of {task}")
+        flags = _flags_of(options, type(self).__name__.lower())
         self._needs = needs
         self._reads = {*needs, *reads}
-        self._model = _core.load(as_text("the model's name", os.fspath(model)), as_flags(**options))
+        self._model = _core.load(as_text("the model's name", os.fspath(model)), flags)
         # Typed here, since Ray would infer another type for a block whose rows happen to be alike.
         self._results: dict[str, pa.DataType] = {}
 
@@ -218,6 +228,49 @@ class Generate(_Stage):
     def _needs_index(self, own: Mapping[str, object]) -> bool:
         shares_seed = self._settings["seed"] is not None and "seed" not in own
         return shares_seed and temperature_of({**self._settings, **own}) != 0
+
+
+class Server:
+    """The app of `tinyfuse serve`, for `serve.deployment`. `options` are those of `load`.
+
+    The other keywords are the command's flags. With neither of those for keys, it answers only to
+    the names of loopback.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        api_keys: Sequence[str] = (),
+        no_api_key: bool = False,
+        allow_origins: Sequence[str] = (),
+        max_queue: int = MAX_QUEUE,
+        **options: object,
+    ) -> None:
+        from ._server.app import App
+
+        if isinstance(api_keys, str) or isinstance(allow_origins, str):
+            raise TypeError("api_keys and allow_origins must be lists")
+        if not all(api_keys) or (api_keys and no_api_key):
+            raise Error("api_keys must not be empty texts, or come with no_api_key")
+        path = as_text("the model's name", os.fspath(model))
+        self._app = App(
+            _core.load_to_serve(path, _flags_of(options, "Server")),
+            name or path,
+            keys=api_keys,
+            is_local=not (api_keys or no_api_key),
+            origins=allow_origins,
+            max_queue=as_whole("max_queue", max_queue),
+        )
+
+    async def __call__(self, request: Request) -> Response:
+        return self._app.as_response()
+
+    def check_health(self) -> None:
+        """Ray replaces a replica for which this raises."""
+        if self._app.fault is not None:
+            raise Error(f"a GPU has failed: {self._app.fault}")
 
 
 def _is_empty(cell: object) -> bool:

@@ -1,0 +1,126 @@
+// Binds what only the server needs: streams, and the answers that its API gives more of.
+#include <algorithm>
+
+#include "engine/encode/answers.h"
+#include "python/core/bindings.h"
+#include "python/core/interruptions.h"
+#include "python/core/streams.h"
+#include "support/error.h"
+#include "support/parallel.h"
+
+namespace tinyfuse::python {
+namespace {
+
+using Tokens = std::vector<int32_t>;
+
+// The thread may be waiting for the GIL, on behalf of a grammar.
+struct OwnedStreams : Streams {
+  using Streams::Streams;
+  OwnedStreams(const OwnedStreams&) = delete;
+  OwnedStreams& operator=(const OwnedStreams&) = delete;
+  ~OwnedStreams() {
+    const nb::gil_scoped_release released;
+    close();
+  }
+};
+
+nb::list take_chunks(OwnedStreams& streams) {
+  nb::list all;
+  for (const auto& [number, chunk] : streams.take()) {
+    const auto [ids, logprobs] = as_lists(chunk.tokens);
+    const std::string reason = chunk.stop_reason     ? std::string(name_of(*chunk.stop_reason))
+                               : chunk.error.empty() ? ""
+                               : chunk.has_failed    ? "failure"
+                                                     : "error";
+    all.append(nb::make_tuple(number, decoded(chunk.error.empty() ? chunk.text : chunk.error), ids,
+                              logprobs, as_pairs(chunk.likeliest), chunk.reused_tokens, reason));
+  }
+  return all;
+}
+
+size_t count_replicas(LoadedModel& model) {
+  const auto callers = model.keep_context();
+  return model.schedulers(true).size();
+}
+
+// The score program keeps no logits, so the likeliest tokens need a forward call.
+std::pair<std::vector<float>, Alternatives> score_prompt(LoadedModel& model, const Tokens& prompt,
+                                                         int64_t count) {
+  const LanguageModel& language = model.language_model();
+  check_ids(prompt, language);
+  if (prompt.size() < 2) return {};
+  const int64_t read = std::ssize(prompt) - 1;
+  const Tensors outputs =
+      model.run({{language.input, make_ids(std::span(prompt).first(read), {1, read})}});
+  const Tensor all = convert(outputs.at(step::kLogits), DType::f32);
+  std::vector<float> logprobs(read);
+  std::vector<std::vector<Token>> likeliest(read);
+  parallel_for(read, [&](size_t i) {
+    const std::span logits(all.as<float>() + i * language.vocabulary, language.vocabulary);
+    const auto best = static_cast<int32_t>(std::ranges::max_element(logits) - logits.begin());
+    const float log_total = logits[best] - log_probability(logits, best);
+    check_logprob(log_total, language);
+    logprobs[i] = logits[prompt[i + 1]] - log_total;
+    likeliest[i] = likeliest_tokens(logits, count, log_total);
+  });
+  return {logprobs, as_pairs(likeliest)};
+}
+
+using Report = std::pair<int64_t, LoadedModel::TextErrors>;  // the tokens that were read
+
+Report embed_counted(const LoadedModel& model, const std::vector<LoadedModel::Prompt>& texts,
+                     uintptr_t rows) {
+  const auto callers = model.keep_context();
+  TaskRunner& encoder = model.encoder("embed");
+  std::vector<TextItem> items;
+  for (const LoadedModel::Prompt& text : texts) items.push_back({text});
+  const std::span to(reinterpret_cast<float*>(rows), items.size() * encoder.settings().width);
+  const TextReport report = embed_texts(encoder, {items, items.size() == 1}, to);
+  return {report.tokens, report.errors};
+}
+
+std::pair<std::vector<float>, Report> rerank_counted(const LoadedModel& model,
+                                                     const std::string& query,
+                                                     const std::vector<std::string>& texts) {
+  const auto callers = model.keep_context();
+  std::vector<TextItem> pairs;
+  for (const std::string& text : texts) pairs.push_back({query, text});
+  std::vector<float> scores;
+  const TextReport report = score_pairs(model.encoder("rerank"), {pairs}, scores);
+  return {scores, {report.tokens, report.errors}};
+}
+
+// After a fault, every call in that GPU's context fails.
+void check_gpus(const LoadedModel& model) {
+  if (!model.on_gpu()) return;
+  const auto callers = model.keep_context();
+  for (const int ordinal : ordinals_of(model.options())) Device(find_gpu(ordinal)).free_bytes();
+}
+
+}  // namespace
+
+void bind_server(nb::module_& module) {
+  nb::class_<OwnedStreams>(module, "Streams")
+      .def(
+          "__init__",
+          [](OwnedStreams* place, LoadedModel& model, size_t replica) {
+            new (place) OwnedStreams(model, *model.schedulers(true).at(replica));
+          },
+          nb::keep_alive<1, 2>())
+      .def("close", &Streams::close, WithoutGil())
+      .def("add", &Streams::add)
+      .def("cancel", &Streams::cancel)
+      .def_prop_ro("alarm", &Streams::alarm)
+      .def("take", take_chunks)
+      .def("load", [](OwnedStreams& self) {
+        const Streams::Load load = self.load();
+        return std::tuple(load.waiting, load.pages, load.free_pages);
+      });
+  module.def("count_replicas", interruptible(count_replicas));
+  module.def("score_prompt", interruptible(score_prompt));
+  module.def("embed_counted", interruptible(embed_counted));
+  module.def("rerank_counted", interruptible(rerank_counted));
+  module.def("check_gpus", check_gpus, WithoutGil());
+}
+
+}  // namespace tinyfuse::python
