@@ -157,6 +157,8 @@ case "$*" in
   --python)
     install_missing "${python_needs[@]}"
     install_python python
+    # The tests use only its client, which needs none of its large dependencies.
+    build/python/bin/pip install -q --disable-pip-version-check --no-deps lm-eval==0.4.13
     ;;
   --browser)
     install_missing "${browser_needs[@]}"

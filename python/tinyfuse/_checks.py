@@ -42,7 +42,10 @@ def as_batch(batch: object) -> int | None:
 def as_real(what: str, number: object) -> float:
     if not isinstance(number, SupportsFloat):
         raise TypeError(f"{what} must be a number, not {type(number).__name__}")
-    return float(number)
+    try:
+        return float(number)
+    except OverflowError:
+        raise Error(f"{what} is too large") from None
 
 
 def as_ids(ids: object) -> list[int]:

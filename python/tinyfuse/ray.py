@@ -267,8 +267,9 @@ class Server:
     async def __call__(self, request: Request) -> Response:
         return self._app.as_response()
 
-    def check_health(self) -> None:
+    async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
+        await self._app.look_for_fault()
         if self._app.fault is not None:
             raise Error(f"a GPU has failed: {self._app.fault}")
 

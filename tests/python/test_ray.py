@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -10,8 +11,10 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 from models import GPT2_GRAPH, SMALL_GPT2, small_gpt2
+from toy_tokenizer import load
 
 import tinyfuse
+from serving import user, write_toy
 
 OPTIONS = {"weights": "random", "set": SMALL_GPT2, "device": "cpu"}
 PROMPTS = [[(3 * row + at) % 97 for at in range(1 + row * 7 % 20)] for row in range(96)]
@@ -54,8 +57,52 @@ ray.data.from_items(rows, override_num_blocks=12).map_batches(
 ).write_parquet(folder / "results")
 """
 
+# One of two replicas is killed. The other answers meanwhile, and Ray starts a third.
+SERVICE = """
+import json, os, signal, sys, time
+from pathlib import Path
+import openai, ray, tinyfuse.ray
+from ray import serve
 
-def run_job(folder, options, rows):
+folder, (port, messages) = Path(sys.argv[1]), json.load(sys.stdin)
+
+class Mortal(tinyfuse.ray.Server):
+    async def __call__(self, request):
+        with open(folder / "calls", "a") as calls:
+            print(os.getpid(), file=calls)
+        return await super().__call__(request)
+
+ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=200 << 20)
+serve.start(http_options={"host": "127.0.0.1", "port": port})
+deployment = serve.deployment(Mortal, num_replicas=2, health_check_period_s=1)
+serve.run(deployment.bind(sys.argv[2], name="m", api_keys=["key"], weights="random", device="cpu"))
+client = openai.OpenAI(
+    base_url=f"http://127.0.0.1:{port}/v1",
+    api_key="key",
+    http_client=openai.DefaultHttpxClient(trust_env=False),
+)
+texts = []
+
+def ask_until_served_by(count):
+    body = {"model": "m", "messages": messages, "max_tokens": 9, "temperature": 0}
+    while True:
+        texts.append(client.chat.completions.create(**body).choices[0].message.content)
+        chunks = client.chat.completions.create(**body, stream=True)
+        texts.append("".join(chunk.choices[0].delta.content or "" for chunk in chunks))
+        if len(replicas := set((folder / "calls").read_text().split())) >= count:
+            return replicas
+        time.sleep(0.1)
+
+os.kill(int(min(ask_until_served_by(2))), signal.SIGKILL)
+ask_until_served_by(3)
+try:
+    client.with_options(api_key="other").models.list()
+except openai.AuthenticationError:
+    (folder / "texts").write_text(json.dumps(texts))
+"""
+
+
+def run_on_ray(folder, script, model, given):
     # Ray asks cloud metadata servers where it is unless it finds this file, reports its use, and
     # listens on every address. None of that belongs in a test.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
@@ -64,15 +111,19 @@ def run_job(folder, options, rows):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
-    command = [sys.executable, "-c", JOB, folder, GPT2_GRAPH]
+    command = [sys.executable, "-c", script, folder, model]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, env=os.environ | alone, start_new_session=True
     ) as job:
         try:
-            job.communicate(json.dumps([options, rows]).encode(), timeout=600)
+            job.communicate(json.dumps(given).encode(), timeout=600)
         except subprocess.TimeoutExpired:
             os.killpg(job.pid, signal.SIGKILL)
     assert job.returncode == 0
+
+
+def run_job(folder, options, rows):
+    run_on_ray(folder, JOB, GPT2_GRAPH, [options, rows])
     return pyarrow.parquet.read_table(folder / "results").sort_by("index").to_pylist()
 
 
@@ -94,6 +145,15 @@ def test_a_killed_worker_loses_and_repeats_nothing(tmp_path):
     loads = (tmp_path / "loads").read_text().split()
     assert os.readlink(tmp_path / "killed") in loads
     assert len(loads) == len(set(loads)) <= 3
+
+
+def test_the_server_outlives_a_killed_replica(tmp_path):
+    toy = write_toy(tmp_path / "toy")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    run_on_ray(tmp_path, SERVICE, toy, [port, user("a")])
+    expected = load(toy).generate(messages=user("a"), max_tokens=9).message["content"]
+    assert set(json.loads((tmp_path / "texts").read_text())) == {expected}
 
 
 def test_bad_rows_and_columns():

@@ -123,7 +123,8 @@ class App:
             refusal = error if isinstance(error, ApiError) else _unexpected(error)
             status = refusal.status
             if status == 500:
-                self._look_for_fault(refusal)
+                _log.error("a request failed: %s", refusal.body["error"]["message"])
+                await self.look_for_fault()
             await exchange.refuse(refusal)
         finally:
             self._queued -= exchange.places
@@ -142,10 +143,9 @@ class App:
         if self.fault is not None:
             raise ApiError(503, f"a GPU has failed: {self.fault}")
 
-    def _look_for_fault(self, refusal: ApiError) -> None:
-        _log.error("a request failed: %s", refusal.body["error"]["message"])
+    async def look_for_fault(self) -> None:
         try:
-            _core.check_gpus(self._model)
+            await asyncio.to_thread(_core.check_gpus, self._model)
         except Error as error:
             self.fault = str(error)
             self.on_fault()
@@ -255,6 +255,7 @@ class App:
         return JSONResponse(self._describe())
 
     async def _health(self, _: Request) -> Response:
+        await self.look_for_fault()
         self._require_health()
         return JSONResponse({"status": "ok"})
 
