@@ -116,13 +116,21 @@ def soak(url: str, requests: int, clients: int, processes: int, most_growth: flo
     lost += counts["lost"]
     print(f"{counts.total():,} requests in {seconds:.1f} s, {lost} lost: {dict(counts)}")
     memory = "process_resident_memory_bytes"
-    for name in ("cache_pages", "cache_free_pages", "queue_length", "process_open_fds", memory):
+    for name in (
+        "cache_pages",
+        "cache_free_pages",
+        "queue_length",
+        "process_open_fds",
+        memory,
+        "gpu_free_bytes",
+    ):
         print(f"| {name} | {before[name]:,} | {after[name]:,} |", flush=True)
     return (
         lost == after["queue_length"] == 0
         and after["cache_free_pages"] == after["cache_pages"] == before["cache_pages"]
         and after["process_open_fds"] <= before["process_open_fds"]
         and after[memory] <= before[memory] * (1 + most_growth)
+        and before["gpu_free_bytes"] - after["gpu_free_bytes"] <= before[memory] * most_growth
     )
 
 

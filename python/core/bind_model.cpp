@@ -36,7 +36,10 @@ Tensors without_data(const Types& types) {
 // A server compiles its kernels at once, since every request would wait for one that came late.
 std::unique_ptr<LoadedModel> load_with(const std::string& model, Options options, bool serves) {
   Source source = resolve_source(model, options);
-  const Workload workload{.score = !serves, .encode = true, .compiles_ahead = serves};
+  const Workload workload{.run = !serves || is_language_model(source.graph()),
+                          .score = !serves,
+                          .encode = true,
+                          .compiles_ahead = serves};
   return std::make_unique<LoadedModel>(std::move(source), std::move(options), workload,
                                        std::nullopt, kLargestUsualBatch);
 }

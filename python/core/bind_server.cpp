@@ -90,11 +90,14 @@ std::pair<std::vector<float>, Report> rerank_counted(const LoadedModel& model,
   return {scores, {report.tokens, report.errors}};
 }
 
-// After a fault, every call in that GPU's context fails.
-void check_gpus(const LoadedModel& model) {
-  if (!model.on_gpu()) return;
+// By each one's number. It throws after a fault, as every call in that GPU's context does.
+std::map<int, size_t> free_gpu_bytes(const LoadedModel& model) {
+  std::map<int, size_t> free;
+  if (!model.on_gpu()) return free;
   const auto callers = model.keep_context();
-  for (const int ordinal : ordinals_of(model.options())) Device(find_gpu(ordinal)).free_bytes();
+  for (const int ordinal : ordinals_of(model.options()))
+    free[ordinal] = Device(find_gpu(ordinal)).free_bytes();
+  return free;
 }
 
 }  // namespace
@@ -120,7 +123,7 @@ void bind_server(nb::module_& module) {
   module.def("score_prompt", interruptible(score_prompt));
   module.def("embed_counted", interruptible(embed_counted));
   module.def("rerank_counted", interruptible(rerank_counted));
-  module.def("check_gpus", check_gpus, WithoutGil());
+  module.def("free_gpu_bytes", free_gpu_bytes, WithoutGil());
 }
 
 }  // namespace tinyfuse::python

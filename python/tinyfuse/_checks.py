@@ -40,10 +40,10 @@ def as_batch(batch: object) -> int | None:
 
 
 def as_real(what: str, number: object) -> float:
-    if not isinstance(number, SupportsFloat):
+    if not hasattr(number, "__float__"):  # isinstance with a Protocol is slow
         raise TypeError(f"{what} must be a number, not {type(number).__name__}")
     try:
-        return float(number)
+        return float(cast(SupportsFloat, number))
     except OverflowError:
         raise Error(f"{what} is too large") from None
 

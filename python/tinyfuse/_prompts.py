@@ -7,7 +7,7 @@ import math
 import numbers
 import secrets
 from collections.abc import Iterable, Mapping, Set
-from typing import Any, SupportsIndex, cast
+from typing import Any, cast
 
 from . import _core
 from ._checks import as_ids, as_real, as_text, as_whole
@@ -34,7 +34,7 @@ DEFAULTS: Mapping[str, object] = {
 
 
 def checkpoint_settings(model: _core.Model) -> dict[str, Any]:
-    """How a checkpoint asks to be sampled. One that does not say is, at a temperature of 1."""
+    """How a checkpoint asks to be sampled. The temperature is 1 unless it says otherwise."""
     config = json.loads((model.generation_config() or b"{}").decode("utf-8-sig"))
     names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
     given = {
@@ -52,7 +52,8 @@ def checkpoint_settings(model: _core.Model) -> dict[str, Any]:
 
 def is_id(item: object) -> bool:
     """Whether it is a number, and so not a prompt. An array of ids has `__index__` too."""
-    return isinstance(item, SupportsIndex | float) and getattr(item, "ndim", 0) == 0
+    is_number = isinstance(item, float) or hasattr(item, "__index__")
+    return is_number and getattr(item, "ndim", 0) == 0
 
 
 def items_of(given: Iterable[object]) -> list[object]:

@@ -72,5 +72,11 @@ TEST_CASE_FIXTURE(Generating,
   refuses({"generate", "tiny", "a", "--truncate", "right"}, {"left"}, 2);
 }
 
+TEST_CASE_FIXTURE(Generating, "the plain binary says how to get chat and serve") {
+  for (const char* command : {"chat", "serve"}) refuses({command, "tiny"}, {"pip install"});
+  refuses({"serve", "tiny", "--port", "65536"}, {"a port"}, 2);
+  refuses({"serve", "tiny", "--no-api-key=false"}, {"no-api-key"}, 2);
+}
+
 }  // namespace
 }  // namespace tinyfuse::testing

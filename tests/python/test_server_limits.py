@@ -268,7 +268,7 @@ def test_sigterm_finishes_what_is_running(toy):
 def test_a_short_soak_loses_nothing(served):
     script = Path(__file__).parents[2] / "bench" / "server" / "soak.py"
     words = [sys.executable, script, served.url, "--requests", "600", "--clients", "32"]
-    subprocess.run([*words, "--processes", "1", "--most-growth", "inf"], check=True)
+    subprocess.run([*words, "--processes", "1", "--most-growth", "1"], check=True)
 
 
 # A driver that is the simulator until a file appears, and then reports a fault as CUDA does.
@@ -310,7 +310,7 @@ def test_replicas_on_two_cards_and_then_a_fault(toy, tmp_path):
             logprobs = served.complete(prompt="ab c", **body).json()["choices"][0]["logprobs"]
             assert logprobs["token_logprobs"][-3:] == pytest.approx(expected.logprobs, abs=1e-3)
             assert 'tinyfuse_running{replica="0"} 100' in served.http.get("/metrics").text
-            assert served.metric("cache_pages") == 8
+            assert served.metric("cache_pages") == 8 and served.metric("gpu_free_bytes") > 0
         wait_until(served.is_idle)
         broken.touch()
         assert served.complete(**body).status_code == 500

@@ -70,13 +70,13 @@ class Answer:
         usage = {**self._head, "choices": [], "usage": self.usage()}
         return (event(usage) if options and options.include_usage else "") + "data: [DONE]\n\n"
 
-    def whole(self, chunks: Sequence[Chunk]) -> Json:
+    def whole(self, chunks: Sequence[Chunk]) -> str:
         pieces: list[list[Chunk]] = [[] for _ in self.job.choices]
         for chunk in chunks:
             self._count(chunk)
             pieces[chunk.choice].append(chunk)
         choices = [self._choice(_joined(each)) for each in pieces]
-        return {**self._head, "choices": choices, "usage": self.usage()}
+        return to_json({**self._head, "choices": choices, "usage": self.usage()})
 
     def _count(self, chunk: Chunk) -> None:
         self._generated += len(chunk.tokens)
@@ -133,7 +133,12 @@ class CompletionAnswer(Answer):
             if self._echoes is not None:
                 at = chunk.choice // self.job.body.n
                 prompt, scores = self.job.prompts[at], self._echoes[at]
-                text, tokens = self._model.detokenize(prompt) + text, prompt + tokens
+                given = self.job.given[at]
+                echoed = given if isinstance(given, str) else self._model.detokenize(prompt)
+                # A text's tokens may spell more before it, such as a start token.
+                spelled = b"".join(map(self._model.token_bytes, prompt)).decode(errors="replace")
+                self._offsets[chunk.choice] = _Offsets(len(echoed) - len(spelled))
+                text, tokens = echoed + text, prompt + tokens
                 logprobs, likeliest = scores[0] + logprobs, scores[1] + likeliest
         choice: Json = {"index": chunk.choice, "text": text, "logprobs": None}
         if self.job.top_logprobs is not None:
@@ -164,14 +169,14 @@ class CompletionAnswer(Answer):
 class _Offsets:
     """Counts the characters before each token."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: int = 0) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._count = 0
+        self._count = start
 
     def of(self, spelled: bytes) -> int:
         start = self._count
         self._count += len(self._decoder.decode(spelled))
-        return start
+        return max(start, 0)
 
 
 class ChatAnswer(Answer):

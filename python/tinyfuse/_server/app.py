@@ -27,7 +27,7 @@ from .._model import Model
 from . import encoders
 from .answers import Answer, ChatAnswer, CompletionAnswer, PromptScores, to_json
 from .bodies import Body, ChatBody, CompletionBody, EmbeddingBody, RerankBody, parse
-from .engine import Engine
+from .engine import Chunk, Engine
 from .errors import ApiError
 from .exchange import Exchange
 from .guard import Guard
@@ -73,6 +73,7 @@ class App:
             raise Error(f"{name}: only a language model or an encoder can be served")
         # For calls that take no scheduler. Each at once needs memory of its own.
         self._device = ThreadPoolExecutor(1 if self._language else 4)
+        self._checker = ThreadPoolExecutor(1)  # so that /health waits behind no request
 
         posts = {
             "/v1/chat/completions": self._chat,
@@ -145,7 +146,11 @@ class App:
 
     async def look_for_fault(self) -> None:
         try:
-            await asyncio.to_thread(_core.check_gpus, self._model)
+            free = await asyncio.wrap_future(
+                self._checker.submit(_core.free_gpu_bytes, self._model)
+            )
+            for gpu, count in free.items():
+                self._metrics.gpu_free.labels(gpu).set(count)
         except Error as error:
             self.fault = str(error)
             self.on_fault()
@@ -176,7 +181,7 @@ class App:
         return self._language
 
     async def _on_device(self, work: Callable[[], _T]) -> _T:
-        return await asyncio.get_running_loop().run_in_executor(self._device, work)
+        return await asyncio.wrap_future(self._device.submit(work))
 
     async def _chat(self, exchange: Exchange) -> None:
         _, job = await self._prepare(exchange, ChatBody, self._require_language()[0].of_chat)
@@ -199,21 +204,23 @@ class App:
         job, engine = answer.job, self._require_language()[1]
         with _as_bad_request(type(job.body)):
             run = engine.start(job.choices, exchange.tenant, exchange.arrived_at, job.body.stream)
+
+        async def spell(work: Callable[[list[Chunk]], str], chunks: list[Chunk]) -> str:
+            """Log-probabilities take Python some time for each token."""
+            is_quick = job.top_logprobs is None
+            return work(chunks) if is_quick else await asyncio.to_thread(work, chunks)
+
         try:
             if job.body.stream:
                 async for chunks in run:
-                    events, are_last = answer.events(chunks), not run.numbers
+                    are_last = not run.numbers
+                    events = await spell(answer.events, chunks)
                     await exchange.send_events(
-                        events + answer.last_events() if are_last else events, are_last
+                        events + (answer.last_events() if are_last else ""), are_last
                     )
             else:
                 chunks = [chunk async for some in run for chunk in some]
-
-                def spell() -> str:
-                    return to_json(answer.whole(chunks))
-
-                is_quick = job.top_logprobs is None
-                await exchange.send_whole(spell() if is_quick else await asyncio.to_thread(spell))
+                await exchange.send_whole(await spell(answer.whole, chunks))
         finally:
             run.cancel()
         usage = answer.usage()
@@ -260,6 +267,7 @@ class App:
         return JSONResponse({"status": "ok"})
 
     async def _give_metrics(self, _: Request) -> Response:
+        await self.look_for_fault()
         text = prometheus_client.generate_latest(self._metrics.registry)
         return Response(text, media_type="text/plain; version=0.0.4")
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from .._checks import each_of
 from .._core import GenerateOptions
@@ -23,6 +24,7 @@ class Job:
     choices: list[tuple[list[int], GenerateOptions]]  # each prompt's n, in turn
     form: ReplyForm
     top_logprobs: int | None  # unless log-probabilities are not wanted
+    given: Sequence[str | list[int]] = ()  # the prompts of a completion, as they came
 
 
 class JobMaker:
@@ -56,7 +58,8 @@ class JobMaker:
             most = MOST_LOGITS // size
             if max(map(len, prompts)) > most:
                 raise ApiError(400, f"echo with logprobs takes at most {most} tokens", "echo")
-        return self._job(body, prompts, form_of(body.response_format), body.logprobs, 16)
+        job = self._job(body, prompts, form_of(body.response_format), body.logprobs, 16)
+        return replace(job, given=checked)
 
     def _job(
         self,

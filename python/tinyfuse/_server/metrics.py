@@ -28,6 +28,7 @@ class Metrics:
             registry=self.registry,
         )
         self.queue = self._gauge("queue_length", "Answers that count against --max-queue")
+        self.gpu_free = self._gauge("gpu_free_bytes", "Of its memory", "gpu")
         self._running = self._gauge("running", "Answers that are being generated", "replica")
         self._waiting = self._gauge("waiting", "Answers that wait for pages", "replica")
         self._pages = self._gauge("cache_pages", "Of the KV cache", "replica")

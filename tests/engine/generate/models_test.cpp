@@ -26,6 +26,35 @@ TEST_CASE("in heavy traffic on kernels, a list's texts have the bits that they h
   Traffic(*small_gpt2({.device = DeviceKind::cuda}, 64), 3, arrivals / 4, 6, 0).run(arrivals);
 }
 
+TEST_CASE("a steered request decodes by itself, and the others' steps still repeat") {
+  require_gpu();
+  const std::unique_ptr<Instance> model = small_gpt2({.device = DeviceKind::cuda}, 64);
+  Watched watched(*model);
+  Scheduler scheduler(watched, std::nullopt);
+  const auto next_in_turn = [](std::span<const int32_t> generated) {
+    if (generated.size() == 3) fail("no token may follow");
+    return std::vector<uint8_t>{0, static_cast<uint8_t>(1 << generated.size())};
+  };
+  scheduler.add(1, {.text = {1, 2}, .new_tokens = 12});
+  scheduler.add(2, {.text = {3, 4}, .new_tokens = 12, .steering = {.allowed = next_in_turn}});
+  std::map<int64_t, std::vector<int32_t>> made;
+  std::map<int64_t, std::string> errors;
+  while (errors.size() < 2) {
+    scheduler.advance();
+    for (const Update& update : scheduler.take_updates()) {
+      for (const Token& token : update.tokens) made[update.request].push_back(token.id);
+      if (update.has_ended) errors[update.request] = update.error;
+    }
+  }
+  scheduler.settle();
+  CHECK(made[1].size() == 12);
+  CHECK(made[2] == std::vector{8, 9, 10});
+  CHECK(errors == std::map<int64_t, std::string>{{1, ""}, {2, "no token may follow"}});
+  std::vector<int64_t> repeats;
+  for (const Watched::Seen& step : watched.steps) repeats.push_back(step.repeats);
+  CHECK(repeats == std::vector<int64_t>{1, 8, 1, 3, 1, 1});
+}
+
 TEST_CASE("the queries that follow a text in a packed step change no bit of it") {
   require_gpu();
   const std::unique_ptr<Instance> model = small_gpt2({.device = DeviceKind::cuda}, 64);

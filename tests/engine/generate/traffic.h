@@ -46,6 +46,8 @@ class Watched final : public Instance {
     return tokens;
   }
 
+  Tensor last_logits() override { return model_.last_logits(); }
+
   int64_t most_tokens = 8192;
   std::optional<int64_t> spare;
   std::vector<Seen> steps;
