@@ -12,10 +12,10 @@ void SharedScheduler::drive(std::unique_lock<std::mutex>& lock, bool advances) {
   if (std::exchange(is_driven_, true)) return;
   std::exception_ptr failure;
   do {
-    auto orders = std::exchange(orders_, {});
+    const auto orders = std::exchange(orders_, {});
     lock.unlock();
     try {
-      for (const auto& work : std::exchange(orders, {})) work(scheduler_);
+      for (const auto& work : orders) work(scheduler_);
       std::exchange(advances, false) ? scheduler_.advance() : scheduler_.settle();
     } catch (...) {
       failure = std::current_exception();

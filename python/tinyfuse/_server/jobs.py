@@ -93,7 +93,7 @@ class JobMaker:
                 "context_length_exceeded",
             )
         constrain = self._model._constraint(form)
-        choices = []
+        choices: list[tuple[list[int], GenerateOptions]] = []
         for prompt in prompts:
             for _ in range(body.n):
                 options = make_request("", settings, len(choices))[1]

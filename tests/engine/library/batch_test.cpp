@@ -85,7 +85,7 @@ TEST_CASE("a list streams on its caller's thread, and a callback can end one tex
   std::map<int64_t, int> heard;
   std::vector<Job> jobs;
   for (int i = 0; i < 9; ++i) {
-    jobs.push_back({{i}, {i}, {.max_tokens = 6}, [&, i](const Piece& piece) {
+    jobs.push_back({{i}, {i}, GenerateOptions{.max_tokens = 6}, [&, i](const Piece& piece) {
                       CHECK(std::this_thread::get_id() == callers);
                       CHECK(piece.tokens[0].id == i);
                       return ++heard[i] < i;
@@ -108,7 +108,8 @@ TEST_CASE("in 16 bits a text gets the same bits whatever its neighbours, replica
   require_gpu();
   std::vector<Job> jobs;
   for (const int length : {1, 2, 9, 17, 30, 63, 65, 66, 130, 157, 5, 12}) {
-    Job& job = jobs.emplace_back(Job{{length}, Ints(length), {.max_tokens = 2 + length % 3}});
+    Job& job = jobs.emplace_back(
+        Job{{length}, Ints(length), GenerateOptions{.max_tokens = 2 + length % 3}});
     for (int i = 0; i < length; ++i) job.prompt[i] = (length + i * i) % 100;
     job.options.temperature = length % 2 == 0 ? 0.0F : 1.0F;
     job.options.repetition_penalty = length % 3 == 0 ? 1.5F : 1.0F;

@@ -1,6 +1,6 @@
 """Times `tinyfuse serve` beside its own engine, on a random checkpoint of Qwen3-0.6B's shape.
 
-    PYTHONPATH=bench python3 bench/server/run.py build/qwen3 [--only start load engine soak]
+    PYTHONPATH=bench python3 bench/server/suite.py build/qwen3 [--only start load engine soak]
 
 It writes the checkpoint if the folder is missing, and any other server can load that too. The first
 start compiles the kernels, unless they are cached, and the second is the one to compare.
