@@ -39,7 +39,8 @@ def chat(command: _core.Command) -> int:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     while True:
         try:
-            line = input("> " if is_terminal else "").strip()
+            if (line := _read_line(is_terminal)) is None:
+                return 0
             if line == "/clear":
                 conversation.turns.clear()
             elif line:
@@ -48,9 +49,14 @@ def chat(command: _core.Command) -> int:
             print()
         except (Error, UnicodeDecodeError) as error:
             _tell(f"error: {error}")
-        except EOFError:
-            print(end="\n" if is_terminal else "")
-            return 0
+
+
+def _read_line(is_terminal: bool) -> str | None:
+    try:
+        return input("> " if is_terminal else "").strip()
+    except EOFError:
+        print(end="\n" if is_terminal else "")
+        return None
 
 
 def _tell(text: str) -> None:

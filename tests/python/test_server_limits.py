@@ -258,10 +258,10 @@ def test_a_request_that_fails_leaves_the_others_alone(toy):
 
 def test_sigterm_finishes_what_is_running(toy):
     with serve_toy(toy) as served, ThreadPoolExecutor(1) as pool:
-        running = pool.submit(served.complete, **LONG | {"max_tokens": 1000})
+        running = pool.submit(served.complete, **LONG)
         wait_until(lambda: served.metric("running"))
         served.process.send_signal(signal.SIGTERM)
-        assert running.result().json()["usage"]["completion_tokens"] == 1000
+        assert running.result().json()["usage"]["completion_tokens"] == 4000
         assert served.process.wait(100) == 0
 
 
@@ -305,12 +305,12 @@ def test_replicas_on_two_cards_and_then_a_fault(toy, tmp_path):
     }
     expected = load(toy).generate("ab c", max_tokens=3, logit_bias={TOY_END: -100})
     with serve(toy, *flags, environment=environment) as served:
+        assert served.metric("cache_pages") == 8 and served.metric("gpu_free_bytes") > 0
         with send(served, LONG | {"n": 100}):
             wait_until(lambda: served.metric("running") == 100)
             logprobs = served.complete(prompt="ab c", **body).json()["choices"][0]["logprobs"]
             assert logprobs["token_logprobs"][-3:] == pytest.approx(expected.logprobs, abs=1e-3)
             assert 'tinyfuse_running{replica="0"} 100' in served.http.get("/metrics").text
-            assert served.metric("cache_pages") == 8 and served.metric("gpu_free_bytes") > 0
         wait_until(served.is_idle)
         broken.touch()
         assert served.complete(**body).status_code == 500
