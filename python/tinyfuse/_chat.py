@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2.ext
+import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
@@ -94,6 +96,11 @@ class ChatTemplate:
             raise Error(f"the chat template cannot be read: {error}") from error
         self.text = text
         self._tokens = tokens
+
+    @cached_property
+    def variables(self) -> set[str]:
+        """Those that it reads."""
+        return jinja2.meta.find_undeclared_variables(self._template.environment.parse(self.text))
 
     def apply(
         self,

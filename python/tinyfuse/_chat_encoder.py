@@ -20,11 +20,12 @@ from . import _core
 from ._chat import ChatTemplate, Message
 from ._checks import as_text
 from ._core import Error
-from ._replies import CALL, END_THINK, THINK, ReplyForm
+from ._replies import CALL, END_THINK, THINK, ReplyForm, with_calls_as_text
 
 Escape = Callable[[str], str]
 
 _FREE = ReplyForm()
+_TOOL_VARIABLES = ("tools", "xml_tools")  # the names by which templates know them
 _PLAIN_TURNS = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
 
@@ -59,13 +60,18 @@ class ChatEncoder:
     ) -> tuple[list[int], ReplyForm]:
         """The prompt, and the form of its reply with what the template says of thinking."""
         source = self._template.text
-        if tools and (CALL not in source or "<function=" in source):
-            raise Error(f"tools need a chat template that writes calls as JSON in {CALL} tags")
-        if variables and "tools" in variables:
-            raise Error("chat_template_kwargs cannot set tools")
-        ids = self._encode(
-            messages, {**(variables or {}), "tools": tools or None}, parse_special_tokens
-        )
+        variables = {**(variables or {})}
+        if taken := variables.keys() & _TOOL_VARIABLES:
+            raise Error(f"chat_template_kwargs cannot set {min(taken)}")
+        writes_calls = CALL in source and "<function=" not in source
+        if tools:
+            read = [name for name in _TOOL_VARIABLES if name in self._template.variables]
+            if not (writes_calls and read):
+                raise Error(f"tools need a chat template that writes calls as JSON in {CALL} tags")
+            variables[read[0]] = tools
+        if writes_calls and "tool_calls" not in source and isinstance(messages, list | tuple):
+            messages = [with_calls_as_text(message) for message in messages]
+        ids = self._encode(messages, variables, parse_special_tokens)
         if THINK in source or END_THINK in source:
             end = self._model.detokenize(ids[-16:]).rstrip()
             if not end.endswith(END_THINK):

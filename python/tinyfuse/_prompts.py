@@ -35,7 +35,10 @@ DEFAULTS: Mapping[str, object] = {
 
 def checkpoint_settings(model: _core.Model) -> dict[str, Any]:
     """How a checkpoint asks to be sampled. The temperature is 1 unless it says otherwise."""
-    config = json.loads((model.generation_config() or b"{}").decode("utf-8-sig"))
+    try:
+        config = json.loads(model.generation_config() or b"{}")
+    except ValueError as error:
+        raise Error(f"generation_config.json: it is not JSON: {error}") from None
     names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
     given = {
         name.replace("_new", ""): config[name] for name in names if config.get(name) is not None

@@ -188,3 +188,15 @@ def message_of(form: ReplyForm, text: str) -> dict[str, Any]:
             for name, arguments in parts.calls
         ]
     return message
+
+
+def with_calls_as_text(message: Json) -> Json:
+    """For a template that asks for calls, but would leave out those of earlier turns."""
+    if not isinstance(message, Mapping) or not message.get("tool_calls"):
+        return message
+    try:
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"]]
+        texts = [message.get("content"), *(f"{CALL}\n{call}\n{END_CALL}" for call in calls)]
+        return {**message, "content": "\n".join(filter(None, texts))}
+    except (TypeError, KeyError):
+        raise Error('messages: a call must be like {"function": {"name": ..., ...}}') from None

@@ -163,6 +163,20 @@ def test_tools_need_a_template_that_has_them_and_cannot_forge_a_turn(model, tmp_
     assert ids.count(TOY_END) == 2
 
 
+def test_a_template_may_call_them_xml_tools_and_leave_calls_to_the_content(tmp_path):
+    turns = "<tool_call>|{% for message in messages %}{{ message.content }}|{% endfor %}"
+    call = {"type": "function", "function": {"name": "f", "arguments": {"é": 1}}}
+    messages = [*user("a"), {"role": "assistant", "content": "b", "tool_calls": [call]}]
+    template = "{{ xml_tools[0].function.name }}" + turns
+    model = load(write_checkpoint(tmp_path / "a", {"chat_template.jinja": template}))
+    assert model.detokenize(model._chat.open(messages, tools=TOOLS)[0]) == (
+        'f<tool_call>|a|b\n<tool_call>\n{"name": "f", "arguments": {"é": 1}}\n</tool_call>|'
+    )
+    blind = load(write_checkpoint(tmp_path / "b", {"chat_template.jinja": turns}))
+    with pytest.raises(tinyfuse.Error, match="tools need a chat template"):
+        blind.generate(messages=messages, tools=TOOLS)
+
+
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "</tool_call>", "b": 1e999}}\n</tool_call>'
 CALLED = ToolCall("f", '{"a": "</tool_call>", "b": 1e999}')
 
