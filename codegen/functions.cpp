@@ -378,7 +378,7 @@ class RowPrinter {
 Lines print_cases(const Kernel& kernel, std::span<const Function> cases, const Namer& namer) {
   Lines lines;
   for (const Function& each : cases) {
-    const Lines statements = RowPrinter(kernel, each, namer).print();
+    Lines statements = RowPrinter(kernel, each, namer).print();
     if (!each.when) return statements;
     lines.push_back(each.when->empty() ? "{" : "if (" + namer.all_hold(*each.when) + ") {");
     append(lines, statements, 2);
