@@ -13,6 +13,9 @@ from ._core import Error
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 
+# An argument may quote the closing tag. No string of JSON goes on past its line.
+_STRING_OR_END = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|' + END_CALL, re.DOTALL)
+
 Json = Mapping[str, Any]
 Thinking = Literal["never", "maybe", "begun"]
 
@@ -153,14 +156,18 @@ class ReplyParser:
         return sure, False
 
     def _read_call(self, parts: Parts, is_last: bool) -> bool:
-        # An argument may quote the closing tag, and a model may end without one.
-        for end in re.finditer(END_CALL + (r"|\Z" if is_last else ""), self._held):
-            if call := _call_in(self._held[: end.start()]):
-                parts.calls.append(call)
-                return self._enter("content", self._held[end.end() :])
-        if is_last:
-            parts.content += CALL + self._held
-        return False
+        held = self._held
+        found = _STRING_OR_END.finditer(held) if END_CALL in held else ()
+        tag = next((each for each in found if each[0] == END_CALL), None)
+        if tag is None and not is_last:
+            return False
+        start, end = tag.span() if tag else (len(held), len(held))  # a model may leave it out
+        if call := _call_in(held[:start]):
+            parts.calls.append(call)
+        else:
+            parts.content += CALL + held[:end]
+        self._state, self._held, self._follows_tag = "content", held[end:], call is not None
+        return True
 
 
 def _call_in(text: str) -> ToolCall | None:

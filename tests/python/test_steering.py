@@ -191,6 +191,16 @@ CALLED = ToolCall("f", '{"a": "</tool_call>", "b": 1e999}')
         ("begun", f"a</think>b <\n{CALL}\n{CALL} c", ("a", "b <c", [CALLED] * 2)),
         ("never", CALL.removesuffix("</tool_call>"), ("", "", [CALLED])),
         ("never", "a<tool_call>{}</tool_call>b", ("", "a<tool_call>{}</tool_call>b", [])),
+        (
+            "never",
+            f"<tool_call>{{</tool_call> b{CALL}",
+            ("", "<tool_call>{</tool_call> b", [CALLED]),
+        ),
+        (
+            "never",
+            f'<tool_call>"\n</tool_call>{CALL}',
+            ("", '<tool_call>"\n</tool_call>', [CALLED]),
+        ),
         ("never", CALL[:30], ("", CALL[:30], [])),
     ],
 )
