@@ -99,7 +99,17 @@ def _lark_of(form: ReplyForm) -> str:
 
     if form.schema is None and not form.must_call:
         rules["lead[lazy]"] = f"TEXT {quote(CALL)}"
-        rules["start"] = "lead call | TEXT" if form.calls_once else "(lead call)* TEXT"
+        rules["said"] = "lead call | TEXT" if form.calls_once else "(lead call)* TEXT"
+        # A thought may mention the tag, which starts no call there.
+        rules["THINKS"] = rf"/\s*/ {quote(THINK)} TEXT"
+        rules["whole_thought[lazy]"] = f"THINKS {quote(END_THINK)}"
+        rules["first_lead[lazy]"] = f"(TEXT {quote(CALL)}) & ~THINKS"
+        after = "" if form.calls_once else "said"
+        rules["start"] = {
+            "never": "said",
+            "maybe": f"whole_thought said | first_lead call {after} | TEXT",
+            "begun": "thought said | TEXT",
+        }[form.thinking]
     else:
         bodies = []
         if calls:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
@@ -153,6 +154,27 @@ def test_calls_keep_to_their_schemas(model, options, counts):
         jsonschema.validate(call["arguments"], schemas[call["name"]])
     again = [*user("a"), *(each.message for each in replies[:3])]
     assert model.generate(messages=again, tools=TOOLS, max_tokens=1).tokens
+
+
+@pytest.mark.parametrize("calls_once", [False, True])
+@pytest.mark.parametrize(
+    ("thinking", "start", "must_call"),
+    [
+        ("begun", "in <tool_call>", False),
+        ("maybe", "\n<think>in <tool_call>", False),
+        ("begun", "in <tool_call> tags</think>\n<tool_call>", True),
+        ("maybe", "<think>in <tool_call> tags</think>\n<tool_call>", True),
+        ("maybe", "a<think><tool_call>", True),
+    ],
+)
+def test_a_thought_may_mention_the_tag(model, calls_once, thinking, start, must_call):
+    form = ReplyForm(None, [{"name": "f", "strict": True}], False, calls_once, thinking)
+    followers = []
+    model._constraint(form)(SimpleNamespace(constrain=followers.append))
+    for count, token in enumerate(model.tokenize(start), 1):
+        bits = int.from_bytes(followers[0](count, token), "little")
+    assert bits >> model.tokenize("\n")[0] & 1
+    assert bits >> model.tokenize("a")[0] & 1 != must_call
 
 
 def test_tools_need_a_template_that_has_them_and_cannot_forge_a_turn(model, tmp_path):
