@@ -33,6 +33,7 @@ class ChatEncoder:
     def __init__(self, model: _core.Model) -> None:
         self._model = model
         self._template = template = ChatTemplate(model.chat_file, model.named_tokens)
+        self._writes_calls = CALL in template.text and "<function=" not in template.text
         added = model.added_tokens
         # Some tokenizers, such as DeepSeek's, do not call the tokens that start a turn special.
         plain = ""
@@ -50,6 +51,11 @@ class ChatEncoder:
         longest_first = sorted({*added, *ends}, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)))
 
+    @property
+    def shows_calls(self) -> bool:
+        """Whether a message's tool_calls reach the prompt."""
+        return "tool_calls" in self._template.text or self._writes_calls
+
     def open(
         self,
         messages: Sequence[Message],
@@ -63,13 +69,12 @@ class ChatEncoder:
         variables = {**(variables or {})}
         if taken := variables.keys() & _TOOL_VARIABLES:
             raise Error(f"chat_template_kwargs cannot set {min(taken)}")
-        writes_calls = CALL in source and "<function=" not in source
         if tools:
             read = [name for name in _TOOL_VARIABLES if name in self._template.variables]
-            if not (writes_calls and read):
+            if not (self._writes_calls and read):
                 raise Error(f"tools need a chat template that writes calls as JSON in {CALL} tags")
             variables[read[0]] = tools
-        if writes_calls and "tool_calls" not in source and isinstance(messages, list | tuple):
+        if self._writes_calls and "tool_calls" not in source and isinstance(messages, list | tuple):
             messages = [with_calls_as_text(message) for message in messages]
         ids = self._encode(messages, variables, parse_special_tokens)
         if THINK in source or END_THINK in source:

@@ -66,7 +66,11 @@ def _function_in(what: str, tool: object) -> Json:
 
 def _schema_in(response_format: object) -> Json | None:
     match response_format:
-        case None | {"type": "text"}:
+        case None:
+            return None
+        case {"type": "text" | "json_object", **rest} if any(rest.values()):
+            pass  # such as a schema, which some servers take there
+        case {"type": "text"}:
             return None
         case {"type": "json_object"}:
             return {"type": "object"}

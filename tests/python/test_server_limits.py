@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import openai
 import pytest
-from toy_tokenizer import load
+from toy_tokenizer import load, write_checkpoint
 
 from serving import (
     COMMAND,
@@ -28,6 +28,9 @@ from serving import (
     wait_until,
     write_toy,
 )
+from tinyfuse._server.bodies import ChatBody
+from tinyfuse._server.errors import ApiError
+from tinyfuse._server.jobs import JobMaker
 
 LONG = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
 IMPATIENT = """import sys, tinyfuse.__main__, tinyfuse._server.command, tinyfuse._server.exchange
@@ -89,6 +92,7 @@ def send(served, body):
         ("stop", "a" * 257),
         ("stop", [""]),
         ("response_format", {"type": "xml"}),
+        ("response_format", {"type": "json_object", "schema": {"required": ["a"]}}),
         ("response_format", as_format({"description": "a" * 70_000})),
         ("response_format", as_format({"type": "array", "uniqueItems": True})),
         ("response_format", as_format({"not": {}, "x-guidance": {"lenient": True}})),
@@ -124,6 +128,13 @@ def test_a_bad_field_of_a_completion_is_named(served, name, value):
 def test_a_bad_field_of_a_chat_is_named(served, name, body):
     response = served.http.post("/v1/chat/completions", json={"messages": user("a"), **body})
     assert (response.status_code, response.json()["error"]["param"]) == (400, name)
+
+
+def test_calls_that_the_template_would_drop_are_refused(tmp_path):
+    model = load(write_checkpoint(tmp_path, {"chat_template.jinja": "{{ messages[0].content }}"}))
+    said = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+    with pytest.raises(ApiError, match="would leave out"):
+        JobMaker(model).of_chat(ChatBody(messages=[*user("a"), said]))
 
 
 def test_fields_that_change_nothing_are_taken(served):

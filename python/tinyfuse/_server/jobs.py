@@ -38,7 +38,11 @@ class JobMaker:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         form = form_of(body.response_format, body.tools, body.tool_choice, body.parallel_tool_calls)
         messages = [plain_message(message, at) for at, message in enumerate(body.messages)]
-        ids, form = self._model._chat.open(messages, form, body.tools, body.chat_template_kwargs)
+        chat = self._model._chat
+        if not chat.shows_calls and any("tool_calls" in message for message in messages):
+            message = "messages have tool_calls, which the model's chat template would leave out"
+            raise ApiError(400, message, "messages")
+        ids, form = chat.open(messages, form, body.tools, body.chat_template_kwargs)
         top_logprobs = body.top_logprobs if body.logprobs else None
         return self._job(body, [ids], form, top_logprobs, self._context)
 
