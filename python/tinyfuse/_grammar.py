@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from . import _core
 from ._core import Error
@@ -18,6 +20,9 @@ except ModuleNotFoundError as error:
 # any options in the schema, such as one that would skip keywords.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
+# A mask usually takes under a millisecond, but a pattern can make one take a second.
+_SLOW_SECONDS = 0.05
+
 
 class Grammars:
     def __init__(self, model: _core.Model) -> None:
@@ -26,13 +31,17 @@ class Grammars:
             raise Error("a constrained reply needs an end token, and the model has none")
         self._tokenizer = _Tokenizer(model, ends).guided
 
-    def compile(self, form: ReplyForm) -> Callable[[_core.GenerateOptions], None]:
-        """Gives a function that keeps one more request to the form."""
+    def compile(self, form: ReplyForm, patience: float) -> Callable[[_core.GenerateOptions], None]:
+        """Gives a function that keeps one more request to the form.
+
+        Those requests fail once their slow masks have taken `patience` seconds in all.
+        """
         start = llguidance.LLMatcher(self._tokenizer, _lark_of(form), log_level=0)
         if start.is_error():
             what = "response_format" if form.schema is not None else "tools"
             raise Error(f"{what}: the schema cannot be followed: {_cause(start)}")
-        return lambda options: options.constrain(_Follower(start.deep_copy()))
+        shared = _Patience(patience)
+        return lambda options: options.constrain(_Follower(start.deep_copy(), shared))
 
 
 def _cause(matcher: llguidance.LLMatcher) -> str:
@@ -40,17 +49,28 @@ def _cause(matcher: llguidance.LLMatcher) -> str:
     return matcher.get_error().partition("\n")[0]
 
 
+@dataclass
+class _Patience:
+    seconds: float  # that are left
+
+
 class _Follower:
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+    def __init__(self, matcher: llguidance.LLMatcher, patience: _Patience) -> None:
+        self._patience = patience
         self._matcher = matcher
         self._count = 0
 
     def __call__(self, count: int, last: int) -> bytes:
         """A bit for each token that may follow so many. An interrupted step asks again."""
+        if self._patience.seconds < 0:
+            raise Error("the schema is too slow to follow. Simplify its patterns and constants.")
+        began = time.thread_time()
         if count > self._count:
             self._count = count
             self._matcher.consume_token(last)
         bits = self._matcher.compute_bitmask()
+        if (spent := time.thread_time() - began) > _SLOW_SECONDS:
+            self._patience.seconds -= spent
         if self._matcher.is_error():
             raise Error(f"the reply cannot be kept to its schema: {_cause(self._matcher)}")
         return bits

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -411,9 +412,11 @@ class Model:
 
         return Grammars(self._loaded)
 
-    def _constraint(self, form: ReplyForm) -> Callable[[_core.GenerateOptions], None]:
+    def _constraint(
+        self, form: ReplyForm, patience: float = math.inf
+    ) -> Callable[[_core.GenerateOptions], None]:
         """A function that keeps one more request to the form."""
-        return self._grammars.compile(form) if form.is_constrained else lambda _: None
+        return self._grammars.compile(form, patience) if form.is_constrained else lambda _: None
 
     def _generate(
         self,

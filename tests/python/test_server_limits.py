@@ -1,13 +1,17 @@
 """The server's guards, limits and endings, on a toy model."""
 
+import asyncio
 import contextlib
+import itertools
 import json
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import openai
@@ -28,6 +32,8 @@ from serving import (
     wait_until,
     write_toy,
 )
+from tinyfuse import _grammar
+from tinyfuse._server.app import App
 from tinyfuse._server.bodies import ChatBody
 from tinyfuse._server.errors import ApiError
 from tinyfuse._server.jobs import JobMaker
@@ -265,6 +271,43 @@ def test_a_request_that_fails_leaves_the_others_alone(toy):
         assert "error" in json.loads(streamed.text.split("data: ")[-1])
         assert [each.json()["choices"][0]["text"] for each in others] == [expected] * 5
         wait_until(served.is_idle)
+
+
+def run_in_process(toy, work):
+    """`work` is given a function that posts a completion to the app."""
+    app = App(load(toy)._loaded, "m", keys=(), is_local=True, origins=(), max_queue=200)
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+
+    def complete(**body):
+        return client.post("/v1/completions", json={"prompt": "a", "max_tokens": 3, **body})
+
+    with contextlib.closing(app):
+        return asyncio.run(asyncio.wait_for(work(complete), 100))
+
+
+def test_schemas_that_compile_slowly_hold_up_no_other_request(toy, monkeypatch):
+    is_over = threading.Event()
+    monkeypatch.setattr(_grammar.Grammars, "compile", lambda *_: is_over.wait() and id)
+
+    async def work(complete):
+        slow = asyncio.gather(*(complete(response_format=as_format({})) for _ in range(40)))
+        try:
+            for _ in range(2):
+                assert (await complete(logprobs=1)).status_code == 200
+        finally:
+            is_over.set()
+        await slow
+
+    run_in_process(toy, work)
+
+
+def test_a_schema_with_slow_masks_fails_with_all_its_answers(toy, monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(_grammar, "time", SimpleNamespace(thread_time=lambda: next(ticks)))
+    body = {"n": 128, "response_format": {"type": "json_object"}}
+    response = run_in_process(toy, lambda complete: complete(**body))
+    assert response.status_code == 400 and "too slow" in response.text
+    assert next(ticks) < 2 * 128
 
 
 def test_sigterm_finishes_what_is_running(toy):

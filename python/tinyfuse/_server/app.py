@@ -73,6 +73,8 @@ class App:
             raise Error(f"{name}: only a language model or an encoder can be served")
         # For calls that take no scheduler. Each at once needs memory of its own.
         self._device = ThreadPoolExecutor(1 if self._language else 4)
+        # A short schema can take seconds to compile, for which other work must not wait.
+        self._compilers = ThreadPoolExecutor(4)
         self._checker = ThreadPoolExecutor(1)  # so that /health waits behind no request
 
         posts = {
@@ -146,9 +148,7 @@ class App:
 
     async def look_for_fault(self) -> None:
         try:
-            free = await asyncio.wrap_future(
-                self._checker.submit(_core.free_gpu_bytes, self._model)
-            )
+            free = await _in(self._checker, lambda: _core.free_gpu_bytes(self._model))
             for gpu, count in free.items():
                 self._metrics.gpu_free.labels(gpu).set(count)
         except Error as error:
@@ -163,12 +163,10 @@ class App:
         body = parse(kind, data) if is_small else await asyncio.to_thread(parse, kind, data)
         if body.model:
             self._require_name(body.model)
-        # A short schema can take long to compile.
-        is_quick = is_small and not (
-            getattr(body, "response_format", None) or getattr(body, "tools", None)
-        )
         with _as_bad_request(kind):
-            return body, make(body) if is_quick else await asyncio.to_thread(make, body)
+            if getattr(body, "response_format", None) or getattr(body, "tools", None):
+                return body, await _in(self._compilers, lambda: make(body))
+            return body, make(body) if is_small else await asyncio.to_thread(make, body)
 
     def _require_name(self, name: str) -> None:
         if name != self._name:
@@ -179,9 +177,6 @@ class App:
         if self._language is None:
             raise ApiError(400, f"{self._name} is an encoder, and generates no text", "model")
         return self._language
-
-    async def _on_device(self, work: Callable[[], _T]) -> _T:
-        return await asyncio.wrap_future(self._device.submit(work))
 
     async def _chat(self, exchange: Exchange) -> None:
         _, job = await self._prepare(exchange, ChatBody, self._require_language()[0].of_chat)
@@ -198,7 +193,7 @@ class App:
     async def _score(self, job: Job, prompt: list[int]) -> PromptScores:
         if (count := job.top_logprobs) is None:
             return [], []
-        return await self._on_device(lambda: _core.score_prompt(self._model, prompt, count))
+        return await _in(self._device, lambda: _core.score_prompt(self._model, prompt, count))
 
     async def _generate(self, exchange: Exchange, answer: Answer) -> None:
         job, engine = answer.job, self._require_language()[1]
@@ -247,7 +242,7 @@ class App:
             self._metrics.prompt.inc(whole["usage"]["prompt_tokens"])
             return to_json({"model": self._name, **whole})
 
-        await exchange.send_whole(await self._on_device(work))
+        await exchange.send_whole(await _in(self._device, work))
 
     def _describe(self) -> dict[str, Any]:
         about = {"id": self._name, "object": "model", "created": self._started_at}
@@ -290,6 +285,10 @@ class _Forward(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(scope, receive, send)
+
+
+async def _in(pool: ThreadPoolExecutor, work: Callable[[], _T]) -> _T:
+    return await asyncio.wrap_future(pool.submit(work))
 
 
 @contextlib.contextmanager

@@ -15,6 +15,8 @@ from .errors import ApiError
 
 # Those of a prompt are all in memory at once while `echo` scores it.
 MOST_LOGITS = 1 << 29
+# Seconds for which one request's slow masks may hold up a replica's other answers.
+PATIENCE = 0.5
 
 
 @dataclass
@@ -96,7 +98,7 @@ class JobMaker:
                 "messages" if isinstance(body, ChatBody) else "prompt",
                 "context_length_exceeded",
             )
-        constrain = self._model._constraint(form)
+        constrain = self._model._constraint(form, PATIENCE)
         choices: list[tuple[list[int], GenerateOptions]] = []
         for prompt in prompts:
             for _ in range(body.n):
