@@ -63,8 +63,12 @@ class ChatEncoder:
         tools: object = None,
         variables: Mapping[str, object] | None = None,
         parse_special_tokens: bool = False,
+        require_room: Callable[[int], None] = lambda _: None,
     ) -> tuple[list[int], ReplyForm]:
-        """The prompt, and the form of its reply with what the template says of thinking."""
+        """The prompt, and the form of its reply with what the template says of thinking.
+
+        `require_room` may refuse a count of tokens, before escapes make the text far longer.
+        """
         source = self._template.text
         variables = {**(variables or {})}
         if taken := variables.keys() & _TOOL_VARIABLES:
@@ -76,7 +80,7 @@ class ChatEncoder:
             variables[read[0]] = tools
         if self._writes_calls and "tool_calls" not in source and isinstance(messages, list | tuple):
             messages = [with_calls_as_text(message) for message in messages]
-        ids = self._encode(messages, variables, parse_special_tokens)
+        ids = self._encode(messages, variables, parse_special_tokens, require_room)
         if THINK in source or END_THINK in source:
             end = self._model.detokenize(ids[-16:]).rstrip()
             if not end.endswith(END_THINK):
@@ -88,9 +92,11 @@ class ChatEncoder:
         messages: Sequence[Message],
         variables: Mapping[str, object],
         parse_special_tokens: bool,
+        require_room: Callable[[int], None],
     ) -> list[int]:
         tokenize = self._model.tokenize_escaped
         ids = tokenize(as_text("a message", self._template.apply(messages, variables)), "")
+        require_room(len(ids))
         if parse_special_tokens or not self._guarded:
             return ids
         # Digits pass unchanged through filters such as tojson and lower.

@@ -313,6 +313,8 @@ def test_rerank():
     body = {"query": "Where is Oslo?", "documents": [*texts[:2], {"text": texts[2]}], "top_n": 2}
     with serve(name, "--device", "cpu") as served:
         results = served.client.post("/rerank", body=body, cast_to=object)["results"]
+        huge = {"query": "a" * 5000, "documents": [""] * 2000}
+        assert served.http.post("/v1/rerank", json=huge).json()["error"]["param"] == "query"
         assert (
             served.client.post("/rerank", body=body | {"documents": []}, cast_to=object)["results"]
             == []

@@ -32,7 +32,8 @@ from serving import (
     wait_until,
     write_toy,
 )
-from tinyfuse import _grammar
+from tinyfuse import _chat_encoder, _grammar
+from tinyfuse._server.answers import Answer
 from tinyfuse._server.app import App
 from tinyfuse._server.bodies import ChatBody
 from tinyfuse._server.errors import ApiError
@@ -308,6 +309,27 @@ def test_a_schema_with_slow_masks_fails_with_all_its_answers(toy, monkeypatch):
     response = run_in_process(toy, lambda complete: complete(**body))
     assert response.status_code == 400 and "too slow" in response.text
     assert next(ticks) < 2 * 128
+
+
+def test_echoes_are_limited_and_spelled_off_the_event_loop(toy, monkeypatch):
+    threads, whole = [], Answer.whole
+    monkeypatch.setattr(
+        Answer, "whole", lambda *given: threads.append(threading.current_thread()) or whole(*given)
+    )
+
+    async def work(complete):
+        huge = await complete(prompt=[5] * 800, n=128, echo=True, logprobs=20)
+        assert huge.json()["error"]["param"] == "echo"
+        assert (await complete(echo=True, max_tokens=0)).json()["choices"][0]["text"] == "a"
+
+    run_in_process(toy, work)
+    assert len(threads) == 1 and threads != [threading.current_thread()]
+
+
+def test_a_long_chat_is_refused_before_it_is_escaped(toy, monkeypatch):
+    monkeypatch.delattr(_chat_encoder, "_escaped")
+    with pytest.raises(ApiError, match="context_length_exceeded"):
+        JobMaker(load(toy)).of_chat(ChatBody(messages=user("<" * 5000)))
 
 
 def test_sigterm_finishes_what_is_running(toy):

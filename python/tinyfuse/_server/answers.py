@@ -75,8 +75,10 @@ class Answer:
         for chunk in chunks:
             self._count(chunk)
             pieces[chunk.choice].append(chunk)
-        choices = [self._choice(_joined(each)) for each in pieces]
-        return to_json({**self._head, "choices": choices, "usage": self.usage()})
+        # One at a time, since `to_json` holds the GIL until it is done.
+        choices = ",".join(to_json(self._choice(_joined(each))) for each in pieces)
+        rest = to_json({**self._head, "usage": self.usage()})
+        return f'{rest[:-1]},"choices":[{choices}]}}'
 
     def _count(self, chunk: Chunk) -> None:
         self._generated += len(chunk.tokens)

@@ -38,8 +38,9 @@ _B = TypeVar("_B", bound=Body)
 _T = TypeVar("_T")
 _Work = Callable[[Exchange], Coroutine[Any, Any, None]]
 
-# Work on so few bytes takes less time than handing it to a thread would.
+# Work on so few bytes or chunks takes less time than handing it to a thread would.
 _SMALL_BODY = 16 << 10
+_FEW_CHUNKS = 512
 
 _log = logging.getLogger("tinyfuse")
 
@@ -201,8 +202,9 @@ class App:
             run = engine.start(job.choices, exchange.tenant, exchange.arrived_at, job.body.stream)
 
         async def spell(work: Callable[[list[Chunk]], str], chunks: list[Chunk]) -> str:
-            """Log-probabilities take Python some time for each token."""
-            is_quick = job.top_logprobs is None
+            """Log-probabilities and echoes take Python some time for each token."""
+            is_plain = job.top_logprobs is None and not getattr(job.body, "echo", False)
+            is_quick = is_plain and len(chunks) <= _FEW_CHUNKS
             return work(chunks) if is_quick else await asyncio.to_thread(work, chunks)
 
         try:

@@ -10,7 +10,7 @@ import numpy as np
 from .. import _core
 from .._checks import as_text, each_of
 from .._prompts import as_prompt, one_or_many
-from .bodies import MOST_TEXTS, EmbeddingBody, RerankBody
+from .bodies import MOST_BYTES, MOST_TEXTS, EmbeddingBody, RerankBody
 from .errors import ApiError
 
 
@@ -44,6 +44,9 @@ def checked_documents(model: _core.Model, body: RerankBody) -> list[str]:
         return as_text("it", document.get("text") if isinstance(document, dict) else document)
 
     model.width_for("rerank")  # raises if it cannot
+    if len(body.query) * len(body.documents) > MOST_BYTES:  # each pair has a copy
+        message = f"the query's length times the documents is over the limit of {MOST_BYTES}"
+        raise ApiError(400, message, "query")
     return each_of("documents", body.documents, text_of)
 
 

@@ -15,6 +15,7 @@ from .errors import ApiError
 
 # Those of a prompt are all in memory at once while `echo` scores it.
 MOST_LOGITS = 1 << 29
+MOST_ECHOED = 1 << 21  # log-probabilities in one response
 # Seconds for which one request's slow masks may hold up a replica's other answers.
 PATIENCE = 0.5
 
@@ -44,7 +45,13 @@ class JobMaker:
         if not chat.shows_calls and any("tool_calls" in message for message in messages):
             message = "messages have tool_calls, which the model's chat template would leave out"
             raise ApiError(400, message, "messages")
-        ids, form = chat.open(messages, form, body.tools, body.chat_template_kwargs)
+        ids, form = chat.open(
+            messages,
+            form,
+            body.tools,
+            body.chat_template_kwargs,
+            require_room=lambda count: self._require_room(body, count, 0),
+        )
         top_logprobs = body.top_logprobs if body.logprobs else None
         return self._job(body, [ids], form, top_logprobs, self._context)
 
@@ -64,8 +71,21 @@ class JobMaker:
             most = MOST_LOGITS // size
             if max(map(len, prompts)) > most:
                 raise ApiError(400, f"echo with logprobs takes at most {most} tokens", "echo")
+            if body.n * sum(map(len, prompts)) * (body.logprobs + 1) > MOST_ECHOED:
+                message = f"echo gives at most {MOST_ECHOED} log-probabilities. Send fewer prompts."
+                raise ApiError(400, message, "echo")
         job = self._job(body, prompts, form_of(body.response_format), body.logprobs, 16)
         return replace(job, given=checked)
+
+    def _require_room(self, body: GenerationBody, prompt: int, answer: int) -> None:
+        if prompt + answer > self._context:
+            raise ApiError(
+                400,
+                f"the prompt has {prompt} tokens, but the context holds {self._context}, "
+                "the answer's too",
+                "messages" if isinstance(body, ChatBody) else "prompt",
+                "context_length_exceeded",
+            )
 
     def _job(
         self,
@@ -89,15 +109,7 @@ class JobMaker:
             **{name: value for name, value in given.items() if value is not None},
             "top_logprobs": top_logprobs or 0,
         }
-        longest = max(map(len, prompts))
-        if longest + (settings["max_tokens"] != 0) > self._context:
-            raise ApiError(
-                400,
-                f"the prompt has {longest} tokens, but the context holds {self._context}, "
-                "the answer's too",
-                "messages" if isinstance(body, ChatBody) else "prompt",
-                "context_length_exceeded",
-            )
+        self._require_room(body, max(map(len, prompts)), int(settings["max_tokens"] != 0))
         constrain = self._model._constraint(form, PATIENCE)
         choices: list[tuple[list[int], GenerateOptions]] = []
         for prompt in prompts:
