@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import sys
 import time
@@ -35,11 +36,11 @@ def chat(command: _core.Command) -> int:
     if is_terminal:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  # gives `input` line editing and a history
-        _tell("Ctrl-C stops an answer, /clear starts again, and Ctrl-D ends.")
+        _tell("Ctrl-C stops an answer, /clear starts again, and /exit or Ctrl-D ends.")
     signal.signal(signal.SIGINT, signal.default_int_handler)
     while True:
         try:
-            if (line := _read_line(is_terminal)) is None:
+            if (line := _read_line(is_terminal)) in (None, "/exit"):
                 return 0
             if line == "/clear":
                 conversation.turns.clear()
@@ -47,6 +48,9 @@ def chat(command: _core.Command) -> int:
                 conversation.answer(line)
         except KeyboardInterrupt:
             print()
+        except BrokenPipeError:  # its reader has all that it wants
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the last flush
+            return 0
         except (Error, UnicodeDecodeError) as error:
             _tell(f"error: {error}")
 

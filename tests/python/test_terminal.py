@@ -51,6 +51,13 @@ def test_ctrl_c_stops_an_answer_and_not_the_chat(tmp_path):
     assert process.returncode == 0
 
 
+def test_chat_ends_quietly_at_exit_or_a_closed_pipe(toy):
+    assert chat(toy).communicate(b"/exit\na\n") == (b"", b"")
+    process = chat(toy, "-n", "5")
+    process.stdout.close()
+    assert (process.communicate(b"a\n")[1], process.returncode) == (b"", 0)
+
+
 def test_chat_needs_a_template(tmp_path):
     process = chat(write_checkpoint(tmp_path, {}))
     assert b"error: the model has no chat template" in process.communicate(b"a\n")[1]

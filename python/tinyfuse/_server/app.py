@@ -70,8 +70,10 @@ class App:
         if model.is_language_model:
             model.tokenize("")  # raises if it has no tokenizer
             self._language = JobMaker(Model(model)), Engine(model, self._metrics)
-        elif not model.is_encoder:
-            raise Error(f"{name}: only a language model or an encoder can be served")
+        elif not (model.is_encoder and encoders.has_endpoint(model)):
+            raise Error(
+                f"{name}: only a language model or an encoder that embeds or reranks can be served"
+            )
         # For calls that take no scheduler. Each at once needs memory of its own.
         self._device = ThreadPoolExecutor(1 if self._language else 4)
         # A short schema can take seconds to compile, for which other work must not wait.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,14 @@ from .._checks import as_text, each_of
 from .._prompts import as_prompt, one_or_many
 from .bodies import MOST_BYTES, MOST_TEXTS, EmbeddingBody, RerankBody
 from .errors import ApiError
+
+
+def has_endpoint(model: _core.Model) -> bool:
+    for command in ("embed", "rerank"):
+        with contextlib.suppress(_core.Error):
+            model.width_for(command)
+            return True
+    return False
 
 
 def checked_input(model: _core.Model, body: EmbeddingBody) -> list[str | list[int]]:
