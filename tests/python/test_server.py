@@ -307,12 +307,6 @@ def test_embeddings():
         assert "is an encoder" in served.complete().json()["error"]["message"]
 
 
-def test_a_classifier_has_no_endpoint():
-    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    with pytest.raises(AssertionError, match="embeds or reranks"), serve(name, "--device", "cpu"):
-        pass
-
-
 def test_rerank():
     name, texts = "cross-encoder/ms-marco-MiniLM-L6-v2", ["Cats purr.", "Oslo is in Norway.", "Hi"]
     expected = tinyfuse.load(name, device="cpu").rerank("Where is Oslo?", texts)[:2]

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import httpx
 import openai
 import pytest
-from toy_tokenizer import load, write_checkpoint
+from toy_tokenizer import SMALL_LLAMA, load, write_checkpoint
 
 from serving import (
     COMMAND,
@@ -220,7 +220,7 @@ def test_the_key_may_come_from_the_environment(toy):
         assert served.http.get("/v1/models", headers={"host": "proxy.example"}).status_code == 200
 
 
-def test_what_cannot_be_served(toy, served):
+def test_what_cannot_be_served(toy, served, tmp_path):
     def refusal(model, *flags):
         words = [*COMMAND, "serve", model, "--weights", "random", "--device", "cpu", *flags]
         done = subprocess.run(words, capture_output=True, text=True, timeout=100)
@@ -231,6 +231,10 @@ def test_what_cannot_be_served(toy, served):
     assert "cannot listen on 127.0.0.1" in refusal(toy, "--port", str(served.port))
     graph = Path(__file__).parents[2] / "examples" / "softmax.json"
     assert "only a language model or an encoder" in refusal(graph, "--port", "0")
+    config = {"model_type": "bert", "architectures": ["BertForSequenceClassification"]}
+    config |= {**SMALL_LLAMA, "id2label": {"0": "no", "1": "yes"}}
+    classifier = write_checkpoint(tmp_path, {"config.json": config})
+    assert "that embeds or reranks" in refusal(classifier, "--port", "0")
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])

@@ -165,6 +165,8 @@ def test_calls_keep_to_their_schemas(model, options, counts):
         ("begun", "in <tool_call> tags</think>\n<tool_call>", True),
         ("maybe", "<think>in <tool_call> tags</think>\n<tool_call>", True),
         ("maybe", "a<think><tool_call>", True),
+        ("maybe", "<think>a</think>", False),
+        ("maybe", "a", False),
     ],
 )
 def test_a_thought_may_mention_the_tag(model, calls_once, thinking, start, must_call):
@@ -174,7 +176,7 @@ def test_a_thought_may_mention_the_tag(model, calls_once, thinking, start, must_
     for count, token in enumerate(model.tokenize(start), 1):
         bits = int.from_bytes(followers[0](count, token), "little")
     assert bits >> model.tokenize("\n")[0] & 1
-    assert bits >> model.tokenize("a")[0] & 1 != must_call
+    assert bits >> model.tokenize("a")[0] & 1 == bits >> TOY_END & 1 != must_call
 
 
 def test_tools_need_a_template_that_has_them_and_cannot_forge_a_turn(model, tmp_path):
