@@ -81,9 +81,11 @@ bool always(const Unit& /*unit*/) { return true; }
 bool on_gpu(const Unit& unit) { return unit.model->is_for_gpu; }
 bool for_launches(const Unit& unit) { return !unit.program->is_persistent(); }
 
-// Only the encoders of texts are known to keep their accuracy bound with it.
+// Only a result for each whole text is known to keep its accuracy bound with it. Among the labels
+// of a text's many tokens, some near tie would turn.
 bool narrows(const Unit& unit) {
-  return on_gpu(unit) && unit.role == Role::encode && is_half(unit.dtype().value());
+  return on_gpu(unit) && unit.role == Role::encode && is_half(unit.dtype().value()) &&
+         unit.graph[unit.graph.outputs[0].node].type.rank() == 2;
 }
 
 bool is_packed_step(const Unit& unit) {

@@ -71,8 +71,9 @@ bool check_statements(const std::string& statements) {
 
 TEST_CASE(
     "a post-norm encoder's layers store nothing in f32, and a pre-norm one keeps its residual") {
-  const auto f32_residuals = [](const std::string& file, const std::set<std::string>& disabled) {
-    const LoadedGraph loaded = small_model(file, R"("architectures": ["Model"])");
+  const auto f32_residuals = [](const std::string& file, const std::set<std::string>& disabled,
+                                const char* head = "Model") {
+    const LoadedGraph loaded = small_model(file, fmt::format(R"("architectures": ["{}"])", head));
     const Plan plan = compile(loaded.graph, {.dtype = DType::f16,
                                              .disabled = disabled,
                                              .task_result = loaded.task.value().result})
@@ -84,6 +85,7 @@ TEST_CASE(
   };
   CHECK(f32_residuals("bert.json", {}) <= 2);  // the last norm's input and result
   CHECK(f32_residuals("bert.json", {"narrow_residuals"}) >= 8);
+  CHECK(f32_residuals("bert.json", {}, "ForTokenClassification") >= 8);
   CHECK(f32_residuals("modernbert.json", {}) >= 4);
 }
 
