@@ -79,7 +79,9 @@ def measure(wave: Cases, patience: float) -> Results:
             else:
                 print(f"{name}: {record['microseconds']:,.1f} us", file=sys.stderr)
             if entry is last_of[entry.command]:
-                running[entry.command].process.kill()  # The next may need its memory.
+                # The next may need its memory, and freeing that would disturb a time.
+                running[entry.command].process.kill()
+                running[entry.command].process.wait()
     return {
         case: {setup: records[entry] for setup, entry in entries.items()}
         for case, entries in wave.items()
