@@ -100,7 +100,7 @@ class Served:
         return self.http.post("/v1/completions", json={"prompt": "a", **body})
 
     def metric(self, name):
-        """The sum over its labels."""
+        """The sum over its labels, unless the name has those."""
         lines = re.findall(
             rf"^tinyfuse_{name}(?:{{.*}})? (.*)$", self.http.get("/metrics").text, re.M
         )

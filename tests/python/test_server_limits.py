@@ -387,10 +387,11 @@ def test_replicas_on_two_cards_and_then_a_fault(toy, tmp_path):
     with serve(toy, *flags, environment=environment) as served:
         assert served.metric("cache_pages") == 8 and served.metric("gpu_free_bytes") > 0
         with send(served, LONG | {"n": 100}):
-            wait_until(lambda: served.metric("running") == 100)
+            wait_until(lambda: served.metric('running{replica="0"}'))
             logprobs = served.complete(prompt="ab c", **body).json()["choices"][0]["logprobs"]
             assert logprobs["token_logprobs"][-3:] == pytest.approx(expected.logprobs, abs=1e-3)
-            assert 'tinyfuse_running{replica="0"} 100' in served.http.get("/metrics").text
+            with send(served, LONG | {"n": 100}):
+                wait_until(lambda: served.metric('running{replica="1"}'))
         wait_until(served.is_idle)
         broken.touch()
         assert served.complete(**body).status_code == 500
