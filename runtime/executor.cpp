@@ -122,14 +122,21 @@ BoundProgram Executor::bind(const Program& program, const Bindings& sizes,
   return {plan(), program, sizes, std::move(addresses), exchange_.address(), functions, stream_};
 }
 
+// A server meets hundreds of row counts, and each CUDA graph holds memory on the host and the card.
+// So only the calls that were used last are kept.
 RecurringCall& Executor::bind_once(const Program& program, const Bindings& sizes,
                                    const CallAddresses& call) {
-  constexpr size_t kMostCalls = 1024;
-  const std::pair key(&program, sizes);
-  if (const auto found = recurring_.find(key); found != recurring_.end()) return found->second;
-  BoundProgram bound = bind(program, sizes, call);
-  if (recurring_.size() >= kMostCalls) recurring_.clear();
-  return recurring_.emplace(key, RecurringCall{std::move(bound)}).first->second;
+  constexpr size_t kMostCalls = 64;
+  auto found = recurring_.find({&program, sizes});
+  if (found == recurring_.end()) {
+    BoundProgram bound = bind(program, sizes, call);
+    const auto used_at = [](const auto& each) { return each.second.used_at; };
+    if (recurring_.size() == kMostCalls)
+      recurring_.erase(std::ranges::min_element(recurring_, {}, used_at));
+    found = recurring_.emplace(std::pair(&program, sizes), RecurringCall{std::move(bound)}).first;
+  }
+  found->second.used_at = ++uses_;
+  return found->second;
 }
 
 // A batch passes through many sizes as it drains, and only one that lasts repays a CUDA graph.

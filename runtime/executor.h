@@ -24,6 +24,7 @@ struct RecurringCall {
   BoundProgram program;
   int64_t runs = 0;
   CudaGraph graph;
+  int64_t used_at = 0;
 
   void launch(const Stream& stream);
 };
@@ -45,7 +46,8 @@ class Executor {
   // programs that were bound or captured in an earlier epoch must not be launched again.
   BoundProgram bind(const Program& program, const Bindings& sizes, const CallAddresses& call);
   int64_t epoch() const { return epoch_; }
-  // The same, but only once for these sizes. The memory of `call` must be the executor's own.
+  // The same, but only once for sizes that keep coming. The memory of `call` must be the executor's
+  // own.
   RecurringCall& bind_once(const Program& program, const Bindings& sizes,
                            const CallAddresses& call);
 
@@ -81,6 +83,7 @@ class Executor {
   DeviceMemory exchange_;
   std::map<std::pair<Storage, std::string>, DeviceMemory> named_;
   int64_t epoch_ = 0;
+  int64_t uses_ = 0;
   std::map<std::pair<const Program*, Bindings>, RecurringCall> recurring_;
 };
 

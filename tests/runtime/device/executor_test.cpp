@@ -104,6 +104,25 @@ TEST_CASE("memory grows only for a larger call, and a size may be zero") {
   CHECK(executor.epoch() == large);
 }
 
+TEST_CASE("calls of ever new sizes keep only the CUDA graphs that were used last") {
+  int made = 0;
+  int destroyed = 0;
+  const Spy<&cuda::DriverFunctions::graph_instantiate> making([&](auto...) { ++made; });
+  const Spy<&cuda::DriverFunctions::graph_exec_destroy> destroying([&](auto...) { ++destroyed; });
+  Executor executor(load_small_plan());
+  const auto recur = [&](int64_t count) {
+    for (int i = 0; i < 10; ++i)
+      executor.run(executor.plan().programs[0], {{"n", count}}, {{"ids", tensor_of(Ints(count))}},
+                   true);
+  };
+  for (int64_t count = 100; count > 0; --count) {
+    recur(100);
+    recur(count);
+  }
+  CHECK(made == 100);
+  CHECK(made - destroyed == 64);
+}
+
 TEST_CASE("a fault is an error, and the next call works") {
   Executor executor(load_small_plan());
   CHECK(contains(error_of([&] { run(executor, {0, 4}); }), "out of range"));
