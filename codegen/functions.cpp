@@ -279,6 +279,8 @@ class RowPrinter {
   std::vector<ValueId> within_registers(std::vector<ValueId> loads) const {
     constexpr size_t kMostVectors = 40;
     size_t most = function_.steps <= 2 ? 8 : 3;
+    // A block of 1,024 threads has 64 registers for each.
+    if (kernel_.threads > 512) most = function_.steps * function_.width <= 8 ? 3 : 1;
     if (function_.when) {
       // Beside a tile's sums there is room for a few. Those that all rows share hit in L1.
       constexpr int kSpareRegisters = 64;
@@ -415,8 +417,12 @@ Lines print_function(const Kernel& kernel, std::span<const Function> cases, cons
   if (function.form == Function::Form::vector)
     type = fmt::format("Vector<{}, {}>", computed_type(last.dtype), function.width);
   if (function.form == Function::Form::scalar) {
-    type = is_float(last.dtype) ? "float" : "Index";
+    type = is_integer(last.dtype) ? "Index" : computed_type(last.dtype);
     product = is_float(last.dtype) ? ", float product" : "";
+    for (const Instruction& each : function.body) {
+      if (each.code == Opcode::kept)
+        product += fmt::format(", {} in_tile", stored_type(each.dtype));
+    }
   }
   return define(
       type + " " + function.name + "({}" + product + ")", function,

@@ -223,6 +223,8 @@ Expression StatementPrinter::compute(ValueId id) const {
       return {"sums[" + namer_.size(instruction.index).text +
               (function_.form == Function::Form::row ? "][lane]" : "]")};
     case Opcode::kept:
+      if (function_.form == Function::Form::scalar)
+        return {is_half(instruction.dtype) ? "widen(in_tile)" : "in_tile"};
       return {"fetched.of_row[" + namer_.size(instruction.index).text + "]"};
     case Opcode::load:
       if (is_half(instruction.dtype)) return {"widen(" + memory_read(id) + ")"};

@@ -13,6 +13,8 @@
 #include "passes/lower/defer_norms.h"
 #include "passes/lower/schedule.h"
 #include "passes/lower/split_depth.h"
+#include "passes/lower/split_reductions.h"
+#include "passes/lower/thin_matmuls.h"
 #include "passes/persistent/make_persistent.h"
 #include "passes/programs.h"
 #include "passes/schedule_program.h"
@@ -153,7 +155,7 @@ void run_templates(Unit& unit) {
   ProgramState& program = *unit.program;
   const TemplateLimits limits{
       .only_tiles = unit.role == Role::score,
-      .whole_f32 = program.language || !nodes_of(unit.graph, Op::matmul).empty()};
+      .is_model = program.language || !nodes_of(unit.graph, Op::matmul).empty()};
   program.choices = choose_templates(std::move(unit.graph), templates_for(program.header.schedule),
                                      unit.options.target, program.header.typical, limits);
 }
@@ -224,12 +226,20 @@ std::span<const Pass> all_passes() {
 
       {{"defer_norms", "Moves a norm into the matmuls on either side of it", kOptional},
        program, for_launches, run_defer_norms},
+      {{"thin_matmuls", "Makes a reduction of a matmul with a vector, or with a tiny result"},
+       program, [](const Unit& it) { return it.role == Role::forward && !it.program->language; },
+       [](Unit& it) {
+         it.graph = reduce_thin_matmuls(it.graph, it.options.target, it.program->header.typical);
+       }},
       {{"split_depth", "Split-K: gives a matmul of few tiles more blocks"},
        program, for_launches,
        [](Unit& it) {
          it.graph = split_depth(it.graph, it.options.target, it.program->header.typical,
                                 it.program->tiles);
        }},
+      {{"split_reductions", "Gives a reduction of few rows more blocks"},
+       program, for_launches,
+       [](Unit& it) { it.graph = split_reductions(it.graph, it.program->header.typical); }},
       {{"templates", "Picks a template for each matmul and attention"},
        program, always, run_templates,
        [](const Unit& it) { return to_string(it.program->choices); }},

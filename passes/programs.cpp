@@ -11,6 +11,7 @@
 #include "passes/graph/queries.h"
 #include "passes/lm/lm_passes.h"
 #include "passes/lower/schedule.h"
+#include "passes/variants.h"
 #include "support/error.h"
 
 namespace tinyfuse {
@@ -28,13 +29,18 @@ constexpr int64_t kTypicalQuery = 32;      // or alone
 using SharedGraph = std::shared_ptr<const Graph>;
 SharedGraph shared(Graph graph) { return std::make_shared<const Graph>(std::move(graph)); }
 
+bool multiplies_by_weight(const Graph& graph, NodeId matmul) {
+  const NodeId right = behind_views(graph, graph[matmul].inputs[1]);
+  return graph[behind_dequantizing(graph, right)].op == Op::weight;
+}
+
 // What a forward call's tiles depend on: the rows of its first matmul by a weight, or else of its
 // attention. Its fixed count of heads is left out.
 std::optional<std::pair<Size, DType>> rows_of(const Graph& graph) {
   for (const NodeId id : nodes_of(graph, Op::matmul)) {
-    const NodeId right = graph[id].inputs[1];
-    if (graph[behind_dequantizing(graph, behind_views(graph, right))].op == Op::weight)
-      return std::pair(operands_of(graph, id)[0].rows(graph), graph[right].type.dtype);
+    if (multiplies_by_weight(graph, id))
+      return std::pair(operands_of(graph, id)[0].rows(graph),
+                       graph[graph[id].inputs[1]].type.dtype);
   }
   const std::vector<NodeId> attentions = nodes_of(graph, Op::attention);
   if (attentions.empty()) return std::nullopt;
@@ -122,7 +128,14 @@ class ProgramLister {
         add_shorter_forward(*graph, typical, rows->first, range);
     }
     if (plan_.language_model) add_forward_of_one_row(*graph, typical);
-    add({"forward", Role::forward, {}, typical}, graph);
+    // A model's sizes are its rows, for which it has programs already.
+    const auto is_weight = [&](NodeId id) { return multiplies_by_weight(*graph, id); };
+    if (plan_.language_model || std::ranges::any_of(nodes_of(*graph, Op::matmul), is_weight))
+      return add({"forward", Role::forward, {}, typical}, graph);
+    for (const auto& [name, conditions, sizes, known] : variants_of(*graph, typical)) {
+      add({"forward" + name, Role::forward, conditions, sizes},
+          known.empty() ? graph : shared(simplify(substitute(*graph, known))));
+    }
   }
 
   // One for a short text or two, and one for all else. Texts are only ever few, or many.

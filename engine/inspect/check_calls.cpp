@@ -51,6 +51,16 @@ std::optional<Selection> sizes_for(const Plan& plan, int index, const Bindings& 
       sizes[step::kBatch] * sizes[step::kTokens] > step::kMostTokens)
     return std::nullopt;
   Selection best = select(plan, program, sizes);
+  // Typical sizes are round, so a program for aligned ones may have taken them.
+  if (best.program != index && program.role == Role::forward) {
+    for (const auto& [name, symbol] : input_symbols(plan))
+      sizes[name] -= !dims.contains(name) && sizes[name] > range_of(symbol).min ? 1 : 0;
+    try {
+      best = select(plan, program, sizes);
+    } catch (const Error&) {
+      return std::nullopt;
+    }
+  }
   if (best.program != index) return std::nullopt;
   for (const auto& [name, typical] : program.typical) {
     if (name.starts_with('$') || dims.contains(name)) continue;

@@ -8,6 +8,7 @@
 #include "engine/weights/weights.h"
 #include "ir/eval/compare.h"
 #include "ir/sampling.h"
+#include "passes/fusion/f32_parts.h"
 #include "runtime/executor.h"
 #include "support/error.h"
 
@@ -69,7 +70,8 @@ Tensor read_buffer(const Executor& executor, cuda::Address address, const Buffer
 DType narrowest_float(const Graph& graph) {
   DType narrowest = DType::f32;
   for (const Node& node : graph.nodes) {
-    if (is_half(node.type.dtype) && narrowest != DType::bf16) narrowest = node.type.dtype;
+    if (is_half(node.type.dtype) && !is_f32_split(node) && narrowest != DType::bf16)
+      narrowest = node.type.dtype;
   }
   return narrowest;
 }

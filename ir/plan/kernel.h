@@ -61,7 +61,7 @@ enum class Opcode {
   store,   // parameter[index] = its operand
   result,  // hands its operand back to the template
   keep,    // hands the template its operand as value `index` of the row
-  kept,    // takes that value back, in the epilogue
+  kept,    // takes that value back, in the epilogue; in a score, it is the bias
 };
 
 // The innermost loop that a value changes in.

@@ -5,53 +5,15 @@
 #include <utility>
 
 #include "ir/plan/kernel.h"
+#include "passes/fusion/f32_parts.h"
 #include "passes/fusion/nest_operand.h"
 #include "passes/fusion/positions.h"
-#include "passes/graph/quantize.h"
+#include "passes/graph/graph_passes.h"
 #include "passes/graph/queries.h"
 #include "support/error.h"
 
 namespace tinyfuse {
 namespace {
-
-int per_packet(DType dtype) { return 16 / size_of(dtype); }
-
-// Keys or values that are gathered from a cache. Only attention templates can follow its pages.
-std::optional<Strided> as_paged(const Graph& graph, const Operand& operand) {
-  const Node& node = graph[operand.node];
-  if (node.op != Op::gather || graph[node.inputs[0]].op != Op::cache_write) return std::nullopt;
-  const Size matrix = Size::index(variable::kMatrix, element_count(operand.batch_shape(graph)));
-  const Shape& cache = graph[node.inputs[0]].shape();
-  return Strided{node.inputs[0], cache.back(),
-                 flatten(apply_map(node.map, operand.index(graph, matrix, 0, 0)), cache),
-                 range_of(element_count({cache.begin() + 1, cache.end() - 1})).max};
-}
-
-std::optional<Strided> as_strided(const TemplateChoices& choices, const Operand& operand) {
-  const Graph& graph = choices.graph;
-  const Size matrix = Size::index(variable::kMatrix, element_count(operand.batch_shape(graph)));
-  const Size row = Size::index(variable::kRow, operand.rows(graph));
-  const Size column = Size::index(variable::kColumn, operand.columns(graph));
-  Element element{operand.node, operand.index(graph, matrix, row, column)};
-  while (!choices.is_copy[element.node] && graph[element.node].op == Op::view) {
-    const Node& node = graph[element.node];
-    element = {node.inputs[0], apply_map(node.map, element.index)};
-  }
-  const Size offset = flatten(element.index, graph[element.node].shape());
-  const auto row_stride = row == 0 ? operand.columns(graph) : stride_of(offset, variable::kRow);
-  if (!row_stride || !provably_le(operand.columns(graph), *row_stride) ||
-      depends_on(*row_stride, variable::kMatrix))
-    return std::nullopt;
-  const Size start = offset - row * *row_stride - column;
-  if (depends_on(start, variable::kRow) || depends_on(start, variable::kColumn))
-    return std::nullopt;
-  Strided strided{element.node, *row_stride, start, 0, operand.rows(graph)};
-  for (size_t axis = 0; axis < element.index.size(); ++axis) {
-    if (stride_of(element.index[axis], variable::kRow) == Size(1))
-      strided.most_rows = graph[element.node].shape()[axis];
-  }
-  return strided;
-}
 
 class Chooser {
  public:
@@ -163,7 +125,8 @@ class Chooser {
     const int axis = node.type.rank() - 3;
     const int64_t heads = axis < 0 ? 1 : node.shape()[axis].constant().value_or(1);
     const int64_t repeats = repeats_along(node, axis, heads);
-    if (repeats == 1 || as_strided(choices_, {values, axis + 1})) return values;
+    if (repeats == 1 || as_strided(graph(), {values, axis + 1}, false, choices_.is_copy))
+      return values;
     Node distinct = node;
     distinct.type.shape[axis] = heads / repeats;
     Index first_of_group = identity_index(distinct.shape());
@@ -176,22 +139,53 @@ class Chooser {
     return add(std::move(node));
   }
 
-  // Whether the operand can be read where it is. If so, that place is kept in memory.
-  bool read_in_place(const Operand& operand, int aligned_bytes, bool must_nest) {
-    const auto strided = as_strided(choices_, operand);
-    const int elements = std::max(aligned_bytes / size_of(graph()[operand.node].type.dtype), 1);
-    if (!strided || !strided->is_aligned(elements)) return false;
-    if (must_nest && !nest(*strided, operand.rows(graph()), operand.columns(graph()))) return false;
-    choices_.must_store[strided->source] = true;
-    choices_.places.insert_or_assign(operand, *strided);
-    return true;
+  // Where the operand lies, if its rows start on multiples of `elements`. A transposed one's must
+  // also end on them.
+  std::optional<Strided> find_place(const Operand& operand, bool transposed, int elements,
+                                    bool must_nest, bool may_shift = false) {
+    auto strided = as_strided(graph(), operand, transposed, choices_.is_copy);
+    if (!strided || !strided->is_aligned(elements)) return std::nullopt;
+    const auto [rows, columns] = strided->extents(graph(), operand);
+    if (transposed && !provably_multiple(columns, elements)) return std::nullopt;
+    return !must_nest || nest(*strided, rows, columns, may_shift && !transposed) ? strided
+                                                                                 : std::nullopt;
   }
 
-  // Stores `copy`, which is the operand or lies behind it, and reads the operand from there.
-  void read_from_copy(const Operand& operand, NodeId copy) {
+  std::optional<Strided> place_for(const Template& reader, const Operand& operand,
+                                   bool transposed = false) {
+    const int bytes = reader.takes_f32_parts ? 2 : size_of(graph()[operand.node].type.dtype);
+    return find_place(operand, transposed, std::max(reader.operand_alignment / bytes, 1),
+                      reader.takes_tensor_maps, reader.shifts_columns);
+  }
+
+  // `copy` is the operand, or lies behind it.
+  Strided place_in_copy(const Operand& operand, NodeId copy) {
     choices_.is_copy[copy] = true;
-    if (!read_in_place(operand, 1, false))
-      internal_error("operand \"{}\" is not strided", graph()[operand.node].name);
+    const auto strided = find_place(operand, false, 1, false);
+    if (!strided) internal_error("operand \"{}\" is not strided", graph()[operand.node].name);
+    return *strided;
+  }
+
+  // Keeps the place in memory, or else its parts.
+  void read_from(const Template& reader, const Operand& operand, Strided place) {
+    if (reader.takes_f32_parts) {
+      std::vector<NodeId>& parts = parts_[place.source];
+      if (parts.empty()) build([&](Builder& out) { parts = split_f32(out, place.source); });
+      for (const NodeId part : parts) choices_.must_store[part] = true;
+      place.parts = parts;
+      place.source = parts.front();
+    }
+    choices_.must_store[place.source] = true;
+    choices_.places.insert_or_assign(operand, std::move(place));
+  }
+
+  template <class AddNodes>
+  void build(AddNodes add_nodes) {
+    Builder out{std::move(graph())};
+    add_nodes(out);
+    graph() = std::move(out.graph);
+    choices_.must_store.resize(graph().size());
+    choices_.is_copy.resize(graph().size());
   }
 
   const Template* first_to_apply(std::span<const Template> templates,
@@ -201,38 +195,43 @@ class Chooser {
     });
   }
 
-  // Whether the operand is one whole weight, with each column's K elements side by side.
-  bool is_whole_weight(const Operand& right) {
-    const Size depth = right.columns(graph());
-    const auto weight = as_strided(choices_, right);
-    if (right.batch_axes != 0 || !weight) return false;
-    const Node& stored = graph()[behind_dequantizing(graph(), weight->source)];
-    return stored.op == Op::weight && provably_multiple(depth, per_packet(stored.type.dtype)) &&
-           weight->row_stride == depth && weight->start == 0 &&
-           is_static({depth, right.rows(graph())});
+  // Tensor cores read K in packets of 8, unless both operands are transposed. Any other K is
+  // padded.
+  Problem prepare_matmul(Node& node, int batch_axes) {
+    Problem problem = problem_of(graph(), node, target_, typical_);
+    problem.multiplies_by_weight = problem.multiplies_by_weight && !limits_.only_tiles;
+    const bool wants_tensor_cores =
+        gains_by_parts(problem) || (has_tensor_cores(target_, problem.dtype) &&
+                                    evaluate(problem.depth, typical_) >= kLeastPadded);
+    if (!wants_tensor_cores || problem.has_packets_of(8) || has_few_rows(problem) ||
+        templates_.map.is_stage())
+      return problem;
+    const bool must_nest = target_.tier == Tier::wgmma;
+    problem.are_transposed = provably_le(1, problem.depth) &&
+                             find_place({node.inputs[0], batch_axes}, true, 8, must_nest) &&
+                             find_place({node.inputs[1], batch_axes, true}, true, 8, must_nest);
+    if (problem.are_transposed) return problem;
+    build([&](Builder& out) { pad_operands(out, node); });
+    return problem_of(graph(), node, target_, typical_);
   }
 
   NodeId add_matmul(Node node) {
     const int batch_axes = graph()[node.inputs[1]].type.rank() - 2;
-    const Operand left{node.inputs[0], batch_axes};
-    const Operand right{node.inputs[1], batch_axes, true};
-    const Template* chosen = first_to_apply(
-        templates_.matmuls,
-        {target_, typical_, graph()[left.node].type.dtype, left.rows(graph()),
-         left.columns(graph()), node.shape().back(), !limits_.only_tiles && is_whole_weight(right),
-         behind_dequantizing(graph(), behind_views(graph(), right.node)) !=
-             behind_views(graph(), right.node)});
-    if (const int alignment = chosen->operand_alignment; alignment > 0) {
-      if (!read_in_place(left, alignment, chosen->takes_tensor_maps))
-        read_from_copy(left, left.node);
-      if (!read_in_place(right, alignment, chosen->takes_tensor_maps)) {
-        const NodeId by_column = add_transposed(right.node);
-        node.inputs[1] = add_transposed(by_column);
-        read_from_copy({node.inputs[1], batch_axes, true}, by_column);
+    const Problem problem = prepare_matmul(node, batch_axes);
+    const Template& chosen = *first_to_apply(templates_.matmuls, problem);
+    for (int side = 0; side < 2 && chosen.operand_alignment > 0; ++side) {
+      Operand operand{node.inputs[side], batch_axes, side == 1};
+      std::optional<Strided> place = place_for(chosen, operand, problem.are_transposed);
+      if (!place) place = place_for(chosen, operand, true);
+      if (!place) {
+        const NodeId by_line = side == 0 ? operand.node : add_transposed(operand.node);
+        if (side == 1) operand.node = node.inputs[1] = add_transposed(by_line);
+        place = place_in_copy(operand, by_line);
       }
+      read_from(chosen, operand, *place);
     }
     const NodeId id = add(std::move(node));
-    choices_.templates[id] = chosen;
+    choices_.templates[id] = &chosen;
     return id;
   }
 
@@ -248,13 +247,11 @@ class Chooser {
                                 .depth = operands[0].columns(graph()),
                                 .columns = operands[2].columns(graph()),
                                 .reads_cache = as_paged(graph(), operands[1]).has_value(),
-                                .may_split_f32 = !limits_.whole_f32});
+                                .is_in_model = limits_.is_model});
     for (const Operand& operand : operands) {
-      if (const std::optional<Strided> paged = as_paged(graph(), operand)) {
-        choices_.places.insert_or_assign(operand, *paged);
-      } else if (!read_in_place(operand, chosen->operand_alignment, chosen->takes_tensor_maps)) {
-        read_from_copy(operand, operand.node);
-      }
+      std::optional<Strided> place = as_paged(graph(), operand);
+      if (!place) place = place_for(*chosen, operand);
+      read_from(*chosen, operand, place ? *place : place_in_copy(operand, operand.node));
     }
     choices_.templates[id] = chosen;
     return id;
@@ -265,47 +262,10 @@ class Chooser {
   const Bindings& typical_;
   TemplateLimits limits_;
   TemplateChoices choices_;
+  std::map<NodeId, std::vector<NodeId>> parts_;
 };
 
 }  // namespace
-
-int parts_of_stage(const Problem& matmul) {
-  // What a block may read of its rows, and hold. Cutting them costs about as much as 50 KB more.
-  const int64_t most_bytes = std::min<int64_t>(50 << 10, matmul.target.max_shared_bytes() / 3);
-  const int64_t depth = range_of(matmul.depth).max;
-  const int64_t bytes = rows_in_a_block(matmul.rows) * depth * size_of(matmul.dtype);
-  // A large weight of few columns would leave many blocks idle, whose rings then fill too soon.
-  const int64_t groups = (range_of(matmul.columns).max + 7) / 8;
-  const int64_t each = (groups + kTypicalMultiprocessors - 1) / kTypicalMultiprocessors;
-  const bool is_uneven = 8 * groups * depth * size_of(matmul.dtype) > 12 << 20 &&
-                         groups < each * 100 && depth % 128 == 0;
-  int parts = is_uneven ? 4 : 1;
-  if (bytes <= most_bytes || rows_in_a_block(matmul.rows) == 1) return parts;
-  while (bytes / parts > most_bytes * 2 / 3 && parts < 8 && depth % (int64_t{64} * parts) == 0)
-    parts *= 2;
-  return parts;
-}
-
-bool has_few_rows(const Problem& matmul, bool for_stages) {
-  constexpr int64_t kMostBytesRead = 5 << 20;  // each block of rows reads the whole weight
-  constexpr int64_t kLargeWeight = 8 << 20;
-  const int in_block = rows_in_a_block(matmul.rows);
-  const int64_t count = evaluate(matmul.rows, matmul.typical);
-  const int64_t row_bytes = range_of(matmul.depth).max * size_of(matmul.dtype);
-  const int64_t weight_bytes = row_bytes * range_of(matmul.columns).max;
-  const bool has_tiles = has_tensor_cores(matmul.target, matmul.dtype) && !for_stages;
-  // With several rows its blocks take so much shared memory that few weights are on their way.
-  if (has_tiles && matmul.target.tier == Tier::wgmma && in_block > 1 && !matmul.is_quantized &&
-      weight_bytes > kLargeWeight)
-    return false;
-  const bool is_short = has_tiles && count <= kShortRows &&
-                        (count + in_block - 1) / in_block * weight_bytes <= kMostBytesRead;
-  const int most_groups = in_block <= kFewRows && !for_stages ? 2 : 4;
-  const int parts = for_stages ? parts_of_stage(matmul) : 1;
-  return (in_block <= kFewRows || is_short) &&
-         few_rows_shared_bytes(in_block, row_bytes / parts, most_groups) <=
-             matmul.target.max_shared_bytes();
-}
 
 std::string to_string(const TemplateChoices& choices) {
   std::string text = to_string(choices.graph);

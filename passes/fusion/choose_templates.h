@@ -10,8 +10,8 @@
 #include "ir/bind.h"
 #include "ir/graph.h"
 #include "ir/plan/target.h"
+#include "passes/fusion/strided.h"
 #include "passes/fusion/template.h"
-#include "passes/graph/operands.h"
 
 namespace tinyfuse {
 
@@ -35,24 +35,14 @@ inline bool has_tensor_cores(const Target& target, DType dtype) {
   return is_half(dtype) && target.tier >= Tier::mma;
 }
 
+Problem problem_of(const Graph& graph, const Node& matmul, const Target& target,
+                   const Bindings& typical);
+
 // The parts that a stage cuts its depth into, so that no block reads much of the rows.
 int parts_of_stage(const Problem& matmul);
 
-// Whether a matmul by a weight is faster in the few-row template than in tiles.
+// Whether the few-row template takes a matmul, and is faster than tiles.
 bool has_few_rows(const Problem& matmul, bool for_stages = false);
-
-// Where an operand's rows lie, if each is contiguous and they are evenly spaced.
-struct Strided {
-  NodeId source;
-  Size row_stride;
-  Size start;             // of a matrix; in a cache, within each of its pages
-  int64_t page_rows = 0;  // in a cache, the distance between pages, in rows
-  Size most_rows;         // a bound on a matrix's rows: the length of the axis that they lie along
-
-  bool is_aligned(int elements) const {
-    return provably_multiple(row_stride, elements) && provably_multiple(start, elements);
-  }
-};
 
 struct TemplateChoices {
   Graph graph;  // with the copies and checks that its kernels need
@@ -69,9 +59,9 @@ std::string to_string(
 struct TemplateLimits {
   bool only_tiles = false;  // for matmuls, whatever their rows
   // A language model's f32 is held to a bound on each logit, and a few positions magnify rounding
-  // twentyfold. So its attention is not split into 16-bit parts. An imported one looks like any
-  // other graph, so that goes for all that have matmuls too, which in f32 take most of the time.
-  bool whole_f32 = false;
+  // twentyfold. So its attention keeps all of f32's bits. An imported one looks like any other
+  // graph, so that goes for all that have matmuls too.
+  bool is_model = false;
 };
 
 TemplateChoices choose_templates(Graph graph, const TemplateSet& templates, const Target& target,

@@ -44,7 +44,8 @@ std::optional<Nesting::Axis> common_axis(const Strides& strides, const Size& lea
 
 }  // namespace
 
-std::optional<Nesting> nest(const Strided& matrices, const Size& rows, const Size& columns) {
+std::optional<Nesting> nest(const Strided& matrices, const Size& rows, const Size& columns,
+                            bool may_shift) {
   const Size& start = matrices.start;
   const Size& row_stride = matrices.row_stride;
   Size offset;
@@ -73,8 +74,13 @@ std::optional<Nesting> nest(const Strided& matrices, const Size& rows, const Siz
       substitute(start, {{variable::kMatrix, 0}}) == offset || provably_le(0, offset);
   if (!inner || !outer || !is_inside) return std::nullopt;
   const std::optional<Size> side_by_side = exact_quotient(row_stride, inner->stride);
-  if (!side_by_side || !provably_le(inner->position + 1, *side_by_side)) return std::nullopt;
-  return Nesting{offset, *inner, {outer->stride * row_stride, outer->position}};
+  const Nesting::Axis following{outer->stride * row_stride, outer->position};
+  if (side_by_side && provably_le(inner->position + 1, *side_by_side))
+    return Nesting{offset, *inner, following};
+  const Size column = inner->position * inner->stride;
+  if (!may_shift || !provably_multiple(columns, 64) || !provably_le(column + columns, row_stride))
+    return std::nullopt;
+  return Nesting{offset, {row_stride, 0}, following, column};
 }
 
 }  // namespace tinyfuse

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "passes/fusion/choose_templates.h"
+#include "passes/fusion/strided.h"
 
 namespace tinyfuse {
 
@@ -19,9 +19,12 @@ struct Nesting {
   Size offset;
   Axis inner;
   Axis outer;
+  Size column;  // in place of an inner axis, where a matrix starts in its row
 };
 
-// In elements. Gives nothing for matrices that overlap, run backwards or are unevenly spaced.
-std::optional<Nesting> nest(const Strided& matrices, const Size& rows, const Size& columns);
+// In elements. Gives nothing for matrices that overlap, run backwards or are unevenly spaced. A
+// reader that `may_shift` also takes matrices of whole tiles that lie anywhere in their rows.
+std::optional<Nesting> nest(const Strided& matrices, const Size& rows, const Size& columns,
+                            bool may_shift);
 
 }  // namespace tinyfuse

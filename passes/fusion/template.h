@@ -25,8 +25,14 @@ struct Problem {
   bool multiplies_by_weight = false;  // whose layout suits a matmul of few rows
   bool is_quantized = false;          // that weight
   bool reads_cache = false;           // as its keys and values
-  bool may_split_f32 = false;         // into 16-bit parts
+  bool is_in_model = false;           // where an attention's rounding may be magnified
+  bool are_transposed = false;        // both operands of a matmul, so that K need not be aligned
+  Size matrices = 1;                  // of a matmul
 
+  // Whether K is whole packets of so many, and not empty.
+  bool has_packets_of(int elements) const {
+    return provably_multiple(depth, elements) && provably_le(1, depth);
+  }
   int per_packet() const { return 16 / size_of(dtype); }
 };
 
@@ -50,6 +56,8 @@ struct Template {
   // generated functions for them.
   int operand_alignment = 0;
   bool takes_tensor_maps = false;  // of those operands, whose strides must then nest
+  bool shifts_columns = false;     // in those maps, to where each matrix starts
+  bool takes_f32_parts = false;    // of those operands, and not their values
   bool takes_prologue = false;     // each block can compute its rows, or its query and key
   bool streams_weights = false;    // through the persistent kernel's ring
   // For a template that was not made for decode: it costs an L2 round trip for each

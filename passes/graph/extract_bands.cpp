@@ -287,6 +287,32 @@ Graph move_masks(const Graph& graph, double largest_fill) {
 
 Graph extract_bands(const Graph& graph) { return move_masks(graph, kHugeFill); }
 
+std::optional<PaddingMask> find_padding_mask(const Graph& graph, NodeId attention) {
+  const std::set<NodeId> chain = chain_of(graph, graph[attention].inputs[0]);
+  const int queries = graph[attention].type.rank() - 2;
+  std::set<NodeId> by_query;
+  std::optional<PaddingMask> found;
+  for (const NodeId id : chain) {
+    const Node& node = graph[id];
+    const bool is_shared =
+        is_elementwise(node)
+            ? std::ranges::none_of(node.inputs, [&](NodeId x) { return by_query.contains(x); })
+            : node.op == Op::constant ||
+                  ((node.op == Op::view || node.op == Op::index) && !varies_along(node, queries));
+    if (!is_shared) by_query.insert(id);
+    if (!is_shared || node.type.dtype != DType::boolean) continue;
+    for (const bool kept : {true, false}) {
+      const Knowledge outside = suppose(graph, chain, {{id, !kept}})[*chain.rbegin()];
+      if (!outside || as_double(outside->value) != -INFINITY) continue;
+      found = {id, kept};
+      for (const auto& [each, known] : suppose(graph, chain, {{id, kept}})) {
+        if (known && known->exact) found->where_kept[each] = as_double(known->value);
+      }
+    }
+  }
+  return found;
+}
+
 Graph extract_mild_bands(const Graph& graph) {
   const auto has_one = [&](NodeId id) { return movable_mask(graph, id, kLargestFill).has_value(); };
   return std::ranges::any_of(nodes_of(graph, Op::attention), has_one)

@@ -23,8 +23,16 @@ Graph extract_bands(const Graph& graph);
 // The same for a mild fill, such as -1e4, which a KV cache cannot do without. It sets mask_fill.
 Graph extract_mild_bands(const Graph& graph);
 
-// Undoes those two, for a graph whose attentions are not to be fused. A mask and a softmax take the
-// names that they have in `source`.
+// A bool that is the same for all of an attention's queries, and masks keys with -inf.
+struct PaddingMask {
+  NodeId node;
+  bool of_kept_keys;
+  std::map<NodeId, double> where_kept;  // the nodes of the logits whose values then follow
+};
+std::optional<PaddingMask> find_padding_mask(const Graph& graph, NodeId attention);
+
+// Undoes recognise_attention and extract_bands, for a graph whose attentions are not to be fused. A
+// mask and a softmax take the names that they have in `source`.
 Graph spell_out_attention(const Graph& graph, const Graph& source);
 
 // Moves a norm's gain and shift into the weights of the matmul after it.
@@ -41,6 +49,9 @@ Graph merge_matmuls(const Graph& graph, MergedNames* names = nullptr);
 
 // Pads K, the inner dimension, of 16-bit matmuls to a size that tensor cores can take.
 Graph pad_depth(const Graph& graph);
+// Gives one matmul such operands. Below this K, plain threads take no longer than the copies.
+void pad_operands(Builder& out, Node& matmul);
+inline constexpr int64_t kLeastPadded = 64;
 
 // Whether the graph has large and costly work that needs no input, and yet cannot be hoisted.
 bool has_oversized_table(const Graph& graph);

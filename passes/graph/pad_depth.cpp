@@ -5,10 +5,27 @@
 
 namespace tinyfuse {
 
+namespace {
+
+constexpr int64_t kSector = 16;
+
+}  // namespace
+
+void pad_operands(Builder& out, Node& matmul) {
+  const Size depth = out[matmul.inputs[0]].shape().back();
+  out.source_op = "pad";
+  for (const int side : {0, 1}) {
+    NodeId& operand = matmul.inputs[side];
+    TensorType zeros = out[operand].type;
+    const int axis = zeros.rank() - 1 - side;
+    zeros.shape[axis] = max(ceil_div(depth, kSector), 1) * kSector - depth;
+    out.name = out[operand].name + ".padded";
+    operand = out.concat({operand, out.constant(0.0, zeros)}, axis);
+  }
+}
+
 Graph pad_depth(const Graph& graph) {
-  constexpr int64_t kSector = 16;
-  constexpr int64_t kLarge = 1024;     // in rows and columns, to repay a copy that only aligns
-  constexpr int64_t kLeastDepth = 64;  // below it, plain threads take no longer than the copy
+  constexpr int64_t kLarge = 1024;  // in rows and columns, to repay a copy that only aligns
   const std::vector<bool> known = known_at_load(graph);
   Rewriter out(graph);
   return out.rewrite([&](NodeId id) {
@@ -20,17 +37,14 @@ Graph pad_depth(const Graph& graph) {
         provably_le(kLarge, node.shape().back()) &&
         provably_le(kLarge, element_count({left.shape.begin(), left.shape.end() - 1}));
     const int64_t wanted = is_large ? kSector : kSector / 2;
-    if (!is_half(left.dtype) || depth < kLeastDepth || depth % wanted == 0)
+    if (!is_half(left.dtype) || depth < kLeastPadded || depth % wanted == 0)
       return out.add(std::move(node));
-    out.source_op = "pad";
-    for (const int side : {0, 1}) {
-      NodeId& operand = node.inputs[side];
-      TensorType zeros = out[operand].type;
-      const int axis = zeros.rank() - 1 - side;
-      zeros.shape[axis] = kSector - depth % kSector;
-      out.name = out[operand].name + ".padded";
-      operand = out.concat({operand, out.constant(0.0, zeros)}, axis);
-    }
+    // Where neither operand runs along K, tensor cores may read them as they are.
+    const bool are_transposed =
+        !known[graph[id].inputs[1]] &&
+        contiguous_axis(out.graph, node.inputs[0]) == left.rank() - 2 &&
+        contiguous_axis(out.graph, node.inputs[1]) == out[node.inputs[1]].type.rank() - 1;
+    if (!are_transposed) pad_operands(out, node);
     return out.add(std::move(node));
   });
 }

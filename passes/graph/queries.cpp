@@ -94,6 +94,43 @@ int64_t repeats_along(const Node& node, int axis, int64_t heads) {
   return 1;
 }
 
+int64_t step_along(const Size& offset, const std::string& variable, Bindings values, int64_t by) {
+  constexpr int64_t kMiddling = 64;
+  for (const auto& [name, each] : variables_of(offset)) {
+    const Range range = range_of(each);
+    const bool is_symbol = each.atom()->kind == Atom::Kind::symbol;
+    values.try_emplace(name, is_symbol ? std::clamp(kMiddling, range.min, range.max) : 0);
+  }
+  const int64_t start = evaluate(offset, values);
+  values[variable] = by;
+  return std::abs(evaluate(offset, values) - start);
+}
+
+int contiguous_axis(const Graph& graph, NodeId id) {
+  constexpr int kMostSteps = 16;
+  const auto bulk = [&](NodeId input) {
+    const Node& source = graph[behind_views(graph, input)];
+    return source.op == Op::constant || source.op == Op::index
+               ? 0
+               : range_of(element_count(source.shape())).max;
+  };
+  Element element = behind_views(graph, {id, identity_index(graph[id].shape())});
+  for (int step = 0; step < kMostSteps; ++step) {
+    const Node& node = graph[element.node];
+    if (!is_elementwise(node) && node.op != Op::concat) break;
+    element = behind_views(graph, {std::ranges::max(node.inputs, {}, bulk), element.index});
+  }
+  const Size offset = flatten(element.index, graph[element.node].shape());
+  int best = graph[id].type.rank() - 1;
+  for (int64_t least = INT64_MAX, axis = best; axis >= 0; --axis) {
+    const int64_t step = step_along(offset, axis_name(static_cast<int>(axis)));
+    if (step == 0 || step >= least) continue;
+    least = step;
+    best = static_cast<int>(axis);
+  }
+  return best;
+}
+
 std::vector<bool> known_at_load(const Graph& graph) {
   std::vector<bool> known(graph.size());
   for (NodeId id = 0; id < graph.size(); ++id) {

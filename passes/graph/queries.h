@@ -38,6 +38,12 @@ bool repeats_elements(const Graph& graph, const Node& view);
 // How many neighbours along an axis a view fills from one element, as grouped heads do. It divides
 // `heads`, which is the count of that axis's positions that one row of the batch has.
 int64_t repeats_along(const Node& node, int axis, int64_t heads);
+// How far an offset moves, in either direction, as a variable goes from 0 to `by`. Symbols have the
+// given values, or else middling ones.
+int64_t step_along(const Size& offset, const std::string& variable, Bindings values = {},
+                   int64_t by = 1);
+// The axis along which the largest tensor that a node is made from runs in memory.
+int contiguous_axis(const Graph& graph, NodeId id);
 // Which nodes are known once the weights are: static in shape, and made of no input or state.
 std::vector<bool> known_at_load(const Graph& graph);
 

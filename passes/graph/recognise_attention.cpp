@@ -12,6 +12,14 @@ using Guard = AttentionMatch::Guard;
 
 constexpr int kDeepestMask = 256;  // in ops
 
+// Whether a node is one of two constants, as a mask that is added is.
+bool is_two_valued(const Graph& graph, NodeId id) {
+  while (graph[id].op == Op::cast || graph[id].op == Op::view) id = graph[id].inputs[0];
+  const Node& node = graph[id];
+  return is_pointwise(node, Pointwise::where) && graph[node.inputs[1]].op == Op::constant &&
+         graph[node.inputs[2]].op == Op::constant;
+}
+
 // Writes a match out with every value before the softmax in the one shape [..., queries, keys].
 class AttentionWriter {
  public:
@@ -42,8 +50,10 @@ class AttentionWriter {
     if (const auto found = expanded_.find(key); found != expanded_.end()) return found->second;
     if (element == match_.product) return expanded_[key] = scores();
     Node node = graph_[element.node];
-    // A mask is spelled out too, so that its band can be found. One that is too long stays whole.
-    const bool is_mask = positional_[element.node] && depth < kDeepestMask;
+    // A mask is spelled out too, so that its band or padding can be found. One that is too long
+    // stays whole.
+    const bool is_mask =
+        (positional_[element.node] || is_two_valued(graph_, element.node)) && depth < kDeepestMask;
     if (!is_elementwise(node) || !(is_mask || match_.between.contains(element.node)))
       return out_.view(out_.now(element.node), shape_, element.index);
     bool widened = false;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "passes/graph/graph_passes.h"
 #include "passes/lower/function_builder.h"
 #include "support/format.h"
 
@@ -16,18 +17,25 @@ struct Scaled {
   double scale = 1;
 };
 
-Scaled split_scale(const Graph& graph, NodeId id) {
+// It looks through a mask whose values are `known`.
+Scaled split_scale(const Graph& graph, NodeId id, const std::map<NodeId, double>& known) {
   const Node& node = graph[id];
+  if (is_pointwise(node, Pointwise::where) && known.contains(node.inputs[0]))
+    return split_scale(graph, node.inputs[known.at(node.inputs[0]) != 0 ? 1 : 2], known);
+  for (int side = 0; side < 2 && is_pointwise(node, Pointwise::add); ++side) {
+    if (known.contains(node.inputs[side]) && known.at(node.inputs[side]) == 0)
+      return split_scale(graph, node.inputs[1 - side], known);
+  }
   if (node.op == Op::cast && node.type.dtype == DType::f32 &&
       is_float(graph[node.inputs[0]].type.dtype))
-    return split_scale(graph, node.inputs[0]);
+    return split_scale(graph, node.inputs[0], known);
   const bool divides = is_pointwise(node, Pointwise::div);
   for (int side = divides ? 1 : 0; side < 2 && (divides || is_pointwise(node, Pointwise::mul));
        ++side) {
     const Node& factor = graph[node.inputs[side]];
     const double value = as_double(factor.value);
     if (factor.op != Op::constant || !(value > 1e-6 && value < 1e6)) continue;
-    const Scaled inner = split_scale(graph, node.inputs[1 - side]);
+    const Scaled inner = split_scale(graph, node.inputs[1 - side], known);
     return {inner.node, divides ? inner.scale / value : inner.scale * value};
   }
   return {id};
@@ -35,7 +43,7 @@ Scaled split_scale(const Graph& graph, NodeId id) {
 
 }  // namespace
 
-AttentionScheduler::AttentionScheduler(KernelBuilder& builder, const Group& group)
+AttentionScheduler::AttentionScheduler(KernelBuilder& builder, const Group& group, bool in_tiles)
     : draft_(builder.draft),
       builder_(builder),
       graph_(builder_.graph),
@@ -55,7 +63,7 @@ AttentionScheduler::AttentionScheduler(KernelBuilder& builder, const Group& grou
   if (reads_cache()) add_pages();
   if (sequences_ != 1) add_offsets();
   add_mask();
-  add_score();
+  add_score(in_tiles && !is_packed(node_) && !reads_cache());
 }
 
 ScheduledKernel AttentionScheduler::finish(int width) {
@@ -135,8 +143,10 @@ void AttentionScheduler::add_mask() {
       reads_cache() ? first.element(node_.inputs[2], head) : first.index_value(0, DType::i32)));
 }
 
-void AttentionScheduler::add_score() {
-  const Scaled logits = split_scale(graph_, node_.inputs[0]);
+void AttentionScheduler::add_score(bool in_tiles) {
+  const auto padding = in_tiles ? find_padding_mask(graph_, id_) : std::nullopt;
+  const Scaled logits =
+      split_scale(graph_, node_.inputs[0], padding.value_or(PaddingMask()).where_kept);
   for (const NodeId id : chain_of(graph_, node_.inputs[0])) {
     if (id > logits.node && is_elementwise(graph_[id])) builder_.carries_out(id);  // as kScale
   }
@@ -149,10 +159,65 @@ void AttentionScheduler::add_score() {
   const Operand pairs = operands_[0].of(logits.node);
   const Index at = pairs.index(graph_, matrix_, Size::index(variable::kQuery, queries_),
                                Size::index(variable::kKey, keys_));
-  const Function& function =
-      builder_.kernel.functions.emplace_back(score.finish_with(score.element(logits.node, at)));
-  score_loads_ = std::any_of(function.body.begin(), function.body.end(),
-                             [](const Instruction& each) { return each.code == Opcode::load; });
+  if (padding) {
+    score.assume(padding->node, padding->of_kept_keys);
+    FunctionBuilder keeps(builder_, "keeps", Function::Form::scalar,
+                          {variable::kMatrix, variable::kKey}, matrices_ * keys_);
+    Function mask = keeps.finish_with(keeps.element(padding->node, at));
+    if (!padding->of_kept_keys) {
+      Instruction result = mask.body.back();
+      mask.body.back().code = Opcode::pointwise;
+      mask.body.back().function = Pointwise::logical_not;
+      result.operands = {static_cast<ValueId>(mask.body.size()) - 1};
+      mask.body.push_back(result);
+    }
+    builder_.kernel.functions.push_back(std::move(mask));
+  }
+  builder_.kernel.functions.push_back(score.finish_with(score.element(logits.node, at)));
+  if (in_tiles) add_bias(builder_.kernel.functions.back());
+  score_loads_ = std::ranges::count(builder_.kernel.functions.back().body, Opcode::load,
+                                    &Instruction::code) > 0;
+}
+
+// Adds a copy of the score that is handed what its widest load of whole packets of keys would read.
+void AttentionScheduler::add_bias(Function score) {
+  const auto dependencies = dependencies_of(score.body);
+  const auto start_of = [](const Instruction& load) {
+    return substitute(load.index, {{variable::kKey, 0}});
+  };
+  const auto bytes_of = [&](ValueId id) {
+    const Instruction& load = score.body[id];
+    const int per_packet = 16 / size_of(load.dtype);
+    const bool fits = load.code == Opcode::load && load.guard.empty() && dependencies[id].empty() &&
+                      per_packet >= 4 && stride_of(load.index, variable::kKey) == Size(1) &&
+                      provably_multiple(start_of(load), per_packet) &&
+                      provably_multiple(keys_, per_packet);
+    return fits ? size_of(load.dtype) * (depends_on(load.index, variable::kQuery) ? 16 : 1) : 0;
+  };
+  ValueId best = 0;
+  for (ValueId id = 0; id < score.body.size(); ++id)
+    best = bytes_of(id) > bytes_of(best) ? id : best;
+  if (bytes_of(best) == 0) return;
+  Instruction& load = score.body[best];
+  bias_ = load.parameter;
+  bias_rows_ = depends_on(load.index, variable::kQuery) ? 16 : 1;
+  builder_.set("kBiasRows", bias_rows_);
+  builder_.set_size("bias_start", start_of(load), {variable::kMatrix, variable::kQuery});
+  load = {.code = Opcode::kept, .dtype = load.dtype, .name = load.name};
+  score.name = "biased_score";
+  builder_.kernel.functions.push_back(std::move(score));
+}
+
+int AttentionScheduler::bias_bytes(const Tile& tile) const {
+  if (bias_ < 0) return 0;
+  const int row_bytes = tile.columns * size_of(builder_.kernel.parameters[bias_].dtype) + 16;
+  return tile.rows / 16 * bias_rows_ * row_bytes;
+}
+
+void AttentionScheduler::pass_bias() {
+  if (bias_ < 0) return;
+  const int buffer = std::get<BufferArgument>(builder_.launch.arguments[bias_]).buffer;
+  builder_.pass_buffer(buffer, false, 0, "bias_rows");
 }
 
 bool has_heads_of(const Problem& attention, int multiple) {

@@ -9,7 +9,8 @@ namespace tinyfuse {
 
 class AttentionScheduler {
  public:
-  AttentionScheduler(KernelBuilder& builder, const Group& group);
+  // With `in_tiles`, the template reads masks and biases as attention/masks.cuh does.
+  AttentionScheduler(KernelBuilder& builder, const Group& group, bool in_tiles = false);
 
   // Once a template's constants are set. Its epilogue takes `width` columns at once.
   ScheduledKernel finish(int width);
@@ -40,13 +41,22 @@ class AttentionScheduler {
   int64_t columns_;
   bool score_loads_ = false;  // such as a mask, which then takes many registers
 
+  // The bytes of shared memory that a tile takes for its bias.
+  int bias_bytes(const Tile& tile) const;
+  // After the template's other arguments.
+  void pass_bias();
+
  private:
   Size twice_the_pairs() const;
   void add_operands();
   void add_pages();
   void add_offsets();
   void add_mask();
-  void add_score();
+  void add_score(bool in_tiles);
+  void add_bias(Function score);
+
+  int bias_ = -1;  // the parameter that it is read from
+  int bias_rows_ = 0;
 };
 
 extern const Template kFewQueries, kFewQueriesStage;

@@ -258,6 +258,11 @@ void FunctionBuilder::take_kept(const std::vector<NodeId>& members) {
     members_[id][{}] = add({.code = Opcode::kept, .name = {graph_[id].name}, .index = slot++});
 }
 
+void FunctionBuilder::assume(NodeId id, bool value) {
+  members_[id][{}] =
+      add({.code = Opcode::constant, .dtype = DType::boolean, .value = {int64_t{value}}});
+}
+
 Function FunctionBuilder::finish_with(ValueId result) {
   const DType dtype = function_.body[result].dtype;
   add({.code = Opcode::result,
@@ -266,9 +271,13 @@ Function FunctionBuilder::finish_with(ValueId result) {
   return finish();
 }
 
-// Drops what nothing reads. A checked lookup stays, since it may raise the fault flag.
 Function FunctionBuilder::finish() {
-  std::vector<Instruction>& body = function_.body;
+  drop_unused(function_);
+  return std::move(function_);
+}
+
+void drop_unused(Function& function) {
+  std::vector<Instruction>& body = function.body;
   const auto dependencies = dependencies_of(body);
   std::vector<bool> live(body.size());
   for (auto id = static_cast<ValueId>(body.size()) - 1; id >= 0; --id) {
@@ -285,7 +294,6 @@ Function FunctionBuilder::finish() {
     for (ValueId& operand : kept.back().operands) operand = new_ids[operand];
   }
   body = std::move(kept);
-  return std::move(function_);
 }
 
 }  // namespace tinyfuse

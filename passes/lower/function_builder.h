@@ -27,6 +27,8 @@ class FunctionBuilder {
   // Members of a prologue pass through the template's registers from its function to the epilogue.
   void keep(const std::vector<NodeId>& members);
   void take_kept(const std::vector<NodeId>& members);
+  // Takes a bool node to have this value, wherever it is read.
+  void assume(NodeId id, bool value);
   ValueId index_value(const Size& value, DType dtype);
 
   Function finish();
@@ -52,5 +54,8 @@ class FunctionBuilder {
                          std::vector<Size>, bool>;
   std::map<Key, ValueId> known_;
 };
+
+// Drops what nothing reads. A checked lookup stays, since it may raise the fault flag.
+void drop_unused(Function& function);
 
 }  // namespace tinyfuse

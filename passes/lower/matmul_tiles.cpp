@@ -45,8 +45,9 @@ double overlapped(double a, double b, double c = 0) {
 
 // A step of 64 along K, the inner dimension, is bound by tensor cores, by L2 or by its barriers.
 double step_cycles(const MatmulWork& work, const Tile& tile, double busy_blocks) {
-  const int lines = tile.rows + tile.columns / tile.blocks();
-  return overlapped(tile.rows * tile.columns / 32.0,
+  const int lines = work.planes * (tile.rows + tile.columns / tile.blocks());
+  const int products = work.planes * (work.planes + 1) / 2;
+  return overlapped(products * tile.rows * tile.columns / 32.0,
                     busy_blocks * lines * 128 / work.costs().l2_bytes, tile.pairs ? 350 : 140);
 }
 
@@ -107,7 +108,7 @@ std::vector<Way> fastest_first(const std::multimap<double, Way>& by_time) {
 std::vector<Tile> rank_thin_tiles(const MatmulWork& work) {
   std::multimap<double, Tile> tiles;
   if (work.rows > 64 || work.matrices > 8 || work.columns > 256 * work.multiprocessors) return {};
-  const int rows = work.rows <= 16 ? 16 : work.rows <= 32 ? 32 : 64;
+  const int rows = work.transposed_left || work.rows > 32 ? 64 : work.rows > 16 ? 32 : 16;
   for (const int columns : {32, 64, 96, 128}) {
     if (rows + columns >= 64 && columns % work.part == 0 && work.part <= 64)
       tiles.emplace(cycles(work, {rows, columns}), Tile{rows, columns});
@@ -132,6 +133,12 @@ std::vector<Tile> rank_wgmma_tiles(const MatmulWork& work) {
   }
   std::vector<Tile> ranked = rank_thin_tiles(work);
   std::ranges::copy(fastest_first(tiles), std::back_inserter(ranked));
+  // A transposed operand comes in squares. Parts of f32 need two warpgroups at work at once, and
+  // three times the shared memory.
+  std::erase_if(ranked, [&](const Tile& tile) {
+    return (work.transposed_right && tile.columns % 64 != 0) ||
+           (work.planes > 1 && (tile.rows != 128 || tile.ping_pong || tile.columns > 128));
+  });
   return ranked;
 }
 
@@ -158,8 +165,7 @@ bool is_tiled_by_weight(const Graph& graph, NodeId id, const Target& target,
   const Element weight = behind_views(graph, {graph[id].inputs[1], at});
   return graph[weight.node].op == Op::weight && weight.index == Index{at[1], at[0]} &&
          graph[weight.node].shape() == Shape{right.shape[1], right.shape[0]} &&
-         !has_few_rows({target, typical, right.dtype, operands_of(graph, id)[0].rows(graph),
-                        right.shape[0], right.shape[1]});
+         !has_few_rows(problem_of(graph, graph[id], target, typical));
 }
 
 MatmulWork work_by_weight(const Graph& graph, NodeId id, const Target& target,
@@ -193,9 +199,13 @@ int stage_depth(const MatmulWork& work, const Tile& tile) {
 
 int shared_bytes(const MatmulWork& work, const Tile& tile) {
   const int lines = tile.rows + tile.columns;
-  return is_wgmma(work)
-             ? tile.stages * lines * 128 + 1024
-             : tile.stages * padded_tile_bytes(DType::f16, lines, stage_depth(work, tile));
+  if (is_wgmma(work)) return tile.stages * work.planes * lines * 128 + 1024;
+  const int depth = stage_depth(work, tile);
+  const auto slab = [&](int count, bool transposed) {
+    return padded_tile_bytes(DType::f16, transposed ? depth : count, transposed ? count : depth);
+  };
+  return tile.stages *
+         (slab(tile.rows, work.transposed_left) + slab(tile.columns, work.transposed_right));
 }
 
 int fetch_ahead(const MatmulWork& work, const Tile& tile) {
@@ -203,8 +213,9 @@ int fetch_ahead(const MatmulWork& work, const Tile& tile) {
   const bool thin = is_wgmma(work) && is_thin(tile);
   const int rows = thin ? 64 : tile.rows;
   const int rows_held = rows * (is_wgmma(work) ? 4 : 8) / threads;  // by each thread
-  const int spare_registers = (thin ? kThinRegisters : kUsableRegisters) -
-                              rows * tile.columns / threads - rows_held * work.row_values;
+  const int sums = (work.planes > 1 ? 2 : 1) * rows * tile.columns / threads;
+  const int spare_registers =
+      (thin ? kThinRegisters : kUsableRegisters) - sums - rows_held * work.row_values;
   return std::max(spare_registers / std::max(work.loads.registers * runs_in_piece(work), 1), 1);
 }
 
@@ -248,24 +259,25 @@ std::vector<int> splits_that_fit(const MatmulWork& work) {
   return fit;
 }
 
-std::vector<int> rank_splits(const MatmulWork& work, bool takes_a_launch) {
+double split_cycles(const MatmulWork& work, int64_t splits, int64_t depth, bool takes_a_launch) {
   constexpr int kLeastDepth = 512;       // K of one split; below it, fixed costs dominate
   constexpr double kBytesInACycle = 12;  // that a multiprocessor moves to or from L2
+  if (splits > 1 && depth * work.planes < kLeastDepth) return INFINITY;
+  MatmulWork split = work;
+  split.matrices *= splits;
+  split.depth = depth;
+  const double time = cycles(split, rank_tiles(split).front());
+  if (splits == 1) return time;
+  const double bytes = 2.0 * sizeof(float) * static_cast<double>(split.matrices) *
+                       static_cast<double>(work.rows) * static_cast<double>(work.columns);
+  return time + bytes / kBytesInACycle / static_cast<double>(work.multiprocessors) +
+         (takes_a_launch ? work.costs().launch_cycles + work.costs().memory_latency : 0);
+}
+
+std::vector<int> rank_splits(const MatmulWork& work, bool takes_a_launch) {
   std::multimap<double, int> ways;
-  for (const int splits : splits_that_fit(work)) {
-    MatmulWork split = work;
-    split.matrices = splits;
-    split.depth = work.depth / splits;
-    double time = cycles(split, rank_tiles(split).front());
-    if (splits > 1) {
-      const double bytes = 2.0 * sizeof(float) * splits * static_cast<double>(work.rows) *
-                           static_cast<double>(work.columns);
-      time += bytes / kBytesInACycle / static_cast<double>(work.multiprocessors);
-      time += takes_a_launch ? work.costs().launch_cycles + work.costs().memory_latency : 0;
-      time = split.depth < kLeastDepth ? INFINITY : time;
-    }
-    ways.emplace(time, splits);
-  }
+  for (const int splits : splits_that_fit(work))
+    ways.emplace(split_cycles(work, splits, work.depth / splits, takes_a_launch), splits);
   return fastest_first(ways);
 }
 

@@ -26,15 +26,19 @@ struct MatmulWork {
   EpilogueLoads loads;
   int part = 1;        // columns that its epilogue reduces together, which one warp must hold
   int row_values = 0;  // that its epilogue is given for each row
+  bool transposed_left = false;
+  bool transposed_right = false;
+  int planes = 1;  // in each operand: 3 where f32 is split into parts
 
   const CardCosts& costs() const { return target.card().costs; }
   // The sizes as TileChooser takes them. Split-K leaves them as they are.
   std::vector<int64_t> sizes() const { return {rows, columns, matrices * depth}; }
 };
 
-// Whether a node multiplies by one whole weight, in tiles on tensor cores, and if so its work.
+// Whether a node multiplies by one whole weight, in 16-bit tiles on tensor cores.
 bool is_tiled_by_weight(const Graph& graph, NodeId id, const Target& target,
                         const Bindings& typical);
+// The work of a matmul whose right operand is one matrix.
 MatmulWork work_by_weight(const Graph& graph, NodeId id, const Target& target,
                           const TileChooser& tiles, const Bindings& typical);
 
@@ -45,7 +49,9 @@ inline bool is_thin(const Tile& tile) { return tile.rows <= 64 && !tile.ping_pon
 std::vector<Tile> rank_tiles(const MatmulWork& work);
 // The split-K factors that fit, 1 included.
 std::vector<int> splits_that_fit(const MatmulWork& work);
-// The same, best first. Summing the splits takes a launch, unless another kernel can do it.
+// The cycles of the work as `splits` matmuls that each have a K of `depth`, and of summing them.
+double split_cycles(const MatmulWork& work, int64_t splits, int64_t depth, bool takes_a_launch);
+// Those factors, best first. Summing the splits takes a launch, unless another kernel can do it.
 std::vector<int> rank_splits(const MatmulWork& work, bool takes_a_launch);
 // Whether the matmul gains by computing the sums of the norm after it. That saves a launch, but
 // costs more than it saves in a large or a split-K matmul.

@@ -42,6 +42,8 @@ inline int divide_up(int64_t a, int64_t b) {
   return static_cast<int>(std::min<int64_t>((a + b - 1) / b, 1 << 30));
 }
 
+// Takes a map kernel's function through shared memory, if it transposes, and says whether it did.
+bool schedule_transpose(KernelBuilder& builder, const Group& group, const Function& apply);
 // Vectorises a row function for a team of threads, and decides whether its loops are unrolled.
 Function finish_row_function(const KernelBuilder& kernel, Function function, const Size& columns,
                              int team, bool vectorises = true);

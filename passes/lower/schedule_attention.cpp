@@ -69,20 +69,28 @@ class TiledScheduler : public AttentionScheduler {
     // Worked out in the kernel, this leads ptxas to a main loop that is 8% slower on the mma tier.
     const Size heads = max(min(floor_div(keys_in_l2, max(keys_, 1)), 128), 1);
     builder_.set_size("heads_together", builder_.from_host("$heads_in_l2", heads));
-    builder_.kernel.schedule = fmt::format(
-        "{} {}x{}{}, {} stages{}", name_of(builder_.kernel.tier), tile.rows, tile.columns,
-        tile.ping_pong ? " ping-pong" : "", tile.stages, is_half(dtype_) ? "" : ", split in two");
+    builder_.kernel.schedule =
+        fmt::format("{} {}x{}{}, {} stages{}", name_of(builder_.kernel.tier), tile.rows,
+                    tile.columns, tile.ping_pong ? " ping-pong" : "", tile.stages,
+                    parts_ == 1   ? ""
+                    : parts_ == 2 ? ", split in two"
+                                  : ", split in three");
+    pass_bias();
     builder_.launch.blocks = blocks_of(tile.rows);
     return 4;
   }
 
+  // `parts` are those of an f32 value.
+  template <int parts>
   int mma() {
+    parts_ = is_half(dtype_) ? 1 : parts;
     const auto bytes = [&](const Tile& tile) {
-      return padded_tile_bytes(dtype_, tile.rows + 2 * tile.columns, depth_) +
-             padded_tile_bytes(dtype_, 2 * tile.columns, columns_);
+      return parts_ * (padded_tile_bytes(DType::f16, tile.rows + 2 * tile.columns, depth_) +
+                       padded_tile_bytes(DType::f16, 2 * tile.columns, columns_)) +
+             bias_bytes(tile);
     };
     std::vector<Tile> tiles = {{128, 64}, {128, 32}, {64, 64}, {64, 32}, {64, 16}, {32, 16}};
-    const bool is_narrow = std::max(depth_, columns_) <= 64;
+    const bool is_narrow = std::max(depth_, columns_) <= 64 && parts_ < 3;
     if (!is_narrow) tiles.erase(tiles.begin(), tiles.begin() + 2);
     for (Tile& each : tiles) each.stages = 2;
     // The largest tile that fits twice in the largest multiprocessor, and once in any.
@@ -95,7 +103,8 @@ class TiledScheduler : public AttentionScheduler {
     const int bands = tile.rows == 128 && !score_loads_ ? 2 : 1;
     builder_.kernel.threads = tile.rows / 16 / bands * 32;
     builder_.kernel.blocks_per_multiprocessor = score_loads_ ? 1 : 2;
-    builder_.set("KeyPart", is_half(dtype_) ? dtype_ : DType::f16);
+    builder_.set("kParts", parts_);
+    builder_.set("KeyPart", is_half(dtype_) ? dtype_ : parts == 2 ? DType::f16 : DType::bf16);
     builder_.set("ValuePart", is_half(dtype_) ? dtype_ : DType::bf16);
     return set_tiles(tile);
   }
@@ -105,7 +114,7 @@ class TiledScheduler : public AttentionScheduler {
   bool has_settled_places() const {
     const Kernel& kernel = builder_.kernel;
     return std::ranges::all_of(kernel.functions, [&](const Function& function) {
-      return function.name == "score" ||
+      return function.name.ends_with("score") ||
              std::ranges::none_of(function.body, [&](const Instruction& each) {
                return each.parameter >= 0 &&
                       kernel.parameters[each.parameter].kind != Parameter::Kind::input;
@@ -119,7 +128,12 @@ class TiledScheduler : public AttentionScheduler {
     // Small tiles waste less at the two edges of a narrow window.
     const bool is_narrow = node_.band.low && node_.band.high &&
                            draft_.typical(*node_.band.high - *node_.band.low) < 512;
-    if (is_narrow || parts > 4 || keys <= 128) return {64, 64, false, 2};
+    const bool has_bias = bias_bytes({16, 0}) > 16;
+    if (is_narrow || keys <= 128) return {64, 64, false, provably_le(keys_, 64) ? 1 : 2};
+    // The widest heads leave room for one block, whose two warpgroups then hide each other's
+    // softmax.
+    if (parts > 4) return {is_scarce() || has_bias ? 64 : 128, 64, false, 2};
+    if (has_bias) return {is_scarce() || parts > 2 ? 64 : 128, 64, false, 2};
     // With wide heads, only the shorter tile of keys leaves room for two blocks.
     const int tile_keys = parts > 2 ? 64 : 128;
     if (!is_scarce()) return {128, tile_keys, false, parts > 2 ? 2 : 3};
@@ -143,8 +157,8 @@ class TiledScheduler : public AttentionScheduler {
     }
     const auto ways_of = [](const Tile& each) { return each.ping_pong ? 2 : 1; };
     const Tile tile = choose_tile(usual_wgmma_tile(parts), tiles, [&](const Tile& each) {
-      return ways_of(each) *
-             ((each.rows * key_parts + each.stages * each.columns * parts) * 128 + 1024);
+      return ways_of(each) * ((each.rows * key_parts + each.stages * each.columns * parts) * 128 +
+                              1024 + bias_bytes(each));
     });
     for (size_t i = 0; i < operands_.size(); ++i) {
       builder_.pass_tensor_map(
@@ -163,11 +177,14 @@ class TiledScheduler : public AttentionScheduler {
     kernel.blocks_per_multiprocessor = score_loads_ ? 1 : std::max(resident, 1);
     return set_tiles(tile);
   }
+
+ private:
+  int parts_ = 1;  // of 16 bits, in each value
 };
 
 template <int (TiledScheduler::*configure)()>
 ScheduledKernel schedule_attention(KernelBuilder& builder, const Group& group) {
-  TiledScheduler scheduler(builder, group);
+  TiledScheduler scheduler(builder, group, builder.kernel.tier != Tier::plain);
   return scheduler.finish((scheduler.*configure)());
 }
 
@@ -200,11 +217,20 @@ std::span<const Template> attention_launches() {
        .file = "attention_mma.cuh",
        .function = "attention_mma",
        .tier = Tier::mma,
-       .schedule = schedule_attention<&TiledScheduler::mma>,
+       .schedule = schedule_attention<&TiledScheduler::mma<2>>,
        .applies =
            [](const Problem& it) {
-             return has_heads_of(it, 8) && (is_half(it.dtype) || it.may_split_f32);
+             return has_heads_of(it, 8) && (is_half(it.dtype) || !it.is_in_model);
            },
+       .operand_alignment = 16},
+      // Six products are faster than plain threads only where tensor cores lead as Hopper's do.
+      {.kind = "attention",
+       .file = "attention_mma.cuh",
+       .function = "attention_mma",
+       .tier = Tier::mma,
+       .schedule = schedule_attention<&TiledScheduler::mma<3>>,
+       .applies =
+           [](const Problem& it) { return has_heads_of(it, 8) && it.target.tier == Tier::wgmma; },
        .operand_alignment = 16},
       plain_attention(Template::Form::launch)};
   return kAll;

@@ -1,5 +1,6 @@
 // Schedules the map and rows kernels, which hold no matmul or attention.
 #include <algorithm>
+#include <bit>
 #include <optional>
 
 #include "passes/graph/quantize.h"
@@ -13,13 +14,31 @@ namespace {
 
 using Form = Function::Form;
 
-// Threads for each row: as few as still fill the card and read memory in whole lines.
-int team_for(int64_t rows, int64_t columns, bool is_last_axis) {
-  constexpr int64_t kBusyThreads = kTypicalMultiprocessors * 256;
-  if (columns <= 16 || (!is_last_axis && rows >= kBusyThreads / 4)) return 1;
+constexpr int64_t kResidentThreads = kTypicalMultiprocessors * 2048;
+
+int power_of_two(int64_t least, int64_t most) {
+  return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(least, 1, most)));
+}
+
+// Threads for each row that runs along memory: as few as fill the card, and as keep a row of up to
+// 32,768 in their registers from one pass to the next. A warp keeps 256 vectors of `lanes`.
+int team_for(int64_t rows, int64_t columns, int64_t lanes) {
+  if (columns <= 16) return 1;
   if (columns >= 512 && columns <= 1024 && rows <= kTypicalMultiprocessors) return 256;
-  if (columns <= 1024 || rows * 32 >= 4 * kBusyThreads) return 32;
-  return columns <= 16384 || rows * 256 >= kBusyThreads ? 256 : 1024;
+  if (columns <= 1024 || (columns <= 256 * lanes && rows * 64 >= kResidentThreads)) return 32;
+  return columns <= 8192 ? 256 : 1024;
+}
+
+// Whether more of a row function's accesses run from row to row in memory than along a row.
+bool runs_across(const Function& function, const Bindings& typical) {
+  int votes = 0;
+  for (const Instruction& each : function.body) {
+    if (each.code != Opcode::load && each.code != Opcode::store) continue;
+    const int64_t to_row = step_along(each.index, variable::kRow, typical);
+    const int64_t to_column = step_along(each.index, variable::kColumn, typical);
+    if (to_row > 0 && to_column > 0) votes += to_row < to_column ? 1 : -1;
+  }
+  return votes > 0;
 }
 
 // Turns a mean's division into a multiplication. An exact division takes a branch whose latency a
@@ -43,14 +62,9 @@ void multiply_means(Function& function) {
   }
 }
 
-ScheduledKernel schedule_map(KernelBuilder& builder, const Group& group) {
-  const ProgramDraft& draft = builder.draft;
-  const Size elements = element_count(group.domain);
-  FunctionBuilder apply(builder, "apply", Form::effect, {variable::kElement}, elements);
-  apply.compute_group(group, unflatten(Size::index(variable::kElement, elements), group.domain));
-  Function vector = apply.finish();
+void add_map(KernelBuilder& builder, Function vector, const Size& elements) {
   Function tail = vector;
-  int width = draft.vectorises ? packet_lanes(vector, variable::kElement) : 1;
+  int width = builder.draft.vectorises ? packet_lanes(vector, variable::kElement) : 1;
   while (width > 1 && range_of(elements).max < width) width /= 2;
   vectorise(vector, variable::kElement, elements, width);
   builder.kernel.functions.push_back(std::move(vector));
@@ -60,13 +74,22 @@ ScheduledKernel schedule_map(KernelBuilder& builder, const Group& group) {
     vectorise(tail, variable::kElement, elements, 1);
     builder.kernel.functions.push_back(std::move(tail));
   }
-
-  builder.kernel.threads = 256;
   builder.kernel.schedule = fmt::format("{} a thread", width);
   builder.set("kWidth", width);
   builder.set("kHasTail", has_tail);
   builder.set_size("elements", elements);
   builder.launch.blocks = ceil_div(elements, int64_t{builder.kernel.threads} * width);
+}
+
+ScheduledKernel schedule_map(KernelBuilder& builder, const Group& group) {
+  const ProgramDraft& draft = builder.draft;
+  const Size elements = element_count(group.domain);
+  FunctionBuilder apply(builder, "apply", Form::effect, {variable::kElement}, elements);
+  apply.compute_group(group, unflatten(Size::index(variable::kElement, elements), group.domain));
+  Function function = apply.finish();
+  builder.kernel.threads = 256;
+  if (!schedule_transpose(builder, group, function))
+    add_map(builder, std::move(function), elements);
   const Node& last = builder.graph[group.members.back()];
   if (draft.choices.is_copy[group.members.back()] && last.op == Op::view) {
     builder.launch.notes.emplace_back(
@@ -80,26 +103,58 @@ ScheduledKernel schedule_map(KernelBuilder& builder, const Group& group) {
 
 // A rows group, and the threads that each of its rows gets.
 struct Rows {
-  Rows(const KernelBuilder& builder, const Group& group)
-      : group(group), columns(group.domain[group.axis]), others(group.domain) {
+  // Its members in the kernel are named `process` and `rows`, each after `prefix`.
+  Rows(KernelBuilder& builder, const Group& group, const std::string& prefix)
+      : group(group), prefix(prefix), columns(group.domain[group.axis]), others(group.domain) {
     others.erase(others.begin() + group.axis);
-    const bool is_last_axis = element_count({others.begin() + group.axis, others.end()}) == 1;
-    team = team_for(builder.draft.typical(count()), builder.draft.typical(columns), is_last_axis);
+    Index at = unflatten(Size::index(variable::kRow, count()), others);
+    at.insert(at.begin() + group.axis, Size::index(variable::kColumn, columns));
+    FunctionBuilder made(builder, prefix + "process", Form::row, {variable::kRow},
+                         count() * columns);
+    made.compute_group(group, at);
+    process = made.finish();
+    team = team_for(builder.draft.typical(count()), builder.draft.typical(columns), lanes());
     if (builder.is_stage()) team = std::min(team, kStageThreads);
   }
 
   Size count() const { return element_count(others); }
 
-  // Adds `process` and `rows`, each after `prefix`, and returns the blocks that they need.
-  Size add_to(KernelBuilder& builder, const std::string& prefix) {
-    if (team > 32) team = builder.kernel.threads;  // more than a warp must be the whole block
-    Index at = unflatten(Size::index(variable::kRow, count()), others);
-    at.insert(at.begin() + group.axis, Size::index(variable::kColumn, columns));
-    FunctionBuilder process(builder, prefix + "process", Form::row, {variable::kRow},
-                            count() * columns);
-    process.compute_group(group, at);
-    builder.kernel.functions.push_back(
-        finish_row_function(builder, process.finish(), columns, team, builder.draft.vectorises));
+  int lanes() const { return dividing_width(columns, packet_lanes(process, variable::kColumn)); }
+
+  // Lets a warp serve several rows, if they run across memory or are many and short. Says whether
+  // it does.
+  bool interleave(KernelBuilder& builder) {
+    const int64_t rows = std::max<int64_t>(builder.draft.typical(count()), 1);
+    const int64_t length = builder.draft.typical(columns);
+    if (runs_across(process, builder.draft.program.typical)) {
+      if (team == 1) return false;
+      is_across = true;
+      // A thread keeps up to 32 columns from one pass to the next.
+      const auto is_by_column = [](const Instruction& each) {
+        return each.code == Opcode::store && depends_on(each.index, variable::kColumn);
+      };
+      const int64_t to_keep = std::ranges::any_of(process.body, is_by_column) ? length / 32 : 1;
+      const int side_by_side = power_of_two(rows, 32);
+      team = power_of_two(std::min(std::max(kResidentThreads / 2 / rows, to_keep), length / 8),
+                          1024 / side_by_side);
+      builder.kernel.threads = std::max(team * side_by_side, 128);
+    } else if (team <= 32 && rows * 16 >= kResidentThreads) {
+      team = power_of_two(divide_up(length, int64_t{4} * lanes()), 32);
+    }
+    if (team == 1 || (!is_across && team >= 32)) return false;
+    builder.kernel.template_file = "rows_interleaved.cuh";
+    builder.kernel.template_function = "reduce_rows_interleaved";
+    builder.kernel.shared_bytes = builder.kernel.threads * size_of(DType::i64);
+    builder.set("kAcross", is_across);
+    return true;
+  }
+
+  // Returns the blocks that it needs.
+  Size add_to(KernelBuilder& builder) {
+    // More than a warp must be the whole block.
+    if (team > 32 && !is_across) team = builder.kernel.threads;
+    builder.kernel.functions.push_back(finish_row_function(
+        builder, std::move(process), columns, team, builder.draft.vectorises && !is_across));
     builder.set_size(prefix + "rows", count());
     return ceil_div(count(), builder.kernel.threads / team);
   }
@@ -115,28 +170,34 @@ struct Rows {
   }
 
   const Group& group;
+  std::string prefix;
   Size columns;
   Shape others;
+  Function process;
   int team;
+  bool is_across = false;
 };
 
 ScheduledKernel schedule_rows(KernelBuilder& builder, const Group& group) {
-  Rows first(builder, group);
+  Rows first(builder, group, "");
   std::optional<Rows> second;
-  if (group.second >= 0) second.emplace(builder, builder.draft.fusion.groups[group.second]);
+  if (group.second >= 0)
+    second.emplace(builder, builder.draft.fusion.groups[group.second], "second_");
   builder.kernel.threads =
       builder.is_stage() ? kStageThreads : std::max({first.team, second ? second->team : 0, 128});
   builder.kernel.shared_bytes = kTeamSlotBytes;
-  builder.launch.blocks = first.add_to(builder, "");
+  const bool interleaves = !second && !builder.is_stage() && first.interleave(builder);
+  builder.launch.blocks = first.add_to(builder);
   builder.set("kTeam", first.team);
-  builder.kernel.schedule = first.team == 1    ? "a thread a row"
+  builder.kernel.schedule = interleaves        ? fmt::format("{} threads a row", first.team)
+                            : first.team == 1  ? "a thread a row"
                             : first.team == 32 ? "a warp a row"
                                                : "a block a row";
   std::string shapes = first.describe(builder.graph);
   if (second) {
     builder.kernel.template_function = "reduce_rows_of_two";
     builder.set_size("first_blocks", builder.launch.blocks);
-    builder.launch.blocks = builder.launch.blocks + second->add_to(builder, "second_");
+    builder.launch.blocks = builder.launch.blocks + second->add_to(builder);
     builder.set("kSecondTeam", second->team);
     shapes += ", and " + second->describe(builder.graph);
   }
@@ -160,7 +221,7 @@ Function finish_row_function(const KernelBuilder& kernel, Function function, con
   const bool reduces = std::any_of(
       function.body.begin(), function.body.end(),
       [](const Instruction& instruction) { return instruction.code == Opcode::reduce; });
-  const int64_t most_unrolled = kernel.is_stage() ? 32 : reduces ? 8 : 16;
+  const int64_t most_unrolled = kernel.is_stage() || !vectorises ? 32 : reduces ? 8 : 16;
   // Tags take half of an exchanged packet, so a stage gets half the lanes.
   const int lanes = packet_lanes(function, variable::kColumn) / (kernel.is_stage() ? 2 : 1);
   const int width = vectorises ? dividing_width(columns, lanes) : 1;

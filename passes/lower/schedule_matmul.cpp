@@ -1,7 +1,9 @@
 // Describes and schedules the matmul templates.
 #include <algorithm>
+#include <array>
 #include <utility>
 
+#include "passes/fusion/f32_parts.h"
 #include "passes/fusion/reduce_in_tiles.h"
 #include "passes/graph/quantize.h"
 #include "passes/lower/function_builder.h"
@@ -46,8 +48,10 @@ class MatmulScheduler {
     const int width = (this->*configure)();
 
     if (!group_.kept.empty()) add_row_values(builder_, group_);
-    epilogue_.approximate = epilogue_.approximate && builder_.kernel.tier != Tier::plain;
+    const bool is_coarse = is_half(dtype_) && builder_.kernel.tier != Tier::plain;
+    epilogue_.approximate = epilogue_.approximate && is_coarse;
     if (reduces()) {
+      for (Function& each : cases_) each.fast_exp = is_coarse;
       // The threads that hold a part: a quad on tensor cores, and else a row of patches.
       add_part_epilogue(builder_, std::move(cases_), builder_.kernel.tier == Tier::plain ? 16 : 4,
                         width);
@@ -123,11 +127,10 @@ class MatmulScheduler {
     builder_.kernel.threads = 256;
     builder_.kernel.shared_bytes = 2 * 16 * 68 * size_of(accumulator);
     builder_.kernel.schedule = "plain 64x64";
-    if (is_float(dtype_) && draft_.target.tier >= Tier::mma && !builder_.is_stage()) {
+    if (dtype_ == DType::f32 && draft_.target.tier >= Tier::mma && !builder_.is_stage()) {
       builder_.launch.notes.emplace_back(
-          is_half(dtype_)
-              ? "Tensor cores need a depth that is known to be a multiple of 8."
-              : phrase("Tensor cores need 16-bit operands, which [[dtype=f16]] would give."));
+          phrase("Tensor cores take f32 only in a large matmul on Hopper. [[dtype=f16]] would "
+                 "reach them."));
     }
     builder_.launch.blocks = matrices_ * ceil_div(rows_, 64) * ceil_div(columns_, 64);
     return reduces() ? 4 : dividing_width(columns_, 4);
@@ -297,6 +300,17 @@ class MatmulScheduler {
     return tile.width;
   }
 
+  const Strided& place_of(const Operand& operand) const {
+    return draft_.choices.places.at(operand);
+  }
+
+  // The width of a tile's epilogue, at most `most`. Unless the template `can_deal`, it gets a
+  // packet by exchanging sums, which pays only for a whole one of 16-bit values.
+  int tile_width(bool can_deal, int most = 8) const {
+    const int width = deals() ? dividing_width(columns_, std::min(packet_width(), most)) : 2;
+    return can_deal || (width == 8 && !reduces()) ? width : std::min(width, 2);
+  }
+
   // The matmul at its typical sizes, with an epilogue that takes `width` columns at once.
   MatmulWork work_of(int width) const {
     return {draft_.target,
@@ -307,7 +321,10 @@ class MatmulScheduler {
             draft_.typical(depth_),
             deals() ? loads_of(width) : EpilogueLoads{width},
             reduces() ? static_cast<int>(range_of(epilogue_.columns).max) : 1,
-            static_cast<int>(group_.kept.size())};
+            static_cast<int>(group_.kept.size()),
+            place_of(left_).is_transposed,
+            place_of(right_).is_transposed,
+            std::max(static_cast<int>(place_of(left_).parts.size()), 1)};
   }
 
   Tile choose_tile(int width) {
@@ -316,18 +333,22 @@ class MatmulScheduler {
   }
 
   // Sets the constants of tile_epilogue.cuh. Returns the number of tiles, or of pairs of them.
-  Size set_tiles(const Tile& tile, int width) {
+  Size set_tiles(const Tile& tile, int width, bool can_deal) {
     const MatmulWork work = work_of(width);
-    builder_.set("Operand", dtype_);
+    builder_.set("Operand", graph_[place_of(left_).source].type.dtype);
+    if (work.transposed_left) builder_.set("kTransposedLeft", true);
+    if (work.transposed_right) builder_.set("kTransposedRight", true);
+    if (width > 2 && !can_deal) builder_.set("kExchangesPairs", true);
     builder_.set("kTileRows", tile.rows);
     builder_.set("kTileColumns", tile.columns);
-    builder_.set("kStages", tile.stages);
+    builder_.set("kStages", tile.stages * work.planes);
     builder_.set("kFetchAhead", fetch_ahead(work, tile));
     builder_.set_size("matrices", matrices_);
     builder_.kernel.shared_bytes = shared_bytes(work, tile);
     builder_.kernel.schedule = fmt::format(
         "{} {}x{}{}{}, {} stages", name_of(builder_.kernel.tier), tile.rows, tile.columns,
         tile.ping_pong ? " ping-pong" : "", tile.pairs ? " in pairs" : "", tile.stages);
+    if (work.planes > 1) builder_.kernel.schedule += ", f32 in three parts";
     if (tile.splits > 1) builder_.kernel.schedule += fmt::format(", split {} ways", tile.splits);
     return matrices_ * ceil_div(rows_, tile.rows * tile.blocks()) *
            ceil_div(columns_, tile.columns);
@@ -336,12 +357,13 @@ class MatmulScheduler {
   int mma() {
     pass_rows(builder_, left_, "left");
     pass_rows(builder_, right_, "right");
-    const int width = deals() ? dividing_width(columns_, packet_width()) : 2;
+    const bool can_deal = !place_of(right_).is_transposed;
+    const int width = tile_width(can_deal);
     const Tile tile = choose_tile(width);
     builder_.set("kTileDepth", stage_depth(work_of(width), tile));
     builder_.kernel.threads = 128;
     builder_.kernel.blocks_per_multiprocessor = 2;
-    builder_.launch.blocks = set_tiles(tile, width);
+    builder_.launch.blocks = set_tiles(tile, width, can_deal);
     return width;
   }
 
@@ -355,26 +377,42 @@ class MatmulScheduler {
             {64, 2, tile.columns / width}};
   }
 
-  int wgmma() {
-    const Strided& right = draft_.choices.places.at(right_);
-    int width = deals() ? dividing_width(columns_, right.start == 0 ? packet_width() : 2) : 2;
-    const Tile tile = choose_tile(width);
-    width = dividing_width(tile.columns / 4, width);
-    builder_.pass_tensor_map(matrix_map(builder_, left_, "left", tile.rows),
-                             matrices_ * rows_ * depth_, "left_map");
-    builder_.pass_tensor_map(
-        width > 2 ? dealing_map(right, width, tile)
-                  : matrix_map(builder_, right_, "right", tile.columns / tile.blocks()),
-        matrices_ * columns_ * depth_, "right_map");
+  // One map, or one like it for each part.
+  void pass_maps(const Operand& operand, TensorMapArgument map, const std::string& name) {
+    constexpr std::array<const char*, 3> kParts = {"_high", "_middle", "_low"};
+    const std::vector<NodeId>& parts = place_of(operand).parts;
+    const Size elements = matrices_ * operand.rows(graph_) * depth_;
+    if (parts.empty()) builder_.pass_tensor_map(map, elements, name + "_map");
+    for (size_t i = 0; i < parts.size(); ++i) {
+      map.buffer = draft_.buffer_of(parts[i]);
+      builder_.pass_tensor_map(map, elements, name + kParts[i]);
+    }
+  }
 
-    builder_.set("kRightIsWeight", graph_[right.source].op == Op::weight);
+  int wgmma() {
+    const Strided& right = place_of(right_);
+    const bool can_deal = right.start == 0 && !right.is_transposed;
+    const Tile tile = choose_tile(tile_width(can_deal));
+    const int width = tile_width(can_deal, dividing_width(tile.columns / 4, 8));
+    pass_maps(left_,
+              matrix_map(builder_, left_, "left", place_of(left_).is_transposed ? 64 : tile.rows),
+              "left");
+    const int right_rows = (right.is_transposed ? 64 : tile.columns) / tile.blocks();
+    pass_maps(right_,
+              width > 2 && can_deal ? dealing_map(right, width, tile)
+                                    : matrix_map(builder_, right_, "right", right_rows),
+              "right");
+
+    const Op source = graph_[right.source].op;
+    builder_.set("kRightIsWeight", source == Op::weight || source == Op::input);
     builder_.set("kPingPong", tile.ping_pong);
     builder_.set("kPairs", tile.pairs);
     builder_.kernel.in_pairs = tile.pairs;
     builder_.kernel.threads = is_thin(tile) ? 192 : 384;
     builder_.kernel.blocks_per_multiprocessor = is_thin(tile) ? 3 : 1;
     const Size resident = floor_div(Size::symbol(kMultiprocessors, 1), tile.blocks());
-    builder_.launch.blocks = tile.blocks() * min(set_tiles(tile, width), max(resident, 1));
+    builder_.launch.blocks =
+        tile.blocks() * min(set_tiles(tile, width, can_deal), max(resident, 1));
     return width;
   }
 
@@ -405,15 +443,13 @@ ScheduledKernel schedule_matmul(KernelBuilder& builder, const Group& group) {
   return MatmulScheduler(builder, group).run(configure);
 }
 
-// Whether rows can be read 16 bytes at a time.
-bool has_packets(const Problem& matmul) {
-  return is_float(matmul.dtype) && provably_multiple(matmul.depth, matmul.per_packet()) &&
-         provably_le(1, matmul.depth);
-}
-
 template <bool is_stage>
 bool suits_few_rows(const Problem& matmul) {
-  return matmul.multiplies_by_weight && has_packets(matmul) && has_few_rows(matmul, is_stage);
+  return has_few_rows(matmul, is_stage);
+}
+
+bool has_packets(const Problem& matmul) {
+  return matmul.are_transposed || matmul.has_packets_of(8);
 }
 
 bool suits_tensor_cores(const Problem& matmul) {
@@ -448,7 +484,18 @@ std::span<const Template> matmul_launches() {
        .schedule = schedule_matmul<&MatmulScheduler::wgmma>,
        .applies = suits_tensor_cores,
        .operand_alignment = 16,
-       .takes_tensor_maps = true},
+       .takes_tensor_maps = true,
+       .shifts_columns = true},
+      {.kind = "matmul",
+       .file = "matmul_f32.cuh",
+       .function = "matmul_f32",
+       .tier = Tier::wgmma,
+       .schedule = schedule_matmul<&MatmulScheduler::wgmma>,
+       .applies = [](const Problem& it) { return gains_by_parts(it) && has_packets(it); },
+       .operand_alignment = 16,
+       .takes_tensor_maps = true,
+       .shifts_columns = true,
+       .takes_f32_parts = true},
       {.kind = "matmul",
        .file = "matmul_mma.cuh",
        .function = "matmul_mma",

@@ -146,7 +146,6 @@ void add_part_epilogue(KernelBuilder& kernel, std::vector<Function> cases, int t
           floor_div(mod(substitute(sum.index, {{variable::kColumn, column}}), columns), span);
     }
     vectorise(each, variable::kColumn, columns, width);
-    each.fast_exp = kernel.kernel.tier != Tier::plain;  // its sums are of 16-bit operands
     each.steps = static_cast<int>(range_of(steps).max);
     kernel.kernel.functions.push_back(std::move(each));
   }
@@ -172,22 +171,23 @@ TensorMapArgument matrix_map(KernelBuilder& kernel, const Operand& operand, cons
   const Strided& strided = kernel.draft.choices.places.at(operand);
   const Shape& stored = graph[strided.source].shape();
   const int buffer = kernel.draft.buffer_of(strided.source);
-  const Size columns = operand.columns(graph);
+  const auto [rows, columns] = strided.extents(graph, operand);
   if (strided.page_rows > 0) {
-    const Size rows = stored[0] * strided.page_rows;
+    const Size in_pool = stored[0] * strided.page_rows;
     return {buffer,
-            {columns, rows, 1},
-            {strided.row_stride * 2, rows * strided.row_stride * 2},
+            {columns, in_pool, 1},
+            {strided.row_stride * 2, in_pool * strided.row_stride * 2},
             {64, step::kPageTokens, 1}};
   }
-  const auto nesting = nest(strided, operand.rows(graph), columns);
+  const auto nesting = nest(strided, rows, columns, true);
   if (!nesting) internal_error("the strides of \"{}\" do not nest", graph[operand.node].name);
-  const auto& [offset, inner, outer] = *nesting;
+  const auto& [offset, inner, outer, column] = *nesting;
   kernel.set_size(name + "_inner", inner.position, {variable::kMatrix});
   kernel.set_size(name + "_outer", outer.position, {variable::kMatrix});
+  if (column != 0) kernel.set_size(name + "_shift", column, {variable::kMatrix});
   return {buffer,
-          {columns, floor_div(strided.row_stride, inner.stride), operand.rows(graph),
-           outer.position == 0 ? 1 : ceil_div(element_count(stored), outer.stride)},
+          {column != 0 ? strided.row_stride : columns, floor_div(strided.row_stride, inner.stride),
+           rows, outer.position == 0 ? 1 : ceil_div(element_count(stored), outer.stride)},
           {inner.stride * 2, strided.row_stride * 2, outer.stride * 2},
           {64, 1, tile_rows, 1},
           offset * 2};

@@ -2,12 +2,17 @@
 // along K, the inner dimension, it becomes a batch of matmuls, which its reader adds up.
 #include <algorithm>
 
+#include "passes/fusion/choose_templates.h"
+#include "passes/fusion/f32_parts.h"
 #include "passes/graph/rewrite.h"
 #include "passes/lower/matmul_tiles.h"
+#include "passes/lower/schedule.h"
 #include "passes/lower/split_depth.h"
 
 namespace tinyfuse {
 namespace {
+
+constexpr int64_t kMostAdded = 8;  // parts, by each reader of their sum
 
 // Whether a reduction reads the node through pointwise work alone, as the norm after a residual
 // does. That kernel can add the parts up.
@@ -19,22 +24,119 @@ bool feeds_a_reduction(const Graph& graph, const std::vector<std::vector<NodeId>
          });
 }
 
-NodeId add_in_parts(Builder& out, const Node& matmul, int parts) {
-  const Shape right = out[matmul.inputs[1]].shape();
-  const Size rows = element_count({matmul.shape().begin(), matmul.shape().end() - 1});
-  const Size depth = floor_div(right[0], parts);
-  const Size& columns = right[1];
+// So many parts of K, each of that length. What is left is a matmul of its own.
+struct Cut {
+  Size parts = 1;
+  int64_t length = 0;
+};
+
+// Tries each count of parts. cycles(parts, length) predicts a batch of them.
+template <class Cycles>
+Cut cheapest_cut(int64_t depth, int64_t most_parts, Cycles cycles) {
+  Cut best;
+  double least = cycles(1, depth);
+  for (int64_t parts = 2; parts <= most_parts; ++parts) {
+    const int64_t length = depth % (16 * parts) == 0 ? depth / parts : depth / parts / 64 * 64;
+    const int64_t rest = depth - parts * length;
+    const double time = cycles(parts, length) + (rest > 0 ? cycles(1, rest) : 0);
+    if (time >= least) continue;
+    least = time;
+    best = {parts, length};
+  }
+  return best;
+}
+
+Cut cut_of(const Graph& graph, const std::vector<std::vector<NodeId>>& users, NodeId id,
+           const Target& target, const Bindings& typical, TileChooser& chooser) {
+  constexpr int64_t kLeastLength = 256;
+  constexpr int64_t kLongestTuned =
+      32768;  // K, for which the few factors that can be tuned suffice
+  const Problem problem = problem_of(graph, graph[id], target, typical);
+  if (graph[id].paired || !is_float(problem.dtype) || problem.is_quantized || has_few_rows(problem))
+    return {};
+  MatmulWork work{target,
+                  chooser.multiprocessors,
+                  evaluate(problem.matrices, typical),
+                  evaluate(problem.rows, typical),
+                  evaluate(problem.columns, typical),
+                  evaluate(problem.depth, typical)};
+  work.planes = gains_by_parts(problem) ? 3 : 1;
+  const bool in_halves = has_tensor_cores(target, problem.dtype);
+  const bool takes_a_launch = !feeds_a_reduction(graph, users, id);
+  const Shape& right = graph[graph[id].inputs[1]].shape();
+  if (in_halves && right.size() == 2 && is_static(right) && work.depth % 128 == 0 &&
+      work.depth <= kLongestTuned) {
+    const int splits =
+        chooser.choose_splits(graph[id].name, work.sizes(), rank_splits(work, takes_a_launch));
+    return {splits, work.depth / splits};
+  }
+  const int64_t tiles = std::max<int64_t>(
+      evaluate(problem.matrices * ceil_div(problem.rows, 64) * ceil_div(problem.columns, 64),
+               typical),
+      1);
+  const auto cycles = [&](int64_t parts, int64_t length) {
+    const bool sums_apart = takes_a_launch || parts > kMostAdded;
+    if (in_halves || work.planes > 1) return split_cycles(work, parts, length, sums_apart);
+    // A plain block takes about 50 cycles for each value of K, and two share a multiprocessor well.
+    const int64_t waves = divide_up(tiles * parts, 2 * work.multiprocessors);
+    return static_cast<double>(waves * length * 50 +
+                               (parts > 1 ? 2 : 1) * int64_t{work.costs().launch_cycles});
+  };
+  const int64_t most_parts = std::min(
+      {8 * work.multiprocessors / tiles, 2 * work.multiprocessors, work.depth / kLeastLength});
+  const Cut cut = cheapest_cut(work.depth, most_parts, cycles);
+  if (problem.depth.constant() || cut.parts == 1) return cut;
+  const int64_t length = cut.length / 64 * 64;
+  return {floor_div(problem.depth, length), length};
+}
+
+// The sum of the products of `parts` parts of K, each of `length`, from `first` on.
+NodeId add_parts(Builder& out, const Node& matmul, const Size& first, const Size& parts,
+                 const Size& length) {
+  const Shape left = out[matmul.inputs[0]].shape();
+  const int axis = out[matmul.inputs[1]].type.rank() - 2;
+  const Shape batch(left.begin(), left.begin() + axis);
+  const Size rows = element_count({left.begin() + axis, left.end() - 1});
+  const Size& columns = matmul.shape().back();
+  const auto in_batch = [&](const Shape& last) {
+    Shape shape = batch;
+    shape.insert(shape.end(), last.begin(), last.end());
+    return shape;
+  };
+  // `along` is which of the operand's last two axes is K.
+  const auto cut = [&](NodeId operand, const Shape& matrix, int along) {
+    const Shape shape = in_batch({parts, matrix[0], matrix[1]});
+    Index map = identity_index(shape);
+    map[axis + 1 + along] = first + map[axis] * length + map[axis + 1 + along];
+    map.erase(map.begin() + axis);
+    return out.view(operand, shape, map);
+  };
   Node batched = matmul;
-  batched.type = {DType::f32, {parts, rows, columns}};
-  batched.inputs = {out.transpose(out.reshape(matmul.inputs[0], {rows, parts, depth}), {1, 0, 2}),
-                    out.reshape(matmul.inputs[1], {parts, depth, columns})};
+  batched.type = {DType::f32, in_batch({parts, rows, columns})};
+  batched.inputs = {
+      cut(out.reshape(matmul.inputs[0], in_batch({rows, left.back()})), {rows, length}, 1),
+      cut(matmul.inputs[1], {length, columns}, 0)};
   batched.remark = "Its depth is cut into a batch of parts, whose results the next kernel adds up.";
   const NodeId products = out.add(std::move(batched));
-  const Index at = identity_index({rows, columns});
-  NodeId sum = out.view(products, {rows, columns}, {0, at[0], at[1]});
-  for (int part = 1; part < parts; ++part)
-    sum = out.pointwise(Pointwise::add,
-                        {sum, out.view(products, {rows, columns}, {part, at[0], at[1]})});
+  if (!parts.constant() || !provably_le(parts, kMostAdded))
+    return out.reduce(Reduction::sum, products, axis);
+  const Shape shape = in_batch({rows, columns});
+  NodeId sum = -1;
+  for (int64_t part = 0; part < parts.constant(); ++part) {
+    Index at = identity_index(shape);
+    at.insert(at.begin() + axis, part);
+    const NodeId term = out.view(products, shape, at);
+    sum = part == 0 ? term : out.pointwise(Pointwise::add, {sum, term});
+  }
+  return sum;
+}
+
+NodeId add_in_parts(Builder& out, const Node& matmul, const Cut& cut) {
+  const Size whole = cut.parts * cut.length;
+  const Size depth = out[matmul.inputs[0]].shape().back();
+  const Size rest = depth.constant() ? depth - whole : mod(depth, cut.length);
+  NodeId sum = add_parts(out, matmul, 0, cut.parts, cut.length);
+  if (rest != 0) sum = out.pointwise(Pointwise::add, {sum, add_parts(out, matmul, whole, 1, rest)});
   return out.cast(out.reshape(sum, matmul.shape()), matmul.type.dtype);
 }
 
@@ -43,18 +145,16 @@ NodeId add_in_parts(Builder& out, const Node& matmul, int parts) {
 Graph split_depth(const Graph& graph, const Target& target, const Bindings& typical,
                   TileChooser& tiles) {
   const std::vector<std::vector<NodeId>> users = users_of(graph);
-  std::vector<int> parts(graph.size(), 1);
-  for (NodeId id = 0; id < graph.size(); ++id) {
-    if (graph[id].paired || !is_tiled_by_weight(graph, id, target, typical)) continue;
-    const MatmulWork work = work_by_weight(graph, id, target, tiles, typical);
-    if (work.depth % 128 != 0) continue;
-    parts[id] = tiles.choose_splits(graph[id].name, work.sizes(),
-                                    rank_splits(work, !feeds_a_reduction(graph, users, id)));
+  std::map<NodeId, Cut> cuts;
+  for (const NodeId id : nodes_of(graph, Op::matmul)) {
+    const Cut cut = cut_of(graph, users, id, target, typical, tiles);
+    if (cut.parts != 1) cuts.emplace(id, cut);
   }
-  if (std::ranges::count(parts, 1) == graph.size()) return graph;
+  if (cuts.empty()) return graph;
   Rewriter out(graph);
   return out.rewrite([&](NodeId id) {
-    return parts[id] == 1 ? out.copy(id) : add_in_parts(out, out.with_new_inputs(id), parts[id]);
+    return cuts.contains(id) ? add_in_parts(out, out.with_new_inputs(id), cuts.at(id))
+                             : out.copy(id);
   });
 }
 

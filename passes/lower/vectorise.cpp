@@ -23,7 +23,9 @@ int packet_lanes(const Function& function, const std::string& variable, bool sto
   int widest = 2;
   for (const Instruction& instruction : function.body) {
     const bool counts = stores_only ? instruction.code == Opcode::store : is_access(instruction);
-    if (counts && depends_on(instruction.index, variable))
+    if (!counts || !depends_on(instruction.index, variable)) continue;
+    // What a whole vector shares, such as the position of a gathered row, is loaded only once.
+    if (instruction.code == Opcode::store || step_along(instruction.index, variable, {}, 7) != 0)
       widest = std::max(widest, size_of(instruction.dtype));
   }
   return 16 / widest;

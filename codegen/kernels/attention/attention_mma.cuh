@@ -1,11 +1,11 @@
-// Computes attention with mma.sync (sm_80 and later), in 16 bits or in f32 split into two parts.
+// Computes attention with mma.sync (sm_80 and later), in 16 bits or in f32 split into parts.
 //
 // Each warp owns kBands bands of 16 queries, which share every key and value that it reads from
 // shared memory. While the block works on one tile of keys, the next is on its way.
 //
-// The exponential magnifies an error in a score, so f32 queries and keys are split into f16, which
-// has more bits. They are lifted out of its subnormals first, and a row that overflows is redone.
-// Weights and values are split into bf16, which has f32's range.
+// The exponential magnifies an error in a score, so two parts of f32 queries and keys are f16,
+// which has more bits. They are lifted out of its subnormals first, and a row that overflows is
+// redone. All other parts are bf16, which has f32's range.
 #pragma once
 
 #include "attention/query_band.cuh"
@@ -21,8 +21,10 @@ struct MmaAttention {
 
   static constexpr int kLift = 16;
   template <int Rows>
-  using KeyTile = PaddedTile<T, Rows, Kernel::depth(), typename Kernel::KeyPart, kLift>;
-  using ValueTile = PaddedTile<T, kKeys, Kernel::columns(), typename Kernel::ValuePart>;
+  using KeyTile =
+      PaddedTile<T, Rows, Kernel::depth(), typename Kernel::KeyPart, Kernel::kParts, kLift>;
+  using ValueTile =
+      PaddedTile<T, kKeys, Kernel::columns(), typename Kernel::ValuePart, Kernel::kParts>;
 
   struct Stage {
     KeyTile<kKeys> keys;
@@ -37,7 +39,7 @@ struct MmaAttention {
                                   int first_row) {
 #pragma unroll
     for (int k = 0; k < Kernel::depth(); k += 16) {
-      Fragment<T, typename Kernel::KeyPart> queries[kBands];
+      Fragment<typename Kernel::KeyPart, Kernel::kParts> queries[kBands];
 #pragma unroll
       for (int i = 0; i < kBands; ++i) queries[i] = shared.queries.left(first_row + 16 * i, k);
 #pragma unroll
@@ -93,8 +95,9 @@ struct MmaAttention {
   }
 };
 
-template <AttentionKernel Kernel, class T>
-DEVICE void attention_mma(const Kernel& kernel, const T* queries, const T* keys, const T* values) {
+template <AttentionKernel Kernel, class T, class Bias = NoBias>
+DEVICE void attention_mma(const Kernel& kernel, const T* queries, const T* keys, const T* values,
+                          const Bias* bias = nullptr) {
   using Index = typename Kernel::Index;
   using Warp = MmaAttention<Kernel>;
   constexpr int kBands = Warp::kBands;
@@ -134,6 +137,12 @@ DEVICE void attention_mma(const Kernel& kernel, const T* queries, const T* keys,
   typename Warp::Band bands[kBands];
 #pragma unroll
   for (int i = 0; i < kBands; ++i) bands[i].start(tile, first_row + 16 * i);
+  auto* const biases = reinterpret_cast<BiasTile<Kernel, Bias>*>(&shared + 1) + first_row / 16;
+  const auto load_bias = [&](int step) {
+#pragma unroll
+    for (int i = 0; i < kBands; ++i) bands[i].load_bias(kernel, tile, biases[i], bias, step);
+  };
+  load_bias(0);
   bool overflowed = false;
 #pragma unroll 1
   for (int step = 0; step < tile.steps; ++step) {
@@ -142,18 +151,24 @@ DEVICE void attention_mma(const Kernel& kernel, const T* queries, const T* keys,
     __syncthreads();
     load_step(step + 1);
     const int first_key = tile.first_key(step);
-    if (!mask.keeps_some(first_key)) continue;
+    const Padding<Kernel> padding(kernel, tile.matrix, first_key, tile.keys.end);
+    if (!mask.keeps_some(first_key) || padding.is_all()) {
+      load_bias(step + 1);
+      continue;
+    }
     typename Warp::Scores scores = {};
     Warp::add_products(scores, shared, shared.stages[step % 2], first_row);
     if constexpr (!kIsHalf<T>) overflowed |= Warp::lower(scores);
 #pragma unroll
     for (int i = 0; i < kBands; ++i) {
-      if (mask.keeps_all(first_key)) {
-        bands[i].template apply_score<false>(kernel, tile, scores[i], first_key);
+      if (mask.keeps_all(first_key) && !padding.is_any()) {
+        bands[i].template apply_score<false>(kernel, tile, scores[i], first_key, padding,
+                                             biases[i]);
       } else {
-        bands[i].template apply_score<true>(kernel, tile, scores[i], first_key);
+        bands[i].template apply_score<true>(kernel, tile, scores[i], first_key, padding, biases[i]);
       }
     }
+    load_bias(step + 1);
     Warp::add_values(bands, scores, shared.stages[step % 2]);
   }
 #pragma unroll

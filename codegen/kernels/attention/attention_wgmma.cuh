@@ -114,10 +114,10 @@ struct WgmmaAttention {
   }
 };
 
-template <AttentionKernel Kernel, class T>
+template <AttentionKernel Kernel, class T, class Bias = NoBias>
 DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* keys, const T* values,
                             const TensorMap& query_map, const TensorMap& key_map,
-                            const TensorMap& value_map) {
+                            const TensorMap& value_map, const Bias* bias = nullptr) {
   using Group = WgmmaAttention<Kernel>;
   using Shared = typename Group::Shared;
   constexpr int kWays = Kernel::kWays;
@@ -160,28 +160,37 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
   const auto mask = tile.mask_of_rows(kernel, first_row, 64);
   typename Group::Band band;
   band.start(tile, 16 * (warp % kWarps));
+  auto& biases = reinterpret_cast<BiasTile<Kernel, Bias>*>(&shared_memory<Shared>() + kWays)[warp];
+  band.load_bias(kernel, tile, biases, bias, way);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     const int first_key = tile.first_key(step * kWays + way);
     const auto refill = [&] {
       if (step > 0) load_step(step - 1 + Kernel::kStages, false);
+      if constexpr (!kSameType<Bias, NoBias>) copy_wait<0>();
       __syncwarp();
     };
+    const auto load_bias = [&] {
+      band.load_bias(kernel, tile, biases, bias, (step + 1) * kWays + way);
+    };
+    const Padding<Kernel> padding(kernel, tile.matrix, first_key, tile.keys.end);
     shared.ring.wait(step);
-    if (mask.keeps_some(first_key)) {
+    if (mask.keeps_some(first_key) && !padding.is_all()) {
       typename Group::Scores scores;
       Group::start_scores(scores, shared, shared.ring.stage(step), first_row);
       refill();
       wgmma_wait<0>();
       pin(scores);
-      if (mask.keeps_all(first_key)) {
-        band.template apply_score<false>(kernel, tile, scores, first_key);
+      if (mask.keeps_all(first_key) && !padding.is_any()) {
+        band.template apply_score<false>(kernel, tile, scores, first_key, padding, biases);
       } else {
-        band.template apply_score<true>(kernel, tile, scores, first_key);
+        band.template apply_score<true>(kernel, tile, scores, first_key, padding, biases);
       }
+      load_bias();
       Group::add_values(band, scores, shared.ring.stage(step));
     } else {
       refill();
+      load_bias();
     }
     if (threadIdx.x % 32 == 0) shared.ring.release(step);
   }

@@ -2,7 +2,7 @@
 // the same registers, so both templates share it.
 #pragma once
 
-#include "attention/softmax.cuh"
+#include "attention/masks.cuh"
 
 // How a tile of keys lies in the mask of a run of queries, given that of its first and its last.
 template <int Keys>
@@ -34,7 +34,9 @@ struct QueryTile : QueryRun<Kernel, Kernel::kTileQueries> {
     const u32 within = blockIdx.x - set * tiles;
     this->find(kernel, set + within % heads, tiles - 1 - within / heads);
     const auto mask = mask_of_rows(kernel, 0, Kernel::kTileQueries);
-    keys = {mask.of_first.begin / Kernel::kTileKeys * Kernel::kTileKeys, mask.of_last.end};
+    keys = {mask.of_first.begin, mask.of_last.end};
+    if constexpr (kHasPadding<Kernel>) keys = trim_padding(kernel, this->matrix, keys);
+    keys.begin = keys.begin / Kernel::kTileKeys * Kernel::kTileKeys;
     steps = ceil_div(keys.end - keys.begin, Kernel::kTileKeys);
   }
 
@@ -65,6 +67,7 @@ DEVICE void attend_slowly(const Kernel& kernel, const T* queries, const T* keys,
     Vector<float, kWidth> sums{};
 #pragma unroll 1
     for (Index key = kept.begin; key < kept.end; ++key) {
+      if (is_padding(kernel, matrix, key)) continue;
       const auto shift = page_shift(kernel, matrix, key);
       const T* key_row = keys + (key + shift.key) * kernel.key_stride();
       const T* value_row = values + (key + shift.value) * kernel.value_stride();
@@ -115,10 +118,22 @@ struct QueryBand {
     return tile.is_past_end(query(half) - tile.first_query);
   }
 
-  // Only tiles on the edge of the mask pay for it.
-  template <bool OnEdge>
+  // Starts loading the bias of one of the tile's steps, once the whole warp has read the last.
+  template <class Bias>
+  DEVICE void load_bias(const Kernel& kernel, const QueryTile<Kernel>& tile,
+                        BiasTile<Kernel, Bias>& to, const Bias* bias, int step) const {
+    if constexpr (!kSameType<Bias, NoBias>) {
+      __syncwarp();
+      if (step < tile.steps)
+        to.start_fill(kernel, bias, tile.matrix, first_query, tile.first_key(step));
+    }
+  }
+
+  // Only tiles on the edge of the mask, or with padding, pay for it.
+  template <bool OnEdge, class Bias>
   DEVICE void apply_score(const Kernel& kernel, const QueryTile<Kernel>& tile, Scores& scores,
-                          int first_key) const {
+                          int first_key, Padding<Kernel> padding,
+                          const BiasTile<Kernel, Bias>& bias) const {
     const int key = first_key + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -129,9 +144,14 @@ struct QueryBand {
       for (int i = 0; i < kKeys / 4; ++i) {
         const int offset = i / 2 * 8 + i % 2;
         float& score = scores[i / 2 * 4 + 2 * half + i % 2];
-        score = !OnEdge || offsets.holds(offset)
-                    ? kernel.score(tile.matrix, row, key + offset, score)
-                    : -infinity();
+        if (OnEdge && (!offsets.holds(offset) || padding.has(i))) {
+          score = -infinity();
+        } else if constexpr (kSameType<Bias, NoBias>) {
+          score = kernel.score(tile.matrix, row, key + offset, score);
+        } else {
+          score = kernel.biased_score(tile.matrix, row, key + offset, score,
+                                      bias.pair(half, i / 2 * 8)[i % 2]);
+        }
       }
     }
   }

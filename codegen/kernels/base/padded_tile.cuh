@@ -1,51 +1,57 @@
 // Holds tiles in shared memory, as cp.async writes them and mma.sync multiplies them.
 //
-// An f32 operand is kept as two 16-bit parts: the value rounded, and what that rounding lost. Three
-// products of the parts give about 22 bits of the f32 product with f16 parts, and 16 with bf16.
+// An f32 operand is kept as 16-bit parts: the value rounded, what that rounding lost, and so on.
+// Three products of two parts give about 22 bits of the f32 product with f16 parts, and 16 with
+// bf16. Six products of three bf16 parts give all 24.
 #pragma once
 
 #include "base/ptx_copy.cuh"
 #include "base/ptx_mma.cuh"
 #include "base/vector.cuh"
 
-// A warp's 16 x 16 values of type T: one left operand of mma, or two right ones.
-template <class T, class Part = T>
+// A warp's 16 x 16 values: one left operand of mma, or two right ones.
+template <class Part, int Parts = 1>
 struct Fragment {
-  u32 parts[sizeof(T) / 2][4];
+  u32 parts[Parts][4];
 
   DEVICE void set_pair(int i, float first, float second) {
-    parts[0][i] = pack(first, second, Part{});
-    if constexpr (!kIsHalf<T>) {
-      const Vector<float, 2> rounded = unpack_pair<Part>(parts[0][i]);
-      parts[1][i] = pack(first - rounded[0], second - rounded[1], Part{});
+#pragma unroll
+    for (int part = 0; part < Parts; ++part) {
+      parts[part][i] = pack(first, second, Part{});
+      const Vector<float, 2> rounded = unpack_pair<Part>(parts[part][i]);
+      first -= rounded[0];
+      second -= rounded[1];
     }
   }
 };
 
-// sums[16 x 16] += left * right, in eight registers of each lane.
-template <class T, class Part>
-DEVICE void add_product(float* sums, const Fragment<T, Part>& left,
-                        const Fragment<T, Part>& right) {
-  const auto add = [&](int left_part, int right_part) {
-    const u32(&b)[4] = right.parts[right_part];
-    mma(*reinterpret_cast<float(*)[4]>(sums), left.parts[left_part], {b[0], b[1]}, Part{});
-    mma(*reinterpret_cast<float(*)[4]>(sums + 4), left.parts[left_part], {b[2], b[3]}, Part{});
-  };
-  if constexpr (!kIsHalf<T>) {
-    add(1, 0);
-    add(0, 1);
+// sums[16 x 16] += left * right, in eight registers of each lane. The smallest products go first.
+template <class Part, int Parts>
+DEVICE void add_product(float* sums, const Fragment<Part, Parts>& left,
+                        const Fragment<Part, Parts>& right) {
+  // Tensor cores truncate as they add, so where every bit counts they start from zero.
+  float own[8] = {};
+  float* const to = Parts == 3 ? own : sums;
+#pragma unroll
+  for (int both = Parts - 1; both >= 0; --both) {
+#pragma unroll
+    for (int part = both; part >= 0; --part) {
+      const u32(&b)[4] = right.parts[both - part];
+      mma(*reinterpret_cast<float(*)[4]>(to), left.parts[part], {b[0], b[1]}, Part{});
+      mma(*reinterpret_cast<float(*)[4]>(to + 4), left.parts[part], {b[2], b[3]}, Part{});
+    }
   }
-  add(0, 0);
+#pragma unroll
+  for (int i = 0; Parts == 3 && i < 8; ++i) sums[i] += own[i];
 }
 
 // f32 values are multiplied by Lift before they are split.
-template <class T, int Rows, int Columns, class Part = T, int Lift = 1>
+template <class T, int Rows, int Columns, class Part = T, int Parts = 1, int Lift = 1>
 struct PaddedTile {
-  using Values = Fragment<T, Part>;
-  static constexpr int kParts = sizeof(T) / 2;
+  using Values = Fragment<Part, Parts>;
   static constexpr int kPackets = ceil_div(Columns, 16) * 2;
   // An odd number of packets puts eight neighbouring rows in different banks.
-  Packet parts[kParts][Rows][kPackets + 1];
+  Packet parts[Parts][Rows][kPackets + 1];
 
   // Starts filling the tile from the rows at row_at(0), row_at(1) and so on. Rows for which
   // has_row is false, and columns from `columns` on, become zeros.
@@ -68,7 +74,7 @@ struct PaddedTile {
         for (int i = 0; i < 4; ++i)
           split.set_pair(i, values[2 * i] * Lift, values[2 * i + 1] * Lift);
 #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int part = 0; part < Parts; ++part) {
           const u32(&words)[4] = split.parts[part];
           parts[part][row][packet] = {words[0], words[1], words[2], words[3]};
         }
@@ -79,6 +85,11 @@ struct PaddedTile {
   // The 16 x 16 values from (row, column) as a left operand,
   DEVICE Values left(int row, int column) const {
     return read<false>(row + threadIdx.x % 16, column / 8 + threadIdx.x % 32 / 16);
+  }
+  // as a left operand whose rows are the tile's columns,
+  DEVICE Values left_transposed(int row, int column) const {
+    return read<true>(row + threadIdx.x % 32 / 16 * 8 + threadIdx.x % 8,
+                      column / 8 + threadIdx.x / 8 % 2);
   }
   // as a right operand,
   DEVICE Values right(int row, int column) const {
@@ -94,7 +105,7 @@ struct PaddedTile {
   DEVICE Values read(int row, int packet) const {
     Values fragment;
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
+    for (int part = 0; part < Parts; ++part) {
       if constexpr (DownColumns) {
         load_matrices_transposed(fragment.parts[part], &parts[part][row][packet]);
       } else {

@@ -18,6 +18,15 @@ struct alignas(1024) Tile {
     const u32 start = (shared_address(rows) & 0x3ffff) / 16 + (row * 128 + column * 2) / 16;
     return (start + kUnusedStride + further / 16) | kEightRowsApart | kSwizzle128;
   }
+
+  // The same for a tile that may be transposed. Each 64 rows of such a one are stored as a square
+  // with a row for each column, and wgmma is told how far apart the squares are.
+  template <bool Transposed>
+  DEVICE u64 operand(int row, int column, u32 further) const {
+    constexpr u64 kToSquaresApart = u64{64 * 128 / 16 - 1} << 16;
+    return Transposed ? descriptor(row + column, 0, further) + kToSquaresApart
+                      : descriptor(row, column, further);
+  }
 };
 
 // A ring of stages between the threads that load them and those that read them.

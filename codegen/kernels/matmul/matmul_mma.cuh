@@ -15,6 +15,36 @@ concept MmaMatmulKernel = MatmulKernel<Kernel> && requires(const Kernel kernel) 
   kernel.right_start(0) + kernel.right_stride();
 };
 
+// An operand's rows or columns, which are its `lines`, over one step along K. They lie in shared
+// memory as they do in global memory.
+template <class T, int Lines, int Depth, bool Transposed>
+struct MmaSlab {
+  PaddedTile<T, (Transposed ? Depth : Lines), (Transposed ? Lines : Depth)> tile;
+
+  // Of the `lines` from `first` on, line_at(i) goes to place i. A transposed operand has them in
+  // order.
+  template <class Index, class LineAt>
+  DEVICE void start_fill(const T* matrix, Index stride, Index first, Index lines, Index k,
+                         int depth, LineAt line_at) {
+    if constexpr (Transposed) {
+      tile.template start_fill<128>([&](int row) { return matrix + (k + row) * stride + first; },
+                                    [&](int row) { return row < depth; },
+                                    min(lines - first, Index{Lines}));
+    } else {
+      tile.template start_fill<128>(
+          [&](int row) { return matrix + first * stride + line_at(row) * stride + k; },
+          [&](int row) { return first + line_at(row) < lines; }, depth);
+    }
+  }
+
+  DEVICE Fragment<T> left(int line, int k) const {
+    return Transposed ? tile.left_transposed(k, line) : tile.left(line, k);
+  }
+  DEVICE Fragment<T> right(int line, int k) const {
+    return Transposed ? tile.right(k, line) : tile.right_transposed(line, k);
+  }
+};
+
 template <MmaMatmulKernel Kernel, class T>
 DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
   using Index = typename Kernel::Index;
@@ -26,8 +56,8 @@ DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
   constexpr int kColumns = Kernel::kTileColumns / kAcross;
   using Epilogue = TileEpilogue<Kernel, kBands, 16, kColumns>;
   struct Stage {
-    PaddedTile<T, Kernel::kTileRows, kDepth> left;
-    PaddedTile<T, Kernel::kTileColumns, kDepth> right;  // a row for each column
+    MmaSlab<T, Kernel::kTileRows, kDepth, kLeftIsTransposed<Kernel>> left;
+    MmaSlab<T, Kernel::kTileColumns, kDepth, kRightIsTransposed<Kernel>> right;
   };
   static_assert(kStages * sizeof(Stage) <= Kernel::kSharedBytes && Kernel::kThreads == 128);
   Stage* const stages = &shared_memory<Stage>();
@@ -35,20 +65,20 @@ DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
   wait_for_earlier_kernels();
 
   const Corner<Index> corner = corner_of<Kernel::kTileRows>(kernel, static_cast<Index>(blockIdx.x));
-  left += kernel.left_start(corner.matrix) + corner.row * kernel.left_stride();
-  right += kernel.right_start(corner.matrix) + corner.column * kernel.right_stride();
+  left += kernel.left_start(corner.matrix);
+  right += kernel.right_start(corner.matrix);
   const int steps = ceil_div(kernel.depth(), kDepth);
   // Every step commits a group, even an empty one, so that copy_wait can count them.
   const auto load_step = [&](int step) {
     if (step < steps) {
       const Index k = static_cast<Index>(step) * kDepth;
-      const int depth = kernel.depth() % kDepth == 0 ? kDepth : kernel.depth() - k;
-      stages[step % kStages].left.template start_fill<128>(
-          [&](int row) { return left + row * kernel.left_stride() + k; },
-          [&](int row) { return corner.row + row < kernel.rows(); }, depth);
-      stages[step % kStages].right.template start_fill<128>(
-          [&](int row) { return right + Epilogue::dealt(row) * kernel.right_stride() + k; },
-          [&](int row) { return corner.column + Epilogue::dealt(row) < kernel.columns(); }, depth);
+      const int depth =
+          kernel.depth() % kDepth == 0 ? kDepth : min(kernel.depth() - k, Index{kDepth});
+      Stage& stage = stages[step % kStages];
+      stage.left.start_fill(left, kernel.left_stride(), corner.row, kernel.rows(), k, depth,
+                            [](int row) { return row; });
+      stage.right.start_fill(right, kernel.right_stride(), corner.column, kernel.columns(), k,
+                             depth, [](int place) { return Epilogue::dealt(place); });
     }
     copy_commit();
   };
@@ -73,7 +103,7 @@ DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
       for (int i = 0; i < kBands; ++i) rows[i] = stage.left.left(first_row + 16 * i, k);
 #pragma unroll
       for (int column = 0; column < kColumns; column += 16) {
-        const Fragment<T> columns = stage.right.right_transposed(first_column + column, k);
+        const Fragment<T> columns = stage.right.right(first_column + column, k);
 #pragma unroll
         for (int i = 0; i < kBands; ++i) add_product(&sums[i][column / 2], rows[i], columns);
       }

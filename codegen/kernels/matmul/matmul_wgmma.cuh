@@ -27,6 +27,9 @@ struct WgmmaMatmul {
   static constexpr int kRowsTogether = kBlocks * kRows;
   using Epilogue = TileEpilogue<Kernel, kBands, 64, kColumns>;
   using Sums = typename Epilogue::Sums;
+  static constexpr int kStagesInStep = 1;
+  static constexpr bool kTransposedLeft = kLeftIsTransposed<Kernel>;
+  static constexpr bool kTransposedRight = kRightIsTransposed<Kernel>;
 
   // wgmma takes 64 rows. A thinner tile leaves it to read on into `right`, and drops those results.
   static_assert(kRows + kColumns >= 64);
@@ -54,19 +57,39 @@ struct WgmmaMatmul {
     return corner;
   }
 
-  // Each operand has a thread of its own, so weights fill the ring while the kernel ahead runs.
-  DEVICE void feed_left(const TensorMap& map) {
-    wait_for_earlier_kernels();
+  // Calls load(step, corner, k, map) for each stage, in order. A step along K has a stage for each
+  // map.
+  template <int Maps, class Load>
+  DEVICE Step feed(const TensorMap* const (&maps)[Maps], Load load) {
     Step step = 0;
     for (int turn = 0; tile_of(turn) < tiles; ++turn) {
       const Corner<Index> corner = corner_at(turn);
-      const MatrixPlace at(kernel.left_inner(corner.matrix), kernel.left_outer(corner.matrix));
 #pragma unroll 1
-      for (int k = 0; k < 64 * steps; k += 64, step.next()) {
-        Tile<kRows>& to = ring.stage(step).left;
-        load_tile(&to, map, ring.acquire(step, sizeof(to)), k, at.inner, corner.row, at.outer);
+      for (int k = 0; k < 64 * steps; k += 64) {
+#pragma unroll
+        for (int i = 0; i < Maps; ++i, step.next()) load(step, corner, k, *maps[i]);
       }
     }
+    return step;
+  }
+
+  // Each operand has a thread of its own, so weights fill the ring while the kernel ahead runs.
+  template <class Maps>
+  DEVICE void feed_left(const Maps& maps) {
+    wait_for_earlier_kernels();
+    feed(maps, [&](Step step, Corner<Index> corner, int k, const TensorMap& map) {
+      const MatrixPlace at(kernel.left_inner(corner.matrix), kernel.left_outer(corner.matrix));
+      Tile<kRows>& to = ring.stage(step).left;
+      Barrier& full = ring.acquire(step, sizeof(to));
+      if constexpr (kTransposedLeft) {
+#pragma unroll
+        for (int row = 0; row < kRows; row += 64)
+          load_tile(to.rows[row], map, full, corner.row + row, at.inner, k, at.outer);
+      } else {
+        if constexpr (requires { kernel.left_shift(0); }) k += kernel.left_shift(corner.matrix);
+        load_tile(&to, map, full, k, at.inner, corner.row, at.outer);
+      }
+    });
   }
 
   // Loads a box of the right operand into a stage, from `row` on. A pair's blocks both get it.
@@ -80,29 +103,31 @@ struct WgmmaMatmul {
     }
   }
 
-  DEVICE void feed_right(const TensorMap& map) {
+  template <class Maps>
+  DEVICE void feed_right(const Maps& maps) {
     if (!Kernel::kRightIsWeight) wait_for_earlier_kernels();
-    Step step = 0;
-    for (int turn = 0; tile_of(turn) < tiles; ++turn) {
-      const Corner<Index> corner = corner_at(turn);
-#pragma unroll 1
-      for (int k = 0; k < 64 * steps; k += 64, step.next()) {
-        ring.acquire(step, sizeof(Tile<kColumns>));
-        if constexpr (kWidth <= 2) {
-          const int row = rank * kColumns / 2;
-          const MatrixPlace at(kernel.right_inner(corner.matrix),
-                               kernel.right_outer(corner.matrix));
-          load_right(step, row, map, k, at.inner, corner.column + row, at.outer);
-        } else {
-          // Deals the columns out, as tile_epilogue.cuh describes: a box is one pair of every run.
+    Step step = feed(maps, [&](Step step, Corner<Index> corner, int k, const TensorMap& map) {
+      ring.acquire(step, sizeof(Tile<kColumns>));
+      if constexpr (kWidth > 2 && !kExchanges<Kernel>) {
+        // Deals the columns out, as tile_epilogue.cuh describes: a box is one pair of every run.
 #pragma unroll
-          for (int i = 0; i < kWidth / kBlocks; i += 2) {
-            const int first = rank * kWidth / 2 + i;
-            load_right(step, first * (kColumns / kWidth), map, k, first, corner.column / kWidth);
-          }
+        for (int i = 0; i < kWidth / kBlocks; i += 2) {
+          const int first = rank * kWidth / 2 + i;
+          load_right(step, first * (kColumns / kWidth), map, k, first, corner.column / kWidth);
+        }
+      } else {
+        const MatrixPlace at(kernel.right_inner(corner.matrix), kernel.right_outer(corner.matrix));
+        const int own = rank * (kTransposedRight ? 64 : kColumns) / 2;
+        if constexpr (kTransposedRight) {
+#pragma unroll
+          for (int row = 0; row < kColumns; row += 64)
+            load_right(step, row + own, map, corner.column + row, at.inner, k + own, at.outer);
+        } else {
+          if constexpr (requires { kernel.right_shift(0); }) k += kernel.right_shift(corner.matrix);
+          load_right(step, own, map, k, at.inner, corner.column + own, at.outer);
         }
       }
-    }
+    });
     // The other block's last releases must find this one still there.
     for (int i = 0; Kernel::kPairs && i < Kernel::kStages; ++i, step.next()) ring.await_empty(step);
   }
@@ -115,23 +140,31 @@ struct WgmmaMatmul {
     }
   }
 
+  // Starts multiplying the left operand of one stage by the right operand of another.
+  DEVICE void start_products(Sums& sums, Step left, Step right, int first_row, bool accumulate) {
+    const Stage& first = ring.stages[0];
+#pragma unroll
+    for (int k = 0; k < 64; k += 16) {
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        wgmma<kTransposedLeft, kTransposedRight>(
+            sums[band],
+            first.left.template operand<kTransposedLeft>(first_row + 64 * band, k,
+                                                         left.slot * sizeof(Stage)),
+            first.right.template operand<kTransposedRight>(0, k, right.slot * sizeof(Stage)),
+            accumulate || k > 0, typename Kernel::Operand{});
+      }
+    }
+  }
+
   // Gives the last step, whose products are still in flight.
   DEVICE Step multiply(Sums& sums, Step step, int first_row) {
-    const Stage& first = ring.stages[0];
     Step last = step;
 #pragma unroll 2
     for (int i = 0; i < steps; ++i, step.next()) {
-      const u32 further = step.slot * sizeof(Stage);
       ring.wait(step);
       wgmma_fence();
-#pragma unroll
-      for (int k = 0; k < 64; k += 16) {
-#pragma unroll
-        for (int band = 0; band < kBands; ++band) {
-          wgmma(sums[band], first.left.descriptor(first_row + 64 * band, k, further),
-                first.right.descriptor(0, k, further), i > 0 || k > 0, typename Kernel::Operand{});
-        }
-      }
+      start_products(sums, step, step, first_row, i > 0);
       wgmma_commit();
       wgmma_wait<1>();
       if (i > 0) release(last);
@@ -140,7 +173,9 @@ struct WgmmaMatmul {
     return last;
   }
 
-  DEVICE void consume(int group) {
+  // `self` is this, or a variant with a `multiply` of its own.
+  template <class Self>
+  DEVICE void consume(Self& self, int group) {
     constexpr bool kPingPong = Kernel::kPingPong;
     const int first_row = kPingPong ? 0 : group * kRows / 2;
     for (int turn = kPingPong ? group : 0; tile_of(turn) < tiles; turn += kPingPong ? 2 : 1) {
@@ -153,7 +188,8 @@ struct WgmmaMatmul {
 
       Sums sums;
       if (kPingPong && turn > 0) named_barrier_wait(1 + group, 256);
-      const Step last = multiply(sums, static_cast<u32>(turn) * steps, first_row);
+      const Step last =
+          self.multiply(sums, static_cast<u32>(turn) * steps * Self::kStagesInStep, first_row);
       if (kPingPong && tile_of(turn + 1) < tiles) named_barrier_arrive(2 - group, 256);
       wgmma_wait<0>();
       release(last);
@@ -165,7 +201,8 @@ struct WgmmaMatmul {
 };
 
 // Operands are read through tensor maps, in which each matrix has a MatrixPlace. A right operand
-// whose columns are dealt out is one matrix, and needs none.
+// whose columns are dealt out is one matrix, and needs none. The parts of a K that they do not
+// divide have a `shift` along it.
 template <class Kernel>
 concept WgmmaMatmulKernel = MatmulKernel<Kernel> && requires(const Kernel kernel) {
   Kernel::kTileRows + Kernel::kTileColumns + Kernel::kStages;
@@ -173,9 +210,10 @@ concept WgmmaMatmulKernel = MatmulKernel<Kernel> && requires(const Kernel kernel
   kernel.left_inner(0) + kernel.left_outer(0);
 };
 
-template <WgmmaMatmulKernel Kernel>
-DEVICE void matmul_wgmma(const Kernel& kernel, const TensorMap& left, const TensorMap& right) {
-  WgmmaMatmul<Kernel> matmul{kernel};
+// Two warps feed the ring, and the others multiply.
+template <template <class> class Matmul, class Kernel, int Maps>
+DEVICE void take_roles(Matmul<Kernel>& matmul, const TensorMap* const (&left)[Maps],
+                       const TensorMap* const (&right)[Maps]) {
   static_assert(sizeof(matmul.ring) <= Kernel::kSharedBytes);
   constexpr int kFeeder = 4 * WgmmaMatmul<Kernel>::kWarpgroups;  // the first of two warps
   constexpr bool kIsThin = kFeeder == 4;
@@ -183,8 +221,11 @@ DEVICE void matmul_wgmma(const Kernel& kernel, const TensorMap& left, const Tens
   const int warp = own_warp();
   if (warp == 0 && elect_one()) matmul.ring.init(2, matmul.kSharers * matmul.kBlocks);
   if (warp == 1 && elect_one()) {
-    prefetch_map(right);
-    prefetch_map(left);
+#pragma unroll
+    for (int i = 0; i < Maps; ++i) {
+      prefetch_map(*right[i]);
+      prefetch_map(*left[i]);
+    }
   }
   Kernel::kPairs ? sync_pair() : __syncthreads();
 
@@ -195,6 +236,12 @@ DEVICE void matmul_wgmma(const Kernel& kernel, const TensorMap& left, const Tens
   } else {
     if constexpr (!kIsThin) raise_registers<240>();
     wait_for_earlier_kernels();
-    matmul.consume(warp / 4);
+    matmul.consume(matmul, warp / 4);
   }
+}
+
+template <WgmmaMatmulKernel Kernel>
+DEVICE void matmul_wgmma(const Kernel& kernel, const TensorMap& left, const TensorMap& right) {
+  WgmmaMatmul<Kernel> matmul{kernel};
+  take_roles(matmul, {&left}, {&right});
 }

@@ -4,10 +4,27 @@
 // are 8 apart. The templates permute ("deal") the right operand's columns on their way to shared
 // memory, so that those pairs make runs of kWidth adjacent columns: wide loads and stores. Rows of
 // odd length have no aligned runs. There a warp transposes its sums, so that it stores 32 adjacent
-// ones at once, unless its threads have summarised the rows that they hold.
+// ones at once, unless its threads have summarised the rows that they hold. Where columns cannot be
+// permuted, as in a transposed operand, the threads of a quad exchange their pairs for runs of 8.
 #pragma once
 
 #include "base/epilogue.cuh"
+
+// Tensor cores expect an operand's K values to be side by side. A transposed one has its rows so.
+template <class Kernel>
+constexpr bool kLeftIsTransposed = requires {
+  Kernel::kTransposedLeft;
+};
+
+template <class Kernel>
+constexpr bool kRightIsTransposed = requires {
+  Kernel::kTransposedRight;
+};
+
+template <class Kernel>
+constexpr bool kExchanges = requires {
+  Kernel::kExchangesPairs;
+};
 
 template <class Index>
 struct Corner {
@@ -87,6 +104,7 @@ struct TileEpilogue {
 
   // Where a band's registers have the sum for this one of the thread's columns.
   DEVICE static constexpr int register_of(int half, int held) {
+    if (kExchanges<Kernel>) return held / 2 * 4 + 2 * half + held % 2;
     return (held / kHeld + held % kHeld / 2 * (Columns / kSpan)) * 4 + 2 * half + held % 2;
   }
 
@@ -98,19 +116,26 @@ struct TileEpilogue {
     return values;
   }
 
-  // Transposes each eight of a thread's columns with the eight quads, a bit of both at a time.
-  DEVICE void turn(Sums& sums) const {
+  // Swaps `high` of the lanes that lack `bit` with `low` of those that have it.
+  DEVICE static void swap_across(float& low, float& high, int bit) {
+    const bool has_bit = threadIdx.x & bit;
+    const float theirs = __shfl_xor_sync(~0u, has_bit ? low : high, bit);
+    low = has_bit ? theirs : low;
+    high = has_bit ? high : theirs;
+  }
+
+  // Transposes a thread's columns with its warp's lanes, a bit of both at a time: each eight
+  // columns with the eight quads, or each four pairs with the four lanes of a quad.
+  DEVICE static void turn(Sums& sums) {
 #pragma unroll
-    for (int bit = 1; bit < 8; bit *= 2) {
+    for (int bit = kTurns ? 1 : 2; bit < 8; bit *= 2) {
 #pragma unroll
-      for (int i = 0; i < kRuns; ++i) {
-        const Run run(i);
-        if (run.first & bit) continue;
-        float& low = sums[run.band][register_of(run.half, run.first)];
-        float& high = sums[run.band][register_of(run.half, run.first + bit)];
-        const float theirs = __shfl_xor_sync(~0u, quad & bit ? low : high, 4 * bit);
-        low = quad & bit ? theirs : low;
-        high = quad & bit ? high : theirs;
+      for (int i = 0; i < kRuns * kWidth; ++i) {
+        const Run run(i / kWidth);
+        const int held = run.first + i % kWidth;
+        if (held & bit) continue;
+        swap_across(sums[run.band][register_of(run.half, held)],
+                    sums[run.band][register_of(run.half, held + bit)], kTurns ? 4 * bit : bit / 2);
       }
     }
   }
@@ -169,7 +194,7 @@ struct TileEpilogue {
 
   template <class Rows>
   DEVICE void finish(Sums& sums, const Rows& rows, Ahead ahead) const {
-    if constexpr (kTurns) turn(sums);
+    if constexpr (kTurns || kExchanges<Kernel>) turn(sums);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       const Run run = first_run(i);

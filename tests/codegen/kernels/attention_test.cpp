@@ -1,4 +1,5 @@
 // Each attention template at the edges of its tiles and of its numbers.
+#include <array>
 #include <cmath>
 
 #include "tests/codegen/kernels/beside_oracle.h"
@@ -44,6 +45,56 @@ TEST_CASE("attention over several tiles, for each width of head") {
   check_graph(attention(65, 130, 128, DType::f16, kHoles), {}, DType::f16);
   check_graph(attention(70, 70, 256, DType::f16, kCausal), {}, DType::f16);
   check_graph(attention(33, 33, 7, DType::f32, kCausal), {}, DType::f32);
+}
+
+// Attention of [4, 2, 150, size] over 272 keys, to whose scores `term` is added.
+std::string attention_with(const std::string& inputs, const std::string& term, int size,
+                           const char* type) {
+  const auto rows = [&](const char* name, int count) {
+    return input(name, fmt::format("4, 2, {}, {}", count, size), type) + ", ";
+  };
+  return graph_text(rows("q", 150) + rows("k", 272) + rows("v", 272) + inputs,
+                    term + ", " + node("kt", "transpose", "`k`", "`perm`: [0, 1, 3, 2]") + ", " +
+                        node("s", "matmul", "`q`, `kt`") + ", " +
+                        node("scaled", "mul", "`s`, 0.2") + ", " +
+                        node("sum", "add", "`scaled`, `term`") + ", " +
+                        node("p", "softmax", "`sum`") + ", " + node("y", "matmul", "`p`, `v`"));
+}
+
+TEST_CASE("tiles of padding are not read, wherever they lie") {
+  if (require_gpu().capability < 80) return;
+  const std::string text = attention_with(input("pads", "4, 1, 1, 272", "bool"),
+                                          node("term", "where", "`pads`, `-inf`, 0.0"), 16, "f32");
+  const Graph graph = read(text);
+  Tensors inputs = random_inputs(graph, {});
+  // On the right, on the left, in the middle and everywhere.
+  constexpr std::array<std::pair<int, int>, 4> kPadding = {
+      {{70, 272}, {0, 141}, {100, 260}, {0, 272}}};
+  for (int64_t i = 0; i < int64_t{4} * 272; ++i)
+    inputs.at("pads").set(
+        i, int64_t{i % 272 >= kPadding[i / 272].first && i % 272 < kPadding[i / 272].second});
+  const Tensor expected =
+      evaluate(graph, {}, [&](const Node& leaf) { return inputs.at(leaf.name); }).at("y");
+  for (int64_t i = 0; i < inputs.at("v").count(); ++i) {
+    if (as_double(inputs.at("pads").get(i / (2 * 272 * 16) * 272 + i / 16 % 272)) != 0)
+      inputs.at("v").set(i, double{NAN});
+  }
+  for (const DType dtype : {DType::f16, DType::f32}) {
+    const Tensor y =
+        load_on(require_gpu(), graph, {.target = targets_of(require_gpu())[0], .dtype = dtype})
+            .run(inputs)
+            .at("y");
+    CHECK(compare(y, expected).error <= fuzz::tolerance_of(dtype));
+  }
+}
+
+TEST_CASE("a bias goes through shared memory, for each query or for all") {
+  for (const char* shape : {"2, 150, 272", "4, 1, 1, 272"}) {
+    const std::string text =
+        attention_with(input("bias", shape, "f16"), node("term", "neg", "`bias`"), 16, "f16");
+    CHECK(to_string(compile(read(text), {}).kernels[0]).find("biased_score") != std::string::npos);
+    check_graph(text, {}, DType::f16);
+  }
 }
 
 TEST_CASE("heads go in sets of 128, and those that are left over join the last") {

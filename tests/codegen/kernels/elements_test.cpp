@@ -1,4 +1,6 @@
 // The map and rows templates, and the names in them.
+#include <cmath>
+
 #include "tests/codegen/kernels/beside_oracle.h"
 
 namespace tinyfuse::testing {
@@ -24,6 +26,48 @@ TEST_CASE("each size of team, on long rows and down columns") {
   }
   check_graph(graph_text(input("x", "17, 8500"), node("y", "softmax", "`x`", "`axis`: 0")), {},
               DType::f32);
+}
+
+TEST_CASE("a warp serves several rows that run across memory, or are many and short") {
+  const auto interleaves = [](const char* shape, const char* type, const std::string& nodes) {
+    return check_graph(graph_text(input("x", shape, type), nodes), {}, DType::f16, {}, {Target()})
+        .contains("reduce_rows_interleaved");
+  };
+  CHECK(interleaves("700, 45", "f32", node("y", "softmax", "`x`", "`axis`: 0")));
+  CHECK(interleaves("2, 1500, 3", "f16", node("y", "argmax", "`x`", "`axis`: 1")));
+  CHECK(interleaves("17001, 24", "f32", node("y", "softmax", "`x`")));
+  CHECK(interleaves("40, 130", "i64",
+                    node("t", "transpose", "`x`") + ", " + node("y", "reduce_max", "`t`")));
+}
+
+TEST_CASE("few long rows are reduced in parts") {
+  // Each length is prime, so the last part is padded. The values tie, and some are NaN.
+  const auto with_ties = [](Tensors& inputs) {
+    const Tensor& x = inputs.at("x");
+    for (int64_t i = 0; i < x.count(); ++i)
+      x.set(i, -std::round(std::fabs(as_double(x.get(i)))) - 1);
+    x.set(x.count() - 1, double{NAN});
+  };
+  for (const auto& [shape, axis] :
+       {std::pair{"2, 70001", "`axis`: 1"}, {"20011, 5", "`axis`: 0"}}) {
+    const std::string text = graph_text(input("x", shape), node("y", "argmax", "`x`", axis));
+    CHECK(compile(read(text), {}).plan.programs[0].launches.size() == 2);
+    check_graph(text, {}, DType::f32, with_ties, {Target()});
+  }
+  check_graph(graph_text(input("x", "`n`", "f16"), node("y", "reduce_mean", "`x`")), {{"n", 40003}},
+              DType::f16, with_ties, {Target()});
+}
+
+TEST_CASE("work that transposes goes through shared memory") {
+  for (const auto& [shape, turned, type] : {std::tuple{"136, 200", "200, 136", "f16"},
+                                            {"9001, 3", "3, 9001", "i64"},
+                                            {"3, 9001", "9001, 3", "f32"}}) {
+    const std::string text =
+        graph_text(input("x", shape, type) + ", " + input("z", turned, type),
+                   node("square", "mul", "`x`, `x`") + ", " + node("t", "transpose", "`square`") +
+                       ", " + node("y", "add", "`t`, `z`"));
+    CHECK(check_graph(text, {}, DType::f16, {}, {Target()}).contains("transpose_tiles"));
+  }
 }
 
 TEST_CASE("a row is read at other columns after its reductions, in parts of any length") {

@@ -1,4 +1,7 @@
 // Each matmul template at the edges of its tiles.
+#include <cmath>
+
+#include "ir/plan/select_program.h"
 #include "tests/codegen/kernels/beside_oracle.h"
 
 namespace tinyfuse::testing {
@@ -90,6 +93,118 @@ TEST_CASE("a depth that is split, and one that is padded") {
       check_tile(linear(300, 88, 384, DType::f16), rows(261), target.tier, "split=3");
   }
   CHECK(check_graph(linear(300, 77, 77, DType::f16), rows(261), DType::f16).contains("matmul_mma"));
+}
+
+// y = a @ b, with each operand stored as "n" or, transposed, as "t" says.
+std::string product(const std::string& rows, const std::string& columns, const std::string& depth,
+                    std::string_view layouts, const char* type = "f16") {
+  const auto operand = [&](const char* name, const std::string& down, const std::string& across,
+                           char layout) {
+    return input(name, layout == 't' ? across + ", " + down : down + ", " + across, type);
+  };
+  return graph_text(
+      operand("an", rows, depth, layouts[0]) + ", " + operand("bn", depth, columns, layouts[1]),
+      node("at", "transpose", "`an`") + ", " + node("bt", "transpose", "`bn`") + ", " +
+          node("y", "matmul", fmt::format("`a{}`, `b{}`", layouts[0], layouts[1])));
+}
+
+TEST_CASE("transposed operands are read in place, and then any K will do") {
+  if (require_gpu().capability < 80) return;
+  for (const auto& [layouts, depth] : {std::pair{"nn", "136"}, {"tt", "136"}, {"tn", "133"}}) {
+    const auto reached = check_graph(product("264", "200", depth, layouts), {}, DType::f16);
+    CHECK(reached.contains("matmul_mma"));
+    CHECK_FALSE((reached.contains("map_elements") || reached.contains("transpose_tiles")));
+  }
+  if (!is_hopper()) return;
+  for (const char* tile : {"256x128,pairs,stages=2", "128x192,ping-pong"})
+    check_tile(product("264", "200", "197", "tn"), {}, Tier::wgmma, tile);
+  check_tile(product("24", "200", "136", "tn"), {}, Tier::wgmma, "64x128");
+}
+
+TEST_CASE("a symbolic K runs on tensor cores, in place if it is aligned") {
+  if (require_gpu().capability < 80) return;
+  const std::string text = product("136", "200", "`k`", "nn");
+  const Plan plan = compile(read(text), {}).plan;
+  const auto launches = [&](int64_t depth) {
+    return plan.programs[select_call(plan, Role::forward, {{"k", depth}}).program].launches.size();
+  };
+  CHECK(launches(72) == 1);
+  CHECK(launches(75) == 3);
+  for (const int depth : {0, 72, 75})
+    CHECK_FALSE(check_graph(text, {{"k", depth}}, DType::f16, {}, {targets_of(require_gpu())[0]})
+                    .contains("matmul_plain"));
+}
+
+TEST_CASE("a long K is split, with what is left over as a matmul of its own") {
+  for (const auto& [layouts, depth] : {std::pair{"tn", "9001"}, {"nt", "9016"}}) {
+    const std::string text = product("24", "40", depth, layouts);
+    const Plan plan = compile(read(text), {}).plan;
+    const Launch& first = plan.programs[0].launches[0];
+    CHECK(plan.kernels[first.kernel].kind == "matmul");
+    CHECK(evaluate(first.blocks, {{kMultiprocessors, 132}}) >= 8);
+    check_graph(
+        text, {}, DType::f16, {},
+        layouts[0] == 't' ? targets_of(require_gpu()) : std::vector{targets_of(require_gpu())[0]});
+  }
+}
+
+TEST_CASE("a product with a vector, or of tiny matrices, is a reduction") {
+  for (const std::string& text :
+       {product("1", "300", "77", "nn"), product("300", "1", "77", "nn", "i32"),
+        graph_text(input("a", "500, 3, 4", "f16") + ", " + input("b", "500, 4, 5", "f16"),
+                   node("y", "matmul", "`a`, `b`"))}) {
+    const Plan plan = compile(read(text), {}).plan;
+    CHECK((plan.kernels.size() == 1 && plan.kernels[0].kind == "rows"));
+    check_graph(text, {}, DType::f16, {}, {Target()});
+  }
+}
+
+TEST_CASE("f32 on tensor cores has f32's precision, range, infinities and NaN") {
+  if (!is_hopper()) return;
+  constexpr int64_t kRows = 264;
+  constexpr int64_t kDepth = 260;
+  for (const char* layouts : {"nt", "nn"}) {
+    const Graph graph = read(product("264", "256", "260", layouts, "f32"));
+    Tensors inputs = random_inputs(graph, {});
+    const Tensor& a = inputs.at("an");
+    const Tensor& b = inputs.at("bn");
+    for (int64_t i = 0; i < b.count(); ++i) b.set(i, as_double(b.get(i)) / 1024);
+    // Rows 0 to 3 are huge, and rows 4 to 7 so tiny that only their huge column is not lost.
+    for (int64_t i = 0; i < 8 * kDepth; ++i)
+      a.set(i, std::tanh(as_double(a.get(i))) * (i < 4 * kDepth ? 3.4e38 : 1e-37));
+    const auto in_b = [&](int64_t k, int64_t column) {
+      return layouts[1] == 't' ? column * kDepth + k : k * 256 + column;
+    };
+    for (int64_t k = 0; k < kDepth; ++k) b.set(in_b(k, 0), as_double(b.get(in_b(k, 0))) * 1e30);
+    a.set(0, double{std::numeric_limits<float>::max()});
+    a.set(8 * kDepth + 70, double{INFINITY});
+    a.set(9 * kDepth + 3, double{NAN});
+    b.set(in_b(70, 1), 0.0);
+    b.set(in_b(70, 2), -1e-44);
+
+    std::set<std::string> reached;
+    const Tensor y = load_on(require_gpu(), graph, {}, {}, &reached).run(inputs).at("y");
+    CHECK(reached.contains("matmul_f32"));
+    int wrong = 0;
+    for (int64_t at = 0; at < kRows * 256; ++at) {
+      const int64_t row = at / 256;
+      if (row < 8 && (row < 4) == (at % 256 == 0)) continue;  // beyond f32's range
+      double exact = 0;
+      double squares = 0;
+      for (int64_t k = 0; k < kDepth; ++k) {
+        const double term =
+            as_double(a.get(row * kDepth + k)) * as_double(b.get(in_b(k, at % 256)));
+        exact += term;
+        squares += term * term;
+      }
+      const double made = as_double(y.get(at));
+      const bool agrees = std::isfinite(exact)
+                              ? std::fabs(made - exact) <= 2e-6 * std::sqrt(squares)
+                              : made == exact || (std::isnan(made) && std::isnan(exact));
+      wrong += agrees ? 0 : 1;
+    }
+    CHECK(wrong == 0);
+  }
 }
 
 TEST_CASE("a norm that feeds a few-row matmul is still there for its other readers") {

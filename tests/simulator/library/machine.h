@@ -95,7 +95,7 @@ struct Accumulator {
 // An operand of wgmma as it was at issue. One that came from registers has no descriptor.
 struct Operand {
   u64 descriptor = 0;
-  int rows = 0;
+  int lines = 0;  // the rows of `a`, or the columns of `b`
   bool transposed = false;
   std::vector<uint16_t> values;
 };

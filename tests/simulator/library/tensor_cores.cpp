@@ -85,27 +85,31 @@ void load_fragments(const char* call, u32 (&to)[4], const void* from, bool trans
 }
 
 // Calls visit(values, in_shared) on each 16 bytes of an operand that has a descriptor. Its rows lie
-// 128 bytes apart in groups of eight. They hold 16 of K or, if it is transposed, 64 columns.
+// 128 bytes apart in groups of eight. They hold 16 of K or, if it is transposed, 64 lines, and the
+// descriptor's leading offset leads to the next 64.
 template <class Visit>
 void for_each_piece(Operand& operand, Visit&& visit) {
   const u32 start = (operand.descriptor & 0x3fff) << 4;
   const u32 group_bytes = (operand.descriptor >> 32 & 0x3fff) << 4;
-  const u32 pieces = operand.transposed ? 8 : 2;
+  const u32 leading_bytes = (operand.descriptor >> 16 & 0x3fff) << 4;
+  const u32 rows = operand.transposed ? 16 : operand.lines;
+  const u32 pieces = operand.transposed ? operand.lines / 8 : 2;
   uint16_t* values = operand.values.data();
-  for (u32 row = 0; row < operand.rows; ++row) {
+  for (u32 row = 0; row < (operand.lines > 0 ? rows : 0); ++row) {
     for (u32 piece = 0; piece < pieces; ++piece, values += 8) {
-      const u32 address = swizzle(start + row / 8 * group_bytes + row % 8 * 128 + piece * 16);
+      const u32 address = swizzle(start + row / 8 * group_bytes + row % 8 * 128 +
+                                  piece / 8 * leading_bytes + piece % 8 * 16);
       visit(values, self->block->shared + address - kReservedShared);
     }
   }
 }
 
-void read_operand(Operand& operand, u64 descriptor, int rows, bool transposed) {
+void read_operand(Operand& operand, u64 descriptor, int lines, bool transposed) {
   if (descriptor >> 46 != 1 << 16) {
     fault("wgmma descriptor {:#x} does not have the 128-byte swizzle with no offset", descriptor);
   }
-  operand = {descriptor, rows, transposed};
-  operand.values.resize(static_cast<size_t>(rows) * (transposed ? 64 : 16));
+  operand = {descriptor, lines, transposed};
+  operand.values.resize(size_t{16} * lines);
   for_each_piece(operand, [](uint16_t* values, const std::byte* in_shared) {
     check_shared(in_shared, 16, 16, Access::read);
     std::memcpy(values, in_shared, 16);
@@ -124,6 +128,8 @@ struct Issue {
   const u32* a_registers;
   u64 a;
   u64 b;
+  bool transposed_a;
+  bool transposed_b;
 };
 
 // Takes the warpgroup's registers over, unless an unfinished wgmma already accumulates in them.
@@ -168,8 +174,8 @@ void issue(Issue own, int columns, bool accumulate, Element element) {
     product.element = element;
     product.group = warpgroup.committed;
     claim_registers(product, first, columns);
-    read_operand(product.b, own.b, from_registers ? 16 : columns, from_registers);
-    if (!from_registers) read_operand(product.a, own.a, 64, false);
+    read_operand(product.b, own.b, columns, own.transposed_b);
+    if (!from_registers) read_operand(product.a, own.a, 64, own.transposed_a);
     product.a.values.resize(size_t{64} * 16);
     for (u32 thread = 0; thread < 128; ++thread) {
       const Issue& other = operands_of<Issue>(first + thread);
@@ -186,8 +192,11 @@ void finish(Product& product) {
   check_unchanged(product.b);
   Accumulator& accumulator = *product.accumulator;
   if (!product.accumulate) std::fill(accumulator.sums.begin(), accumulator.sums.end(), 0.0f);
-  multiply(accumulator.sums.data(), 64, accumulator.columns, product.a.values.data(),
-           product.b.values.data(), !product.b.transposed, values_of(product.element));
+  std::vector<uint16_t> a = product.a.values;
+  for (size_t i = 0; product.a.transposed && i < a.size(); ++i)
+    a[i] = product.a.values[i % 16 * 64 + i / 16];
+  multiply(accumulator.sums.data(), 64, accumulator.columns, a.data(), product.b.values.data(),
+           !product.b.transposed, values_of(product.element));
   const bool last_of_chain = product.accumulator.use_count() == 1;
   if (last_of_chain) return_registers(accumulator);
 }
@@ -225,12 +234,13 @@ void simulator::mma(float* sums, const u32* a, const u32* b, Element element) {
   });
 }
 
-void simulator::wgmma(float* sums, int columns, u64 a, u64 b, bool accumulate, Element element) {
-  issue({sums, nullptr, a, b}, columns, accumulate, element);
+void simulator::wgmma(float* sums, int columns, u64 a, u64 b, bool accumulate, Element element,
+                      bool transposed_a, bool transposed_b) {
+  issue({sums, nullptr, a, b, transposed_a, transposed_b}, columns, accumulate, element);
 }
 
 void simulator::wgmma_from_registers(float* sums, const u32* a, u64 b, Element element) {
-  issue({sums, a, 0, b}, 64, true, element);
+  issue({sums, a, 0, b, false, true}, 64, true, element);
 }
 
 void wgmma_commit() {

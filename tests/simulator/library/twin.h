@@ -55,7 +55,8 @@ void shuffle(u32 mask, void* value, int bytes, int lane, bool exclusive_or, int 
 u64 atomic(Atomic operation, void* address, int bytes, u64 operand);
 void copy_wait(int pending);
 void mma(float* sums, const u32* a, const u32* b, Element element);
-void wgmma(float* sums, int columns, u64 a, u64 b, bool accumulate, Element element);
+void wgmma(float* sums, int columns, u64 a, u64 b, bool accumulate, Element element,
+           bool transposed_a, bool transposed_b);
 void wgmma_from_registers(float* sums, const u32* a, u64 b, Element element);
 void wgmma_wait(int pending, int line);
 
