@@ -278,7 +278,11 @@ void StatementPrinter::add_write(Section& section, const Instruction& instructio
   // What holds for a whole row is stored by one of its team.
   if (function_.form == Function::Form::row && instruction.varies == Varies::never)
     guard = "team.rank == 0" + (guard.empty() ? "" : " && " + guard);
-  if (guard.empty()) return section.add(fmt::format("store({}, {});", address(instruction), value));
+  const char* store = !instruction.combines                     ? "store"
+                      : instruction.reduction == Reduction::sum ? "atomic_add"
+                                                                : "atomic_max";
+  if (guard.empty())
+    return section.add(fmt::format("{}({}, {});", store, address(instruction), value));
   if (guard == section.guard) {
     section.lines.pop_back();
   } else {
@@ -287,7 +291,7 @@ void StatementPrinter::add_write(Section& section, const Instruction& instructio
     section.offsets.clear();
   }
   const std::string to = named_address(section, instruction);
-  append(section.lines, {fmt::format("  store({}, {});", to, value), "}"});
+  append(section.lines, {fmt::format("  {}({}, {});", store, to, value), "}"});
 }
 
 void StatementPrinter::add_statement(Section& section, ValueId id) const {

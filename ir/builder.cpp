@@ -1,6 +1,8 @@
 // Works out the type of each op's result as its node is added.
 #include "ir/builder.h"
 
+#include <utility>
+
 namespace tinyfuse {
 
 NodeId Builder::add(Node node) {
@@ -84,6 +86,20 @@ NodeId Builder::gather(NodeId table, Index map, std::vector<int> axes,
             .axes = std::move(axes)};
   node.inputs.insert(node.inputs.end(), positions.begin(), positions.end());
   return add(std::move(node));
+}
+
+NodeId Builder::scatter(NodeId table, int axis, NodeId positions, NodeId updates,
+                        std::optional<Reduction> reduction) {
+  const Shape shape = graph[updates].shape();
+  Index map = identity_index(shape);
+  positions = view(positions, shape, {std::exchange(map[axis], 0)});
+  return add({.op = Op::scatter,
+              .type = graph[table].type,
+              .inputs = {table, updates, positions},
+              .reduction = reduction.value_or(Reduction::sum),
+              .map = std::move(map),
+              .axes = {axis},
+              .combines = reduction.has_value()});
 }
 
 NodeId Builder::concat(std::vector<NodeId> parts, int axis) {

@@ -29,6 +29,9 @@ struct Builder {
   NodeId transpose(NodeId x, const std::vector<int>& permutation);
   NodeId gather(NodeId table, Index map, std::vector<int> axes,
                 const std::vector<NodeId>& positions);
+  // Writes `updates` at a vector of positions along an axis, or joins them to what is there.
+  NodeId scatter(NodeId table, int axis, NodeId positions, NodeId updates,
+                 std::optional<Reduction> reduction);
   NodeId concat(std::vector<NodeId> parts, int axis);
   NodeId reduce(Reduction reduction, NodeId x, int axis);
   NodeId matmul(NodeId a, NodeId b);

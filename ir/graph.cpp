@@ -17,11 +17,14 @@ std::string attributes_of(const Node& node) {
     case Op::view:
       return " " + to_string(node.map);
     case Op::gather:
+    case Op::scatter:
     case Op::cache_write:
-      return fmt::format(" {} axes={}{}", to_string(node.map), fmt::join(node.axes, ","),
-                         node.from_end ? "" : " from_end=false");
+      return fmt::format(" {} axes={}{}{}", to_string(node.map), fmt::join(node.axes, ","),
+                         node.from_end ? "" : " from_end=false",
+                         node.combines ? fmt::format(" by={}", name_of(node.reduction)) : "");
     case Op::concat:
     case Op::reduce:
+    case Op::scan:
       return fmt::format(" axis={}", node.axis);
     case Op::attention:
       return (node.band.low ? " low=" + to_string(*node.band.low) : "") +
@@ -36,9 +39,10 @@ std::string attributes_of(const Node& node) {
 }  // namespace
 
 std::string_view name_of(Op op) {
-  constexpr std::array<std::string_view, 15> kNames = {
-      "input",  "weight", "state",  "constant", "index",  "pointwise", "cast",       "view",
-      "gather", "concat", "reduce", "matmul",   "scores", "attention", "cache_write"};
+  constexpr std::array<std::string_view, 17> kNames = {
+      "input",   "weight", "state",  "constant",  "index",      "pointwise",
+      "cast",    "view",   "gather", "concat",    "reduce",     "scan",
+      "scatter", "matmul", "scores", "attention", "cache_write"};
   return kNames[static_cast<int>(op)];
 }
 
@@ -53,6 +57,8 @@ bool is_elementwise(const Node& node) { return node.op == Op::pointwise || node.
 bool is_leaf(const Node& node) {
   return node.op == Op::input || node.op == Op::weight || node.op == Op::state;
 }
+
+bool is_write(const Node& node) { return node.op == Op::scatter || node.op == Op::cache_write; }
 
 bool is_packed(const Node& node) {
   return (node.op == Op::scores && node.inputs.size() == 3) ||

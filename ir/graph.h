@@ -29,6 +29,11 @@ enum class Op {
   gather,
   concat,  // along `axis`
   reduce,  // `reduction` along `axis`, which the result lacks; of nothing it is the identity
+  scan,    // the sum of the elements up to and including this one along `axis`
+  // inputs[0] after each inputs[1][j] in turn is written at the position that a gather would read
+  // for j. The map is in the axes of inputs[1], and keeps all but the one in `axes`. The integers
+  // inputs[2] vary only along that.
+  scatter,
 
   // [..., m, k] x [k, n], or [..., m, k] x [..., k, n] with equal leading sizes. The operands share
   // a type. 16-bit operands are summed in f32 and may give an f32 result.
@@ -80,7 +85,9 @@ struct Node {
   // attention: the finite logit, if any, that the graph as written gives the keys outside the band.
   // Those would count in a row whose best logit is near it, so such a row is NaN.
   std::optional<double> mask_fill;
-  bool from_end = true;  // gather: a negative position counts from the end, or else is out of range
+  // gather and scatter: a negative position counts from the end, or else is out of range.
+  bool from_end = true;
+  bool combines = false;  // scatter: it joins an update to what is there by `reduction`, sum or max
   bool zero_if_masked = false;  // attention: a row of -inf has weights of 0 rather than NaN
   bool paired = false;          // matmul: a hint that columns 2i and 2i + 1 are used together
 
@@ -113,6 +120,7 @@ std::string_view name_of(Op op);
 std::string_view name_of(Reduction reduction);
 bool is_elementwise(const Node& node);          // pointwise or a cast
 bool is_leaf(const Node& node);                 // already in memory
+bool is_write(const Node& node);                // a scatter or a cache_write
 bool is_packed(const Node& node);               // scores or attention in that form
 bool varies_along(const Node& node, int axis);  // whether its map depends on that axis
 std::vector<NodeId> nodes_of(const Graph& graph, Op op);

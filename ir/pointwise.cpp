@@ -43,6 +43,11 @@ double real_mod(double a, double b) {
   return (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
+double binade_of(double x) {
+  if (!std::isfinite(x)) return INFINITY;
+  return std::ldexp(1.0, std::ilogb(std::max(std::abs(x), 0x1p-126)));
+}
+
 #define MEANS(Type, expression) \
   [](Type a, [[maybe_unused]] Type b, [[maybe_unused]] Type c) -> Type { return expression; }
 #define REAL(expression) MEANS(double, expression)
@@ -86,12 +91,16 @@ const auto kTable = std::to_array<PointwiseInfo>({
   {P::logical_and, "and", 2, bools, true, 1, "", "{0} && {1}", nullptr, WHOLE(a != 0 && b != 0)},
   {P::logical_or, "or", 2, bools, true, 1, "", "{0} || {1}", nullptr, WHOLE(a != 0 || b != 0)},
   {P::where, "where", 3, anything, false, 1, "{0} ? {1} : {2}", "choose({0}, {1}, {2})", BOTH(a != 0 ? b : c)},
+  {P::binade, "binade", 1, floats, false, 2, "binade({0})", "", REAL(binade_of(a)), nullptr},
 });
 // clang-format on
 
 }  // namespace
 
-std::span<const PointwiseInfo> pointwise_table() { return kTable; }
+std::span<const PointwiseInfo> pointwise_table() {
+  return std::span(kTable).first(static_cast<int>(Pointwise::binade));
+}
+
 const PointwiseInfo& info_of(Pointwise op) { return kTable[static_cast<int>(op)]; }
 
 bool accepts(Pointwise op, DType dtype) {

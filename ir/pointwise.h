@@ -13,6 +13,9 @@ namespace tinyfuse {
 enum class Pointwise {
   neg, abs, exp, log, sqrt, rsqrt, sin, cos, tanh, erf, floor, logical_not, relu, sigmoid, silu,
   add, sub, mul, div, pow, mod, min, max, eq, ne, lt, le, gt, ge, logical_and, logical_or, where,
+  // Only passes use this. It is the largest power of two up to |x|, and at least f32's smallest
+  // normal number. For what is not finite it is infinity.
+  binade,
 };
 // clang-format on
 
@@ -34,7 +37,7 @@ struct PointwiseInfo {
   int64_t (*on_integers)(int64_t, int64_t, int64_t);  // bools too
 };
 
-std::span<const PointwiseInfo> pointwise_table();
+std::span<const PointwiseInfo> pointwise_table();  // those that a graph may use
 const PointwiseInfo& info_of(Pointwise op);
 bool accepts(Pointwise op, DType dtype);
 

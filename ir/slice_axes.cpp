@@ -7,7 +7,8 @@ namespace tinyfuse {
 
 std::vector<int> operand_axes(const Graph& graph, const Node& node, int axis) {
   std::vector<int> axes(node.inputs.size(), axis);
-  if (is_elementwise(node) || (node.op == Op::concat && node.axis != axis)) return axes;
+  const bool has_axis = node.op == Op::concat || node.op == Op::scan;
+  if (is_elementwise(node) || (has_axis && node.axis != axis)) return axes;
   if (node.op == Op::reduce) return {axis + (axis >= node.axis ? 1 : 0)};
   if (node.op == Op::matmul && graph[node.inputs[1]].type.rank() == 2 &&
       axis < node.type.rank() - 1)

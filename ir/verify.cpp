@@ -28,7 +28,7 @@ bool sums_into(DType operand, DType result) {
   return operand == result || (is_half(operand) && result == DType::f32);
 }
 
-// The integer operands of a gather or a cache_write, which follow its first `skipped`.
+// The integer operands of a gather or a write, which follow its first `skipped`.
 bool positions_fit(const Node& node, const std::vector<TensorType>& in, size_t skipped,
                    const Shape& shape) {
   return in.size() == skipped + node.axes.size() && node.map.size() == in[0].shape.size() &&
@@ -107,6 +107,9 @@ bool fits(const Node& node, std::vector<TensorType> in) {
       return in.size() == 1 && has_axis(in[0], node.axis) &&
              without(in[0].shape, node.axis) == node.shape() &&
              dtype == (node.reduction == Reduction::argmax ? DType::i64 : in[0].dtype);
+    case Op::scan:
+      return in.size() == 1 && in[0] == node.type && has_axis(in[0], node.axis) &&
+             dtype != DType::boolean;
     case Op::scores:
       if (in.size() != 2 || in[1].rank() < 2 || in[1].rank() != in[0].rank()) return false;
       std::iter_swap(in[1].shape.end() - 1, in[1].shape.end() - 2);
@@ -120,6 +123,7 @@ bool fits(const Node& node, std::vector<TensorType> in) {
              multiplies(in[0].shape, in[1].shape, node.shape()) &&
              (in.size() == 2 ||
               in[2] == TensorType{DType::i32, {node.shape().begin(), node.shape().end() - 2}});
+    case Op::scatter:
     case Op::cache_write:
       return in.size() >= 2 && node.type == in[0] && in[1].dtype == dtype &&
              positions_fit(node, in, 2, in[1].shape);

@@ -11,6 +11,7 @@
 #include "passes/graph/graph_passes.h"
 #include "passes/lm/language_model.h"
 #include "passes/lower/defer_norms.h"
+#include "passes/lower/order_scatters.h"
 #include "passes/lower/schedule.h"
 #include "passes/lower/split_depth.h"
 #include "passes/lower/split_reductions.h"
@@ -153,6 +154,10 @@ void run_defer_norms(Unit& unit) {
 
 void run_templates(Unit& unit) {
   ProgramState& program = *unit.program;
+  for (const Node& node : unit.graph.nodes) {
+    if (program.is_persistent() && (node.op == Op::scan || node.op == Op::scatter))
+      unit.obstacle = fmt::format("node \"{}\" ({}) cannot be a stage", node.name, node.source_op);
+  }
   const TemplateLimits limits{
       .only_tiles = unit.role == Role::score,
       .is_model = program.language || !nodes_of(unit.graph, Op::matmul).empty()};
@@ -224,6 +229,9 @@ std::span<const Pass> all_passes() {
       {{"hoist", "Moves work on weights alone to load time"},
        role, on_gpu, run_hoist},
 
+      {{"scatters", "Makes a scatter's result the same in whatever order threads write"},
+       program, [](const Unit& it) { return !nodes_of(it.graph, Op::scatter).empty(); },
+       [](Unit& it) { it.graph = order_scatters(it.graph, it.program->header.typical); }},
       {{"defer_norms", "Moves a norm into the matmuls on either side of it", kOptional},
        program, for_launches, run_defer_norms},
       {{"thin_matmuls", "Makes a reduction of a matmul with a vector, or with a tiny result"},

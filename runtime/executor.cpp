@@ -18,21 +18,27 @@ cuda::Address given(const std::map<std::string, cuda::Address>& addresses, const
   return found->second;
 }
 
-// Names the gathers that may have had a bad index, if there are few. A saved plan has no nodes.
+// Names the gathers and scatters that may have had a bad index, if there are few. A saved plan
+// has no nodes.
 std::string name_gathers(const Plan& plan) {
   std::set<std::string> gathers;
+  std::set<std::string> ops;
   for (const Program& program : plan.programs) {
     for (const Launch& launch : program.launches) {
       if (!checks_positions(plan, program, launch)) continue;
       for (const ComputedNode& node : launch.nodes) {
-        if (std::ranges::count(node.ops, "gather") > 0) gathers.insert(node.name);
+        for (const std::string& op : node.ops) {
+          if (op != "gather" && op != "scatter") continue;
+          gathers.insert(node.name);
+          ops.insert(op);
+        }
       }
     }
   }
   if (gathers.empty() || gathers.size() > 8) return "";
   std::string names;
   for (const std::string& name : gathers) names += (names.empty() ? "\"" : " or \"") + name + "\"";
-  return "node " + names + " (gather): ";
+  return "node " + names + " (" + (ops.size() > 1 ? "gather or scatter" : *ops.begin()) + "): ";
 }
 
 }  // namespace

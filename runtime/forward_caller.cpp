@@ -2,6 +2,7 @@
 #include "runtime/forward_caller.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "ir/plan/select_program.h"
@@ -20,12 +21,27 @@ struct Extent {
   cuda::Address end;
 };
 
-void check_memory(const Device& device, const Program& program, const Bindings& sizes,
-                  const CallAddresses& call) {
+// The inputs whose memory is also that of the output that a scatter makes of them.
+std::set<const Buffer*> find_overwritten(const Plan& plan, const Program& program,
+                                         const CallAddresses& call) {
+  std::set<const Buffer*> inputs;
+  for (const Launch& launch : program.launches) {
+    const auto copied = copied_buffers(plan, launch);
+    if (!copied) continue;
+    const Buffer& input = program.buffers[copied->first];
+    if (call.inputs.at(input.name) == call.outputs.at(program.buffers[copied->second].name))
+      inputs.insert(&input);
+  }
+  return inputs;
+}
+
+void check_memory(const Device& device, const Plan& plan, const Program& program,
+                  const Bindings& sizes, const CallAddresses& call) {
+  const std::set<const Buffer*> overwritten = find_overwritten(plan, program, call);
   std::vector<Extent> extents;
   for (const Buffer& buffer : program.buffers) {
     const bool is_input = buffer.storage == Storage::input;
-    if (!is_input && buffer.storage != Storage::output) continue;
+    if (is_input ? overwritten.contains(&buffer) : buffer.storage != Storage::output) continue;
     const cuda::Address begin = (is_input ? call.inputs : call.outputs).at(buffer.name);
     const cuda::Address end = begin + evaluate(byte_count(buffer.type), sizes);
     if (begin == end) continue;
@@ -61,7 +77,7 @@ ForwardCaller::BoundCall& ForwardCaller::find_or_bind(const Bindings& sizes,
   }
   const Selection selection = select_forward(executor_.plan(), executor_.complete(sizes));
   const Program& program = executor_.plan().programs[selection.program];
-  check_memory(executor_.device(), program, selection.sizes, call);
+  check_memory(executor_.device(), executor_.plan(), program, selection.sizes, call);
   BoundProgram bound = executor_.bind(program, selection.sizes, call);
   forget_stale();
   if (recent_.size() == kRecentCalls) recent_.pop_back();

@@ -64,6 +64,13 @@ bool checks_positions(const Plan& plan, const Program& program, const Launch& la
          std::ranges::any_of(launch.arguments, is_flag);
 }
 
+std::optional<std::pair<int, int>> copied_buffers(const Plan& plan, const Launch& launch) {
+  if (plan.kernels[launch.kernel].kind != kCopyKind) return std::nullopt;
+  const std::vector<int> buffers = buffers_of(launch);
+  if (buffers.size() != 2) return std::nullopt;
+  return std::pair(buffers[0], buffers[1]);
+}
+
 BoundProgram::BoundProgram(const Plan& plan, const Program& program, const Bindings& sizes,
                            std::vector<cuda::Address> addresses, cuda::Address exchange,
                            std::span<const cuda::Handle> functions, const Stream& stream)
@@ -75,6 +82,8 @@ BoundProgram::BoundProgram(const Plan& plan, const Program& program, const Bindi
     const KernelCode& kernel = plan.kernels[launch.kernel];
     BoundLaunch& bound = launches_.emplace_back();
     bound.blocks = narrow(std::max<int64_t>(evaluate(launch.blocks, sizes), 0), launch.blocks);
+    const auto copied = copied_buffers(plan, launch);
+    if (copied && address(copied->first) == address(copied->second)) bound.blocks = 0;
     if (bound.blocks == 0 && program.schedule == DecodeMode::launches) continue;
     if (checks_positions(plan, program, launch)) checking_launches_ = launches_.size();
     bound.action = "launch the kernel " + kernel.name;

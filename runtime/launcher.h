@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -20,6 +21,9 @@ struct NotCoResident : Error {
 
 // Whether the launch may meet a position that is out of range, and raise the fault flag.
 bool checks_positions(const Plan& plan, const Program& program, const Launch& launch);
+
+// The input and the output of a launch of kCopyKind, as buffers.
+std::optional<std::pair<int, int>> copied_buffers(const Plan& plan, const Launch& launch);
 
 class BoundProgram {
  public:

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 
 #include "engine/weights/random.h"
 #include "engine/weights/weights.h"
@@ -106,6 +107,7 @@ double check_launches(const std::shared_ptr<LoadedPlan>& loaded, const Selection
   const double limit = launch_bound(narrowest_float(graph));
   double worst = 0;
   std::map<NodeId, Tensor> known;
+  std::set<int> begun;  // the buffers of scatters, once they hold their tables
   // A persistent kernel keeps all that its stages write, so they can be judged after one launch.
   const bool is_staged = program.schedule == DecodeMode::persistent;
   const std::vector<Launch>& launches = is_staged ? program.launches[0].stages : program.launches;
@@ -127,6 +129,7 @@ double check_launches(const std::shared_ptr<LoadedPlan>& loaded, const Selection
     for (const int buffer : launch.writes) {
       const Buffer& held = program.buffers[buffer];
       if (held.node < 0 || held.storage == Storage::input) continue;
+      if (graph[held.node].op == Op::scatter && begun.insert(buffer).second) continue;
       written.push_back(buffer);
       nodes.push_back(held.node);
     }
@@ -140,11 +143,13 @@ double check_launches(const std::shared_ptr<LoadedPlan>& loaded, const Selection
       const Buffer& buffer = program.buffers[written[i]];
       const Tensor actual =
           read_buffer(executor, bound.address(written[i]), buffer, graph[buffer.node].type, sizes);
+      known[buffer.node] = actual;
+      // It may count in steps far finer than the rounding of its terms, so its readers are judged.
+      if (graph[buffer.node].combines) continue;
       judge(buffer.name, buffer.storage == Storage::state
                              ? compare_changes(actual, expected[i],
                                                initial_state(buffer.name, buffer.type, sizes))
                              : compare(actual, expected[i]));
-      known[buffer.node] = actual;
     }
     if (samples(program.role) && index + 1 == launches.size()) {
       const int64_t batch = sizes.at(step::kBatch);

@@ -39,8 +39,9 @@ int64_t index_bound(const Graph& graph, NodeId input, const Bindings& sizes) {
     const Node& node = graph[id];
     for (size_t k = 0; k < node.inputs.size(); ++k) {
       if (!reached[node.inputs[k]]) continue;
-      if (node.op == Op::gather && k > 0) {
-        const int64_t extent = evaluate(graph[node.inputs[0]].shape()[node.axes[k - 1]], sizes);
+      const size_t first = node.inputs.size() - node.axes.size();  // of the positions
+      if (k >= first) {
+        const int64_t extent = evaluate(graph[node.inputs[0]].shape()[node.axes[k - first]], sizes);
         bound = std::min(bound.value_or(extent), extent);
       } else if (is_integer(node.type.dtype)) {
         reached[id] = true;

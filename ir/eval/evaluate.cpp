@@ -50,6 +50,10 @@ Array dispatch(const Node& node, const Bindings& sizes, std::span<const Array> i
       return concat(node, shape, in);
     case Op::reduce:
       return cpu::reduce(node.reduction, in[0], node.axis, dtype);
+    case Op::scan:
+      return cpu::scan(in[0], node.axis);
+    case Op::scatter:
+      return cpu::scatter(node, sizes, in[0], in[1], in.subspan(2));
     case Op::matmul:
       return cpu::matmul(in[0], in[1], dtype);
     case Op::scores:

@@ -259,6 +259,26 @@ bool only_reshapes(const Node& node, const Bindings& sizes, const Extents& shape
          element_count(bound) == to_tensor(table).count();
 }
 
+// Joins the updates to a dense table in double or int64, and rounds once.
+template <class T>
+void combine_into(const Array& table, const Addressing& to, const Array& updates,
+                  T (*join)(T, T, T)) {
+  const auto widened = [](const Array& dense) {
+    std::vector<T> values(to_tensor(dense).count());
+    load(dense.run(0, 1), std::ssize(values), values.data());
+    return values;
+  };
+  std::vector<T> totals = widened(table);
+  const std::vector<T> terms = widened(array_of(to_tensor(updates)));
+  for_each_stretch(to, [&](const Stretch& stretch) {
+    for (int64_t i = 0; i < stretch.count; ++i) {
+      T& total = totals[stretch.offset + i * stretch.stride];
+      total = join(total, terms[stretch.first + i], 0);
+    }
+  });
+  store(table.run(0, 1), std::ssize(totals), totals.data());
+}
+
 }  // namespace
 
 Array index(const Node& node, const Bindings& sizes) {
@@ -302,6 +322,24 @@ void cache_write(const Node& node, const Bindings& sizes, const Array& state, co
   for_each_stretch(address(node, sizes, values.shape, state, positions), [&](const Stretch& to) {
     copy(state.run(to.offset, to.stride), dense.run(to.first, 1), to.count);
   });
+}
+
+Array scatter(const Node& node, const Bindings& sizes, const Array& table, const Array& updates,
+              std::span<const Array> positions) {
+  Array result = dense_copy(table, table.dtype);
+  if (!node.combines || updates.empty()) {
+    cache_write(node, sizes, result, updates, positions);
+    return result;
+  }
+  const Addressing to = address(node, sizes, updates.shape, result, positions);
+  const PointwiseInfo& join =
+      info_of(node.reduction == Reduction::sum ? Pointwise::add : Pointwise::max);
+  if (is_float(table.dtype)) {
+    combine_into(result, to, updates, join.on_floats);
+  } else {
+    combine_into(result, to, updates, join.on_integers);
+  }
+  return result;
 }
 
 }  // namespace tinyfuse::cpu

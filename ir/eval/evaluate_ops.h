@@ -17,10 +17,13 @@ Array gather(const Node& node, const Bindings& sizes, const Array& table,
              std::span<const Array> positions);
 void cache_write(const Node& node, const Bindings& sizes, const Array& state, const Array& values,
                  std::span<const Array> positions);
+Array scatter(const Node& node, const Bindings& sizes, const Array& table, const Array& updates,
+              std::span<const Array> positions);
 
 Array pointwise(Pointwise function, std::span<const Array> operands, DType dtype);
 Array cast(const Array& x, DType dtype);
 Array reduce(Reduction reduction, const Array& x, int axis, DType dtype);
+Array scan(const Array& x, int axis);
 
 Array matmul(const Array& a, const Array& b, DType dtype);
 Array scores(const Node& node, const Bindings& sizes, std::span<const Array> inputs);

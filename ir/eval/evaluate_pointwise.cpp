@@ -1,4 +1,5 @@
-// Evaluates pointwise ops, casts and reductions. They work in double or int64, and round once.
+// Evaluates pointwise ops, casts, reductions and scans.
+// They work in double or int64, and round once.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -58,9 +59,26 @@ T identity_of(Reduction reduction, DType dtype) {
 }
 
 template <class T>
+using Total = std::conditional_t<std::is_integral_v<T>, uint64_t, double>;  // integers wrap
+
+template <class T>
+void scan_line(const Run& line, int64_t length, const Run& result) {
+  Total<T> total = 0;
+  std::array<T, kLongestRun> values;
+  for (int64_t done = 0; done < length; done += kLongestRun) {
+    const int64_t count = std::min(kLongestRun, length - done);
+    load(line.from(done), count, values.data());
+    for (int64_t i = 0; i < count; ++i) {
+      total += static_cast<Total<T>>(values[i]);
+      values[i] = static_cast<T>(total);
+    }
+    store(result.from(done), count, values.data());
+  }
+}
+
+template <class T>
 void reduce_line(Reduction reduction, const Run& line, int64_t length, const Run& result) {
-  using Total = std::conditional_t<std::is_integral_v<T>, uint64_t, double>;  // integers wrap
-  Total total = 0;
+  Total<T> total = 0;
   T best = identity_of<T>(reduction, line.dtype);
   int64_t best_at = 0;
   std::array<T, kLongestRun> values;
@@ -68,7 +86,7 @@ void reduce_line(Reduction reduction, const Run& line, int64_t length, const Run
     const int64_t count = std::min(kLongestRun, length - done);
     load(line.from(done), count, values.data());
     if (reduction == Reduction::sum) {
-      for (int64_t i = 0; i < count; ++i) total += static_cast<Total>(values[i]);
+      for (int64_t i = 0; i < count; ++i) total += static_cast<Total<T>>(values[i]);
       continue;
     }
     for (int64_t i = 0; i < count && !std::isnan(best); ++i) {
@@ -112,6 +130,19 @@ Array reduce(Reduction reduction, const Array& x, int axis, DType dtype) {
     }
   });
   return with_shape(arrays[0], starts.shape);
+}
+
+Array scan(const Array& x, int axis) {
+  Array result = new_array(x.dtype, x.shape);
+  const std::array starts{drop_axis(result, axis), drop_axis(x, axis)};
+  const auto scan_one = is_float(x.dtype) ? scan_line<double> : scan_line<int64_t>;
+  for_each_run(starts, [&](std::span<const Run> runs, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) {
+      scan_one({x.dtype, runs[1].from(i).first, x.strides[axis]}, x.shape[axis],
+               {x.dtype, runs[0].from(i).first, result.strides[axis]});
+    }
+  });
+  return result;
 }
 
 }  // namespace tinyfuse::cpu

@@ -36,7 +36,9 @@ std::string describe(const Instruction& instruction, const Kernel& kernel) {
     case Opcode::reduce:
       return fmt::format("{}({})", name_of(instruction.reduction), operands);
     case Opcode::store:
-      return fmt::format("{} = {}", element(), operands);
+      return instruction.combines ? fmt::format("atomic {}({}, {})", name_of(instruction.reduction),
+                                                element(), operands)
+                                  : fmt::format("{} = {}", element(), operands);
     case Opcode::keep:
       return fmt::format("of_row[{}] = {}", to_string(instruction.index), operands);
     case Opcode::kept:

@@ -83,6 +83,7 @@ struct Instruction {
   Size index;
   std::string defines;
   bool from_end = false;  // a lookup's negative position counts from the end
+  bool combines = false;  // a store joins its operand to what is there by `reduction`, atomically
   // Where one of these is negative, a store does nothing and a load, lookup or constant gives 0.
   std::vector<Size> guard;
 

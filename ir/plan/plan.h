@@ -19,12 +19,14 @@ inline constexpr int64_t kBufferAlignment = 256;
 inline constexpr const char* kMultiprocessors = "$multiprocessors";
 
 enum class Storage {
-  input,    // the caller's, by name
-  output,   // the caller's, by name
-  weight,   // the weight graph's output of this name
-  state,    // starts as zeros, and keeps its values as it grows; programs share it by name
-  arena,    // lasts within one call, at `offset` in the arena
-  tickets,  // i32 counters, zero before every launch and after it; programs share them by name
+  input,   // the caller's, by name
+  output,  // the caller's, by name
+  weight,  // the weight graph's output of this name
+  state,   // starts as zeros, and keeps its values as it grows; programs share it by name
+  arena,   // lasts within one call, at `offset` in the arena
+  // Counters, which start as zeros, and which each launch leaves ready for the next. Programs share
+  // them by name.
+  tickets,
   // Two i32, zero until a kernel sets the first on meeting a position out of range, or the second
   // on giving up a wait. A forward program then ends by making its float outputs NaN.
   fault,
@@ -105,7 +107,7 @@ std::vector<int> buffers_of(const Launch& launch);
 // What the runtime and `explain` know of a kernel.
 struct KernelCode {
   std::string name;      // of its __global__ function; unique in the plan
-  std::string kind;      // map, rows, matmul, attention, sample, poison, barrier or persistent
+  std::string kind;      // such as map, rows, scan, matmul, attention, sample or persistent
   std::string schedule;  // the template and its tile, in a few words
   Tier tier = Tier::plain;
   int threads = 0;
@@ -116,6 +118,10 @@ struct KernelCode {
 
 // The kind of kernel that makes outputs NaN after a position was out of range.
 inline constexpr const char* kPoisonKind = "poison";
+
+// The kind that copies an input to the output that a scatter then updates, and takes those two as
+// its first arguments. A caller may give them the same memory, and it is then left out.
+inline constexpr const char* kCopyKind = "copy";
 
 // What a compiled kernel takes of each thread.
 struct KernelUsage {

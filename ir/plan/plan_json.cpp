@@ -74,6 +74,7 @@ void fields(auto& visit, Node& node) {
   visit.unless("axis", node.axis, usual.axis);
   visit.unless("axes", node.axes, usual.axes);
   visit.unless("from_end", node.from_end, usual.from_end);
+  visit.unless("combines", node.combines, usual.combines);
   visit.unless("low", node.band.low, usual.band.low);
   visit.unless("high", node.band.high, usual.band.high);
   visit.unless("zero_if_masked", node.zero_if_masked, usual.zero_if_masked);

@@ -47,13 +47,14 @@ void check_weight_node(const Graph& graph, const Node& node) {
     elements *= std::max(magnitude(extent), 1.0);
     if (extent.constant() < 0 || elements > kLargest) fail("its shape is out of range.");
   }
-  const bool reads = node.op == Op::view || node.op == Op::gather;
+  const bool has_positions = node.op == Op::gather || node.op == Op::scatter;
+  const bool reads = node.op == Op::view || has_positions;
   double stride = 1;
   for (size_t axis = node.map.size(); axis-- > 0;) {
     if (magnitude(node.map[axis]) * stride > kLargest) fail("its map is out of range.");
     if (reads) stride *= std::max(magnitude(graph[node.inputs[0]].shape()[axis]), 1.0);
   }
-  if (node.op != Op::gather) return;
+  if (!has_positions) return;
   for (const int axis : node.axes) {
     if (node.map[axis] != 0 || std::ranges::count(node.axes, axis) > 1)
       fail("it has two positions along axis {}.", axis);

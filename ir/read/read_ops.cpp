@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 #include <numbers>
@@ -141,6 +142,15 @@ NodeId lower_reduce(const Call& call) {
   return call.flag("keepdims") ? insert_axis(builder, y, axis) : y;
 }
 
+NodeId lower_cumsum(const Call& call) {
+  const NodeId x = call.tensor(0);
+  const TensorType type = call.builder[x].type;
+  if (type.dtype == DType::boolean)
+    fail("it takes numbers, but {}. Cast to i32 to count.", call.describe_operands());
+  return call.builder.add(
+      {.op = Op::scan, .type = type, .inputs = {x}, .axis = call.axis(-1, type.rank())});
+}
+
 NodeId lower_mean(const Call& call) {
   const Math math{call};
   const Operand x = math.input(0);
@@ -214,6 +224,8 @@ std::map<std::string, CoreOp> make_core_ops() {
       {"slice", {1, {"axis", "start", "stop", "step"}, lower_slice}},
       {"concat", {-1, {"axis"}, lower_concat}},
       {"gather", {2, {"axis", "from_end"}, lower_gather}},
+      {"scatter", {3, {"axis", "from_end", "accumulate"}, lower_scatter}},
+      {"cumsum", {1, {"axis"}, lower_cumsum}},
       {"reduce_sum", {1, {"axis", "keepdims"}, lower_reduce<Reduction::sum>}},
       {"reduce_max", {1, {"axis", "keepdims"}, lower_reduce<Reduction::max>}},
       {"reduce_min", {1, {"axis", "keepdims"}, lower_reduce<Reduction::min>}},
@@ -310,6 +322,7 @@ NodeId lower_core_op(const std::string& op, const Call& call) {
     fail("it takes {}, but \"in\" has {}.", counted(core.arity, "operand"), call.operands.size());
   }
   if (op == "concat" || op == "matmul") shared_dtype(call, call.operands);
+  if (op == "scatter") shared_dtype(call, std::array{call.operands[0], call.operands[2]});
   const NodeId result = core.lower(call);
   check_limits(call.builder[result].type);
   return result;

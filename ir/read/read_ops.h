@@ -72,6 +72,7 @@ NodeId lower_transpose(const Call& call);
 NodeId lower_slice(const Call& call);
 NodeId lower_concat(const Call& call);
 NodeId lower_gather(const Call& call);
+NodeId lower_scatter(const Call& call);
 NodeId lower_matmul(const Call& call);
 
 }  // namespace tinyfuse::reader

@@ -96,6 +96,48 @@ bool embeds_ids(const Builder& builder, NodeId table, NodeId indices) {
   return has_weight;
 }
 
+// Operand 1 of a gather or a scatter, whose table is operand 0.
+NodeId indices_of(const Call& call, const Size& extent, bool from_end) {
+  NodeId indices = call.operands[1].node;
+  if (!call.operands[1].is_tensor()) {
+    const Size index = to_size(call.operands[1].number, "an index");
+    const std::string message = fmt::format("the index {} is out of range: {}.", to_string(index),
+                                            call.describe(call.operands[0]));
+    call.require(extent - 1 - index, message);
+    call.require(from_end ? extent + index : index, message);
+    indices = fill(call.builder, index, {DType::i64, {}});
+  }
+  if (!is_integer(call.builder[indices].type.dtype)) {
+    fail("the indices must be i32 or i64, but {}. The table comes first, then the indices.",
+         call.describe(call.operands[1]));
+  }
+  return indices;
+}
+
+// The shape of what the indices pick from a table.
+Shape picked_shape(const TensorType& table, int axis, const Shape& indices) {
+  Shape shape = table.shape;
+  shape.insert(shape.erase(shape.begin() + axis), indices.begin(), indices.end());
+  check_limits({table.dtype, shape});
+  return shape;
+}
+
+NodeId stretched(const Call& call, NodeId x, const Shape& shape) {
+  const Shape own = call.shape_of(x);
+  bool fits = own.size() <= shape.size();
+  for (size_t k = 0; fits && k < own.size(); ++k) {
+    const Size& size = shape[shape.size() - own.size() + k];
+    const bool may_stretch = own[k] == 1 || (size != 1 && !is_one_or_empty(size));
+    fits = (may_stretch ? broadcast_size(call, own[k], size) : common_size(call, own[k], size))
+               .has_value();
+  }
+  if (!fits) {
+    fail("{}, which does not broadcast to {}. From the last axis, its sizes must be equal or 1.",
+         call.describe(call.operands.back()), to_string(shape));
+  }
+  return broadcast_to(call.builder, x, shape);
+}
+
 }  // namespace
 
 std::optional<Size> common_size(const Call& call, const Size& a, const Size& b) {
@@ -176,19 +218,7 @@ NodeId lower_broadcast(const Call& call) {
   const NodeId x = call.tensor(0);
   const Shape shape = read_shape(call.json.at("shape"), call.lookup);
   require_sizes(call, shape);
-  const Shape own = call.shape_of(x);
-  bool fits = own.size() <= shape.size();
-  for (size_t k = 0; fits && k < own.size(); ++k) {
-    const Size& size = shape[shape.size() - own.size() + k];
-    const bool may_stretch = own[k] == 1 || (size != 1 && !is_one_or_empty(size));
-    fits = (may_stretch ? broadcast_size(call, own[k], size) : common_size(call, own[k], size))
-               .has_value();
-  }
-  if (!fits) {
-    fail("{}, which does not broadcast to {}. From the last axis, its sizes must be equal or 1.",
-         call.describe_operands(), to_string(shape));
-  }
-  return broadcast_to(call.builder, x, shape);
+  return stretched(call, x, shape);
 }
 
 NodeId lower_transpose(const Call& call) {
@@ -263,27 +293,14 @@ NodeId lower_concat(const Call& call) {
 NodeId lower_gather(const Call& call) {
   Builder& builder = call.builder;
   const NodeId table = call.tensor(0);
-  Shape shape = call.shape_of(table);
-  const int axis = call.axis(0, static_cast<int>(shape.size()));
-  NodeId indices = call.operands[1].node;
+  const int axis = call.axis(0, builder[table].type.rank());
+  const Operand& given = call.operands[1];
   const bool from_end = call.json.find("from_end") != nullptr
                             ? call.flag("from_end")
-                            : !call.operands[1].is_tensor() || !embeds_ids(builder, table, indices);
-  if (!call.operands[1].is_tensor()) {
-    const Size index = to_size(call.operands[1].number, "an index");
-    const std::string message = fmt::format("the index {} is out of range: {}.", to_string(index),
-                                            call.describe(call.operands[0]));
-    call.require(shape[axis] - 1 - index, message);
-    call.require(from_end ? shape[axis] + index : index, message);
-    indices = fill(builder, index, {DType::i64, {}});
-  }
+                            : !given.is_tensor() || !embeds_ids(builder, table, given.node);
+  const NodeId indices = indices_of(call, call.shape_of(table)[axis], from_end);
   const TensorType type = builder[indices].type;
-  if (!is_integer(type.dtype)) {
-    fail("the indices must be i32 or i64, but {}. The table comes first, then the indices.",
-         call.describe(call.operands[1]));
-  }
-  shape.insert(shape.erase(shape.begin() + axis), type.shape.begin(), type.shape.end());
-  check_limits({builder[table].type.dtype, shape});
+  const Shape shape = picked_shape(builder[table].type, axis, type.shape);
   // The indices take the result's axes from `axis` on, and the table takes the others.
   Index map = identity_index(shape);
   const auto begin = map.begin() + axis;
@@ -292,6 +309,29 @@ NodeId lower_gather(const Call& call) {
   const NodeId gathered = builder.gather(table, map, {axis}, {positions});
   builder.graph.nodes[gathered].from_end = from_end;
   return gathered;
+}
+
+NodeId lower_scatter(const Call& call) {
+  Builder& builder = call.builder;
+  const NodeId table = call.tensor(0);
+  const TensorType type = builder[table].type;
+  const int axis = call.axis(0, type.rank());
+  const bool from_end = call.json.find("from_end") == nullptr || call.flag("from_end");
+  const bool accumulates = call.flag("accumulate");
+  if (accumulates && type.dtype == DType::boolean)
+    fail("it adds numbers, but {}. Cast to i32 to count.", call.describe(call.operands[0]));
+  const NodeId indices = indices_of(call, type.shape[axis], from_end);
+  const Shape picked = picked_shape(type, axis, call.shape_of(indices));
+  const Operand& given = call.operands[2];
+  const NodeId updates = given.is_tensor() ? stretched(call, given.node, picked)
+                                           : fill(builder, given.number, {type.dtype, picked});
+  const Shape flat = {element_count(call.shape_of(indices))};
+  const NodeId positions = builder.reshape(indices, flat);
+  const NodeId scattered = builder.scatter(
+      table, axis, positions, builder.reshape(updates, picked_shape(type, axis, flat)),
+      accumulates ? std::optional(Reduction::sum) : std::nullopt);
+  builder.graph.nodes[scattered].from_end = from_end;
+  return scattered;
 }
 
 NodeId lower_matmul(const Call& call) {

@@ -27,6 +27,11 @@ class Boundary {
 
   std::string explain() const {
     if (starter_.op == Op::matmul || starter_.op == Op::attention) return of_product();
+    if (starter_.op == Op::scan) return "A running sum always starts a kernel.";
+    if (group_.kind == Group::Kind::alone) {
+      return starter_.op == Op::scatter ? "A scatter waits until its whole table is in memory."
+                                        : "A copy that may be left out has a kernel to itself.";
+    }
     if (!options_.joins) return kDisabled;
     if (source_ >= 0 && maker().is_full) {
       return fmt::format("The kernel that makes {} is full: a longer one would be slow to compile.",
@@ -59,7 +64,8 @@ class Boundary {
     while (maker().is_epilogue && std::ranges::count(fusion_.groups[host].epilogues, group) == 0)
       --host;
     const Node& node = graph_[fusion_.groups[host].starter];
-    return fmt::format("the {} {}", name_of(node.op), quoted(node));
+    return fmt::format("the {} {}", node.op == Op::scan ? "running sum" : name_of(node.op),
+                       quoted(node));
   }
   // An earlier kernel may have begun the starter's own op, such as a norm's squares. Then this
   // names the op's operand, since a node cannot be the reason for itself.
@@ -129,6 +135,8 @@ class Boundary {
                        : choices_.must_store[group_.starter] ? "must be in memory for its reader"
                        : !options_.recomputes ? "is stored, not computed in its readers"
                                               : "costs too much to compute in its readers";
+    if (source_ >= 0 && maker().kind == Group::Kind::alone)
+      return fmt::format("{} {}, and waits for a whole scatter.", quoted(starter_), need);
     if (source_ < 0)
       return fmt::format("{} {}, and needs nothing from an earlier kernel.", quoted(starter_),
                          need);

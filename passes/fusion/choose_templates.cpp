@@ -15,6 +15,20 @@
 namespace tinyfuse {
 namespace {
 
+// The inputs that nothing reads but a scatter that makes an output. See kCopyKind.
+std::set<NodeId> find_overwritten_inputs(const Graph& graph) {
+  std::set<NodeId> inputs;
+  for (const Output& output : graph.outputs) {
+    const Node& node = graph[output.node];
+    if (node.op == Op::scatter && graph[node.inputs[0]].op == Op::input)
+      inputs.insert(node.inputs[0]);
+  }
+  if (inputs.empty()) return inputs;
+  const std::vector<std::vector<NodeId>> users = users_of(graph);
+  std::erase_if(inputs, [&](NodeId id) { return users[id].size() > 1 || is_output(graph, id); });
+  return inputs;
+}
+
 class Chooser {
  public:
   Chooser(const TemplateSet& templates, const Target& target, const Bindings& typical,
@@ -23,6 +37,7 @@ class Chooser {
 
   TemplateChoices run(Graph source) {
     const std::vector<bool> is_read_in_part = find_gathers_read_in_part(source);
+    const std::set<NodeId> overwritten = find_overwritten_inputs(source);
     graph().nodes.reserve(source.size() + source.outputs.size());
     std::vector<NodeId> new_ids;
     for (Node& node : source.nodes) {
@@ -31,20 +46,16 @@ class Chooser {
       new_ids.push_back(node.op == Op::matmul      ? add_matmul(std::move(node))
                         : node.op == Op::attention ? add_attention(std::move(node))
                         : node.op == Op::concat    ? add_concat(std::move(node))
+                        : node.op == Op::scatter   ? add_scatter(std::move(node))
                                                    : add(std::move(node)));
+      if (overwritten.contains(static_cast<NodeId>(new_ids.size()) - 1))
+        new_ids.back() = add_optional_copy(new_ids.back());
     }
     // Each output has a buffer of its own, which the kernel that makes it writes.
     std::set<NodeId> given;
     for (const Output& output : source.outputs) {
       NodeId id = new_ids[output.node];
-      if (is_leaf(graph()[id]) || !given.insert(id).second) {
-        id = add({.op = Op::view,
-                  .type = graph()[id].type,
-                  .inputs = {id},
-                  .name = output.name,
-                  .source_op = "copy",
-                  .map = identity_index(graph()[id].shape())});
-      }
+      if (is_leaf(graph()[id]) || !given.insert(id).second) id = add_copy(id, output.name);
       choices_.must_store[id] = true;
       graph().outputs.push_back({output.name, id});
     }
@@ -55,7 +66,7 @@ class Chooser {
   Graph& graph() { return choices_.graph; }
 
   NodeId add(Node node) {
-    choices_.must_store.push_back(node.op == Op::cache_write);
+    choices_.must_store.push_back(is_write(node));
     choices_.is_copy.push_back(false);
     graph().nodes.push_back(std::move(node));
     return graph().size() - 1;
@@ -64,6 +75,34 @@ class Chooser {
   NodeId add_stored(Node node) {
     const NodeId id = add(std::move(node));
     choices_.must_store[id] = true;
+    return id;
+  }
+
+  NodeId add_copy(NodeId id, const std::string& name) {
+    return add_stored({.op = Op::view,
+                       .type = graph()[id].type,
+                       .inputs = {id},
+                       .name = name,
+                       .source_op = "copy",
+                       .map = identity_index(graph()[id].shape())});
+  }
+
+  NodeId add_optional_copy(NodeId input) {
+    const NodeId id = add_copy(input, graph()[input].name);
+    graph().nodes[id].remark = "It is left out if the output is given the memory of the input.";
+    choices_.alone.insert(id);
+    return id;
+  }
+
+  // A scatter writes over a copy of its table, which an earlier kernel must have finished. Only the
+  // copy of an overwritten input is early enough for the scatter to join any kernel. An atomic
+  // store joins none, since a template may compute an element twice.
+  NodeId add_scatter(Node node) {
+    const NodeId table = node.inputs[0];
+    const bool is_copied = graph()[table].op == Op::view && choices_.alone.contains(table);
+    if (!is_copied) node.inputs[0] = add_copy(table, node.name);
+    const NodeId id = add(std::move(node));
+    if (!is_copied || graph()[id].combines) choices_.alone.insert(id);
     return id;
   }
 

@@ -5,6 +5,7 @@
 #include <bit>
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "ir/bind.h"
@@ -49,6 +50,7 @@ struct TemplateChoices {
   std::map<NodeId, const Template*> templates;
   std::vector<bool> must_store;
   std::vector<bool> is_copy;          // stored only because a template cannot read it where it is
+  std::set<NodeId> alone;             // each of these has a map kernel to itself
   std::map<Operand, Strided> places;  // of the operands that templates read in place
 };
 

@@ -45,7 +45,7 @@ int size_of_code(const Node& node) {
 }
 
 // Whether a node reads its operands at the position that it is computed for.
-bool is_aligned(const Node& node) { return is_elementwise(node) || node.op == Op::cache_write; }
+bool is_aligned(const Node& node) { return is_elementwise(node) || is_write(node); }
 
 class Fuser {
  public:
@@ -88,7 +88,7 @@ class Fuser {
 
   // The shape that a node is computed over.
   const Shape& extent_of(const Node& node) const {
-    return node.op == Op::cache_write ? graph_[node.inputs[1]].shape() : node.shape();
+    return is_write(node) ? graph_[node.inputs[1]].shape() : node.shape();
   }
 
   // Work on [queries, keys] that only an attention needs is not stored.
@@ -134,7 +134,10 @@ class Fuser {
       from_scores_[id] = from_scores_[id] || (from_scores_[input] && in_attention_[input]);
     }
     if (in_attention_[id] && (from_scores_[id] || size_[id] <= kLargestKernel)) return;
-    if (node.op == Op::matmul || node.op == Op::attention) return visit_product(id);
+    if (node.op == Op::matmul || node.op == Op::attention || node.op == Op::scan)
+      return visit_product(id);
+    if (choices_.alone.contains(id))
+      return join(id, start(id, Kind::alone, extent_of(node)), {identity_index(extent_of(node))});
     if (node.op == Op::reduce) return visit_reduction(id);
     const bool computes = is_elementwise(node) || node.op == Op::gather || node.op == Op::concat;
     const bool needs_place =
@@ -254,7 +257,7 @@ class Fuser {
       const std::vector<Element> parts = wrapped_parts(graph_, {id, wanted.index});
       return !parts.empty() && std::ranges::all_of(parts, has);
     }
-    if (group_of(id) != group || node.op == Op::cache_write) return false;
+    if (group_of(id) != group || is_write(node)) return false;
     const auto is_implied = [&](const Size& condition) { return implies(wanted.guard, condition); };
     for (const Placement& held : by_side(fusion_.groups[group], fusion_.placements[id])) {
       if (held.index == wanted.index && std::ranges::all_of(held.guard, is_implied)) return true;
@@ -288,6 +291,7 @@ class Fuser {
     if (group == kNoGroup || fusion_.groups[group].is_full) return false;
     const Node& node = graph_[id];
     const Group& host = fusion_.groups[group];
+    if (host.kind == Kind::alone) return false;
     const std::vector<NodeId> reads = is_aligned(node) ? node.inputs : std::vector{id};
     std::vector<std::optional<Placement>> candidates;
     candidates.reserve(reads.size() + 1);
@@ -451,7 +455,7 @@ Fusion fuse(const TemplateChoices& choices, const FusionOptions& options) {
 }
 
 std::string to_string(const TemplateChoices& choices, const Fusion& fusion) {
-  constexpr std::array<std::string_view, 3> kKinds = {"map", "rows", "product"};
+  constexpr std::array<std::string_view, 4> kKinds = {"map", "rows", "product", "map"};
   std::string text =
       to_string(choices.graph) + "# A node in no group is computed by each that reads it.\n";
   for (size_t i = 0; i < fusion.groups.size(); ++i) {

@@ -19,7 +19,8 @@ struct InTiles {
 
 // The nodes that one kernel computes at each point of its domain.
 struct Group {
-  enum class Kind { map, rows, product };
+  // A product has an epilogue, as a scan does too. `alone` is a map that no other node may join.
+  enum class Kind { map, rows, product, alone };
   Kind kind = Kind::map;
   Shape domain;
   std::vector<NodeId> members;  // in order; a matmul or an attention comes first

@@ -12,7 +12,7 @@ namespace {
 
 bool is_always_computed(const Node& node) {
   return node.op == Op::matmul || node.op == Op::scores || node.op == Op::attention ||
-         node.op == Op::reduce || node.op == Op::cache_write;
+         node.op == Op::reduce || node.op == Op::scan || is_write(node);
 }
 
 // Whether a node that is computed everywhere reads all of an operand.

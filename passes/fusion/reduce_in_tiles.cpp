@@ -220,7 +220,7 @@ class Mover {
     if (group == reader_)
       return !rows().recomputes_members || !is_elementwise(graph_[id]) || has_operands(id, index);
     // Of the product's own members, only pointwise ones are computed again for other columns.
-    return (group == kNoGroup || (group == product_ && graph_[id].op != Op::cache_write &&
+    return (group == kNoGroup || (group == product_ && !is_write(graph_[id]) &&
                                   (is_elementwise(graph_[id]) || !rows().recomputes_members))) &&
            has_operands(id, index);
   }

@@ -16,6 +16,7 @@ namespace {
 bool is_whole(const Node& node) {
   return node.source_op == (node.op == Op::pointwise ? info_of(node.function).name
                             : node.op == Op::reduce  ? name_of(node.reduction)
+                            : node.op == Op::scan    ? "cumsum"
                                                      : name_of(node.op));
 }
 

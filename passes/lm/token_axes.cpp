@@ -74,6 +74,10 @@ class Tracer {
     if (node.op == Op::matmul) return !counts_tokens(graph_[node.inputs[0]].shape().back());
     // A negative position counts from the end, which moves.
     if (node.op == Op::gather) return !counts_tokens(graph_[node.inputs[0]].shape());
+    if (node.op == Op::scatter)
+      return !counts_tokens(node.shape()) && !counts_tokens(graph_[node.inputs[1]].shape());
+    if (node.op == Op::scan)
+      return node.shape()[node.axis] == tokens_ || !counts_tokens(node.shape()[node.axis]);
     return node.op != Op::scores && !counts_tokens(node.map);
   }
 
@@ -183,6 +187,7 @@ class Tracer {
              is_static(graph_[node.inputs[operand]].shape());
     };
     const bool apart = is_elementwise(node) || node.op == Op::reduce ||
+                       (node.op == Op::scan && node.shape()[node.axis] != batch_) ||
                        (node.op == Op::view && stays_inside_rows(node)) ||
                        (node.op == Op::concat && node.shape()[node.axis].constant()) ||
                        (node.op == Op::matmul && is_fixed(1));
@@ -207,6 +212,9 @@ class Tracer {
         apart = !first.from_ids() && !counts_tokens(graph_[node.inputs[0]].shape()) && token &&
                 !varies_along(node, token->axis);
         break;
+      case Op::scatter:
+        return std::nullopt;
+      case Op::scan:
       case Op::concat:
         apart = token && !crosses(*token, node.axis);
         break;

@@ -70,7 +70,7 @@ ValueId FunctionBuilder::load(NodeId id, const Index& index, std::vector<Size> g
               .guard = std::move(guard)});
 }
 
-// Where a gather reads, or a cache_write writes.
+// Where a gather reads, or a scatter or a cache_write writes.
 Index FunctionBuilder::look_up(const Node& node, const Index& index, std::vector<Size>& guard) {
   const Node& table = graph_[node.inputs[0]];
   const std::vector<Size> outer_guard = guard;
@@ -146,6 +146,7 @@ ValueId FunctionBuilder::compute(NodeId id, const Index& index, const std::vecto
     }
     case Op::concat:
       return concat(id, index, guard);
+    case Op::scatter:
     case Op::cache_write:
       return element(node.inputs[1], index, guard);
     case Op::constant:
@@ -170,6 +171,7 @@ ValueId FunctionBuilder::compute(NodeId id, const Index& index, const std::vecto
       instruction.index = index[node.axis];
       kernel_.launch.flops = kernel_.launch.flops + calls_;
       break;
+    case Op::scan:
     case Op::matmul:
     case Op::scores:
     case Op::attention:
@@ -194,17 +196,19 @@ ValueId FunctionBuilder::unrounded(ValueId value) const {
 void FunctionBuilder::store(NodeId id, const Placement& placement) {
   const Node& node = graph_[id];
   std::vector<Size> guard = placement.guard;
-  const bool is_write = node.op == Op::cache_write;
-  Index position = is_write ? look_up(node, placement.index, guard) : placement.index;
-  const Size elements = floor_div(element_count(graph_[is_write ? node.inputs[1] : id].shape()),
+  const bool writes = is_write(node);
+  Index position = writes ? look_up(node, placement.index, guard) : placement.index;
+  const Size elements = floor_div(element_count(graph_[writes ? node.inputs[1] : id].shape()),
                                   static_cast<int64_t>(members_.at(id).size()));
   const auto store_to = [&](int buffer) {
     add({.code = Opcode::store,
          .dtype = node.type.dtype,
          .operands = {unrounded(members_.at(id).at(placement.index))},
          .name = {node.name},
+         .reduction = node.combines ? node.reduction : Reduction::sum,
          .parameter = kernel_.access(buffer, true, elements),
          .index = flatten(position, kernel_.draft.program.buffers[buffer].type.shape),
+         .combines = node.combines,
          .guard = guard});
   };
   store_to(kernel_.draft.buffer_of(id));
@@ -224,7 +228,7 @@ void FunctionBuilder::compute_group(const Group& group, const Index& at, bool st
     const Node& node = graph_[id];
     const bool reduces = node.op == Op::reduce;
     const std::vector<Placement> sides = by_side(group, kernel_.draft.fusion.placements[id]);
-    calls_ = floor_div(reduces || node.op == Op::cache_write ? points : element_count(node.shape()),
+    calls_ = floor_div(reduces || is_write(node) ? points : element_count(node.shape()),
                        static_cast<int64_t>(sides.size()));
     kernel_.carries_out(id);
     std::map<Index, ValueId> values;

@@ -75,7 +75,9 @@ int ProgramDraft::buffer_of(NodeId id) {
     buffer = {graph[node.inputs[0]].name, Storage::state, node.type, 0, id};
   if (const auto output = output_names.find(id); output != output_names.end())
     buffer = {output->second, Storage::output, node.type, 0, id};
-  return buffers[id] = add_buffer(std::move(buffer));
+  const int added = buffers[id] = add_buffer(std::move(buffer));
+  if (node.op == Op::scatter) buffers[node.inputs[0]] = added;  // the copy that it writes over
+  return added;
 }
 
 KernelBuilder::KernelBuilder(ProgramDraft& draft, const Template& origin)

@@ -50,7 +50,7 @@ void plan_memory(Program& program) {
   std::map<int, size_t> slot_of;
   for (int launch = 0; launch < program.launches.size(); ++launch) {
     for (const int buffer : program.launches[launch].writes) {
-      if (program.buffers[buffer].storage != Storage::arena) continue;
+      if (program.buffers[buffer].storage != Storage::arena || slot_of.contains(buffer)) continue;
       const Size bytes = byte_count(program.buffers[buffer].type);
       Slot* slot = best_slot(slots, bytes, evaluate(bytes, program.typical), launch);
       if (slot == nullptr) slot = &slots.emplace_back();

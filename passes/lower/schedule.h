@@ -18,7 +18,7 @@ std::span<const Template> matmul_launches();
 std::span<const Template> matmul_stages();
 std::span<const Template> attention_launches();
 std::span<const Template> attention_stages();
-extern const Template kMap, kMapStage, kRows, kRowsStage, kSample, kSampleStage;
+extern const Template kMap, kMapStage, kRows, kRowsStage, kScan, kSample, kSampleStage;
 TemplateSet templates_for(DecodeMode schedule);
 
 // A kernel for each group, in launch order. A prefill or a decode step ends with sampling.

@@ -23,14 +23,16 @@ std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft, const FusionOp
     const Group& group = draft.fusion.groups[i];
     if (group.is_prologue || group.is_epilogue || group.is_second || group.members.empty())
       continue;
-    const Template& chosen = group.kind == Group::Kind::map ? templates.map
-                             : group.kind == Group::Kind::rows
-                                 ? templates.rows
-                                 : *draft.choices.templates.at(group.members[0]);
+    const Op first = draft.choices.graph[group.members[0]].op;
+    const Template& chosen = group.kind == Group::Kind::rows      ? templates.rows
+                             : group.kind != Group::Kind::product ? templates.map
+                             : first == Op::scan                  ? kScan
+                                                 : *draft.choices.templates.at(group.members[0]);
     KernelBuilder builder(draft, chosen);
     ScheduledKernel made = chosen.schedule(builder, group);
     // Without fusion, a view that a template reads in place has a group with nothing to do.
     if (group.kind == Group::Kind::map && made.kernel.functions[0].body.empty()) continue;
+    if (group.kind == Group::Kind::alone && first == Op::view) made.kernel.kind = kCopyKind;
     made.launch.boundary = explain_boundary(draft.choices, draft.fusion, i, fusing);
     scheduled.push_back(std::move(made));
   }

@@ -23,6 +23,7 @@ int packet_lanes(const Function& function, const std::string& variable, bool sto
   int widest = 2;
   for (const Instruction& instruction : function.body) {
     const bool counts = stores_only ? instruction.code == Opcode::store : is_access(instruction);
+    if (instruction.combines) return 2;  // its lanes go one by one, each across the warp's sectors
     if (!counts || !depends_on(instruction.index, variable)) continue;
     // What a whole vector shares, such as the position of a gathered row, is loaded only once.
     if (instruction.code == Opcode::store || step_along(instruction.index, variable, {}, 7) != 0)
@@ -56,7 +57,8 @@ void vectorise(Function& function, const std::string& variable, const Size& exte
     if (instruction.code == Opcode::reduce) continue;
 
     const bool is_sum = instruction.code == Opcode::argument || instruction.code == Opcode::result;
-    const bool by_lane = mentions(instruction, variable::kLane) || (is_sum && width > 1);
+    const bool by_lane =
+        mentions(instruction, variable::kLane) || ((is_sum || instruction.combines) && width > 1);
     instruction.varies = by_lane                                     ? Varies::by_lane
                          : is_sum || mentions(instruction, variable) ? Varies::by_vector
                                                                      : Varies::never;
@@ -67,7 +69,7 @@ void vectorise(Function& function, const std::string& variable, const Size& exte
       address_by_lane =
           address_by_lane || (source.code == Opcode::lookup && source.varies == Varies::by_lane);
     }
-    if (!is_access(instruction) || address_by_lane ||
+    if (!is_access(instruction) || instruction.combines || address_by_lane ||
         stride_of(instruction.index, variable::kLane) != Size(1))
       continue;
     Instruction whole = instruction;

@@ -15,7 +15,7 @@ namespace {
 int slack_of(const Node& node) {
   using enum Pointwise;
   if (!is_float(node.type.dtype)) return 0;
-  if (node.op == Op::matmul) return 2;
+  if (node.op == Op::matmul || node.op == Op::scan || node.combines) return 2;
   if (node.op == Op::reduce) return node.reduction == Reduction::sum ? 2 : 0;
   if (node.op != Op::pointwise) return 0;
   if (std::set{neg, abs, floor, relu, min, max, where}.contains(node.function)) return 0;
@@ -92,6 +92,7 @@ TEST_CASE("the bounds hold for arithmetic like a kernel's, and everything is rea
                                     "output with users",
                                     "reshape: -1",
                                     "slice: backwards",
+                                    "scatter: accumulate",
                                     "reduction: outer axis",
                                     "matmul: few 16-bit rows",
                                     "matmul: many 16-bit rows",

@@ -183,9 +183,9 @@ Value add_concat(Draft& draft, const Value& x) {
   return draft.concat(parts, axis);
 }
 
-Value add_gather(Draft& draft, const Value& table) {
+// Positions along an axis of the table, some of them negative.
+Value random_indices(Draft& draft, const Value& table, int axis) {
   Random& random = draft.random;
-  const int axis = random_axis(draft, table);
   const int rows = static_cast<int>(table.data.shape[axis]);
   if (rows == 0) throw Unsafe();
   std::optional<Value> indices = find_value(draft, [](const Value& value) {
@@ -203,11 +203,37 @@ Value add_gather(Draft& draft, const Value& table) {
       data.set(i, int64_t{random.between(-rows, rows - 1)});
     indices = draft.input(shape, data);
   }
-  Shape shape = table.shape;
-  shape.insert(shape.erase(shape.begin() + axis), indices->shape.begin(), indices->shape.end());
+  return *indices;
+}
+
+Shape picked_by(const Value& indices, Shape table, int axis) {
+  table.insert(table.erase(table.begin() + axis), indices.shape.begin(), indices.shape.end());
+  return table;
+}
+
+Value add_gather(Draft& draft, const Value& table) {
+  const int axis = random_axis(draft, table);
+  const Value indices = random_indices(draft, table, axis);
   std::string attributes = R"("from_end": true)";
   if (axis != 0) attributes += fmt::format(R"(, "axis": {})", axis - table.rank());
-  return draft.add({"gather", {table, *indices}, attributes}, shape);
+  return draft.add({"gather", {table, indices}, attributes}, picked_by(indices, table.shape, axis));
+}
+
+Value add_scatter(Draft& draft, const Value& table) {
+  const int axis = random_axis(draft, table);
+  const Value indices = random_indices(draft, table, axis);
+  const Shape picked = picked_by(indices, table.shape, axis);
+  const Value updates = partner(draft, {.shape = picked}, table.dtype());
+  if (broadcast_together(picked, updates.shape) != picked) throw Unsafe();
+  const bool accumulates = table.dtype() != boolean && draft.random.chance(0.5);
+  if (accumulates) draft.cover("scatter: accumulate");
+  const std::string attributes = fmt::format(R"("axis": {}, "accumulate": {})", axis, accumulates);
+  return draft.add({"scatter", {table, indices, updates}, attributes}, table.shape);
+}
+
+Value add_cumsum(Draft& draft, const Value& x) {
+  if (x.dtype() == boolean) throw Unsafe();
+  return draft.add({"cumsum", {x}, fmt::format(R"("axis": {})", random_axis(draft, x))}, x.shape);
 }
 
 Value add_matmul(Draft& draft, const Value& x) {
@@ -303,7 +329,7 @@ Value add_any(Draft& draft, const Value& x) {
   return draft.random.choose({add_cast, add_cast, add_iota, add_reshape, add_reshape, add_broadcast,
                               add_transpose, add_transpose, add_slice, add_slice, add_concat,
                               add_gather, add_reduction, add_reduction, add_row_function, add_gelu,
-                              add_matmul})(draft, x);
+                              add_matmul, add_scatter, add_cumsum})(draft, x);
 }
 
 }  // namespace tinyfuse::fuzz

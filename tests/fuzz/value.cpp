@@ -169,19 +169,24 @@ void estimate_cast(const Value& x, Value& y) {
   }
 }
 
-// Errors are added up in full, since those of a broadcast all point one way.
-void estimate_sum(const Operation& sum, Value& y) {
-  const Value& x = sum.operands[0];
-  if (x.data.count() == 0) return;
-  require(is_moderate(x));
-  const double length = static_cast<double>(x.data.count()) / static_cast<double>(y.data.count());
-  require(is_moderate(exact_value(run(sum.op, sum.attributes, {convert(x.data, DType::f32)}))));
-  const Tensor terms = magnitudes(x.data);
-  for (int64_t i = 0; i < terms.count(); ++i) {
-    float& term = terms.as<float>()[i];
-    term = static_cast<float>(term * kUlp * (1 + std::sqrt(length) / 8)) + x.error.as<float>()[i];
+// Errors are added up in full, since those of a broadcast all point one way. A sum has at most
+// `length` terms, from the operands that are floats.
+void estimate_sum(const Operation& sum, double length, Value& y) {
+  std::vector<Tensor> wide;
+  std::vector<Tensor> errors;
+  for (const Value& x : sum.operands) {
+    const bool is_term = is_float(x.dtype());
+    wide.push_back(is_term ? convert(x.data, DType::f32) : x.data);
+    errors.push_back(is_term ? magnitudes(x.data) : x.data);
+    if (!is_term) continue;
+    require(is_moderate(x));
+    for (int64_t i = 0; i < x.data.count(); ++i) {
+      float& term = errors.back().as<float>()[i];
+      term = static_cast<float>(term * kUlp * (1 + std::sqrt(length) / 8)) + x.error.as<float>()[i];
+    }
   }
-  y.error = run(sum.op, sum.attributes, {terms});
+  require(is_moderate(exact_value(run(sum.op, sum.attributes, wide))));
+  y.error = run(sum.op, sum.attributes, errors);
   add_rounding(y, 1);
 }
 
@@ -329,7 +334,12 @@ Value evaluate_with_error(const Operation& operation, const Bindings& sizes) {
   } else if (op == "gelu") {
     estimate_gelu(in[0], y);
   } else if (op == "reduce_sum" || op == "reduce_mean") {
-    estimate_sum(operation, y);
+    const auto terms = static_cast<double>(in[0].data.count());
+    if (terms > 0) estimate_sum(operation, terms / static_cast<double>(y.data.count()), y);
+  } else if (op == "cumsum") {
+    estimate_sum(operation, static_cast<double>(std::ranges::max(y.data.shape)), y);
+  } else if (op == "scatter" && operation.attributes.ends_with("true")) {  // it accumulates
+    estimate_sum(operation, 1, y);
   } else if (op == "argmax") {
     check_argmax(operation, y);
   } else if (op == "matmul") {

@@ -217,7 +217,7 @@ TEST_CASE("every pass that prints is observed, in the order of the list") {
             CHECK_FALSE(print().empty());
             seen.emplace(pass);
           }});
-  seen.insert({"unpad", "narrow_residuals"});  // which only a graph with a task meets
+  seen.insert({"unpad", "narrow_residuals", "scatters"});  // which need a task or a scatter
   CHECK(seen == std::set(listed.begin(), listed.end()));
 }
 

@@ -42,6 +42,11 @@ DEVICE int maximum(int a, int b) { return static_cast<int>(maximum(widen(a), wid
 
 DEVICE int relu(int x) { return maximum(x, 0); }
 
+// The largest power of two up to |x|, and at least the smallest normal number. Of NaN, infinity.
+DEVICE float binade(float x) {
+  return __uint_as_float(max(__float_as_uint(x) & 0x7f800000u, 0x00800000u));
+}
+
 DEVICE float exp_fast(float x) { return exp2_fast(x * 1.442695041f); }
 
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }

@@ -52,6 +52,26 @@ DEVICE void store(T* to, const Vector<Value, Width>& values) {
   }
 }
 
+// The stores of a scatter, whose results do not depend on their order. Only integers are added.
+template <class T, class Value>
+DEVICE void atomic_add(T* to, Value value) {
+  if constexpr (sizeof(T) == 8) {
+    atomicAdd(reinterpret_cast<u64*>(to), static_cast<u64>(value));
+  } else {
+    atomicAdd(to, static_cast<T>(value));
+  }
+}
+
+// A float must not be negative, so that its bits are in the order of its values.
+template <class T, class Value>
+DEVICE void atomic_max(T* to, Value value) {
+  if constexpr (kSameType<T, float>) {
+    atomicMax(reinterpret_cast<u32*>(to), __float_as_uint(value));
+  } else {
+    atomicMax(to, static_cast<T>(value));
+  }
+}
+
 // The two 16-bit values in a register, as floats.
 template <class T>
 DEVICE Vector<float, 2> unpack_pair(u32 pair) {

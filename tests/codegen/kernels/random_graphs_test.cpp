@@ -32,9 +32,9 @@ TEST_CASE("generated kernels keep the meaning of random graphs") {
   if (seeds.size() < 200 || best.tier != Tier::wgmma) return;
   CHECK(fuzz::missing_from(reached) == "");
   for (const std::string name :
-       {"map_elements", "reduce_rows", "matmul_plain", "matmul_wgmma", "matmul_few_rows",
-        "matmul_mma", "attention_mma", "attention_plain", "attention_few_queries",
-        "attention_wgmma", "plain", "mma", "wgmma"}) {
+       {"map_elements", "reduce_rows", "scan_lines", "matmul_plain", "matmul_wgmma",
+        "matmul_few_rows", "matmul_mma", "attention_mma", "attention_plain",
+        "attention_few_queries", "attention_wgmma", "plain", "mma", "wgmma"}) {
     CHECK_MESSAGE(reached.contains(name), name, " was never reached");
   }
 }

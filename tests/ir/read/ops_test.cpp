@@ -130,6 +130,32 @@ TEST_CASE("a number takes the type of the tensor beside it") {
                        {{"x", counting({2})}})) == Numbers{0, 0.5});
 }
 
+TEST_CASE("a running sum rounds each result once") {
+  const auto sums = [](const std::string& shape, const Tensor& x, const std::string& attributes) {
+    const std::string declared = input("x", shape, std::string(name_of(x.dtype)));
+    return numbers_of(run(read(one_op(declared, "cumsum", "`x`", attributes)), {{"x", x}}));
+  };
+  CHECK(sums("2, 3", counting({2, 3}), "") == Numbers{0, 1, 3, 3, 7, 12});
+  CHECK(sums("2, 3", counting({2, 3}, DType::i32), "`axis`: 0") == Numbers{0, 1, 2, 3, 5, 7});
+  CHECK(sums("129", counting({129}, DType::bf16), "").back() == 8256);
+}
+
+TEST_CASE("a scatter keeps the last update at an index, or adds them all") {
+  const std::string declared =
+      input("x", "2, 3") + "," + input("at", "2, 2", "i32") + "," + input("new", "2, 2");
+  const Tensors given{
+      {"x", counting({2, 3})}, {"at", counting({2, 2}, DType::i32)}, {"new", counting({2, 2})}};
+  for (int64_t k = 0; const int64_t index : {0, 2, -1, 0}) given.at("at").set(k++, index);
+  const auto scatter = [&](const std::string& in, const std::string& attributes) {
+    return numbers_of(run(read(one_op(declared, "scatter", in, attributes)), given));
+  };
+  CHECK(scatter("`x`, `at`, `new`", "`axis`: 1") == Numbers{3, 1, 2, 3, 4, 2});
+  CHECK(scatter("`x`, `at`, `new`", "`axis`: 1, `accumulate`: true") == Numbers{3, 1, 5, 6, 4, 8});
+  CHECK(scatter("`x`, -1, 9", "") == Numbers{0, 1, 2, 9, 9, 9});
+  check_error([&] { scatter("`x`, `at`, 9", "`axis`: 1, `from_end`: false"); },
+              "position -1 is out");
+}
+
 TEST_CASE("composite ops compute their definitions") {
   const auto last = [](const std::string& op, const std::string& in,
                        const std::string& attributes) {
@@ -179,6 +205,11 @@ TEST_CASE("ops refuse what does not fit") {
       {"concat", "`x`, `z`", "`axis`: 1", "may differ only along axis 1"},
       {"gather", "`i`, `x`", "", "indices must be i32 or i64"},
       {"gather", "`i`, 4", "", "out of range"},
+      {"scatter", "`x`, `i`, `i`", "", "types differ"},
+      {"scatter", "`x`, `x`, `x`", "", "indices must be i32 or i64"},
+      {"scatter", "`x`, `i`, `z`", "", "z is f32[m, 4], which does not broadcast to [4, 4]"},
+      {"scatter", "{`op`: `lt`, `in`: [`i`, 0]}, 0, true", "`accumulate`: true", "adds numbers"},
+      {"cumsum", "{`op`: `lt`, `in`: [`i`, 0]}", "", "takes numbers"},
       {"reshape", "`x`", "`shape`: [`n`, 5]", "numbers of elements differ"},
       {"reshape", "`i`", "`shape`: [-1, 3]", "numbers of elements differ"},
       {"reshape", "`x`", "`shape`: [-1, -1]", "only one size may be -1"},

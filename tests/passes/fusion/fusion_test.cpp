@@ -70,6 +70,17 @@ bool is_wide(const std::string& statements) {
   return compile(graph_of(statements), {}).kernels.at(0).wide_index;
 }
 
+TEST_CASE("a cache that is an input is written by the matmul that makes its new rows") {
+  const std::string step =
+      "input cache f16 2, 256, 64;  input length i64 1;  input x f16 2, 16, 64;  "
+      "weight w f16 64, 64;  new = matmul x w;  counts = iota | `size`: 16;  "
+      "wide = cast counts | `dtype`: `i64`;  at = OP wide length;  "
+      "y = scatter cache at new | `axis`: 1;";
+  CHECK(launches_of(replaced(step, "OP", "add")) == "copy matmul poison");
+  // Indices that may repeat first find the last update at each.
+  CHECK(launches_of(replaced(step, "OP", "mul")) == "copy matmul map map map poison");
+}
+
 TEST_CASE("common patterns are one launch") {
   const std::string x = "input x f32 `rows`, 1024;  weight g f32 1024;  weight b f32 1024;";
   const std::string identity =

@@ -216,6 +216,23 @@ TEST_CASE("cache: the table of positions bounds a symbol that has no bound") {
                  "from 1 to 80 tokens"));
 }
 
+TEST_CASE("a running sum keeps the cache unless it is along the tokens") {
+  const auto summed = [](int axis) {
+    return graph_of(fmt::format(
+        "input ids i32 `batch`, `tokens`;  weight table f32 16, 16;  x = gather table ids;  "
+        "logits = cumsum x | `axis`: {};  output logits;",
+        axis));
+  };
+  const Plan plan = compile(summed(2), {.target = make_target("sm_90a"), .max_context = 8}).plan;
+  CHECK(plan.language_model.value().has_cache());
+  for (const Program& program : plan.programs) {
+    if (program.role == Role::decode) CHECK(contains(program.reason, "(cumsum) cannot be a stage"));
+  }
+  CHECK(
+      contains(prepare_for_cpu(summed(1), {.max_context = 8}).language_model.value().cache_obstacle,
+               "(cumsum) mixes tokens"));
+}
+
 TEST_CASE("where no cache can be derived, the op is named and generation recomputes") {
   check_recomputed(model({{"subtract_mean", "true"}}), "\"centred\" (reduce_mean) mixes tokens");
   check_recomputed(model({{"mask", "none"}}),

@@ -113,12 +113,16 @@ TEST_CASE("work that brings a text's tokens together never sees another's, or pa
   CHECK(check_statements(
       "weights = softmax x | `axis`: 1; mix = mul weights x; y = reduce_sum mix | `axis`: 1;"));
   CHECK(check_statements("top = reduce_max x | `axis`: 1, `keepdims`: true; y = sub x top;"));
+  CHECK(check_statements("y = cumsum x | `axis`: 1;"));
+  CHECK(check_statements("y = cumsum x | `axis`: 2;"));
 }
 
 TEST_CASE("a graph that cannot be packed takes a text at a time") {
   CHECK(!check_statements("y = reduce_mean x | `axis`: 1;"));
   CHECK(!check_statements("back = slice x | `axis`: 1, `step`: -1; y = mul back x;"));
   CHECK(!check_statements("all = reduce_sum x | `axis`: 0, `keepdims`: true; y = add x all;"));
+  CHECK(!check_statements("y = cumsum x | `axis`: 0;"));
+  CHECK(!check_statements("at = iota | `size`: 1; y = scatter x at 7 | `axis`: 1;"));
   CHECK(!check_model("bert.json", R"("architectures": null)", {"pack"}));
   CHECK(!check_model("bert.json", R"("architectures": null)", {"attention"}));
 }
