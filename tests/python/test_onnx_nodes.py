@@ -27,6 +27,7 @@ DOCS = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
 LIMITS = "|".join(
     [
         r"the type \w+ is not one of",
+        "only sums are supported",
         r"input .*: it is a \w+, and not a tensor",
         r"(mode|group|\w+_window_size) = \S+ is not supported",
         r"Attention: (nonpad_kv_seqlen|its output 4) is not supported",

@@ -46,6 +46,7 @@ ravel repeat reshape reshape_as roll rot90 scalar_tensor select select_scatter s
 split split.list_args split_with_sizes squeeze squeeze.multiple stack t tile transpose
 tril triu unbind unflatten unfold unsqueeze view view_as vsplit vstack zeros zeros_like
 __getitem__ gather index_select take take_along_dim
+index_add index_copy index_fill index_put scatter scatter_add
 """
 LAYERS = """
 batch_norm binary_cross_entropy binary_cross_entropy_with_logits celu channel_shuffle conv1d conv2d
@@ -55,6 +56,8 @@ leaky_relu linear logsigmoid mish mse_loss nll_loss normalize pad.circular pad.c
 pad.replicate pairwise_distance pixel_shuffle pixel_unshuffle prelu relu relu6 rms_norm
 scaled_dot_product_attention selu silu smooth_l1_loss softmin softplus softshrink softsign
 tanhshrink threshold unfold
+adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d avg_pool1d avg_pool2d avg_pool3d
+max_pool1d max_pool2d max_pool3d
 """
 CLAIMED = (POINTWISE + REDUCTIONS + PRODUCTS + SHAPES).split()
 CLAIMED += [f"nn.functional.{name}" for name in LAYERS.split()]
@@ -64,6 +67,7 @@ LIMITS = (
     "is not one of f32|only on bool|transposed or has groups|only training needs|embedding_renorm"
     '|_local_scalar_dense|_assert_scalar|"eps" must be|size depends on the values|aten.linspace'
     "|has a tensor on cpu|aten.abs.default: it does not take bool"
+    "|only sums are supported|indices of its maxima|average takes only floats|indexing by a mask"
 )
 # These choose between equal values, and eager's own kernels differ on which zero that is.
 TAKES_EITHER_ZERO = "max|min|clamp|relu|hardtanh|hardswish|shrink"

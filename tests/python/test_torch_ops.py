@@ -69,6 +69,30 @@ def indexing(x, i):
     )
 
 
+def scatters(x, i):
+    rows, columns, masked = i[0, :2] % 3, i[1, :2] % 5 - 5, x.clone()
+    masked[i > 2] = 9
+    apart = x.clone()
+    apart[rows, :, columns] = x[0, :, 0]
+    return (
+        (
+            masked,
+            apart,
+            x.index_put((rows,), x[0], accumulate=True),
+            x.index_fill(2, columns[0], 3),
+        ),
+        (x.index_copy(1, rows[0, :1], x[:, :1]), x.index_add(2, rows[0], x, alpha=2)),
+        (x.scatter(1, i[:2, :, :3] % 4, 5), x.scatter_add(2, i % 5, x), i.scatter_add(0, i % 3, i)),
+    )
+
+
+def pooling(x, i):
+    return (
+        (F.max_pool2d(x, 3, 2, 1), F.max_pool1d(x, 2, ceil_mode=True), F.avg_pool2d(x, 2)),
+        (F.avg_pool2d(x, 3, 2, 1, True, False), F.adaptive_avg_pool2d(x, (2, 3))),
+    )
+
+
 def layers(x, i):
     gain, image = x[0, 0], x[None]
     return (
@@ -82,7 +106,8 @@ def layers(x, i):
 
 
 @pytest.mark.parametrize(
-    "function", [pointwise, promotion, division, reductions, moves, indexing, layers]
+    "function",
+    [pointwise, promotion, division, reductions, moves, indexing, scatters, pooling, layers],
 )
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_against_pytorch(function, dynamic, device):
@@ -160,6 +185,10 @@ LOOKUPS = {
     "take": lambda x, i: x[0].take(i),
     "take_along_dim": lambda x, i: x.take_along_dim(i[None], 1),
     "cross_entropy": lambda x, i: F.cross_entropy(x[:2], i),
+    "index_put": lambda x, i: x.index_put((i, i.flip(0)), x[0, :2]),
+    "index_copy": lambda x, i: x.index_copy(0, i, x[:2]),
+    "index_add": lambda x, i: x.index_add(0, i, x[:2]),
+    "scatter": lambda x, i: x.scatter(1, i[None], 1),
     "one_hot": lambda x, i: F.one_hot(i, 4),
 }
 
@@ -176,6 +205,25 @@ def test_an_index_is_refused_just_where_eager_refuses_it(function, device):
                 fast(x.to(device), i.to(device))
         else:
             torch.testing.assert_close(fast(x.to(device), i.to(device)).cpu(), wanted)
+
+
+@pytest.mark.parametrize("reads_old_values", [False, True])
+def test_an_input_is_updated_in_place(reads_old_values, device, tmp_path, kernels_of):
+    def function(table, at, other, rows):
+        before = table.sum(1) if reads_old_values else 0
+        table.index_copy_(0, at, rows * 2)
+        kept = other.index_copy(0, at, rows)
+        other.copy_(kept)  # which must not become the memory of `kept`
+        return table.sum(1) - before, kept
+
+    given = torch.randn(6, 4), torch.tensor([4, 1]), torch.randn(6, 4), torch.randn(2, 4)
+    mine = [each.to(device, copy=True) for each in given]
+    options = {"strict": True, "save": tmp_path}
+    found = torch.compile(function, backend="tinyfuse", options=options)(*mine)
+    torch.testing.assert_close((found, mine), (function(*given), given), check_device=False)
+    assert found[1].data_ptr() != mine[2].data_ptr()
+    kinds = [kernel["kind"] for kernel in kernels_of(tmp_path / "0")]
+    assert kinds.count("copy") == 2 - reads_old_values
 
 
 def test_every_name_in_the_table_is_an_op():

@@ -4,7 +4,10 @@ import copy
 
 import pytest
 import torch
-from models import FAMILIES, LAYERS, error_of, make_inputs, make_transformer
+import transformers
+from models import FAMILIES, LAYERS, error_of, make_inputs, make_transformer, randomize
+
+from tinyfuse._torch.program import Program
 
 
 def compiled(model, folder, **options):
@@ -56,3 +59,36 @@ def test_generate_with_its_growing_cache(device, tmp_path):
     wanted = model.generate(**inputs, max_new_tokens=6, do_sample=False)
     model.forward = compiled(model.forward, tmp_path)
     assert torch.equal(model.generate(**inputs, max_new_tokens=6, do_sample=False), wanted)
+
+
+@torch.no_grad()
+def test_generate_with_a_static_cache_writes_it_in_place(device, tmp_path, kernels_of, monkeypatch):
+    model = make_transformer("llama", "sdpa").to(device)
+    inputs = make_inputs("llama", 2, 5, device)
+    options = {"max_new_tokens": 6, "do_sample": False, "cache_implementation": "static"}
+    wanted = model.generate(**inputs, **options, disable_compile=True)
+    run, overwritten = Program.__call__, []
+
+    def counted(program, tensors):
+        given = {each.data_ptr() for each in tensors}
+        outputs = run(program, tensors)
+        overwritten.append(sum(each.data_ptr() in given for each in outputs))
+        return outputs
+
+    monkeypatch.setattr(Program, "__call__", counted)
+    model.forward = compiled(model.forward, tmp_path)
+    assert torch.equal(model.generate(**inputs, **options, disable_compile=True), wanted)
+    assert overwritten[1:] == [2 * LAYERS] * 5
+    step = kernels_of(max(tmp_path.iterdir()))
+    assert attentions_in(step) == LAYERS
+    assert sum(kernel["kind"] == "copy" for kernel in step) == 2 * LAYERS
+
+
+@torch.no_grad()
+def test_resnet_compiles_whole(device, tmp_path):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1])
+    model = randomize(transformers.ResNetModel(config)).to(device)
+    pixels = torch.randn(2, 3, 34, 30, device=device)
+    found, wanted = compiled(model, tmp_path)(pixels), model(pixels)
+    assert error_of(found.last_hidden_state, wanted.last_hidden_state) < 5e-5
+    assert error_of(found.pooler_output, wanted.pooler_output) < 5e-5

@@ -6,14 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from .._arrays import FLOATS, HALVES, INTEGERS
-from .._core import Error, provably_le
 from . import shapes
 from .graph import Operand, Value
 
 Function = Callable[..., Value]
-
-# A running sum costs the square of its length.
-LONGEST_RUNNING_SUM = 8192
 
 
 def in_f32(function: Function, x: Value, *others: Operand) -> Value:
@@ -158,16 +154,15 @@ def reversed_order(x: Value) -> Value:
 
 
 def running_sum(x: Value, axis: int, exclusive: bool = False, backwards: bool = False) -> Value:
-    """Each element sums those up to it. A kernel never stores the square that this spells."""
+    """Each element sums those up to it."""
     axis = shapes.axis_of(axis, x.rank)
     size = x.shape[axis]
     for each in (0, 1) if x.dtype in INTEGERS and not backwards else ():
         if x.graph.is_within(x, each, each):  # as when positions are counted from a mask of ones
             sums = x.graph.iota(size).cast(x.dtype) + int(not exclusive)
             return shapes.broadcast(shapes.along(sums, axis, x.rank) if each else x, x.shape)
-    if provably_le(LONGEST_RUNNING_SUM + 1, size):
-        raise Error(f"its axis has over {LONGEST_RUNNING_SUM} elements")
-    ahead = shapes.distances(x.graph, size, size)
-    counts = ahead >= int(exclusive) if backwards else ahead <= -int(exclusive)
-    rows = shapes.unsqueeze(shapes.swap(x, axis, -1), -2)
-    return shapes.swap(counts.where(rows, 0).op("reduce_sum", axis=-1), axis, -1)
+    step = -1 if backwards else 1
+    x = shapes.cut(x, axis, step=step)
+    if exclusive:
+        x = shapes.pad(x, axis, 1, -1, x.graph.scalar(0, x.dtype))
+    return shapes.cut(x.op("cumsum", axis=axis), axis, step=step)

@@ -238,6 +238,15 @@ class Graph:
             ends = np.array([indices.known.min(), indices.known.max()], dtype=object).flat
         return all(_core.provably_le(low, end) and _core.provably_le(end, high) for end in ends)
 
+    def overwritten_by(self, output: Value) -> str | None:
+        """The input whose memory an output may have: the table of a scatter that alone reads it."""
+        maker = next((node for node in self._nodes if node["out"] == output.name), None)
+        if maker is None or maker["op"] != "scatter" or maker["accumulate"]:
+            return None
+        table: str = maker["in"][0]
+        reads = sum(node.get("in", []).count(table) for node in self._nodes)
+        return table if table in self._inputs and reads == 1 else None
+
     def finish(self, outputs: Mapping[str, Value]) -> tuple[str, dict[str, Array]]:
         """The graph's text, and the weights that it reads."""
         for name, value in outputs.items():

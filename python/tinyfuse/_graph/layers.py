@@ -82,7 +82,7 @@ def norm(
     return shapes.reshape(rows.op(op, *vectors, eps=eps), x.shape).cast(x.dtype)
 
 
-def _windows(x: Value, axis: int, width: Extent, stride: int, dilation: int) -> Value:
+def windows(x: Value, axis: int, width: Extent, stride: int, dilation: int) -> Value:
     """Splits an axis into [positions, width]."""
     count = (x.shape[axis] - dilation * (width - 1) - 1) // stride + 1
     if stride == width and dilation == 1:  # patches, which are only a view
@@ -104,7 +104,7 @@ def convolution(
     spatial = range(x.rank - 2)
     for k in reversed(spatial):
         x = shapes.pad(x, 2 + k, *padding[k], x.graph.scalar(0, x.dtype))
-        x = _windows(x, 2 + k, weight.shape[2 + k], strides[k], dilations[k])
+        x = windows(x, 2 + k, weight.shape[2 + k], strides[k], dilations[k])
     x = shapes.transpose(x, [0, *[2 + 2 * k for k in spatial], 1, *[3 + 2 * k for k in spatial]])
     positions, depth = x.shape[1 : 1 + len(spatial)], shapes.count_of(weight.shape[1:])
     rows = shapes.reshape(x, [x.shape[0], shapes.count_of(positions), depth])

@@ -64,7 +64,7 @@ def squeeze(x: Value, axes: Sequence[int]) -> Value:
 
 
 def along(x: Value, axis: int, rank: int) -> Value:
-    """A vector, shaped to broadcast along one axis of a tensor of this rank."""
+    """Shaped to broadcast with a tensor of this rank, with its own last axis at `axis`."""
     return reshape(x, (*x.shape, *[1] * (rank - 1 - axis_of(axis, rank))))
 
 
@@ -135,12 +135,12 @@ def distances(graph: Graph, rows: Extent, columns: Extent) -> Value:
     return graph.iota(columns) - unsqueeze(graph.iota(rows), 1)
 
 
-def take(x: Value, axis: int, indices: Sequence[Value], *, from_end: bool) -> Value:
-    """Indexes neighbouring axes, from `axis` on, with tensors that broadcast together. A negative
-    index is an error, unless it counts `from_end`."""
-    axis = axis_of(axis, x.rank)
+def _as_one_axis(
+    x: Value, axis: int, indices: Sequence[Value], from_end: bool
+) -> tuple[Value, Value, bool]:
+    """`x` with the indexed axes joined, its index, and whether that counts from the end."""
     if len(indices) == 1:
-        return x.op("gather", indices[0], axis=axis, from_end=from_end)
+        return x, indices[0], from_end
     graph, sizes = x.graph, x.shape[axis : axis + len(indices)]
     offset, valid = None, None
     for index, size in zip(indices, sizes, strict=True):
@@ -152,13 +152,51 @@ def take(x: Value, axis: int, indices: Sequence[Value], *, from_end: bool) -> Va
         offset = index if offset is None else offset * size + index
     assert offset is not None
     if valid is not None:
-        offset = valid.where(offset, count_of(sizes))  # which the gather refuses
+        offset = valid.where(offset, count_of(sizes))  # which is out of range
     flat = reshape(x, (*x.shape[:axis], count_of(sizes), *x.shape[axis + len(indices) :]))
-    return flat.op("gather", offset, axis=axis, from_end=False)
+    return flat, offset, False
+
+
+def take(x: Value, axis: int, indices: Sequence[Value], *, from_end: bool) -> Value:
+    """Indexes neighbouring axes, from `axis` on, with tensors that broadcast together. A negative
+    index is an error, unless it counts `from_end`."""
+    axis = axis_of(axis, x.rank)
+    table, index, from_end = _as_one_axis(x, axis, indices, from_end)
+    return table.op("gather", index, axis=axis, from_end=from_end)
+
+
+def put(
+    x: Value,
+    axis: int,
+    indices: Sequence[Value],
+    updates: Value,
+    *,
+    from_end: bool,
+    accumulate: bool = False,
+) -> Value:
+    """`x` with `updates` written over, or added to, the elements that `take` would give."""
+    axis = axis_of(axis, x.rank)
+    table, index, from_end = _as_one_axis(x, axis, indices, from_end)
+    picked = (*table.shape[:axis], *index.shape, *table.shape[axis + 1 :])
+    updates = broadcast(squeeze(updates, range(updates.rank - len(picked))), picked)
+    dtype = "i32" if accumulate and x.dtype == "bool" else x.dtype
+    result = table.cast(dtype).op(
+        "scatter", index, updates.cast(dtype), axis=axis, from_end=from_end, accumulate=accumulate
+    )
+    return reshape(result.cast(x.dtype), x.shape)
+
+
+def _along_axis(x: Value, axis: int, indices: Value) -> list[Value]:
+    axis = axis_of(axis, x.rank)
+    own = [along(x.graph.iota(size), k, x.rank) for k, size in enumerate(indices.shape)]
+    return [*own[:axis], indices, *own[axis + 1 :]]
 
 
 def take_along(x: Value, axis: int, indices: Value, *, from_end: bool) -> Value:
     """As numpy.take_along_axis, except that the other axes of `indices` may be shorter."""
-    axis = axis_of(axis, x.rank)
-    own = [along(x.graph.iota(size), k, x.rank) for k, size in enumerate(indices.shape)]
-    return take(x, 0, [*own[:axis], indices, *own[axis + 1 :]], from_end=from_end)
+    return take(x, 0, _along_axis(x, axis, indices), from_end=from_end)
+
+
+def put_along(x: Value, axis: int, indices: Value, updates: Value, **how: bool) -> Value:
+    """What `put` is to `take`, for `take_along`."""
+    return put(x, 0, _along_axis(x, axis, indices), updates, **how)

@@ -199,12 +199,35 @@ def gather_elements(call: Call, x: Value, indices: Value) -> Value:
     return shapes.take_along(x, call.get("axis", 0), indices, from_end=True)
 
 
-@lowers("GatherND")
-def gather_points(call: Call, x: Value, indices: Value) -> Value:
-    count, rank = indices.shape[-1], indices.rank - 1
+def _accumulates(call: Call) -> bool:
+    reduction = call.get("reduction", "none")
+    if reduction not in ("none", "add"):
+        raise Error(f'it reduces by "{reduction}", and only sums are supported')
+    return bool(reduction == "add")
+
+
+@lowers("Scatter ScatterElements")
+def scatter_elements(call: Call, x: Value, indices: Value, updates: Value) -> Value:
+    axis, accumulate = call.get("axis", 0), _accumulates(call)
+    return shapes.put_along(x, axis, indices, updates, from_end=True, accumulate=accumulate)
+
+
+def _coordinates(indices: Value) -> list[Value]:
+    count = indices.shape[-1]
     if not isinstance(count, int):
         raise Error("the last size of its indices must be fixed")
+    return [shapes.select(indices, -1, k) for k in range(count)]
+
+
+@lowers("ScatterND")
+def scatter_points(call: Call, x: Value, indices: Value, updates: Value) -> Value:
+    points = _coordinates(indices)
+    return shapes.put(x, 0, points, updates, from_end=True, accumulate=_accumulates(call))
+
+
+@lowers("GatherND")
+def gather_points(call: Call, x: Value, indices: Value) -> Value:
+    rank = indices.rank - 1
     batch = indices.shape[: call.get("batch_dims", 0)]
     rows = [shapes.along(call.graph.iota(size), axis, rank) for axis, size in enumerate(batch)]
-    points = [shapes.select(indices, -1, k) for k in range(count)]
-    return shapes.take(x, 0, [*rows, *points], from_end=True)
+    return shapes.take(x, 0, [*rows, *_coordinates(indices)], from_end=True)

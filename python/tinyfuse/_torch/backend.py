@@ -21,6 +21,7 @@ from torch.fx import GraphModule
 from .._core import Error
 from .._graph.graph import LARGEST_SIZE
 from .._graph.refusals import summary_of
+from .mutations import mark_mutations
 from .partition import Partition, Region
 from .region import CompiledRegion
 from .registry import one_hot
@@ -58,6 +59,7 @@ def compile_graph(
 
     def compile_aten(aten: GraphModule, examples: Sequence[object]) -> object:
         _guard_ranges(examples)
+        mark_mutations(aten)
         partition = Partition(aten)
         if partition.refusals:
             leave_to_pytorch(f"these ops:\n{partition.refusals}")

@@ -1,16 +1,19 @@
-"""ATen's reductions, matmuls, norms and attention."""
+"""ATen's reductions, matmuls, norms, pooling and attention."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from .._core import Error, provably_le
-from .._graph import arithmetic, layers, shapes
+from .._graph import arithmetic, layers, pooling, shapes
 from .._graph.graph import Extent, Operand, Value
 from .ops_pointwise import compute
 from .registry import Call, Result, lowers
 
 Dims = int | Sequence[int] | None
+Sizes = int | Sequence[int]
+_Number = TypeVar("_Number", bound=Extent)
 
 
 def _axes(x: Value, dim: Dims) -> Sequence[int]:
@@ -185,6 +188,12 @@ def batch_norm(
     return y if shift is None else y + by_channel(shift), None, None
 
 
+def _for_each_axis(numbers: _Number | Sequence[_Number], axes: int) -> list[_Number]:
+    """One number may serve them all."""
+    given = [*numbers] if isinstance(numbers, Sequence) else [numbers]
+    return given * (axes // len(given))
+
+
 @lowers("convolution")
 def convolution(
     call: Call,
@@ -200,10 +209,53 @@ def convolution(
 ) -> Value:
     if transposed or groups != 1:
         raise Error("it is transposed or has groups")
-    axes = x.rank - 2  # one number may serve them all
-    sides = [(each, each) for each in [*padding] * (axes // len(padding))]
-    strides, dilations = ([*each] * (axes // len(each)) for each in (stride, dilation))
+    sides = [(each, each) for each in _for_each_axis(padding, x.rank - 2)]
+    strides, dilations = (_for_each_axis(each, x.rank - 2) for each in (stride, dilation))
     return layers.convolution(x, weight, bias, strides, sides, dilations)
+
+
+def _register_pooling(axes: int) -> None:
+    def windows(call: Call, width: Sizes, stride: Sizes, *rest: Sizes) -> list[pooling.Window]:
+        numbers = [_for_each_axis(each, axes) for each in (width, stride or width, *rest)]
+        return [pooling.Window(*each) for each in zip(call.shape[-axes:], *numbers, strict=True)]
+
+    # The result's shape already has the effect of ceil_mode.
+
+    @lowers(f"max_pool{axes}d_with_indices")
+    def largest(
+        call: Call,
+        x: Value,
+        kernel_size: Sizes,
+        stride: Sizes = (),
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        ceil_mode: bool = False,
+    ) -> Result:
+        if any(user.args[1] == 1 and user.users for user in call.node.users):
+            raise Error("the indices of its maxima are used")
+        return pooling.largest(x, windows(call, kernel_size, stride, padding, dilation)), None
+
+    @lowers(f"avg_pool{axes}d")
+    def average(
+        call: Call,
+        x: Value,
+        kernel_size: Sizes,
+        stride: Sizes = (),
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> Value:
+        each = windows(call, kernel_size, stride, padding)
+        return pooling.average(x, each, count_include_pad, divisor_override)
+
+    @lowers(f"_adaptive_avg_pool{axes}d")
+    def adaptive_average(call: Call, x: Value, output_size: object) -> Value:
+        return pooling.adaptive_average(x, call.shape[-axes:])
+
+
+_register_pooling(2)
+_register_pooling(3)
 
 
 @lowers("scaled_dot_product_attention")

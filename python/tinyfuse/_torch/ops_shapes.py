@@ -184,13 +184,19 @@ def take(call: Call, x: Value, index: Value) -> Value:
     return shapes.take(shapes.reshape(x, [shapes.count_of(x.shape)]), 0, [index], from_end=True)
 
 
-@lowers("index.Tensor _unsafe_index.Tensor")
-def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+def indexed_axes(x: Value, indices: Sequence[Value | None]) -> tuple[list[int], int, list[Value]]:
+    """An order of the axes that makes neighbours of those that are indexed, where they then begin,
+    and their indices."""
     given = {axis: each for axis, each in enumerate(indices) if each is not None}
     if any(each.dtype not in INTEGERS for each in given.values()):
         raise Error("indexing by a mask gives a size that depends on its values")
-    first = min(given)
-    if max(given) - first >= len(given):  # axes that are apart come to the front
-        x = shapes.transpose(x, [*given, *[axis for axis in range(x.rank) if axis not in given]])
-        first = 0
-    return shapes.take(x, first, list(given.values()), from_end=True)
+    if max(given) - min(given) < len(given):
+        return list(range(x.rank)), min(given), list(given.values())
+    others = [axis for axis in range(x.rank) if axis not in given]
+    return [*given, *others], 0, list(given.values())
+
+
+@lowers("index.Tensor _unsafe_index.Tensor")
+def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+    order, first, tensors = indexed_axes(x, indices)
+    return shapes.take(shapes.transpose(x, order), first, tensors, from_end=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -70,6 +70,7 @@ class Source:
     weights: Mapping[str, Array]
     inputs: Mapping[str, Layout]
     outputs: Sequence[Layout]
+    overwrites: Mapping[int, str] = field(default_factory=dict)  # outputs in an input's memory
 
 
 class _Checked(NamedTuple):
@@ -87,6 +88,7 @@ class Program:
         self._names = list(source.inputs)
         self._inputs = list(source.inputs.values())
         self._outputs = source.outputs
+        self._overwrites = {k: self._names.index(name) for k, name in source.overwrites.items()}
         self._weights = None if self._is_cuda else source.weights  # which the CPU reads in place
         self._checked: dict[object, _Checked] = {}
         weights = {name: memory_of(array) for name, array in source.weights.items()}
@@ -106,8 +108,10 @@ class Program:
                 addresses[k] = tensors[k].data_ptr()
         device = self._device
         outputs = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for shape, strides, dtype in kinds
+            tensors[self._overwrites[k]]
+            if k in self._overwrites
+            else torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            for k, (shape, strides, dtype) in enumerate(kinds)
         ]
         addresses += [output.data_ptr() for output in outputs]
         if self._is_cuda:

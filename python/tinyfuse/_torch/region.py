@@ -16,6 +16,7 @@ from .._graph import shapes
 from .._graph.folder import write_folder
 from .._graph.graph import Extent, Graph, Value
 from .._graph.refusals import summary_of
+from .mutations import find_overwrites
 from .partition import Region
 from .program import RESET, Layout, Program, Source
 from .symbols import Symbols, hint_of, value_of
@@ -164,4 +165,5 @@ class CompiledRegion:
                 graph.input(name, "bool", [0, size])
                 layouts[name] = Layout((0, 1))
                 sizes.append(len(region.inputs) + region.symbols.index(symbol))
-        return Source(*graph.finish(outputs), layouts, placed), inputs, sizes
+        overwrites = find_overwrites(translator, region.outputs, outputs)
+        return Source(*graph.finish(outputs), layouts, placed, overwrites), inputs, sizes

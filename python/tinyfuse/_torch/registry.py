@@ -48,7 +48,7 @@ ADVICE = {
 
 # Beyond those that PyTorch takes to reach its core set of ops.
 _ALSO_DECOMPOSED = (
-    "_native_batch_norm_legit_functional _adaptive_avg_pool2d elu hardtanh leaky_relu "
+    "_native_batch_norm_legit_functional elu hardtanh leaky_relu "
     "_native_batch_norm_legit.no_stats native_batch_norm native_group_norm select_scatter"
 )
 

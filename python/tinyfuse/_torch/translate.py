@@ -15,7 +15,7 @@ from .._core import Error
 from .._graph import shapes
 from .._graph.graph import Graph, Value
 from .._graph.refusals import summary_of
-from . import ops_layers, ops_pointwise, ops_shapes  # noqa: F401 (they fill the table)
+from . import ops_layers, ops_pointwise, ops_scatters, ops_shapes  # noqa: F401 (for the table)
 from .registry import ADVICE, LOWERINGS, Call, Result
 from .symbols import SYMBOLIC, Symbols, expression_of
 from .tensors import name_of

@@ -1,0 +1,45 @@
+"""Finds the inputs that a traced function updates at indices, such as a static KV cache.
+
+PyTorch hands a backend a graph that returns each such input's new value, and then copies that into
+the input. The copy does nothing if the value is written over the input in the first place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch.fx import GraphModule, Node
+
+from .._graph.graph import Value
+from .translate import Translator, tensors_of
+
+_REPLACES = "tinyfuse_replaces"
+
+
+def mark_mutations(aten: GraphModule) -> None:
+    """Marks each result that is the new value of an input which nothing else reads."""
+    context = torch._guards.TracingContext.try_get()
+    traced = context and context.fw_metadata
+    if not traced or traced.tokens:  # of effects, which come before the inputs and the results
+        return
+    inputs = aten.graph.find_nodes(op="placeholder")
+    results = aten.graph.output_node().args[0]
+    for k, result in zip(traced.mutated_inp_runtime_indices, results, strict=False):
+        readers = [user for user in inputs[k].users if tensors_of(user) or user.op == "output"]
+        if readers == [result] and not traced.input_info[k].mutates_metadata:
+            result.meta[_REPLACES] = inputs[k]
+
+
+def find_overwrites(
+    translator: Translator, nodes: Sequence[Node], outputs: Mapping[str, Value]
+) -> dict[int, str]:
+    """By its position, each output that may have the memory of an input, and that input's name."""
+    values = list(outputs.values())
+    overwrites = {}
+    for k, (node, value) in enumerate(zip(nodes, values, strict=True)):
+        if _REPLACES in node.meta and values.count(value) == 1:
+            table = translator.graph.overwritten_by(value)
+            if table is not None and table == translator.value(node.meta[_REPLACES]).name:
+                overwrites[k] = table
+    return overwrites
