@@ -18,6 +18,7 @@
 #include "passes/fusion/pair_rows.h"
 #include "passes/fusion/prologues.h"
 #include "passes/fusion/reduce_in_tiles.h"
+#include "passes/fusion/store_narrow.h"
 #include "passes/graph/queries.h"
 
 namespace tinyfuse {
@@ -69,6 +70,7 @@ class Fuser {
     mark_attention_work();
     for (NodeId id = 0; id < graph_.size(); ++id) visit(id);
     if (!enabled_) return std::move(fusion_);
+    if (recomputes_) store_narrow_values(choices_, fusion_);
     for (NodeId id = graph_.size() - 1; recomputes_ && id >= 0; --id) {
       if (is_better_loose(id)) {
         std::erase(fusion_.groups[group_of(id)].members, id);

@@ -129,7 +129,7 @@ class TiledScheduler : public AttentionScheduler {
     const bool is_narrow = node_.band.low && node_.band.high &&
                            draft_.typical(*node_.band.high - *node_.band.low) < 512;
     const bool has_bias = bias_bytes({16, 0}) > 16;
-    if (is_narrow || keys <= 128) return {64, 64, false, provably_le(keys_, 64) ? 1 : 2};
+    if (is_narrow || keys <= 128) return {64, 64, false, 2};
     // The widest heads leave room for one block, whose two warpgroups then hide each other's
     // softmax.
     if (parts > 4) return {is_scarce() || has_bias ? 64 : 128, 64, false, 2};

@@ -12,14 +12,15 @@ namespace {
 
 bool is_thin_matmul(const Graph& graph, NodeId id, const Target& target, const Bindings& typical) {
   constexpr int64_t kTinyResult = 64;
-  constexpr int64_t kSmallResult = 256;  // where K is short too
+  constexpr int64_t kSmallResult = 256;  // in a large batch, where K is short too
   constexpr int64_t kShortDepth = 64;
   if (graph[id].op != Op::matmul || graph[id].paired) return false;
   const Problem problem = problem_of(graph, graph[id], target, typical);
   if (problem.is_quantized || (problem.columns != 1 && has_few_rows(problem))) return false;
   const int64_t results = range_of(problem.rows * problem.columns).max;
   return problem.rows == 1 || problem.columns == 1 || results <= kTinyResult ||
-         (results <= kSmallResult && provably_le(problem.depth, kShortDepth));
+         (results <= kSmallResult && provably_le(problem.depth, kShortDepth) &&
+          evaluate(problem.matrices, typical) > kTypicalMultiprocessors);
 }
 
 NodeId add_as_reduction(Builder& out, const Node& matmul) {

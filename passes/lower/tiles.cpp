@@ -57,7 +57,7 @@ std::string why_not(const TileChoice& choice, const Tile& setting) {
   const std::set<int> splits(choice.splits.begin(), choice.splits.end());
   if (splits.size() <= 1)
     return "cannot be split, which needs a matmul of more than a few rows, a small result and a "
-           "weight whose depth is a multiple of 128";
+           "fixed matrix whose depth is a multiple of 128";
   return fmt::format("takes a split of {}, since each part's depth is a multiple of 64",
                      fmt::join(splits, ", "));
 }

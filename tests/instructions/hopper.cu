@@ -185,3 +185,35 @@ extern "C" __global__ void registers_bf16(const u32* a, const __grid_constant__ 
                                           float* out) {
   multiply_registers<bf16>(a, b, out);
 }
+
+struct Squares {
+  unsigned short tiles[3][64 * 64];
+  Barrier full;
+};
+
+// out[64 x 128] = a[64 x 64] transposed * b[64 x 128], which lies in two squares.
+extern "C" __global__ void transposed_f16(const __grid_constant__ TensorMap a,
+                                          const __grid_constant__ TensorMap b, float* out) {
+  Squares& squares = shared_memory<Squares>();
+  if (threadIdx.x == 0) {
+    barrier_init(squares.full, 1);
+    fence_async();
+    barrier_arrive_expecting(squares.full, sizeof squares.tiles);
+    load_tile(squares.tiles[0], a, squares.full, 0, 0, 0);
+    for (int i = 0; i < 2; ++i) load_tile(squares.tiles[1 + i], b, squares.full, 64 * i, 0, 0);
+  }
+  __syncthreads();
+  constexpr u64 kToSquaresApart = (sizeof squares.tiles[0] / 16 - 1) << 16;
+  float sums[64];
+  barrier_wait(squares.full, 0);
+  wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    wgmma<true, true>(sums, descriptor(squares.tiles[0]) + 128 * i,
+                      descriptor(squares.tiles[1]) + kToSquaresApart + 128 * i, i > 0, f16{});
+  }
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin(sums);
+  store_sums(sums, out);
+}

@@ -154,3 +154,15 @@ TEST_CASE("wgmma from registers") {
     CHECK_MESSAGE(rig.download<float>(out, 4096) == product(a, b, false, 1), kernel);
   }
 }
+
+TEST_CASE("wgmma of transposed operands") {
+  const Matrix stored(64, 64, 7);
+  const Matrix b(64, 128, 8);
+  Matrix a = stored;
+  for (size_t i = 0; i < a.values.size(); ++i) a.values[i] = stored.at(i % 64, i / 64);
+  Rig rig("hopper.cu");
+  const std::string kernel = "transposed_f16";
+  const auto out = rig.allocate(32768);
+  rig.launch(kernel, {1, 128, 24584}, stored.map(rig, kernel, 64), b.map(rig, kernel, 64), out);
+  CHECK(rig.download<float>(out, 8192) == product(a, b, false, 0));
+}

@@ -97,7 +97,7 @@ TEST_CASE("a kernel claims no node that it only scales, copies or repeats") {
       lines.push_back(formulas_of(launch));
     return lines;
   };
-  CHECK(lines_of("input x f16 512, 512; input w f16 512, 512; y = matmul x w;")[0] ==
+  CHECK(lines_of("input x f16 512, 512; input w f16 512, 511; y = matmul x w;")[0] ==
         Lines{"w.transposed = transpose(w)"});
   CHECK(lines_of("input x f32 8; output x;")[0] == Lines{"x = copy(x)"});
   CHECK(lines_of("input x f32 64, 64; a = matmul x x; b = matmul x x; c = add a b; y = softmax c;")
@@ -135,7 +135,7 @@ TEST_CASE("each boundary has the reason that fusion stopped there") {
     std::set<std::string> disabled;
   };
   const std::string f16 = "input x f16 512, 512; weight w f16 512, 512;";
-  const std::string f32 = "input x f32 512, 512; input w f32 512, 512;";
+  const std::string f32 = "input x f32 96, 96; input w f32 96, 96;";
   const std::string one_row = "input x f32 1, 512; weight w f32 512, 512;";
   const std::vector<Case> cases = {
       {f32 + "a = sin x; y = cos a;", "Fusion is disabled", {"fuse"}},
@@ -160,7 +160,7 @@ TEST_CASE("each boundary has the reason that fusion stopped there") {
        R"(but the matmul "a" ends a few columns at a time)"},
       {f32 + "a = softmax x; y = softmax a | `axis`: 0;",
        R"(reduces axis 0, but the kernel that makes "a" reduces axis 1)"},
-      {f32 + "a = reduce_sum x; y = reduce_max a;", R"(makes "a" runs over [512, 512])"},
+      {f32 + "a = reduce_sum x; y = reduce_max a;", R"(makes "a" runs over [96, 96])"},
       {f32 + "a = softmax x; t = transpose a; y = softmax t;", R"(It reads "a" at other places)"},
       {f32 + "a = reduce_sum x; y = reduce_sum w | `axis`: 0; output a; output y;",
        "needs nothing from an earlier kernel"},
@@ -190,7 +190,7 @@ TEST_CASE("an attention's flops are those of the pairs in its band") {
 }
 
 TEST_CASE("recomputing and vectors can be turned off") {
-  const std::string scaled = "input x f32 512, 512; a = neg x; y = matmul a x;";
+  const std::string scaled = "input x f32 96, 96; a = neg x; y = matmul a x;";
   CHECK(launches_of(scaled).size() == 1);
   CHECK(launches_of(scaled, {.disabled = {"recompute"}}).size() == 2);
   for (const char* statements :
@@ -217,7 +217,8 @@ TEST_CASE("every pass that prints is observed, in the order of the list") {
             CHECK_FALSE(print().empty());
             seen.emplace(pass);
           }});
-  seen.insert({"unpad", "narrow_residuals", "scatters"});  // which need a task or a scatter
+  // These need a task, a scatter or a graph that is no language model.
+  seen.insert({"unpad", "narrow_residuals", "scatters", "thin_matmuls"});
   CHECK(seen == std::set(listed.begin(), listed.end()));
 }
 

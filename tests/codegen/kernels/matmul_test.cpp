@@ -56,8 +56,10 @@ TEST_CASE("thin tiles of each height, with more steps than stages and more tiles
   if (!is_hopper()) return;
   for (const auto& [count, tile] : {std::pair(13, "16x64"), {29, "32x32"}, {50, "64x96"}}) {
     const std::string operands =
-        input("x", fmt::format("{}, 840", count), "f16") + ", " + input("w", "840, 328", "f16");
-    check_tile(graph_text(operands, node("product", "matmul", "`x`, `w`") + ", " +
+        input("x", fmt::format("{}, 840", count), "f16") + ", " + input("w", "328, 840", "f16");
+    // A right operand that is computed rules the few-row template out.
+    check_tile(graph_text(operands, node("n", "neg", "`w`") + ", " + node("t", "transpose", "`n`") +
+                                        ", " + node("product", "matmul", "`x`, `t`") + ", " +
                                         node("y", "gelu", "`product`")),
                {}, Tier::wgmma, tile);
   }

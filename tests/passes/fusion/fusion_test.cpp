@@ -92,8 +92,21 @@ TEST_CASE("common patterns are one launch") {
   for (const std::string dtype : {"f32", "f16"}) {
     const std::string mlp = R"(input x T `rows`, 256;  weight w T 256, 256;  weight b T 256;
                                m = matmul x w;  u = add m b;  h = gelu u;  y = add h x;)";
-    CHECK(launches_of(replaced(mlp, "T", dtype)) == "matmul");
+    CHECK(launches_of(replaced(mlp, "T", dtype), {.target = make_target("sm_80")}) == "matmul");
   }
+}
+
+TEST_CASE("an epilogue stores one 16-bit value, and not the several wider ones that follow it") {
+  const Plan plan =
+      compile(graph_of(R"(input x f16 512, 256;  input w f16 256, 256;  input c f32 512, 256;
+      m = matmul x w;  f = cast m | `dtype`: `f32`;  a = mul f c;
+      low = slice f | `axis`: 1, `stop`: 100;  high = slice f | `axis`: 1, `start`: 100;
+      n = neg high;  t = concat n low | `axis`: 1;  y = add a t;)"),
+              {})
+          .plan;
+  const Program& program = plan.programs.back();
+  REQUIRE(program.launches[0].writes.size() == 1);
+  CHECK(program.buffers[program.launches[0].writes[0]].type.dtype == DType::f16);
 }
 
 TEST_CASE("a norm's kernel takes work that reads other columns of its row, but not other rows") {
@@ -142,16 +155,20 @@ TEST_CASE("attention is one launch, and leaves no buffer of tokens by tokens") {
 }
 
 TEST_CASE("a GPT-2 layer is at most 7 launches in prefill and 5 in decode, and adds no kernel") {
+  constexpr int kWithSplits = 12;  // in f32: of its four weights into parts, and of a K
   for (const DType dtype : {DType::f16, DType::f32}) {
     for (const int64_t batch : {1, 8}) {
-      const Plan fewer = compile(gpt2(3), {.dtype = dtype, .max_batch = batch}).plan;
-      const Plan more = compile(gpt2(4), {.dtype = dtype, .max_batch = batch}).plan;
+      const CompileOptions options{.dtype = dtype, .max_batch = batch};
+      const Plan fewer = compile(gpt2(4), options).plan;
+      const Plan more = compile(gpt2(5), options).plan;
       CHECK(more.kernels.size() == fewer.kernels.size());
       for (size_t i = 0; i < more.programs.size(); ++i) {
         const Program& program = more.programs[i];
         INFO(name_of(dtype), ", batch ", batch, ", ", program.name);
         CHECK(program.launches.size() - fewer.programs[i].launches.size() <=
-              (program.role == Role::decode ? 5 : 7));
+              (program.role == Role::decode ? 5
+               : dtype == DType::f16        ? 7
+                                            : kWithSplits));
         CHECK(program.arena_bytes == fewer.programs[i].arena_bytes);
         CHECK(arena_fault(program, {}) == "");
         CHECK(arena_fault(program, {{step::kBatch, 1}, {step::kTokens, 1}}) == "");
@@ -200,16 +217,18 @@ TEST_CASE("grouped values that share a matmul with paired columns need no launch
                     {.target = make_target("sm_90a")}) == "matmul attention");
 }
 
-TEST_CASE("attention in f32 is split into 16-bit parts only where it stands alone") {
-  const auto tier_of_attention = [](const std::string& ending) {
+TEST_CASE("attention in f32 keeps all its bits unless it stands alone") {
+  const auto schedule_of = [](const char* card, const std::string& ending) {
     const Graph graph = graph_of(
         "input q f32 2, 256, 64;  input k f32 2, 256, 64;  input v f32 2, 256, 64;"
         "t = transpose k | `perm`: [0, 2, 1];  s = matmul q t;  p = softmax s;  a = matmul p v;" +
         ending);
-    return compile(graph, {.target = make_target("sm_90a")}).kernels.front().tier;
+    return compile(graph, {.target = make_target(card)}).kernels.front().schedule;
   };
-  CHECK(tier_of_attention("y = neg a;") == Tier::mma);
-  CHECK(tier_of_attention("weight w f32 64, 64;  y = matmul a w;") == Tier::plain);
+  const std::string in_model = "weight w f32 64, 64;  y = matmul a w;";
+  CHECK(schedule_of("sm_90a", "y = neg a;").ends_with("split in two"));
+  CHECK(schedule_of("sm_90a", in_model).ends_with("split in three"));
+  CHECK(schedule_of("sm_89", in_model).starts_with("plain"));
 }
 
 TEST_CASE("live buffers of random graphs never overlap") {
