@@ -1,11 +1,15 @@
 // Evaluates a program's predicted figures at given sizes, and adds them up.
 #include "report/report.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <map>
 #include <tuple>
 
+#include "report/wording.h"
 #include "support/names.h"
+#include "support/phrases.h"
 
 namespace tinyfuse {
 namespace {
@@ -70,6 +74,21 @@ Grouping group_equal(const std::vector<Entry>& entries) {
     grouping.group_of.push_back(place->second);
   }
   return grouping;
+}
+
+std::vector<std::string> notes_on_idle_card(const Report& report) {
+  constexpr double kManyBytes = 10e6;
+  const int64_t multiprocessors = report.selection.sizes.at(kMultiprocessors);
+  std::vector<std::string> notes;
+  for (const Entry& group : group_equal(report.launches).groups) {
+    const double bytes = group.cost.each().bytes;
+    if (bytes <= kManyBytes || 4 * group.blocks >= multiprocessors) continue;
+    notes.push_back(fmt::format(
+        "\"{}\" moves {} with {}, so it runs on under a quarter of the card's {} multiprocessors.",
+        group.launch->name, abbreviate(bytes, "B"), counted(group.blocks, "block"),
+        multiprocessors));
+  }
+  return notes;
 }
 
 double fraction_of_roofline(const Entry& entry, const Roofline& roofline) {

@@ -69,6 +69,9 @@ struct Grouping {
 };
 Grouping group_equal(const std::vector<Entry>& entries);
 
+// A note for each launch that moves much memory with too few blocks to fill the card.
+std::vector<std::string> notes_on_idle_card(const Report& report);
+
 // The least time that the card could take for the predicted work, over the measured time.
 double fraction_of_roofline(const Entry& entry, const Roofline& roofline);
 

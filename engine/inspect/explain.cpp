@@ -119,6 +119,7 @@ Report explain(const Source& source, const Options& given, const CallChoice& cal
   report.plan = std::make_shared<const Plan>(std::move(compilation.plan));
   report.launches = entries_of(*report.plan, report.selection);
   add_usage(report);
+  for (std::string& note : notes_on_idle_card(report)) report.notes.push_back(std::move(note));
   if (gpu) {
     const GpuRates rates = find_rates(*gpu);
     report.roofline = roofline_of(gpu->name, gpu->capability, gpu->multiprocessors, rates.megahertz,

@@ -90,6 +90,27 @@ TEST_CASE_FIXTURE(Cpu, "explain does without NVRTC, and cannot measure without a
   refuses({"explain", "identity.json", "--html", "absent/page.html"}, {"absent/page.html"});
 }
 
+TEST_CASE_FIXTURE(Cpu, "explain notes a kernel that moves much memory on little of the card") {
+  // Attention on plain threads has a block for each tile of queries, however many keys there are.
+  write_file(at("long.json"), R"({"format": 1, "inputs": {
+    "q": {"dtype": "f32", "shape": ["queries", 64]}, "k": {"dtype": "f32", "shape": [64, "keys"]},
+    "v": {"dtype": "f32", "shape": ["keys", 64]}},
+    "nodes": [{"out": "y", "op": "matmul", "in": [
+      {"op": "softmax", "in": [{"op": "matmul", "in": ["q", "k"]}]}, "v"]}], "outputs": ["y"]})");
+  const auto call = [](const char* queries, const char* keys) -> Words {
+    return {"explain", "long.json", "--arch", "sm_75", "--dim", queries, "--dim", keys};
+  };
+  const char* const note = "under a quarter of the card";
+  Words idle = call("queries=64", "keys=40000");
+  CHECK(contains(result_of(idle)["notes"].back(), "\"y\" moves 20.5 MB with "));
+  CHECK(contains(succeeds(idle).out, note));
+  idle.insert(idle.end(), {"--html", "a.html"});
+  succeeds(idle);
+  CHECK(contains(read_file(at("a.html")), note));
+  CHECK_FALSE(contains(succeeds(call("queries=64", "keys=10000")).out, note));
+  CHECK_FALSE(contains(succeeds(call("queries=16384", "keys=40000")).out, note));
+}
+
 TEST_CASE_FIXTURE(Cpu, "the page of a decode step says which schedule it has") {
   succeeds({"explain", "tiny", "--dim", "tokens=1", "--schedule", "launches", "--html", "a.html"});
   CHECK(contains(read_file(at("a.html")), "<li>Schedule: launches ("));
