@@ -1,5 +1,5 @@
 add_library(tinyfuse_random_graphs STATIC
-  attention.cpp check.cpp draft.cpp layers.cpp random_graph.cpp steps.cpp value.cpp)
+  attention.cpp check.cpp draft.cpp large.cpp layers.cpp random_graph.cpp steps.cpp value.cpp)
 set_target_properties(tinyfuse_random_graphs PROPERTIES UNITY_BUILD ${TINYFUSE_UNITY})
 target_link_libraries(tinyfuse_random_graphs PUBLIC tinyfuse_runtime)
 

@@ -70,6 +70,33 @@ Form random_form(Draft& draft) {
   return form;
 }
 
+// The scores, and each of Q, K and V, then have up to so many elements.
+void enlarge(Draft& draft, int64_t elements, Form& form) {
+  const int64_t batch = draft.extent(form.batch);
+  const int64_t queries = draft.extent(form.queries);
+  const int64_t keys = draft.extent(form.keys);
+  const int64_t each = elements / (batch * form.heads);
+  const auto grow = [&](Size& size, int64_t wanted) {
+    const int64_t value = std::max(draft.extent(size), wanted);
+    if (size.constant()) {
+      size = value;
+    } else {
+      draft.state.sizes.at(to_string(size)) = value;
+    }
+  };
+  if (form.has_heads && draft.random.chance(0.4)) {
+    const int64_t largest = std::max(queries * keys, std::max(queries, keys) * form.head_size);
+    grow(form.batch, batch * (each / largest));
+  } else if (form.queries == form.keys) {
+    grow(form.keys, std::min<int64_t>(std::llround(std::sqrt(each)), each / form.head_size));
+    form.queries = form.keys;
+  } else if (queries == 1 || draft.random.chance(0.6)) {
+    grow(form.keys, each / std::max(queries, form.head_size));
+  } else {
+    grow(form.queries, each / std::max(keys, form.head_size));
+  }
+}
+
 // From [batch, length, heads * size].
 Value split_heads(Draft& draft, const Value& x, int64_t heads) {
   const Shape shape{x.shape[0], x.shape[1], heads, floor_div(x.shape[2], heads)};
@@ -271,10 +298,11 @@ Weights add_softmax(Draft& draft, const Form& form, const Value& logits, DType v
 
 }  // namespace
 
-Value add_attention(Draft& draft) {
+Value add_attention(Draft& draft, int64_t elements) {
   Random& random = draft.random;
   draft.sealed = true;
-  const Form form = random_form(draft);
+  Form form = random_form(draft);
+  if (elements > 0) enlarge(draft, elements, form);
   const double scale =
       random.choose({1.0, 1.0, 0.6}) / std::sqrt(static_cast<double>(form.head_size));
   const std::string place = random.choose({"q", "k", "both", "scores", "scores", "nothing"});

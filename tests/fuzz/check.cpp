@@ -57,18 +57,23 @@ std::string find_mismatch(const RandomCase& test, const Tensors& actual, const T
   return "";
 }
 
+std::optional<uint64_t> parse_count(std::string_view text) {
+  uint64_t number = 0;
+  const auto result = std::from_chars(text.begin(), text.end(), number);
+  if (result.ec != std::errc() || result.ptr != text.end()) return std::nullopt;
+  return number;
+}
+
 std::vector<uint64_t> seeds_to_run(uint64_t count) {
   uint64_t first = 0;
   if (const std::optional<std::string> text = environment("TINYFUSE_SEEDS")) {
-    const auto parse = [](std::string_view digits, uint64_t& number) {
-      const auto result = std::from_chars(digits.begin(), digits.end(), number);
-      return result.ec == std::errc() && result.ptr == digits.end();
-    };
     const size_t colon = text->find(':');
-    if (colon == std::string::npos || !parse(text->substr(0, colon), first) ||
-        !parse(text->substr(colon + 1), count)) {
+    const auto before = parse_count(text->substr(0, colon));
+    const auto after = parse_count(colon == std::string::npos ? "" : text->substr(colon + 1));
+    if (!before || !after)
       fail("TINYFUSE_SEEDS must be first:count, such as 0:1000, not \"{}\"", *text);
-    }
+    first = *before;
+    count = *after;
   }
   std::vector<uint64_t> seeds(count);
   std::iota(seeds.begin(), seeds.end(), first);
@@ -76,11 +81,12 @@ std::vector<uint64_t> seeds_to_run(uint64_t count) {
 }
 
 std::string check_seed(uint64_t seed,
-                       const std::function<std::string(const RandomCase&, const Oracle&)>& check) {
+                       const std::function<std::string(const RandomCase&, const Oracle&)>& check,
+                       RandomCase (*make)(uint64_t)) {
   std::optional<RandomCase> test;
   std::string fault;
   try {
-    test = random_case(seed);
+    test = make(seed);
     fault = check(*test, run_oracle(*test));
   } catch (const std::exception& error) {
     fault = fmt::format("exception: {}", error.what());

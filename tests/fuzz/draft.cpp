@@ -11,7 +11,6 @@
 namespace tinyfuse::fuzz {
 namespace {
 
-constexpr int64_t kMostElements = 100'000;  // the simulator runs these too
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 Scalar random_element(Random& random, DType dtype, Contents contents, double scale) {
@@ -94,7 +93,7 @@ Size Draft::symbol(int64_t value) {
 }
 
 Tensor Draft::random_tensor(DType dtype, const Shape& shape, Contents contents, double scale) {
-  if (extent(element_count(shape)) > kMostElements) throw Unsafe();
+  if (extent(element_count(shape)) > most_elements) throw Unsafe();
   Tensor data = Tensor::zeros(dtype, evaluate(shape, state.sizes));
   for (int64_t i = 0; i < data.count(); ++i) {
     data.set(i, random_element(random, dtype, contents, scale));
@@ -131,7 +130,7 @@ Value Draft::parameter(double weight_probability, DType dtype, const Shape& shap
 }
 
 Value Draft::add(const Operation& operation, Shape shape) {
-  if (shape.size() > 6 || std::abs(extent(element_count(shape))) > kMostElements) throw Unsafe();
+  if (shape.size() > 6 || std::abs(extent(element_count(shape))) > most_elements) throw Unsafe();
   Value y = (sealed ? evaluate_only : evaluate_with_error)(operation, state.sizes);
   if (!within_budget(y)) throw Unsafe();
   for (size_t axis = 0; axis < shape.size(); ++axis) {

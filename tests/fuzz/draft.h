@@ -67,6 +67,7 @@ struct Draft {
   RandomCase finish();
 
   Random random;
+  int64_t most_elements = 100'000;  // of a tensor. The simulator runs these graphs too.
   // While this is set, nodes get no estimate, and nothing added is offered to later steps.
   bool sealed = false;
   std::optional<bool> fuses_attention;
@@ -112,7 +113,11 @@ Value add_activation(Draft& draft, const Value& x);
 void add_layer(Draft& draft);
 void add_projections(Draft& draft);  // siblings of one input, a gated product or rotary positions
 
-// attention.cpp. Adds attention or a near miss, and says which in `fuses_attention`.
-Value add_attention(Draft& draft);
+// attention.cpp. Adds attention or a near miss, and says which in `fuses_attention`. With a
+// number of `elements`, its keys, its queries or its batch grow until a tensor has about so many.
+Value add_attention(Draft& draft, int64_t elements = 0);
+
+// large.cpp. Adds a few ops on tensors of up to half of `most_elements`.
+void add_large(Draft& draft);
 
 }  // namespace tinyfuse::fuzz

@@ -142,6 +142,23 @@ TEST_CASE("the bounds hold for arithmetic like a kernel's, and everything is rea
   }
 }
 
+TEST_CASE("large cases are lopsided, and of every kind") {
+  std::set<std::string> covered;
+  int64_t longest = 0;
+  for (const uint64_t seed : seeds_to_run(60)) {
+    const RandomCase test = large_case(seed);
+    covered.insert(test.covers.begin(), test.covers.end());
+    for (const auto& [name, x] : test.inputs) {
+      if (x.shape.size() > 1) longest = std::max(longest, std::ranges::max(x.shape));
+    }
+  }
+  if (environment("TINYFUSE_SEEDS")) return;
+  CHECK(longest > 50'000);
+  for (const std::string feature :
+       {"exact sum", "softmax or norm", "long K", "odd K", "attention", "any ops"})
+    CHECK_MESSAGE(covered.contains("large: " + feature), feature);
+}
+
 TEST_CASE("a seed always gives the same case") {
   const RandomCase first = random_case(7);
   const RandomCase again = random_case(7);

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "support/error.h"
+#include "support/io/files.h"
 #include "tests/fuzz/draft.h"
 
 namespace tinyfuse::fuzz {
@@ -82,6 +84,19 @@ RandomCase random_case(uint64_t seed) {
   } else {
     grow(draft, draft.random.between(4, 32));
   }
+  RandomCase test = draft.finish();
+  test.seed = seed;
+  return test;
+}
+
+RandomCase large_case(uint64_t seed) {
+  const std::string text = environment("TINYFUSE_ELEMENTS").value_or("262144");
+  const uint64_t elements = parse_count(text).value_or(0);
+  if (elements < 1 << 16 || elements > 1 << 24)  // beyond which a sum may not be exact
+    fail("TINYFUSE_ELEMENTS must be from 65536 to 16777216, not \"{}\"", text);
+  Draft draft(~seed);
+  draft.most_elements = 2 * static_cast<int64_t>(elements);
+  while (!draft.attempt([&] { add_large(draft); })) draft.fuses_attention.reset();
   RandomCase test = draft.finish();
   test.seed = seed;
   return test;

@@ -35,6 +35,9 @@ struct RandomCase {
 };
 
 RandomCase random_case(uint64_t seed);
+// A few ops on large and lopsided tensors. An input has up to 2^18 elements, or as many as
+// TINYFUSE_ELEMENTS says.
+RandomCase large_case(uint64_t seed);
 
 // Serves the case's inputs and weights, for as long as it lives.
 LeafSource leaves_of(const RandomCase& test);
@@ -49,13 +52,17 @@ struct Oracle {
 // Empty if every output is within its bound. Otherwise it names one that is not.
 std::string find_mismatch(const RandomCase& test, const Tensors& actual, const Tensors& expected);
 
+// The whole number that the text is, if it is one.
+std::optional<uint64_t> parse_count(std::string_view text);
+
 // Seeds 0 to count - 1, unless TINYFUSE_SEEDS=first:count says otherwise.
 std::vector<uint64_t> seeds_to_run(uint64_t count);
 
 // Calls `check`, which returns what is wrong or else nothing. If it finds a fault or throws, this
 // writes the graph and its tensors to files, and returns a report that names them and the seed.
 std::string check_seed(uint64_t seed,
-                       const std::function<std::string(const RandomCase&, const Oracle&)>& check);
+                       const std::function<std::string(const RandomCase&, const Oracle&)>& check,
+                       RandomCase (*make)(uint64_t) = random_case);
 
 // The core ops and types that are not among `covered`, separated by spaces.
 std::string missing_from(const std::set<std::string>& covered);

@@ -11,8 +11,9 @@ Target target_for(uint64_t seed, const Target& best) {
   return {best.capability, seed % 4 == 1 ? Tier::mma : Tier::plain};
 }
 
-TEST_CASE("generated kernels keep the meaning of random graphs") {
-  const Gpu gpu = require_gpu();
+// Gives the ops, the features and the templates that they reached.
+std::set<std::string> check_seeds(const Gpu& gpu, const std::vector<uint64_t>& seeds,
+                                  fuzz::RandomCase (*make)(uint64_t)) {
   const Target best = targets_of(gpu).front();
   std::set<std::string> reached;
   const auto check = [&](const fuzz::RandomCase& test, const fuzz::Oracle& oracle) {
@@ -24,11 +25,22 @@ TEST_CASE("generated kernels keep the meaning of random graphs") {
         load_on(gpu, oracle.graph, options, fuzz::leaves_of(test), &reached).run(test.inputs);
     return fuzz::find_mismatch(test, outputs, oracle.outputs);
   };
-  const std::vector<uint64_t> seeds = fuzz::seeds_to_run(200);
   for (const uint64_t seed : seeds) {
-    const std::string report = fuzz::check_seed(seed, check);
+    const std::string report = fuzz::check_seed(seed, check, make);
     CHECK_MESSAGE(report.empty(), report);
   }
+  return reached;
+}
+
+TEST_CASE("generated kernels keep the meaning of large and lopsided graphs") {
+  check_seeds(require_gpu(), fuzz::seeds_to_run(6), fuzz::large_case);
+}
+
+TEST_CASE("generated kernels keep the meaning of random graphs") {
+  const Gpu gpu = require_gpu();
+  const Target best = targets_of(gpu).front();
+  const std::vector<uint64_t> seeds = fuzz::seeds_to_run(200);
+  const std::set<std::string> reached = check_seeds(gpu, seeds, fuzz::random_case);
   if (seeds.size() < 200 || best.tier != Tier::wgmma) return;
   CHECK(fuzz::missing_from(reached) == "");
   for (const std::string name :
