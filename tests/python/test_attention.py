@@ -6,6 +6,9 @@ import torch.nn.functional as F
 from models import error_of
 
 import tinyfuse
+from tinyfuse._graph import layers
+from tinyfuse._graph.folder import write_folder
+from tinyfuse._graph.graph import Graph
 
 
 def reference(q, k, v, causal=False, window=None, mask=None, scale=None):
@@ -92,6 +95,17 @@ Q = torch.zeros(2, 4, 5, 8)
 def test_bad_input(inputs, options, message):
     with pytest.raises(tinyfuse.Error, match=message):
         tinyfuse.attention(*inputs, **options)
+
+
+def test_an_imported_cache_may_give_keys_and_values_a_symbol_each(tmp_path, kernels_of):
+    graph = Graph(["q", "k", "v", "out"])
+    q, k, v = (graph.input(x, "f32", [2, graph.symbol(f"{x}_length", 1), 8]) for x in "qkv")
+    folder = write_folder(tmp_path, *graph.finish({"out": layers.attention(q, k, v)}))
+    lengths = {"q_length": 3, "k_length": 5, "v_length": 5}
+    assert [kernel["kind"] for kernel in kernels_of(folder, **lengths)] == ["attention"]
+    model, x = tinyfuse.load(folder, device="cpu"), torch.randn(2, 5, 8)
+    with pytest.raises(tinyfuse.Error, match="differ"):
+        model(q=x, k=x, v=x[:, :4])
 
 
 def test_a_backward_pass_is_refused():

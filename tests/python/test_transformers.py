@@ -24,6 +24,11 @@ def attentions_in(kernels):
     return sum(kernel["kind"] == "attention" for kernel in kernels)
 
 
+def checks_a_mask(kernels):
+    """A call would wait for the last layer's check, and each score would pay for one."""
+    return any("checks all the positions" in str(kernel["notes"]) for kernel in kernels)
+
+
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
@@ -35,7 +40,9 @@ def test_whole_model_compiles_for_any_size(family, attention, device, tmp_path, 
         inputs = make_inputs(family, batch, tokens, device, padded=True)
         assert error_of(fast(**inputs)[0], model(**inputs)[0]) < 5e-5
     folders = sorted(tmp_path.iterdir())
-    assert [attentions_in(kernels_of(folder)) for folder in folders] == [LAYERS, LAYERS]
+    graphs = [kernels_of(folder) for folder in folders]
+    assert [attentions_in(kernels) for kernels in graphs] == [LAYERS, LAYERS]
+    assert not checks_a_mask(graphs[1])
 
 
 @pytest.mark.parametrize(("attention", "dtype"), [("eager", torch.half), ("sdpa", torch.bfloat16)])
@@ -53,12 +60,18 @@ def test_16_bits_are_as_exact_as_pytorchs(family, attention, dtype, device, tmp_
 
 
 @torch.no_grad()
-def test_generate_with_its_growing_cache(device, tmp_path):
+def test_generate_with_its_growing_cache(device, tmp_path, kernels_of):
     model = make_transformer("llama", "sdpa").to(device)
-    inputs = make_inputs("llama", 1, 5, device)
+    inputs = make_inputs("llama", 2, 5, device, padded=True)
     wanted = model.generate(**inputs, max_new_tokens=6, do_sample=False)
     model.forward = compiled(model.forward, tmp_path)
     assert torch.equal(model.generate(**inputs, max_new_tokens=6, do_sample=False), wanted)
+    # The prompt, the first step, and then every step, whatever the length of its cache.
+    *_, step = graphs = [kernels_of(folder) for folder in sorted(tmp_path.iterdir())]
+    assert [attentions_in(kernels) for kernels in graphs] == [LAYERS] * 3
+    attentions = [kernel for kernel in step if kernel["kind"] == "attention"]
+    assert len({kernel["kernel"] for kernel in attentions}) == 1
+    assert not checks_a_mask(step)
 
 
 @torch.no_grad()

@@ -41,6 +41,7 @@ def attention(
     """
     if min(q.rank, k.rank, v.rank) >= 3 and q.shape[-3] != 1:
         k, v = repeat_heads(k, q.shape[-3]), repeat_heads(v, q.shape[-3])
+    v = v.graph.assume(v, -2, k.shape[-2])  # A cache may give each a symbol of its own.
     scores = q.cast("f32") @ shapes.swap(k.cast("f32"))
     if scale is None and isinstance(size := q.shape[-1], int):
         scale = 1 / math.sqrt(max(size, 1))

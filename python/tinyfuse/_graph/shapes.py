@@ -93,6 +93,30 @@ def select(x: Value, axis: int, index: Extent) -> Value:
     return squeeze(cut(x, axis, index, index + 1), [axis])
 
 
+def _shape_of_grid(x: Value, axis: int, indices: Sequence[Value]) -> list[Extent] | None:
+    """That of the indices together, if all provably fit and each varies only along later axes than
+    those before it, as in `mask[rows[:, None], columns]`. They can then be taken in turn, which
+    needs no product of sizes."""
+    shape: list[Extent] = [1] * max(index.rank for index in indices)
+    last = -len(shape) - 1
+    for index, size in zip(indices, x.shape[axis:], strict=False):
+        varying = [k for k in range(-index.rank, 0) if index.shape[k] != 1]
+        if any(k <= last for k in varying) or not x.graph.is_within(index, 0, size - 1):
+            return None
+        for last in varying:
+            shape[last] = index.shape[last]
+    return shape
+
+
+def _take_line(x: Value, axis: int, line: Value) -> Value:
+    """The range of the whole axis takes nothing. The compiler would keep a gather for it if the
+    size has no bound."""
+    graph, size = x.graph, x.shape[axis]
+    if line.shape == (size,) and graph.is_within(line - graph.iota(size).cast(line.dtype), 0, 0):
+        return x
+    return x.op("gather", line, axis=axis, from_end=False)
+
+
 def split(x: Value, axis: int, sizes: Sequence[Extent]) -> list[Value]:
     parts = []
     start: Extent = 0
@@ -161,6 +185,10 @@ def take(x: Value, axis: int, indices: Sequence[Value], *, from_end: bool) -> Va
     """Indexes neighbouring axes, from `axis` on, with tensors that broadcast together. A negative
     index is an error, unless it counts `from_end`."""
     axis = axis_of(axis, x.rank)
+    if len(indices) > 1 and (shape := _shape_of_grid(x, axis, indices)) is not None:
+        for k, index in enumerate(indices):
+            x = _take_line(x, axis + k, reshape(index, [count_of(index.shape)]))
+        return reshape(x, (*x.shape[:axis], *shape, *x.shape[axis + len(indices) :]))
     table, index, from_end = _as_one_axis(x, axis, indices, from_end)
     return table.op("gather", index, axis=axis, from_end=from_end)
 

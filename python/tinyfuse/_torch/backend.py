@@ -26,6 +26,8 @@ from .partition import Partition, Region
 from .region import CompiledRegion
 from .registry import one_hot
 from .strides import decompositions_with_eager_strides
+from .symbols import hint_of
+from .translate import op_of, tensors_of
 
 _OPTIONS = ("strict", "copy_weights", "save")
 
@@ -59,6 +61,7 @@ def compile_graph(
 
     def compile_aten(aten: GraphModule, examples: Sequence[object]) -> object:
         _guard_ranges(examples)
+        _guard_equal_sizes(aten)
         mark_mutations(aten)
         partition = Partition(aten)
         if partition.refusals:
@@ -140,6 +143,23 @@ def _guard_ranges(examples: Sequence[object]) -> None:
         is_size = example.node.shape_env.bound_sympy(example.node.expr).lower >= 0
         if not is_size and (example < 0 or example > LARGEST_SIZE):
             int(example)
+
+
+def _guard_equal_sizes(aten: GraphModule) -> None:
+    """Each tensor of a growing KV cache has a symbol of its own for its length, and so has the
+    mask. Asking whether two are equal makes them one, for as long as they are. Then the layers
+    share their kernels, and an index into the mask needs no check."""
+    for node in aten.graph.nodes:
+        pairs = []
+        if op_of(node).startswith(("aten._scaled_dot_product", "aten.scaled_dot_product")):
+            pairs = [[tensors_of(each)[0].shape[-2] for each in node.args[1:3]]]
+        elif op_of(node) == "aten.index.Tensor":
+            indexed = zip(tensors_of(node.args[0])[0].shape, node.args[1], strict=False)
+            pairs = [[size, tensors_of(index)[0].numel()] for size, index in indexed if index]
+        for a, b in pairs:
+            are_symbols = all(isinstance(x, torch.SymInt) and x.node.has_hint() for x in (a, b))
+            if are_symbols and hint_of(a) == hint_of(b):
+                bool(a == b)
 
 
 def _parameter_names(module: GraphModule, example_inputs: Sequence[object]) -> dict[int, str]:
