@@ -62,14 +62,23 @@ void check_memory(const Device& device, const Plan& plan, const Program& program
 
 }  // namespace
 
-ForwardCaller::BoundCall& ForwardCaller::find_or_bind(const Bindings& sizes,
-                                                      const CallAddresses& call) {
+CallAddresses CallNames::with(std::span<const cuda::Address> addresses) const {
+  CallAddresses call;
+  auto address = addresses.begin();
+  for (const std::string& name : inputs) call.inputs[name] = *address++;
+  for (const std::string& name : outputs) call.outputs[name] = *address++;
+  return call;
+}
+
+ForwardCaller::BoundCall& ForwardCaller::find_or_bind(
+    const Bindings& sizes, std::span<const cuda::Address> addresses,
+    const std::function<CallAddresses()>& name_them) {
   const auto forget_stale = [&] {
     if (std::exchange(epoch_, executor_.epoch()) != executor_.epoch()) recent_.clear();
   };
   forget_stale();  // a call that failed may have moved the arena too
   const auto found = std::find_if(recent_.begin(), recent_.end(), [&](const BoundCall& each) {
-    return each.sizes == sizes && each.addresses == call;
+    return std::ranges::equal(each.addresses, addresses) && each.sizes == sizes;
   });
   if (found != recent_.end()) {
     recent_.splice(recent_.begin(), recent_, found);
@@ -77,15 +86,22 @@ ForwardCaller::BoundCall& ForwardCaller::find_or_bind(const Bindings& sizes,
   }
   const Selection selection = select_forward(executor_.plan(), executor_.complete(sizes));
   const Program& program = executor_.plan().programs[selection.program];
+  const CallAddresses call = name_them();
   check_memory(executor_.device(), executor_.plan(), program, selection.sizes, call);
   BoundProgram bound = executor_.bind(program, selection.sizes, call);
   forget_stale();
   if (recent_.size() == kRecentCalls) recent_.pop_back();
-  return recent_.emplace_front(BoundCall{sizes, call, std::move(bound)});
+  return recent_.emplace_front(
+      BoundCall{sizes, {addresses.begin(), addresses.end()}, std::move(bound)});
 }
 
 void ForwardCaller::run(const Bindings& sizes, const CallAddresses& call) {
-  find_or_bind(sizes, call).program.launch(executor_.stream());
+  std::vector<cuda::Address> addresses;
+  addresses.reserve(call.inputs.size() + call.outputs.size());
+  for (const auto* named : {&call.inputs, &call.outputs}) {
+    for (const auto& [name, address] : *named) addresses.push_back(address);
+  }
+  find_or_bind(sizes, addresses, [&] { return call; }).program.launch(executor_.stream());
 }
 
 void ForwardCaller::enqueue_part(const BoundCall& bound, CudaGraph& graph, size_t first,
@@ -99,8 +115,9 @@ void ForwardCaller::enqueue_part(const BoundCall& bound, CudaGraph& graph, size_
 }
 
 // The launches after the last index check are queued before the wait, to keep the GPU busy.
-void ForwardCaller::run_and_check(const Bindings& sizes, const CallAddresses& call) {
-  BoundCall& bound = find_or_bind(sizes, call);
+void ForwardCaller::run_and_check(const Bindings& sizes, const CallNames& names,
+                                  std::span<const cuda::Address> addresses) {
+  BoundCall& bound = find_or_bind(sizes, addresses, [&] { return names.with(addresses); });
   bound.uses = std::min(bound.uses + 1, kUsesBeforeGraph);
   const size_t checking = bound.program.checking_launches();
   const size_t all = bound.program.launch_count();

@@ -44,8 +44,10 @@ void record(const std::shared_ptr<LoadedPlan>& loaded, cuda::Handle stream, cons
 
 }  // namespace
 
-void StreamCallers::run(cuda::Handle stream, const Bindings& sizes, const CallAddresses& call) {
-  if (Stream(loaded_->device(), stream).is_captured()) return record(loaded_, stream, sizes, call);
+void StreamCallers::run(cuda::Handle stream, const Bindings& sizes,
+                        std::span<const cuda::Address> addresses) {
+  if (Stream(loaded_->device(), stream).is_captured())
+    return record(loaded_, stream, sizes, names_.with(addresses));
   const bool is_per_thread = reinterpret_cast<uintptr_t>(stream) == cuda::kStreamPerThread;
   std::unique_lock<std::mutex> finding(mutex_);
   OfStream& own =
@@ -54,7 +56,7 @@ void StreamCallers::run(cuda::Handle stream, const Bindings& sizes, const CallAd
 
   const std::lock_guard<std::mutex> lock(own.mutex);
   if (!own.caller) own.caller.emplace(loaded_, stream);
-  own.caller->run_and_check(sizes, call);
+  own.caller->run_and_check(sizes, names_, addresses);
 }
 
 }  // namespace tinyfuse

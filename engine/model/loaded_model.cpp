@@ -52,7 +52,10 @@ LoadedModel::LoadedModel(Source source, Options options, Workload workload,
                                             vocabulary_.why_no_tokenizer, std::move(replicas));
   }
   if (gpu == nullptr) return;
-  callers_ = std::make_unique<StreamCallers>(on_gpu_);
+  CallNames names;
+  for (const Declared& input : inputs_) names.inputs.push_back(input.name);
+  for (const Declared& output : outputs_) names.outputs.push_back(output.name);
+  callers_ = std::make_unique<StreamCallers>(on_gpu_, std::move(names));
   source_.origins.in_memory.clear();  // which their owner may now free
 }
 

@@ -51,12 +51,9 @@ void LoadedModel::run_on_gpu(const CheckedCall& call, const std::vector<uintptr_
                              uintptr_t stream) {
   check_count(call, addresses);
   if (!callers_) internal_error("the model is not on a GPU");
-  auto address = addresses.begin();
-  CallAddresses named;
-  for (const Declared& input : inputs_) named.inputs[input.name] = *address++;
-  for (const Declared& output : outputs_) named.outputs[output.name] = *address++;
+  const std::vector<cuda::Address> on_device(addresses.begin(), addresses.end());
   const CallersContext callers;
-  callers_->run(reinterpret_cast<cuda::Handle>(stream), call.sizes, named);
+  callers_->run(reinterpret_cast<cuda::Handle>(stream), call.sizes, on_device);
 }
 
 }  // namespace tinyfuse

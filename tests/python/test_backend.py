@@ -1,6 +1,7 @@
 """What torch.compile promises, whatever the model: sizes, strides, weights, gradients, fallback."""
 
 import copy
+import sys
 import warnings
 
 import pytest
@@ -134,6 +135,46 @@ def test_weights_that_change_between_calls(change, device):
     for _ in range(5):
         assert error_of(fast(x), copy.deepcopy(model)(x)) < 5e-5
         change(model)
+
+
+def test_a_call_runs_no_python_for_each_weight(device):
+    def lines_run(layers):
+        model = nn.Sequential(*[nn.Linear(8, 8) for _ in range(layers)]).to(device)
+        fast, x, lines = compiled(lambda x: model(x)), torch.randn(4, 8, device=device), []
+
+        def trace(frame, event, _):
+            lines.extend([event] if "tinyfuse/_torch" in frame.f_code.co_filename else [])
+            return trace
+
+        fast(x)
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            fast(x)
+        finally:
+            sys.settrace(before)
+        return len(lines)
+
+    assert 0 < lines_run(1) == lines_run(6)
+
+
+def test_indices_that_form_a_grid(device):
+    def function(x):
+        rows, columns = (torch.arange(size, device=x.device) for size in x.shape[1:3])
+        crossed = x[:, rows[:, None, None], columns[None, None, 1:]]
+        return crossed, x[:, rows, columns[:, None]], x[:, rows[:1], columns // 2]
+
+    fast = compiled(function, dynamic=True, strict=True)
+    for shape in (2, 3, 4, 5), (3, 6, 5, 2):
+        x = torch.randn(shape, device=device)
+        torch.testing.assert_close(fast(x), function(x))
+
+
+def test_sizes_that_were_equal_may_come_apart(device):
+    fast = compiled(lambda x, y: x[torch.arange(len(y), device=x.device)] + y)
+    for long, short in (4, 3), (6, 6), (7, 7), (9, 5):
+        x, y = torch.randn(long, device=device), torch.randn(short, device=device)
+        torch.testing.assert_close(fast(x, y), x[:short] + y)
 
 
 def test_copied_weights_are_frozen_at_the_first_call(device, tmp_path):

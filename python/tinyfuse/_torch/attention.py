@@ -12,7 +12,7 @@ from .._arrays import FLOATS
 from .._core import Error
 from .._graph import layers
 from .._graph.graph import Extent, Graph
-from .program import Layout, Program, Source
+from .program import Layout, Program, Source, key_of, remember
 from .tensors import TORCH_TYPES, name_of
 
 _NAMES = ("q", "k", "v", "mask")
@@ -117,12 +117,6 @@ _by_shape: dict[object, Program] = {}  # the same ones, found with no checks
 _MOST_REMEMBERED = 256
 
 
-def _remember(programs: dict[object, Program], key: object, program: Program) -> Program:
-    if len(programs) >= _MOST_REMEMBERED:
-        programs.clear()
-    return programs.setdefault(key, program)
-
-
 @torch.library.custom_op("tinyfuse::attention", mutates_args=(), device_types=("cpu", "cuda"))
 def _run(
     q: torch.Tensor,
@@ -135,7 +129,7 @@ def _run(
 ) -> torch.Tensor:
     tensors = [q, k, v] if mask is None else [q, k, v, mask]
     options = (causal, window, scale)
-    seen = (*options, *[(x.shape, x.stride(), x.dtype, x.device) for x in tensors])
+    seen = (*options, key_of(tensors))
     if (program := _by_shape.get(seen)) is None:
         out = _empty_result(q, k, v, causal, window, mask, scale)
         if out.numel() == 0 or k.shape[-2] == 0:
@@ -145,7 +139,8 @@ def _run(
         program = _by_kind.get(kind) or Program(
             "attention", _write(kinds, *options), tensors, q.device
         )
-        _remember(_by_shape, seen, _remember(_by_kind, kind, program))
+        program = remember(_by_kind, kind, program, _MOST_REMEMBERED)
+        remember(_by_shape, seen, program, _MOST_REMEMBERED)
     return program(tensors)[0]
 
 

@@ -18,12 +18,13 @@ from .._graph.graph import Extent, Graph, Value
 from .._graph.refusals import summary_of
 from .mutations import find_overwrites
 from .partition import Region
-from .program import RESET, Layout, Program, Source
+from .program import RESET, Layout, Program, Source, picker
 from .symbols import Symbols, hint_of, value_of
 from .tensors import name_of, to_array
 from .translate import Translator
 
 _Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+_Pick = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 def _check_as_traced(tensor: torch.Tensor, traced: torch.Tensor) -> None:
@@ -68,14 +69,16 @@ class CompiledRegion:
         self._leave_to_pytorch = leave_to_pytorch
         # The positions of the arguments to copy, which the first call shows.
         self._weights: list[int] | None = None if copies_weights else []
+        self._pick_weights: _Pick = picker([])
         # By the ids of those arguments, since PyTorch runs one graph for all modules of a class.
         self._loaded: dict[tuple[int, ...], tuple[_Run, list[weakref.ref[torch.Tensor]]]] = {}
         self._loading = threading.Lock()
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
         if self._weights is None:
-            self._weights = self._find_parameters(arguments)
-        key = tuple([id(arguments[k]) for k in self._weights])
+            weights = self._find_parameters(arguments)
+            self._pick_weights, self._weights = picker(weights), weights
+        key = tuple(map(id, self._pick_weights(arguments)))
         if key not in self._loaded:
             with self._loading:
                 if key not in self._loaded:
@@ -88,12 +91,12 @@ class CompiledRegion:
         return self._loaded[key][0](arguments)
 
     def _tensors(
-        self, arguments: Sequence[torch.Tensor], inputs: list[int], sizes: list[int]
+        self, arguments: Sequence[torch.Tensor], pick: _Pick, sizes: list[int]
     ) -> list[torch.Tensor]:
         # A size that no tensor has arrives as the shape of an empty one.
         device = self._region.device
         empty = [torch.empty(0, arguments[k], dtype=torch.bool, device=device) for k in sizes]
-        return [arguments[k] for k in inputs] + empty
+        return [*pick(arguments), *empty]
 
     def _find_parameters(self, arguments: Sequence[torch.Tensor]) -> list[int]:
         return [
@@ -108,14 +111,15 @@ class CompiledRegion:
             _check_as_traced(tensor, node.meta["val"])
         try:
             source, inputs, sizes = self._write(arguments, weights)
-            first_call = self._tensors(arguments, inputs, sizes)
+            pick: _Pick = picker(inputs)
+            first_call = self._tensors(arguments, pick, sizes)
             program = Program("the compiled graph", source, first_call, self._region.device)
         except Exception as error:
             self._leave_to_pytorch(f"a graph whose compilation failed with {summary_of(error)}")
             return partial(_run_in_pytorch, self._region)
         if self._folder is not None:
             write_folder(self._folder, source.text, source.weights)
-        return lambda given: program(self._tensors(given, inputs, sizes))
+        return lambda given: program(self._tensors(given, pick, sizes))
 
     def _write(
         self, arguments: Sequence[torch.Tensor], weights: set[int]

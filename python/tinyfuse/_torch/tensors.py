@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
+from torch._C._dynamo import guards
 
 from .._arrays import INTEGERS, NUMPY_TYPES, Array, no_such_type
 from .._core import Error
@@ -42,6 +44,26 @@ def current_stream(device: torch.device) -> int:
     # The public call builds a Stream object, and takes as long as two launches.
     stream: int = torch._C._cuda_getCurrentRawStream(device.index)
     return stream
+
+
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """Makes a tensor of a shape, strides and a type. As Inductor's code does, it goes past
+    PyTorch's dispatcher where it can."""
+    direct: Callable[..., torch.Tensor] = guards._empty_strided_cpu
+    if device.type == "cuda":
+        direct = guards._empty_strided_cuda
+        if torch._C._cuda_getDevice() != device.index:
+            return lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2], device=device)
+    return direct
+
+
+def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tells in C++ whether tensors have the types, shapes, strides and devices of these, which it
+    does not keep. It may also say no to some that have, such as to one that is given twice."""
+    test: Callable[..., bool] = guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return test
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:

@@ -148,8 +148,14 @@ TEST_CASE("a call that nobody waits for has NaN in its float outputs after a bad
   const Stream& stream = memory.stream();
   Tensors inputs{{"table", counting({5})}, {"at", counting({3}, DType::i32)}};
   const CallAddresses call = memory.stage(model.plan().programs[0], {}, inputs);
-  StreamCallers callers(model.loaded());
-  const CudaGraph recorded = stream.capture([&] { callers.run(stream.handle(), {}, call); });
+  CallNames names{{"table", "at"}};
+  std::vector addresses{call.inputs.at("table"), call.inputs.at("at")};
+  for (const auto& [name, address] : call.outputs) {
+    names.outputs.push_back(name);
+    addresses.push_back(address);
+  }
+  StreamCallers callers(model.loaded(), names);
+  const CudaGraph recorded = stream.capture([&] { callers.run(stream.handle(), {}, addresses); });
   for (const int64_t position : {2, 5, 2, -6}) {
     inputs.at("at").set(2, position);
     memory.stage(model.plan().programs[0], {}, inputs);

@@ -96,15 +96,16 @@ TEST_CASE("an output that a scatter makes of an input may have that input's memo
     inputs.at("length").set(0, int64_t{3});
     Executor memory(model.loaded());
     CallAddresses call = memory.stage(model.plan().programs[0], {}, inputs);
-    call.outputs.at("y") = call.inputs.at("cache");
-    StreamCallers callers(model.loaded());
-    const auto run_in_place = [&] { callers.run(memory.stream().handle(), {}, call); };
+    const cuda::Address cache = call.inputs.at("cache");
+    const std::array addresses{cache, call.inputs.at("length"), call.inputs["x"], cache};
+    StreamCallers callers(model.loaded(), {{"cache", "length", "x"}, {"y"}});
+    const auto run_in_place = [&] { callers.run(memory.stream().handle(), {}, addresses); };
     if (source != "`x`") {  // a second reader needs the old values
       check_error(run_in_place, "overlaps");
       continue;
     }
     run_in_place();
-    const Tensor found = memory.read(call.inputs.at("cache"), {DType::f32, {6, 8}}, {});
+    const Tensor found = memory.read(cache, {DType::f32, {6, 8}}, {});
     CHECK(compare(found, run(graph, inputs)).error == 0);
   }
 }

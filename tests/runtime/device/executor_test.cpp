@@ -158,8 +158,7 @@ class Framework {
     run(stream, std::ssize(ids));
   }
   void run(const Stream& stream, int64_t count) {
-    const CallAddresses call{{{"ids", ids_.address()}}, {{"out", out_.address()}}};
-    callers_.run(stream.handle(), {{"n", count}}, call);
+    callers_.run(stream.handle(), {{"n", count}}, std::array{ids_.address(), out_.address()});
   }
   int32_t first_result(const Stream& stream) const {
     int32_t result = 0;
@@ -171,7 +170,7 @@ class Framework {
 
  private:
   std::shared_ptr<LoadedPlan> loaded_ = load_small_plan();
-  StreamCallers callers_{loaded_};
+  StreamCallers callers_{loaded_, {{"ids"}, {"out"}}};
   DeviceMemory ids_{device(), 4096, "ids"};
   DeviceMemory out_{device(), 4096, "results"};
 };
@@ -213,8 +212,8 @@ TEST_CASE("a caller's own CUDA graph gives its memory back when it goes") {
   const DeviceMemory ids(loaded->device(), 4, "ids");
   const DeviceMemory out(loaded->device(), 4, "results");
   std::optional<CudaGraph> graph = stream.capture([&] {
-    StreamCallers(loaded).run(stream.handle(), {{"n", 1}},
-                              {{{"ids", ids.address()}}, {{"out", out.address()}}});
+    StreamCallers(loaded, {{"ids"}, {"out"}})
+        .run(stream.handle(), {{"n", 1}}, std::array{ids.address(), out.address()});
   });
   CHECK(loaded.use_count() == 2);
   graph.reset();
