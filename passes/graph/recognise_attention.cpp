@@ -1,5 +1,6 @@
 // Replaces each attention that match_attention finds with `scores` and `attention` nodes.
 #include <algorithm>
+#include <numeric>
 
 #include "passes/graph/graph_passes.h"
 #include "passes/graph/match_attention.h"
@@ -163,16 +164,56 @@ std::vector<bool> positional_nodes(const Graph& graph) {
   return positional;
 }
 
+// The gathers that the logits are made of, such as a bias by relative position, each with its axis
+// that follows the key, if that is not the last.
+void find_crosswise_gathers(const Graph& graph, const AttentionMatch& match,
+                            std::map<NodeId, int>& key_axes) {
+  const std::string key = axis_name(graph[graph[match.matmul].inputs[0]].type.rank() - 1);
+  std::set<NodeId> seen;
+  for (std::vector<Element> pending{match.logits};
+       !pending.empty() && seen.size() < kDeepestMask;) {
+    const auto [id, index] = behind_views(graph, pending.back());
+    pending.pop_back();
+    if (!seen.insert(id).second) continue;
+    if (is_elementwise(graph[id])) {
+      for (const NodeId input : graph[id].inputs) pending.push_back({input, index});
+    } else if (graph[id].op == Op::gather) {
+      const auto follows_key = [&](const Size& position) { return depends_on(position, key); };
+      const auto axis = std::ranges::find_if(index, follows_key);
+      if (axis != index.end() && !follows_key(index.back()))
+        key_axes.emplace(id, axis - index.begin());
+    }
+  }
+}
+
+// The same values, made with this axis last. If they are stored, a tile then loads whole rows.
+NodeId gather_with_axis_last(Rewriter& out, Node gather, int axis) {
+  std::vector<int> order(gather.type.rank());
+  std::iota(order.begin(), order.end(), 0);
+  std::vector<int> back = order;
+  std::rotate(order.begin() + axis, order.begin() + axis + 1, order.end());
+  std::rotate(back.begin() + axis, back.end() - 1, back.end());
+  for (NodeId& positions : std::span(gather.inputs).subspan(1))
+    positions = out.transpose(positions, order);
+  gather.type.shape = out[gather.inputs[1]].shape();
+  Index old_axes = identity_index(gather.type.shape);
+  std::rotate(old_axes.begin() + axis, old_axes.end() - 1, old_axes.end());
+  gather.map = apply_map(gather.map, old_axes);
+  return out.transpose(out.add(std::move(gather)), back);
+}
+
 }  // namespace
 
 Graph recognise_attention(const Graph& graph, std::vector<std::string>& notes) {
   const auto users = users_of(graph);
   std::map<NodeId, AttentionMatch> by_result;
+  std::map<NodeId, int> key_axes;
   for (const NodeId id : nodes_of(graph, Op::matmul)) {
     if (!looks_like_attention(graph, graph[id])) continue;
     const auto result = match_attention(graph, users, id);
     if (const auto* match = std::get_if<AttentionMatch>(&result)) {
       by_result.emplace(match->result, *match);
+      find_crosswise_gathers(graph, *match, key_axes);
     } else {
       notes.push_back(fmt::format("\"{}\" looks like attention but is not fused: {}.",
                                   graph[id].name, std::get<std::string>(result)));
@@ -181,6 +222,8 @@ Graph recognise_attention(const Graph& graph, std::vector<std::string>& notes) {
   const std::vector<bool> positional = positional_nodes(graph);
   Rewriter out(graph);
   return out.rewrite([&](NodeId id) {
+    if (const auto axis = key_axes.find(id); axis != key_axes.end())
+      return gather_with_axis_last(out, out.with_new_inputs(id), axis->second);
     const auto match = by_result.find(id);
     if (match == by_result.end()) return out.copy(id);
     return AttentionWriter(graph, out, positional, match->second).write();

@@ -55,6 +55,14 @@ TEST_CASE("attention keeps the graph's own scale, or its lack of one") {
   CHECK(band_of("t = tanh s;  l = mul t 30;") == "..");
 }
 
+TEST_CASE("a bias from a table is gathered with the keys last") {
+  const Analysed result = analyse(std::string(kScores) + R"(
+      input table f32 3, 2;  d = sub j i;  bucket = mod d 3;  g = gather table bucket;
+      b = transpose g | `perm`: [2, 0, 1];  l = add s b;  p = softmax l;  y = matmul p v;)");
+  CHECK(result.band() == "..");
+  CHECK(to_string(result.graph[nodes_of(result.graph, Op::gather).at(0)].shape()) == "[n, 2, n]");
+}
+
 TEST_CASE("positional masks become bands, however they are spelled") {
   CHECK(band_of("l = where causal s -inf;") == "..0");
   CHECK(band_of("later = gt j i;  l = where later -1e9 s;") == "..0");
