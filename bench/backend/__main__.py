@@ -81,7 +81,7 @@ def main() -> int:
                 print(json.dumps(about | {"contender": contender} | record), file=lines, flush=True)
                 for message in filter(None, [record.get("error"), *record.get("left", [])]):
                     print(f"{case.name} ({contender}): {message}", file=sys.stderr)
-                machines.add(record["machine"])
+                machines |= {record["machine"]} if "machine" in record else set()
                 results[case][contender] = record
                 if len(results[case]) == len(contenders):
                     table.add(case, results[case])

@@ -103,6 +103,9 @@ class Table:
             for timing in self.timings:
                 self.print_means(ours, timing)
             self.print_bandwidth(ours)
+        for peer in (name for name in self.contenders if name not in OURS):
+            if failed := [case.name for case, row in self.rows.items() if "error" in row[peer]]:
+                print(f"The peer {peer} failed, and so is in no speed-up, for {', '.join(failed)}")
         faulty = [case.name for case, records in self.rows.items() if faults_of(records)]
         if faulty:
             print(f"With faults: {', '.join(faulty)}")

@@ -31,9 +31,6 @@ from peers.attention import BACKENDS
 Function = Callable[..., Any]
 
 SAMPLES = 5  # at least
-SECONDS_A_SAMPLE = 0.004  # of calls in a row, at least
-FEWEST_IN_A_ROW = {"graphs": 1, "attention": 4, "models": 8}
-SECONDS_TO_SAMPLE = {"graphs": 0.02, "attention": 0.1, "models": 0.1}
 SMALL_CALLS_A_REPLAY = 20  # so that a replay's own launch hardly counts
 
 
@@ -66,13 +63,14 @@ class Worker:
 
     def contend(self, case: Case, function: Function, contender: str) -> Function:
         # A process compiles the same code for several shapes, none of which is to become a symbol.
-        compiled = partial(torch.compile, fullgraph=True, dynamic=False)
+        compiled: Callable[..., Function] = partial(torch.compile, fullgraph=True, dynamic=False)
         if contender in BACKENDS:
-            return sdpa_kernel(BACKENDS[contender])(function)  # type: ignore[no-any-return]
+            restricted: Function = sdpa_kernel(BACKENDS[contender])(function)
+            return restricted
         if contender == "eager":
             return function
         if contender not in OURS:
-            return compiled(function, mode=None if contender == "inductor" else contender)  # type: ignore[no-any-return]
+            return compiled(function, mode=None if contender == "inductor" else contender)
         options: dict[str, object] = {"copy_weights": True} if contender == "copied" else {}
         if self.settings.save and contender == "tinyfuse":
             options["save"] = Path(self.settings.save, case.name)
@@ -128,10 +126,10 @@ class Worker:
             return (time.perf_counter() - start) / in_a_row
 
         self.wait()
-        enough = round(SECONDS_A_SAMPLE / min(sample(1), sample(1)))
-        fewest = FEWEST_IN_A_ROW[self.settings.suite] if self.is_cuda else 1
-        in_a_row = 1 if how == "waited for" else max(fewest, enough)
-        end = time.perf_counter() + SECONDS_TO_SAMPLE[self.settings.suite]
+        seconds = self.suite.sample_seconds
+        enough = max(2, round(seconds / min(sample(1), sample(1))))
+        in_a_row = 1 if how == "waited for" else enough
+        end = time.perf_counter() + SAMPLES * seconds
         samples: list[float] = []
         while len(samples) < (SAMPLES if self.is_cuda else 1) or time.perf_counter() < end:
             samples.append(sample(in_a_row))
@@ -143,8 +141,8 @@ class Worker:
         """Right is about as near to the reference as eager mode, or within the type's rounding."""
         wide = getattr(torch, self.suite.reference)
         widened = {name: x.to(wide) if x.is_floating_point() else x for name, x in inputs.items()}
-        is_module = isinstance(function, torch.nn.Module)
-        exact = copy.deepcopy(function).to(wide) if is_module else function  # type: ignore[attr-defined]
+        exact: Any = copy.deepcopy(function)
+        exact = exact.to(wide) if isinstance(exact, torch.nn.Module) else exact
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             reference, eager = first_of(exact(**widened)), first_of(function(**inputs))
         ours, theirs = (checks.relative_error(each, reference) for each in (result, eager))
@@ -157,6 +155,7 @@ class Worker:
 @torch.no_grad()
 def main(settings: Settings) -> None:
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+    torch.backends.cudnn.benchmark = True
     worker = Worker(settings)
     worker.wait()  # This makes the context.
     send(machine=f"{torch.cuda.get_device_name() if worker.is_cuda else 'CPU'}, {VERSIONS}")
