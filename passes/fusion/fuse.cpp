@@ -15,10 +15,10 @@
 #include <array>
 #include <utility>
 
+#include "passes/fusion/leave_to_readers.h"
 #include "passes/fusion/pair_rows.h"
 #include "passes/fusion/prologues.h"
 #include "passes/fusion/reduce_in_tiles.h"
-#include "passes/fusion/store_narrow.h"
 #include "passes/graph/queries.h"
 
 namespace tinyfuse {
@@ -33,6 +33,7 @@ constexpr int kCostInMatmul = 12;
 
 // Limits on code size, as size_of_code counts it.
 constexpr int kLargestLoose = 512;
+constexpr int kLargestRepeated = 96;  // of a loose node that is broadcast, so not a sine
 constexpr int kLargestKernel = 1024;
 constexpr int kLargestEpilogue = 512;  // it is unrolled for each sum that a thread holds
 
@@ -61,6 +62,7 @@ class Fuser {
         size_(graph_.size(), 1),
         counted_in_(graph_.size(), kNoGroup),
         in_attention_(graph_.size()),
+        for_scores_(graph_.size()),
         from_scores_(graph_.size()) {
     fusion_.group_of.assign(graph_.size(), kNoGroup);
     fusion_.placements.resize(graph_.size());
@@ -70,14 +72,7 @@ class Fuser {
     mark_attention_work();
     for (NodeId id = 0; id < graph_.size(); ++id) visit(id);
     if (!enabled_) return std::move(fusion_);
-    if (recomputes_) store_narrow_values(choices_, fusion_);
-    for (NodeId id = graph_.size() - 1; recomputes_ && id >= 0; --id) {
-      if (is_better_loose(id)) {
-        std::erase(fusion_.groups[group_of(id)].members, id);
-        fusion_.group_of[id] = kNoGroup;
-        if (reads_weight(id)) left_affine_.insert(id);
-      }
-    }
+    if (recomputes_) leave_to_readers(choices_, latest_, fusion_);
     if (recomputes_) take_prologues(choices_, fusion_);
     reduce_in_tiles(choices_, fusion_);
     pair_rows(graph_, fusion_, kLargestKernel);
@@ -105,7 +100,26 @@ class Fuser {
       in_attention_[id] =
           (is_elementwise(node) || node.op == Op::scores || node.op == Op::gather) &&
           !choices_.must_store[id] && std::all_of(users_[id].begin(), users_[id].end(), is_inside);
+      if (node.op == Op::attention) for_scores_[node.inputs[0]] = true;
+      if (!for_scores_[id] || !(is_elementwise(node) || node.op == Op::view)) continue;
+      for (const NodeId input : node.inputs) for_scores_[input] = true;
     }
+  }
+
+  // Whether its readers would do much work on values that are in memory anyway: the sines of a
+  // kernel's angles, which every head of Q and K reads, or a bias that each score would gather.
+  bool is_better_stored(NodeId id) const {
+    const Node& node = graph_[id];
+    if (node.op == Op::gather && for_scores_[id] && !in_attention_[id]) {
+      const NodeId positions = behind_views(graph_, node.inputs[1]);
+      const Op op = graph_[positions].op;
+      return op == Op::input || op == Op::weight || group_of(positions) != kNoGroup;
+    }
+    if (size_[id] <= kLargestRepeated || for_scores_[id] || latest_[id] == kNoGroup) return false;
+    size_t readers = 0;
+    for (const NodeId user : users_[id])
+      readers += repeats_elements(graph_, graph_[user]) ? users_[user].size() : 0;
+    return readers > 1;
   }
 
   int affordable_cost(NodeId id) const {
@@ -144,7 +158,8 @@ class Fuser {
     const bool computes = is_elementwise(node) || node.op == Op::gather || node.op == Op::concat;
     const bool needs_place =
         choices_.must_store[id] ||
-        (computes && (!enabled_ || size_[id] > kLargestLoose || cost_[id] > affordable_cost(id)));
+        (computes && (!enabled_ || size_[id] > kLargestLoose || cost_[id] > affordable_cost(id) ||
+                      is_better_stored(id)));
     if (!needs_place && !is_elementwise(node)) return;
     if (enabled_ && try_join(id, latest_[id])) return;
     if (!needs_place) return;
@@ -342,55 +357,6 @@ class Fuser {
     return true;
   }
 
-  // Whether any of the groups that compute the node's readers passes `test`.
-  template <class Test>
-  bool has_reader(NodeId id, Test test, NodeId except = -1) const {
-    return std::any_of(users_[id].begin(), users_[id].end(), [&](NodeId user) {
-      if (user == except) return false;
-      const bool passes_on = graph_[user].op == Op::view || left_affine_.contains(user);
-      return group_of(user) == kNoGroup && passes_on ? has_reader(user, test)
-                                                     : test(group_of(user));
-    });
-  }
-
-  bool reads_weight(NodeId id) const {
-    return std::ranges::any_of(graph_[id].inputs, [&](NodeId input) {
-      return graph_[behind_views(graph_, input)].op == Op::weight;
-    });
-  }
-
-  // Whether to leave a node to its readers. Cheap work at the end of a group, such as a norm's
-  // squares, would be stored beside its own input, so recomputing it moves fewer bytes.
-  bool is_better_loose(NodeId id) const {
-    const Node& node = graph_[id];
-    const int group = group_of(id);
-    if (group == kNoGroup || !is_elementwise(node) || choices_.must_store[id]) return false;
-    return !has_reader(id, [&](int reader) { return reader == group || reader == kNoGroup; }) &&
-           is_cheap_from_stored(id, node.type.dtype, 0);
-  }
-
-  // Whether a member is cheap work on values that are stored anyway, or are narrower than `dtype`.
-  // Work with a weight, such as a norm's gain and shift, may come between.
-  bool is_cheap_from_stored(NodeId id, DType dtype, int steps) const {
-    constexpr int kMostSteps = 2;
-    const Node& node = graph_[id];
-    const int group = group_of(id);
-    if (!is_elementwise(node) || (node.op == Op::pointwise && info_of(node.function).cost > 2))
-      return false;
-    const bool is_affine = steps < kMostSteps && reads_weight(id);
-    return std::ranges::all_of(node.inputs, [&](NodeId operand) {
-      const NodeId input = group_of(operand) == kNoGroup ? behind_views(graph_, operand) : operand;
-      const Node& source = graph_[input];
-      if (source.op == Op::constant || (source.op == Op::weight && source.type.rank() == 1))
-        return true;
-      const auto is_elsewhere = [&](int reader) { return reader != group; };
-      return group_of(input) == group &&
-             (choices_.must_store[input] || size_of(source.type.dtype) < size_of(dtype) ||
-              has_reader(input, is_elsewhere, id) ||
-              (is_affine && is_cheap_from_stored(input, dtype, steps + 1)));
-    });
-  }
-
   const TemplateChoices& choices_;
   const Graph& graph_;
   bool enabled_;
@@ -401,8 +367,8 @@ class Fuser {
   std::vector<int> size_;        // of the code for that
   std::vector<int> counted_in_;  // the last group whose size includes a loose node
   std::vector<bool> in_attention_;
+  std::vector<bool> for_scores_;   // an attention reads it for each score
   std::vector<bool> from_scores_;  // so it cannot be anywhere else
-  std::set<NodeId> left_affine_;   // a gain or a shift that was left to its readers
   Fusion fusion_;
 };
 

@@ -134,7 +134,8 @@ struct Rows {
         return each.code == Opcode::store && depends_on(each.index, variable::kColumn);
       };
       const int64_t to_keep = std::ranges::any_of(process.body, is_by_column) ? length / 32 : 1;
-      const int side_by_side = power_of_two(rows, 32);
+      // Few rows are spread over more blocks, as long as a warp reads whole sectors.
+      const int side_by_side = power_of_two(std::max(rows / 128, std::min<int64_t>(rows, 8)), 32);
       team = power_of_two(std::min(std::max(kResidentThreads / 2 / rows, to_keep), length / 8),
                           1024 / side_by_side);
       builder.kernel.threads = std::max(team * side_by_side, 128);

@@ -81,6 +81,42 @@ TEST_CASE("a cache that is an input is written by the matmul that makes its new 
   CHECK(launches_of(replaced(step, "OP", "mul")) == "copy matmul map map map poison");
 }
 
+TEST_CASE("a 16-bit result is not stored a second time in f32") {
+  const auto bytes_of_matmul = [](const std::string& after) {
+    const Plan plan = compile(graph_of(R"(input x f16 512, 256;  input w f16 256, 256;
+        input row f32 256;  t = transpose w;  m = matmul x t;  wide = cast m | `dtype`: `f32`;)" +
+                                       after),
+                              {})
+                          .plan;
+    return evaluate(plan.programs.back().launches[0].bytes, {});
+  };
+  constexpr int64_t kNarrow = 2 * (2 * 512 * 256 + 256 * 256);
+  CHECK(bytes_of_matmul(
+            "s = mul wide wide;  r = reduce_sum s | `keepdims`: true;  y = div wide r;") ==
+        kNarrow);
+  CHECK(bytes_of_matmul(
+            "a = mul wide row;  b = slice wide | `axis`: 0, `step`: -1;  y = add a b;") == kNarrow);
+}
+
+TEST_CASE("the sines of stored angles are stored too, if they are broadcast twice") {
+  const std::string start = R"(input q f32 8, 64;  input k f32 4, 64;  input rates f32 32, 3;
+      half = reduce_sum rates;  angles = concat half half;  s = sin angles;)";
+  CHECK(launches_of(start + "y = mul q s;") == "rows map");
+  CHECK(launches_of(start + "a = mul q s;  b = mul k s;  y = concat a b;") == "rows map map");
+}
+
+TEST_CASE("a bias is stored if its positions are in memory, and not if they are computed") {
+  const auto launches = [](const std::string& positions) {
+    return launches_of(positions + R"(input q f16 2, 64, 64;  input k f16 2, 64, 64;
+        input table f16 3, 2;  g = gather table at;  b = transpose g | `perm`: [2, 0, 1];
+        kt = transpose k | `perm`: [0, 2, 1];  s = matmul q kt;  l = add s b;  p = softmax l;
+        y = matmul p k;)");
+  };
+  CHECK(launches("input at i32 64, 64;").starts_with("map attention"));
+  CHECK(launches(R"(input n i32 64;  i = reshape n | `shape`: [64, 1];  at = sub n i;)")
+            .starts_with("attention"));
+}
+
 TEST_CASE("common patterns are one launch") {
   const std::string x = "input x f32 `rows`, 1024;  weight g f32 1024;  weight b f32 1024;";
   const std::string identity =
@@ -94,19 +130,6 @@ TEST_CASE("common patterns are one launch") {
                                m = matmul x w;  u = add m b;  h = gelu u;  y = add h x;)";
     CHECK(launches_of(replaced(mlp, "T", dtype), {.target = make_target("sm_80")}) == "matmul");
   }
-}
-
-TEST_CASE("an epilogue stores one 16-bit value, and not the several wider ones that follow it") {
-  const Plan plan =
-      compile(graph_of(R"(input x f16 512, 256;  input w f16 256, 256;  input c f32 512, 256;
-      m = matmul x w;  f = cast m | `dtype`: `f32`;  a = mul f c;
-      low = slice f | `axis`: 1, `stop`: 100;  high = slice f | `axis`: 1, `start`: 100;
-      n = neg high;  t = concat n low | `axis`: 1;  y = add a t;)"),
-              {})
-          .plan;
-  const Program& program = plan.programs.back();
-  REQUIRE(program.launches[0].writes.size() == 1);
-  CHECK(program.buffers[program.launches[0].writes[0]].type.dtype == DType::f16);
 }
 
 TEST_CASE("a norm's kernel takes work that reads other columns of its row, but not other rows") {
