@@ -29,25 +29,45 @@ std::optional<Variant> with_few_keys(const Graph& graph, Bindings typical) {
   return Variant{" of few keys", {kMostKeys - scores.back()}, std::move(typical)};
 }
 
-// A reduction or a matmul's K so long, and perhaps with so few rows, that it must be split.
-std::optional<Variant> with_long_rows(const Graph& graph, Bindings typical) {
-  constexpr int64_t kLeast = 1 << 15;
-  constexpr int64_t kLong = 1 << 20;
-  constexpr int64_t kFew = 8;
-  if (!nodes_of(graph, Op::attention).empty()) return std::nullopt;
+// Multiplies the symbols of a size in turn, until it is about `wanted`.
+void grow(Bindings& typical, const Size& size, int64_t wanted) {
+  for (const auto& [name, symbol] : variables_of(size)) {
+    const int64_t times = wanted / std::max<int64_t>(evaluate(size, typical), 1);
+    typical[name] = nearest_in(symbol, typical[name] * std::max<int64_t>(times, 1));
+  }
+}
+
+// Calls in which the first sum whose length is a symbol has `rows` and `length` in these ranges,
+// if it can. Its typical sizes are those of `usual`.
+std::optional<Variant> with_sums(const Graph& graph, Variant variant, std::initializer_list<Op> ops,
+                                 Range rows, Range length, std::pair<int64_t, int64_t> usual) {
   for (const Node& node : graph.nodes) {
-    if (node.op != Op::reduce && node.op != Op::matmul) continue;
-    const Shape& shape = graph[node.inputs[0]].shape();
-    const Size& length = node.op == Op::reduce ? shape[node.axis] : shape.back();
-    if (range_of(length).max < kLong || evaluate(length, typical) >= kLeast) continue;
-    for (const auto& [name, symbol] : variables_of(element_count(node.shape())))
-      typical[name] = nearest_in(symbol, kFew);
-    for (const auto& [name, symbol] : variables_of(length)) {
-      const int64_t times = kLong / std::max<int64_t>(evaluate(length, typical), 1);
-      typical[name] = nearest_in(symbol, typical[name] * std::max<int64_t>(times, 1));
+    if (std::ranges::count(ops, node.op) == 0) continue;
+    Shape others = graph[node.inputs[0]].shape();
+    const auto axis = node.op == Op::matmul ? others.end() - 1 : others.begin() + node.axis;
+    const Size along = *axis;
+    if (along.constant()) continue;
+    others.erase(axis);
+    // A matmul has a thread for about 16 results.
+    const Size count =
+        node.op == Op::matmul ? ceil_div(element_count(node.shape()), 16) : element_count(others);
+    for (const auto& [name, symbol] : variables_of(along * count))
+      variant.typical[name] = nearest_in(symbol, 8);
+    grow(variant.typical, along, usual.second);
+    grow(variant.typical, count, usual.first);
+    for (const auto& [size, range] : {std::pair(count, rows), {along, length}}) {
+      if (range.min > 0) variant.conditions.push_back(size - range.min);
+      if (range.max < kUnbounded) variant.conditions.push_back(range.max - size);
     }
-    if (evaluate(length, typical) < kLeast) return std::nullopt;
-    return Variant{" of long rows", {length - kLeast}, std::move(typical)};
+    if (is_symbol(along) && length.max < range_of(along).max) {
+      const std::string& name = along.atom()->text;
+      variant.known[name] =
+          Size::symbol(name, std::min(range_of(along).min, length.max), length.max);
+    }
+    const auto holds = [&](const Size& condition) {
+      return evaluate(condition, variant.typical) >= 0;
+    };
+    return std::ranges::all_of(variant.conditions, holds) ? std::optional(variant) : std::nullopt;
   }
   return std::nullopt;
 }
@@ -66,7 +86,7 @@ std::optional<Variant> with_aligned_rows(const Graph& graph, Variant variant) {
   variant.name += ", aligned";
   for (const auto& [symbol, multiple] : multiples) {
     const std::string& name = symbol.atom()->text;
-    const Range range = range_of(symbol);
+    const Range range = range_of(substitute(symbol, variant.known));
     if (variant.typical.at(name) % multiple != 0) return std::nullopt;
     variant.known[name] =
         floor_div(Size::symbol(name, std::max(range.min, multiple), range.max), multiple) *
@@ -80,10 +100,16 @@ std::optional<Variant> with_aligned_rows(const Graph& graph, Variant variant) {
 }  // namespace
 
 std::vector<Variant> variants_of(const Graph& graph, const Bindings& typical) {
+  // Few long rows must be split, and many short ones must share warps.
+  const bool attends = !nodes_of(graph, Op::attention).empty();
+  const auto long_rows = with_sums(graph, {" of long rows", {}, typical}, {Op::reduce, Op::matmul},
+                                   {0, 4096}, {32768, kUnbounded}, {8, 1'000'000});
+  const auto short_rows = with_sums(graph, {" of short rows", {}, typical}, {Op::reduce, Op::scan},
+                                    {16384, kUnbounded}, {0, 64}, {65536, 32});
   std::vector<Variant> variants;
   for (const std::optional<Variant>& each :
-       {with_few_keys(graph, typical), with_long_rows(graph, typical),
-        std::optional(Variant{.typical = typical})}) {
+       {with_few_keys(graph, typical), attends ? std::nullopt : long_rows,
+        attends ? std::nullopt : short_rows, std::optional(Variant{.typical = typical})}) {
     if (!each || (!each->conditions.empty() && !is_allowed(graph, each->typical))) continue;
     if (auto aligned = with_aligned_rows(graph, *each)) variants.push_back(std::move(*aligned));
     variants.push_back(*each);

@@ -28,7 +28,9 @@ Array concat(const Node& node, const cpu::Extents& shape, std::span<const Array>
 Array dispatch(const Node& node, const Bindings& sizes, std::span<const Array> in) {
   const DType dtype = node.type.dtype;
   const cpu::Extents shape = evaluate(node.shape(), sizes);
-  if (std::ranges::any_of(shape, [](int64_t extent) { return extent <= 0; })) {
+  // A scatter into an empty table still has positions to refuse.
+  if (node.op != Op::scatter &&
+      std::ranges::any_of(shape, [](int64_t extent) { return extent <= 0; })) {
     return cpu::new_array(dtype, shape);
   }
   switch (node.op) {

@@ -133,7 +133,10 @@ struct Rows {
       const auto is_by_column = [](const Instruction& each) {
         return each.code == Opcode::store && depends_on(each.index, variable::kColumn);
       };
-      const int64_t to_keep = std::ranges::any_of(process.body, is_by_column) ? length / 32 : 1;
+      const bool has_passes =
+          std::ranges::any_of(process.body, is_by_column) ||
+          std::ranges::count(process.body, Opcode::reduce, &Instruction::code) > 1;
+      const int64_t to_keep = has_passes ? divide_up(length, 32) : 1;
       // Few rows are spread over more blocks, as long as a warp reads whole sectors.
       const int side_by_side = power_of_two(std::max(rows / 128, std::min<int64_t>(rows, 8)), 32);
       team = power_of_two(std::min(std::max(kResidentThreads / 2 / rows, to_keep), length / 8),

@@ -84,7 +84,7 @@ Cut cut_of(const Graph& graph, const std::vector<std::vector<NodeId>>& users, No
   };
   const int64_t most_parts = std::min(
       {8 * work.multiprocessors / tiles, 2 * work.multiprocessors, work.depth / kLeastLength});
-  const Cut cut = cheapest_cut(work.depth, most_parts, cycles);
+  Cut cut = cheapest_cut(work.depth, most_parts, cycles);
   if (problem.depth.constant() || cut.parts == 1) return cut;
   const int64_t length = cut.length / 64 * 64;
   return {floor_div(problem.depth, length), length};

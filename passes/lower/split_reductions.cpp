@@ -1,5 +1,9 @@
 // Makes two reductions of one whose rows are few and long. The first reduces parts of each row, in
 // as many blocks as fill the card. The second merges their results, so the order is fixed.
+//
+// A softmax or a variance sums around a centre that takes a pass of its own. In parts, each sums
+// around its own centre while it is in registers, and the merge corrects for that. So rows that are
+// too long for registers are split too, and are read once for both.
 #include "passes/lower/split_reductions.h"
 
 #include <algorithm>
@@ -35,7 +39,8 @@ int64_t divisor_from(const Size& size, int64_t wanted, int64_t unit) {
   return wanted;
 }
 
-std::optional<Split> split_of(const Graph& graph, const Node& reduce, const Bindings& typical) {
+std::optional<Split> split_of(const Graph& graph, const Node& reduce, const Bindings& typical,
+                              bool is_centre) {
   constexpr int64_t kLongestAlong = 65536;  // that a block reduces in the time of a launch
   constexpr int64_t kPartAlong = 4096;      // up to twice this, a block loads at once
   constexpr int64_t kLongestAcross = 1024;
@@ -49,14 +54,46 @@ std::optional<Split> split_of(const Graph& graph, const Node& reduce, const Bind
   if (contiguous == reduce.axis || rows == 1) {
     // Rows that are longer still should also share out evenly.
     const int64_t enough = (length > 4 * kLongestAlong ? 4 : 1) * kTypicalMultiprocessors;
-    if (rows >= enough || length <= kLongestAlong) return std::nullopt;
+    if ((rows >= enough && !is_centre) || length <= kLongestAlong) return std::nullopt;
     const int64_t each = divisor_from(columns, kPartAlong, 8);
     return Split{ceil_div(columns, each), each, false, reduce.axis};
   }
-  if (rows >= kRowsAcross || rows * length <= kLongestAlong) return std::nullopt;
+  if ((rows >= kRowsAcross && !is_centre) || rows * length <= kLongestAlong) return std::nullopt;
+  const int64_t most = length / kShortestAcross;
   const int64_t parts =
-      divisor_from(columns, std::min(4 * kRowsAcross / rows, length / kShortestAcross), 1);
+      divisor_from(columns, is_centre ? most / 2 : std::min(4 * kRowsAcross / rows, most), 1);
   return Split{parts, ceil_div(columns, parts), true, contiguous > reduce.axis ? reduce.axis : 0};
+}
+
+// sum(exp(x - max(x))) or sum((x - mean(x))^2), along one axis.
+struct Centred {
+  NodeId first;   // the maximum or the sum of x
+  NodeId centre;  // in x's shape
+};
+
+std::optional<Centred> as_centred(const Graph& graph, const Node& sum) {
+  const Node& term = graph[sum.inputs[0]];
+  const bool is_exp = is_pointwise(term, Pointwise::exp);
+  const bool is_square = is_pointwise(term, Pointwise::mul) && term.inputs[0] == term.inputs[1];
+  if (sum.reduction != Reduction::sum || term.type.dtype != DType::f32 || !(is_exp || is_square))
+    return std::nullopt;
+  const Node& difference = graph[term.inputs[0]];
+  if (!is_pointwise(difference, Pointwise::sub)) return std::nullopt;
+  Index row = identity_index(term.shape());
+  Element first = behind_views(graph, {difference.inputs[1], row});
+  row.erase(row.begin() + sum.axis);
+  if (const Node& mean = graph[first.node]; is_square) {
+    if (!is_pointwise(mean, Pointwise::div) && !is_pointwise(mean, Pointwise::mul))
+      return std::nullopt;
+    const Op count = graph[mean.inputs[1]].op;
+    if ((count != Op::constant && count != Op::index)) return std::nullopt;
+    first = behind_views(graph, {mean.inputs[0], first.index});
+  }
+  const Node& node = graph[first.node];
+  const bool fits = node.op == Op::reduce && node.axis == sum.axis && first.index == row &&
+                    node.reduction == (is_exp ? Reduction::max : Reduction::sum) &&
+                    node.inputs[0] == difference.inputs[0];
+  return fits ? std::optional(Centred{first.node, difference.inputs[1]}) : std::nullopt;
 }
 
 Scalar identity_for(Reduction reduction, DType dtype) {
@@ -109,28 +146,110 @@ NodeId merge_argmax(Builder& out, NodeId parts, const Split& split) {
   return out.reduce(Reduction::min, found, split.parts_axis);
 }
 
+// The reduction of each part.
+NodeId reduce_parts(Builder& out, Reduction reduction, NodeId parts) {
+  const NodeId partial = out.reduce(reduction, parts, out[parts].type.rank() - 1);
+  out.graph.nodes[partial].remark =
+      "Its rows are cut into parts, whose results the next kernel merges.";
+  return partial;
+}
+
 NodeId add_in_two_steps(Builder& out, const Node& reduce, const Split& split) {
   const NodeId parts = cut_into_parts(out, reduce, split);
   if (reduce.reduction == Reduction::argmax) return merge_argmax(out, parts, split);
-  const NodeId partial = out.reduce(reduce.reduction, parts, out[parts].type.rank() - 1);
-  out.graph.nodes[partial].remark =
-      "Its rows are cut into parts, whose results the next kernel merges.";
+  const NodeId partial = reduce_parts(out, reduce.reduction, parts);
   return out.cast(out.reduce(reduce.reduction, partial, split.parts_axis), reduce.type.dtype);
 }
 
-}  // namespace
+// `first` is the reduction that gives the centre.
+NodeId add_centred(Builder& out, const Node& first, NodeId centre, const Split& split) {
+  using enum Pointwise;
+  const NodeId parts = cut_into_parts(out, first, split);
+  const NodeId partial = reduce_parts(out, first.reduction, parts);
+  const TensorType of_parts = out[parts].type;
+  const TensorType type = out[partial].type;
+  const auto apply = [&](Pointwise function, NodeId a, NodeId b) {
+    return out.pointwise(function, {a, b});
+  };
+  const auto around = [&](NodeId own) {
+    return apply(sub, parts, spread(out, own, of_parts.shape, type.rank()));
+  };
+  const auto sum_of = [&](NodeId terms) { return reduce_parts(out, Reduction::sum, terms); };
+  Index row = identity_index(type.shape);
+  const Size part = row[split.parts_axis];
+  row.erase(row.begin() + split.parts_axis);
+  row.insert(row.begin() + first.axis, 0);
+  const NodeId of_row = out.view(centre, type.shape, row);
 
-Graph split_reductions(const Graph& graph, const Bindings& typical) {
+  if (first.reduction == Reduction::max) {
+    const NodeId is_masked = apply(eq, partial, out.constant(double{-INFINITY}, type));
+    const NodeId own = out.pointwise(where, {is_masked, out.constant(0.0, type), partial});
+    const NodeId sum = sum_of(out.pointwise(exp, {around(own)}));
+    const NodeId weight = out.pointwise(exp, {apply(sub, partial, of_row)});
+    return out.reduce(Reduction::sum, apply(mul, sum, weight), split.parts_axis);
+  }
+  const Size columns = out[first.inputs[0]].shape()[first.axis];
+  const bool is_whole = split.parts * split.length == columns;
+  const Size own_columns = is_whole ? split.length
+                           : split.interleaves
+                               ? ceil_div(columns - part, split.parts)
+                               : tinyfuse::min(split.length, columns - part * split.length);
+  const NodeId count = out.index(own_columns, type);
+  const NodeId own = apply(div, partial, out.index(tinyfuse::max(own_columns, 1), type));
+  NodeId offsets = around(own);
+  if (!is_whole) {
+    const TensorType numbers{DType::i64, of_parts.shape};
+    const NodeId is_inside = apply(lt, out.index(identity_index(of_parts.shape).back(), numbers),
+                                   out.index(own_columns, numbers));
+    offsets = out.pointwise(where, {is_inside, offsets, out.constant(0.0, of_parts)});
+  }
+  // This is the merge of Chan, Golub and LeVeque.
+  const NodeId squares = sum_of(apply(mul, offsets, offsets));
+  const NodeId shift = apply(sub, own, of_row);
+  const NodeId correction = apply(mul, count, apply(mul, shift, shift));
+  return out.reduce(Reduction::sum, apply(add, squares, correction), split.parts_axis);
+}
+
+Graph split_once(const Graph& graph, const Bindings& typical) {
+  std::vector<bool> from_reduction(graph.size());  // through pointwise work and views
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    from_reduction[id] =
+        node.op == Op::reduce ||
+        ((is_elementwise(node) || node.op == Op::view) &&
+         std::ranges::any_of(node.inputs, [&](NodeId x) -> bool { return from_reduction[x]; }));
+  }
+  std::map<NodeId, Centred> centred;
+  std::set<NodeId> centres;
+  for (const NodeId id : nodes_of(graph, Op::reduce)) {
+    if (const auto found = as_centred(graph, graph[id])) {
+      centred.emplace(id, *found);
+      // Values that take a reduction of their own are best kept in its kernel.
+      if (!from_reduction[graph[found->first].inputs[0]]) centres.insert(found->first);
+    }
+  }
   std::map<NodeId, Split> splits;
   for (const NodeId id : nodes_of(graph, Op::reduce)) {
-    if (const auto split = split_of(graph, graph[id], typical)) splits.emplace(id, *split);
+    const NodeId first = centred.contains(id) ? centred.at(id).first : id;
+    if (const auto split = split_of(graph, graph[first], typical, centres.contains(first)))
+      splits.emplace(id, *split);
   }
   if (splits.empty()) return graph;
   Rewriter out(graph);
   return out.rewrite([&](NodeId id) {
-    return splits.contains(id) ? add_in_two_steps(out, out.with_new_inputs(id), splits.at(id))
-                               : out.copy(id);
+    if (!splits.contains(id)) return out.copy(id);
+    if (!centred.contains(id)) return add_in_two_steps(out, out.with_new_inputs(id), splits.at(id));
+    const auto& [first, centre] = centred.at(id);
+    return add_centred(out, out.with_new_inputs(first), out.now(centre), splits.at(id));
   });
+}
+
+}  // namespace
+
+// The parts may be so many that their merge is split in its turn.
+Graph split_reductions(const Graph& graph, const Bindings& typical) {
+  Graph once = split_once(graph, typical);
+  return once.size() == graph.size() ? once : split_once(once, typical);
 }
 
 }  // namespace tinyfuse

@@ -72,7 +72,7 @@ def _spread(
         # Squares could leave the range of f32 where the result does not. A power of 2 is exact.
         most = arithmetic.reduce("reduce_max", wide.op("abs"), axes, True)
         unit = (most > 2.0**48).where(2.0**80, (most < 2.0**-32).where(2.0**-80, unit))
-        wide /= unit
+        wide *= x.graph.scalar(1, "f32") / unit
     mean = arithmetic.reduce("reduce_mean", wide, axes, True)
     squares = arithmetic.reduce("reduce_sum", (wide - mean) * (wide - mean), axes, True)
     degrees = x.graph.scalar(count, "f32") - (1 if correction is None else correction)

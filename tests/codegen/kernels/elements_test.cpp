@@ -36,6 +36,8 @@ TEST_CASE("a warp serves several rows that run across memory, or are many and sh
   CHECK(interleaves("700, 45", "f32", node("y", "softmax", "`x`", "`axis`: 0")));
   CHECK(interleaves("2, 1500, 3", "f16", node("y", "argmax", "`x`", "`axis`: 1")));
   CHECK(interleaves("17001, 24", "f32", node("y", "softmax", "`x`")));
+  check_graph(graph_text(input("x", "`n`, `m`"), node("y", "cumsum", "`x`")),
+              {{"n", 16400}, {"m", 5}}, DType::f32, {}, {Target()});
   CHECK(interleaves("40, 130", "i64",
                     node("t", "transpose", "`x`") + ", " + node("y", "reduce_max", "`t`")));
 }
@@ -56,6 +58,29 @@ TEST_CASE("few long rows are reduced in parts") {
   }
   check_graph(graph_text(input("x", "`n`", "f16"), node("y", "reduce_mean", "`x`")), {{"n", 40003}},
               DType::f16, with_ties, {Target()});
+}
+
+TEST_CASE("the parts of a softmax or a variance sum around their own centres") {
+  // The first 9,000 values are masked, which are whole parts.
+  const auto masked = [](Tensors& inputs) {
+    for (int64_t i = 0; i < 9000; ++i) inputs.at("x").set(i, double{-INFINITY});
+  };
+  const auto far_from_zero = [](Tensors& inputs) {
+    inputs["x"] = random_floats("x", DType::f32, inputs.at("x").shape, 3000, 1);
+  };
+  for (const auto& [shape, axis] :
+       {std::pair{"2, 70001", "`axis`: 1"}, {"20011, 5", "`axis`: 0"}}) {
+    const std::string softmax = graph_text(input("x", shape), node("y", "softmax", "`x`", axis));
+    const std::string variance = graph_text(
+        input("x", shape),
+        node("mean", "reduce_mean", "`x`", std::string(axis) + ", `keepdims`: true") + ", " +
+            node("d", "sub", "`x`, `mean`") + ", " + node("square", "mul", "`d`, `d`") + ", " +
+            node("y", "reduce_mean", "`square`", axis));
+    CHECK(compile(read(softmax), {}).plan.programs[0].launches.size() == 3);
+    CHECK(compile(read(variance), {}).plan.programs[0].launches.size() == 2);
+    check_graph(softmax, {}, DType::f32, masked, {Target()});
+    check_graph(variance, {}, DType::f32, far_from_zero, {Target()});
+  }
 }
 
 TEST_CASE("work that transposes goes through shared memory") {

@@ -154,6 +154,13 @@ TEST_CASE("a scatter keeps the last update at an index, or adds them all") {
   CHECK(scatter("`x`, -1, 9", "") == Numbers{0, 1, 2, 9, 9, 9});
   check_error([&] { scatter("`x`, `at`, 9", "`axis`: 1, `from_end`: false"); },
               "position -1 is out");
+  const Graph any_table = read(
+      one_op(input("x", "`n`") + "," + input("at", "2, 2", "i32"), "scatter", "`x`, `at`, 9", ""));
+  check_error(
+      [&] {
+        run(any_table, {{"x", counting({0})}, {"at", given.at("at")}});
+      },
+      "out of range");
 }
 
 TEST_CASE("composite ops compute their definitions") {

@@ -1,6 +1,7 @@
 // The structure of compiled plans: launches, buffers, the arena and the width of offsets.
 #include <algorithm>
 
+#include "ir/plan/select_program.h"
 #include "ir/read/read_graph.h"
 #include "tests/fuzz/random_graph.h"
 #include "tests/passes/graphs.h"
@@ -115,6 +116,24 @@ TEST_CASE("a bias is stored if its positions are in memory, and not if they are 
   CHECK(launches("input at i32 64, 64;").starts_with("map attention"));
   CHECK(launches(R"(input n i32 64;  i = reshape n | `shape`: [64, 1];  at = sub n i;)")
             .starts_with("attention"));
+}
+
+TEST_CASE("a call with symbolic sizes gets the program for its shape") {
+  const auto program_of = [](const std::string& statements, const Bindings& sizes) {
+    const Plan plan = compile(graph_of(statements), {}).plan;
+    return plan.programs[select_call(plan, Role::forward, sizes).program].name;
+  };
+  const std::string sum = "input x f32 `n`, `m`;  y = reduce_sum x;";
+  CHECK(program_of(sum, {{"n", 3}, {"m", 100001}}) == "forward of long rows");
+  CHECK(program_of(sum, {{"n", 8192}, {"m", 100000}}) == "forward, aligned");
+  CHECK(program_of(sum, {{"n", 100000}, {"m", 7}}) == "forward of short rows");
+  const std::string product =
+      "input a f16 `k`, `m`;  input b f16 `k`, `m`;  t = transpose a;  y = matmul t b;";
+  CHECK(program_of(product, {{"m", 64}, {"k", 100000}}) == "forward of long rows, aligned");
+  CHECK(program_of(product, {{"m", 4096}, {"k", 100000}}) == "forward, aligned");
+  const std::string attention = R"(input q f16 `b`, `t`, 64;  k = transpose q | `perm`: [0, 2, 1];
+      s = matmul q k;  p = softmax s;  y = matmul p q;)";
+  CHECK(program_of(attention, {{"b", 512}, {"t", 48}}) == "forward of few keys");
 }
 
 TEST_CASE("common patterns are one launch") {
