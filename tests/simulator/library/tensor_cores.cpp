@@ -1,6 +1,7 @@
 // The tensor cores: ldmatrix and mma for a warp, and wgmma for a warpgroup. A wgmma
 // poisons its sums at issue, and delivers them only when it is waited for.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 
@@ -192,9 +193,9 @@ void finish(Product& product) {
   check_unchanged(product.b);
   Accumulator& accumulator = *product.accumulator;
   if (!product.accumulate) std::fill(accumulator.sums.begin(), accumulator.sums.end(), 0.0f);
-  std::vector<uint16_t> a = product.a.values;
-  for (size_t i = 0; product.a.transposed && i < a.size(); ++i)
-    a[i] = product.a.values[i % 16 * 64 + i / 16];
+  std::array<uint16_t, size_t{64} * 16> a{};  // not on the heap, since a fault never returns
+  for (size_t i = 0; i < a.size(); ++i)
+    a[i] = product.a.values[product.a.transposed ? i % 16 * 64 + i / 16 : i];
   multiply(accumulator.sums.data(), 64, accumulator.columns, a.data(), product.b.values.data(),
            !product.b.transposed, values_of(product.element));
   const bool last_of_chain = product.accumulator.use_count() == 1;
