@@ -111,16 +111,28 @@ class ScatterOrderer {
                               apply(add, out_.cast(steps, DType::i64), pulls), Reduction::sum);
     out_.graph.nodes[sums].remark = "It sums in fixed point, so the order does not matter.";
 
+    const NodeId old = out_.cast(table, DType::f32);
     const NodeId finite =
-        apply(mul, apply(div, out_.cast(sums, DType::f32), steps_in_unit(units)), units);
+        add_multiple(old, apply(div, out_.cast(sums, DType::f32), steps_in_unit(units)), units);
     const auto infinite_if = [&](NodeId holds) {
       return out_.pointwise(where, {holds, like(units, INFINITY), like(units, 0)});
     };
     const NodeId infinite = apply(sub, infinite_if(apply(ne, apply(mod, sums, kHighHalf), 0.0)),
                                   infinite_if(apply(ge, sums, kHighHalf)));
-    const NodeId total = out_.pointwise(where, {apply(lt, units, INFINITY), finite, infinite});
-    const NodeId sum = out_.cast(apply(add, out_.cast(table, DType::f32), total), type.dtype);
+    const NodeId total =
+        out_.pointwise(where, {apply(lt, units, INFINITY), finite, apply(add, old, infinite)});
+    const NodeId sum = out_.cast(total, type.dtype);
     return out_.pointwise(where, {apply(eq, units, 0.0), table, sum});  // which keeps a -0
+  }
+
+  // x + count * unit. Where the product alone would overflow, both terms are scaled down first.
+  NodeId add_multiple(NodeId x, NodeId count, NodeId unit) {
+    using enum Pointwise;
+    const NodeId fits = apply(lt, out_.pointwise(abs, {apply(mul, count, unit)}), INFINITY);
+    const NodeId down = out_.pointwise(where, {fits, like(x, 1), like(x, 0x1p-64)});
+    const NodeId up = out_.pointwise(where, {fits, like(x, 1), like(x, 0x1p64)});
+    return apply(mul, apply(add, apply(mul, x, down), apply(mul, count, apply(mul, unit, down))),
+                 up);
   }
 
   // A term is under two units, so all of them together stay under 2^62 steps.

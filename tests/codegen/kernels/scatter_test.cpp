@@ -110,5 +110,23 @@ TEST_CASE("an output that a scatter makes of an input may have that input's memo
   }
 }
 
+TEST_CASE("updates whose own sum overflows are still added to the table") {
+  const Graph graph =
+      read(graph_text(input("x", "3") + ", " + input("at", "6", "i32") + ", " + input("new", "6"),
+                      node("y", "scatter", "`x`, `at`, `new`", "`accumulate`: true")));
+  const Tensors inputs = random_inputs(graph, {});
+  for (int64_t i = 0; i < 6; ++i) {
+    inputs.at("at").set(i, i / 2);
+    inputs.at("new").set(i, i < 2 ? -0x1p127 : 0x1p127);
+  }
+  for (int64_t i = 0; const double value : {0x1p127, double{-INFINITY}, 1.0})
+    inputs.at("x").set(i++, value);
+  const Tensor y =
+      load_on(require_gpu(), graph, {.target = targets_of(require_gpu())[0]}).run(inputs).at("y");
+  CHECK(as_double(y.get(0)) == -0x1p127);
+  CHECK(as_double(y.get(1)) == -INFINITY);
+  CHECK(as_double(y.get(2)) == INFINITY);
+}
+
 }  // namespace
 }  // namespace tinyfuse::testing
