@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "ir/encoding.h"
 #include "ir/plan/kernel.h"
 #include "ir/plan/select_program.h"
 #include "passes/graph/outline.h"
@@ -25,6 +26,7 @@ struct CompileOptions {
   std::set<std::string> disabled;  // names from optional_passes()
   DecodeMode schedule = DecodeMode::automatic;
   bool quantized = false;
+  StoredEncodings encodings;
   TileSettings tiles;
   int64_t multiprocessors = kTypicalMultiprocessors;  // of the card that tiles are chosen for
   // Of a language model: whether it gets a score program, and prefill and decode programs.
