@@ -113,9 +113,9 @@ void add_model_options(CLI::App& app, Arguments& arguments) {
                text, {{"f32", DType::f32}, {"f16", DType::f16}, {"bf16", DType::bf16}});
          });
   shared("--quantize", "TYPE",
-         "int8 stores matmul weights in 8 bits, except a language model's head",
+         "int8 or fp8 stores matmul weights in 8 bits, except a language model's head",
          [&](const std::string& text) {
-           options.quantized = parse_choice<bool>(text, {{"int8", true}});
+           options.quantize = parse_choice<Code>(text, {{"int8", Code::int8}, {"fp8", Code::fp8}});
          });
   shared("--schedule", "HOW", "Of a decode step: auto (default), persistent or launches",
          [&](const std::string& text) {

@@ -7,7 +7,7 @@ tinyfuse_embed(tinyfuse_export runtime_sources ${PROJECT_SOURCE_DIR}
   runtime/cuda/cuda_abi.h runtime/cuda/device.* runtime/cuda/driver.* runtime/cuda/library.*
   runtime/executor.* runtime/forward_caller.* runtime/launcher.* runtime/loaded_plan.* runtime/stepper.*
   runtime/uploader.*
-  ir/bind.h ir/dtype.* ir/graph.* ir/pointwise.* ir/verify.cpp ir/shape.* ir/tensor.h ir/sampling.* ir/size/*
+  ir/bind.h ir/dtype.* ir/encoding.* ir/graph.* ir/pointwise.* ir/verify.cpp ir/shape.* ir/tensor.h ir/sampling.* ir/size/*
   ir/plan/card.* ir/plan/plan* ir/plan/select_program.* ir/plan/step.* ir/plan/target.* ir/plan/texts.h
   support/error.* support/io/files.* support/format.h support/io/input_file.* support/interruption.*
   support/parallel.* support/json.* support/names.* support/phrases.* support/utf8.h support/work.h

@@ -66,6 +66,22 @@ float from_f16_bits(uint16_t bits) {
 
 float from_bf16_bits(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
+uint8_t fp8_bits(float value) {
+  const uint32_t sign = std::bit_cast<uint32_t>(value) >> 24 & 0x80;
+  if (std::isnan(value)) return sign | 0x7f;
+  const float size = std::fmin(std::fabs(value), 448.0f);
+  // Subnormal. Floats next to 2^14 are 2^-9 apart, as these are.
+  if (size < 0x1p-6f) return sign | (std::bit_cast<uint32_t>(size + 0x1p14f) & 0xf);
+  const uint32_t rebiased = std::bit_cast<uint32_t>(size) - ((127U - 7U) << 23);
+  return sign | (rebiased + 0x7ffff + (rebiased >> 20 & 1)) >> 20;
+}
+
+// These bits are the top of an f16's, but for one more in its exponent.
+float from_fp8_bits(uint8_t bits) {
+  if ((bits & 0x7f) == 0x7f) return std::numeric_limits<float>::quiet_NaN();
+  return from_f16_bits((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256;
+}
+
 Scalar convert(const Scalar& value, DType to) {
   const auto* integer = std::get_if<int64_t>(&value);
   const double real = as_double(value);

@@ -25,6 +25,9 @@ uint16_t f16_bits(float value);
 uint16_t bf16_bits(float value);
 float from_f16_bits(uint16_t bits);
 float from_bf16_bits(uint16_t bits);
+// The same for FP8's E4M3, which has no infinity: a larger magnitude becomes its largest, 448.
+uint8_t fp8_bits(float value);
+float from_fp8_bits(uint8_t bits);
 
 // A value of a float type is a double. An integer or a bool is an int64_t.
 using Scalar = std::variant<double, int64_t>;

@@ -32,17 +32,17 @@ std::string attributes_of(const Node& node) {
              (node.mask_fill ? fmt::format(" mask_fill={}", *node.mask_fill) : "") +
              (node.zero_if_masked ? " zero_if_masked" : "");
     default:
-      return "";
+      return node.encoding ? " " + to_string(*node.encoding) : "";
   }
 }
 
 }  // namespace
 
 std::string_view name_of(Op op) {
-  constexpr std::array<std::string_view, 17> kNames = {
-      "input",   "weight", "state",  "constant",  "index",      "pointwise",
-      "cast",    "view",   "gather", "concat",    "reduce",     "scan",
-      "scatter", "matmul", "scores", "attention", "cache_write"};
+  constexpr std::array<std::string_view, 18> kNames = {
+      "input",   "weight", "state",  "constant",  "index",       "pointwise",
+      "cast",    "view",   "gather", "concat",    "reduce",      "scan",
+      "scatter", "matmul", "scores", "attention", "cache_write", "encode"};
   return kNames[static_cast<int>(op)];
 }
 
@@ -68,6 +68,10 @@ bool is_packed(const Node& node) {
 bool varies_along(const Node& node, int axis) {
   const std::string name = axis_name(axis);
   return std::ranges::any_of(node.map, [&](const Size& size) { return depends_on(size, name); });
+}
+
+TensorType stored_type(const Node& node) {
+  return node.op == Op::weight && node.encoding ? node.encoding->stored_type(node.type) : node.type;
 }
 
 std::vector<NodeId> nodes_of(const Graph& graph, Op op) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "ir/encoding.h"
 #include "ir/pointwise.h"
 #include "ir/shape.h"
 
@@ -53,6 +54,9 @@ enum class Op {
   // for j, with inputs[k + 2] as the integers. Here the map is in the axes of inputs[1]. The
   // write is in place, and nothing else reads the state node.
   cache_write,
+  // The bytes of a weight with this `encoding`, from its codes [columns, depth] and, if it has
+  // groups, their scales and zero points. The codes are i8, or else f32 that is rounded to fp8.
+  encode,
 };
 
 enum class Reduction { sum, max, min, argmax };
@@ -90,6 +94,8 @@ struct Node {
   bool combines = false;  // scatter: it joins an update to what is there by `reduction`, sum or max
   bool zero_if_masked = false;  // attention: a row of -inf has weights of 0 rather than NaN
   bool paired = false;          // matmul: a hint that columns 2i and 2i + 1 are used together
+  // weight: it is stored so, and only a matmul template can read it.
+  std::optional<WeightEncoding> encoding;
 
   const Shape& shape() const { return type.shape; }
   // What an attention's best logit must reach in each row.
@@ -123,6 +129,7 @@ bool is_leaf(const Node& node);                 // already in memory
 bool is_write(const Node& node);                // a scatter or a cache_write
 bool is_packed(const Node& node);               // scores or attention in that form
 bool varies_along(const Node& node, int axis);  // whether its map depends on that axis
+TensorType stored_type(const Node& node);       // its own, or that of an encoded weight's bytes
 std::vector<NodeId> nodes_of(const Graph& graph, Op op);
 // For each node, the nodes that read it, once for each operand.
 std::vector<std::vector<NodeId>> users_of(const Graph& graph);

@@ -81,10 +81,28 @@ bool unpack(const Node& node, std::vector<TensorType>& in) {
   return agrees;
 }
 
+bool encode_fits(const Node& node, const std::vector<TensorType>& in) {
+  if (!node.encoding || in.size() != (node.encoding->group == 0 ? 1 : 3) || in[0].rank() != 2)
+    return false;
+  const WeightEncoding& encoding = *node.encoding;
+  const int64_t depth = in[0].shape[1].constant().value_or(0);
+  const bool rounds = encoding.code == Code::fp8 && in[0].dtype == DType::f32;
+  if (!encoding.suits(depth) || (in[0].dtype != DType::i8 && !rounds)) return false;
+  const TensorType groups{in.back().dtype, {in[0].shape[0], encoding.groups_in(depth)}};
+  return node.type == encoding.stored_type({groups.dtype, in[0].shape}) &&
+         (in.size() == 1 || (is_float(groups.dtype) && in[1] == groups && in[2] == groups));
+}
+
 bool fits(const Node& node, std::vector<TensorType> in) {
   const DType dtype = node.type.dtype;
   if (is_packed(node) && !unpack(node, in)) return false;
+  if (node.encoding && node.op != Op::encode) {
+    return node.op == Op::weight && in.empty() && is_float(dtype) && node.type.rank() == 2 &&
+           node.encoding->suits(node.shape()[1].constant().value_or(0));
+  }
   switch (node.op) {
+    case Op::encode:
+      return encode_fits(node, in);
     case Op::input:
     case Op::weight:
     case Op::state:

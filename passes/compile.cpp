@@ -205,8 +205,11 @@ std::span<const Pass> all_passes() {
        model, always, [](Unit& it) { it.graph = recognise_attention(it.graph, it.plan().notes); }},
       {{"bands", "Proves masks causal or windows, so that tiles can be skipped", kOptional},
        model, always, rewriting<extract_bands>},
+      {{"order_depths", "Reorders K where a quantized weight's groups are scattered over it"},
+       model, [](const Unit& it) { return on_gpu(it) && !it.options.encodings.empty(); },
+       [](Unit& it) { it.graph = order_depths(it.graph, it.options.encodings); }},
       {{"fold_norms", "Moves a norm's gain and shift into the next weights", kOptional},
-       model, on_gpu, rewriting<fold_norms>},
+       model, on_gpu, [](Unit& it) { it.graph = fold_norms(it.graph, it.options.encodings); }},
       {{"narrow_residuals", "Keeps a post-norm encoder's residual in 16 bits", kOptional},
        model, narrows, [](Unit& it) { it.graph = narrow_residuals(it.graph, it.dtype().value()); }},
       {{"precision", "Spells the chosen dtype as casts"},
@@ -214,7 +217,9 @@ std::span<const Pass> all_passes() {
        [](Unit& it) { it.graph = set_precision(it.graph, it.dtype().value()); }},
       {{"merge", "Makes one matmul of those that share an input, such as Q, K and V", kOptional},
        model, on_gpu,
-       [](Unit& it) { it.graph = merge_matmuls(it.graph, &it.model->result.outline.merged); }},
+       [](Unit& it) {
+         it.graph = merge_matmuls(it.graph, &it.model->result.outline.merged, it.options.encodings);
+       }},
       {{"pad_depth", "Pads a matmul's inner dimension, K, for tensor cores"},
        model, [](const Unit& it) { return on_gpu(it) && it.options.target.tier >= Tier::mma; },
        rewriting<pad_depth>},
@@ -415,15 +420,11 @@ Compilation compile(const Graph& source, const CompileOptions& options) {
       fail("[[tile={}]] needs the pass that [[disable=defer_norms]] skips", to_string(tile));
   }
   const SizeCache cache;
-  using Quantize = WeightGraph::Quantize;
-  const Quantize quantize = !options.quantized          ? Quantize::none
-                            : is_language_model(source) ? Quantize::all_but_head
-                                                        : Quantize::all;
   ModelState model{
       source,
       true,
-      {{.target = options.target, .dtype = options.dtype, .quantized = options.quantized}},
-      WeightGraph(quantize)};
+      {{.target = options.target, .dtype = options.dtype, .quantize = options.quantize}},
+      WeightGraph({options.quantize, is_language_model(source), options.encodings})};
   Compilation& result = model.result;
   result.outline = Outline(source);
   Plan& plan = result.plan;

@@ -25,7 +25,7 @@ struct CompileOptions {
   std::optional<int64_t> max_context;
   std::set<std::string> disabled;  // names from optional_passes()
   DecodeMode schedule = DecodeMode::automatic;
-  bool quantized = false;
+  std::optional<Code> quantize;  // int8 or fp8, for the weights that `encodings` does not name
   StoredEncodings encodings;
   TileSettings tiles;
   int64_t multiprocessors = kTypicalMultiprocessors;  // of the card that tiles are chosen for

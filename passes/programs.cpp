@@ -31,7 +31,7 @@ SharedGraph shared(Graph graph) { return std::make_shared<const Graph>(std::move
 
 bool multiplies_by_weight(const Graph& graph, NodeId matmul) {
   const NodeId right = behind_views(graph, graph[matmul].inputs[1]);
-  return graph[behind_dequantizing(graph, right)].op == Op::weight;
+  return graph[right].op == Op::weight;
 }
 
 // What a forward call's tiles depend on: the rows of its first matmul by a weight, or else of its

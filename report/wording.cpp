@@ -50,7 +50,7 @@ std::string heading_of(const Report& report) {
   const Plan& plan = *report.plan;
   std::string text = fmt::format("{} on {}", report.program().name, plan.target.arch());
   if (plan.dtype) text += fmt::format(" in {}", name_of(*plan.dtype));
-  if (plan.quantized) text += " with int8 weights";
+  if (plan.quantize) text += fmt::format(" with {} weights", name_of(*plan.quantize));
   for (const auto& [name, value] : report.selection.sizes) {
     const bool is_scored = name == step::kScored && report.program().role == Role::score;
     if (!name.starts_with('$') || name == step::kContext || is_scored)

@@ -14,7 +14,7 @@ namespace {
 
 std::string how_to_shrink_weights(const Plan& plan) {
   const bool is_narrow = plan.dtype && is_half(*plan.dtype);
-  if (plan.quantized) return "Use a smaller model, or a GPU with more memory free.";
+  if (plan.quantize) return "Use a smaller model, or a GPU with more memory free.";
   return phrase("Compile with {}[[quantize=int8]], or use a GPU with more memory free.",
                 is_narrow ? "" : phrase("[[dtype=f16]] or "));
 }

@@ -35,7 +35,7 @@ std::string describe_precision(const Source& source, const Options& options) {
   if (!is_on_gpu) return "f32";
   const CompileOptions chosen = compile_options(source, options);
   return fmt::format("{}{}", name_of(chosen.dtype.value_or(DType::f16)),
-                     chosen.quantized ? " int8" : "");
+                     chosen.quantize ? fmt::format(" {}", name_of(*chosen.quantize)) : "");
 }
 
 }  // namespace

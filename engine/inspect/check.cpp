@@ -80,8 +80,8 @@ struct Checker {
 
   const Plan& plan() const { return loaded->plan(); }
 
-  // The oracle has the weights as they were, and 8 bits hold about as much of them as bf16 does.
-  DType coarsest() const { return plan().quantized ? DType::bf16 : narrowest_float(graph); }
+  // The oracle has the weights as they were, and int8 holds about as much of them as bf16 does.
+  DType coarsest() const { return plan().quantize ? DType::bf16 : narrowest_float(graph); }
 
   std::string title() const {
     std::string text = plan().programs[selection.program].name;

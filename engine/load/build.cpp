@@ -76,7 +76,7 @@ CompileOptions compile_options(const Source& source, const Options& options,
                     .max_context = with_context_for(options, source, 1).max_context,
                     .disabled = options.disabled,
                     .schedule = options.schedule.value_or(DecodeMode::automatic),
-                    .quantized = options.quantized,
+                    .quantize = options.quantize,
                     .tiles = {options.tiles},
                     .multiprocessors = gpu ? gpu->multiprocessors : kTypicalMultiprocessors,
                     .forward_batch = options.forward_batch});

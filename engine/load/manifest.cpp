@@ -68,7 +68,7 @@ Json to_json(const CompileOptions& options) {
   };
   if (options.schedule != DecodeMode::automatic)
     saved.emplace_back("schedule", name_of(options.schedule));
-  if (options.quantized) saved.emplace_back("quantize", "int8");
+  if (options.quantize) saved.emplace_back("quantize", name_of(*options.quantize));
   add_tiles("tile", options.tiles.by_hand);
   add_tiles("tuned", options.tiles.tuned);
   if (options.multiprocessors != kTypicalMultiprocessors)
@@ -98,7 +98,10 @@ CompileOptions options_from(const Json& saved) {
   for (const std::string& pass : saved.names_at("disable")) options.disabled.insert(pass);
   if (saved.find("schedule"))
     options.schedule = find_schedule(string_at(saved, "schedule")).value_or(DecodeMode::automatic);
-  options.quantized = saved.find("quantize") != nullptr;
+  if (saved.find("quantize")) {
+    options.quantize = find_code(string_at(saved, "quantize"));
+    if (options.quantize.value_or(Code::int4) == Code::int4) fail("it quantizes to no known type.");
+  }
   options.tiles = {tiles_from(saved, "tile"), tiles_from(saved, "tuned")};
   if (saved.find("multiprocessors")) options.multiprocessors = count_at(saved, "multiprocessors");
   return options;

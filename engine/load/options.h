@@ -37,7 +37,7 @@ struct Options {
   std::map<std::string, std::string> settings;  // config values
   std::set<std::string> disabled;               // passes
   std::optional<DecodeMode> schedule;
-  bool quantized = false;
+  std::optional<Code> quantize;
   std::map<std::string, Tile> tiles;  // as TileSettings::by_hand
 
   // Receives what the user should know, such as that the model runs on the CPU.

@@ -76,7 +76,7 @@ void check_against_plan(const Manifest& plan, const Options& options, const Grap
   const std::optional<DType> dtype = is_language ? made.dtype.value_or(DType::f16) : made.dtype;
   require(!options.tier || options.tier == made.target.tier, phrase("[[tier]]"));
   require(!options.dtype || options.dtype == dtype, phrase("[[dtype]]"));
-  require(!options.quantized || made.quantized, phrase("[[quantize]]"));
+  require(!options.quantize || options.quantize == made.quantize, phrase("[[quantize]]"));
   require(!options.max_batch || options.max_batch == made.max_batch, phrase("[[max_batch]]"));
   require(!options.max_context || options.max_context == made.max_context,
           phrase("[[max_context]]"));

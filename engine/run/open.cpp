@@ -100,7 +100,7 @@ std::unique_ptr<Instance> open_on_cpu(const Source& source, const Options& optio
   if (chosen.schedule != DecodeMode::automatic)
     options.note(phrase("[[schedule]] applies to a GPU"));
   if (!options.tiles.empty()) options.note(phrase("[[tile]] applies to a GPU"));
-  if (chosen.quantized)
+  if (chosen.quantize)
     options.note(phrase("[[quantize]] applies to a GPU; the CPU keeps the weights as they are"));
   for (const std::string& note : graphs.notes) options.note(note);
   return std::make_unique<CpuInstance>(std::move(graphs), std::move(weights));

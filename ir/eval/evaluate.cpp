@@ -65,6 +65,8 @@ Array dispatch(const Node& node, const Bindings& sizes, std::span<const Array> i
     case Op::cache_write:
       cpu::cache_write(node, sizes, in[0], in[1], in.subspan(2));
       return in[0];
+    case Op::encode:
+      return cpu::encode(node, in);
     case Op::input:
     case Op::weight:
     case Op::state:
@@ -74,11 +76,12 @@ Array dispatch(const Node& node, const Bindings& sizes, std::span<const Array> i
 }
 
 Array checked(const Node& node, const Bindings& sizes, const Tensor& tensor) {
-  if (tensor.dtype != node.type.dtype || tensor.shape != evaluate(node.shape(), sizes)) {
-    internal_error("node \"{}\" is {} but was given {}", node.name, to_string(node.type),
+  const TensorType type = stored_type(node);
+  if (tensor.dtype != type.dtype || tensor.shape != evaluate(type.shape, sizes)) {
+    internal_error("node \"{}\" is {} but was given {}", node.name, to_string(type),
                    to_string(tensor.type()));
   }
-  return cpu::array_of(tensor);
+  return cpu::array_of(type != node.type ? cpu::decode(node, tensor) : tensor);
 }
 
 std::vector<Array> evaluate_arrays(const Graph& graph, const Bindings& sizes,

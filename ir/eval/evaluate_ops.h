@@ -25,6 +25,9 @@ Array cast(const Array& x, DType dtype);
 Array reduce(Reduction reduction, const Array& x, int axis, DType dtype);
 Array scan(const Array& x, int axis);
 
+Array encode(const Node& node, std::span<const Array> parts);
+Tensor decode(const Node& weight, const Tensor& bytes);  // the values of an encoded weight
+
 Array matmul(const Array& a, const Array& b, DType dtype);
 Array scores(const Node& node, const Bindings& sizes, std::span<const Array> inputs);
 Array attention(const Node& node, const Bindings& sizes, std::span<const Array> inputs);

@@ -194,8 +194,8 @@ struct LanguageModel {
 
 struct Plan {
   Target target;
-  std::optional<DType> dtype;  // of weights, matmul operands and the cache, if it was set
-  bool quantized = false;      // matmul weights are stored as i8, but for a language model's head
+  std::optional<DType> dtype;    // of weights, matmul operands and the cache, if it was set
+  std::optional<Code> quantize;  // for matmul weights, but not a language model's head
   DecodeMode schedule = DecodeMode::automatic;  // that decode steps take, where they have it
   std::vector<Declared> inputs;
   std::vector<Requirement> requirements;

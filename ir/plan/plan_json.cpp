@@ -27,15 +27,17 @@ Names names_up_to(Enum last) {
   return names;
 }
 Names spellings(DType) { return names_up_to(DType::i8); }
-Names spellings(Op) { return names_up_to(Op::cache_write); }
+Names spellings(Op) { return names_up_to(Op::encode); }
+Names spellings(Code) { return names_up_to(Code::fp8); }
 Names spellings(Reduction) { return names_up_to(Reduction::argmax); }
 Names spellings(Tier) { return names_up_to(Tier::wgmma); }
 Names spellings(DecodeMode) { return names_up_to(DecodeMode::persistent); }
 Names spellings(Role) { return names_up_to(Role::encode); }
 Names spellings(Storage) { return names_up_to(Storage::exchange); }
 Names spellings(Pointwise) {
-  Names names(pointwise_table().size());
-  for (const PointwiseInfo& info : pointwise_table()) names[static_cast<int>(info.op)] = info.name;
+  Names names;
+  for (int k = 0; k <= static_cast<int>(Pointwise::binade); ++k)
+    names.emplace_back(info_of(static_cast<Pointwise>(k)).name);
   return names;
 }
 
@@ -61,6 +63,11 @@ void fields(auto& visit, Requirement& requirement) {
   visit("message", requirement.message);
 }
 
+void fields(auto& visit, WeightEncoding& encoding) {
+  visit("code", encoding.code);
+  visit("group", encoding.group);
+}
+
 void fields(auto& visit, Node& node) {
   const Node usual;
   visit("op", node.op);
@@ -78,6 +85,7 @@ void fields(auto& visit, Node& node) {
   visit.unless("low", node.band.low, usual.band.low);
   visit.unless("high", node.band.high, usual.band.high);
   visit.unless("zero_if_masked", node.zero_if_masked, usual.zero_if_masked);
+  visit.unless("encoding", node.encoding, usual.encoding);
   visit.index_map("map", node);
 }
 
@@ -172,7 +180,7 @@ void fields(auto& visit, Plan& plan) {
   visit("capability", plan.target.capability);
   visit("tier", plan.target.tier);
   visit("dtype", plan.dtype);
-  visit.unless("quantized", plan.quantized, false);
+  visit.unless("quantize", plan.quantize, std::optional<Code>());
   visit.unless("schedule", plan.schedule, DecodeMode::automatic);
   visit("inputs", plan.inputs);
   visit("requirements", plan.requirements);

@@ -258,7 +258,10 @@ class Chooser {
     const int batch_axes = graph()[node.inputs[1]].type.rank() - 2;
     const Problem problem = prepare_matmul(node, batch_axes);
     const Template& chosen = *first_to_apply(templates_.matmuls, problem);
-    for (int side = 0; side < 2 && chosen.operand_alignment > 0; ++side) {
+    // Every template reads an encoded weight where it is.
+    if (const Operand right{node.inputs[1], batch_axes, true}; problem.encoding)
+      read_from(chosen, right, as_strided(graph(), right).value());
+    for (int side = 0; side < (problem.encoding ? 1 : 2) && chosen.operand_alignment > 0; ++side) {
       Operand operand{node.inputs[side], batch_axes, side == 1};
       std::optional<Strided> place = place_for(chosen, operand, problem.are_transposed);
       if (!place) place = place_for(chosen, operand, true);

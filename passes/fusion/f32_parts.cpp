@@ -31,7 +31,8 @@ bool gains_by_parts(const Problem& matmul) {
   constexpr int64_t kLeastSide = 128;
   constexpr double kLeastWork = 1 << 24;
   constexpr double kLeastUses = 48;  // of each value that is split
-  if (matmul.dtype != DType::f32 || matmul.target.tier != Tier::wgmma) return false;
+  if (matmul.dtype != DType::f32 || matmul.target.tier != Tier::wgmma || matmul.encoding)
+    return false;
   const auto typical = [&](const Size& size) {
     return static_cast<double>(evaluate(size, matmul.typical));
   };

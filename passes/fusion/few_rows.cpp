@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "passes/fusion/choose_templates.h"
-#include "passes/graph/quantize.h"
 #include "passes/graph/queries.h"
 
 namespace tinyfuse {
@@ -14,7 +13,7 @@ bool is_whole_matrix(const Graph& graph, const Operand& right) {
   if (right.batch_axes != 0 || !is_static({depth, right.rows(graph)})) return false;
   const auto matrix = as_strided(graph, right);
   if (!matrix) return false;
-  const Node& stored = graph[behind_dequantizing(graph, matrix->source)];
+  const Node& stored = graph[matrix->source];
   return is_leaf(stored) && stored.op != Op::state &&
          provably_multiple(depth, 16 / size_of(stored.type.dtype)) && matrix->row_stride == depth &&
          matrix->start == 0;
@@ -34,7 +33,7 @@ Problem problem_of(const Graph& graph, const Node& matmul, const Target& target,
           .depth = left.columns(graph),
           .columns = matmul.shape().back(),
           .multiplies_by_weight = is_whole_matrix(graph, {matmul.inputs[1], batch_axes, true}),
-          .is_quantized = behind_dequantizing(graph, right) != right,
+          .encoding = graph[right].encoding,
           .matrices = element_count(left.batch_shape(graph))};
 }
 
@@ -64,11 +63,11 @@ bool has_few_rows(const Problem& matmul, bool for_stages) {
   const int in_block = rows_in_a_block(matmul.rows);
   const int64_t count = evaluate(matmul.rows, matmul.typical);
   const int64_t row_bytes = range_of(matmul.depth).max * size_of(matmul.dtype);
-  const int64_t weight_bytes = row_bytes * range_of(matmul.columns).max;
+  const int64_t weight_bytes =
+      range_of(matmul.depth).max / matmul.per_packet() * 16 * range_of(matmul.columns).max;
   const bool has_tiles = has_tensor_cores(matmul.target, matmul.dtype) && !for_stages;
   // With several rows its blocks take so much shared memory that few weights are on their way.
-  if (has_tiles && matmul.target.tier == Tier::wgmma && in_block > 1 && !matmul.is_quantized &&
-      weight_bytes > kLargeWeight)
+  if (has_tiles && matmul.target.tier == Tier::wgmma && in_block > 1 && weight_bytes > kLargeWeight)
     return false;
   const bool is_short = has_tiles && count <= kShortRows &&
                         (count + in_block - 1) / in_block * weight_bytes <= kMostBytesRead;

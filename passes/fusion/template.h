@@ -2,10 +2,12 @@
 // passes/lower/schedule_*.cpp define one for each template, and one for its form as a stage.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string_view>
 
 #include "ir/bind.h"
+#include "ir/encoding.h"
 #include "ir/plan/kernel.h"
 
 namespace tinyfuse {
@@ -23,17 +25,17 @@ struct Problem {
   Size depth;                         // K, the inner dimension; for attention, the size of a key
   Size columns;                       // for attention, the size of a value
   bool multiplies_by_weight = false;  // whose layout suits a matmul of few rows
-  bool is_quantized = false;          // that weight
-  bool reads_cache = false;           // as its keys and values
-  bool is_in_model = false;           // where an attention's rounding may be magnified
-  bool are_transposed = false;        // both operands of a matmul, so that K need not be aligned
-  Size matrices = 1;                  // of a matmul
+  std::optional<WeightEncoding> encoding;  // of that weight
+  bool reads_cache = false;                // as its keys and values
+  bool is_in_model = false;                // where an attention's rounding may be magnified
+  bool are_transposed = false;  // both operands of a matmul, so that K need not be aligned
+  Size matrices = 1;            // of a matmul
 
   // Whether K is whole packets of so many, and not empty.
   bool has_packets_of(int elements) const {
     return provably_multiple(depth, elements) && provably_le(1, depth);
   }
-  int per_packet() const { return 16 / size_of(dtype); }
+  int per_packet() const { return encoding ? encoding->per_packet() : 16 / size_of(dtype); }
 };
 
 struct Template {

@@ -13,8 +13,12 @@ struct WithVector {
 
 class Folder {
  public:
-  explicit Folder(const Graph& graph)
-      : graph_(graph), users_(users_of(graph)), known_(known_at_load(graph)), out_(graph) {}
+  Folder(const Graph& graph, const StoredEncodings& stored)
+      : graph_(graph),
+        stored_(stored),
+        users_(users_of(graph)),
+        known_(known_at_load(graph)),
+        out_(graph) {}
 
   Graph run() {
     return out_.rewrite([&](NodeId id) {
@@ -49,7 +53,7 @@ class Folder {
     const Node& weight = graph_[behind_views(graph_, matrix)];
     // A weight with another use, such as a tied embedding, would have to be kept twice.
     if (weight.op != Op::weight || !known_[matrix] || graph_[matrix].type.rank() != 2 ||
-        users_[behind_views(graph_, matrix)].size() != 1)
+        users_[behind_views(graph_, matrix)].size() != 1 || stored_.contains(weight.name))
       return std::nullopt;
     const auto shifted = with_vector(matmul.inputs[0], Pointwise::add);
     const auto gained = with_vector(shifted ? shifted->x : matmul.inputs[0], Pointwise::mul);
@@ -74,6 +78,7 @@ class Folder {
   }
 
   const Graph& graph_;
+  const StoredEncodings& stored_;
   std::vector<std::vector<NodeId>> users_;
   std::vector<bool> known_;
   Rewriter out_;
@@ -81,6 +86,8 @@ class Folder {
 
 }  // namespace
 
-Graph fold_norms(const Graph& graph) { return Folder(graph).run(); }
+Graph fold_norms(const Graph& graph, const StoredEncodings& stored) {
+  return Folder(graph, stored).run();
+}
 
 }  // namespace tinyfuse

@@ -35,8 +35,11 @@ std::optional<PaddingMask> find_padding_mask(const Graph& graph, NodeId attentio
 // mask and a softmax take the names that they have in `source`.
 Graph spell_out_attention(const Graph& graph, const Graph& source);
 
-// Moves a norm's gain and shift into the weights of the matmul after it.
-Graph fold_norms(const Graph& graph);
+// Where a stored weight's groups are scattered over K, reorders K in both operands of its matmul.
+Graph order_depths(const Graph& graph, const StoredEncodings& stored);
+
+// Moves a norm's gain and shift into the weights of the matmul after it, unless those are `stored`.
+Graph fold_norms(const Graph& graph, const StoredEncodings& stored = {});
 
 // Rounds the inputs and results of norms whose results are also residuals to `dtype`.
 Graph narrow_residuals(const Graph& graph, DType dtype);
@@ -44,8 +47,10 @@ Graph narrow_residuals(const Graph& graph, DType dtype);
 // Gives matmul and attention operands, and embedding tables, the type `dtype`. Sums stay f32.
 Graph set_precision(const Graph& graph, DType dtype);
 
-// Makes one matmul of those that share an input, and makes neighbours of columns that meet.
-Graph merge_matmuls(const Graph& graph, MergedNames* names = nullptr);
+// Makes one matmul of those that share an input and an encoding, and makes neighbours of columns
+// that meet.
+Graph merge_matmuls(const Graph& graph, MergedNames* names = nullptr,
+                    const StoredEncodings& stored = {});
 
 // Pads K, the inner dimension, of 16-bit matmuls to a size that tensor cores can take.
 Graph pad_depth(const Graph& graph);
@@ -59,9 +64,13 @@ bool has_oversized_table(const Graph& graph);
 // The work that runs once at load. All of a plan's programs share it.
 class WeightGraph {
  public:
-  // Which matmuls get 8-bit weights. A language model's head loses too much by them.
-  enum class Quantize { none, all, all_but_head };
-  explicit WeightGraph(Quantize quantize = Quantize::none) : quantize_(quantize) {}
+  struct Encodings {
+    std::optional<Code> quantize;
+    bool spares_head = false;  // a language model's loses too much by that
+    StoredEncodings stored;
+  };
+  WeightGraph() = default;
+  explicit WeightGraph(Encodings encodings) : encodings_(std::move(encodings)) {}
 
   // Moves the graph's weight-only work here, and gives it weight nodes that name the results.
   Graph hoist_from(const Graph& graph);
@@ -69,9 +78,11 @@ class WeightGraph {
 
  private:
   std::string publish(NodeId node, const std::string& wanted_name);
+  std::optional<Quantized> encoded(NodeId by_column, bool is_head);
 
-  Quantize quantize_;
+  Encodings encodings_;
   Simplifier work_;
+  std::map<NodeId, std::optional<Quantized>> kept_;
   std::map<NodeId, Quantized> quantized_;
   std::map<NodeId, std::string> published_;
   std::set<std::string> names_;

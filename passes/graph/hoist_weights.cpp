@@ -72,6 +72,20 @@ std::string WeightGraph::publish(NodeId node, const std::string& wanted_name) {
   return entry->second;
 }
 
+std::optional<Quantized> WeightGraph::encoded(NodeId by_column, bool is_head) {
+  const auto [kept, is_new] = kept_.try_emplace(by_column);
+  if (is_new) kept->second = keep_codes(work_.builder, by_column, encodings_.stored);
+  if (kept->second) return kept->second;
+  const TensorType type = work_.builder[by_column].type;
+  const std::optional<Code>& code = encodings_.quantize;
+  if (!code || (is_head && encodings_.spares_head) || !is_float(type.dtype) ||
+      !WeightEncoding{*code}.suits(type.shape[1].constant().value_or(0)))
+    return std::nullopt;
+  if (!quantized_.contains(by_column))
+    quantized_[by_column] = quantize(work_.builder, by_column, *code);
+  return quantized_[by_column];
+}
+
 Graph WeightGraph::hoist_from(const Graph& graph) {
   const std::vector<bool> known = known_at_load(graph);
   std::vector<NodeId> in_work(graph.size(), -1);
@@ -110,17 +124,14 @@ Graph WeightGraph::hoist_from(const Graph& graph) {
                                           .inputs = {in_work[right]},
                                           .name = origins[right].name,
                                           .map = {axes[1], axes[0]}});
-      // A matmul of a few rows takes 8-bit weights in packets of 16.
-      const bool is_wanted =
-          quantize_ == Quantize::all || (quantize_ == Quantize::all_but_head && !is_head[id]);
-      if (is_wanted && is_float(node.type.dtype) && provably_multiple(shape[1], 16)) {
-        if (!quantized_.contains(by_column))
-          quantized_[by_column] = quantize(work_.builder, by_column);
-        const Quantized& parts = quantized_[by_column];
-        return multiply_quantized(out, std::move(node),
-                                  {candidate(parts.values, right),
-                                   candidate(parts.column_scales, right, ".column_scales"),
-                                   candidate(parts.depth_scales, right, ".depth_scales")});
+      if (std::optional<Quantized> parts = encoded(by_column, is_head[id])) {
+        parts->bytes = candidate(parts->bytes, right);
+        out.graph.nodes[parts->bytes].type = work_.builder[by_column].type;
+        out.graph.nodes[parts->bytes].encoding = parts->encoding;
+        parts->column_scales = candidate(parts->column_scales, right, ".column_scales");
+        if (parts->depth_scales >= 0)
+          parts->depth_scales = candidate(parts->depth_scales, right, ".depth_scales");
+        return multiply_quantized(out, std::move(node), *parts);
       }
       node.inputs[1] = out.transpose(candidate(by_column, right), {1, 0});
     }

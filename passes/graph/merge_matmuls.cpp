@@ -39,9 +39,10 @@ std::string joint_name(const Graph& graph, const Family& family) {
 
 class Merger {
  public:
-  Merger(const Graph& graph, MergedNames* names)
+  Merger(const Graph& graph, MergedNames* names, const StoredEncodings& stored)
       : graph_(graph),
         names_(names),
+        stored_(stored),
         users_(users_of(graph)),
         known_(known_at_load(graph)),
         out_(graph) {
@@ -63,9 +64,13 @@ class Merger {
   }
 
   Family family_of(NodeId first) const {
+    const auto kind_of = [&](NodeId id) {
+      return std::pair(graph_[id].type.dtype,
+                       stored_encoding_behind(graph_, graph_[id].inputs[1], stored_));
+    };
     Family family;
     for (const NodeId id : users_[graph_[first].inputs[0]]) {
-      if (!is_projection(id) || graph_[id].type.dtype != graph_[first].type.dtype) continue;
+      if (!is_projection(id) || kind_of(id) != kind_of(first)) continue;
       family.matmuls.push_back(id);
       family.first_column[id] = family.columns;
       family.columns += range_of(graph_[id].shape().back()).max;
@@ -175,6 +180,7 @@ class Merger {
 
   const Graph& graph_;
   MergedNames* names_;
+  const StoredEncodings& stored_;
   std::set<std::string> taken_;
   std::vector<std::vector<NodeId>> users_;
   std::vector<bool> known_;
@@ -185,6 +191,8 @@ class Merger {
 
 }  // namespace
 
-Graph merge_matmuls(const Graph& graph, MergedNames* names) { return Merger(graph, names).run(); }
+Graph merge_matmuls(const Graph& graph, MergedNames* names, const StoredEncodings& stored) {
+  return Merger(graph, names, stored).run();
+}
 
 }  // namespace tinyfuse

@@ -1,8 +1,9 @@
-// Quantizes weights to int8. Trained models have a few input channels (positions along K) with huge
-// inputs and mostly tiny weights. Rounding would wipe those out, so each channel is first divided
-// by its mean magnitude. Then each column's largest magnitude becomes 127. The matmul multiplies by
-// the integers, which every float type holds exactly; the kernel before it applies the channel
-// scales, and its epilogue the column scales.
+// Rounds weights to 8 bits. Each column's largest magnitude becomes the largest code. The matmul
+// multiplies by the codes, which every float type holds exactly, and its epilogue by the scales.
+//
+// Trained models have a few input channels (positions along K) with huge inputs and mostly tiny
+// weights. Rounding to integers would wipe those out, so there each channel is first divided by its
+// mean magnitude, and the kernel before the matmul multiplies by that.
 #include "passes/graph/quantize.h"
 
 #include <utility>
@@ -16,7 +17,7 @@ constexpr double kTiny = 1e-30;  // Weights may be all zeros.
 
 }  // namespace
 
-Quantized quantize(Builder& work, NodeId by_column) {
+Quantized quantize(Builder& work, NodeId by_column, Code code) {
   using enum Pointwise;
   const auto with_number = [&](Pointwise function, NodeId x, double number) {
     return work.pointwise(function, {x, work.constant(number, work[x].type)});
@@ -28,6 +29,15 @@ Quantized quantize(Builder& work, NodeId by_column) {
   work.name = work[by_column].name;
   const NodeId weight = work.cast(by_column, DType::f32);
   const NodeId magnitudes = work.pointwise(abs, {weight});
+  if (code == Code::fp8) {
+    const NodeId largest = with_number(max, work.reduce(Reduction::max, magnitudes, 1), kTiny);
+    const NodeId scales = with_number(div, largest, 448);
+    const NodeId bytes = work.add({.op = Op::encode,
+                                   .type = {DType::i8, work[weight].shape()},
+                                   .inputs = {divide(weight, scales, 1)},
+                                   .encoding = WeightEncoding{code}});
+    return {{code}, bytes, scales};
+  }
   const NodeId sums = with_number(add, work.reduce(Reduction::sum, magnitudes, 0), kTiny);
   const auto depth = static_cast<double>(range_of(work[sums].shape()[0]).max);
   const NodeId heaviest =
@@ -36,7 +46,7 @@ Quantized quantize(Builder& work, NodeId by_column) {
   const NodeId largest = work.reduce(Reduction::max, divide(magnitudes, depth_scales, 0), 1);
   const NodeId column_scales = with_number(div, largest, 127);
   const NodeId steps = divide(divide(weight, depth_scales, 0), column_scales, 1);
-  return {work.cast(steps, DType::i8), column_scales, depth_scales};
+  return {{code}, work.cast(steps, DType::i8), column_scales, depth_scales};
 }
 
 NodeId multiply_quantized(Builder& out, Node matmul, const Quantized& weight) {
@@ -47,17 +57,16 @@ NodeId multiply_quantized(Builder& out, Node matmul, const Quantized& weight) {
   };
   const Node left = out[matmul.inputs[0]];
   const DType result = std::exchange(matmul.type.dtype, DType::f32);
-  out.source_op = "dequantize";
-  const std::string name = std::exchange(out.name, out.name + ".widened");
-  const NodeId widened = out.transpose(out.cast(weight.values, left.type.dtype), {1, 0});
-  out.name = name + ".input";
+  matmul.inputs[1] = out.transpose(weight.bytes, {1, 0});
   out.source_op = "scale";
-  // A left operand that has just been rounded is scaled first.
-  const bool is_rounded = left.op == Op::cast && out[left.inputs[0]].type.dtype == DType::f32;
-  matmul.inputs = {
-      scaled(is_rounded ? left.inputs[0] : matmul.inputs[0], weight.depth_scales, left.type.dtype),
-      widened};
-  out.name = name;
+  if (weight.depth_scales >= 0) {
+    const std::string name = std::exchange(out.name, out.name + ".input");
+    // A left operand that has just been rounded is scaled first.
+    const bool is_rounded = left.op == Op::cast && out[left.inputs[0]].type.dtype == DType::f32;
+    matmul.inputs[0] = scaled(is_rounded ? left.inputs[0] : matmul.inputs[0], weight.depth_scales,
+                              left.type.dtype);
+    out.name = name;
+  }
   return scaled(out.add(std::move(matmul)), weight.column_scales, result);
 }
 
@@ -69,11 +78,6 @@ std::vector<bool> find_heads(const Graph& graph) {
     for (const NodeId input : graph[id].inputs) reaches[input] = true;
   }
   return reaches;
-}
-
-NodeId behind_dequantizing(const Graph& graph, NodeId id) {
-  const Node& node = graph[id];
-  return node.op == Op::cast && graph[node.inputs[0]].type.dtype == DType::i8 ? node.inputs[0] : id;
 }
 
 }  // namespace tinyfuse

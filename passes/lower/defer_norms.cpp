@@ -56,6 +56,9 @@ class Deferrer {
       const std::optional<Norm> norm = match(id);
       const NodeId maker = norm && !norm_after_.contains(norm->x) ? maker_of(norm->x) : -1;
       if (maker < 0 || !is_tiled(maker) || graph_[maker].paired) continue;
+      // Taking the mean out afterwards needs the sums of a weight's values, and not of its bytes.
+      const auto is_encoded = [&](NodeId matmul) { return work_of(matmul).encoding.has_value(); };
+      if (norm->centre >= 0 && std::ranges::any_of(users_[id], is_encoded)) continue;
       std::vector<Splittable> readers;
       for (const NodeId matmul : users_[id]) readers.push_back(splittable(matmul));
       const bool is_usual = may_round && gains_by_norm(work_of(maker));

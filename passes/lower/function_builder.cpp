@@ -62,6 +62,7 @@ ValueId FunctionBuilder::load(NodeId id, const Index& index, std::vector<Size> g
               provably_le(index[axis] + 1, extent);
   }
   if (is_safe) guard.clear();
+  if (node.encoding) internal_error("only a matmul can read the weight \"{}\"", node.name);
   return add({.code = Opcode::load,
               .dtype = node.type.dtype,
               .name = {node.name},

@@ -68,7 +68,7 @@ int ProgramDraft::buffer_of(NodeId id) {
   if (const auto found = buffers.find(id); found != buffers.end()) return found->second;
   const Graph& graph = choices.graph;
   const Node& node = graph[id];
-  Buffer buffer{.name = node.name, .type = node.type, .node = is_f32_split(node) ? -1 : id};
+  Buffer buffer{.name = node.name, .type = stored_type(node), .node = is_f32_split(node) ? -1 : id};
   if (node.op == Op::input) buffer.storage = Storage::input;
   if (node.op == Op::weight) buffer.storage = Storage::weight;
   if (node.op == Op::cache_write)

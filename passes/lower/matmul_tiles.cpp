@@ -18,6 +18,7 @@ constexpr int kUsableRegisters = 216;  // of a thread's 240 or more
 constexpr int kUsualStages = 6;
 constexpr int kThinRegisters = 80;  // of 112
 constexpr int kThinBytes = 100 << 10;
+constexpr int kDecodersRegisters = 16;  // that each thread which multiplies gives to those
 
 constexpr std::array<int, 9> kWgmmaColumns = {32, 64, 96, 128, 144, 160, 192, 224, 256};
 
@@ -43,12 +44,22 @@ double overlapped(double a, double b, double c = 0) {
   return std::cbrt(a * a * a + b * b * b + c * c * c);
 }
 
-// A step of 64 along K, the inner dimension, is bound by tensor cores, by L2 or by its barriers.
+// The bytes of a column in a step of 64 along K, the inner dimension.
+int step_bytes(const MatmulWork& work) { return work.encoding ? 8 * work.encoding->bits() : 128; }
+
+// The least that a step takes: for its barriers, or to decode it. The latter is counted from its
+// instructions, and not fitted.
+double least_step_cycles(const MatmulWork& work, const Tile& tile) {
+  return work.encoding ? 100 + 3 * tile.columns : tile.pairs ? 350 : 140;
+}
+
+// A step is bound by tensor cores, by L2 or by the above.
 double step_cycles(const MatmulWork& work, const Tile& tile, double busy_blocks) {
-  const int lines = work.planes * (tile.rows + tile.columns / tile.blocks());
+  const int bytes =
+      work.planes * (tile.rows * 128 + tile.columns / tile.blocks() * step_bytes(work));
   const int products = work.planes * (work.planes + 1) / 2;
   return overlapped(products * tile.rows * tile.columns / 32.0,
-                    busy_blocks * lines * 128 / work.costs().l2_bytes, tile.pairs ? 350 : 140);
+                    busy_blocks * bytes / work.costs().l2_bytes, least_step_cycles(work, tile));
 }
 
 double epilogue_cycles(const MatmulWork& work, const Tile& tile) {
@@ -70,8 +81,11 @@ double thin_cycles(const MatmulWork& work, const Tile& tile) {
   const double steps = waves * divide_up(work.depth, 64);
   const int stages = kThinBytes / 128 / (tile.rows + tile.columns);
   const double early = std::min<double>(steps, stages);
-  const double loads = (steps * tile.rows + (steps - early) * tile.columns) * 128 / kBytesInACycle;
-  const double products = steps * std::max(2 * tile.columns, 100);
+  const double loads =
+      (steps * tile.rows * 128 + (steps - early) * tile.columns * step_bytes(work)) /
+      kBytesInACycle;
+  const double products =
+      steps * (work.encoding ? least_step_cycles(work, tile) : std::max(2 * tile.columns, 100));
   return work.costs().launch_cycles + overlapped(loads, products) + waves * 12 * tile.columns;
 }
 
@@ -88,7 +102,7 @@ double cycles(const MatmulWork& work, const Tile& tile) {
   const double busy = whole + (waves - 1) * (hides ? std::max(products, whole / 2) : whole);
   // Reading the weight from memory bounds the time of any tile, and of each step.
   constexpr double kStepFromMemory = 280;
-  const double bytes = 2.0 * static_cast<double>(work.matrices) *
+  const double bytes = step_bytes(work) / 64.0 * static_cast<double>(work.matrices) *
                        static_cast<double>(work.columns) * static_cast<double>(work.depth);
   const double reading =
       std::max(bytes / work.costs().memory_bytes, kStepFromMemory * divide_up(work.depth, 64));
@@ -119,13 +133,13 @@ std::vector<Tile> rank_thin_tiles(const MatmulWork& work) {
 std::vector<Tile> rank_wgmma_tiles(const MatmulWork& work) {
   std::multimap<double, Tile> tiles;
   for (const bool pairs : {false, true}) {
-    if (pairs && !work.target.may_use(&Card::clusters)) continue;
+    if (pairs && (work.encoding || !work.target.may_use(&Card::clusters))) continue;
     for (const Tile& kind : {Tile{128, 0, true}, Tile{128}, Tile{256}, Tile{64, 0, true}}) {
       for (const int columns : kWgmmaColumns) {
         const Tile tile{
             .rows = kind.rows, .columns = columns, .ping_pong = kind.ping_pong, .pairs = pairs};
         // More accumulators pay only where ping-pong hides an epilogue with few registers.
-        const int most_sums = tile.ping_pong ? 192 : 128;
+        const int most_sums = tile.ping_pong && !work.encoding ? 192 : 128;
         if (tile.rows * columns <= most_sums * threads_of(work, tile) && columns % work.part == 0)
           tiles.emplace(cycles(work, tile), tile);
       }
@@ -171,12 +185,13 @@ bool is_tiled_by_weight(const Graph& graph, NodeId id, const Target& target,
 MatmulWork work_by_weight(const Graph& graph, NodeId id, const Target& target,
                           const TileChooser& tiles, const Bindings& typical) {
   const Shape& right = graph[graph[id].inputs[1]].shape();
-  return {target,
-          tiles.multiprocessors,
-          1,
-          evaluate(operands_of(graph, id)[0].rows(graph), typical),
-          evaluate(right[1], typical),
-          evaluate(right[0], typical)};
+  return {.target = target,
+          .multiprocessors = tiles.multiprocessors,
+          .matrices = 1,
+          .rows = evaluate(operands_of(graph, id)[0].rows(graph), typical),
+          .columns = evaluate(right[1], typical),
+          .depth = evaluate(right[0], typical),
+          .encoding = graph[behind_views(graph, graph[id].inputs[1])].encoding};
 }
 
 EpilogueLoads count_loads(const Function& epilogue, const Kernel& kernel, int width) {
@@ -197,15 +212,28 @@ int stage_depth(const MatmulWork& work, const Tile& tile) {
   return is_wgmma(work) || tile.rows + tile.columns == 128 ? 64 : 32;
 }
 
+int steps_of_codes(const MatmulWork& work, const Tile& tile) {
+  constexpr int kBytesOnTheirWay = 24 << 10;
+  return std::clamp(kBytesOnTheirWay / (tile.columns * step_bytes(work)), 2, 12);
+}
+
 int shared_bytes(const MatmulWork& work, const Tile& tile) {
   const int lines = tile.rows + tile.columns;
-  if (is_wgmma(work)) return tile.stages * work.planes * lines * 128 + 1024;
+  // Each packet of codes has its scale and zero point beside it.
+  const int codes = work.encoding
+                        ? tile.columns * stage_depth(work, tile) / work.encoding->per_packet() *
+                                  (work.encoding->group > 0 ? 20 : 16) +
+                              16
+                        : 0;
+  if (is_wgmma(work))
+    return tile.stages * work.planes * lines * 128 + 1024 +
+           divide_up(int64_t{codes} * steps_of_codes(work, tile), 1024) * 1024;
   const int depth = stage_depth(work, tile);
   const auto slab = [&](int count, bool transposed) {
     return padded_tile_bytes(DType::f16, transposed ? depth : count, transposed ? count : depth);
   };
-  return tile.stages *
-         (slab(tile.rows, work.transposed_left) + slab(tile.columns, work.transposed_right));
+  return tile.stages * (slab(tile.rows, work.transposed_left) +
+                        slab(tile.columns, work.transposed_right) + codes);
 }
 
 int fetch_ahead(const MatmulWork& work, const Tile& tile) {
@@ -215,7 +243,8 @@ int fetch_ahead(const MatmulWork& work, const Tile& tile) {
   const int rows_held = rows * (is_wgmma(work) ? 4 : 8) / threads;  // by each thread
   const int sums = (work.planes > 1 ? 2 : 1) * rows * tile.columns / threads;
   const int spare_registers =
-      (thin ? kThinRegisters : kUsableRegisters) - sums - rows_held * work.row_values;
+      (thin ? kThinRegisters : kUsableRegisters - (work.encoding ? kDecodersRegisters : 0)) - sums -
+      rows_held * work.row_values;
   return std::max(spare_registers / std::max(work.loads.registers * runs_in_piece(work), 1), 1);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ir/bind.h"
+#include "ir/graph.h"
 #include "ir/plan/kernel.h"
 #include "passes/lower/tiles.h"
 
@@ -28,7 +29,8 @@ struct MatmulWork {
   int row_values = 0;  // that its epilogue is given for each row
   bool transposed_left = false;
   bool transposed_right = false;
-  int planes = 1;  // in each operand: 3 where f32 is split into parts
+  int planes = 1;                          // in each operand: 3 where f32 is split into parts
+  std::optional<WeightEncoding> encoding;  // of the right operand
 
   const CardCosts& costs() const { return target.card().costs; }
   // The sizes as TileChooser takes them. Split-K leaves them as they are.
@@ -58,6 +60,8 @@ std::vector<int> rank_splits(const MatmulWork& work, bool takes_a_launch);
 bool gains_by_norm(const MatmulWork& work);
 
 int stage_depth(const MatmulWork& work, const Tile& tile);
+// The steps whose codes are on their way to a wgmma block that decodes them.
+int steps_of_codes(const MatmulWork& work, const Tile& tile);
 int shared_bytes(const MatmulWork& work, const Tile& tile);
 // The pieces of the epilogue whose loads fit in the spare registers.
 int fetch_ahead(const MatmulWork& work, const Tile& tile);

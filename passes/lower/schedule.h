@@ -61,6 +61,8 @@ void add_part_epilogue(KernelBuilder& kernel, std::vector<Function> cases, int t
 // Hands an operand's buffer to the template, and gives its layout. Adds `<name>_stride()`, and
 // `<name>_start(matrix)`, the offset of each of its matrices.
 Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::string& name);
+// Sets the constants of codegen/kernels/matmul/encoded.cuh.
+void set_encoding(KernelBuilder& kernel, const Node& weight);
 // The bytes of a tile of codegen/kernels/base/padded_tile.cuh.
 inline int padded_tile_bytes(DType dtype, int rows, int64_t columns) {
   return size_of(dtype) * rows * (divide_up(columns, 16) * 16 + 8);

@@ -3,7 +3,6 @@
 #include <bit>
 #include <optional>
 
-#include "passes/graph/quantize.h"
 #include "passes/lower/function_builder.h"
 #include "passes/lower/schedule.h"
 #include "passes/lower/vectorise.h"
@@ -95,9 +94,6 @@ ScheduledKernel schedule_map(KernelBuilder& builder, const Group& group) {
     builder.launch.notes.emplace_back(
         "It copies an operand whose rows are not contiguous and aligned, as its reader needs.");
   }
-  if (behind_dequantizing(builder.graph, group.members.back()) != group.members.back())
-    builder.launch.notes.emplace_back(
-        "It widens 8-bit weights, which only a matmul of a few rows reads as they are.");
   return builder.finish(last.name, to_string(last.type));
 }
 

@@ -5,7 +5,6 @@
 
 #include "passes/fusion/f32_parts.h"
 #include "passes/fusion/reduce_in_tiles.h"
-#include "passes/graph/quantize.h"
 #include "passes/lower/function_builder.h"
 #include "passes/lower/matmul_tiles.h"
 #include "passes/lower/schedule.h"
@@ -64,8 +63,9 @@ class MatmulScheduler {
   }
 
   std::string describe(const Operand& operand) const {
-    return fmt::format("{}: {}", without_layer(graph_[behind_views(graph_, operand.node)].name),
-                       to_string(graph_[operand.node].type));
+    const Node& source = graph_[behind_views(graph_, operand.node)];
+    return fmt::format("{}: {}{}", without_layer(source.name), to_string(graph_[operand.node].type),
+                       source.encoding ? " as " + to_string(*source.encoding) : "");
   }
 
   bool reduces() const { return !group_.epilogues.empty(); }
@@ -123,7 +123,12 @@ class MatmulScheduler {
     const DType accumulator = is_float(dtype_) ? DType::f32 : dtype_;
     builder_.set("Accumulator", accumulator);
     add_plain_operand(left_, "left", "Left", variable::kRow);
-    add_plain_operand(right_, "right", "Right", variable::kColumn);
+    if (encoding()) {
+      builder_.set("Operand", dtype_);
+      pass_right();
+    } else {
+      add_plain_operand(right_, "right", "Right", variable::kColumn);
+    }
     builder_.kernel.threads = 256;
     builder_.kernel.shared_bytes = 2 * 16 * 68 * size_of(accumulator);
     builder_.kernel.schedule = "plain 64x64";
@@ -174,14 +179,20 @@ class MatmulScheduler {
     int width;    // of the run of results that a thread finishes
   };
 
-  NodeId weight() const { return behind_dequantizing(graph_, behind_views(graph_, right_.node)); }
+  NodeId weight() const { return behind_views(graph_, right_.node); }
+  const std::optional<WeightEncoding>& encoding() const { return graph_[weight()].encoding; }
+  void pass_right() {
+    pass_rows(builder_, right_, "right");
+    if (encoding()) set_encoding(builder_, graph_[weight()]);
+  }
   Size part_depth() const { return floor_div(depth_, parts_); }
   int64_t depth_in(DType dtype) const {
     return draft_.typical(part_depth()) * size_of(dtype);
   }  // bytes
   int column_groups() const { return divide_up(draft_.typical(columns_), 8); }
   int column_packets() const {
-    return divide_up(depth_in(graph_[weight()].type.dtype), kFewRowsWarps * 64);
+    const int per_packet = encoding() ? encoding()->per_packet() : 16 / size_of(dtype_);
+    return divide_up(draft_.typical(part_depth()) / per_packet, kFewRowsWarps * 4);
   }
 
   // Small blocks leave registers for the kernels launched next to start their loads early.
@@ -213,7 +224,9 @@ class MatmulScheduler {
   }
 
   // Whether latency takes more of a stage's time than its weights do.
-  bool is_small() const { return draft_.typical(byte_count(graph_[weight()].type)) <= 6 << 20; }
+  bool is_small() const {
+    return draft_.typical(byte_count(stored_type(graph_[weight()]))) <= 6 << 20;
+  }
 
   // Whether its prologue also makes the new residual, which takes many registers.
   bool holds_residual() const {
@@ -285,10 +298,12 @@ class MatmulScheduler {
     if (tensor_cores) builder_.kernel.tier = Tier::mma;
     builder_.kernel.threads = 32 * kFewRowsWarps;
     add_prologue(builder_.kernel.threads / rows_in_a_block(rows_));
-    builder_.pass_buffer(draft_.buffer_of(weight()), false, columns_ * depth_, "weights");
+    builder_.pass_buffer(draft_.buffer_of(weight()), false,
+                         element_count(stored_type(graph_[weight()]).shape), "weights");
     const FewRowsTile tile = (this->*choose)();
     builder_.set("Operand", dtype_);
-    builder_.set("Weight", graph_[weight()].type.dtype);
+    builder_.set("Weight", stored_type(graph_[weight()]).dtype);
+    if (encoding()) set_encoding(builder_, graph_[weight()]);
     builder_.set("kTensorCores", tensor_cores);
     builder_.set("kMaxRows", tile.rows);
     builder_.set("kGroups", tile.groups);
@@ -324,7 +339,8 @@ class MatmulScheduler {
             static_cast<int>(group_.kept.size()),
             place_of(left_).is_transposed,
             place_of(right_).is_transposed,
-            std::max(static_cast<int>(place_of(left_).parts.size()), 1)};
+            std::max(static_cast<int>(place_of(left_).parts.size()), 1),
+            encoding()};
   }
 
   Tile choose_tile(int width) {
@@ -356,7 +372,7 @@ class MatmulScheduler {
 
   int mma() {
     pass_rows(builder_, left_, "left");
-    pass_rows(builder_, right_, "right");
+    pass_right();
     const bool can_deal = !place_of(right_).is_transposed;
     const int width = tile_width(can_deal);
     const Tile tile = choose_tile(width);
@@ -391,25 +407,30 @@ class MatmulScheduler {
 
   int wgmma() {
     const Strided& right = place_of(right_);
-    const bool can_deal = right.start == 0 && !right.is_transposed;
+    const bool can_deal = encoding() || (right.start == 0 && !right.is_transposed);
     const Tile tile = choose_tile(tile_width(can_deal));
     const int width = tile_width(can_deal, dividing_width(tile.columns / 4, 8));
     pass_maps(left_,
               matrix_map(builder_, left_, "left", place_of(left_).is_transposed ? 64 : tile.rows),
               "left");
     const int right_rows = (right.is_transposed ? 64 : tile.columns) / tile.blocks();
-    pass_maps(right_,
-              width > 2 && can_deal ? dealing_map(right, width, tile)
-                                    : matrix_map(builder_, right_, "right", right_rows),
-              "right");
+    if (encoding()) {
+      pass_right();
+      builder_.set("kStepsOfCodes", steps_of_codes(work_of(width), tile));
+    } else {
+      pass_maps(right_,
+                width > 2 && can_deal ? dealing_map(right, width, tile)
+                                      : matrix_map(builder_, right_, "right", right_rows),
+                "right");
+    }
 
     const Op source = graph_[right.source].op;
     builder_.set("kRightIsWeight", source == Op::weight || source == Op::input);
     builder_.set("kPingPong", tile.ping_pong);
     builder_.set("kPairs", tile.pairs);
     builder_.kernel.in_pairs = tile.pairs;
-    builder_.kernel.threads = is_thin(tile) ? 192 : 384;
-    builder_.kernel.blocks_per_multiprocessor = is_thin(tile) ? 3 : 1;
+    builder_.kernel.threads = !is_thin(tile) ? 384 : encoding() ? 256 : 192;
+    builder_.kernel.blocks_per_multiprocessor = !is_thin(tile) ? 1 : encoding() ? 2 : 3;
     const Size resident = floor_div(Size::symbol(kMultiprocessors, 1), tile.blocks());
     builder_.launch.blocks =
         tile.blocks() * min(set_tiles(tile, width, can_deal), max(resident, 1));
@@ -477,6 +498,15 @@ std::span<const Template> matmul_launches() {
        .schedule = schedule_matmul<&MatmulScheduler::few_rows<&MatmulScheduler::tile_of_launch>>,
        .applies = suits_few_rows<false>,
        .takes_prologue = true},
+      {.kind = "matmul",
+       .file = "matmul_encoded.cuh",
+       .function = "matmul_encoded",
+       .tier = Tier::wgmma,
+       .schedule = schedule_matmul<&MatmulScheduler::wgmma>,
+       .applies = [](const Problem& it) { return it.encoding && suits_tensor_cores(it); },
+       .operand_alignment = 16,
+       .takes_tensor_maps = true,
+       .shifts_columns = true},
       {.kind = "matmul",
        .file = "matmul_wgmma.cuh",
        .function = "matmul_wgmma",

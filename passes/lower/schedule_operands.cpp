@@ -160,9 +160,22 @@ Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::stri
   kernel.kernel.functions.push_back(
       start.finish_with(start.index_value(strided.start, DType::i64)));
   kernel.set_size(name + "_stride", strided.row_stride);
-  kernel.pass_buffer(kernel.draft.buffer_of(strided.source), false,
-                     element_count(kernel.graph[operand.node].shape()), name + "_rows");
+  const Node& source = kernel.graph[strided.source];
+  const Shape read =
+      source.encoding ? stored_type(source).shape : kernel.graph[operand.node].shape();
+  kernel.pass_buffer(kernel.draft.buffer_of(strided.source), false, element_count(read),
+                     name + "_rows");
   return strided;
+}
+
+void set_encoding(KernelBuilder& kernel, const Node& weight) {
+  const WeightEncoding& encoding = weight.encoding.value();
+  const int64_t depth = range_of(weight.shape()[1]).max;
+  kernel.set("kBits", encoding.bits());
+  kernel.set("kIsFp8", encoding.code == Code::fp8);
+  kernel.set("kGroupLength", static_cast<int>(encoding.group));
+  kernel.set("kCodeBytes", static_cast<int>(depth * encoding.bits() / 8));
+  kernel.set("kColumnBytes", static_cast<int>(encoding.column_bytes(depth, weight.type.dtype)));
 }
 
 TensorMapArgument matrix_map(KernelBuilder& kernel, const Operand& operand, const std::string& name,

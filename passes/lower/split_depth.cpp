@@ -30,13 +30,14 @@ struct Cut {
   int64_t length = 0;
 };
 
-// Tries each count of parts. cycles(parts, length) predicts a batch of them.
+// Tries each count of parts, which are multiples of `unit` long. cycles(parts, length) predicts a
+// batch of them.
 template <class Cycles>
-Cut cheapest_cut(int64_t depth, int64_t most_parts, Cycles cycles) {
+Cut cheapest_cut(int64_t depth, int64_t unit, int64_t most_parts, Cycles cycles) {
   Cut best;
   double least = cycles(1, depth);
   for (int64_t parts = 2; parts <= most_parts; ++parts) {
-    const int64_t length = depth % (16 * parts) == 0 ? depth / parts : depth / parts / 64 * 64;
+    const int64_t length = depth % (unit * parts) == 0 ? depth / parts : depth / parts / 64 * 64;
     const int64_t rest = depth - parts * length;
     const double time = cycles(parts, length) + (rest > 0 ? cycles(1, rest) : 0);
     if (time >= least) continue;
@@ -52,8 +53,7 @@ Cut cut_of(const Graph& graph, const std::vector<std::vector<NodeId>>& users, No
   constexpr int64_t kLongestTuned =
       32768;  // K, for which the few factors that can be tuned suffice
   const Problem problem = problem_of(graph, graph[id], target, typical);
-  if (graph[id].paired || !is_float(problem.dtype) || problem.is_quantized || has_few_rows(problem))
-    return {};
+  if (graph[id].paired || !is_float(problem.dtype) || has_few_rows(problem)) return {};
   MatmulWork work{target,
                   chooser.multiprocessors,
                   evaluate(problem.matrices, typical),
@@ -61,6 +61,7 @@ Cut cut_of(const Graph& graph, const std::vector<std::vector<NodeId>>& users, No
                   evaluate(problem.columns, typical),
                   evaluate(problem.depth, typical)};
   work.planes = gains_by_parts(problem) ? 3 : 1;
+  work.encoding = problem.encoding;
   const bool in_halves = has_tensor_cores(target, problem.dtype);
   const bool takes_a_launch = !feeds_a_reduction(graph, users, id);
   const Shape& right = graph[graph[id].inputs[1]].shape();
@@ -84,7 +85,7 @@ Cut cut_of(const Graph& graph, const std::vector<std::vector<NodeId>>& users, No
   };
   const int64_t most_parts = std::min(
       {8 * work.multiprocessors / tiles, 2 * work.multiprocessors, work.depth / kLeastLength});
-  Cut cut = cheapest_cut(work.depth, most_parts, cycles);
+  Cut cut = cheapest_cut(work.depth, std::max(problem.per_packet(), 16), most_parts, cycles);
   if (problem.depth.constant() || cut.parts == 1) return cut;
   const int64_t length = cut.length / 64 * 64;
   return {floor_div(problem.depth, length), length};

@@ -164,8 +164,10 @@ int choose_chunk_bytes(const ProgramDraft& draft, const std::vector<ScheduledKer
     auto type = weights.begin();
     for (const auto& [body, launch] : stages) {
       if (!body.origin->streams_weights) continue;
-      const int64_t part =
-          range_of(type->shape.back()).max * size_of(type->dtype) / body.constant<int>("kParts");
+      const int64_t column = type->dtype == DType::i8
+                                 ? body.constant<int>("kCodeBytes")
+                                 : range_of(type->shape.back()).max * size_of(type->dtype);
+      const int64_t part = column / body.constant<int>("kParts");
       const int64_t round = round_bytes(body);
       chunks += range_of(byte_count(*type++)).max / part *
                 (part / round * divide_up(round, chunk) + divide_up(part % round, chunk));

@@ -95,7 +95,7 @@ def load(
     revision: str | None = None,
     adapter: Location | None = None,
     dtype: Literal["f32", "f16", "bf16"] | None = None,
-    quantize: Literal["int8"] | None = None,
+    quantize: Literal["int8", "fp8"] | None = None,
     max_batch: int | None = None,
     max_context: int | None = None,
     cache_memory: int | str | None = None,

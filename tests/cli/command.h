@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cstring>
 #include <functional>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -133,24 +134,35 @@ struct Sandbox {
     std::vector<char*> argv;
     for (std::string& word : words) argv.push_back(word.data());
     argv.push_back(nullptr);
+    const Path in = streams.path / "in";
+    const Path out = streams.path / "out";
+    const Path err = streams.path / "err";
+    Words settings;
+    for (const auto& [name, value] : variables) settings.push_back(name + "=" + value);
+    std::vector<char*> environment;
+    for (std::string& setting : settings) environment.push_back(setting.data());
+    for (char** each = environ; *each != nullptr; ++each) {
+      if (!variables.contains({*each, std::strcspn(*each, "=")})) environment.push_back(*each);
+    }
+    environment.push_back(nullptr);
+    // The child must not allocate: under a sanitizer, another thread may have held the lock.
     const pid_t child = fork();
     if (child == 0) {
-      dup2(open((streams.path / "in").c_str(), O_RDONLY), 0);
-      dup2(creat((streams.path / "out").c_str(), 0600), 1);
-      dup2(creat((streams.path / "err").c_str(), 0600), 2);
+      dup2(open(in.c_str(), O_RDONLY), 0);
+      dup2(creat(out.c_str(), 0600), 1);
+      dup2(creat(err.c_str(), 0600), 2);
       if (std::array<int, 2> ends{}; closed_pipe && pipe(ends.data()) == 0) {
         close(ends[0]);
         dup2(ends[1], 1);
       }
-      for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
-      if (chdir(folder.path.c_str()) == 0) execv(argv[0], argv.data());
+      if (chdir(folder.path.c_str()) == 0) execve(argv[0], argv.data(), environment.data());
       std::_Exit(127);
     }
     meanwhile(child);
     int status = 0;
     waitpid(child, &status, 0);
-    return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status),
-            read_file(streams.path / "out"), read_file(streams.path / "err")};
+    return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), read_file(out),
+            read_file(err)};
   }
 
   Outcome succeeds(const Words& words, const std::string& input = "") const {

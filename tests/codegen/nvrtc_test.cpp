@@ -35,8 +35,8 @@ Graph gpt2() { return resolve_source(TINYFUSE_SOURCE_DIR "/models/gpt2.json", {}
 TEST_CASE("every kernel of GPT-2 compiles") {
   check_compiles(plan_of(gpt2(), {.max_batch = 8}));
   check_compiles(plan_of(gpt2(), {.dtype = DType::f32}));
-  check_compiles(
-      plan_of(gpt2(), {.target = make_target("sm_80"), .dtype = DType::bf16, .quantized = true}));
+  check_compiles(plan_of(
+      gpt2(), {.target = make_target("sm_80"), .dtype = DType::bf16, .quantize = Code::int8}));
   check_compiles(plan_of(gpt2(), {.target = make_target("sm_75"), .dtype = DType::bf16}));
 }
 

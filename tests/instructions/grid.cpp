@@ -37,11 +37,12 @@ TEST_CASE("bytes reach shared memory, in bulk or by packets, and a barrier tells
   }
 }
 
-TEST_CASE("pairs are subtracted, and bytes and bits are picked") {
+TEST_CASE("pairs are subtracted and multiplied, and bytes and bits are picked") {
   Rig rig("grid.cu");
-  const auto out = rig.allocate(20);
-  rig.launch("move_bits", {1, 1}, rig.upload(std::vector<uint32_t>{4, 0x33221100, 0x77665544}),
+  const auto out = rig.allocate(32);
+  rig.launch("move_bits", {1, 1, 16}, rig.upload(std::vector<uint32_t>{4, 0x33221100, 0x77665544}),
              out);
-  CHECK(rig.download<uint32_t>(out, 5) ==
-        std::vector<uint32_t>{0xc2003c00, 0xc0403f80, 0x77114400, 29, 43});
+  CHECK(rig.download<uint32_t>(out, 8) == std::vector<uint32_t>{0xc2003c00, 0xc0403f80, 0x77114400,
+                                                                29, 43, 0xc6000400, 0xc0c03a00,
+                                                                0x33221100});
 }

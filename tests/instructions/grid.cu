@@ -68,4 +68,12 @@ extern "C" __global__ void move_bits(const u32* in, u32* out) {
   out[2] = __byte_perm(in[1], in[2], 0x7140);
   out[3] = __clz(in[0]);
   out[4] = __ffsll(i64{in[0]} << 40);
+  // The low halves are subnormal, and must not be taken for zero.
+  out[5] = multiply_pairs(0xc0000000 + in[0], 0x42005c00, f16{});
+  out[6] = multiply_pairs(0xc0000000 + in[0], 0x40407b80, bf16{});
+  u32& staged = shared_memory<u32>();
+  copy_word_async(&staged, in + 1);
+  copy_commit();
+  copy_wait<0>();
+  out[7] = staged;
 }

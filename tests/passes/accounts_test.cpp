@@ -105,7 +105,7 @@ TEST_CASE("a kernel claims no node that it only scales, copies or repeats") {
   CHECK(lines_of("input x f32 8, 64; weight g f32 64; y = layer_norm x g g | `eps`: 0.5;")[0] ==
         Lines{"y = layer_norm(x, g, g)"});
   CHECK(lines_of("input x f32 512, 64; weight w f32 64, 64; p = softmax x; y = matmul p w;",
-                 {.dtype = DType::f16, .quantized = true})[0] ==
+                 {.dtype = DType::f16, .quantize = Code::int8})[0] ==
         Lines{"p = softmax(x)", "y.input = scale(p, w.depth_scales)"});
   // Both pairs would be called "layer_layer".
   const auto merged = lines_of(

@@ -19,6 +19,11 @@ DEVICE void copy_weights_async(void* to, const void* from, bool once) {
                : "memory");
 }
 
+DEVICE void copy_word_async(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
+
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's committed groups but the newest `Pending`.

@@ -33,4 +33,15 @@ DEVICE u32 subtract_pairs(u32 a, u32 b, bf16) {
   asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(kMinusOnes));
   return a;
 }
+
+DEVICE u32 multiply_pairs(u32 a, u32 b, f16) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE u32 multiply_pairs(u32 a, u32 b, bf16) {
+  constexpr u32 kMinusZeros = 0x80008000;
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(kMinusZeros));
+  return a;
+}
 #endif

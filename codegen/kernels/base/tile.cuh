@@ -9,6 +9,10 @@ template <int Rows>
 struct alignas(1024) Tile {
   unsigned char rows[Rows][128];
 
+  DEVICE Packet& packet(int row, int i) {
+    return reinterpret_cast<Packet*>(rows[row])[i ^ row % 8];
+  }
+
   // Tells wgmma of the rows from `row` (a multiple of 8) and the columns from `column`, of the tile
   // that lies some bytes `further` on.
   DEVICE u64 descriptor(int row, int column, u32 further = 0) const {

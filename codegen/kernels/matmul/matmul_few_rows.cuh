@@ -12,20 +12,49 @@
 #include "base/epilogue.cuh"
 #include "base/ptx_mma.cuh"
 #include "base/team.cuh"
-#include "matmul/dequantize.cuh"
+#include "matmul/encoded.cuh"
+
+// A weight that is stored as it is multiplied, with each column's values side by side.
+template <class Kernel>
+struct Unencoded {
+  using T = typename Kernel::Operand;
+  static constexpr int kPerPacket = 16 / sizeof(T);
+  static constexpr int kGroupBytes = 0;
+  struct Group {};
+  const T* columns;
+
+  DEVICE void operator+=(int) {}  // only a stage has parts, and it reads no values from here
+  DEVICE const T* at(typename Kernel::Index column, int k) const {
+    return columns + column * Kernel::depth() + k;
+  }
+  DEVICE Group group(typename Kernel::Index, int) const { return {}; }
+  DEVICE static Packet piece(const Packet& values, int, Group) { return values; }
+  DEVICE static auto floats(const Packet& values, int, Group) { return unpack<T>(values); }
+};
+
+template <class Kernel, class T>
+DEVICE Unencoded<Kernel> weight_at(const T* right) {
+  return {right};
+}
+
+template <class Kernel>
+DEVICE Encoded<Kernel> weight_at(const i8* right) {
+  return {right};
+}
 
 template <class Kernel>
 struct FewRows {
   using Index = typename Kernel::Index;
   using T = typename Kernel::Operand;
+  using Weight = decltype(weight_at<Kernel>(static_cast<const typename Kernel::Weight*>(nullptr)));
   static constexpr int kWarps = Kernel::kThreads / 32;
   static constexpr int kRows = Kernel::kMaxRows;
   static constexpr int kGroups = Kernel::kGroups;
   static constexpr int kColumns = 8 * kGroups;
   static constexpr int kWidth = Kernel::kWidth;
   static constexpr int kPackets = Kernel::kPackets;  // that a thread holds of each group at once
-  static constexpr int kPerPacket = 16 / sizeof(typename Kernel::Weight);
-  // A packet of 8-bit weights meets several packets of a row. Each of those is a piece.
+  static constexpr int kPerPacket = Weight::kPerPacket;
+  // A packet of an encoded weight meets several packets of a row. Each of those is a piece.
   static constexpr int kPerPiece = 16 / sizeof(T);
   static constexpr int kPiecesEach = kPerPacket / kPerPiece;
   static constexpr int kPieces = kPackets * kPiecesEach;
@@ -50,6 +79,7 @@ struct FewRows {
   const int quad = thread % 32 / 4;
   const int part = thread % 4;
   Packet weights[kGroups][kPackets];
+  typename Weight::Group scales[kGroups][kPackets];
   float sums[kGroups * kChains][kSums];
 
   DEVICE int depth_of(int round, int packet) const {
@@ -61,23 +91,31 @@ struct FewRows {
   }
 
   DEVICE Packet operand(int group, int piece) const {
-    if constexpr (kPiecesEach == 1) {
-      return weights[group][piece];
-    } else {
-      return dequantize(weights[group][piece / 2], piece % 2, typename Kernel::Weight{}, T{});
-    }
+    const int packet = piece / kPiecesEach;
+    return Weight::piece(weights[group][packet], piece % kPiecesEach, scales[group][packet]);
   }
 
   DEVICE Vector<float, kPerPiece> floats(int group, int piece) const {
-    if constexpr (kPiecesEach == 1) return unpack<T>(weights[group][piece]);
-    Vector<float, kPerPiece> wide;
+    const int packet = piece / kPiecesEach;
+    return Weight::floats(weights[group][packet], piece % kPiecesEach, scales[group][packet]);
+  }
+
+  // Calls visit(group, packet, column, k) for each that this thread holds in a round.
+  template <class Visit>
+  DEVICE void for_packets(Index first_column, int round, Visit visit) const {
 #pragma unroll
-    for (int i = 0; i < kPerPiece; ++i) {
-      const int byte = piece % kPiecesEach * kPerPiece + i;
-      wide[i] =
-          static_cast<i8>(weights[group][piece / kPiecesEach].words[byte / 4] >> byte % 4 * 8);
+    for (int group = 0; group < kGroups; ++group) {
+      const Index column = min(first_column + 8 * group + quad, Kernel::columns() - 1);
+#pragma unroll
+      for (int packet = 0; packet < kPackets; ++packet)
+        visit(group, packet, column, depth_of(round, packet));
     }
-    return wide;
+  }
+
+  DEVICE void load_scales(const Weight& weight, Index first_column, int round) {
+    for_packets(first_column, round, [&](int group, int packet, Index column, int k) {
+      scales[group][packet] = in_depth(k) ? weight.group(column, k) : typename Weight::Group{};
+    });
   }
 
   DEVICE static bool in_depth(int k) { return kDepth % (kPackets * kStride) == 0 || k < kDepth; }
@@ -252,21 +290,15 @@ template <class Kernel>
 struct WeightsInMemory {
   using Stage = FewRows<Kernel>;
   using Index = typename Kernel::Index;
-  const typename Kernel::Weight* right;
+  const typename Stage::Weight right;
   const u32 first_set = blockIdx.x;
   const u32 sets_apart = gridDim.x;
 
   DEVICE void load_weights(Stage& stage, Index first_column, int round) const {
-#pragma unroll
-    for (int group = 0; group < Stage::kGroups; ++group) {
-      const Index column = min(first_column + 8 * group + stage.quad, Kernel::columns() - 1);
-      const auto* of_column = right + column * Stage::kDepth;
-#pragma unroll
-      for (int packet = 0; packet < Stage::kPackets; ++packet) {
-        const int k = stage.depth_of(round, packet);
-        stage.weights[group][packet] = Stage::in_depth(k) ? load_once(of_column + k) : Packet{};
-      }
-    }
+    stage.for_packets(first_column, round, [&](int group, int packet, Index column, int k) {
+      stage.weights[group][packet] = Stage::in_depth(k) ? load_once(right.at(column, k)) : Packet{};
+    });
+    stage.load_scales(right, first_column, round);
   }
 
   DEVICE void wait_for_inputs() const { wait_for_earlier_kernels(); }
@@ -293,7 +325,7 @@ template <FewRowsKernel Kernel>
 DEVICE void matmul_few_rows(const Kernel& kernel, const typename Kernel::Weight* right,
                             const void* next_weights = nullptr) {
   start_next_kernel();
-  multiply_few_rows(kernel, WeightsInMemory<Kernel>{right},
+  multiply_few_rows(kernel, WeightsInMemory<Kernel>{{right}},
                     shared_memory<typename FewRows<Kernel>::Shared>());
   // This comes last, to fill the gap between two launches and not to delay this one's own loads.
   if constexpr (Kernel::kPrefetchBytes > 0)

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "base/padded_tile.cuh"
+#include "matmul/encoded.cuh"
 #include "matmul/tile_epilogue.cuh"
 
 // Operands are read from memory, where each matrix has a start, and its rows a stride.
@@ -37,6 +38,9 @@ struct MmaSlab {
     }
   }
 
+  // For each thread, once its own copies have landed.
+  DEVICE void end_fill() {}
+
   DEVICE Fragment<T> left(int line, int k) const {
     return Transposed ? tile.left_transposed(k, line) : tile.left(line, k);
   }
@@ -45,8 +49,8 @@ struct MmaSlab {
   }
 };
 
-template <MmaMatmulKernel Kernel, class T>
-DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
+template <class RightSlab, class Kernel, class T, class Right>
+DEVICE void multiply_slabs(const Kernel& kernel, const T* left, Right right) {
   using Index = typename Kernel::Index;
   constexpr int kStages = Kernel::kStages;
   constexpr int kDepth = Kernel::kTileDepth;
@@ -57,7 +61,7 @@ DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
   using Epilogue = TileEpilogue<Kernel, kBands, 16, kColumns>;
   struct Stage {
     MmaSlab<T, Kernel::kTileRows, kDepth, kLeftIsTransposed<Kernel>> left;
-    MmaSlab<T, Kernel::kTileColumns, kDepth, kRightIsTransposed<Kernel>> right;
+    RightSlab right;
   };
   static_assert(kStages * sizeof(Stage) <= Kernel::kSharedBytes && Kernel::kThreads == 128);
   Stage* const stages = &shared_memory<Stage>();
@@ -93,6 +97,7 @@ DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
   for (int step = 0; step < steps; ++step) {
     // Past this barrier the step's slabs are there, and no warp still reads those of the last.
     copy_wait<kStages - 2>();
+    stages[step % kStages].right.end_fill();
     __syncthreads();
     load_step(step + kStages - 1);
     const Stage& stage = stages[step % kStages];
@@ -111,4 +116,31 @@ DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
   }
   const Epilogue epilogue{kernel, of_warp};
   epilogue.finish(sums, row_values, epilogue.fetch_ahead());
+}
+
+template <MmaMatmulKernel Kernel, class T>
+DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
+  using Slab = MmaSlab<T, Kernel::kTileColumns, Kernel::kTileDepth, kRightIsTransposed<Kernel>>;
+  multiply_slabs<Slab>(kernel, left, right);
+}
+
+// A slab whose values come from codes.
+template <class Kernel, class T, int Lines = Kernel::kTileColumns, int Depth = Kernel::kTileDepth>
+struct DecodedSlab : MmaSlab<T, Lines, Depth, false> {
+  CodeSlab<Kernel, Lines, Depth> codes;
+
+  template <class Index, class LineAt>
+  DEVICE void start_fill(const Encoded<Kernel>& weight, Index, Index first, Index, Index k, int,
+                         LineAt line_at) {
+    codes.start_fill(weight, first, k, line_at);
+  }
+
+  DEVICE void end_fill() {
+    codes.decode([&](int line, int i) -> Packet& { return this->tile.parts[0][line][i]; });
+  }
+};
+
+template <MmaMatmulKernel Kernel, class T>
+DEVICE void matmul_mma(const Kernel& kernel, const T* left, const i8* right) {
+  multiply_slabs<DecodedSlab<Kernel, T>>(kernel, left, Encoded<Kernel>{right});
 }

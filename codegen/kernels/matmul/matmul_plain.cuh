@@ -7,6 +7,7 @@
 
 #include "base/epilogue.cuh"
 #include "base/team.cuh"
+#include "matmul/encoded.cuh"
 
 constexpr int kPlainTile = 64;
 constexpr int kPlainDepth = 16;
@@ -119,4 +120,30 @@ DEVICE void matmul_plain(const Kernel& kernel, Task task = own_task()) {
       }
     }
   }
+}
+
+// Gives a kernel whose weight is stored in 8 or 4 bits its `right`.
+template <class Kernel>
+struct Decoding : Kernel {
+  using Weight = Encoded<Kernel>;
+  using Index = typename Kernel::Index;
+  static constexpr bool kRightAlongDepth = true;
+  static constexpr int kRightWidth = 4;
+  Weight weight;
+
+  DEVICE Vector<float, 4> right(Index matrix, Index column, Index k) const {
+    k += this->right_start(matrix);
+    const int first = k % Weight::kPerWord;
+    const u32 word = *reinterpret_cast<const u32*>(weight.at(column, k - first));
+    const auto group = weight.group(column, k);
+    Vector<float, 4> values;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = Weight::value(word, first + i, group);
+    return values;
+  }
+};
+
+template <class Kernel>
+DEVICE void matmul_plain(const Kernel& kernel, const i8* right, Task task = own_task()) {
+  matmul_plain(Decoding<Kernel>{kernel, {right}}, task);
 }

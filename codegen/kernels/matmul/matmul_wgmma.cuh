@@ -73,22 +73,26 @@ struct WgmmaMatmul {
     return step;
   }
 
+  DEVICE void load_left(Step step, Corner<Index> corner, int k, const TensorMap& map) {
+    const MatrixPlace at(kernel.left_inner(corner.matrix), kernel.left_outer(corner.matrix));
+    Tile<kRows>& to = ring.stage(step).left;
+    Barrier& full = ring.acquire(step, sizeof(to));
+    if constexpr (kTransposedLeft) {
+#pragma unroll
+      for (int row = 0; row < kRows; row += 64)
+        load_tile(to.rows[row], map, full, corner.row + row, at.inner, k, at.outer);
+    } else {
+      if constexpr (requires { kernel.left_shift(0); }) k += kernel.left_shift(corner.matrix);
+      load_tile(&to, map, full, k, at.inner, corner.row, at.outer);
+    }
+  }
+
   // Each operand has a thread of its own, so weights fill the ring while the kernel ahead runs.
   template <class Maps>
   DEVICE void feed_left(const Maps& maps) {
     wait_for_earlier_kernels();
     feed(maps, [&](Step step, Corner<Index> corner, int k, const TensorMap& map) {
-      const MatrixPlace at(kernel.left_inner(corner.matrix), kernel.left_outer(corner.matrix));
-      Tile<kRows>& to = ring.stage(step).left;
-      Barrier& full = ring.acquire(step, sizeof(to));
-      if constexpr (kTransposedLeft) {
-#pragma unroll
-        for (int row = 0; row < kRows; row += 64)
-          load_tile(to.rows[row], map, full, corner.row + row, at.inner, k, at.outer);
-      } else {
-        if constexpr (requires { kernel.left_shift(0); }) k += kernel.left_shift(corner.matrix);
-        load_tile(&to, map, full, k, at.inner, corner.row, at.outer);
-      }
+      load_left(step, corner, k, map);
     });
   }
 

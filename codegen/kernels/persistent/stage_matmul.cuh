@@ -16,6 +16,7 @@ struct WeightsInRing {
   using Ring = typename Block::Ring;
   static constexpr int kChunkPackets = Ring::kChunkBytes / kPacketsApart;
   Block& block;
+  typename Stage::Weight weight;  // for its scales, which the producer brings into L2
   int first_set;
   int sets_apart;
 
@@ -23,7 +24,8 @@ struct WeightsInRing {
   static_assert(Stage::kGroups * kMostChunks <= Ring::kSlots);
 
   // Takes the chunks in the order of WeightStream::copy, which sends none past a column's end.
-  DEVICE void load_weights(Stage& stage, typename Kernel::Index, int round) {
+  DEVICE void load_weights(Stage& stage, typename Kernel::Index first_column, int round) {
+    stage.load_scales(weight, first_column, round);
     const int packets_left = ceil_div(Stage::kDepth, Stage::kStride) - round * Stage::kPackets;
     const int chunks = min(ceil_div(packets_left, kChunkPackets), kMostChunks);
     const int offset = (stage.warp * 4 + stage.part) * 16;
@@ -48,23 +50,32 @@ struct WeightsInRing {
 
 template <class Step, class Kernel, class T, class... Rest>
 DEVICE void few_rows_stage(Producer<Step>& producer, const Kernel&, const T* right, Rest...) {
-  producer.wanted = {reinterpret_cast<const char*>(right), Kernel::columns(),
-                     Kernel::depth() * sizeof(T),          Kernel::kGroups,
-                     Kernel::kPackets * kPacketsApart,     own_tasks<Kernel>()};
+  using Weight = typename FewRows<Kernel>::Weight;
+  producer.wanted = {reinterpret_cast<const char*>(right),
+                     Kernel::columns(),
+                     Kernel::depth() / Weight::kPerPacket * 16,
+                     Weight::kGroupBytes,
+                     Kernel::kGroups,
+                     Kernel::kPackets * kPacketsApart,
+                     own_tasks<Kernel>()};
 }
 
 template <class Step, class Kernel>
-DEVICE void multiply_sets(Workers<Step>& block, const Kernel& kernel, const Tasks& tasks) {
+DEVICE void multiply_sets(Workers<Step>& block, const Kernel& kernel,
+                          const typename Kernel::Weight* right, int part, const Tasks& tasks) {
   using Stage = FewRows<Kernel>;
+  typename Stage::Weight weight{right};
+  weight += part * Kernel::depth();
   if (tasks.first_set * Stage::kColumns >= Kernel::columns()) return;
-  multiply_few_rows(kernel,
-                    WeightsInRing<Workers<Step>, Kernel>{block, tasks.first_set, tasks.sets_apart},
-                    block.template scratch<typename Stage::Shared>());
+  multiply_few_rows(
+      kernel,
+      WeightsInRing<Workers<Step>, Kernel>{block, weight, tasks.first_set, tasks.sets_apart},
+      block.template scratch<typename Stage::Shared>());
 }
 
 template <class Step, class Kernel, class T>
-DEVICE void few_rows_stage(Workers<Step>& block, const Kernel& kernel, const T*) {
-  multiply_sets(block, kernel, own_tasks<Kernel>());
+DEVICE void few_rows_stage(Workers<Step>& block, const Kernel& kernel, const T* right) {
+  multiply_sets(block, kernel, right, 0, own_tasks<Kernel>());
 }
 
 // One part of a matmul, whose sums go to `partials`. The whole has `depth()` in each part, and a
@@ -94,14 +105,15 @@ struct PartOf : Whole {
 };
 
 template <class Step, class Kernel, class T>
-DEVICE void few_rows_stage(Workers<Step>& block, const Kernel& kernel, const T*,
+DEVICE void few_rows_stage(Workers<Step>& block, const Kernel& kernel, const T* right,
                            Exchanged<float> partials) {
   using Index = typename Kernel::Index;
   using Sums = Vector<float, Kernel::kWidth>;
   const Tasks tasks = own_tasks<Kernel>();
   PartOf<Kernel> one{kernel, tasks.first_part, partials};
 #pragma unroll 1
-  for (; one.part < Kernel::kParts; one.part += tasks.parts_apart) multiply_sets(block, one, tasks);
+  for (; one.part < Kernel::kParts; one.part += tasks.parts_apart)
+    multiply_sets(block, one, right, one.part, tasks);
 
   // Warps take runs of results, one from each block in turn.
   constexpr u32 kRuns = Kernel::columns() / Kernel::kWidth;

@@ -35,9 +35,12 @@ struct Weights {
   const char* start = nullptr;
   int columns = 0;
   int part_bytes = 0;   // of each column
+  int scale_bytes = 0;  // that follow each column's parts
   int groups = 0;       // of 8 columns, that a block takes at once
   int round_bytes = 0;  // of each column, that it takes at once
   Tasks tasks = {};
+
+  DEVICE int column_bytes() const { return part_bytes * tasks.parts + scale_bytes; }
 };
 
 template <int Slots, int ChunkBytes, bool BulkCopies>
@@ -122,7 +125,7 @@ struct WeightStream {
   DEVICE void copy_chunk(const Weights& weights, int first_column, int offset, int bytes,
                          int copied) {
     const int column = min(first_column, weights.columns - 1);
-    const int column_bytes = weights.part_bytes * weights.tasks.parts;
+    const int column_bytes = weights.column_bytes();
     const char* from = weights.start + i64{column} * column_bytes + offset;
     const auto column_at = [&](int i) {
       return from + static_cast<u32>(min(i, weights.columns - 1 - column) * column_bytes);
@@ -182,7 +185,20 @@ struct WeightStream {
     }
   }
 
+  // Workers read a set's scales themselves.
+  DEVICE static void prefetch_scales(const Weights& weights, int first) {
+    const int last = min(first + 8 * weights.groups, weights.columns);
+#pragma unroll 1
+    for (int column = first + threadIdx.x % 32; column < last; column += 32) {
+      const char* end = weights.start + i64{column + 1} * weights.column_bytes();
+#pragma unroll 1
+      for (int back = weights.scale_bytes; back > 0; back -= 32) prefetch_to_l2(end - back);
+    }
+    __syncwarp();
+  }
+
   DEVICE void copy_set(const Weights& weights, int first, int start, int& copied) {
+    if (weights.scale_bytes > 0) prefetch_scales(weights, first);
     const int last = start + weights.part_bytes;
 #pragma unroll 1
     for (int round = start; round < last; round += weights.round_bytes) {

@@ -52,7 +52,7 @@ TEST_CASE("each function and struct that a dump declares is used, and each kerne
       CHECK_MESSAGE(contains(text, "\n// " + kernel + ": "), kernel);
     }
     REQUIRE(declarations.size() > 5);
-    for (const char* unused : {"to_bf16", "dequantize.cuh"}) CHECK_FALSE(contains(text, unused));
+    for (const char* unused : {"to_bf16", "encoded.cuh"}) CHECK_FALSE(contains(text, unused));
     for (const auto& each : declarations)
       CHECK_MESSAGE(mentions[each.first] > each.second, each.first);
   }

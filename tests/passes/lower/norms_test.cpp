@@ -109,7 +109,7 @@ TEST_CASE("a norm is left alone if more than tiled matmuls need it, or its parts
        {between_matmuls(kLayerNorm, 200), between_matmuls(kLayerNorm, 192, "output y;  output n;"),
         between_matmuls("m = softmax x;  n = layer_norm m gain shift | `eps`: 1e-5;")})
     CHECK(contains(error_of([&] { compile_with(source, {"down=norm"}); }), "has no norm to take"));
-  const CompileOptions quantized{.dtype = DType::f16, .quantized = true};
+  const CompileOptions quantized{.dtype = DType::f16, .quantize = Code::int8};
   CHECK(contains(error_of([&] { compile_with(between_matmuls(kRmsNorm), {"norm"}, quantized); }),
                  "no kernel has a norm to take"));
 }

@@ -111,7 +111,7 @@ TEST_CASE("the CPU takes over where there is no kernel to be had, or no memory f
 
 TEST_CASE("8-bit weights are left to the CPU, and the head that stays wide is not") {
   Streamed llama("llama", DType::bf16, DType::bf16);
-  llama.options.quantized = true;
+  llama.options.quantize = Code::int8;
   llama.load();
   CHECK(llama.on_gpu.size() == 2);
 }

@@ -137,12 +137,19 @@ void copy_async(void* to, const void* from, bool in_bounds) {
 
 void copy_weights_async(void* to, const void* from, bool) { copy_async(to, from, true); }
 
+void copy_word_async(void* to, const void* from) {
+  check_shared(to, sizeof(u32), alignof(u32), Access::write);
+  check_global(from, sizeof(u32), alignof(u32), Access::read);
+  self->copies.push_back({to, {*static_cast<const u32*>(from)}, self->committed, sizeof(u32)});
+  std::memset(to, kPoison, sizeof(u32));
+}
+
 void copy_commit() { ++self->committed; }
 
 void simulator::copy_wait(int pending) {
   std::erase_if(self->copies, [&](const Copy& copy) {
     const bool due = copy.group < self->committed - pending;
-    if (due) std::memcpy(copy.to, &copy.packet, sizeof(Packet));
+    if (due) std::memcpy(copy.to, &copy.packet, copy.bytes);
     return due;
   });
 }
@@ -159,12 +166,14 @@ void barrier_arrive_expecting(Barrier& barrier, int bytes) { arrive(barrier, *se
 void barrier_arrive_in(Barrier& barrier, int block) { arrive(barrier, block_of_pair(block), 0); }
 
 void barrier_arrive_after_copies(Barrier& barrier) {
+  size_t total = 0;
   for (const Copy& copy : self->copies) {
     const auto* bytes = reinterpret_cast<const std::byte*>(&copy.packet);
     state_of(barrier).tiles.push_back(
-        {static_cast<std::byte*>(copy.to), {bytes, bytes + sizeof(Packet)}});
+        {static_cast<std::byte*>(copy.to), {bytes, bytes + copy.bytes}});
+    total += copy.bytes;
   }
-  arrive(barrier, *self->block, static_cast<int>(self->copies.size() * sizeof(Packet)));
+  arrive(barrier, *self->block, static_cast<int>(total));
   self->copies.clear();
 }
 

@@ -63,6 +63,7 @@ struct Copy {
   void* to;
   Packet packet;
   int group;
+  size_t bytes = sizeof(Packet);
 };
 
 struct Tile {

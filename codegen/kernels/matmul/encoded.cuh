@@ -1,0 +1,169 @@
+// Decodes weights that are stored in 8 or 4 bits, on their way to a matmul's main loop.
+//
+// Each column has its codes side by side, and then a scale and a zero point for each group of them.
+// A value is (code - zero) * scale. A conversion instruction would be slower than memory, so a
+// code's bits go straight into a float, and what that adds or leaves out is then put right.
+#pragma once
+
+#include "base/ptx_copy.cuh"
+#include "base/ptx_mma.cuh"
+#include "base/vector.cuh"
+
+// Two copies of a 16-bit value.
+template <class T>
+DEVICE u32 twice(T value) {
+  return value.bits * 0x10001u;
+}
+
+// Bytes 2 * pair and the next of a word, as integers. 0x6400 is 1024, whose last place is 1.
+DEVICE u32 widen_bytes(u32 bytes, int pair, f16) {
+  const u32 shifted = __byte_perm(bytes ^ 0x80808080, 0x64, pair == 0 ? 0x4140 : 0x4342);
+  return subtract_pairs(shifted, 0x64806480, f16{});
+}
+
+// Here only 7 bits fit, beside 0x4300, which is 128. The sign bit makes that 256 instead.
+DEVICE u32 widen_bytes(u32 bytes, int pair, bf16) {
+  const u32 spread = __byte_perm(bytes, 0x43, pair == 0 ? 0x4140 : 0x4342);
+  return subtract_pairs(spread & 0xff7fff7f, spread & 0xff80ff80, bf16{});
+}
+
+// A weight from `first` along K on. Its packets of 16 bytes each lie within one group.
+template <class Kernel>
+struct Encoded {
+  using T = typename Kernel::Operand;
+  using Index = typename Kernel::Index;
+  static constexpr int kPerWord = 32 / Kernel::kBits;
+  static constexpr int kPerPacket = 4 * kPerWord;
+  static constexpr bool kHasGroups = Kernel::kGroupLength > 0;
+  static constexpr int kGroupBytes = Kernel::kColumnBytes - Kernel::kCodeBytes;  // of a column
+  struct alignas(2 * sizeof(T)) Group {
+    T scale;
+    T zero;
+  };
+
+  const i8* columns;
+  u32 first = 0;
+
+  DEVICE void operator+=(Index k) { first += k; }
+
+  DEVICE const i8* at(Index column, u32 k) const {
+    return columns + column * Kernel::kColumnBytes + (first + k) / (8 / Kernel::kBits);
+  }
+
+  DEVICE const Group* group_at(Index column, u32 k) const {
+    const i8* groups = columns + column * Kernel::kColumnBytes + Kernel::kCodeBytes;
+    return reinterpret_cast<const Group*>(groups) +
+           (first + k) / (kHasGroups ? Kernel::kGroupLength : 1);
+  }
+
+  DEVICE Group group(Index column, u32 k) const {
+    return kHasGroups ? *group_at(column, k) : Group{};
+  }
+
+  // Value `i` of a word, for plain threads.
+  DEVICE static float value(u32 word, int i, Group group) {
+    float code;
+    if constexpr (Kernel::kBits == 4) {
+      code = __uint_as_float(0x4b000000 | (word >> (i % 2 * 16 + i / 2 * 4) & 15)) - 0x800008p0f;
+    } else if constexpr (Kernel::kIsFp8) {
+      const u32 top = word << (24 - 8 * i);
+      code = __uint_as_float((top & 0x80000000) | (top >> 4 & 0x07f00000)) * 0x1p120f;
+    } else {
+      code = static_cast<int>(word << (24 - 8 * i)) >> 24;
+    }
+    return kHasGroups ? (code - widen(group.zero)) * widen(group.scale) : code;
+  }
+
+  // Values 2 * i and the next of a word, in 16 bits.
+  DEVICE static u32 pair(u32 word, int i, Group group) {
+    constexpr bool kIsF16 = kSameType<T, f16>;
+    u32 pair;
+    u32 scale = twice(group.scale);
+    if constexpr (Kernel::kBits == 4) {
+      // The codes have 8 added, and here 1024 or 128 too.
+      constexpr u32 kWhole = kIsF16 ? 0x64006400 : 0x43004300;
+      const u32 zero = subtract_pairs(twice(group.zero), kWhole | 0x80088008, T{});
+      pair = subtract_pairs((word >> 4 * i & 0x000f000f) | kWhole, zero, T{});
+    } else if constexpr (Kernel::kIsFp8) {
+      // In a longer exponent, these bits stand for 2^-8 or 2^-120 of the value.
+      constexpr u32 kShort = kIsF16 ? 0x5c005c00 : 0x7b807b80;
+      const u32 top = __byte_perm(word, 0, i == 0 ? 0x1404 : 0x3424);
+      pair = (top & 0x80008000) | (top & 0x7f007f00) >> (kIsF16 ? 1 : 4);
+      scale = kHasGroups ? multiply_pairs(scale, kShort, T{}) : kShort;
+    } else {
+      pair = widen_bytes(word, i, T{});
+      if constexpr (kHasGroups) pair = subtract_pairs(pair, twice(group.zero), T{});
+    }
+    return kHasGroups || Kernel::kIsFp8 ? multiply_pairs(pair, scale, T{}) : pair;
+  }
+
+  // A packet of codes gives several packets of values. Each of those is a piece.
+  static constexpr int kPerPiece = 16 / sizeof(T);
+  static constexpr int kPieces = kPerPacket / kPerPiece;
+
+  DEVICE static Packet piece(const Packet& codes, int piece, Group group) {
+    Packet values;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int k = 8 * piece + 2 * i;
+      values.words[i] = pair(codes.words[k / kPerWord], k % kPerWord / 2, group);
+    }
+    return values;
+  }
+
+  DEVICE static Vector<float, kPerPiece> floats(const Packet& codes, int piece, Group group) {
+    Vector<float, kPerPiece> values;
+#pragma unroll
+    for (int i = 0; i < kPerPiece; ++i) {
+      const int k = kPerPiece * piece + i;
+      values[i] = value(codes.words[k / kPerWord], k % kPerWord, group);
+    }
+    return values;
+  }
+};
+
+// The codes of a tile's columns over one step along K, in shared memory. Each of 128 threads copies
+// and decodes packets of its own, so it waits for nothing but its copies.
+template <class Kernel, int Lines, int Depth>
+struct CodeSlab {
+  using Weight = Encoded<Kernel>;
+  using Index = typename Kernel::Index;
+  static constexpr int kAlong = Depth / Weight::kPerPacket;
+  static constexpr int kPackets = Lines * kAlong;
+  Packet codes[kPackets];
+  typename Weight::Group groups[Weight::kHasGroups ? kPackets : 1];
+
+  template <class Visit>
+  DEVICE static void for_own_packets(Visit visit) {
+#pragma unroll
+    for (u32 first = 0; first < kPackets; first += 128) {
+      const u32 own = first + threadIdx.x % 128;
+      if (first + 128 <= kPackets || own < kPackets) visit(own, own / kAlong, own % kAlong);
+    }
+  }
+
+  // Of the columns from `first` on, line_at(i) goes to place i. The last packet stands in for those
+  // past an edge, where the results are dropped or the left operand is zero.
+  template <class LineAt>
+  DEVICE void start_fill(const Weight& weight, Index first, int k, LineAt line_at) {
+    for_own_packets([&](u32 own, int line, int packet) {
+      const Index column = min(first + line_at(line), Kernel::columns() - 1);
+      int at = k + packet * Weight::kPerPacket;
+      if (Kernel::depth() % Depth != 0) at = min(at, int{Kernel::depth()} - Weight::kPerPacket);
+      copy_weights_async(&codes[own], weight.at(column, at), false);
+      if constexpr (Weight::kHasGroups) copy_word_async(&groups[own], weight.group_at(column, at));
+    });
+  }
+
+  // place(line, i) is where a line's packet `i` of values goes.
+  template <class Place>
+  DEVICE void decode(Place place) const {
+    for_own_packets([&](u32 own, int line, int packet) {
+      const Packet held = codes[own];
+      const auto group = Weight::kHasGroups ? groups[own] : typename Weight::Group{};
+#pragma unroll
+      for (int i = 0; i < Weight::kPieces; ++i)
+        place(line, packet * Weight::kPieces + i) = Weight::piece(held, i, group);
+    });
+  }
+};
