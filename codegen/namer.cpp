@@ -25,7 +25,7 @@ constexpr const char* kReserved =
     "while xor xor_eq "
     "atomic_add atomic_max binade "
     "bf16 block checked_position checked_position_from_end choose column cosf element erff "
-    "exp_fast expf f16 fabsf "
+    "exp_fast expf f16 f8 fabsf "
     "fetch_fresh fetch_part fetch_settled fetched floor_div floor_mod floorf functor i64 i8 "
     "infinity inside k key lane load logf matrix maximum minimum not_a_number of_row part position "
     "poll powf product query receive receive_row relu request result row rsqrtf sigmoid silu sinf "
@@ -50,7 +50,9 @@ std::string stored_type(DType dtype) {
   return dtype == DType::i32 ? "int" : std::string(name_of(dtype));
 }
 
-std::string computed_type(DType dtype) { return stored_type(is_half(dtype) ? DType::f32 : dtype); }
+std::string computed_type(DType dtype) {
+  return stored_type(is_narrow(dtype) ? DType::f32 : dtype);
+}
 
 Expression literal(const Scalar& value, DType dtype) {
   const double real = as_double(value);

@@ -172,7 +172,7 @@ Expression StatementPrinter::use(ValueId id) const {
   if (requested_.contains(id))
     element += instruction.whole_vector ? ".received()" : ".received()[0]";
   if (instruction.whole_vector) element += "[lane]";
-  return {is_half(instruction.dtype) ? "widen(" + element + ")" : element};
+  return {is_narrow(instruction.dtype) ? "widen(" + element + ")" : element};
 }
 
 Expression StatementPrinter::pointwise(const Instruction& instruction) const {
@@ -202,7 +202,7 @@ Expression StatementPrinter::cast(const Expression& value, DType from, DType to)
   if (is_float(from) && is_integer(to)) return {fmt::format("to_{}({})", name_of(to), value.text)};
   Expression converted =
       is_float(from) ? value : Expression{fmt::format("{}({})", computed_type(to), value.text)};
-  if (is_half(to)) converted = {fmt::format("widen(to_{}({}))", name_of(to), converted.text)};
+  if (is_narrow(to)) converted = {fmt::format("widen(to_{}({}))", name_of(to), converted.text)};
   return converted;
 }
 
@@ -224,10 +224,10 @@ Expression StatementPrinter::compute(ValueId id) const {
               (function_.form == Function::Form::row ? "][lane]" : "]")};
     case Opcode::kept:
       if (function_.form == Function::Form::scalar)
-        return {is_half(instruction.dtype) ? "widen(in_tile)" : "in_tile"};
+        return {is_narrow(instruction.dtype) ? "widen(in_tile)" : "in_tile"};
       return {"fetched.of_row[" + namer_.size(instruction.index).text + "]"};
     case Opcode::load:
-      if (is_half(instruction.dtype)) return {"widen(" + memory_read(id) + ")"};
+      if (is_narrow(instruction.dtype)) return {"widen(" + memory_read(id) + ")"};
       return {memory_read(id),
               instruction.guard.empty() ? Expression::primary : Expression::select};
     case Opcode::lookup:

@@ -76,7 +76,7 @@ std::optional<std::string> name_declared_by(const std::string& line, bool in_mac
 std::string type_in(const std::string& declaration) {
   const std::vector<std::string> words = words_of(declaration.substr(0, declaration.find('{')));
   const bool is_function = words[0] == "DEVICE" || words[0].starts_with("DEFINE_");
-  for (const char* type : {"f16", "bf16", "i8"}) {
+  for (const char* type : {"f16", "bf16", "i8", "f8"}) {
     if (is_function && std::ranges::count(words, type) > 0) return type;
   }
   return "";

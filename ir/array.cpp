@@ -208,6 +208,8 @@ void load(const Run& run, int64_t count, T* values) {
       return load_as<uint16_t>(run, count, values, from_f16_bits);
     case DType::bf16:
       return load_as<uint16_t>(run, count, values, from_bf16_bits);
+    case DType::f8:
+      return load_as<uint8_t>(run, count, values, from_fp8_bits);
     case DType::i32:
       return load_as<int32_t>(run, count, values, std::identity());
     case DType::i64:
@@ -236,6 +238,8 @@ void store(const Run& run, int64_t count, const T* values) {
       return store_as<uint16_t>(run, count, values, [&](T x) { return f16_bits(to_float(x)); });
     case DType::bf16:
       return store_as<uint16_t>(run, count, values, [&](T x) { return bf16_bits(to_float(x)); });
+    case DType::f8:
+      return store_as<uint8_t>(run, count, values, [&](T x) { return fp8_bits(to_float(x)); });
     case DType::i32:
       return store_as<int32_t>(run, count, values, to_integer);
     case DType::i64:

@@ -11,9 +11,9 @@
 namespace tinyfuse {
 namespace {
 
-constexpr std::array<std::string_view, 7> kNames = {"f32", "f16",  "bf16", "i32",
-                                                    "i64", "bool", "i8"};
-constexpr std::array<int, 7> kSizes = {4, 2, 2, 4, 8, 1, 1};
+constexpr std::array<std::string_view, 8> kNames = {"f32", "f16",  "bf16", "i32",
+                                                    "i64", "bool", "i8",   "f8"};
+constexpr std::array<int, 8> kSizes = {4, 2, 2, 4, 8, 1, 1, 1};
 
 template <class Integer>
 int64_t saturate(double value) {
@@ -69,7 +69,7 @@ float from_bf16_bits(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits}
 uint8_t fp8_bits(float value) {
   const uint32_t sign = std::bit_cast<uint32_t>(value) >> 24 & 0x80;
   if (std::isnan(value)) return sign | 0x7f;
-  const float size = std::fmin(std::fabs(value), 448.0f);
+  const float size = std::fmin(std::fabs(value), float{kLargestFp8});
   // Subnormal. Floats next to 2^14 are 2^-9 apart, as these are.
   if (size < 0x1p-6f) return sign | (std::bit_cast<uint32_t>(size + 0x1p14f) & 0xf);
   const uint32_t rebiased = std::bit_cast<uint32_t>(size) - ((127U - 7U) << 23);
@@ -93,6 +93,8 @@ Scalar convert(const Scalar& value, DType to) {
       return double{from_f16_bits(f16_bits(single))};
     case DType::bf16:
       return double{from_bf16_bits(bf16_bits(single))};
+    case DType::f8:
+      return double{from_fp8_bits(fp8_bits(single))};
     case DType::i32:
       return integer != nullptr ? int64_t{static_cast<int32_t>(*integer)} : saturate<int32_t>(real);
     case DType::i64:

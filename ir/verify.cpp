@@ -25,7 +25,7 @@ bool multiplies(const Shape& left, const Shape& right, const Shape& result) {
 }
 
 bool sums_into(DType operand, DType result) {
-  return operand == result || (is_half(operand) && result == DType::f32);
+  return operand == result || (is_narrow(operand) && result == DType::f32);
 }
 
 // The integer operands of a gather or a write, which follow its first `skipped`.

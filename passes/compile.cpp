@@ -11,6 +11,7 @@
 #include "passes/graph/graph_passes.h"
 #include "passes/lm/language_model.h"
 #include "passes/lower/defer_norms.h"
+#include "passes/lower/fp8_products.h"
 #include "passes/lower/order_scatters.h"
 #include "passes/lower/schedule.h"
 #include "passes/lower/split_depth.h"
@@ -89,6 +90,11 @@ bool for_launches(const Unit& unit) { return !unit.program->is_persistent(); }
 bool narrows(const Unit& unit) {
   return on_gpu(unit) && unit.role == Role::encode && is_half(unit.dtype().value()) &&
          unit.graph[unit.graph.outputs[0].node].type.rank() == 2;
+}
+
+// Rounding activations is lossy, so a checkpoint's FP8 weights alone do not ask for it.
+bool has_fp8_products(const Unit& unit) {
+  return unit.options.quantize == Code::fp8 && unit.options.target.may_use(&Card::fp8);
 }
 
 bool is_packed_step(const Unit& unit) {
@@ -205,9 +211,6 @@ std::span<const Pass> all_passes() {
        model, always, [](Unit& it) { it.graph = recognise_attention(it.graph, it.plan().notes); }},
       {{"bands", "Proves masks causal or windows, so that tiles can be skipped", kOptional},
        model, always, rewriting<extract_bands>},
-      {{"order_depths", "Reorders K where a quantized weight's groups are scattered over it"},
-       model, [](const Unit& it) { return on_gpu(it) && !it.options.encodings.empty(); },
-       [](Unit& it) { it.graph = order_depths(it.graph, it.options.encodings); }},
       {{"fold_norms", "Moves a norm's gain and shift into the next weights", kOptional},
        model, on_gpu, [](Unit& it) { it.graph = fold_norms(it.graph, it.options.encodings); }},
       {{"narrow_residuals", "Keeps a post-norm encoder's residual in 16 bits", kOptional},
@@ -237,6 +240,9 @@ std::span<const Pass> all_passes() {
       {{"scatters", "Makes a scatter's result the same in whatever order threads write"},
        program, [](const Unit& it) { return !nodes_of(it.graph, Op::scatter).empty(); },
        [](Unit& it) { it.graph = order_scatters(it.graph, it.program->header.typical); }},
+      {{"fp8_products", "Multiplies many rows by FP8 weights in FP8", kOptional},
+       program, has_fp8_products,
+       [](Unit& it) { it.graph = multiply_in_fp8(it.graph, it.program->header.typical); }},
       {{"defer_norms", "Moves a norm into the matmuls on either side of it", kOptional},
        program, for_launches, run_defer_norms},
       {{"thin_matmuls", "Makes a reduction of a matmul with a vector, or with a tiny result"},

@@ -71,6 +71,7 @@ Tensor read_buffer(const Executor& executor, cuda::Address address, const Buffer
 DType narrowest_float(const Graph& graph) {
   DType narrowest = DType::f32;
   for (const Node& node : graph.nodes) {
+    if (node.type.dtype == DType::f8) return DType::bf16;  // a rounding that turns moves it far
     if (is_half(node.type.dtype) && !is_f32_split(node) && narrowest != DType::bf16)
       narrowest = node.type.dtype;
   }

@@ -12,8 +12,8 @@
 
 namespace tinyfuse {
 
-// A bool takes one byte. i8 holds only quantized weights, so no input or output has it.
-enum class DType { f32, f16, bf16, i32, i64, boolean, i8 };
+// A bool takes one byte. i8 and f8 hold only quantized operands, so no input or output has them.
+enum class DType { f32, f16, bf16, i32, i64, boolean, i8, f8 };
 
 // A dense, row-major tensor in memory that the caller owns.
 struct TensorView {

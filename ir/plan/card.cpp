@@ -41,17 +41,17 @@ constexpr CardCosts scaled(int bandwidth, int megahertz, int l2) {
 // Thor borrows the B200's rates of arithmetic.
 // clang-format off
 constexpr std::array<Card, 10> kCards = {{
-    // sm tier       warps blocks KiB f32 tensor PDL  TMA    cluster Jetson
-    {75,  Tier::plain, 32, 16, 64,  128, 1024, false, false, false, false, "a T4",       scaled(320, 1590, 4)},
-    {80,  Tier::mma,   64, 32, 164, 128, 2048, false, false, false, false, "an A100",    scaled(2039, 1410, 40)},
-    {86,  Tier::mma,   48, 16, 100, 256, 1024, false, false, false, false, "an RTX 3090", scaled(936, 1695, 6)},
-    {87,  Tier::mma,   48, 16, 164, 256, 2048, false, false, false, true,  "an AGX Orin", scaled(205, 1300, 4)},
-    {89,  Tier::mma,   48, 24, 100, 256, 1024, false, false, false, false, "an RTX 4090", scaled(1008, 2520, 72)},
-    {90,  Tier::wgmma, 64, 32, 228, 256, 4096, true,  true,  true,  false, "an H100",    kH100},
-    {100, Tier::mma,   64, 32, 228, 256, 8192, true,  true,  true,  false, "a B200",     scaled(8000, 1965, 126)},
-    {101, Tier::mma,   48, 24, 228, 256, 8192, true,  true,  true,  true,  "a Thor",     scaled(273, 1575, 32)},
-    {110, Tier::mma,   48, 24, 228, 256, 8192, true,  true,  true,  true,  "a Thor",     scaled(273, 1575, 32)},
-    {120, Tier::mma,   48, 24, 100, 256, 1024, true,  true,  true,  false, "an RTX 5090", scaled(1792, 2407, 96)},
+    // sm tier       warps blocks KiB f32 tensor PDL  TMA    cluster FP8   Jetson
+    {75,  Tier::plain, 32, 16, 64,  128, 1024, false, false, false, false, false, "a T4",       scaled(320, 1590, 4)},
+    {80,  Tier::mma,   64, 32, 164, 128, 2048, false, false, false, false, false, "an A100",    scaled(2039, 1410, 40)},
+    {86,  Tier::mma,   48, 16, 100, 256, 1024, false, false, false, false, false, "an RTX 3090", scaled(936, 1695, 6)},
+    {87,  Tier::mma,   48, 16, 164, 256, 2048, false, false, false, false, true,  "an AGX Orin", scaled(205, 1300, 4)},
+    {89,  Tier::mma,   48, 24, 100, 256, 1024, false, false, false, true,  false, "an RTX 4090", scaled(1008, 2520, 72)},
+    {90,  Tier::wgmma, 64, 32, 228, 256, 4096, true,  true,  true,  true,  false, "an H100",    kH100},
+    {100, Tier::mma,   64, 32, 228, 256, 8192, true,  true,  true,  true,  false, "a B200",     scaled(8000, 1965, 126)},
+    {101, Tier::mma,   48, 24, 228, 256, 8192, true,  true,  true,  true,  true,  "a Thor",     scaled(273, 1575, 32)},
+    {110, Tier::mma,   48, 24, 228, 256, 8192, true,  true,  true,  true,  true,  "a Thor",     scaled(273, 1575, 32)},
+    {120, Tier::mma,   48, 24, 100, 256, 1024, true,  true,  true,  true,  false, "an RTX 5090", scaled(1792, 2407, 96)},
 }};
 // clang-format on
 

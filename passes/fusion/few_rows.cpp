@@ -26,14 +26,16 @@ Problem problem_of(const Graph& graph, const Node& matmul, const Target& target,
   const int batch_axes = graph[matmul.inputs[1]].type.rank() - 2;
   const Operand left{matmul.inputs[0], batch_axes};
   const NodeId right = behind_views(graph, matmul.inputs[1]);
+  const bool is_fp8 = graph[right].type.dtype == DType::f8;  // which needs no decoding
   return {.target = target,
           .typical = typical,
           .dtype = graph[left.node].type.dtype,
           .rows = left.rows(graph),
           .depth = left.columns(graph),
           .columns = matmul.shape().back(),
-          .multiplies_by_weight = is_whole_matrix(graph, {matmul.inputs[1], batch_axes, true}),
-          .encoding = graph[right].encoding,
+          .multiplies_by_weight =
+              !is_fp8 && is_whole_matrix(graph, {matmul.inputs[1], batch_axes, true}),
+          .encoding = is_fp8 ? std::nullopt : graph[right].encoding,
           .matrices = element_count(left.batch_shape(graph))};
 }
 

@@ -35,9 +35,6 @@ std::optional<PaddingMask> find_padding_mask(const Graph& graph, NodeId attentio
 // mask and a softmax take the names that they have in `source`.
 Graph spell_out_attention(const Graph& graph, const Graph& source);
 
-// Where a stored weight's groups are scattered over K, reorders K in both operands of its matmul.
-Graph order_depths(const Graph& graph, const StoredEncodings& stored);
-
 // Moves a norm's gain and shift into the weights of the matmul after it, unless those are `stored`.
 Graph fold_norms(const Graph& graph, const StoredEncodings& stored = {});
 

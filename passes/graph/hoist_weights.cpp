@@ -131,6 +131,7 @@ Graph WeightGraph::hoist_from(const Graph& graph) {
         parts->column_scales = candidate(parts->column_scales, right, ".column_scales");
         if (parts->depth_scales >= 0)
           parts->depth_scales = candidate(parts->depth_scales, right, ".depth_scales");
+        if (parts->order >= 0) parts->order = candidate(parts->order, right, ".order");
         return multiply_quantized(out, std::move(node), *parts);
       }
       node.inputs[1] = out.transpose(candidate(by_column, right), {1, 0});

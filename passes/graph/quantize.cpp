@@ -31,7 +31,7 @@ Quantized quantize(Builder& work, NodeId by_column, Code code) {
   const NodeId magnitudes = work.pointwise(abs, {weight});
   if (code == Code::fp8) {
     const NodeId largest = with_number(max, work.reduce(Reduction::max, magnitudes, 1), kTiny);
-    const NodeId scales = with_number(div, largest, 448);
+    const NodeId scales = with_number(div, largest, kLargestFp8);
     const NodeId bytes = work.add({.op = Op::encode,
                                    .type = {DType::i8, work[weight].shape()},
                                    .inputs = {divide(weight, scales, 1)},
@@ -66,6 +66,18 @@ NodeId multiply_quantized(Builder& out, Node matmul, const Quantized& weight) {
     matmul.inputs[0] = scaled(is_rounded ? left.inputs[0] : matmul.inputs[0], weight.depth_scales,
                               left.type.dtype);
     out.name = name;
+  }
+  if (weight.order >= 0) {
+    const Shape& shape = left.shape();
+    Index map = identity_index(shape);
+    const NodeId positions = out.view(weight.order, shape, {std::exchange(map.back(), 0)});
+    matmul.inputs[0] = out.add({.op = Op::gather,
+                                .type = left.type,
+                                .inputs = {matmul.inputs[0], positions},
+                                .name = out.name + ".input",
+                                .source_op = "gather",
+                                .map = map,
+                                .axes = {left.type.rank() - 1}});
   }
   return scaled(out.add(std::move(matmul)), weight.column_scales, result);
 }

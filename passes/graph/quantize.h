@@ -10,9 +10,10 @@ namespace tinyfuse {
 // A weight is its decoded values times these scales.
 struct Quantized {
   WeightEncoding encoding;
-  NodeId bytes;              // see WeightEncoding::stored_type
-  NodeId column_scales;      // f32[columns]
-  NodeId depth_scales = -1;  // f32[depth], if it has them
+  NodeId bytes = -1;          // see WeightEncoding::stored_type
+  NodeId column_scales = -1;  // f32[columns]
+  NodeId depth_scales = -1;   // f32[depth], if it has them
+  NodeId order = -1;          // i32[depth], if its codes are in one: see StoredEncoding
 };
 
 // These two add the work to the weight graph. `by_column` is [columns, depth]. The second gives

@@ -189,7 +189,7 @@ ValueId FunctionBuilder::compute(NodeId id, const Index& index, const std::vecto
 // A store converts by itself, two values to an instruction, so a cast just before it is dropped.
 ValueId FunctionBuilder::unrounded(ValueId value) const {
   const Instruction& cast = function_.body[value];
-  const bool rounds = cast.code == Opcode::cast && is_half(cast.dtype) &&
+  const bool rounds = cast.code == Opcode::cast && is_narrow(cast.dtype) &&
                       is_float(function_.body[cast.operands[0]].dtype);
   return rounds ? cast.operands[0] : value;
 }

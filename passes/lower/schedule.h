@@ -42,6 +42,11 @@ inline int divide_up(int64_t a, int64_t b) {
   return static_cast<int>(std::min<int64_t>((a + b - 1) / b, 1 << 30));
 }
 
+// Tensor-core templates take two values of f8 for one of 16 bits, since both lie alike.
+inline Size in_halves(const Size& elements, DType dtype) {
+  return dtype == DType::f8 ? floor_div(elements, 2) : elements;
+}
+
 // Takes a map kernel's function through shared memory, if it transposes, and says whether it did.
 bool schedule_transpose(KernelBuilder& builder, const Group& group, const Function& apply);
 // Vectorises a row function for a team of threads, and decides whether its loops are unrolled.
@@ -61,8 +66,6 @@ void add_part_epilogue(KernelBuilder& kernel, std::vector<Function> cases, int t
 // Hands an operand's buffer to the template, and gives its layout. Adds `<name>_stride()`, and
 // `<name>_start(matrix)`, the offset of each of its matrices.
 Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::string& name);
-// Sets the constants of codegen/kernels/matmul/encoded.cuh.
-void set_encoding(KernelBuilder& kernel, const Node& weight);
 // The bytes of a tile of codegen/kernels/base/padded_tile.cuh.
 inline int padded_tile_bytes(DType dtype, int rows, int64_t columns) {
   return size_of(dtype) * rows * (divide_up(columns, 16) * 16 + 8);

@@ -155,11 +155,12 @@ void add_part_epilogue(KernelBuilder& kernel, std::vector<Function> cases, int t
 
 Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::string& name) {
   const Strided& strided = kernel.draft.choices.places.at(operand);
+  const DType dtype = kernel.graph[strided.source].type.dtype;
   FunctionBuilder start(kernel, name + "_start", Function::Form::scalar, {variable::kMatrix},
                         element_count(operand.batch_shape(kernel.graph)));
   kernel.kernel.functions.push_back(
-      start.finish_with(start.index_value(strided.start, DType::i64)));
-  kernel.set_size(name + "_stride", strided.row_stride);
+      start.finish_with(start.index_value(in_halves(strided.start, dtype), DType::i64)));
+  kernel.set_size(name + "_stride", in_halves(strided.row_stride, dtype));
   const Node& source = kernel.graph[strided.source];
   const Shape read =
       source.encoding ? stored_type(source).shape : kernel.graph[operand.node].shape();
@@ -168,23 +169,15 @@ Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::stri
   return strided;
 }
 
-void set_encoding(KernelBuilder& kernel, const Node& weight) {
-  const WeightEncoding& encoding = weight.encoding.value();
-  const int64_t depth = range_of(weight.shape()[1]).max;
-  kernel.set("kBits", encoding.bits());
-  kernel.set("kIsFp8", encoding.code == Code::fp8);
-  kernel.set("kGroupLength", static_cast<int>(encoding.group));
-  kernel.set("kCodeBytes", static_cast<int>(depth * encoding.bits() / 8));
-  kernel.set("kColumnBytes", static_cast<int>(encoding.column_bytes(depth, weight.type.dtype)));
-}
-
 TensorMapArgument matrix_map(KernelBuilder& kernel, const Operand& operand, const std::string& name,
                              int tile_rows) {
   const Graph& graph = kernel.graph;
-  const Strided& strided = kernel.draft.choices.places.at(operand);
-  const Shape& stored = graph[strided.source].shape();
+  Strided strided = kernel.draft.choices.places.at(operand);
+  const auto& [dtype, stored] = graph[strided.source].type;
   const int buffer = kernel.draft.buffer_of(strided.source);
-  const auto [rows, columns] = strided.extents(graph, operand);
+  auto [rows, columns] = strided.extents(graph, operand);
+  for (Size* each : {&columns, &strided.row_stride, &strided.start})
+    *each = in_halves(*each, dtype);
   if (strided.page_rows > 0) {
     const Size in_pool = stored[0] * strided.page_rows;
     return {buffer,
@@ -198,12 +191,14 @@ TensorMapArgument matrix_map(KernelBuilder& kernel, const Operand& operand, cons
   kernel.set_size(name + "_inner", inner.position, {variable::kMatrix});
   kernel.set_size(name + "_outer", outer.position, {variable::kMatrix});
   if (column != 0) kernel.set_size(name + "_shift", column, {variable::kMatrix});
-  return {buffer,
-          {column != 0 ? strided.row_stride : columns, floor_div(strided.row_stride, inner.stride),
-           rows, outer.position == 0 ? 1 : ceil_div(element_count(stored), outer.stride)},
-          {inner.stride * 2, strided.row_stride * 2, outer.stride * 2},
-          {64, 1, tile_rows, 1},
-          offset * 2};
+  return {
+      buffer,
+      {column != 0 ? strided.row_stride : columns, floor_div(strided.row_stride, inner.stride),
+       rows,
+       outer.position == 0 ? 1 : ceil_div(in_halves(element_count(stored), dtype), outer.stride)},
+      {inner.stride * 2, strided.row_stride * 2, outer.stride * 2},
+      {64, 1, tile_rows, 1},
+      offset * 2};
 }
 
 }  // namespace tinyfuse

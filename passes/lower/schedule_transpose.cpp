@@ -104,7 +104,7 @@ class TransposeScheduler {
     const int tile_columns = side(columns) < 64 ? side(columns) : kTileElements / side(rows);
     const int tile_rows = kTileElements / tile_columns;
     vectorise(read, variable::kRow, rows, dividing_width(rows, packet_lanes(read, variable::kRow)));
-    const DType value = is_half(dtype) ? DType::f32 : dtype;
+    const DType value = is_narrow(dtype) ? DType::f32 : dtype;
     builder_.set("Value", value);
     builder_.set("kTileRows", tile_rows);
     builder_.set("kTileColumns", tile_columns);

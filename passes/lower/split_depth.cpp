@@ -59,25 +59,27 @@ Cut cut_of(const Graph& graph, const std::vector<std::vector<NodeId>>& users, No
                   evaluate(problem.matrices, typical),
                   evaluate(problem.rows, typical),
                   evaluate(problem.columns, typical),
-                  evaluate(problem.depth, typical)};
+                  evaluate(in_halves(problem.depth, problem.dtype), typical)};
   work.planes = gains_by_parts(problem) ? 3 : 1;
   work.encoding = problem.encoding;
-  const bool in_halves = has_tensor_cores(target, problem.dtype);
+  const bool is_fp8 = problem.dtype == DType::f8;
+  const bool in_tiles = is_fp8 || has_tensor_cores(target, problem.dtype);
   const bool takes_a_launch = !feeds_a_reduction(graph, users, id);
   const Shape& right = graph[graph[id].inputs[1]].shape();
-  if (in_halves && right.size() == 2 && is_static(right) && work.depth % 128 == 0 &&
+  if (in_tiles && right.size() == 2 && is_static(right) && work.depth % 128 == 0 &&
       work.depth <= kLongestTuned) {
     const int splits =
         chooser.choose_splits(graph[id].name, work.sizes(), rank_splits(work, takes_a_launch));
-    return {splits, work.depth / splits};
+    return {splits, evaluate(problem.depth, typical) / splits};
   }
+  if (is_fp8) return {};
   const int64_t tiles = std::max<int64_t>(
       evaluate(problem.matrices * ceil_div(problem.rows, 64) * ceil_div(problem.columns, 64),
                typical),
       1);
   const auto cycles = [&](int64_t parts, int64_t length) {
     const bool sums_apart = takes_a_launch || parts > kMostAdded;
-    if (in_halves || work.planes > 1) return split_cycles(work, parts, length, sums_apart);
+    if (in_tiles || work.planes > 1) return split_cycles(work, parts, length, sums_apart);
     // A plain block takes about 50 cycles for each value of K, and two share a multiprocessor well.
     const int64_t waves = divide_up(tiles * parts, 2 * work.multiprocessors);
     return static_cast<double>(waves * length * 50 +

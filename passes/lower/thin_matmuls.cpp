@@ -16,7 +16,9 @@ bool is_thin_matmul(const Graph& graph, NodeId id, const Target& target, const B
   constexpr int64_t kShortDepth = 64;
   if (graph[id].op != Op::matmul || graph[id].paired) return false;
   const Problem problem = problem_of(graph, graph[id], target, typical);
-  if (problem.encoding || (problem.columns != 1 && has_few_rows(problem))) return false;
+  if (problem.encoding || problem.dtype == DType::f8 ||
+      (problem.columns != 1 && has_few_rows(problem)))
+    return false;
   const int64_t results = range_of(problem.rows * problem.columns).max;
   return problem.rows == 1 || problem.columns == 1 || results <= kTinyResult ||
          (results <= kSmallResult && provably_le(problem.depth, kShortDepth) &&

@@ -133,6 +133,10 @@ extern "C" __global__ __launch_bounds__(384,
   multiply<bf16, 128>(a, b, out, tiles, steps);
 }
 
+extern "C" __global__ __launch_bounds__(384, 1) void wgmma_f8_96(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, float* out, int tiles, int steps) {
+  multiply<f8, 96>(a, b, out, tiles, steps);
+}
+
 extern "C" __global__ __launch_bounds__(384,
                                         1) void wgmma_f16_192(const __grid_constant__ TensorMap a,
                                                               const __grid_constant__ TensorMap b,
@@ -179,6 +183,11 @@ DEVICE void multiply_registers(const u32* a, const TensorMap& b, float* out) {
 extern "C" __global__ void registers_f16(const u32* a, const __grid_constant__ TensorMap b,
                                          float* out) {
   multiply_registers<f16>(a, b, out);
+}
+
+extern "C" __global__ void narrow_to_f8(const float* x, u32* out) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  out[i] = pack(x[i], 1.0f, f8{});
 }
 
 extern "C" __global__ void registers_bf16(const u32* a, const __grid_constant__ TensorMap b,

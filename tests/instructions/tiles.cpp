@@ -28,6 +28,11 @@ struct Matrix {
   float at(size_t row, size_t column) const { return values[row * columns + column]; }
 
   cuda::Address upload(Rig& rig, const std::string& kernel) const {
+    if (contains(kernel, "f8")) {
+      std::vector<uint8_t> bytes(values.size());
+      std::ranges::transform(values, bytes.begin(), fp8_bits);
+      return rig.upload(bytes);
+    }
     const auto narrow = contains(kernel, "bf16") ? bf16_bits : f16_bits;
     std::vector<uint16_t> bits(values.size());
     std::transform(values.begin(), values.end(), bits.begin(), narrow);
@@ -35,7 +40,8 @@ struct Matrix {
   }
 
   cuda::TensorMap map(Rig& rig, const std::string& kernel, uint32_t box_rows) const {
-    return rig.tensor_map(upload(rig, kernel), {columns, rows, 1}, {2 * columns, 2 * values.size()},
+    const size_t halves = contains(kernel, "f8") ? columns / 2 : columns;
+    return rig.tensor_map(upload(rig, kernel), {halves, rows, 1}, {2 * halves, 2 * halves * rows},
                           {64, box_rows, 1});
   }
 
@@ -104,10 +110,11 @@ TEST_CASE("ldmatrix gives each lane two neighbours of each matrix") {
 }
 
 TEST_CASE("mma") {
-  const Matrix a(16, 16, 1);
-  const Matrix b(8, 16, 2);
   Rig rig("warps.cu");
-  for (const std::string kernel : {"mma_f16", "mma_bf16"}) {
+  for (const std::string kernel : {"mma_f16", "mma_bf16", "mma_f8"}) {
+    if (kernel == "mma_f8" && require_gpu().capability < 89) continue;
+    const Matrix a(16, kernel == "mma_f8" ? 32 : 16, 1);
+    const Matrix b(8, a.columns, 2);
     const auto out = rig.allocate(512);
     rig.launch(kernel, {}, a.upload(rig, kernel), b.upload(rig, kernel), out);
     CHECK_MESSAGE(rig.download<float>(out, 128) == product(a, b, true, 1), kernel);
@@ -130,18 +137,31 @@ TEST_CASE("TMA swizzles a box, and reads zeros out of bounds, for one block or a
 
 TEST_CASE("wgmma in a pipeline with a producer and two consumers") {
   const std::map<std::string, uint32_t> kernels = {
-      {"wgmma_f16_64", 64}, {"wgmma_bf16_128", 128}, {"wgmma_f16_192", 192}};
+      {"wgmma_f16_64", 64}, {"wgmma_bf16_128", 128}, {"wgmma_f16_192", 192}, {"wgmma_f8_96", 96}};
   Rig rig("hopper.cu");
   for (const auto& entry : kernels) {
     const std::string& kernel = entry.first;
     const uint32_t columns = entry.second;
-    const Matrix a(320, 168, 3);
-    const Matrix b(columns, 168, 4);
+    const Matrix a(320, contains(kernel, "f8") ? 336 : 168, 3);
+    const Matrix b(columns, a.columns, 4);
     const auto out = rig.allocate(4 * a.rows * columns);
     rig.launch(kernel, {1, 384, 256 * (64 + columns) + 32}, a.map(rig, kernel, 64),
                b.map(rig, kernel, columns), out, 5, 3);
     CHECK_MESSAGE(rig.download<float>(out, a.rows * columns) == product(a, b, true, 0), kernel);
   }
+}
+
+TEST_CASE("FP8 rounds to the nearest, ties to even, and saturates") {
+  std::vector<float> x;
+  std::vector<uint32_t> expected;
+  for (uint32_t bits = 0; bits < 1 << 16; ++bits) {
+    x.push_back(std::isnan(from_bf16_bits(bits)) ? NAN : from_bf16_bits(bits));
+    expected.push_back(fp8_bits(x.back()) | 0x3800);
+  }
+  Rig rig("hopper.cu");
+  const auto out = rig.allocate(4 * x.size());
+  rig.launch("narrow_to_f8", {256, 256}, rig.upload(x), out);
+  CHECK(rig.download<uint32_t>(out, x.size()) == expected);
 }
 
 TEST_CASE("wgmma from registers") {

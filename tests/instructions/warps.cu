@@ -44,6 +44,12 @@ extern "C" __global__ void mma_f16(const u32* a, const u32* b, float* out) {
   multiply<f16>(a, b, out);
 }
 
+extern "C" __global__ void mma_f8(const u32* a, const u32* b, float* out) {
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 890
+  multiply<f8>(a, b, out);
+#endif
+}
+
 extern "C" __global__ void mma_bf16(const u32* a, const u32* b, float* out) {
   multiply<bf16>(a, b, out);
 }

@@ -23,6 +23,11 @@ struct bf16 {
   unsigned short bits;
 };
 
+// FP8's E4M3, for the tensor cores of sm_89 and later.
+struct f8 {
+  unsigned char bits;
+};
+
 // Sixteen bytes: the most that a thread moves at once.
 struct alignas(16) Packet {
   u32 words[4];
@@ -80,6 +85,13 @@ DEVICE u32 pack(float low, float high, bf16) {
 #else
   return to_bf16(low).bits | u32{to_bf16(high).bits} << 16;
 #endif
+}
+
+// A magnitude past 448 becomes that.
+DEVICE u32 pack(float low, float high, f8) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
 }
 
 DEVICE float max_keeping_nan(float a, float b) {

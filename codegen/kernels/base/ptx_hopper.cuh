@@ -145,27 +145,31 @@ DEVICE void pin(float (&registers)[Count]) {
 // operands are descriptors of shared memory. Warp w holds rows 16 w to 16 w + 15, and each four
 // registers of a lane hold eight more columns, as in mma. The last argument picks the type.
 // An operand that is transposed has its 64 or N values side by side, and not its 16.
-#define DEFINE_WGMMA(T, N, NAMES, A, B, ACCUMULATE, TURN_A, TURN_B, ...)                   \
+#define WITH_TURNS(A, B) ", %" #A ", %" #B
+#define NO_TURNS(A, B) ""
+#define DEFINE_WGMMA(T, KIND, TURNS, N, NAMES, A, B, ACCUMULATE, TURN_A, TURN_B, ...)      \
   template <bool TransposedA = false, bool TransposedB = false>                            \
   DEVICE void wgmma(float (&sums)[(N) / 2], u64 a, u64 b, bool accumulate, T) {            \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ACCUMULATE ", 0;\n"                   \
-                 "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T               \
-                 " {" NAMES "}, %" #A ", %" #B ", p, 1, 1, %" #TURN_A ", %" #TURN_B "; }"  \
+                 "wgmma.mma_async.sync.aligned.m64n" #N KIND                               \
+                 " {" NAMES "}, %" #A ", %" #B ", p, 1, 1" TURNS(TURN_A, TURN_B) "; }"     \
                  : __VA_ARGS__ : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)),        \
                    "n"(int{TransposedA}), "n"(int{TransposedB}));                          \
   }
+#define DEFINE_WIDTHS(T, KIND, TURNS) \
+  DEFINE_WGMMA(T, KIND, TURNS, 32, NAMES_16, 16, 17, 18, 19, 20, SUMS_16(0)) \
+  DEFINE_WGMMA(T, KIND, TURNS, 64, NAMES_32, 32, 33, 34, 35, 36, SUMS_32(0)) \
+  DEFINE_WGMMA(T, KIND, TURNS, 96, NAMES_48, 48, 49, 50, 51, 52, SUMS_32(0), SUMS_16(32)) \
+  DEFINE_WGMMA(T, KIND, TURNS, 128, NAMES_64, 64, 65, 66, 67, 68, SUMS_64(0)) \
+  DEFINE_WGMMA(T, KIND, TURNS, 144, NAMES_72, 72, 73, 74, 75, 76, SUMS_64(0), SUMS_8(64)) \
+  DEFINE_WGMMA(T, KIND, TURNS, 160, NAMES_80, 80, 81, 82, 83, 84, SUMS_64(0), SUMS_16(64)) \
+  DEFINE_WGMMA(T, KIND, TURNS, 192, NAMES_96, 96, 97, 98, 99, 100, SUMS_64(0), SUMS_32(64)) \
+  DEFINE_WGMMA(T, KIND, TURNS, 224, NAMES_112, 112, 113, 114, 115, 116, SUMS_64(0), SUMS_32(64), SUMS_16(96)) \
+  DEFINE_WGMMA(T, KIND, TURNS, 256, NAMES_128, 128, 129, 130, 131, 132, SUMS_64(0), SUMS_64(64))
 // wgmma_from_registers starts sums[64 x 64] += a[64 x 16] * b[16 x 64], with `a` held as in mma
 // and the 64 columns of `b` adjacent in shared memory.
 #define DEFINE_WGMMAS(T)                                                                   \
-  DEFINE_WGMMA(T, 32, NAMES_16, 16, 17, 18, 19, 20, SUMS_16(0))                             \
-  DEFINE_WGMMA(T, 64, NAMES_32, 32, 33, 34, 35, 36, SUMS_32(0))                             \
-  DEFINE_WGMMA(T, 96, NAMES_48, 48, 49, 50, 51, 52, SUMS_32(0), SUMS_16(32))                \
-  DEFINE_WGMMA(T, 128, NAMES_64, 64, 65, 66, 67, 68, SUMS_64(0))                            \
-  DEFINE_WGMMA(T, 144, NAMES_72, 72, 73, 74, 75, 76, SUMS_64(0), SUMS_8(64))                \
-  DEFINE_WGMMA(T, 160, NAMES_80, 80, 81, 82, 83, 84, SUMS_64(0), SUMS_16(64))               \
-  DEFINE_WGMMA(T, 192, NAMES_96, 96, 97, 98, 99, 100, SUMS_64(0), SUMS_32(64))              \
-  DEFINE_WGMMA(T, 224, NAMES_112, 112, 113, 114, 115, 116, SUMS_64(0), SUMS_32(64), SUMS_16(96)) \
-  DEFINE_WGMMA(T, 256, NAMES_128, 128, 129, 130, 131, 132, SUMS_64(0), SUMS_64(64))         \
+  DEFINE_WIDTHS(T, "k16.f32." #T "." #T, WITH_TURNS)                                       \
   DEVICE void wgmma_from_registers(float (&sums)[32], const u32 (&a)[4], u64 b, T) {       \
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." #T "." #T                   \
                  " {" NAMES_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                 \
@@ -176,4 +180,7 @@ DEVICE void pin(float (&registers)[Count]) {
 DEFINE_WGMMAS(f16)
 
 DEFINE_WGMMAS(bf16)
+
+// Each 16 bits of an operand hold two values here, and neither can be transposed.
+DEFINE_WIDTHS(f8, "k32.f32.e4m3.e4m3", NO_TURNS)
 #endif

@@ -22,6 +22,17 @@ DEFINE_MMA(f16)
 
 DEFINE_MMA(bf16)
 
+// Each 16 bits of an operand hold two values here, so that K is 32.
+DEVICE void mma(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2], f8) {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1204
+#error "FP8 products on this card need NVRTC 12.4. Install that, or disable the pass fp8_products."
+#endif
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
 // a - b, for two pairs of 16-bit values.
 DEVICE u32 subtract_pairs(u32 a, u32 b, f16) {
   asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));

@@ -52,6 +52,16 @@ DEVICE void store(T* to, const Vector<Value, Width>& values) {
   }
 }
 
+DEVICE void store(f8* to, float value) { to->bits = pack(value, 0, f8{}); }
+
+template <int Width>
+DEVICE void store(f8* to, const Vector<float, Width>& values) {
+  Vector<unsigned short, Width / 2> pairs;
+#pragma unroll
+  for (int i = 0; i < Width / 2; ++i) pairs[i] = pack(values[2 * i], values[2 * i + 1], f8{});
+  *reinterpret_cast<decltype(pairs)*>(to) = pairs;
+}
+
 // The stores of a scatter, whose results do not depend on their order. Only integers are added.
 template <class T, class Value>
 DEVICE void atomic_add(T* to, Value value) {

@@ -18,9 +18,9 @@ concept MmaMatmulKernel = MatmulKernel<Kernel> && requires(const Kernel kernel) 
 
 // An operand's rows or columns, which are its `lines`, over one step along K. They lie in shared
 // memory as they do in global memory.
-template <class T, int Lines, int Depth, bool Transposed>
+template <class T, int Lines, int Depth, bool Transposed, class Operand = T>
 struct MmaSlab {
-  PaddedTile<T, (Transposed ? Depth : Lines), (Transposed ? Lines : Depth)> tile;
+  PaddedTile<T, (Transposed ? Depth : Lines), (Transposed ? Lines : Depth), Operand> tile;
 
   // Of the `lines` from `first` on, line_at(i) goes to place i. A transposed operand has them in
   // order.
@@ -41,10 +41,10 @@ struct MmaSlab {
   // For each thread, once its own copies have landed.
   DEVICE void end_fill() {}
 
-  DEVICE Fragment<T> left(int line, int k) const {
+  DEVICE Fragment<Operand> left(int line, int k) const {
     return Transposed ? tile.left_transposed(k, line) : tile.left(line, k);
   }
-  DEVICE Fragment<T> right(int line, int k) const {
+  DEVICE Fragment<Operand> right(int line, int k) const {
     return Transposed ? tile.right(k, line) : tile.right_transposed(line, k);
   }
 };
@@ -52,6 +52,7 @@ struct MmaSlab {
 template <class RightSlab, class Kernel, class T, class Right>
 DEVICE void multiply_slabs(const Kernel& kernel, const T* left, Right right) {
   using Index = typename Kernel::Index;
+  using Operand = typename Kernel::Operand;
   constexpr int kStages = Kernel::kStages;
   constexpr int kDepth = Kernel::kTileDepth;
   // Warps lie two by two, unless each must hold a wide part that the epilogue reduces.
@@ -60,7 +61,7 @@ DEVICE void multiply_slabs(const Kernel& kernel, const T* left, Right right) {
   constexpr int kColumns = Kernel::kTileColumns / kAcross;
   using Epilogue = TileEpilogue<Kernel, kBands, 16, kColumns>;
   struct Stage {
-    MmaSlab<T, Kernel::kTileRows, kDepth, kLeftIsTransposed<Kernel>> left;
+    MmaSlab<T, Kernel::kTileRows, kDepth, kLeftIsTransposed<Kernel>, Operand> left;
     RightSlab right;
   };
   static_assert(kStages * sizeof(Stage) <= Kernel::kSharedBytes && Kernel::kThreads == 128);
@@ -103,12 +104,12 @@ DEVICE void multiply_slabs(const Kernel& kernel, const T* left, Right right) {
     const Stage& stage = stages[step % kStages];
 #pragma unroll
     for (int k = 0; k < kDepth; k += 16) {
-      Fragment<T> rows[kBands];
+      Fragment<Operand> rows[kBands];
 #pragma unroll
       for (int i = 0; i < kBands; ++i) rows[i] = stage.left.left(first_row + 16 * i, k);
 #pragma unroll
       for (int column = 0; column < kColumns; column += 16) {
-        const Fragment<T> columns = stage.right.right(first_column + column, k);
+        const Fragment<Operand> columns = stage.right.right(first_column + column, k);
 #pragma unroll
         for (int i = 0; i < kBands; ++i) add_product(&sums[i][column / 2], rows[i], columns);
       }
@@ -122,6 +123,14 @@ template <MmaMatmulKernel Kernel, class T>
 DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
   using Slab = MmaSlab<T, Kernel::kTileColumns, Kernel::kTileDepth, kRightIsTransposed<Kernel>>;
   multiply_slabs<Slab>(kernel, left, right);
+}
+
+// Two values of FP8 move as one of 16 bits. The kernel's depth and strides count such pairs.
+template <MmaMatmulKernel Kernel>
+DEVICE void matmul_mma(const Kernel& kernel, const f8* left, const i8* right) {
+  using Slab = MmaSlab<f16, Kernel::kTileColumns, Kernel::kTileDepth, false, f8>;
+  multiply_slabs<Slab>(kernel, reinterpret_cast<const f16*>(left),
+                       reinterpret_cast<const f16*>(right));
 }
 
 // A slab whose values come from codes.

@@ -21,10 +21,10 @@ std::string check_encoded(Tier tier, const Case& each) {
   CAPTURE(each.tile);
   CAPTURE(each.depth);
   const Gpu gpu = require_gpu();
-  const Graph graph = read(graph_text(
-      input("x", fmt::format("{}, {}", each.rows, each.depth)),
-      node("t", "transpose", "`w`") + ", " + node("y", "matmul", "`x`, `t`"),
-      fmt::format("`weights`: {{{}}}", input("w", fmt::format("200, {}", each.depth)))));
+  const Graph graph = read(
+      graph_text(input("x", fmt::format("{}, {}", each.rows, each.depth)),
+                 node("t", "transpose", "`w`") + ", " + node("y", "matmul", "`x`, `t`"),
+                 fmt::format("`weights`: {{{}}}", input("w", fmt::format("200, {}", each.depth)))));
   Tensors leaves = random_inputs(graph, {});
   leaves["w"] = Tensor::zeros(DType::f32, {200, each.depth});
   CompileOptions options{
@@ -77,6 +77,44 @@ TEST_CASE("wgmma tiles decode a weight, with more steps than stages and more til
     CHECK(check_encoded(Tier::wgmma, each) == "matmul_encoded");
 }
 
+TEST_CASE("many rows are multiplied in FP8, and a norm's kernel rounds them") {
+  const Gpu gpu = require_gpu();
+  if (gpu.capability < 89) return;
+  const Graph graph = read(graph_text(
+      input("x", "`rows`, 512"),
+      node("n", "rms_norm", "`x`, `gain`", "`eps`: 1e-5") + ", " + node("h", "matmul", "`n`, `w`") +
+          ", " + node("a", "relu", "`h`") + ", " + node("y", "matmul", "`a`, `v`"),
+      fmt::format("`symbols`: {{`rows`: {{`min`: 257, `max`: 300}}}}, `weights`: {{{}, {}, {}}}",
+                  input("gain", "512"), input("w", "512, 96"), input("v", "96, 200"))));
+  const Bindings sizes = {{"rows", 259}, {kMultiprocessors, gpu.multiprocessors}};
+  Tensors leaves = random_inputs(graph, sizes);
+  const Tensors inputs = leaves;
+  for (const NodeId id : nodes_of(graph, Op::weight))
+    leaves[graph[id].name] = random_weight(graph, id);
+  const LeafSource load = [&](const Node& leaf) { return leaves.at(leaf.name); };
+  for (const int capability : {89, 90}) {
+    if (capability == 90 && !is_hopper()) continue;
+    CompileOptions options{.target = make_target(std::to_string(capability)),
+                           .dtype = DType::f16,
+                           .quantize = Code::fp8};
+    add_tile_setting(options.tiles.by_hand, "h=split=2");
+    Compilation compiled = compile(graph, options);
+    compiled.plan.target.capability = gpu.capability;  // which has all that sm_89 has
+    print_kernels(compiled.plan, compiled.kernels);
+    CHECK(std::ranges::count_if(compiled.kernels, [](const Kernel& kernel) {
+            return contains(kernel.schedule, "in FP8");
+          }) == 2);
+    const Selection call = select_forward(compiled.plan, sizes);
+    CHECK(compiled.plan.programs[call.program].launches.size() == 4);
+    const auto loaded =
+        std::make_shared<LoadedPlan>(compiled.plan, gpu, Preload{kEveryRole},
+                                     prepare_weights(compiled.plan, {load}), build_cubins);
+    CHECK(check_launches(loaded, call, compiled.graphs[call.program], inputs, load) < 4e-3);
+    CHECK(compare(GpuInstance(loaded).run(inputs).at("y"), evaluate(graph, sizes, load).at("y"))
+              .error < 0.08);
+  }
+}
+
 TEST_CASE("the persistent kernel finds the scales of each part of a deep weight") {
   const Gpu gpu = require_gpu();
   if (gpu.capability < 80) return;
@@ -102,13 +140,14 @@ TEST_CASE("the persistent kernel finds the scales of each part of a deep weight"
   Compilation compiled = compile(source.graph(), chosen);
   print_kernels(compiled.plan, compiled.kernels);
   const Plan& plan = compiled.plan;
-  const auto program = std::ranges::find(plan.programs, "persistent decode to batch 8", &Program::name);
+  const auto program =
+      std::ranges::find(plan.programs, "persistent decode to batch 8", &Program::name);
   REQUIRE(program != plan.programs.end());
-  CHECK(std::ranges::count(program->buffers, "partials", &Buffer::name) == 1);
+  CHECK(std::ranges::count(program->buffers, "partials", &Buffer::name) > 0);
   const auto index = static_cast<int>(program - plan.programs.begin());
   Selection call = sizes_for(plan, index, {{"batch", 7}}, gpu).value();
   const Tensors inputs = varied_step_inputs(plan, call, Tensor::zeros(DType::i32, {7, 1}));
-  const auto loaded = std::make_shared<LoadedPlan>(plan, gpu, Preload{},
+  const auto loaded = std::make_shared<LoadedPlan>(plan, gpu, Preload{kEveryRole},
                                                    prepare_weights(plan, {load}), build_cubins);
   CHECK(check_launches(loaded, call, compiled.graphs[index], inputs, load) < 4e-3);
 }

@@ -112,11 +112,14 @@ struct Stored {
     }
     Tensors prepared = run(weights_from_json(plan_to_json(compiled.plan)), {}, leaves);
     prepared["ids"] = leaves.at("ids");
-    CHECK(compare(run(forward, sizes, prepared).at("logits"), run(graph, sizes, leaves).at("logits"))
-              .error < 1e-5);
+    CHECK(
+        compare(run(forward, sizes, prepared).at("logits"), run(graph, sizes, leaves).at("logits"))
+            .error < 1e-5);
   }
 
-  Graph graph = read_graph({"llama.json", source_file("models/llama.json"), "",
+  Graph graph = read_graph({"llama.json",
+                            source_file("models/llama.json"),
+                            "",
                             {{"num_hidden_layers", "1"},
                              {"hidden_size", "64"},
                              {"intermediate_size", "96"},
@@ -126,7 +129,11 @@ struct Stored {
                     .graph;
   Bindings sizes = {{"batch", 1}, {"tokens", 5}};
   Tensors leaves = random_leaves(graph, sizes);
-  CompileOptions options{.target = make_target("sm_75"), .dtype = DType::f32, .max_context = 8, .scores = false, .generates = false};
+  CompileOptions options{.target = make_target("sm_75"),
+                         .dtype = DType::f32,
+                         .max_context = 8,
+                         .scores = false,
+                         .generates = false};
   std::multiset<std::string> kept;
 };
 

@@ -58,6 +58,17 @@ bf16 to_bf16(float x) {
 u32 pack(float low, float high, f16) { return to_f16(low).bits | u32{to_f16(high).bits} << 16; }
 u32 pack(float low, float high, bf16) { return to_bf16(low).bits | u32{to_bf16(high).bits} << 16; }
 
+u32 pack(float low, float high, f8) {
+  const auto bits_of = [](float x) -> u32 {
+    if (std::isnan(x)) return 0x7f;
+    const float size = std::min(std::abs(x), 448.0f);
+    const int exponent = size < 0x1p-6f ? -6 : std::ilogb(size);
+    const auto steps = static_cast<u32>(std::nearbyint(std::ldexp(size, 3 - exponent)));
+    return (std::signbit(x) ? 0x80 : 0) | (8 * (exponent + 6) + steps);
+  };
+  return bits_of(low) | bits_of(high) << 8;
+}
+
 i64 widen(int x) { return x; }
 
 float exp2_fast(float x) { return x < -126 ? 0 : std::exp2(x); }

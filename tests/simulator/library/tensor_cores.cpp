@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 #include "device_memory.h"
@@ -25,17 +26,23 @@ void together(Gate& gate, u32 count, Place place, void* operands, Work&& work) {
 
 Warpgroup& own_warpgroup() { return self->block->warpgroups[self->index / 128]; }
 
-// The value of each of the type's bit patterns.
-const float* values_of(Element element) {
+// The value of each pattern of 16 bits. Those of f8 have two, of which this gives one.
+const float* values_of(Element element, int which) {
   static const std::vector<float> table = [] {
-    std::vector<float> values(2 << 16);
+    const auto from_f8 = [](u32 bits) {
+      const auto wider = static_cast<uint16_t>((bits & 0x80) << 8 | (bits & 0x7f) << 7);
+      return (bits & 0x7f) == 0x7f ? NAN : widen(f16{wider}) * 256;
+    };
+    std::vector<float> values(4 << 16);
     for (u32 i = 0; i < 1 << 16; ++i) {
       values[i] = widen(f16{static_cast<uint16_t>(i)});
       values[i + (1 << 16)] = widen(bf16{static_cast<uint16_t>(i)});
+      values[i + (2 << 16)] = from_f8(i);
+      values[i + (3 << 16)] = from_f8(i >> 8);
     }
     return values;
   }();
-  return &table[element == Element::f16 ? 0 : 1 << 16];
+  return &table[(static_cast<int>(element) + which) << 16];
 }
 
 // Where a thread's pair of values number `pair` lies in a row-major matrix, as an `a` operand or as
@@ -49,7 +56,7 @@ int place_of(u32 thread, int pair, int columns) {
 #if defined(__x86_64__) && defined(__GLIBC__)
 [[gnu::target_clones("avx2", "default")]]
 #endif
-void multiply(float* sums, int rows, int columns, const uint16_t* a, const uint16_t* b,
+void multiply_by_table(float* sums, int rows, int columns, const uint16_t* a, const uint16_t* b,
               bool b_by_columns, const float* values) {
   float wide[16][256];
   for (int k = 0; k < 16; ++k) {
@@ -65,6 +72,12 @@ void multiply(float* sums, int rows, int columns, const uint16_t* a, const uint1
       sums[j] += sum;
     }
   }
+}
+
+void multiply(float* sums, int rows, int columns, const uint16_t* a, const uint16_t* b,
+              bool b_by_columns, Element element) {
+  for (int which = 0; which < (element == Element::f8 ? 2 : 1); ++which)
+    multiply_by_table(sums, rows, columns, a, b, b_by_columns, values_of(element, which));
 }
 
 void load_fragments(const char* call, u32 (&to)[4], const void* from, bool transposed) {
@@ -197,7 +210,7 @@ void finish(Product& product) {
   for (size_t i = 0; i < a.size(); ++i)
     a[i] = product.a.values[product.a.transposed ? i % 16 * 64 + i / 16 : i];
   multiply(accumulator.sums.data(), 64, accumulator.columns, a.data(), product.b.values.data(),
-           !product.b.transposed, values_of(product.element));
+           !product.b.transposed, product.element);
   const bool last_of_chain = product.accumulator.use_count() == 1;
   if (last_of_chain) return_registers(accumulator);
 }
@@ -227,7 +240,7 @@ void simulator::mma(float* sums, const u32* a, const u32* b, Element element) {
       for (int i = 0; i < 4; ++i) std::memcpy(&left[place_of(lane, i, 16)], &other.a[i], 4);
       for (int i = 0; i < 2; ++i) std::memcpy(&right[place_of(lane, 2 * i, 16)], &other.b[i], 4);
     }
-    multiply(products, 16, 8, left, right, true, values_of(element));
+    multiply(products, 16, 8, left, right, true, element);
     for (u32 lane = 0; lane < 32; ++lane) {
       float* registers = operands_of<Fragments>(first + lane).sums;
       for (int i = 0; i < 4; ++i) registers[i] += products[place_of(lane, i / 2, 8) + i % 2];

@@ -111,27 +111,32 @@ float half_of(u32 pair, int i) {
   return widen(T{static_cast<unsigned short>(pair >> 16 * i)});
 }
 
-#define SIMULATOR_PRODUCTS(T)                                                                   \
-  inline void mma(float(&sums)[4], const u32(&a)[4], const u32(&b)[2], T) {                     \
-    simulator::mma(sums, a, b, simulator::Element::T);                                          \
-  }                                                                                             \
-  inline u32 subtract_pairs(u32 a, u32 b, T) {                                                  \
-    return pack(half_of<T>(a, 0) - half_of<T>(b, 0), half_of<T>(a, 1) - half_of<T>(b, 1), T{}); \
-  }                                                                                             \
-  inline u32 multiply_pairs(u32 a, u32 b, T) {                                                  \
-    return pack(half_of<T>(a, 0) * half_of<T>(b, 0), half_of<T>(a, 1) * half_of<T>(b, 1), T{}); \
-  }                                                                                             \
-  template <bool TransposedA = false, bool TransposedB = false, int Count>                      \
-  void wgmma(float(&sums)[Count], u64 a, u64 b, bool accumulate, T) {                           \
-    static_assert(Count % 4 == 0 && Count <= 128);                                              \
-    simulator::wgmma(sums, 2 * Count, a, b, accumulate, simulator::Element::T, TransposedA,     \
-                     TransposedB);                                                              \
-  }                                                                                             \
-  inline void wgmma_from_registers(float(&sums)[32], const u32(&a)[4], u64 b, T) {              \
-    simulator::wgmma_from_registers(sums, a, b, simulator::Element::T);                         \
+template <class T>
+u32 subtract_pairs(u32 a, u32 b, T) {
+  return pack(half_of<T>(a, 0) - half_of<T>(b, 0), half_of<T>(a, 1) - half_of<T>(b, 1), T{});
+}
+
+template <class T>
+u32 multiply_pairs(u32 a, u32 b, T) {
+  return pack(half_of<T>(a, 0) * half_of<T>(b, 0), half_of<T>(a, 1) * half_of<T>(b, 1), T{});
+}
+
+#define SIMULATOR_PRODUCTS(T)                                                               \
+  inline void mma(float(&sums)[4], const u32(&a)[4], const u32(&b)[2], T) {                 \
+    simulator::mma(sums, a, b, simulator::Element::T);                                      \
+  }                                                                                         \
+  template <bool TransposedA = false, bool TransposedB = false, int Count>                  \
+  void wgmma(float(&sums)[Count], u64 a, u64 b, bool accumulate, T) {                       \
+    static_assert(Count % 4 == 0 && Count <= 128);                                          \
+    simulator::wgmma(sums, 2 * Count, a, b, accumulate, simulator::Element::T, TransposedA, \
+                     TransposedB);                                                          \
+  }                                                                                         \
+  inline void wgmma_from_registers(float(&sums)[32], const u32(&a)[4], u64 b, T) {          \
+    simulator::wgmma_from_registers(sums, a, b, simulator::Element::T);                     \
   }
 SIMULATOR_PRODUCTS(f16)
 SIMULATOR_PRODUCTS(bf16)
+SIMULATOR_PRODUCTS(f8)
 
 // One thread runs at a time and sees every earlier write, so fences have nothing to do. The next
 // kernel is always held to the rules of having started early. Registers are not counted.

@@ -15,6 +15,9 @@ struct f16 {
 struct bf16 {
   unsigned short bits;
 };
+struct f8 {
+  unsigned char bits;
+};
 struct alignas(16) Packet {
   u32 words[4];
 };
@@ -42,7 +45,7 @@ struct Index {
   u32 z;
 };
 
-enum class Element { f16, bf16 };
+enum class Element { f16, bf16, f8 };
 enum class Atomic { add, max_signed, max_unsigned };
 
 [[gnu::const]] u32 thread_index();
@@ -82,6 +85,7 @@ f16 to_f16(float x);
 bf16 to_bf16(float x);
 u32 pack(float low, float high, f16);
 u32 pack(float low, float high, bf16);
+u32 pack(float low, float high, f8);
 float exp2_fast(float x);
 float tanh_fast(float x);
 u32 shared_address(const void* pointer);
