@@ -3,6 +3,7 @@
 
 #include "codegen/cuda.h"
 #include "engine/inspect/inspect.h"
+#include "engine/load/encodings.h"
 #include "engine/package/plan_folder.h"
 #include "engine/tune/timer.h"
 #include "engine/weights/weights.h"
@@ -42,7 +43,7 @@ double measure(const Source& source, const Gpu& gpu, const Plan& plan, const Sel
   const Program& program = plan.programs[selection.program];
   Executor executor(std::make_shared<LoadedPlan>(
       plan, gpu, Preload{{program.role}, {selection.program}},
-      prepare_weights(plan, random_weights(source.graph())), build_cubins));
+      prepare_weights(plan, random_weights(source.graph(), encodings_of(source))), build_cubins));
   const Stream& stream = executor.stream();
   const TimedCall call = prepare_call(executor, source.graph(), selection);
   const double whole = median_microseconds(stream, call);

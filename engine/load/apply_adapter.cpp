@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "engine/load/adapter.h"
+#include "engine/load/encodings.h"
 #include "engine/load/unread_weights.h"
 #include "support/error.h"
 
@@ -59,14 +60,6 @@ bool must_untie(const Source& source, const Adapter& adapter, const Tie& tie) {
   return head.base || head.trained || head.update || table.trained || table.update;
 }
 
-// A linear layer's weight is [outputs, inputs], and is transposed on its way to the matmul. GPT-2's
-// is not. The config's fan_in_fan_out cannot say which, since one adapter may change both kinds.
-bool is_multiplied_as_stored(const Graph& graph, NodeId weight) {
-  return std::ranges::any_of(graph.nodes, [&](const Node& node) {
-    return node.op == Op::matmul && node.inputs[1] == weight;
-  });
-}
-
 StoredTensor with_update(StoredTensor weight, LowRankUpdate update) {
   std::vector<int64_t> shape = {update.b.shape[0], update.a.shape[1]};
   if (update.is_transposed) std::swap(shape[0], shape[1]);
@@ -118,6 +111,7 @@ void apply_adapter(const Source& source, Checkpoint& checkpoint) {
         weight = checkpoint.find(table, node.type);
     }
     if (change.update) {
+      // The config's fan_in_fan_out cannot say, since one adapter may change both kinds of layer.
       change.update->is_transposed |= is_multiplied_as_stored(source.graph(), id);
       weight = with_update(weight ? *weight : checkpoint.find(names, node.type), *change.update);
     }

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "codegen/cuda.h"
+#include "engine/load/encodings.h"
 #include "engine/load/open_checkpoint.h"
 #include "support/error.h"
 
@@ -70,6 +71,7 @@ CompileOptions compile_options(const Source& source, const Options& options,
     return saved;
   }
   const std::string arch = options.arch.value_or(gpu ? std::to_string(gpu->capability) : "sm_90a");
+  StoredEncodings encodings = encodings_of(source);  // first, since it may fetch the weights
   return with_task({.target = make_target(arch, options.tier),
                     .dtype = choose_dtype(source, options),
                     .max_batch = options.max_batch.value_or(1),
@@ -77,6 +79,7 @@ CompileOptions compile_options(const Source& source, const Options& options,
                     .disabled = options.disabled,
                     .schedule = options.schedule.value_or(DecodeMode::automatic),
                     .quantize = options.quantize,
+                    .encodings = std::move(encodings),
                     .tiles = {options.tiles},
                     .multiprocessors = gpu ? gpu->multiprocessors : kTypicalMultiprocessors,
                     .forward_batch = options.forward_batch});

@@ -54,6 +54,19 @@ std::optional<Location> location_from(const Json& saved) {
                   std::make_shared<HubRepo>(string_at(saved, "hub"), string_at(saved, "commit"))};
 }
 
+Json to_json(const StoredEncodings& encodings) {
+  Json::Object saved;
+  for (const auto& [name, encoding] : encodings) {
+    Json::Object members = {{"code", name_of(encoding.code)},
+                            {"group", encoding.group},
+                            {"zeros", encoding.has_zeros},
+                            {"transposed", encoding.depth_axis == 0}};
+    if (!encoding.order.empty()) members.emplace_back("order", encoding.order);
+    saved.emplace_back(name, members);
+  }
+  return {std::move(saved)};
+}
+
 Json to_json(const CompileOptions& options) {
   Json::Object saved = {{"arch", options.target.arch()},
                         {"tier", name_of(options.target.tier)},
@@ -73,6 +86,7 @@ Json to_json(const CompileOptions& options) {
   add_tiles("tuned", options.tiles.tuned);
   if (options.multiprocessors != kTypicalMultiprocessors)
     saved.emplace_back("multiprocessors", options.multiprocessors);
+  if (!options.encodings.empty()) saved.emplace_back("encodings", to_json(options.encodings));
   return {std::move(saved)};
 }
 
@@ -86,6 +100,14 @@ int64_t count_at(const Json& saved, const char* key) {
   const auto* count = saved.at(key).get_if<int64_t>();
   if (!count || *count < 1 || *count > INT32_MAX) fail("a count is not from 1 to {}.", INT32_MAX);
   return *count;
+}
+
+StoredEncoding encoding_from(const Json& saved) {
+  const std::optional<Code> code = find_code(string_at(saved, "code"));
+  if (!code) fail("a weight has an unknown code.");
+  return {*code, count_at(saved, "group"), saved.at("zeros").flag("\"zeros\""),
+          saved.at("transposed").flag("\"transposed\"") ? 0 : 1,
+          saved.find("order") ? string_at(saved, "order") : ""};
 }
 
 CompileOptions options_from(const Json& saved) {
@@ -104,6 +126,8 @@ CompileOptions options_from(const Json& saved) {
   }
   options.tiles = {tiles_from(saved, "tile"), tiles_from(saved, "tuned")};
   if (saved.find("multiprocessors")) options.multiprocessors = count_at(saved, "multiprocessors");
+  for (const auto& [name, encoding] : saved.object_at("encodings"))
+    options.encodings[name] = encoding_from(encoding);
   return options;
 }
 

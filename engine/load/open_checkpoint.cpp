@@ -5,6 +5,7 @@
 
 #include "engine/load/adapter.h"
 #include "engine/load/apply_adapter.h"
+#include "engine/load/encodings.h"
 #include "engine/load/manifest.h"
 #include "engine/load/unread_weights.h"
 #include "support/error.h"
@@ -88,9 +89,10 @@ Path fetch_checkpoint(const Source& source) {
 std::shared_ptr<const Checkpoint> open_checkpoint(const Source& source) {
   const std::scoped_lock lock(source.kept->mutex);
   if (source.kept->checkpoint) return source.kept->checkpoint;
+  const QuantizationConfig quantization = quantization_of(source);  // before any download
   const auto checkpoint = std::make_shared<Checkpoint>(fetch_checkpoint(source));
+  std::set<const StoredTensor*> read = add_quantized_weights(source, quantization, *checkpoint);
   if (source.origins.adapter) apply_adapter(source, *checkpoint);
-  std::set<const StoredTensor*> read;
   for (const NodeId id : nodes_of(source.graph(), Op::weight)) {
     const Node& node = source.graph()[id];
     stored_weight(source, *checkpoint, node);

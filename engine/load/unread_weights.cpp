@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "engine/load/encodings.h"
+#include "runtime/weights/find_quantized.h"
 #include "support/error.h"
 #include "support/json.h"
 
@@ -12,12 +14,15 @@ namespace tinyfuse {
 namespace {
 
 constexpr size_t kMostListed = 6;
+constexpr const char* kHead = "lm_head.weight";
 
 // A config may say that the head is tied though the checkpoint has one of its own. transformers 5
 // then uses that head, so passing over it would give other logits and no error.
 void check_tied_head(const Source& source, const Checkpoint& checkpoint,
                      const std::set<const StoredTensor*>& read) {
-  const StoredTensor* head = checkpoint.find_stored({"lm_head.weight"});
+  Names names = part_names(quantization_of(source), kHead);
+  names.insert(names.begin(), kHead);
+  const StoredTensor* head = checkpoint.find_stored(names);
   if (head == nullptr || read.contains(head) || source.text.settings.contains(kTiedHead)) return;
   if (source.loaded.task || !can_tie_head(source)) return;
   const std::string hash = head->hash();
@@ -62,14 +67,25 @@ Names within_the_model(Names unread, const Checkpoint& checkpoint,
   return unread;
 }
 
+// With the parts that those weights have if they are quantized.
+Names with_parts(const Names& weights, const QuantizationConfig& quantization) {
+  Names names = weights;
+  for (const std::string& weight : weights)
+    std::ranges::copy(part_names(quantization, weight), std::back_inserter(names));
+  return names;
+}
+
 // Whoever gives --set n_layer=2 means to leave the other layers out.
-void drop_those_that_settings_leave_out(Names& unread, GraphSource text) {
+void drop_those_that_settings_leave_out(Names& unread, const Source& source) {
+  GraphSource text = source.text;
   if (unread.empty() || text.settings.empty()) return;
   text.settings.clear();
+  const QuantizationConfig quantization = quantization_of(source);
   std::set<std::string> otherwise_read;
   try {
     for (const auto& [node, names] : read_graph(text).weight_names)
-      otherwise_read.insert(names.begin(), names.end());
+      std::ranges::copy(with_parts(names, quantization),
+                        std::inserter(otherwise_read, otherwise_read.end()));
   } catch (const Error&) {
     return;  // the graph cannot do without the settings
   }
@@ -92,7 +108,7 @@ bool can_tie_head(const Source& source) {
 void refuse_unread_adapter_weights(const Source& source, const Path& file, Names unread) {
   const Names ignored = source.loaded.ignored_weights.value_or(Names{});
   std::erase_if(unread, [&](const std::string& name) { return matches_any(ignored, name); });
-  drop_those_that_settings_leave_out(unread, source.text);
+  drop_those_that_settings_leave_out(unread, source);
   if (unread.empty()) return;
   fail(
       "{}: it changes {} that the graph does not read: {}. Is the adapter for this model and task?",
@@ -104,13 +120,13 @@ void refuse_unread_weights(const Source& source, const Checkpoint& checkpoint,
   check_tied_head(source, checkpoint, read);
   const std::optional<Names>& ignored = source.loaded.ignored_weights;
   if (!ignored && !source.loaded.has_model_type) return;
+  const Names patterns = with_parts(ignored.value_or(Names{}), quantization_of(source));
   Names unread;
   for (const auto& [name, tensor] : checkpoint.tensors()) {
-    if (!read.contains(&tensor) && !(ignored && matches_any(*ignored, name)))
-      unread.push_back(name);
+    if (!read.contains(&tensor) && !matches_any(patterns, name)) unread.push_back(name);
   }
   if (!ignored) unread = within_the_model(std::move(unread), checkpoint, read);
-  drop_those_that_settings_leave_out(unread, source.text);
+  drop_those_that_settings_leave_out(unread, source);
   if (unread.empty()) return;
   fail(
       "{}: it holds {} that the graph does not read, so the result would be another model's: "

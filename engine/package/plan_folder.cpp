@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "engine/load/build.h"
+#include "engine/load/encodings.h"
 #include "engine/load/special_tokens.h"
 #include "engine/load/task_settings.h"
 #include "engine/package/bundle.h"
@@ -129,8 +130,7 @@ void add_plan(const Manifest& manifest, const Plan& plan, Files& files) {
 // Callers go by the graph and the manifest, and the runtime by the plan.
 bool is_made_from(const Source& source, const Plan& plan) {
   const Graph& graph = source.graph();
-  std::map<std::string, TensorType> weights;
-  for (const NodeId id : nodes_of(graph, Op::weight)) weights[graph[id].name] = graph[id].type;
+  std::map<std::string, TensorType> weights = weight_types(graph, encodings_of(source));
   for (const Node& node : plan.weights.nodes) {
     if (node.op == Op::weight && weights[node.name] != node.type) return false;
   }

@@ -170,9 +170,9 @@ class Tuner {
     Preload preload;
     for (const Contest& contest : contests_)
       preload.roles.insert(plan().programs[contest.program].role);
-    return std::make_shared<LoadedPlan>(plan(), gpu_, preload,
-                                        prepare_weights(plan(), random_weights(source_.graph())),
-                                        build_cubins);
+    return std::make_shared<LoadedPlan>(
+        plan(), gpu_, preload,
+        prepare_weights(plan(), random_weights(source_.graph(), chosen_.encodings)), build_cubins);
   }
 
   void hold_contest(Trial& trial, const Contest& contest) {

@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <random>
 
 #include "passes/lm/unpad.h"
+#include "runtime/weights/quantized.h"
 #include "support/hash.h"
 
 namespace tinyfuse {
@@ -86,6 +88,61 @@ Tensor random_weight(const Graph& graph, NodeId weight) {
   // The shorter side is the model's width, whichever way round a matrix or a table is stored.
   const int64_t width = std::max<int64_t>(std::min(shape.back(), shape[shape.size() - 2]), 1);
   return random_floats(node.name, dtype, shape, 0, 1 / std::sqrt(static_cast<float>(width)));
+}
+
+RandomQuantized::RandomQuantized(const Node& weight, StoredEncoding encoding)
+    : name_(weight.name),
+      encoding_(std::move(encoding)),
+      columns_(evaluate(weight.shape().at(1 - encoding_.depth_axis), {})),
+      depth_(evaluate(weight.shape().at(encoding_.depth_axis), {})),
+      groups_((depth_ + encoding_.group - 1) / encoding_.group) {}
+
+// Their mean is 0. Those of fp8 lack the exponent's top bit, so they are below 2, and never NaN.
+Tensor RandomQuantized::codes() const {
+  Tensor tensor = Tensor::zeros(DType::i8, {columns_, depth_});
+  std::mt19937_64 engine = engine_for(name_);
+  const int shift = encoding_.code == Code::int4 ? 4 : 0;
+  auto* codes = tensor.as<int8_t>();
+  uint64_t bits = 0;
+  for (int64_t i = 0, count = tensor.count(); i < count; ++i, bits >>= 8) {
+    if (i % 8 == 0) bits = engine();
+    const int code = static_cast<int8_t>(bits) >> shift;
+    const int balanced = code == -128 >> shift ? 0 : code;
+    codes[i] = static_cast<int8_t>(encoding_.code == Code::fp8 ? bits & 0xbf : balanced);
+  }
+  return tensor;
+}
+
+Tensor RandomQuantized::scales() const {
+  const Code code = encoding_.code;
+  const float of_codes = code == Code::fp8 ? 0.6F : code == Code::int4 ? 4.2F : 74.0F;
+  const float mean = 1 / (of_codes * std::sqrt(static_cast<float>(std::min(columns_, depth_))));
+  return random_floats(name_ + StoredEncoding::kScales, DType::f32, {columns_, groups_}, mean,
+                       mean / 10);
+}
+
+// From -1 to 1.
+Tensor RandomQuantized::zeros() const {
+  Tensor tensor =
+      random_floats(name_ + StoredEncoding::kZeros, DType::f32, {columns_, groups_}, 0, 0.8F);
+  for (float& zero : std::span(tensor.as<float>(), tensor.count())) zero = std::round(zero);
+  return tensor;
+}
+
+Tensor RandomQuantized::order() const {
+  Tensor tensor = Tensor::zeros(DType::i32, {depth_});
+  auto* places = tensor.as<int32_t>();
+  std::iota(places, places + depth_, 0);
+  std::mt19937_64 engine = engine_for(encoding_.order);
+  for (int64_t i = 1; i < depth_; ++i) std::swap(places[i], places[engine() % (i + 1)]);
+  return tensor;
+}
+
+Tensor RandomQuantized::values() const {
+  QuantizedParts parts{codes(), scales()};
+  if (encoding_.has_zeros) parts.zeros = zeros();
+  if (!encoding_.order.empty()) parts.order = order();
+  return dequantize(parts, encoding_);
 }
 
 Tensors random_inputs(const Graph& graph, const Bindings& sizes) {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "ir/encoding.h"
 #include "ir/plan/plan.h"
 #include "ir/tensor.h"
 
@@ -19,6 +20,25 @@ Tensor random_integers(const std::string& name, DType dtype, std::vector<int64_t
 
 // Scaled so that activations stay near 1 through many layers.
 Tensor random_weight(const Graph& graph, NodeId weight);
+
+// The parts of such a weight for a plan that was compiled for its encoding, and their values.
+class RandomQuantized {
+ public:
+  RandomQuantized(const Node& weight, StoredEncoding encoding);
+
+  Tensor codes() const;
+  Tensor scales() const;
+  Tensor zeros() const;
+  Tensor order() const;
+  Tensor values() const;  // in f32
+
+ private:
+  std::string name_;
+  StoredEncoding encoding_;
+  int64_t columns_;
+  int64_t depth_;
+  int64_t groups_;
+};
 
 // Every input of the graph. Integers are in range of whatever they index.
 Tensors random_inputs(const Graph& graph, const Bindings& sizes);

@@ -4,8 +4,10 @@
 #include <algorithm>
 #include <mutex>
 
+#include "engine/load/encodings.h"
 #include "engine/load/open_checkpoint.h"
 #include "engine/weights/random.h"
+#include "runtime/weights/quantized.h"
 #include "support/error.h"
 #include "support/parallel.h"
 
@@ -23,6 +25,35 @@ Weights weights_in_memory(const Source& source) {
   return weights;
 }
 
+using Loaders = std::map<std::string, std::function<Tensor()>>;
+
+// `Weight` is a QuantizedWeight or a RandomQuantized.
+template <class Weight>
+void add_parts(Loaders& loaders, const std::string& name, const StoredEncoding& encoding,
+               const std::shared_ptr<const Weight>& weight) {
+  loaders[name + StoredEncoding::kCodes] = [weight] { return weight->codes(); };
+  loaders[name + StoredEncoding::kScales] = [weight] { return weight->scales(); };
+  if (encoding.has_zeros)
+    loaders[name + StoredEncoding::kZeros] = [weight] { return weight->zeros(); };
+  if (!encoding.order.empty()) loaders[encoding.order] = [weight] { return weight->order(); };
+}
+
+// A plan's kernels decode what they were compiled for. They take any other weight by its values.
+void check_encodings(const Source& source, const StoredEncodings& found) {
+  if (!source.plan) return;
+  for (const auto& [name, encoding] : source.plan->options.encodings) {
+    if (found.contains(name) && found.at(name) == encoding) continue;
+    fail(
+        "{}: the plan was compiled for a checkpoint that quantizes the weight {}, which {}. "
+        "Compile "
+        "a plan for these weights.",
+        source.name, in_quotes(name),
+        found.contains(name)     ? "this one quantizes in another way"
+        : source.origins.adapter ? "this one does not, or the adapter changes"
+                                 : "this one does not");
+  }
+}
+
 Weights weights_in_checkpoint(const Source& source) {
   const Graph& graph = source.graph();
   const std::shared_ptr<const Checkpoint> checkpoint = open_checkpoint(source);
@@ -34,28 +65,47 @@ Weights weights_in_checkpoint(const Source& source) {
     const StoredTensor& tensor = stored.at(graph[id].name);
     parameters[graph[id].name] = {tensor.file->path(), tensor.name};
   }
-  const auto load = [stored, parameters](const Node& node) {
+  const StoredEncodings encodings = encodings_in(source, *checkpoint);
+  check_encodings(source, encodings);
+  Loaders parts;
+  for (const auto& [name, encoding] : encodings)
+    add_parts(parts, name, encoding, stored.at(name).quantized);
+  const auto load = [stored, parameters, parts](const Node& node) {
+    if (parts.contains(node.name)) return parts.at(node.name)();
     const Tensor tensor = stored.at(node.name).load();
     const auto parameter = parameters.find(node.name);
     if (parameter == parameters.end()) return convert(tensor, node.type.dtype);
     return convert_parameter(tensor, node.type.dtype, parameter->second);
   };
-  std::erase_if(stored, [](const auto& each) { return each.second.update != nullptr; });
+  std::erase_if(stored,
+                [](const auto& each) { return each.second.update || each.second.quantized; });
   return {load, std::move(parameters), std::move(stored)};
 }
 
 }  // namespace
 
-Weights random_weights(const Graph& graph) {
+Weights random_weights(const Graph& graph, const StoredEncodings& encodings) {
   std::map<std::string, NodeId> ids;
-  for (const NodeId id : nodes_of(graph, Op::weight)) ids[graph[id].name] = id;
-  return {[graph, ids](const Node& node) { return random_weight(graph, ids.at(node.name)); }};
+  Loaders quantized;
+  for (const NodeId id : nodes_of(graph, Op::weight)) {
+    const Node& node = graph[id];
+    ids[node.name] = id;
+    if (!encodings.contains(node.name)) continue;
+    const auto weight = std::make_shared<const RandomQuantized>(node, encodings.at(node.name));
+    add_parts(quantized, node.name, encodings.at(node.name), weight);
+    quantized[node.name] = [weight, to = node.type.dtype] { return convert(weight->values(), to); };
+  }
+  return {[graph, ids, quantized](const Node& node) {
+    if (quantized.contains(node.name)) return quantized.at(node.name)();
+    return random_weight(graph, ids.at(node.name));
+  }};
 }
 
 Weights open_weights(const Source& source) {
   const Graph& graph = source.graph();
   const std::vector<NodeId> ids = nodes_of(graph, Op::weight);
-  if (ids.empty() || source.origins.random_weights) return random_weights(graph);
+  if (ids.empty() || source.origins.random_weights)
+    return random_weights(graph, encodings_of(source));
   if (!source.origins.in_memory.empty()) return weights_in_memory(source);
   if (source.origins.bundle) {
     fail(

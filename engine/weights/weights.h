@@ -7,7 +7,8 @@
 
 namespace tinyfuse {
 
-// It works as a LeafSource, is safe to call from several threads, and keeps no tensor.
+// It works as a LeafSource, is safe to call from several threads, and keeps no tensor. It also
+// gives the parts of quantized weights, by the names of ir/encoding.h.
 struct Weights {
   LeafSource load;
   std::map<std::string, WeightName> parameters;  // those that must be finite, by their nodes' names
@@ -20,7 +21,7 @@ struct Weights {
 // Their values are checked as they are read.
 Weights open_weights(const Source& source);
 
-Weights random_weights(const Graph& graph);
+Weights random_weights(const Graph& graph, const StoredEncodings& encodings = {});
 
 // For the CPU. Reads all of a checkpoint's weights now, so that no call depends on its files.
 LeafSource load_weights(const Source& source);

@@ -27,6 +27,8 @@ class Checkpoint {
   // The same among the checkpoint's own tensors, of any type, or else null.
   const StoredTensor* find_stored(const std::vector<std::string>& names) const;
 
+  // Adds a tensor, or replaces the one of its name. Not thread-safe.
+  void put(const StoredTensor& tensor) { tensors_[tensor.name] = tensor; }
   // Gives `find` an adapter's tensors, each under the first of a weight's names. Not thread-safe.
   void adapt(StoredTensors adapted) { adapted_ = std::move(adapted); }
 

@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "runtime/weights/low_rank.h"
+#include "runtime/weights/quantized.h"
 #include "support/error.h"
 #include "support/hash.h"
 #include "support/io/text_file.h"
@@ -197,13 +198,14 @@ TensorType StoredTensor::type() const {
 }
 
 Tensor StoredTensor::load() const {
-  Tensor tensor = Tensor::zeros(type().dtype, shape);
-  file->read(offset, {tensor.data.get(), bytes});
+  Tensor tensor = quantized ? quantized->values() : Tensor::zeros(type().dtype, shape);
+  if (!quantized) file->read(offset, {tensor.data.get(), bytes});
   return update ? update->added_to(tensor) : tensor;
 }
 
 std::string StoredTensor::hash() const {
-  return hash_hex(*file, offset, bytes) + (update ? update->hash() : "");
+  return (quantized ? quantized->hash() : hash_hex(*file, offset, bytes)) +
+         (update ? update->hash() : "");
 }
 
 Tensors read_safetensors(const Path& path) {

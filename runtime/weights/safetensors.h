@@ -20,6 +20,7 @@ inline constexpr const char* kHowToConvert =
     "save_pretrained(FOLDER).";
 
 struct LowRankUpdate;
+struct QuantizedWeight;
 
 // A tensor in a file whose header has been checked.
 struct StoredTensor {
@@ -33,12 +34,14 @@ struct StoredTensor {
   std::vector<std::string> other_names;  // of tensors that shared its memory when it was saved
   // Of an adapter. With one, the values are not the file's bytes: load() gives their sum, in f32.
   std::shared_ptr<const LowRankUpdate> update;
+  // With this, it has no bytes of its own: load() unpacks other tensors, and gives f32.
+  std::shared_ptr<const QuantizedWeight> quantized;
 
   // These throw an Error for a type that tinyfuse lacks.
   TensorType type() const;
   Tensor load() const;  // into memory of its own
 
-  std::string hash() const;  // of its bytes, and of its update
+  std::string hash() const;  // of its bytes or its parts, and of its update
 };
 
 using StoredTensors = std::map<std::string, StoredTensor>;

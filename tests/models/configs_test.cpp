@@ -54,7 +54,6 @@ TEST_CASE("what a graph cannot compute is refused by name") {
   check("llama", R"("num_key_value_heads": 5)", "kv_heads = 5");
   check("llama", R"("head_dim": 7)", "head_size = 7");
   check("llama", R"("is_causal": false)", "is_causal = false");
-  check("llama", R"("quantization_config": {"quant_method": "awq"})", R"(quant_method = "awq")");
   check("qwen2", R"("layer_types": ["full_attention"])", "layer_types needs an item for each");
   check("qwen2", R"("layer_types": ["linear_attention", ""])", R"("linear_attention")");
   check("qwen2", R"("layer_types": ["sliding_attention"])", "use_sliding_window");
@@ -66,7 +65,6 @@ TEST_CASE("what a graph cannot compute is refused by name") {
   check("gpt2", R"("max_position_embeddings": 8)", "max_position_embeddings = 8");
   for (const char* type : {"gpt2", "llama", "bert"}) {
     check(type, R"("auto_map": {"AutoModel": "own.Model"})", "own.Model");
-    check(type, R"("quantization_config": {"quant_method": "gptq"})", "gptq");
   }
   check("gpt2", R"("architectures": ["GPT2ForTokenClassification"])", "ForTokenClassification");
   check("qwen2", R"("architectures": ["Qwen2ForQuestionAnswering"])", "ForQuestionAnswering");

@@ -66,13 +66,13 @@ TEST_CASE_FIXTURE(Importing,
 
 TEST_CASE_FIXTURE(Importing, "the library is built in, and a file beside the graph comes first") {
   const std::string keys = "`import`: [`lib/checkpoint.json`], `config`: {`n`: 1}";
-  const std::string quantized = R"({"quantization_config": {"quant_method": "awq"}})";
-  check_error([&] { type_with(keys, quantized); }, "my.json: lib/checkpoint.json: the config");
+  const std::string own_code = R"({"auto_map": {"AutoModel": "own.Model"}})";
+  check_error([&] { type_with(keys, own_code); }, "my.json: lib/checkpoint.json: the config");
   write("lib/checkpoint.json", "`let`: {}");
-  CHECK(type_with(keys, quantized) == "i32[1]");
+  CHECK(type_with(keys, own_code) == "i32[1]");
   // A built-in file imports only built-in ones.
   const std::string decoder = "`import`: [`lib/decoder.json`], `let`: {`n`: 1, `hidden_size`: 1}";
-  check_error([&] { type_with(decoder, quantized); }, "awq");
+  check_error([&] { type_with(decoder, own_code); }, "own.Model");
 }
 
 TEST_CASE_FIXTURE(Importing, "a fault in an import names its file") {
