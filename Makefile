@@ -4,11 +4,14 @@ JOBS ?= $(shell nproc)
 MODEL ?= openai-community/gpt2
 READERS ?= graph safetensors plan tokenizer
 SECONDS_EACH ?= 600
+# After so long, a suite counts as hung.
+SUITE_SECONDS ?= $(if $(FULL),7200,1500)
 
 # CMake reads this only for a new build folder, so one made by hand keeps its generator.
 CMAKE = $(if $(shell command -v ninja),CMAKE_GENERATOR=Ninja) cmake
 # Idle BLAS threads are to sleep, and not spin beside the other tests.
-CTEST = OPENBLAS_THREAD_TIMEOUT=4 ctest --output-on-failure --no-tests=error --parallel $(JOBS)
+CTEST = OPENBLAS_THREAD_TIMEOUT=4 ctest --output-on-failure --no-tests=error --parallel $(JOBS) \
+  --timeout $(SUITE_SECONDS)
 # With the compiler named as CMake names it, ccache serves pip what build/ has compiled.
 PIP = CXX=$${CXX:-c++} build/python/bin/pip -q --disable-pip-version-check
 IN_PLACE = --no-build-isolation --no-deps -Cbuild-dir=build-python
