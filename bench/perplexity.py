@@ -2,11 +2,14 @@
 
     python3 bench/perplexity.py openai-community/gpt2 lambada_test.jsonl --device cuda
 
-Every token of each passage goes through a decode step. The perplexity must be within 1%.
+Every token of each passage goes through a decode step, and then through `tinyfuse score`, whose
+many rows take other kernels. Both perplexities must be within 1%, or with fp8 2%.
 """
 
 import contextlib
+import json
 import math
+import subprocess
 import sys
 
 import torch
@@ -14,27 +17,38 @@ import transformers
 
 from accuracy import Tinyfuse, divergence, log_probabilities
 from checks import REFERENCE_DEVICE, load_pytorch, make_parser, parse, target_options
-from common import read_passages
+from common import BUILD, read_passages
 
-BOUND = 0.01
+BOUNDS = {"int8": 0.01, "fp8": 0.02}
 LONGEST = 1024
+
+
+def mean_scored(options: list[str], texts: list[str]) -> float:
+    """The mean log-probability of a token."""
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
+    command = [str(BUILD / "tinyfuse"), "score", options[0], "-", "--json", *options[1:]]
+    output = subprocess.check_output(command, input=lines, text=True)
+    results = [json.loads(line) for line in output.splitlines()]
+    return float(sum(each["logprob"] for each in results) / sum(each["count"] for each in results))
 
 
 def main() -> int:
     parser = make_parser(__doc__, "tinyfuse_logits", passages=200, dtype="f16")
+    parser.add_argument("--quantize", choices=BOUNDS, default="int8")
     args = parse(parser)
     if args.device != "cuda" or len(args.dtype) != 1:
         parser.error("8-bit weights need --device cuda, and this takes one --dtype")
     vocabulary = transformers.AutoConfig.from_pretrained(args.model).vocab_size
     command = [args.binary, args.model, *target_options(args), "--max-context", str(LONGEST)]
-    command += ["--dtype", args.dtype[0], "--quantize", "int8"]
+    command += ["--dtype", args.dtype[0], "--quantize", args.quantize]
+    texts = read_passages(args.passages)[: args.count]
     totals = torch.zeros(3, dtype=torch.float64, device=REFERENCE_DEVICE)
     count = 0
     with contextlib.ExitStack() as stack, torch.inference_mode():
         ours = Tinyfuse(command, vocabulary, stack)
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         model = load_pytorch(transformers.AutoModelForCausalLM, args.model, "f32")
-        for text in read_passages(args.passages)[: args.count]:
+        for text in texts:
             ids = tokenizer.encode(text)[:LONGEST]
             if len(ids) < 2:
                 continue
@@ -48,12 +62,14 @@ def main() -> int:
     if count == 0:
         sys.exit(f"error: {args.passages}: no passage has two tokens")
     mean_ours, mean_reference, kl = (totals / count).tolist()
-    change = math.exp(mean_reference - mean_ours) - 1
-    print(
-        f"{count:,} tokens: perplexity {math.exp(-mean_ours):.2f} in 8 bits and "
-        f"{math.exp(-mean_reference):.2f} in float32 ({change:+.2%}); mean KL {kl:.1e}"
-    )
-    return 0 if abs(change) <= BOUND else 1
+    print(f"{count:,} tokens: perplexity {math.exp(-mean_reference):.2f} in float32")
+    is_right = True
+    for way, mean in (("decoded", mean_ours), ("scored", mean_scored(command[1:], texts))):
+        change = math.exp(mean_reference - mean) - 1
+        print(f"{way} in {args.quantize}: {math.exp(-mean):.2f} ({change:+.2%})")
+        is_right = is_right and abs(change) <= BOUNDS[args.quantize]
+    print(f"mean KL, decoded: {kl:.1e}")
+    return 0 if is_right else 1
 
 
 if __name__ == "__main__":

@@ -163,12 +163,14 @@ def main() -> int:
     parser.add_argument("--rows", nargs="+", type=int, default=ROWS)
     parser.add_argument("--contexts", nargs="+", type=int, default=CONTEXTS)
     parser.add_argument("--tier", choices=["mma", "plain"], help="forces a lower one")
+    parser.add_argument("--quantize", choices=["int8", "fp8"], help="floors stay those of 16 bits")
     parser.add_argument("--svg", type=Path, metavar="FILE", help="draws the ratios")
     parser.add_argument("--json", type=Path, metavar="FILE", help="saves every figure")
     parser.add_argument("--binary", type=Path, default=BUILD / "tinyfuse_time")
     args = parser.parse_args()
     command = [require_program(args.binary), "--wait", "--brief", "--dtype", "f16"]
     command += ["--tier", args.tier] if args.tier else []
+    command += ["--quantize", args.quantize] if args.quantize else []
     cells = list(itertools.product(args.rows, args.contexts))
     records = waves.measure(
         {name: entries_of(SHAPES[name], cells, command) for name in args.shapes}, patience=300

@@ -29,16 +29,18 @@ MODELS: dict[str, tuple[str, Mapping[str, object], list[str]]] = {
     "GPT-2 XL": ("gpt2.json", GPT2_XL, []),
     "SmolLM2-135M": ("llama.json", SMOLLM2, ["--max-batch", "8"]),
     "Llama-3.2-1B": ("llama.json", LLAMA_1B, []),
+    "Llama-3.2-1B, int8": ("llama.json", LLAMA_1B, ["--max-batch", "32", "--quantize", "int8"]),
+    "Llama-3.2-1B, FP8": ("llama.json", LLAMA_1B, ["--max-batch", "32", "--quantize", "fp8"]),
     "Llama-2-7B": ("llama.json", {}, []),
     "BERT": ("bert.json", {}, []),
     "MiniLM-L6": ("bert.json", MINILM, []),
 }
-# They differ from others above only in their sizes, so they are checked only with FULL=1.
-LARGER = {"GPT-2 XL", "Llama-2-7B", "BERT"}
+# They differ from others above only in their sizes or encodings, so they are checked only with FULL=1.
+LARGER = {"GPT-2 XL", "Llama-3.2-1B, int8", "Llama-3.2-1B, FP8", "Llama-2-7B", "BERT"}
 
 LABEL = re.compile(r"(\.L\w+):")
 INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]+\*/\s+(@!?\w+\s+)?([A-Z0-9_]+)(?:.*`\((\.L\w+)\))?")
-PRODUCTS = {"HGMMA", "HMMA"}
+PRODUCTS = {"HGMMA", "HMMA", "QGMMA", "QMMA"}
 LOCAL_ACCESSES = {"LDL", "STL"}
 
 

@@ -40,6 +40,16 @@ TEST_CASE("every kernel of GPT-2 compiles") {
   check_compiles(plan_of(gpt2(), {.target = make_target("sm_75"), .dtype = DType::bf16}));
 }
 
+TEST_CASE("so do those that decode FP8 weights for tiles, and that multiply in FP8") {
+  for (const auto& [arch, skipped] :
+       {std::pair("sm_90a", "fp8_products"), {"sm_90a", ""}, {"sm_89", ""}}) {
+    check_compiles(plan_of(gpt2(), {.target = make_target(arch),
+                                    .disabled = {skipped},
+                                    .quantize = Code::fp8,
+                                    .only = CallChoice{Role::forward, {{"tokens", 512}}}}));
+  }
+}
+
 TEST_CASE("a forced tier keeps to the instructions of its oldest card") {
   const Graph graph =
       resolve_source(TINYFUSE_SOURCE_DIR "/models/gpt2.json", {.settings = {{"n_layer", "1"}}})

@@ -54,7 +54,7 @@ TEST_CASE("so does a wide batch whose deep matmuls are cut") {
 TEST_CASE("so do 8-bit weights, in each type and on threads too") {
   const auto quantized = [](DType dtype, std::optional<Tier> tier, int64_t rows, int64_t tokens) {
     Options options = gpt2(dtype, tier, rows);
-    options.quantize = Code::int8;
+    options.quantize = dtype == DType::bf16 ? Code::fp8 : Code::int8;
     options.settings["n_layer"] = "1";
     return check("models/gpt2.json", options, {{"batch", rows}, {"tokens", tokens}});
   };
