@@ -79,6 +79,27 @@ std::vector<int> kernels_of(const Plan& plan, const std::vector<int>& programs) 
   return {kernels.begin(), kernels.end()};
 }
 
+std::vector<const Launch*> attentions_of(const Plan& plan, const Program& program) {
+  std::vector<const Launch*> found;
+  for (const Launch& launch : program.launches) {
+    const KernelCode& kernel = plan.kernels[launch.kernel];
+    if (kernel.kind == "attention") found.push_back(&launch);
+    for (const Launch& stage : launch.stages) {
+      if (kernel.bodies[stage.kernel].kind == "attention") found.push_back(&stage);
+    }
+  }
+  return found;
+}
+
+bool chains_rows(const Plan& plan, const Program& program) {
+  const std::vector<const Launch*> attentions = attentions_of(plan, program);
+  return !attentions.empty() && std::ranges::all_of(attentions, [&](const Launch* launch) {
+    return std::ranges::any_of(buffers_of(*launch), [&](int buffer) {
+      return program.buffers[buffer].name == step::kChained;
+    });
+  });
+}
+
 void check_ids(std::span<const int32_t> ids, const LanguageModel& model) {
   for (const int32_t id : ids) {
     if (id < 0 || id >= model.vocabulary)

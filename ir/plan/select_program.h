@@ -29,6 +29,11 @@ std::vector<int> all_programs(const Plan& plan);
 std::vector<int> kernels_of(const Program& program);
 std::vector<int> kernels_of(const Plan& plan, const std::vector<int>& programs);
 
+// A program's launches, or the stages of its persistent kernel, that are attentions.
+std::vector<const Launch*> attentions_of(const Plan& plan, const Program& program);
+// Whether it is a decode step that heeds step::kChained. Any other needs those to be 0.
+bool chains_rows(const Plan& plan, const Program& program);
+
 // Throws an Error that names the first id which is not one of the model's tokens.
 void check_ids(std::span<const int32_t> ids, const LanguageModel& model);
 

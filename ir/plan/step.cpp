@@ -64,6 +64,8 @@ constexpr StepInput kStepInputs[] = {
      [](const StepRow& row, const Filling& to) {
        put_all(to, std::bit_cast<std::array<int32_t, kSamplingWords>>(row.sampling));
      }},
+    {step::kChained, true, of_rows,
+     [](const StepRow& row, const Filling& to) { put(to, row.chained); }},
     {step::kOffsets, false, of_row_edges,
      [](const StepRow& row, const Filling& to) { put_running_total(to, std::ssize(row.added())); }},
     {step::kPositions, false, of_tokens,

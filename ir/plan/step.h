@@ -36,6 +36,9 @@ inline constexpr const char* kLengths = "$lengths";    // of each row: the token
 inline constexpr const char* kPages = "$pages";        // each row's page table
 inline constexpr const char* kSampling = "$sampling";  // each row's Sampling
 inline constexpr const char* kWindowPages = "$window_pages";  // as kPages, for a sliding window
+// Of each row of a decode step: how many of the rows just before it add the tokens just before its
+// own, to the same pages. Such a chain of rows checks guessed tokens. See chains_rows().
+inline constexpr const char* kChained = "$chained";
 // A packed step has more. The "kept" tokens are those that need logits: a row's last, or last few.
 inline constexpr const char* kOffsets = "$offsets";      // where each row starts, and the last ends
 inline constexpr const char* kPositions = "$positions";  // of each token, in its sequence
@@ -87,6 +90,7 @@ struct StepRow {
   int64_t owner = 0;                 // unless it is 0, rows with the same one are one sequence
   // In the second pool, with kNoPage for those before the window. If empty, the same as `pages`.
   std::span<const int32_t> window_pages;
+  int64_t chained = 0;  // as step::kChained
 
   std::span<const int32_t> added() const { return text.subspan(cached); }
   int64_t kept() const { return std::max<int64_t>(std::ssize(targets), 1); }

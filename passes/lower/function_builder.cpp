@@ -34,6 +34,15 @@ ValueId FunctionBuilder::index_value(const Size& value, DType dtype) {
   return add({.code = Opcode::index, .dtype = dtype, .index = value});
 }
 
+ValueId FunctionBuilder::load_buffer(int buffer, const Size& index) {
+  const Buffer& held = kernel_.draft.program.buffers[buffer];
+  return add({.code = Opcode::load,
+              .dtype = held.type.dtype,
+              .name = {held.name},
+              .parameter = kernel_.access(buffer, false, calls_),
+              .index = index});
+}
+
 ValueId FunctionBuilder::element(NodeId id, const Index& index, const std::vector<Size>& guard) {
   // Fusion has proved that a group reads its own members only where it holds them, unless it can
   // compute them again.

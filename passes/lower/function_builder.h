@@ -30,6 +30,8 @@ class FunctionBuilder {
   // Takes a bool node to have this value, wherever it is read.
   void assume(NodeId id, bool value);
   ValueId index_value(const Size& value, DType dtype);
+  // One element of a buffer that no node of the graph stands for.
+  ValueId load_buffer(int buffer, const Size& index);
 
   Function finish();
   Function finish_with(ValueId result);

@@ -9,7 +9,9 @@
 namespace tinyfuse {
 namespace {
 
-constexpr int kMostSlots = 8;  // queries in a block: a row each of a tensor-core operand
+constexpr int kMostChained = 8;         // new keys of a row, which the first warp must hold
+constexpr const char* kBack = "$back";  // how far a new key lies before the newest
+constexpr int kMostSlots = 8;           // queries in a block: a row each of a tensor-core operand
 
 class FewQueriesScheduler : public AttentionScheduler {
  public:
@@ -39,11 +41,9 @@ class FewQueriesScheduler : public AttentionScheduler {
   }
 
   ScheduledKernel as_stage() {
-    const Size rows = graph_[graph_[pages_of(1)].inputs[0]].shape().front();
-    const int64_t of_row = groups() / draft_.typical(rows);
+    const int64_t of_row = groups() / draft_.typical(step_rows());
     // A stage deals its tasks out by rows, so it splits keys only if a row's heads are neighbours.
-    const bool may_split =
-        rows == 1 || row_of(1, matrix_) == floor_div(matrix_, of_row * heads_together_);
+    const bool may_split = step_rows() == 1 || has_heads_by_row();
     const int partials = split_keys(kStageThreads, kTypicalMultiprocessors / groups(),
                                     may_split ? kTypicalMultiprocessors / of_row : 1);
     builder_.set("kRowGroups", static_cast<int>(of_row));
@@ -63,6 +63,28 @@ class FewQueriesScheduler : public AttentionScheduler {
   Size row_of(size_t operand, const Size& matrix) const {
     return apply_map(graph_[pages_of(operand)].map.front(),
                      operands_[operand].index(graph_, matrix, 0, 0));
+  }
+
+  Size step_rows() const { return graph_[graph_[pages_of(1)].inputs[0]].shape().front(); }
+  int64_t heads_of_row() const { return draft_.typical(matrices_) / draft_.typical(step_rows()); }
+  bool has_heads_by_row() const { return row_of(1, matrix_) == floor_div(matrix_, heads_of_row()); }
+
+  // Whether it can follow step::kChained. Only steps of a few rows check guesses.
+  bool can_chain() const {
+    if (!tensor_cores_ || !reads_cache() || draft_.program.role != Role::decode) return false;
+    const int64_t rows = range_of(step_rows()).max;
+    return rows > 1 && rows <= kMostChained && node_.band.high == Size(0) && has_heads_by_row();
+  }
+
+  void add_chains() {
+    builder_.set("kRowHeads", static_cast<int>(heads_of_row()));
+    builder_.set("kMostNew", most_new_);
+    FunctionBuilder chained(builder_, "earlier_rows", Function::Form::scalar, {variable::kMatrix},
+                            matrices_);
+    const int buffer =
+        draft_.add_buffer({step::kChained, Storage::input, {DType::i32, {step_rows()}}});
+    builder_.kernel.functions.push_back(
+        chained.finish_with(chained.load_buffer(buffer, row_of(1, matrix_))));
   }
 
   // The most neighbouring heads that share their keys and values, and that fit in a block's slots.
@@ -113,9 +135,9 @@ class FewQueriesScheduler : public AttentionScheduler {
     builder_.set("kSplits", static_cast<int>(splits));
     builder_.set_size("most_splits", builder_.from_host("$most_splits", most));
     builder_.kernel.threads = threads;
-    builder_.kernel.shared_bytes =
-        static_cast<int>(threads / 32 * slots * 4 * (columns_ + 2) +
-                         (heads_together_ + 1) * depth_ * size_of(dtype_));
+    builder_.kernel.shared_bytes = static_cast<int>(
+        threads / 32 * slots * 4 * (columns_ + 2) +
+        (heads_together_ + (has_prologue() ? most_new_ : 1)) * depth_ * size_of(dtype_));
     builder_.kernel.schedule = slots == 1 ? "one query" : fmt::format("{} queries a block", slots);
     if (splits > 1) builder_.kernel.schedule += fmt::format(", split up to {} ways", splits);
     builder_.launch.blocks = floor_div(matrices_, heads_together_) * most;
@@ -144,13 +166,18 @@ class FewQueriesScheduler : public AttentionScheduler {
   }
 
   // Adds `make_query` or `make_key`, in which a warp computes a head's row into shared memory. Of
-  // the heads that share a key, the first writes it to the cache.
+  // the heads that share a key, the first writes it to the cache, but not for a later row's sake.
   void add_prologue(size_t operand, const Group& rows) {
+    std::vector<std::string> variables = {variable::kMatrix};
+    std::vector<Size> is_first;
+    if (operand > 0 && most_new_ > 1) {
+      variables.emplace_back(kBack);
+      is_first.push_back(0 - Size::index(kBack, most_new_));
+    }
     FunctionBuilder make(builder_, fmt::format("make_{}", kOperandNames[operand]),
-                         Function::Form::row, {variable::kMatrix}, element_count(rows.domain));
+                         Function::Form::row, variables, element_count(rows.domain));
     const Shape heads = operands_[0].batch_shape(graph_);
     Index at = operands_[0].index(graph_, matrix_, 0, Size::index(variable::kColumn, depth_));
-    std::vector<Size> is_first;
     for (size_t axis = 1; axis < heads.size(); ++axis) {
       const Size repeats = floor_div(heads[axis], rows.domain[axis]);
       is_first.push_back(0 - mod(at[axis], repeats));
@@ -164,6 +191,7 @@ class FewQueriesScheduler : public AttentionScheduler {
   }
 
   ScheduledKernel finish_with_prologues() {
+    if (most_new_ > 1) add_chains();
     if (has_prologue()) {
       builder_.set("kHasPrologue", true);
       add_prologue(0, draft_.fusion.groups[group_.prologue]);
@@ -175,6 +203,7 @@ class FewQueriesScheduler : public AttentionScheduler {
   const bool tensor_cores_ = has_tensor_cores(draft_.target, dtype_);
   const int most_queries_ = static_cast<int>(range_of(queries_).max);
   const int heads_together_ = count_heads_together();
+  const int most_new_ = can_chain() ? static_cast<int>(range_of(step_rows()).max) : 1;
   int round_ = 0;  // keys
 };
 

@@ -120,9 +120,9 @@ void set_reaches(const Program& program, ScheduledKernel& stage, bool tracks) {
   for_buffers(stage, [&](int index, int of_program) {
     const Buffer& buffer = program.buffers[of_program];
     Parameter& parameter = stage.kernel.parameters[index];
-    // The page tables stay the same for a whole launch, so no block needs a copy.
+    // Page tables and chains stay the same for a whole launch, so no block needs a copy.
     if (parameter.kind == Parameter::Kind::input && buffer.name != step::kPages &&
-        buffer.name != step::kWindowPages)
+        buffer.name != step::kWindowPages && buffer.name != step::kChained)
       parameter.symbol = buffer.name;
     if (buffer.storage == Storage::exchange)
       parameter.reach = buffer.per_word == 2 ? Reach::paired_words : Reach::words;

@@ -15,6 +15,13 @@ constexpr bool kMakesQuery = requires {
   Kernel::kHasPrologue;
 };
 
+// Where a step checks guessed tokens, its rows are one text's next tokens. A row's newest keys are
+// then its own and those of the `earlier_rows` before it, whose heads lie kRowHeads apart.
+template <class Kernel>
+constexpr bool kChainsRows = requires {
+  Kernel::kMostNew;
+};
+
 // The keys and values of one head, in memory.
 template <class Kernel>
 struct KeyRows {
@@ -64,9 +71,14 @@ struct FewQueries {
   static constexpr int kWarps = Kernel::kThreads / 32;
   static constexpr int kRound = Kernel::kRound;
 
+  static constexpr int keys_made() {
+    if constexpr (kChainsRows<Kernel> && kMakesQuery<Kernel>) return Kernel::kMostNew;
+    return 1;
+  }
+
   struct Shared {
     PartialAttention<Kernel::columns()> of_warps[kWarps][Pair::kSlots];
-    alignas(16) T made[Kernel::kGroup + 1][Kernel::depth()];  // the queries, and the newest key
+    alignas(16) T made[Kernel::kGroup + keys_made()][Kernel::depth()];  // queries, and new keys
   };
   static_assert(sizeof(Shared) <= Kernel::kSharedBytes);
 
@@ -78,6 +90,7 @@ struct FewQueries {
   const KeyRange mine = splits[split];
   // Whether its first key is the one that this step added.
   const bool has_newest = mine.end - 1 == kernel.first_position(matrix);
+  const int earlier = count_earlier();  // keys before that one, which this step added too
   const u32 thread;
   Held held{thread};
   // Those of the slot that this thread has the scores of.
@@ -91,6 +104,19 @@ struct FewQueries {
         split(split),
         rows(kernel, matrix, keys, values),
         thread(thread) {}
+
+  DEVICE int count_earlier() const {
+    if constexpr (kChainsRows<Kernel>) return has_newest ? kernel.earlier_rows(matrix) : 0;
+    return 0;
+  }
+
+  // These count keys back from the newest, as `held` does.
+  DEVICE bool is_new(int at) const { return has_newest && static_cast<u32>(at) <= earlier; }
+  DEVICE int nearest_new(int at) const { return kChainsRows<Kernel> ? min(at, earlier) : 0; }
+  DEVICE Index maker_of(int at) const {
+    if constexpr (kChainsRows<Kernel>) return matrix - nearest_new(at) * Kernel::kRowHeads;
+    return matrix;
+  }
 
   // A thread's rows from `edge` on have the `newer` shift, and those in the page before the
   // `older`.
@@ -133,9 +159,9 @@ struct FewQueries {
         [&](int i) { return held.value_column(i); });
   }
 
-  // Loads the first round, but for the newest key if that is not settled.
+  // Loads the first round, but for the new keys if those are not settled.
   DEVICE void begin(bool skips_newest) {
-    load_round(mine.end, {mine.begin, mine.end - (skips_newest && has_newest)});
+    load_round(mine.end, {mine.begin, mine.end - (skips_newest ? has_newest + earlier : 0)});
   }
 
   template <class Queries>
@@ -158,20 +184,22 @@ struct FewQueries {
 #pragma unroll
     for (int i = 0; i < Held::kKeyPackets; ++i) {
       read(held.keys[0][i], key + held.key_column(i),
-           has_newest && held.key_at(0) == 0 && held.key_column(i) < kernel.depth());
+           is_new(held.key_at(0)) && held.key_column(i) < kernel.depth());
     }
   }
 
-  template <class Row, class Read>
+  // A thread's first value may be a new one, and in a chain its second too.
+  template <int Slot, class Row, class Read>
   DEVICE void read_new_value(Row value, Read read) {
+    if constexpr (Slot > 0 && !kChainsRows<Kernel>) return;
 #pragma unroll
     for (int i = 0; i < Held::kValuePackets; ++i) {
-      read(held.values[0][i], value + held.value_column(i),
-           has_newest && held.value_at(0) == 0 && held.value_column(i) < kernel.columns());
+      read(held.values[Slot][i], value + held.value_column(i),
+           is_new(held.value_at(Slot)) && held.value_column(i) < kernel.columns());
     }
   }
 
-  // The last warps compute a query or the newest key each, while the first gets the newest value.
+  // The last warps compute a query or a new key each, while the first gets the new values.
   template <class GetValue>
   DEVICE void run_prologue(Shared& shared, GetValue get_value) {
     Team<32> team{nullptr, static_cast<int>(thread % 32)};
@@ -179,14 +207,20 @@ struct FewQueries {
 #pragma unroll 1
     for (; job < Kernel::kGroup; job += kWarps)
       kernel.make_query(team, matrix + job, shared.made[job]);
-    if (job == Kernel::kGroup && split == 0) kernel.make_key(team, matrix, shared.made[job]);
+    if constexpr (kChainsRows<Kernel>) {
+#pragma unroll 1
+      for (int at = job - Kernel::kGroup; at <= earlier && split == 0; at += kWarps)
+        kernel.make_key(team, maker_of(at), at, shared.made[Kernel::kGroup + at]);
+    } else if (job == Kernel::kGroup && split == 0) {
+      kernel.make_key(team, matrix, shared.made[job]);
+    }
     get_value();
     sync_threads<Kernel::kThreads>();
     const auto read = [](Packet& packet, const T* from, bool wanted) {
       if (wanted) packet = *reinterpret_cast<const Packet*>(from);
     };
     read_query(shared.made[head], read);
-    read_new_key(shared.made[Kernel::kGroup], read);
+    read_new_key(shared.made[Kernel::kGroup + nearest_new(held.key_at(0))], read);
   }
 
   // The query and the first round are in hand. A lone split finishes its results.
@@ -250,15 +284,21 @@ DEVICE void attention_few_queries(const Kernel& kernel, const T* queries, const 
     stage.rows.prefetch(max(second_round - Kernel::kRound, stage.mine.begin), second_round);
   }
   const int newest = max(stage.mine.end - 1, 0);
-  const T* const new_key = stage.rows.key(newest);
-  const T* const new_value = stage.rows.value(newest);
+  const T* const new_key = stage.rows.key(newest - stage.nearest_new(stage.held.key_at(0)));
+  const T* const new_values[] = {
+      stage.rows.value(newest - stage.nearest_new(stage.held.value_at(0))),
+      stage.rows.value(newest - stage.nearest_new(stage.held.value_at(1)))};
+  const auto read_new_values = [&] {
+    stage.template read_new_value<0>(new_values[0], read);
+    stage.template read_new_value<1>(new_values[1], read);
+  };
   wait_for_earlier_kernels();
   if constexpr (kMakesQuery<Kernel>) {
-    stage.run_prologue(shared, [&] { stage.read_new_value(new_value, read); });
+    stage.run_prologue(shared, read_new_values);
   } else if constexpr (kSkipsNewest) {
     stage.read_query(stage.own_query(queries), read);
     stage.read_new_key(new_key, read);
-    stage.read_new_value(new_value, read);
+    read_new_values();
   }
   stage.attend(shared, partials);
 

@@ -69,21 +69,30 @@ DEVICE void few_queries_stage(Workers<Step>& block, const Kernel& kernel, Querie
     const auto reader = [](Poll& poll) {
       return [&poll](Packet& packet, auto from, bool wanted) { poll.read(packet, from, wanted); };
     };
-    const auto value = new_values + kernel.new_value_start(matrix);
+    const auto value = [&](int slot) {
+      return new_values + kernel.new_value_start(stage.maker_of(stage.held.value_at(slot)));
+    };
     if constexpr (kMakesQuery<Kernel>) {
-      stage.run_prologue(
-          shared, [&] { receive([&](Poll& poll) { stage.read_new_value(value, reader(poll)); }); });
+      stage.run_prologue(shared, [&] {
+        receive([&](Poll& poll) {
+          stage.template read_new_value<0>(value(0), reader(poll));
+          stage.template read_new_value<1>(value(1), reader(poll));
+        });
+      });
     } else {
       const auto query = stage.own_query(queries);
-      const auto key = new_keys + kernel.new_key_start(matrix);
-      // A wide head's tagged words would not all fit in registers, so its query comes first.
-      constexpr bool kQueryFirst = Stage::Held::kKeyPackets > 2;
-      if constexpr (kQueryFirst)
-        receive([&](Poll& poll) { stage.read_query(query, reader(poll)); });
+      const auto key = new_keys + kernel.new_key_start(stage.maker_of(stage.held.key_at(0)));
+      const auto read_first_half = [&](Poll& poll) {
+        stage.read_query(query, reader(poll));
+        stage.template read_new_value<1>(value(1), reader(poll));
+      };
+      // A wide head's tagged words would not all fit in registers, so they come in two halves.
+      constexpr bool kInHalves = Stage::Held::kKeyPackets > 2;
+      if constexpr (kInHalves) receive(read_first_half);
       receive([&](Poll& poll) {
-        if constexpr (!kQueryFirst) stage.read_query(query, reader(poll));
+        if constexpr (!kInHalves) read_first_half(poll);
         stage.read_new_key(key, reader(poll));
-        stage.read_new_value(value, reader(poll));
+        stage.template read_new_value<0>(value(0), reader(poll));
       });
     }
     stage.attend(shared, partials);
