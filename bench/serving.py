@@ -98,6 +98,7 @@ def main() -> None:
             set=config,
             device=args.device,
             cache_memory=args.cache_memory,
+            speculate="off",  # random weights repeat themselves
         )
         setting = Setting(model, longest, args.shrink, random.Random(1))
         for title, prepare in (work for key in args.only for work in WORKS[key].items()):

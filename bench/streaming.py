@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("model", help="a checkpoint folder or a hub name")
     args = parser.parse_args()
     command = [require_program(BUILD / "tinyfuse"), "generate", args.model, PROMPT]
-    command += ["-n", str(TOKENS), "--device", "cuda"]
+    command += ["-n", str(TOKENS), "--device", "cuda", "--speculate", "off"]
 
     # This also fills the kernel cache.
     made = len(json.loads(subprocess.check_output([*command, "--json"]))["tokens"])

@@ -61,7 +61,7 @@ void run(std::vector<std::string> arguments) {
   const int64_t requests = whole_number(arguments[2], 1);
   const std::chrono::milliseconds pause(arguments.size() == 4 ? whole_number(arguments[3], 0) : 0);
   const Clock::time_point loading = Clock::now();
-  const Model model = Model::load(arguments[0]);
+  const Model model = Model::load(arguments[0], {.speculate = "off"});
   fmt::print("loaded on {} in {:.2f} s\n", model.device(), microseconds_since(loading) / 1e6);
   const std::string text = read_file(arguments[1]);
   const std::vector<int32_t> ids = model.tokenize(text);

@@ -58,7 +58,7 @@ def save_checkpoint(name: str, folder: Path) -> None:
 def load_tinyfuse(folder: Path) -> Generate:
     import tinyfuse
 
-    model = tinyfuse.load(folder, device="cuda", dtype="f16")
+    model = tinyfuse.load(folder, device="cuda", dtype="f16", speculate="off")
     return lambda prompts, new: sum(
         len(each.tokens) for each in model.generate(prompts, max_tokens=new, batch=len(prompts))
     )

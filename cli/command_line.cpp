@@ -90,6 +90,13 @@ void add_model_options(CLI::App& app, Arguments& arguments) {
         "The most that the KV cache may take on each device, such as 8GB (default: what is free)",
         [&](const std::string& text) { options.cache_memory = parse_bytes(text); });
   }
+  if (is_one_of({"", "generate", "chat", "serve"})) {
+    shared("--speculate", "WHEN",
+           "Guess tokens from the text so far, and check several in a step: auto (default) or off",
+           [&](const std::string& text) {
+             options.speculates = parse_choice<bool>(text, {{"auto", true}, {"off", false}});
+           });
+  }
   if (app.get_name() == "compile") {
     repeatable(shared("--arch", "ARCH",
                       "Such as sm_86; repeatable (default: the GPU's, else sm_90a)",

@@ -122,17 +122,25 @@ void Stepper::upload(const Step& step) {
   executor_.stream().upload(start, host_inputs_.data(), sizeof(int32_t) * words);
 }
 
-// The sampler marks each new token, so a row that carries on from the last step needs nothing.
+// The sampler marks each new token, so a row that carries on from the last step needs nothing. A
+// chained row has seen one token more than the row before it, and that may be a wrong guess.
 void Stepper::upload_seen(const Step& step) {
   if (seen_.size() < step.rows.size()) seen_.assign(std::bit_ceil(step.rows.size()), {});
   for (size_t i = 0; i < step.rows.size(); ++i) {
     const StepRow& row = step.rows[i];
     const bool penalises = row.sampling.repetition_penalty != 1;
-    const SeenRow wanted = penalises ? SeenRow(row.owner, std::ssize(row.text)) : SeenRow();
-    if ((std::exchange(seen_[i], wanted) == wanted && row.owner != 0) || !penalises) continue;
+    const bool carries_on = penalises && row.chained == 0 && row.owner != 0;
+    const SeenRow wanted = carries_on ? SeenRow(row.owner, std::ssize(row.text)) : SeenRow();
+    if ((std::exchange(seen_[i], wanted) == wanted && carries_on) || !penalises) continue;
+    const cuda::Address own = call_.inputs[step::kSeen] + i * model_.vocabulary;
+    if (row.chained > 0) {
+      static constexpr bool kIsSeen = true;
+      executor_.stream().copy(own, own - model_.vocabulary, model_.vocabulary);
+      executor_.stream().upload(own + row.text.back(), &kIsSeen, 1);
+      continue;
+    }
     const std::vector<uint8_t> seen = mark_seen(row.text, model_.vocabulary);
-    executor_.stream().upload(call_.inputs[step::kSeen] + i * seen.size(), seen.data(),
-                              seen.size());
+    executor_.stream().upload(own, seen.data(), seen.size());
     executor_.stream().synchronize();
   }
 }

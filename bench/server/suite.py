@@ -86,6 +86,7 @@ def served(folder: Path, device: str, title: str) -> Iterator[str]:
         port = probe.getsockname()[1]
     url, start = f"http://127.0.0.1:{port}", time.monotonic()
     words = ["-m", "tinyfuse", "serve", str(folder), "--device", device, "--port", str(port)]
+    words += ["--speculate", "off"]  # random weights repeat themselves
     with subprocess.Popen([sys.executable, *words]) as server:
         try:
             asyncio.run(until_answered(url, server))
@@ -99,7 +100,7 @@ def time_engine(folder: Path, device: str, sizes: Sizes) -> None:
     """The streams' work with no server: on a thread for each, and as one list."""
     import tinyfuse
 
-    model = tinyfuse.load(folder, device=device)
+    model = tinyfuse.load(folder, device=device, speculate="off")
 
     def rate(streams: int, as_list: bool) -> float:
         prompts = [sizes.ids(sizes.prompt) for _ in range(streams * sizes.rounds)]

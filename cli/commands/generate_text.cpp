@@ -11,6 +11,9 @@
 namespace tinyfuse {
 namespace {
 
+// Checking guesses takes the programs for a batch, whose loading a shorter text would not repay.
+constexpr int64_t kTokensWorthGuessing = 256;
+
 bool has_chat_template(const Origins& origins) {
   return std::ranges::any_of(read_chat_files(origins), [](const auto& file) {
     return file.first == kChatFiles[0] ||
@@ -27,8 +30,10 @@ Completion generate_text(const Source& source, const Options& options, const std
   const Tokenizer tokenizer = load_tokenizer(source.origins);
   const Vocabulary vocabulary{tokenizer, find_special_tokens(source, tokenizer)};
   const std::vector<int32_t> whole = tokenizer.encode(prompt);
-  const Options larger = with_context_for(
+  Options larger = with_context_for(
       options, source, std::max<int64_t>(std::ssize(whole), 1) + generating.max_tokens);
+  if (options.speculates && generating.max_tokens >= kTokensWorthGuessing)
+    larger = with_batch_up_to(std::move(larger), source, kGuessingBatch);
   const LanguageModel language = limits_of(source, larger);
   const std::vector<int32_t> ids = fit_prompt(whole, generating, vocabulary, language);
   const int64_t length = std::ssize(ids);
@@ -37,10 +42,12 @@ Completion generate_text(const Source& source, const Options& options, const std
     options.note(fmt::format("the model sees {} of the prompt's {} tokens", length, whole.size()));
   }
 
-  LoadedModel model(
-      source, larger,
-      {.run = false, .prompt_tokens = length, .only_one_token = generating.max_tokens <= 1},
-      vocabulary);
+  LoadedModel model(source, larger,
+                    {.run = false,
+                     .prompt_tokens = length,
+                     .only_one_token = generating.max_tokens <= 1,
+                     .guesses = options.speculates},
+                    vocabulary);
   if (!on_piece({})) return {.stop_reason = StopReason::cancelled, .prompt_tokens = length};
   Completion result = model.generate(ids, generating, on_piece);
   if (result.stop_reason == StopReason::context) {

@@ -41,18 +41,25 @@ bool may_be_torn(const Line& line) {
   return !line.is_ended && (text.starts_with(kOpening) || kOpening.starts_with(text));
 }
 
+Json::Object fields_of(const Completion& completion) {
+  const auto [tokens, logprobs] = as_lists(completion.tokens);
+  return {{"text", completion.text},
+          {"tokens", tokens},
+          {"logprobs", logprobs},
+          {"stop_reason", name_of(completion.stop_reason)}};
+}
+
 }  // namespace
 
 std::string to_json(const Completion& completion) {
-  const auto [tokens, logprobs] = as_lists(completion.tokens);
-  return to_line({Json::Object{{"text", completion.text},
-                               {"tokens", tokens},
-                               {"logprobs", logprobs},
-                               {"stop_reason", name_of(completion.stop_reason)}}});
+  Json::Object object = fields_of(completion);
+  object.insert(object.end(), {{"guessed_tokens", completion.guessed_tokens},
+                               {"kept_guesses", completion.kept_guesses}});
+  return to_line({std::move(object)});
 }
 
 std::string to_json_line(const FinishedJob& job, uint64_t model_hash, uint32_t settings_hash) {
-  const std::string object = to_json(job.completion);
+  const std::string object = to_line({fields_of(job.completion)});
   return fmt::format(
       R"({}{},{}{},"prompt_hash":"{:08x}","model_hash":"{:016x}","settings_hash":"{:08x}"}}{})",
       kOpening, job.label.index, job.label.id.empty() ? "" : "\"id\":" + job.label.id + ",",

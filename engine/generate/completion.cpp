@@ -107,6 +107,8 @@ void Generation::add(const Update& update) {
   if (update.failure) std::rethrow_exception(update.failure);
   if (!update.error.empty()) throw Error(update.error);
   result_.reused_tokens = update.reused_tokens;
+  result_.guessed_tokens += update.guessed;
+  result_.kept_guesses += update.was_guessed ? 1 : 0;
   const Token& token = update.tokens.at(0);
   const bool has_text = std::ranges::count(end_tokens_, token.id) == 0;
   const bool is_end = !has_text && !ignores_end_;

@@ -55,6 +55,7 @@ class Generation {
 
   bool has_ended() const { return has_ended_; }  // at once, if there is no token to make
   Request take_request() { return std::move(request_); }
+  void allow_guesses() { request_.may_guess = true; }
   // Throws the update's error. If this ends the generation before its request, cancel that.
   void add(const Update& update);
   const FullCompletion& so_far() const { return result_; }

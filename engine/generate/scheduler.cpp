@@ -4,6 +4,10 @@
 // A decode step repeats on the device with no word from the host. A request that ends meanwhile
 // keeps decoding until the step is over, and those tokens are discarded. A steered request needs
 // the host for each token, so such requests decode in steps of their own, which do not repeat.
+//
+// A step that checks guesses is a decode step too. Each guess takes a further row, on its request's
+// own pages. A text's `cached` moves only past the guesses that were right, so the keys of the
+// others are written over before anything reads them.
 #include "engine/generate/scheduler.h"
 
 #include <algorithm>
@@ -47,7 +51,10 @@ std::pair<int64_t, Scheduler::Kind> Scheduler::Entry::turn() const {
 }
 
 Scheduler::Scheduler(Instance& model, std::optional<int64_t> cache_bytes)
-    : model_(model), language_(model.language_model()), cache_(model, cache_bytes) {}
+    : model_(model),
+      language_(model.language_model()),
+      costs_(model.step_costs()),
+      cache_(model, cache_bytes) {}
 
 void Scheduler::add(int64_t id, Request request) {
   if (entries_.empty()) cache_.renew_limit();
@@ -173,6 +180,28 @@ void Scheduler::plan_prefill(int64_t group) {
   }
 }
 
+std::vector<GuessingRow> Scheduler::guessing_rows() {
+  std::vector<GuessingRow> rows;
+  for (const Served& row : served_) {
+    Entry& entry = *row.entry;
+    if (entry.has_ended) continue;
+    entry.guesser.read(entry.text.tokens, entry.prompt_tokens);
+    rows.push_back({entry.guesser, entry.steps_left() - 1, entry.request.sampling});
+  }
+  return rows;
+}
+
+// Says whether the step is not to repeat. No request gives way for the pages of a guess.
+bool Scheduler::add_guesses() {
+  const std::vector<int64_t> counts = plan_guesses(guessing_rows(), costs_);
+  for (size_t i = 0; i < counts.size(); ++i) {
+    if (!cache_.reserve(served_[i].entry->text, served_[i].entry->size() + counts[i])) return false;
+  }
+  for (size_t i = 0; i < counts.size(); ++i)
+    served_[i].guesses = served_[i].entry->guesser.guess(counts[i]);
+  return !counts.empty();
+}
+
 // Gives how often the step may repeat.
 int64_t Scheduler::plan_decode(std::pair<int64_t, Kind> turn) {
   std::vector<Entry*> ready;
@@ -191,13 +220,19 @@ int64_t Scheduler::plan_decode(std::pair<int64_t, Kind> turn) {
   }
   const bool others_wait = served_.size() < entries_.size();
   if (served_.empty()) return 0;
+  // Beside other work, a step that did not repeat would give these requests less of their turn.
+  const bool may_guess =
+      !others_wait && turn == std::pair(int64_t{0}, Kind::plain) && !costs_.chained_rows.empty() &&
+      std::ssize(served_) < costs_.chained_rows.back() &&
+      std::ranges::all_of(served_, [](const Served& row) { return row.entry->request.may_guess; });
+  const bool needs_host = turn.second == Kind::steered || (may_guess && add_guesses());
+  watches_for_guesses_ = may_guess && !needs_host;
   std::vector<int64_t> left;
   for (const Served& row : served_) left.push_back(row.entry->steps_left());
   const auto nth = left.begin() + static_cast<ptrdiff_t>((left.size() - 1) / kEndedFraction);
   std::nth_element(left.begin(), nth, left.end());
   const int64_t most = others_wait ? 0 : step::kMostRepeats / std::ssize(served_);
-  int64_t repeats =
-      turn.second == Kind::steered ? 1 : std::min(*nth, std::max(most, kUsualRepeats));
+  int64_t repeats = needs_host ? 1 : std::min(*nth, std::max(most, kUsualRepeats));
   for (const Served& row : served_) {
     CachedText& text = row.entry->text;
     repeats = std::min(repeats, language_.capacity - text.cached);
@@ -238,6 +273,7 @@ void Scheduler::begin_step() {
   });
   if (next == entries_.end()) return;
   const int64_t group = next->group();
+  watches_for_guesses_ = false;
   Step step{.fixed_batch = std::max<int64_t>(group, 0)};
   if (takes_prefill(*next)) {
     step.role = group == kScoring ? Role::score : Role::prefill;
@@ -257,6 +293,13 @@ void Scheduler::begin_step() {
                     draws ? entry.request.sampling : Sampling(),
                     group == kScoring ? tokens.first(end + 1).last(row.kept) : tokens.first(0),
                     entry.id, entry.text.window_pages});
+    for (int64_t chained = 1; chained <= std::ssize(row.guesses); ++chained) {
+      StepRow further = rows.back();
+      further.text = entry.guesser.extended().first(end + chained);
+      further.cached += 1;
+      further.chained = chained;
+      rows.push_back(further);
+    }
     entry.served_at = clock_;
     if (!entry.reused) entry.reused = entry.text.cached;
   }
@@ -329,6 +372,25 @@ void Scheduler::accept(Served& row, std::span<const Token> tokens) {
   is_whole ? end(entry, std::move(update)) : updates_.push_back(std::move(update));
 }
 
+// A row's token counts only if the sampler chose each guess before it.
+void Scheduler::accept_guesses(Served& row, std::span<const Token> tokens) {
+  Entry& entry = *row.entry;
+  if (entry.has_ended) return;
+  const int64_t kept =
+      std::ranges::mismatch(row.guesses, tokens, {}, {}, &Token::id).in1 - row.guesses.begin();
+  entry.guesser.earn(kept);
+  for (int64_t i = 0; i <= kept && !entry.has_ended; ++i) {
+    accept(row, tokens.subspan(i, 1));
+    updates_.back().guessed = i == 0 ? std::ssize(row.guesses) : 0;
+    updates_.back().was_guessed = i < kept;
+  }
+  // A wrong guess is no error, but any NaN that it left past the text's end must go.
+  const auto is_nan = [](const Token& token) { return std::isnan(token.logprob); };
+  if (entry.has_ended || std::ranges::none_of(tokens, is_nan)) return;
+  cache_.mark_spoilt(entry.text);
+  pause(entry);
+}
+
 void Scheduler::collect(bool goes_on) {
   const std::vector<Token> tokens = model_.next_tokens(goes_on);
   if (tokens.empty()) served_.clear();
@@ -336,17 +398,20 @@ void Scheduler::collect(bool goes_on) {
   steer_rows(tokens);
   std::span<const Token> rest = tokens;
   for (Served& row : served_) {
-    accept(row, rest.first(row.kept));
-    rest = rest.subspan(row.kept);
+    const std::span<const Token> own = rest.first(row.kept + row.guesses.size());
+    row.guesses.empty() ? accept(row, own) : accept_guesses(row, own);
+    rest = rest.subspan(own.size());
   }
 }
 
 void Scheduler::advance() try {
   settle();
   if (served_.empty()) begin_step();
+  if (served_.empty()) return;
   // The device runs ahead, so a step that is told to stop halfway through its usual repeats does
   // them all.
-  if (!served_.empty()) collect(!has_arrivals_ || repeats_done_ < kUsualRepeats / 2);
+  const bool admits = has_arrivals_ && repeats_done_ >= kUsualRepeats / 2;
+  collect(!admits && !(watches_for_guesses_ && is_worth_stopping(guessing_rows(), costs_)));
 } catch (const Interrupted&) {
   served_.clear();
   throw;

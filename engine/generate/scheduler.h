@@ -6,6 +6,7 @@
 #include <map>
 #include <utility>
 
+#include "engine/generate/guessing.h"
 #include "engine/generate/kv_cache.h"
 #include "engine/generate/steering.h"
 
@@ -21,7 +22,8 @@ struct Request {
   int64_t fixed_batch = 0;
   int64_t sequence = 0;  // unless it is 0, the pages are kept for the next request with this number
   Steering steering;
-  int64_t tenant = 0;  // 0 or more. Only one tenant's requests share pages.
+  int64_t tenant = 0;      // 0 or more. Only one tenant's requests share pages.
+  bool may_guess = false;  // its tokens, unless it is steered or has a fixed batch
 };
 
 // What a step brought to a request.
@@ -34,6 +36,8 @@ struct Update {
   bool gave_nan = false;         // which is then the error
   std::exception_ptr failure;    // of the whole step
   std::vector<Token> likeliest;  // at the new token's position, as many as Steering asks for
+  int64_t guessed = 0;           // tokens that the step checked, in the first of its updates
+  bool was_guessed = false;      // the new token
 };
 
 // One thread uses it at a time. shared_scheduler.h is for several.
@@ -47,8 +51,9 @@ class Scheduler {
   const KvCache& cache() const { return cache_; }
   int64_t count_waiting() const;  // requests that hold no pages
 
-  // Starts a step if none is under way, and waits for one token for each of its rows. If it is
-  // interrupted, the step is as if it had never begun.
+  // Starts a step if none is under way, and waits for one token for each of its rows, and one more
+  // for each guess that was right. Each has an update of its own. If it is interrupted, the step is
+  // as if it had never begun.
   void advance();
   // Ends the step under way if all its requests have ended, so that the device is left idle.
   void settle();
@@ -68,6 +73,7 @@ class Scheduler {
     bool has_ended = false;
     int64_t served_at = 0;
     int64_t row = -1;  // in its last decode step
+    Guesser guesser;
 
     int64_t size() const { return std::ssize(text.tokens); }
     int64_t group() const { return text.writer; }  // only one group's requests share a step
@@ -89,7 +95,8 @@ class Scheduler {
     int64_t added;  // tokens, by each repeat
     int64_t kept;
     bool has_strayed = false;
-    std::optional<Update> steered;  // what the host made of its logits
+    std::optional<Update> steered;     // what the host made of its logits
+    std::span<const int32_t> guesses;  // after its text, each of which takes one more row
   };
 
   void admit();
@@ -99,13 +106,17 @@ class Scheduler {
   void begin_step();
   void plan_prefill(int64_t group);
   int64_t plan_decode(std::pair<int64_t, Kind> turn);
+  std::vector<GuessingRow> guessing_rows();
+  bool add_guesses();
   void collect(bool goes_on);
   void steer_rows(std::span<const Token> tokens);
   void accept(Served& row, std::span<const Token> tokens);
+  void accept_guesses(Served& row, std::span<const Token> tokens);
   void end(Entry& entry, Update update);
 
   Instance& model_;
   const LanguageModel& language_;
+  const StepCosts costs_;
   KvCache cache_;
   std::list<Entry> entries_;  // the oldest first
   std::vector<Update> updates_;
@@ -114,7 +125,8 @@ class Scheduler {
 
   std::vector<Served> served_;
   int64_t repeats_done_ = 0;
-  bool has_arrivals_ = false;  // since the step began
+  bool has_arrivals_ = false;         // since the step began
+  bool watches_for_guesses_ = false;  // as the step repeats
 };
 
 }  // namespace tinyfuse

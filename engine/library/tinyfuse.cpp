@@ -5,6 +5,7 @@
 
 #include "engine/model/loaded_model.h"
 #include "support/error.h"
+#include "support/phrases.h"
 #include "tinyfuse/tinyfuse.h"
 
 namespace tinyfuse {
@@ -21,8 +22,11 @@ Options options_of(const LoadOptions& given) {
                   .max_batch = given.max_batch,
                   .max_context = given.max_context,
                   .cache_memory = given.cache_memory,
+                  .speculates = given.speculate == "auto",
                   .note = given.note};
   with_error_context("device", [&] { set_device(options, given.device); });
+  if (!options.speculates && given.speculate != "off")
+    fail("speculate is {}, but must be auto or off", in_quotes(given.speculate));
   if (given.dtype && !is_float(*given.dtype)) fail("dtype must be f32, f16 or bf16");
   for (const auto& [name, value] :
        {std::pair("max_batch", given.max_batch), std::pair("max_context", given.max_context)}) {

@@ -39,6 +39,7 @@ struct Options {
   std::optional<DecodeMode> schedule;
   std::optional<Code> quantize;
   std::map<std::string, Tile> tiles;  // as TileSettings::by_hand
+  bool speculates = true;             // a request that is no list's may guess tokens
 
   // Receives what the user should know, such as that the model runs on the CPU.
   std::function<void(const std::string&)> note = [](const std::string&) {};

@@ -30,7 +30,9 @@ Generation LoadedModel::prepare(const Prompt& prompt, const FullOptions& options
   });
   ids = fit_prompt(std::move(ids), options, vocabulary_, language);
   require_fit(ids, language, source_);
-  return {vocabulary_, language, std::move(ids), options, std::move(on_piece)};
+  Generation generation(vocabulary_, language, std::move(ids), options, std::move(on_piece));
+  if (options_.speculates) generation.allow_guesses();
+  return generation;
 }
 
 FullCompletion LoadedModel::generate(SequenceCache& sequence, const Prompt& prompt,

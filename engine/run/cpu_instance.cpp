@@ -35,6 +35,11 @@ Tensor CpuInstance::encode(const TextCall& call, bool /*is_alone*/) {
   return evaluate(graphs_->encode.value(), call.sizes, leaves(call.inputs)).at(texts::kResult);
 }
 
+// Fitted to SmolLM2 on one core. BLAS repacks a weight for each product of several rows.
+StepCosts CpuInstance::step_costs() const {
+  return {.chained_rows = usual_chained_rows(language_model()), .step = 1, .row = 0.1, .chain = 1};
+}
+
 int64_t CpuInstance::spare_bytes() const {
   return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2 - pools_.bytes(language_model());
 }

@@ -15,6 +15,7 @@ class CpuInstance final : public Instance {
   Tensor encode(const TextCall& call, bool is_alone) override;
   int64_t texts_in_a_call() const override { return graphs_->packs_texts ? texts::kMostTexts : 1; }
   int64_t tokens_in_a_step() const override { return 1024; }
+  StepCosts step_costs() const override;
   int64_t spare_bytes() const override;
   void grow_cache(const PoolPages& pages) override;
   void clear_page(int32_t page, bool in_window) override;

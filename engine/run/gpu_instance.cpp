@@ -1,6 +1,8 @@
 // Implements Instance on a GPU, through the runtime's Executor and Stepper.
 #include "engine/run/gpu_instance.h"
 
+#include <algorithm>
+
 namespace tinyfuse {
 
 GpuInstance::GpuInstance(const std::shared_ptr<LoadedPlan>& loaded, Note note,
@@ -34,6 +36,30 @@ int64_t GpuInstance::texts_in_a_call() const {
 Stepper& GpuInstance::stepper() {
   if (!stepper_) stepper_.emplace(executor_, schedule_, note_);
   return *stepper_;
+}
+
+// In microseconds. A row's cost was fitted to batches of 1 to 8 rows on an H100.
+StepCosts GpuInstance::step_costs() const {
+  const auto program_for = [&](int64_t rows) -> const Program& {
+    const Bindings sizes = {{step::kBatch, rows}};
+    return plan().programs[select_step(plan(), Role::decode, sizes, schedule_).program];
+  };
+  if (std::ranges::count(plan().programs, Role::decode, &Program::role) == 0) return {};
+  StepCosts costs{
+      .chained_rows = usual_chained_rows(language_model()), .draw = 5, .penalty = 15, .host = 40};
+  std::erase_if(costs.chained_rows,
+                [&](int64_t rows) { return !chains_rows(plan(), program_for(rows)); });
+  const Program& alone = program_for(1);
+  if (costs.chained_rows.empty() || alone.predicted_microseconds == 0) return {};
+  const CardCosts& card = plan().target.card().costs;
+  double attending = 0;
+  for (const Launch* attention : attentions_of(plan(), alone))
+    attending += static_cast<double>(evaluate(attention->bytes, alone.typical)) / card.launch_bytes;
+  const size_t stages = std::max(alone.launches.size(), alone.launches[0].stages.size());
+  costs.step = static_cast<double>(alone.predicted_microseconds) - attending;
+  costs.row = card.wait_per_row * static_cast<double>(stages) + costs.step / 100;
+  costs.cached_token = attending / static_cast<double>(alone.typical.at(step::kContext));
+  return costs;
 }
 
 // Steps need memory too, and so may other programs. On a crowded card the pool gets half of the

@@ -28,6 +28,7 @@ class GpuInstance final : public Instance {
   // In scoring, the LM head rereads all its rows for each tile of columns, so they should fit in
   // L2.
   int64_t tokens_in_a_step() const override { return 8192; }
+  StepCosts step_costs() const override;
   int64_t spare_bytes() const override;
   void grow_cache(const PoolPages& pages) override;
   void clear_page(int32_t page, bool in_window) override;

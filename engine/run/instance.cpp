@@ -20,6 +20,12 @@ Token choose_token(std::span<const float> logits, std::span<const int32_t> text,
 
 }  // namespace
 
+std::vector<int64_t> usual_chained_rows(const LanguageModel& model) {
+  if (model.max_batch == 1 || !model.has_cache()) return {};
+  if (model.max_batch <= kGuessingBatch / 2) return {model.max_batch};
+  return {kGuessingBatch / 2, std::min(model.max_batch, kGuessingBatch)};
+}
+
 Instance::Instance(std::vector<Declared> inputs, std::vector<Requirement> requirements,
                    std::optional<LanguageModel> language_model)
     : inputs_(std::move(inputs)),

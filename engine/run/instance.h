@@ -13,6 +13,24 @@
 
 namespace tinyfuse {
 
+inline constexpr int64_t kGuessingBatch = 8;  // the most rows in a step that checks guesses
+
+// What the parts of a decode step are predicted to take, in any one unit of time.
+struct StepCosts {
+  // How many rows a step with chains may have, rising. It is empty if no step can check guesses.
+  std::vector<int64_t> chained_rows;
+  double step = 0;          // of one row with nothing cached, as it repeats
+  double row = 0;           // each further one
+  double cached_token = 0;  // that a row attends to
+  double draw = 0;          // for each further row with a temperature
+  double penalty = 0;       // or with a repetition penalty
+  double chain = 0;         // once, for having further rows at all
+  double host = 0;          // from a step that does not repeat to the next
+};
+
+// For StepCosts. A GPU compiles a program for each, so there are few.
+std::vector<int64_t> usual_chained_rows(const LanguageModel& model);
+
 // One thread uses an instance at a time. After an Error it can be used again.
 class Instance {
  public:
@@ -35,6 +53,7 @@ class Instance {
 
   // How many tokens a step should read at most: enough to keep the device busy, within its memory.
   virtual int64_t tokens_in_a_step() const = 0;
+  virtual StepCosts step_costs() const { return {}; }
   // How much the pools may still grow, and leave the device enough for other work.
   virtual int64_t spare_bytes() const = 0;
   // Makes the pools at least so large. Their pages keep their numbers and their values.

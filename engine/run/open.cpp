@@ -50,6 +50,11 @@ Preload preload_for(const Plan& plan, const Workload& workload, const Gpu& gpu) 
     add_step(*workload.prompt_tokens);
     if (!workload.only_one_token) add_step(1);
   }
+  if (!workload.guesses || workload.only_one_token) return preload;
+  for (const int64_t rows : usual_chained_rows(plan.language_model.value())) {
+    const int program = select_step(plan, Role::decode, {{step::kBatch, rows}}).program;
+    if (chains_rows(plan, plan.programs[program])) preload.programs.push_back(program);
+  }
   return preload;
 }
 

@@ -20,6 +20,7 @@ struct Workload {
   std::optional<Bindings> run_sizes;
   std::optional<int64_t> prompt_tokens;
   bool only_one_token = false;   // is wanted after that prompt
+  bool guesses = false;          // tokens after it
   std::optional<int64_t> batch;  // a batch size, in place of that prompt
   bool only_lists = false;       // of texts are encoded
   bool compiles_ahead = true;    // otherwise every kernel waits until it is needed

@@ -27,6 +27,7 @@ struct LoadOptions {
   std::string revision = {};
   std::optional<int64_t> cache_memory = {};  // in bytes
   std::string adapter = {};                  // a peft LoRA to merge into the weights
+  std::string speculate = "auto";            // or off
 };
 
 // A model's kernels, weights and tokenizer. Copies share them, as do its sequences and runners,

@@ -83,8 +83,10 @@ struct Completion {
   std::string text;           // without the prompt, and without a stop text
   std::vector<Token> tokens;  // without an end token, but with those that made a stop text
   StopReason stop_reason = StopReason::length;
-  int64_t prompt_tokens = 0;  // after any truncation
-  int64_t reused_tokens = 0;  // of those, the ones that the cache held already
+  int64_t prompt_tokens = 0;   // after any truncation
+  int64_t reused_tokens = 0;   // of those, the ones that the cache held already
+  int64_t guessed_tokens = 0;  // that were looked up in the text, and checked several in a step
+  int64_t kept_guesses = 0;    // of those, the ones that the model went on to choose
 };
 
 // What a completion has grown by, valid during the callback. Text waits while it could be the start

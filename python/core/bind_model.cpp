@@ -124,9 +124,9 @@ void constrain(FullOptions& options, const nb::callable& allowed) {
 
 nb::tuple to_tuple(const FullCompletion& completion) {
   const auto [ids, logprobs] = as_lists(completion.tokens);
-  return nb::make_tuple(decoded(completion.text), ids, logprobs,
-                        std::string(name_of(completion.stop_reason)),
-                        as_pairs(completion.likeliest));
+  return nb::make_tuple(
+      decoded(completion.text), ids, logprobs, std::string(name_of(completion.stop_reason)),
+      as_pairs(completion.likeliest), completion.guessed_tokens, completion.kept_guesses);
 }
 
 // Of Python or of NumPy. None and 0, which many callbacks give by chance, are not.

@@ -33,7 +33,8 @@ nb::list take_chunks(OwnedStreams& streams) {
                                : chunk.has_failed    ? "failure"
                                                      : "error";
     all.append(nb::make_tuple(number, decoded(chunk.error.empty() ? chunk.text : chunk.error), ids,
-                              logprobs, as_pairs(chunk.likeliest), chunk.reused_tokens, reason));
+                              logprobs, as_pairs(chunk.likeliest), chunk.reused_tokens,
+                              chunk.guessed_tokens, chunk.kept_guesses, reason));
   }
   return all;
 }

@@ -98,6 +98,8 @@ bool Streams::publish(Stream& stream, const Update* update) {
       if (!all.likeliest.empty()) chunk.likeliest.push_back(all.likeliest[i]);
     }
     chunk.reused_tokens = all.reused_tokens;
+    chunk.guessed_tokens = all.guessed_tokens;
+    chunk.kept_guesses = all.kept_guesses;
   };
   is_urgent_ = is_urgent_ || stream.tokens_sent == 0;
   try {

@@ -19,6 +19,8 @@ struct Chunk {
   std::vector<Token> tokens;
   std::vector<std::vector<Token>> likeliest;
   int64_t reused_tokens = 0;
+  int64_t guessed_tokens = 0;  // by the whole request so far
+  int64_t kept_guesses = 0;
   std::optional<StopReason> stop_reason;
   std::string error;
   bool has_failed = false;  // with its whole step, so that the error is not the request's fault

@@ -9,8 +9,9 @@ Memory = tuple[Type, int]
 Declared = tuple[str, str, list[str]]
 # For each position, the likeliest tokens and their log-probabilities.
 Likeliest = list[list[tuple[int, float]]]
-# A text, its tokens, their log-probabilities, why it stopped, and any likeliest.
-Completion = tuple[str, list[int], list[float], str, Likeliest]
+# A text, its tokens, their log-probabilities, why it stopped, any likeliest, and the counts of
+# tokens guessed and kept.
+Completion = tuple[str, list[int], list[float], str, Likeliest, int, int]
 
 VERSION: str
 
@@ -169,7 +170,9 @@ class Streams:
     @property
     def alarm(self) -> int: ...
     # A request's number, and then the rest of a Chunk in _server/engine.py.
-    def take(self) -> list[tuple[int, str, list[int], list[float], Likeliest, int, str]]: ...
+    def take(
+        self,
+    ) -> list[tuple[int, str, list[int], list[float], Likeliest, int, int, int, str]]: ...
     # The requests that wait, the pages, and those that are free.
     def load(self) -> tuple[int, int, int]: ...
 

@@ -50,6 +50,9 @@ class Completion:
     top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
     # A reply to messages, to add to them: its content, and any reasoning_content and tool_calls.
     message: dict[str, Any] | None = field(default=None, compare=False)
+    # Tokens that were looked up in the text and checked, and those of them that the model chose.
+    guessed_tokens: int = field(default=0, compare=False)
+    kept_guesses: int = field(default=0, compare=False)
 
     def __str__(self) -> str:
         return self.text
@@ -100,6 +103,7 @@ def load(
     max_context: int | None = None,
     cache_memory: int | str | None = None,
     schedule: Literal["auto", "persistent", "launches"] | None = None,
+    speculate: Literal["auto", "off"] | None = None,
     arch: str | None = None,
     tier: Literal["plain", "mma", "wgmma"] | None = None,
     set: Mapping[str, object] | None = None,
@@ -122,6 +126,7 @@ def load(
         max_context=max_context,
         cache_memory=cache_memory,
         schedule=schedule,
+        speculate=speculate,
         arch=arch,
         tier=tier,
         set=set,
@@ -294,7 +299,11 @@ class Model:
             prompts = each_of("conversation", messages, opened) if is_list else [opened(messages)]
         outcomes = self._generate(prompts, settings, is_list, batch, on_text)
         completions = [
-            Completion(*outcome, None if messages is None else message_of(own, outcome[0]))
+            Completion(
+                *outcome[:5],
+                None if messages is None else message_of(own, outcome[0]),
+                *outcome[5:],
+            )
             for outcome, (_, own) in zip(outcomes, prompts, strict=True)
         ]
         return completions if is_list else completions[0]

@@ -100,6 +100,8 @@ class _Conversation:
         figures = [f"{count} token{'s' * (count != 1)}"]
         if began and count > 1:
             figures.append(f"{(count - 1) / (time.perf_counter() - began[0]):,.1f} tokens a second")
+        if reply.guessed_tokens:
+            figures.append(f"{reply.kept_guesses} of {reply.guessed_tokens} guesses kept")
         if reply.stop_reason != "end_token":
             figures.append("stopped" if reply.stop_reason == "cancelled" else "cut at the limit")
         _tell(f"[{', '.join(figures)}]")

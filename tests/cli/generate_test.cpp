@@ -30,6 +30,21 @@ TEST_CASE_FIXTURE(Generating,
   refuses({"generate", "tiny", "a", "--stop", "\xFF"}, {"stop text", "UTF-8"});
 }
 
+TEST_CASE_FIXTURE(Generating, "tokens are guessed unless --speculate is off, and the text stays") {
+  const auto with = [&](const Words& more) {
+    Words words = {"generate", "tiny", "aaaa", "-n", "256"};
+    words.insert(words.end(), more.begin(), more.end());
+    return result_of(words);
+  };
+  const json guessing = with({});
+  const json plain = with({"--speculate", "off"});
+  CHECK(guessing["tokens"] == plain["tokens"]);
+  CHECK(guessing["kept_guesses"] > 0);
+  CHECK(guessing["guessed_tokens"] >= guessing["kept_guesses"]);
+  CHECK(plain["guessed_tokens"] == 0);
+  refuses({"generate", "tiny", "a", "--speculate", "on"}, {"--speculate", "auto", "off"}, 2);
+}
+
 TEST_CASE_FIXTURE(Generating, "--json gives each token's own log-probability, and why it stopped") {
   // The model's logits are one 1 and 256 zeros, whatever the temperature.
   for (const json& logprob :

@@ -182,6 +182,19 @@ def test_usage_and_metrics_count_cached_tokens(complete, served):
     ]
 
 
+def test_guesses_change_no_answer_and_are_counted(complete, served, model):
+    prompt = "one two three four five six " * 4
+    settings = {"max_tokens": 12, "temperature": 0}
+    alone, [listed] = model.generate(prompt, **settings), model.generate([prompt], **settings)
+    assert alone.tokens == listed.tokens
+    assert alone.guessed_tokens >= alone.kept_guesses > listed.guessed_tokens == 0
+    names = ["guessed_tokens_total", "kept_guesses_total"]
+    before = [served.metric(name) for name in names]
+    assert complete(prompt=prompt, max_tokens=12).choices[0].text == alone.text
+    counted = [served.metric(name) - old for name, old in zip(names, before, strict=True)]
+    assert counted == [alone.guessed_tokens, alone.kept_guesses]
+
+
 def test_200_constrained_answers_validate(chat):
     def answer(at, schema):
         (choice,) = chat(

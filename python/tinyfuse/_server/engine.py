@@ -23,6 +23,8 @@ class Chunk(NamedTuple):
     logprobs: list[float]
     likeliest: list[list[tuple[int, float]]]
     reused: int  # of the prompt's tokens
+    guessed: int  # tokens of the choice so far
+    kept: int  # of those
     ending: str  # of the last: a stop reason, "error" or "failure"
 
 
@@ -89,6 +91,8 @@ class _Replica:
             run, choice = found
             chunk = Chunk(choice, *each[1:])
             if chunk.ending:
+                self._metrics.guessed.inc(chunk.guessed)
+                self._metrics.kept.inc(chunk.kept)
                 del self.choices[number]
                 run.numbers.remove(number)
             run.deliver(chunk, self._metrics)

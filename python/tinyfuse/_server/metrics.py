@@ -21,6 +21,8 @@ class Metrics:
         self.prompt = self._counter("prompt_tokens", "Of requests that were answered")
         self.cached = self._counter("cached_prompt_tokens", "Of those, found in the KV cache")
         self.generated = self._counter("generated_tokens", "For any request")
+        self.guessed = self._counter("guessed_tokens", "For answers that have ended")
+        self.kept = self._counter("kept_guesses", "Of those, the ones that the model chose")
         self.first_token = Histogram(
             "tinyfuse_time_to_first_token_seconds",
             "From a request's arrival",

@@ -202,6 +202,41 @@ TEST_CASE("any step can be persistent: odd sizes, unfused ops, and other spellin
   }
 }
 
+// Tokens in one chain of rows must give the bits that they give one at a time in the same program.
+void check_chains(Compiled& compiled, int rows) {
+  constexpr int kFirst = 62;  // the chain crosses the edge of a page
+  const Ints pages = {1, 0};
+  Ints text(kFirst + rows);
+  for (int i = 0; i < text.size(); ++i) text[i] = i * 7 % 101;
+  for (const DecodeMode schedule : {DecodeMode::persistent, DecodeMode::launches}) {
+    const auto tokens_in_chains_of = [&](int length) {
+      GpuInstance model = compiled.load(schedule);
+      CHECK(model.step_costs().chained_rows.back() == rows);
+      model.grow_cache({2});
+      std::vector<Token> tokens;
+      for (int at = kFirst; at < text.size(); at += length) {
+        std::vector<StepRow> chain(length);
+        for (int i = 0; i < length; ++i)
+          chain[i] = {.text = std::span(text).first(at + i + 1),
+                      .cached = at + i,
+                      .pages = pages,
+                      .chained = i};
+        model.begin_step({.role = Role::decode, .rows = chain, .fixed_batch = rows});
+        std::ranges::copy(model.next_tokens(true), std::back_inserter(tokens));
+        model.next_tokens(false);
+      }
+      return tokens;
+    };
+    CHECK(tokens_in_chains_of(rows) == tokens_in_chains_of(1));
+  }
+}
+
+TEST_CASE("chained rows see the keys of the rows before them") {
+  if (!has_persistent()) return;
+  Compiled compiled(persistent_gpt2(DType::f16, {{"n_layer", "1"}, {"n_inner", "6400"}}, 8));
+  check_chains(compiled, 8);
+}
+
 TEST_CASE("attention makes its own query and key, and a matmul stores the residual") {
   const Options gemma{.dtype = DType::f16,
                       .max_batch = 3,
@@ -216,6 +251,11 @@ TEST_CASE("attention makes its own query and key, and a matmul stores the residu
   const auto programs = check("models/gemma3.json", gemma, {{"tokens", 1}, {"batch", 3}});
   CHECK(programs.contains("decode to batch 3"));
   CHECK(programs.contains("persistent decode to batch 3") == has_persistent());
+  if (!has_persistent()) return;
+  Options seeded = gemma;
+  seeded.weights = "random";
+  Compiled compiled(seeded, "gemma3.json");
+  check_chains(compiled, 3);
 }
 
 TEST_CASE("a stuck stage ends in an error, and the model still works") {

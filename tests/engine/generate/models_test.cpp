@@ -9,7 +9,7 @@ namespace {
 // Its unscaled scores are large enough for a later tile of keys to move a softmax's origin.
 std::unique_ptr<Instance> small_gpt2(Options options, int width) {
   options.weights = "random";
-  options.max_batch = 3;
+  options.max_batch = options.max_batch.value_or(3);
   options.settings = {{"n_layer", "2"},       {"n_embd", std::to_string(width)},
                       {"n_head", "1"},        {"vocab_size", "100"},
                       {"n_positions", "256"}, {"scale_attn_weights", "false"}};
@@ -24,6 +24,36 @@ TEST_CASE("in heavy traffic on the CPU, each text is what it is alone") {
 TEST_CASE("in heavy traffic on kernels, a list's texts have the bits that they have alone") {
   const int arrivals = is_simulated(require_gpu()) ? 60 : 4000;
   Traffic(*small_gpt2({.device = DeviceKind::cuda}, 64), 3, arrivals / 4, 6, 0).run(arrivals);
+}
+
+TEST_CASE("in light traffic, where requests guess, each text is what it is alone") {
+  const std::unique_ptr<Instance> model =
+      small_gpt2({.device = DeviceKind::cpu, .max_batch = 8}, 8);
+  Traffic traffic(*model, 6, 60, 20, 1e-4);
+  traffic.run(200, 3);
+  CHECK(traffic.guessed() > 100);
+}
+
+TEST_CASE("guesses change no token, however it is sampled, up to the context's end") {
+  const std::unique_ptr<Instance> model =
+      small_gpt2({.device = DeviceKind::cpu, .max_batch = 8}, 8);
+  std::vector<int32_t> prompt(156);
+  for (int i = 0; i < 156; ++i) prompt[i] = i * i % 97;
+  for (const Sampling& sampling :
+       {Sampling{.temperature = 1, .top_k = 2, .seed = 1},
+        Sampling{.temperature = 1, .top_p = 0.05F, .seed = 2, .min_p = 0.5F},
+        Sampling{.repetition_penalty = 1.02F}})
+    check_guessing(*model, {prompt, 50, sampling}, 1e-4);
+}
+
+TEST_CASE("guesses change no token on kernels") {
+  if (require_gpu().capability < 80) return;
+  const std::unique_ptr<Instance> model = small_gpt2({.device = DeviceKind::cuda}, 64);
+  // At this temperature tokens depend little on the prompt, which can so be made to hold some.
+  const Sampling sampling{.temperature = 100, .repetition_penalty = 100, .seed = 1};
+  std::vector<int32_t> prompt = ids_of(generate(*model, std::vector(8, 1), 5, sampling));
+  prompt.resize(8, 1);
+  check_guessing(*model, {prompt, 7, sampling}, 2e-2);
 }
 
 TEST_CASE("a steered request decodes by itself, and the others' steps still repeat") {

@@ -24,6 +24,8 @@ class Watched final : public Instance {
 
   std::unique_ptr<Instance> another() const override { return model_.another(); }
   int64_t tokens_in_a_step() const override { return most_tokens; }
+  // Guesses cost nothing, so each that can be checked is.
+  StepCosts step_costs() const override { return {model_.step_costs().chained_rows, 1}; }
   int64_t spare_bytes() const override { return spare.value_or(model_.spare_bytes()); }
   void grow_cache(const PoolPages& pages) override { model_.grow_cache(pages); }
   void clear_page(int32_t page, bool in_window) override { model_.clear_page(page, in_window); }
@@ -31,6 +33,7 @@ class Watched final : public Instance {
   void begin_step(const Step& step) override {
     steps.push_back({step.role, std::ssize(step.rows), sizes_of(step.rows).at(step::kPacked)});
     for (const StepRow& row : step.rows) {
+      if (row.chained > 0) continue;
       int64_t& reached = reached_[row.owner];
       went_back += row.cached < reached ? 1 : 0;
       reached = std::ssize(row.text);
@@ -61,6 +64,41 @@ class Watched final : public Instance {
   std::map<int64_t, int64_t> reached_;
 };
 
+// Checks that a request that guesses gets the tokens of one that does not, also when its sequence
+// goes on from pages that held wrong guesses. `bound` is on log-probabilities.
+inline void check_guessing(Instance& model, Request request, double bound) {
+  const std::unique_ptr<Instance> other = model.another();
+  Watched watched(model);
+  Scheduler guessing(watched, std::nullopt);
+  Scheduler plain(*other, std::nullopt);
+  request.sequence = 1;
+  int64_t guessed = 0;
+  int64_t kept = 0;
+  for (int64_t id = 1; id <= 2; ++id) {
+    request.may_guess = false;
+    const std::vector<Token> expected = run_alone(plain, request);
+    request.may_guess = true;
+    guessing.add(id, request);
+    size_t made = 0;
+    for (bool has_ended = false; !has_ended;) {
+      guessing.advance();
+      for (const Update& update : guessing.take_updates()) {
+        if (update.failure) std::rethrow_exception(update.failure);
+        REQUIRE(update.tokens.at(0).id == expected.at(made).id);
+        CHECK(std::abs(update.tokens[0].logprob - expected[made++].logprob) <= bound);
+        request.text.push_back(update.tokens[0].id);
+        guessed += update.guessed;
+        kept += update.was_guessed ? 1 : 0;
+        has_ended = update.has_ended;
+      }
+    }
+    guessing.settle();
+    CHECK(made == expected.size());
+  }
+  CHECK(kept > 0);
+  CHECK(kept < guessed);
+}
+
 // The model needs a context of 256, and a max_batch of 3 or more.
 class Traffic {
  public:
@@ -77,10 +115,12 @@ class Traffic {
     for (int i = 0; i < kinds; ++i) kinds_.push_back(draw_request(most_new));
   }
 
-  void run(int arrivals) {
+  int64_t guessed() const { return guessed_; }
+
+  void run(int arrivals, size_t at_once = 9) {
     for (int64_t id = 1; id <= arrivals || !running_.empty();) {
       const int event = below(8);
-      if (event < 3 && id <= arrivals && running_.size() < 9) {
+      if (event < 3 && id <= arrivals && running_.size() < at_once) {
         arrive(id++);
       } else if (event == 3 && below(8) == 0 && !running_.empty()) {
         const auto victim = std::next(running_.begin(), below(static_cast<int>(running_.size())));
@@ -142,6 +182,7 @@ class Traffic {
     const auto uses_it = [&](const auto& each) { return each.second.sequence == sequence; };
     if (request.scored == 0 && request.fixed_batch == 0 && std::ranges::none_of(running_, uses_it))
       request.sequence = sequence;
+    request.may_guess = true;
     running_[id] = {kind, request.sequence};
     scheduler_.add(id, std::move(request));
   }
@@ -151,6 +192,7 @@ class Traffic {
     REQUIRE(update.error == "");
     std::vector<Token>& tokens = running_.at(update.request).tokens;
     tokens.insert(tokens.end(), update.tokens.begin(), update.tokens.end());
+    guessed_ += update.guessed;
     if (!update.has_ended) return;
     reused_ += update.reused_tokens;
     leave(update.request, true);
@@ -182,6 +224,7 @@ class Traffic {
   std::map<int64_t, Running> running_;
   int64_t cancelled_ = 0;
   int64_t reused_ = 0;
+  int64_t guessed_ = 0;
 };
 
 }  // namespace tinyfuse::testing

@@ -132,6 +132,12 @@ TEST_CASE("in heavy traffic with windows on the CPU, each text is what it is alo
   Traffic(*windowed({.device = DeviceKind::cpu}, 70, 0, 256), 5, 100, 6, 1e-4).run(500);
 }
 
+TEST_CASE("a window slides only past the guesses that are kept") {
+  const Sampling sampling{.temperature = 1, .top_k = 2, .seed = 1};
+  check_guessing(*windowed({.device = DeviceKind::cpu}, 40, 1, 256), {long_text(56), 100, sampling},
+                 1e-4);
+}
+
 TEST_CASE("kernels read no page that a window has left, in any company") {
   const int arrivals = is_simulated(require_gpu()) ? 30 : 4000;
   const std::unique_ptr<Instance> model = windowed({.device = DeviceKind::cuda}, 40, 1, 256);

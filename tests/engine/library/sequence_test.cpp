@@ -34,6 +34,27 @@ TEST_CASE_FIXTURE(Loading, "a sequence reads only what is new, and gives what a 
   }
 }
 
+TEST_CASE_FIXTURE(Loading, "a text that is stopped amid its guesses is the one without them") {
+  Sequence guessing(load("cpu"));
+  Sequence plain(Model::load(at("tiny"), {.device = "cpu", .speculate = "off"}));
+  int64_t kept = 0;
+  for (size_t wanted = 1; wanted <= 20; ++wanted) {
+    const auto stopped = [&](Sequence& sequence) {
+      size_t made = 0;
+      return sequence.generate("aaaa", {.max_tokens = 20}, [&](const Piece& piece) {
+        return (made += piece.tokens.size()) < wanted;
+      });
+    };
+    const Completion guessed = stopped(guessing);
+    const Completion expected = stopped(plain);
+    check_same(guessed, expected);
+    CHECK(expected.guessed_tokens == 0);
+    kept += guessed.kept_guesses;
+  }
+  CHECK(kept > 0);
+  CHECK(contains(error_of([&] { Model::load(at("tiny"), {.speculate = "on"}); }), "auto or off"));
+}
+
 TEST_CASE_FIXTURE(Loading, "top_k, top_p or min_p alone draws at a temperature of 1") {
   Sequence sequence(load("cpu"));
   const Completion greedy = sequence.generate("a", {.max_tokens = 8});
