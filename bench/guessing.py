@@ -10,10 +10,9 @@ near tie, so each is timed for a token, and the widest gap at which any parted i
 import time
 from dataclasses import dataclass
 
+import tinyfuse
 from common import script_parser
 from guessing_requests import REQUESTS
-
-import tinyfuse
 
 
 @dataclass

@@ -37,7 +37,8 @@ Tensor CpuInstance::encode(const TextCall& call, bool /*is_alone*/) {
 
 // Fitted to SmolLM2 on one core. BLAS repacks a weight for each product of several rows.
 StepCosts CpuInstance::step_costs() const {
-  return {.chained_rows = usual_chained_rows(language_model()), .step = 1, .row = 0.1, .chain = 1};
+  return {
+      .chained_rows = usual_chained_rows(language_model()), .step = 1, .row = 0.2, .chain = 0.5};
 }
 
 int64_t CpuInstance::spare_bytes() const {

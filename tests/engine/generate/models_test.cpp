@@ -46,6 +46,22 @@ TEST_CASE("guesses change no token, however it is sampled, up to the context's e
     check_guessing(*model, {prompt, 50, sampling}, 1e-4);
 }
 
+TEST_CASE("a NaN after a wrong guess fails nothing, and its page is written anew") {
+  const std::unique_ptr<Instance> model =
+      small_gpt2({.device = DeviceKind::cpu, .max_batch = 8}, 8);
+  std::vector<int32_t> prompt(100);
+  std::iota(prompt.begin(), prompt.end(), 0);
+  const Sampling sampling{.temperature = 100};
+  const std::vector<int32_t> expected = ids_of(generate(*model, prompt, 12, sampling));
+  Watched watched(*model);
+  watched.nan_row = 7;
+  Scheduler scheduler(watched, std::nullopt);
+  Request request{prompt, 12, sampling};
+  request.may_guess = true;
+  CHECK(ids_of(run_alone(scheduler, request)) == expected);
+  CHECK(watched.went_back > 0);
+}
+
 TEST_CASE("guesses change no token on kernels") {
   if (require_gpu().capability < 80) return;
   const std::unique_ptr<Instance> model = small_gpt2({.device = DeviceKind::cuda}, 64);

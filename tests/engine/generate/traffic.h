@@ -46,6 +46,7 @@ class Watched final : public Instance {
   std::vector<Token> next_tokens(bool goes_on) override {
     std::vector<Token> tokens = model_.next_tokens(goes_on);
     steps.back().repeats += tokens.empty() ? 0 : 1;
+    if (tokens.size() > nan_row) tokens[nan_row].logprob = NAN;
     return tokens;
   }
 
@@ -53,6 +54,7 @@ class Watched final : public Instance {
 
   int64_t most_tokens = 8192;
   std::optional<int64_t> spare;
+  size_t nan_row = SIZE_MAX;  // of any step that has it
   std::vector<Seen> steps;
   int64_t went_back = 0;  // rows that read tokens again, having been paused
   int64_t most_slid = 0;  // pages that a row's window had left
