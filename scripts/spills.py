@@ -35,7 +35,7 @@ MODELS: dict[str, tuple[str, Mapping[str, object], list[str]]] = {
     "BERT": ("bert.json", {}, []),
     "MiniLM-L6": ("bert.json", MINILM, []),
 }
-# They differ from others above only in their sizes or encodings, so they are checked only with FULL=1.
+# They differ from others only in their sizes or encodings, so they are checked only with FULL=1.
 LARGER = {"GPT-2 XL", "Llama-3.2-1B, int8", "Llama-3.2-1B, FP8", "Llama-2-7B", "BERT"}
 
 LABEL = re.compile(r"(\.L\w+):")
