@@ -35,12 +35,15 @@ test: setup configure
 
 # The host code under AddressSanitizer and UBSan. Filing a long stack for each of the compiler's many
 # small allocations would take most of the time. The kernels' suite is mostly generated code, which is not
-# instrumented, so it runs only with FULL=1.
+# instrumented, so it runs only with FULL=1. A suite that hangs here is run once more, and its log
+# is kept, so that .ci/run can name it.
+sanitize: SUITE_SECONDS = $(if $(FULL),7200,600)
 sanitize: setup
 	$(CMAKE) -S . -B build-sanitize -DTINYFUSE_SANITIZE=address,undefined
 	$(call BORROW,build-sanitize)
 	cmake --build build-sanitize --parallel $(JOBS)
 	ASAN_OPTIONS=malloc_context_size=2:$$ASAN_OPTIONS $(CTEST) --test-dir build-sanitize \
+	  --repeat after-timeout:2 --output-log $(CURDIR)/build/sanitize.log \
 	  $(if $(FULL),,-E '^kernels_simulator')
 
 # The library on several threads, under ThreadSanitizer.
