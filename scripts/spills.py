@@ -26,6 +26,7 @@ MODELS: dict[str, tuple[str, Mapping[str, object], list[str]]] = {
     "GPT-2": ("gpt2.json", {}, []),
     "GPT-2, batch 64": ("gpt2.json", {}, ["--max-batch", "64"]),
     "GPT-2, norms fused": ("gpt2.json", {}, ["--max-batch", "8", "--tile", "norm"]),
+    "GPT-2, int8": ("gpt2.json", {}, ["--quantize", "int8", "--max-context", "256"]),
     "GPT-2 XL": ("gpt2.json", GPT2_XL, []),
     "SmolLM2-135M": ("llama.json", SMOLLM2, ["--max-batch", "8"]),
     "Llama-3.2-1B": ("llama.json", LLAMA_1B, []),
@@ -42,6 +43,8 @@ LABEL = re.compile(r"(\.L\w+):")
 INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]+\*/\s+(@!?\w+\s+)?([A-Z0-9_]+)(?:.*`\((\.L\w+)\))?")
 PRODUCTS = {"HGMMA", "HMMA", "QGMMA", "QMMA"}
 LOCAL_ACCESSES = {"LDL", "STL"}
+# A descriptor takes an even pair of registers. ptxas can miscompile a copy with a cache hint so.
+ODD_DESCRIPTOR = re.compile(r"\bdesc\[UR\d*[13579]\]")
 
 
 @dataclass
@@ -101,6 +104,8 @@ def find_spills(listing: str) -> Spills:
     opcodes, successors = find_successors(listing)
     if "EXIT" not in opcodes:
         raise ValueError("the listing holds no kernel")
+    if ODD_DESCRIPTOR.search(listing):
+        raise ValueError("ptxas put a descriptor in an odd register")
     local = {at for at, opcode in enumerate(opcodes) if opcode in LOCAL_ACCESSES}
     if not local:
         return Spills(0, 0)

@@ -48,9 +48,9 @@ constexpr std::array<Card, 10> kCards = {{
     {87,  Tier::mma,   48, 16, 164, 256, 2048, false, false, false, false, true,  "an AGX Orin", scaled(205, 1300, 4)},
     {89,  Tier::mma,   48, 24, 100, 256, 1024, false, false, false, true,  false, "an RTX 4090", scaled(1008, 2520, 72)},
     {90,  Tier::wgmma, 64, 32, 228, 256, 4096, true,  true,  true,  true,  false, "an H100",    kH100},
-    {100, Tier::mma,   64, 32, 228, 256, 8192, true,  true,  true,  true,  false, "a B200",     scaled(8000, 1965, 126)},
-    {101, Tier::mma,   48, 24, 228, 256, 8192, true,  true,  true,  true,  true,  "a Thor",     scaled(273, 1575, 32)},
-    {110, Tier::mma,   48, 24, 228, 256, 8192, true,  true,  true,  true,  true,  "a Thor",     scaled(273, 1575, 32)},
+    {100, Tier::mma,   64, 32, 228, 256, 8192, true,  true,  true,  false, false, "a B200",     scaled(8000, 1965, 126)},
+    {101, Tier::mma,   48, 24, 228, 256, 8192, true,  true,  true,  false, true,  "a Thor",     scaled(273, 1575, 32)},
+    {110, Tier::mma,   48, 24, 228, 256, 8192, true,  true,  true,  false, true,  "a Thor",     scaled(273, 1575, 32)},
     {120, Tier::mma,   48, 24, 100, 256, 1024, true,  true,  true,  true,  false, "an RTX 5090", scaled(1792, 2407, 96)},
 }};
 // clang-format on

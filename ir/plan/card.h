@@ -49,8 +49,8 @@ struct Card {
   bool dependent_launch;  // a kernel may start before the one ahead of it ends
   bool bulk_copies;       // TMA
   bool clusters;
-  bool fp8;             // on tensor cores
-  bool is_jetson;       // which shares cubins with no other card
+  bool fp8;        // on tensor cores, by the instructions of its tier. A B200 only emulates those.
+  bool is_jetson;  // which shares cubins with no other card
   const char* example;  // the card of this architecture that its costs are for
   CardCosts costs;
 };

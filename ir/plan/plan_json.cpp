@@ -26,7 +26,7 @@ Names names_up_to(Enum last) {
     names.emplace_back(name_of(static_cast<Enum>(k)));
   return names;
 }
-Names spellings(DType) { return names_up_to(DType::i8); }
+Names spellings(DType) { return names_up_to(DType::f8); }
 Names spellings(Op) { return names_up_to(Op::encode); }
 Names spellings(Code) { return names_up_to(Code::fp8); }
 Names spellings(Reduction) { return names_up_to(Reduction::argmax); }

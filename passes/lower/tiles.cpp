@@ -27,7 +27,8 @@ bool obeys(const Tile& tile, const Tile& setting) {
 
 constexpr const char* kNormNeeds =
     "That needs a layer_norm or rms_norm in f32 straight after a matmul, over a multiple of 64 "
-    "columns, which only tiled matmuls read and whose gain folds into their 16-bit weights. A few "
+    "columns, which only tiled matmuls read and whose gain folds into their 16-bit or FP8 weights. "
+    "A few "
     "rows take no tiles";
 
 // The part of a setting that a kernel cannot take.

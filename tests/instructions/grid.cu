@@ -56,7 +56,8 @@ extern "C" __global__ void copy_packets(const u32* from, u32* out) {
   if (lane == 0) barrier_init(copied.full, 32);
   __syncwarp();
   prefetch_span(from, 128);
-  if (lane < 8) copy_weights_async(copied.words + 4 * lane, from + 4 * (lane ^ 4), lane < 4);
+  if (lane < 6) copy_weights_async(copied.words + 4 * lane, from + 4 * (lane ^ 4), lane < 4);
+  if (lane == 6 || lane == 7) copy_packet_async(copied.words + 4 * lane, from + 4 * (lane ^ 4));
   barrier_arrive_after_copies(copied.full);
   barrier_wait(copied.full, 0);
   out[lane] = copied.words[lane];

@@ -57,6 +57,12 @@ class SpillsTest(unittest.TestCase):
         moved = listing(f".L_x_4:\n{SPILL}\nBRA `(.L_x_3)")
         self.assertEqual(find_spills(f"{code}\n{moved}"), Spills(1, 1))
 
+    def test_a_miscompiled_copy_is_a_failure(self):
+        copy = "LDGSTS.E.128 [R23+UR0], desc[UR{}][R4.64]"
+        self.assertEqual(find_spills(kernel(depth=copy.format(12))), Spills(0, 0))
+        with self.assertRaisesRegex(ValueError, "odd register"):
+            find_spills(kernel(depth=copy.format(1)))
+
     def test_a_missing_listing_is_a_failure(self):
         for text in ["", "nvdisasm fatal : File does not exist"]:
             with self.assertRaisesRegex(ValueError, "no kernel"):

@@ -19,6 +19,14 @@ DEVICE void copy_weights_async(void* to, const void* from, bool once) {
                : "memory");
 }
 
+// This one also brings the rest of the line into L2. It takes no l2_policy, since in a tile's
+// loader ptxas 12 and 13 make an instruction of that which reads registers that were never set.
+DEVICE void copy_packet_async(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(to)),
+               "l"(from)
+               : "memory");
+}
+
 DEVICE void copy_word_async(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
                : "memory");

@@ -150,7 +150,7 @@ struct CodeSlab {
       const Index column = min(first + line_at(line), Kernel::columns() - 1);
       int at = k + packet * Weight::kPerPacket;
       if (Kernel::depth() % Depth != 0) at = min(at, int{Kernel::depth()} - Weight::kPerPacket);
-      copy_weights_async(&codes[own], weight.at(column, at), false);
+      copy_packet_async(&codes[own], weight.at(column, at));
       if constexpr (Weight::kHasGroups) copy_word_async(&groups[own], weight.group_at(column, at));
     });
   }

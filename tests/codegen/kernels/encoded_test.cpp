@@ -2,6 +2,7 @@
 #include "engine/inspect/check_calls.h"
 #include "engine/load/build.h"
 #include "engine/tune/check_launches.h"
+#include "ir/plan/plan_json.h"
 #include "tests/codegen/kernels/beside_oracle.h"
 #include "tests/stored_codes.h"
 
@@ -100,10 +101,11 @@ TEST_CASE("many rows are multiplied in FP8, and a norm's kernel rounds them") {
     add_tile_setting(options.tiles.by_hand, "h=split=2");
     Compilation compiled = compile(graph, options);
     compiled.plan.target.capability = gpu.capability;  // which has all that sm_89 has
-    print_kernels(compiled.plan, compiled.kernels);
     CHECK(std::ranges::count_if(compiled.kernels, [](const Kernel& kernel) {
             return contains(kernel.schedule, "in FP8");
           }) == 2);
+    compiled.plan = plan_from_json(plan_to_json(compiled.plan)).value();
+    print_kernels(compiled.plan, compiled.kernels);
     const Selection call = select_forward(compiled.plan, sizes);
     CHECK(compiled.plan.programs[call.program].launches.size() == 4);
     const auto loaded =

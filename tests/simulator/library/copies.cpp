@@ -137,6 +137,8 @@ void copy_async(void* to, const void* from, bool in_bounds) {
 
 void copy_weights_async(void* to, const void* from, bool) { copy_async(to, from, true); }
 
+void copy_packet_async(void* to, const void* from) { copy_async(to, from, true); }
+
 void copy_word_async(void* to, const void* from) {
   check_shared(to, sizeof(u32), alignof(u32), Access::write);
   check_global(from, sizeof(u32), alignof(u32), Access::read);

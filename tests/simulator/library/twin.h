@@ -100,6 +100,7 @@ void wait_for_earlier_kernels();
 // ptx_copy.cuh
 void copy_async(void* to, const void* from, bool in_bounds);
 void copy_weights_async(void* to, const void* from, bool once);
+void copy_packet_async(void* to, const void* from);
 void copy_word_async(void* to, const void* from);
 void copy_commit();
 void load_matrices(u32 (&to)[4], const void* row);
