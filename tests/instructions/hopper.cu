@@ -133,7 +133,10 @@ extern "C" __global__ __launch_bounds__(384,
   multiply<bf16, 128>(a, b, out, tiles, steps);
 }
 
-extern "C" __global__ __launch_bounds__(384, 1) void wgmma_f8_96(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, float* out, int tiles, int steps) {
+extern "C" __global__ __launch_bounds__(384,
+                                        1) void wgmma_f8_96(const __grid_constant__ TensorMap a,
+                                                            const __grid_constant__ TensorMap b,
+                                                            float* out, int tiles, int steps) {
   multiply<f8, 96>(a, b, out, tiles, steps);
 }
 
