@@ -179,6 +179,7 @@ class RowPrinter {
         function_(function),
         body_(function.body),
         dependencies_(dependencies_of(body_)),
+        by_column_(find_by_column()),
         kept_(loads_to_keep()),
         printer_(function, namer, kept_),
         round_(body_.size()) {
@@ -196,14 +197,19 @@ class RowPrinter {
       });
       for (const ValueId id : reductions) {
         constexpr std::array<std::string_view, 4> kAccumulators = {"Sum", "Max", "Min", "ArgMax"};
-        lines.push_back(fmt::format(
-            "{}<{}> {};", kAccumulators[static_cast<int>(body_[id].reduction)],
-            computed_type(body_[body_[id].operands[0]].dtype), printer_.accumulator(id)));
+        lines.push_back(
+            fmt::format("{}<{}> {}{};", kAccumulators[static_cast<int>(body_[id].reduction)],
+                        computed_type(body_[body_[id].operands[0]].dtype), printer_.accumulator(id),
+                        function_.lanes_are_rows ? fmt::format("[{}]", function_.width) : ""));
       }
       append(lines, pass(reductions));
       for (const ValueId id : reductions) {
-        lines.push_back(fmt::format("const {} {} = {}.over(team);", computed_type(body_[id].dtype),
-                                    printer_.name(id), printer_.accumulator(id)));
+        lines.push_back(function_.lanes_are_rows
+                            ? fmt::format("const auto {} = over_each({}, team);", printer_.name(id),
+                                          printer_.accumulator(id))
+                            : fmt::format("const {} {} = {}.over(team);",
+                                          computed_type(body_[id].dtype), printer_.name(id),
+                                          printer_.accumulator(id)));
       }
       append(lines, printer_.block(select(function_, [&](ValueId id) {
         return body_[id].varies == Varies::never && body_[id].code != Opcode::reduce &&
@@ -214,9 +220,17 @@ class RowPrinter {
         append(lines, keep_loads());
       }
     }
-    append(lines, pass(select(function_, [&](ValueId id) {
-             return body_[id].varies != Varies::never && !is_read(id);
-           })));
+    const auto ends = [&](bool by_column) {
+      return select(function_, [&](ValueId id) {
+        return body_[id].varies != Varies::never && !is_read(id) && by_column_[id] == by_column;
+      });
+    };
+    append(lines, pass(ends(true)));
+    if (const std::vector<ValueId> of_rows = ends(false); !of_rows.empty()) {
+      lines.emplace_back("if (team.rank == 0) {");
+      append(lines, statements_for(of_rows), 2);
+      lines.emplace_back("}");
+    }
     return lines;
   }
 
@@ -238,6 +252,21 @@ class RowPrinter {
   }
 
  private:
+  // The values that change along a row.
+  std::vector<bool> find_by_column() const {
+    const auto has_column = [](const Size& size) { return depends_on(size, variable::kColumn); };
+    std::vector<bool> by_column(body_.size());
+    for (ValueId id = 0; id < body_.size(); ++id) {
+      const Instruction& each = body_[id];
+      if (each.varies == Varies::never || each.code == Opcode::reduce) continue;
+      by_column[id] = !function_.lanes_are_rows || has_column(each.index) ||
+                      std::ranges::any_of(each.guard, has_column) ||
+                      std::ranges::any_of(dependencies_[id],
+                                          [&](ValueId read) -> bool { return by_column[read]; });
+    }
+    return by_column;
+  }
+
   // Whether a load's polls can all be made together.
   bool is_received(ValueId id) const {
     const Instruction& load = body_[id];
@@ -261,7 +290,7 @@ class RowPrinter {
       const Instruction& instruction = body_[id];
       for (const ValueId read : dependencies_[id]) waits[id] = waits[id] || waits[read];
       const bool is_one_load = instruction.whole_vector || instruction.varies == Varies::by_vector;
-      if (instruction.code == Opcode::load && is_one_load && !waits[id] &&
+      if (instruction.code == Opcode::load && is_one_load && by_column_[id] && !waits[id] &&
           (reduces || is_received(id)))
         kept.push_back(id);
       waits[id] =
@@ -281,12 +310,15 @@ class RowPrinter {
     size_t most = function_.steps <= 2 ? 8 : 3;
     // A block of 1,024 threads has 64 registers for each.
     if (kernel_.threads > 512) most = function_.steps * function_.width <= 8 ? 3 : 1;
-    if (function_.when) {
-      // Beside a tile's sums there is room for a few. Those that all rows share hit in L1.
-      constexpr int kSpareRegisters = 64;
+    if (function_.when || !function_.keeps_shared) {
+      // Those that all rows share hit in L1.
       std::erase_if(loads, [&](ValueId id) {
         return dependencies_[id].empty() && !depends_on(body_[id].index, variable::kRow);
       });
+    }
+    if (function_.when) {
+      // Beside a tile's sums there is room for a few.
+      constexpr int kSpareRegisters = 64;
       most = kSpareRegisters / (function_.steps * function_.width);
     }
     if (count_received(loads) > 1) {
@@ -348,21 +380,27 @@ class RowPrinter {
                                [&](const auto& reads) { return is_among(reads, id); });
   }
 
-  Lines pass(const std::vector<ValueId>& goals) const {
-    if (goals.empty()) return {};
-    return over_columns(printer_.block(needed_for(
+  Lines statements_for(const std::vector<ValueId>& goals) const {
+    return printer_.block(needed_for(
         function_, [&](ValueId id) { return is_among(goals, id); },
-        [&](ValueId id) { return body_[id].varies == Varies::never; })));
+        [&](ValueId id) {
+          return body_[id].varies == Varies::never || body_[id].code == Opcode::reduce;
+        }));
+  }
+
+  Lines pass(const std::vector<ValueId>& goals) const {
+    return goals.empty() ? Lines() : over_columns(statements_for(goals));
   }
 
   Lines over_columns(const Lines& statements) const {
     const std::string columns = printer_.namer().size(function_.columns).text;
+    const int width = function_.lanes_are_rows ? 1 : function_.width;
     Lines lines{
         function_.steps > 0
-            ? fmt::format("team.template for_columns<{}, {}>([&](Index column, int step) {{",
-                          function_.width, columns)
-            : fmt::format("team.template for_columns<{}, Index>({}, [&](Index column) {{",
-                          function_.width, columns)};
+            ? fmt::format("team.template for_columns<{}, {}>([&](Index column, int step) {{", width,
+                          columns)
+            : fmt::format("team.template for_columns<{}, Index>({}, [&](Index column) {{", width,
+                          columns)};
     append(lines, statements, 2);
     lines.emplace_back("});");
     return lines;
@@ -372,6 +410,7 @@ class RowPrinter {
   const Function& function_;
   const std::vector<Instruction>& body_;
   std::vector<std::vector<ValueId>> dependencies_;
+  std::vector<bool> by_column_;
   std::vector<ValueId> kept_;
   StatementPrinter printer_;
   std::vector<int> round_;  // how many rounds of reductions a value waits for

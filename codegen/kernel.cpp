@@ -112,15 +112,19 @@ class KernelPrinter {
 
   Lines print_entry() const {
     const bool is_persistent = !kernel_.bodies.empty();
-    return {fmt::format("extern \"C\" __global__ __launch_bounds__({}, {}){}", kernel_.threads,
-                        kernel_.blocks_per_multiprocessor,
-                        kernel_.in_pairs ? " __cluster_dims__(2, 1, 1)" : ""),
-            fmt::format(
-                "void {}({}{}) {{", kernel_.name.text, signature(true),
-                is_persistent ? ", u64* control, const u64* table, int steps, u32* clocks" : ""),
-            fmt::format("  {}({}{}{});", kernel_.template_function, functor(), template_arguments(),
+    Lines lines{
+        fmt::format("extern \"C\" __global__ __launch_bounds__({}, {}){}", kernel_.threads,
+                    kernel_.blocks_per_multiprocessor,
+                    kernel_.in_pairs ? " __cluster_dims__(2, 1, 1)" : ""),
+        fmt::format(
+            "void {}({}{}) {{", kernel_.name.text, signature(true),
+            is_persistent ? ", u64* control, const u64* table, int steps, u32* clocks" : "")};
+    if (kernel_.opens_call) lines.emplace_back("  wait_for_earlier_kernels();");
+    append(lines,
+           {fmt::format("  {}({}{}{});", kernel_.template_function, functor(), template_arguments(),
                         is_persistent ? ", control, table, steps, clocks" : ""),
-            "}"};
+            "}"});
+    return lines;
   }
 
   Lines print_stage_entry() const {
@@ -155,9 +159,20 @@ class KernelPrinter {
   }
 
   std::string functor() const {
+    // Told where its buffers start, NVRTC joins a thread's neighbouring accesses into vectors.
+    const auto has_lone_accesses = [&](int parameter) {
+      return std::ranges::any_of(kernel_.functions, [&](const Function& function) {
+        return function.lanes_are_rows &&
+               std::ranges::any_of(function.body, [&](const Instruction& each) {
+                 return each.parameter == parameter && each.code != Opcode::lookup &&
+                        each.varies == Varies::by_lane && !each.whole_vector;
+               });
+      });
+    };
     Lines fields;
     for (int i = 0; i < kernel_.parameters.size(); ++i) {
-      if (is_field(i)) fields.push_back(namer_.parameter(i));
+      const std::string& name = namer_.parameter(i);
+      if (is_field(i)) fields.push_back(has_lone_accesses(i) ? "aligned(" + name + ")" : name);
     }
     return fmt::format("{}{{{}}}", functor_, fmt::join(fields, ", "));
   }

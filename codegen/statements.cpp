@@ -167,6 +167,8 @@ std::string StatementPrinter::fetched_name(ValueId id) const {
 Expression StatementPrinter::use(ValueId id) const {
   const Instruction& instruction = body_[id];
   if (names_[id].empty()) return compute(id);
+  if (instruction.code == Opcode::reduce && function_.lanes_are_rows)
+    return {names_[id] + "[lane]"};
   if (!is_fetched_[id] && !instruction.whole_vector) return {names_[id]};
   std::string element = is_fetched_[id] ? fetched_name(id) : names_[id];
   if (requested_.contains(id))
@@ -183,6 +185,9 @@ Expression StatementPrinter::pointwise(const Instruction& instruction) const {
   if (function_.approximate && instruction.function == Pointwise::erf) pattern = "erf_fast({0})";
   if (function_.approximate && instruction.function == Pointwise::silu) pattern = "silu_fast({0})";
   if (function_.fast_exp && instruction.function == Pointwise::exp) pattern = "exp_fast({0})";
+  if (function_.fast_division && instruction.function == Pointwise::div &&
+      is_float(instruction.dtype) && body_[instruction.operands[0]].code != Opcode::reduce)
+    pattern = "divide_fast({0}, {1})";
   if (pattern == "{0}") return use(instruction.operands[0]);
   const Expression::Binding binding = binding_of(pattern);
   std::array<std::string, 3> operands;
@@ -301,7 +306,9 @@ void StatementPrinter::add_statement(Section& section, ValueId id) const {
     const std::string column = instruction.reduction == Reduction::argmax
                                    ? ", " + namer_.size(instruction.index).text
                                    : "";
-    return section.add(fmt::format("{}.add({}{});", accumulator(id), compute(id).text, column));
+    return section.add(fmt::format("{}{}.add({}{});", accumulator(id),
+                                   function_.lanes_are_rows ? "[lane]" : "",
+                                   use(instruction.operands[0]).text, column));
   }
   if (names_[id].empty() || is_fetched_[id]) return;
   const std::string type =

@@ -88,6 +88,7 @@ BoundProgram::BoundProgram(const Plan& plan, const Program& program, const Bindi
     if (checks_positions(plan, program, launch)) checking_launches_ = launches_.size();
     bound.action = "launch the kernel " + kernel.name;
     bound.function = functions[launch.kernel];
+    bound.opens_call = program.role == Role::forward && launches_.size() == 1;
     bound.threads = kernel.threads;
     bound.shared_bytes = kernel.shared_bytes;
     for (const Argument& argument : launch.arguments) {
@@ -138,6 +139,7 @@ void BoundProgram::launch_range(const Stream& stream, size_t first, size_t end) 
   std::optional<int> attribute;
   for (const BoundLaunch& launch : std::span(launches_).subspan(first, end - first)) {
     if (launch.blocks == 0) continue;
+    if (overlaps && launch.opens_call) attribute = cuda::kProgrammaticStreamSerialization;
     enqueue(stream, launch, launch.arguments, attribute);
     if (overlaps) attribute = cuda::kProgrammaticStreamSerialization;
   }

@@ -61,6 +61,7 @@ class BoundProgram {
     unsigned blocks = 0;
     unsigned threads = 0;
     unsigned shared_bytes = 0;
+    bool opens_call = false;  // as in Kernel
     std::vector<Value> values;
     std::vector<void*> arguments;
   };

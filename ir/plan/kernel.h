@@ -111,14 +111,18 @@ struct Function {
   std::vector<Instruction> body;
 
   int width = 1;  // lanes in a vector
-  Size columns;   // of a row
-  int steps = 0;  // that a thread takes over a row, if they are few enough to unroll
+  // A row function's lanes are then adjacent rows, not columns, and its variable counts such sets.
+  bool lanes_are_rows = false;
+  bool keeps_shared = true;  // in registers: what all rows read, such as a norm's gain
+  Size columns;              // of a row
+  int steps = 0;             // that a thread takes over a row, if they are few enough to unroll
   // Neighbouring functions of one name may be cases of it, each run where none of these is
   // negative.
   std::optional<std::vector<Size>> when;
 
-  bool approximate = false;  // may use functions that are good to 16 bits
-  bool fast_exp = false;     // may use an exp that is good to about 20
+  bool approximate = false;    // may use functions that are good to 16 bits
+  bool fast_exp = false;       // may use an exp that is good to about 20
+  bool fast_division = false;  // may use one that is good to 22, except on a row's own results
 
   bool operator==(const Function&) const = default;
 };
@@ -179,6 +183,8 @@ struct Kernel {
   bool in_pairs = false;              // its blocks are launched as clusters of two
   int shared_bytes = 0;
   bool wide_index = false;  // some offset may need more than 32 bits
+  // It waits for all earlier work before anything else, so it may be launched behind a stranger's.
+  bool opens_call = false;
 
   std::vector<Parameter> parameters;
   std::vector<int> template_arguments;  // parameters that go straight to the template

@@ -187,6 +187,25 @@ void KernelBuilder::list_nodes() {
   }
 }
 
+Size KernelBuilder::bytes() const {
+  Size sum;
+  for (const auto& [buffer, elements] : elements_of_buffer_) {
+    const TensorType& type = draft.program.buffers[buffer].type;
+    sum = sum + min(elements, element_count(type.shape)) * size_of(type.dtype);
+  }
+  return sum;
+}
+
+// Hopper starts a block every 1.2 ns, in which time its memory moves 4 to 6 KB.
+int KernelBuilder::block_size(const Size& threads, int least) const {
+  constexpr int64_t kLeastBytes = 8 << 10;
+  constexpr int64_t kFewBlocks = 16 * kTypicalMultiprocessors;
+  const int64_t most_blocks = std::max(draft.typical(bytes()) / kLeastBytes, kFewBlocks);
+  int size = least;
+  while (size < 512 && !is_stage() && draft.typical(threads) / size > most_blocks) size *= 2;
+  return size;
+}
+
 ScheduledKernel KernelBuilder::finish(const std::string& name, const std::string& shapes) {
   if (kernel.takes_tasks) set_size("tasks", launch.blocks);
   add_size_parameters();
@@ -194,10 +213,7 @@ ScheduledKernel KernelBuilder::finish(const std::string& name, const std::string
   if (kernel.shared_bytes > draft.target.max_shared_bytes())
     internal_error("kernel \"{}\" needs {} bytes of shared memory", name, kernel.shared_bytes);
   if (kernel.shared_bytes > 0) set("kSharedBytes", kernel.shared_bytes);
-  for (const auto& [buffer, elements] : elements_of_buffer_) {
-    const TensorType& type = draft.program.buffers[buffer].type;
-    launch.bytes = launch.bytes + min(elements, element_count(type.shape)) * size_of(type.dtype);
-  }
+  launch.bytes = launch.bytes + bytes();
   list_nodes();
   launch.name = name;
   kernel.name = {name};

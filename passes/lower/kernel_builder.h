@@ -63,6 +63,12 @@ class KernelBuilder {
   // Counts a node among the ops that the launch carries out.
   void carries_out(NodeId node) { nodes_.insert(node); }
 
+  // Of the accesses so far, with each tensor read or written at most once.
+  Size bytes() const;
+  // The size of a block in which each of `threads` moves its share of those: `least`, unless the
+  // card would then spend longer on starting blocks than on their memory.
+  int block_size(const Size& threads, int least) const;
+
   ScheduledKernel finish(const std::string& name, const std::string& shapes);
 
   ProgramDraft& draft;

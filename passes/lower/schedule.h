@@ -52,6 +52,8 @@ bool schedule_transpose(KernelBuilder& builder, const Group& group, const Functi
 // Vectorises a row function for a team of threads, and decides whether its loops are unrolled.
 Function finish_row_function(const KernelBuilder& kernel, Function function, const Size& columns,
                              int team, bool vectorises = true);
+// Lets a function use faster and coarser arithmetic, if all its results are rounded to 16 bits.
+void allow_approximations(Function& function);
 // The work after a product, still one column wide. `result` is the product's node.
 Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand& result);
 // Vectorises the epilogue to `width` columns, and adds it to the kernel.

@@ -37,8 +37,10 @@ std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft, const FusionOp
     scheduled.push_back(std::move(made));
   }
   std::ranges::reverse(scheduled);
-  if (draft.program.role == Role::forward)
+  if (draft.program.role == Role::forward) {
     std::ranges::move(schedule_poison(draft), std::back_inserter(scheduled));
+    if (!scheduled.empty()) scheduled.front().kernel.opens_call = true;
+  }
   if (!scheduled.empty()) scheduled.front().launch.boundary.clear();
   return scheduled;
 }

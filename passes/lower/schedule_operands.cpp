@@ -66,6 +66,11 @@ std::vector<Size> take_common_guard(Function& function) {
 
 }  // namespace
 
+void allow_approximations(Function& function) {
+  function.approximate = function.fast_exp = function.fast_division =
+      std::ranges::all_of(function.body, hides_small_errors);
+}
+
 Function build_epilogue(KernelBuilder& kernel, const Group& group, const Operand& result) {
   const Graph& graph = kernel.graph;
   FunctionBuilder finish(kernel, "finish", Function::Form::epilogue,

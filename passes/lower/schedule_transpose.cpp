@@ -11,7 +11,7 @@
 namespace tinyfuse {
 namespace {
 
-constexpr int kTileElements = 4096;
+constexpr int64_t kLeastElements = 16384;
 
 class TransposeScheduler {
  public:
@@ -79,6 +79,7 @@ class TransposeScheduler {
                     Function::Form::epilogue,
                     {variable::kMatrix, variable::kRow, variable::kColumn},
                     apply_.body};
+    allow_approximations(finish);
     for (Instruction& each : finish.body) {
       each.index = substitute(each.index, in_rows);
       each.guard = substitute(each.guard, in_rows);
@@ -96,14 +97,21 @@ class TransposeScheduler {
     drop_unused(read);
     drop_unused(finish);
 
+    vectorise(read, variable::kRow, rows, dividing_width(rows, packet_lanes(read, variable::kRow)));
+    // Small tiles spread little work over the card. Large ones make a 16-bit row 256 bytes long.
+    const int64_t each = typical(0) / kTypicalMultiprocessors;
+    const bool is_small = each < 8192;
+    const bool is_large = each > 65536 && packet_lanes(read, variable::kRow) == 8;
+    const int tile_elements = is_small ? 1024 : is_large ? 8192 : 4096;
+    const int square = is_small ? 32 : 64;
+    if (is_small) builder_.kernel.threads = 128;
     // A short side leaves the tile's elements to the other.
     const auto side = [&](const Size& extent) {
       return static_cast<int>(
-          std::bit_ceil<uint64_t>(std::clamp<int64_t>(builder_.draft.typical(extent), 8, 64)));
+          std::bit_ceil<uint64_t>(std::clamp<int64_t>(builder_.draft.typical(extent), 8, square)));
     };
-    const int tile_columns = side(columns) < 64 ? side(columns) : kTileElements / side(rows);
-    const int tile_rows = kTileElements / tile_columns;
-    vectorise(read, variable::kRow, rows, dividing_width(rows, packet_lanes(read, variable::kRow)));
+    const int tile_columns = side(columns) < square ? side(columns) : tile_elements / side(rows);
+    const int tile_rows = tile_elements / tile_columns;
     const DType value = is_narrow(dtype) ? DType::f32 : dtype;
     builder_.set("Value", value);
     builder_.set("kTileRows", tile_rows);
@@ -132,7 +140,7 @@ class TransposeScheduler {
 
 bool schedule_transpose(KernelBuilder& builder, const Group& group, const Function& apply) {
   return !builder.is_stage() && builder.draft.vectorises &&
-         builder.draft.typical(element_count(group.domain)) >= int64_t{4} * kTileElements &&
+         builder.draft.typical(element_count(group.domain)) >= kLeastElements &&
          TransposeScheduler(builder, group, apply).run();
 }
 

@@ -49,7 +49,6 @@ Cut cheapest_cut(int64_t depth, int64_t unit, int64_t most_parts, Cycles cycles)
 
 Cut cut_of(const Graph& graph, const std::vector<std::vector<NodeId>>& users, NodeId id,
            const Target& target, const Bindings& typical, TileChooser& chooser) {
-  constexpr int64_t kLeastLength = 256;
   constexpr int64_t kLongestTuned =
       32768;  // K, for which the few factors that can be tuned suffice
   const Problem problem = problem_of(graph, graph[id], target, typical);
@@ -66,27 +65,28 @@ Cut cut_of(const Graph& graph, const std::vector<std::vector<NodeId>>& users, No
   const bool in_tiles = is_fp8 || has_tensor_cores(target, problem.dtype);
   const bool takes_a_launch = !feeds_a_reduction(graph, users, id);
   const Shape& right = graph[graph[id].inputs[1]].shape();
+  const int64_t tiles = std::max<int64_t>(
+      evaluate(problem.matrices * ceil_div(problem.rows, 64) * ceil_div(problem.columns, 64),
+               typical),
+      1);
+  const bool wants_many_parts = !is_fp8 && !work.encoding && work.depth > 4096 && tiles <= 8;
   if (in_tiles && right.size() == 2 && is_static(right) && work.depth % 128 == 0 &&
-      work.depth <= kLongestTuned) {
+      work.depth <= kLongestTuned && !wants_many_parts) {
     const int splits =
         chooser.choose_splits(graph[id].name, work.sizes(), rank_splits(work, takes_a_launch));
     return {splits, evaluate(problem.depth, typical) / splits};
   }
   if (is_fp8) return {};
-  const int64_t tiles = std::max<int64_t>(
-      evaluate(problem.matrices * ceil_div(problem.rows, 64) * ceil_div(problem.columns, 64),
-               typical),
-      1);
   const auto cycles = [&](int64_t parts, int64_t length) {
     const bool sums_apart = takes_a_launch || parts > kMostAdded;
     if (in_tiles || work.planes > 1) return split_cycles(work, parts, length, sums_apart);
-    // A plain block takes about 50 cycles for each value of K, and two share a multiprocessor well.
-    const int64_t waves = divide_up(tiles * parts, 2 * work.multiprocessors);
+    // A plain block takes about 50 cycles for each value of K.
+    const int64_t waves = divide_up(tiles * parts, work.multiprocessors);
     return static_cast<double>(waves * length * 50 +
                                (parts > 1 ? 2 : 1) * int64_t{work.costs().launch_cycles});
   };
-  const int64_t most_parts = std::min(
-      {8 * work.multiprocessors / tiles, 2 * work.multiprocessors, work.depth / kLeastLength});
+  const int64_t most_parts = std::min({8 * work.multiprocessors / tiles, 2 * work.multiprocessors,
+                                       work.depth / (in_tiles ? 256 : 64)});
   Cut cut = cheapest_cut(work.depth, std::max(problem.per_packet(), 16), most_parts, cycles);
   if (problem.depth.constant() || cut.parts == 1) return cut;
   const int64_t length = cut.length / 64 * 64;

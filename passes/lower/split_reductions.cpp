@@ -45,6 +45,8 @@ std::optional<Split> split_of(const Graph& graph, const Node& reduce, const Bind
   constexpr int64_t kPartAlong = 4096;      // up to twice this, a block loads at once
   constexpr int64_t kLongestAcross = 1024;
   constexpr int64_t kShortestAcross = 128;
+  constexpr int64_t kPartAcross = 256;                           // up to this, a team loads at once
+  constexpr int64_t kFewAcross = 16384;                          // elements
   constexpr int64_t kRowsAcross = kTypicalMultiprocessors * 32;  // a block takes 32 at least
   const Size& columns = graph[reduce.inputs[0]].shape()[reduce.axis];
   const int64_t length = evaluate(columns, typical);
@@ -58,10 +60,11 @@ std::optional<Split> split_of(const Graph& graph, const Node& reduce, const Bind
     const int64_t each = divisor_from(columns, kPartAlong, 8);
     return Split{ceil_div(columns, each), each, false, reduce.axis};
   }
-  if ((rows >= kRowsAcross && !is_centre) || rows * length <= kLongestAlong) return std::nullopt;
+  if (rows * length <= kFewAcross) return std::nullopt;
   const int64_t most = length / kShortestAcross;
-  const int64_t parts =
-      divisor_from(columns, is_centre ? most / 2 : std::min(4 * kRowsAcross / rows, most), 1);
+  const int64_t least = (length + kPartAcross - 1) / kPartAcross;
+  const int64_t parts = divisor_from(
+      columns, is_centre ? most + 1 : std::clamp(4 * kRowsAcross / rows, least, most), 1);
   return Split{parts, ceil_div(columns, parts), true, contiguous > reduce.axis ? reduce.axis : 0};
 }
 

@@ -13,10 +13,6 @@ bool mentions(const Instruction& instruction, const std::string& variable) {
   return depends_on(instruction.index, variable) || depends_on(instruction.guard, variable);
 }
 
-bool is_access(const Instruction& instruction) {
-  return instruction.code == Opcode::load || instruction.code == Opcode::store;
-}
-
 }  // namespace
 
 int packet_lanes(const Function& function, const std::string& variable, bool stores_only) {
@@ -42,6 +38,7 @@ void vectorise(Function& function, const std::string& variable, const Size& exte
   const Substitution lanes{
       {variable, Size::index(variable, extent, width) + Size::index(variable::kLane, width)}};
   const Substitution first_lane{{variable::kLane, 0}};
+  const std::string looped = function.lanes_are_rows ? variable::kColumn : variable;
   const auto dependencies = dependencies_of(function.body);
   for (size_t id = 0; id < function.body.size(); ++id) {
     Instruction& instruction = function.body[id];
@@ -54,14 +51,17 @@ void vectorise(Function& function, const std::string& variable, const Size& exte
     }
     std::erase_if(instruction.guard,
                   [](const Size& condition) { return provably_le(0, condition); });
-    if (instruction.code == Opcode::reduce) continue;
+    if (instruction.code == Opcode::reduce) {
+      if (function.lanes_are_rows) instruction.varies = Varies::by_lane;
+      continue;
+    }
 
     const bool is_sum = instruction.code == Opcode::argument || instruction.code == Opcode::result;
     const bool by_lane =
         mentions(instruction, variable::kLane) || ((is_sum || instruction.combines) && width > 1);
-    instruction.varies = by_lane                                     ? Varies::by_lane
-                         : is_sum || mentions(instruction, variable) ? Varies::by_vector
-                                                                     : Varies::never;
+    instruction.varies = by_lane                                   ? Varies::by_lane
+                         : is_sum || mentions(instruction, looped) ? Varies::by_vector
+                                                                   : Varies::never;
     bool address_by_lane = false;
     for (const ValueId read : dependencies[id]) {
       const Instruction& source = function.body[read];
@@ -77,6 +77,17 @@ void vectorise(Function& function, const std::string& variable, const Size& exte
     whole.whole_vector = true;
     if (provably_multiple(whole.index, width) && !mentions(whole, variable::kLane))
       instruction = std::move(whole);
+  }
+}
+
+void vectorise_rows(Function& function, const Size& rows, int width) {
+  function.lanes_are_rows = true;
+  vectorise(function, variable::kRow, rows, width);
+  const Substitution counted{
+      {variable::kRow, Size::index(variable::kRow, floor_div(rows, width)) * width}};
+  for (Instruction& instruction : function.body) {
+    instruction.index = substitute(instruction.index, counted);
+    instruction.guard = substitute(instruction.guard, counted);
   }
 }
 

@@ -15,4 +15,11 @@ int dividing_width(const Size& extent, int most);
 // changes in, and the loads and stores that can move all lanes at once.
 void vectorise(Function& function, const std::string& variable, const Size& extent, int width);
 
+// Gives a row function `width` adjacent rows at once. That must divide `rows`.
+void vectorise_rows(Function& function, const Size& rows, int width);
+
+inline bool is_access(const Instruction& instruction) {
+  return instruction.code == Opcode::load || instruction.code == Opcode::store;
+}
+
 }  // namespace tinyfuse

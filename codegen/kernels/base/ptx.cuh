@@ -108,6 +108,12 @@ DEVICE float exp2_fast(float x) {
   return x;
 }
 
+// Within two units of the last place, over the whole range, and with no branch.
+DEVICE float divide_fast(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // Good to about 11 bits, so only for results that are stored in 16.
 DEVICE float tanh_fast(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));

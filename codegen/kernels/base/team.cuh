@@ -94,6 +94,15 @@ struct ArgMax {
   }
 };
 
+// The results of a thread that reduces several rows at once.
+template <class Partial, int Rows, class Team>
+DEVICE auto over_each(const Partial (&partials)[Rows], Team& team) {
+  Vector<decltype(partials[0].over(team)), Rows> results;
+#pragma unroll
+  for (int i = 0; i < Rows; ++i) results[i] = partials[i].over(team);
+  return results;
+}
+
 // Merges over each aligned run of `Lanes` lanes, skipping the lowest `Apart`: lanes that many
 // apart are partners. The whole warp must call it.
 template <int Lanes, int Apart = 1, class T, class Merge>

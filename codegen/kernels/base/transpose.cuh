@@ -43,6 +43,18 @@ DEVICE void transpose_tiles(const Kernel& kernel, Task task = own_task()) {
     const int column = place_of(i) / kRows;
     if (is_inside(row, column)) read[i] = kernel.read(first_row + row, first_column + column);
   }
+  const auto written_at = [](int i) {
+    return (i * Kernel::kThreads + threadIdx.x) * Kernel::kWidth;
+  };
+  constexpr bool kFetchesAhead = kWrites <= 4;
+  typename Kernel::Fetched ahead[kFetchesAhead ? kWrites : 1] = {};
+#pragma unroll
+  for (int i = 0; kFetchesAhead && i < kWrites; ++i) {
+    const int row = written_at(i) / kColumns;
+    const int column = written_at(i) % kColumns;
+    if (is_inside(row, column))
+      ahead[i] = fetch(kernel, Index{0}, first_row + row, first_column + column);
+  }
 #pragma unroll
   for (int i = 0; i < kReads; ++i) {
 #pragma unroll
@@ -53,13 +65,14 @@ DEVICE void transpose_tiles(const Kernel& kernel, Task task = own_task()) {
 
 #pragma unroll 4
   for (int i = 0; i < kWrites; ++i) {
-    const int place = (i * Kernel::kThreads + threadIdx.x) * Kernel::kWidth;
-    const int row = place / kColumns;
-    const int column = place % kColumns;
+    const int row = written_at(i) / kColumns;
+    const int column = written_at(i) % kColumns;
     Vector<Value, Kernel::kWidth> run;
 #pragma unroll
     for (int lane = 0; lane < Kernel::kWidth; ++lane) run[lane] = tile[row][column + lane];
-    if (is_inside(row, column))
-      fetch_and_finish(kernel, Index{0}, first_row + row, first_column + column, run);
+    if (!is_inside(row, column)) continue;
+    kernel.finish(
+        kFetchesAhead ? ahead[i] : fetch(kernel, Index{0}, first_row + row, first_column + column),
+        Index{0}, first_row + row, first_column + column, run);
   }
 }

@@ -24,6 +24,11 @@ struct alignas(kAlignment<sizeof(T) * Width>) Vector {
 
 DEVICE float widen(float x) { return x; }
 
+template <class T>
+DEVICE T* aligned(T* buffer) {
+  return static_cast<T*>(__builtin_assume_aligned(buffer, 16));
+}
+
 // `from` must be aligned as the vector is.
 template <int Width, class T>
 DEVICE Vector<T, Width> load(const T* from) {

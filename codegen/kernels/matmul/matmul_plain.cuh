@@ -3,6 +3,7 @@
 // A block computes a 64 x 64 tile of the result, and each of its 256 threads a 4 x 4 patch. They
 // walk K, the inner dimension, 16 at a time: all copy a slab of each operand to shared memory, then
 // all multiply from there. So an element comes from global memory once a block, not once a product.
+// The next slabs are on their way to registers meanwhile.
 #pragma once
 
 #include "base/epilogue.cuh"
@@ -17,26 +18,38 @@ constexpr int kPlainPatch = 4;
 template <class T>
 using Slab = T[kPlainDepth][kPlainTile + 4];
 
-// Fills a slab from read(line, k), with zeros past the operand's edges. Neighbouring threads take
-// neighbouring addresses, whichever of the two axes those lie along.
-template <bool AlongDepth, int Width, class T, class Index, class Read>
-DEVICE void fill_slab(Slab<T>& slab, Index first_line, Index lines, Index first_k, Index depth,
-                      Read read) {
-  constexpr int kRun = AlongDepth ? kPlainDepth : kPlainTile;
+// A thread's share of a slab. Neighbouring threads take neighbouring addresses, whichever of the
+// two axes those lie along.
+template <bool AlongDepth, int Width, class T>
+struct SlabShare {
+  static constexpr int kVectors = kPlainTile * kPlainDepth / 256 / Width;
+  static constexpr int kRun = AlongDepth ? kPlainDepth : kPlainTile;
+  Vector<T, Width> values[kVectors];
+
+  DEVICE static int element(int i) { return (i * 256 + threadIdx.x) * Width; }
+  DEVICE static int line(int i) { return AlongDepth ? element(i) / kRun : element(i) % kRun; }
+  DEVICE static int k(int i) { return AlongDepth ? element(i) % kRun : element(i) / kRun; }
+
+  // Takes it from read(line, k), with zeros past the operand's edges.
+  template <class Index, class Read>
+  DEVICE void fetch(Index first_line, Index lines, Index first_k, Index depth, Read read) {
 #pragma unroll
-  for (int first = 0; first < kPlainTile * kPlainDepth; first += 256 * Width) {
-    const int element = first + threadIdx.x * Width;
-    const int line = AlongDepth ? element / kRun : element % kRun;
-    const int k = AlongDepth ? element % kRun : element / kRun;
-    Vector<T, Width> values{};
-    if (first_line + line < lines && first_k + k < depth)
-      values = read(first_line + line, first_k + k);
-#pragma unroll
-    for (int lane = 0; lane < Width; ++lane) {
-      (AlongDepth ? slab[k + lane][line] : slab[k][line + lane]) = values[lane];
+    for (int i = 0; i < kVectors; ++i) {
+      values[i] = {};
+      if (first_line + line(i) < lines && first_k + k(i) < depth)
+        values[i] = read(first_line + line(i), first_k + k(i));
     }
   }
-}
+
+  DEVICE void put(Slab<T>& slab) const {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+#pragma unroll
+      for (int lane = 0; lane < Width; ++lane)
+        (AlongDepth ? slab[k(i) + lane][line(i)] : slab[k(i)][line(i) + lane]) = values[i][lane];
+    }
+  }
+};
 
 DEVICE float multiply_add(float a, float b, float sum) { return fmaf(a, b, sum); }
 template <class T>
@@ -72,15 +85,22 @@ DEVICE void matmul_plain(const Kernel& kernel, Task task = own_task()) {
   const int patch_row = threadIdx.x / 16 * kPlainPatch;
   const int patch_column = threadIdx.x % 16 * kPlainPatch;
 
+  SlabShare<Kernel::kLeftAlongDepth, Kernel::kLeftWidth, T> next_left;
+  SlabShare<Kernel::kRightAlongDepth, Kernel::kRightWidth, T> next_right;
+  const auto fetch_slabs = [&](Index first_k) {
+    next_left.fetch(first_row, kernel.rows(), first_k, kernel.depth(),
+                    [&](Index row, Index k) { return kernel.left(matrix, row, k); });
+    next_right.fetch(first_column, kernel.columns(), first_k, kernel.depth(),
+                     [&](Index column, Index k) { return kernel.right(matrix, column, k); });
+  };
+
   T sums[kPlainPatch][kPlainPatch] = {};
+  fetch_slabs(0);
   for (Index first_k = 0; first_k < kernel.depth(); first_k += kPlainDepth) {
-    fill_slab<Kernel::kLeftAlongDepth, Kernel::kLeftWidth>(
-        shared.left, first_row, kernel.rows(), first_k, kernel.depth(),
-        [&](Index row, Index k) { return kernel.left(matrix, row, k); });
-    fill_slab<Kernel::kRightAlongDepth, Kernel::kRightWidth>(
-        shared.right, first_column, kernel.columns(), first_k, kernel.depth(),
-        [&](Index column, Index k) { return kernel.right(matrix, column, k); });
+    next_left.put(shared.left);
+    next_right.put(shared.right);
     sync_threads<256>();
+    fetch_slabs(first_k + kPlainDepth);
     // Summing each slab by itself keeps the rounding of a long K small.
     T of_slab[kPlainPatch][kPlainPatch] = {};
 #pragma unroll

@@ -68,8 +68,13 @@ def _spread(
     axes, wide = _axes(x, dim), x.cast("f32")
     count = shapes.count_of([x.shape[axis] for axis in axes])
     unit = x.graph.scalar(1, "f32")
-    if x.dtype != "f16" and provably_le(1, count):
-        # Squares could leave the range of f32 where the result does not. A power of 2 is exact.
+    # Squares, or their sum, could leave the range of f32 where the result does not. A power of 2
+    # is exact, and only a root needs one that takes a pass over the values.
+    if x.dtype != "f16" and not is_root:
+        bits = count.bit_length() if isinstance(count, int) else 32
+        unit = x.graph.scalar(2.0 ** (bits // 2 + 1), "f32")
+        wide *= x.graph.scalar(1, "f32") / unit
+    elif x.dtype != "f16" and provably_le(1, count):
         most = arithmetic.reduce("reduce_max", wide.op("abs"), axes, True)
         unit = (most > 2.0**48).where(2.0**80, (most < 2.0**-32).where(2.0**-80, unit))
         wide *= x.graph.scalar(1, "f32") / unit

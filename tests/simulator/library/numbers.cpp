@@ -73,6 +73,8 @@ i64 widen(int x) { return x; }
 
 float exp2_fast(float x) { return x < -126 ? 0 : std::exp2(x); }
 
+float divide_fast(float a, float b) { return a / b; }
+
 // Rounded to 12 bits, so that a use where f32 accuracy is owed shows here as on the GPU.
 float tanh_fast(float x) {
   if (std::isnan(x)) return x;

@@ -87,6 +87,7 @@ u32 pack(float low, float high, f16);
 u32 pack(float low, float high, bf16);
 u32 pack(float low, float high, f8);
 float exp2_fast(float x);
+float divide_fast(float a, float b);
 float tanh_fast(float x);
 u32 shared_address(const void* pointer);
 void named_barrier_wait(int id, int threads, int line = __builtin_LINE());

@@ -1,4 +1,4 @@
-// Schedules the map and rows kernels, which hold no matmul or attention.
+// Schedules the rows kernels, which hold reductions and the pointwise work around them.
 #include <algorithm>
 #include <bit>
 #include <optional>
@@ -14,6 +14,8 @@ namespace {
 using Form = Function::Form;
 
 constexpr int64_t kResidentThreads = kTypicalMultiprocessors * 2048;
+// With so many, blocks take turns, and what counts is how many of them fit on the card at once.
+constexpr int64_t kManyRows = 16384;
 
 int power_of_two(int64_t least, int64_t most) {
   return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(least, 1, most)));
@@ -24,6 +26,8 @@ int power_of_two(int64_t least, int64_t most) {
 int team_for(int64_t rows, int64_t columns, int64_t lanes) {
   if (columns <= 16) return 1;
   if (columns >= 512 && columns <= 1024 && rows <= kTypicalMultiprocessors) return 256;
+  if (columns > 1024 && rows >= kManyRows)
+    return power_of_two(divide_up(columns, std::max<int64_t>(4 * lanes, 16)), 1024);
   if (columns <= 1024 || (columns <= 256 * lanes && rows * 64 >= kResidentThreads)) return 32;
   return columns <= 8192 ? 256 : 1024;
 }
@@ -32,12 +36,23 @@ int team_for(int64_t rows, int64_t columns, int64_t lanes) {
 bool runs_across(const Function& function, const Bindings& typical) {
   int votes = 0;
   for (const Instruction& each : function.body) {
-    if (each.code != Opcode::load && each.code != Opcode::store) continue;
+    if (!is_access(each)) continue;
     const int64_t to_row = step_along(each.index, variable::kRow, typical);
     const int64_t to_column = step_along(each.index, variable::kColumn, typical);
     if (to_row > 0 && to_column > 0) votes += to_row < to_column ? 1 : -1;
   }
   return votes > 0;
+}
+
+bool is_along_row(const Instruction& each) {
+  return is_access(each) && depends_on(each.index, variable::kColumn);
+}
+
+// An unrolled row's length is a template argument, so knowing only its steps is not enough.
+void unroll(Function& function, const Size& columns, int64_t at_once, int64_t most_steps) {
+  const int64_t steps = divide_up(columns.constant().value_or(0), at_once);
+  function.columns = columns;
+  function.steps = steps <= most_steps ? static_cast<int>(steps) : 0;
 }
 
 // Turns a mean's division into a multiplication. An exact division takes a branch whose latency a
@@ -61,42 +76,6 @@ void multiply_means(Function& function) {
   }
 }
 
-void add_map(KernelBuilder& builder, Function vector, const Size& elements) {
-  Function tail = vector;
-  int width = builder.draft.vectorises ? packet_lanes(vector, variable::kElement) : 1;
-  while (width > 1 && range_of(elements).max < width) width /= 2;
-  vectorise(vector, variable::kElement, elements, width);
-  builder.kernel.functions.push_back(std::move(vector));
-  const bool has_tail = !provably_multiple(elements, width);
-  if (has_tail) {
-    tail.name = "apply_one";
-    vectorise(tail, variable::kElement, elements, 1);
-    builder.kernel.functions.push_back(std::move(tail));
-  }
-  builder.kernel.schedule = fmt::format("{} a thread", width);
-  builder.set("kWidth", width);
-  builder.set("kHasTail", has_tail);
-  builder.set_size("elements", elements);
-  builder.launch.blocks = ceil_div(elements, int64_t{builder.kernel.threads} * width);
-}
-
-ScheduledKernel schedule_map(KernelBuilder& builder, const Group& group) {
-  const ProgramDraft& draft = builder.draft;
-  const Size elements = element_count(group.domain);
-  FunctionBuilder apply(builder, "apply", Form::effect, {variable::kElement}, elements);
-  apply.compute_group(group, unflatten(Size::index(variable::kElement, elements), group.domain));
-  Function function = apply.finish();
-  builder.kernel.threads = 256;
-  if (!schedule_transpose(builder, group, function))
-    add_map(builder, std::move(function), elements);
-  const Node& last = builder.graph[group.members.back()];
-  if (draft.choices.is_copy[group.members.back()] && last.op == Op::view) {
-    builder.launch.notes.emplace_back(
-        "It copies an operand whose rows are not contiguous and aligned, as its reader needs.");
-  }
-  return builder.finish(last.name, to_string(last.type));
-}
-
 // A rows group, and the threads that each of its rows gets.
 struct Rows {
   // Its members in the kernel are named `process` and `rows`, each after `prefix`.
@@ -109,38 +88,100 @@ struct Rows {
                          count() * columns);
     made.compute_group(group, at);
     process = made.finish();
-    team = team_for(builder.draft.typical(count()), builder.draft.typical(columns), lanes());
-    if (builder.is_stage()) team = std::min(team, kStageThreads);
+    rows = std::max<int64_t>(builder.draft.typical(count()), 1);
+    length = builder.draft.typical(columns);
+    team = team_for(rows, length, lanes());
+    if (builder.is_stage()) {
+      team = std::min(team, kStageThreads);
+    } else {
+      allow_approximations(process);
+      process.keeps_shared = rows < kManyRows;
+    }
   }
 
   Size count() const { return element_count(others); }
 
   int lanes() const { return dividing_width(columns, packet_lanes(process, variable::kColumn)); }
 
-  // Lets a warp serve several rows, if they run across memory or are many and short. Says whether
-  // it does.
-  bool interleave(KernelBuilder& builder) {
-    const int64_t rows = std::max<int64_t>(builder.draft.typical(count()), 1);
-    const int64_t length = builder.draft.typical(columns);
-    if (runs_across(process, builder.draft.program.typical)) {
-      if (team == 1) return false;
-      is_across = true;
-      // A thread keeps up to 32 columns from one pass to the next.
-      const auto is_by_column = [](const Instruction& each) {
-        return each.code == Opcode::store && depends_on(each.index, variable::kColumn);
+  bool has_passes() const {
+    const auto stores = [](const Instruction& it) {
+      return it.code == Opcode::store && is_along_row(it);
+    };
+    return std::ranges::any_of(process.body, stores) ||
+           std::ranges::count(process.body, Opcode::reduce, &Instruction::code) > 1;
+  }
+
+  // Of the widest type that changes along a row and from one to the next.
+  int element_bytes() const {
+    int bytes = 2;
+    for (const Instruction& each : process.body) {
+      if (is_along_row(each) && depends_on(each.index, variable::kRow))
+        bytes = std::max(bytes, size_of(each.dtype));
+    }
+    return bytes;
+  }
+
+  // Whether each access along a row moves 16 bytes.
+  bool moves_packets() const {
+    Function wide = process;
+    vectorise(wide, variable::kColumn, columns, lanes());
+    return lanes() * element_bytes() >= 16 &&
+           std::ranges::all_of(wide.body, [](const Instruction& each) {
+             return each.whole_vector || !is_access(each) || each.varies != Varies::by_lane;
+           });
+  }
+
+  // The most adjacent rows, up to `most`, that a thread can take at once. Their accesses must be
+  // vectors. For short rows it is enough that they lie at fixed distances, since NVRTC joins those.
+  int rows_at_once(int64_t most, bool are_short) const {
+    most = std::clamp<int64_t>(std::min(most, rows * length / kResidentThreads / 2), 1, 8);
+    int width = dividing_width(count(), static_cast<int>(std::bit_floor<uint64_t>(most)));
+    for (; width > 1; width /= 2) {
+      Function wide = process;
+      vectorise_rows(wide, count(), width);
+      const auto suits = [&](const Instruction& each) {
+        if (!is_along_row(each) || each.whole_vector || each.varies != Varies::by_lane) return true;
+        const std::optional<Size> stride = stride_of(each.index, variable::kLane);
+        return are_short && stride && stride->constant() && (each.guard.empty() || width == 2);
       };
-      const bool has_passes =
-          std::ranges::any_of(process.body, is_by_column) ||
-          std::ranges::count(process.body, Opcode::reduce, &Instruction::code) > 1;
-      const int64_t to_keep = has_passes ? divide_up(length, 32) : 1;
-      // Few rows are spread over more blocks, as long as a warp reads whole sectors.
-      const int side_by_side = power_of_two(std::max(rows / 128, std::min<int64_t>(rows, 8)), 32);
-      team = power_of_two(std::min(std::max(kResidentThreads / 2 / rows, to_keep), length / 8),
-                          1024 / side_by_side);
-      builder.kernel.threads = std::max(team * side_by_side, 128);
+      if (std::ranges::all_of(wide.body, suits)) break;
+    }
+    return width;
+  }
+
+  // Gives neighbouring threads neighbouring rows, and each thread as many columns as it can load
+  // at once. Every lane has merges of its own, so a row of several passes gets few lanes.
+  void spread_across(KernelBuilder& builder) {
+    const int bytes = !has_passes() ? 16 : length <= 256 ? 4 : 0;
+    if (builder.draft.vectorises) width = rows_at_once(bytes / element_bytes(), false);
+    const int64_t sets = rows / width;
+    const bool is_wide = width * element_bytes() > 4;
+    const bool has_small_blocks = is_wide || (!has_passes() && sets * 16 >= kResidentThreads);
+    const int most_threads = has_small_blocks ? 256 : 1024;
+    most_steps = is_wide ? 16 : 32;
+    const int64_t to_fit = divide_up(length, width > 1 ? 16 : 32);
+    // Few rows are spread over more blocks, as long as a warp reads whole sectors.
+    const int side_by_side = power_of_two(std::max(sets / 128, std::min<int64_t>(sets, 8)), 32);
+    team = power_of_two(std::min(std::max(kResidentThreads / 2 / sets, to_fit), length / 8),
+                        most_threads / std::min(side_by_side, is_wide ? 8 : 32));
+    builder.kernel.threads = std::clamp(team * side_by_side, 128, most_threads);
+    is_across = true;
+  }
+
+  // Lets a warp serve several rows, if they run across memory or are many and short. Says whether
+  // they then need the interleaved template.
+  bool interleave(KernelBuilder& builder) {
+    if (team == 1) {
+      if (builder.draft.vectorises && columns.constant() && length > 0 && !moves_packets())
+        width = rows_at_once(
+            std::min<int64_t>((has_passes() ? 64 : 128) / length, 16 / element_bytes()), true);
+    } else if (runs_across(process, builder.draft.program.typical)) {
+      spread_across(builder);
     } else if (team <= 32 && rows * 16 >= kResidentThreads) {
       team = power_of_two(divide_up(length, int64_t{4} * lanes()), 32);
     }
+    if (team == 1 || (team <= 32 && !is_across))
+      builder.kernel.threads = builder.block_size(floor_div(count(), width) * team, 128);
     if (team == 1 || (!is_across && team >= 32)) return false;
     builder.kernel.template_file = "rows_interleaved.cuh";
     builder.kernel.template_function = "reduce_rows_interleaved";
@@ -153,10 +194,16 @@ struct Rows {
   Size add_to(KernelBuilder& builder) {
     // More than a warp must be the whole block.
     if (team > 32 && !is_across) team = builder.kernel.threads;
-    builder.kernel.functions.push_back(finish_row_function(
-        builder, std::move(process), columns, team, builder.draft.vectorises && !is_across));
-    builder.set_size(prefix + "rows", count());
-    return ceil_div(count(), builder.kernel.threads / team);
+    if (width > 1) {
+      vectorise_rows(process, count(), width);
+      unroll(process, columns, team, most_steps);
+    } else {
+      process = finish_row_function(builder, std::move(process), columns, team,
+                                    builder.draft.vectorises && !is_across);
+    }
+    builder.kernel.functions.push_back(std::move(process));
+    builder.set_size(prefix + "rows", floor_div(count(), width));
+    return ceil_div(floor_div(count(), width), builder.kernel.threads / team);
   }
 
   const Node& first_reduction(const Graph& graph) const {
@@ -174,7 +221,11 @@ struct Rows {
   Size columns;
   Shape others;
   Function process;
+  int64_t rows;  // typical, as is `length`
+  int64_t length;
   int team;
+  int width = 1;  // rows that a team takes at once
+  int most_steps = 16;
   bool is_across = false;
 };
 
@@ -184,7 +235,9 @@ ScheduledKernel schedule_rows(KernelBuilder& builder, const Group& group) {
   if (group.second >= 0)
     second.emplace(builder, builder.draft.fusion.groups[group.second], "second_");
   builder.kernel.threads =
-      builder.is_stage() ? kStageThreads : std::max({first.team, second ? second->team : 0, 128});
+      builder.is_stage()
+          ? kStageThreads
+          : std::max({first.team, second ? second->team : 0, first.team > 32 ? 0 : 128});
   builder.kernel.shared_bytes = kTeamSlotBytes;
   const bool interleaves = !second && !builder.is_stage() && first.interleave(builder);
   builder.launch.blocks = first.add_to(builder);
@@ -193,6 +246,7 @@ ScheduledKernel schedule_rows(KernelBuilder& builder, const Group& group) {
                             : first.team == 1  ? "a thread a row"
                             : first.team == 32 ? "a warp a row"
                                                : "a block a row";
+  if (first.width > 1) builder.kernel.schedule += fmt::format(", {} rows at once", first.width);
   std::string shapes = first.describe(builder.graph);
   if (second) {
     builder.kernel.template_function = "reduce_rows_of_two";
@@ -206,10 +260,6 @@ ScheduledKernel schedule_rows(KernelBuilder& builder, const Group& group) {
 
 }  // namespace
 
-const Template kMap{"map",       "map.cuh",   "map_elements", Template::Form::launch,
-                    Tier::plain, schedule_map};
-const Template kMapStage{"map",       "map.cuh",   "map_elements", Template::Form::tasks,
-                         Tier::plain, schedule_map};
 const Template kRows{"rows",      "rows.cuh",   "reduce_rows", Template::Form::launch,
                      Tier::plain, schedule_rows};
 const Template kRowsStage{"rows",      "rows.cuh",   "reduce_rows", Template::Form::tasks,
@@ -221,16 +271,13 @@ Function finish_row_function(const KernelBuilder& kernel, Function function, con
   const bool reduces = std::any_of(
       function.body.begin(), function.body.end(),
       [](const Instruction& instruction) { return instruction.code == Opcode::reduce; });
-  const int64_t most_unrolled = kernel.is_stage() || !vectorises ? 32 : reduces ? 8 : 16;
   // Tags take half of an exchanged packet, so a stage gets half the lanes.
   const int lanes = packet_lanes(function, variable::kColumn) / (kernel.is_stage() ? 2 : 1);
   const int width = vectorises ? dividing_width(columns, lanes) : 1;
   if (kernel.is_stage()) multiply_means(function);
   vectorise(function, variable::kColumn, columns, width);
-  function.columns = columns;
-  // An unrolled row's length is a template argument, so knowing only its steps is not enough.
-  const int64_t steps = divide_up(columns.constant().value_or(0), int64_t{team} * width);
-  function.steps = steps <= most_unrolled ? static_cast<int>(steps) : 0;
+  unroll(function, columns, int64_t{team} * width,
+         kernel.is_stage() || !vectorises ? 32 : std::max(reduces ? 8 : 16, 32 / width));
   return function;
 }
 
