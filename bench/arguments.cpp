@@ -23,6 +23,7 @@ bool apply(Options& options, const std::string& name, const std::string& value) 
   if (name == "--tier") return (options.tier = find_tier(value)).has_value();
   if (name == "--quantize")
     return (options.quantize = find_code(value)).value_or(Code::int4) != Code::int4;
+  if (name == "--cache-dtype") return options.has_fp8_cache = value == "fp8";
   if (name == "--schedule") return (options.schedule = find_schedule(value)).has_value();
   if (name == "--tile") {
     add_tile_setting(options.tiles, value);

@@ -8,8 +8,8 @@
 
 namespace tinyfuse {
 
-// Removes these, each with its value: --device, --dtype, --quantize, --tier, --schedule,
-// --max-context, --tile, --set and --disable.
+// Removes these, each with its value: --device, --dtype, --quantize, --cache-dtype, --tier,
+// --schedule, --max-context, --tile, --set and --disable.
 Options take_options(std::vector<std::string>& arguments);
 
 // Throws an Error unless all of the text is a decimal number of at least `least`.

@@ -1,9 +1,9 @@
-"""Checks the perplexity of 8-bit weights against transformers in float32, and exits 1 on a miss.
+"""Checks the perplexity of 8-bit weights or an FP8 cache against float32, and exits 1 on a miss.
 
     python3 bench/perplexity.py openai-community/gpt2 lambada_test.jsonl --device cuda
 
 Every token of each passage goes through a decode step, and then through `tinyfuse score`, whose
-many rows take other kernels. Both perplexities must be within 1%, or with fp8 2%.
+many rows take other kernels. Both perplexities must be within 1%, or with fp8 weights 2%.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from checks import REFERENCE_DEVICE, load_pytorch, make_parser, parse, target_op
 from common import BUILD, read_passages
 
 BOUNDS = {"int8": 0.01, "fp8": 0.02}
+CACHE_BOUND = 0.01
 LONGEST = 1024
 
 
@@ -34,13 +35,18 @@ def mean_scored(options: list[str], texts: list[str]) -> float:
 
 def main() -> int:
     parser = make_parser(__doc__, "tinyfuse_logits", passages=200, dtype="f16")
-    parser.add_argument("--quantize", choices=BOUNDS, default="int8")
+    parser.add_argument("--quantize", choices=BOUNDS, help="default: int8, unless --cache-dtype")
+    parser.add_argument("--cache-dtype", choices=["fp8"])
     args = parse(parser)
     if args.device != "cuda" or len(args.dtype) != 1:
-        parser.error("8-bit weights need --device cuda, and this takes one --dtype")
+        parser.error("this needs --device cuda, and takes one --dtype")
+    quantize = args.quantize or (None if args.cache_dtype else "int8")
+    lossy = ["--quantize", quantize] if quantize else []
+    lossy += ["--cache-dtype", args.cache_dtype] if args.cache_dtype else []
+    bound = (BOUNDS[quantize] if quantize else 0) + (CACHE_BOUND if args.cache_dtype else 0)
     vocabulary = transformers.AutoConfig.from_pretrained(args.model).vocab_size
     command = [args.binary, args.model, *target_options(args), "--max-context", str(LONGEST)]
-    command += ["--dtype", args.dtype[0], "--quantize", args.quantize]
+    command += ["--dtype", args.dtype[0], *lossy]
     texts = read_passages(args.passages)[: args.count]
     totals = torch.zeros(3, dtype=torch.float64, device=REFERENCE_DEVICE)
     count = 0
@@ -66,8 +72,8 @@ def main() -> int:
     is_right = True
     for way, mean in (("decoded", mean_ours), ("scored", mean_scored(command[1:], texts))):
         change = math.exp(mean_reference - mean) - 1
-        print(f"{way} in {args.quantize}: {math.exp(-mean):.2f} ({change:+.2%})")
-        is_right = is_right and abs(change) <= BOUNDS[args.quantize]
+        print(f"{way} with {' '.join(lossy)}: {math.exp(-mean):.2f} ({change:+.2%})")
+        is_right = is_right and abs(change) <= bound
     print(f"mean KL, decoded: {kl:.1e}")
     return 0 if is_right else 1
 

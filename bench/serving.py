@@ -86,6 +86,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--cache-memory", help="such as 30GB")
+    parser.add_argument("--cache-dtype", choices=["fp8"])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--shrink", type=int, default=1, help="divides every size, for a trial")
     args = parser.parse_args()
@@ -97,6 +98,7 @@ def main() -> None:
             weights="random",
             set=config,
             device=args.device,
+            cache_dtype=args.cache_dtype,
             cache_memory=args.cache_memory,
             speculate="off",  # random weights repeat themselves
         )

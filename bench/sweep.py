@@ -164,6 +164,7 @@ def main() -> int:
     parser.add_argument("--contexts", nargs="+", type=int, default=CONTEXTS)
     parser.add_argument("--tier", choices=["mma", "plain"], help="forces a lower one")
     parser.add_argument("--quantize", choices=["int8", "fp8"], help="floors stay those of 16 bits")
+    parser.add_argument("--cache-dtype", choices=["fp8"], help="likewise")
     parser.add_argument("--svg", type=Path, metavar="FILE", help="draws the ratios")
     parser.add_argument("--json", type=Path, metavar="FILE", help="saves every figure")
     parser.add_argument("--binary", type=Path, default=BUILD / "tinyfuse_time")
@@ -171,6 +172,7 @@ def main() -> int:
     command = [require_program(args.binary), "--wait", "--brief", "--dtype", "f16"]
     command += ["--tier", args.tier] if args.tier else []
     command += ["--quantize", args.quantize] if args.quantize else []
+    command += ["--cache-dtype", args.cache_dtype] if args.cache_dtype else []
     cells = list(itertools.product(args.rows, args.contexts))
     records = waves.measure(
         {name: entries_of(SHAPES[name], cells, command) for name in args.shapes}, patience=300

@@ -124,6 +124,10 @@ void add_model_options(CLI::App& app, Arguments& arguments) {
          [&](const std::string& text) {
            options.quantize = parse_choice<Code>(text, {{"int8", Code::int8}, {"fp8", Code::fp8}});
          });
+  shared("--cache-dtype", "TYPE", "fp8 stores the KV cache in 8 bits (default: as --dtype)",
+         [&](const std::string& text) {
+           options.has_fp8_cache = parse_choice<bool>(text, {{"fp8", true}});
+         });
   shared("--schedule", "HOW", "Of a decode step: auto (default), persistent or launches",
          [&](const std::string& text) {
            options.schedule = find_schedule(text);

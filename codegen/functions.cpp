@@ -436,7 +436,8 @@ Lines print_function(const Kernel& kernel, std::span<const Function> cases, cons
   if (function.form == Function::Form::epilogue)
     return EpiloguePrinter(kernel, function, namer).print();
   if (function.form == Function::Form::row) {
-    const std::string more = last.code == Opcode::result ? ", Operand* staged"
+    const char* staged = last.dtype == DType::f8 ? ", f8* staged" : ", Operand* staged";
+    const std::string more = last.code == Opcode::result ? staged
                              : takes_sums(function) ? ", const Fetched& fetched, const Sums& sums"
                              : last.code == Opcode::keep ? ", Vector<float, kRowValues>& of_row"
                                                          : "";

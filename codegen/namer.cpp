@@ -29,7 +29,8 @@ constexpr const char* kReserved =
     "fetch_fresh fetch_part fetch_settled fetched floor_div floor_mod floorf functor i64 i8 "
     "infinity inside k key lane load logf matrix maximum minimum not_a_number of_row part position "
     "poll powf product query receive receive_row relu request result row rsqrtf sigmoid silu sinf "
-    "sqrtf in_tile staged step store sums tanh_fast tanhf task team to_bf16 to_f16 to_i32 to_i64 "
+    "sqrtf in_tile staged step store sums tanh_fast tanhf task team to_bf16 to_f16 to_f8 to_i32 "
+    "to_i64 "
     "u32 u64 "
     "widen wrap_abs wrap_add wrap_mul wrap_neg wrap_pow wrap_sub";
 

@@ -131,6 +131,7 @@ bool fits(const Node& node, std::vector<TensorType> in) {
     case Op::scores:
       if (in.size() != 2 || in[1].rank() < 2 || in[1].rank() != in[0].rank()) return false;
       std::iter_swap(in[1].shape.end() - 1, in[1].shape.end() - 2);
+      if (in[1].dtype == DType::f8) in[1].dtype = DType::f16;  // as which keys of FP8 are read
       [[fallthrough]];
     case Op::matmul:
       return in.size() == 2 && in[0].dtype == in[1].dtype && sums_into(in[0].dtype, dtype) &&

@@ -122,7 +122,8 @@ void run_cache(Unit& unit) {
   LanguageModel& language = unit.plan().language_model.value();
   const StepKind kind{.is_packed = is_packed_step(unit),
                       .scores = unit.role == Role::score,
-                      .makes_tables = on_gpu(unit)};
+                      .makes_tables = on_gpu(unit),
+                      .has_fp8_cache = unit.options.has_fp8_cache};
   std::optional<Graph> step = derive_step(unit.graph, unit.plan().inputs[0].type, kind, language);
   unit.obstacle = language.cache_obstacle;
   if (step) unit.graph = std::move(*step);
@@ -334,6 +335,8 @@ void lower_graphs(ModelState& model, const CompileOptions& options,
     model.unfuses_attention =
         model.is_for_gpu && options.runs("cache") && whole.skipped.erase("attention") > 0;
   }
+  if (options.has_fp8_cache && !plan.language_model)
+    fail("[[cache_dtype]] is for a language model's KV cache, and this graph is no language model");
   plan.inputs = inputs_of(whole.graph);
   plan.requirements = whole.graph.requirements;
   const bool encodes = options.task_result && !plan.language_model;

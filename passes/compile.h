@@ -26,6 +26,7 @@ struct CompileOptions {
   std::set<std::string> disabled;  // names from optional_passes()
   DecodeMode schedule = DecodeMode::automatic;
   std::optional<Code> quantize;  // int8 or fp8, for the weights that `encodings` does not name
+  bool has_fp8_cache = false;
   StoredEncodings encodings;
   TileSettings tiles;
   int64_t multiprocessors = kTypicalMultiprocessors;  // of the card that tiles are chosen for

@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "support/error.h"
@@ -51,6 +52,10 @@ std::string heading_of(const Report& report) {
   std::string text = fmt::format("{} on {}", report.program().name, plan.target.arch());
   if (plan.dtype) text += fmt::format(" in {}", name_of(*plan.dtype));
   if (plan.quantize) text += fmt::format(" with {} weights", name_of(*plan.quantize));
+  const auto is_fp8_cache = [](const Buffer& buffer) {
+    return buffer.storage == Storage::state && buffer.type.dtype == DType::f8;
+  };
+  if (std::ranges::any_of(report.program().buffers, is_fp8_cache)) text += ", fp8 cache";
   for (const auto& [name, value] : report.selection.sizes) {
     const bool is_scored = name == step::kScored && report.program().role == Role::score;
     if (!name.starts_with('$') || name == step::kContext || is_scored)

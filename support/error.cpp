@@ -10,9 +10,9 @@ namespace {
 
 // The library has only some of the options. A plan that the command compiles can have the others.
 std::string as_field(const std::string& name, const std::string& value) {
-  constexpr std::array<std::string_view, 9> kFields = {"device",      "weights",      "tokenizer",
-                                                       "revision",    "dtype",        "max_batch",
-                                                       "max_context", "cache_memory", "adapter"};
+  constexpr std::array<std::string_view, 10> kFields = {
+      "device",    "weights",     "tokenizer",    "revision", "dtype",
+      "max_batch", "max_context", "cache_memory", "adapter",  "cache_dtype"};
   if (name == "truncate") return "truncate_" + value;
   if (std::ranges::count(kFields, name) == 0) return as_commands_flag(name, value);
   return value.empty() ? "`" + name + "`" : name + " = " + value;

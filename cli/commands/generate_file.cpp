@@ -168,7 +168,8 @@ class FileRun {
       if (hash == model_hash()) continue;
       fail(
           "{}: line {} was made by another model than {} (its weights, config or tokenizer), or in "
-          "another precision (--dtype, --quantize or the CPU's). Give those of the earlier run, or "
+          "another precision (--dtype, --quantize, --cache-dtype or the CPU's). Give those of the "
+          "earlier run, or "
           "name another file.",
           request_.output->string(), line, source_.name);
     }

@@ -44,6 +44,8 @@ uint64_t hash_model(const Source& source, const Options& options, const Vocabula
   std::string text = to_string(source.graph());
   text += describe_weights(source) + "\n";
   text += describe_precision(source, options) + "\n";  // which the weights may decide
+  if (source.plan ? source.plan->options.has_fp8_cache : options.has_fp8_cache)
+    text += "fp8 cache\n";
   for (const auto& [name, path] : find_tokenizer_files(find_tokenizer(source.origins).value())) {
     // The graph and the special tokens stand for the config, which also records paths and versions.
     if (name != plan_file::kConfig) text += fmt::format("{} {}\n", name, hash_hex(read_file(path)));

@@ -22,12 +22,15 @@ Options options_of(const LoadOptions& given) {
                   .max_batch = given.max_batch,
                   .max_context = given.max_context,
                   .cache_memory = given.cache_memory,
+                  .has_fp8_cache = given.cache_dtype.has_value(),
                   .speculates = given.speculate == "auto",
                   .note = given.note};
   with_error_context("device", [&] { set_device(options, given.device); });
   if (!options.speculates && given.speculate != "off")
     fail("speculate is {}, but must be auto or off", in_quotes(given.speculate));
-  if (given.dtype && !is_float(*given.dtype)) fail("dtype must be f32, f16 or bf16");
+  if (given.dtype && given.dtype != DType::f32 && !is_half(*given.dtype))
+    fail("dtype must be f32, f16 or bf16");
+  if (given.cache_dtype.value_or(DType::f8) != DType::f8) fail("cache_dtype must be f8, or unset");
   for (const auto& [name, value] :
        {std::pair("max_batch", given.max_batch), std::pair("max_context", given.max_context)}) {
     if (value && (*value < 1 || *value > INT32_MAX))

@@ -82,6 +82,7 @@ Json to_json(const CompileOptions& options) {
   if (options.schedule != DecodeMode::automatic)
     saved.emplace_back("schedule", name_of(options.schedule));
   if (options.quantize) saved.emplace_back("quantize", name_of(*options.quantize));
+  if (options.has_fp8_cache) saved.emplace_back("cache_dtype", "fp8");
   add_tiles("tile", options.tiles.by_hand);
   add_tiles("tuned", options.tiles.tuned);
   if (options.multiprocessors != kTypicalMultiprocessors)
@@ -124,6 +125,9 @@ CompileOptions options_from(const Json& saved) {
     options.quantize = find_code(string_at(saved, "quantize"));
     if (options.quantize.value_or(Code::int4) == Code::int4) fail("it quantizes to no known type.");
   }
+  options.has_fp8_cache = saved.find("cache_dtype") != nullptr;
+  if (options.has_fp8_cache && string_at(saved, "cache_dtype") != "fp8")
+    fail("its cache has no known type.");
   options.tiles = {tiles_from(saved, "tile"), tiles_from(saved, "tuned")};
   if (saved.find("multiprocessors")) options.multiprocessors = count_at(saved, "multiprocessors");
   for (const auto& [name, encoding] : saved.object_at("encodings"))

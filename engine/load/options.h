@@ -38,6 +38,7 @@ struct Options {
   std::set<std::string> disabled;               // passes
   std::optional<DecodeMode> schedule;
   std::optional<Code> quantize;
+  bool has_fp8_cache = false;
   std::map<std::string, Tile> tiles;  // as TileSettings::by_hand
   bool speculates = true;             // a request that is no list's may guess tokens
 

@@ -77,6 +77,7 @@ void check_against_plan(const Manifest& plan, const Options& options, const Grap
   require(!options.tier || options.tier == made.target.tier, phrase("[[tier]]"));
   require(!options.dtype || options.dtype == dtype, phrase("[[dtype]]"));
   require(!options.quantize || options.quantize == made.quantize, phrase("[[quantize]]"));
+  require(!options.has_fp8_cache || made.has_fp8_cache, phrase("[[cache_dtype]]"));
   require(!options.max_batch || options.max_batch == made.max_batch, phrase("[[max_batch]]"));
   require(!options.max_context || options.max_context == made.max_context,
           phrase("[[max_context]]"));

@@ -28,6 +28,7 @@ struct LoadOptions {
   std::optional<int64_t> cache_memory = {};  // in bytes
   std::string adapter = {};                  // a peft LoRA to merge into the weights
   std::string speculate = "auto";            // or off
+  std::optional<DType> cache_dtype = {};     // f8 halves a 16-bit KV cache, and is lossy
 };
 
 // A model's kernels, weights and tokenizer. Copies share them, as do its sequences and runners,

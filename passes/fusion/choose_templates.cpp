@@ -281,15 +281,18 @@ class Chooser {
     node.inputs[1] = with_distinct_heads(node.inputs[1]);
     const NodeId id = add(std::move(node));
     const std::vector<Operand> operands = operands_of(graph(), id);
+    const bool reads_fp8 = graph()[operands[1].node].type.dtype == DType::f8;
     const Template* chosen = first_to_apply(
-        templates_.attentions, {.target = target_,
-                                .typical = typical_,
-                                .dtype = graph()[operands[0].node].type.dtype,
-                                .rows = operands[0].rows(graph()),
-                                .depth = operands[0].columns(graph()),
-                                .columns = operands[2].columns(graph()),
-                                .reads_cache = as_paged(graph(), operands[1]).has_value(),
-                                .is_in_model = limits_.is_model});
+        templates_.attentions,
+        {.target = target_,
+         .typical = typical_,
+         .dtype = graph()[operands[0].node].type.dtype,
+         .rows = operands[0].rows(graph()),
+         .depth = operands[0].columns(graph()),
+         .columns = operands[2].columns(graph()),
+         .encoding = reads_fp8 ? std::optional(WeightEncoding{Code::fp8}) : std::nullopt,
+         .reads_cache = as_paged(graph(), operands[1]).has_value(),
+         .is_in_model = limits_.is_model});
     for (const Operand& operand : operands) {
       std::optional<Strided> place = as_paged(graph(), operand);
       if (!place) place = place_for(*chosen, operand);

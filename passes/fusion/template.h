@@ -25,7 +25,7 @@ struct Problem {
   Size depth;                         // K, the inner dimension; for attention, the size of a key
   Size columns;                       // for attention, the size of a value
   bool multiplies_by_weight = false;  // whose layout suits a matmul of few rows
-  std::optional<WeightEncoding> encoding;  // of that weight
+  std::optional<WeightEncoding> encoding;  // of that weight, or of keys and values
   bool reads_cache = false;                // as its keys and values
   bool is_in_model = false;                // where an attention's rounding may be magnified
   bool are_transposed = false;  // both operands of a matmul, so that K need not be aligned

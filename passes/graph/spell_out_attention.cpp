@@ -63,6 +63,9 @@ Graph spell_out_attention(const Graph& graph, const Graph& source) {
   Rewriter out(graph);
   return out.rewrite([&](NodeId id) {
     Node node = out.with_new_inputs(id);
+    const bool reads_fp8 = (node.op == Op::scores || node.op == Op::attention) &&
+                           out[node.inputs[1]].type.dtype == DType::f8;
+    if (reads_fp8) node.inputs[1] = out.cast(node.inputs[1], DType::f16);
     if (node.op == Op::scores) {
       node.op = Op::matmul;
       node.inputs[1] = swap_last_axes(out, node.inputs[1]);

@@ -158,6 +158,7 @@ std::optional<Graph> derive_step(Graph graph, const TensorType& ids, const StepK
   if (kind.makes_tables && has_oversized_table(std::get<Graph>(derived)))
     derived = derive_cache(graph, {shape, context, kind.is_packed});
   graph = std::get<Graph>(std::move(derived));
+  if (kind.has_fp8_cache) graph = narrow_cache(graph);
   size_pool(graph, model);
   if (kind.is_packed || most < model.capacity) {
     const Size bounded = Size::symbol(kind.is_packed ? step::kPacked : step::kTokens, 1, most);
@@ -176,6 +177,13 @@ std::string explain_nan(const Graph& graph) {
   const auto& nodes = graph.nodes;
   std::string causes = usual_nan_cause(
       std::ranges::any_of(nodes, [](const Node& node) { return node.type.dtype == DType::f16; }));
+  const auto is_fp8 = [&](NodeId id) { return graph[id].type.dtype == DType::f8; };
+  if (std::ranges::any_of(nodes_of(graph, Op::state), is_fp8)) {
+    causes = fmt::format(
+        "Either a key passed {} or a value {}, the largest in an FP8 cache: use a cache of the "
+        "model's own dtype. Or else: {}",
+        kLargestFp8 * kFp8KeyScale, kLargestFp8 * kFp8ValueScale, causes);
+  }
   const auto masked =
       std::ranges::find_if(nodes, [](const Node& node) { return node.mask_fill.has_value(); });
   if (masked == nodes.end()) return causes;

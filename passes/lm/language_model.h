@@ -28,6 +28,7 @@ struct StepKind {
   bool is_packed = false;
   bool scores = false;        // it keeps step::kScored tokens' logits, and not one for each row
   bool makes_tables = false;  // of work on positions alone, to be hoisted
+  bool has_fp8_cache = false;
 };
 
 // The graph of a step, which gives logits through a KV cache, and that cache's part of `model`. If

@@ -21,6 +21,12 @@ struct CacheShape {
 // Otherwise says which op is in the way.
 std::variant<Graph, std::string> derive_cache(const Graph& graph, const CacheShape& cache);
 
+// Makes such a graph keep its cache in FP8, as keys and values that are divided by these. Keys get
+// the wider range, since a bias or a norm's gain takes some models' into the hundreds.
+inline constexpr double kFp8KeyScale = 16;
+inline constexpr double kFp8ValueScale = 4;
+Graph narrow_cache(const Graph& step);
+
 // How many keys a query sees, if the attention's band is a sliding window that spares a page of
 // such a context, and else 0.
 int64_t sliding_window(const Node& attention, int64_t capacity);

@@ -52,6 +52,7 @@ AttentionScheduler::AttentionScheduler(KernelBuilder& builder, const Group& grou
       node_(graph_[id_]),
       operands_(operands_of(graph_, id_)),
       dtype_(graph_[operands_[0].node].type.dtype),
+      stored_(graph_[operands_[1].node].type.dtype),
       matrices_(element_count(operands_[0].batch_shape(graph_))),
       matrix_(Size::index(variable::kMatrix, matrices_)),
       queries_(operands_[0].rows(graph_)),
@@ -97,6 +98,7 @@ Size AttentionScheduler::twice_the_pairs() const {
 
 void AttentionScheduler::add_operands() {
   builder_.set("Operand", dtype_);
+  builder_.set("Stored", stored_);
   builder_.set_size("matrices", matrices_);
   builder_.set_size("queries", queries_);
   builder_.set_size("keys", keys_);

@@ -20,6 +20,7 @@ class AttentionScheduler {
 
   bool has_prologue() const { return group_.prologue >= 0; }
   bool reads_cache() const { return node_.inputs.size() > 2 && !operands_[1].sequences; }
+  bool widens() const { return stored_ != dtype_; }
   // The view of the page tables by which an operand is gathered from its cache.
   NodeId pages_of(size_t operand) const { return graph_[operands_[operand].node].inputs[1]; }
 
@@ -32,6 +33,7 @@ class AttentionScheduler {
   std::vector<Operand> operands_;
   std::vector<Strided> strided_;
   DType dtype_;
+  DType stored_;  // of keys and values
   Size matrices_;
   Size matrix_;
   Size queries_;

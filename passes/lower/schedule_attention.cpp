@@ -62,7 +62,7 @@ class TiledScheduler : public AttentionScheduler {
   // Sets the constants of query_band.cuh. Returns the width of the epilogue.
   int set_tiles(const Tile& tile) {
     const int64_t keys_in_l2 =
-        draft_.target.card().costs.l2_for_keys / ((depth_ + columns_) * size_of(dtype_));
+        draft_.target.card().costs.l2_for_keys / ((depth_ + columns_) * size_of(stored_));
     builder_.set("kTileQueries", tile.rows);
     builder_.set("kTileKeys", tile.columns);
     builder_.set("kHasWindow", node_.band.low.has_value());
@@ -136,7 +136,7 @@ class TiledScheduler : public AttentionScheduler {
     if (has_bias) return {is_scarce() || parts > 2 ? 64 : 128, 64, false, 2};
     // With wide heads, only the shorter tile of keys leaves room for two blocks.
     const int tile_keys = parts > 2 ? 64 : 128;
-    if (!is_scarce()) return {128, tile_keys, false, parts > 2 ? 2 : 3};
+    if (!is_scarce()) return {128, tile_keys, false, parts > 2 || widens() ? 2 : 3};
     if (parts > 2 && count_blocks(128) >= draft_.tiles.multiprocessors) return {128, 128, false, 2};
     // A few blocks are best so large that no two share a multiprocessor. Those that start early
     // would crowd onto the ones that the kernel ahead leaves idle.
@@ -149,6 +149,7 @@ class TiledScheduler : public AttentionScheduler {
     const int key_parts = divide_up(depth_, 64);
     const int value_parts = divide_up(columns_, 64);
     const int parts = key_parts + value_parts;
+    const int code_parts = divide_up(key_parts, 2) + divide_up(value_parts, 2);
     std::vector<Tile> tiles = {{64, 128, true, 2}, {64, 64, true, 2}};
     for (const int stages : {2, 3}) {
       for (const int keys : {128, 64}) {
@@ -157,8 +158,9 @@ class TiledScheduler : public AttentionScheduler {
     }
     const auto ways_of = [](const Tile& each) { return each.ping_pong ? 2 : 1; };
     const Tile tile = choose_tile(usual_wgmma_tile(parts), tiles, [&](const Tile& each) {
-      return ways_of(each) * ((each.rows * key_parts + each.stages * each.columns * parts) * 128 +
-                              1024 + bias_bytes(each));
+      const int staged = widens() ? each.stages * code_parts + parts : each.stages * parts;
+      return ways_of(each) *
+             ((each.rows * key_parts + each.columns * staged) * 128 + 1024 + bias_bytes(each));
     });
     for (size_t i = 0; i < operands_.size(); ++i) {
       builder_.pass_tensor_map(
@@ -188,6 +190,9 @@ ScheduledKernel schedule_attention(KernelBuilder& builder, const Group& group) {
   return scheduler.finish((scheduler.*configure)());
 }
 
+// Tensor cores take eight values at once, and a copy 16 bytes.
+bool has_whole_packets(const Problem& it) { return has_heads_of(it, std::max(it.per_packet(), 8)); }
+
 constexpr Template plain_attention(Template::Form form) {
   return {.kind = "attention",
           .file = "attention_plain.cuh",
@@ -210,7 +215,7 @@ std::span<const Template> attention_launches() {
        .function = "attention_wgmma",
        .tier = Tier::wgmma,
        .schedule = schedule_attention<&TiledScheduler::wgmma>,
-       .applies = [](const Problem& it) { return has_heads_of(it, 8) && is_half(it.dtype); },
+       .applies = [](const Problem& it) { return has_whole_packets(it) && is_half(it.dtype); },
        .operand_alignment = 16,
        .takes_tensor_maps = true},
       {.kind = "attention",
@@ -220,7 +225,7 @@ std::span<const Template> attention_launches() {
        .schedule = schedule_attention<&TiledScheduler::mma<2>>,
        .applies =
            [](const Problem& it) {
-             return has_heads_of(it, 8) && (is_half(it.dtype) || !it.is_in_model);
+             return has_whole_packets(it) && (is_half(it.dtype) || !it.is_in_model);
            },
        .operand_alignment = 16},
       // Six products are faster than plain threads only where tensor cores lead as Hopper's do.
@@ -230,7 +235,7 @@ std::span<const Template> attention_launches() {
        .tier = Tier::mma,
        .schedule = schedule_attention<&TiledScheduler::mma<3>>,
        .applies =
-           [](const Problem& it) { return has_heads_of(it, 8) && it.target.tier == Tier::wgmma; },
+           [](const Problem& it) { return has_whole_packets(it) && it.target.tier == Tier::wgmma; },
        .operand_alignment = 16},
       plain_attention(Template::Form::launch)};
   return kAll;

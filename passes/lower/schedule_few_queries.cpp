@@ -108,6 +108,7 @@ class FewQueriesScheduler : public AttentionScheduler {
   void set_round(int threads) {
     const int lanes = static_cast<int>(std::bit_ceil<uint64_t>(widest() * size_of(dtype_) / 16));
     round_ = 8 * threads / (tensor_cores_ ? std::max(lanes, 8) : lanes);
+    if (widens()) round_ *= 2;
     builder_.set("kTensorCores", tensor_cores_);
     if (!tensor_cores_) builder_.set("kLanes", lanes);
     builder_.set("kRound", round_);

@@ -161,11 +161,15 @@ void add_part_epilogue(KernelBuilder& kernel, std::vector<Function> cases, int t
 Strided pass_rows(KernelBuilder& kernel, const Operand& operand, const std::string& name) {
   const Strided& strided = kernel.draft.choices.places.at(operand);
   const DType dtype = kernel.graph[strided.source].type.dtype;
+  // Attention counts the elements of a cache, whatever their type.
+  const auto counted = [&](const Size& elements) {
+    return strided.page_rows > 0 ? elements : in_halves(elements, dtype);
+  };
   FunctionBuilder start(kernel, name + "_start", Function::Form::scalar, {variable::kMatrix},
                         element_count(operand.batch_shape(kernel.graph)));
   kernel.kernel.functions.push_back(
-      start.finish_with(start.index_value(in_halves(strided.start, dtype), DType::i64)));
-  kernel.set_size(name + "_stride", in_halves(strided.row_stride, dtype));
+      start.finish_with(start.index_value(counted(strided.start), DType::i64)));
+  kernel.set_size(name + "_stride", counted(strided.row_stride));
   const Node& source = kernel.graph[strided.source];
   const Shape read =
       source.encoding ? stored_type(source).shape : kernel.graph[operand.node].shape();

@@ -43,7 +43,7 @@ void choose_exchanged(Program& program, const std::vector<ScheduledKernel>& stag
   for (Buffer& buffer : program.buffers) {
     if (buffer.storage != Storage::arena || buffer.type.dtype == DType::i64) continue;
     buffer.storage = Storage::exchange;
-    buffer.per_word = is_half(buffer.type.dtype) ? 2 : 1;
+    buffer.per_word = is_narrow(buffer.type.dtype) ? 2 : 1;
   }
   for (const ScheduledKernel& stage : stages) {
     for_buffers(stage, [&](int parameter, int index) {

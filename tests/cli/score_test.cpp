@@ -52,6 +52,29 @@ void check_score(const json& score, double logprob, size_t count) {
 
 std::string line(const json& object) { return object.dump() + "\n"; }
 
+TEST_CASE_FIXTURE(Scores,
+                  "an FP8 cache moves a score a little, and fails one that it cannot hold") {
+  const std::string file = line({{"text", "of shoes and ships"}});
+  const Words fp8 = {"--cache-dtype", "fp8"};
+  const double exact = scores_of("a.jsonl", file)[0]["logprob"];
+  const double rounded = scores_of("a.jsonl", file, fp8)[0]["logprob"];
+  CHECK(rounded != exact);
+  CHECK(rounded == doctest::Approx(exact).epsilon(5e-3));
+  const auto set_key_bias = [&](double bias) {
+    const auto is_bias = [](const auto& each) { return each.first.ends_with("c_attn.bias"); };
+    std::ranges::find_if(weights, is_bias)->second.set(64, bias);
+    write_safetensors(at("tiny/model.safetensors"), weights);
+  };
+  set_key_bias(7000);
+  CHECK(scores_of("a.jsonl", file, fp8)[0].contains("logprob"));
+  set_key_bias(7200);
+  const Outcome outcome = tinyfuse({"score", "tiny", "a.jsonl", "--cache-dtype", "fp8"});
+  CHECK(outcome.status == 1);
+  CHECK(contains(outcome.err, "a key passed 7168"));
+  refuses({"dump", "identity.json", "--cache-dtype", "fp8"},
+          {"--cache-dtype", "no language model"});
+}
+
 TEST_CASE_FIXTURE(Scores, "lines of every length are scored in one go, and come out in order") {
   const std::vector<std::string> texts = {
       "ab", "a longer one than most", "hello", "hello you", "walrus", "carpenter"};

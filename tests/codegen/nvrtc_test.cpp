@@ -50,6 +50,21 @@ TEST_CASE("so do those that decode FP8 weights for tiles, and that multiply in F
   }
 }
 
+TEST_CASE("so do those of an FP8 cache, on cards that convert FP8 and on those that do not") {
+  for (const char* arch : {"sm_90a", "sm_80", "sm_75"}) {
+    for (const Role role : {Role::prefill, Role::decode}) {
+      Plan plan = plan_of(gpt2(), {.target = make_target(arch),
+                                   .schedule = DecodeMode::launches,
+                                   .has_fp8_cache = true,
+                                   .only = CallChoice{role, {}}});
+      std::erase_if(plan.kernels,
+                    [](const KernelCode& each) { return !contains(each.source, "f8*"); });
+      CHECK(plan.kernels.size() >= 2);
+      check_compiles(plan);
+    }
+  }
+}
+
 TEST_CASE("a forced tier keeps to the instructions of its oldest card") {
   const Graph graph =
       resolve_source(TINYFUSE_SOURCE_DIR "/models/gpt2.json", {.settings = {{"n_layer", "1"}}})

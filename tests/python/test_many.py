@@ -176,6 +176,16 @@ def test_a_small_cache_slows_a_list_and_refuses_only_what_cannot_fit(device):
         tinyfuse.load(GPT2_GRAPH, cache_memory="8 gallons", **options)
 
 
+def test_an_fp8_cache_takes_a_byte_for_each_value():
+    options = {"weights": "random", "set": SMALL_GPT2 | {"n_positions": 400}, "device": "cpu"}
+    model = tinyfuse.load(GPT2_GRAPH, cache_dtype="fp8", cache_memory=3 * 64 * 64 * 2, **options)
+    assert len(model.generate([1] * 180, max_tokens=4).tokens) == 4
+    with pytest.raises(tinyfuse.Error, match="3 of those"):
+        model.generate([1] * 200)
+    with pytest.raises(tinyfuse.Error, match=r"`cache_dtype`: .*int8"):
+        tinyfuse.load(GPT2_GRAPH, cache_dtype="int8", **options)
+
+
 def test_two_replicas_give_the_bits_of_one(gpu):
     results = [
         small_gpt2(None, devices=devices).generate(PROMPTS * 20, temperature=1, seed=1, batch=16)

@@ -22,11 +22,20 @@ constexpr bool kChainsRows = requires {
   Kernel::kMostNew;
 };
 
+template <class Loaded>
+DEVICE Loaded load_packet(const void* from) {
+  if constexpr (kSameType<Loaded, Packet>) {
+    return load_once(from);
+  } else {
+    return *static_cast<const Loaded*>(from);
+  }
+}
+
 // The keys and values of one head, in memory.
 template <class Kernel>
 struct KeyRows {
   using Index = typename Kernel::Index;
-  using T = typename Kernel::Operand;
+  using T = typename Kernel::Stored;
   const Kernel& kernel;
   const Index matrix;
   const T* const keys;
@@ -66,6 +75,7 @@ template <class Kernel>
 struct FewQueries {
   using Index = typename Kernel::Index;
   using T = typename Kernel::Operand;
+  using Stored = typename Kernel::Stored;
   using Held = QueryKeys<Kernel>;
   using Pair = ResultPair<Kernel>;
   static constexpr int kWarps = Kernel::kThreads / 32;
@@ -97,8 +107,8 @@ struct FewQueries {
   const int head = held.slot() / Kernel::kQueries;
   const Index query = min(Index{held.slot() % Kernel::kQueries}, kernel.queries() - 1);
 
-  DEVICE FewQueries(const Kernel& kernel, Index matrix, int split, const T* keys, const T* values,
-                    u32 thread)
+  DEVICE FewQueries(const Kernel& kernel, Index matrix, int split, const Stored* keys,
+                    const Stored* values, u32 thread)
       : kernel(kernel),
         matrix(matrix),
         split(split),
@@ -127,20 +137,21 @@ struct FewQueries {
   };
 
   // Loads one side of a round, whose newest row is `last`, with zeros for those not `wanted`.
-  template <int Columns, int Slots, int Packets, class At, class Column>
-  DEVICE static void load_rows(Packet (&to)[Slots][Packets], const T* rows, Index stride, int last,
-                               TwoPages pages, KeyRange wanted, At at, Column column) {
+  template <int Columns, class Loaded, int Slots, int Packets, class At, class Column>
+  DEVICE static void load_rows(Loaded (&to)[Slots][Packets], const Stored* rows, Index stride,
+                               int last, TwoPages pages, KeyRange wanted, At at, Column column) {
     // The rest lie at fixed offsets from these.
-    const T* newer = rows + ((last - at(0) + pages.newer) * stride + column(0));
-    const T* older = rows + ((last - at(0) + pages.older) * stride + column(0));
+    const Stored* newer = rows + ((last - at(0) + pages.newer) * stride + column(0));
+    const Stored* older = rows + ((last - at(0) + pages.older) * stride + column(0));
 #pragma unroll
     for (int slot = 0; slot < Slots; ++slot) {
-      const T* first = last - at(slot) >= pages.edge ? newer : older;
+      const Stored* first = last - at(slot) >= pages.edge ? newer : older;
 #pragma unroll
       for (int i = 0; i < Packets; ++i) {
-        const T* from = first + ((at(0) - at(slot)) * stride + column(i) - column(0));
-        to[slot][i] =
-            wanted.holds(last - at(slot)) && column(i) < Columns ? load_once(from) : Packet{};
+        const Stored* from = first + ((at(0) - at(slot)) * stride + column(i) - column(0));
+        to[slot][i] = wanted.holds(last - at(slot)) && column(i) < Columns
+                          ? load_packet<Loaded>(from)
+                          : Loaded{};
       }
     }
   }
@@ -173,9 +184,9 @@ struct FewQueries {
   template <class Row, class Read>
   DEVICE void read_query(Row row, Read read) {
 #pragma unroll
-    for (int i = 0; i < Held::kKeyPackets; ++i) {
+    for (int i = 0; i < Held::kQueryPackets; ++i) {
       held.query[i] = {};
-      read(held.query[i], row + held.key_column(i), held.key_column(i) < kernel.depth());
+      read(held.query[i], row + held.query_column(i), held.query_column(i) < kernel.depth());
     }
   }
 
@@ -203,6 +214,9 @@ struct FewQueries {
   template <class GetValue>
   DEVICE void run_prologue(Shared& shared, GetValue get_value) {
     Team<32> team{nullptr, static_cast<int>(thread % 32)};
+    const auto new_key = [&](int at) {
+      return reinterpret_cast<Stored*>(shared.made[Kernel::kGroup + at]);
+    };
     int job = kWarps - 1 - thread / 32;
 #pragma unroll 1
     for (; job < Kernel::kGroup; job += kWarps)
@@ -210,17 +224,17 @@ struct FewQueries {
     if constexpr (kChainsRows<Kernel>) {
 #pragma unroll 1
       for (int at = job - Kernel::kGroup; at <= earlier && split == 0; at += kWarps)
-        kernel.make_key(team, maker_of(at), at, shared.made[Kernel::kGroup + at]);
+        kernel.make_key(team, maker_of(at), at, new_key(at));
     } else if (job == Kernel::kGroup && split == 0) {
-      kernel.make_key(team, matrix, shared.made[job]);
+      kernel.make_key(team, matrix, new_key(job - Kernel::kGroup));
     }
     get_value();
     sync_threads<Kernel::kThreads>();
-    const auto read = [](Packet& packet, const T* from, bool wanted) {
-      if (wanted) packet = *reinterpret_cast<const Packet*>(from);
+    const auto read = []<class Loaded>(Loaded& packet, const void* from, bool wanted) {
+      if (wanted) packet = *static_cast<const Loaded*>(from);
     };
     read_query(shared.made[head], read);
-    read_new_key(shared.made[Kernel::kGroup + nearest_new(held.key_at(0))], read);
+    read_new_key(new_key(nearest_new(held.key_at(0))), read);
   }
 
   // The query and the first round are in hand. A lone split finishes its results.
@@ -260,13 +274,13 @@ struct FewQueries {
 };
 
 template <AttentionKernel Kernel, class T>
-DEVICE void attention_few_queries(const Kernel& kernel, const T* queries, const T* keys,
-                                  const T* values, float* partials, int* tickets) {
+DEVICE void attention_few_queries(const Kernel& kernel, const typename Kernel::Operand* queries,
+                                  const T* keys, const T* values, float* partials, int* tickets) {
   using Stage = FewQueries<Kernel>;
   using Index = typename Kernel::Index;
   auto& shared = shared_memory<typename Stage::Shared>();
-  const auto read = [](Packet& packet, const T* from, bool wanted) {
-    if (wanted) packet = load_once(from);
+  const auto read = []<class Loaded>(Loaded& packet, const void* from, bool wanted) {
+    if (wanted) packet = load_packet<Loaded>(from);
   };
   start_next_kernel();
   // A cache's lengths, pages and rows from earlier steps are settled for the whole program.

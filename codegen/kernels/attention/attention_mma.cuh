@@ -26,9 +26,13 @@ struct MmaAttention {
   using ValueTile =
       PaddedTile<T, kKeys, Kernel::columns(), typename Kernel::ValuePart, Kernel::kParts>;
 
+  template <class Tile, int Columns>
+  using Filled = typename Either<kWidens<Kernel>,
+                                 WidenedTile<typename Kernel::Stored, kKeys, Columns>, Tile>::Type;
+
   struct Stage {
-    KeyTile<kKeys> keys;
-    ValueTile values;
+    Filled<KeyTile<kKeys>, Kernel::depth()> keys;
+    Filled<ValueTile, Kernel::columns()> values;
   };
   struct Shared {
     KeyTile<Kernel::kTileQueries> queries;
@@ -95,9 +99,9 @@ struct MmaAttention {
   }
 };
 
-template <AttentionKernel Kernel, class T, class Bias = NoBias>
-DEVICE void attention_mma(const Kernel& kernel, const T* queries, const T* keys, const T* values,
-                          const Bias* bias = nullptr) {
+template <AttentionKernel Kernel, class T, class Stored, class Bias = NoBias>
+DEVICE void attention_mma(const Kernel& kernel, const T* queries, const Stored* keys,
+                          const Stored* values, const Bias* bias = nullptr) {
   using Index = typename Kernel::Index;
   using Warp = MmaAttention<Kernel>;
   constexpr int kBands = Warp::kBands;
@@ -107,14 +111,14 @@ DEVICE void attention_mma(const Kernel& kernel, const T* queries, const T* keys,
   wait_for_earlier_kernels();
 
   const QueryTile<Kernel> tile(kernel);
-  const auto fill = [](auto& to, const T* matrix, Index stride, Index first, Index end,
+  const auto fill = [](auto& to, const auto* matrix, Index stride, Index first, Index end,
                        int columns) {
     to.template start_fill<Kernel::kThreads>(
         [&](int row) { return matrix + first * stride + row * stride; },
         [&](int row) { return row < end - first; }, columns);
   };
-  const T* const key_rows = keys + kernel.key_start(tile.matrix);
-  const T* const value_rows = values + kernel.value_start(tile.matrix);
+  const Stored* const key_rows = keys + kernel.key_start(tile.matrix);
+  const Stored* const value_rows = values + kernel.value_start(tile.matrix);
   const auto load_step = [&](int step) {
     if (step >= tile.steps) return;
     auto& stage = shared.stages[step % 2];
@@ -148,6 +152,10 @@ DEVICE void attention_mma(const Kernel& kernel, const T* queries, const T* keys,
   for (int step = 0; step < tile.steps; ++step) {
     // Past this barrier the step's tiles are there, and no warp still reads the other stage.
     copy_wait<0>();
+    if constexpr (kWidens<Kernel>) {
+      shared.stages[step % 2].keys.template finish_fill<Kernel::kThreads>();
+      shared.stages[step % 2].values.template finish_fill<Kernel::kThreads>();
+    }
     __syncthreads();
     load_step(step + 1);
     const int first_key = tile.first_key(step);

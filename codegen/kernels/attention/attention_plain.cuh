@@ -142,9 +142,9 @@ struct PlainAttention {
   }
 };
 
-template <AttentionKernel Kernel, class T>
-DEVICE void attention_plain(const Kernel& kernel, const T* queries, const T* keys, const T* values,
-                            Task task = own_task()) {
+template <AttentionKernel Kernel, class T, class Stored>
+DEVICE void attention_plain(const Kernel& kernel, const T* queries, const Stored* keys,
+                            const Stored* values, Task task = own_task()) {
   using Index = typename Kernel::Index;
   using Block = PlainAttention<Kernel>;
   constexpr int kLoadWidth = Kernel::kLoadWidth;

@@ -6,9 +6,12 @@
 //
 // With few heads, the longest walk is the whole time. Then kWays warpgroups have the same queries,
 // take turns on the tiles of keys, and add up their sums at the end.
+//
+// TMA converts nothing. So FP8 comes through the ring as it is, and is widened into one more stage.
 #pragma once
 
 #include "attention/query_band.cuh"
+#include "base/ptx_narrow.cuh"
 #include "base/tile.cuh"
 
 template <class Kernel>
@@ -25,10 +28,51 @@ struct WgmmaAttention {
     Tile<kKeys> keys[kKeyParts];
     Tile<kKeys> values[kValueParts];
   };
-  struct Shared {
+  struct Codes {
+    Tile<kKeys> keys[ceil_div(kKeyParts, 2)];
+    Tile<kKeys> values[ceil_div(kValueParts, 2)];
+  };
+  struct DirectShared {
     Tile<Kernel::kTileQueries> queries[kKeyParts];
     Pipeline<Stage, Kernel::kStages> ring;
   };
+  struct WideningShared {
+    Tile<Kernel::kTileQueries> queries[kKeyParts];
+    Stage widened;
+    Pipeline<Codes, Kernel::kStages> ring;
+  };
+  using Shared = typename Either<kWidens<Kernel>, WideningShared, DirectShared>::Type;
+
+  // Neighbouring threads take neighbouring rows, which the swizzle puts in different banks.
+  template <int Parts>
+  DEVICE static void widen_tiles(Tile<kKeys> (&to)[Parts], Tile<kKeys>* from) {
+    constexpr int kAtOnce = kWayThreads / kKeys;  // packets of a row
+    const u32 thread = own_thread() % kWayThreads;
+    const int row = thread % kKeys;
+#pragma unroll
+    for (int first = 0; first < 4 * Parts; first += kAtOnce) {
+      const int i = first + thread / kKeys;
+      const Packet codes = from[first / 8].packet(row, i % 8);
+      to[first / 4].packet(row, i % 4 * 2) = widen_words(codes.words, typename Kernel::Stored{});
+      to[first / 4].packet(row, i % 4 * 2 + 1) =
+          widen_words(codes.words + 2, typename Kernel::Stored{});
+    }
+  }
+
+  // Waits for a step's keys and values. All threads of a way call it.
+  DEVICE static const Stage& await(Shared& shared, int step, int way) {
+    shared.ring.wait(step);
+    if constexpr (kWidens<Kernel>) {
+      named_barrier_wait(1 + way, kWayThreads);  // for those that still read the last step's
+      widen_tiles(shared.widened.keys, shared.ring.stage(step).keys);
+      widen_tiles(shared.widened.values, shared.ring.stage(step).values);
+      fence_async();
+      named_barrier_wait(1 + way, kWayThreads);
+      return shared.widened;
+    } else {
+      return shared.ring.stage(step);
+    }
+  }
 
   DEVICE static void start_scores(Scores& scores, const Shared& shared, const Stage& stage,
                                   int first_row) {
@@ -71,10 +115,11 @@ struct WgmmaAttention {
   }
 
   // Starts the loads of a tile of keys and their values, which report to `full`.
+  template <class Loaded>
   DEVICE static void load_keys(const Kernel& kernel, const QueryTile<Kernel>& tile, int first_key,
-                               Stage& stage, Barrier& full, const TensorMap& key_map,
+                               Loaded& stage, Barrier& full, const TensorMap& key_map,
                                const TensorMap& value_map) {
-    // Each 64 columns are a load of their own, into the tiles from `row` on.
+    // Each 128 bytes of a row are a load of their own, into the tiles from `row` on.
     const auto load = [&](auto& parts, int row, const TensorMap& map, auto... at) {
       for (int part = 0; part < sizeof(parts) / sizeof(parts[0]); ++part)
         load_tile(parts[part].rows[row], map, full, 64 * part, at...);
@@ -103,9 +148,9 @@ struct WgmmaAttention {
 
   // The first way gets the others' sums, through the stages that they have done with.
   DEVICE static void join_ways(Band& band, Shared* ways, int way) {
-    static_assert(kWayThreads * sizeof(Band) <= sizeof(ways->ring.stages));
+    static_assert(kWayThreads * sizeof(Band) <= sizeof(Shared) - sizeof(ways->queries) - 1024);
     const auto band_of = [&](int other) -> Band& {
-      return reinterpret_cast<Band*>(ways[other].ring.stages)[threadIdx.x % kWayThreads];
+      return reinterpret_cast<Band*>(ways[other].queries + kKeyParts)[threadIdx.x % kWayThreads];
     };
     __syncthreads();
     if (way > 0) band_of(way) = band;
@@ -114,10 +159,11 @@ struct WgmmaAttention {
   }
 };
 
-template <AttentionKernel Kernel, class T, class Bias = NoBias>
-DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* keys, const T* values,
-                            const TensorMap& query_map, const TensorMap& key_map,
-                            const TensorMap& value_map, const Bias* bias = nullptr) {
+template <AttentionKernel Kernel, class T, class Stored, class Bias = NoBias>
+DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const Stored* keys,
+                            const Stored* values, const TensorMap& query_map,
+                            const TensorMap& key_map, const TensorMap& value_map,
+                            const Bias* bias = nullptr) {
   using Group = WgmmaAttention<Kernel>;
   using Shared = typename Group::Shared;
   constexpr int kWays = Kernel::kWays;
@@ -174,10 +220,10 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
       band.load_bias(kernel, tile, biases, bias, (step + 1) * kWays + way);
     };
     const Padding<Kernel> padding(kernel, tile.matrix, first_key, tile.keys.end);
-    shared.ring.wait(step);
+    const auto& stage = Group::await(shared, step, way);
     if (mask.keeps_some(first_key) && !padding.is_all()) {
       typename Group::Scores scores;
-      Group::start_scores(scores, shared, shared.ring.stage(step), first_row);
+      Group::start_scores(scores, shared, stage, first_row);
       refill();
       wgmma_wait<0>();
       pin(scores);
@@ -187,7 +233,7 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const T* key
         band.template apply_score<true>(kernel, tile, scores, first_key, padding, biases);
       }
       load_bias();
-      Group::add_values(band, scores, shared.ring.stage(step));
+      Group::add_values(band, scores, stage);
     } else {
       refill();
       load_bias();

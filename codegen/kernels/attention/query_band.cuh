@@ -52,9 +52,9 @@ struct QueryTile : QueryRun<Kernel, Kernel::kTileQueries> {
 // A warp computes one query, a key at a time. On tensor cores an excluded key has a weight of 0,
 // which does not cancel a value of NaN or inf. So rows that come out as NaN are redone here,
 // as are those with extreme scores.
-template <class Kernel, class T, class Index>
-DEVICE void attend_slowly(const Kernel& kernel, const T* queries, const T* keys, const T* values,
-                          Index matrix, Index query, KeyRange kept) {
+template <class Kernel, class T, class Stored, class Index>
+DEVICE void attend_slowly(const Kernel& kernel, const T* queries, const Stored* keys,
+                          const Stored* values, Index matrix, Index query, KeyRange kept) {
   constexpr int kWidth = Kernel::kWidth;
   const int lane = threadIdx.x % 32;
   queries += kernel.query_start(matrix) + query * kernel.query_stride();
@@ -69,8 +69,8 @@ DEVICE void attend_slowly(const Kernel& kernel, const T* queries, const T* keys,
     for (Index key = kept.begin; key < kept.end; ++key) {
       if (is_padding(kernel, matrix, key)) continue;
       const auto shift = page_shift(kernel, matrix, key);
-      const T* key_row = keys + (key + shift.key) * kernel.key_stride();
-      const T* value_row = values + (key + shift.value) * kernel.value_stride();
+      const Stored* key_row = keys + (key + shift.key) * kernel.key_stride();
+      const Stored* value_row = values + (key + shift.value) * kernel.value_stride();
       float product = 0;
       for (int k = lane; k < kernel.depth(); k += 32)
         product += widen(queries[k]) * widen(key_row[k]);
@@ -252,9 +252,10 @@ struct QueryBand {
     }
   }
 
-  template <class T>
-  DEVICE void finish_or_redo(const Kernel& kernel, const T* queries, const T* keys, const T* values,
-                             const QueryTile<Kernel>& tile, bool overflowed = false) {
+  template <class T, class Stored>
+  DEVICE void finish_or_redo(const Kernel& kernel, const T* queries, const Stored* keys,
+                             const Stored* values, const QueryTile<Kernel>& tile,
+                             bool overflowed = false) {
     if (!__any_sync(~0u, overflowed || is_doubtful(tile))) return finish(kernel, tile);
 #pragma unroll 1
     for (Index row = first_query; row < min(first_query + 16, tile.end(kernel)); ++row) {

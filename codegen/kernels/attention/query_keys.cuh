@@ -7,7 +7,12 @@
 #pragma once
 
 #include "attention/key_splits.cuh"
-#include "base/ptx_mma.cuh"
+#include "base/ptx_narrow.cuh"
+
+// Eight values of FP8, where a thread's share of a row is no more.
+struct alignas(8) HalfPacket {
+  u32 words[2];
+};
 
 template <class Kernel, bool TensorCores = Kernel::kTensorCores>
 struct QueryKeys;
@@ -16,17 +21,19 @@ struct QueryKeys;
 template <class Kernel>
 struct QueryKeys<Kernel, false> {
   using T = typename Kernel::Operand;
+  using KeyPacket = typename Either<kWidens<Kernel>, HalfPacket, Packet>::Type;
   static constexpr int kLanes = Kernel::kLanes;
   static constexpr int kPerPacket = 16 / sizeof(T);
   static constexpr int kKeys = Kernel::kRound / (Kernel::kThreads / kLanes);
   static constexpr int kValues = kKeys;
+  static constexpr int kQueryPackets = 1;
   static constexpr int kKeyPackets = 1;
   static constexpr int kValuePackets = 1;
 
   const u32 thread;
   Packet query[1];
-  Packet keys[kKeys][1];
-  Packet values[kValues][1];
+  KeyPacket keys[kKeys][1];
+  KeyPacket values[kValues][1];
   OnlineSoftmax<Kernel> softmax;
   float sums[kPerPacket] = {};
 
@@ -37,7 +44,16 @@ struct QueryKeys<Kernel, false> {
   DEVICE int key_at(int i) const { return first_at() + i; }
   DEVICE int value_at(int i) const { return key_at(i); }
   DEVICE int key_column(int) const { return thread % kLanes * kPerPacket; }
+  DEVICE int query_column(int) const { return key_column(0); }
   DEVICE int value_column(int) const { return key_column(0); }
+
+  DEVICE static Vector<float, kPerPacket> floats_of(const KeyPacket& packet) {
+    if constexpr (kWidens<Kernel>) {
+      return unpack<T>(widen_words(packet.words, typename Kernel::Stored{}));
+    } else {
+      return unpack<T>(packet);
+    }
+  }
 
   // score(at, product) is the logit of a key of the round.
   template <class Score>
@@ -47,7 +63,7 @@ struct QueryKeys<Kernel, false> {
     float top = -infinity();
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
-      const auto key = unpack<T>(keys[i][0]);
+      const auto key = floats_of(keys[i][0]);
       float product = 0;
 #pragma unroll
       for (int k = 0; k < kPerPacket; ++k) product += wide_query[k] * key[k];
@@ -60,7 +76,7 @@ struct QueryKeys<Kernel, false> {
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
       const float weight = softmax.weight_of(scores[i]);
-      const auto value = unpack<T>(values[i][0]);
+      const auto value = floats_of(values[i][0]);
       softmax.total += weight;
 #pragma unroll
       for (int j = 0; j < kPerPacket; ++j) sums[j] += weight * value[j];
@@ -88,20 +104,26 @@ struct QueryKeys<Kernel, false> {
 template <class Kernel>
 struct QueryKeys<Kernel, true> {
   using T = typename Kernel::Operand;
+  using Stored = typename Kernel::Stored;
+  using ValuePacket =
+      typename Either<kWidens<Kernel> && Kernel::columns() <= 64, HalfPacket, Packet>::Type;
+  static constexpr int kKeyPairs = 8 / sizeof(Stored);  // in a packet
+  static constexpr int kValuePairs = sizeof(ValuePacket) / sizeof(Stored) / 2;
   static constexpr int kOfWarp = Kernel::kRound / (Kernel::kThreads / 32);  // keys, in eights
   static constexpr int kSlots = Kernel::kGroup * Kernel::kQueries;
   static constexpr int kKeys = kOfWarp / 8;
   static constexpr int kValues = kOfWarp / 4;
-  static constexpr int kKeyPackets = ceil_div(Kernel::depth(), 32);
-  static constexpr int kValuePackets = ceil_div(Kernel::columns(), 64);
+  static constexpr int kKeyPackets = ceil_div(Kernel::depth(), 8 * kKeyPairs);
+  static constexpr int kQueryPackets = kKeyPackets * kKeyPairs / 4;
+  static constexpr int kValuePackets = ceil_div(Kernel::columns(), 16 * kValuePairs);
 
   const u32 thread;
-  Packet query[kKeyPackets];
+  Packet query[kQueryPackets];
   Packet keys[kKeys][kKeyPackets];
-  Packet values[kValues][kValuePackets];
+  ValuePacket values[kValues][kValuePackets];
   OnlineSoftmax<Kernel> softmax;
-  // For each word of values: its first column for the slots 2 * part() and after, then its second.
-  float sums[kValuePackets][4][4] = {};
+  // For each pair of values: its first column for the slots 2 * part() and after, then its second.
+  float sums[kValuePackets][kValuePairs][4] = {};
 
   DEVICE explicit QueryKeys(u32 thread) : thread(thread) {}
 
@@ -111,22 +133,40 @@ struct QueryKeys<Kernel, true> {
   DEVICE int slot() const { return min(quad(), kSlots - 1); }
   DEVICE int key_at(int i) const { return first_at() + 8 * i + quad(); }
   DEVICE int value_at(int i) const { return first_at() + i / 2 * 8 + 2 * part() + i % 2; }
-  DEVICE int key_column(int packet) const { return 32 * packet + 8 * part(); }
-  DEVICE int value_column(int packet) const { return 64 * packet + 8 * quad(); }
+  DEVICE int key_column(int packet) const { return 2 * kKeyPairs * (4 * packet + part()); }
+  DEVICE int value_column(int packet) const { return 2 * kValuePairs * (8 * packet + quad()); }
+  DEVICE int query_column(int packet) const {
+    return key_column(4 * packet / kKeyPairs) + 8 * packet % (2 * kKeyPairs);
+  }
+
+  // The pair of a key that meets word `i` of the query.
+  DEVICE u32 key_pair(int key, int i) const {
+    const Packet& packet = keys[key][i / kKeyPairs];
+    if constexpr (kWidens<Kernel>)
+      return widen_pair(packet.words[i % kKeyPairs / 2], i % 2, Stored{});
+    return packet.words[i % 4];
+  }
+
+  // Pair `i` of two values, transposed: their first columns, and then their second.
+  DEVICE Vector<u32, 2> value_pairs(int value, int i) const {
+    if (value >= kValues) return {};
+    const int word = i % kValuePairs * sizeof(Stored) / 2;
+    const u32 one = values[value][i / kValuePairs].words[word];
+    const u32 other = values[value + 1][i / kValuePairs].words[word];
+    if constexpr (kWidens<Kernel>) {
+      const u32 codes = __byte_perm(one, other, i % 2 == 0 ? 0x5140 : 0x7362);
+      return {widen_pair(codes, 0, Stored{}), widen_pair(codes, 1, Stored{})};
+    }
+    return {__byte_perm(one, other, 0x5410), __byte_perm(one, other, 0x7632)};
+  }
 
   // `weights` are those of the values `first` to `first + 3`.
   DEVICE void add_values(int first, const u32 (&weights)[2]) {
-    constexpr int kLows = 0x5410;
-    constexpr int kHighs = 0x7632;
 #pragma unroll
-    for (int i = 0; i < 4 * kValuePackets; ++i) {
-      const auto word = [&](int j) {
-        return j < kValues ? values[first + j % kValues][i / 4].words[i % 4] : 0;
-      };
-      mma(sums[i / 4][i % 4],
-          {__byte_perm(word(0), word(1), kLows), __byte_perm(word(0), word(1), kHighs),
-           __byte_perm(word(2), word(3), kLows), __byte_perm(word(2), word(3), kHighs)},
-          weights, T{});
+    for (int i = 0; i < kValuePairs * kValuePackets; ++i) {
+      const Vector<u32, 2> near = value_pairs(first, i);
+      const Vector<u32, 2> far = value_pairs(first + 2, i);
+      mma(sums[i / kValuePairs][i % kValuePairs], {near[0], near[1], far[0], far[1]}, weights, T{});
     }
   }
 
@@ -134,13 +174,11 @@ struct QueryKeys<Kernel, true> {
   DEVICE void add_round(Score score) {
     float products[kKeys][4] = {};
 #pragma unroll
-    for (int i = 0; i < 4 * kKeyPackets; i += 2) {
+    for (int i = 0; i < 4 * kQueryPackets; i += 2) {
       const u32* q = &query[i / 4].words[i % 4];
 #pragma unroll
-      for (int j = 0; j < kKeys; ++j) {
-        const u32* k = &keys[j][i / 4].words[i % 4];
-        mma(products[j], {q[0], 0, q[1], 0}, {k[0], k[1]}, T{});
-      }
+      for (int j = 0; j < kKeys; ++j)
+        mma(products[j], {q[0], 0, q[1], 0}, {key_pair(j, i), key_pair(j, i + 1)}, T{});
     }
     float scores[kValues];
     float top = -infinity();
@@ -154,7 +192,8 @@ struct QueryKeys<Kernel, true> {
     for (int side = 0; side < 2 && side < kSlots; ++side) {
       const float of_slot = kSlots == 1 ? shrink : __shfl_sync(~0u, shrink, 8 * part() + 4 * side);
 #pragma unroll
-      for (int i = side; i < 16 * kValuePackets; i += 2) sums[i / 16][i / 4 % 4][i % 4] *= of_slot;
+      for (int i = side; i < 4 * kValuePairs * kValuePackets; i += 2)
+        sums[i / 4 / kValuePairs][i / 4 % kValuePairs][i % 4] *= of_slot;
     }
 #pragma unroll
     for (int first = 0; first < kValues; first += 4) {
@@ -174,12 +213,12 @@ struct QueryKeys<Kernel, true> {
     for (int side = 0; side < 2 && side < kSlots; ++side) {
       if (2 * part() + side >= kSlots) break;
 #pragma unroll
-      for (int i = 0; i < 4 * kValuePackets; ++i) {
-        const int column = value_column(i / 4) + i % 4 * 2;
-        const float(&of_word)[4] = sums[i / 4][i % 4];
+      for (int i = 0; i < kValuePairs * kValuePackets; ++i) {
+        const int column = value_column(i / kValuePairs) + i % kValuePairs * 2;
+        const float(&of_pair)[4] = sums[i / kValuePairs][i % kValuePairs];
         if (column < Kernel::columns()) {
           store(&slots[2 * part() + side].sums[column],
-                Vector<float, 2>{of_word[side], of_word[2 + side]});
+                Vector<float, 2>{of_pair[side], of_pair[2 + side]});
         }
       }
     }

@@ -21,6 +21,20 @@ concept AttentionKernel = HasEpilogue<Kernel> && requires(const Kernel kernel) {
   kernel.score(0, 0, 0, 0.0f);
 };
 
+// Keys and values are `Stored` as the queries are, or else in FP8. That is widened to f16 as it is
+// read, which is then the queries' type.
+template <class Kernel>
+constexpr bool kWidens = sizeof(typename Kernel::Stored) == 1;
+
+template <bool Condition, class A, class B>
+struct Either {
+  using Type = A;
+};
+template <class A, class B>
+struct Either<false, A, B> {
+  using Type = B;
+};
+
 struct KeyRange {
   int begin;
   int end;

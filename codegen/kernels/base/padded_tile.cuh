@@ -6,7 +6,7 @@
 #pragma once
 
 #include "base/ptx_copy.cuh"
-#include "base/ptx_mma.cuh"
+#include "base/ptx_narrow.cuh"
 #include "base/vector.cuh"
 
 // A warp's 16 x 16 values: one left operand of mma, or two right ones.
@@ -113,5 +113,38 @@ struct PaddedTile {
       }
     }
     return fragment;
+  }
+};
+
+// A tile of f16 that is filled from FP8. Each packet of codes lands where its first values belong,
+// and the thread that copied it widens it there, so nothing waits for more than its own copies.
+template <class Code, int Rows, int Columns>
+struct WidenedTile : PaddedTile<f16, Rows, Columns> {
+  static constexpr int kAlong = Columns / 16;
+
+  template <int Threads, class Visit>
+  DEVICE void for_own_packets(Visit visit) {
+#pragma unroll
+    for (int first = 0; first < Rows * kAlong; first += Threads) {
+      const u32 own = first + threadIdx.x % Threads;
+      if (first + Threads > Rows * kAlong && own >= Rows * kAlong) break;
+      visit(&this->parts[0][own / kAlong][own % kAlong * 2], own / kAlong, own % kAlong * 16);
+    }
+  }
+
+  template <int Threads, class RowAt, class HasRow>
+  DEVICE void start_fill(RowAt row_at, HasRow has_row, int) {
+    for_own_packets<Threads>([&](Packet* place, int row, int column) {
+      copy_async(place, row_at(row) + column, has_row(row));
+    });
+  }
+
+  template <int Threads>
+  DEVICE void finish_fill() {
+    for_own_packets<Threads>([](Packet* place, int, int) {
+      const Packet codes = place[0];
+      place[0] = widen_words(codes.words, Code{});
+      place[1] = widen_words(codes.words + 2, Code{});
+    });
   }
 };

@@ -89,9 +89,21 @@ DEVICE u32 pack(float low, float high, bf16) {
 
 // A magnitude past 448 becomes that.
 DEVICE u32 pack(float low, float high, f8) {
+#if OLDEST_ARCH >= 890
   unsigned short pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
+#else
+  const auto code_of = [](float x) {
+    // Floats next to 2^14 are 2^-9 apart, as the subnormals are.
+    const float size = fminf(fabsf(x), 448.0f);
+    const u32 bits = __float_as_uint(size) - (120 << 23);
+    const u32 code = size < 0x1p-6f ? __float_as_uint(size + 0x1p14f) & 0xf
+                                    : (bits + 0x7ffff + (bits >> 20 & 1)) >> 20;
+    return x == x ? (__float_as_uint(x) >> 24 & 0x80) | code : 0x7f;
+  };
+  return code_of(low) | code_of(high) << 8;
+#endif
 }
 
 DEVICE float max_keeping_nan(float a, float b) {

@@ -24,6 +24,15 @@ struct alignas(kAlignment<sizeof(T) * Width>) Vector {
 
 DEVICE float widen(float x) { return x; }
 
+// In f32's longer exponent these bits stand for 2^-120 of the value.
+DEVICE float widen(f8 x) {
+  const u32 size = x.bits & 0x7f;
+  return __uint_as_float((x.bits & 0x80u) << 24 | (size == 0x7f ? 0x7ff : size) << 20) * 0x1p120f;
+}
+
+DEVICE f8 to_f8(float x) { return {static_cast<unsigned char>(pack(x, 0, f8{}))}; }
+
+// Tells the compiler what holds for every buffer, so that it may merge neighbouring loads.
 template <class T>
 DEVICE T* aligned(T* buffer) {
   return static_cast<T*>(__builtin_assume_aligned(buffer, 16));
@@ -57,7 +66,7 @@ DEVICE void store(T* to, const Vector<Value, Width>& values) {
   }
 }
 
-DEVICE void store(f8* to, float value) { to->bits = pack(value, 0, f8{}); }
+DEVICE void store(f8* to, float value) { *to = to_f8(value); }
 
 template <int Width>
 DEVICE void store(f8* to, const Vector<float, Width>& values) {

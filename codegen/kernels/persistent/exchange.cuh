@@ -34,7 +34,7 @@ DEVICE bool gives_up(u32 polls) {
 
 template <class T>
 DEVICE u32 bits_of(T value) {
-  if constexpr (kIsHalf<T>) {
+  if constexpr (requires { value.bits; }) {
     return value.bits;
   } else if constexpr (kSameType<T, float>) {
     return __float_as_uint(value);
@@ -45,8 +45,8 @@ DEVICE u32 bits_of(T value) {
 
 template <class T>
 DEVICE T from_bits(u32 bits) {
-  if constexpr (kIsHalf<T>) {
-    return {static_cast<unsigned short>(bits)};
+  if constexpr (requires(T value) { value.bits; }) {
+    return {static_cast<decltype(T::bits)>(bits)};
   } else if constexpr (kSameType<T, float>) {
     return __uint_as_float(bits);
   } else {
@@ -61,7 +61,7 @@ template <int Width, class T, int PerWord>
 DEVICE Vector<T, Width> load(Exchanged<T, PerWord> from);
 
 // Stands in for a pointer to T, so that a stage's code reads as it does in a kernel of its own.
-// Two 16-bit values can share a word if they are always stored together.
+// Two values of 16 or 8 bits can share a word if they are always stored together.
 template <class T, int PerWord>
 struct Exchanged {
   u64* words;
@@ -109,7 +109,8 @@ struct Peeked {
     Vector<T, Width> lanes;
 #pragma unroll
     for (int lane = 0; lane < Width; ++lane)
-      lanes[lane] = from_bits<T>(static_cast<u32>(words[lane / PerWord]) >> lane % PerWord * 16);
+      lanes[lane] =
+          from_bits<T>(static_cast<u32>(words[lane / PerWord]) >> lane % PerWord * 8 * sizeof(T));
     return lanes;
   }
 
@@ -137,14 +138,18 @@ struct Poll {
   }
 
   // Unlike a vector, which gets zeros, a packet that is not wanted stays as it is.
-  template <class T, int PerWord>
-  DEVICE void read(Packet& to, Exchanged<T, PerWord> from, bool wanted) {
-    constexpr bool kIsDense = PerWord * sizeof(T) == 4;
-    Vector<int, kIsDense ? 4 : 8> words;
+  template <class Loaded, class T, int PerWord>
+  DEVICE void read(Loaded& to, Exchanged<T, PerWord> from, bool wanted) {
+    constexpr int kWords = sizeof(to) / 4;
+    constexpr int kEach = 4 / (PerWord * sizeof(T));  // tagged words for each of those
+    Vector<int, kEach * kWords> words;
     read(words, Exchanged<int>{from.words, from.tag}, wanted);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (wanted) to.words[i] = kIsDense ? words[i] : words[2 * i] | words[2 * i + 1] << 16;
+    for (int i = 0; i < kWords; ++i) {
+      u32 word = 0;
+#pragma unroll
+      for (int j = 0; j < kEach; ++j) word |= words[kEach * i + j] << 32 / kEach * j;
+      if (wanted) to.words[i] = word;
     }
   }
 

@@ -67,7 +67,7 @@ DEVICE void few_queries_stage(Workers<Step>& block, const Kernel& kernel, Querie
     stage.begin(true);
     sync_threads<kWorkers>();
     const auto reader = [](Poll& poll) {
-      return [&poll](Packet& packet, auto from, bool wanted) { poll.read(packet, from, wanted); };
+      return [&poll](auto& packet, auto from, bool wanted) { poll.read(packet, from, wanted); };
     };
     const auto value = [&](int slot) {
       return new_values + kernel.new_value_start(stage.maker_of(stage.held.value_at(slot)));
@@ -87,7 +87,7 @@ DEVICE void few_queries_stage(Workers<Step>& block, const Kernel& kernel, Querie
         stage.template read_new_value<1>(value(1), reader(poll));
       };
       // A wide head's tagged words would not all fit in registers, so they come in two halves.
-      constexpr bool kInHalves = Stage::Held::kKeyPackets > 2;
+      constexpr bool kInHalves = Stage::Held::kQueryPackets > 2;
       if constexpr (kInHalves) receive(read_first_half);
       receive([&](Poll& poll) {
         if constexpr (!kInHalves) read_first_half(poll);

@@ -98,10 +98,20 @@ TEST_CASE_FIXTURE(OnGpu, "a plan remembers its quantization and schedule, and ca
   CHECK(schedule_of({}) == "launches");
   CHECK(schedule_of({"--schedule", "auto"}) == "persistent");
   CHECK(contains(succeeds({"dump", "plan"}).out, "using Weight = i8"));
+  refuses({"generate", "plan", "a", "--cache-dtype", "fp8"}, {"another --cache-dtype"});
   hide("TINYFUSE_NVRTC");
   check_same_completion(
       result_of({"generate", "plan", "hello", "-n", "8", "--schedule", "persistent"}),
       result_of({"generate", "plan", "hello", "-n", "8", "--quantize", "int8"}));
+}
+
+TEST_CASE_FIXTURE(OnGpu, "a plan remembers its FP8 cache") {
+  succeeds({"compile", "tiny", "-o", "plan", "--cache-dtype", "fp8", "--tier", "plain"});
+  CHECK(contains(succeeds({"dump", "plan", "--program", "decode"}).out, "using Stored = f8"));
+  hide("TINYFUSE_NVRTC");
+  check_same_completion(
+      result_of({"generate", "plan", "hello", "-n", "3"}),
+      result_of({"generate", "plan", "hello", "-n", "3", "--cache-dtype", "fp8"}));
 }
 
 TEST_CASE_FIXTURE(OnGpu, "compile replaces only a plan, and a damaged plan is refused") {

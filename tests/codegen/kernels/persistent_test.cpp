@@ -258,6 +258,29 @@ TEST_CASE("attention makes its own query and key, and a matmul stores the residu
   check_chains(compiled, 3);
 }
 
+TEST_CASE("an FP8 cache gets its new keys from a matmul or a prologue, in chains too") {
+  if (!has_persistent()) return;
+  for (const char* type : {"llama", "qwen3"}) {
+    const Options options{.weights = "random",
+                          .dtype = DType::bf16,
+                          .max_batch = 3,
+                          .settings = {{"model_type", type},
+                                       {"num_hidden_layers", "1"},
+                                       {"hidden_size", "64"},
+                                       {"intermediate_size", "32"},
+                                       {"num_attention_heads", "2"},
+                                       {"num_key_value_heads", "1"},
+                                       {"head_dim", type[0] == 'q' ? "128" : "64"},
+                                       {"vocab_size", "101"},
+                                       {"max_position_embeddings", "100"}},
+                          .has_fp8_cache = true};
+    CHECK(check("models/llama.json", options, {{"tokens", 1}, {"batch", 3}})
+              .contains("persistent decode to batch 3"));
+    Compiled compiled(options, "llama.json");
+    check_chains(compiled, 3);
+  }
+}
+
 TEST_CASE("a stuck stage ends in an error, and the model still works") {
   if (!has_persistent()) return;
   Compiled compiled(persistent_gpt2(DType::f32, {}, 2));

@@ -55,6 +55,17 @@ TEST_CASE_FIXTURE(Loading, "a text that is stopped amid its guesses is the one w
   CHECK(contains(error_of([&] { Model::load(at("tiny"), {.speculate = "on"}); }), "auto or off"));
 }
 
+TEST_CASE_FIXTURE(Loading, "an FP8 cache fits where the model's own does not") {
+  const auto generate_with = [&](std::optional<DType> cache_dtype) {
+    Sequence sequence(Model::load(
+        at("tiny"), {.device = "cpu", .cache_memory = 64 * 64 * 2, .cache_dtype = cache_dtype}));
+    return sequence.generate("a", {.max_tokens = 2});
+  };
+  CHECK(generate_with(DType::f8).tokens.size() == 2);
+  CHECK(contains(error_of([&] { generate_with(std::nullopt); }), "cache_memory"));
+  CHECK(contains(error_of([&] { generate_with(DType::i8); }), "cache_dtype must be f8"));
+}
+
 TEST_CASE_FIXTURE(Loading, "top_k, top_p or min_p alone draws at a temperature of 1") {
   Sequence sequence(load("cpu"));
   const Completion greedy = sequence.generate("a", {.max_tokens = 8});

@@ -144,6 +144,20 @@ void check_cache(const Graph& source, int64_t rows = 3) {
                  std::byte{0});
 }
 
+TEST_CASE("an FP8 cache takes half the bytes of a 16-bit one, and keeps the logits near") {
+  for (const Settings& settings : {Settings{{"positions", "rotary"}, {"kv_heads", "2"}},
+                                   Settings{{"positions", "alibi"}, {"mask", "window"}}}) {
+    const Graph source = model(settings);
+    CompileOptions options{.dtype = DType::bf16, .max_batch = 3};
+    const int64_t whole = compile(source, options).plan.language_model.value().page_bytes;
+    options.has_fp8_cache = true;
+    CHECK(2 * compile(source, options).plan.language_model.value().page_bytes == whole);
+    check_programs(source, options, 5e-2);
+    options.disabled = {"attention"};
+    check_programs(source, options, 5e-2, std::byte{0});
+  }
+}
+
 void check_recomputed(const Graph& source, const std::string& obstacle) {
   const Plan plan = compile(source, {}).plan;
   CHECK(std::ranges::none_of(plan.programs, samples, &Program::role));
