@@ -137,7 +137,9 @@ class TiledScheduler : public AttentionScheduler {
     // With wide heads, only the shorter tile of keys leaves room for two blocks.
     const int tile_keys = parts > 2 ? 64 : 128;
     if (!is_scarce()) return {128, tile_keys, false, parts > 2 || widens() ? 2 : 3};
-    if (parts > 2 && count_blocks(128) >= draft_.tiles.multiprocessors) return {128, 128, false, 2};
+    // Warpgroups that widen a tile together wait for each other, so only other blocks hide them.
+    if (parts > 2 && !widens() && count_blocks(128) >= draft_.tiles.multiprocessors)
+      return {128, 128, false, 2};
     // A few blocks are best so large that no two share a multiprocessor. Those that start early
     // would crowd onto the ones that the kernel ahead leaves idle.
     return {64, count_blocks(64) < 2 * draft_.tiles.multiprocessors ? tile_keys : 64, true, 2};

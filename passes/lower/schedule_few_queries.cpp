@@ -27,7 +27,7 @@ class FewQueriesScheduler : public AttentionScheduler {
     // Memory has time for a second round while the kernels ahead run, and L2 room for so many.
     builder_.set("kPrefetches", groups() <= 4 * blocks);
     // As many small blocks as their registers allow.
-    const int resident = widest() <= 64 ? 4 : widest() <= 128 ? 3 : 2;
+    const int resident = widest() <= 64 && !widens() ? 4 : widest() <= 128 ? 3 : 2;
     builder_.kernel.blocks_per_multiprocessor = threads == 128 ? resident : 1;
     // A program's attentions run in turn, so those of one shape share their arrival counters.
     const Buffer tickets{
@@ -104,7 +104,7 @@ class FewQueriesScheduler : public AttentionScheduler {
     return 1;
   }
 
-  // Sets the constants of query_keys.cuh. A thread holds 8 packets of keys, and as many of values.
+  // Sets the constants of query_keys.cuh. A thread holds 128 bytes of keys, and as many of values.
   void set_round(int threads) {
     const int lanes = static_cast<int>(std::bit_ceil<uint64_t>(widest() * size_of(dtype_) / 16));
     round_ = 8 * threads / (tensor_cores_ ? std::max(lanes, 8) : lanes);

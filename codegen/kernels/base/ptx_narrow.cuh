@@ -8,9 +8,9 @@
 DEVICE u32 widen_pair(u32 codes, int pair, f8) {
 #if OLDEST_ARCH >= 890
   u32 halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
-      : "=r"(halves)
-      : "h"(static_cast<unsigned short>(codes >> 16 * pair)));
+  unsigned short sides[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(sides[0]), "=h"(sides[1]) : "r"(codes));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(sides[pair]));
   return halves;
 #else
   // In f16's longer exponent these bits stand for 2^-8 of the value. Only NaN's carry into its top.
