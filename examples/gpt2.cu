@@ -218,6 +218,7 @@ void attn_qkv_prefill(const float* __restrict__ c_attn_bias, f16* __restrict__ a
 struct AttnMixPrefill {
   using Index = int;
   using Operand = f16;
+  using Stored = f16;
   static constexpr int kPageKeys = 64;
   static constexpr int kKeyPageRows = 768;
   static constexpr int kValuePageRows = 768;
@@ -741,6 +742,7 @@ void attn_qkv_prefill_2(const float* __restrict__ weight_column_sums,
 struct AttnMixPrefill2 {
   using Index = int;
   using Operand = f16;
+  using Stored = f16;
   static constexpr int kPageKeys = 64;
   static constexpr int kKeyPageRows = 768;
   static constexpr int kValuePageRows = 768;
@@ -1377,6 +1379,7 @@ DEVICE void attn_qkv_in_step(Block& block, const float* c_attn_bias, Exchanged<f
 struct AttnMixInStep {
   using Index = int;
   using Operand = f16;
+  using Stored = f16;
   static constexpr int kPageKeys = 64;
   static constexpr int kKeyPageRows = 768;
   static constexpr int kValuePageRows = 768;

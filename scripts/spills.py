@@ -32,12 +32,24 @@ MODELS: dict[str, tuple[str, Mapping[str, object], list[str]]] = {
     "Llama-3.2-1B": ("llama.json", LLAMA_1B, []),
     "Llama-3.2-1B, int8": ("llama.json", LLAMA_1B, ["--max-batch", "32", "--quantize", "int8"]),
     "Llama-3.2-1B, FP8": ("llama.json", LLAMA_1B, ["--max-batch", "32", "--quantize", "fp8"]),
+    "Llama-3.2-1B, FP8 cache": (
+        "llama.json",
+        LLAMA_1B,
+        ["--max-batch", "32", "--cache-dtype", "fp8"],
+    ),
     "Llama-2-7B": ("llama.json", {}, []),
     "BERT": ("bert.json", {}, []),
     "MiniLM-L6": ("bert.json", MINILM, []),
 }
 # They differ from others only in their sizes or encodings, so they are checked only with FULL=1.
-LARGER = {"GPT-2 XL", "Llama-3.2-1B, int8", "Llama-3.2-1B, FP8", "Llama-2-7B", "BERT"}
+LARGER = {
+    "GPT-2 XL",
+    "Llama-3.2-1B, int8",
+    "Llama-3.2-1B, FP8",
+    "Llama-3.2-1B, FP8 cache",
+    "Llama-2-7B",
+    "BERT",
+}
 
 LABEL = re.compile(r"(\.L\w+):")
 INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]+\*/\s+(@!?\w+\s+)?([A-Z0-9_]+)(?:.*`\((\.L\w+)\))?")

@@ -47,7 +47,7 @@ std::set<std::string> check_fp8_cache(Tier tier, int64_t size, int64_t context,
   for (int i = 0; i < context; ++i) ids[i] = (i * i / 5 + i) % 37;
   const Tensors given = {
       {"ids", make_ids(ids, {1, context})},
-      {"queries", convert(random_floats("q", DType::f16, {37, 2, size}, 0, 4e-4F), DType::f32)},
+      {"queries", convert(random_floats("q", DType::bf16, {37, 2, size}, 0, 4e-4F), DType::f32)},
       {"keys", exactly_held("k", size, 20, kFp8KeyScale)},          // up to 555
       {"values", exactly_held("v", size, 0.05F, kFp8ValueScale)}};  // many are subnormal
   const LeafSource leaves = [&](const Node& leaf) { return given.at(leaf.name); };
