@@ -368,6 +368,8 @@ void lower_graphs(ModelState& model, const CompileOptions& options,
   // The CPU decodes with the packed graph, where there is one.
   if (language.has_cache() && (model.is_for_gpu || !language.packs_rows)) lower(Role::decode);
   if (language.has_cache() && language.packs_rows) lower(Role::prefill);
+  if (options.has_fp8_cache && !language.has_cache())
+    fail("[[cache_dtype]] is for a KV cache, and there is none: {}", language.cache_obstacle);
   const bool is_narrow = leaves_programs_out(options);
   const Role asked =
       is_narrow ? options.only->role.value_or(has_cache(plan) ? Role::prefill : Role::forward)

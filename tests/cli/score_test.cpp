@@ -73,6 +73,7 @@ TEST_CASE_FIXTURE(Scores,
   CHECK(contains(outcome.err, "a key passed 7168"));
   refuses({"dump", "identity.json", "--cache-dtype", "fp8"},
           {"--cache-dtype", "no language model"});
+  refuses({"dump", "tiny", "--cache-dtype", "fp8", "--disable", "cache"}, {"there is none"});
 }
 
 TEST_CASE_FIXTURE(Scores, "lines of every length are scored in one go, and come out in order") {
