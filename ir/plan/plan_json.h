@@ -13,7 +13,7 @@ namespace tinyfuse {
 // their meaning, the buffers of steps, the words of Sampling, and a persistent kernel's arguments.
 // Raise it with any change to those, or when older kernels turn out to be wrong. Plans with another
 // number are compiled again from their graph.
-inline constexpr int64_t kPlanLayout = 5;
+inline constexpr int64_t kPlanLayout = 6;
 
 std::string plan_to_json(const Plan& plan);
 
