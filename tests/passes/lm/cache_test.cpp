@@ -145,6 +145,7 @@ void check_cache(const Graph& source, int64_t rows = 3) {
 }
 
 TEST_CASE("an FP8 cache takes half the bytes of a 16-bit one, and keeps the logits near") {
+  constexpr double kRounding = 1.0 / 16;  // of E4M3
   for (const Settings& settings : {Settings{{"positions", "rotary"}, {"kv_heads", "2"}},
                                    Settings{{"positions", "alibi"}, {"mask", "window"}}}) {
     const Graph source = model(settings);
@@ -152,9 +153,9 @@ TEST_CASE("an FP8 cache takes half the bytes of a 16-bit one, and keeps the logi
     const int64_t whole = compile(source, options).plan.language_model.value().page_bytes;
     options.has_fp8_cache = true;
     CHECK(2 * compile(source, options).plan.language_model.value().page_bytes == whole);
-    check_programs(source, options, 5e-2);
+    check_programs(source, options, kRounding);
     options.disabled = {"attention"};
-    check_programs(source, options, 5e-2, std::byte{0});
+    check_programs(source, options, kRounding, std::byte{0});
   }
 }
 
