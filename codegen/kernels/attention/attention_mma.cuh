@@ -159,7 +159,7 @@ DEVICE void attention_mma(const Kernel& kernel, const T* queries, const Stored* 
     __syncthreads();
     load_step(step + 1);
     const int first_key = tile.first_key(step);
-    const Padding<Kernel> padding(kernel, tile.matrix, first_key, tile.keys.end);
+    const auto padding = tile.padding_at(kernel, first_key);
     if (!mask.keeps_some(first_key) || padding.is_all()) {
       load_bias(step + 1);
       continue;

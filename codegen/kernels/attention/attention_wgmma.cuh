@@ -219,7 +219,7 @@ DEVICE void attention_wgmma(const Kernel& kernel, const T* queries, const Stored
     const auto load_bias = [&] {
       band.load_bias(kernel, tile, biases, bias, (step + 1) * kWays + way);
     };
-    const Padding<Kernel> padding(kernel, tile.matrix, first_key, tile.keys.end);
+    const auto padding = tile.padding_at(kernel, first_key);
     const auto& stage = Group::await(shared, step, way);
     if (mask.keeps_some(first_key) && !padding.is_all()) {
       typename Group::Scores scores;

@@ -17,18 +17,24 @@ DEVICE bool is_padding(const Kernel& kernel, Index matrix, int key) {
   return false;
 }
 
-// The range without the padding at its two ends. A whole warp calls it.
+// Cuts the padding off the two ends of a range. Gives the first key from which on there is none,
+// or else the end. A whole warp calls it.
 template <class Kernel, class Index>
-DEVICE KeyRange trim_padding(const Kernel& kernel, Index matrix, KeyRange all) {
-  KeyRange kept{all.end, all.begin};
+DEVICE int trim_padding(const Kernel& kernel, Index matrix, KeyRange& keys) {
+  KeyRange kept{keys.end, keys.begin};
+  int count = 0;
 #pragma unroll 8
-  for (int key = all.begin + threadIdx.x % 32; key < all.end; key += 32) {
-    if (!is_padding(kernel, matrix, key)) kept = {min(kept.begin, key), key + 1};
+  for (int key = keys.begin + threadIdx.x % 32; key < keys.end; key += 32) {
+    if (is_padding(kernel, matrix, key)) continue;
+    kept = {min(kept.begin, key), key + 1};
+    ++count;
   }
   const int begin = merge_lanes<32>(kept.begin, [](int a, int b) { return min(a, b); });
   const int end = merge_lanes<32>(kept.end, [](int a, int b) { return max(a, b); });
+  const bool has_gaps = merge_lanes<32>(count, Add()) != end - begin;
   // The shuffles tell the compiler that all lanes agree.
-  return {__shfl_sync(~0u, min(begin, end), 0), __shfl_sync(~0u, end, 0)};
+  keys = {__shfl_sync(~0u, min(begin, end), 0), __shfl_sync(~0u, end, 0)};
+  return __shfl_sync(~0u, has_gaps ? end : begin, 0);
 }
 
 // Which of a thread's keys in a tile are padding: a bit for each, two of every eight keys.
@@ -37,15 +43,18 @@ struct Padding {
   static constexpr int kOwn = Kernel::kTileKeys / 4;
   u32 bits = 0;
 
-  // Each of the eight lanes that have the same keys reads an eighth of them.
+  // Each of the eight lanes that have the same keys reads an eighth of them, but for those that are
+  // known to be `kept`, and those past them.
   template <class Index>
-  DEVICE Padding(const Kernel& kernel, Index matrix, int first_key, int end) {
+  DEVICE Padding(const Kernel& kernel, Index matrix, int first_key, KeyRange kept) {
     if constexpr (kHasPadding<Kernel>) {
+      if (first_key >= kept.begin && first_key + Kernel::kTileKeys <= kept.end) return;
 #pragma unroll
       for (int first = 0; first < kOwn; first += 8) {
         const int i = first + threadIdx.x % 32 / 4;
         const int key = first_key + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-        if (i < kOwn && (key >= end || is_padding(kernel, matrix, key))) bits |= 1u << i;
+        if (i < kOwn && !kept.holds(key) && (key >= kept.end || is_padding(kernel, matrix, key)))
+          bits |= 1u << i;
       }
       bits = merge_lanes<32, 4>(bits, [](u32 a, u32 b) { return a | b; });
     }

@@ -21,6 +21,7 @@ template <class Kernel>
 struct QueryTile : QueryRun<Kernel, Kernel::kTileQueries> {
   KeyRange keys;  // begins with a whole tile
   int steps;
+  int unpadded = 0;  // the first of those keys from which on none is padding
 
   // Heads go in sets whose keys fit in L2. In a set the last queries, which see most keys, go
   // first. Leftover heads join the last set: alone, their long walks would start late.
@@ -35,7 +36,7 @@ struct QueryTile : QueryRun<Kernel, Kernel::kTileQueries> {
     this->find(kernel, set + within % heads, tiles - 1 - within / heads);
     const auto mask = mask_of_rows(kernel, 0, Kernel::kTileQueries);
     keys = {mask.of_first.begin, mask.of_last.end};
-    if constexpr (kHasPadding<Kernel>) keys = trim_padding(kernel, this->matrix, keys);
+    if constexpr (kHasPadding<Kernel>) unpadded = trim_padding(kernel, this->matrix, keys);
     keys.begin = keys.begin / Kernel::kTileKeys * Kernel::kTileKeys;
     steps = ceil_div(keys.end - keys.begin, Kernel::kTileKeys);
   }
@@ -45,6 +46,9 @@ struct QueryTile : QueryRun<Kernel, Kernel::kTileQueries> {
     if (this->is_past_end(first)) return {};
     return {keys_of(kernel, this->position_of(first), this->key_count(kernel)),
             keys_of(kernel, this->position_of(first + count - 1), this->key_count(kernel))};
+  }
+  DEVICE Padding<Kernel> padding_at(const Kernel& kernel, int first_key) const {
+    return {kernel, this->matrix, first_key, {unpadded, keys.end}};
   }
   DEVICE int first_key(int step) const { return keys.begin + step * Kernel::kTileKeys; }
 };
