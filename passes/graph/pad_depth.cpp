@@ -1,6 +1,9 @@
 // Pads K, a matmul's inner dimension, so that tensor cores can read it in packets of 8. At 1,793,
 // both operands get zeros up to 1,808: a weight at load, and any other in a copy. That is a
 // multiple of 16, since TMA is far slower on rows that straddle its sectors of 32 bytes.
+#include <algorithm>
+#include <numeric>
+
 #include "passes/graph/graph_passes.h"
 
 namespace tinyfuse {
@@ -16,11 +19,18 @@ void pad_operands(Builder& out, Node& matmul) {
   out.source_op = "pad";
   for (const int side : {0, 1}) {
     NodeId& operand = matmul.inputs[side];
-    TensorType zeros = out[operand].type;
-    const int axis = zeros.rank() - 1 - side;
-    zeros.shape[axis] = max(ceil_div(depth, kSector), 1) * kSector - depth;
+    // The copy keeps K along memory, if it is so.
+    std::vector<int> swapped(out[operand].type.rank());
+    std::iota(swapped.begin(), swapped.end(), 0);
+    std::iter_swap(swapped.end() - 1, swapped.end() - 2);
+    const bool flips = side == 1 && contiguous_axis(out.graph, operand) == swapped.back();
     out.name = out[operand].name + ".padded";
+    if (flips) operand = out.transpose(operand, swapped);
+    TensorType zeros = out[operand].type;
+    const int axis = zeros.rank() - 1 - (flips ? 0 : side);
+    zeros.shape[axis] = max(ceil_div(depth, kSector), 1) * kSector - depth;
     operand = out.concat({operand, out.constant(0.0, zeros)}, axis);
+    if (flips) operand = out.transpose(operand, swapped);
   }
 }
 
