@@ -156,7 +156,11 @@ std::string StatementPrinter::memory_read(ValueId load) const {
                                ? fmt::format("load<{}>({})", function_.width, address(instruction))
                                : fmt::format("{}[{}]", namer_.parameter(instruction.parameter),
                                              namer_.size(instruction.index).text);
-  return guarded(instruction, {read}, loaded_type(load) + "{}").text;
+  if (instruction.operands.empty())
+    return guarded(instruction, {read}, loaded_type(load) + "{}").text;
+  const ValueId other = instruction.operands[0];
+  return guarded(instruction, {read}, is_fetched_[other] ? fetched_name(other) : names_[other])
+      .text;
 }
 
 std::string StatementPrinter::fetched_name(ValueId id) const {

@@ -183,5 +183,6 @@ struct YForward {
 
 extern "C" __global__ __launch_bounds__(256, 1)
 void y_forward(const float* x, float* __restrict__ y, i64 rows) {
+  wait_for_earlier_kernels();
   map_elements(YForward{x, y, rows});
 }

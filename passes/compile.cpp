@@ -184,6 +184,14 @@ void run_schedule(Unit& unit) {
   program.scheduled = schedule_groups(draft, program.fusing);
 }
 
+void run_stack(Unit& unit) {
+  if (nodes_of(unit.graph, Op::matmul).size() < 2) return;
+  unit.graph = merge_matmuls_by_inputs(unit.graph, [&](NodeId id) {
+    return gains_by_stack(
+        problem_of(unit.graph, unit.graph[id], unit.options.target, unit.program->header.typical));
+  });
+}
+
 void run_persistent(Unit& unit) {
   ProgramState& program = *unit.program;
   auto whole = make_persistent(program.draft.value(), std::exchange(program.scheduled, {}));
@@ -246,6 +254,9 @@ std::span<const Pass> all_passes() {
        [](Unit& it) { it.graph = multiply_in_fp8(it.graph, it.program->header.typical); }},
       {{"defer_norms", "Moves a norm into the matmuls on either side of it", kOptional},
        program, for_launches, run_defer_norms},
+      {{"stack", "Makes one matmul of those that share an input, where weights are inputs", kOptional},
+       program, [](const Unit& it) { return it.role == Role::forward && !it.program->language; },
+       run_stack},
       {{"thin_matmuls", "Makes a reduction of a matmul with a vector, or with a tiny result"},
        program, [](const Unit& it) { return it.role == Role::forward && !it.program->language; },
        [](Unit& it) {

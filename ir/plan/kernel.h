@@ -53,7 +53,7 @@ enum class Opcode {
   constant,   // `value`
   index,      // `index` as a number
   argument,   // what the template passes: a matmul's sum, or a query's product with a key
-  load,       // parameter[index]
+  load,       // parameter[index]; where its guard fails, any operand, which is a load too
   lookup,     // makes its operand the variable `defines`, a position below `index`
   pointwise,  // `function` of its operands
   cast,

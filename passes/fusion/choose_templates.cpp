@@ -270,6 +270,10 @@ class Chooser {
         if (side == 1) operand.node = node.inputs[1] = add_transposed(by_line);
         place = place_in_copy(operand, by_line);
       }
+      if (side == 1 && chosen.takes_stacks && is_whole_stack(graph(), operand)) {
+        place->stack = graph()[place->source].inputs;
+        place->source = place->stack.front();
+      }
       read_from(chosen, operand, *place);
     }
     const NodeId id = add(std::move(node));
@@ -311,6 +315,19 @@ class Chooser {
 };
 
 }  // namespace
+
+bool is_whole_stack(const Graph& graph, const Operand& right) {
+  const auto matrix = right.batch_axes == 0 ? as_strided(graph, right) : std::nullopt;
+  return matrix && is_stack(graph, matrix->source) && matrix->start == 0 &&
+         graph[matrix->source].shape() == Shape{right.rows(graph), right.columns(graph)} &&
+         matrix->row_stride == right.columns(graph) && matrix->is_aligned(8);
+}
+
+// In f32 the matrices are split into a copy anyway, which then takes one launch for all.
+bool gains_by_stack(const Problem& matmul) {
+  return matmul.target.tier == Tier::wgmma && matmul.has_packets_of(8) && !has_few_rows(matmul) &&
+         (is_half(matmul.dtype) ? matmul.rows != 1 : gains_by_parts(matmul));
+}
 
 std::string to_string(const TemplateChoices& choices) {
   std::string text = to_string(choices.graph);

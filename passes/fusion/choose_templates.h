@@ -45,6 +45,11 @@ int parts_of_stage(const Problem& matmul);
 // Whether the few-row template takes a matmul, and is faster than tiles.
 bool has_few_rows(const Problem& matmul, bool for_stages = false);
 
+// Whether a right operand is all of a concat for which `is_stack` holds.
+bool is_whole_stack(const Graph& graph, const Operand& right);
+// Whether a matmul by an input is faster as a part of one by such a concat.
+bool gains_by_stack(const Problem& matmul);
+
 struct TemplateChoices {
   Graph graph;  // with the copies and checks that its kernels need
   std::map<NodeId, const Template*> templates;

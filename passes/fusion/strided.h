@@ -18,6 +18,7 @@ struct Strided {
   Size most_rows;         // a bound on a matrix's rows: the length of the axis that they lie along
   bool is_transposed = false;  // these rows are the operand's columns
   std::vector<NodeId> parts;   // of an f32 operand that is split, each laid out so
+  std::vector<NodeId> stack;   // the matrices that hold the rows in turn, if `source` is not all
 
   // The count and the length of a matrix's rows.
   std::pair<Size, Size> extents(const Graph& graph, const Operand& operand) const {

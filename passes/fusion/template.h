@@ -60,6 +60,7 @@ struct Template {
   bool takes_tensor_maps = false;  // of those operands, whose strides must then nest
   bool shifts_columns = false;     // in those maps, to where each matrix starts
   bool takes_f32_parts = false;    // of those operands, and not their values
+  bool takes_stacks = false;       // as its right operand, with a map for each matrix
   bool takes_prologue = false;     // each block can compute its rows, or its query and key
   bool streams_weights = false;    // through the persistent kernel's ring
   // For a template that was not made for decode: it costs an L2 round trip for each

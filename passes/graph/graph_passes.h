@@ -1,6 +1,7 @@
 // Declares the passes from one graph to another, in the order that passes/compile.cpp runs them.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <set>
 #include <string>
@@ -48,6 +49,12 @@ Graph set_precision(const Graph& graph, DType dtype);
 // that meet.
 Graph merge_matmuls(const Graph& graph, MergedNames* names = nullptr,
                     const StoredEncodings& stored = {});
+
+// Does so for matrices that are inputs, in nn.Linear's layout, where the matmul `suits`. Nothing
+// prepares those, so they become a concat for which `is_stack` holds, and keep their order.
+Graph merge_matmuls_by_inputs(const Graph& graph, const std::function<bool(NodeId)>& suits);
+// Whether the node is a few input matrices, one below the other, that TMA can read where they are.
+bool is_stack(const Graph& graph, NodeId id);
 
 // Pads K, the inner dimension, of 16-bit matmuls to a size that tensor cores can take.
 Graph pad_depth(const Graph& graph);

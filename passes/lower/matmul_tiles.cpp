@@ -151,6 +151,7 @@ std::vector<Tile> rank_wgmma_tiles(const MatmulWork& work) {
   // three times the shared memory.
   std::erase_if(ranked, [&](const Tile& tile) {
     return (work.transposed_right && tile.columns % 64 != 0) ||
+           work.stack_unit % tile.columns != 0 ||
            (work.planes > 1 && (tile.rows != 128 || tile.ping_pong || tile.columns > 128));
   });
   return ranked;
@@ -198,8 +199,11 @@ EpilogueLoads count_loads(const Function& epilogue, const Kernel& kernel, int wi
   EpilogueLoads loads{width};
   for (const Instruction& load : epilogue.body) {
     if (load.code != Opcode::load) continue;
-    loads.registers +=
-        load.whole_vector ? divide_up(int64_t{epilogue.width} * size_of(load.dtype), 4) : 1;
+    // A chained load takes only its address.
+    loads.registers += !load.operands.empty() ? 2
+                       : load.whole_vector
+                           ? divide_up(int64_t{epilogue.width} * size_of(load.dtype), 4)
+                           : 1;
     loads.reads_activations =
         loads.reads_activations ||
         (load.whole_vector && kernel.parameters[load.parameter].kind != Parameter::Kind::weight);

@@ -31,6 +31,7 @@ struct MatmulWork {
   bool transposed_right = false;
   int planes = 1;                          // in each operand: 3 where f32 is split into parts
   std::optional<WeightEncoding> encoding;  // of the right operand
+  int64_t stack_unit = 0;  // if that is a stack, what divides the columns of each of its matrices
 
   const CardCosts& costs() const { return target.card().costs; }
   // The sizes as TileChooser takes them. Split-K leaves them as they are.

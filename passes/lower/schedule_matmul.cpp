@@ -1,6 +1,7 @@
 // Describes the matmul templates, and schedules those that work in tiles.
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "passes/fusion/f32_parts.h"
 #include "passes/fusion/reduce_in_tiles.h"
@@ -44,6 +45,7 @@ class TileScheduler : public MatmulScheduler {
   EpilogueLoads loads_of(int width) const {
     Function widened = epilogue_;
     vectorise(widened, variable::kColumn, floor_div(columns_, sides()), width / sides());
+    chain_loads(widened);
     return count_loads(widened, builder_.kernel, width);
   }
 
@@ -105,6 +107,9 @@ class TileScheduler : public MatmulScheduler {
 
   // The matmul at its typical sizes, with an epilogue that takes `width` columns at once.
   MatmulWork work_of(int width) const {
+    int64_t stack_unit = 0;
+    for (const NodeId matrix : place_of(right_).stack)
+      stack_unit = std::gcd(stack_unit, range_of(graph_[matrix].shape()[0]).max);
     return {draft_.target,
             draft_.tiles.multiprocessors,
             draft_.typical(matrices_),
@@ -117,7 +122,8 @@ class TileScheduler : public MatmulScheduler {
             place_of(left_).is_transposed,
             place_of(right_).is_transposed,
             std::max(static_cast<int>(place_of(left_).parts.size()), 1),
-            encoding()};
+            encoding(),
+            stack_unit};
   }
 
   Tile choose_tile(int width) {
@@ -171,8 +177,29 @@ class TileScheduler : public MatmulScheduler {
             {64, 2, tile.columns / width}};
   }
 
+  // A map for each matrix, and the sizes that say which of them a column lies in.
+  void pass_stack(const std::vector<NodeId>& stack, TensorMapArgument map) {
+    const Size column = Size::index(variable::kColumn, columns_);
+    const int64_t run = range_of(columns_).max / range_of(map.extents[2]).max;
+    Size passed;
+    Size start;
+    int64_t end = 0;
+    for (size_t i = 0; i < stack.size(); ++i) {
+      const Shape& shape = graph_[stack[i]].shape();
+      map.buffer = draft_.buffer_of(stack[i]);
+      map.extents[2] = floor_div(shape[0], run);
+      builder_.pass_tensor_map(map, element_count(shape), fmt::format("right_map_{}", i));
+      end += range_of(shape[0]).max;
+      passed = passed + min(floor_div(column, end), 1);
+      start = start + min(floor_div(column, end), 1) * shape[0];
+    }
+    builder_.set_size("map_of", passed, {variable::kColumn});
+    builder_.set_size("first_in_map", start, {variable::kColumn});
+  }
+
   // One map, or one like it for each part.
   void pass_maps(const Operand& operand, TensorMapArgument map, const std::string& name) {
+    if (!place_of(operand).stack.empty()) return pass_stack(place_of(operand).stack, map);
     constexpr std::array<const char*, 3> kParts = {"_high", "_middle", "_low"};
     const std::vector<NodeId>& parts = place_of(operand).parts;
     const Size elements = matrices_ * operand.rows(graph_) * depth_;
@@ -273,7 +300,8 @@ std::span<const Template> matmul_launches() {
        .applies = suits_tensor_cores,
        .operand_alignment = 16,
        .takes_tensor_maps = true,
-       .shifts_columns = true},
+       .shifts_columns = true,
+       .takes_stacks = true},
       {.kind = "matmul",
        .file = "matmul_f32.cuh",
        .function = "matmul_f32",

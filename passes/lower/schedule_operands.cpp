@@ -97,6 +97,7 @@ void add_epilogue(KernelBuilder& kernel, Function epilogue, const Group& group, 
                   int width) {
   const int sides = group.paired ? 2 : 1;
   vectorise(epilogue, variable::kColumn, floor_div(columns, sides), width / sides);
+  if (!kernel.is_stage()) chain_loads(epilogue);
   // The template counts columns, where a paired function has counted pairs.
   const Substitution counted{
       {variable::kColumn, floor_div(Size::index(variable::kColumn, columns, width), sides)}};

@@ -53,6 +53,7 @@ Cut cut_of(const Graph& graph, const std::vector<std::vector<NodeId>>& users, No
       32768;  // K, for which the few factors that can be tuned suffice
   const Problem problem = problem_of(graph, graph[id], target, typical);
   if (graph[id].paired || !is_float(problem.dtype) || has_few_rows(problem)) return {};
+  if (is_half(problem.dtype) && is_whole_stack(graph, operands_of(graph, id)[1])) return {};
   MatmulWork work{target,
                   chooser.multiprocessors,
                   evaluate(problem.matrices, typical),

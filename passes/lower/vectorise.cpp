@@ -3,6 +3,7 @@
 #include "passes/lower/vectorise.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "passes/graph/queries.h"
 
@@ -77,6 +78,42 @@ void vectorise(Function& function, const std::string& variable, const Size& exte
     whole.whole_vector = true;
     if (provably_multiple(whole.index, width) && !mentions(whole, variable::kLane))
       instruction = std::move(whole);
+  }
+}
+
+void chain_loads(Function& function) {
+  std::vector<Instruction>& body = function.body;
+  const auto is_zero = [&](ValueId id) {
+    return body[id].code == Opcode::constant && body[id].value == Literal{{0.0}};
+  };
+  const auto is_vector = [&](ValueId id) {
+    return body[id].code == Opcode::load && body[id].whole_vector;
+  };
+  // Whether a value is zero wherever the condition is negative.
+  const std::function<bool(ValueId, const Size&)> needs = [&](ValueId id, const Size& condition) {
+    const auto implies = [&](const Size& each) { return provably_le(each, condition); };
+    return is_zero(id) || (is_vector(id) && std::ranges::any_of(body[id].guard, implies) &&
+                           (body[id].operands.empty() || needs(body[id].operands[0], condition)));
+  };
+  for (ValueId id = 0; id < body.size(); ++id) {
+    if (body[id].code != Opcode::pointwise || body[id].function != Pointwise::where) continue;
+    const Instruction& reached = body[body[id].operands[0]];
+    const ValueId later = body[id].operands[1];
+    const ValueId earlier = body[id].operands[2];
+    const auto reads_later = [&](const Instruction& each) {
+      return std::ranges::count(each.operands, later) > 0;
+    };
+    if (reached.code != Opcode::constant || reached.guard.size() != 1 || earlier > later ||
+        !needs(later, reached.guard[0]) || !needs(earlier, -1 - reached.guard[0]))
+      continue;
+    if (!is_zero(later) && !is_zero(earlier)) {
+      if (std::ranges::count_if(body, reads_later) > 1 || !body[later].operands.empty() ||
+          body[later].dtype != body[earlier].dtype)
+        continue;
+      body[later].operands = {earlier};
+    }
+    for (Instruction& each : body)
+      std::ranges::replace(each.operands, id, is_zero(later) ? earlier : later);
   }
 }
 

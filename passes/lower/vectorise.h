@@ -22,4 +22,8 @@ inline bool is_access(const Instruction& instruction) {
   return instruction.code == Opcode::load || instruction.code == Opcode::store;
 }
 
+// In a vectorised function, turns the selects of a concat of loads into one load after another,
+// each of which keeps the last one's vector outside its own part. They then share their registers.
+void chain_loads(Function& function);
+
 }  // namespace tinyfuse

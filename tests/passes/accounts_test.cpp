@@ -218,7 +218,7 @@ TEST_CASE("every pass that prints is observed, in the order of the list") {
             seen.emplace(pass);
           }});
   // These need a task, a scatter, FP8 or a graph that is no language model.
-  seen.insert({"unpad", "narrow_residuals", "scatters", "fp8_products", "thin_matmuls"});
+  seen.insert({"unpad", "narrow_residuals", "scatters", "fp8_products", "stack", "thin_matmuls"});
   CHECK(seen == std::set(listed.begin(), listed.end()));
 }
 

@@ -46,9 +46,9 @@ struct EncodedMatmul : WgmmaMatmul<Kernel> {
     const bool feeds_left = own_warp() % 4 == 0;
     auto& ring = this->ring;
     int slab = 0;
-    this->feed({&left}, [&](auto step, Corner<Index> corner, int k, const TensorMap& map) {
+    this->template feed<1>([&](auto step, Corner<Index> corner, int k, int) {
       ring.await_empty(step);
-      if (feeds_left && elect_one()) this->load_left(step, corner, k, map);
+      if (feeds_left && elect_one()) this->load_left(step, corner, k, left);
       copy_wait<kAhead - 1>();
       shared_memory<Shared>().slabs[slab].decode(
           [&](int line, int i) -> Packet& { return ring.stage(step).right.packet(line, i); });

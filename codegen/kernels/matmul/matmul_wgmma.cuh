@@ -57,17 +57,17 @@ struct WgmmaMatmul {
     return corner;
   }
 
-  // Calls load(step, corner, k, map) for each stage, in order. A step along K has a stage for each
-  // map.
-  template <int Maps, class Load>
-  DEVICE Step feed(const TensorMap* const (&maps)[Maps], Load load) {
+  // Calls load(step, corner, k, part) for each stage, in order. A step along K has a stage for each
+  // part of a value.
+  template <int Parts, class Load>
+  DEVICE Step feed(Load load) {
     Step step = 0;
     for (int turn = 0; tile_of(turn) < tiles; ++turn) {
       const Corner<Index> corner = corner_at(turn);
 #pragma unroll 1
       for (int k = 0; k < 64 * steps; k += 64) {
 #pragma unroll
-        for (int i = 0; i < Maps; ++i, step.next()) load(step, corner, k, *maps[i]);
+        for (int part = 0; part < Parts; ++part, step.next()) load(step, corner, k, part);
       }
     }
     return step;
@@ -88,11 +88,11 @@ struct WgmmaMatmul {
   }
 
   // Each operand has a thread of its own, so weights fill the ring while the kernel ahead runs.
-  template <class Maps>
-  DEVICE void feed_left(const Maps& maps) {
+  template <int Parts>
+  DEVICE void feed_left(const TensorMap* const (&maps)[Parts]) {
     wait_for_earlier_kernels();
-    feed(maps, [&](Step step, Corner<Index> corner, int k, const TensorMap& map) {
-      load_left(step, corner, k, map);
+    feed<Parts>([&](Step step, Corner<Index> corner, int k, int part) {
+      load_left(step, corner, k, *maps[part]);
     });
   }
 
@@ -107,10 +107,26 @@ struct WgmmaMatmul {
     }
   }
 
-  template <class Maps>
-  DEVICE void feed_right(const Maps& maps) {
+  // A stack of matrices, such as those of Q, K and V, has a map for each. This gives the one that
+  // holds a column, and then counts the column within it.
+  template <int Maps>
+  DEVICE const TensorMap& find_map(const TensorMap* const (&maps)[Maps], Index& column) const {
+    const TensorMap* found = maps[0];
+    if constexpr (Maps > 1) {
+#pragma unroll
+      for (int i = 1; i < Maps; ++i) found = kernel.map_of(column) == i ? maps[i] : found;
+      column -= kernel.first_in_map(column);
+    }
+    return *found;
+  }
+
+  template <int Parts, int Maps>
+  DEVICE void feed_right(const TensorMap* const (&maps)[Maps]) {
     if (!Kernel::kRightIsWeight) wait_for_earlier_kernels();
-    Step step = feed(maps, [&](Step step, Corner<Index> corner, int k, const TensorMap& map) {
+    Step step = feed<Parts>([&](Step step, Corner<Index> corner, int k, int part) {
+      const TensorMap* chosen = maps[part];
+      if constexpr (Parts == 1) chosen = &find_map(maps, corner.column);
+      const TensorMap& map = *chosen;
       ring.acquire(step, sizeof(Tile<kColumns>));
       if constexpr (kWidth > 2 && !kExchanges<Kernel>) {
         // Deals the columns out, as tile_epilogue.cuh describes: a box is one pair of every run.
@@ -215,8 +231,8 @@ concept WgmmaMatmulKernel = MatmulKernel<Kernel> && requires(const Kernel kernel
 };
 
 // Two warps feed the ring, and the others multiply.
-template <template <class> class Matmul, class Kernel, int Maps>
-DEVICE void take_roles(Matmul<Kernel>& matmul, const TensorMap* const (&left)[Maps],
+template <template <class> class Matmul, class Kernel, int Parts, int Maps>
+DEVICE void take_roles(Matmul<Kernel>& matmul, const TensorMap* const (&left)[Parts],
                        const TensorMap* const (&right)[Maps]) {
   static_assert(sizeof(matmul.ring) <= Kernel::kSharedBytes);
   constexpr int kFeeder = 4 * WgmmaMatmul<Kernel>::kWarpgroups;  // the first of two warps
@@ -228,7 +244,7 @@ DEVICE void take_roles(Matmul<Kernel>& matmul, const TensorMap* const (&left)[Ma
 #pragma unroll
     for (int i = 0; i < Maps; ++i) {
       prefetch_map(*right[i]);
-      prefetch_map(*left[i]);
+      if (i < Parts) prefetch_map(*left[i]);
     }
   }
   Kernel::kPairs ? sync_pair() : __syncthreads();
@@ -236,7 +252,7 @@ DEVICE void take_roles(Matmul<Kernel>& matmul, const TensorMap* const (&left)[Ma
   if (warp >= kFeeder) {
     if constexpr (!kIsThin) lower_registers<24>();
     if (warp == kFeeder && elect_one()) matmul.feed_left(left);
-    if (warp == kFeeder + 1 && elect_one()) matmul.feed_right(right);
+    if (warp == kFeeder + 1 && elect_one()) matmul.template feed_right<Parts>(right);
   } else {
     if constexpr (!kIsThin) raise_registers<240>();
     wait_for_earlier_kernels();
@@ -244,8 +260,8 @@ DEVICE void take_roles(Matmul<Kernel>& matmul, const TensorMap* const (&left)[Ma
   }
 }
 
-template <WgmmaMatmulKernel Kernel>
-DEVICE void matmul_wgmma(const Kernel& kernel, const TensorMap& left, const TensorMap& right) {
+template <WgmmaMatmulKernel Kernel, class... Maps>
+DEVICE void matmul_wgmma(const Kernel& kernel, const TensorMap& left, const Maps&... right) {
   WgmmaMatmul<Kernel> matmul{kernel};
-  take_roles(matmul, {&left}, {&right});
+  take_roles(matmul, {&left}, {&right...});
 }

@@ -42,6 +42,16 @@ TEST_CASE("a warp serves several rows that run across memory, or are many and sh
                     node("t", "transpose", "`x`") + ", " + node("y", "reduce_max", "`t`")));
 }
 
+TEST_CASE("a thread takes several rows at once, if they are many and lie side by side") {
+  for (const auto& [shape, op, axis] : {std::tuple{"6, 200000", "reduce_sum", "`axis`: 0"},
+                                        {"40, 28000", "softmax", "`axis`: 0"},
+                                        {"160000, 7", "softmax", "`axis`: 1"}}) {
+    const std::string text = graph_text(input("x", shape, "f16"), node("y", op, "`x`", axis));
+    CHECK(compile(read(text), {}).plan.kernels[0].schedule.ends_with("rows at once"));
+    check_graph(text, {}, DType::f16, {}, {Target()});
+  }
+}
+
 TEST_CASE("few long rows are reduced in parts") {
   // Each length is prime, so the last part is padded. The values tie, and some are NaN.
   const auto with_ties = [](Tensors& inputs) {

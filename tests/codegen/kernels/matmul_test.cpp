@@ -123,6 +123,34 @@ TEST_CASE("transposed operands are read in place, and then any K will do") {
   check_tile(product("24", "200", "136", "tn"), {}, Tier::wgmma, "64x128");
 }
 
+TEST_CASE("matmuls of one input by other inputs become one, which reads them where they are") {
+  if (!is_hopper()) return;
+  for (const char* type : {"f16", "f32"}) {
+    std::string inputs = input("x", "300, 264", type);
+    std::string nodes;
+    for (const auto& [name, columns] : {std::pair("q", 384), {"k", 256}, {"v", 256}}) {
+      const std::string n = name;
+      inputs += ", " + input("w" + n, fmt::format("{}, 264", columns), type) + ", " +
+                input("b" + n, std::to_string(columns), type);
+      nodes += node("t" + n, "transpose", "`w" + n + "`") + ", " +
+               node("p" + n, "matmul", "`x`, `t" + n + "`") + ", " +
+               node(n, "add", fmt::format("`p{0}`, `b{0}`", n)) + ", ";
+    }
+    for (const char* parts : {"`q`, `k`, `v`", "`v`, `pk`, `q`", "`pq`, `pv`"}) {
+      const std::string text = graph_text(inputs, nodes + node("y", "concat", parts, "`axis`: 1"));
+      const Plan plan = compile(read(text), {}).plan;
+      const auto is_matmul = [&](const Launch& each) {
+        return plan.kernels[each.kernel].kind == "matmul";
+      };
+      CHECK(std::ranges::count_if(plan.programs[0].launches, is_matmul) == 1);
+      // In 16 bits, nothing is copied first.
+      CHECK(is_matmul(plan.programs[0].launches[0]) == (type == std::string("f16")));
+      check_graph(text, {}, find_dtype(type).value(), {}, {Target()});
+      if (type == std::string("f16")) check_tile(text, {}, Tier::wgmma, "128x64,pairs");
+    }
+  }
+}
+
 TEST_CASE("a symbolic K runs on tensor cores, in place if it is aligned") {
   if (require_gpu().capability < 80) return;
   const std::string text = product("136", "200", "`k`", "nn");
