@@ -1,12 +1,14 @@
 // tinyfuse_time GRAPH CASE... [OPTIONS] [--launches] [--tune] [--brief] [--repeats N] [--wait]:
 // tinyfuse's side of bench/run.py and sweep.py. A case is decode-BATCHxCONTEXT, or prefill-, score-
 // or forward-BATCHxTOKENS, and then any sampling, as in decode-1x256,temperature=0.7,top_p=0.9. The
-// cases share one plan with random weights, and each gives a line of JSON. OPTIONS are in
-// arguments.h, and --wait in contender.py, whose request names a case.
+// cases share one plan, and each gives a line of JSON. The weights are random, unless GRAPH is a
+// checkpoint's folder. OPTIONS are in arguments.h, and --wait in contender.py, whose request names
+// a case.
 // --launches times each launch or stage too, --tune first tunes the tiles, --brief takes few
 // samples, and --repeats puts that many forward calls in one CUDA graph.
 #include <algorithm>
 #include <chrono>
+#include <filesystem>
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <sstream>
@@ -226,12 +228,12 @@ void run(std::vector<std::string> arguments) {
   const Manner manner{take("--launches"), take("--wait"), take("--tune"), take("--brief"),
                       take_repeats(arguments)};
   Options options = take_options(arguments);
-  options.weights = "random";
   if (arguments.size() < 2) {
     fail(
         "usage: tinyfuse_time GRAPH CASE... [OPTIONS] [--launches] [--tune] [--brief] "
         "[--repeats N] [--wait]");
   }
+  if (!std::filesystem::is_directory(arguments[0])) options.weights = "random";
   std::vector<Case> cases(arguments.size() - 1);
   std::transform(arguments.begin() + 1, arguments.end(), cases.begin(), read_case);
   time_cases(resolve_source(arguments[0], options), options, cases, manner);
