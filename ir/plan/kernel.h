@@ -182,6 +182,8 @@ struct Kernel {
   int blocks_per_multiprocessor = 1;  // that registers must allow
   bool in_pairs = false;              // its blocks are launched as clusters of two
   int shared_bytes = 0;
+  // It streams for long, so L1 keeps what shared memory does not need: loads in flight land there.
+  bool prefers_l1 = false;
   bool wide_index = false;  // some offset may need more than 32 bits
   // It waits for all earlier work before anything else, so it may be launched behind a stranger's.
   bool opens_call = false;

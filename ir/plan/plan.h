@@ -112,6 +112,7 @@ struct KernelCode {
   Tier tier = Tier::plain;
   int threads = 0;
   int shared_bytes = 0;
+  bool prefers_l1 = false;         // as in Kernel
   std::string source;              // a whole translation unit
   std::vector<KernelCode> bodies;  // of a persistent kernel's stages, which have no source
 };

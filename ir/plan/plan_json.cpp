@@ -142,6 +142,7 @@ void fields(auto& visit, KernelCode& kernel) {
   visit("tier", kernel.tier);
   visit("threads", kernel.threads);
   visit("shared_bytes", kernel.shared_bytes);
+  visit.unless("prefers_l1", kernel.prefers_l1, false);
   visit.unless_empty("bodies", kernel.bodies);
 }
 

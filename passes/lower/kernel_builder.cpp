@@ -214,6 +214,9 @@ ScheduledKernel KernelBuilder::finish(const std::string& name, const std::string
     internal_error("kernel \"{}\" needs {} bytes of shared memory", name, kernel.shared_bytes);
   if (kernel.shared_bytes > 0) set("kSharedBytes", kernel.shared_bytes);
   launch.bytes = launch.bytes + bytes();
+  constexpr int64_t kStreamedBytes = 48 << 20;  // which take so long that overlap hardly counts
+  kernel.prefers_l1 = draft.program.role == Role::forward && kernel.tier != Tier::wgmma &&
+                      draft.typical(launch.bytes) >= kStreamedBytes;
   list_nodes();
   launch.name = name;
   kernel.name = {name};

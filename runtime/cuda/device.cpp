@@ -111,7 +111,8 @@ cuda::Handle Module::function(const KernelCode& kernel) const {
   check_cuda(api.module_function(&function, module_.get(), kernel.name.c_str()), action);
   check_cuda(api.function_set(function, cuda::kMaxDynamicSharedBytes, kernel.shared_bytes), action);
   // Two kernels can share a multiprocessor only if they split its L1 and shared memory alike.
-  check_cuda(api.function_set(function, cuda::kPreferredSharedCarveout, 100), action);
+  if (!kernel.prefers_l1)
+    check_cuda(api.function_set(function, cuda::kPreferredSharedCarveout, 100), action);
   return function;
 }
 
