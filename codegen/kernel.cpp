@@ -99,6 +99,7 @@ class KernelPrinter {
       if (definition.size() > 1 || members.back() == "}") members.emplace_back();
       append(members, definition);
     }
+    append(members, print_staged());
     append(members, more);
 
     Lines lines{fmt::format("// {}: {}, {}.", kernel_.name.text, kernel_.kind, kernel_.schedule)};
@@ -145,6 +146,17 @@ class KernelPrinter {
   }
 
  private:
+  Lines print_staged() const {
+    Lines lines{"", "template <class Visit>", "DEVICE void each_staged(Visit visit) {"};
+    const size_t none = lines.size();
+    for (int i = 0; i < kernel_.parameters.size(); ++i) {
+      if (kernel_.parameters[i].is_staged) lines.push_back("  visit(" + namer_.parameter(i) + ");");
+    }
+    if (lines.size() == none) return {};
+    lines.emplace_back("}");
+    return lines;
+  }
+
   bool is_field(int parameter) const {
     return std::ranges::count(kernel_.template_arguments, parameter) == 0;
   }

@@ -156,6 +156,11 @@ std::string StatementPrinter::memory_read(ValueId load) const {
                                ? fmt::format("load<{}>({})", function_.width, address(instruction))
                                : fmt::format("{}[{}]", namer_.parameter(instruction.parameter),
                                              namer_.size(instruction.index).text);
+  if (instruction.operands.empty() && !instruction.guard.empty() && instruction.whole_vector &&
+      is_half(instruction.dtype) && function_.width > 1) {
+    return fmt::format("load_if<{}>({}, {})", function_.width, namer_.all_hold(instruction.guard),
+                       address(instruction));
+  }
   if (instruction.operands.empty())
     return guarded(instruction, {read}, loaded_type(load) + "{}").text;
   const ValueId other = instruction.operands[0];

@@ -27,8 +27,8 @@ void describe(Kernel& kernel, const Launch& launch) {
 KernelCode name_and_describe(Kernel& kernel, std::string_view suffix,
                              std::set<std::string>& names) {
   kernel.name.text = claim_name(identifier_of(kernel.name.text) + "_" + std::string(suffix), names);
-  KernelCode code{kernel.name.text, kernel.kind,    kernel.schedule,
-                  kernel.tier,      kernel.threads, kernel.shared_bytes, kernel.prefers_l1};
+  KernelCode code{kernel.name.text, kernel.kind,         kernel.schedule,  kernel.tier,
+                  kernel.threads,   kernel.shared_bytes, kernel.prefers_l1};
   for (Kernel& body : kernel.bodies)
     code.bodies.push_back(name_and_describe(body, "in_step", names));
   return code;

@@ -161,6 +161,7 @@ struct Parameter {
   // What stands in for a pointer in a stage of the persistent kernel.
   enum class Reach { memory, words, paired_words, logits };
   Reach reach = Reach::memory;
+  bool is_staged = false;  // the template may point it at a copy in shared memory
 
   bool is_exchanged() const { return reach == Reach::words || reach == Reach::paired_words; }
   bool operator==(const Parameter&) const = default;

@@ -168,6 +168,44 @@ struct Rows {
     is_across = true;
   }
 
+  // Takes many short rows through shared memory, if they lie end to end and are no whole packets.
+  bool stage(KernelBuilder& builder) {
+    constexpr int kLeastBytes = 8 << 10;  // of a block
+    constexpr int kMostBytes = 32 << 10;
+    if (team != 1 || !builder.draft.vectorises || !columns.constant() || length < 3 ||
+        rows < kManyRows || moves_packets())
+      return false;
+    Kernel& kernel = builder.kernel;
+    const Size in_turn =
+        Size::index(variable::kRow, count()) * columns + Size::index(variable::kColumn, columns);
+    int bytes = 0;  // of a row
+    for (int i = 0; i < kernel.parameters.size(); ++i) {
+      const auto is_own = [&](const Instruction& each) { return each.parameter == i; };
+      const auto suits = [&](const Instruction& each) {
+        return !is_own(each) ||
+               (is_access(each) && each.index == in_turn && each.guard.empty() && !each.combines &&
+                (each.code == Opcode::store) ==
+                    (kernel.parameters[i].kind == Parameter::Kind::written));
+      };
+      const int more = static_cast<int>(length) * size_of(kernel.parameters[i].dtype);
+      if (std::ranges::none_of(process.body, is_own) || !std::ranges::all_of(process.body, suits) ||
+          (bytes + more) * kernel.threads > kMostBytes)
+        continue;
+      kernel.parameters[i].is_staged = true;
+      bytes += more;
+    }
+    if (bytes == 0) return false;
+    const int64_t turns = std::min<int64_t>(divide_up(kLeastBytes, bytes * kernel.threads),
+                                            divide_up(rows, kResidentThreads));
+    tile_rows = kernel.threads * static_cast<int>(turns);
+    kernel.template_file = "rows_staged.cuh";
+    kernel.template_function = "reduce_rows_staged";
+    kernel.shared_bytes = tile_rows * bytes;
+    builder.set("kColumns", static_cast<int>(length));
+    builder.set("kTileRows", tile_rows);
+    return true;
+  }
+
   // Lets a warp serve several rows, if they run across memory or are many and short. Says whether
   // they then need the interleaved template.
   bool interleave(KernelBuilder& builder) {
@@ -199,11 +237,12 @@ struct Rows {
       unroll(process, columns, team, most_steps);
     } else {
       process = finish_row_function(builder, std::move(process), columns, team,
-                                    builder.draft.vectorises && !is_across);
+                                    builder.draft.vectorises && !is_across && tile_rows == 0);
     }
     builder.kernel.functions.push_back(std::move(process));
     builder.set_size(prefix + "rows", floor_div(count(), width));
-    return ceil_div(floor_div(count(), width), builder.kernel.threads / team);
+    return ceil_div(floor_div(count(), width),
+                    tile_rows > 0 ? tile_rows : builder.kernel.threads / team);
   }
 
   const Node& first_reduction(const Graph& graph) const {
@@ -226,6 +265,7 @@ struct Rows {
   int team;
   int width = 1;  // rows that a team takes at once
   int most_steps = 16;
+  int tile_rows = 0;  // of a block, if they are staged
   bool is_across = false;
 };
 
@@ -239,13 +279,16 @@ ScheduledKernel schedule_rows(KernelBuilder& builder, const Group& group) {
           ? kStageThreads
           : std::max({first.team, second ? second->team : 0, first.team > 32 ? 0 : 128});
   builder.kernel.shared_bytes = kTeamSlotBytes;
-  const bool interleaves = !second && !builder.is_stage() && first.interleave(builder);
+  const bool is_alone = !second && !builder.is_stage();
+  const bool stages = is_alone && first.stage(builder);
+  const bool interleaves = is_alone && !stages && first.interleave(builder);
   builder.launch.blocks = first.add_to(builder);
   builder.set("kTeam", first.team);
   builder.kernel.schedule = interleaves        ? fmt::format("{} threads a row", first.team)
                             : first.team == 1  ? "a thread a row"
                             : first.team == 32 ? "a warp a row"
                                                : "a block a row";
+  if (stages) builder.kernel.schedule += ", through shared memory";
   if (first.width > 1) builder.kernel.schedule += fmt::format(", {} rows at once", first.width);
   std::string shapes = first.describe(builder.graph);
   if (second) {

@@ -48,7 +48,10 @@ class TransposeScheduler {
     return step_along(access.index, variable::kElement, builder_.draft.program.typical, count);
   }
   bool runs_down(const Instruction& load, int axis) const {
-    return load.code == Opcode::load && moves(load, 1) > 1 && moves(load, typical(axis + 1)) == 1;
+    if (load.code != Opcode::load) return false;
+    // Every other element, as in a strided convolution, still uses half of each sector.
+    const int64_t down = moves(load, typical(axis + 1));
+    return (down == 1 && moves(load, 1) > 1) || (down == 2 && moves(load, 1) >= 16);
   }
 
   // Of the values that need no load along a row, the first with the most loads down a column.
@@ -101,8 +104,9 @@ class TransposeScheduler {
     // Small tiles spread little work over the card. Large ones make a 16-bit row 256 bytes long.
     const int64_t each = typical(0) / kTypicalMultiprocessors;
     const bool is_small = each < 8192;
-    const bool is_large = each > 65536 && packet_lanes(read, variable::kRow) == 8;
-    const int tile_elements = is_small ? 1024 : is_large ? 8192 : 4096;
+    const bool is_large = each > 65536 && read.width == 8;
+    const bool is_narrow_and_half = typical(axis + 1) <= 16 && read.width == 8;
+    const int tile_elements = is_small ? 1024 : is_narrow_and_half ? 2048 : is_large ? 8192 : 4096;
     const int square = is_small ? 32 : 64;
     if (is_small) builder_.kernel.threads = 128;
     // A short side leaves the tile's elements to the other.

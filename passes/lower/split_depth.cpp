@@ -62,6 +62,11 @@ Cut cut_of(const Graph& graph, const std::vector<std::vector<NodeId>>& users, No
                   evaluate(in_halves(problem.depth, problem.dtype), typical)};
   work.planes = gains_by_parts(problem) ? 3 : 1;
   work.encoding = problem.encoding;
+  // A weight is stored along K, but any other right operand may be read as it lies.
+  const NodeId by = graph[id].inputs[1];
+  work.transposed_right = is_half(problem.dtype) &&
+                          graph[behind_views(graph, by)].op != Op::weight &&
+                          contiguous_axis(graph, by) == graph[by].type.rank() - 1;
   const bool is_fp8 = problem.dtype == DType::f8;
   const bool in_tiles = is_fp8 || has_tensor_cores(target, problem.dtype);
   const bool takes_a_launch = !feeds_a_reduction(graph, users, id);

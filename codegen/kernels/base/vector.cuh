@@ -44,6 +44,15 @@ DEVICE Vector<T, Width> load(const T* from) {
   return *reinterpret_cast<const Vector<T, Width>*>(from);
 }
 
+// Choosing between whole words, and not between lanes, lets further loads start before this ends.
+template <int Width, class Pointer>
+DEVICE auto load_if(bool wanted, Pointer from) {
+  using Loaded = decltype(load<Width>(from));
+  using Words = Vector<u32, sizeof(Loaded) / 4>;
+  return __builtin_bit_cast(Loaded,
+                            wanted ? __builtin_bit_cast(Words, load<Width>(from)) : Words{});
+}
+
 template <class T>
 DEVICE void store(T* to, T value) {
   *to = value;

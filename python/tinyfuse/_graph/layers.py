@@ -106,7 +106,13 @@ def convolution(
     for k in reversed(spatial):
         x = shapes.pad(x, 2 + k, *padding[k], x.graph.scalar(0, x.dtype))
         x = windows(x, 2 + k, weight.shape[2 + k], strides[k], dilations[k])
-    x = shapes.transpose(x, [0, *[2 + 2 * k for k in spatial], 1, *[3 + 2 * k for k in spatial]])
+    inner = [1, *[3 + 2 * k for k in spatial]]
+    channels, width = weight.shape[1], weight.shape[-1]
+    if isinstance(channels, int) and isinstance(width, int) and 1 < width < 8 <= channels:
+        # Runs as short as a window's row copy slowly. With channels last, the copy is a transpose.
+        inner = [*inner[1:], 1]
+        weight = shapes.transpose(weight, [0, *[2 + k for k in spatial], 1])
+    x = shapes.transpose(x, [0, *[2 + 2 * k for k in spatial], *inner])
     positions, depth = x.shape[1 : 1 + len(spatial)], shapes.count_of(weight.shape[1:])
     rows = shapes.reshape(x, [x.shape[0], shapes.count_of(positions), depth])
     y = rows @ shapes.swap(shapes.reshape(weight, [weight.shape[0], depth]))

@@ -44,12 +44,24 @@ TEST_CASE("a warp serves several rows that run across memory, or are many and sh
 
 TEST_CASE("a thread takes several rows at once, if they are many and lie side by side") {
   for (const auto& [shape, op, axis] : {std::tuple{"6, 200000", "reduce_sum", "`axis`: 0"},
-                                        {"40, 28000", "softmax", "`axis`: 0"},
-                                        {"160000, 7", "softmax", "`axis`: 1"}}) {
+                                        {"40, 28000", "softmax", "`axis`: 0"}}) {
     const std::string text = graph_text(input("x", shape, "f16"), node("y", op, "`x`", axis));
     CHECK(compile(read(text), {}).plan.kernels[0].schedule.ends_with("rows at once"));
     check_graph(text, {}, DType::f16, {}, {Target()});
   }
+}
+
+TEST_CASE("many short rows that are no whole packets go through shared memory") {
+  const auto stages = [](const std::string& inputs, const std::string& nodes, int64_t rows) {
+    return check_graph(graph_text(inputs, nodes), {{"n", rows}}, DType::f16, {}, {Target()})
+        .contains("reduce_rows_staged");
+  };
+  CHECK(stages(input("x", "16411, 7", "f16"), node("y", "softmax", "`x`"), 0));
+  CHECK(stages(input("x", "270401, 3", "i32"), node("y", "argmax", "`x`"), 0));
+  // The gain is read where it is.
+  CHECK(stages(input("x", "16400, 13") + ", " + input("gain", "13"),
+               node("z", "mul", "`x`, `gain`") + ", " + node("y", "softmax", "`z`"), 0));
+  CHECK_FALSE(stages(input("x", "16400, 8"), node("y", "softmax", "`x`"), 0));
 }
 
 TEST_CASE("few long rows are reduced in parts") {
