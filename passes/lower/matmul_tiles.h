@@ -32,6 +32,7 @@ struct MatmulWork {
   int planes = 1;                          // in each operand: 3 where f32 is split into parts
   std::optional<WeightEncoding> encoding;  // of the right operand
   int64_t stack_unit = 0;  // if that is a stack, what divides the columns of each of its matrices
+  bool straddles = false;  // an operand's rows are no whole lines of L2, so most loads touch two
 
   const CardCosts& costs() const { return target.card().costs; }
   // The sizes as TileChooser takes them. Split-K leaves them as they are.

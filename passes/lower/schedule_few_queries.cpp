@@ -118,7 +118,8 @@ class FewQueriesScheduler : public AttentionScheduler {
   // Sets the constants of key_splits.cuh. Returns the buffer of the splits' partial results.
   int split_keys(int threads, int64_t to_fill, int64_t at_most) {
     constexpr int64_t kMostSplits = 64;
-    constexpr int64_t kLongSplit = 8;
+    // In rounds. The rows of a cache differ in length, which shorter splits even out.
+    const int64_t long_split = reads_cache() ? 8 : 32;
     set_round(threads);
     Size keys = keys_;
     if (node_.band.low && node_.band.high)
@@ -127,7 +128,7 @@ class FewQueriesScheduler : public AttentionScheduler {
     const int64_t cap =
         std::clamp<int64_t>(std::min(at_most, range_of(rounds).max), 1, kMostSplits);
     const int64_t fill = std::clamp<int64_t>(to_fill, 1, cap);
-    const Size most = min(min(fill * ceil_div(rounds, fill * kLongSplit), rounds), cap);
+    const Size most = min(min(fill * ceil_div(rounds, fill * long_split), rounds), cap);
     const int64_t splits = range_of(most).max;
     const int slots = heads_together_ * most_queries_;
     builder_.set("kGroup", heads_together_);

@@ -105,6 +105,10 @@ class TileScheduler : public MatmulScheduler {
     return can_deal || (width == 8 && !reduces()) ? width : std::min(width, 2);
   }
 
+  bool straddles(const Operand& operand) const {
+    return is_half(dtype_) && !encoding() && draft_.typical(place_of(operand).row_stride) % 64 != 0;
+  }
+
   // The matmul at its typical sizes, with an epilogue that takes `width` columns at once.
   MatmulWork work_of(int width) const {
     int64_t stack_unit = 0;
@@ -123,7 +127,8 @@ class TileScheduler : public MatmulScheduler {
             place_of(right_).is_transposed,
             std::max(static_cast<int>(place_of(left_).parts.size()), 1),
             encoding(),
-            stack_unit};
+            stack_unit,
+            straddles(left_) || straddles(right_)};
   }
 
   Tile choose_tile(int width) {

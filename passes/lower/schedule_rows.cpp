@@ -16,6 +16,7 @@ using Form = Function::Form;
 constexpr int64_t kResidentThreads = kTypicalMultiprocessors * 2048;
 // With so many, blocks take turns, and what counts is how many of them fit on the card at once.
 constexpr int64_t kManyRows = 16384;
+constexpr int kMostOfWarp = 72;  // values of a row that each thread of a lone warp keeps
 
 int power_of_two(int64_t least, int64_t most) {
   return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(least, 1, most)));
@@ -91,6 +92,10 @@ struct Rows {
     rows = std::max<int64_t>(builder.draft.typical(count()), 1);
     length = builder.draft.typical(columns);
     team = team_for(rows, length, lanes());
+    // A block for each row would take longer to start than to move so few bytes.
+    if (rows >= kManyRows && length <= 32 * kMostOfWarp &&
+        builder.draft.typical(builder.bytes()) / rows < 4500)
+      team = std::min(team, 32);
     if (builder.is_stage()) {
       team = std::min(team, kStageThreads);
     } else {
@@ -109,6 +114,12 @@ struct Rows {
     };
     return std::ranges::any_of(process.body, stores) ||
            std::ranges::count(process.body, Opcode::reduce, &Instruction::code) > 1;
+  }
+
+  bool has_argmax() const {
+    return std::ranges::any_of(process.body, [](const Instruction& each) {
+      return each.code == Opcode::reduce && each.reduction == Reduction::argmax;
+    });
   }
 
   // Of the widest type that changes along a row and from one to the next.
@@ -156,7 +167,8 @@ struct Rows {
     if (builder.draft.vectorises) width = rows_at_once(bytes / element_bytes(), false);
     const int64_t sets = rows / width;
     const bool is_wide = width * element_bytes() > 4;
-    const bool has_small_blocks = is_wide || (!has_passes() && sets * 16 >= kResidentThreads);
+    const bool has_small_blocks =
+        is_wide || ((!has_passes() || has_argmax()) && sets * 16 >= kResidentThreads);
     const int most_threads = has_small_blocks ? 256 : 1024;
     most_steps = is_wide ? 16 : 32;
     const int64_t to_fit = divide_up(length, width > 1 ? 16 : 32);
@@ -165,6 +177,9 @@ struct Rows {
     team = power_of_two(std::min(std::max(kResidentThreads / 2 / sets, to_fit), length / 8),
                         most_threads / std::min(side_by_side, is_wide ? 8 : 32));
     builder.kernel.threads = std::clamp(team * side_by_side, 128, most_threads);
+    // Left to itself, ptxas takes so many registers that one block runs alone.
+    if (is_wide && std::ranges::count_if(process.body, is_along_row) == 1)
+      builder.kernel.blocks_per_multiprocessor = 3;
     is_across = true;
   }
 
@@ -320,7 +335,9 @@ Function finish_row_function(const KernelBuilder& kernel, Function function, con
   if (kernel.is_stage()) multiply_means(function);
   vectorise(function, variable::kColumn, columns, width);
   unroll(function, columns, int64_t{team} * width,
-         kernel.is_stage() || !vectorises ? 32 : std::max(reduces ? 8 : 16, 32 / width));
+         kernel.is_stage() || !vectorises
+             ? 32
+             : std::max(reduces ? 8 : 16, (team == 32 ? kMostOfWarp : 32) / width));
   return function;
 }
 

@@ -105,7 +105,8 @@ class TransposeScheduler {
     const int64_t each = typical(0) / kTypicalMultiprocessors;
     const bool is_small = each < 8192;
     const bool is_large = each > 65536 && read.width == 8;
-    const bool is_narrow_and_half = typical(axis + 1) <= 16 && read.width == 8;
+    const bool is_narrow_and_half = std::min(typical(0, axis + 1), typical(axis + 1)) <= 16 &&
+                                    packet_lanes(read, variable::kRow) == 8;
     const int tile_elements = is_small ? 1024 : is_narrow_and_half ? 2048 : is_large ? 8192 : 4096;
     const int square = is_small ? 32 : 64;
     if (is_small) builder_.kernel.threads = 128;

@@ -67,6 +67,11 @@ Cut cut_of(const Graph& graph, const std::vector<std::vector<NodeId>>& users, No
   work.transposed_right = is_half(problem.dtype) &&
                           graph[behind_views(graph, by)].op != Op::weight &&
                           contiguous_axis(graph, by) == graph[by].type.rank() - 1;
+  const NodeId left = graph[id].inputs[0];
+  const bool is_left_transposed = contiguous_axis(graph, left) == graph[left].type.rank() - 2;
+  work.straddles = is_half(problem.dtype) && !work.encoding &&
+                   ((is_left_transposed ? work.rows : work.depth) % 64 != 0 ||
+                    (work.transposed_right ? work.columns : work.depth) % 64 != 0);
   const bool is_fp8 = problem.dtype == DType::f8;
   const bool in_tiles = is_fp8 || has_tensor_cores(target, problem.dtype);
   const bool takes_a_launch = !feeds_a_reduction(graph, users, id);

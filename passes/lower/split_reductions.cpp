@@ -62,7 +62,8 @@ std::optional<Split> split_of(const Graph& graph, const Node& reduce, const Bind
   }
   if (rows * length <= kFewAcross) return std::nullopt;
   const int64_t most = length / kShortestAcross;
-  const int64_t least = (length + kPartAcross - 1) / kPartAcross;
+  // Rows that are no whole vectors are read a value at a time, which suits a loop better.
+  const int64_t least = divide_up(length, rows % 2 == 0 ? kPartAcross : kLongestAcross);
   const int64_t parts = divisor_from(
       columns, is_centre ? most + 1 : std::clamp(4 * kRowsAcross / rows, least, most), 1);
   return Split{parts, ceil_div(columns, parts), true, contiguous > reduce.axis ? reduce.axis : 0};
