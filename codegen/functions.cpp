@@ -453,12 +453,14 @@ Lines print_function(const Kernel& kernel, std::span<const Function> cases, cons
     return lines;
   }
   std::string type = "void";
-  std::string product;
+  const bool is_effect = function.form == Function::Form::effect;
+  std::string product = !has(function, Opcode::argument) ? ""
+                        : is_effect                      ? ", float result"
+                                                         : ", float product";
   if (function.form == Function::Form::vector)
     type = fmt::format("Vector<{}, {}>", computed_type(last.dtype), function.width);
   if (function.form == Function::Form::scalar) {
     type = is_integer(last.dtype) ? "Index" : computed_type(last.dtype);
-    product = is_float(last.dtype) ? ", float product" : "";
     for (const Instruction& each : function.body) {
       if (each.code == Opcode::kept)
         product += fmt::format(", {} in_tile", stored_type(each.dtype));

@@ -234,6 +234,7 @@ Expression StatementPrinter::compute(ValueId id) const {
       return cast(namer_.size(instruction.index), DType::i64, instruction.dtype);
     case Opcode::argument:
       if (function_.form == Function::Form::scalar) return {"product"};
+      if (function_.form == Function::Form::effect) return {"result"};
       return {"sums[" + namer_.size(instruction.index).text +
               (function_.form == Function::Form::row ? "][lane]" : "]")};
     case Opcode::kept:

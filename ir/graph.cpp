@@ -27,7 +27,9 @@ std::string attributes_of(const Node& node) {
     case Op::scan:
       return fmt::format(" axis={}", node.axis);
     case Op::attention:
-      return (node.band.low ? " low=" + to_string(*node.band.low) : "") +
+    case Op::attention_backward:
+      return (node.op == Op::attention ? "" : fmt::format(" for {}", name_of(node.gradient))) +
+             (node.band.low ? " low=" + to_string(*node.band.low) : "") +
              (node.band.high ? " high=" + to_string(*node.band.high) : "") +
              (node.mask_fill ? fmt::format(" mask_fill={}", *node.mask_fill) : "") +
              (node.zero_if_masked ? " zero_if_masked" : "");
@@ -39,10 +41,11 @@ std::string attributes_of(const Node& node) {
 }  // namespace
 
 std::string_view name_of(Op op) {
-  constexpr std::array<std::string_view, 18> kNames = {
-      "input",   "weight", "state",  "constant",  "index",       "pointwise",
-      "cast",    "view",   "gather", "concat",    "reduce",      "scan",
-      "scatter", "matmul", "scores", "attention", "cache_write", "encode"};
+  constexpr std::array<std::string_view, 20> kNames = {
+      "input",     "weight",      "state",   "constant",    "index",
+      "pointwise", "cast",        "view",    "gather",      "concat",
+      "reduce",    "scan",        "scatter", "matmul",      "scores",
+      "attention", "cache_write", "encode",  "log_sum_exp", "attention_backward"};
   return kNames[static_cast<int>(op)];
 }
 
@@ -52,6 +55,12 @@ std::string_view name_of(Reduction reduction) {
   return kNames[static_cast<int>(reduction)];
 }
 
+std::string_view name_of(Gradient gradient) {
+  constexpr std::array<std::string_view, 4> kNames = {"queries", "keys", "values",
+                                                      "keys and values"};
+  return kNames[static_cast<int>(gradient)];
+}
+
 bool is_elementwise(const Node& node) { return node.op == Op::pointwise || node.op == Op::cast; }
 
 bool is_leaf(const Node& node) {
@@ -59,6 +68,10 @@ bool is_leaf(const Node& node) {
 }
 
 bool is_write(const Node& node) { return node.op == Op::scatter || node.op == Op::cache_write; }
+
+bool is_attention(const Node& node) {
+  return node.op == Op::attention || node.op == Op::attention_backward;
+}
 
 bool is_packed(const Node& node) {
   return (node.op == Op::scores && node.inputs.size() == 3) ||

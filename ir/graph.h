@@ -57,7 +57,31 @@ enum class Op {
   // The bytes of a weight with this `encoding`, from its codes [columns, depth] and, if it has
   // groups, their scales and zero points. The codes are i8, or else f32 that is rounded to fp8.
   encode,
+  // The f32 logarithm of the sum of exponentials in each row of the attention inputs[0]. A row of
+  // -inf gives -inf if that attention has `zero_if_masked`, and otherwise NaN.
+  log_sum_exp,
+  // A `gradient` of an attention, over the keys in `band` alone. See backward::Input.
+  attention_backward,
 };
+
+// The inputs of attention_backward. With weights = exp(logits - log_sums), the gradient of the
+// values is weights^T x incoming, and needs only the first three. That of the scores is
+// weights * (incoming x values^T - deltas) * slopes. Times the keys it gives that of the queries,
+// and its transpose times the queries gives that of the keys.
+namespace backward {
+enum Input {
+  kLogits,    // [..., m, n], as for attention
+  kLogSums,   // f32[..., m]
+  kIncoming,  // [..., m, e], the gradient of the attention's result
+  kValues,    // [..., n, e]
+  kDeltas,    // f32[..., m]
+  kSlopes,    // f32[..., m, n], pointwise work on the same scores: the derivative of the logits
+  kFactors,   // those keys or queries, which are an operand of the scores
+};
+}  // namespace backward
+
+// The last has the columns of both, side by side.
+enum class Gradient { queries, keys, values, keys_and_values };
 
 enum class Reduction { sum, max, min, argmax };
 
@@ -93,7 +117,8 @@ struct Node {
   bool from_end = true;
   bool combines = false;  // scatter: it joins an update to what is there by `reduction`, sum or max
   bool zero_if_masked = false;  // attention: a row of -inf has weights of 0 rather than NaN
-  bool paired = false;          // matmul: a hint that columns 2i and 2i + 1 are used together
+  Gradient gradient = Gradient::queries;
+  bool paired = false;  // matmul: a hint that columns 2i and 2i + 1 are used together
   // weight: it is stored so, and only a matmul template can read it.
   std::optional<WeightEncoding> encoding;
 
@@ -124,9 +149,11 @@ struct Graph {
 
 std::string_view name_of(Op op);
 std::string_view name_of(Reduction reduction);
+std::string_view name_of(Gradient gradient);
 bool is_elementwise(const Node& node);          // pointwise or a cast
 bool is_leaf(const Node& node);                 // already in memory
 bool is_write(const Node& node);                // a scatter or a cache_write
+bool is_attention(const Node& node);            // forward or backward
 bool is_packed(const Node& node);               // scores or attention in that form
 bool varies_along(const Node& node, int axis);  // whether its map depends on that axis
 TensorType stored_type(const Node& node);       // its own, or that of an encoded weight's bytes

@@ -93,6 +93,34 @@ bool encode_fits(const Node& node, const std::vector<TensorType>& in) {
          (in.size() == 1 || (is_float(groups.dtype) && in[1] == groups && in[2] == groups));
 }
 
+bool backward_fits(const Node& node, const std::vector<TensorType>& in) {
+  using enum backward::Input;
+  const Gradient gradient = node.gradient;
+  if (in.size() != (gradient == Gradient::values ? kIncoming : kFactors) + 1 ||
+      in[kLogits].rank() < 2 || in[kIncoming].rank() < 2 || in.back().rank() < 2)
+    return false;
+  const Shape& pairs = in[kLogits].shape;
+  const Shape queries = without(pairs, in[kLogits].rank() - 1);
+  const Shape keys = without(pairs, in[kLogits].rank() - 2);
+  const DType dtype = in[kIncoming].dtype;
+  const auto rows_of = [&](Shape rows, const Size& columns) {
+    rows.push_back(columns);
+    return TensorType{dtype, rows};
+  };
+  const Size columns = in[kIncoming].shape.back();
+  const Size last = in.back().shape.back();
+  const bool by_query = gradient == Gradient::queries;
+  const Size width = gradient == Gradient::keys_and_values ? last + columns : last;
+  return is_float(in[kLogits].dtype) && sums_into(dtype, node.type.dtype) &&
+         in[kLogSums] == TensorType{DType::f32, queries} &&
+         in[kIncoming] == rows_of(queries, columns) &&
+         node.shape() == rows_of(by_query ? queries : keys, width).shape &&
+         (gradient == Gradient::values ||
+          (in[kValues] == rows_of(keys, columns) && in[kDeltas] == in[kLogSums] &&
+           in[kSlopes] == TensorType{DType::f32, pairs} &&
+           in[kFactors] == rows_of(by_query ? keys : queries, last)));
+}
+
 bool fits(const Node& node, std::vector<TensorType> in) {
   const DType dtype = node.type.dtype;
   if (is_packed(node) && !unpack(node, in)) return false;
@@ -142,6 +170,11 @@ bool fits(const Node& node, std::vector<TensorType> in) {
              multiplies(in[0].shape, in[1].shape, node.shape()) &&
              (in.size() == 2 ||
               in[2] == TensorType{DType::i32, {node.shape().begin(), node.shape().end() - 2}});
+    case Op::log_sum_exp:
+      return in.size() == 1 && in[0].rank() >= 2 &&
+             node.type == TensorType{DType::f32, without(in[0].shape, in[0].rank() - 1)};
+    case Op::attention_backward:
+      return backward_fits(node, in);
     case Op::scatter:
     case Op::cache_write:
       return in.size() >= 2 && node.type == in[0] && in[1].dtype == dtype &&

@@ -118,6 +118,13 @@ std::string print_distinct(const Unit& unit) {
   return text;
 }
 
+// The passes that derive a cache or pack texts know only the forward form.
+void run_attention(Unit& unit) {
+  const bool may_train = unit.role == Role::forward && !unit.plan().language_model;
+  if (may_train) unit.graph = recognise_attention_backward(unit.graph);
+  unit.graph = recognise_attention(unit.graph, unit.plan().notes, may_train);
+}
+
 void run_cache(Unit& unit) {
   LanguageModel& language = unit.plan().language_model.value();
   const StepKind kind{.is_packed = is_packed_step(unit),
@@ -216,8 +223,8 @@ std::span<const Pass> all_passes() {
   static constexpr Pass kPasses[] = {
       {{"simplify", "Folds constants, merges views, and drops what is repeated or unused"},
        model, always, [](Unit& it) { it.graph = simplify(std::move(it.graph)); }},
-      {{"attention", "Makes one op of matmul, softmax, matmul", kOptional},
-       model, always, [](Unit& it) { it.graph = recognise_attention(it.graph, it.plan().notes); }},
+      {{"attention", "Makes one op of matmul, softmax, matmul, and of each gradient of that", kOptional},
+       model, always, run_attention},
       {{"bands", "Proves masks causal or windows, so that tiles can be skipped", kOptional},
        model, always, rewriting<extract_bands>},
       {{"fold_norms", "Moves a norm's gain and shift into the next weights", kOptional},

@@ -62,6 +62,8 @@ Array dispatch(const Node& node, const Bindings& sizes, std::span<const Array> i
       return cpu::scores(node, sizes, in);
     case Op::attention:
       return cpu::attention(node, sizes, in);
+    case Op::attention_backward:
+      return cpu::attention_backward(node, sizes, in);
     case Op::cache_write:
       cpu::cache_write(node, sizes, in[0], in[1], in.subspan(2));
       return in[0];
@@ -70,9 +72,10 @@ Array dispatch(const Node& node, const Bindings& sizes, std::span<const Array> i
     case Op::input:
     case Op::weight:
     case Op::state:
+    case Op::log_sum_exp:
       break;
   }
-  internal_error("node \"{}\" is a leaf, and cannot be computed", node.name);
+  internal_error("node \"{}\" cannot be computed from its inputs", node.name);
 }
 
 Array checked(const Node& node, const Bindings& sizes, const Tensor& tensor) {
@@ -90,6 +93,7 @@ std::vector<Array> evaluate_arrays(const Graph& graph, const Bindings& sizes,
   const auto is_given = [&](NodeId id) { return is_leaf(graph[id]) || known.contains(id); };
   std::map<NodeId, cpu::SlicedGroup> sliced;  // long attentions, by their queries
   const auto operands_of = [&](NodeId id) -> const std::vector<NodeId>& {
+    if (graph[id].op == Op::log_sum_exp) return graph[graph[id].inputs[0]].inputs;
     return sliced.contains(id) ? sliced.at(id).operands : graph[id].inputs;
   };
   std::vector<int> uses_left(graph.size(), 0);
@@ -123,6 +127,8 @@ std::vector<Array> evaluate_arrays(const Graph& graph, const Bindings& sizes,
     for (const NodeId input : operands_of(id)) inputs.push_back(use(input));
     values[id] = sliced.contains(id)
                      ? cpu::compute_in_slices(graph, sizes, sliced.at(id), inputs)[0]
+                 : graph[id].op == Op::log_sum_exp
+                     ? cpu::log_sum_exp(graph[graph[id].inputs[0]], sizes, inputs[0])
                      : cpu::compute(graph[id], sizes, inputs);
   }
 

@@ -26,12 +26,6 @@ Array matrix_at(const Array& array, const Extents& position) {
           array.offset + (array.rank() > 2 ? offset_at(position, array.strides) : 0)};
 }
 
-Array transposed(Array array) {
-  std::swap(array.shape[array.rank() - 2], array.shape.back());
-  std::swap(array.strides[array.rank() - 2], array.strides.back());
-  return array;
-}
-
 float* floats(const Array& array) { return reinterpret_cast<float*>(array.run(0, 1).first); }
 
 // The distance between rows, if BLAS can read the matrix as row-major; otherwise 0.
@@ -186,6 +180,12 @@ std::vector<Queries> queries_of(const Node& node, std::span<const Array> inputs)
 }
 
 }  // namespace
+
+Array transposed(Array array) {
+  std::swap(array.shape[array.rank() - 2], array.shape.back());
+  std::swap(array.strides[array.rank() - 2], array.strides.back());
+  return array;
+}
 
 Array matmul(const Array& a, const Array& b, DType dtype) {
   Extents shape = a.shape;

@@ -8,7 +8,7 @@
 
 namespace tinyfuse::cpu {
 
-// Any op but a leaf. Its Errors name the node.
+// Any op but a leaf or a log_sum_exp. Its Errors name the node.
 Array compute(const Node& node, const Bindings& sizes, std::span<const Array> inputs);
 
 // Ops with an index map. A view is a gather with no positions.
@@ -28,8 +28,11 @@ Array scan(const Array& x, int axis);
 Array encode(const Node& node, std::span<const Array> parts);
 Tensor decode(const Node& weight, const Tensor& bytes);  // the values of an encoded weight
 
+Array transposed(Array array);  // its last two axes
 Array matmul(const Array& a, const Array& b, DType dtype);
 Array scores(const Node& node, const Bindings& sizes, std::span<const Array> inputs);
 Array attention(const Node& node, const Bindings& sizes, std::span<const Array> inputs);
+Array log_sum_exp(const Node& attention, const Bindings& sizes, const Array& logits);
+Array attention_backward(const Node& node, const Bindings& sizes, std::span<const Array> inputs);
 
 }  // namespace tinyfuse::cpu

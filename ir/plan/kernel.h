@@ -52,7 +52,7 @@ inline constexpr const char* kLane = "$lane";  // within a vector
 enum class Opcode {
   constant,   // `value`
   index,      // `index` as a number
-  argument,   // what the template passes: a matmul's sum, or a query's product with a key
+  argument,   // what the template passes: a sum, a query's product with a key, or a log-sum-exp
   load,       // parameter[index]; where its guard fails, any operand, which is a load too
   lookup,     // makes its operand the variable `defines`, a position below `index`
   pointwise,  // `function` of its operands

@@ -26,7 +26,7 @@ class Boundary {
   }
 
   std::string explain() const {
-    if (starter_.op == Op::matmul || starter_.op == Op::attention) return of_product();
+    if (starter_.op == Op::matmul || is_attention(starter_)) return of_product();
     if (starter_.op == Op::scan) return "A running sum always starts a kernel.";
     if (group_.kind == Group::Kind::alone) {
       return starter_.op == Op::scatter ? "A scatter waits until its whole table is in memory."
@@ -82,7 +82,7 @@ class Boundary {
     const std::string value = source_name();
     if (starter_.op == Op::attention && group_.prologue >= 0)
       return fmt::format("Each block makes its query and key from a whole head of {}.", value);
-    if (starter_.op == Op::attention) {
+    if (is_attention(starter_)) {
       return fmt::format(
           "An attention reads its operands from memory as it walks the keys, so {} is stored "
           "first.",

@@ -39,15 +39,19 @@ class Chooser {
     const std::vector<bool> is_read_in_part = find_gathers_read_in_part(source);
     const std::set<NodeId> overwritten = find_overwritten_inputs(source);
     graph().nodes.reserve(source.size() + source.outputs.size());
+    std::vector<bool> keeps_log_sums(source.size());
+    for (const NodeId id : nodes_of(source, Op::log_sum_exp))
+      keeps_log_sums[source[id].inputs[0]] = true;
     std::vector<NodeId> new_ids;
     for (Node& node : source.nodes) {
       for (NodeId& input : node.inputs) input = new_ids[input];
       if (is_read_in_part[new_ids.size()]) add_checks(node);
-      new_ids.push_back(node.op == Op::matmul      ? add_matmul(std::move(node))
-                        : node.op == Op::attention ? add_attention(std::move(node))
-                        : node.op == Op::concat    ? add_concat(std::move(node))
-                        : node.op == Op::scatter   ? add_scatter(std::move(node))
-                                                   : add(std::move(node)));
+      new_ids.push_back(node.op == Op::matmul ? add_matmul(std::move(node))
+                        : is_attention(node)
+                            ? add_attention(std::move(node), keeps_log_sums[new_ids.size()])
+                        : node.op == Op::concat  ? add_concat(std::move(node))
+                        : node.op == Op::scatter ? add_scatter(std::move(node))
+                                                 : add(std::move(node)));
       if (overwritten.contains(static_cast<NodeId>(new_ids.size()) - 1))
         new_ids.back() = add_optional_copy(new_ids.back());
     }
@@ -66,7 +70,9 @@ class Chooser {
   Graph& graph() { return choices_.graph; }
 
   NodeId add(Node node) {
-    choices_.must_store.push_back(is_write(node));
+    // Its attention's kernel stores it, but holds it at no point of the result.
+    if (node.op == Op::log_sum_exp) choices_.alone.insert(graph().size());
+    choices_.must_store.push_back(is_write(node) || node.op == Op::log_sum_exp);
     choices_.is_copy.push_back(false);
     graph().nodes.push_back(std::move(node));
     return graph().size() - 1;
@@ -281,13 +287,14 @@ class Chooser {
     return id;
   }
 
-  NodeId add_attention(Node node) {
-    node.inputs[1] = with_distinct_heads(node.inputs[1]);
+  NodeId add_attention(Node node, bool keeps_log_sums) {
+    const bool is_forward = node.op == Op::attention;
+    if (is_forward) node.inputs[1] = with_distinct_heads(node.inputs[1]);
     const NodeId id = add(std::move(node));
     const std::vector<Operand> operands = operands_of(graph(), id);
     const bool reads_fp8 = graph()[operands[1].node].type.dtype == DType::f8;
     const Template* chosen = first_to_apply(
-        templates_.attentions,
+        is_forward ? templates_.attentions : templates_.attentions_backward,
         {.target = target_,
          .typical = typical_,
          .dtype = graph()[operands[0].node].type.dtype,
@@ -296,7 +303,8 @@ class Chooser {
          .columns = operands[2].columns(graph()),
          .encoding = reads_fp8 ? std::optional(WeightEncoding{Code::fp8}) : std::nullopt,
          .reads_cache = as_paged(graph(), operands[1]).has_value(),
-         .is_in_model = limits_.is_model});
+         .is_in_model = limits_.is_model || keeps_log_sums,
+         .keeps_log_sums = keeps_log_sums});
     for (const Operand& operand : operands) {
       std::optional<Strided> place = as_paged(graph(), operand);
       if (!place) place = place_for(*chosen, operand);

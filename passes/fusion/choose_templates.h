@@ -55,7 +55,7 @@ struct TemplateChoices {
   std::map<NodeId, const Template*> templates;
   std::vector<bool> must_store;
   std::vector<bool> is_copy;          // stored only because a template cannot read it where it is
-  std::set<NodeId> alone;             // each of these has a map kernel to itself
+  std::set<NodeId> alone;             // each of these has a group to itself
   std::map<Operand, Strided> places;  // of the operands that templates read in place
 };
 

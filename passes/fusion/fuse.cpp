@@ -49,6 +49,13 @@ int size_of_code(const Node& node) {
 // Whether a node reads its operands at the position that it is computed for.
 bool is_aligned(const Node& node) { return is_elementwise(node) || is_write(node); }
 
+// The inputs that an attention reads for each pair of a query and a key.
+std::vector<NodeId> by_pair(const Node& node) {
+  if (!is_attention(node)) return {};
+  if (node.inputs.size() <= backward::kSlopes) return {node.inputs[backward::kLogits]};
+  return {node.inputs[backward::kLogits], node.inputs[backward::kSlopes]};
+}
+
 class Fuser {
  public:
   Fuser(const TemplateChoices& choices, const FusionOptions& options)
@@ -92,7 +99,7 @@ class Fuser {
   void mark_attention_work() {
     for (NodeId id = graph_.size() - 1; id >= 0; --id) {
       const auto is_inside = [&](NodeId user) {
-        if (graph_[user].op == Op::attention) return graph_[user].inputs[0] == id;
+        if (is_attention(graph_[user])) return std::ranges::count(by_pair(graph_[user]), id) > 0;
         return in_attention_[user] && graph_[user].op != Op::scores &&
                graph_[user].shape() == graph_[id].shape();
       };
@@ -100,7 +107,7 @@ class Fuser {
       in_attention_[id] =
           (is_elementwise(node) || node.op == Op::scores || node.op == Op::gather) &&
           !choices_.must_store[id] && std::all_of(users_[id].begin(), users_[id].end(), is_inside);
-      if (node.op == Op::attention) for_scores_[node.inputs[0]] = true;
+      for (const NodeId input : by_pair(node)) for_scores_[input] = true;
       if (!for_scores_[id] || !(is_elementwise(node) || node.op == Op::view)) continue;
       for (const NodeId input : node.inputs) for_scores_[input] = true;
     }
@@ -150,7 +157,7 @@ class Fuser {
       from_scores_[id] = from_scores_[id] || (from_scores_[input] && in_attention_[input]);
     }
     if (in_attention_[id] && (from_scores_[id] || size_[id] <= kLargestKernel)) return;
-    if (node.op == Op::matmul || node.op == Op::attention || node.op == Op::scan)
+    if (node.op == Op::matmul || is_attention(node) || node.op == Op::scan)
       return visit_product(id);
     if (choices_.alone.contains(id))
       return join(id, start(id, Kind::alone, extent_of(node)), {identity_index(extent_of(node))});

@@ -11,14 +11,15 @@ namespace tinyfuse {
 namespace {
 
 bool is_always_computed(const Node& node) {
-  return node.op == Op::matmul || node.op == Op::scores || node.op == Op::attention ||
+  return node.op == Op::matmul || node.op == Op::scores || is_attention(node) ||
          node.op == Op::reduce || node.op == Op::scan || is_write(node);
 }
 
 // Whether a node that is computed everywhere reads all of an operand.
 bool reads_all(const Graph& graph, const Node& node, size_t operand) {
+  if (node.op == Op::attention_backward || (node.op == Op::attention && operand == 0))
+    return node.band == Band{};
   if (operand > 0) return true;
-  if (node.op == Op::attention) return node.band == Band{};
   if (node.op != Op::view) return node.op != Op::gather;
   const Shape& source = graph[node.inputs[0]].shape();
   const auto inverse = invert_view(without_broadcast(node), source, {identity_index(source)});

@@ -30,6 +30,7 @@ struct Problem {
   bool is_in_model = false;                // where an attention's rounding may be magnified
   bool are_transposed = false;  // both operands of a matmul, so that K need not be aligned
   Size matrices = 1;            // of a matmul
+  bool keeps_log_sums = false;  // an attention, for its backward pass
 
   // Whether K is whole packets of so many, and not empty.
   bool has_packets_of(int elements) const {
@@ -75,6 +76,7 @@ struct Template {
 struct TemplateSet {
   std::span<const Template> matmuls;
   std::span<const Template> attentions;
+  std::span<const Template> attentions_backward;
   const Template& map;
   const Template& rows;
   const Template& sample;

@@ -230,9 +230,11 @@ Graph drop_added_zeros(const Graph& graph) {
   };
   const auto users = users_of(graph);
   std::vector<bool> only_feeds_softmax(graph.size());
-  for (NodeId id : nodes_of(graph, Op::attention)) {
+  for (NodeId attention = 0; attention < graph.size(); ++attention) {
+    if (!is_attention(graph[attention])) continue;
     // Down the spine of the logits, as far as ops are blind to the sign of a zero.
-    for (id = graph[id].inputs[0]; is_elementwise(graph[id]) && users[id].size() == 1;) {
+    for (NodeId id = graph[attention].inputs[0];
+         is_elementwise(graph[id]) && users[id].size() == 1;) {
       const Node& node = graph[id];
       const bool adds = is_pointwise(node, Pointwise::add);
       if (node.op != Op::cast && !adds && !is_pointwise(node, Pointwise::sub) &&
@@ -257,7 +259,7 @@ Graph drop_added_zeros(const Graph& graph) {
 // The mask that an attention's band can take over, if it has one with a fill that low.
 std::optional<Mask> movable_mask(const Graph& graph, NodeId id, double largest_fill) {
   const Node& attention = graph[id];
-  if (attention.op != Op::attention) return std::nullopt;
+  if (!is_attention(attention)) return std::nullopt;
   const std::set<NodeId> chain = chain_of(graph, attention.inputs[0]);
   const auto within_band = [&](double fill) {
     Mask mask = find_mask(graph, chain, fill);
@@ -265,7 +267,9 @@ std::optional<Mask> movable_mask(const Graph& graph, NodeId id, double largest_f
     return mask;
   };
   Mask mask = within_band(largest_fill);
-  if (!every_row_keeps_a_key(graph, chain, mask)) mask = within_band(-INFINITY);
+  // A backward pass is given its rows' sums, so nothing shows that a finite fill is far below them.
+  if (attention.op != Op::attention || !every_row_keeps_a_key(graph, chain, mask))
+    mask = within_band(-INFINITY);
   if (mask.outcomes.empty() || !keeps_scores(graph, chain, mask)) return std::nullopt;
   return mask;
 }

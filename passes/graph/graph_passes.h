@@ -15,8 +15,13 @@
 namespace tinyfuse {
 
 // Replaces matmul, pointwise work, softmax, matmul with `scores` and `attention` nodes. For each
-// near match that it refuses, it adds the reason to `notes`.
-Graph recognise_attention(const Graph& graph, std::vector<std::string>& notes);
+// near match that it refuses, it adds the reason to `notes`. With `allows_log_sums`, the softmax's
+// log-sum-exp may be used too, and becomes a node of its own.
+Graph recognise_attention(const Graph& graph, std::vector<std::string>& notes,
+                          bool allows_log_sums = false);
+// Replaces each matmul that gives a gradient of an attention, from weights that the graph computes
+// again out of the scores and their log-sum-exp, with an attention_backward node.
+Graph recognise_attention_backward(const Graph& graph);
 
 // Moves positional masks out of each attention's logits and into its band, so tiles can be skipped.
 // It takes only masks whose fill no score can compete with, so results stay the same.

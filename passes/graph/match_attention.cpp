@@ -1,8 +1,4 @@
 // Finds attention in its primitives, working backwards from its second matmul.
-//
-// The matcher follows one element, [..., query, key], and each view on the way only changes that
-// element's index. So transposes, reshapes and repeated heads need no rules of their own, and a
-// softmax over the wrong axis shows as an index that does not match.
 #include "passes/graph/match_attention.h"
 
 #include <algorithm>
@@ -15,8 +11,6 @@ namespace {
 
 using Guard = AttentionMatch::Guard;
 
-constexpr int kLargestHead = 256;
-constexpr int kMostOps = 256;  // between the two matmuls
 // A larger change of Q's or K's size could be what keeps them within the range of 16 bits.
 constexpr double kLargestScale = 0x1p10;
 
@@ -56,25 +50,26 @@ struct Condition {
   bool holds;
 };
 
-class Matcher {
+class Matcher : PairWalker {
  public:
-  Matcher(const Graph& graph, const std::vector<std::vector<NodeId>>& users, NodeId matmul)
-      : graph_(graph),
+  Matcher(const Graph& graph, const std::vector<std::vector<NodeId>>& users, NodeId matmul,
+          bool allows_log_sums)
+      : PairWalker(graph, graph[graph[matmul].inputs[0]].shape(), graph[matmul].type.dtype),
         users_(users),
         matmul_(matmul),
-        shape_(graph[graph[matmul].inputs[0]].shape()),
+        allows_log_sums_(allows_log_sums),
         key_(identity_index(shape_).back()) {}
 
   std::variant<AttentionMatch, std::string> match() {
     if (!looks_like_weights(graph_, graph_[matmul_].inputs[0]))
       return "the weights are its right operand. Multiply the weights by the values instead";
     AttentionMatch found{.matmul = matmul_, .result = matmul_};
+    found.shape = shape_;
     if (auto reason = match_softmax(found)) return *reason;
-    if (!find_product(found)) return "its scores are not a matmul of queries by keys";
-    const Node& first = graph_[found.product.node];
-    const auto is_head = [](const Size& size) {
-      return size.constant() >= 1 && size.constant() <= kLargestHead;
-    };
+    const std::optional<Product> product = find_product(found.logits);
+    if (!product) return "its scores are not a matmul of queries by keys";
+    found.product = *product;
+    const Node& first = graph_[product->element.node];
     if (!is_head(graph_[first.inputs[0]].shape().back()) ||
         !is_head(graph_[matmul_].shape().back())) {
       return fmt::format("its head size is not a fixed number up to {}", kLargestHead);
@@ -82,8 +77,8 @@ class Matcher {
     const std::optional<DType> dtype = operand_type(first, found.result);
     if (!dtype) return "its two matmuls differ in type";
     found.operand_type = *dtype;
-    found.between = made_from(found.product.node, found.result);
-    if (const auto other = other_use(found.between, found.result)) {
+    found.between = made_from(product->element.node, found.result);
+    if (const auto other = other_use(found.between, found.result, find_log_sums(found))) {
       return fmt::format("\"{}\" is needed elsewhere too, so it must be stored",
                          graph_[*other].name);
     }
@@ -94,7 +89,7 @@ class Matcher {
 
  private:
   // Finds the logits, the guard and the result, or says why it cannot.
-  std::optional<std::string> match_softmax(AttentionMatch& found) const {
+  std::optional<std::string> match_softmax(AttentionMatch& found) {
     Element weights = strip({graph_[matmul_].inputs[0], identity_index(shape_)});
     std::optional<Condition> zeroed;
     for (const int side : {1, 2}) {
@@ -121,36 +116,13 @@ class Matcher {
       return "its softmax does not subtract each row's largest score";
     }
     found.logits = {graph_[shifted.node].inputs[0], shifted.index};
+    top_ = operand(shifted, 1);
+    total_ = fraction->second;
     if (!zeroed) return std::nullopt;
     if (means_masked_row(*zeroed, operand(shifted, 0))) found.guard = Guard::masked_rows;
     if (means_nan(*zeroed, weights)) found.guard = Guard::nan;
     if (found.guard == Guard::none) return "the weights are masked after the softmax";
     return std::nullopt;
-  }
-
-  // Looks through views, and through casts that round no more than the values' own type does.
-  Element strip(Element element) const {
-    while (true) {
-      element = behind_views(graph_, element);
-      const Node& node = graph_[element.node];
-      const DType dtype = node.type.dtype;
-      const bool harmless =
-          dtype == DType::f32 || (is_half(dtype) && dtype == graph_[matmul_].type.dtype);
-      if (node.op != Op::cast || !harmless || !is_float(graph_[node.inputs[0]].type.dtype))
-        return element;
-      element.node = node.inputs[0];
-    }
-  }
-
-  Element operand(const Element& of, int which) const {
-    return strip({graph_[of.node].inputs[which], of.index});
-  }
-  bool is(const Element& element, Pointwise function) const {
-    return is_pointwise(graph_[element.node], function);
-  }
-  bool is_constant(const Element& element, double value) const {
-    return graph_[element.node].op == Op::constant &&
-           as_double(graph_[element.node].value) == value;
   }
 
   // a / b, or a * (1 / b).
@@ -163,10 +135,6 @@ class Matcher {
       }
     }
     return std::nullopt;
-  }
-
-  bool varies_along(const Index& index, int from_end) const {
-    return depends_on(index, axis_name(static_cast<int>(shape_.size()) - from_end));
   }
 
   // The element whose `reduction` over all keys, and nothing else, is `result`.
@@ -221,36 +189,6 @@ class Matcher {
            operand(test, 1) == weights;
   }
 
-  // Adds the matmuls that an element is made from by pointwise work.
-  void collect_products(Element element, std::vector<Element>& products) {
-    element = behind_views(graph_, element);
-    const Node& node = graph_[element.node];
-    if (searched_.size() > kMostOps || !searched_.insert(element.node).second) return;
-    if (node.op == Op::matmul) products.push_back(element);
-    if (!is_elementwise(node)) return;
-    for (const NodeId input : node.inputs) collect_products({input, element.index}, products);
-  }
-
-  // Looks behind the logits for a matmul whose one side is blind to the key, and the other to the
-  // query. A bias may be a matmul too, so one that varies with both comes first.
-  bool find_product(AttentionMatch& found) {
-    std::vector<Element> products;
-    collect_products(found.logits, products);
-    std::stable_partition(products.begin(), products.end(), [&](const Element& product) {
-      return varies_along(product.index, 1) && varies_along(product.index, 2);
-    });
-    return std::any_of(products.begin(), products.end(), [&](const Element& product) {
-      const Index& index = product.index;
-      const int batch_axes = graph_[graph_[product.node].inputs[1]].type.rank() - 2;
-      const Index left(index.begin(), index.end() - 1);
-      Index right(index.begin(), index.begin() + batch_axes);
-      right.push_back(index.back());
-      found.product = product;
-      found.swapped = varies_along(left, 1) || varies_along(right, 2);
-      return !found.swapped || (!varies_along(left, 2) && !varies_along(right, 1));
-    });
-  }
-
   // Whether nothing sees a value before it is cast to `dtype`.
   bool is_rounded_to(NodeId id, DType dtype) const {
     return !is_output(graph_, id) &&
@@ -290,10 +228,65 @@ class Matcher {
     return made;
   }
 
+  // Whether an element is top + log(total), and -inf for a masked row if the weights have a guard.
+  // Gives the row.
+  std::optional<Index> as_log_sum(Element element, Guard guard) const {
+    std::optional<Element> masked;
+    if (guard == Guard::masked_rows) {
+      if (!is(element, Pointwise::where) || !is_constant(operand(element, 1), -INFINITY)) return {};
+      masked = said_to_be_masked({operand(element, 0), true});
+      element = operand(element, 2);
+    }
+    for (int side = 0; side < 2 && is(element, Pointwise::add); ++side) {
+      const Element top = operand(element, side);
+      const Element logarithm = operand(element, 1 - side);
+      if (top.node == top_.node && is(logarithm, Pointwise::log) &&
+          operand(logarithm, 0) == Element{total_.node, top.index} &&
+          (guard == Guard::none || masked == top))
+        return top.index;
+    }
+    return std::nullopt;
+  }
+
+  // Finds where each row's log-sum-exp is worked out after the result, as for a backward pass.
+  // Gives the nodes that do so.
+  std::set<NodeId> find_log_sums(AttentionMatch& found) const {
+    constexpr size_t kMostNodes = 16;
+    const Shape rows(shape_.begin(), shape_.end() - 1);
+    if (!allows_log_sums_ || graph_[top_.node].shape() != rows ||
+        graph_[total_.node].shape() != rows || top_.index != identity_index(rows) ||
+        total_.index != top_.index)
+      return {};
+    std::set<NodeId> later;
+    for (const NodeId id : found.between) {
+      for (const NodeId user : users_[id]) {
+        if (user > found.result) later.insert(user);
+      }
+    }
+    for (const NodeId id : later) {
+      const Node& node = graph_[id];
+      if (later.size() > kMostNodes) break;
+      const auto row = as_log_sum({id, identity_index(node.shape())}, found.guard);
+      if (!row || node.type.dtype != DType::f32) {
+        later.insert(users_[id].begin(), users_[id].end());
+        continue;
+      }
+      found.log_sums = {id, *row};
+      std::set<NodeId> steps{id};
+      for (auto step = later.rbegin(); step != later.rend(); ++step) {
+        if (steps.contains(*step))
+          steps.insert(graph_[*step].inputs.begin(), graph_[*step].inputs.end());
+      }
+      return steps;
+    }
+    return {};
+  }
+
   // One of these values that is needed for more than the attention's weights, if there is one.
-  std::optional<NodeId> other_use(const std::set<NodeId>& between, NodeId result) const {
+  std::optional<NodeId> other_use(const std::set<NodeId>& between, NodeId result,
+                                  const std::set<NodeId>& allowed) const {
     for (const NodeId id : between) {
-      const auto is_later = [&](NodeId user) { return user > result; };
+      const auto is_later = [&](NodeId user) { return user > result && !allowed.contains(user); };
       if (id == graph_[matmul_].inputs[1] || is_output(graph_, id) ||
           std::any_of(users_[id].begin(), users_[id].end(), is_later))
         return id;
@@ -301,12 +294,12 @@ class Matcher {
     return std::nullopt;
   }
 
-  const Graph& graph_;
   const std::vector<std::vector<NodeId>>& users_;
   NodeId matmul_;
-  Shape shape_;  // [..., queries, keys]
+  bool allows_log_sums_;
   Size key_;
-  std::set<NodeId> searched_;
+  Element top_{};  // the softmax's two reductions
+  Element total_{};
 };
 
 }  // namespace
@@ -316,8 +309,9 @@ bool looks_like_attention(const Graph& graph, const Node& matmul) {
 }
 
 std::variant<AttentionMatch, std::string> match_attention(
-    const Graph& graph, const std::vector<std::vector<NodeId>>& users, NodeId matmul) {
-  return Matcher(graph, users, matmul).match();
+    const Graph& graph, const std::vector<std::vector<NodeId>>& users, NodeId matmul,
+    bool allows_log_sums) {
+  return Matcher(graph, users, matmul, allows_log_sums).match();
 }
 
 Unscaled without_scale(const Graph& graph, Element element, bool through_casts) {

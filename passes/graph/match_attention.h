@@ -7,23 +7,19 @@
 #include <variant>
 #include <vector>
 
-#include "passes/graph/queries.h"
+#include "passes/graph/pair_walker.h"
 
 namespace tinyfuse {
 
-// Elements are at the position [..., query, key] of the weights.
-struct AttentionMatch {
+struct AttentionMatch : Logits {
   // Which weights the graph sets to zero after the softmax.
   enum class Guard { none, masked_rows, nan };
 
   NodeId matmul;
   NodeId result;  // that matmul, or the division after it if the softmax was left unnormalised
-  Element logits;
-  Element product;       // of the first matmul
-  bool swapped = false;  // that matmul is keys by queries
   Guard guard = Guard::none;
-  DType operand_type;        // of Q, K and V; narrower than the matmuls' if they were cast up
-  std::set<NodeId> between;  // the nodes from the first matmul up to the result
+  // A later node that is each row's log-sum-exp, and the row that each of its elements is of.
+  std::optional<Element> log_sums;
 };
 
 // Whether a user would take this matmul for the end of an attention.
@@ -31,7 +27,8 @@ bool looks_like_attention(const Graph& graph, const Node& matmul);
 
 // The match, or the reason that there is none.
 std::variant<AttentionMatch, std::string> match_attention(
-    const Graph& graph, const std::vector<std::vector<NodeId>>& users, NodeId matmul);
+    const Graph& graph, const std::vector<std::vector<NodeId>>& users, NodeId matmul,
+    bool allows_log_sums);
 
 // An element of Q or K, as a constant times an element that takes less work to make.
 struct Unscaled {

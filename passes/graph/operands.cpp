@@ -61,6 +61,13 @@ std::vector<Operand> operands_of(const Graph& graph, NodeId id) {
     return {{node.inputs[0], batch_axes}, {node.inputs[1], batch_axes, true}};
   const Node& scores = graph[scores_of(graph, node)];
   Operand queries{scores.inputs[0], node.type.rank() - 2};
+  if (node.op == Op::attention_backward) {
+    std::vector all{queries, queries.of(scores.inputs[1]),
+                    queries.of(node.inputs[backward::kIncoming])};
+    if (node.gradient != Gradient::values)
+      all.push_back(queries.of(node.inputs[backward::kValues]));
+    return all;
+  }
   if (is_packed(node)) queries.sequences = graph[node.inputs.back()].shape()[0] - 1;
   if (batch_axes == queries.batch_axes)
     return {queries, queries.of(scores.inputs[1]), queries.of(node.inputs[1])};

@@ -28,7 +28,8 @@ struct Operand {
   auto operator<=>(const Operand&) const = default;
 };
 
-// The operands of a matmul as left and right, or of an attention as queries, keys and values.
+// The operands of a matmul as left and right, or of an attention as queries, keys and values. Its
+// backward pass has the incoming gradient before the values, and may do without those.
 std::vector<Operand> operands_of(const Graph& graph, NodeId id);
 
 }  // namespace tinyfuse

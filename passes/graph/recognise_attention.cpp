@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "passes/graph/graph_passes.h"
+#include "passes/graph/logits_writer.h"
 #include "passes/graph/match_attention.h"
 #include "support/error.h"
 
@@ -11,27 +12,11 @@ namespace {
 
 using Guard = AttentionMatch::Guard;
 
-constexpr int kDeepestMask = 256;  // in ops
-
-// Whether a node is one of two constants, as a mask that is added is.
-bool is_two_valued(const Graph& graph, NodeId id) {
-  while (graph[id].op == Op::cast || graph[id].op == Op::view) id = graph[id].inputs[0];
-  const Node& node = graph[id];
-  return is_pointwise(node, Pointwise::where) && graph[node.inputs[1]].op == Op::constant &&
-         graph[node.inputs[2]].op == Op::constant;
-}
-
-// Writes a match out with every value before the softmax in the one shape [..., queries, keys].
-class AttentionWriter {
+class AttentionWriter : LogitsWriter {
  public:
   AttentionWriter(const Graph& graph, Rewriter& out, const std::vector<bool>& positional,
                   const AttentionMatch& match)
-      : graph_(graph),
-        out_(out),
-        positional_(positional),
-        match_(match),
-        matmul_(graph[match.matmul]),
-        shape_(graph[matmul_.inputs[0]].shape()) {}
+      : LogitsWriter(graph, out, positional, match), match_(match), matmul_(graph[match.matmul]) {}
 
   NodeId write() {
     const NodeId logits = expand(match_.logits);
@@ -45,84 +30,10 @@ class AttentionWriter {
   }
 
  private:
-  NodeId expand(Element element, int depth = 0) {
-    element = behind_views(graph_, element);
-    const auto key = std::pair(element.node, element.index);
-    if (const auto found = expanded_.find(key); found != expanded_.end()) return found->second;
-    if (element == match_.product) return expanded_[key] = scores();
-    Node node = graph_[element.node];
-    // A mask is spelled out too, so that its band or padding can be found. One that is too long
-    // stays whole.
-    const bool is_mask =
-        (positional_[element.node] || is_two_valued(graph_, element.node)) && depth < kDeepestMask;
-    if (!is_elementwise(node) || !(is_mask || match_.between.contains(element.node)))
-      return out_.view(out_.now(element.node), shape_, element.index);
-    bool widened = false;
-    for (NodeId& input : node.inputs) {
-      const DType written = graph_[input].type.dtype;
-      input = expand({input, element.index}, depth + 1);
-      widened = widened || out_[input].type.dtype != written;
-    }
-    node.type.shape = shape_;
-    if (widened) return expanded_[key] = in_f32(std::move(node));
-    return expanded_[key] = out_.add(std::move(node));
-  }
-
-  // Work on scores that became f32 stays f32 up to the graph's next cast, as in any kernel.
-  NodeId in_f32(Node node) {
-    if (node.op == Op::cast) return out_.cast(node.inputs[0], node.type.dtype);
-    for (NodeId& input : node.inputs) {
-      if (is_half(out_[input].type.dtype)) input = out_.cast(input, DType::f32);
-    }
-    if (is_half(node.type.dtype)) node.type.dtype = DType::f32;
-    return out_.add(std::move(node));
-  }
-
-  // A constant factor of Q or K moves to the scores, where it costs no pass over memory.
-  NodeId scores() {
-    Node node = graph_[match_.product.node];
-    double scale = 1;
-    node.op = Op::scores;
-    node.type.shape = shape_;
-    node.inputs = {factor(match_.swapped ? 1 : 0, 2, scale),
-                   factor(match_.swapped ? 0 : 1, 1, scale)};
-    if (scale == 1) return out_.add(std::move(node));
-    node.type.dtype = DType::f32;  // without the scale, scores may not fit 16 bits
-    return out_.add({.op = Op::pointwise,
-                     .type = node.type,
-                     .inputs = {out_.add(node), out_.constant(scale, node.type)},
-                     .name = node.name,
-                     .source_op = "mul",
-                     .function = Pointwise::mul});
-  }
-
-  // One side of the first matmul as [..., queries or keys, head size]. A factor moves to `scale`.
-  NodeId factor(int side, int from_end, double& scale) {
-    const Node& product = graph_[match_.product.node];
-    const int rank = graph_[product.inputs[side]].type.rank();
-    Shape shape = shape_;
-    shape.rbegin()[1] = shape_.rbegin()[from_end - 1];
-    shape.back() = graph_[product.inputs[0]].shape().back();
-    const Index axes = identity_index(shape);
-    Index at = axes;
-    // This side sees only one of query and key, so both can be its row.
-    at.back() = axes.rbegin()[1];
-    const Index element = apply_map(match_.product.index, at);
-    Index map(element.end() - 2, element.end());
-    map[1 - side] = axes.back();
-    map.insert(map.begin(), element.begin(), element.begin() + rank - 2);
-    const Unscaled source = without_scale(graph_, {product.inputs[side], map},
-                                          product.type.dtype != match_.operand_type);
-    scale *= source.scale;
-    return out_.view(out_.now(source.element.node), shape, source.element.index);
-  }
-
   // V as [..., keys, head size].
   NodeId values() {
     const Node& written = graph_[matmul_.inputs[1]];
-    Shape shape = shape_;
-    shape.rbegin()[1] = shape_.back();
-    shape.back() = matmul_.shape().back();
+    const Shape shape = rows_for(match_.shape, Side::keys, matmul_.shape().back());
     Element source = behind_views(graph_, {matmul_.inputs[1], identity_index(written.shape())});
     if (written.type.dtype != match_.operand_type) source.node = graph_[source.node].inputs[0];
     return out_.broadcast(out_.view(out_.now(source.node), written.shape(), source.index), shape);
@@ -142,27 +53,9 @@ class AttentionWriter {
                            spread(out_, sums, type.shape, type.rank() - 2), result});
   }
 
-  const Graph& graph_;
-  Rewriter& out_;
-  const std::vector<bool>& positional_;
   const AttentionMatch& match_;
   const Node& matmul_;
-  Shape shape_;
-  std::map<std::pair<NodeId, Index>, NodeId> expanded_;
 };
-
-// Which nodes come from an iota through pointwise work, and so may be part of a positional mask.
-std::vector<bool> positional_nodes(const Graph& graph) {
-  std::vector<bool> positional(graph.size());
-  for (NodeId id = 0; id < graph.size(); ++id) {
-    const Node& node = graph[id];
-    const bool inherits = (is_elementwise(node) || node.op == Op::view) &&
-                          std::any_of(node.inputs.begin(), node.inputs.end(),
-                                      [&](NodeId input) { return positional[input]; });
-    positional[id] = node.op == Op::index || inherits;
-  }
-  return positional;
-}
 
 // The gathers that the logits are made of, such as a bias by relative position, each with its axis
 // that follows the key, if that is not the last.
@@ -204,15 +97,19 @@ NodeId gather_with_axis_last(Rewriter& out, Node gather, int axis) {
 
 }  // namespace
 
-Graph recognise_attention(const Graph& graph, std::vector<std::string>& notes) {
+Graph recognise_attention(const Graph& graph, std::vector<std::string>& notes,
+                          bool allows_log_sums) {
   const auto users = users_of(graph);
   std::map<NodeId, AttentionMatch> by_result;
+  std::map<NodeId, Element> log_sums;  // as elements of the log-sum-exp of a result
   std::map<NodeId, int> key_axes;
   for (const NodeId id : nodes_of(graph, Op::matmul)) {
     if (!looks_like_attention(graph, graph[id])) continue;
-    const auto result = match_attention(graph, users, id);
+    const auto result = match_attention(graph, users, id, allows_log_sums);
     if (const auto* match = std::get_if<AttentionMatch>(&result)) {
       by_result.emplace(match->result, *match);
+      if (match->log_sums)
+        log_sums[match->log_sums->node] = {match->result, match->log_sums->index};
       find_crosswise_gathers(graph, *match, key_axes);
     } else {
       notes.push_back(fmt::format("\"{}\" looks like attention but is not fused: {}.",
@@ -224,6 +121,14 @@ Graph recognise_attention(const Graph& graph, std::vector<std::string>& notes) {
   return out.rewrite([&](NodeId id) {
     if (const auto axis = key_axes.find(id); axis != key_axes.end())
       return gather_with_axis_last(out, out.with_new_inputs(id), axis->second);
+    if (const auto found = log_sums.find(id); found != log_sums.end()) {
+      const NodeId attention = out.now(found->second.node);
+      const Shape& shape = out[attention].shape();
+      const NodeId rows = out.add({.op = Op::log_sum_exp,
+                                   .type = {DType::f32, {shape.begin(), shape.end() - 1}},
+                                   .inputs = {attention}});
+      return out.view(rows, graph[id].shape(), found->second.index);
+    }
     const auto match = by_result.find(id);
     if (match == by_result.end()) return out.copy(id);
     return AttentionWriter(graph, out, positional, match->second).write();

@@ -31,6 +31,14 @@ Graph set_precision(const Graph& graph, DType dtype) {
       if (node.op != Op::attention) node.inputs[0] = operand(in[0]);
       node.inputs[1] = operand(in[1]);
       node.type.dtype = DType::f32;
+    } else if (node.op == Op::attention_backward) {
+      if (graph[in[backward::kIncoming]].type.dtype == dtype) return out.add(std::move(node));
+      for (const size_t input : {backward::kIncoming, backward::kValues, backward::kFactors}) {
+        if (input < in.size()) node.inputs[input] = operand(in[input]);
+      }
+      node.type.dtype = DType::f32;
+    } else if (node.op == Op::log_sum_exp) {
+      if (out[node.inputs[0]].op == Op::cast) node.inputs = out[node.inputs[0]].inputs;
     } else if (node.op == Op::gather && graph[behind_views(graph, in[0])].op == Op::weight &&
                is_half(dtype)) {
       node.inputs[0] = operand(in[0]);

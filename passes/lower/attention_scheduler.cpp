@@ -65,14 +65,58 @@ AttentionScheduler::AttentionScheduler(KernelBuilder& builder, const Group& grou
   if (sequences_ != 1) add_offsets();
   add_mask();
   add_score(in_tiles && !is_packed(node_) && !reads_cache());
+  add_log_sums();
+}
+
+const char* AttentionScheduler::name_of_operand(size_t operand) const {
+  if (operand < 2) return operand == 0 ? "query" : "key";
+  return operand == 2 && !is_forward() ? "incoming" : "value";
+}
+
+Tile AttentionScheduler::choose_tile(const Tile& usual, std::vector<Tile> tiles,
+                                     const std::function<int(const Tile&)>& bytes) {
+  std::erase_if(tiles, [&](const Tile& tile) {
+    return tile == usual || bytes(tile) > draft_.target.max_shared_bytes();
+  });
+  tiles.insert(tiles.begin(), usual);
+  const Tile tile = draft_.tiles.choose(
+      node_.name,
+      {draft_.typical(matrices_), draft_.typical(queries_), draft_.typical(keys_), depth_},
+      std::move(tiles));
+  builder_.kernel.shared_bytes = bytes(tile);
+  return tile;
+}
+
+void AttentionScheduler::set_heads_together(const Size& rows) {
+  const int64_t rows_in_l2 =
+      draft_.target.card().costs.l2_for_keys / ((depth_ + columns_) * size_of(stored_));
+  // Worked out in the kernel, this leads ptxas to a main loop that is 8% slower on the mma tier.
+  const Size heads = max(min(floor_div(rows_in_l2, max(rows, 1)), 128), 1);
+  builder_.set_size("heads_together", builder_.from_host("$heads_in_l2", heads));
+}
+
+int AttentionScheduler::set_plain_loads() {
+  const bool is_aligned =
+      depth_ % 4 == 0 && columns_ % 4 == 0 &&
+      std::ranges::all_of(strided_, [](const Strided& rows) { return rows.is_aligned(4); });
+  builder_.set("kLoadWidth", is_aligned ? 4 : 1);
+  return divide_up(std::max(depth_, columns_), 64) * 64 + 4;
+}
+
+Index AttentionScheduler::pair_index(NodeId id) const {
+  return operands_[0].of(id).index(graph_, matrix_, Size::index(variable::kQuery, queries_),
+                                   Size::index(variable::kKey, keys_));
 }
 
 ScheduledKernel AttentionScheduler::finish(int width) {
   Function epilogue = build_epilogue(builder_, group_, operands_[0].of(id_));
   epilogue.approximate = false;
-  add_epilogue(builder_, std::move(epilogue), group_, columns_, width);
+  const Size columns = node_.shape().back();
+  add_epilogue(builder_, std::move(epilogue), group_, columns, width);
+  const int64_t products =
+      depth_ + (is_forward() || node_.gradient == Gradient::values ? 0 : columns_);
   builder_.launch.flops =
-      builder_.launch.flops + matrices_ * twice_the_pairs() * (depth_ + columns_);
+      builder_.launch.flops + matrices_ * twice_the_pairs() * (products + columns);
   return builder_.finish(
       node_.name, fmt::format("queries {}, keys {}", to_string(graph_[operands_[0].node].type),
                               to_string(graph_[operands_[1].node].type)));
@@ -106,7 +150,7 @@ void AttentionScheduler::add_operands() {
   builder_.set_size("columns", columns_);
   for (size_t i = 0; i < operands_.size(); ++i) {
     strided_.push_back(draft_.choices.places.at(operands_[i]));
-    if (i > 0 || !has_prologue()) pass_rows(builder_, operands_[i], kOperandNames[i]);
+    if (i > 0 || !has_prologue()) pass_rows(builder_, operands_[i], name_of_operand(i));
   }
 }
 
@@ -136,6 +180,7 @@ void AttentionScheduler::add_mask() {
                     {variable::kPosition});
   builder_.set_size("keys_end", node_.band.high ? position + *node_.band.high + 1 : keys_,
                     {variable::kPosition});
+  if (!is_forward()) return;
   builder_.set("kZeroIfMasked", node_.zero_if_masked);
   FunctionBuilder first(builder_, "first_position", Function::Form::scalar, {variable::kMatrix},
                         matrices_);
@@ -158,9 +203,7 @@ void AttentionScheduler::add_score(bool in_tiles) {
   FunctionBuilder score(builder_, "score", Function::Form::scalar,
                         {variable::kMatrix, variable::kQuery, variable::kKey},
                         floor_div(matrices_, sequences_) * queries_ * keys_);
-  const Operand pairs = operands_[0].of(logits.node);
-  const Index at = pairs.index(graph_, matrix_, Size::index(variable::kQuery, queries_),
-                               Size::index(variable::kKey, keys_));
+  const Index at = pair_index(logits.node);
   if (padding) {
     score.assume(padding->node, padding->of_kept_keys);
     FunctionBuilder keeps(builder_, "keeps", Function::Form::scalar,
@@ -176,7 +219,7 @@ void AttentionScheduler::add_score(bool in_tiles) {
     builder_.kernel.functions.push_back(std::move(mask));
   }
   builder_.kernel.functions.push_back(score.finish_with(score.element(logits.node, at)));
-  if (in_tiles) add_bias(builder_.kernel.functions.back());
+  if (in_tiles && is_forward()) add_bias(builder_.kernel.functions.back());
   score_loads_ = std::ranges::count(builder_.kernel.functions.back().body, Opcode::load,
                                     &Instruction::code) > 0;
 }
@@ -210,6 +253,18 @@ void AttentionScheduler::add_bias(Function score) {
   builder_.kernel.functions.push_back(std::move(score));
 }
 
+void AttentionScheduler::add_log_sums() {
+  for (const NodeId id : nodes_of(graph_, Op::log_sum_exp)) {
+    if (graph_[id].inputs[0] != id_) continue;
+    FunctionBuilder keep(builder_, "keep_log_sum", Function::Form::effect,
+                         {variable::kMatrix, variable::kQuery}, matrices_ * queries_);
+    Index row = pair_index(node_.inputs[0]);
+    row.pop_back();
+    keep.compute_group(draft_.fusion.groups[draft_.fusion.group_of[id]], row);
+    builder_.kernel.functions.push_back(keep.finish());
+  }
+}
+
 int AttentionScheduler::bias_bytes(const Tile& tile) const {
   if (bias_ < 0) return 0;
   const int row_bytes = tile.columns * size_of(builder_.kernel.parameters[bias_].dtype) + 16;
@@ -221,6 +276,8 @@ void AttentionScheduler::pass_bias() {
   const int buffer = std::get<BufferArgument>(builder_.launch.arguments[bias_]).buffer;
   builder_.pass_buffer(buffer, false, 0, "bias_rows");
 }
+
+bool has_whole_packets(const Problem& it) { return has_heads_of(it, std::max(it.per_packet(), 8)); }
 
 bool has_heads_of(const Problem& attention, int multiple) {
   return std::gcd(range_of(attention.depth).max, range_of(attention.columns).max) % multiple == 0;

@@ -1,7 +1,7 @@
 // Builds what every attention template asks of its struct: operands, pages, the mask and the score.
 #pragma once
 
-#include <array>
+#include <functional>
 
 #include "passes/lower/schedule.h"
 
@@ -16,10 +16,15 @@ class AttentionScheduler {
   ScheduledKernel finish(int width);
 
  protected:
-  static constexpr std::array<const char*, 3> kOperandNames = {"query", "key", "value"};
+  static constexpr int kAllRegisters = 65536;  // of a Hopper multiprocessor
+  static constexpr int kAllSharedBytes = 228 << 10;
 
+  const char* name_of_operand(size_t operand) const;
+  bool is_forward() const { return node_.op == Op::attention; }
   bool has_prologue() const { return group_.prologue >= 0; }
-  bool reads_cache() const { return node_.inputs.size() > 2 && !operands_[1].sequences; }
+  bool reads_cache() const {
+    return is_forward() && node_.inputs.size() > 2 && !operands_[1].sequences;
+  }
   bool widens() const { return stored_ != dtype_; }
   // The view of the page tables by which an operand is gathered from its cache.
   NodeId pages_of(size_t operand) const { return graph_[operands_[operand].node].inputs[1]; }
@@ -43,6 +48,16 @@ class AttentionScheduler {
   int64_t columns_;
   bool score_loads_ = false;  // such as a mask, which then takes many registers
 
+  // Chooses among the tiles that fit, with `usual` as the default, and sets the shared memory.
+  Tile choose_tile(const Tile& usual, std::vector<Tile> tiles,
+                   const std::function<int(const Tile&)>& bytes);
+  // Sets `heads_together` for attention/query_band.cuh, where each head walks so many `rows`.
+  void set_heads_together(const Size& rows);
+  // Sets the width of the loads of attention_plain.cuh. Gives the floats in a row of its tiles.
+  int set_plain_loads();
+  // The element of a node of [..., queries, keys], in the variables that a score has.
+  Index pair_index(NodeId id) const;
+
   // The bytes of shared memory that a tile takes for its bias.
   int bias_bytes(const Tile& tile) const;
   // After the template's other arguments.
@@ -56,6 +71,7 @@ class AttentionScheduler {
   void add_mask();
   void add_score(bool in_tiles);
   void add_bias(Function score);
+  void add_log_sums();
 
   int bias_ = -1;  // the parameter that it is read from
   int bias_rows_ = 0;
@@ -65,5 +81,7 @@ extern const Template kFewQueries, kFewQueriesStage;
 
 // Whether the sizes of a key and of a value are both multiples of this.
 bool has_heads_of(const Problem& attention, int multiple);
+// Tensor cores take eight values at once, and a copy 16 bytes.
+bool has_whole_packets(const Problem& it);
 
 }  // namespace tinyfuse

@@ -185,6 +185,8 @@ ValueId FunctionBuilder::compute(NodeId id, const Index& index, const std::vecto
     case Op::matmul:
     case Op::scores:
     case Op::attention:
+    case Op::log_sum_exp:
+    case Op::attention_backward:
       instruction.code = Opcode::argument;
       if (node.paired) instruction.index = mod(index.back(), 2);
       if (function_.form == Function::Form::row) instruction.index = index.back();

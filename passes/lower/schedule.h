@@ -18,6 +18,7 @@ std::span<const Template> matmul_launches();
 std::span<const Template> matmul_stages();
 std::span<const Template> attention_launches();
 std::span<const Template> attention_stages();
+std::span<const Template> attention_backward_launches();
 extern const Template kMap, kMapStage, kRows, kRowsStage, kScan, kSample, kSampleStage;
 TemplateSet templates_for(DecodeMode schedule);
 

@@ -21,19 +21,16 @@ class TiledScheduler : public AttentionScheduler {
 
   int plain() {
     // The largest tiles that fit in 64 KB.
-    const int widest = divide_up(std::max(depth_, columns_), 64) * 64;
+    const int64_t widest = std::max(depth_, columns_);
     const int tile_queries = widest > 128 ? 16 : widest > 64 ? 32 : 64;
     const int tile_keys = widest > 128 ? 32 : 64;
-    const bool is_aligned = depth_ % 4 == 0 && columns_ % 4 == 0 &&
-                            std::all_of(strided_.begin(), strided_.end(),
-                                        [](const Strided& rows) { return rows.is_aligned(4); });
     builder_.set("kTileQueries", tile_queries);
     builder_.set("kTileKeys", tile_keys);
-    builder_.set("kLoadWidth", is_aligned ? 4 : 1);
+    const int pitch = set_plain_loads();
     builder_.kernel.threads = 256;
     builder_.kernel.blocks_per_multiprocessor = 2;
     builder_.kernel.shared_bytes =
-        4 * ((tile_queries + tile_keys) * (widest + 4) + tile_queries * (tile_keys + 4));
+        4 * ((tile_queries + tile_keys) * pitch + tile_queries * (tile_keys + 4));
     builder_.kernel.schedule = fmt::format("plain {}x{}", tile_queries, tile_keys);
     builder_.launch.blocks = blocks_of(tile_queries);
     return dividing_width(columns_, 4);
@@ -44,31 +41,12 @@ class TiledScheduler : public AttentionScheduler {
   // Whether blocks of 128 queries would be too few to keep every multiprocessor busy.
   bool is_scarce() const { return count_blocks(128) < 2 * draft_.tiles.multiprocessors; }
 
-  // Chooses among the tiles that fit, with `usual` as the default.
-  template <class Bytes>
-  Tile choose_tile(const Tile& usual, std::vector<Tile> tiles, Bytes bytes) {
-    std::erase_if(tiles, [&](const Tile& tile) {
-      return tile == usual || bytes(tile) > draft_.target.max_shared_bytes();
-    });
-    tiles.insert(tiles.begin(), usual);
-    const Tile tile = draft_.tiles.choose(
-        node_.name,
-        {draft_.typical(matrices_), draft_.typical(queries_), draft_.typical(keys_), depth_},
-        std::move(tiles));
-    builder_.kernel.shared_bytes = bytes(tile);
-    return tile;
-  }
-
   // Sets the constants of query_band.cuh. Returns the width of the epilogue.
   int set_tiles(const Tile& tile) {
-    const int64_t keys_in_l2 =
-        draft_.target.card().costs.l2_for_keys / ((depth_ + columns_) * size_of(stored_));
     builder_.set("kTileQueries", tile.rows);
     builder_.set("kTileKeys", tile.columns);
     builder_.set("kHasWindow", node_.band.low.has_value());
-    // Worked out in the kernel, this leads ptxas to a main loop that is 8% slower on the mma tier.
-    const Size heads = max(min(floor_div(keys_in_l2, max(keys_, 1)), 128), 1);
-    builder_.set_size("heads_together", builder_.from_host("$heads_in_l2", heads));
+    set_heads_together(keys_);
     builder_.kernel.schedule =
         fmt::format("{} {}x{}{}, {} stages{}", name_of(builder_.kernel.tier), tile.rows,
                     tile.columns, tile.ping_pong ? " ping-pong" : "", tile.stages,
@@ -146,8 +124,6 @@ class TiledScheduler : public AttentionScheduler {
   }
 
   int wgmma() {
-    constexpr int kRegisters = 65536;  // of a multiprocessor
-    constexpr int kSharedBytes = 228 << 10;
     const int key_parts = divide_up(depth_, 64);
     const int value_parts = divide_up(columns_, 64);
     const int parts = key_parts + value_parts;
@@ -166,8 +142,8 @@ class TiledScheduler : public AttentionScheduler {
     });
     for (size_t i = 0; i < operands_.size(); ++i) {
       builder_.pass_tensor_map(
-          matrix_map(builder_, operands_[i], kOperandNames[i], i == 0 ? tile.rows : tile.columns),
-          0, std::string(kOperandNames[i]) + "_map");
+          matrix_map(builder_, operands_[i], name_of_operand(i), i == 0 ? tile.rows : tile.columns),
+          0, std::string(name_of_operand(i)) + "_map");
     }
     builder_.set("kStages", tile.stages);
     builder_.set("kWays", ways_of(tile));
@@ -176,8 +152,8 @@ class TiledScheduler : public AttentionScheduler {
     kernel.threads = 2 * tile.rows * ways_of(tile);
     // A thread holds its scores, its sums and about 32 other values.
     const int registers = std::max(tile.columns / 2 + 32 * value_parts + 32, 128);
-    const int resident = std::min(kSharedBytes / (kernel.shared_bytes + 1024),
-                                  kRegisters / (registers * kernel.threads));
+    const int resident = std::min(kAllSharedBytes / (kernel.shared_bytes + 1024),
+                                  kAllRegisters / (registers * kernel.threads));
     kernel.blocks_per_multiprocessor = score_loads_ ? 1 : std::max(resident, 1);
     return set_tiles(tile);
   }
@@ -191,9 +167,6 @@ ScheduledKernel schedule_attention(KernelBuilder& builder, const Group& group) {
   TiledScheduler scheduler(builder, group, builder.kernel.tier != Tier::plain);
   return scheduler.finish((scheduler.*configure)());
 }
-
-// Tensor cores take eight values at once, and a copy 16 bytes.
-bool has_whole_packets(const Problem& it) { return has_heads_of(it, std::max(it.per_packet(), 8)); }
 
 constexpr Template plain_attention(Template::Form form) {
   return {.kind = "attention",

@@ -158,10 +158,10 @@ class FewQueriesScheduler : public AttentionScheduler {
     const Size row = row_of(operand, matrix_);
     const Strided& place = strided_[operand];
     builder_.set_size(
-        fmt::format("new_{}_start", kOperandNames[operand]),
+        fmt::format("new_{}_start", name_of_operand(operand)),
         floor_div(row * place.page_rows * place.row_stride + place.start, step::kPageTokens),
         {variable::kMatrix});
-    const std::string name = fmt::format("new_{}s", kOperandNames[operand]);
+    const std::string name = fmt::format("new_{}s", name_of_operand(operand));
     if (!draft_.newest.contains(cache))
       draft_.newest[cache] = draft_.add_buffer({name, Storage::arena, type});
     builder_.pass_buffer(draft_.newest[cache], false, 0, name);
@@ -176,7 +176,7 @@ class FewQueriesScheduler : public AttentionScheduler {
       variables.emplace_back(kBack);
       is_first.push_back(0 - Size::index(kBack, most_new_));
     }
-    FunctionBuilder make(builder_, fmt::format("make_{}", kOperandNames[operand]),
+    FunctionBuilder make(builder_, fmt::format("make_{}", name_of_operand(operand)),
                          Function::Form::row, variables, element_count(rows.domain));
     const Shape heads = operands_[0].batch_shape(graph_);
     Index at = operands_[0].index(graph_, matrix_, 0, Size::index(variable::kColumn, depth_));
@@ -211,7 +211,7 @@ class FewQueriesScheduler : public AttentionScheduler {
 
 bool has_few_queries(const Problem& it) {
   const Range queries = range_of(it.rows);
-  return queries.min >= 1 &&
+  return queries.min >= 1 && !it.keeps_log_sums &&
          queries.max <= (has_tensor_cores(it.target, it.dtype) ? kMostSlots : 1) &&
          has_heads_of(it, it.per_packet()) &&
          std::max(range_of(it.depth).max, range_of(it.columns).max) <=

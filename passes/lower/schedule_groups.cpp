@@ -8,8 +8,9 @@ namespace tinyfuse {
 
 TemplateSet templates_for(DecodeMode schedule) {
   if (schedule == DecodeMode::persistent)
-    return {matmul_stages(), attention_stages(), kMapStage, kRowsStage, kSampleStage};
-  return {matmul_launches(), attention_launches(), kMap, kRows, kSample};
+    return {matmul_stages(), attention_stages(), {}, kMapStage, kRowsStage, kSampleStage};
+  return {
+      matmul_launches(), attention_launches(), attention_backward_launches(), kMap, kRows, kSample};
 }
 
 std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft, const FusionOptions& fusing) {
@@ -24,6 +25,7 @@ std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft, const FusionOp
     if (group.is_prologue || group.is_epilogue || group.is_second || group.members.empty())
       continue;
     const Op first = draft.choices.graph[group.members[0]].op;
+    if (first == Op::log_sum_exp) continue;  // which its attention stores
     const Template& chosen = group.kind == Group::Kind::rows      ? templates.rows
                              : group.kind != Group::Kind::product ? templates.map
                              : first == Op::scan                  ? kScan

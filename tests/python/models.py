@@ -25,6 +25,7 @@ def make_transformer(family, attention):
     text = {"vocab_size": 101, "bos_token_id": 0, "eos_token_id": 0, "max_position_embeddings": 64}
     if family == "gpt2":
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **text))
+        model.loss_type = "ForCausalLM"  # or else its loss logs a warning, which breaks a graph
     elif family == "llama":
         config = transformers.LlamaConfig(
             **sizes, **text, intermediate_size=96, num_key_value_heads=2

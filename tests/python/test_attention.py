@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from models import error_of
 
 import tinyfuse
-from tinyfuse._graph import layers
+from tinyfuse._graph.attention import Attention
 from tinyfuse._graph.folder import write_folder
 from tinyfuse._graph.graph import Graph
 
@@ -100,7 +100,7 @@ def test_bad_input(inputs, options, message):
 def test_an_imported_cache_may_give_keys_and_values_a_symbol_each(tmp_path, kernels_of):
     graph = Graph(["q", "k", "v", "out"])
     q, k, v = (graph.input(x, "f32", [2, graph.symbol(f"{x}_length", 1), 8]) for x in "qkv")
-    folder = write_folder(tmp_path, *graph.finish({"out": layers.attention(q, k, v)}))
+    folder = write_folder(tmp_path, *graph.finish({"out": Attention(q, k, v).result()}))
     lengths = {"q_length": 3, "k_length": 5, "v_length": 5}
     assert [kernel["kind"] for kernel in kernels_of(folder, **lengths)] == ["attention"]
     model, x = tinyfuse.load(folder, device="cpu"), torch.randn(2, 5, 8)
@@ -108,16 +108,93 @@ def test_an_imported_cache_may_give_keys_and_values_a_symbol_each(tmp_path, kern
         model(q=x, k=x, v=x[:, :4])
 
 
-def test_a_backward_pass_is_refused():
-    result = tinyfuse.attention(Q.clone().requires_grad_(), Q, Q)
-    with pytest.raises(tinyfuse.Error, match="no backward pass"):
-        result.sum().backward()
+def gradients_of(function, tensors, incoming, dtype=None, **options):
+    leaves = {name: x.detach().to(dtype or x.dtype).requires_grad_() for name, x in tensors.items()}
+    result = function(**leaves, **options)
+    return torch.autograd.grad(result, [*leaves.values()], incoming.to(result.dtype))
+
+
+def check_gradients(tensors, **options):
+    q, v = tensors["q"], tensors["v"]
+    incoming = torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype)
+    found = gradients_of(tinyfuse.attention, tensors, incoming, **options)
+    theirs = gradients_of(reference, tensors, incoming, **options)
+    wanted = gradients_of(reference, tensors, incoming, torch.float64, **options)
+    for ours, own, exact in zip(found, theirs, wanted, strict=True):
+        bound = 5e-6 if q.dtype == torch.float32 else 1.5 * error_of(own, exact)
+        assert ours.dtype == own.dtype and error_of(ours, exact) < bound
+
+
+def heads(device, dtype=torch.float32, groups=4, queries=70, keys=90):
+    sizes = {"q": (4, queries), "k": (groups, keys), "v": (groups, keys)}
+    return {
+        name: torch.randn(2, *each, 32, device=device).to(dtype) for name, each in sizes.items()
+    }
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_gradients(dtype, device):
+    check_gradients(heads(device, dtype), causal=True)
+    check_gradients(heads(device, dtype, queries=150), window=20, scale=0.3)
+    check_gradients(heads(device, dtype, groups=2), causal=True)
+    for shape in (2, 1, 1, 90), (70, 90):
+        check_gradients(heads(device, dtype), mask=torch.rand(shape, device=device) < 0.7)
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 70, 90), (4, 1, 90), (70, 90)], ids=str)
+def test_a_mask_gets_its_gradient(shape, device):
+    check_gradients(heads(device) | {"mask": torch.randn(shape, device=device)}, causal=True)
+
+
+def test_gradients_of_odd_shapes(device):
+    q, k, v = heads(device).values()
+    check_gradients({"q": q[:, :, :1], "k": k[:1, :1], "v": v[:1, :1, :, :5]})
+    check_gradients({"q": q[0, 0], "k": k[0, 0], "v": v[0, 0]})
+    check_gradients({"q": q.transpose(0, 1), "k": k.transpose(0, 1), "v": v.transpose(0, 1)})
+    empty = {"q": q, "k": k[:, :, :0], "v": v[:, :, :0]}
+    assert not gradients_of(tinyfuse.attention, empty, torch.ones_like(q))[0].any()
+
+
+@pytest.mark.parametrize("name", "qkv")
+def test_one_gradient_alone(name, device):
+    tensors, found = heads(device), []
+    for function in tinyfuse.attention, reference:
+        leaf = tensors[name].clone().requires_grad_()
+        function(**tensors | {name: leaf}, causal=True).sum().backward()
+        found.append(leaf.grad)
+    assert error_of(*found) < 1e-5
+
+
+def test_rows_that_are_masked_whole_have_their_gradients(device):
+    tensors, incoming = heads(device), torch.randn(2, 4, 70, 32, device=device)
+    is_kept = (torch.arange(90, device=device) >= 3).expand(70, 90)
+    check_gradients(tensors, mask=is_kept, causal=True)
+    # The first rows see only keys with the fill, and so are their values' mean.
+    mask = torch.where(is_kept, 0, torch.finfo(torch.float32).min)
+    of_values = gradients_of(tinyfuse.attention, tensors, incoming, mask=mask, causal=True)[2]
+    assert error_of(of_values.sum(-2), incoming.sum(-2)) < 1e-5
+
+
+def test_a_second_derivative_is_refused():
+    q = Q.clone().requires_grad_()
+    (first,) = torch.autograd.grad(tinyfuse.attention(q, Q, Q).sum(), q, create_graph=True)
+    with pytest.raises(tinyfuse.Error, match="no second derivative"):
+        first.sum().backward()
+
+
+def test_autocast_chooses_the_type(device):
+    with torch.autocast(device, torch.bfloat16):
+        assert tinyfuse.attention(**heads(device)).dtype == torch.bfloat16
 
 
 def test_it_is_a_well_formed_op(device, tmp_path, kernels_of):
     q, k, v = (torch.randn(2, 4, 5, 8, device=device) for _ in "qkv")
     tinyfuse.attention(q, k, v)
     torch.library.opcheck(torch.ops.tinyfuse.attention, (q, k, v, True, 3, None, None))
+
+    bias = torch.randn(5, 5, device=device)
+    *leaves, bias = (each.clone().requires_grad_() for each in (q, k, v, bias))
+    torch.library.opcheck(torch.ops.tinyfuse.attention, (*leaves, True, 3, bias, None))
 
     def function(q, k, v):
         return tinyfuse.attention(q, k, v, causal=True)

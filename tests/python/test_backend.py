@@ -1,4 +1,4 @@
-"""What torch.compile promises, whatever the model: sizes, strides, weights, gradients, fallback."""
+"""What torch.compile promises, whatever the model: sizes, strides, weights and fallback."""
 
 import copy
 import sys
@@ -282,28 +282,6 @@ def test_random_numbers_keep_their_order(device):
             torch.manual_seed(1)
             results.append(each(torch.ones(3, device=device)))
     torch.testing.assert_close(*results)
-
-
-def test_gradients_are_never_lost(device):
-    model, x = make_mlp(device), torch.randn(4, 16, device=device)
-    fast = compiled(model)
-    fast(x)
-    with torch.enable_grad():
-        with pytest.warns(UserWarning, match="needs gradients"):
-            found = torch.autograd.grad(fast(x).sum(), model[0].weight)
-        torch.testing.assert_close(found, torch.autograd.grad(model(x).sum(), model[0].weight))
-        with pytest.raises(BackendCompilerFailed, match="needs gradients"):
-            compiled(lambda x: model(x), strict=True)(x)
-
-
-def test_a_gradient_that_flows_through_a_write():
-    def function(total, x):
-        total.add_(x * 3)
-
-    with torch.enable_grad(), pytest.warns(UserWarning, match="needs gradients"):
-        total, x = torch.zeros(2), torch.ones(2, requires_grad=True)
-        compiled(function)(total, x)
-        assert torch.autograd.grad(total.sum(), x)[0].tolist() == [3, 3]
 
 
 def test_frozen_weights_need_no_no_grad(device):

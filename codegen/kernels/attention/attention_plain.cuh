@@ -25,6 +25,31 @@ DEVICE void copy_rows(float (&to)[Rows][Pitch], RowAt row_at, Index first, Index
   }
 }
 
+// The floats in a row of a tile. The padding puts neighbouring rows in different banks.
+template <class Kernel>
+constexpr int kPlainPitch =
+    ceil_div(Kernel::depth() > Kernel::columns() ? Kernel::depth() : Kernel::columns(), 64) * 64 +
+    4;
+
+// Adds the products of a thread's rows with every 16th of the others.
+template <int Depth, int Mine, int Others, int Pitch>
+DEVICE void add_row_products(float (&products)[Mine][Others], const float (*mine)[Pitch],
+                             const float (*others)[Pitch]) {
+#pragma unroll 4
+  for (int k = 0; k < Depth; k += 4) {
+#pragma unroll
+    for (int i = 0; i < Mine; ++i) {
+      const auto row = load<4>(&mine[i][k]);
+#pragma unroll
+      for (int j = 0; j < Others; ++j) {
+        const auto other = load<4>(&others[16 * j + threadIdx.x % 16][k]);
+#pragma unroll
+        for (int lane = 0; lane < 4; ++lane) products[i][j] += row[lane] * other[lane];
+      }
+    }
+  }
+}
+
 template <class Kernel>
 struct PlainAttention {
   using Index = typename Kernel::Index;
@@ -36,10 +61,7 @@ struct PlainAttention {
   static constexpr float kExcluded = -1;  // no weight is negative
   using Scores = float[kMyQueries][kMyKeys];
 
-  // The padding puts neighbouring rows in different banks.
-  static constexpr int kWidest = Kernel::depth() > Kernel::columns() ? Kernel::depth()
-                                                                     : Kernel::columns();
-  static constexpr int kPitch = ceil_div(kWidest, 64) * 64 + 4;
+  static constexpr int kPitch = kPlainPitch<Kernel>;
   struct Shared {
     float queries[kQueries][kPitch];
     float tile[kKeys][kPitch];  // keys, then their values
@@ -53,22 +75,6 @@ struct PlainAttention {
   const int rank = threadIdx.x % 16;
   OnlineSoftmax<Kernel> softmax[kMyQueries];
   Vector<float, 4> sums[kMyQueries][kMyRuns] = {};
-
-  DEVICE void add_products(Scores& products) const {
-#pragma unroll 4
-    for (int k = 0; k < Kernel::depth(); k += 4) {
-#pragma unroll
-      for (int i = 0; i < kMyQueries; ++i) {
-        const auto query = load<4>(&shared.queries[first_mine + i][k]);
-#pragma unroll
-        for (int j = 0; j < kMyKeys; ++j) {
-          const auto key = load<4>(&shared.tile[16 * j + rank][k]);
-#pragma unroll
-          for (int lane = 0; lane < 4; ++lane) products[i][j] += query[lane] * key[lane];
-        }
-      }
-    }
-  }
 
   // One step of the online softmax: leaves the tile's weights in shared memory.
   DEVICE void weigh(Scores& scores, Index first_key) {
@@ -127,6 +133,7 @@ struct PlainAttention {
     for (int i = 0; i < kMyQueries; ++i) {
       const Index query = run.first_query + first_mine + i;
       softmax[i].total = merge_lanes<16>(softmax[i].total, Add());
+      softmax[i].keep_log_sum(kernel, run.matrix, query, rank == 0 && query < run.end(kernel));
       const float normaliser = softmax[i].normaliser(kernel);
 #pragma unroll
       for (int j = 0; j < 4 * kMyRuns; j += kWidth) {
@@ -178,7 +185,7 @@ DEVICE void attention_plain(const Kernel& kernel, const T* queries, const Stored
     copy_rows<Kernel::depth(), kLoadWidth>(shared.tile, key_at, first, end);
     sync_threads<256>();
     typename Block::Scores scores = {};
-    block.add_products(scores);
+    add_row_products<Kernel::depth()>(scores, shared.queries + block.first_mine, shared.tile);
     block.weigh(scores, first);
     sync_threads<256>();
     copy_rows<Kernel::columns(), kLoadWidth>(shared.tile, value_at, first, end);

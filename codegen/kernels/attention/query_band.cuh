@@ -16,6 +16,23 @@ struct MaskOfRows {
   }
 };
 
+// A block's head, and its turn among that head's tiles. Heads go in sets whose keys fit in L2, and
+// a set goes turn by turn. Leftover heads join the last set: alone, their long walks would start
+// late.
+struct HeadAndTurn {
+  u32 head;
+  u32 turn;
+
+  DEVICE HeadAndTurn(u32 all, u32 tiles, u32 together) {
+    u32 set = blockIdx.x / (together * tiles) * together;
+    if (set > 0 && all - set < together) set -= together;
+    const u32 heads = all - set < 2 * together ? all - set : together;
+    const u32 within = blockIdx.x - set * tiles;
+    head = set + within % heads;
+    turn = within / heads;
+  }
+};
+
 // The queries of one head that a block takes, and the tiles of keys that they see.
 template <class Kernel>
 struct QueryTile : QueryRun<Kernel, Kernel::kTileQueries> {
@@ -23,17 +40,11 @@ struct QueryTile : QueryRun<Kernel, Kernel::kTileQueries> {
   int steps;
   int unpadded = 0;  // the first of those keys from which on none is padding
 
-  // Heads go in sets whose keys fit in L2. In a set the last queries, which see most keys, go
-  // first. Leftover heads join the last set: alone, their long walks would start late.
+  // The last queries, which see most keys, go first.
   DEVICE explicit QueryTile(const Kernel& kernel) {
     const u32 tiles = this->tiles(kernel);
-    const u32 all = this->heads(kernel);
-    const u32 together = kernel.heads_together();
-    u32 set = blockIdx.x / (together * tiles) * together;
-    if (set > 0 && all - set < together) set -= together;
-    const u32 heads = all - set < 2 * together ? all - set : together;
-    const u32 within = blockIdx.x - set * tiles;
-    this->find(kernel, set + within % heads, tiles - 1 - within / heads);
+    const HeadAndTurn own(this->heads(kernel), tiles, kernel.heads_together());
+    this->find(kernel, own.head, tiles - 1 - own.turn);
     const auto mask = mask_of_rows(kernel, 0, Kernel::kTileQueries);
     keys = {mask.of_first.begin, mask.of_last.end};
     if constexpr (kHasPadding<Kernel>) unpadded = trim_padding(kernel, this->matrix, keys);
@@ -85,10 +96,32 @@ DEVICE void attend_slowly(const Kernel& kernel, const T* queries, const Stored* 
       for (int j = 0; j < kWidth && column < kernel.columns(); ++j)
         sums[j] = sums[j] * shrink + weight * widen(value_row[column + j]);
     }
+    softmax.keep_log_sum(kernel, matrix, query, column == 0);
     for (int j = 0; j < kWidth; ++j) sums[j] *= softmax.normaliser(kernel);
     if (column < kernel.columns()) fetch_and_finish(kernel, matrix, query, column, sums);
   }
 }
+
+// Of 16 columns, a thread holds two pairs, 8 apart. Neighbours swap one, so that each has a run of
+// four and a quad's stores fill whole sectors.
+struct RunOfFour {
+  int column;
+  Vector<float, 4> values;
+
+  // `sums` is the first of the thread's pairs in a row.
+  DEVICE RunOfFour(const float* sums, float factor) {
+    const int odd = threadIdx.x % 2;
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const float near = sums[j] * factor;
+      const float far = sums[4 + j] * factor;
+      const float theirs = __shfl_xor_sync(~0u, odd ? near : far, 1);
+      values[j] = odd ? theirs : near;
+      values[2 + j] = odd ? far : theirs;
+    }
+    column = 8 * odd + threadIdx.x % 4 / 2 * 4;
+  }
+};
 
 // Sixteen queries in one warp's registers. A thread has two of them, 8 apart, and shares each with
 // its quad: of every four scores or sums, the first pair is the first query's.
@@ -229,29 +262,20 @@ struct QueryBand {
     return doubts(0) || doubts(1);
   }
 
-  // A thread holds pairs of columns, 8 apart. Neighbours swap every other pair, so that each has
-  // runs of four and a quad's stores fill whole sectors.
   DEVICE void finish(const Kernel& kernel, const QueryTile<Kernel>& tile) {
     static_assert(Kernel::kWidth == 4);
-    const int odd = threadIdx.x % 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       softmax[half].total = merge_lanes<4>(softmax[half].total, Add());
+      softmax[half].keep_log_sum(kernel, tile.matrix, query(half),
+                                 threadIdx.x % 4 == 0 && query(half) < tile.end(kernel));
       const float normaliser = softmax[half].normaliser(kernel);
 #pragma unroll
       for (int first = 0; first < Kernel::columns(); first += 16) {
-        Vector<float, 4> run;
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          const float near = sum(first / 2 + 2 * half + j) * normaliser;
-          const float far = sum(first / 2 + 2 * half + 4 + j) * normaliser;
-          const float theirs = __shfl_xor_sync(~0u, odd ? near : far, 1);
-          run[j] = odd ? theirs : near;
-          run[2 + j] = odd ? far : theirs;
-        }
-        const Index column = first + 8 * odd + threadIdx.x % 4 / 2 * 4;
+        const RunOfFour run(&sum(first / 2 + 2 * half), normaliser);
+        const Index column = first + run.column;
         if (query(half) < tile.end(kernel) && column < kernel.columns())
-          fetch_and_finish(kernel, tile.matrix, query(half), column, run);
+          fetch_and_finish(kernel, tile.matrix, query(half), column, run.values);
       }
     }
   }

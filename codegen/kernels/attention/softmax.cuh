@@ -42,11 +42,16 @@ struct KeyRange {
   DEVICE bool holds(int key) const { return key >= begin && key < end; }
 };
 
+template <class Index>
+DEVICE KeyRange clipped(Index begin, Index end, Index count) {
+  return {static_cast<int>(min(max(begin, Index{0}), count)),
+          static_cast<int>(min(max(end, Index{0}), count))};
+}
+
 // Of `count` keys, those that the positional mask leaves to a query.
 template <class Kernel, class Index>
 DEVICE KeyRange keys_of(const Kernel& kernel, Index position, Index count) {
-  return {static_cast<int>(min(max(kernel.keys_begin(position), Index{0}), count)),
-          static_cast<int>(min(max(kernel.keys_end(position), Index{0}), count))};
+  return clipped<Index>(kernel.keys_begin(position), kernel.keys_end(position), count);
 }
 
 // Skips NaN, which still reaches the result through its weight.
@@ -54,10 +59,12 @@ struct Larger {
   DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
+constexpr float kLog2E = 1.442695041f;
+
 // Scores come without their last constant factor, kScale, which joins the exponential's own.
 template <class Kernel>
 struct OnlineSoftmax {
-  static constexpr float kExponent = Kernel::kScale * 1.442695041f;
+  static constexpr float kExponent = Kernel::kScale * kLog2E;
   float top = -infinity();
   float total = 0;
 
@@ -82,5 +89,16 @@ struct OnlineSoftmax {
     }
     return total == 0 && (Kernel::kZeroIfMasked || kernel.keys() == 0) ? 0.0f
                                                                        : __fdividef(1.0f, total);
+  }
+
+  // For a backward pass, one of the threads that have the whole row's total stores its logarithm.
+  template <class Index>
+  DEVICE void keep_log_sum(const Kernel& kernel, Index matrix, Index query, bool stores) const {
+    if constexpr (requires { kernel.keep_log_sum(0, 0, 0.0f); }) {
+      const bool is_nan = total == 0 && normaliser(kernel) != 0;
+      if (stores)
+        kernel.keep_log_sum(matrix, query,
+                            is_nan ? not_a_number() : top * Kernel::kScale + logf(total));
+    }
   }
 };

@@ -1,67 +1,11 @@
-"""Attention, norms and convolution, spelled as the compiler recognises them."""
+"""Norms and convolution, spelled as the compiler recognises them."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
-from .._core import Error
 from . import shapes
 from .graph import Extent, Value
-
-
-def repeat_heads(x: Value, heads: Extent) -> Value:
-    """Gives each of `heads` the one of x[..., groups, tokens, size] that its group shares."""
-    *batch, groups, tokens, size = x.shape
-    if groups == heads:
-        return x
-    if heads % groups != 0:
-        raise Error(f"{heads} heads of queries cannot share {groups} of keys and values")
-    apart = shapes.broadcast(
-        shapes.unsqueeze(x, -3), (*batch, groups, heads // groups, tokens, size)
-    )
-    return shapes.reshape(apart, (*batch, heads, tokens, size))
-
-
-def attention(
-    q: Value,
-    k: Value,
-    v: Value,
-    causal: bool = False,
-    window: int | None = None,
-    mask: Value | None = None,
-    scale: float | None = None,
-    first_query: Extent = 0,
-    cap: float = 0,
-) -> Value:
-    """As PyTorch's scaled_dot_product_attention. A row that sees no key gives zeros.
-
-    `first_query` is the position of that query among the keys. Scores are softly held within
-    `cap`, unless that is 0.
-    """
-    if min(q.rank, k.rank, v.rank) >= 3 and q.shape[-3] != 1:
-        k, v = repeat_heads(k, q.shape[-3]), repeat_heads(v, q.shape[-3])
-    v = v.graph.assume(v, -2, k.shape[-2])  # A cache may give each a symbol of its own.
-    scores = q.cast("f32") @ shapes.swap(k.cast("f32"))
-    if scale is None and isinstance(size := q.shape[-1], int):
-        scale = 1 / math.sqrt(max(size, 1))
-    scores *= q.graph.scalar(q.shape[-1], "f32").op("rsqrt") if scale is None else scale
-    if cap != 0:
-        scores = (scores / cap).op("tanh") * cap
-    if mask is not None:
-        scores = (
-            mask.where(scores, -math.inf) if mask.dtype == "bool" else scores + mask.cast("f32")
-        )
-    ahead = shapes.distances(q.graph, q.shape[-2], k.shape[-2])
-    ahead = ahead if first_query == 0 else ahead - first_query
-    if causal:
-        scores = (ahead <= 0).where(scores, -math.inf)
-    if window is not None:
-        scores = ((ahead > -window) & (ahead < window)).where(scores, -math.inf)
-    weights = scores.op("softmax")
-    if mask is not None or window is not None:
-        weights = scores.op("reduce_max", keepdims=True).op("eq", -math.inf).where(0, weights)
-    return weights.cast(v.dtype) @ v
 
 
 def norm(

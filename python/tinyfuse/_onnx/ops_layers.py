@@ -9,6 +9,7 @@ from .._arrays import FLOATS
 from .._core import Error, larger
 from .._graph import arithmetic, layers, shapes
 from .._graph.arithmetic import in_f32
+from .._graph.attention import Attention
 from .._graph.graph import Extent, Value
 from .einsum import contract
 from .registry import Call, Result, dtype_of, lowers
@@ -208,7 +209,7 @@ def attention(
         fill = call.graph.scalar(False if mask.dtype == "bool" else -math.inf, mask.dtype)
         mask = shapes.pad(mask, -1, 0, k.shape[2] - mask.shape[-1], fill)
     scale, cap = call.get("scale"), call.get("softcap", 0)
-    result = layers.attention(q, k, v, is_causal, None, mask, scale, offset, cap)
+    result = Attention(q, k, v, is_causal, None, mask, scale, offset, cap).result()
     return _join_heads(result) if is_flat else result, k, v
 
 

@@ -9,8 +9,9 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from functorch.compile import make_boxed_func
@@ -21,6 +22,7 @@ from torch.fx import GraphModule
 from .._core import Error
 from .._graph.graph import LARGEST_SIZE
 from .._graph.refusals import summary_of
+from . import training
 from .mutations import mark_mutations
 from .partition import Partition, Region
 from .region import CompiledRegion
@@ -53,34 +55,52 @@ def compile_graph(
 
     names = _parameter_names(module, example_inputs)
 
-    def compile_region(region: Region) -> CompiledRegion:
+    def compile_region(region: Region, copies_weights: bool) -> CompiledRegion:
         folder = Path(settings["save"]).absolute() if settings.get("save") else None
         folder = folder and folder / str(next(_saved[folder]))
-        copies_weights = bool(settings.get("copy_weights"))
         return CompiledRegion(region, names, copies_weights, folder, leave_to_pytorch)
 
-    def compile_aten(aten: GraphModule, examples: Sequence[object]) -> object:
-        _guard_ranges(examples)
-        _guard_equal_sizes(aten)
-        mark_mutations(aten)
-        partition = Partition(aten)
+    def name_refusals(partition: Partition) -> Partition:
         if partition.refusals:
             leave_to_pytorch(f"these ops:\n{partition.refusals}")
-        return make_boxed_func(partition.rewrite(compile_region).forward)
+        return partition
+
+    def compile_parts(partition: Partition, copies_weights: bool = False) -> object:
+        compiled = partition.rewrite(partial(compile_region, copies_weights=copies_weights))
+        return make_boxed_func(compiled.forward)
+
+    def compile_inference(aten: GraphModule, examples: Sequence[object]) -> object:
+        _guard_sizes(aten, examples)
+        mark_mutations(aten)
+        return compile_parts(name_refusals(Partition(aten)), bool(settings.get("copy_weights")))
+
+    def split(joint: GraphModule, inputs: object, **given: object) -> object:
+        # One warning covers both halves. A partition edits its graph, and so is given a copy.
+        copied = torch.fx.Graph()
+        copied.output(copied.graph_copy(joint.graph, {}))
+        name_refusals(Partition(GraphModule(joint, copied)))
+        return training.split(joint, inputs, **given)
+
+    def compile_forward(aten: GraphModule, examples: Sequence[object]) -> object:
+        _guard_sizes(aten, examples)
+        return compile_parts(Partition(aten))
 
     _fix_floats(module)
     _check_classes(module)
+    decompositions = decompositions_with_eager_strides()
+    if _may_need_gradients(module):
+        training.take_attention(module)
+        decompositions = decompositions | training.decompositions_for_training()
     backend = aot_autograd(
-        inference_compiler=compile_aten,
-        fw_compiler=_refuse_training,
-        partition_fn=_refuse_training,
-        decompositions=decompositions_with_eager_strides(),
+        inference_compiler=compile_inference,
+        fw_compiler=compile_forward,
+        bw_compiler=lambda aten, _: compile_parts(Partition(aten)),
+        partition_fn=split,
+        decompositions=decompositions,
     )
     try:
         with _floats_as_numbers():
             compiled: Callable[..., object] = backend(module, example_inputs)
-    except _NeedsGradientsError:
-        why = "a call that needs gradients. For inference, use torch.no_grad()."
     except Exception as error:
         if settings.get("strict") or isinstance(error, RestartAnalysis):
             raise
@@ -92,13 +112,11 @@ def compile_graph(
     return uncompiled
 
 
-class _NeedsGradientsError(Exception):
-    pass
-
-
-def _refuse_training(*_: object, **__: object) -> NoReturn:
-    """PyTorch comes here if it finds any result, or any write to an input, that needs them."""
-    raise _NeedsGradientsError
+def _may_need_gradients(module: GraphModule) -> bool:
+    results = [
+        each.meta.get("example_value") for each in module.graph.nodes if each.op != "placeholder"
+    ]
+    return any(isinstance(each, torch.Tensor) and each.grad_fn is not None for each in results)
 
 
 @contextlib.contextmanager
@@ -132,6 +150,11 @@ def _check_classes(module: GraphModule) -> None:
         node.replace_all_uses_with(checked)
         module.graph.erase_node(node)
     module.recompile()
+
+
+def _guard_sizes(aten: GraphModule, examples: Sequence[object]) -> None:
+    _guard_ranges(examples)
+    _guard_equal_sizes(aten)
 
 
 def _guard_ranges(examples: Sequence[object]) -> None:

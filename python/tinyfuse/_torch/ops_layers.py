@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .._core import Error, provably_le
 from .._graph import arithmetic, layers, pooling, shapes
+from .._graph.attention import Attention
 from .._graph.graph import Extent, Operand, Value
 from .ops_pointwise import compute
 from .registry import Call, Result, lowers
@@ -171,7 +172,12 @@ def layer_norm(
     shift: Value | None,
     eps: float,
 ) -> Result:
-    return layers.norm("layer_norm", x, len(shape), gain, shift, eps), None, None
+    # The statistics are spelled as the norm spells its own, so the compiler works them out once.
+    rows = shapes.reshape(x, (*x.shape[: x.rank - len(shape)], shapes.count_of(shape))).cast("f32")
+    mean = rows.op("reduce_mean", keepdims=True)
+    variance = ((rows - mean) * (rows - mean)).op("reduce_mean", keepdims=True)
+    normalised = layers.norm("layer_norm", x, len(shape), gain, shift, eps)
+    return normalised, mean, (variance + eps).op("rsqrt")
 
 
 @lowers("_native_batch_norm_legit_no_training")
@@ -276,7 +282,7 @@ def attention(
     enable_gqa: bool = False,
 ) -> Value:
     if dropout_p != 0:
-        raise Error("it has dropout. Call eval() on the model.")
+        raise Error("it has dropout. For inference, call eval() on the model.")
     return own_attention(call, q, k, v, is_causal, None, attn_mask, scale)
 
 
@@ -311,4 +317,22 @@ def own_attention(
     mask: Value | None,
     scale: float | None,
 ) -> Value:
-    return layers.attention(q, k, v, causal, window, mask, scale)
+    return Attention(q, k, v, causal, window, mask, scale).result()
+
+
+@lowers("tinyfuse.attention_forward")
+def attention_forward(call: Call, order: object, *arguments: Any) -> Result:  # noqa: ANN401
+    return Attention(*arguments).result_and_log_sums()
+
+
+@lowers("tinyfuse.attention_backward")
+def attention_backward(
+    call: Call,
+    incoming: Value,
+    result: Value,
+    log_sums: Value,
+    wanted: Sequence[bool],
+    order: object,
+    *arguments: Any,  # noqa: ANN401
+) -> Result:
+    return Attention(*arguments).gradients(incoming, result, log_sums, wanted)

@@ -31,7 +31,7 @@ class Call:
         return self.graph.scalar(operand, dtype)
 
 
-# Of several results, those that only a backward pass needs are None.
+# Of several results, those that tinyfuse does not give are None.
 Result = Value | Sequence[Value | None]
 Lowering = Callable[..., Result]
 _Function = TypeVar("_Function", bound=Lowering)
@@ -43,7 +43,7 @@ _FAST_PATH = "it is a whole layer in one op. Call torch.backends.mha.set_fastpat
 ADVICE = {
     "aten._transformer_encoder_layer_fwd.default": _FAST_PATH,
     "aten._native_multi_head_attention.default": _FAST_PATH,
-    "aten.native_dropout.default": "it is for training. Call eval() on the model.",
+    "aten.native_dropout.default": "it is random. For inference, call eval() on the model.",
 }
 
 # Beyond those that PyTorch takes to reach its core set of ops.

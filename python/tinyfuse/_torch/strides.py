@@ -68,7 +68,7 @@ def _trace(op: OpOverload, *args: object, **kwargs: object) -> object:
     return _with_strides_of(traced, real)
 
 
-def _order_of(x: torch.Tensor) -> tuple[int, ...]:
+def order_of(x: torch.Tensor) -> tuple[int, ...]:
     return Layout.of([*map(hint_of, x.shape)], [*map(hint_of, x.stride())]).order
 
 
@@ -79,7 +79,7 @@ def _are_worth_asking_about(tensors: Sequence[torch.Tensor]) -> bool:
         return False
     if not all(map(hint_of, sizes)) or any(x.layout != torch.strided for x in tensors):
         return False
-    return any(_order_of(x) != tuple(range(x.ndim)) for x in tensors)
+    return any(order_of(x) != tuple(range(x.ndim)) for x in tensors)
 
 
 def _run_eagerly(op: OpOverload, args: object, kwargs: object) -> Any:  # noqa: ANN401
@@ -102,8 +102,8 @@ def _run_eagerly(op: OpOverload, args: object, kwargs: object) -> Any:  # noqa: 
 def _with_strides_of(traced: object, real: torch.Tensor) -> object:
     if not isinstance(traced, torch.Tensor) or traced.ndim < 2 or traced.ndim != real.ndim:
         return traced
-    order = _order_of(real)
-    if _order_of(traced) == order:
+    order = order_of(real)
+    if order_of(traced) == order:
         return traced
     strides, count = [1] * traced.ndim, 1
     for axis in reversed(order):

@@ -120,6 +120,6 @@ class Translator:
         if isinstance(result, Value):
             return like(result, node.meta["val"])
         if any(result[user.args[1]] is None and user.users for user in node.users):
-            raise Error("a result that only training needs is used")
+            raise Error("a backward pass needs more of it than its first result")
         pairs = zip(result, node.meta["val"], strict=True)
         return [None if value is None else like(value, example) for value, example in pairs]

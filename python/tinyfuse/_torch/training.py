@@ -1,0 +1,127 @@
+"""Prepares a graph that needs gradients, and chooses what its forward half saves.
+
+PyTorch's AOTAutograd derives the backward graph, and the backend compiles it as it does any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from functorch.compile import min_cut_rematerialization_partition
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .._core import Error
+from . import attention
+from .strides import order_of
+from .translate import op_of, tensors_of
+
+aten = torch.ops.aten
+
+
+def _own_attention(
+    order: Sequence[int],
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    q, k, v = map(attention.autocast, (query, key, value))
+    mask = None if attn_mask is None else attention.autocast(attn_mask)
+    try:
+        attention.check(q, k, v, mask)
+    except Error:
+        is_ours = False
+    else:
+        is_ours = dropout_p == 0
+    if is_ours:
+        return torch.ops.tinyfuse.attention_forward(order, q, k, v, is_causal, None, mask, scale)[0]
+    return torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def take_attention(traced: GraphModule) -> None:
+    """Puts our own op in the place of each of PyTorch's that needs gradients. PyTorch's would
+    choose a kernel, whose backward pass only that kernel's own forward pass can feed."""
+    theirs = torch.nn.functional.scaled_dot_product_attention
+    for module in (each for each in traced.modules() if isinstance(each, GraphModule)):
+        for node in module.graph.find_nodes(op="call_function", target=theirs):
+            example = node.meta.get("example_value")
+            if example is not None and example.requires_grad:
+                node.target, node.args = _own_attention, ([*order_of(example)], *node.args)
+        module.recompile()
+
+
+def _nll_loss_backward(
+    incoming: torch.Tensor,
+    x: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: torch.Tensor,
+) -> torch.Tensor:
+    """As pointwise work. PyTorch's own scatters into a tensor of zeros as large as the logits."""
+    is_mean = reduction == 1
+    of_rows = (-incoming / total_weight if is_mean else -incoming).unsqueeze(-1)
+    target = target.reshape(*x.shape[:-1], 1)
+    is_hit = (torch.arange(x.shape[-1], device=x.device) == target) & (target != ignore_index)
+    return torch.where(is_hit, of_rows if weight is None else of_rows * weight, 0).view(x.shape)
+
+
+def decompositions_for_training() -> dict[Any, Any]:
+    """With a log-softmax in steps, a backward pass can do with its input and two numbers a row."""
+    theirs = [aten._log_softmax, aten.embedding_dense_backward, aten.native_layer_norm_backward]
+    return torch._decomp.get_decompositions(theirs) | {
+        aten.nll_loss_backward.default: _nll_loss_backward,
+        aten.detach.default: aten.alias.default,  # or else what is detached would be saved
+    }
+
+
+def _is_view(node: Node) -> bool:
+    if op_of(node) == "getitem":
+        return _is_view(node.args[0])
+    return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+
+
+def _mask_work(mask: Node) -> set[Node]:
+    """The cheap ops that make a mask out of positions, or out of smaller tensors."""
+    cheap = ("aten.arange.", "aten.full", "aten.scalar_tensor.", "aten.index.", "aten._to_copy.")
+    found, pending = set(), [mask]
+    while pending:
+        node = pending.pop()
+        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if node not in found and (is_pointwise or _is_view(node) or op_of(node).startswith(cheap)):
+            found.add(node)
+            pending += filter(tensors_of, node.all_input_nodes)
+    return found
+
+
+def split(joint: GraphModule, inputs: object, **options: Any) -> tuple[GraphModule, GraphModule]:  # noqa: ANN401
+    """The forward and the backward graph, with as few bytes saved between them as is cheap.
+
+    Views are never saved, since a slice would be copied to be read. Nor is a mask, so that the
+    backward graph shows which tiles it excludes.
+    """
+    # PyTorch's own list of views lacks this one.
+    splits = joint.graph.find_nodes(op="call_function", target=aten.split_with_sizes.default)
+    again = {part for node in splits for part in (node, *node.users)}
+    forward = torch.ops.tinyfuse.attention_forward.default
+    for node in joint.graph.find_nodes(op="call_function", target=forward):
+        *_, mask, _ = node.args
+        again |= _mask_work(mask) if mask is not None else set()
+    for node in again:
+        node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+    with torch._functorch.config.patch(recompute_views=True):
+        halves: tuple[GraphModule, GraphModule] = min_cut_rematerialization_partition(
+            joint, inputs, **options
+        )
+    return halves
