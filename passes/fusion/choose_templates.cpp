@@ -6,6 +6,7 @@
 
 #include "ir/plan/kernel.h"
 #include "passes/fusion/f32_parts.h"
+#include "passes/fusion/invert_view.h"
 #include "passes/fusion/nest_operand.h"
 #include "passes/fusion/positions.h"
 #include "passes/graph/graph_passes.h"
@@ -29,6 +30,25 @@ std::set<NodeId> find_overwritten_inputs(const Graph& graph) {
   return inputs;
 }
 
+// For each value that an output holds whole, in another shape but in the same rows: that output,
+// and where each element lies in it. The value's other readers read it there, so it is stored once.
+std::map<NodeId, Element> find_rearranged_outputs(const Graph& graph) {
+  std::map<NodeId, Element> found;
+  for (const Output& output : graph.outputs) {
+    const Node& view = graph[output.node];
+    if (view.op != Op::view || is_output(graph, view.inputs[0])) continue;
+    const Node& value = graph[view.inputs[0]];
+    if ((value.op != Op::matmul && value.op != Op::attention && !is_elementwise(value)) ||
+        value.shape().empty())
+      continue;
+    const auto place = invert_view(view, value.shape(), {identity_index(value.shape())});
+    if (place && tidy_guard(place->guard).empty() &&
+        stride_of(flatten(place->index, view.shape()), axis_name(value.type.rank() - 1)) == Size(1))
+      found.try_emplace(view.inputs[0], Element{output.node, place->index});
+  }
+  return found;
+}
+
 class Chooser {
  public:
   Chooser(const TemplateSet& templates, const Target& target, const Bindings& typical,
@@ -42,18 +62,36 @@ class Chooser {
     std::vector<bool> keeps_log_sums(source.size());
     for (const NodeId id : nodes_of(source, Op::log_sum_exp))
       keeps_log_sums[source[id].inputs[0]] = true;
+    const std::map<NodeId, Element> rearranged = find_rearranged_outputs(source);
+    choices_.typical = typical_;
     std::vector<NodeId> new_ids;
+    std::map<NodeId, NodeId> added_early;
     for (Node& node : source.nodes) {
-      for (NodeId& input : node.inputs) input = new_ids[input];
-      if (is_read_in_part[new_ids.size()]) add_checks(node);
+      const auto old = static_cast<NodeId>(new_ids.size());
+      if (added_early.contains(old)) {
+        new_ids.push_back(added_early.at(old));
+        continue;
+      }
+      for (NodeId& input : node.inputs) {
+        const auto output = rearranged.find(input);
+        input =
+            output == rearranged.end() || node.op == Op::log_sum_exp
+                ? new_ids[input]
+                : read_in_output(node, added_early.at(output->second.node), output->second.index);
+      }
+      if (is_read_in_part[old]) add_checks(node);
       new_ids.push_back(node.op == Op::matmul ? add_matmul(std::move(node))
-                        : is_attention(node)
-                            ? add_attention(std::move(node), keeps_log_sums[new_ids.size()])
+                        : is_attention(node)  ? add_attention(std::move(node), keeps_log_sums[old])
                         : node.op == Op::concat  ? add_concat(std::move(node))
                         : node.op == Op::scatter ? add_scatter(std::move(node))
                                                  : add(std::move(node)));
-      if (overwritten.contains(static_cast<NodeId>(new_ids.size()) - 1))
-        new_ids.back() = add_optional_copy(new_ids.back());
+      if (overwritten.contains(old)) new_ids.back() = add_optional_copy(new_ids.back());
+      if (const auto output = rearranged.find(old); output != rearranged.end()) {
+        Node view = source[output->second.node];
+        view.inputs = {new_ids.back()};
+        const NodeId id = added_early[output->second.node] = add(std::move(view));
+        choices_.is_copy[id] = true;
+      }
     }
     // Each output has a buffer of its own, which the kernel that makes it writes.
     std::set<NodeId> given;
@@ -91,6 +129,17 @@ class Chooser {
                        .name = name,
                        .source_op = "copy",
                        .map = identity_index(graph()[id].shape())});
+  }
+
+  // What a reader takes in the place of the value that an output rearranges.
+  NodeId read_in_output(Node& reader, NodeId output, const Index& place) {
+    if (reader.op == Op::view) {
+      reader.map = apply_map(place, reader.map);
+      return output;
+    }
+    const Node& value = graph()[graph()[output].inputs[0]];
+    return add(
+        {.op = Op::view, .type = value.type, .inputs = {output}, .name = value.name, .map = place});
   }
 
   NodeId add_optional_copy(NodeId input) {

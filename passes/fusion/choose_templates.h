@@ -54,8 +54,9 @@ struct TemplateChoices {
   Graph graph;  // with the copies and checks that its kernels need
   std::map<NodeId, const Template*> templates;
   std::vector<bool> must_store;
-  std::vector<bool> is_copy;          // stored only because a template cannot read it where it is
-  std::set<NodeId> alone;             // each of these has a group to itself
+  std::vector<bool> is_copy;  // stored only because a template cannot read it where it is
+  std::set<NodeId> alone;     // each of these has a group to itself
+  Bindings typical;
   std::map<Operand, Strided> places;  // of the operands that templates read in place
 };
 

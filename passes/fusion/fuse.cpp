@@ -15,6 +15,7 @@
 #include <array>
 #include <utility>
 
+#include "passes/fusion/least_traffic.h"
 #include "passes/fusion/leave_to_readers.h"
 #include "passes/fusion/pair_rows.h"
 #include "passes/fusion/prologues.h"
@@ -80,6 +81,7 @@ class Fuser {
     for (NodeId id = 0; id < graph_.size(); ++id) visit(id);
     if (!enabled_) return std::move(fusion_);
     if (recomputes_) leave_to_readers(choices_, latest_, fusion_);
+    if (recomputes_) cut_for_least_traffic(choices_, fusion_);
     if (recomputes_) take_prologues(choices_, fusion_);
     reduce_in_tiles(choices_, fusion_);
     pair_rows(graph_, fusion_, kLargestKernel);
@@ -200,9 +202,16 @@ class Fuser {
       return same_rows && group.domain == domain && has_in_hand(candidate, operand, {index}) &&
              reserve_capacity(candidate, id);
     };
-    const int group = can_host(latest_[id])    ? latest_[id]
-                      : can_host(last_group()) ? last_group()
-                                               : start(id, Kind::rows, domain);
+    // The last group may be the merge of a split reduction, whose parts have the same rows as
+    // these.
+    const int before = last_group() - 1;
+    const bool follows_merge = before >= 0 && fusion_.groups[before].kind == Kind::rows &&
+                               fusion_.groups.back().kind == Kind::rows &&
+                               group_of(graph_[fusion_.groups.back().starter].inputs[0]) == before;
+    const int group = can_host(latest_[id])               ? latest_[id]
+                      : can_host(last_group())            ? last_group()
+                      : follows_merge && can_host(before) ? before
+                                                          : start(id, Kind::rows, domain);
     fusion_.groups[group].kind = Kind::rows;
     fusion_.groups[group].axis = node.axis;
     for (const NodeId loose : computed_first_by(id)) join(loose, group, {index});
@@ -315,7 +324,9 @@ class Fuser {
     if (group == kNoGroup || fusion_.groups[group].is_full) return false;
     const Node& node = graph_[id];
     const Group& host = fusion_.groups[group];
-    if (host.kind == Kind::alone) return false;
+    const bool views_log_sums = node.op == Op::view && node.inputs[0] == host.starter &&
+                                graph_[host.starter].op == Op::log_sum_exp;
+    if (host.kind == Kind::alone && !views_log_sums) return false;
     const std::vector<NodeId> reads = is_aligned(node) ? node.inputs : std::vector{id};
     std::vector<std::optional<Placement>> candidates;
     candidates.reserve(reads.size() + 1);

@@ -8,9 +8,15 @@ namespace tinyfuse {
 
 void pair_rows(const Graph& graph, Fusion& fusion, int largest) {
   const std::vector<std::vector<NodeId>> users = users_of(graph);
-  const auto is_free = [](const Group& group) {
+  // Rows that run across memory need a template of their own.
+  const auto runs_across = [&](NodeId id) {
+    return graph[id].op == Op::reduce &&
+           contiguous_axis(graph, graph[id].inputs[0]) != graph[id].axis;
+  };
+  const auto is_free = [&](const Group& group) {
     return group.kind == Group::Kind::rows && group.axis + 1 == group.domain.size() &&
-           !group.is_prologue && !group.is_epilogue && !group.is_second;
+           !group.is_prologue && !group.is_epilogue && !group.is_second &&
+           std::ranges::none_of(group.members, runs_across);
   };
   for (int next = 1; next < fusion.groups.size(); ++next) {
     Group& first = fusion.groups[next - 1];

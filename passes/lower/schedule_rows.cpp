@@ -112,8 +112,21 @@ struct Rows {
     const auto stores = [](const Instruction& it) {
       return it.code == Opcode::store && is_along_row(it);
     };
-    return std::ranges::any_of(process.body, stores) ||
-           std::ranges::count(process.body, Opcode::reduce, &Instruction::code) > 1;
+    const auto dependencies = dependencies_of(process.body);
+    std::vector<bool> follows_reduction(process.body.size());
+    for (ValueId id = 0; id < process.body.size(); ++id) {
+      const bool reduces = process.body[id].code == Opcode::reduce;
+      const bool waits = std::ranges::any_of(
+          dependencies[id], [&](ValueId read) -> bool { return follows_reduction[read]; });
+      if (reduces && waits) return true;
+      follows_reduction[id] = reduces || waits;
+    }
+    // An argmax beside a maximum takes as many registers as a second pass.
+    return std::ranges::any_of(process.body, stores) || reductions() > (has_argmax() ? 1 : 2);
+  }
+
+  int64_t reductions() const {
+    return std::ranges::count(process.body, Opcode::reduce, &Instruction::code);
   }
 
   bool has_argmax() const {
@@ -171,15 +184,16 @@ struct Rows {
         is_wide || ((!has_passes() || has_argmax()) && sets * 16 >= kResidentThreads);
     const int most_threads = has_small_blocks ? 256 : 1024;
     most_steps = is_wide ? 16 : 32;
-    const int64_t to_fit = divide_up(length, width > 1 ? 16 : 32);
+    const bool has_one_load = std::ranges::count_if(process.body, is_along_row) == 1;
+    const bool is_crowded = is_wide && (width == 8 || !has_one_load);  // in its registers
+    const int64_t to_fit = divide_up(length, is_crowded ? 8 : width > 1 ? 16 : 32);
     // Few rows are spread over more blocks, as long as a warp reads whole sectors.
     const int side_by_side = power_of_two(std::max(sets / 128, std::min<int64_t>(sets, 8)), 32);
     team = power_of_two(std::min(std::max(kResidentThreads / 2 / sets, to_fit), length / 8),
                         most_threads / std::min(side_by_side, is_wide ? 8 : 32));
     builder.kernel.threads = std::clamp(team * side_by_side, 128, most_threads);
     // Left to itself, ptxas takes so many registers that one block runs alone.
-    if (is_wide && std::ranges::count_if(process.body, is_along_row) == 1)
-      builder.kernel.blocks_per_multiprocessor = 3;
+    if (is_wide && has_one_load) builder.kernel.blocks_per_multiprocessor = 3;
     is_across = true;
   }
 

@@ -73,7 +73,8 @@ def _nll_loss_backward(
     is_mean = reduction == 1
     of_rows = (-incoming / total_weight if is_mean else -incoming).unsqueeze(-1)
     target = target.reshape(*x.shape[:-1], 1)
-    is_hit = (torch.arange(x.shape[-1], device=x.device) == target) & (target != ignore_index)
+    chosen = torch.where(target == ignore_index, -1, target).int()
+    is_hit = torch.arange(x.shape[-1], dtype=torch.int32, device=x.device) == chosen
     return torch.where(is_hit, of_rows if weight is None else of_rows * weight, 0).view(x.shape)
 
 
@@ -92,14 +93,18 @@ def _is_view(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
 
 
-def _mask_work(mask: Node) -> set[Node]:
-    """The cheap ops that make a mask out of positions, or out of smaller tensors."""
+def _is_cheap(node: Node) -> bool:
     cheap = ("aten.arange.", "aten.full", "aten.scalar_tensor.", "aten.index.", "aten._to_copy.")
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise or _is_view(node) or op_of(node).startswith(cheap)
+
+
+def _mask_work(mask: Node) -> set[Node]:
+    """The ops that make a mask out of positions, or out of smaller tensors."""
     found, pending = set(), [mask]
     while pending:
         node = pending.pop()
-        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-        if node not in found and (is_pointwise or _is_view(node) or op_of(node).startswith(cheap)):
+        if node not in found and _is_cheap(node):
             found.add(node)
             pending += filter(tensors_of, node.all_input_nodes)
     return found
@@ -118,7 +123,13 @@ def split(joint: GraphModule, inputs: object, **options: Any) -> tuple[GraphModu
     for node in joint.graph.find_nodes(op="call_function", target=forward):
         *_, mask, _ = node.args
         again |= _mask_work(mask) if mask is not None else set()
-    for node in again:
+    # PyTorch keeps the first of equal nodes, so positions need the mark wherever they are made.
+    positions = set(joint.graph.find_nodes(op="call_function", target=aten.arange.start_step))
+    for node in joint.graph.nodes:
+        sources = [*filter(tensors_of, node.all_input_nodes)]
+        if sources and positions.issuperset(sources) and _is_cheap(node):
+            positions.add(node)
+    for node in again | positions:
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
     with torch._functorch.config.patch(recompute_views=True):
         halves: tuple[GraphModule, GraphModule] = min_cut_rematerialization_partition(
