@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from models import LAYERS, PlainGpt, error_of, make_inputs, make_transformer, randomize
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
+from toy_tokenizer import write_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error:tinyfuse leaves")
 
@@ -196,6 +198,21 @@ def test_a_batch_norm_keeps_its_statistics(device):
     found = gradients_of(model, compiled(model)(x).sin().sum())
     torch.testing.assert_close(found, gradients_of(twin, twin(x).sin().sum()))
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_the_example_fine_tunes_and_generates(tmp_path):
+    base, text = tmp_path / "base", tmp_path / "text.txt"
+    write_checkpoint(base, {}, "gpt2")
+    config = transformers.AutoConfig.from_pretrained(base, bos_token_id=None, eos_token_id=None)
+    transformers.GPT2LMHeadModel(config).save_pretrained(base)
+    text.write_text("xyz" * 50)
+    example = Path(__file__).parents[2] / "examples" / "fine_tune.py"
+    command = [sys.executable, example, text, tmp_path / "tuned", "--model", base, "--tokens", "9"]
+    said = subprocess.run(command, capture_output=True, text=True, check=True)
+    *steps, answer = said.stdout.split("\n", 20)
+    losses = [float(line.split()[-1]) for line in steps]
+    assert losses[-1] < losses[0] and answer.startswith("xyzxyzxy") and len(answer) > 20
+    assert "tinyfuse leaves" not in said.stderr
 
 
 def test_two_processes_share_their_gradients(tmp_path):
