@@ -174,7 +174,8 @@ void run_templates(Unit& unit) {
   }
   const TemplateLimits limits{
       .only_tiles = unit.role == Role::score,
-      .is_model = program.language || !nodes_of(unit.graph, Op::matmul).empty()};
+      .is_model = program.language || !nodes_of(unit.graph, Op::matmul).empty(),
+      .is_waited_for = unit.role == Role::forward};
   program.choices = choose_templates(std::move(unit.graph), templates_for(program.header.schedule),
                                      unit.options.target, program.header.typical, limits);
 }

@@ -2,6 +2,7 @@
 #include "passes/fusion/choose_templates.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "ir/plan/kernel.h"
@@ -30,24 +31,33 @@ std::set<NodeId> find_overwritten_inputs(const Graph& graph) {
   return inputs;
 }
 
+// Where each element of a view's source lies in the view, if it holds them all once.
+std::optional<Index> places_in(const Graph& graph, const Node& view) {
+  if (view.op != Op::view) return std::nullopt;
+  const Shape& shape = graph[view.inputs[0]].shape();
+  const auto place = invert_view(view, shape, {identity_index(shape)});
+  return place && tidy_guard(place->guard).empty() ? std::optional(place->index) : std::nullopt;
+}
+
 // For each value that an output holds whole, in another shape but in the same rows: that output,
 // and where each element lies in it. The value's other readers read it there, so it is stored once.
 std::map<NodeId, Element> find_rearranged_outputs(const Graph& graph) {
   std::map<NodeId, Element> found;
   for (const Output& output : graph.outputs) {
     const Node& view = graph[output.node];
-    if (view.op != Op::view || is_output(graph, view.inputs[0])) continue;
+    const std::optional<Index> place = places_in(graph, view);
+    if (!place || is_output(graph, view.inputs[0])) continue;
     const Node& value = graph[view.inputs[0]];
-    if ((value.op != Op::matmul && value.op != Op::attention && !is_elementwise(value)) ||
-        value.shape().empty())
-      continue;
-    const auto place = invert_view(view, value.shape(), {identity_index(value.shape())});
-    if (place && tidy_guard(place->guard).empty() &&
-        stride_of(flatten(place->index, view.shape()), axis_name(value.type.rank() - 1)) == Size(1))
-      found.try_emplace(view.inputs[0], Element{output.node, place->index});
+    if ((value.op == Op::matmul || value.op == Op::attention || is_elementwise(value)) &&
+        !value.shape().empty() &&
+        stride_of(flatten(*place, view.shape()), axis_name(value.type.rank() - 1)) == Size(1))
+      found.try_emplace(view.inputs[0], Element{output.node, *place});
   }
   return found;
 }
+
+constexpr const char* kChecksAtStart =
+    "It checks positions at the start, so that a caller need not wait for their use.";
 
 class Chooser {
  public:
@@ -66,27 +76,36 @@ class Chooser {
     choices_.typical = typical_;
     std::vector<NodeId> new_ids;
     std::map<NodeId, NodeId> added_early;
+    const std::vector<NodeId> late =
+        limits_.is_waited_for ? find_late_lookups(source) : std::vector<NodeId>();
+    for (const NodeId id : late) {
+      Node lookup = source[id];
+      for (NodeId& position : std::span(lookup.inputs).last(lookup.axes.size()))
+        position = add_with_sources(source, position, added_early);
+      add_checks(lookup, source[lookup.inputs[0]].shape(), kChecksAtStart);
+    }
     for (Node& node : source.nodes) {
       const auto old = static_cast<NodeId>(new_ids.size());
       if (added_early.contains(old)) {
         new_ids.push_back(added_early.at(old));
-        continue;
+      } else {
+        for (NodeId& input : node.inputs) {
+          const auto output = rearranged.find(input);
+          input = output == rearranged.end() || node.op == Op::log_sum_exp
+                      ? new_ids[input]
+                      : read_in(node, {added_early.at(output->second.node), output->second.index});
+        }
+        const bool is_checked = std::ranges::binary_search(late, old);
+        if (is_read_in_part[old] && !is_checked) {
+          add_checks(node, graph()[node.inputs[0]].shape(),
+                     "It checks all the positions of a gather that may be read only in part.");
+        }
+        new_ids.push_back(add_any(std::move(node), keeps_log_sums[old]));
+        if (is_checked) choices_.checked_earlier.insert(new_ids.back());
       }
-      for (NodeId& input : node.inputs) {
-        const auto output = rearranged.find(input);
-        input =
-            output == rearranged.end() || node.op == Op::log_sum_exp
-                ? new_ids[input]
-                : read_in_output(node, added_early.at(output->second.node), output->second.index);
-      }
-      if (is_read_in_part[old]) add_checks(node);
-      new_ids.push_back(node.op == Op::matmul ? add_matmul(std::move(node))
-                        : is_attention(node)  ? add_attention(std::move(node), keeps_log_sums[old])
-                        : node.op == Op::concat  ? add_concat(std::move(node))
-                        : node.op == Op::scatter ? add_scatter(std::move(node))
-                                                 : add(std::move(node)));
       if (overwritten.contains(old)) new_ids.back() = add_optional_copy(new_ids.back());
-      if (const auto output = rearranged.find(old); output != rearranged.end()) {
+      if (const auto output = rearranged.find(old);
+          output != rearranged.end() && !added_early.contains(output->second.node)) {
         Node view = source[output->second.node];
         view.inputs = {new_ids.back()};
         const NodeId id = added_early[output->second.node] = add(std::move(view));
@@ -116,6 +135,25 @@ class Chooser {
     return graph().size() - 1;
   }
 
+  NodeId add_any(Node node, bool keeps_log_sums) {
+    if (is_attention(node)) return add_attention(std::move(node), keeps_log_sums);
+    if (node.op == Op::matmul) return add_matmul(std::move(node));
+    if (node.op == Op::concat) return add_concat(std::move(node));
+    return node.op == Op::scatter ? add_scatter(std::move(node)) : add(std::move(node));
+  }
+
+  // Adds a node of `source` ahead of its turn, after what it is made from.
+  NodeId add_with_sources(const Graph& source, NodeId id, std::map<NodeId, NodeId>& added) {
+    if (added.contains(id)) return added.at(id);
+    Node node = source[id];
+    for (NodeId& input : node.inputs) input = add_with_sources(source, input, added);
+    const bool looks_up = node.op == Op::gather;
+    if (looks_up) add_checks(node, graph()[node.inputs[0]].shape(), kChecksAtStart);
+    added[id] = add_any(std::move(node), false);
+    if (looks_up) choices_.checked_earlier.insert(added[id]);
+    return added[id];
+  }
+
   NodeId add_stored(Node node) {
     const NodeId id = add(std::move(node));
     choices_.must_store[id] = true;
@@ -131,15 +169,18 @@ class Chooser {
                        .map = identity_index(graph()[id].shape())});
   }
 
-  // What a reader takes in the place of the value that an output rearranges.
-  NodeId read_in_output(Node& reader, NodeId output, const Index& place) {
+  // What a reader takes in the place of a value, which a stored view holds at `place`.
+  NodeId read_in(Node& reader, const Element& place) {
     if (reader.op == Op::view) {
-      reader.map = apply_map(place, reader.map);
-      return output;
+      reader.map = apply_map(place.index, reader.map);
+      return place.node;
     }
-    const Node& value = graph()[graph()[output].inputs[0]];
-    return add(
-        {.op = Op::view, .type = value.type, .inputs = {output}, .name = value.name, .map = place});
+    const Node& value = graph()[graph()[place.node].inputs[0]];
+    return add({.op = Op::view,
+                .type = value.type,
+                .inputs = {place.node},
+                .name = value.name,
+                .map = place.index});
   }
 
   NodeId add_optional_copy(NodeId input) {
@@ -162,22 +203,23 @@ class Chooser {
   }
 
   // Stores a gather from a dummy table by the same positions, so that every one is bounds-checked.
-  void add_checks(const Node& gather) {
+  void add_checks(const Node& gather, const Shape& of_table, const char* why) {
+    const Shape extents = of_table;  // which may be in the graph that grows
     for (size_t k = 0; k < gather.axes.size(); ++k) {
-      NodeId at = gather.inputs[k + 1];
+      NodeId at = gather.inputs[gather.inputs.size() - gather.axes.size() + k];
+      const Size& extent = extents[gather.axes[k]];
+      if (!checked_.emplace(at, extent, gather.from_end).second) continue;
       if (graph()[at].op == Op::view) at = add(without_broadcast(graph()[at]));
-      const Size extent = graph()[gather.inputs[0]].shape()[gather.axes[k]];
       const NodeId table = add({.type = {DType::boolean, {extent}}, .name = gather.name});
-      add_stored(
-          {.op = Op::gather,
-           .type = {DType::boolean, graph()[at].shape()},
-           .inputs = {table, at},
-           .name = gather.name,
-           .source_op = gather.source_op,
-           .remark = "It checks all the positions of a gather that may be read only in part.",
-           .map = {0},
-           .axes = {0},
-           .from_end = gather.from_end});
+      add_stored({.op = Op::gather,
+                  .type = {DType::boolean, graph()[at].shape()},
+                  .inputs = {table, at},
+                  .name = gather.name,
+                  .source_op = gather.source_op,
+                  .remark = why,
+                  .map = {0},
+                  .axes = {0},
+                  .from_end = gather.from_end});
     }
   }
 
@@ -260,6 +302,20 @@ class Chooser {
     return *strided;
   }
 
+  // A gradient is the operand of two matmuls, once transposed. If one has had it copied, the other
+  // may read that copy, and `operand` then becomes a view of it.
+  std::optional<Strided> place_in_earlier_copy(const Template& reader, Operand& operand,
+                                               bool transposed) {
+    Node view = graph()[operand.node];
+    if (view.op != Op::view || !copies_.contains(view.inputs[0])) return std::nullopt;
+    view.inputs = {read_in(view, copies_.at(view.inputs[0]))};
+    const Operand in_copy = operand.of(add(std::move(view)));
+    std::optional<Strided> place = place_for(reader, in_copy, transposed);
+    if (!place) place = place_for(reader, in_copy, true);
+    if (place) operand = in_copy;
+    return place;
+  }
+
   // Keeps the place in memory, or else its parts.
   void read_from(const Template& reader, const Operand& operand, Strided place) {
     if (reader.takes_f32_parts) {
@@ -320,10 +376,14 @@ class Chooser {
       Operand operand{node.inputs[side], batch_axes, side == 1};
       std::optional<Strided> place = place_for(chosen, operand, problem.are_transposed);
       if (!place) place = place_for(chosen, operand, true);
+      if (!place) place = place_in_earlier_copy(chosen, operand, problem.are_transposed);
+      node.inputs[side] = operand.node;
       if (!place) {
         const NodeId by_line = side == 0 ? operand.node : add_transposed(operand.node);
         if (side == 1) operand.node = node.inputs[1] = add_transposed(by_line);
         place = place_in_copy(operand, by_line);
+        if (const auto whole = places_in(graph(), graph()[by_line]); whole && side == 0)
+          copies_.try_emplace(graph()[by_line].inputs[0], Element{by_line, *whole});
       }
       if (side == 1 && chosen.takes_stacks && is_whole_stack(graph(), operand)) {
         place->stack = graph()[place->source].inputs;
@@ -352,7 +412,7 @@ class Chooser {
          .columns = operands[2].columns(graph()),
          .encoding = reads_fp8 ? std::optional(WeightEncoding{Code::fp8}) : std::nullopt,
          .reads_cache = as_paged(graph(), operands[1]).has_value(),
-         .is_in_model = limits_.is_model || keeps_log_sums,
+         .is_in_model = limits_.is_model,
          .keeps_log_sums = keeps_log_sums});
     for (const Operand& operand : operands) {
       std::optional<Strided> place = as_paged(graph(), operand);
@@ -369,6 +429,8 @@ class Chooser {
   TemplateLimits limits_;
   TemplateChoices choices_;
   std::map<NodeId, std::vector<NodeId>> parts_;
+  std::set<std::tuple<NodeId, Size, bool>> checked_;  // positions, their extent and `from_end`
+  std::map<NodeId, Element> copies_;                  // of values, that matmuls have needed
 };
 
 }  // namespace

@@ -54,8 +54,9 @@ struct TemplateChoices {
   Graph graph;  // with the copies and checks that its kernels need
   std::map<NodeId, const Template*> templates;
   std::vector<bool> must_store;
-  std::vector<bool> is_copy;  // stored only because a template cannot read it where it is
-  std::set<NodeId> alone;     // each of these has a group to itself
+  std::vector<bool> is_copy;         // stored only because a template cannot read it where it is
+  std::set<NodeId> alone;            // each of these has a group to itself
+  std::set<NodeId> checked_earlier;  // gathers and scatters, which then only clamp their positions
   Bindings typical;
   std::map<Operand, Strided> places;  // of the operands that templates read in place
 };
@@ -70,6 +71,7 @@ struct TemplateLimits {
   // twentyfold. So its attention keeps all of f32's bits. An imported one looks like any other
   // graph, so that goes for all that have matmuls too.
   bool is_model = false;
+  bool is_waited_for = false;  // up to its last check of a position, as a call from Python is
 };
 
 TemplateChoices choose_templates(Graph graph, const TemplateSet& templates, const Target& target,

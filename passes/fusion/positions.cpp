@@ -2,6 +2,7 @@
 #include "passes/fusion/positions.h"
 
 #include <algorithm>
+#include <span>
 
 #include "ir/plan/texts.h"
 #include "passes/fusion/invert_view.h"
@@ -37,9 +38,12 @@ bool is_own_position(const Graph& graph, NodeId position) {
   if (is_pointwise(node, Pointwise::min)) return is_own_position(graph, node.inputs[0]);
   if (is_pointwise(node, Pointwise::add))
     return graph[node.inputs[1]].op == Op::index && is_own_position(graph, node.inputs[0]);
-  if (node.op != Op::gather || !is_own_position(graph, node.inputs[1])) return false;
-  // A token's place in its page is looked up in a table of remainders.
+  if (node.op != Op::gather) return false;
+  // Only order_scatters takes a maximum, which is of the numbers of its own updates.
   const Node& table = graph[node.inputs[0]];
+  if (table.op == Op::scatter && table.combines && table.reduction == Reduction::max) return true;
+  if (!is_own_position(graph, node.inputs[1])) return false;
+  // A token's place in its page is looked up in a table of remainders.
   const bool is_slot = table.op == Op::index && table.type.rank() == 1 &&
                        table.shape()[0] == Size::symbol(step::kContext) &&
                        table.map[0] == mod(identity_index(table.shape())[0], step::kPageTokens);
@@ -68,6 +72,35 @@ std::vector<bool> find_gathers_read_in_part(const Graph& graph) {
     }
   }
   return in_part;
+}
+
+std::vector<NodeId> find_late_lookups(const Graph& graph) {
+  constexpr int kMostProducts = 3;
+  constexpr int kLongestChain = 24;
+  std::vector<int> steps(graph.size());  // from the inputs
+  std::vector<bool> reads_input(graph.size());
+  std::vector<NodeId> late;
+  for (NodeId id = 0, products = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    products += node.op == Op::matmul ? 1 : 0;
+    reads_input[id] = node.op == Op::input;
+    const bool is_cheap = is_elementwise(node) || node.op == Op::view || node.op == Op::concat ||
+                          node.op == Op::gather || is_leaf(node) || node.op == Op::constant ||
+                          node.op == Op::index;
+    steps[id] = is_cheap ? 0 : kLongestChain;
+    for (const NodeId input : node.inputs) {
+      steps[id] = std::min(std::max(steps[id], steps[input] + 1), kLongestChain);
+      reads_input[id] = reads_input[id] || reads_input[input];
+    }
+    const auto is_known_at_once = [&](NodeId position) {
+      return steps[position] < kLongestChain && reads_input[position] &&
+             !is_own_position(graph, position);
+    };
+    if ((node.op == Op::gather || node.op == Op::scatter) && products > kMostProducts &&
+        std::ranges::all_of(std::span(node.inputs).last(node.axes.size()), is_known_at_once))
+      late.push_back(id);
+  }
+  return late;
 }
 
 Node without_broadcast(Node view) {

@@ -15,6 +15,10 @@ bool is_own_position(const Graph& graph, NodeId position);
 // masked. This marks the gathers that may have such an element.
 std::vector<bool> find_gathers_read_in_part(const Graph& graph);
 
+// The gathers and scatters that come after several matmuls, though their positions are pointwise
+// work on inputs, as a loss's targets are. A caller waits for the last check, so theirs go first.
+std::vector<NodeId> find_late_lookups(const Graph& graph);
+
 // A view without the axes along which it only repeats its source: they have at most one element.
 Node without_broadcast(Node view);
 

@@ -39,11 +39,6 @@ bool looks_like_weights(const Graph& graph, NodeId weights) {
          });
 }
 
-bool widens(const Graph& graph, const Node& node) {
-  return node.op == Op::cast && node.type.dtype == DType::f32 &&
-         is_half(graph[node.inputs[0]].type.dtype);
-}
-
 // That an element is true, or that it is false.
 struct Condition {
   Element element;

@@ -19,6 +19,11 @@ inline bool is_head(const Size& size) {
   return size.constant() >= 1 && size.constant() <= kLargestHead;
 }
 
+inline bool widens(const Graph& graph, const Node& node) {
+  return node.op == Op::cast && node.type.dtype == DType::f32 &&
+         is_half(graph[node.inputs[0]].type.dtype);
+}
+
 // A matmul's element that is the product of a row for the query and a row for the key.
 struct Product {
   Element element;

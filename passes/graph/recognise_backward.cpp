@@ -144,7 +144,7 @@ class BackwardMatcher : PairWalker {
   Element narrowed(Element element) const {
     element = behind_views(graph_, element);
     const Node& node = graph_[element.node];
-    if (node.op != Op::cast || node.type.dtype != DType::f32 || !is_half(dtype_)) return element;
+    if (!widens(graph_, node) || !is_half(dtype_)) return element;
     return behind_views(graph_, {node.inputs[0], element.index});
   }
 
@@ -169,11 +169,12 @@ std::set<NodeId> pointwise_after(const Graph& graph, const std::vector<std::vect
 
 // One kernel computes the scores once for both, if their sums fit in its registers.
 bool can_share_kernel(const Graph& graph, const BackwardMatch& keys, const BackwardMatch& values) {
+  const Size parts = ceil_div(keys.depth, 64) + ceil_div(keys.columns, 64);
   const auto is_ready = [&](NodeId input) { return input < values.matmul; };
   return keys.gradient == Gradient::keys && values.gradient == Gradient::values &&
          keys.shape == values.shape && keys.logits == values.logits &&
          keys.log_sums == values.log_sums && keys.incoming == values.incoming &&
-         keys.columns == values.columns && is_head(keys.depth + keys.columns) &&
+         keys.columns == values.columns && provably_le(parts, 4) &&
          std::ranges::all_of(graph[keys.matmul].inputs, is_ready);
 }
 

@@ -80,8 +80,28 @@ ValueId FunctionBuilder::load(NodeId id, const Index& index, std::vector<Size> g
               .guard = std::move(guard)});
 }
 
+ValueId FunctionBuilder::clamped(ValueId position, const Size& extent, bool from_end) {
+  const DType dtype = function_.body[position].dtype;
+  const auto apply = [&](Pointwise function, std::vector<ValueId> operands) {
+    return add({.code = Opcode::pointwise,
+                .dtype = function == Pointwise::lt ? DType::boolean : dtype,
+                .operands = std::move(operands),
+                .name = function_.body[position].name,
+                .function = function});
+  };
+  const ValueId zero = add({.code = Opcode::constant, .dtype = dtype});
+  if (from_end) {
+    position = apply(Pointwise::where,
+                     {apply(Pointwise::lt, {position, zero}),
+                      apply(Pointwise::add, {position, index_value(extent, dtype)}), position});
+  }
+  return apply(Pointwise::max,
+               {apply(Pointwise::min, {position, index_value(extent - 1, dtype)}), zero});
+}
+
 // Where a gather reads, or a scatter or a cache_write writes.
-Index FunctionBuilder::look_up(const Node& node, const Index& index, std::vector<Size>& guard) {
+Index FunctionBuilder::look_up(NodeId id, const Index& index, std::vector<Size>& guard) {
+  const Node& node = graph_[id];
   const Node& table = graph_[node.inputs[0]];
   const std::vector<Size> outer_guard = guard;
   Index position = apply_map(node.map, index);
@@ -93,13 +113,15 @@ Index FunctionBuilder::look_up(const Node& node, const Index& index, std::vector
                        .operands = {element(source, index, outer_guard)},
                        .name = {graph_[behind_views(graph_, source)].name},
                        .index = extent};
-    if (!is_own_position(graph_, source)) {
+    if (kernel_.draft.choices.checked_earlier.contains(id)) {
+      lookup.operands = {clamped(lookup.operands[0], extent, node.from_end)};
+    } else if (!is_own_position(graph_, source)) {
       lookup.parameter = kernel_.access(kernel_.draft.fault_flag(), true, 0);
       lookup.guard = outer_guard;
       lookup.from_end = node.from_end;
     }
-    const ValueId id = add(std::move(lookup));
-    position[node.axes[k]] = Size::index(function_.body[id].defines, extent);
+    const ValueId found = add(std::move(lookup));
+    position[node.axes[k]] = Size::index(function_.body[found].defines, extent);
     if (!provably_le(1, extent)) guard.push_back(extent - 1);
   }
   return position;
@@ -151,7 +173,7 @@ ValueId FunctionBuilder::compute(NodeId id, const Index& index, const std::vecto
   switch (node.op) {
     case Op::gather: {
       std::vector<Size> inner_guard = guard;
-      const Index position = look_up(node, index, inner_guard);
+      const Index position = look_up(id, index, inner_guard);
       return element(node.inputs[0], position, inner_guard);
     }
     case Op::concat:
@@ -209,7 +231,7 @@ void FunctionBuilder::store(NodeId id, const Placement& placement) {
   const Node& node = graph_[id];
   std::vector<Size> guard = placement.guard;
   const bool writes = is_write(node);
-  Index position = writes ? look_up(node, placement.index, guard) : placement.index;
+  Index position = writes ? look_up(id, placement.index, guard) : placement.index;
   const Size elements = floor_div(element_count(graph_[writes ? node.inputs[1] : id].shape()),
                                   static_cast<int64_t>(members_.at(id).size()));
   const auto store_to = [&](int buffer) {

@@ -42,7 +42,8 @@ class FunctionBuilder {
   ValueId concat(NodeId id, const Index& index, const std::vector<Size>& guard);
   ValueId load(NodeId id, const Index& index, std::vector<Size> guard);
   void store(NodeId id, const Placement& placement);
-  Index look_up(const Node& node, const Index& index, std::vector<Size>& guard);
+  ValueId clamped(ValueId position, const Size& extent, bool from_end);
+  Index look_up(NodeId id, const Index& index, std::vector<Size>& guard);
   ValueId unrounded(ValueId value) const;
 
   KernelBuilder& kernel_;

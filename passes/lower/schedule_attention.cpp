@@ -200,7 +200,8 @@ std::span<const Template> attention_launches() {
        .schedule = schedule_attention<&TiledScheduler::mma<2>>,
        .applies =
            [](const Problem& it) {
-             return has_whole_packets(it) && (is_half(it.dtype) || !it.is_in_model);
+             return has_whole_packets(it) &&
+                    (is_half(it.dtype) || (!it.is_in_model && !it.keeps_log_sums));
            },
        .operand_alignment = 16},
       // Six products are faster than plain threads only where tensor cores lead as Hopper's do.

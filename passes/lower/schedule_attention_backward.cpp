@@ -89,7 +89,13 @@ class BackwardScheduler : public AttentionScheduler {
           tiles.push_back(tile);
       }
     }
-    const Tile tile = choose_tile(tiles.front(), tiles, bytes);
+    // Blocks hide each other's pointwise work better than the warpgroups of one do. So narrow heads
+    // take the tile of which most warpgroups fit, and wide ones the largest.
+    const Tile best = parts > 2 ? Tile{128, 128} : rows_are_keys_ ? Tile{64, 64} : Tile{128, 64};
+    const auto usual = std::ranges::find_if(tiles, [&](const Tile& each) {
+      return each.rows == best.rows && each.columns == best.columns;
+    });
+    const Tile tile = choose_tile(usual == tiles.end() ? tiles.at(0) : *usual, tiles, bytes);
     for (size_t i = 0; i < operands_.size(); ++i) {
       const bool is_own = (i % 2 == 1) == rows_are_keys_;
       builder_.pass_tensor_map(

@@ -115,10 +115,11 @@ NodeId cut_into_parts(Builder& out, const Node& reduce, const Split& split) {
   if (is_half(out[x].type.dtype)) x = out.cast(x, DType::f32);
   TensorType padding = out[x].type;
   padding.shape[reduce.axis] = split.parts * split.length - padding.shape[reduce.axis];
-  if (padding.shape[reduce.axis] != 0) {
-    x = out.concat({x, out.constant(identity_for(reduce.reduction, padding.dtype), padding)},
-                   reduce.axis);
-  }
+  const Scalar identity = identity_for(reduce.reduction, padding.dtype);
+  const Size last = out[x].shape()[reduce.axis] - 1;
+  const bool is_padded = padding.shape[reduce.axis] != 0;
+  if (is_padded && !split.interleaves)
+    x = out.concat({x, out.constant(identity, padding)}, reduce.axis);
   Shape shape = reduce.shape();
   shape.insert(shape.begin() + split.parts_axis, split.parts);
   shape.push_back(split.length);
@@ -126,8 +127,16 @@ NodeId cut_into_parts(Builder& out, const Node& reduce, const Split& split) {
   const Size column = split.column(map[split.parts_axis], map.back());
   map.pop_back();
   map.erase(map.begin() + split.parts_axis);
-  map.insert(map.begin() + reduce.axis, column);
-  return out.view(x, shape, map);
+  const bool clamps = is_padded && split.interleaves;
+  map.insert(map.begin() + reduce.axis, clamps ? min(column, last) : column);
+  const NodeId parts = out.view(x, shape, map);
+  if (!clamps) return parts;
+  // A thread has few predicates, so its many loads can all be in flight only if none has a guard.
+  const TensorType numbers{range_of(column).max > INT32_MAX ? DType::i64 : DType::i32, shape};
+  const NodeId is_inside =
+      out.pointwise(Pointwise::le, {out.index(column, numbers), out.index(last, numbers)});
+  return out.pointwise(Pointwise::where,
+                       {is_inside, parts, out.constant(identity, out[parts].type)});
 }
 
 // The least of the columns that the parts with the row's largest value found. NaN is the largest.

@@ -75,7 +75,7 @@ TEST_CASE("every matmul of a model is in the launch of a matmul or an attention"
 TEST_CASE("a node that two kernels compute is marked in both") {
   const auto launches = launches_of(
       "input x f32 64, 32; d = mul x 2; t = transpose d; y = neg t;"
-      "z = reshape d | `shape`: [-1]; output y; output z;");
+      "r = reshape d | `shape`: [-1]; z = abs r; output y; output z;");
   REQUIRE(launches.size() == 2);
   for (const Launch& launch : launches)
     CHECK(formulas_of(launch)[0] == "d = mul(x, 2), shared with another kernel");

@@ -182,6 +182,16 @@ def test_a_second_derivative_is_refused():
         first.sum().backward()
 
 
+def test_other_kinds_of_derivative_are_refused():
+    def function(q):
+        return tinyfuse.attention(q, Q, Q).sum()
+
+    with pytest.raises(tinyfuse.Error, match="no forward-mode"):
+        torch.func.jvp(function, (Q,), (Q,))
+    with pytest.raises(tinyfuse.Error, match=r"torch\.func"):
+        torch.func.grad(function)(Q)
+
+
 def test_autocast_chooses_the_type(device):
     with torch.autocast(device, torch.bfloat16):
         assert tinyfuse.attention(**heads(device)).dtype == torch.bfloat16

@@ -102,7 +102,9 @@ def test_pointwise_values_are_computed_again():
         return x.sigmoid().sigmoid().sigmoid()
 
     x = torch.randn(1000, requires_grad=True)
-    assert len(saved_by(function, x)) == 3 and saved_by(compiled(function), x) == []
+    assert len(saved_by(function, x)) == 3
+    (saved,) = saved_by(compiled(function), x)
+    torch.testing.assert_close(saved, function(x))  # which is in memory anyway
 
 
 def test_the_loss_keeps_one_copy_of_the_logits():
@@ -190,6 +192,34 @@ def test_a_gradient_that_flows_through_a_write():
     total, x = torch.zeros(2), torch.ones(2, requires_grad=True)
     compiled(function)(total, x)
     assert torch.autograd.grad(total.sum(), x)[0].tolist() == [3, 3]
+
+
+def test_a_mask_whose_source_is_then_written_to():
+    def function(x, count):
+        y = F.scaled_dot_product_attention(x, x, x, torch.arange(5)[None] < count)
+        count += 1
+        return y.sin().sum()
+
+    x = torch.randn(1, 2, 5, 8, requires_grad=True)
+    found = [torch.autograd.grad(f(x, torch.tensor(3)), x) for f in (compiled(function), function)]
+    torch.testing.assert_close(*found)
+
+
+def test_what_only_pytorchs_attention_allows():
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    warnings.simplefilter("ignore")  # of what is left to PyTorch
+    x = torch.randn(4, 5, 8, requires_grad=True)
+    for function in (
+        lambda x: attend(x).add_(1),
+        torch.func.grad(lambda x: attend(x).sin().sum()),
+        lambda x: torch.func.jvp(
+            lambda y: F.scaled_dot_product_attention(y, x, x), (x,), (x.cos(),)
+        )[1],
+    ):
+        found = [torch.autograd.grad(f(x).sin().sum(), x) for f in (compiled(function), function)]
+        torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
 def test_a_batch_norm_keeps_its_statistics(device):

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from .._arrays import FLOATS
 from .._core import Error
@@ -257,9 +258,20 @@ _define(
 )
 
 
+_USE_BACKWARD = "Use backward() or torch.autograd.grad, or else scaled_dot_product_attention."
+
+
+def _has_tangent(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None
+
+
 def _choose_op(keys: torch.DispatchKeySet, *arguments: Any) -> torch.Tensor:  # noqa: ANN401
     """Only a call that needs gradients keeps its rows' log-sum-exp."""
+    if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+        raise Error(f"attention has no forward-mode derivative. {_USE_BACKWARD}")
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+        if torch._C._are_functorch_transforms_active():
+            raise Error(f"attention cannot be differentiated under torch.func. {_USE_BACKWARD}")
         return torch.ops.tinyfuse.attention_forward([*range(arguments[0].ndim)], *arguments)[0]
     below = keys & torch._C._after_autograd_keyset
     return torch.ops.tinyfuse.attention.default.redispatch(below, *arguments)

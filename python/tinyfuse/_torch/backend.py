@@ -89,7 +89,6 @@ def compile_graph(
     _check_classes(module)
     decompositions = decompositions_with_eager_strides()
     if _may_need_gradients(module):
-        training.take_attention(module)
         decompositions = decompositions | training.decompositions_for_training()
     backend = aot_autograd(
         inference_compiler=compile_inference,
@@ -99,7 +98,7 @@ def compile_graph(
         decompositions=decompositions,
     )
     try:
-        with _floats_as_numbers():
+        with _floats_as_numbers(), training.own_attention_in(module):
             compiled: Callable[..., object] = backend(module, example_inputs)
     except Exception as error:
         if settings.get("strict") or isinstance(error, RestartAnalysis):

@@ -154,6 +154,12 @@ class Program:
         for k in copied:
             tensors[k] = aligned(self._inputs[k].stored(tensors[k].to(self._device)))
         addresses = [*map(torch.Tensor.data_ptr, tensors)]
+        if 0 in addresses:  # PyTorch gives no memory to a gradient that it knows is zero.
+            for k in [k for k, each in enumerate(tensors) if each._is_zerotensor()]:
+                tensors[k] = torch.zeros(
+                    tensors[k].shape, dtype=tensors[k].dtype, device=self._device
+                )
+                addresses[k] = tensors[k].data_ptr()
         if self._is_cuda and math.gcd(ALIGNMENT, *addresses) != ALIGNMENT:
             for k in [k for k, address in enumerate(addresses) if address % ALIGNMENT]:
                 tensors[k] = aligned(self._inputs[k].stored(tensors[k]))

@@ -5,7 +5,8 @@ PyTorch's AOTAutograd derives the backward graph, and the backend compiles it as
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -48,16 +49,33 @@ def _own_attention(
     )
 
 
-def take_attention(traced: GraphModule) -> None:
-    """Puts our own op in the place of each of PyTorch's that needs gradients. PyTorch's would
+@contextlib.contextmanager
+def own_attention_in(traced: GraphModule) -> Iterator[None]:
+    """Meanwhile, our own op stands in for each of PyTorch's that needs gradients. PyTorch's would
     choose a kernel, whose backward pass only that kernel's own forward pass can feed."""
     theirs = torch.nn.functional.scaled_dot_product_attention
-    for module in (each for each in traced.modules() if isinstance(each, GraphModule)):
-        for node in module.graph.find_nodes(op="call_function", target=theirs):
-            example = node.meta.get("example_value")
-            if example is not None and example.requires_grad:
-                node.target, node.args = _own_attention, ([*order_of(example)], *node.args)
-        module.recompile()
+    modules = [each for each in traced.modules() if isinstance(each, GraphModule)]
+    nodes = [node for module in modules for node in module.graph.nodes]
+    examples = {node: node.meta.get("example_value") for node in nodes if node.target is theirs}
+    # Under torch.func an example is wrapped, and only PyTorch's own op can be transformed.
+    orders = {
+        node: [*order_of(example)]
+        for node, example in examples.items()
+        if example is not None
+        and example.requires_grad
+        and not torch._C._functorch.is_functorch_wrapped_tensor(example)
+    }
+    try:
+        for node, order in orders.items():
+            node.target, node.args = _own_attention, (order, *node.args)
+        for module in modules:
+            module.recompile()
+        yield
+    finally:
+        for node in orders:
+            node.target, node.args = theirs, node.args[1:]
+        for module in modules:
+            module.recompile()
 
 
 def _nll_loss_backward(
@@ -99,11 +117,14 @@ def _is_cheap(node: Node) -> bool:
     return is_pointwise or _is_view(node) or op_of(node).startswith(cheap)
 
 
-def _mask_work(mask: Node) -> set[Node]:
-    """The ops that make a mask out of positions, or out of smaller tensors."""
+def _mask_work(mask: Node, written: set[Node]) -> set[Node]:
+    """The ops that make a mask out of positions, or out of smaller tensors. None, if they read an
+    input that the forward pass writes to."""
     found, pending = set(), [mask]
     while pending:
         node = pending.pop()
+        if node in written:
+            return set()
         if node not in found and _is_cheap(node):
             found.add(node)
             pending += filter(tensors_of, node.all_input_nodes)
@@ -119,10 +140,16 @@ def split(joint: GraphModule, inputs: object, **options: Any) -> tuple[GraphModu
     # PyTorch's own list of views lacks this one.
     splits = joint.graph.find_nodes(op="call_function", target=aten.split_with_sizes.default)
     again = {part for node in splits for part in (node, *node.users)}
+    changed = [
+        getattr(each, "mutated_input", None) for each in joint.graph.output_node().meta["desc"]
+    ]
+    written = {
+        node for node in joint.graph.find_nodes(op="placeholder") if node.meta["desc"] in changed
+    }
     forward = torch.ops.tinyfuse.attention_forward.default
     for node in joint.graph.find_nodes(op="call_function", target=forward):
         *_, mask, _ = node.args
-        again |= _mask_work(mask) if mask is not None else set()
+        again |= _mask_work(mask, written) if mask is not None else set()
     # PyTorch keeps the first of equal nodes, so positions need the mark wherever they are made.
     positions = set(joint.graph.find_nodes(op="call_function", target=aten.arange.start_step))
     for node in joint.graph.nodes:

@@ -125,6 +125,7 @@ TEST_CASE("the gradients of causal attention, on each template") {
 TEST_CASE("gradients for each width of head") {
   Training{.queries = 70, .keys = 90, .depth = 72, .columns = 128, .dtype = DType::bf16}.check();
   Training{.queries = 20, .keys = 20, .depth = 256, .columns = 256}.check();
+  Training{.queries = 20, .keys = 20, .depth = 72, .columns = 136}.check();
   Training{.queries = 33, .keys = 33, .depth = 7, .columns = 6, .dtype = DType::f32}.check();
   Training{.queries = 70, .keys = 40, .dtype = DType::f32}.check();
 }

@@ -1,5 +1,6 @@
 // A position out of range is an error wherever its gather runs, and the next call is right.
 #include "engine/run/cpu_instance.h"
+#include "runtime/launcher.h"
 #include "runtime/stream_callers.h"
 #include "tests/codegen/kernels/beside_oracle.h"
 
@@ -53,6 +54,29 @@ TEST_CASE("a position out of range is an error in each kind of kernel") {
              "matmul_plain");
   check_path(node("y", "add", "{`op`: `matmul`, `in`: [`x`, `x`]}, `g`"), "matmul");
   check_path(attention_of(node("l", "add", "`s`, `g`")), "attention");
+}
+
+TEST_CASE("positions that are used late are checked by the first kernel alone") {
+  std::string nodes = node("m0", "mul", "`x`, 0.25");
+  for (int i = 0; i < 4; ++i)
+    nodes += ", " + node(fmt::format("m{}", i + 1), "matmul", fmt::format("`m{}`, `m0`", i));
+  const Graph graph = read(graph_text(
+      input("x", "16, 16") + ", " + input("at", "9", "i32"),
+      nodes + ", " + node("g", "gather", "`m4`, `at`") + ", " + node("y", "neg", "`g`")));
+  const Plan plan = compile(graph, {}).plan;
+  const Program& program = plan.programs.at(0);
+  for (const Launch& launch : program.launches)
+    CHECK(checks_positions(plan, program, launch) == (&launch == program.launches.data()));
+  const Gpu gpu = require_gpu();
+  GpuInstance model = load_on(gpu, graph, {.target = targets_of(gpu)[0]});
+  Tensors inputs = random_inputs(graph, {});
+  for (const int64_t bad : {16, -17}) {
+    inputs.at("at").set(8, bad);
+    check_error([&] { model.run(inputs); }, kNamed);
+  }
+  inputs.at("at").set(8, int64_t{-3});
+  CHECK(compare(model.run(inputs).at("y"), run(graph, inputs)).error <
+        fuzz::tolerance_of(DType::f32));
 }
 
 TEST_CASE("a position out of range is an error even if its element is never used") {

@@ -268,7 +268,7 @@ TEST_CASE("a driver before CUDA 12.3 is given no dependent launch to capture") {
   for (const int release : {12020, own}) {
     writable_driver().release = release;
     executor.stream().capture([&] { bound.launch(executor.stream()); });
-    CHECK(dependent == (release >= 12030 ? 1 : 0));
+    CHECK(dependent == (release >= 12030 ? program.launches.size() : 0));
   }
   executor.finish();
 }
