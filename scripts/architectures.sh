@@ -30,6 +30,7 @@ for a in "${!architectures[@]}"; do
       compile "${models[m]}" --arch "$arch" --dtype "${dtypes[d]}"
     done
   done
+  compile examples/attention_backward.json --arch "$arch" --dtype bf16
   # One architecture of each tier. Batches bring in the other decode kernels.
   [[ ${FULL:-} || $arch =~ sm_(75|80|90a) ]] || continue
   batch=16
