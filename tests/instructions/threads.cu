@@ -89,7 +89,7 @@ extern "C" __global__ void wait_for_all(float* flags, float* totals) {
 extern "C" __global__ void add_weights(const u32* weights, const u32* in, u32* out) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   prefetch_to_l2(weights + 4 * i);
-  const Packet packet = load_once(weights + 4 * i);
+  const Packet packet = load_once(weights + 4 * i, i % 2 == 1);
   start_next_kernel();
   wait_for_earlier_kernels();
   for (int j = 0; j < 4; ++j) out[4 * i + j] = in[4 * i + j] + packet.words[j];

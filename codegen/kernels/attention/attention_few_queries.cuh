@@ -22,10 +22,10 @@ constexpr bool kChainsRows = requires {
   Kernel::kMostNew;
 };
 
-template <class Loaded>
+template <class Kernel, class Loaded>
 DEVICE Loaded load_packet(const void* from) {
   if constexpr (kSameType<Loaded, Packet>) {
-    return load_once(from);
+    return load_once(from, !kIsPaged<Kernel>);
   } else {
     return *static_cast<const Loaded*>(from);
   }
@@ -150,7 +150,7 @@ struct FewQueries {
       for (int i = 0; i < Packets; ++i) {
         const Stored* from = first + ((at(0) - at(slot)) * stride + column(i) - column(0));
         to[slot][i] = wanted.holds(last - at(slot)) && column(i) < Columns
-                          ? load_packet<Loaded>(from)
+                          ? load_packet<Kernel, Loaded>(from)
                           : Loaded{};
       }
     }
@@ -280,7 +280,7 @@ DEVICE void attention_few_queries(const Kernel& kernel, const typename Kernel::O
   using Index = typename Kernel::Index;
   auto& shared = shared_memory<typename Stage::Shared>();
   const auto read = []<class Loaded>(Loaded& packet, const void* from, bool wanted) {
-    if (wanted) packet = load_packet<Loaded>(from);
+    if (wanted) packet = load_packet<Kernel, Loaded>(from);
   };
   start_next_kernel();
   // A cache's lengths, pages and rows from earlier steps are settled for the whole program.

@@ -158,17 +158,21 @@ DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// From sm_80 on, a load can have L2 fetch the bytes around it too.
-#if OLDEST_ARCH >= 800
-#define WITH_NEIGHBOURS ".L2::256B"
-#else
-#define WITH_NEIGHBOURS ""
-#endif
-
-// Reads data that is used once, past the L1 cache. It stays on its side of any wait.
-DEVICE Packet load_once(const void* from) {
+// Reads data that is used once, past the L1 cache. It stays on its side of any wait. From sm_80 on,
+// it can have L2 fetch the 256 bytes around it too.
+DEVICE Packet load_once(const void* from, bool with_neighbours = false) {
   Packet packet;
-  asm volatile("ld.global.L1::no_allocate" WITH_NEIGHBOURS ".v4.u32 {%0, %1, %2, %3}, [%4];"
+#if OLDEST_ARCH >= 800
+  if (with_neighbours) {
+    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(packet.words[0]), "=r"(packet.words[1]), "=r"(packet.words[2]),
+                   "=r"(packet.words[3])
+                 : "l"(from)
+                 : "memory");
+    return packet;
+  }
+#endif
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(packet.words[0]), "=r"(packet.words[1]), "=r"(packet.words[2]),
                  "=r"(packet.words[3])
                : "l"(from)

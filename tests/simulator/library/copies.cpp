@@ -115,7 +115,7 @@ void start_tile(void* to, const TensorMap& map, Barrier& done, u32 rank,
 
 }  // namespace
 
-Packet load_once(const void* from) {
+Packet load_once(const void* from, bool /*with_neighbours*/) {
   check_global(from, sizeof(Packet), alignof(Packet), Access::read);
   return *static_cast<const Packet*>(from);
 }

@@ -92,7 +92,7 @@ float tanh_fast(float x);
 u32 shared_address(const void* pointer);
 void named_barrier_wait(int id, int threads, int line = __builtin_LINE());
 void named_barrier_arrive(int id, int threads);
-Packet load_once(const void* from);
+Packet load_once(const void* from, bool with_neighbours = false);
 void prefetch_to_l2(const void* line);
 void prefetch_span(const void* from, int bytes);
 float load_from_other_block(const float* from);
