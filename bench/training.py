@@ -73,7 +73,7 @@ def time_attention(_: argparse.Namespace) -> bool:
     ]
     rows.append((SHAPES[1], WINDOW, {"flex": flex_with_window(SHAPES[1][2])}))
     for shape, window, peers in rows:
-        ours = partial(tinyfuse.attention, causal=True, window=window)
+        ours: Attend = partial(tinyfuse.attention, causal=True, window=window)
         found = {name: backward_pass(each, shape) for name, each in {"ours": ours, **peers}.items()}
         cells = [f"{name} {us:,.0f} us, {size:,.0f} MB" for name, (us, size) in found.items()]
         speed_up = min(found[name][0] for name in peers) / found["ours"][0]
@@ -129,7 +129,7 @@ def time_steps(args: argparse.Namespace) -> bool:
 
     def outside_pytorch() -> int:
         free, total = torch.cuda.mem_get_info()
-        return total - free - torch.cuda.memory_reserved()
+        return int(total - free - torch.cuda.memory_reserved())
 
     for backend in args.backends:
         before = outside_pytorch()
@@ -172,7 +172,7 @@ def follow_fine_tuning(args: argparse.Namespace) -> bool:
         )
 
     ours, eager = losses(True), losses(False)
-    apart = ((ours - eager).abs() / eager).max().item()
+    apart = float(((ours - eager).abs() / eager).max())
     print(f"Eager mode's loss goes from {eager[0]:.3f} to {eager[-1]:.3f}.")
     print(f"tinyfuse's goes from {ours[0]:.3f} to {ours[-1]:.3f}, at most {apart:.2%} apart.")
     return apart <= 0.01

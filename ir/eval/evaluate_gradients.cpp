@@ -63,7 +63,7 @@ Array log_sum_exp(const Node& attention, const Bindings& sizes, const Array& log
 
 Array attention_backward(const Node& node, const Bindings& sizes, std::span<const Array> inputs) {
   using enum backward::Input;
-  const Array result = new_array(node.type.dtype, evaluate(node.shape(), sizes));
+  Array result = new_array(node.type.dtype, evaluate(node.shape(), sizes));
   if (inputs[kLogits].empty()) return result;
   const Array weights = pointwise(
       Pointwise::exp, std::array{combined(Pointwise::sub, inputs[kLogits], inputs[kLogSums])},

@@ -204,7 +204,7 @@ class Chooser {
 
   // Stores a gather from a dummy table by the same positions, so that every one is bounds-checked.
   void add_checks(const Node& gather, const Shape& of_table, const char* why) {
-    const Shape extents = of_table;  // which may be in the graph that grows
+    const Shape extents(of_table.begin(), of_table.end());  // which may be in the graph that grows
     for (size_t k = 0; k < gather.axes.size(); ++k) {
       NodeId at = gather.inputs[gather.inputs.size() - gather.axes.size() + k];
       const Size& extent = extents[gather.axes[k]];

@@ -55,8 +55,9 @@ double least_step_cycles(const MatmulWork& work, const Tile& tile) {
 
 // A step is bound by tensor cores, by L2 or by the above.
 double step_cycles(const MatmulWork& work, const Tile& tile, double busy_blocks) {
-  const double bytes = (work.straddles ? 1.6 : 1) * work.planes *
-                       (tile.rows * 128 + tile.columns / tile.blocks() * step_bytes(work));
+  const int own_columns = tile.columns / tile.blocks();
+  const double bytes =
+      (work.straddles ? 1.6 : 1) * work.planes * (tile.rows * 128 + own_columns * step_bytes(work));
   const int products = work.planes * (work.planes + 1) / 2;
   return overlapped(products * tile.rows * tile.columns / 32.0,
                     busy_blocks * bytes / work.costs().l2_bytes, least_step_cycles(work, tile));

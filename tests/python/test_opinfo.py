@@ -64,7 +64,7 @@ CLAIMED += [f"nn.functional.{name}" for name in LAYERS.split()]
 
 # Why a sample of those ops may stay in PyTorch.
 LIMITS = (
-    "is not one of f32|only on bool|transposed or has groups|only training needs|embedding_renorm"
+    "is not one of f32|only on bool|transposed or has groups|a backward pass needs|embedding_renorm"
     '|_local_scalar_dense|_assert_scalar|"eps" must be|size depends on the values|aten.linspace'
     "|has a tensor on cpu|aten.abs.default: it does not take bool"
     "|only sums are supported|indices of its maxima|average takes only floats|indexing by a mask"

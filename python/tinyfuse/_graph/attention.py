@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from .._core import Error
 from . import arithmetic, shapes
@@ -85,11 +86,11 @@ class Attention:
         def scaled(x: Value) -> Value:
             return (x.cast("f32") * self._scale()).cast(x.dtype)
 
-        makers = [
+        makers: list[Callable[[], Value]] = [
             lambda: _sum_to(scaled(narrow @ k), self.q),
             lambda: _sum_groups(scaled(shapes.swap(narrow) @ self.q), self.k),
             lambda: _sum_groups(shapes.swap(weights.cast(v.dtype)) @ incoming, self.v),
-            lambda: _sum_to(of_logits, self.mask),
+            lambda: _sum_to(of_logits, cast(Value, self.mask)),
         ]
         return [make() for make, is_wanted in zip(makers, wanted, strict=True) if is_wanted]
 

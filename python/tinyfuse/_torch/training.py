@@ -99,7 +99,8 @@ def _nll_loss_backward(
 def decompositions_for_training() -> dict[Any, Any]:
     """With a log-softmax in steps, a backward pass can do with its input and two numbers a row."""
     theirs = [aten._log_softmax, aten.embedding_dense_backward, aten.native_layer_norm_backward]
-    return torch._decomp.get_decompositions(theirs) | {
+    return {
+        **torch._decomp.get_decompositions(theirs),
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.detach.default: aten.alias.default,  # or else what is detached would be saved
     }

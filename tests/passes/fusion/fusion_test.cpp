@@ -99,6 +99,33 @@ TEST_CASE("a 16-bit result is not stored a second time in f32") {
             "a = mul wide row;  b = slice wide | `axis`: 0, `step`: -1;  y = add a b;") == kNarrow);
 }
 
+// Of all launches.
+int64_t bytes_moved_by(const std::string& statements) {
+  const Plan plan = compile(graph_of(statements), {}).plan;
+  int64_t bytes = 0;
+  for (const Launch& launch : plan.programs.back().launches) bytes += evaluate(launch.bytes, {});
+  return bytes;
+}
+
+TEST_CASE("a loss stores no log-probabilities") {
+  constexpr int64_t kLogitBytes = int64_t{2} * 512 * 4096;
+  CHECK(bytes_moved_by(R"(input x f16 512, 4096;  input at i32 512;  wide = cast x | `dtype`: `f32`;
+      logs = log_softmax wide;  flat = reshape logs | `shape`: [-1];  y = gather flat at;)") <
+        kLogitBytes * 11 / 10);
+}
+
+TEST_CASE("a value that an output holds in another shape is stored once") {
+  constexpr int64_t kOperand = int64_t{2} * 256 * 256;
+  CHECK(bytes_moved_by(R"(input x f16 256, 256;  input w f16 256, 256;  m = matmul x w;
+      r = reshape m | `shape`: [-1];  y = matmul m w;  output r; output y;)") == 6 * kOperand);
+}
+
+TEST_CASE("two matmuls share the copy of an operand, which one of them transposes") {
+  CHECK(launches_of(R"(input x f16 4, 256, 64;  input w f16 256, 256;  n = neg x;
+      t = transpose n | `perm`: [1, 0, 2];  r = reshape t | `shape`: [256, 256];  y = matmul r w;
+      u = transpose r;  z = matmul u w;  output y; output z;)") == "map matmul matmul");
+}
+
 TEST_CASE("the sines of stored angles are stored too, if they are broadcast twice") {
   const std::string start = R"(input q f32 8, 64;  input k f32 4, 64;  input rates f32 32, 3;
       half = reduce_sum rates;  angles = concat half half;  s = sin angles;)";
