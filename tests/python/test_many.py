@@ -100,7 +100,7 @@ def test_bad_lists(arguments, kind, message):
 def test_an_interrupt_ends_a_list_and_leaves_the_model_usable():
     model = small_gpt2("cpu")
     before = model.generate(PROMPTS)
-    gc.collect()  # or else the interrupt may land in a finalizer of other tests' garbage, and be lost
+    gc.collect()  # An interrupt is lost if it lands in a finalizer of other tests' garbage.
     earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
