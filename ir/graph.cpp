@@ -19,9 +19,10 @@ std::string attributes_of(const Node& node) {
     case Op::gather:
     case Op::scatter:
     case Op::cache_write:
-      return fmt::format(" {} axes={}{}{}", to_string(node.map), fmt::join(node.axes, ","),
+      return fmt::format(" {} axes={}{}{}{}", to_string(node.map), fmt::join(node.axes, ","),
                          node.from_end ? "" : " from_end=false",
-                         node.combines ? fmt::format(" by={}", name_of(node.reduction)) : "");
+                         node.combines ? fmt::format(" by={}", name_of(node.reduction)) : "",
+                         node.any_order ? " any_order" : "");
     case Op::concat:
     case Op::reduce:
     case Op::scan:

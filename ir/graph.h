@@ -116,6 +116,7 @@ struct Node {
   // gather and scatter: a negative position counts from the end, or else is out of range.
   bool from_end = true;
   bool combines = false;  // scatter: it joins an update to what is there by `reduction`, sum or max
+  bool any_order = false;       // scatter: its sums need not have the same bits in every run
   bool zero_if_masked = false;  // attention: a row of -inf has weights of 0 rather than NaN
   Gradient gradient = Gradient::queries;
   bool paired = false;  // matmul: a hint that columns 2i and 2i + 1 are used together

@@ -82,6 +82,7 @@ void fields(auto& visit, Node& node) {
   visit.unless("axes", node.axes, usual.axes);
   visit.unless("from_end", node.from_end, usual.from_end);
   visit.unless("combines", node.combines, usual.combines);
+  visit.unless("any_order", node.any_order, usual.any_order);
   visit.unless("low", node.band.low, usual.band.low);
   visit.unless("high", node.band.high, usual.band.high);
   visit.unless("zero_if_masked", node.zero_if_masked, usual.zero_if_masked);

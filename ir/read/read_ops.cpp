@@ -224,7 +224,7 @@ std::map<std::string, CoreOp> make_core_ops() {
       {"slice", {1, {"axis", "start", "stop", "step"}, lower_slice}},
       {"concat", {-1, {"axis"}, lower_concat}},
       {"gather", {2, {"axis", "from_end"}, lower_gather}},
-      {"scatter", {3, {"axis", "from_end", "accumulate"}, lower_scatter}},
+      {"scatter", {3, {"axis", "from_end", "accumulate", "any_order"}, lower_scatter}},
       {"cumsum", {1, {"axis"}, lower_cumsum}},
       {"reduce_sum", {1, {"axis", "keepdims"}, lower_reduce<Reduction::sum>}},
       {"reduce_max", {1, {"axis", "keepdims"}, lower_reduce<Reduction::max>}},

@@ -331,6 +331,7 @@ NodeId lower_scatter(const Call& call) {
       table, axis, positions, builder.reshape(updates, picked_shape(type, axis, flat)),
       accumulates ? std::optional(Reduction::sum) : std::nullopt);
   builder.graph.nodes[scattered].from_end = from_end;
+  builder.graph.nodes[scattered].any_order = call.flag("any_order") && accumulates;
   return scattered;
 }
 

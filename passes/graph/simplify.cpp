@@ -17,8 +17,9 @@ auto identity_of(const Node& node) {
       std::tie(node.inputs, node.op),
       std::tuple(is_leaf(node) ? std::string_view(node.name) : "", bits),
       std::tie(node.function, node.reduction, node.axis, node.axes, node.mask_fill, node.from_end,
-               node.combines, node.zero_if_masked, node.gradient, node.paired, node.type.dtype,
-               node.type.shape, node.map, node.band.low, node.band.high, node.encoding));
+               node.combines, node.any_order, node.zero_if_masked, node.gradient, node.paired,
+               node.type.dtype, node.type.shape, node.map, node.band.low, node.band.high,
+               node.encoding));
 }
 
 bool is_empty(const Node& node) { return std::ranges::count(node.shape(), Size()) > 0; }

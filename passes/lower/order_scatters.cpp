@@ -2,7 +2,8 @@
 //
 // An atomic maximum, and an atomic sum of integers, come out the same in any order. A maximum of
 // the updates' numbers finds the last at each position, and the others there then write its value.
-// Floats are summed in fixed point, in a unit that the largest term at each position sets.
+// Floats are summed in fixed point, in a unit that the largest term at each position sets, unless
+// the graph allows any order.
 #include "passes/lower/order_scatters.h"
 
 #include <cmath>
@@ -55,18 +56,21 @@ class ScatterOrderer {
     Index map(scatter_.type.rank(), 0);
     map[axis_] = identity_index({count_})[0];
     const Positions at{out_.view(scatter_.inputs[2], {count_}, map), axis_, scatter_.from_end};
-    if (scatter_.combines ? is_integer(scatter_.type.dtype) : are_distinct(at))
+    const bool are_alike = out_[behind_views(out_.graph, updates)].op == Op::constant;
+    if (scatter_.combines ? is_integer(scatter_.type.dtype) : are_alike || are_distinct(at))
       return out_.add(scatter_);
     if (!scatter_.combines) return write(table, at, read(updates, last_at(at)));
     if (are_distinct(at)) return write(table, at, apply(Pointwise::add, read(table, at), updates));
 
-    // The sums take 12 bytes an element. For a table far larger than its updates, it pays to launch
-    // more kernels, and sum at the number of each position's last update.
+    if (scatter_.any_order && scatter_.type.dtype == DType::f32) return out_.add(scatter_);
+
+    // The sums take up to 12 bytes an element. For a table far larger than its updates, it pays to
+    // launch more kernels, and sum at the number of each position's last update.
     constexpr int64_t kSpareElements = 1 << 20;
     const Size spare = element_count(scatter_.shape()) - 2 * element_count(out_[updates].shape());
-    if (evaluate(spare, typical) < kSpareElements) return add_exactly(table, at, updates);
+    if (evaluate(spare, typical) < kSpareElements) return add_up(table, at, updates);
     const Positions last = last_at(at);
-    return write(table, at, read(add_exactly(read(table, at), last, updates), last));
+    return write(table, at, read(add_up(read(table, at), last, updates), last));
   }
 
  private:
@@ -87,6 +91,13 @@ class ScatterOrderer {
         write(zeros(dtype, {scatter_.shape()[axis_]}), at, numbers, Reduction::max);
     out_.graph.nodes[lasts].remark = "It finds the last update at each index.";
     return {read(lasts, at), axis_, false};
+  }
+
+  NodeId add_up(NodeId table, const Positions& at, NodeId updates) {
+    if (!scatter_.any_order) return add_exactly(table, at, updates);
+    const NodeId wide = out_.cast(table, DType::f32);
+    return out_.cast(write(wide, at, out_.cast(updates, DType::f32), Reduction::sum),
+                     scatter_.type.dtype);
   }
 
   // A term is a whole number of steps. Where one is not finite, the sum counts those that pull it

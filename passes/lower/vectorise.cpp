@@ -14,13 +14,20 @@ bool mentions(const Instruction& instruction, const std::string& variable) {
   return depends_on(instruction.index, variable) || depends_on(instruction.guard, variable);
 }
 
+// Of the atomics, only a sum of floats takes a vector. The lanes of the others go one by one, each
+// across the warp's sectors.
+bool is_scalar_atomic(const Instruction& instruction) {
+  return instruction.combines &&
+         (instruction.reduction != Reduction::sum || instruction.dtype != DType::f32);
+}
+
 }  // namespace
 
 int packet_lanes(const Function& function, const std::string& variable, bool stores_only) {
   int widest = 2;
   for (const Instruction& instruction : function.body) {
     const bool counts = stores_only ? instruction.code == Opcode::store : is_access(instruction);
-    if (instruction.combines) return 2;  // its lanes go one by one, each across the warp's sectors
+    if (is_scalar_atomic(instruction)) return 2;
     if (!counts || !depends_on(instruction.index, variable)) continue;
     // What a whole vector shares, such as the position of a gathered row, is loaded only once.
     if (instruction.code == Opcode::store || step_along(instruction.index, variable, {}, 7) != 0)
@@ -70,7 +77,7 @@ void vectorise(Function& function, const std::string& variable, const Size& exte
       address_by_lane =
           address_by_lane || (source.code == Opcode::lookup && source.varies == Varies::by_lane);
     }
-    if (!is_access(instruction) || instruction.combines || address_by_lane ||
+    if (!is_access(instruction) || is_scalar_atomic(instruction) || address_by_lane ||
         stride_of(instruction.index, variable::kLane) != Size(1))
       continue;
     Instruction whole = instruction;

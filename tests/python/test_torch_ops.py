@@ -82,6 +82,8 @@ def scatters(x, i):
             x.index_fill(2, columns[0], 3),
         ),
         (x.index_copy(1, rows[0, :1], x[:, :1]), x.index_add(2, rows[0], x, alpha=2)),
+        [x.scatter_reduce(2, i % 5, x, "sum", include_self=each) for each in (True, False)],
+        (x[:, :0].any(1), x[:, :0].all()),
         (x.scatter(1, i[:2, :, :3] % 4, 5), x.scatter_add(2, i % 5, x), i.scatter_add(0, i % 3, i)),
     )
 

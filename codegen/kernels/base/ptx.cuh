@@ -225,6 +225,17 @@ DEVICE int take_ticket(int* count) {
   return old;
 }
 
+// Adds to four adjacent floats, each atomically.
+DEVICE void add_packet(float* to, float a, float b, float c, float d) {
+#if OLDEST_ARCH >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(a), "f"(b), "f"(c),
+               "f"(d)
+               : "memory");
+#else
+  atomicAdd(to, a), atomicAdd(to + 1, b), atomicAdd(to + 2, c), atomicAdd(to + 3, d);
+#endif
+}
+
 // Dependent launch. Once every block has called start_next_kernel(), the next kernel may begin.
 // Until it has called wait_for_earlier_kernels(), it must write nothing, and read nothing that a
 // kernel of the same program writes. Without dependent launch both do nothing.

@@ -85,13 +85,23 @@ DEVICE void store(f8* to, const Vector<float, Width>& values) {
   *reinterpret_cast<decltype(pairs)*>(to) = pairs;
 }
 
-// The stores of a scatter, whose results do not depend on their order. Only integers are added.
+// The stores of a scatter that adds.
 template <class T, class Value>
 DEVICE void atomic_add(T* to, Value value) {
   if constexpr (sizeof(T) == 8) {
     atomicAdd(reinterpret_cast<u64*>(to), static_cast<u64>(value));
   } else {
     atomicAdd(to, static_cast<T>(value));
+  }
+}
+
+template <int Width>
+DEVICE void atomic_add(float* to, const Vector<float, Width>& values) {
+  if constexpr (Width == 4) {
+    add_packet(to, values[0], values[1], values[2], values[3]);
+  } else {
+#pragma unroll
+    for (int lane = 0; lane < Width; ++lane) atomicAdd(to + lane, values[lane]);
   }
 }
 

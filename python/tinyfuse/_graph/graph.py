@@ -115,6 +115,7 @@ class Graph:
     def __init__(self, public_names: Iterable[str] = ()) -> None:
         """`public_names` are those of the inputs and outputs, which no other value will take."""
         self.scope = ""  # new nodes are named after it
+        self.adds_in_any_order = False  # of new scatters
         self._draft = _core.Draft()
         self._public = set(public_names)
         self._taken = {"inf", "nan", *self._public}

@@ -208,9 +208,9 @@ def put(
     picked = (*table.shape[:axis], *index.shape, *table.shape[axis + 1 :])
     updates = broadcast(squeeze(updates, range(updates.rank - len(picked))), picked)
     dtype = "i32" if accumulate and x.dtype == "bool" else x.dtype
-    result = table.cast(dtype).op(
-        "scatter", index, updates.cast(dtype), axis=axis, from_end=from_end, accumulate=accumulate
-    )
+    how = {"from_end": from_end, "accumulate": accumulate}
+    how |= {"any_order": True} if accumulate and x.graph.adds_in_any_order else {}
+    result = table.cast(dtype).op("scatter", index, updates.cast(dtype), axis=axis, **how)
     return reshape(result.cast(x.dtype), x.shape)
 
 

@@ -39,6 +39,8 @@ _register_reduction("amin min", "reduce_min")
 def any_of(call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     if dim == []:  # here, unlike elsewhere, it means none
         return call.value(x)
+    if 0 in x.shape:
+        return shapes.broadcast(call.value(False), call.shape)
     return arithmetic.reduce("reduce_max", call.value(x), _axes(x, dim), keepdim)
 
 

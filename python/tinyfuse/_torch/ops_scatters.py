@@ -75,3 +75,17 @@ def scatter(
 @lowers("scatter_add")
 def scatter_add(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
     return scatter(call, x, dim, index, source, "add")
+
+
+@lowers("scatter_reduce.two")
+def scatter_reduce(
+    call: Call,
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Value,
+    reduce: str,
+    include_self: bool = True,
+) -> Value:
+    table = x if include_self else scatter(call, x, dim, index, 0)
+    return scatter(call, table, dim, index, source, "add" if reduce == "sum" else reduce)

@@ -8,11 +8,13 @@ namespace tinyfuse::testing {
 namespace {
 
 // Into a table of [2, rows, 4], at `n` indices.
-Graph scatter_rows(const std::string& rows, const std::string& dtype, bool accumulates) {
-  return read(graph_text(input("table", "2, " + rows + ", 4", dtype) + ", " +
-                             input("at", "`n`", "i64") + ", " + input("new", "2, `n`, 4", dtype),
-                         node("y", "scatter", "`table`, `at`, `new`",
-                              fmt::format("`axis`: 1, `accumulate`: {}", accumulates))));
+Graph scatter_rows(const std::string& rows, const std::string& dtype, bool accumulates,
+                   bool any_order = false) {
+  return read(graph_text(
+      input("table", "2, " + rows + ", 4", dtype) + ", " + input("at", "`n`", "i64") + ", " +
+          input("new", "2, `n`, 4", dtype),
+      node("y", "scatter", "`table`, `at`, `new`",
+           fmt::format("`axis`: 1, `accumulate`: {}, `any_order`: {}", accumulates, any_order))));
 }
 
 GpuInstance loaded(const Graph& graph) {
@@ -39,6 +41,16 @@ TEST_CASE("the last update at an index stays, integers add up, and a bad index i
     inputs.at("at").set(1499, int64_t{-7});
     inputs.at("at").set(3, int64_t{-1});
     check_run(model, graph, inputs, 0);
+  }
+}
+
+TEST_CASE("in any order, floats are added by atomics in f32") {
+  for (const auto& [rows, dtype] : {std::pair("9", "f32"), {"9", "bf16"}, {"200000", "f16"}}) {
+    const Graph graph = scatter_rows(rows, dtype, true, true);
+    GpuInstance model = loaded(graph);
+    const Tensors inputs = random_inputs(graph, {{"n", 900}});
+    inputs.at("at").set(7, inputs.at("at").get(8));
+    check_run(model, graph, inputs, dtype == std::string("f32") ? 2e-6 : 4e-3);
   }
 }
 

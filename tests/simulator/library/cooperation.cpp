@@ -47,6 +47,10 @@ template <class Signed, class Unsigned>
 u64 update(Atomic operation, Unsigned* address, Unsigned operand) {
   const Unsigned old = *address;
   Unsigned value = old + operand;
+  if (operation == Atomic::add_float) {
+    const auto real = [](u32 bits) { return std::bit_cast<float>(bits); };
+    value = std::bit_cast<u32>(real(old) + real(operand));
+  }
   if (operation == Atomic::max_signed) value = std::max<Signed>(old, operand);
   if (operation == Atomic::max_unsigned) value = std::max(old, operand);
   *address = value;

@@ -140,7 +140,14 @@ SIMULATOR_PRODUCTS(f8)
 
 // One thread runs at a time and sees every earlier write, so fences have nothing to do. The next
 // kernel is always held to the rules of having started early. Registers are not counted.
+inline u32 mask_and_set(u32 bits, u32 mask, u32 others) { return (bits & mask) | others; }
 inline int take_ticket(int* count) { return atomicAdd(count, 1); }
+inline void atomicAdd(float* address, float value) {
+  simulator::atomic(simulator::Atomic::add_float, address, 4, __float_as_uint(value));
+}
+inline void add_packet(float* to, float a, float b, float c, float d) {
+  atomicAdd(to, a), atomicAdd(to + 1, b), atomicAdd(to + 2, c), atomicAdd(to + 3, d);
+}
 inline void fence_async() {}
 inline void fence_grid() {}
 inline void fence_host() {}  // for the saved plan in tests/fixtures

@@ -46,7 +46,7 @@ struct Index {
 };
 
 enum class Element { f16, bf16, f8 };
-enum class Atomic { add, max_signed, max_unsigned };
+enum class Atomic { add, add_float, max_signed, max_unsigned };
 
 [[gnu::const]] u32 thread_index();
 [[gnu::const]] u32 block_index();
