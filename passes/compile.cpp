@@ -214,7 +214,7 @@ void run_memory(Unit& unit) {
     unit.program->kernels.push_back(std::move(each.kernel));
     made.launches.push_back(std::move(each.launch));
   }
-  plan_memory(made);
+  plan_memory(made, unit.program->kernels, unit.options.donated);
 }
 
 std::span<const Pass> all_passes() {

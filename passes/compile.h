@@ -36,6 +36,7 @@ struct CompileOptions {
   int64_t forward_batch = 1;  // the rows that its forward program takes, if more than max_batch
   std::optional<CallChoice> only;  // if set, programs that this call does not run may be left out
   PassObserver observe;
+  std::set<std::string> donated;  // inputs that a call may write over, once it has read them
   // Of a graph with a task: the node that gives its result, which brings encode programs; their
   // type, unless `dtype` is set; and whether it gets forward programs too.
   std::optional<NodeId> task_result;

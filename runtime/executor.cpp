@@ -113,6 +113,7 @@ BoundProgram Executor::bind(const Program& program, const Bindings& sizes,
       case Storage::tickets:
         return state(buffer, sizes);
       case Storage::arena:
+        if (buffer.donor >= 0) return given(call.inputs, program.buffers[buffer.donor]);
         return arena_.address() + evaluate(buffer.offset, sizes);
       case Storage::exchange:
         return exchange_.address() + evaluate(buffer.offset, sizes);

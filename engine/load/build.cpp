@@ -83,7 +83,8 @@ CompileOptions compile_options(const Source& source, const Options& options,
                     .encodings = std::move(encodings),
                     .tiles = {options.tiles},
                     .multiprocessors = gpu ? gpu->multiprocessors : kTypicalMultiprocessors,
-                    .forward_batch = options.forward_batch});
+                    .forward_batch = options.forward_batch,
+                    .donated = options.donated});
 }
 
 CompileOptions compile_options(const Source& source, const Options& options) {

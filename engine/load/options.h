@@ -40,6 +40,7 @@ struct Options {
   std::optional<Code> quantize;
   bool has_fp8_cache = false;
   std::map<std::string, Tile> tiles;  // as TileSettings::by_hand
+  std::set<std::string> donated;      // as in CompileOptions, for a plan that is never saved
   bool speculates = true;             // a request that is no list's may guess tokens
 
   // Receives what the user should know, such as that the model runs on the CPU.

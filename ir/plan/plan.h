@@ -44,6 +44,7 @@ struct Buffer {
   Size offset;       // bytes into the arena or the exchange
   NodeId node = -1;  // the value that it holds in its program's graph, if any; not saved
   int per_word = 1;  // elements in each 64-bit word of an exchanged buffer
+  int donor = -1;    // an input whose memory it has in place of the arena's; not saved
 };
 
 struct BufferArgument {

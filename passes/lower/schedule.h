@@ -32,7 +32,8 @@ std::vector<ScheduledKernel> schedule_poison(ProgramDraft& draft);
 
 // Sets the offset of each buffer in the arena, so that buffers that are never needed together
 // share, and of each in the exchange, where none do.
-void plan_memory(Program& program);
+void plan_memory(Program& program, std::span<const Kernel> kernels,
+                 const std::set<std::string>& donated);
 
 // Helpers that the schedule_*.cpp files share.
 

@@ -59,7 +59,8 @@ std::unique_ptr<LoadedModel> load_for(const cli::PythonCommand& command) {
 // A GPU copies the weights. The CPU goes on reading them where they are.
 std::unique_ptr<LoadedModel> load_text(const std::string& name, const std::string& text,
                                        const std::map<std::string, Memory>& weights,
-                                       const Flags& flags, const Types& first_call) {
+                                       const Flags& flags, const Types& first_call,
+                                       const std::vector<std::string>& donated) {
   Source source{name, {name, text}};
   source.loaded = read_graph(source.text);
   source.origins.in_memory = tensors_at(weights);
@@ -67,8 +68,9 @@ std::unique_ptr<LoadedModel> load_text(const std::string& name, const std::strin
   const Workload workload{
       .score = true,
       .run_sizes = bind_sizes(inputs_of(graph), graph.requirements, without_data(first_call))};
-  return std::make_unique<LoadedModel>(std::move(source), options_of(flags), workload, std::nullopt,
-                                       1);
+  Options options = options_of(flags);
+  options.donated = {donated.begin(), donated.end()};
+  return std::make_unique<LoadedModel>(std::move(source), options, workload, std::nullopt, 1);
 }
 
 std::vector<std::tuple<std::string, std::string, Flags>> describe(

@@ -197,5 +197,6 @@ def load_text(
     weights: Mapping[str, Memory],
     flags: Sequence[str],
     first_call: Mapping[str, Type],
+    donated: Sequence[str],
     /,
 ) -> Model: ...

@@ -15,6 +15,8 @@ from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from toy_tokenizer import write_checkpoint
 
+import tinyfuse
+
 pytestmark = pytest.mark.filterwarnings("error:tinyfuse leaves")
 
 
@@ -175,6 +177,37 @@ def test_steps_follow_eager_mode_and_repeat_their_bits(device, monkeypatch):
     finally:
         torch.use_deterministic_algorithms(False)
     assert torch.equal(first, second) and error_of(first, wanted) < 1e-5 and first[-1] < first[0]
+
+
+def test_a_backward_pass_writes_only_over_what_it_alone_holds(device, monkeypatch):
+    donated = []
+    load = tinyfuse._core.load_text
+
+    def note(*arguments):
+        *_, types, names = arguments
+        donated.append([tuple(types[name][1]) for name in names])
+        return load(*arguments)
+
+    def loss(x, a, b):
+        shown = x @ a
+        return shown, ((shown.tanh() @ b).softmax(-1) ** 2).sum()
+
+    monkeypatch.setattr(tinyfuse._core, "load_text", note)
+    leaves = [torch.randn(shape, device=device) for shape in ((16, 8), (8, 32), (32, 64))]
+    wanted = torch.autograd.grad(loss(*[x.requires_grad_() for x in leaves])[1], leaves)
+    shown, total = compiled(loss)(*leaves)
+    assert all(
+        error_of(*pair) < 1e-4
+        for pair in zip(torch.autograd.grad(total, leaves), wanted, strict=True)
+    )
+    assert error_of(shown, leaves[0] @ leaves[1]) < 1e-5
+    forward, backward = donated
+    assert not forward and (16, 64) in backward and not {(16, 8), (32, 64)} & {*backward}
+
+    torch.compiler.reset()
+    total = compiled(loss)(*leaves)[1]
+    first, second = (torch.autograd.grad(total, leaves, retain_graph=True) for _ in range(2))
+    assert donated[-1] == [] and all(map(torch.equal, first, second))
 
 
 def test_activation_checkpointing(device):

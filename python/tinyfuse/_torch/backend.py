@@ -23,10 +23,11 @@ from .._core import Error
 from .._graph.graph import LARGEST_SIZE
 from .._graph.refusals import summary_of
 from . import training
-from .mutations import mark_mutations
+from .mutations import mark_donations, mark_mutations
 from .partition import Partition, Region
 from .region import CompiledRegion
 from .registry import one_hot
+from .sdpa import own_attention_in
 from .strides import decompositions_with_eager_strides
 from .symbols import hint_of
 from .translate import op_of, tensors_of
@@ -54,11 +55,14 @@ def compile_graph(
         warnings.warn(f"tinyfuse leaves to PyTorch {why}", stacklevel=1)
 
     names = _parameter_names(module, example_inputs)
+    is_deterministic = torch.are_deterministic_algorithms_enabled()  # PyTorch guards on it.
 
     def compile_region(region: Region, copies_weights: bool) -> CompiledRegion:
         folder = Path(settings["save"]).absolute() if settings.get("save") else None
         folder = folder and folder / str(next(_saved[folder]))
-        return CompiledRegion(region, names, copies_weights, folder, leave_to_pytorch)
+        return CompiledRegion(
+            region, names, copies_weights, is_deterministic, folder, leave_to_pytorch
+        )
 
     def name_refusals(partition: Partition) -> Partition:
         if partition.refusals:
@@ -85,6 +89,10 @@ def compile_graph(
         _guard_sizes(aten, examples)
         return compile_parts(Partition(aten))
 
+    def compile_backward(aten: GraphModule, _examples: Sequence[object]) -> object:
+        mark_donations(aten)
+        return compile_parts(Partition(aten))
+
     _fix_floats(module)
     _check_classes(module)
     decompositions = decompositions_with_eager_strides()
@@ -93,12 +101,12 @@ def compile_graph(
     backend = aot_autograd(
         inference_compiler=compile_inference,
         fw_compiler=compile_forward,
-        bw_compiler=lambda aten, _: compile_parts(Partition(aten)),
+        bw_compiler=compile_backward,
         partition_fn=split,
         decompositions=decompositions,
     )
     try:
-        with _floats_as_numbers(), training.own_attention_in(module):
+        with _floats_as_numbers(), own_attention_in(module):
             compiled: Callable[..., object] = backend(module, example_inputs)
     except Exception as error:
         if settings.get("strict") or isinstance(error, RestartAnalysis):
@@ -175,6 +183,8 @@ def _guard_equal_sizes(aten: GraphModule) -> None:
         pairs = []
         if op_of(node).startswith(("aten._scaled_dot_product", "aten.scaled_dot_product")):
             pairs = [[tensors_of(each)[0].shape[-2] for each in node.args[1:3]]]
+        elif op_of(node) == "tinyfuse.attention_forward.default":
+            pairs = [[tensors_of(each)[0].shape[-2] for each in node.args[2:4]]]
         elif op_of(node) == "aten.index.Tensor":
             indexed = zip(tensors_of(node.args[0])[0].shape, node.args[1], strict=False)
             pairs = [[size, tensors_of(index)[0].numel()] for size, index in indexed if index]

@@ -1,20 +1,26 @@
-"""Finds the inputs that a traced function updates at indices, such as a static KV cache.
+"""Finds the inputs that a call may write over.
 
-PyTorch hands a backend a graph that returns each such input's new value, and then copies that into
-the input. The copy does nothing if the value is written over the input in the first place.
+Some a traced function updates at indices, such as a static KV cache. PyTorch hands a backend a
+graph that returns each such input's new value, and then copies that into the input. The copy does
+nothing if the value is written over the input in the first place.
+
+Others are "donated": a forward pass saved them, and nothing but its backward pass can read them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._graph.graph import Value
-from .translate import Translator, tensors_of
+from .translate import Translator, is_arithmetic_of_sizes, tensors_of
 
 _REPLACES = "tinyfuse_replaces"
+_DONATED = "tinyfuse_donated"
 
 
 def mark_mutations(aten: GraphModule) -> None:
@@ -43,3 +49,26 @@ def find_overwrites(
             if table is not None and table == translator.value(node.meta[_REPLACES]).name:
                 overwrites[k] = table
     return overwrites
+
+
+def mark_donations(backward: GraphModule) -> None:
+    """PyTorch's list leaves in those that share their memory with each other."""
+    context = torch._guards.TracingContext.try_get()
+    traced = context and context.fw_metadata
+    if not traced or traced.tokens or not traced.bw_donated_idxs:
+        return
+    inputs = backward.graph.find_nodes(op="placeholder")
+    memory = {
+        node: StorageWeakRef(example.untyped_storage())
+        for node in inputs
+        for example in tensors_of(node)
+        if example.layout == torch.strided
+    }
+    sharers = Counter(memory.values())
+    for node in (inputs[k] for k in traced.bw_donated_idxs):
+        node.meta[_DONATED] = node in memory and sharers[memory[node]] == 1
+
+
+def is_donated_to(region: Collection[Node], node: Node) -> bool:
+    readers = [user for user in node.users if not is_arithmetic_of_sizes(user)]
+    return bool(node.meta.get(_DONATED)) and all(user in region for user in readers)

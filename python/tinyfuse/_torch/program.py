@@ -85,6 +85,7 @@ class Source:
     inputs: Mapping[str, Layout]
     outputs: Sequence[Layout]
     overwrites: Mapping[int, str] = field(default_factory=dict)  # outputs in an input's memory
+    donated: Sequence[str] = ()  # inputs that a call may write over
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[_Item]], Sequence[_Item]]:
@@ -136,7 +137,7 @@ class Program:
         weights = {name: memory_of(array) for name, array in source.weights.items()}
         flags = ["--device", str(device) if self._is_cuda else "cpu"]
         types, _ = self._describe(first_call, range(len(first_call)))
-        self._model = _core.load_text(name, source.text, weights, flags, types)
+        self._model = _core.load_text(name, source.text, weights, flags, types, source.donated)
         is_fixed = [all(map(str.isdigit, shape)) for _, _, shape in self._model.inputs]
         self._fixed = [k for k, each in enumerate(is_fixed) if each]
         self._varying = [k for k, each in enumerate(is_fixed) if not each]

@@ -16,7 +16,7 @@ from .._graph import shapes
 from .._graph.folder import write_folder
 from .._graph.graph import Extent, Graph, Value
 from .._graph.refusals import summary_of
-from .mutations import find_overwrites
+from .mutations import find_overwrites, is_donated_to
 from .partition import Region
 from .program import RESET, Layout, Program, Source, picker
 from .symbols import Symbols, hint_of, value_of
@@ -57,6 +57,7 @@ class CompiledRegion:
         region: Region,
         names: Mapping[int, str],
         copies_weights: bool,
+        is_deterministic: bool,
         folder: Path | None,
         leave_to_pytorch: Callable[[str], None],
     ) -> None:
@@ -65,6 +66,7 @@ class CompiledRegion:
         self.__name__ = "tinyfuse_region"
         self._region = region
         self._names = names
+        self._is_deterministic = is_deterministic
         self._folder = folder
         self._leave_to_pytorch = leave_to_pytorch
         # The positions of the arguments to copy, which the first call shows.
@@ -130,6 +132,7 @@ class CompiledRegion:
         positions = {node: k for k, node in enumerate(region.inputs)}
         names = [f"output_{k}" for k in range(len(region.outputs))]
         graph = Graph([*names, *[f"input_{k}" for k in range(len(arguments))]])
+        graph.adds_in_any_order = not self._is_deterministic
         symbols = Symbols(graph)
         layouts: dict[str, Layout] = {}
         inputs: list[int] = []
@@ -170,4 +173,8 @@ class CompiledRegion:
                 layouts[name] = Layout((0, 1))
                 sizes.append(len(region.inputs) + region.symbols.index(symbol))
         overwrites = find_overwrites(translator, region.outputs, outputs)
-        return Source(*graph.finish(outputs), layouts, placed, overwrites), inputs, sizes
+        members = set(region.nodes)
+        donated = [
+            f"input_{n}" for n, k in enumerate(inputs) if is_donated_to(members, region.inputs[k])
+        ]
+        return Source(*graph.finish(outputs), layouts, placed, overwrites, donated), inputs, sizes

@@ -5,8 +5,6 @@ PyTorch's AOTAutograd derives the backward graph, and the backend compiles it as
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,68 +12,9 @@ from functorch.compile import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .._core import Error
-from . import attention
-from .strides import order_of
 from .translate import op_of, tensors_of
 
 aten = torch.ops.aten
-
-
-def _own_attention(
-    order: Sequence[int],
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> torch.Tensor:
-    q, k, v = map(attention.autocast, (query, key, value))
-    mask = None if attn_mask is None else attention.autocast(attn_mask)
-    try:
-        attention.check(q, k, v, mask)
-    except Error:
-        is_ours = False
-    else:
-        is_ours = dropout_p == 0
-    if is_ours:
-        return torch.ops.tinyfuse.attention_forward(order, q, k, v, is_causal, None, mask, scale)[0]
-    return torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
-
-
-@contextlib.contextmanager
-def own_attention_in(traced: GraphModule) -> Iterator[None]:
-    """Meanwhile, our own op stands in for each of PyTorch's that needs gradients. PyTorch's would
-    choose a kernel, whose backward pass only that kernel's own forward pass can feed."""
-    theirs = torch.nn.functional.scaled_dot_product_attention
-    modules = [each for each in traced.modules() if isinstance(each, GraphModule)]
-    nodes = [node for module in modules for node in module.graph.nodes]
-    examples = {node: node.meta.get("example_value") for node in nodes if node.target is theirs}
-    # Under torch.func an example is wrapped, and only PyTorch's own op can be transformed.
-    orders = {
-        node: [*order_of(example)]
-        for node, example in examples.items()
-        if example is not None
-        and example.requires_grad
-        and not torch._C._functorch.is_functorch_wrapped_tensor(example)
-    }
-    try:
-        for node, order in orders.items():
-            node.target, node.args = _own_attention, (order, *node.args)
-        for module in modules:
-            module.recompile()
-        yield
-    finally:
-        for node in orders:
-            node.target, node.args = theirs, node.args[1:]
-        for module in modules:
-            module.recompile()
 
 
 def _nll_loss_backward(
