@@ -36,11 +36,14 @@ cuda::TensorMap encode(const TensorMapArgument& map, const Buffer& buffer, cuda:
   const int dtype =
       buffer.type.dtype == DType::bf16 ? cuda::kTensorMapBfloat16 : cuda::kTensorMapFloat16;
   void* base = reinterpret_cast<void*>(address + evaluate(map.byte_offset, sizes));
+  // Where rows start in the middle of L2's lines, fetching whole pairs of them costs up to 15%.
+  const bool has_whole_lines =
+      std::ranges::all_of(strides, [](uint64_t stride) { return stride % 128 == 0; });
+  const int promotion = has_whole_lines ? cuda::kL2Promotion256 : cuda::kL2Promotion128;
   cuda::TensorMap encoded{};
-  const cuda::Status status =
-      driver().encode_tensor_map(&encoded, dtype, extents.size(), base, extents.data(),
-                                 strides.data(), box.data(), steps.data(), cuda::kInterleaveNone,
-                                 cuda::kSwizzle128, cuda::kL2Promotion256, cuda::kFillWithZeros);
+  const cuda::Status status = driver().encode_tensor_map(
+      &encoded, dtype, extents.size(), base, extents.data(), strides.data(), box.data(),
+      steps.data(), cuda::kInterleaveNone, cuda::kSwizzle128, promotion, cuda::kFillWithZeros);
   if (status != cuda::kSuccess) {
     check_cuda(status, fmt::format("describe \"{}\" to TMA (extents {}, strides {})", buffer.name,
                                    to_string(map.extents), to_string(map.byte_strides)));

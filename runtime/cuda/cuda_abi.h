@@ -46,6 +46,7 @@ inline constexpr int kTensorMapFloat16 = 6;
 inline constexpr int kTensorMapBfloat16 = 9;
 inline constexpr int kInterleaveNone = 0;
 inline constexpr int kSwizzle128 = 3;
+inline constexpr int kL2Promotion128 = 2;
 inline constexpr int kL2Promotion256 = 3;
 inline constexpr int kFillWithZeros = 0;
 

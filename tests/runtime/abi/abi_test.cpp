@@ -49,6 +49,7 @@ static_assert(kTensorMapFloat16 == CU_TENSOR_MAP_DATA_TYPE_FLOAT16);
 static_assert(kTensorMapBfloat16 == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16);
 static_assert(kInterleaveNone == CU_TENSOR_MAP_INTERLEAVE_NONE);
 static_assert(kSwizzle128 == CU_TENSOR_MAP_SWIZZLE_128B);
+static_assert(kL2Promotion128 == CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 static_assert(kL2Promotion256 == CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 static_assert(kFillWithZeros == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 
