@@ -216,10 +216,12 @@ NodeId add_centred(Builder& out, const Node& first, NodeId centre, const Split& 
                                    out.index(own_columns, numbers));
     offsets = out.pointwise(where, {is_inside, offsets, out.constant(0.0, of_parts)});
   }
-  // This is the merge of Chan, Golub and LeVeque.
+  // This is the merge of Chan, Golub and LeVeque. The offsets sum to what rounding took from `own`.
   const NodeId squares = sum_of(apply(mul, offsets, offsets));
+  const NodeId lost = sum_of(offsets);
   const NodeId shift = apply(sub, own, of_row);
-  const NodeId correction = apply(mul, count, apply(mul, shift, shift));
+  const NodeId correction =
+      apply(mul, shift, apply(add, apply(mul, count, shift), apply(add, lost, lost)));
   return out.reduce(Reduction::sum, apply(add, squares, correction), split.parts_axis);
 }
 

@@ -105,6 +105,18 @@ TEST_CASE("the parts of a softmax or a variance sum around their own centres") {
   }
 }
 
+TEST_CASE("a variance in parts is as exact as a whole one, far from zero too") {
+  const Graph graph = read(graph_text(
+      input("x", "1100, 64"), node("mean", "reduce_mean", "`x`", "`axis`: 0, `keepdims`: true") +
+                                  ", " + node("d", "sub", "`x`, `mean`") + ", " +
+                                  node("square", "mul", "`d`, `d`") + ", " +
+                                  node("y", "reduce_mean", "`square`", "`axis`: 0")));
+  const Tensors inputs{{"x", random_floats("x", DType::f32, {1100, 64}, 1e4, 1)}};
+  GpuInstance model = load_on(require_gpu(), graph, {});
+  REQUIRE(model.plan().programs[0].launches.size() == 2);
+  CHECK(compare(model.run(inputs).at("y"), run(graph, inputs)).error < 1.5e-5);
+}
+
 TEST_CASE("work that transposes goes through shared memory") {
   for (const auto& [shape, turned, type] : {std::tuple{"136, 200", "200, 136", "f16"},
                                             {"9001, 3", "3, 9001", "i64"},
