@@ -47,7 +47,8 @@ Graph pad_depth(const Graph& graph) {
         provably_le(kLarge, node.shape().back()) &&
         provably_le(kLarge, element_count({left.shape.begin(), left.shape.end() - 1}));
     const int64_t wanted = is_large ? kSector : kSector / 2;
-    if (!is_half(left.dtype) || depth < kLeastPadded || depth % wanted == 0)
+    if (!is_half(left.dtype) || depth < (is_large ? kSector / 2 : kLeastPadded) ||
+        depth % wanted == 0)
       return out.add(std::move(node));
     // Where neither operand runs along K, tensor cores may read them as they are.
     const bool are_transposed =

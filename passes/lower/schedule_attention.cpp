@@ -107,7 +107,10 @@ class TiledScheduler : public AttentionScheduler {
     const bool is_narrow = node_.band.low && node_.band.high &&
                            draft_.typical(*node_.band.high - *node_.band.low) < 512;
     const bool has_bias = bias_bytes({16, 0}) > 16;
-    if (is_narrow || keys <= 128) return {64, 64, false, 2};
+    // They also waste less past the last of a few hundred keys, such as an image's 257.
+    const bool is_ragged =
+        !reads_cache() && sequences_ == 1 && 7 * divide_up(keys, 64) <= 12 * divide_up(keys, 128);
+    if (is_narrow || keys <= 128 || (is_ragged && !is_scarce())) return {64, 64, false, 2};
     // The widest heads leave room for one block, whose two warpgroups then hide each other's
     // softmax.
     if (parts > 4) return {is_scarce() || has_bias ? 64 : 128, 64, false, 2};
@@ -117,7 +120,7 @@ class TiledScheduler : public AttentionScheduler {
     if (!is_scarce()) return {128, tile_keys, false, parts > 2 || widens() ? 2 : 3};
     // Warpgroups that widen a tile together wait for each other, so only other blocks hide them.
     if (parts > 2 && !widens() && count_blocks(128) >= draft_.tiles.multiprocessors)
-      return {128, 128, false, 2};
+      return {128, keys > 512 ? 128 : 64, false, 2};
     // A few blocks are best so large that no two share a multiprocessor. Those that start early
     // would crowd onto the ones that the kernel ahead leaves idle.
     return {64, count_blocks(64) < 2 * draft_.tiles.multiprocessors ? tile_keys : 64, true, 2};

@@ -11,6 +11,9 @@ void add_map(KernelBuilder& builder, Function vector, const Size& elements) {
   Function tail = vector;
   int width = builder.draft.vectorises ? packet_lanes(vector, variable::kElement) : 1;
   while (width > 1 && range_of(elements).max < width) width /= 2;
+  // While the card has threads to spare, they do more for a kernel's latency than lanes do.
+  const int64_t wanted = builder.draft.typical(elements) / (kTypicalMultiprocessors * 256);
+  while (!builder.is_stage() && width > 2 && width > wanted) width /= 2;
   vectorise(vector, variable::kElement, elements, width);
   builder.kernel.functions.push_back(std::move(vector));
   const bool has_tail = !provably_multiple(elements, width);

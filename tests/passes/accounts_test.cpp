@@ -194,7 +194,7 @@ TEST_CASE("recomputing and vectors can be turned off") {
   CHECK(launches_of(scaled).size() == 1);
   CHECK(launches_of(scaled, {.disabled = {"recompute"}}).size() == 2);
   for (const char* statements :
-       {"input x f32 8, 64; y = sin x;", "input x f32 8, 64; y = softmax x;"}) {
+       {"input x f32 4096, 64; y = sin x;", "input x f32 8, 64; y = softmax x;"}) {
     const auto width_of = [&](const CompileOptions& options) {
       return compile(graph_of(statements), options).kernels.at(0).functions.at(0).width;
     };

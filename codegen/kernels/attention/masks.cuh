@@ -23,11 +23,16 @@ template <class Kernel, class Index>
 DEVICE int trim_padding(const Kernel& kernel, Index matrix, KeyRange& keys) {
   KeyRange kept{keys.end, keys.begin};
   int count = 0;
-#pragma unroll 8
-  for (int key = keys.begin + threadIdx.x % 32; key < keys.end; key += 32) {
-    if (is_padding(kernel, matrix, key)) continue;
-    kept = {min(kept.begin, key), key + 1};
-    ++count;
+  // With no branch between them, eight loads are on their way at once.
+#pragma unroll 1
+  for (int first = keys.begin; first < keys.end; first += 8 * 32) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int key = first + 32 * i + threadIdx.x % 32;
+      const bool is_kept = kernel.keeps(matrix, min(key, keys.end - 1)) & (key < keys.end);
+      kept = {is_kept ? min(kept.begin, key) : kept.begin, is_kept ? key + 1 : kept.end};
+      count += is_kept;
+    }
   }
   const int begin = merge_lanes<32>(kept.begin, [](int a, int b) { return min(a, b); });
   const int end = merge_lanes<32>(kept.end, [](int a, int b) { return max(a, b); });

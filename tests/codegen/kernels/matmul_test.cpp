@@ -95,6 +95,12 @@ TEST_CASE("a depth that is split, and one that is padded") {
       check_tile(linear(300, 88, 384, DType::f16), rows(261), target.tier, "split=3");
   }
   CHECK(check_graph(linear(300, 77, 77, DType::f16), rows(261), DType::f16).contains("matmul_mma"));
+  const Plan shallow =
+      compile(read(graph_text(input("a", "1024, 27", "f16") + ", " + input("b", "27, 1024", "f16"),
+                              node("y", "matmul", "`a`, `b`"))),
+              {make_target("sm_90a")})
+          .plan;
+  CHECK(shallow.kernels.back().tier == Tier::wgmma);
 }
 
 // y = a @ b, with each operand stored as "n" or, transposed, as "t" says.
