@@ -1,12 +1,14 @@
 """Times a greedy decode step of tinyfuse and of vLLM, on the same f16 checkpoints.
 
-    python3 bench/versus_vllm.py [--shapes GPT-2 Llama-1B] [--rows 1 8 32] [--folder DIR]
+    python3 bench/versus_vllm.py [--shapes Llama-1B] [--rows 1 8] [--quantize fp8] [--prefill]
 
 Weights and token ids are random, and no token ends a text. A step is the difference between a long
 and a short generation, over the 128 steps around a context of 256. Every prompt is new, so none is
-cached. A slow host holds vLLM back, so the sum of its kernels is given too.
+cached. A slow host holds vLLM back, so the sum of its kernels is given too. A prefill is a whole
+call that reads 2,048 tokens and makes one.
 """
 
+import argparse
 import json
 import os
 import random
@@ -15,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import waves
@@ -24,6 +27,7 @@ from sweep import SHAPES
 NAMES = ["GPT-2", "Qwen3-0.6B", "Llama-1B"]
 PROMPT, SHORT, LONG = 184, 8, 136  # tokens in, and tokens out
 CAPACITY = 512  # tokens a row in vLLM's cache
+PREFILL = 2048  # tokens
 # The engine and the meter of each column. The profiler slows later launches, so it comes last.
 COLUMNS = {
     "tinyfuse": ("tinyfuse", "clock"),
@@ -55,29 +59,33 @@ def save_checkpoint(name: str, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def load_tinyfuse(folder: Path) -> Generate:
+def load_tinyfuse(folder: Path, args: argparse.Namespace) -> Generate:
     import tinyfuse
 
-    model = tinyfuse.load(folder, device="cuda", dtype="f16", speculate="off")
+    model = tinyfuse.load(
+        folder, device="cuda", dtype="f16", speculate="off", quantize=args.quantize
+    )
     return lambda prompts, new: sum(
         len(each.tokens) for each in model.generate(prompts, max_tokens=new, batch=len(prompts))
     )
 
 
-def load_vllm(folder: Path, rows: int) -> Generate:
+def load_vllm(folder: Path, args: argparse.Namespace) -> Generate:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # faster, and the profiler sees its kernels
     os.environ["VLLM_LOGGING_STREAM"] = "ext://sys.stderr"
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     from vllm import LLM, SamplingParams
 
     layers, _, cached = SHAPES[folder.name].sizes()
+    longest = CAPACITY + PREFILL * args.prefill
     llm = LLM(
         str(folder),
         dtype="float16",
+        quantization=args.quantize,
         skip_tokenizer_init=True,
         enable_prefix_caching=False,  # which spares it the hashing
-        max_model_len=CAPACITY,
-        kv_cache_memory_bytes=2 * layers * cached * CAPACITY * (rows + 1),
+        max_model_len=longest,
+        kv_cache_memory_bytes=2 * layers * cached * (CAPACITY * max(args.rows) + longest),
         gpu_memory_utilization=0.05,  # here only the share that must be free at the start
     )
 
@@ -112,45 +120,54 @@ def kernel_microseconds(call: Callable[[], int]) -> tuple[float, int]:
     return nanoseconds / 1e3, made
 
 
-def step_microseconds(generate: Generate, meter: str, rows: int, repeats: int) -> float:
+def step_microseconds(generate: Generate, meter: str, work: str, repeats: int) -> float:
     measure = clock_microseconds if meter == "clock" else kernel_microseconds
 
-    def whole(new: int) -> float:
-        prompts = [random.choices(range(10_000), k=PROMPT) for _ in range(rows)]
+    def whole(rows: int, given: int, new: int) -> float:
+        prompts = [random.choices(range(10_000), k=given) for _ in range(rows)]
         microseconds, made = measure(lambda: generate(prompts, new))
         assert made == rows * new, f"{made} tokens were made, not {rows * new}"
         return microseconds
 
-    return statistics.median(whole(LONG) - whole(SHORT) for _ in range(repeats)) / (LONG - SHORT)
+    if work == "prefill":
+        return statistics.median(whole(1, PREFILL, 1) for _ in range(repeats))
+    decode = partial(whole, int(work), PROMPT)
+    return statistics.median(decode(LONG) - decode(SHORT) for _ in range(repeats)) / (LONG - SHORT)
 
 
-def contend(engine: str, folder: Path, all_rows: list[int]) -> None:
-    """The process that contender.py describes. A request is a meter and a number of rows."""
-    generate = load_vllm(folder, max(all_rows)) if engine == "vllm" else load_tinyfuse(folder)
-    for rows in all_rows:
-        step_microseconds(generate, "clock", rows, repeats=2)
+def works_of(args: argparse.Namespace) -> list[str]:
+    return [*map(str, args.rows), *["prefill"] * args.prefill]
+
+
+def contend(args: argparse.Namespace) -> None:
+    """The process that contender.py describes. A request is a meter and a work."""
+    load = load_vllm if args.contend == "vllm" else load_tinyfuse
+    generate = load(args.folder / args.shapes[0], args)
+    for work in works_of(args):
+        step_microseconds(generate, "clock", work, repeats=2)
     print(json.dumps({"ready": True}), flush=True)
-    for meter, count in map(str.split, sys.stdin):
-        step = step_microseconds(generate, meter, int(count), repeats=5 if meter == "clock" else 3)
+    for meter, work in map(str.split, sys.stdin):
+        step = step_microseconds(generate, meter, work, repeats=5 if meter == "clock" else 3)
         print(json.dumps({"microseconds": step}), flush=True)
 
 
-def compare(names: list[str], all_rows: list[int], folder: Path, patience: float) -> int:
+def compare(args: argparse.Namespace, folder: Path) -> int:
     cases: waves.Cases = {}
-    for name in names:
+    for name in args.shapes:
         save_checkpoint(name, folder / name)
         command = [sys.executable, __file__, "--folder", str(folder), "--shapes", name]
-        command += ["--rows", *map(str, all_rows), "--contend"]
+        command += ["--quantize", args.quantize] if args.quantize else []
+        command += ["--rows", *map(str, args.rows), *["--prefill"] * args.prefill, "--contend"]
         for title, (engine, meter) in COLUMNS.items():
             cases[f"{name}, {title}"] = {
-                str(rows): waves.Entry((*command, engine), f"{meter} {rows}") for rows in all_rows
+                work: waves.Entry((*command, engine), f"{meter} {work}") for work in works_of(args)
             }
-    results = waves.measure(cases, patience)
+    results = waves.measure(cases, args.patience)
     print("Microseconds a decode step, at a context of 256.\n")
     print(f"| Shape | Rows | {' | '.join(COLUMNS)} |\n| --- |" + " ---: |" * (1 + len(COLUMNS)))
-    for name in names:
-        for rows in all_rows:
-            records = [results[f"{name}, {title}"][str(rows)] for title in COLUMNS]
+    for name in args.shapes:
+        for rows in works_of(args):
+            records = [results[f"{name}, {title}"][rows] for title in COLUMNS]
             cells = ["failed" if "error" in it else f"{it['microseconds']:,.0f}" for it in records]
             print(f"| {name} | {rows} | {' | '.join(cells)} |")
     return int(any("error" in record for timed in results.values() for record in timed.values()))
@@ -160,15 +177,17 @@ def main() -> int:
     parser = script_parser(__doc__)
     parser.add_argument("--shapes", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 32])
+    parser.add_argument("--quantize", choices=["fp8"], help="each engine's own, as it loads")
+    parser.add_argument("--prefill", action="store_true", help="time that too")
     parser.add_argument("--folder", type=Path, help="keeps each checkpoint, under its shape's name")
     parser.add_argument("--patience", type=float, default=330, help="seconds for all to start")
     parser.add_argument("--contend", choices=["tinyfuse", "vllm"], help="is one timed process")
     args = parser.parse_args()
     if args.contend:
-        contend(args.contend, args.folder / args.shapes[0], args.rows)
+        contend(args)
         return 0
     with tempfile.TemporaryDirectory() as temporary:
-        return compare(args.shapes, args.rows, args.folder or Path(temporary), args.patience)
+        return compare(args, args.folder or Path(temporary))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ from peers.attention import BACKENDS
 Function = Callable[..., Any]
 
 SAMPLES = 5  # at least
-SMALL_CALLS_A_REPLAY = 20  # so that a replay's own launch hardly counts
+SMALL_CALLS_A_REPLAY = 50  # so that a replay's own launch hardly counts
 
 
 def first_of(result: Any) -> Tensor:  # noqa: ANN401
