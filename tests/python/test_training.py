@@ -15,7 +15,7 @@ from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from toy_tokenizer import write_checkpoint
 
-import tinyfuse
+from tinyfuse._torch.program import Program
 
 pytestmark = pytest.mark.filterwarnings("error:tinyfuse leaves")
 
@@ -180,34 +180,41 @@ def test_steps_follow_eager_mode_and_repeat_their_bits(device, monkeypatch):
 
 
 def test_a_backward_pass_writes_only_over_what_it_alone_holds(device, monkeypatch):
-    donated = []
-    load = tinyfuse._core.load_text
+    spoilt = []
+    run = Program.__call__
 
-    def note(*arguments):
-        *_, types, names = arguments
-        donated.append([tuple(types[name][1]) for name in names])
-        return load(*arguments)
+    def run_and_spoil(program, tensors):
+        """The CPU writes over nothing, and the GPU only over what it needs."""
+        results = run(program, tensors)
+        spoilt.extend(tensors[k].data.fill_(7).shape for k in program._donated)
+        return results
 
     def loss(x, a, b):
         shown = x @ a
         return shown, ((shown.tanh() @ b).softmax(-1) ** 2).sum()
 
-    monkeypatch.setattr(tinyfuse._core, "load_text", note)
+    def check(total, **how):
+        found = torch.autograd.grad(total, leaves, **how)
+        assert all(error_of(*pair) < 1e-4 for pair in zip(found, wanted, strict=True))
+
+    monkeypatch.setattr(Program, "__call__", run_and_spoil)
     leaves = [torch.randn(shape, device=device) for shape in ((16, 8), (8, 32), (32, 64))]
     wanted = torch.autograd.grad(loss(*[x.requires_grad_() for x in leaves])[1], leaves)
     shown, total = compiled(loss)(*leaves)
-    assert all(
-        error_of(*pair) < 1e-4
-        for pair in zip(torch.autograd.grad(total, leaves), wanted, strict=True)
-    )
-    assert error_of(shown, leaves[0] @ leaves[1]) < 1e-5
-    forward, backward = donated
-    assert not forward and (16, 64) in backward and not {(16, 8), (32, 64)} & {*backward}
+    check(total)
+    assert (16, 64) in spoilt and error_of(shown, leaves[0] @ leaves[1]) < 1e-5
 
+    # A pass that retains the graph is given copies, unless it was the first, which donates nothing.
+    with torch._functorch.config.patch(donated_buffer=False):
+        total = compiled(loss)(*leaves)[1]
+        check(total, retain_graph=True)
+        check(total)
     torch.compiler.reset()
+    spoilt.clear()
     total = compiled(loss)(*leaves)[1]
-    first, second = (torch.autograd.grad(total, leaves, retain_graph=True) for _ in range(2))
-    assert donated[-1] == [] and all(map(torch.equal, first, second))
+    check(total, retain_graph=True)
+    check(total)
+    assert not spoilt
 
 
 def test_activation_checkpointing(device):

@@ -78,19 +78,17 @@ def compile_graph(
         mark_mutations(aten)
         return compile_parts(name_refusals(Partition(aten)), bool(settings.get("copy_weights")))
 
-    def split(joint: GraphModule, inputs: object, **given: object) -> object:
+    def split(joint: GraphModule, inputs: object, num_fwd_outputs: int, **given: object) -> object:
         # One warning covers both halves. A partition edits its graph, and so is given a copy.
         copied = torch.fx.Graph()
         copied.output(copied.graph_copy(joint.graph, {}))
         name_refusals(Partition(GraphModule(joint, copied)))
-        return training.split(joint, inputs, **given)
+        halves = training.split(joint, inputs, num_fwd_outputs=num_fwd_outputs, **given)
+        mark_donations(*halves, num_fwd_outputs)
+        return halves
 
     def compile_forward(aten: GraphModule, examples: Sequence[object]) -> object:
         _guard_sizes(aten, examples)
-        return compile_parts(Partition(aten))
-
-    def compile_backward(aten: GraphModule, _examples: Sequence[object]) -> object:
-        mark_donations(aten)
         return compile_parts(Partition(aten))
 
     _fix_floats(module)
@@ -101,7 +99,7 @@ def compile_graph(
     backend = aot_autograd(
         inference_compiler=compile_inference,
         fw_compiler=compile_forward,
-        bw_compiler=compile_backward,
+        bw_compiler=lambda aten, _: compile_parts(Partition(aten)),
         partition_fn=split,
         decompositions=decompositions,
     )

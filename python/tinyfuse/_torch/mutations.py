@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._graph.graph import Value
+from .tensors import is_graph_retained
 from .translate import Translator, is_arithmetic_of_sizes, tensors_of
 
 _REPLACES = "tinyfuse_replaces"
@@ -51,24 +52,29 @@ def find_overwrites(
     return overwrites
 
 
-def mark_donations(backward: GraphModule) -> None:
-    """PyTorch's list leaves in those that share their memory with each other."""
-    context = torch._guards.TracingContext.try_get()
-    traced = context and context.fw_metadata
-    if not traced or traced.tokens or not traced.bw_donated_idxs:
+def mark_donations(forward: GraphModule, backward: GraphModule, user_results: int) -> None:
+    """Marks each saved tensor whose memory nothing else shares. PyTorch's own list may be another
+    graph's under DistributedDataParallel, and leaves in those that share it with each other."""
+    if not torch._functorch.config.donated_buffer:
         return
-    inputs = backward.graph.find_nodes(op="placeholder")
-    memory = {
-        node: StorageWeakRef(example.untyped_storage())
-        for node in inputs
-        for example in tensors_of(node)
-        if example.layout == torch.strided
+
+    def memory_of(node: object) -> list[StorageWeakRef]:
+        examples = tensors_of(node) if isinstance(node, Node) else []
+        return [StorageWeakRef(x.untyped_storage()) for x in examples if x.layout == torch.strided]
+
+    results, gradients = (half.graph.output_node().args[0] for half in (forward, backward))
+    given = [node for node in forward.graph.nodes if node.op in ("placeholder", "get_attr")]
+    sharers = Counter(each for node in (*given, *results, *gradients) for each in memory_of(node))
+    alone = {
+        node.name
+        for node in results[user_results:]
+        if node.op == "call_function" and [sharers[each] for each in memory_of(node)] == [1]
     }
-    sharers = Counter(memory.values())
-    for node in (inputs[k] for k in traced.bw_donated_idxs):
-        node.meta[_DONATED] = node in memory and sharers[memory[node]] == 1
+    for node in backward.graph.find_nodes(op="placeholder"):
+        node.meta[_DONATED] = node.name in alone
 
 
 def is_donated_to(region: Collection[Node], node: Node) -> bool:
-    readers = [user for user in node.users if not is_arithmetic_of_sizes(user)]
-    return bool(node.meta.get(_DONATED)) and all(user in region for user in readers)
+    if not node.meta.get(_DONATED) or is_graph_retained():
+        return False
+    return all(user in region or is_arithmetic_of_sizes(user) for user in node.users)

@@ -22,6 +22,7 @@ from .tensors import (
     aligned,
     allocator,
     current_stream,
+    is_graph_retained,
     likeness_test,
     name_of,
 )
@@ -133,6 +134,7 @@ class Program:
         self._inputs = list(source.inputs.values())
         self._outputs = source.outputs
         self._overwrites = {k: self._names.index(x) for k, x in sorted(source.overwrites.items())}
+        self._donated = {self._names.index(name) for name in source.donated}
         self._weights = None if self._is_cuda else source.weights  # which the CPU reads in place
         weights = {name: memory_of(array) for name, array in source.weights.items()}
         flags = ["--device", str(device) if self._is_cuda else "cpu"]
@@ -154,6 +156,8 @@ class Program:
         call, copied, kinds = fixed.checked.get(key) or self._check(fixed, key, tensors)
         for k in copied:
             tensors[k] = aligned(self._inputs[k].stored(tensors[k].to(self._device)))
+        for k in self._donated if self._donated and is_graph_retained() else ():
+            tensors[k] = tensors[k].clone()
         addresses = [*map(torch.Tensor.data_ptr, tensors)]
         if 0 in addresses:  # PyTorch gives no memory to a gradient that it knows is zero.
             for k in [k for k, each in enumerate(tensors) if each._is_zerotensor()]:

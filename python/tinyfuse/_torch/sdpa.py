@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 
 from .._core import Error
@@ -57,11 +58,11 @@ def own_attention_in(traced: GraphModule) -> Iterator[None]:
     modules = [each for each in traced.modules() if isinstance(each, GraphModule)]
     nodes = [node for module in modules for node in module.graph.nodes]
     examples = {node: node.meta.get("example_value") for node in nodes if node.target is theirs}
-    # Under torch.func an example is wrapped, and only PyTorch's own op can be transformed.
+    # Only PyTorch's own op suits a subclass, or torch.func, which wraps an example.
     orders = {
         node: [*order_of(example)]
         for node, example in examples.items()
-        if example is not None
+        if type(example) is FakeTensor
         and (example.requires_grad or _has_bool_mask(node))
         and not torch._C._functorch.is_functorch_wrapped_tensor(example)
     }

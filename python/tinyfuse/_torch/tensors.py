@@ -116,3 +116,8 @@ class TorchTensors:
         elif misfit:
             raise Error(f"it holds a number that does not fit in {dtype}")
         return converted
+
+
+def is_graph_retained() -> bool:
+    """Whether a later backward pass may need the saved tensors of the one that is running."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
