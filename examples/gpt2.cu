@@ -754,6 +754,7 @@ struct AttnMixPrefill2 {
   static constexpr int kGroup = 1;
   static constexpr int kQueries = 1;
   static constexpr int kFillSplits = 4;
+  static constexpr int kLongSplit = 8;
   static constexpr int kSplits = 4;
   static constexpr bool kPrefetches = true;
   static constexpr bool kLoadsEarly = false;
@@ -1391,6 +1392,7 @@ struct AttnMixInStep {
   static constexpr int kGroup = 1;
   static constexpr int kQueries = 1;
   static constexpr int kFillSplits = 4;
+  static constexpr int kLongSplit = 8;
   static constexpr int kSplits = 4;
   static constexpr int kRowGroups = 12;
   static constexpr int kWidth = 2;

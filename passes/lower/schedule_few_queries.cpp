@@ -119,7 +119,7 @@ class FewQueriesScheduler : public AttentionScheduler {
   int split_keys(int threads, int64_t to_fill, int64_t at_most) {
     constexpr int64_t kMostSplits = 64;
     // In rounds. The rows of a cache differ in length, which shorter splits even out.
-    const int64_t long_split = reads_cache() ? 8 : 32;
+    const int long_split = reads_cache() ? 8 : 32;
     set_round(threads);
     Size keys = keys_;
     if (node_.band.low && node_.band.high)
@@ -134,6 +134,7 @@ class FewQueriesScheduler : public AttentionScheduler {
     builder_.set("kGroup", heads_together_);
     builder_.set("kQueries", most_queries_);
     builder_.set("kFillSplits", static_cast<int>(fill));
+    builder_.set("kLongSplit", long_split);
     builder_.set("kSplits", static_cast<int>(splits));
     builder_.set_size("most_splits", builder_.from_host("$most_splits", most));
     builder_.kernel.threads = threads;

@@ -12,7 +12,7 @@
 template <class Kernel>
 struct KeySplits {
   static constexpr int kRound = Kernel::kRound;
-  static constexpr int kLongSplit = 8;  // rounds
+  static constexpr int kLongSplit = Kernel::kLongSplit;  // rounds
   KeyRange all;
   int keys_each;
   int count;

@@ -222,6 +222,24 @@ TEST_CASE("a few queries over keys that are split between blocks") {
   check_graph(attention(1, 2300, 80, DType::f32, kHoles), {}, DType::f32);
 }
 
+TEST_CASE("every split of a long row has a block, also where the length is a symbol") {
+  // So many heads fill the card, and so only their length splits them.
+  const auto rows = [](const char* name, const char* count) {
+    return input(name, fmt::format("`heads`, {}, 8", count), "f16");
+  };
+  const std::string text =
+      graph_text(rows("q", "1") + ", " + rows("k", "`keys`") + ", " + rows("v", "`keys`"),
+                 node("kt", "transpose", "`k`", "`perm`: [0, 2, 1]") + ", " +
+                     node("s", "matmul", "`q`, `kt`") + ", " + node("p", "softmax", "`s`") + ", " +
+                     node("y", "matmul", "`p`, `v`"),
+                 "`symbols`: {`keys`: {`min`: 1}}");
+  for (const int64_t keys : {3000, 9000}) {
+    CHECK(check_graph(text, {{"heads", 2}, {"keys", keys}}, DType::f16, {},
+                      {targets_of(require_gpu())[0]})
+              .contains("attention_few_queries"));
+  }
+}
+
 TEST_CASE("a fully masked row is NaN under -inf, and the mean of the values under a finite fill") {
   const auto mask_first_row = [](Tensors& inputs) {
     for (int key = 0; key < 140; ++key) inputs["holes"].set(key, int64_t{1});
