@@ -432,9 +432,13 @@ Lines print_cases(const Kernel& kernel, std::span<const Function> cases, const N
 
 Lines print_function(const Kernel& kernel, std::span<const Function> cases, const Namer& namer) {
   const Function& function = cases.front();
-  const Instruction& last = function.body.back();
   if (function.form == Function::Form::epilogue)
     return EpiloguePrinter(kernel, function, namer).print();
+  if (function.body.empty()) {  // Nothing reads one of a kernel's two reductions.
+    return {"template <class Team>",
+            define("void " + function.name + "(Team&, {})", function, {})[0]};
+  }
+  const Instruction& last = function.body.back();
   if (function.form == Function::Form::row) {
     const char* staged = last.dtype == DType::f8 ? ", f8* staged" : ", Operand* staged";
     const std::string more = last.code == Opcode::result ? staged

@@ -23,7 +23,7 @@ constexpr const char* kReserved =
     "static_cast struct switch template this thread_local throw true try typedef typeid typename "
     "typeof union unix unsigned using va_arg va_copy va_end va_start virtual void volatile wchar_t "
     "while xor xor_eq "
-    "aligned atomic_add atomic_max binade divide_fast erf_fast over_each silu_fast "
+    "aligned atomic_add atomic_max binade divide_fast erf_fast is_number over_each silu_fast "
     "bf16 block each_staged visit checked_position checked_position_from_end choose column cosf "
     "element erff "
     "exp_fast expf f16 f8 fabsf "

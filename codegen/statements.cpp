@@ -33,6 +33,32 @@ Expression::Binding binding_of(std::string_view pattern) {
   return comparison;
 }
 
+// Whether a value is made of a square or a magnitude, whose sign is known unless it is NaN.
+bool may_have_known_sign(const std::vector<Instruction>& body, ValueId id, int steps = 6) {
+  const Instruction& each = body[id];
+  if (steps == 0 || (each.code != Opcode::pointwise && each.code != Opcode::cast)) return false;
+  const bool is_square =
+      each.function == Pointwise::mul && each.operands[0] == each.operands.back();
+  return (each.code == Opcode::pointwise && (is_square || each.function == Pointwise::abs)) ||
+         std::ranges::any_of(each.operands,
+                             [&](ValueId x) { return may_have_known_sign(body, x, steps - 1); });
+}
+
+// ptxas takes `x * x > -1` and its like to be true, also for NaN. This gives such a left side.
+std::optional<ValueId> compared_by_sign(const std::vector<Instruction>& body,
+                                        const Instruction& comparison) {
+  using enum Pointwise;
+  if (std::ranges::count(std::array{lt, le, gt, ge}, comparison.function) == 0) return std::nullopt;
+  for (const int side : {0, 1}) {
+    const ValueId value = comparison.operands[side];
+    if (is_float(body[value].dtype) &&
+        body[comparison.operands[1 - side]].code == Opcode::constant &&
+        may_have_known_sign(body, value))
+      return value;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 void append(Lines& lines, const Lines& more, int indent) {
@@ -207,7 +233,11 @@ Expression StatementPrinter::pointwise(const Instruction& instruction) const {
                            : static_cast<Expression::Binding>(binding + (chains ? 0 : 1));
     operands[i] = use(instruction.operands[i]).within(least);
   }
-  return {fmt::format(fmt::runtime(pattern), operands[0], operands[1], operands[2]), binding};
+  const std::string text =
+      fmt::format(fmt::runtime(pattern), operands[0], operands[1], operands[2]);
+  if (const auto doubted = compared_by_sign(body_, instruction))
+    return {fmt::format("is_number({}) && {}", use(*doubted).text, text), Expression::both};
+  return {text, binding};
 }
 
 Expression StatementPrinter::cast(const Expression& value, DType from, DType to) const {

@@ -32,8 +32,8 @@ std::vector<ScheduledKernel> schedule_groups(ProgramDraft& draft, const FusionOp
                                                  : *draft.choices.templates.at(group.members[0]);
     KernelBuilder builder(draft, chosen);
     ScheduledKernel made = chosen.schedule(builder, group);
-    // Without fusion, a view that a template reads in place has a group with nothing to do.
-    if (group.kind == Group::Kind::map && made.kernel.functions[0].body.empty()) continue;
+    // Such as a view that a template reads in place, or a part of a concat that is sliced off.
+    if (made.launch.writes.empty()) continue;
     if (group.kind == Group::Kind::alone && first == Op::view) made.kernel.kind = kCopyKind;
     made.launch.boundary = explain_boundary(draft.choices, draft.fusion, i, fusing);
     scheduled.push_back(std::move(made));

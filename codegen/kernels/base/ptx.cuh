@@ -106,6 +106,13 @@ DEVICE u32 pack(float low, float high, f8) {
 #endif
 }
 
+// x == x, which the compiler cannot merge into another comparison.
+DEVICE bool is_number(float x) {
+  u32 holds;
+  asm("set.num.u32.f32 %0, %1, %1;" : "=r"(holds) : "f"(x));
+  return holds != 0;
+}
+
 DEVICE float max_keeping_nan(float a, float b) {
 #if OLDEST_ARCH >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

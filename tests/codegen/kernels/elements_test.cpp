@@ -154,6 +154,30 @@ TEST_CASE("two reductions share a kernel, with teams of any two sizes") {
   }
 }
 
+TEST_CASE("a reduction that is sliced off its concat is not computed, alone or beside another") {
+  for (const char* parts : {"`z`, `top`", "`sum`, `top`"}) {
+    check_graph(
+        graph_text(input("x", "4, 64") + ", " + input("w", "3, 96") + ", " + input("z", "4"),
+                   node("sum", "reduce_sum", "`x`", "`axis`: 1") + ", " +
+                       node("top", "reduce_max", "`w`", "`axis`: 1") + ", " +
+                       node("both", "concat", parts) + ", " +
+                       node("y", "slice", "`both`", "`stop`: 4")),
+        {}, DType::f32, {}, {Target()});
+  }
+}
+
+TEST_CASE("a NaN compares as false, also where any number would compare as true") {
+  const auto with_nan = [](Tensors& inputs) { inputs.at("x").set(3, double{NAN}); };
+  for (const std::string& signs : {node("s", "mul", "`x`, `x`"), node("s", "abs", "`x`")}) {
+    const std::string text = graph_text(input("x", "64"), signs + ", " + node("y", "ge", "`s`, 0"));
+    check_graph(text, {}, DType::f32, with_nan, {Target()});
+    // Only ptxas gets it wrong, which the simulator does not run.
+    Compilation compiled = compile(read(text), {});
+    print_kernels(compiled.plan, compiled.kernels);
+    CHECK(contains(compiled.plan.kernels[0].source, "is_number(s) && s >= 0"));
+  }
+}
+
 TEST_CASE("names from a graph stay text") {
   const std::string name = R"(*/ }\n#error \\)";
   check_graph(

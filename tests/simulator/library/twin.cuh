@@ -34,6 +34,7 @@ float fmodf(float, float);
 float copysignf(float, float);
 }
 
+inline bool is_number(float x) { return x == x; }
 inline float max_keeping_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float __logf(float x) { return logf(x); }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
