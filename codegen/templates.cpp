@@ -157,6 +157,7 @@ std::set<const Paragraph*> find_used(const std::vector<Listing>& listings) {
       for (std::string& word : words_of(line)) generated.insert(std::move(word));
     }
   }
+  if (generated.contains("f8")) generated.insert("f16");  // through which it is widened
   std::multimap<std::string_view, const Paragraph*> unreached;
   for (const Listing& listing : listings) {
     if (!listing.template_file.empty()) continue;

@@ -41,7 +41,10 @@ Problem problem_of(const Graph& graph, const Node& matmul, const Target& target,
 
 int parts_of_stage(const Problem& matmul) {
   // What a block may read of its rows, and hold. Cutting them costs about as much as 50 KB more.
-  const int64_t most_bytes = std::min<int64_t>(50 << 10, matmul.target.max_shared_bytes() / 3);
+  // The parts of an encoded column would be too short to copy at the speed of memory.
+  const int64_t room = matmul.target.max_shared_bytes() / 3;
+  const int64_t most_bytes = matmul.encoding ? room : std::min<int64_t>(50 << 10, room);
+  const int64_t most_in_part = matmul.encoding ? most_bytes : most_bytes * 2 / 3;
   const int64_t depth = range_of(matmul.depth).max;
   const int64_t bytes = rows_in_a_block(matmul.rows) * depth * size_of(matmul.dtype);
   // A large weight of few columns would leave many blocks idle, whose rings then fill too soon.
@@ -51,7 +54,7 @@ int parts_of_stage(const Problem& matmul) {
                          groups < each * 100 && depth % 128 == 0;
   int parts = is_uneven ? 4 : 1;
   if (bytes <= most_bytes || rows_in_a_block(matmul.rows) == 1) return parts;
-  while (bytes / parts > most_bytes * 2 / 3 && parts < 8 && depth % (int64_t{64} * parts) == 0)
+  while (bytes / parts > most_in_part && parts < 8 && depth % (int64_t{64} * parts) == 0)
     parts *= 2;
   return parts;
 }

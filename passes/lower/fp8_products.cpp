@@ -1,8 +1,9 @@
 // Rounds the left operand of such a matmul to FP8 too. Each row gets a scale of its own, which
-// makes its largest magnitude FP8's, and which the epilogue undoes. After a norm, that work joins
-// the norm's kernel.
+// makes its largest magnitude FP8's, and which the epilogue undoes. Only a norm's kernel has whole
+// rows, and so can do that work. After a gate it would also lose more accuracy.
 #include "passes/lower/fp8_products.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "passes/graph/operands.h"
@@ -11,13 +12,21 @@
 namespace tinyfuse {
 namespace {
 
+bool follows_norm(const Graph& graph, NodeId id, int steps = 12) {
+  const Node& node = graph[id];
+  if (node.op == Op::reduce) return true;
+  return steps > 0 && (is_elementwise(node) || node.op == Op::view) &&
+         std::ranges::any_of(node.inputs,
+                             [&](NodeId x) { return follows_norm(graph, x, steps - 1); });
+}
+
 // With fewer rows, reading the weight takes longer than multiplying by it.
 bool gains_by_fp8(const Graph& graph, NodeId id, const Bindings& typical) {
   constexpr int64_t kLeastRows = 256;
   if (graph[id].op != Op::matmul) return false;
   const Node& weight = graph[behind_views(graph, graph[id].inputs[1])];
   return weight.encoding == WeightEncoding{Code::fp8} && is_half(weight.type.dtype) &&
-         provably_multiple(weight.shape()[1], 32) &&
+         provably_multiple(weight.shape()[1], 32) && follows_norm(graph, graph[id].inputs[0]) &&
          evaluate(operands_of(graph, id)[0].rows(graph), typical) >= kLeastRows;
 }
 

@@ -25,7 +25,7 @@ MatmulScheduler::MatmulScheduler(KernelBuilder& builder, const Group& group)
   // A prologue needs whole rows.
   if (builder_.kernel.origin->streams_weights && group_.prologue < 0)
     parts_ =
-        parts_of_stage({draft_.target, draft_.program.typical, dtype_, rows_, depth_, columns_});
+        parts_of_stage(problem_of(graph_, graph_[matmul_], draft_.target, draft_.program.typical));
   builder_.set_size("rows", rows_);
   builder_.set_size("columns", columns_);
   builder_.set_size("depth", in_halves(part_depth(), dtype_));
@@ -36,7 +36,7 @@ ScheduledKernel MatmulScheduler::finish(int width) {
   if (const std::optional<WeightEncoding> encoded = encoding()) {
     const int64_t depth = range_of(graph_[weight()].shape()[1]).max;
     builder_.set("kBits", encoded->bits());
-    builder_.set("kIsFp8", encoded->code == Code::fp8);
+    builder_.set("Code", encoded->code == Code::fp8 ? DType::f8 : DType::i8);
     builder_.set("kGroupLength", static_cast<int>(encoded->group));
     builder_.set("kCodeBytes", static_cast<int>(depth * encoded->bits() / 8));
     builder_.set("kColumnBytes", static_cast<int>(encoded->column_bytes(depth, dtype_)));

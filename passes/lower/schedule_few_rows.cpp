@@ -138,7 +138,8 @@ class FewRowsScheduler : public MatmulScheduler {
     const bool is_hopper = draft_.target.tier == Tier::wgmma;
     // A block holds half as many weights where registers or the ring are short of room.
     const bool takes_half =
-        is_hopper ? rows == kFewRows && row_bytes() > 2048 && !is_small() : rows > 1 || !is_small();
+        is_hopper ? rows == kFewRows && row_bytes() > 2048 && !is_small() && !encoding()
+                  : rows > 1 || !is_small();
     const int most_packets = takes_half ? 8 : 16;
     const int groups = groups_in_a_set(most_packets / 4, most_packets);
     builder_.set("kWalks", true);

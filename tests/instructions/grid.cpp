@@ -43,6 +43,6 @@ TEST_CASE("pairs are subtracted and multiplied, and bytes and bits are picked") 
   rig.launch("move_bits", {1, 1, 16}, rig.upload(std::vector<uint32_t>{4, 0x33221100, 0x77665544}),
              out);
   CHECK(rig.download<uint32_t>(out, 8) == std::vector<uint32_t>{0xc2003c00, 0xc0403f80, 0x77114400,
-                                                                29, 43, 0xc6000400, 0xc0c03a00,
+                                                                93, 43, 0xc6000400, 0xc0c03a00,
                                                                 0x33221100});
 }

@@ -67,7 +67,7 @@ extern "C" __global__ void move_bits(const u32* in, u32* out) {
   out[0] = subtract_pairs(pack(5.0f, -1.0f, f16{}), pack(in[0], 2.0f, f16{}), f16{});
   out[1] = subtract_pairs(pack(5.0f, -1.0f, bf16{}), pack(in[0], 2.0f, bf16{}), bf16{});
   out[2] = __byte_perm(in[1], in[2], 0x7140);
-  out[3] = __clz(in[0]);
+  out[3] = mask_and_set(__clz(in[0]), 0x1c, 0x41);
   out[4] = __ffsll(i64{in[0]} << 40);
   // The low halves are subnormal, and must not be taken for zero.
   out[5] = multiply_pairs(0xc0000000 + in[0], 0x42005c00, f16{});

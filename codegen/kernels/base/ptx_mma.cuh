@@ -33,6 +33,12 @@ DEVICE void mma(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2], f8) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
+// (bits & mask) | others, as one instruction. Given two constants, the compiler makes it two.
+DEVICE u32 mask_and_set(u32 bits, u32 mask, u32 others) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(others));
+  return bits;
+}
+
 // a - b, for two pairs of 16-bit values.
 DEVICE u32 subtract_pairs(u32 a, u32 b, f16) {
   asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "base/ptx_copy.cuh"
-#include "base/ptx_mma.cuh"
+#include "base/ptx_narrow.cuh"
 #include "base/vector.cuh"
 
 // Two copies of a 16-bit value.
@@ -34,11 +34,14 @@ struct Encoded {
   using Index = typename Kernel::Index;
   static constexpr int kPerWord = 32 / Kernel::kBits;
   static constexpr int kPerPacket = 4 * kPerWord;
+  static constexpr bool kIsFp8 = !kSameType<typename Kernel::Code, i8>;
   static constexpr bool kHasGroups = Kernel::kGroupLength > 0;
   static constexpr int kGroupBytes = Kernel::kColumnBytes - Kernel::kCodeBytes;  // of a column
-  struct alignas(2 * sizeof(T)) Group {
-    T scale;
-    T zero;
+  // It is held as whole words, since taking a loaded one apart would wait for the load at once.
+  struct Group {
+    Vector<u32, sizeof(T) / 2> words;
+    DEVICE T scale() const { return __builtin_bit_cast(Vector<T, 2>, words)[0]; }
+    DEVICE T zero() const { return __builtin_bit_cast(Vector<T, 2>, words)[1]; }
   };
 
   const i8* columns;
@@ -65,36 +68,40 @@ struct Encoded {
     float code;
     if constexpr (Kernel::kBits == 4) {
       code = __uint_as_float(0x4b000000 | (word >> (i % 2 * 16 + i / 2 * 4) & 15)) - 0x800008p0f;
-    } else if constexpr (Kernel::kIsFp8) {
+    } else if constexpr (kIsFp8) {
       const u32 top = word << (24 - 8 * i);
       code = __uint_as_float((top & 0x80000000) | (top >> 4 & 0x07f00000)) * 0x1p120f;
     } else {
       code = static_cast<int>(word << (24 - 8 * i)) >> 24;
     }
-    return kHasGroups ? (code - widen(group.zero)) * widen(group.scale) : code;
+    return kHasGroups ? (code - widen(group.zero())) * widen(group.scale()) : code;
   }
 
   // Values 2 * i and the next of a word, in 16 bits.
   DEVICE static u32 pair(u32 word, int i, Group group) {
     constexpr bool kIsF16 = kSameType<T, f16>;
     u32 pair;
-    u32 scale = twice(group.scale);
+    u32 scale = twice(group.scale());
     if constexpr (Kernel::kBits == 4) {
-      // The codes have 8 added, and here 1024 or 128 too.
-      constexpr u32 kWhole = kIsF16 ? 0x64006400 : 0x43004300;
-      const u32 zero = subtract_pairs(twice(group.zero), kWhole | 0x80088008, T{});
-      pair = subtract_pairs((word >> 4 * i & 0x000f000f) | kWhole, zero, T{});
-    } else if constexpr (Kernel::kIsFp8) {
-      // In a longer exponent, these bits stand for 2^-8 or 2^-120 of the value.
-      constexpr u32 kShort = kIsF16 ? 0x5c005c00 : 0x7b807b80;
+      // The codes have 8 added, and here 1024 or 128 too. Beside 64, an f16 has room for a byte's
+      // upper code where it lies, which spares a shift.
+      const int up = kIsF16 ? i % 2 * 4 : 0;
+      const u32 whole = !kIsF16 ? 0x43004300 : up == 0 ? 0x64006400 : 0x54005400;
+      const u32 zero = subtract_pairs(twice(group.zero()), whole | 0x80008000 | 0x80008 << up, T{});
+      pair = subtract_pairs(mask_and_set(word >> (4 * i - up), 0xf000f << up, whole), zero, T{});
+    } else if constexpr (kIsFp8 && kIsF16) {
+      pair = widen_pair(word, i, typename Kernel::Code{});
+    } else if constexpr (kIsFp8) {
+      // In bf16's longer exponent, these bits stand for 2^-120 of the value.
+      constexpr u32 kShort = 0x7b807b80;
       const u32 top = __byte_perm(word, 0, i == 0 ? 0x1404 : 0x3424);
-      pair = (top & 0x80008000) | (top & 0x7f007f00) >> (kIsF16 ? 1 : 4);
+      pair = (top & 0x80008000) | (top & 0x7f007f00) >> 4;
       scale = kHasGroups ? multiply_pairs(scale, kShort, T{}) : kShort;
     } else {
       pair = widen_bytes(word, i, T{});
-      if constexpr (kHasGroups) pair = subtract_pairs(pair, twice(group.zero), T{});
+      if constexpr (kHasGroups) pair = subtract_pairs(pair, twice(group.zero()), T{});
     }
-    return kHasGroups || Kernel::kIsFp8 ? multiply_pairs(pair, scale, T{}) : pair;
+    return kHasGroups || (kIsFp8 && !kIsF16) ? multiply_pairs(pair, scale, T{}) : pair;
   }
 
   // A packet of codes gives several packets of values. Each of those is a piece.

@@ -80,6 +80,7 @@ struct FewRows {
   const int part = thread % 4;
   Packet weights[kGroups][kPackets];
   typename Weight::Group scales[kGroups][kPackets];
+  typename Weight::Group next_scales[kGroups][kPackets];
   float sums[kGroups * kChains][kSums];
 
   DEVICE int depth_of(int round, int packet) const {
@@ -112,9 +113,10 @@ struct FewRows {
     }
   }
 
+  // A load queues behind all the weights on their way, so scales are asked for a round early.
   DEVICE void load_scales(const Weight& weight, Index first_column, int round) {
     for_packets(first_column, round, [&](int group, int packet, Index column, int k) {
-      scales[group][packet] = in_depth(k) ? weight.group(column, k) : typename Weight::Group{};
+      next_scales[group][packet] = in_depth(k) ? weight.group(column, k) : typename Weight::Group{};
     });
   }
 
@@ -178,12 +180,17 @@ struct FewRows {
 
   // The first round's weights are in hand.
   template <class Source>
-  DEVICE void multiply(const Shared& shared, Source& source, Index first_column) {
+  DEVICE void multiply(const Shared& shared, Source& source, Index first_column, Index next_set) {
+    constexpr int kRounds = ceil_div(kDepth, kPackets * kStride);
 #pragma unroll
     for (int i = 0; i < kGroups * kChains * kSums; ++i) sums[i / kSums][i % kSums] = 0;
 #pragma unroll 1
-    for (int round = 0; round < ceil_div(kDepth, kPackets * kStride); ++round) {
+    for (int round = 0; round < kRounds; ++round) {
       if (round > 0) source.load_weights(*this, first_column, round);
+      for_packets(0, 0, [&](int i, int j, Index, int) { scales[i][j] = next_scales[i][j]; });
+      const bool is_last = round == kRounds - 1;
+      if (!is_last || (Kernel::kWalks && next_set < Kernel::columns()))
+        load_scales(source.weight, is_last ? next_set : first_column, is_last ? 0 : round + 1);
       if constexpr (kWeightsAreLeft) {
         multiply_weights_left(shared, round);
       } else if constexpr (Kernel::kTensorCores) {
@@ -248,17 +255,24 @@ DEVICE void multiply_few_rows(const Kernel& kernel, Source source,
   const int rows = min(kernel.rows() - first_row, Index{Stage::kRows});
   Index first = static_cast<Index>(kSharesRows ? set % kAcross : set) * Stage::kColumns;
 
-  // One thread finishes each run of the block's results.
+  // One thread finishes each run of a set's results. A set of encoded weights takes less time than
+  // its epilogue's loads, so there several crews of threads take turns.
+  constexpr int kCrew = ceil_div(Stage::kRows * kRuns, 32) * 32;
+  constexpr int kCrews = Kernel::kWalks && Stage::kPiecesEach > 1 ? Kernel::kThreads / kCrew : 1;
   Stage stage;
-  const int my_row = stage.thread / kRuns;
+  const Index apart = static_cast<Index>(source.sets_apart) * Stage::kColumns;
+  const int crew = kCrews == 1 ? 0 : min(stage.thread / kCrew, kCrews - 1);
+  const int my_row = (stage.thread - crew * kCrew) / kRuns;
   const Index row = first_row + my_row;
-  const int offset = stage.thread % kRuns * Stage::kWidth;
-  const auto finishes = [&] { return my_row < rows && first + offset < kernel.columns(); };
+  const int offset = (stage.thread - crew * kCrew) % kRuns * Stage::kWidth;
+  Index mine = first + crew * apart;  // the next set that this thread's crew finishes
+  const auto finishes = [&] { return my_row < rows && mine + offset < kernel.columns(); };
   typename Kernel::Fetched fetched;
-  source.load_weights(stage, first, 0);
-  if (finishes()) kernel.fetch_settled(fetched, 0, row, first + offset);
+  stage.load_scales(source.weight, first, 0);
+  if constexpr (Source::kLoadsFirst) source.load_weights(stage, first, 0);
+  if (finishes()) kernel.fetch_settled(fetched, 0, row, mine + offset);
   source.wait_for_inputs();
-  if (finishes()) kernel.fetch_fresh(fetched, 0, row, first + offset);
+  if (finishes()) kernel.fetch_fresh(fetched, 0, row, mine + offset);
 
   // Half a warp cannot sit out the other half's shuffles, so it does the last row again.
   constexpr int kTeam = Kernel::kThreads / Stage::kRows;
@@ -266,21 +280,24 @@ DEVICE void multiply_few_rows(const Kernel& kernel, Source source,
   const int team_row = Stage::kRows == 1 ? 0 : stage.thread / kTeam;
   if (kTeam < 32 || team_row < rows)
     kernel.process(team, first_row + min(team_row, rows - 1), shared.rows[team_row]);
+  if constexpr (!Source::kLoadsFirst) source.load_weights(stage, first, 0);
   sync_threads<Kernel::kThreads>();
 
   // With kWalks there are more columns than blocks, and each block goes on to further ones.
   while (true) {
-    const Index next = first + static_cast<Index>(source.sets_apart) * Stage::kColumns;
+    const Index next = first + apart;
+    const bool has_turn = kCrews == 1 || mine == first;
     const bool goes_on = Kernel::kWalks && next < kernel.columns();
-    stage.multiply(shared, source, first);
+    stage.multiply(shared, source, first, next);
     if (goes_on) source.load_weights(stage, next, 0);
     stage.share_sums(shared);
     sync_threads<Kernel::kThreads>();
-    if (finishes())
+    if (has_turn && finishes())
       kernel.finish(fetched, 0, row, first + offset, stage.total(shared, my_row, offset));
     if (!goes_on) break;
     first = next;
-    if (finishes()) fetched = fetch(kernel, Index{0}, row, first + offset);
+    if (has_turn) mine = first + (kCrews - 1) * apart;
+    if (has_turn && finishes()) fetched = fetch(kernel, Index{0}, row, mine + offset);
     sync_threads<Kernel::kThreads>();
   }
 }
@@ -290,15 +307,16 @@ template <class Kernel>
 struct WeightsInMemory {
   using Stage = FewRows<Kernel>;
   using Index = typename Kernel::Index;
-  const typename Stage::Weight right;
+  static constexpr bool kLoadsFirst = true;
+  const typename Stage::Weight weight;
   const u32 first_set = blockIdx.x;
   const u32 sets_apart = gridDim.x;
 
   DEVICE void load_weights(Stage& stage, Index first_column, int round) const {
     stage.for_packets(first_column, round, [&](int group, int packet, Index column, int k) {
-      stage.weights[group][packet] = Stage::in_depth(k) ? load_once(right.at(column, k)) : Packet{};
+      stage.weights[group][packet] =
+          Stage::in_depth(k) ? load_once(weight.at(column, k)) : Packet{};
     });
-    stage.load_scales(right, first_column, round);
   }
 
   DEVICE void wait_for_inputs() const { wait_for_earlier_kernels(); }

@@ -15,6 +15,8 @@ struct WeightsInRing {
   using Stage = FewRows<Kernel>;
   using Ring = typename Block::Ring;
   static constexpr int kChunkPackets = Ring::kChunkBytes / kPacketsApart;
+  // Registers do not hold several rows, a set of codes and their scales at once.
+  static constexpr bool kLoadsFirst = Stage::kPiecesEach == 1 || Stage::kRows < 4;
   Block& block;
   typename Stage::Weight weight;  // for its scales, which the producer brings into L2
   int first_set;
@@ -24,8 +26,7 @@ struct WeightsInRing {
   static_assert(Stage::kGroups * kMostChunks <= Ring::kSlots);
 
   // Takes the chunks in the order of WeightStream::copy, which sends none past a column's end.
-  DEVICE void load_weights(Stage& stage, typename Kernel::Index first_column, int round) {
-    stage.load_scales(weight, first_column, round);
+  DEVICE void load_weights(Stage& stage, typename Kernel::Index, int round) {
     const int packets_left = ceil_div(Stage::kDepth, Stage::kStride) - round * Stage::kPackets;
     const int chunks = min(ceil_div(packets_left, kChunkPackets), kMostChunks);
     const int offset = (stage.warp * 4 + stage.part) * 16;

@@ -15,19 +15,21 @@ struct Case {
   int rows;
   int depth;
   std::string tile = {};
+  int columns = 200;  // which fill no tile
 };
 
-// Gives the matmul's template. Its 200 columns fill no tile.
+// Gives the matmul's template.
 std::string check_encoded(Tier tier, const Case& each) {
   CAPTURE(each.tile);
   CAPTURE(each.depth);
   const Gpu gpu = require_gpu();
-  const Graph graph = read(
-      graph_text(input("x", fmt::format("{}, {}", each.rows, each.depth)),
-                 node("t", "transpose", "`w`") + ", " + node("y", "matmul", "`x`, `t`"),
-                 fmt::format("`weights`: {{{}}}", input("w", fmt::format("200, {}", each.depth)))));
+  const Graph graph =
+      read(graph_text(input("x", fmt::format("{}, {}", each.rows, each.depth)),
+                      node("t", "transpose", "`w`") + ", " + node("y", "matmul", "`x`, `t`"),
+                      fmt::format("`weights`: {{{}}}",
+                                  input("w", fmt::format("{}, {}", each.columns, each.depth)))));
   Tensors leaves = random_inputs(graph, {});
-  leaves["w"] = Tensor::zeros(DType::f32, {200, each.depth});
+  leaves["w"] = Tensor::zeros(DType::f32, {each.columns, each.depth});
   CompileOptions options{
       .target = {gpu.capability, tier}, .dtype = each.dtype, .encodings = {{"w", each.encoding}}};
   store_as_codes(leaves, options.encodings);
@@ -51,6 +53,7 @@ TEST_CASE("a few rows by an encoded weight") {
   for (const Case& each : {Case{kInt4, DType::f16, 1, 1184},
                            {{Code::int4, 96}, DType::bf16, 7, 96},
                            {kInt8, DType::bf16, 3, 112},
+                           {kInt4, DType::f16, 5, 128, "", 6600},  // A block takes several sets.
                            {kFp8, DType::f16, 20, 272}})
     CHECK(check_encoded(tier, each).starts_with("matmul_few_rows"));
   CHECK(check_encoded(Tier::plain, {kInt4, DType::f32, 2, 160}) == "matmul_few_rows");
@@ -103,7 +106,7 @@ TEST_CASE("many rows are multiplied in FP8, and a norm's kernel rounds them") {
     compiled.plan.target.capability = gpu.capability;  // which has all that sm_89 has
     CHECK(std::ranges::count_if(compiled.kernels, [](const Kernel& kernel) {
             return contains(kernel.schedule, "in FP8");
-          }) == 2);
+          }) == 1);
     compiled.plan = plan_from_json(plan_to_json(compiled.plan)).value();
     print_kernels(compiled.plan, compiled.kernels);
     const Selection call = select_forward(compiled.plan, sizes);
