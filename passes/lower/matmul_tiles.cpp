@@ -18,7 +18,7 @@ constexpr int kUsableRegisters = 216;  // of a thread's 240 or more
 constexpr int kUsualStages = 6;
 constexpr int kThinRegisters = 80;  // of 112
 constexpr int kThinBytes = 100 << 10;
-constexpr int kDecodersRegisters = 32;  // that each thread which multiplies gives to those
+constexpr int kDecodersRegisters = 16;  // that each thread which multiplies gives to those
 
 constexpr std::array<int, 9> kWgmmaColumns = {32, 64, 96, 128, 144, 160, 192, 224, 256};
 
@@ -47,9 +47,10 @@ double overlapped(double a, double b, double c = 0) {
 // The bytes of a column in a step of 64 along K, the inner dimension.
 int step_bytes(const MatmulWork& work) { return work.encoding ? 8 * work.encoding->bits() : 128; }
 
-// The least that a step takes: for its barriers, or to decode it.
+// The least that a step takes: for its barriers, or to decode it. The latter is counted from its
+// instructions, and not fitted.
 double least_step_cycles(const MatmulWork& work, const Tile& tile) {
-  return work.encoding ? 225 + 2.5 * tile.columns : tile.pairs ? 350 : 140;
+  return work.encoding ? 100 + 3 * tile.columns : tile.pairs ? 350 : 140;
 }
 
 // A step is bound by tensor cores, by L2 or by the above.
@@ -149,10 +150,8 @@ std::vector<Tile> rank_wgmma_tiles(const MatmulWork& work) {
   std::ranges::copy(fastest_first(tiles), std::back_inserter(ranked));
   // A transposed operand comes in squares. Parts of f32 need two warpgroups at work at once, and
   // three times the shared memory.
-  // Beside the threads that decode a weight, registers are too few for the widest products.
   std::erase_if(ranked, [&](const Tile& tile) {
-    return (work.encoding && tile.columns > (is_thin(tile) ? 96 : 192)) ||
-           (work.transposed_right && tile.columns % 64 != 0) ||
+    return (work.transposed_right && tile.columns % 64 != 0) ||
            work.stack_unit % tile.columns != 0 ||
            (work.planes > 1 && (tile.rows != 128 || tile.ping_pong || tile.columns > 128));
   });
@@ -221,7 +220,7 @@ int stage_depth(const MatmulWork& work, const Tile& tile) {
 
 int steps_of_codes(const MatmulWork& work, const Tile& tile) {
   constexpr int kBytesOnTheirWay = 24 << 10;
-  return 2 * std::clamp(kBytesOnTheirWay / 2 / (tile.columns * step_bytes(work)), 2, 6);
+  return std::clamp(kBytesOnTheirWay / (tile.columns * step_bytes(work)), 2, 12);
 }
 
 int shared_bytes(const MatmulWork& work, const Tile& tile) {

@@ -218,8 +218,7 @@ class TileScheduler : public MatmulScheduler {
   int wgmma() {
     const Strided& right = place_of(right_);
     const bool can_deal = encoding() || (right.start == 0 && !right.is_transposed);
-    Tile tile = choose_tile(tile_width(can_deal));
-    if (encoding() && tile.ping_pong) tile.stages -= tile.stages % 2;  // see matmul_encoded.cuh
+    const Tile tile = choose_tile(tile_width(can_deal));
     const int width = tile_width(can_deal, dividing_width(tile.columns / 4, 8));
     pass_maps(left_,
               matrix_map(builder_, left_, "left", place_of(left_).is_transposed ? 64 : tile.rows),
@@ -240,9 +239,7 @@ class TileScheduler : public MatmulScheduler {
     builder_.set("kPingPong", tile.ping_pong);
     builder_.set("kPairs", tile.pairs);
     builder_.kernel.in_pairs = tile.pairs;
-    builder_.kernel.threads = (is_thin(tile) ? 128 : 256) + (encoding()      ? 256
-                                                             : is_thin(tile) ? 64
-                                                                             : 128);
+    builder_.kernel.threads = !is_thin(tile) ? 384 : encoding() ? 256 : 192;
     builder_.kernel.blocks_per_multiprocessor = !is_thin(tile) ? 1 : encoding() ? 2 : 3;
     const Size resident = floor_div(Size::symbol(kMultiprocessors, 1), tile.blocks());
     builder_.launch.blocks =

@@ -1,8 +1,7 @@
 // Runs matmul_wgmma.cuh on a weight that is stored in 8 or 4 bits.
 //
-// Only the loader differs. A whole warpgroup copies a step's codes to shared memory, some steps
-// ahead, and decodes them into the ring. One of its threads also feeds the left operand by TMA.
-// That is a long chain of instructions, so two warpgroups take turns.
+// Only the loader differs. A whole warpgroup copies the codes to shared memory, some steps ahead,
+// and decodes them into the ring. One of its threads also feeds the left operand by TMA.
 #pragma once
 
 #include "matmul/encoded.cuh"
@@ -13,8 +12,6 @@ struct EncodedMatmul : WgmmaMatmul<Kernel> {
   using Base = WgmmaMatmul<Kernel>;
   using Index = typename Kernel::Index;
   static constexpr int kAhead = Kernel::kStepsOfCodes;
-  // Ping-pong may release stages out of order, so each must then have the same decoders every time.
-  static_assert(!Kernel::kPingPong || Kernel::kStages % 2 == 0);
   struct Shared {
     typename Base::Ring ring;
     CodeSlab<Kernel, Base::kColumns, 64> slabs[kAhead];
@@ -27,11 +24,6 @@ struct EncodedMatmul : WgmmaMatmul<Kernel> {
     Corner<Index> corner;
   };
 
-  DEVICE void advance(Cursor& next) const {
-    next.k += 64;
-    if (next.k >= Kernel::depth()) next = {next.turn + 1, 0, this->corner_at(next.turn + 1)};
-  }
-
   // Every call commits a group, even an empty one, so that copy_wait can count them.
   DEVICE void start_copy(Cursor& next, int slab, const i8* right) {
     if (this->tile_of(next.turn) < this->tiles) {
@@ -40,36 +32,31 @@ struct EncodedMatmul : WgmmaMatmul<Kernel> {
       shared_memory<Shared>().slabs[slab].start_fill(
           weight, next.corner.column, next.k,
           [](int place) { return Base::Epilogue::dealt(place); });
-      advance(next);
-      advance(next);
+      next.k += 64;
+      if (next.k >= Kernel::depth()) next = {next.turn + 1, 0, this->corner_at(next.turn + 1)};
     }
     copy_commit();
   }
 
-  // Takes every other step and slab, from `own` on.
-  DEVICE void feed_both(int own, const TensorMap& left, const i8* right) {
+  DEVICE void feed_both(const TensorMap& left, const i8* right) {
     Cursor next{0, 0, this->corner_at(0)};
-    if (own == 1) advance(next);
 #pragma unroll 1
-    for (int slab = own; slab < kAhead; slab += 2) start_copy(next, slab, right);
+    for (int slab = 0; slab < kAhead; ++slab) start_copy(next, slab, right);
     wait_for_earlier_kernels();
     const bool feeds_left = own_warp() % 4 == 0;
     auto& ring = this->ring;
-    int slab = own;
-    bool has_turn = own == 1;
+    int slab = 0;
     this->template feed<1>([&](auto step, Corner<Index> corner, int k, int) {
-      has_turn = !has_turn;
-      if (!has_turn) return;
       ring.await_empty(step);
       if (feeds_left && elect_one()) this->load_left(step, corner, k, left);
-      copy_wait<kAhead / 2 - 1>();
+      copy_wait<kAhead - 1>();
       shared_memory<Shared>().slabs[slab].decode(
           [&](int line, int i) -> Packet& { return ring.stage(step).right.packet(line, i); });
       fence_async();
       __syncwarp();
       if (elect_one()) barrier_arrive(ring.full[step.slot]);
       start_copy(next, slab, right);
-      slab = slab + 2 < kAhead ? slab + 2 : own;
+      slab = slab == kAhead - 1 ? 0 : slab + 1;
     });
   }
 };
@@ -87,10 +74,10 @@ DEVICE void matmul_encoded(const Kernel& kernel, const TensorMap& left, const i8
   __syncthreads();
 
   if (warp >= 4 * Matmul::kWarpgroups) {
-    lower_registers<kIsThin ? 56 : 48>();
-    matmul.feed_both(warp / 4 - Matmul::kWarpgroups, left, right);
+    if constexpr (!kIsThin) lower_registers<56>();
+    matmul.feed_both(left, right);
   } else {
-    raise_registers<kIsThin ? 128 : 208>();
+    if constexpr (!kIsThin) raise_registers<224>();
     wait_for_earlier_kernels();
     matmul.consume(matmul, warp / 4);
   }

@@ -20,9 +20,9 @@ struct WgmmaMatmul {
   static constexpr int kRows = Kernel::kTileRows;
   static constexpr int kColumns = Kernel::kTileColumns;
   static constexpr int kWidth = Kernel::kWidth;
-  static constexpr int kBlocks = Kernel::kPairs ? 2 : 1;  // that share a right operand
-  static constexpr int kWarpgroups = kRows > 64 || Kernel::kPingPong ? 2 : 1;  // that multiply
-  static constexpr int kSharers = Kernel::kPingPong ? 1 : kWarpgroups;         // of a tile
+  static constexpr int kBlocks = Kernel::kPairs ? 2 : 1;               // that share a right operand
+  static constexpr int kWarpgroups = Kernel::kThreads == 384 ? 2 : 1;  // that multiply
+  static constexpr int kSharers = Kernel::kPingPong ? 1 : kWarpgroups;  // of a tile
   static constexpr int kBands = ceil_div(kRows / kSharers, 64);  // of 64 rows, in each of them
   static constexpr int kRowsTogether = kBlocks * kRows;
   using Epilogue = TileEpilogue<Kernel, kBands, 64, kColumns>;
