@@ -34,14 +34,19 @@ Expression::Binding binding_of(std::string_view pattern) {
 }
 
 // Whether a value is made of a square or a magnitude, whose sign is known unless it is NaN.
-bool may_have_known_sign(const std::vector<Instruction>& body, ValueId id, int steps = 6) {
-  const Instruction& each = body[id];
-  if (steps == 0 || (each.code != Opcode::pointwise && each.code != Opcode::cast)) return false;
-  const bool is_square =
-      each.function == Pointwise::mul && each.operands[0] == each.operands.back();
-  return (each.code == Opcode::pointwise && (is_square || each.function == Pointwise::abs)) ||
-         std::ranges::any_of(each.operands,
-                             [&](ValueId x) { return may_have_known_sign(body, x, steps - 1); });
+bool may_have_known_sign(const std::vector<Instruction>& body, ValueId value) {
+  std::vector<bool> is_part(value + 1);
+  is_part[value] = true;
+  for (ValueId id = value; id >= 0; --id) {
+    const Instruction& each = body[id];
+    if (!is_part[id]) continue;
+    if (each.code == Opcode::pointwise &&
+        (each.function == Pointwise::abs ||
+         (each.function == Pointwise::mul && each.operands[0] == each.operands[1])))
+      return true;
+    for (const ValueId operand : each.operands) is_part[operand] = true;
+  }
+  return false;
 }
 
 // ptxas takes `x * x > -1` and its like to be true, also for NaN. This gives such a left side.

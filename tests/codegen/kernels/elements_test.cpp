@@ -168,7 +168,10 @@ TEST_CASE("a reduction that is sliced off its concat is not computed, alone or b
 
 TEST_CASE("a NaN compares as false, also where any number would compare as true") {
   const auto with_nan = [](Tensors& inputs) { inputs.at("x").set(3, double{NAN}); };
-  for (const std::string& signs : {node("s", "mul", "`x`, `x`"), node("s", "abs", "`x`")}) {
+  std::string far = "{`op`: `abs`, `in`: [`x`]}";
+  for (int i = 0; i < 8; ++i) far = fmt::format("{{`op`: `add`, `in`: [{}, 1]}}", far);
+  for (const std::string& signs :
+       {node("s", "mul", "`x`, `x`"), node("s", "abs", "`x`"), node("s", "mul", far + ", 3")}) {
     const std::string text = graph_text(input("x", "64"), signs + ", " + node("y", "ge", "`s`, 0"));
     check_graph(text, {}, DType::f32, with_nan, {Target()});
     // Only ptxas gets it wrong, which the simulator does not run.
