@@ -1,4 +1,8 @@
 // Finds the fastest tile of each tensor-core kernel, by trying the cost model's best on the GPU.
+//
+// It tries the first eight tiles, the best with three stages, every other split, and the fused norm
+// or its absence. A time is that of a whole call of the program, since a kernel alone would find
+// its weights in L2 and would overlap no neighbour.
 #pragma once
 
 #include <map>

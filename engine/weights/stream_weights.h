@@ -1,4 +1,8 @@
 // Streams a checkpoint's large matrices to a GPU as they are stored, and prepares them there.
+//
+// That covers casts, a norm's gain, merging, reordering and transposes, which round alike on the
+// CPU and the GPU. So a checkpoint gives the bits of its bundle. Meanwhile the GPU also holds the
+// stored form of one matrix. The CPU takes over where that memory or NVRTC is missing.
 #pragma once
 
 #include "engine/weights/weights.h"

@@ -1,4 +1,13 @@
 // Splits f32 values into three bf16 parts, for codegen/kernels/matmul/matmul_f32.cuh.
+//
+// The parts hold a value exactly from 2^-124 up, and to 2^-148 below that. Infinities and NaN come
+// out as in f32. A weight is split in each call, so that there is still one copy of it.
+//
+// Attention splits its own operands. Where it stands alone, queries and keys become two f16 parts,
+// which hold 22 bits or 2e-9, whichever is coarser, and a value of 4,096 or more sends its rows
+// down a slow path. Weights and values become two bf16 parts, which hold 16 bits. That can take a
+// language model past its accuracy bound, so a graph with a matmul takes three bf16 parts, which
+// hold 24 bits or 2^-134.
 #pragma once
 
 #include <vector>

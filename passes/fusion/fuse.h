@@ -1,4 +1,17 @@
-// Decides which nodes share a kernel.
+// Decides which nodes share a kernel. fuse.cpp has the main rules. These are the others:
+//
+// - A scatter is a map kernel that writes over a copy of its table. One that updates an input in
+//   place joins the kernel that makes its updates.
+// - After a reduction, a thread computes again what it needs of other columns of its row. So rotary
+//   positions and the cache write join a norm's kernel.
+// - A norm before a matmul of few rows is its prologue (prologues.h). So are a norm and a residual
+//   add before that, for one row of up to 8,192 values, or for 2 to 8 rows of up to 1,024.
+// - A reduction over parts of a tiled matmul's rows runs in its epilogue (reduce_in_tiles.h). A
+//   part has 64 columns, or on tensor cores 128. For heads of 256, a launch is faster.
+// - On tensor cores, each tile can compute a reduction over rows of up to 128 values that comes
+//   just before the matmul, if it gives f32 values that only the epilogue reads.
+// - A kernel takes about 1,000 instructions an element or ten reductions, and an epilogue half of
+//   that. A concat of more than 64 parts is made 64 at a time.
 #pragma once
 
 #include <set>

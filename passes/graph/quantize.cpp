@@ -4,6 +4,8 @@
 // Trained models have a few input channels (positions along K) with huge inputs and mostly tiny
 // weights. Rounding to integers would wipe those out, so there each channel is first divided by its
 // mean magnitude, and the kernel before the matmul multiplies by that.
+//
+// Nothing is rounded to 4 bits, which needs calibration data.
 #include "passes/graph/quantize.h"
 
 #include <utility>
