@@ -1,4 +1,4 @@
-// Writes a model as a CUDA project of its own. docs/export.md describes it.
+// Writes a model as a CUDA project of its own. docs/library.md describes it.
 #pragma once
 
 #include "engine/load/source.h"
