@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import json
+import math
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from decimal import Decimal
 
 from . import _core
 from ._core import Error
@@ -23,6 +27,13 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 # A mask usually takes under a millisecond, but a pattern can make one take a second.
 _SLOW_SECONDS = 0.05
 
+# llguidance's own limits miss these. A multipleOf takes it time and memory in proportion to its
+# digits as a number, and it recurses without end on an integer that it cannot negate.
+_MOST_MULTIPLE = 100_000
+_LEAST_INT64 = -(2.0**63)
+
+_STACK_SIZE_LOCK = threading.Lock()  # since that setting is the whole process's
+
 
 class Grammars:
     def __init__(self, model: _core.Model) -> None:
@@ -36,12 +47,27 @@ class Grammars:
 
         Those requests fail once their slow masks have taken `patience` seconds in all.
         """
-        start = llguidance.LLMatcher(self._tokenizer, _lark_of(form), log_level=0)
-        if start.is_error():
+        try:
+            start = _start_matcher(self._tokenizer, _lark_of(form))
+        except Error as error:
             what = "response_format" if form.schema is not None else "tools"
-            raise Error(f"{what}: the schema cannot be followed: {_cause(start)}")
+            raise Error(f"{what}: the schema cannot be followed: {error}") from None
         shared = _Patience(patience)
         return lambda options: options.constrain(_Follower(start.deep_copy(), shared))
+
+
+def _start_matcher(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
+    """llguidance recurses along a chain of $refs, with up to 512 bytes of stack for a character."""
+    with ThreadPoolExecutor(1) as pool, _STACK_SIZE_LOCK:
+        usual = threading.stack_size(min(8 + len(grammar) // 1024, 1024) << 20)
+        try:
+            started = pool.submit(llguidance.LLMatcher, tokenizer, grammar, log_level=0)
+        finally:
+            threading.stack_size(usual)
+    matcher = started.result()
+    if matcher.is_error():
+        raise Error(_cause(matcher))
+    return matcher
 
 
 def _cause(matcher: llguidance.LLMatcher) -> str:
@@ -102,7 +128,30 @@ class _Tokenizer:
 
 
 def _json_rule(schema: Json) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _SPACING})
+    text = json.dumps({**schema, "x-guidance": _SPACING})
+    _check_numbers(text)
+    return "%json " + text
+
+
+def _check_numbers(schema: str) -> None:
+    multiple = 1  # of all, since allOf and $ref may join any of them
+
+    def read_number(text: str) -> Decimal:
+        if float(text) <= _LEAST_INT64:
+            raise Error(f"a number must be above -2^63, and {text:.30} is not")
+        return Decimal(text)
+
+    def read_object(members: Json) -> None:
+        nonlocal multiple
+        if isinstance(step := members.get("multipleOf"), Decimal) and step:
+            multiple = math.lcm(multiple, int(f"{step.normalize():f}".replace(".", "")))
+            if multiple > _MOST_MULTIPLE:
+                raise Error(
+                    f"with multipleOf {step:.6}, the least common multiple of such values, "
+                    f"without their decimal points, is over the limit of {_MOST_MULTIPLE}"
+                )
+
+    json.loads(schema, parse_int=read_number, parse_float=read_number, object_hook=read_object)
 
 
 def _lark_of(form: ReplyForm) -> str:

@@ -111,6 +111,26 @@ def test_a_random_model_keeps_to_any_schema(model):
         jsonschema.validate(json.loads(found.text), schema)
 
 
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"enum": [[1 - 2**63]]}, "above -2"),
+        ({"type": "integer", "minimum": -1e30, "maximum": -1e20}, "above -2"),
+        ({"multipleOf": 2**31}, "limit of 100000"),
+        ({"allOf": [{"multipleOf": 99.7}, {"multipleOf": 991}]}, "limit of 100000"),
+    ],
+)
+def test_numbers_that_would_crash_or_hang_llguidance_are_refused(model, schema, cause):
+    with pytest.raises(tinyfuse.Error, match=f"response_format: .*{cause}"):
+        model.generate("a", response_format=as_format(schema))
+
+
+def test_a_long_chain_of_references_overflows_no_stack(model):
+    links = [{"items": {"items": {"$ref": f"#/d/{at + 1}"}}, "type": "array"} for at in range(999)]
+    schema = {"$ref": "#/d/0", "d": [*links, {"multipleOf": 1e5}]}
+    assert model.generate("a", response_format=as_format(schema), max_tokens=1).text == "["
+
+
 def test_a_thought_may_come_before_the_json(model):
     body = {"response_format": as_format({"const": {}}), "temperature": 1, "max_tokens": 999}
     bias = {TOY_IDS["</think>"]: 4, TOY_IDS["<think>"]: 2}
