@@ -21,6 +21,7 @@ Message = Mapping[str, Any]
 
 _CONFIG = "tokenizer_config.json"
 _TEMPLATE = "chat_template.jinja"
+_MOST_CHARACTERS = 1 << 18  # Jinja takes seconds and hundreds of MB to compile a longer one
 
 
 class _Generation(jinja2.ext.Extension):
@@ -74,6 +75,16 @@ def _default_of(written: object) -> object:
     return next(named, {}).get("template")
 
 
+def _check_text(text: str) -> None:
+    """Jinja takes any text for a template, and would make it the prompt."""
+    if len(text) > _MOST_CHARACTERS:
+        _refuse(f"it is over the limit of {_MOST_CHARACTERS} characters")
+    if text.startswith("version https://git-lfs"):
+        _refuse("it is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+    if "\0" in text:
+        _refuse("it holds NUL bytes, so it is UTF-16 or not text. Save it as UTF-8.")
+
+
 class ChatTemplate:
     def __init__(self, read: Callable[[str], bytes | None], tokens: Mapping[str, str]) -> None:
         """`read` gives a file of the tokenizer's, or None. `tokens` has eos_token and its kin."""
@@ -91,8 +102,11 @@ class ChatTemplate:
                     f"the model has no chat template, in {_TEMPLATE} or in {_CONFIG}. "
                     "It can only continue a prompt."
                 )
+            _check_text(text)
             self._template = _environment().from_string(text)
-        except (UnicodeDecodeError, jinja2.TemplateError) as error:
+        except Error:
+            raise
+        except Exception as error:  # Jinja leaves some faults, such as deep nesting, to Python
             raise Error(f"the chat template cannot be read: {error}") from error
         self.text = text
         self._tokens = tokens
