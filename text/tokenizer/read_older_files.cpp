@@ -33,8 +33,10 @@ TokenizerTables read_vocab_txt(const Path& file) {
   with_text(file, [&](std::string_view rest) {
     require_utf8(rest);
     std::vector<TokenTrie::Entry> entries;
+    // A token may hold a CR, so that ends lines only in a file with no LF.
+    const char end = rest.find('\n') == std::string_view::npos ? '\r' : '\n';
     while (!rest.empty()) {
-      const std::string_view line = rest.substr(0, rest.find('\n'));
+      const std::string_view line = rest.substr(0, rest.find(end));
       rest.remove_prefix(std::min(line.size() + 1, rest.size()));
       add_entry(without_trailing_space(line), json_of(entries.size()), entries, tables);
     }

@@ -44,6 +44,8 @@ TEST_CASE_FIXTURE(Bert, "a vocab.txt alone is BERT's tokenizer") {
   write("tokenizer_config.json", R"({"do_lower_case": false, "model_max_length": 1e30})");
   CHECK(load().encode("A", false) == Ids{capital});
   CHECK(!load().max_length());
+  write("vocab.txt", "[UNK]\r[CLS]\r[SEP]\ra\r");
+  CHECK(load().encode("a") == Ids{cls, a, sep});
 }
 
 TEST_CASE_FIXTURE(Bert, "a vocab.txt of another kind is refused") {
