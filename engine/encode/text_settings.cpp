@@ -1,6 +1,7 @@
 // Takes its defaults from transformers' pipelines and from sentence-transformers.
 #include "engine/encode/text_settings.h"
 
+#include <map>
 #include <set>
 
 #include "engine/load/task_settings.h"
@@ -87,8 +88,12 @@ TextSettings text_settings_of(const Source& source) {
     settings.for_ranking = text_or_empty(own, "activation_fn");
     if (settings.for_ranking.empty())
       settings.for_ranking = text_or_empty(config, "sbert_ce_default_activation_function");
+    std::map<std::string, Json> names;
+    if (const auto* listed = config["id2label"].get_if<Json::Object>()) {
+      for (const auto& [id, label] : *listed) names[id] = label;
+    }
     for (int64_t i = 0; settings.task != Task::embed && i < settings.width; ++i) {
-      const Json& label = config["id2label"][std::to_string(i)];
+      const Json& label = names[std::to_string(i)];
       settings.labels.push_back(label.is_null()               ? fmt::format("LABEL_{}", i)
                                 : label.get_if<std::string>() ? label.text("a label")
                                                               : to_line(label));

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "tests/caps.h"
 #include "tests/cli/encoders.h"
 
 namespace tinyfuse::testing {
@@ -160,6 +161,14 @@ TEST_CASE_FIXTURE(Encoders, "classify prints labels, and spans by characters") {
       CHECK(span["text"] == std::string("e of shoes and ships and wax").substr(start, end - start));
     CHECK((span["label"] == "X" || span["label"] == "Y"));
   }
+}
+
+TEST_CASE_FIXTURE(Encoders, "many labels take time in proportion") {
+  meanwhile = [](pid_t child) { cap_process(child, 1 << 20, 2); };
+  json config = json::parse(read_file(at("mood/config.json")));
+  for (int i = 0; i < 40'000; ++i) config["id2label"][std::to_string(i)] = "x";
+  write_file(at("mood/config.json"), config.dump());
+  CHECK(contains(succeeds({"classify", "mood", "-", "--weights", "random"}, "a").out, "\tx ("));
 }
 
 TEST_CASE_FIXTURE(Encoders, "rerank orders the scores that classify gives the pairs") {
