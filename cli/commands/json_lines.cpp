@@ -51,8 +51,7 @@ bool is_blank(std::string_view line) {
 
 Json parse_line(std::string_view line) {
   try {
-    return parse_json(
-        line, {.comments = false, .unique_depth = 1, .most_values = SIZE_MAX, .is_one_line = true});
+    return parse_json(line, {.comments = false, .unique_depth = 1, .is_one_line = true});
   } catch (const Error& error) {
     fail("{} Each line must be one JSON object, in UTF-8.", error.what());
   }

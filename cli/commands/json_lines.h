@@ -17,7 +17,7 @@ std::string lower_case_extension(const std::string& name);
 
 bool is_blank(std::string_view line);
 
-// Throws an Error for a syntax error, a repeated key or nesting without end.
+// Throws an Error for a syntax error, a repeated key, or too many values or levels.
 Json parse_line(std::string_view line);
 
 // Null counts as absent, as it does in a table that was saved with several kinds of row.

@@ -10,6 +10,7 @@
 #include "runtime/weights/checkpoint.h"
 #include "support/error.h"
 #include "support/hash.h"
+#include "support/io/text_file.h"
 #include "support/json.h"
 
 namespace tinyfuse {
@@ -19,6 +20,13 @@ namespace fs = std::filesystem;
 using namespace plan_file;
 
 constexpr int kFormat = 1;
+constexpr size_t kLargestFile = size_t{1} << 30;  // but for the weights, which are not held whole
+
+std::string read_up_to(const Path& path, size_t most) {
+  const InputFile file(path);
+  with_error_context(path.string(), [&] { check_file_size(file.size(), most); });
+  return file.read(0, file.size());
+}
 
 template <class Read>
 auto unless_damaged(const Path& file, Read read) {
@@ -151,20 +159,9 @@ Json with_sorted_keys(Json json) {
   return json;
 }
 
-// The checksum leaves out the paths of the weights and tokenizer, which may move. It covers the
-// JSON as saved, so that it holds however another version parses that.
-std::string checksum_of(const Json& saved) {
-  Json::List all = saved.list_at("other_targets");
-  all.insert(all.begin(), saved.at("options"));
-  all.push_back(saved.at("set"));
-  if (saved.find("adapter")) all.push_back({"adapter"});  // which may move, but not go
-  for (Json& each : all) each = with_sorted_keys(std::move(each));
-  return hash_hex(to_line({std::move(all)}));
-}
-
 Json read_saved(const Path& folder) {
   const Path path = folder / kManifest;
-  const std::string text = read_file(path);
+  const std::string text = read_up_to(path, kLargestJsonFile);
   Json saved = unless_damaged(path, [&] { return parse_json(text); });
   with_error_context(path.string(), [&] { check_format(saved); });
   return saved;
@@ -217,6 +214,17 @@ std::string target_file(const Manifest& manifest, std::string_view name) {
   return fmt::format("{}/{}", manifest.options.target.arch(), name);
 }
 
+// The checksum leaves out the paths of the weights and tokenizer, which may move. It covers the
+// JSON as saved, so that it holds however another version parses that.
+std::string manifest_checksum(const Json& saved) {
+  Json::List all = saved.list_at("other_targets");
+  all.insert(all.begin(), saved.at("options"));
+  all.push_back(saved.at("set"));
+  if (saved.find("adapter")) all.push_back({"adapter"});  // which may move, but not go
+  for (Json& each : all) each = with_sorted_keys(std::move(each));
+  return hash_hex(to_line({std::move(all)}));
+}
+
 std::string print_manifest(const Manifest& manifest, const Files& files) {
   const Origins& origins = manifest.origins;
   const Json weights = origins.random_weights ? Json{"random"} : to_json(origins.weights);
@@ -232,7 +240,7 @@ std::string print_manifest(const Manifest& manifest, const Files& files) {
   for (size_t i = 1; i < manifest.targets.size(); ++i)
     others.push_back(to_json(manifest.targets[i]));
   if (!others.empty()) saved.emplace_back("other_targets", others);
-  std::map<std::string, std::string> checksums = {{kManifest, checksum_of({saved})}};
+  std::map<std::string, std::string> checksums = {{kManifest, manifest_checksum({saved})}};
   for (const auto& [name, bytes] : files) checksums.try_emplace(name, hash_hex(bytes));
   saved.emplace_back("checksums", checksums);
   if (!is_utf8({saved})) {
@@ -245,7 +253,7 @@ std::string print_manifest(const Manifest& manifest, const Files& files) {
 Manifest read_manifest(const Path& folder) {
   const Json saved = read_saved(folder);
   Manifest manifest = manifest_from(saved, folder);
-  verify_checksum(manifest, kManifest, checksum_of(saved));
+  verify_checksum(manifest, kManifest, manifest_checksum(saved));
   manifest.graph.name = (folder / kGraph).string();
   manifest.graph.text = read_checked(manifest, kGraph);
   if (manifest.checksums.contains(kConfig)) manifest.graph.config = read_checked(manifest, kConfig);
@@ -261,7 +269,7 @@ Manifest read_manifest(const Path& folder) {
 }
 
 std::string read_checked(const Manifest& manifest, const std::string& file) {
-  std::string bytes = read_file(manifest.folder / file);
+  std::string bytes = read_up_to(manifest.folder / file, kLargestFile);
   verify_checksum(manifest, file, hash_hex(bytes));
   return bytes;
 }

@@ -7,6 +7,7 @@
 
 #include "engine/load/source.h"
 #include "runtime/cuda/driver.h"
+#include "support/json.h"
 
 namespace tinyfuse {
 
@@ -27,6 +28,9 @@ bool is_plan_folder(const Path& path);
 
 // The path of a file for manifest.options' architecture: in a subfolder, if the plan has several.
 std::string target_file(const Manifest& manifest, std::string_view name);
+
+// The checksum that a manifest records for itself.
+std::string manifest_checksum(const Json& saved);
 
 // Of origins.checkpoints, the first is where the tokenizer is.
 std::string print_manifest(const Manifest& manifest, const Files& files);

@@ -13,6 +13,8 @@ namespace {
 
 using Scheme = QuantizationScheme;
 
+constexpr size_t kMostSchemes = 10'000;  // since each weight is tried against all
+
 [[noreturn]] void refuse_setting(const Json& settings, std::string_view key, std::string_view why) {
   constexpr size_t kLongest = 80;
   const std::string value = to_line(settings[key]);
@@ -41,6 +43,12 @@ std::string choice_at(const Json& settings, const Names& keys, const Names& choi
     refuse_setting(settings, key, fmt::format("tinyfuse reads {}", fmt::join(choices, ", ")));
   }
   return choices.front();
+}
+
+const Json::Object& schemes_at(const Json& settings, const char* key) {
+  const Json::Object& schemes = settings.object_at(key);
+  if (schemes.size() > kMostSchemes) fail("{} is over the limit of {} entries.", key, kMostSchemes);
+  return schemes;
 }
 
 bool flag_at(const Json& settings, const char* key, bool otherwise) {
@@ -85,7 +93,7 @@ std::vector<Scheme> gptq_schemes(const Json& settings) {
   const Scheme usual = gptq_scheme(settings, {.bits = 4, .group = 128, .needs_zeros = true});
   std::vector<Scheme> schemes = {usual};
   if (settings["dynamic"].is_null()) return schemes;
-  for (const Json::Member& each : settings.object_at("dynamic")) {
+  for (const Json::Member& each : schemes_at(settings, "dynamic")) {
     if (each.key.starts_with("-:")) continue;  // those modules are not quantized
     with_error_context("dynamic: " + in_quotes(each.key),
                        [&] { schemes.push_back(gptq_scheme(each.value, usual)); });
@@ -138,7 +146,7 @@ QuantizationConfig compressed_config(const Json& settings) {
                      [&] { choice_at(settings["sparsity_config"], {"format"}, {"dense"}); });
   QuantizationConfig config{QuantizationMethod::compressed_tensors};
   if (settings["config_groups"].is_null()) return config;
-  for (const Json::Member& group : settings.object_at("config_groups")) {
+  for (const Json::Member& group : schemes_at(settings, "config_groups")) {
     with_error_context(in_quotes(group.key), [&] {
       group.value.object("it");
       if (group.value["weights"].is_null()) return;  // it is for activations alone

@@ -62,6 +62,9 @@ TEST_CASE_FIXTURE(Adapted, "an adapter that cannot be merged is refused by name"
   fault("a_later_variant = true", [&] { adapter["a_later_variant"] = true; });
   fault("the rank 4", [&] { adapter["rank_pattern"] = {{"c_proj", 4}}; });
   fault("alpha_pattern: cannot compile", [&] { adapter["alpha_pattern"] = {{"(", 4}}; });
+  fault("limit of 4096 patterns", [&] {
+    for (int i = 0; i <= 4096; ++i) adapter["rank_pattern"][std::to_string(i)] = 1;
+  });
   fault("lora_alpha must be a number", [&] { adapter["lora_alpha"] = "2"; });
   fault("but no", [&] { factors.erase(kB); });
   fault("lora_B.weight", [&] { factors.erase(kA); });

@@ -97,14 +97,23 @@ TEST_CASE_FIXTURE(Cpu, "an endless or a 100 GB file is refused within 1 GiB and 
     refuses({"dump", "tiny"}, {"config.json: ", cause});
     std::filesystem::rename(at("kept"), at("tiny/config.json"));
   }
+  std::filesystem::create_symlink("../huge", at("tiny/chat_template.jinja"));
+  refuses({"generate", "tiny", "a"}, {"chat_template.jinja: ", "limit of 128 MiB"});
+  write_folder(at("plan"), {{"plan.json", ""}});
+  std::filesystem::rename(at("huge"), at("plan/manifest.json"));
+  refuses({"dump", "plan"}, {"manifest.json: ", "limit of 64 MiB"});
 }
 
-TEST_CASE_FIXTURE(Cpu, "a line of JSON may hold long lists, but not nest without end") {
+TEST_CASE_FIXTURE(Cpu, "a line of JSON may hold long lists, within limits") {
   meanwhile = [](pid_t child) { cap_process(child, 1 << 20, 10); };
   const json line = {{"text", "ab"}, {"spans", std::vector<json>(150'000, json::object())}};
   CHECK(json::parse(succeeds({"score", "tiny", "-", "--json"}, line.dump()).out)["count"] == 1);
   write_file(at("deep.jsonl"), "{\"spans\": " + std::string(1000, '['));
   refuses({"score", "tiny", "deep.jsonl"}, {"line 1", "limit of 64 levels"});
+  std::string zeros = "{\"spans\": [" + std::string(16'000'002, ',');
+  for (size_t i = zeros.find(','); i < zeros.size(); i += 2) zeros[i] = '0';
+  write_file(at("wide.jsonl"), zeros);
+  refuses({"score", "tiny", "wide.jsonl"}, {"line 1", "limit of 8000000 values"});
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <sys/file.h>
 
 #include <csignal>
+#include <fstream>
 #include <thread>
 
 #include "tests/cli/command.h"
@@ -146,6 +147,15 @@ TEST_CASE_FIXTURE(Prompts, "a bad line is reported by number, and is done once i
   write_file(at("in.jsonl"), mended);
   succeeds(words);
   CHECK(saved().size() == 2 * bad.size() + 1);
+}
+
+TEST_CASE_FIXTURE(Prompts, "a line over the limit is bad, and the next is read") {
+  write_file(at("long.txt"), "a\n");
+  std::filesystem::resize_file(at("long.txt"), 3 + (64 << 20));
+  std::ofstream(at("long.txt"), std::ios::app) << "\nb\n";
+  const Outcome outcome = tinyfuse(command({"long.txt", "-o", "out.jsonl", "-n", "1"}));
+  CHECK(contains(outcome.err, "line 2: the line is longer than 64 MiB"));
+  CHECK(saved().contains(2));
 }
 
 TEST_CASE_FIXTURE(Prompts, "--resume finishes a file that was cut off anywhere") {

@@ -163,6 +163,9 @@ TEST_CASE_FIXTURE(Quantized, "a quantized config is refused by the setting that 
   check(kGptq, R"({"quant_method": null, "load_in_8bit": true})", "bitsandbytes");
   check(kGptq, R"({"bits": 3})", "bits = 3");
   check(kGptq, R"({"dynamic": {"+:x": {"bits": 2}}})", R"("+:x": bits = 2)");
+  json many;
+  for (int i = 0; i <= 10'000; ++i) many["dynamic"][std::to_string(i)] = json::object();
+  check(kGptq, many.dump().c_str(), "dynamic is over the limit of 10000");
   check(kGptq, R"({"group_size": 0})", "group_size must be positive");
   check(kGptq, R"({"checkpoint_format": "marlin"})", "marlin");
   check(kGptq, R"({"is_marlin_format": true})", "is_marlin_format");

@@ -1,6 +1,9 @@
 // Finds the files that make up a tokenizer, on disk or on the hub.
 #include "support/error.h"
+#include "support/io/input_file.h"
+#include "support/io/text_file.h"
 #include "text/tokenizer/tokenizer.h"
+#include "text/tokenizer/tokenizer_files.h"
 
 namespace tinyfuse {
 namespace {
@@ -41,6 +44,12 @@ TokenizerFiles Tokenizer::files_at(const Path& path) {
     if (is_present(folder / name)) files[name] = folder / name;
   }
   if (is_present(folder / kOwnConfig)) files["config.json"] = folder / kOwnConfig;
+  // Some, such as the chat template, are only copied or hashed, and so meet no parser's limit.
+  for (const auto& file : files) {
+    const size_t bytes = status_of_file(file.second).value_or(FileStatus()).size;
+    with_error_context(file.second.string(),
+                       [&] { check_file_size(bytes, tokenizer_files::kMaxFileBytes); });
+  }
   return files;
 }
 

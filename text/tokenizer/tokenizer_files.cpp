@@ -8,7 +8,6 @@
 namespace tinyfuse::tokenizer_files {
 namespace {
 
-constexpr size_t kMaxFileBytes = size_t{128} << 20;
 constexpr size_t kMaxTokenBytes = 4096;
 // Far above any vocabulary, and low enough that a table by id stays small.
 constexpr int64_t kMaxIds = 1 << 22;

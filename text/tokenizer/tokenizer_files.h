@@ -9,6 +9,8 @@
 
 namespace tinyfuse::tokenizer_files {
 
+inline constexpr size_t kMaxFileBytes = size_t{128} << 20;
+
 inline constexpr std::string_view kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 

@@ -51,6 +51,8 @@ TEST_CASE_FIXTURE(Bundling, "a bundle that was compiled with no GPU needs nothin
   }
   write_file(at("bundle/added_tokens.json"), "{}");
   refuses(words, {"added_tokens.json", "checksum"});
+  fs::resize_file(at("bundle/added_tokens.json"), uintmax_t{100} << 30);  // which takes no disk
+  refuses(words, {"added_tokens.json", "limit of 1024 MiB"});
   fs::remove(at("bundle/added_tokens.json"));
   words.insert(words.end(), {"--device", "cpu"});
   refuses(words, {"bundle", "--weights"});
