@@ -25,8 +25,18 @@ harness(graph tinyfuse_ir)
 harness(safetensors tinyfuse_runtime)
 
 harness(plan tinyfuse_runtime)
-if(TARGET plan_fuzzer)
-  target_sources(plan_fuzzer PRIVATE json_mutator.cpp)
-endif()
 
 harness(tokenizer tinyfuse_text)
+
+harness(folder tinyfuse_engine)
+# tests/fixtures unpacks it.
+set_source_files_properties(folder_harness.cpp PROPERTIES COMPILE_DEFINITIONS
+  TINYFUSE_OLD_BUNDLE="${PROJECT_BINARY_DIR}/tests/fixtures/int8-0.1/bundle")
+
+harness(lines tinyfuse_cli)
+
+foreach(name plan tokenizer folder lines)
+  if(TARGET ${name}_fuzzer)
+    target_sources(${name}_fuzzer PRIVATE json_mutator.cpp)
+  endif()
+endforeach()

@@ -28,6 +28,17 @@ constexpr const char* kSizes = R"json({"format": 1,
 {"out": "y", "op": "reduce_mean", "in": [{"op": "cast", "in": ["b"], "dtype": "bf16"}]}],
 "outputs": ["i", "g", "y"]})json";
 
+constexpr const char* kTask = R"json({"format": 1,
+"inputs": {"ids": {"dtype": "i32", "shape": ["batch", "tokens"]}},
+"weights": {"w": {"shape": [9, 4]}},
+"nodes": [
+{"out": "x", "op": "gather", "in": ["w", "ids"], "from_end": true},
+{"out": "a", "op": "scatter", "in": ["w", "ids", "x"], "accumulate": true, "any_order": true},
+{"out": "b", "op": "scatter", "in": ["a", "ids", 1], "axis": 1, "from_end": false},
+{"out": "c", "op": "cumsum", "in": ["x"], "axis": -2}],
+"task": {"name": "classify", "outputs": ["c"], "return": {"op": "reduce_max", "in": ["c"], "axis": 1}},
+"outputs": ["b"]})json";
+
 std::string shipped(const char* file) { return read_file(Path(TINYFUSE_SOURCE_DIR) / file); }
 
 // The start and the length of a name or a number in the text.
@@ -74,6 +85,7 @@ void change_a_word(std::string& text, std::minstd_rand& random) {
 
 std::vector<std::string> seeds() {
   return {std::string(kSizes) + '\0' + R"({"a": {"list": [1, 3]}})",
+          kTask,
           shipped("examples/attention.json"),
           shipped("examples/layer_norm.json"),
           shipped("examples/linear.json") + '\0' + R"({"gelu": true, "dtype": "bf16"})",
