@@ -114,7 +114,7 @@ fuzz: setup
 # The programs that the scripts in bench/ run.
 bench: configure
 	cmake --build build --parallel $(JOBS) --target tinyfuse tinyfuse_time tinyfuse_logits tinyfuse_tokens \
-	  tinyfuse_endure tinyfuse_typing
+	  tinyfuse_endure tinyfuse_typing tinyfuse_calls
 
 # The generated CUDA that is kept for readers. A test fails when it is out of date.
 examples: tinyfuse

@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import queue
+import signal
 import subprocess
 import tempfile
 import threading
@@ -42,11 +43,17 @@ class Contender:
                 text=True,
                 errors="replace",
                 env=os.environ | settings,
+                start_new_session=True,
             )
-        stack.callback(self.process.wait)
-        stack.callback(self.process.kill)
+        stack.callback(self.end)
         self.reports: queue.Queue[Record | None] = queue.Queue()
         threading.Thread(target=self.listen, daemon=True).start()
+
+    def end(self) -> None:
+        """With any processes that it has started."""
+        if self.process.returncode is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
 
     def listen(self) -> None:
         for line in self.process.stdout or []:
@@ -64,8 +71,7 @@ class Contender:
             report, failure = None, "ran out of time"
         if report is not None:
             return report
-        self.process.kill()
-        self.process.wait()
+        self.end()
         self.failure = {"error": f"{failure}: {self.log.read_text(errors='replace')[-1500:]}"}
         return self.failure
 

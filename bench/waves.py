@@ -80,8 +80,7 @@ def measure(wave: Cases, patience: float) -> Results:
                 print(f"{name}: {record['microseconds']:,.1f} us", file=sys.stderr)
             if entry is last_of[entry.command]:
                 # The next may need its memory, and freeing that would disturb a time.
-                running[entry.command].process.kill()
-                running[entry.command].process.wait()
+                running[entry.command].end()
     return {
         case: {setup: records[entry] for setup, entry in entries.items()}
         for case, entries in wave.items()

@@ -1,6 +1,6 @@
 """Times any OpenAI endpoint: streams at 1, 8 and 64, the first token, and pauses for a long prompt.
 
-    python3 bench/server/load.py http://127.0.0.1:8000
+    PYTHONPATH=bench python3 -m server.load http://127.0.0.1:8000
 
 Each stream continues random token ids, greedily and past any end token, and then asks again. Each
 work runs twice on other ids, and the second is timed.
@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
-from client import Client, Reply
+from server.client import Client, Reply
 
 STREAMS = (1, 8, 64)
 STREAMS_IN_A_PROCESS = 8

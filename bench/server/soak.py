@@ -1,6 +1,6 @@
 """Sends `tinyfuse serve` a mix of good, abandoned and bad requests, and checks that none is lost.
 
-    python3 bench/server/soak.py http://127.0.0.1:8000 --requests 100000 --clients 256
+    PYTHONPATH=bench python3 -m server.soak http://127.0.0.1:8000 --requests 100000 --clients 256
 
 A tenth as many go first, so that the server's buffers have grown. It fails unless the server then
 ends with the free pages, the open files and about the memory that it began with.
@@ -16,7 +16,7 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-from client import Client
+from server.client import Client
 
 KINDS = {"whole": 34, "streamed": 34, "chat": 10, "steered": 1, "json": 1, "left": 10, "bad": 10}
 BAD_BODIES = [

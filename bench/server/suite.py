@@ -1,18 +1,15 @@
 """Times `tinyfuse serve` beside its own engine, on a random checkpoint of Qwen3-0.6B's shape.
 
-    PYTHONPATH=bench python3 bench/server/suite.py build/qwen3 [--only start load engine soak]
+    PYTHONPATH=bench python3 -m server.suite build/qwen3 [--only start load engine soak]
 
 It writes the checkpoint if the folder is missing, and any other server can load that too. The first
 start compiles the kernels, unless they are cached, and the second is the one to compare.
 """
 
-import asyncio
 import contextlib
 import itertools
 import json
-import socket
 import string
-import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -21,10 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from cases import QWEN3_06B
-from client import Client
 from common import script_parser
-from load import PATH, STREAMS, Sizes, add_sizes, measure, show, sizes_in
-from soak import soak
+from server.load import STREAMS, Sizes, add_sizes, measure, show, sizes_in
+from server.process import served
+from server.soak import soak
 
 PARTS = ["start", "load", "engine", "soak"]
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -70,30 +67,12 @@ def write_checkpoint(folder: Path, shape: Mapping[str, Any]) -> None:
     write_tokenizer(folder, size)
 
 
-async def until_answered(url: str, server: subprocess.Popen[bytes]) -> None:
-    while server.poll() is None:
-        with contextlib.closing(Client(url)) as client, contextlib.suppress(ConnectionError):
-            body = {"prompt": "A compiler is", "max_tokens": 2, "ignore_eos": True}
-            (await client.call(PATH, body)).usage()
-            return
-        await asyncio.sleep(0.01)
-    sys.exit("error: the server did not start")
-
-
 @contextlib.contextmanager
-def served(folder: Path, device: str, title: str) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url, start = f"http://127.0.0.1:{port}", time.monotonic()
-    words = ["-m", "tinyfuse", "serve", str(folder), "--device", device, "--port", str(port)]
-    words += ["--speculate", "off"]  # random weights repeat themselves
-    with subprocess.Popen([sys.executable, *words]) as server:
-        try:
-            asyncio.run(until_answered(url, server))
-            show(title, 1e3 * (time.monotonic() - start))
-            yield url
-        finally:
-            server.terminate()
+def timed_start(folder: Path, device: str, title: str) -> Iterator[str]:
+    start = time.monotonic()
+    with served(folder, device, "--speculate", "off") as url:  # random weights repeat themselves
+        show(title, 1e3 * (time.monotonic() - start))
+        yield url
 
 
 def time_engine(folder: Path, device: str, sizes: Sizes) -> None:
@@ -136,11 +115,11 @@ def main() -> None:
             apart.submit(write_checkpoint, args.folder, shape).result()
     print("| Measure | Value |\n| --- | ---: |", flush=True)
     if "start" in args.only:
-        with served(args.folder, args.device, "From the first start to an answer, ms"):
+        with timed_start(args.folder, args.device, "From the first start to an answer, ms"):
             pass
     is_sound = True
     if {"start", "load", "soak"} & {*args.only}:
-        with served(args.folder, args.device, "From a start to an answer, ms") as url:
+        with timed_start(args.folder, args.device, "From a start to an answer, ms") as url:
             for name, value in measure(url, sizes_in(args)) if "load" in args.only else ():
                 show(name, value)
             is_sound = "soak" not in args.only or soak(url, args.requests, 256, 8, 0.05)

@@ -346,9 +346,18 @@ def test_sigterm_finishes_what_is_running(toy):
 
 
 def test_a_short_soak_loses_nothing(served):
-    script = Path(__file__).parents[2] / "bench" / "server" / "soak.py"
-    words = [sys.executable, script, served.url, "--requests", "600", "--clients", "32"]
-    subprocess.run([*words, "--processes", "1", "--most-growth", "1"], check=True)
+    bench = Path(__file__).parents[2] / "bench"
+    words = [
+        sys.executable,
+        "-m",
+        "server.soak",
+        served.url,
+        "--requests",
+        "600",
+        "--clients",
+        "32",
+    ]
+    subprocess.run([*words, "--processes", "1", "--most-growth", "1"], cwd=bench, check=True)
 
 
 # A driver that is the simulator until a file appears, and then reports a fault as CUDA does.

@@ -1,0 +1,1 @@
+"""Times and soaks an OpenAI-compatible server. suite.py has the command for `tinyfuse serve`."""
