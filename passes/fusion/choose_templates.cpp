@@ -375,8 +375,10 @@ class Chooser {
     for (int side = 0; side < (problem.encoding ? 1 : 2) && chosen.operand_alignment > 0; ++side) {
       Operand operand{node.inputs[side], batch_axes, side == 1};
       std::optional<Strided> place = place_for(chosen, operand, problem.are_transposed);
-      if (!place) place = place_for(chosen, operand, true);
-      if (!place) place = place_in_earlier_copy(chosen, operand, problem.are_transposed);
+      // An encoded weight meets runs of K, which a transposed operand lacks.
+      if (!place && !problem.encoding) place = place_for(chosen, operand, true);
+      if (!place && !problem.encoding)
+        place = place_in_earlier_copy(chosen, operand, problem.are_transposed);
       node.inputs[side] = operand.node;
       if (!place) {
         const NodeId by_line = side == 0 ? operand.node : add_transposed(operand.node);

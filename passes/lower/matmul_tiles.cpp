@@ -22,7 +22,19 @@ constexpr int kDecodersRegisters = 16;  // that each thread which multiplies giv
 
 constexpr std::array<int, 9> kWgmmaColumns = {32, 64, 96, 128, 144, 160, 192, 224, 256};
 
-bool is_wgmma(const MatmulWork& work) { return work.target.tier == Tier::wgmma; }
+bool uses_tma(const MatmulWork& work) { return work.target.tier == Tier::wgmma; }
+
+// Thin tiles are bound by reading the weight. Those of an encoded one use mma on any card.
+bool has_thin_tiles(const MatmulWork& work) {
+  if (work.rows > kThinRows || work.part > 64) return false;
+  // Where the matrices are many or wide, as a head is, wgmma has ping-pong.
+  return work.encoding ||
+         (is_wgmma(work) && work.matrices <= 8 && work.columns <= 256 * work.multiprocessors);
+}
+
+bool is_thin(const MatmulWork& work, const Tile& tile) {
+  return has_thin_tiles(work) && is_thin(tile);
+}
 
 int threads_of(const MatmulWork& work, const Tile& tile) {
   return is_wgmma(work) && !tile.ping_pong && !is_thin(tile) ? 256 : 128;
@@ -85,13 +97,12 @@ double thin_cycles(const MatmulWork& work, const Tile& tile) {
   const double loads =
       (steps * tile.rows * 128 + (steps - early) * tile.columns * step_bytes(work)) /
       kBytesInACycle;
-  const double products =
-      steps * (work.encoding ? least_step_cycles(work, tile) : std::max(2 * tile.columns, 100));
+  const double products = steps * std::max(2 * tile.columns, 100);
   return work.costs().launch_cycles + overlapped(loads, products) + waves * 12 * tile.columns;
 }
 
 double cycles(const MatmulWork& work, const Tile& tile) {
-  if (is_wgmma(work) && is_thin(tile)) return thin_cycles(work, tile);
+  if (is_thin(work, tile)) return thin_cycles(work, tile);
   constexpr int kStartingPairs = 1450;
   const double tiles = std::max(count_tiles(work, tile), 1.0);
   const double waves = std::ceil(tiles / static_cast<double>(work.multiprocessors));
@@ -119,13 +130,12 @@ std::vector<Way> fastest_first(const std::multimap<double, Way>& by_time) {
   return ways;
 }
 
-// They suit a few matrices of at most 64 rows, unless those take many waves, as a head does.
 std::vector<Tile> rank_thin_tiles(const MatmulWork& work) {
   std::multimap<double, Tile> tiles;
-  if (work.rows > 64 || work.matrices > 8 || work.columns > 256 * work.multiprocessors) return {};
+  if (!has_thin_tiles(work)) return {};
   const int rows = work.transposed_left || work.rows > 32 ? 64 : work.rows > 16 ? 32 : 16;
   for (const int columns : {32, 64, 96, 128}) {
-    if (rows + columns >= 64 && columns % work.part == 0 && work.part <= 64)
+    if ((work.encoding ? columns != 96 : rows + columns >= 64) && columns % work.part == 0)
       tiles.emplace(cycles(work, {rows, columns}), Tile{rows, columns});
   }
   return fastest_first(tiles);
@@ -160,6 +170,7 @@ std::vector<Tile> rank_wgmma_tiles(const MatmulWork& work) {
 
 // The large tile loads half as much for each product, but needs enough tiles to fill the card.
 std::vector<Tile> rank_mma_tiles(const MatmulWork& work) {
+  if (has_thin_tiles(work)) return rank_thin_tiles(work);
   std::vector<Tile> tiles = {{128, 128}, {128, 64}, {64, 128}, {64, 64}};
   if (count_tiles(work, tiles[0]) < static_cast<double>(work.multiprocessors))
     std::ranges::reverse(tiles);
@@ -213,8 +224,23 @@ EpilogueLoads count_loads(const Function& epilogue, const Kernel& kernel, int wi
   return loads;
 }
 
-// With mma, a stage is at most about 20 KB.
+// A warp holds a whole part that the epilogue reduces. A thin tile's warps lie side by side, so
+// that few decode the same codes, and then share out K as far as their rows fit in a stage.
+MmaWarps mma_warps(const MatmulWork& work, const Tile& tile) {
+  if (!has_thin_tiles(work)) return work.part > 64 ? MmaWarps{4, 1, 1} : MmaWarps{2, 2, 1};
+  const int across = tile.columns / std::max(work.part, 32);
+  const int down = tile.rows == 64 && across < 4 ? 2 : 1;
+  // Eight warps have the registers for 32 sums a thread.
+  const int most = tile.rows * tile.columns > 1024 * down * across ? 4 : 8;
+  return {down, across, std::min(most / (down * across), tile.rows == 64 ? 2 : 4)};
+}
+
+// With mma, a stage is about 20 KB.
 int stage_depth(const MatmulWork& work, const Tile& tile) {
+  if (!is_wgmma(work) && work.encoding) {
+    const int in_a_box = 8 * work.encoding->per_packet();  // of TMA's
+    return std::max(64 * mma_warps(work, tile).deep, uses_tma(work) ? in_a_box : 0);
+  }
   return is_wgmma(work) || tile.rows + tile.columns == 128 ? 64 : 32;
 }
 
@@ -238,15 +264,21 @@ int shared_bytes(const MatmulWork& work, const Tile& tile) {
   const auto slab = [&](int count, bool transposed) {
     return padded_tile_bytes(DType::f16, transposed ? depth : count, transposed ? count : depth);
   };
-  return tile.stages * (slab(tile.rows, work.transposed_left) +
-                        slab(tile.columns, work.transposed_right) + codes);
+  const MmaWarps warps = mma_warps(work, tile);
+  const int shared_sums = (warps.deep - 1) * tile.rows * tile.columns * 4;
+  const int stage = uses_tma(work)
+                        ? divide_up(tile.rows * depth * 2 + codes, 1024) * 1024
+                        : slab(tile.rows, work.transposed_left) +
+                              (work.encoding ? codes : slab(tile.columns, work.transposed_right));
+  return std::max(tile.stages * stage, shared_sums);
 }
 
 int fetch_ahead(const MatmulWork& work, const Tile& tile) {
-  const int threads = threads_of(work, tile);
-  const bool thin = is_wgmma(work) && is_thin(tile);
-  const int rows = thin ? 64 : tile.rows;
-  const int rows_held = rows * (is_wgmma(work) ? 4 : 8) / threads;  // by each thread
+  const MmaWarps warps = mma_warps(work, tile);
+  const int threads = is_wgmma(work) ? threads_of(work, tile) : 32 * warps.down * warps.across;
+  const bool thin = is_thin(work, tile);
+  const int rows = thin && is_wgmma(work) ? 64 : tile.rows;
+  const int rows_held = rows * (is_wgmma(work) ? 4 : 4 * warps.across) / threads;  // by each thread
   const int sums = (work.planes > 1 ? 2 : 1) * rows * tile.columns / threads;
   const int spare_registers =
       (thin ? kThinRegisters : kUsableRegisters - (work.encoding ? kDecodersRegisters : 0)) - sums -
@@ -262,9 +294,12 @@ std::vector<Tile> rank_tiles(const MatmulWork& work) {
                           [&](const Tile& tile) { return fetch_ahead(work, tile) > 1; });
   std::vector<Tile> longer;
   for (Tile& tile : tiles) {
-    tile.stages = is_wgmma(work) ? 12 : 4;  // mma has two blocks on a multiprocessor
-    const bool thin = is_wgmma(work) && is_thin(tile);
-    while (shared_bytes(work, tile) > (thin ? kThinBytes : work.target.max_shared_bytes()))
+    const bool thin = is_thin(work, tile);
+    tile.stages = is_wgmma(work) || thin ? 12 : 4;  // mma has two blocks on a multiprocessor
+    const int64_t room = work.target.max_shared_bytes();
+    // A thin tile leaves room for the next kernel's block, if three stages then fit.
+    while (shared_bytes(work, tile) >
+           (thin && tile.stages > 3 ? std::min<int64_t>(kThinBytes, room) : room))
       --tile.stages;
     if (thin) continue;
     // A long pipeline of stages is faster only if it holds all of K.
@@ -272,13 +307,15 @@ std::vector<Tile> rank_tiles(const MatmulWork& work) {
     longer.push_back(tile);
     tile.stages = kUsualStages;
   }
+  std::erase_if(tiles, [](const Tile& tile) { return tile.stages < 2; });
   tiles.insert(tiles.end(), longer.begin(), longer.end());
   return tiles;
 }
 
 bool gains_by_norm(const MatmulWork& work) {
   constexpr int64_t kMostElements = 1 << 20;
-  return is_wgmma(work) && work.rows <= kMostElements / std::max<int64_t>(work.columns, 1) &&
+  return work.target.tier == Tier::wgmma &&
+         work.rows <= kMostElements / std::max<int64_t>(work.columns, 1) &&
          rank_splits(work, false).front() == 1;
 }
 

@@ -46,8 +46,15 @@ bool is_tiled_by_weight(const Graph& graph, NodeId id, const Target& target,
 MatmulWork work_by_weight(const Graph& graph, NodeId id, const Target& target,
                           const TileChooser& tiles, const Bindings& typical);
 
+inline constexpr int kThinRows = 64;
+
+// Whether its products are wgmma's, and not mma's.
+inline bool is_wgmma(const MatmulWork& work) {
+  return work.target.tier == Tier::wgmma && !(work.encoding && work.rows <= kThinRows);
+}
+
 // Whether a wgmma tile has one warpgroup, and leaves room for another kernel's blocks.
-inline bool is_thin(const Tile& tile) { return tile.rows <= 64 && !tile.ping_pong; }
+inline bool is_thin(const Tile& tile) { return tile.rows <= kThinRows && !tile.ping_pong; }
 
 // The tiles of the target's template that fit, the best first. Each also fits with fewer stages.
 std::vector<Tile> rank_tiles(const MatmulWork& work);
@@ -60,6 +67,14 @@ std::vector<int> rank_splits(const MatmulWork& work, bool takes_a_launch);
 // Whether the matmul gains by computing the sums of the norm after it. That saves a launch, but
 // costs more than it saves in a large or a split-K matmul.
 bool gains_by_norm(const MatmulWork& work);
+
+// How the warps of an mma block share out its tile's rows and columns, and each step along K.
+struct MmaWarps {
+  int down;
+  int across;
+  int deep;
+};
+MmaWarps mma_warps(const MatmulWork& work, const Tile& tile);
 
 int stage_depth(const MatmulWork& work, const Tile& tile);
 // The steps whose codes are on their way to a wgmma block that decodes them.

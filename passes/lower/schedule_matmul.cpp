@@ -149,9 +149,10 @@ class TileScheduler : public MatmulScheduler {
     builder_.set("kFetchAhead", fetch_ahead(work, tile));
     builder_.set_size("matrices", matrices_);
     builder_.kernel.shared_bytes = shared_bytes(work, tile);
-    builder_.kernel.schedule = fmt::format(
-        "{} {}x{}{}{}, {} stages", name_of(builder_.kernel.tier), tile.rows, tile.columns,
-        tile.ping_pong ? " ping-pong" : "", tile.pairs ? " in pairs" : "", tile.stages);
+    builder_.kernel.schedule =
+        fmt::format("{} {}x{}{}{}, {} stages", name_of(is_wgmma(work) ? Tier::wgmma : Tier::mma),
+                    tile.rows, tile.columns, tile.ping_pong ? " ping-pong" : "",
+                    tile.pairs ? " in pairs" : "", tile.stages);
     if (work.planes > 1) builder_.kernel.schedule += ", f32 in three parts";
     if (dtype_ == DType::f8) builder_.kernel.schedule += ", in FP8";
     if (tile.splits > 1) builder_.kernel.schedule += fmt::format(", split {} ways", tile.splits);
@@ -159,14 +160,34 @@ class TileScheduler : public MatmulScheduler {
            ceil_div(columns_, tile.columns);
   }
 
+  // Each two bytes of an encoded weight's codes count as one value.
+  TensorMapArgument map_of_codes(const Tile& tile) {
+    const NodeId weight = place_of(right_).source;
+    const Shape stored = stored_type(graph_[weight]).shape;
+    const Size pairs = floor_div(graph_[weight].shape()[1], 16 / encoding().value().bits());
+    return {draft_.buffer_of(weight),
+            {pairs, stored[0], 1},
+            {stored[1], element_count(stored)},
+            {64, tile.columns, 1}};
+  }
+
   int mma() {
-    pass_rows(builder_, left_, "left");
-    pass_rows(builder_, right_, "right");
     const bool can_deal = !place_of(right_).is_transposed;
     const int width = tile_width(can_deal);
     const Tile tile = choose_tile(width);
+    if (builder_.kernel.tier == Tier::wgmma) {
+      pass_maps(left_, matrix_map(builder_, left_, "left", tile.rows), "left");
+      pass_rows(builder_, right_, "right");
+      builder_.pass_tensor_map(map_of_codes(tile), 0, "right_map");
+    } else {
+      pass_rows(builder_, left_, "left");
+      pass_rows(builder_, right_, "right");
+    }
+    const MmaWarps warps = mma_warps(work_of(width), tile);
     builder_.set("kTileDepth", stage_depth(work_of(width), tile));
-    builder_.kernel.threads = 128;
+    builder_.set("kWarpRows", tile.rows / warps.down);
+    builder_.set("kWarpColumns", tile.columns / warps.across);
+    builder_.kernel.threads = 32 * warps.down * warps.across * warps.deep;
     builder_.kernel.blocks_per_multiprocessor = 2;
     builder_.launch.blocks = set_tiles(tile, width, can_deal);
     return width;
@@ -239,8 +260,8 @@ class TileScheduler : public MatmulScheduler {
     builder_.set("kPingPong", tile.ping_pong);
     builder_.set("kPairs", tile.pairs);
     builder_.kernel.in_pairs = tile.pairs;
-    builder_.kernel.threads = !is_thin(tile) ? 384 : encoding() ? 256 : 192;
-    builder_.kernel.blocks_per_multiprocessor = !is_thin(tile) ? 1 : encoding() ? 2 : 3;
+    builder_.kernel.threads = is_thin(tile) ? 192 : 384;
+    builder_.kernel.blocks_per_multiprocessor = is_thin(tile) ? 3 : 1;
     const Size resident = floor_div(Size::symbol(kMultiprocessors, 1), tile.blocks());
     builder_.launch.blocks =
         tile.blocks() * min(set_tiles(tile, width, can_deal), max(resident, 1));
@@ -288,6 +309,19 @@ std::span<const Template> matmul_launches() {
        .schedule = schedule_few_rows,
        .applies = suits_few_rows<false>,
        .takes_prologue = true},
+      {.kind = "matmul",
+       .file = "matmul_thin_encoded.cuh",
+       .function = "matmul_thin_encoded",
+       .tier = Tier::wgmma,
+       .schedule = schedule_matmul<&TileScheduler::mma>,
+       .applies =
+           [](const Problem& it) {
+             return it.encoding && suits_tensor_cores(it) &&
+                    evaluate(it.rows, it.typical) <= kThinRows;
+           },
+       .operand_alignment = 16,
+       .takes_tensor_maps = true,
+       .shifts_columns = true},
       {.kind = "matmul",
        .file = "matmul_encoded.cuh",
        .function = "matmul_encoded",

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "base/ptx_copy.cuh"
+#include "base/ptx_mma.cuh"
 #include "base/ptx_narrow.cuh"
 #include "base/vector.cuh"
 
@@ -129,48 +130,105 @@ struct Encoded {
   }
 };
 
-// The codes of a tile's columns over one step along K, in shared memory. Each of 128 threads copies
-// and decodes packets of its own, so it waits for nothing but its copies.
-template <class Kernel, int Lines, int Depth>
-struct CodeSlab {
+// The scale and zero point of each packet of codes, for a tile's columns over one step along K, in
+// shared memory.
+template <class Kernel, int Lines, int Depth, int Threads>
+struct GroupSlab {
   using Weight = Encoded<Kernel>;
   using Index = typename Kernel::Index;
+  using Group = typename Weight::Group;
   static constexpr int kAlong = Depth / Weight::kPerPacket;
   static constexpr int kPackets = Lines * kAlong;
-  Packet codes[kPackets];
-  typename Weight::Group groups[Weight::kHasGroups ? kPackets : 1];
+  Group groups[Weight::kHasGroups ? kPackets : 1];
 
   template <class Visit>
   DEVICE static void for_own_packets(Visit visit) {
 #pragma unroll
-    for (u32 first = 0; first < kPackets; first += 128) {
-      const u32 own = first + threadIdx.x % 128;
-      if (first + 128 <= kPackets || own < kPackets) visit(own, own / kAlong, own % kAlong);
+    for (u32 first = 0; first < kPackets; first += Threads) {
+      const u32 own = first + threadIdx.x % Threads;
+      if (first + Threads <= kPackets || own < kPackets) visit(own, own / kAlong, own % kAlong);
     }
   }
 
   // Of the columns from `first` on, line_at(i) goes to place i. The last packet stands in for those
   // past an edge, where the results are dropped or the left operand is zero.
   template <class LineAt>
-  DEVICE void start_fill(const Weight& weight, Index first, int k, LineAt line_at) {
+  DEVICE void start_fill(const Weight& weight, Index first, int k, LineAt line_at,
+                         Packet* codes = nullptr) {
     for_own_packets([&](u32 own, int line, int packet) {
       const Index column = min(first + line_at(line), Kernel::columns() - 1);
       int at = k + packet * Weight::kPerPacket;
       if (Kernel::depth() % Depth != 0) at = min(at, int{Kernel::depth()} - Weight::kPerPacket);
-      copy_packet_async(&codes[own], weight.at(column, at));
+      if (codes != nullptr) copy_packet_async(&codes[own], weight.at(column, at));
       if constexpr (Weight::kHasGroups) copy_word_async(&groups[own], weight.group_at(column, at));
     });
   }
 
+  DEVICE Group group(int line, int packet) const {
+    return Weight::kHasGroups ? groups[line * kAlong + packet] : Group{};
+  }
+};
+
+// The same with the codes.
+template <class Kernel, int Lines, int Depth, int Threads>
+struct CodeSlab : GroupSlab<Kernel, Lines, Depth, Threads> {
+  using Groups = GroupSlab<Kernel, Lines, Depth, Threads>;
+  using Weight = Encoded<Kernel>;
+  Packet codes[Groups::kPackets];
+
+  template <class LineAt>
+  DEVICE void start_fill(const Weight& weight, typename Kernel::Index first, int k,
+                         LineAt line_at) {
+    Groups::start_fill(weight, first, k, line_at, codes);
+  }
+
+  // Each thread decodes the packets that it copied, so it waits for nothing but its own copies.
   // place(line, i) is where a line's packet `i` of values goes.
   template <class Place>
   DEVICE void decode(Place place) const {
-    for_own_packets([&](u32 own, int line, int packet) {
+    Groups::for_own_packets([&](u32 own, int line, int packet) {
       const Packet held = codes[own];
-      const auto group = Weight::kHasGroups ? groups[own] : typename Weight::Group{};
+      const auto group = this->group(line, packet);
 #pragma unroll
       for (int i = 0; i < Weight::kPieces; ++i)
         place(line, packet * Weight::kPieces + i) = Weight::piece(held, i, group);
     });
   }
 };
+
+// Adds a warp's products over 64 of K, decoding straight into the registers that mma reads. The
+// three functions take one of the warp's rows or columns, and a packet along it.
+//
+// A lane takes 16 adjacent values of K, which is not the order that mma expects. But it does so in
+// both operands alike, and a sum does not care about its order.
+template <class Kernel, int Bands, int Held, class Left, class CodesAt, class GroupOf>
+DEVICE void multiply_codes(float (&sums)[Bands][Held], u32 k, Left left, CodesAt codes_at,
+                           GroupOf group_of) {
+  using Weight = Encoded<Kernel>;
+  constexpr int kWords = 16 / Weight::kPerWord;
+  const int quad = threadIdx.x % 32 / 4;
+  k += threadIdx.x % 4 * 16;
+  const u32 packet = k / Weight::kPerPacket;
+#pragma unroll
+  for (int piece = 0; piece < 2; ++piece) {
+    Packet x[2 * Bands];
+#pragma unroll
+    for (int i = 0; i < 2 * Bands; ++i) x[i] = left(8 * i + quad, k / 8 + piece);
+#pragma unroll
+    for (int held = 0; held < Held; held += 4) {
+      const int column = 2 * held + quad;
+      const auto own =
+          load<kWords>(codes_at(column, packet)->words + k % Weight::kPerPacket / Weight::kPerWord);
+      const Packet w = Weight::piece({own[0], own[1], own[2 % kWords], own[3 % kWords]}, piece,
+                                     group_of(column, packet));
+#pragma unroll
+      for (int i = 0; i < 4 * Bands; i += 2) {
+        const u32* upper = x[i / 4 * 2].words + i % 4;
+        const u32* lower = x[i / 4 * 2 + 1].words + i % 4;
+        mma(*reinterpret_cast<float(*)[4]>(&sums[i / 4][held]),
+            {upper[0], lower[0], upper[1], lower[1]}, {w.words[i % 4], w.words[i % 4 + 1]},
+            typename Kernel::Operand{});
+      }
+    }
+  }
+}

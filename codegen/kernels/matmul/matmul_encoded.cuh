@@ -1,4 +1,4 @@
-// Runs matmul_wgmma.cuh on a weight that is stored in 8 or 4 bits.
+// Runs matmul_wgmma.cuh on a weight that is stored in 8 or 4 bits, for over 64 rows.
 //
 // Only the loader differs. A whole warpgroup copies the codes to shared memory, some steps ahead,
 // and decodes them into the ring. One of its threads also feeds the left operand by TMA.
@@ -14,7 +14,7 @@ struct EncodedMatmul : WgmmaMatmul<Kernel> {
   static constexpr int kAhead = Kernel::kStepsOfCodes;
   struct Shared {
     typename Base::Ring ring;
-    CodeSlab<Kernel, Base::kColumns, 64> slabs[kAhead];
+    CodeSlab<Kernel, Base::kColumns, 64, 128> slabs[kAhead];
   };
 
   // The step whose codes are copied next.
@@ -65,7 +65,6 @@ template <WgmmaMatmulKernel Kernel>
 DEVICE void matmul_encoded(const Kernel& kernel, const TensorMap& left, const i8* right) {
   using Matmul = EncodedMatmul<Kernel>;
   static_assert(sizeof(typename Matmul::Shared) <= Kernel::kSharedBytes && !Kernel::kPairs);
-  constexpr bool kIsThin = Matmul::kWarpgroups == 1;
   Matmul matmul{{kernel}};
   start_next_kernel();
   const int warp = own_warp();
@@ -74,10 +73,10 @@ DEVICE void matmul_encoded(const Kernel& kernel, const TensorMap& left, const i8
   __syncthreads();
 
   if (warp >= 4 * Matmul::kWarpgroups) {
-    if constexpr (!kIsThin) lower_registers<56>();
+    lower_registers<56>();
     matmul.feed_both(left, right);
   } else {
-    if constexpr (!kIsThin) raise_registers<224>();
+    raise_registers<224>();
     wait_for_earlier_kernels();
     matmul.consume(matmul, warp / 4);
   }

@@ -1,45 +1,46 @@
-// Multiplies matrices on the tensor cores of sm_80 and later, with mma.sync.
-//
-// A block's four warps each take a quarter of its tile. cp.async keeps a ring of stages filled, so
-// that the slabs of the next kStages - 1 steps are on their way while one is multiplied.
+// Multiplies matrices on the tensor cores of sm_80 and later, with mma.sync. cp.async fills the
+// stages of warp_tiles.cuh.
 #pragma once
 
 #include "base/padded_tile.cuh"
 #include "matmul/encoded.cuh"
-#include "matmul/tile_epilogue.cuh"
+#include "matmul/warp_tiles.cuh"
 
 // Operands are read from memory, where each matrix has a start, and its rows a stride.
 template <class Kernel>
 concept MmaMatmulKernel = MatmulKernel<Kernel> && requires(const Kernel kernel) {
   Kernel::kTileRows + Kernel::kTileColumns + Kernel::kTileDepth + Kernel::kStages;
+  Kernel::kWarpRows + Kernel::kWarpColumns;
   kernel.left_start(0) + kernel.left_stride();
   kernel.right_start(0) + kernel.right_stride();
 };
 
 // An operand's rows or columns, which are its `lines`, over one step along K. They lie in shared
 // memory as they do in global memory.
-template <class T, int Lines, int Depth, bool Transposed, class Operand = T>
+template <class Kernel, class T, int Lines, bool Transposed>
 struct MmaSlab {
-  PaddedTile<T, (Transposed ? Depth : Lines), (Transposed ? Lines : Depth), Operand> tile;
+  using Index = typename Kernel::Index;
+  using Operand = typename Kernel::Operand;
+  static constexpr int kDepth = Kernel::kTileDepth;
+  PaddedTile<T, (Transposed ? kDepth : Lines), (Transposed ? Lines : kDepth), Operand> tile;
 
   // Of the `lines` from `first` on, line_at(i) goes to place i. A transposed operand has them in
   // order.
-  template <class Index, class LineAt>
-  DEVICE void start_fill(const T* matrix, Index stride, Index first, Index lines, Index k,
-                         int depth, LineAt line_at) {
+  template <class LineAt>
+  DEVICE void start_fill(const Kernel& kernel, const T* matrix, Index stride, Index first,
+                         Index lines, Index k, LineAt line_at) {
+    const int depth =
+        kernel.depth() % kDepth == 0 ? kDepth : min(kernel.depth() - k, Index{kDepth});
     if constexpr (Transposed) {
-      tile.template start_fill<128>([&](int row) { return matrix + (k + row) * stride + first; },
-                                    [&](int row) { return row < depth; },
-                                    min(lines - first, Index{Lines}));
+      tile.template start_fill<Kernel::kThreads>(
+          [&](int row) { return matrix + (k + row) * stride + first; },
+          [&](int row) { return row < depth; }, min(lines - first, Index{Lines}));
     } else {
-      tile.template start_fill<128>(
+      tile.template start_fill<Kernel::kThreads>(
           [&](int row) { return matrix + first * stride + line_at(row) * stride + k; },
           [&](int row) { return first + line_at(row) < lines; }, depth);
     }
   }
-
-  // For each thread, once its own copies have landed.
-  DEVICE void end_fill() {}
 
   DEVICE Fragment<Operand> left(int line, int k) const {
     return Transposed ? tile.left_transposed(k, line) : tile.left(line, k);
@@ -49,107 +50,79 @@ struct MmaSlab {
   }
 };
 
-template <class RightSlab, class Kernel, class T, class Right>
-DEVICE void multiply_slabs(const Kernel& kernel, const T* left, Right right) {
+template <class Kernel, class T>
+struct LeftOfStage {
+  using Index = typename Kernel::Index;
+  MmaSlab<Kernel, T, Kernel::kTileRows, kLeftIsTransposed<Kernel>> left;
+
+  DEVICE void start_left(const Kernel& kernel, const T* rows, Corner<Index> corner, Index k) {
+    left.start_fill(kernel, rows + kernel.left_start(corner.matrix), kernel.left_stride(),
+                    corner.row, kernel.rows(), k, [](int row) { return row; });
+  }
+};
+
+template <class Kernel, class T>
+struct ValueStage : LeftOfStage<Kernel, T> {
   using Index = typename Kernel::Index;
   using Operand = typename Kernel::Operand;
-  constexpr int kStages = Kernel::kStages;
-  constexpr int kDepth = Kernel::kTileDepth;
-  // Warps lie two by two, unless each must hold a wide part that the epilogue reduces.
-  constexpr int kAcross = kPartOf < Kernel >> 64 ? 1 : 2;
-  constexpr int kBands = Kernel::kTileRows * kAcross / 4 / 16;
-  constexpr int kColumns = Kernel::kTileColumns / kAcross;
-  using Epilogue = TileEpilogue<Kernel, kBands, 16, kColumns>;
-  struct Stage {
-    MmaSlab<T, Kernel::kTileRows, kDepth, kLeftIsTransposed<Kernel>, Operand> left;
-    RightSlab right;
-  };
-  static_assert(kStages * sizeof(Stage) <= Kernel::kSharedBytes && Kernel::kThreads == 128);
-  Stage* const stages = &shared_memory<Stage>();
-  start_next_kernel();
-  wait_for_earlier_kernels();
+  static constexpr bool kRightIsWeight = false;  // as far as is known
+  static constexpr int kDepthAtOnce = 16;
+  MmaSlab<Kernel, T, Kernel::kTileColumns, kRightIsTransposed<Kernel>> right;
 
-  const Corner<Index> corner = corner_of<Kernel::kTileRows>(kernel, static_cast<Index>(blockIdx.x));
-  left += kernel.left_start(corner.matrix);
-  right += kernel.right_start(corner.matrix);
-  const int steps = ceil_div(kernel.depth(), kDepth);
-  // Every step commits a group, even an empty one, so that copy_wait can count them.
-  const auto load_step = [&](int step) {
-    if (step < steps) {
-      const Index k = static_cast<Index>(step) * kDepth;
-      const int depth =
-          kernel.depth() % kDepth == 0 ? kDepth : min(kernel.depth() - k, Index{kDepth});
-      Stage& stage = stages[step % kStages];
-      stage.left.start_fill(left, kernel.left_stride(), corner.row, kernel.rows(), k, depth,
-                            [](int row) { return row; });
-      stage.right.start_fill(right, kernel.right_stride(), corner.column, kernel.columns(), k,
-                             depth, [](int place) { return Epilogue::dealt(place); });
-    }
-    copy_commit();
-  };
-  for (int step = 0; step < kStages - 1; ++step) load_step(step);
+  DEVICE void start_right(const Kernel& kernel, const T* rows, Corner<Index> corner, Index k) {
+    right.start_fill(kernel, rows + kernel.right_start(corner.matrix), kernel.right_stride(),
+                     corner.column, kernel.columns(), k,
+                     [](int place) { return WarpEpilogue<Kernel>::dealt(place); });
+  }
 
-  const int first_row = threadIdx.x / (32 * kAcross) * 16 * kBands;
-  const int first_column = threadIdx.x / 32 % kAcross * kColumns;
-  const Corner<Index> of_warp{corner.matrix, corner.row + first_row, corner.column + first_column};
-  const auto row_values = Epilogue{kernel, of_warp}.summarise_rows();
-  typename Epilogue::Sums sums = {};
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
-    // Past this barrier the step's slabs are there, and no warp still reads those of the last.
-    copy_wait<kStages - 2>();
-    stages[step % kStages].right.end_fill();
-    __syncthreads();
-    load_step(step + kStages - 1);
-    const Stage& stage = stages[step % kStages];
+  template <int Bands, int Held>
+  DEVICE void multiply(float (&sums)[Bands][Held], int row, int column, int k) const {
+    Fragment<Operand> rows[Bands];
 #pragma unroll
-    for (int k = 0; k < kDepth; k += 16) {
-      Fragment<Operand> rows[kBands];
+    for (int i = 0; i < Bands; ++i) rows[i] = this->left.left(row + 16 * i, k);
 #pragma unroll
-      for (int i = 0; i < kBands; ++i) rows[i] = stage.left.left(first_row + 16 * i, k);
+    for (int held = 0; held < Held; held += 8) {
+      const Fragment<Operand> columns = right.right(column + 2 * held, k);
 #pragma unroll
-      for (int column = 0; column < kColumns; column += 16) {
-        const Fragment<Operand> columns = stage.right.right(first_column + column, k);
-#pragma unroll
-        for (int i = 0; i < kBands; ++i) add_product(&sums[i][column / 2], rows[i], columns);
-      }
+      for (int i = 0; i < Bands; ++i) add_product(&sums[i][held], rows[i], columns);
     }
   }
-  const Epilogue epilogue{kernel, of_warp};
-  epilogue.finish(sums, row_values, epilogue.fetch_ahead());
-}
+};
 
 template <MmaMatmulKernel Kernel, class T>
 DEVICE void matmul_mma(const Kernel& kernel, const T* left, const T* right) {
-  using Slab = MmaSlab<T, Kernel::kTileColumns, Kernel::kTileDepth, kRightIsTransposed<Kernel>>;
-  multiply_slabs<Slab>(kernel, left, right);
+  multiply_stages<ValueStage<Kernel, T>>(kernel, left, right);
 }
 
 // Two values of FP8 move as one of 16 bits. The kernel's depth and strides count such pairs.
 template <MmaMatmulKernel Kernel>
 DEVICE void matmul_mma(const Kernel& kernel, const f8* left, const i8* right) {
-  using Slab = MmaSlab<f16, Kernel::kTileColumns, Kernel::kTileDepth, false, f8>;
-  multiply_slabs<Slab>(kernel, reinterpret_cast<const f16*>(left),
-                       reinterpret_cast<const f16*>(right));
+  multiply_stages<ValueStage<Kernel, f16>>(kernel, reinterpret_cast<const f16*>(left),
+                                           reinterpret_cast<const f16*>(right));
 }
 
-// A slab whose values come from codes.
-template <class Kernel, class T, int Lines = Kernel::kTileColumns, int Depth = Kernel::kTileDepth>
-struct DecodedSlab : MmaSlab<T, Lines, Depth, false> {
-  CodeSlab<Kernel, Lines, Depth> codes;
+template <class Kernel, class T>
+struct CodeStage : LeftOfStage<Kernel, T> {
+  using Index = typename Kernel::Index;
+  static constexpr bool kRightIsWeight = true;
+  static constexpr int kDepthAtOnce = 64;
+  CodeSlab<Kernel, Kernel::kTileColumns, Kernel::kTileDepth, Kernel::kThreads> right;
 
-  template <class Index, class LineAt>
-  DEVICE void start_fill(const Encoded<Kernel>& weight, Index, Index first, Index, Index k, int,
-                         LineAt line_at) {
-    codes.start_fill(weight, first, k, line_at);
+  DEVICE void start_right(const Kernel& kernel, const i8* columns, Corner<Index> corner, Index k) {
+    right.start_fill({columns, static_cast<u32>(kernel.right_start(corner.matrix))}, corner.column,
+                     k, [](int place) { return WarpEpilogue<Kernel>::dealt(place); });
   }
 
-  DEVICE void end_fill() {
-    codes.decode([&](int line, int i) -> Packet& { return this->tile.parts[0][line][i]; });
+  template <class Sums>
+  DEVICE void multiply(Sums& sums, int row, int column, int k) const {
+    multiply_codes<Kernel>(
+        sums, k, [&](int i, int packet) { return this->left.tile.parts[0][row + i][packet]; },
+        [&](int i, int packet) { return &right.codes[(column + i) * right.kAlong + packet]; },
+        [&](int i, int packet) { return right.group(column + i, packet); });
   }
 };
 
 template <MmaMatmulKernel Kernel, class T>
 DEVICE void matmul_mma(const Kernel& kernel, const T* left, const i8* right) {
-  multiply_slabs<DecodedSlab<Kernel, T>>(kernel, left, Encoded<Kernel>{right});
+  multiply_stages<CodeStage<Kernel, T>>(kernel, left, right);
 }

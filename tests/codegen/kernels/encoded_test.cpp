@@ -73,11 +73,20 @@ TEST_CASE("mma tiles decode a weight") {
     CHECK(check_encoded(Tier::mma, each) == "matmul_mma");
 }
 
+TEST_CASE("the warps of a thin tile share out the depth of an encoded weight") {
+  if (require_gpu().capability < 80) return;
+  CHECK(check_encoded(Tier::mma, {kInt4, DType::f16, 27, 7200, "32x64", 136}) == "matmul_mma");
+  if (!is_hopper()) return;
+  for (const Case& each : {Case{{Code::int8, 9000}, DType::f16, 50, 6656, "64x32,split=2"},
+                           {kInt4, DType::bf16, 27, 7200, "32x128", 136},
+                           {kFp8, DType::f16, 13, 7184, "16x64", 800}})
+    CHECK(check_encoded(Tier::wgmma, each) == "matmul_thin_encoded");
+}
+
 TEST_CASE("wgmma tiles decode a weight, with more steps than stages and more tiles than blocks") {
   if (!is_hopper()) return;
   for (const Case& each : {Case{kInt4, DType::f16, 300, 1056, "128x96,ping-pong"},
-                           {kFp8, DType::bf16, 300, 768, "256x64,split=2"},
-                           {{Code::int8, 9000}, DType::f16, 50, 6656, "64x32,split=2"}})
+                           {kFp8, DType::bf16, 300, 768, "256x64,split=2"}})
     CHECK(check_encoded(Tier::wgmma, each) == "matmul_encoded");
 }
 
