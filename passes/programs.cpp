@@ -121,6 +121,11 @@ class ProgramLister {
 
   // A language model's short calls are its steps. Any other graph gets programs for fewer rows.
   void add_forward(const SharedGraph& graph, Bindings typical) {
+    // A weight's gradient sums over a batch's tokens, and two guesses multiplied are far too many.
+    for (const NodeId id : nodes_of(*graph, Op::matmul)) {
+      const Size& depth = (*graph)[(*graph)[id].inputs[0]].shape().back();
+      if (!depth.constant()) typical = shrunk(plan_.inputs, typical, depth, kManyRows);
+    }
     if (const auto rows = rows_of(*graph); rows && !plan_.language_model) {
       // The last program handles any number, so its tiles are for as many as fill the card.
       typical = grown(typical, rows->first);

@@ -113,7 +113,7 @@ class TransposeScheduler {
     // A short side leaves the tile's elements to the other.
     const auto side = [&](const Size& extent) {
       return static_cast<int>(
-          std::bit_ceil<uint64_t>(std::clamp<int64_t>(builder_.draft.typical(extent), 8, square)));
+          std::bit_ceil<uint64_t>(std::clamp<int64_t>(builder_.draft.typical(extent), 2, square)));
     };
     const int tile_columns = side(columns) < square ? side(columns) : tile_elements / side(rows);
     const int tile_rows = tile_elements / tile_columns;

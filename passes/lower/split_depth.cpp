@@ -30,6 +30,9 @@ struct Cut {
   int64_t length = 0;
 };
 
+// Of a symbolic K, something is always left, since tensor cores cannot take an empty matmul.
+int least_rest(const Size& depth) { return provably_multiple(depth, 8) ? 8 : 1; }
+
 // Tries each count of parts, which are multiples of `unit` long. cycles(parts, length) predicts a
 // batch of them.
 template <class Cycles>
@@ -101,7 +104,7 @@ Cut cut_of(const Graph& graph, const std::vector<std::vector<NodeId>>& users, No
   Cut cut = cheapest_cut(work.depth, std::max(problem.per_packet(), 16), most_parts, cycles);
   if (problem.depth.constant() || cut.parts == 1) return cut;
   const int64_t length = cut.length / 64 * 64;
-  return {floor_div(problem.depth, length), length};
+  return {floor_div(max(problem.depth - least_rest(problem.depth), 0), length), length};
 }
 
 // The sum of the products of `parts` parts of K, each of `length`, from `first` on.
@@ -148,7 +151,9 @@ NodeId add_parts(Builder& out, const Node& matmul, const Size& first, const Size
 NodeId add_in_parts(Builder& out, const Node& matmul, const Cut& cut) {
   const Size whole = cut.parts * cut.length;
   const Size depth = out[matmul.inputs[0]].shape().back();
-  const Size rest = depth.constant() ? depth - whole : mod(depth, cut.length);
+  const int least = least_rest(depth);
+  const Size rest =
+      depth.constant() ? depth - whole : min(mod(depth - least, cut.length) + least, depth);
   NodeId sum = add_parts(out, matmul, 0, cut.parts, cut.length);
   if (rest != 0) sum = out.pointwise(Pointwise::add, {sum, add_parts(out, matmul, whole, 1, rest)});
   return out.cast(out.reshape(sum, matmul.shape()), matmul.type.dtype);

@@ -66,7 +66,11 @@ std::optional<Split> split_of(const Graph& graph, const Node& reduce, const Bind
   const int64_t least = divide_up(length, rows % 2 == 0 ? kPartAcross : kLongestAcross);
   const int64_t parts = divisor_from(
       columns, is_centre ? most + 1 : std::clamp(4 * kRowsAcross / rows, least, most), 1);
-  return Split{parts, ceil_div(columns, parts), true, contiguous > reduce.axis ? reduce.axis : 0};
+  const int parts_axis = contiguous > reduce.axis ? reduce.axis : 0;
+  if (columns.constant()) return Split{parts, ceil_div(columns, parts), true, parts_axis};
+  // The blocks must follow the size, or a short call would take as many as a typical one.
+  const int64_t each = divide_up(length, parts);
+  return Split{ceil_div(columns, each), each, true, parts_axis};
 }
 
 // sum(exp(x - max(x))) or sum((x - mean(x))^2), along one axis.

@@ -82,6 +82,22 @@ TEST_CASE("few long rows are reduced in parts") {
               DType::f16, with_ties, {Target()});
 }
 
+TEST_CASE("the parts of a symbolic column follow its length") {
+  const std::string text = graph_text(input("x", "`n`, 8, 6"),
+                                      node("rows", "reshape", "`x`", "`shape`: [-1, 6]") + ", " +
+                                          node("y", "softmax", "`rows`", "`axis`: 0"),
+                                      "`symbols`: {`n`: {`max`: 4000}}");
+  const Plan plan = compile(read(text), {}).plan;
+  const Size& blocks = plan.programs.back().launches[0].blocks;
+  CHECK(evaluate(blocks, {{"n", 1}}) < evaluate(blocks, {{"n", 4000}}));
+  for (const int n : {0, 1, 701}) check_graph(text, {{"n", n}}, DType::f32, {}, {Target()});
+}
+
+TEST_CASE("an output of many megabytes arrives whole") {
+  check_graph(graph_text(input("x", "1100003"), node("y", "neg", "`x`")), {}, DType::f32, {},
+              {Target()});
+}
+
 TEST_CASE("the parts of a softmax or a variance sum around their own centres") {
   // The first 9,000 values are masked, which are whole parts.
   const auto masked = [](Tensors& inputs) {

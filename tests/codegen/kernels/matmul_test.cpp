@@ -184,6 +184,24 @@ TEST_CASE("a long K is split, with what is left over as a matmul of its own") {
   }
 }
 
+TEST_CASE("a weight's gradient over a symbolic batch stays on tensor cores, at any size") {
+  if (require_gpu().capability < 80) return;
+  const std::string text = graph_text(
+      input("g", "`batch`, `tokens`, 72", "f16") + ", " +
+          input("x", "`batch`, `tokens`, 40", "f16"),
+      node("gs", "reshape", "`g`", "`shape`: [-1, 72]") + ", " + node("gt", "transpose", "`gs`") +
+          ", " + node("xs", "reshape", "`x`", "`shape`: [-1, 40]") + ", " +
+          node("y", "matmul", "`gt`, `xs`"),
+      "`symbols`: {`batch`: {`min`: 1, `max`: 99}, `tokens`: {`min`: 1, `max`: 300}}");
+  const Plan plan = compile(read(text), {}).plan;
+  CHECK(plan.programs.back().launches.size() == 3);  // the parts, their sum, and the rest
+  for (const int tokens : {1, 256, 299}) {
+    CHECK_FALSE(check_graph(text, {{"batch", 6}, {"tokens", tokens}}, DType::f16, {},
+                            {targets_of(require_gpu())[0]})
+                    .contains("matmul_plain"));
+  }
+}
+
 TEST_CASE("a product with a vector, or of tiny matrices, is a reduction") {
   for (const std::string& text :
        {product("1", "300", "77", "nn"), product("300", "1", "77", "nn", "i32"),
