@@ -31,22 +31,32 @@ std::string line_start(const TextChunk::Entry& entry) {
                      entry.id.empty() ? "" : ",\"id\":", entry.id);
 }
 
-// Joins what `line_of` gives for each item that has a result. Printing floats is worth every core.
-std::string join_lines(const TextChunk& chunk, const TextReport& report,
-                       const std::function<std::string(size_t)>& line_of) {
-  std::vector<std::string> lines(chunk.items.size());
-  parallel_for(lines.size(), [&](size_t i) {
-    if (!report.errors.contains(static_cast<int64_t>(i))) lines[i] = line_of(i);
-  });
-  return fmt::format("{}", fmt::join(lines, ""));
+// Writes what `line_of` gives for each item that has a result. Printing floats is worth every core,
+// and a few lines at a time keep to the same memory.
+bool write_lines(const TextChunk& chunk, const TextReport& report,
+                 const std::function<bool(const std::string&)>& write,
+                 const std::function<std::string(size_t)>& line_of) {
+  constexpr size_t kAtOnce = 2048;
+  std::string joined;
+  std::vector<std::string> lines(kAtOnce);
+  for (size_t first = 0; first < chunk.items.size(); first += kAtOnce) {
+    const size_t count = std::min(kAtOnce, chunk.items.size() - first);
+    parallel_for(count, [&](size_t i) {
+      const bool is_bad = report.errors.contains(static_cast<int64_t>(first + i));
+      lines[i] = is_bad ? "" : line_of(first + i);
+    });
+    joined.clear();
+    for (const std::string& line : std::span(lines).first(count)) joined += line;
+    if (!write(joined)) return false;
+  }
+  return true;
 }
 
 std::string embedding_line(const TextChunk::Entry& entry, std::span<const float> values) {
-  std::string line = line_start(entry) + ",\"embedding\":[";
-  for (const float value : values)
-    fmt::format_to(std::back_inserter(line), FMT_COMPILE("{},"), value);
-  line.back() = ']';
-  return line + "}\n";
+  fmt::basic_memory_buffer<char, 16384> line;
+  fmt::format_to(fmt::appender(line), "{},\"embedding\":[", line_start(entry));
+  for (const float value : values) fmt::format_to(fmt::appender(line), FMT_COMPILE("{},"), value);
+  return fmt::format("{}]}}\n", std::string_view(line.data(), line.size() - 1));
 }
 
 std::string npy_rows(const TextChunk& chunk, std::span<const float> values, int64_t width) {
@@ -112,9 +122,10 @@ void embed_command(const Arguments& arguments) {
         out.rewrite_start(npy_header(chunk.first + chunk.count, width));
         return true;
       }
-      return out.write(join_lines(chunk, faults, [&](size_t i) {
+      const auto to_file = [&](const std::string& lines) { return out.write(lines); };
+      return write_lines(chunk, faults, to_file, [&](size_t i) {
         return embedding_line(chunk.entries[i], std::span(rows).subspan(i * width, width));
-      }));
+      });
     };
     return std::pair(std::move(report), EncodeFile::Writer(write));
   });
@@ -130,12 +141,12 @@ void classify_command(const Arguments& arguments) {
     TextReport report = classify_texts(file.encoder(), request, classes);
     const auto write = [&, classes = std::move(classes)](const TextChunk& chunk,
                                                          const TextReport& faults) {
-      return print(join_lines(chunk, faults, [&](size_t i) {
+      return write_lines(chunk, faults, print, [&](size_t i) {
         if (settings.task == Task::classify)
           return label_line(chunk.entries[i], classes[i], settings.labels, arguments.json);
         return span_lines(chunk.entries[i], std::get<std::string>(chunk.items[i].text),
                           classes[i].spans, arguments.json);
-      }));
+      });
     };
     return std::pair(std::move(report), EncodeFile::Writer(write));
   });
