@@ -6,7 +6,7 @@ tinyfuse_embed(tinyfuse_export runtime_sources ${PROJECT_SOURCE_DIR}
   export/exported_model.*
   runtime/cuda/cuda_abi.h runtime/cuda/device.* runtime/cuda/driver.* runtime/cuda/library.*
   runtime/executor.* runtime/forward_caller.* runtime/launcher.* runtime/loaded_plan.* runtime/stepper.*
-  runtime/uploader.*
+  runtime/staged_copier.*
   ir/bind.h ir/dtype.* ir/encoding.* ir/graph.* ir/pointwise.* ir/verify.cpp ir/shape.* ir/tensor.h ir/sampling.* ir/size/*
   ir/plan/card.* ir/plan/plan* ir/plan/select_program.* ir/plan/step.* ir/plan/target.* ir/plan/texts.h
   support/error.* support/io/files.* support/format.h support/io/input_file.* support/interruption.*

@@ -82,6 +82,7 @@ class Executor {
   DeviceMemory arena_;
   DeviceMemory exchange_;
   std::map<std::pair<Storage, std::string>, DeviceMemory> named_;
+  mutable std::unique_ptr<StagedCopier> copier_;  // for large outputs
   int64_t epoch_ = 0;
   int64_t uses_ = 0;
   std::map<std::pair<const Program*, Bindings>, RecurringCall> recurring_;

@@ -1,4 +1,7 @@
 // Runs an executor's programs on tensors in host memory.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "runtime/executor.h"
 #include "support/error.h"
 
@@ -24,9 +27,17 @@ CallAddresses Executor::stage(const Program& program, const Bindings& sizes,
 }
 
 Tensor Executor::read(cuda::Address address, const TensorType& type, const Bindings& sizes) const {
+  constexpr size_t kLarge = 4 << 20;
   Tensor tensor = Tensor::zeros(type.dtype, evaluate(type.shape, sizes));
-  stream_.download(tensor.data.get(), address, tensor.bytes());
+  if (tensor.bytes() < kLarge) stream_.download(tensor.data.get(), address, tensor.bytes());
   stream_.synchronize();
+  if (tensor.bytes() < kLarge) return tensor;
+  // Taking new memory a small page at a time would cost several times as much as the copy.
+  std::byte* const data = tensor.data.get();
+  const size_t skipped = -reinterpret_cast<uintptr_t>(data) % sysconf(_SC_PAGESIZE);
+  madvise(data + skipped, tensor.bytes() - skipped, MADV_HUGEPAGE);
+  if (!copier_) copier_ = std::make_unique<StagedCopier>(device(), tensor.bytes());
+  copier_->download({data, tensor.bytes()}, address);
   return tensor;
 }
 

@@ -86,8 +86,8 @@ void LoadedPlan::upload_weights(const std::set<Role>& roles, const WeightSource&
     total += bytes + -bytes % kBufferAlignment;
   }
   weights_ = DeviceMemory(device(), total, "the weights", how_to_shrink_weights(plan_));
-  Uploader uploader(device(), total);
-  if (streamer) streamer(*this, uploader, lacking);
+  StagedCopier copier(device(), total);
+  if (streamer) streamer(*this, copier, lacking);
 
   // The largest go first, so that no thread is left with one at the end.
   std::vector<std::string> names(lacking.begin(), lacking.end());
@@ -96,7 +96,7 @@ void LoadedPlan::upload_weights(const std::set<Role>& roles, const WeightSource&
     const WeightBytes given = source(names[i]);
     if (given.size != sizes.at(names[i]))
       internal_error("the weight \"{}\" has the wrong size", names[i]);
-    uploader.upload(weight(names[i]), given, 1);
+    copier.upload(weight(names[i]), given, 1);
   });
 }
 

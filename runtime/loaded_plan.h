@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "ir/plan/plan.h"
-#include "runtime/uploader.h"
+#include "runtime/staged_copier.h"
 
 namespace tinyfuse {
 
@@ -27,7 +27,7 @@ using WeightSource = std::function<WeightBytes(const std::string& name)>;
 // Fills some of the weight buffers that are `lacking` in a faster way, and takes them off that
 // list.
 using WeightStreamer =
-    std::function<void(const LoadedPlan&, Uploader&, std::set<std::string>& lacking)>;
+    std::function<void(const LoadedPlan&, StagedCopier&, std::set<std::string>& lacking)>;
 
 // Reads weights that lie in a file at these offsets, and have these sizes.
 WeightSource weights_in_file(std::shared_ptr<const InputFile> file,

@@ -109,7 +109,7 @@ void Stepper::upload(const Step& step) {
   const cuda::Address start = memory(Storage::input, step::kIds, words, sizeof(int32_t));
   for (auto& input : call_.inputs) input.second += start;
   if (role_ == Role::score) {
-    for (const char* name : {step::kLogprob, step::kGreedy})
+    for (const char* name : {step::kLogprob, step::kGreedy, step::kBest, step::kBestLogprob})
       call_.outputs[name] = memory(Storage::output, name, sizes_.at(step::kScored), sizeof(float));
   } else {
     for (const char* name : {step::kLogits, step::kPenalised})
@@ -213,7 +213,9 @@ std::vector<Token> Stepper::next_tokens(bool goes_on) {
     if (!goes_on) repeats_ = queued_;
     while (queued_ < std::min(repeats_, delivered_ + 1 + kStepsAhead)) enqueue();
     if (delivered_ < queued_) {
-      std::vector<Token> tokens = role_ == Role::score ? read_scores() : await_tokens();
+      std::vector<Token> tokens = role_ == Role::score
+                                      ? read_scores<uint8_t>(step::kGreedy, step::kLogprob)
+                                      : await_tokens();
       ++delivered_;
       return tokens;
     }
@@ -243,18 +245,23 @@ std::vector<Token> Stepper::await_tokens() {
   return tokens;
 }
 
-std::vector<Token> Stepper::read_scores() const {
+template <class Id>
+std::vector<Token> Stepper::read_scores(const char* ids, const char* logprobs) const {
   const size_t count = sizes_.at(step::kScored);
-  std::vector<float> logprobs(count);
-  std::vector<uint8_t> greedy(count);
+  std::vector<float> values(count);
+  std::vector<Id> chosen(count);
   const Stream& stream = executor_.stream();
   executor_.finish_after([&] {
-    stream.download(logprobs.data(), call_.outputs.at(step::kLogprob), sizeof(float) * count);
-    stream.download(greedy.data(), call_.outputs.at(step::kGreedy), count);
+    stream.download(values.data(), call_.outputs.at(logprobs), sizeof(float) * count);
+    stream.download(chosen.data(), call_.outputs.at(ids), sizeof(Id) * count);
   });
   std::vector<Token> scores(count);
-  for (size_t i = 0; i < count; ++i) scores[i] = {greedy[i], logprobs[i]};
+  for (size_t i = 0; i < count; ++i) scores[i] = {chosen[i], values[i]};
   return scores;
+}
+
+std::vector<Token> Stepper::last_best() const {
+  return read_scores<int32_t>(step::kBest, step::kBestLogprob);
 }
 
 void Stepper::read_logits(std::span<float> logits) const {

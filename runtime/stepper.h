@@ -34,6 +34,7 @@ class Stepper {
   std::vector<Token> next_tokens(bool goes_on);
   // Copies the latest step's logits, for as many rows as fill `logits`.
   void read_logits(std::span<float> logits) const;
+  std::vector<Token> last_best() const;
 
  private:
   // Whose tokens a row of step::kSeen marks, and how many.
@@ -43,7 +44,8 @@ class Stepper {
   void upload_seen(const Step& step);
   void enqueue();
   std::vector<Token> await_tokens();
-  std::vector<Token> read_scores() const;
+  template <class Id>
+  std::vector<Token> read_scores(const char* ids, const char* logprobs) const;
   template <class Work>
   auto or_abandon(Work work);
 

@@ -43,7 +43,7 @@ inline std::vector<int32_t> ids_of(std::span<const Token> tokens) {
   return ids;
 }
 
-// One step's step::kLogprob and kGreedy, for any targets[batch, scored] after ids[batch, tokens].
+// One step's outputs, for any targets[batch, scored] after ids[batch, tokens].
 inline Tensors score(Instance& model, const Tensor& given_ids, const Tensor& targets) {
   const Tensor ids = convert_ids(given_ids, DType::i32);
   const int64_t batch = ids.shape[0];
@@ -67,8 +67,17 @@ inline Tensors score(Instance& model, const Tensor& given_ids, const Tensor& tar
     logprobs.as<float>()[i] = token.logprob;
     greedy.as<uint8_t>()[i++] = token.id;
   }
+  const Tensor best = Tensor::zeros(DType::i32, targets.shape);
+  const Tensor best_logprobs = Tensor::zeros(DType::f32, targets.shape);
+  for (int64_t i = 0; const Token& token : model.last_best()) {
+    best_logprobs.as<float>()[i] = token.logprob;
+    best.as<int32_t>()[i++] = token.id;
+  }
   model.next_tokens(false);
-  return {{step::kLogprob, logprobs}, {step::kGreedy, greedy}};
+  return {{step::kLogprob, logprobs},
+          {step::kGreedy, greedy},
+          {step::kBest, best},
+          {step::kBestLogprob, best_logprobs}};
 }
 
 }  // namespace tinyfuse::testing

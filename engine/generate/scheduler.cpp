@@ -341,6 +341,21 @@ void Scheduler::steer_rows(std::span<const Token> tokens) {
   });
 }
 
+void Scheduler::add_best(std::span<const Token> tokens) {
+  std::vector<Token> best;
+  int64_t first = 0;
+  for (Served& row : served_) {
+    if (row.entry->group() == kScoring && row.entry->request.steering.top_logprobs > 0) {
+      if (best.empty()) best = model_.last_best();
+      const auto own = [&](std::span<const Token> all) {
+        return std::vector(all.begin() + first, all.begin() + first + row.kept);
+      };
+      row.steered = {.tokens = own(tokens), .likeliest = own(best)};
+    }
+    first += row.kept;
+  }
+}
+
 void Scheduler::accept(Served& row, std::span<const Token> tokens) {
   Entry& entry = *row.entry;
   CachedText& text = entry.text;
@@ -396,6 +411,7 @@ void Scheduler::collect(bool goes_on) {
   if (tokens.empty()) served_.clear();
   ++repeats_done_;
   steer_rows(tokens);
+  add_best(tokens);
   std::span<const Token> rest = tokens;
   for (Served& row : served_) {
     const std::span<const Token> own = rest.first(row.kept + row.guesses.size());

@@ -32,12 +32,13 @@ struct Update {
   std::vector<Token> tokens;  // as Instance::next_tokens gives them
   int64_t reused_tokens = 0;  // of its text, which the cache held already
   bool has_ended = false;
-  std::string error;             // why this request alone could not go on
-  bool gave_nan = false;         // which is then the error
-  std::exception_ptr failure;    // of the whole step
-  std::vector<Token> likeliest;  // at the new token's position, as many as Steering asks for
-  int64_t guessed = 0;           // tokens that the step checked, in the first of its updates
-  bool was_guessed = false;      // the new token
+  std::string error;           // why this request alone could not go on
+  bool gave_nan = false;       // which is then the error
+  std::exception_ptr failure;  // of the whole step
+  // At the new token's position, as many as Steering asks for. A score gets one at each position.
+  std::vector<Token> likeliest;
+  int64_t guessed = 0;       // tokens that the step checked, in the first of its updates
+  bool was_guessed = false;  // the new token
 };
 
 // One thread uses it at a time. shared_scheduler.h is for several.
@@ -110,6 +111,7 @@ class Scheduler {
   bool add_guesses();
   void collect(bool goes_on);
   void steer_rows(std::span<const Token> tokens);
+  void add_best(std::span<const Token> tokens);
   void accept(Served& row, std::span<const Token> tokens);
   void accept_guesses(Served& row, std::span<const Token> tokens);
   void end(Entry& entry, Update update);

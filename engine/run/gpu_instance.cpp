@@ -89,6 +89,10 @@ std::vector<Token> GpuInstance::next_tokens(bool goes_on) {
   return has_cache(plan()) ? stepper().next_tokens(goes_on) : Instance::next_tokens(goes_on);
 }
 
+std::vector<Token> GpuInstance::last_best() {
+  return has_cache(plan()) ? stepper().last_best() : Instance::last_best();
+}
+
 Tensor GpuInstance::last_logits() {
   if (!has_cache(plan())) return Instance::last_logits();
   Tensor logits = Tensor::zeros(DType::f32, {last_rows_, language_model().vocabulary});

@@ -35,6 +35,7 @@ class GpuInstance final : public Instance {
   void begin_step(const Step& step) override;
   std::vector<Token> next_tokens(bool goes_on) override;
   Tensor last_logits() override;
+  std::vector<Token> last_best() override;
 
  private:
   Tensors forward(Role role, const Tensors& inputs, const Bindings& sizes) override;

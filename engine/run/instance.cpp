@@ -18,6 +18,14 @@ Token choose_token(std::span<const float> logits, std::span<const int32_t> text,
   return {token, log_probability(logits, token)};
 }
 
+std::vector<Token> as_tokens(const Tensor& ids, const Tensor& logprobs) {
+  const Tensor wide = convert(ids, DType::i32);
+  std::vector<Token> tokens(ids.count());
+  for (size_t i = 0; i < tokens.size(); ++i)
+    tokens[i] = {wide.as<int32_t>()[i], logprobs.as<float>()[i]};
+  return tokens;
+}
+
 }  // namespace
 
 std::vector<int64_t> usual_chained_rows(const LanguageModel& model) {
@@ -55,7 +63,9 @@ Tensors Instance::compute(const Step& step) {
   Tensors outputs;
   if (step.role == Role::score) {
     outputs = {{step::kLogprob, Tensor::zeros(DType::f32, {kept})},
-               {step::kGreedy, Tensor::zeros(DType::boolean, {kept})}};
+               {step::kGreedy, Tensor::zeros(DType::boolean, {kept})},
+               {step::kBest, Tensor::zeros(DType::i32, {kept})},
+               {step::kBestLogprob, Tensor::zeros(DType::f32, {kept})}};
   } else {
     outputs[step::kLogits] = Tensor::zeros(DType::f32, {kept, model.vocabulary});
   }
@@ -84,9 +94,8 @@ void Instance::begin_step(const Step& step) {
   const Tensors outputs = compute(step);
   tokens_.clear();
   if (step.role == Role::score) {
-    const Tensor& logprobs = outputs.at(step::kLogprob);
-    for (int64_t i = 0; i < logprobs.count(); ++i)
-      tokens_.push_back({outputs.at(step::kGreedy).as<uint8_t>()[i], logprobs.as<float>()[i]});
+    tokens_ = as_tokens(outputs.at(step::kGreedy), outputs.at(step::kLogprob));
+    best_ = as_tokens(outputs.at(step::kBest), outputs.at(step::kBestLogprob));
     return;
   }
   const int64_t vocabulary = language_model().vocabulary;

@@ -67,6 +67,8 @@ class Instance {
   // if the target was the likeliest. An Error ends the step.
   virtual std::vector<Token> next_tokens(bool goes_on);
   virtual Tensor last_logits() { return logits_; }  // of a step that is over: f32[rows, vocabulary]
+  // The likeliest token at each target of a score step that has given its tokens.
+  virtual std::vector<Token> last_best() { return best_; }
 
  protected:
   Instance(std::vector<Declared> inputs, std::vector<Requirement> requirements,
@@ -83,6 +85,7 @@ class Instance {
   std::optional<LanguageModel> language_model_;
   Tensor logits_;
   std::vector<Token> tokens_;
+  std::vector<Token> best_;
 };
 
 }  // namespace tinyfuse

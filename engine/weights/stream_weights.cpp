@@ -21,7 +21,7 @@ struct Kind {
 struct Streamer {
   const Graph& work;
   const Weights& weights;
-  Uploader& uploader;
+  StagedCopier& copier;
 
   // Sends some rows of an input, or else all of it. Says whether what it read of a file is finite.
   bool send(cuda::Address to, const WeightPiece::Input& input, int64_t first, int64_t rows) const {
@@ -40,7 +40,7 @@ struct Streamer {
     const auto read = [&](size_t at, std::span<std::byte> chunk) {
       all.read(first * row_bytes + at, chunk);
     };
-    uploader.upload(to, {input.is_sliced ? rows * row_bytes : all.size, read});
+    copier.upload(to, {input.is_sliced ? rows * row_bytes : all.size, read});
     return are_finite;
   }
 
@@ -86,10 +86,10 @@ void load(Kind& kind, const Target& target, const Gpu& gpu) try {
 }  // namespace
 
 WeightStreamer stream_weights(Weights weights, PieceSizes sizes, int64_t worth_kernels) {
-  return [=, weights = std::move(weights)](const LoadedPlan& loaded, Uploader& uploader,
+  return [=, weights = std::move(weights)](const LoadedPlan& loaded, StagedCopier& copier,
                                            std::set<std::string>& lacking) {
     const Graph& work = loaded.plan().weights;
-    const Streamer streamer{work, weights, uploader};
+    const Streamer streamer{work, weights, copier};
     std::map<std::string, DType> stored;
     for (const auto& [name, tensor] : weights.stored) stored[name] = tensor.dtype.value();
     std::map<std::string, Kind> kinds;

@@ -112,7 +112,8 @@ void check_step(const Program& program) {
   using namespace step;
   std::map<Storage, std::set<std::string>> given = {
       {Storage::input, {kSeen}},
-      {Storage::output, {kLogits, kPenalised, kNext, kHistory, kLogprob, kGreedy}}};
+      {Storage::output,
+       {kLogits, kPenalised, kNext, kHistory, kLogprob, kGreedy, kBest, kBestLogprob}}};
   for (const StepInput& input : step_inputs()) {
     if (input.is_for_decode || program.role != Role::decode)
       given[Storage::input].insert(input.name);
@@ -139,9 +140,11 @@ void check_call(const Plan& plan, const Program& program, const Types& declared)
     const Shape targets = {plan.inputs[0].type.shape[0], Size::symbol(step::kScored)};
     check_among({{step::kTargets, {DType::i32, {element_count(targets)}}}}, inputs);
     inputs.erase(step::kTargets);
-    check_among(
-        {{step::kLogprob, {DType::f32, targets}}, {step::kGreedy, {DType::boolean, targets}}},
-        outputs);
+    check_among({{step::kLogprob, {DType::f32, targets}},
+                 {step::kGreedy, {DType::boolean, targets}},
+                 {step::kBest, {DType::i32, targets}},
+                 {step::kBestLogprob, {DType::f32, targets}}},
+                outputs);
   } else if (plan.language_model) {
     Shape logits = plan.inputs[0].type.shape;
     logits.emplace_back(plan.language_model->vocabulary);

@@ -58,7 +58,7 @@ inline NodeId add_step_input(Builder& out, const char* name, const StepShape& si
   return out.leaf(Op::input, name, type_of_step_input(name, sizes));
 }
 
-// Turns a graph of f32 logits into one from step::kTargets to kLogprob and kGreedy. It reduces
+// Turns a graph of f32 logits into one from step::kTargets to a score step's outputs. It reduces
 // the vocabulary `part` columns at a time.
 Graph score_targets(const Graph& graph, int64_t part);
 

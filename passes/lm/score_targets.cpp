@@ -1,5 +1,5 @@
 // Rewrites logits into targets' log-probabilities: the logit less the log-sum-exp of all. That has
-// two levels: each part of the vocabulary gives three numbers, and a row's parts are then merged.
+// two levels: each part of the vocabulary gives four numbers, and a row's parts are then merged.
 // The first level needs only what one tile of the head holds, so fusion moves it into that matmul.
 #include <limits>
 
@@ -35,6 +35,13 @@ NodeId weights_against(Builder& out, NodeId x, NodeId top) {
                        {out.pointwise(Pointwise::sub, {x, spread_like(out, top, x)})});
 }
 
+// The least of `ids` where `x` is `top`.
+NodeId first_at(Builder& out, NodeId x, NodeId top, NodeId ids) {
+  const NodeId is_top = out.pointwise(Pointwise::eq, {x, spread_like(out, top, x)});
+  const NodeId none = out.constant(int64_t{1} << 30, out[ids].type);
+  return along_last(out, Reduction::min, out.pointwise(Pointwise::where, {is_top, ids, none}));
+}
+
 }  // namespace
 
 Graph score_targets(const Graph& graph, int64_t part) {
@@ -67,6 +74,9 @@ Graph score_targets(const Graph& graph, int64_t part) {
   const NodeId found =
       along_last(out, Reduction::sum,
                  out.pointwise(Pointwise::where, {is_target, logits, out.constant(0.0, type)}));
+  out.name = "part.best";
+  out.source_op = "argmax";
+  const NodeId firsts = first_at(out, logits, tops, columns);
 
   out.name = step::kLogprob;
   out.source_op = "log_softmax";
@@ -75,13 +85,21 @@ Graph score_targets(const Graph& graph, int64_t part) {
       along_last(out, Reduction::sum,
                  out.pointwise(Pointwise::mul, {totals, weights_against(out, tops, top)}));
   const NodeId target = along_last(out, Reduction::sum, found);
-  const NodeId logprob = out.pointwise(
-      Pointwise::sub,
-      {out.pointwise(Pointwise::sub, {target, top}), out.pointwise(Pointwise::log, {total})});
+  const NodeId log_total = out.pointwise(Pointwise::log, {total});
+  const NodeId logprob =
+      out.pointwise(Pointwise::sub, {out.pointwise(Pointwise::sub, {target, top}), log_total});
+  out.name = step::kBestLogprob;
+  const NodeId best_logprob = out.pointwise(Pointwise::neg, {log_total});
+  out.name = step::kBest;
+  out.source_op = "argmax";
+  const NodeId best = first_at(out, tops, top, out.pointwise(Pointwise::add, {starts, firsts}));
   out.name = step::kGreedy;
   out.source_op = "eq";
   const NodeId greedy = out.pointwise(Pointwise::eq, {target, top});
-  out.graph.outputs = {{step::kLogprob, logprob}, {step::kGreedy, greedy}};
+  out.graph.outputs = {{step::kLogprob, logprob},
+                       {step::kGreedy, greedy},
+                       {step::kBest, best},
+                       {step::kBestLogprob, best_logprob}};
   return simplify(std::move(out.graph));
 }
 

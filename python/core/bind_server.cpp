@@ -44,11 +44,11 @@ size_t count_replicas(LoadedModel& model) {
   return model.schedulers(true).size();
 }
 
-// The score program keeps no logits, so the likeliest tokens need a forward call.
-std::pair<std::vector<float>, Alternatives> score_prompt(LoadedModel& model, const Tokens& prompt,
-                                                         int64_t count) {
+// From a prompt's second token on: its log-probability, and the likeliest tokens there.
+using PromptScores = std::pair<std::vector<float>, Alternatives>;
+
+PromptScores score_by_logits(LoadedModel& model, const Tokens& prompt, int64_t count) {
   const LanguageModel& language = model.language_model();
-  check_ids(prompt, language);
   if (prompt.size() < 2) return {};
   const int64_t read = std::ssize(prompt) - 1;
   const Tensors outputs =
@@ -65,6 +65,39 @@ std::pair<std::vector<float>, Alternatives> score_prompt(LoadedModel& model, con
     likeliest[i] = likeliest_tokens(logits, count, log_total);
   });
   return {logprobs, as_pairs(likeliest)};
+}
+
+// A score step keeps no logits, and knows only the likeliest token. More need a forward call.
+std::vector<PromptScores> score_prompts(LoadedModel& model, const std::vector<Tokens>& prompts,
+                                        int32_t count, int64_t tenant) {
+  std::vector<PromptScores> all(prompts.size());
+  for (const Tokens& prompt : prompts) check_ids(prompt, model.language_model());
+  if (count > 1) {
+    for (size_t i = 0; i < all.size(); ++i) all[i] = score_by_logits(model, prompts[i], count);
+    return all;
+  }
+  const auto callers = model.keep_context();
+  SharedScheduler::Caller caller(*model.schedulers(false).front());
+  std::map<int64_t, PromptScores*> running;
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (prompts[i].size() < 2) continue;
+    running[caller.add({.text = prompts[i],
+                        .scored = std::ssize(prompts[i]) - 1,
+                        .steering = {.top_logprobs = count},
+                        .tenant = tenant})] = &all[i];
+  }
+  while (!running.empty()) {
+    for (const Update& update : caller.wait()) {
+      if (update.failure) std::rethrow_exception(update.failure);
+      if (!update.error.empty()) throw nb::value_error(update.error.c_str());
+      auto& [logprobs, likeliest] = *running.at(update.request);
+      for (const Token& token : update.tokens) logprobs.push_back(token.logprob);
+      for (const Token& best : update.likeliest) likeliest.push_back({{best.id, best.logprob}});
+      likeliest.resize(logprobs.size());
+      if (update.has_ended) running.erase(update.request);
+    }
+  }
+  return all;
 }
 
 using Report = std::pair<int64_t, LoadedModel::TextErrors>;  // the tokens that were read
@@ -121,7 +154,7 @@ void bind_server(nb::module_& module) {
         return std::tuple(load.waiting, load.pages, load.free_pages);
       });
   module.def("count_replicas", interruptible(count_replicas));
-  module.def("score_prompt", interruptible(score_prompt));
+  module.def("score_prompts", interruptible(score_prompts));
   module.def("embed_counted", interruptible(embed_counted));
   module.def("rerank_counted", interruptible(rerank_counted));
   module.def("free_gpu_bytes", free_gpu_bytes, WithoutGil());

@@ -135,6 +135,19 @@ def test_echo_scores_the_prompt(complete, model):
     assert complete(echo=True, max_tokens=0).choices[0].text == PROMPT
 
 
+@pytest.mark.parametrize("count", [0, 1])
+def test_echoes_from_score_steps_are_those_from_logits(complete, count):
+    asked = {"prompt": [PROMPT * 30, "a", PROMPT], "echo": True, "max_tokens": 0}
+    choices = complete(**asked, logprobs=count).choices, complete(**asked, logprobs=2).choices
+    for quick, whole in ([each.logprobs for each in pair] for pair in zip(*choices, strict=True)):
+        assert quick.tokens == whole.tokens
+        assert quick.token_logprobs[1:] == pytest.approx(whole.token_logprobs[1:], abs=1e-3)
+        for name, best, two in [
+            *zip(whole.tokens, quick.top_logprobs, whole.top_logprobs, strict=True)
+        ][1:]:
+            assert best == pytest.approx({x: two[x] for x in [*[*two][:count], name]}, abs=1e-3)
+
+
 @pytest.fixture(scope="module")
 def usual(model):
     return model.generate([PROMPT] * 2, **DRAWN)

@@ -89,7 +89,9 @@ inline Plan example_plan() {
                     .role = Role::score,
                     .buffers = {{step::kTargets, Storage::input, {DType::i32, {scored}}},
                                 {step::kLogprob, Storage::output, {DType::f32, {1, scored}}},
-                                {step::kGreedy, Storage::output, {DType::boolean, {1, scored}}}}}};
+                                {step::kGreedy, Storage::output, {DType::boolean, {1, scored}}},
+                                {step::kBest, Storage::output, {DType::i32, {1, scored}}},
+                                {step::kBestLogprob, Storage::output, {DType::f32, {1, scored}}}}}};
   return plan;
 }
 

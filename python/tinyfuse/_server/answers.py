@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import itertools
 import json
 import secrets
 import time
@@ -90,11 +91,14 @@ class Answer:
         raise NotImplementedError
 
     def _spell(self, token: int) -> str:
-        spelled = self._model.token_bytes(token)
-        try:
-            return spelled.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
+        return _spelled(self._model.token_bytes(token))
+
+
+def _spelled(token: bytes) -> str:
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
 
 
 def _joined(chunks: Sequence[Chunk]) -> Chunk:
@@ -145,26 +149,26 @@ class CompletionAnswer(Answer):
         choice: Json = {"index": chunk.choice, "text": text, "logprobs": None}
         if self.job.top_logprobs is not None:
             unscored = [None] * (len(tokens) - len(logprobs))  # a prompt's first
-            offsets = self._offsets[chunk.choice]
+            pieces = [*map(self._model.token_bytes, tokens)]
+            names = [*map(_spelled, pieces)]
+            logprobs = [max(each, _LEAST_LOGPROB) for each in logprobs]
+            scored = zip(names[len(unscored) :], logprobs, likeliest, strict=True)
             choice["logprobs"] = {
-                "tokens": [self._spell(token) for token in tokens],
-                "token_logprobs": unscored + [max(each, _LEAST_LOGPROB) for each in logprobs],
-                "top_logprobs": unscored
-                + [
-                    self._by_spelling([*best, (token, logprob)])
-                    for token, logprob, best in zip(
-                        tokens[len(unscored) :], logprobs, likeliest, strict=True
-                    )
-                ],
-                "text_offset": [offsets.of(self._model.token_bytes(token)) for token in tokens],
+                "tokens": names,
+                "token_logprobs": unscored + logprobs,
+                "top_logprobs": [*unscored, *itertools.starmap(self._by_spelling, scored)],
+                "text_offset": self._offsets[chunk.choice].of(pieces),
             }
         return choice | {"finish_reason": _finish_reason(chunk)}
 
-    def _by_spelling(self, tokens: Sequence[tuple[int, float]]) -> dict[str, float]:
+    def _by_spelling(
+        self, name: str, logprob: float, best: Sequence[tuple[int, float]]
+    ) -> dict[str, float]:
         """Of tokens that are spelled alike, the first stands."""
         spelled: dict[str, float] = {}
-        for token, logprob in tokens:
-            spelled.setdefault(self._spell(token), max(logprob, _LEAST_LOGPROB))
+        for token, own in best:
+            spelled.setdefault(self._spell(token), max(own, _LEAST_LOGPROB))
+        spelled.setdefault(name, logprob)
         return spelled
 
 
@@ -175,10 +179,10 @@ class _Offsets:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._count = start
 
-    def of(self, spelled: bytes) -> int:
-        start = self._count
-        self._count += len(self._decoder.decode(spelled))
-        return max(start, 0)
+    def of(self, pieces: Sequence[bytes]) -> list[int]:
+        lengths = map(len, map(self._decoder.decode, pieces))
+        *starts, self._count = itertools.accumulate(lengths, initial=self._count)
+        return [max(start, 0) for start in starts]
 
 
 class ChatAnswer(Answer):

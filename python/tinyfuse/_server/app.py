@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable, Collection, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import prometheus_client
@@ -76,6 +77,7 @@ class App:
             )
         # For calls that take no scheduler. Each at once needs memory of its own.
         self._device = ThreadPoolExecutor(1 if self._language else 4)
+        self._scorers = ThreadPoolExecutor(32)  # which only wait for the scheduler
         # A short schema can take seconds to compile, for which other work must not wait.
         self._compilers = ThreadPoolExecutor(4)
         self._checker = ThreadPoolExecutor(1)  # so that /health waits behind no request
@@ -113,6 +115,7 @@ class App:
     def close(self) -> None:
         if self._language:
             self._language[1].close()
+        self._scorers.shutdown(cancel_futures=True)
         self._device.shutdown(cancel_futures=True)
 
     async def handle(self, exchange: Exchange, work: _Work) -> None:
@@ -190,13 +193,24 @@ class App:
         maker = self._require_language()[0]
         body, job = await self._prepare(exchange, CompletionBody, maker.of_completion)
         self._take_places(exchange, len(job.choices))
-        echoes = [await self._score(job, each) for each in job.prompts] if body.echo else None
+        echoes = await self._score(job, exchange.tenant) if body.echo else None
         await self._generate(exchange, CompletionAnswer(job, self._model, self._name, echoes))
 
-    async def _score(self, job: Job, prompt: list[int]) -> PromptScores:
+    async def _score(self, job: Job, tenant: int) -> list[PromptScores]:
         if (count := job.top_logprobs) is None:
-            return [], []
-        return await _in(self._device, lambda: _core.score_prompt(self._model, prompt, count))
+            return [([], [])] * len(job.prompts)
+        # Forward calls take turns, a prompt each. Score steps are shared among all requests.
+        pool, each = (self._device, 1) if count > 1 else (self._scorers, len(job.prompts))
+        scores = []
+        try:
+            for at in range(0, len(job.prompts), each):
+                some = job.prompts[at : at + each]
+                scores += await _in(
+                    pool, partial(_core.score_prompts, self._model, some, count, tenant)
+                )
+        except ValueError as error:
+            raise ApiError(400, str(error), "prompt") from None
+        return scores
 
     async def _generate(self, exchange: Exchange, answer: Answer) -> None:
         job, engine = answer.job, self._require_language()[1]

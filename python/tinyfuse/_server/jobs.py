@@ -69,8 +69,9 @@ class JobMaker:
             )
         if body.echo and body.logprobs is not None:
             most = MOST_LOGITS // size
-            if max(map(len, prompts)) > most:
-                raise ApiError(400, f"echo with logprobs takes at most {most} tokens", "echo")
+            if body.logprobs > 1 and max(map(len, prompts)) > most:
+                message = f"echo with logprobs above 1 takes at most {most} tokens"
+                raise ApiError(400, message, "echo")
             if body.n * sum(map(len, prompts)) * (body.logprobs + 1) > MOST_ECHOED:
                 message = f"echo gives at most {MOST_ECHOED} log-probabilities. Send fewer prompts."
                 raise ApiError(400, message, "echo")

@@ -62,6 +62,12 @@ struct Head {
       const bool is_close = std::isnan(expected)
                                 ? std::isnan(given)
                                 : given == expected || std::abs(given - expected) < 2e-4;
+      const int64_t first = std::ranges::max_element(row_of(i)) - row_of(i).begin();
+      const Token best{actual.at(step::kBest).as<int32_t>()[i],
+                       actual.at(step::kBestLogprob).as<float>()[i]};
+      wrong +=
+          std::isfinite(total) && total > 0 &&
+          (best.id != first || std::abs(best.logprob - row_of(i)[first] + std::log(total)) > 2e-4);
       wrong += !is_close || is_greedy != (actual.at(step::kGreedy).as<uint8_t>()[i] != 0);
     }
     CHECK(wrong == 0);

@@ -151,11 +151,11 @@ TEST_CASE("an upload of many chunks, by more threads than there are buffers, arr
   const Tensor values = random_integers("values", DType::i32, {20, 10001}, 1 << 30);
   const DeviceMemory memory(device, values.bytes(), "a test");
   const WeightBytes all = bytes_of(values);
-  Uploader uploader(device, 1000);
+  StagedCopier copier(device, 1000);
   const size_t each = all.size / 20;
   const auto upload_row = [&](size_t row) {
     const auto read = [&](size_t at, std::span<std::byte> to) { all.read(row * each + at, to); };
-    uploader.upload(memory.address() + row * each, {each, read});
+    copier.upload(memory.address() + row * each, {each, read});
   };
   parallel_for(20, upload_row, 20);
   std::vector<std::byte> arrived(all.size);

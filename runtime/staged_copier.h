@@ -1,4 +1,5 @@
-// Streams bytes to a GPU through a few pinned buffers, which threads fill while others are copied.
+// Streams bytes to a GPU or back through a few pinned buffers, which threads fill or empty while
+// others are copied.
 #pragma once
 
 #include <array>
@@ -18,15 +19,17 @@ struct WeightBytes {
 };
 
 // Safe to use from several threads at once.
-class Uploader {
+class StagedCopier {
  public:
   static constexpr size_t kBuffers = 16;
 
   // No buffer is larger than the `largest` upload needs.
-  Uploader(Device device, size_t largest);
+  StagedCopier(Device device, size_t largest);
 
   // Returns once the bytes have arrived. Each read starts on a multiple of kBufferAlignment.
   void upload(cuda::Address to, const WeightBytes& from, size_t threads = kBuffers);
+  // Of memory that no kernel still writes. The threads also share the cost of touching new pages.
+  void download(std::span<std::byte> to, cuda::Address from);
 
  private:
   struct Staging {
@@ -34,6 +37,9 @@ class Uploader {
     std::optional<SharedWords> memory;  // made on first use
     std::optional<Stream> stream;
   };
+
+  using ChunkCopy = std::function<void(size_t offset, std::span<std::byte> pinned, const Stream&)>;
+  void in_chunks(cuda::Address start, size_t size, size_t threads, const ChunkCopy& copy);
 
   Device device_;
   size_t buffer_bytes_;
