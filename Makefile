@@ -2,7 +2,8 @@
 
 JOBS ?= $(shell nproc)
 MODEL ?= openai-community/gpt2
-READERS ?= graph safetensors plan tokenizer
+READERS ?= graph safetensors plan tokenizer folder lines server
+FILE_READERS = $(filter-out server,$(READERS))
 SECONDS_EACH ?= 600
 # After so long, a suite counts as hung.
 SUITE_SECONDS ?= $(if $(FULL),7200,1500)
@@ -103,13 +104,21 @@ check-all:
 	cmake --build build-files --parallel $(JOBS)
 
 # libFuzzer on each reader of files, under AddressSanitizer and UBSan. It needs Clang.
+# The server has a fuzzer of its own, in Python.
 fuzz: setup
+ifneq ($(FILE_READERS),)
 	scripts/setup.sh --fuzzer
 	CXX=clang++ $(CMAKE) -S . -B build-fuzz -DTINYFUSE_SANITIZE=fuzzer-no-link,address,undefined
-	cmake --build build-fuzz --parallel $(JOBS) --target $(READERS:%=%_fuzzer)
-	cd build-fuzz && for reader in $(READERS); do mkdir -p corpus/$$reader && \
+	cmake --build build-fuzz --parallel $(JOBS) --target $(FILE_READERS:%=%_fuzzer)
+	cd build-fuzz && for reader in $(FILE_READERS); do mkdir -p corpus/$$reader && \
 	  ASAN_OPTIONS=malloc_context_size=2:$$ASAN_OPTIONS tests/$${reader}_fuzzer corpus/$$reader \
 	    -max_total_time=$(SECONDS_EACH) -timeout=60 -artifact_prefix=$$reader- || exit; done
+endif
+ifneq ($(filter server,$(READERS)),)
+	scripts/setup.sh --python
+	$(PIP) install $(IN_PLACE) -e .
+	OMP_NUM_THREADS=1 build/python/bin/python tests/python/fuzz_server.py $(SECONDS_EACH)
+endif
 
 # The programs that the scripts in bench/ run.
 bench: configure
