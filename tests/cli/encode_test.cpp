@@ -166,7 +166,7 @@ TEST_CASE_FIXTURE(Encoders, "classify prints labels, and spans by characters") {
 TEST_CASE_FIXTURE(Encoders, "many labels take time in proportion") {
   meanwhile = [](pid_t child) { cap_process(child, 1 << 20, 2); };
   json config = json::parse(read_file(at("mood/config.json")));
-  for (int i = 0; i < 40'000; ++i) config["id2label"][std::to_string(i)] = "x";
+  for (int i = 0; i < 70'000; ++i) config["id2label"][std::to_string(i)] = "x";
   write_file(at("mood/config.json"), config.dump());
   CHECK(contains(succeeds({"classify", "mood", "-", "--weights", "random"}, "a").out, "\tx ("));
 }
