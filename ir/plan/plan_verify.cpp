@@ -108,7 +108,7 @@ void check_among(const Types& used, const Types& offered) {
 }
 
 // A stepper gives device memory of its own, so only the names matter to the host.
-void check_step(const Program& program) {
+void check_step(const Plan& plan, const Program& program) {
   using namespace step;
   std::map<Storage, std::set<std::string>> given = {
       {Storage::input, {kSeen}},
@@ -118,6 +118,15 @@ void check_step(const Program& program) {
     if (input.is_for_decode || program.role != Role::decode)
       given[Storage::input].insert(input.name);
   }
+  const bool has_window = plan.language_model && plan.language_model->window > 0;
+  for (const StepInput& input : step_inputs()) {
+    if (input.is_for_window && !has_window) given[Storage::input].erase(input.name);
+  }
+  const bool scores = program.role == Role::score;
+  if (scores) given[Storage::input].erase(kSeen);
+  const std::set<std::string> of_sampling = {kLogits, kPenalised, kNext, kHistory};
+  std::erase_if(given[Storage::output],
+                [&](const std::string& name) { return of_sampling.contains(name) == scores; });
   for (const Buffer& buffer : program.buffers) {
     if (given.contains(buffer.storage) && !given.at(buffer.storage).contains(buffer.name))
       fail("a step has no {} {}.", name_of(buffer.storage), in_quotes(buffer.name));
@@ -182,7 +191,7 @@ void check_program(const Plan& plan, const Program& program, const Types& inputs
   if (program.schedule != DecodeMode::launches &&
       (program.schedule != DecodeMode::persistent || !is_one_step))
     fail("it cannot have that schedule.");
-  is_step(plan, program.role)    ? check_step(program)
+  is_step(plan, program.role)    ? check_step(plan, program)
   : program.role == Role::encode ? check_texts(program)
                                  : check_call(plan, program, inputs);
   for (const Buffer& buffer : program.buffers) {

@@ -1,6 +1,8 @@
 // A plan comes back from its JSON whole, and damaged JSON gives an Error.
 #include "ir/plan/plan_json.h"
 
+#include <algorithm>
+
 #include "tests/runtime/example_plan.h"
 #include "tests/testing.h"
 
@@ -76,6 +78,13 @@ TEST_CASE("a plan that would lead the host astray is refused") {
   const auto first = [&](Op op) -> Node& {
     return plan.weights.nodes[nodes_of(plan.weights, op).front()];
   };
+  plan.programs[3].buffers.push_back(plan.programs[1].buffers[0]);
+  check_refused("a step has no output \"$next\"");
+  plan.programs[1].buffers[0].name = step::kLogprob;
+  check_refused("a step has no output \"logprob\"");
+  plan.programs[0].buffers[1].name =
+      std::ranges::find(step_inputs(), true, &StepInput::is_for_window)->name;
+  check_refused("a step has no input");
   first(Op::gather).map[0] = 3;
   check_refused("two positions along axis 0");
   first(Op::gather).map[1] = first(Op::gather).map[1] * kUnbounded;
