@@ -8,6 +8,7 @@
 
 #include "codegen/kernel.h"
 #include "codegen/templates.h"
+#include "support/parallel.h"
 
 namespace tinyfuse {
 namespace {
@@ -131,14 +132,14 @@ constexpr const char* kSeveralPrograms = R"(//
 }  // namespace
 
 void print_kernels(Plan& plan, const std::vector<Kernel>& kernels) {
-  for (size_t i = 0; i < kernels.size(); ++i) {
+  parallel_for(kernels.size(), [&](size_t i) {
     std::set<std::string> type_names;
     std::vector<Listing> own;
     add_kernel(kernels[i], type_names, own);
     Lines parts;
     for (const Listing& listing : with_templates(own)) parts.push_back(print_listing(listing));
     plan.kernels[i].source = fmt::format("{}{}", preamble(plan.target), fmt::join(parts, "\n"));
-  }
+  });
 }
 
 std::vector<Listing> list_cuda(const Plan& plan, const std::vector<Kernel>& kernels,

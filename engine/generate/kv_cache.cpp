@@ -1,4 +1,8 @@
 // Implements the KV cache's policy: when to share, evict and grow, and what a sequence keeps.
+//
+// A text that needs a page takes the first of these that there is: a free one; growth, while the
+// pool is small; the least recently used that no text holds; growth up to the limit; and the pages
+// of an idle sequence. Failing all, the scheduler pauses the newest request.
 #include "engine/generate/kv_cache.h"
 
 #include <algorithm>

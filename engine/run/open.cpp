@@ -1,6 +1,8 @@
 // Loads a model onto its device. The weights are checked before anything slow begins.
 #include "engine/run/open.h"
 
+#include <future>
+
 #include <algorithm>
 
 #include "engine/load/build.h"
@@ -67,6 +69,8 @@ void announce_rebuild(const Source& source, const Options& options) {
 std::unique_ptr<GpuInstance> open_on(const Gpu& gpu, const Source& source, const Options& options,
                                      const Workload& workload) {
   const CallersContext callers;
+  // Creating the context takes as long as compiling the graph. LoadedPlan reports any failure.
+  const std::future<Device> context = std::async(std::launch::async, [&] { return Device(gpu); });
   if (source.plan) require_runs_on(*source.plan, gpu);
   std::optional<Plan> saved = source.plan ? read_plan(source, options) : std::nullopt;
   if (source.plan && !saved) announce_rebuild(source, options);

@@ -10,8 +10,9 @@
 
 namespace tinyfuse {
 
-// The CPU prepares fewer elements than this in about the time that kernels take to compile.
-inline constexpr int64_t kWorthKernels = 1 << 28;
+// The CPU prepares fewer elements than this in about 0.1 s. Kernels take longer to compile, but
+// only once, and beside the model's own.
+inline constexpr int64_t kWorthKernels = 1 << 26;
 
 // It gives the bits that prepare_weights does. It leaves to that whatever is not finite, which is
 // then refused by name, and whatever it lacks the GPU's memory or NVRTC for.

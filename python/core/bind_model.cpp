@@ -37,7 +37,7 @@ Tensors without_data(const Types& types) {
 std::unique_ptr<LoadedModel> load_with(const std::string& model, Options options, bool serves) {
   Source source = resolve_source(model, options);
   const Workload workload{.run = !serves || is_language_model(source.graph()),
-                          .score = !serves,
+                          .score = true,
                           .encode = true,
                           .compiles_ahead = serves};
   return std::make_unique<LoadedModel>(std::move(source), std::move(options), workload,
