@@ -39,8 +39,8 @@ def generate(compiler: Compiler, work: Work) -> Call:
     model = compiled("AutoModelForCausalLM", work.model, work.device, torch.float16, compiler)
     ids, length = work.ids(), 2 * work.size.words[1]
     padded = torch.tensor([([0] * length + row)[-length:] for row in ids], device=work.device)
-    options = {"do_sample": True, "top_k": 0, "max_new_tokens": work.size.new, "pad_token_id": 0}
-    options |= {"cache_implementation": "static", "disable_compile": True}
+    options: dict[str, object] = {"do_sample": True, "top_k": 0, "max_new_tokens": work.size.new}
+    options |= {"pad_token_id": 0, "cache_implementation": "static", "disable_compile": True}
     return waited_for(
         work,
         lambda: [

@@ -45,7 +45,12 @@ def continue_ids(library: ctypes.CDLL, handle: ctypes.c_void_p, ids: list[int], 
 
 def generate(work: Work) -> Call:
     library, handle, prompts = built(work.model), handle_of(work.model), work.ids()
-    return lambda: [continue_ids(library, handle, ids, work.size.new) for ids in prompts]
+
+    def call() -> None:
+        for ids in prompts:
+            continue_ids(library, handle, ids, work.size.new)
+
+    return call
 
 
 def run(work: Work) -> Call:
