@@ -25,6 +25,7 @@ from torch import Tensor
 
 from checks import REFERENCE_DEVICE, load_pytorch, make_parser, parse, target_options
 from common import read_passages
+from tables import print_table
 
 PROMPT_LENGTHS = [1, 7, 129, 1000]
 DECODE_STEPS = 8
@@ -196,6 +197,17 @@ def report(tallies: Tallies) -> bool:
     return all(tally.passes(dtype) for dtype, rows in tallies.items() for tally in rows.values())
 
 
+def print_summary(model: str, tallies: Tallies) -> None:
+    """The worst of all in f32, and in 16 bits the passages' forward call, which comes first."""
+    errors = [tally.largest_error for tally in tallies.get("f32", {}).values()]
+    row = [model, f"{max(errors):.1e}" if errors else ""]
+    for dtype in ("f16", "bf16"):
+        it = next(iter(tallies.get(dtype, {}).values()), None)
+        row.append(f"{it.kl / it.positions:.1e} ({it.pytorch_kl / it.positions:.1e})" if it else "")
+    head = ["Model", "f32: largest log-probability error", "f16: mean KL", "bf16: mean KL"]
+    print_table("accuracy-models", head, [row])
+
+
 def main() -> int:
     parser = make_parser(__doc__, "tinyfuse_logits", passages=200)
     parser.add_argument("--graph", help="a graph file, for a model that is not built in")
@@ -213,7 +225,9 @@ def main() -> int:
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         prompts = make_prompts([tokenizer.encode(text) for text in texts], context)
         tallies = compare(args.model, prompts, ours)
-    return 0 if report(tallies) else 1
+    is_right = report(tallies)
+    print_summary(args.model, tallies)
+    return 0 if is_right else 1
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ class Problem:
     sampled: bool = False
 
     def title(self) -> str:
-        shape = f"{self.batch} x {self.heads} x {self.length} x {HEAD_SIZE}"
+        shape = f"Causal attention, {self.batch} x {self.heads} x {self.length} x {HEAD_SIZE}"
         window = f", window {self.window}" if self.window else ""
         return f"{shape}{window}{f', {len(self.rows())} rows' if self.sampled else ''}"
 

@@ -91,7 +91,7 @@ def main() -> int:
     outcomes = [
         checks.Outcome(
             dtype,
-            f"{args.task} with {args.model}, {len(texts)} texts",
+            f"`{args.task}` with {args.model}",
             error_of(ours([*command, "--dtype", dtype], texts), pytorch["f32"]),
             error_of(pytorch[dtype], pytorch["f32"]),
         )

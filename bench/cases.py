@@ -97,14 +97,13 @@ class Case:
     options: list[str] = field(default_factory=list)  # for tinyfuse
     rival: list[str] | None = None  # With these options instead, tinyfuse is its own peer.
     peer_work: Work | None = None  # if it is not the same
-    sampling: str = ""  # tinyfuse's, as it follows a case of tinyfuse_time
 
     def peer_compiles(self) -> bool:
         return self.peer in ("torch.compile", "FlexAttention")
 
 
 def gpt2(role: str, batch: int, length: int, setups: list[str], tier: str = "") -> Case:
-    title = f"GPT-2 prefill {batch} x {length}, last logits"
+    title = f"GPT-2 prefill {batch} x {length}"
     if role == "decode":
         title = f"GPT-2 decode, batch {batch}, context {length}"
     elif role == "score":
@@ -122,17 +121,9 @@ def large(title: str, graph: str, config: dict[str, Any], size: int) -> Case:
     return Case(title, work, f"Reading {size / 1e9:.2f} GB", ["sum", "amax"], peer_work=reading)
 
 
-def against_itself(
-    case: Case, title: str, options: list[str], rival: list[str] | None = None
-) -> Case:
-    return Case(f"{case.title}, {title}", case.work, "tinyfuse", [], options, rival=rival or [])
-
-
-def sampled(case: Case, **settings: float) -> Case:
-    words = [f"{name}={value}" for name, value in settings.items()]
-    case = against_itself(case, ", ".join(words), [])
-    case.sampling = ",".join(["", *words])
-    return case
+def only_with(case: Case, *switch: str) -> Case:
+    """Its speed-up is what the technique that the switch turns on is worth."""
+    return Case(case.title, case.work, "tinyfuse", [], list(switch), rival=[])
 
 
 def without(case: Case, *switch: str, instead: Work | None = None) -> Case:
@@ -170,13 +161,6 @@ def matmul(rows: int, columns: int, depth: int, bias: bool = False, gelu: bool =
     return Case(title, work, "cuBLAS", setups)
 
 
-def sustained(case: Case) -> Case:
-    """A graph as long as a large prefill, so that the card meets its power limit."""
-    case.title += ", sustained"
-    case.work.repeats = 24
-    return case
-
-
 def on_tier(tier: str, case: Case) -> Case:
     if tier:
         case.title += f", {tier} tier"
@@ -187,7 +171,7 @@ def on_tier(tier: str, case: Case) -> Case:
 
 
 HEADLINE = gpt2("decode", 1, 256, ["reductions"])
-LLAMA = large("Llama-3.2-1B shape", "models/llama.json", LLAMA_1B, LLAMA_1B_BYTES)
+LLAMA = large("Llama-3.2-1B's shape", "models/llama.json", LLAMA_1B, LLAMA_1B_BYTES)
 
 PROMPTS = {
     "prefill-1x128": gpt2("prefill", 1, 128, COMPILE_MODES),
@@ -205,11 +189,6 @@ ATTENTIONS = {
     "attention-1x1024": Case(*attention("f16", 1, 1024, repeats=20), "SDPA", SDPA_BACKENDS),
     "attention-8x1024": Case(*attention("f16", 8, 1024, repeats=4), "SDPA", SDPA_BACKENDS),
     "attention-4x4096": Case(*attention("f16", 4, 4096), "SDPA", SDPA_BACKENDS),
-}
-GROUPS = {
-    "GPT-2's matmuls with bias": list(MATMULS),
-    "Square matmuls": list(SQUARES),
-    "Causal attention, head size 64": list(ATTENTIONS),
 }
 SMOLLM2_DECODE = Case(
     "SmolLM2-135M decode, batch 1, context 256",
@@ -231,21 +210,18 @@ ALL_LOGITS = Case(
 # Without a cache, each token takes a forward call on the whole text.
 WHOLE_TEXT = Work("models/gpt2.json", GPT2, "forward", 1, 256)
 TECHNIQUES = {
-    "fusion": without(PROMPT, "--disable", "fuse"),
-    "recompute": without(HEADLINE, "--disable", "recompute"),
-    "attention": without(PROMPT, "--disable", "attention"),
-    "window": without(WINDOW, "--disable", "bands"),
-    "merge": without(SMOLLM2_DECODE, "--disable", "merge"),
-    "cache": without(HEADLINE, "--disable", "cache", instead=WHOLE_TEXT),
-    "16-bit-decode": without(HEADLINE, "--dtype", "f32"),
-    "16-bit-prefill": without(PROMPT, "--dtype", "f32"),
-    "vectors": without(LAYER_NORM, "--disable", "vectorise"),
-    "padding-decode": without(HEADLINE, "--set", "vocab_size=50304"),
-    "padding-score": without(PROMPTS["score-8x1024"], "--set", "vocab_size=50304"),
-    "padding-forward": without(ALL_LOGITS, "--set", "vocab_size=50304"),
-    "waves": without(PROMPT, "--tile", "128x256"),
-    "tuning": against_itself(PROMPT, "tuned", ["--tune"]),
-    "persistent": without(HEADLINE, "--schedule", "launches"),
+    "Pointwise fusion": without(PROMPT, "--disable", "fuse"),
+    "Recomputing a producer": without(HEADLINE, "--disable", "recompute"),
+    "Tiled attention": without(PROMPT, "--disable", "attention"),
+    "Skipping masked tiles": without(WINDOW, "--disable", "bands"),
+    "QKV fusion, and gate with up": without(SMOLLM2_DECODE, "--disable", "merge"),
+    "The KV cache": without(HEADLINE, "--disable", "cache", instead=WHOLE_TEXT),
+    "16-bit types": without(HEADLINE, "--dtype", "f32"),
+    "Vectorised loads": without(LAYER_NORM, "--disable", "vectorise"),
+    "Vocabulary padding": only_with(ALL_LOGITS, "--set", "vocab_size=50304"),
+    "Wave-aware tiles": without(PROMPT, "--tile", "128x256"),
+    "Tuning": only_with(PROMPT, "--tune"),
+    "The persistent kernel": without(HEADLINE, "--schedule", "launches"),
 }
 
 CASES = {
@@ -253,15 +229,11 @@ CASES = {
     "decode-1x1024": gpt2("decode", 1, 1024, ["reductions"]),
     "decode-8x256": gpt2("decode", 8, 256, ["sdpa"]),
     "decode-64x256": gpt2("decode", 64, 256, ["sdpa", "attention-reductions"]),
-    "decode-sampled": sampled(HEADLINE, temperature=1, top_k=50, top_p=0.95),
-    "decode-nucleus": sampled(HEADLINE, temperature=0.7, top_p=0.9),
-    "decode-penalised": sampled(HEADLINE, repetition_penalty=1.2),
-    "large-gpt2-xl": large("GPT-2 XL shape", "models/gpt2.json", GPT2_XL, GPT2_XL_BYTES),
+    "large-gpt2-xl": large("GPT-2 XL's shape", "models/gpt2.json", GPT2_XL, GPT2_XL_BYTES),
     "large-llama": LLAMA,
-    "large-llama-int8": against_itself(LLAMA, "int8", ["--quantize", "int8"]),
     **PROMPTS,
     "llama-prefill": Case(
-        "Llama-3.2-1B shape prefill 1 x 2048, last logits",
+        "Llama-3.2-1B's shape prefill 1 x 2048",
         Work("models/llama.json", LLAMA_1B, "prefill", 1, 2048),
         "torch.compile",
         COMPILE_MODES,
@@ -275,7 +247,6 @@ CASES = {
     ),
     **MATMULS,
     **SQUARES,
-    "sustained": sustained(matmul(4096, 4096, 4096)),
     **ATTENTIONS,
     "attention-head-128": Case(
         *attention("f16", 4, 4096, heads=16, head_size=128), "SDPA", SDPA_BACKENDS
@@ -286,17 +257,8 @@ CASES = {
     "mma-decode": gpt2("decode", 1, 256, ["reductions"], tier="mma"),
     "plain-attention": on_tier(
         "plain",
-        Case(*attention("f16", 1, 1024), "tinyfuse", [], rival=["--disable", "attention"]),
+        Case(*attention("f16", 1, 1024), "tinyfuse, unfused", [], rival=["--disable", "attention"]),
     ),
     "plain-decode": gpt2("decode", 1, 256, ["eager"], tier="plain"),
-    **{f"technique-{name}": case for name, case in TECHNIQUES.items()},
-    **{
-        f"tuned-{name}": against_itself(case, "tuned", ["--tune"]) for name, case in PROMPTS.items()
-    },
-    **{
-        f"norm-{name}": against_itself(
-            case, "norms fused", ["--tile", "norm"], ["--disable", "defer_norms"]
-        )
-        for name, case in PROMPTS.items()
-    },
+    **{f"technique: {name}": case for name, case in TECHNIQUES.items()},
 }

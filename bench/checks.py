@@ -14,10 +14,12 @@ from torch import Tensor
 
 from common import BUILD, given_options, require_program, script_parser
 from peers import DTYPES
+from tables import Table, print_table
 
 REFERENCE_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 F32_BOUND = 5e-5
 RATIO_BOUND = 1.5
+TYPES = ["f32", "f16", "bf16"]
 
 
 def make_parser(
@@ -102,10 +104,15 @@ class Outcome:
 
 
 def report(outcomes: list[Outcome]) -> bool:
-    print("| Type | Case | Relative L2 error | PyTorch's | Verdict |")
-    print("| --- | --- | ---: | ---: | --- |")
+    rows = []
+    cells: dict[str, dict[str, str]] = {}
     for outcome in outcomes:
+        ours = f"{outcome.error:.1e}"
         theirs = f"{outcome.pytorch_error:.1e}" if outcome.pytorch_error else ""
         verdict = "ok" if outcome.passes() else "MISS"
-        print(f"| {outcome.dtype} | {outcome.case} | {outcome.error:.1e} | {theirs} | {verdict} |")
+        rows.append([outcome.dtype, outcome.case, ours, theirs, verdict])
+        cells.setdefault(outcome.case, {})[outcome.dtype] = f"{ours} ({theirs})" if theirs else ours
+    print(Table(["Type", "Case", "Relative L2 error", "PyTorch's", "Verdict"], rows))
+    rows = [[case, *(found.get(dtype, "") for dtype in TYPES)] for case, found in cells.items()]
+    print_table("accuracy-outputs", ["Work", *TYPES], rows)
     return all(outcome.passes() for outcome in outcomes)

@@ -8,7 +8,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
-PROMPT = "A compiler is a program that"
+# vLLM stays on this machine, and compiles no kernel that greedy decoding does not use.
+VLLM_SETTINGS = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_USE_DEEP_GEMM": "0",
+}
 
 
 def script_parser(description: str) -> argparse.ArgumentParser:

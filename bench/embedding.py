@@ -21,6 +21,8 @@ from torch import Tensor
 
 import tinyfuse
 from common import read_passages, script_parser
+from tables import figure, print_table, ratio
+from turns import await_turn
 
 _T = TypeVar("_T")
 QUERY = "Where does the cat sleep?"
@@ -89,11 +91,18 @@ def main() -> None:
     def embedded(items: list[Any]) -> float:
         return at_best_batch(lambda some, _: partial(ours.embed, some), items, [0])
 
-    def report(work: str, name: str, own: float, theirs: float) -> None:
-        print(f"| {work} | {own * 1e3:,.2f} | {name} | {theirs * 1e3:,.2f} | {theirs / own:.2f} |")
+    rows = []
 
-    print(f"{len(texts):,} texts of {sum(map(len, ids)):,} tokens\n")
-    print("| Work | tinyfuse, ms | Peer | ms | Speed-up |\n| --- | ---: | --- | ---: | ---: |")
+    def report(work: str, name: str, own: float, theirs: float) -> None:
+        times = [f"{1e3 * x:.2f}" if x < 0.01 else figure(1e3 * x) for x in (own, theirs)]
+        rows.append([work, *times, ratio(theirs, own), name])
+
+    print(f"{len(texts):,} texts of {sum(map(len, ids)):,} tokens")
+    ours.embed(texts[: len(texts) // 10 + 1])
+    ours.embed(QUERY)
+    if not args.no_compile:
+        compiled_on(ids[: len(ids) // 10 + 1], args.batches[0])()
+    await_turn()
     best = at_best_batch(
         lambda some, size: partial(peer.encode, some, batch_size=size), texts, args.batches
     )
@@ -110,6 +119,7 @@ def main() -> None:
             embedded(ids),
             at_best_batch(compiled_on, ids, args.batches),
         )
+    print_table("embedding", ["Work", "tinyfuse", "Peer", "Speed-up", "The peer"], rows)
 
 
 if __name__ == "__main__":

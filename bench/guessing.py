@@ -13,6 +13,8 @@ from dataclasses import dataclass
 import tinyfuse
 from common import script_parser
 from guessing_requests import REQUESTS
+from tables import print_table
+from turns import await_turn
 
 
 @dataclass
@@ -70,10 +72,11 @@ def main() -> None:
         ]
         return min(runs[1:] or runs, key=lambda each: each.seconds)
 
-    print(
-        "| Requests | Tokens a step | Guesses kept | Tokens a second | Without | Speed-up "
-        "| Of the worst | Same text | Widest gap |\n| --- |" + " ---: |" * 8
-    )
+    for requests in REQUESTS.values():
+        for model in (guessing, plain):
+            time_answer(model, requests[0], args.tokens, args.temperature)
+    await_turn()
+    rows = []
     for kind, requests in REQUESTS.items():
         pairs = [(fastest(guessing, each), fastest(plain, each)) for each in requests]
         pairs = [(a, b) for a, b in pairs if a.tokens > 0 and b.tokens > 0]
@@ -84,12 +87,12 @@ def main() -> None:
         worst = min(rate([a]) / rate([b]) for a, b in pairs)
         same = sum(a.answer.tokens == b.answer.tokens for a, b in pairs)
         gap = max(parting_gap(a.answer, b.answer) for a, b in pairs)
-        print(
-            f"| {kind.capitalize()} | {tokens / (tokens - kept):.2f} | {kept} of {guessed} "
-            f"| {rate(auto):,.1f} | {rate(off):,.1f} | {rate(auto) / rate(off):.2f}x "
-            f"| {worst:.2f}x | {same} of {len(pairs)} | {gap:.4f} |",
-            flush=True,
-        )
+        print(f"{kind}: {kept} of {guessed} guesses were kept, and the widest gap is {gap:.4f}")
+        rates = [f"{rate(auto):,.0f}", f"{rate(off):,.0f}", f"{rate(auto) / rate(off):.2f}x"]
+        steps = f"{tokens / (tokens - kept):.2f}"
+        rows.append([kind.capitalize(), steps, *rates, f"{worst:.2f}x", f"{same} of {len(pairs)}"])
+    head = ["Requests", "Tokens a step", "Tokens a second", "Without", "Speed-up"]
+    print_table("guessing", [*head, "Of the worst request", "Same text"], rows)
 
 
 if __name__ == "__main__":

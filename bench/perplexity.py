@@ -18,6 +18,7 @@ import transformers
 from accuracy import Tinyfuse, divergence, log_probabilities
 from checks import REFERENCE_DEVICE, load_pytorch, make_parser, parse, target_options
 from common import BUILD, read_passages
+from tables import print_table
 
 BOUNDS = {"int8": 0.01, "fp8": 0.02}
 CACHE_BOUND = 0.01
@@ -68,14 +69,14 @@ def main() -> int:
     if count == 0:
         sys.exit(f"error: {args.passages}: no passage has two tokens")
     mean_ours, mean_reference, kl = (totals / count).tolist()
-    print(f"{count:,} tokens: perplexity {math.exp(-mean_reference):.2f} in float32")
-    is_right = True
-    for way, mean in (("decoded", mean_ours), ("scored", mean_scored(command[1:], texts))):
-        change = math.exp(mean_reference - mean) - 1
-        print(f"{way} with {' '.join(lossy)}: {math.exp(-mean):.2f} ({change:+.2%})")
-        is_right = is_right and abs(change) <= bound
-    print(f"mean KL, decoded: {kl:.1e}")
-    return 0 if is_right else 1
+    print(f"{count:,} tokens. The mean KL of those decoded is {kl:.1e}.")
+    changes = [
+        math.exp(mean_reference - x) - 1 for x in (mean_ours, mean_scored(command[1:], texts))
+    ]
+    row = [args.model, f"`{' '.join(lossy)}`", f"{math.exp(-mean_reference):.2f}"]
+    head = ["Model", "Option", "Perplexity in float32", "Decoded", "Scored"]
+    print_table("perplexity", head, [[*row, *(f"{change:+.2%}" for change in changes)]])
+    return 0 if all(abs(change) <= bound for change in changes) else 1
 
 
 if __name__ == "__main__":

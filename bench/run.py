@@ -6,7 +6,6 @@ Weights and inputs are random, and nothing is downloaded. Run `make bench` first
 import argparse
 import dataclasses
 import json
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import waves
 from cases import CASES, Case, Work
 from common import BUILD, ROOT, require_program, set_options
 from contender import Record
+from machine import describe_gpu
 from summary import OURS
 from waves import Entry
 
@@ -22,10 +22,8 @@ PEER = (sys.executable, str(ROOT / "bench" / "peer.py"))
 PEER_SERVER = (sys.executable, str(ROOT / "bench" / "peer_server.py"))
 
 
-def time_ours(
-    work: Work, options: list[str], args: argparse.Namespace, sampling: str = ""
-) -> Entry:
-    case = f"{work.role}-{work.batch}x{work.length}{sampling}"
+def time_ours(work: Work, options: list[str], args: argparse.Namespace) -> Entry:
+    case = f"{work.role}-{work.batch}x{work.length}"
     ours = [args.binary, str(ROOT / work.graph), case]
     ours += ["--wait", "--dtype", work.dtype, *set_options(work.config), *options]
     ours += ["--repeats", str(work.repeats)] if work.repeats > 1 else []
@@ -36,7 +34,7 @@ def time_ours(
 def entries_of(case: Case, args: argparse.Namespace) -> dict[str, Entry]:
     """OURS, then each of the peer's set-ups."""
     work = case.work
-    entries = {OURS: time_ours(work, case.options, args, case.sampling)}
+    entries = {OURS: time_ours(work, case.options, args)}
     if case.rival is not None:
         rival = time_ours(case.peer_work or work, case.rival, args)
         entries[" ".join(case.rival) or "as it is"] = rival
@@ -49,23 +47,14 @@ def entries_of(case: Case, args: argparse.Namespace) -> dict[str, Entry]:
     return entries
 
 
-def driver_version() -> str:
-    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    try:
-        return subprocess.check_output(query, text=True).split()[0]
-    except (OSError, subprocess.CalledProcessError, IndexError):
-        return "unknown"
-
-
 def records_in(results: waves.Results) -> list[Record]:
     return [record for case in results.values() for record in case.values()]
 
 
 def describe_machine(results: waves.Results) -> str:
     records = records_in(results)
-    gpus = {record["gpu"] for record in records if "gpu" in record}
     versions = {record["versions"] for record in records if "versions" in record}
-    return ", ".join([*gpus, f"driver {driver_version()}", *sorted(versions)])
+    return ", ".join([describe_gpu(), *sorted(versions)])
 
 
 def main() -> int:
@@ -118,10 +107,8 @@ def main() -> int:
         summary.print_parts(name, case[OURS])
     machine = describe_machine(results)
     print(f"\nMedians of CUDA-event times, replayed from CUDA graphs. {machine}.\n")
-    summary.print_comparison(results)
-    summary.print_groups(results)
-    summary.print_tuning(results)
-    return 0 if all("microseconds" in record for record in records_in(results)) else 1
+    summary.print_tables(results)
+    return int(waves.any_failed(results))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from common import BUILD, ROOT, require_program, script_parser
+from tables import print_table
 
 COLUMNS = 1024
 # Pairs of ops that take x to the next x.
@@ -68,7 +69,7 @@ def main() -> None:
     parser.add_argument("--binary", type=Path, default=BUILD / "tinyfuse")
     binary = require_program(parser.parse_args().binary)
 
-    print("| Graph | `dump` | `compile` | `run` |\n| --- | --- | --- | --- |")
+    rows = []
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_zeros(folder / "in.safetensors", rows=8)
@@ -80,7 +81,8 @@ def main() -> None:
             )
             is_chain = model == ["chain.json"]
             ran = measure([binary, "run", *model, *on_cpu], folder) if is_chain else ""
-            print(f"| {name} | {dumped} | {compiled} | {ran} |", flush=True)
+            rows.append([name, dumped, compiled, ran])
+    print_table("scaling", ["Graph", "`dump`", "`compile`", "`run --device cpu`"], rows)
 
 
 if __name__ == "__main__":

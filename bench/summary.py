@@ -1,10 +1,10 @@
 """Prints the results of bench/run.py as Markdown."""
 
-import statistics
 from dataclasses import dataclass
 
-from cases import CASES, GROUPS
+from cases import CASES, MATMULS, SQUARES
 from contender import Record
+from tables import Table, figure, print_table
 from waves import Results
 
 OURS = "tinyfuse"
@@ -36,46 +36,31 @@ def speed_up(records: dict[str, Record]) -> SpeedUp | None:
     return SpeedUp(best["microseconds"] / records[OURS]["microseconds"], is_bound)
 
 
-def time_of(record: Record) -> str:
-    if "microseconds" not in record:
-        return "failed"
-    time = record["microseconds"]
-    return f"{time:.1f}" if time < 100 else f"{time:,.0f}"
-
-
-def print_comparison(results: Results) -> None:
-    print("| Work | tinyfuse, us | Peer, us | Speed-up | The peer and its set-ups |")
-    print("| --- | ---: | ---: | ---: | --- |")
-    for name, records in results.items():
-        case, best = CASES[name], best_peer(records)
-        times = f"{time_of(records[OURS])} | {time_of(best) if best else ''}"
-        setups = ", ".join(f"{setup} {time_of(each)}" for setup, each in peers_in(records).items())
-        peer = f"{case.peer}: {setups}" if setups else ""
-        print(f"| {case.title} | {times} | {speed_up(records) or ''} | {peer} |")
-
-
-def print_groups(results: Results) -> None:
-    rows = []
-    for title, names in GROUPS.items():
-        known = [each for name in names if name in results and (each := speed_up(results[name]))]
-        if len(known) == len(names):
-            ratios = [each.ratio for each in known]
-            is_bound = any(each.is_bound for each in known)
-            mean = SpeedUp(statistics.geometric_mean(ratios), is_bound)
-            rows.append(f"| {title} | {len(names)} | {mean} | {SpeedUp(min(ratios), is_bound)} |")
-    if rows:
-        print("\n| Group | Cases | Geometric mean | Least speed-up |")
-        print("| --- | ---: | ---: | ---: |", *rows, sep="\n")
-
-
-def print_tuning(results: Results) -> None:
-    rows = [
-        f"| {CASES[name].title} | {records[OURS]['tuning_seconds']:.1f} |"
-        for name, records in results.items()
-        if "tuning_seconds" in records[OURS]
+def times_of(name: str, records: dict[str, Record]) -> list[str]:
+    best = best_peer(records)
+    return [
+        CASES[name].title,
+        figure(records[OURS].get("microseconds")),
+        figure(best["microseconds"]) if best else "",
+        str(speed_up(records) or ""),
     ]
-    if rows:
-        print("\n| Work | Tuning, s |", "| --- | ---: |", *rows, sep="\n")
+
+
+def print_tables(results: Results) -> None:
+    speeds, matmuls, techniques = [], [], []
+    for name, records in results.items():
+        case, times = CASES[name], times_of(name, records)
+        if technique := name.partition("technique: ")[2]:
+            switch = f"`{' '.join(case.rival or case.options)}`"
+            switch = switch if case.rival else f"Leaving out {switch}"
+            techniques.append([technique, switch, case.title, times[-1]])
+        elif name in MATMULS | SQUARES:
+            matmuls.append(times)
+        else:
+            speeds.append([*times, case.peer])
+    print_table("speed", ["Work", "tinyfuse", "Peer", "Speed-up", "The peer"], speeds)
+    print_table("matmuls", ["Work", "tinyfuse", "cuBLAS", "Speed-up"], matmuls)
+    print_table("techniques", ["Technique", "Turned off by", "Work", "Cost"], techniques)
 
 
 def print_parts(case: str, record: Record) -> None:
@@ -85,9 +70,9 @@ def print_parts(case: str, record: Record) -> None:
         print(f"\n{case}, each launch between two events, with no overlap:\n")
     else:
         return
-    print("| Kernel | Schedule | Times | Each, us | In all, us |")
-    print("| --- | --- | ---: | ---: | ---: |")
+    rows = []
     for kernel in record.get("stages") or record["kernels"]:
         times = kernel["microseconds"]
-        figures = f"{len(times)} | {sum(times) / len(times):.2f} | {sum(times):.1f}"
-        print(f"| {kernel['name']} | {kernel['schedule']} | {figures} |")
+        figures = [str(len(times)), f"{sum(times) / len(times):.2f}", f"{sum(times):.1f}"]
+        rows.append([kernel["name"], kernel["schedule"], *figures])
+    print(Table(["Kernel", "Schedule", "Times", "Each, us", "In all, us"], rows))

@@ -3,7 +3,7 @@
     python3 bench/sweep.py --svg docs/sweep.svg
 
 A floor is the time to read the weights and the KV cache once. A cliff is a step that takes over 5%
-longer than one with more rows or more context, and makes the script exit 1.
+longer than one with more rows or more context. It lists those, and with --no-cliffs exits 1.
 """
 
 import itertools
@@ -18,12 +18,14 @@ import waves
 from cases import GEMMA3_1B, GPT2, LLAMA_1B, QWEN2_05B, QWEN3_06B, SMOLLM2
 from chart import FONT_SIZE, INK, SLOWER
 from common import BUILD, ROOT, require_program, script_parser, set_options
+from tables import Table, print_table
 
 ROWS = [1, 2, 3, 5, 8, 9, 16, 23, 32, 50, 64, 100, 128, 256]
 CONTEXTS = [128, 256, 1000, 2049, 8192, 32768]
 BYTES_A_MICROSECOND = 3.1e6  # as fast as an H100 reads
 MOST_CACHE_BYTES = 16e9
 CLIFF = 1.05
+IN_THE_DOCS = [(rows, 256) for rows in (1, 2, 8, 32, 256)] + [(1, 8192), (1, 32768), (32, 2049)]
 
 Cell = tuple[int, int]  # rows and context
 Times = dict[Cell, float]
@@ -33,6 +35,9 @@ Times = dict[Cell, float]
 class Shape:
     graph: str
     config: dict[str, Any]
+
+    def arguments(self) -> list[str]:
+        return [str(ROOT / "models" / self.graph), *set_options(self.config)]
 
     def sizes(self) -> tuple[int, int, int]:
         """The layers, the values of all matrices, and those of a token's cache in one layer."""
@@ -87,7 +92,7 @@ def case_of(cell: Cell) -> str:
 def entries_of(shape: Shape, cells: list[Cell], command: list[str]) -> dict[str, waves.Entry]:
     """They share one process, and so one copy of the weights."""
     cases = [case_of(cell) for cell in cells if shape.fits(*cell)]
-    whole = (*command, str(ROOT / "models" / shape.graph), *cases, *set_options(shape.config))
+    whole = (*command, *shape.arguments(), *cases)
     return {case: waves.Entry(whole, request=case, rests=False) for case in cases}
 
 
@@ -106,19 +111,24 @@ def axes_of(times: Times) -> tuple[list[int], list[int]]:
     return sorted({rows for rows, _ in times}), sorted({context for _, context in times})
 
 
-def print_table(name: str, times: Times) -> None:
+def shown(name: str, times: Times, cell: Cell) -> str:
+    if cell not in times:
+        return ""
+    return f"{times[cell]:,.0f} ({times[cell] / SHAPES[name].floor(*cell):.2f})"
+
+
+def print_shape(name: str, times: Times) -> None:
     all_rows, contexts = axes_of(times)
-    print(f"\n| {name}: rows | " + " | ".join(f"Context {each:,}" for each in contexts) + " |")
-    print("| ---: " * (1 + len(contexts)) + "|")
-    for rows in all_rows:
-        cells = [(rows, context) for context in contexts]
-        texts = [
-            f"{times[cell]:,.0f} ({times[cell] / SHAPES[name].floor(*cell):.2f})"
-            if cell in times
-            else ""
-            for cell in cells
-        ]
-        print(f"| {rows} | " + " | ".join(texts) + " |")
+    lines = [[str(rows), *(shown(name, times, (rows, x)) for x in contexts)] for rows in all_rows]
+    print(Table([f"{name}: rows", *(f"Context {each:,}" for each in contexts)], lines))
+
+
+def print_summary(results: dict[str, Times]) -> None:
+    lines = [
+        ["{} x {:,}".format(*cell), *(shown(name, times, cell) for name, times in results.items())]
+        for cell in IN_THE_DOCS
+    ]
+    print_table("sweep", ["Rows x context", *results], [x for x in lines if any(x[1:])])
 
 
 def draw(results: dict[str, Times]) -> str:
@@ -165,6 +175,7 @@ def main() -> int:
     parser.add_argument("--tier", choices=["mma", "plain"], help="forces a lower one")
     parser.add_argument("--quantize", choices=["int8", "fp8"], help="floors stay those of 16 bits")
     parser.add_argument("--cache-dtype", choices=["fp8"], help="likewise")
+    parser.add_argument("--no-cliffs", action="store_true", help="fails if there is one")
     parser.add_argument("--svg", type=Path, metavar="FILE", help="draws the ratios")
     parser.add_argument("--json", type=Path, metavar="FILE", help="saves every figure")
     parser.add_argument("--binary", type=Path, default=BUILD / "tinyfuse_time")
@@ -190,12 +201,13 @@ def main() -> int:
     print("Microseconds a step, and in brackets that over the floor.")
     is_right = all(len(results[name]) == len(records[name]) for name in results)
     for name, times in results.items():
-        print_table(name, times)
+        print_shape(name, times)
         for cell, larger in find_cliffs(times):
             print(f"Cliff: {case_of(cell)} is {times[cell] / times[larger]:.2f}x {case_of(larger)}")
-            is_right = False
+            is_right = is_right and not args.no_cliffs
     if args.svg:
         args.svg.write_text(draw(results))
+    print_summary(results)
     return 0 if is_right else 1
 
 

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from common import BUILD, require_program
+from tables import print_table
 
 # A text is drawn from one of these, whose members are equally long in UTF-8.
 ALPHABETS: dict[str, Sequence[str]] = {
@@ -30,7 +31,7 @@ PIECE = 100_000
 
 
 def measure(command: list[str], alphabet: Sequence[str], size: int) -> str:
-    """The CPU time and peak memory of one run, as two cells of a table."""
+    """The CPU time and peak memory of one run."""
     rng = random.Random(0)
     with tempfile.TemporaryFile() as text:
         # In pieces, since a child's peak memory starts from its parent's.
@@ -43,7 +44,7 @@ def measure(command: list[str], alphabet: Sequence[str], size: int) -> str:
         _, status, usage = os.wait4(child.pid, 0)
     if status != 0:
         sys.exit(f"error: tinyfuse failed on {size:,} bytes")
-    return f"{usage.ru_utime + usage.ru_stime:.2f} | {usage.ru_maxrss * 1024 / 1e6:.0f}"
+    return f"{usage.ru_utime + usage.ru_stime:.2f} s, {usage.ru_maxrss * 1024 / 1e6:.0f} MB"
 
 
 def main() -> None:
@@ -53,11 +54,9 @@ def main() -> None:
     args = parser.parse_args()
 
     command = [require_program(args.binary), "tokenize", args.model, "-"]
-    print("| Text | 1 MB: CPU s | Peak MB | 10 MB: CPU s | Peak MB |\n| --- |" + " ---: |" * 4)
-    print(f"| None, to load | {measure(command, 'a', 0)} | | |")
-    for name, alphabet in ALPHABETS.items():
-        cells = " | ".join(measure(command, alphabet, size) for size in SIZES)
-        print(f"| {name} | {cells} |", flush=True)
+    print(f"Loading alone: {measure(command, 'a', 0)}")
+    rows = [[name, *(measure(command, x, size) for size in SIZES)] for name, x in ALPHABETS.items()]
+    print_table("tokenizer", ["Text", "1 MB", "10 MB"], rows)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,14 @@ import json
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from common import BUILD, ROOT, require_program
+from tables import print_table
+from turns import await_turn
 
 Json = dict[str, Any]
 
@@ -36,12 +39,7 @@ LEVELS = {
     "attention_fused": OTHER_FUSIONS,
     "fully_fused": "",
 }
-GPT2 = "models/gpt2.json --dim batch={} --dim tokens=1024"
-ATTENTIONS = {
-    "Alone, 8 x 12 x 1024 x 64": "examples/attention.json --dim batch=8 --dim tokens=1024",
-    "In GPT-2's prefill of 8 x 1024": GPT2.format(8),
-}
-ATTENTION_NODES = {"scores", "scaled", "masked", "probabilities", "mix"}
+GPT2 = "models/gpt2.json --dim batch=8 --dim tokens=1024"
 
 
 @dataclass
@@ -98,46 +96,27 @@ def megabytes(count: float) -> str:
     return f"{count / 1e6:,.0f}"
 
 
-def print_head(*cells: str) -> None:
-    print(f"\n| {' | '.join(cells)} |\n| --- |{' ---: |' * (len(cells) - 1)}")
-
-
 def print_kernels(profiler: Profiler) -> None:
-    print_head("Kernel", "Predicted, MB", "Counted, MB", "Difference")
+    rows = []
     for title, arguments in KERNELS.items():
         (launch,) = profiler.profile(arguments)
         predicted, counted = launch.predicted["bytes"], launch.dram_bytes()
-        figures = f"{megabytes(predicted)} | {megabytes(counted)} | {predicted / counted - 1:+.1%}"
-        print(f"| {title} | {figures} |")
+        difference = f"{predicted / counted - 1:+.1%}"
+        rows.append([title, megabytes(predicted), megabytes(counted), difference])
+    print_table("traffic-kernels", ["Kernel", "Predicted, MB", "Counted, MB", "Difference"], rows)
 
 
-def print_levels(profiler: Profiler, batch: int) -> None:
-    totals = profiler.explain(GPT2.format(batch) + " --measure")["totals"]
-    heads = ["Predicted, MB", "Counted, MB", "Flops a predicted byte", "A counted byte", "us"]
-    print_head(f"GPT-2 prefill {batch} x 1024", "Launches", *heads)
+def print_levels(profiler: Profiler) -> None:
+    totals = profiler.explain(GPT2 + " --measure")["totals"]
+    rows = []
     for level, switches in LEVELS.items():
         total = totals[level]
-        counted = sum(each.dram_bytes() for each in profiler.profile(GPT2.format(batch) + switches))
-        print(
-            f"| {level} | {total['launches']} | {megabytes(total['bytes'])} | {megabytes(counted)} "
-            f"| {total['intensity']:,.0f} | {total['flops'] / counted:,.0f} "
-            f"| {total['measured']['microseconds']:,.0f} |"
-        )
-
-
-def print_attentions(profiler: Profiler) -> None:
-    def counted(arguments: str) -> float:
-        return sum(
-            launch.dram_bytes()
-            for launch in profiler.profile(arguments)
-            if arguments.startswith("examples")
-            or ATTENTION_NODES & {name.split(".")[-1] for name in launch.predicted["nodes"]}
-        )
-
-    print_head("Attention", "With `--disable attention`, MB", "Fused, MB", "Fall")
-    for title, arguments in ATTENTIONS.items():
-        apart, fused = counted(arguments + " --disable attention"), counted(arguments)
-        print(f"| {title} | {megabytes(apart)} | {megabytes(fused)} | {1 - fused / apart:.1%} |")
+        counted = sum(each.dram_bytes() for each in profiler.profile(GPT2 + switches))
+        row = [level.replace("_", " ").capitalize(), str(total["launches"])]
+        row += [megabytes(total["bytes"]), megabytes(counted), f"{total['flops'] / counted:,.0f}"]
+        rows.append([*row, f"{total['measured']['microseconds']:,.0f}"])
+    head = ["Level", "Launches", "Predicted, MB", "Counted, MB", "Flops a counted byte", "us"]
+    print_table("traffic", head, rows)
 
 
 def print_usage(profiler: Profiler) -> None:
@@ -157,10 +136,11 @@ def main() -> None:
     profiler = Profiler(require_program(parser.parse_args().binary))
     if shutil.which("ncu") is None:
         sys.exit("error: there is no ncu on the PATH. Install Nsight Compute.")
+    with ThreadPoolExecutor() as pool:  # This compiles them.
+        list(pool.map(profiler.explain, [*KERNELS.values(), *(GPT2 + x for x in LEVELS.values())]))
+    await_turn()
     print_kernels(profiler)
-    print_attentions(profiler)
-    for batch in (1, 8):
-        print_levels(profiler, batch)
+    print_levels(profiler)
     print_usage(profiler)
 
 

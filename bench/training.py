@@ -9,7 +9,6 @@ A step is GPT-2's under bf16 autocast, with no dropout, a padded vocabulary and 
 """
 
 import argparse
-import gc
 import statistics
 import sys
 import time
@@ -30,11 +29,14 @@ from peers import timing
 from peers.attention import BACKENDS
 from peers.gpt2 import Gpt2
 from peers.layers import CausalAttention
+from tables import figure, print_table, ratio
+from turns import await_turn
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 SHAPES = [(8, 12, 1024, 64), (4, 12, 4096, 64), (4, 16, 4096, 128)]
 WINDOW = 256
+PEERS = {"cudnn": "cuDNN", "flash": "FlashAttention-2", "flex": "FlexAttention"}
 
 
 def on_backend(name: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -72,12 +74,19 @@ def time_attention(_: argparse.Namespace) -> bool:
         (shape, None, {**causal}) for shape in SHAPES
     ]
     rows.append((SHAPES[1], WINDOW, {"flex": flex_with_window(SHAPES[1][2])}))
-    for shape, window, peers in rows:
-        ours: Attend = partial(tinyfuse.attention, causal=True, window=window)
-        found = {name: backward_pass(each, shape) for name, each in {"ours": ours, **peers}.items()}
-        cells = [f"{name} {us:,.0f} us, {size:,.0f} MB" for name, (us, size) in found.items()]
-        speed_up = min(found[name][0] for name in peers) / found["ours"][0]
-        print(f"{shape}, window {window}: {'; '.join(cells)}; {speed_up:.2f}x", flush=True)
+
+    def compare(shape: tuple[int, ...], window: int | None, peers: dict[str, Attend]) -> list[str]:
+        ours, memory = backward_pass(partial(tinyfuse.attention, causal=True, window=window), shape)
+        (theirs, their_memory), peer = min((backward_pass(peers[x], shape), x) for x in peers)
+        title = " x ".join(map(str, shape)) + (f", window {window}" if window else "")
+        times = [figure(ours), figure(theirs), ratio(theirs, ours)]
+        return [title, *times, PEERS[peer], f"{memory:,.0f}", f"{their_memory:,.0f}"]
+
+    for row in rows:  # This compiles them.
+        compare(*row)
+    await_turn()
+    head = ["Shape", "tinyfuse", "Peer", "Speed-up", "The peer", "MB", "The peer's MB"]
+    print_table("training-attention", head, [compare(*row) for row in rows])
     return True
 
 
@@ -125,24 +134,12 @@ def milliseconds_of(steps: Iterator[Tensor]) -> float:
 
 
 def time_steps(args: argparse.Namespace) -> bool:
-    """Memory is PyTorch's peak, plus whatever else the card has come to hold."""
-
-    def outside_pytorch() -> int:
-        free, total = torch.cuda.mem_get_info()
-        return int(total - free - torch.cuda.memory_reserved())
-
-    for backend in args.backends:
-        before = outside_pytorch()
-        steps = prepare_steps(backend, args.batch, args.length)
-        torch.cuda.reset_peak_memory_stats()
-        taken = milliseconds_of(steps)
-        held = torch.cuda.max_memory_allocated() + outside_pytorch() - before
-        print(
-            f"{backend}: {taken:.2f} ms, {held / 1e6:,.0f} MB, loss {next(steps):.4f}", flush=True
-        )
-        del steps
-        torch.compiler.reset()
-        gc.collect()
+    prepared = [prepare_steps(x, args.batch, args.length) for x in ("tinyfuse", "inductor")]
+    await_turn()
+    times = [f"{milliseconds_of(steps):.1f}" for steps in prepared]
+    print("The losses:", *(f"{next(steps):.4f}" for steps in prepared))
+    work = f"GPT-2, {args.batch} x {args.length}"
+    print_table("training-step", ["Step", "tinyfuse, ms", "Inductor, ms"], [[work, *times]])
     return True
 
 
@@ -184,7 +181,6 @@ def main() -> int:
     commands.add_parser("attention").set_defaults(run=time_attention)
     step = commands.add_parser("step")
     step.set_defaults(run=time_steps)
-    step.add_argument("--backends", nargs="+", default=["inductor", "tinyfuse"])
     tune = commands.add_parser("fine-tune")
     tune.set_defaults(run=follow_fine_tuning)
     tune.add_argument("model")

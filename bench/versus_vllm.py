@@ -1,6 +1,6 @@
 """Times a greedy decode step of tinyfuse and of vLLM, on the same f16 checkpoints.
 
-    python3 bench/versus_vllm.py [--shapes Llama-1B] [--rows 1 8] [--quantize fp8] [--prefill]
+    python3 bench/versus_vllm.py [--shapes Llama-1B] [--fp8 Llama-1B] [--rows 1 8]
 
 Weights and token ids are random, and no token ends a text. A step is the difference between a long
 and a short generation, over the 128 steps around a context of 256. Every prompt is new, so none is
@@ -21,8 +21,9 @@ from functools import partial
 from pathlib import Path
 
 import waves
-from common import script_parser
+from common import VLLM_SETTINGS, script_parser
 from sweep import SHAPES
+from tables import figure, print_table, ratio
 
 NAMES = ["GPT-2", "Qwen3-0.6B", "Llama-1B"]
 PROMPT, SHORT, LONG = 184, 8, 136  # tokens in, and tokens out
@@ -73,11 +74,11 @@ def load_tinyfuse(folder: Path, args: argparse.Namespace) -> Generate:
 def load_vllm(folder: Path, args: argparse.Namespace) -> Generate:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # faster, and the profiler sees its kernels
     os.environ["VLLM_LOGGING_STREAM"] = "ext://sys.stderr"
-    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    os.environ.update(VLLM_SETTINGS | os.environ)
     from vllm import LLM, SamplingParams
 
     layers, _, cached = SHAPES[folder.name].sizes()
-    longest = CAPACITY + PREFILL * args.prefill
+    longest = CAPACITY + PREFILL * ("prefill" in works_of(folder.name, args))
     llm = LLM(
         str(folder),
         dtype="float16",
@@ -135,15 +136,15 @@ def step_microseconds(generate: Generate, meter: str, work: str, repeats: int) -
     return statistics.median(decode(LONG) - decode(SHORT) for _ in range(repeats)) / (LONG - SHORT)
 
 
-def works_of(args: argparse.Namespace) -> list[str]:
-    return [*map(str, args.rows), *["prefill"] * args.prefill]
+def works_of(name: str, args: argparse.Namespace) -> list[str]:
+    return [*map(str, args.rows), *["prefill"] * SHAPES[name].fits(1, PREFILL)]
 
 
 def contend(args: argparse.Namespace) -> None:
     """The process that contender.py describes. A request is a meter and a work."""
     load = load_vllm if args.contend == "vllm" else load_tinyfuse
     generate = load(args.folder / args.shapes[0], args)
-    for work in works_of(args):
+    for work in works_of(args.shapes[0], args):
         step_microseconds(generate, "clock", work, repeats=2)
     print(json.dumps({"ready": True}), flush=True)
     for meter, work in map(str.split, sys.stdin):
@@ -151,37 +152,45 @@ def contend(args: argparse.Namespace) -> None:
         print(json.dumps({"microseconds": step}), flush=True)
 
 
+def title_of(name: str, work: str) -> str:
+    return f"{name}, {work}" + {"prefill": "", "1": " row"}.get(work, " rows")
+
+
 def compare(args: argparse.Namespace, folder: Path) -> int:
-    cases: waves.Cases = {}
-    for name in args.shapes:
+    for name in dict.fromkeys([*args.shapes, *args.fp8]):
         save_checkpoint(name, folder / name)
-        command = [sys.executable, __file__, "--folder", str(folder), "--shapes", name]
-        command += ["--quantize", args.quantize] if args.quantize else []
-        command += ["--rows", *map(str, args.rows), *["--prefill"] * args.prefill, "--contend"]
-        for title, (engine, meter) in COLUMNS.items():
-            cases[f"{name}, {title}"] = {
-                work: waves.Entry((*command, engine), f"{meter} {work}") for work in works_of(args)
+    models: dict[str, list[str]] = {name: [name] for name in args.shapes}
+    models |= {f"{name} in FP8": [name, "--quantize", "fp8"] for name in args.fp8}
+    cases: waves.Cases = {}
+    for model, words in models.items():
+        command = [sys.executable, __file__, "--folder", str(folder), "--shapes", *words]
+        command += ["--rows", *map(str, args.rows), "--contend"]
+        for column, (engine, meter) in COLUMNS.items():
+            cases[f"{model}, {column}"] = {
+                work: waves.Entry((*command, engine), f"{meter} {work}")
+                for work in works_of(words[0], args)
             }
     results = waves.measure(cases, args.patience)
-    print("Microseconds a decode step, at a context of 256.\n")
-    print(f"| Shape | Rows | {' | '.join(COLUMNS)} |\n| --- |" + " ---: |" * (1 + len(COLUMNS)))
-    for name in args.shapes:
-        for rows in works_of(args):
-            records = [results[f"{name}, {title}"][rows] for title in COLUMNS]
-            cells = ["failed" if "error" in it else f"{it['microseconds']:,.0f}" for it in records]
-            print(f"| {name} | {rows} | {' | '.join(cells)} |")
-    return int(any("error" in record for timed in results.values() for record in timed.values()))
+    rows = []
+    for model, words in models.items():
+        for work in works_of(words[0], args):
+            times = [results[f"{model}, {column}"][work].get("microseconds") for column in COLUMNS]
+            rows.append([title_of(model, work), *map(figure, times), ratio(times[2], times[0])])
+    print_table("vllm", ["Work", *COLUMNS, "That sum over tinyfuse"], rows)
+    return int(waves.any_failed(results))
 
 
 def main() -> int:
     parser = script_parser(__doc__)
     parser.add_argument("--shapes", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 32])
-    parser.add_argument("--quantize", choices=["fp8"], help="each engine's own, as it loads")
-    parser.add_argument("--prefill", action="store_true", help="time that too")
+    parser.add_argument(
+        "--fp8", nargs="*", choices=NAMES, default=["Llama-1B"], help="in each engine's own FP8 too"
+    )
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 64])
     parser.add_argument("--folder", type=Path, help="keeps each checkpoint, under its shape's name")
-    parser.add_argument("--patience", type=float, default=330, help="seconds for all to start")
+    parser.add_argument("--patience", type=float, default=300, help="seconds for all to start")
     parser.add_argument("--contend", choices=["tinyfuse", "vllm"], help="is one timed process")
+    parser.add_argument("--quantize", choices=["fp8"], help="of that process")
     args = parser.parse_args()
     if args.contend:
         contend(args)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from contender import Contender, Record
+from turns import await_turn
 
 Command = tuple[str, ...]
 
@@ -34,6 +35,10 @@ SECONDS_TO_REST = 0.2
 
 def commands_in(cases: Cases) -> set[Command]:
     return {entry.command for entries in cases.values() for entry in entries.values()}
+
+
+def any_failed(results: Results) -> bool:
+    return any("error" in record for case in results.values() for record in case.values())
 
 
 def split(cases: Cases, processes: int) -> Iterator[Cases]:
@@ -69,6 +74,7 @@ def measure(wave: Cases, patience: float) -> Results:
         # Autotuning uses the GPU, so none is timed until all have compiled.
         for contender in running.values():
             contender.await_ready(deadline)
+        await_turn()
         last_of = {entry.command: entry for entry in names}
         for entry, name in names.items():
             seconds = SECONDS_TO_TUNE if entry.tunes else SECONDS_TO_MEASURE

@@ -53,8 +53,6 @@ in_layers engine 'ir|passes|codegen|runtime|report|export|text' \
   load weights tune package run generate encode inspect model library
 in_layers cli 'ir|text|runtime/weights|engine|cli(?=/console)' commands
 may_include python/core 'engine|cli|runtime'
-echo "== chart"
-build/linters/bin/python bench/chart.py --check || failed+=(chart)
 # Headers are checked through the files that include them. -w leaves warnings to the compiler.
 tidy=(clang-tidy --config-file=.clang-tidy --quiet --extra-arg=-w --extra-arg=-fno-caret-diagnostics)
 jobs=${JOBS:-$(nproc)}

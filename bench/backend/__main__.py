@@ -20,6 +20,7 @@ from pathlib import Path
 from backend.case import Case, Settings
 from backend.pool import Job, Pool
 from backend.suites import CONTENDERS, SUITES
+from backend.summary import SUMMARIES
 from backend.table import Records, Table
 from checks import positive
 from common import script_parser
@@ -87,6 +88,8 @@ def main() -> int:
                     table.add(case, results[case])
     is_whole = table.finish()
     print(f"{', '.join(machines)}, seed {args.seed}")
+    if "tinyfuse" in contenders:
+        SUMMARIES[args.suite]({case: results[case] for case in cases})
     return 0 if is_whole else 1
 
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from backend.case import Case, Settings
 from backend.suites import COMPILED
 from contender import Contender, Record
+from turns import await_turn
 from waves import SECONDS_TO_MEASURE, SECONDS_TO_REST
 
 CACHES = ["TINYFUSE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"]
@@ -80,6 +81,7 @@ class Pool:
         with ThreadPoolExecutor(count) as executor:
             workers = list(executor.map(compile_some, range(count)))
         print(f"That took {time.monotonic() - start:.0f} s", file=sys.stderr)
+        await_turn()
         for job in jobs:
             idle = next((each for each in workers if not each.failure), workers[0])
             worker, record = compiled.get(job, (idle, {}))

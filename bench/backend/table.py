@@ -9,10 +9,14 @@ from contender import Record
 Records = dict[str, Record]  # of one case, by contender
 
 
-def speed_up(records: Records, ours: str, timing: str) -> float | None:
-    """Over the fastest peer."""
+def fastest_peer(records: Records, timing: str) -> float | None:
     peers = [each[timing] for name, each in records.items() if name not in OURS and timing in each]
-    return min(peers) / records[ours][timing] if peers and timing in records[ours] else None
+    return min(peers, default=None)
+
+
+def speed_up(records: Records, ours: str, timing: str) -> float | None:
+    peer = fastest_peer(records, timing)
+    return peer / records[ours][timing] if peer and timing in records[ours] else None
 
 
 def faults_of(records: Records) -> list[str]:

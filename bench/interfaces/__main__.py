@@ -17,6 +17,7 @@ from common import script_parser
 from contender import Record
 from interfaces.checkpoints import write_checkpoints
 from interfaces.work import SIZES
+from tables import print_table
 
 TEXT_TASKS = "embed classify rerank"
 # The features of each interface. Those in one string share a process, and so its kernels.
@@ -68,13 +69,9 @@ def main() -> int:
         for interface in interfaces:
             for group in PROCESSES[interface]:
                 own = [each for each in group.split() if each in features]
-                command = (sys.executable, "-m", "interfaces.worker", interface, folder)
-                command += (
-                    str(args.passages.resolve()),
-                    args.device,
-                    str(1 + 999 * is_trial),
-                    *own,
-                )
+                words = [interface, folder, str(args.passages.resolve()), args.device]
+                words += [str(1 + 999 * is_trial), *own]
+                command = (sys.executable, "-m", "interfaces.worker", *words)
                 for feature in own:
                     cases[f"{feature} {interface}"] = {
                         size: waves.Entry(command, f"{feature} {size}", rests=False)
@@ -82,19 +79,13 @@ def main() -> int:
                     }
         results = waves.measure(cases, args.patience)
 
-    print("| Feature | Interface | Small | Large | Cold start |\n| --- | --- |" + " ---: |" * 3)
+    rows = []
     for name in sorted(results, key=lambda name: list(SIZES).index(name.split()[0])):
         (feature, interface), (small, large) = name.split(), results[name].values()
         cold = duration(small["cold"][feature]) if "cold" in small else "failed"
-        print(
-            f"| {feature}",
-            interface,
-            against_floor(small),
-            against_floor(large),
-            f"{cold} |",
-            sep=" | ",
-        )
-    return int(any("error" in record for case in results.values() for record in case.values()))
+        rows.append([feature, interface, against_floor(small), against_floor(large), cold])
+    print_table("interfaces", ["Feature", "Interface", "Small", "Large", "Cold start"], rows)
+    return int(waves.any_failed(results))
 
 
 if __name__ == "__main__":

@@ -18,9 +18,11 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 from server.client import Client, Reply
+from tables import figure
 
 STREAMS = (1, 8, 64)
 STREAMS_IN_A_PROCESS = 8
+RATE = "Tokens a second"
 PATH = "/v1/completions"
 
 
@@ -145,17 +147,13 @@ def measure(url: str, sizes: Sizes) -> Iterator[tuple[str, float]]:
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
         for streams in STREAMS:
             rate(pool, url, sizes, streams)
-            yield f"Tokens a second at {streams}", rate(pool, url, sizes, streams)
+            yield f"{RATE}, {streams} stream{'s' * (streams > 1)}", rate(pool, url, sizes, streams)
     asyncio.run(first_token(url, sizes))
-    yield "First token, median ms", 1e3 * asyncio.run(first_token(url, sizes))
-    yield "Longest pause, the first time, ms", 1e3 * asyncio.run(longest_pause(url, sizes))[0]
+    yield "The first token, median ms", 1e3 * asyncio.run(first_token(url, sizes))
+    asyncio.run(longest_pause(url, sizes))
     pause, reading = asyncio.run(longest_pause(url, sizes))
-    yield "Longest pause, ms", 1e3 * pause
-    yield "Reading the long prompt, ms", 1e3 * reading
-
-
-def show(name: str, value: float) -> None:
-    print(f"| {name} | {value:,.{1 if value < 1000 else 0}f} |", flush=True)
+    yield f"Reading {sizes.long_prompt:,} tokens beside 8 streams, ms", 1e3 * reading
+    yield "Those streams' longest pause, ms", 1e3 * pause
 
 
 def main() -> None:
@@ -166,7 +164,7 @@ def main() -> None:
     add_sizes(parser)
     args = parser.parse_args()
     for name, value in measure(args.url, sizes_in(args)):
-        show(name, value)
+        print(f"{name}: {figure(value)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,29 +1,34 @@
-"""Times `tinyfuse serve` beside its own engine, on a random checkpoint of Qwen3-0.6B's shape.
+"""Times `tinyfuse serve` beside `vllm serve`, on a random checkpoint of Qwen3-0.6B's shape.
 
-    PYTHONPATH=bench python3 -m server.suite build/qwen3 [--only start load engine soak]
+    PYTHONPATH=bench python3 -m server.suite [--only tinyfuse]
 
-It writes the checkpoint if the folder is missing, and any other server can load that too. The first
-start compiles the kernels, unless they are cached, and the second is the one to compare.
+Both start side by side on loopback, and each is idle while the other is timed.
 """
 
+import argparse
+import asyncio
 import contextlib
 import itertools
 import json
+import os
 import string
 import sys
-import time
+import tempfile
+import traceback
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from cases import QWEN3_06B
-from common import script_parser
-from server.load import STREAMS, Sizes, add_sizes, measure, show, sizes_in
-from server.process import served
-from server.soak import soak
+from common import VLLM_SETTINGS, script_parser
+from server.load import RATE, add_sizes, measure, sizes_in
+from server.process import serve_words, started, until_answered
+from tables import figure, print_table, ratio
+from turns import await_turn
 
-PARTS = ["start", "load", "engine", "soak"]
+SERVERS = ["tinyfuse", "vLLM"]
+VLLM_CACHE_BYTES = 8 << 30  # over twice what the work fills, and not the whole card
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -67,67 +72,65 @@ def write_checkpoint(folder: Path, shape: Mapping[str, Any]) -> None:
     write_tokenizer(folder, size)
 
 
+def words_of(name: str, folder: Path, args: argparse.Namespace) -> list[str]:
+    if name == "tinyfuse":  # Random weights repeat themselves, which would flatter guessing.
+        return serve_words(folder, args.device, "--speculate", "off")
+    words = ["-m", "vllm.entrypoints.cli.main", "serve", str(folder), "--host", "127.0.0.1"]
+    words += ["--max-model-len", str(args.long_prompt + args.prompt + args.new)]
+    words += ["--kv-cache-memory-bytes", str(VLLM_CACHE_BYTES)]
+    return [*words, "--gpu-memory-utilization", "0.05"]  # here only what must be free at the start
+
+
 @contextlib.contextmanager
-def timed_start(folder: Path, device: str, title: str) -> Iterator[str]:
-    start = time.monotonic()
-    with served(folder, device, "--speculate", "off") as url:  # random weights repeat themselves
-        show(title, 1e3 * (time.monotonic() - start))
-        yield url
+def reporting_failure() -> Iterator[None]:
+    """One server's failure must not cost the other's figures."""
+    try:
+        yield
+    except (OSError, EOFError, ValueError):
+        traceback.print_exc()
 
 
-def time_engine(folder: Path, device: str, sizes: Sizes) -> None:
-    """The streams' work with no server: on a thread for each, and as one list."""
-    import tinyfuse
-
-    model = tinyfuse.load(folder, device=device, speculate="off")
-
-    def rate(streams: int, as_list: bool) -> float:
-        prompts = [sizes.ids(sizes.prompt) for _ in range(streams * sizes.rounds)]
-        settings: dict[str, Any] = {"max_tokens": sizes.new, "ignore_eos": True}
-        start = time.monotonic()
-        if as_list:
-            made = model.generate(prompts, batch=streams, **settings)
-        else:
-            with ThreadPoolExecutor(streams) as pool:
-                made = [*pool.map(lambda ids: model.generate(ids, **settings), prompts)]
-        return sum(len(each.tokens) for each in made) / (time.monotonic() - start)
-
-    for streams, as_list in itertools.product(STREAMS, (False, True)):
-        rate(streams, as_list)
-        show(
-            f"The engine at {streams}, {'as a list' if as_list else 'on threads'}",
-            rate(streams, as_list),
-        )
+def compare(folder: Path, args: argparse.Namespace) -> dict[str, dict[str, float]]:
+    results, urls = {}, {}
+    with contextlib.ExitStack() as stack:
+        servers = {x: stack.enter_context(started(words_of(x, folder, args))) for x in args.only}
+        for name, (url, process) in servers.items():
+            with reporting_failure():
+                asyncio.run(until_answered(url, process))
+                urls[name] = url
+        await_turn()
+        for name, url in urls.items():
+            with reporting_failure():
+                results[name] = dict(measure(url, sizes_in(args)))
+                print(name, results[name], file=sys.stderr)
+    return results
 
 
-def main() -> None:
+def print_comparison(results: dict[str, dict[str, float]]) -> None:
+    rows = []
+    for title in next(iter(results.values()), {}):
+        ours, theirs = (results.get(name, {}).get(title) for name in SERVERS)
+        speed_up = ratio(ours, theirs) if title.startswith(RATE) else ratio(theirs, ours)
+        rows.append([title, figure(ours), figure(theirs) if theirs else "", speed_up])
+    print_table("server", ["Measure", *SERVERS, "Speed-up"], rows)
+
+
+def main() -> int:
     parser = script_parser(__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS)
+    parser.add_argument("--only", nargs="+", choices=SERVERS, default=SERVERS)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--requests", type=int, default=100_000, help="in the soak")
     parser.add_argument("--config", type=json.loads, default={}, help="JSON that changes the shape")
     add_sizes(parser)
     args = parser.parse_args()
-    if not args.folder.exists():
-        shape = {**QWEN3_06B, "max_position_embeddings": 40960, **args.config}
+    os.environ.update(VLLM_SETTINGS | os.environ)
+    shape = {**QWEN3_06B, "max_position_embeddings": 40960, **args.config}
+    with tempfile.TemporaryDirectory() as folder:
         with ProcessPoolExecutor(1) as apart:  # so that PyTorch leaves the GPU again
-            apart.submit(write_checkpoint, args.folder, shape).result()
-    print("| Measure | Value |\n| --- | ---: |", flush=True)
-    if "start" in args.only:
-        with timed_start(args.folder, args.device, "From the first start to an answer, ms"):
-            pass
-    is_sound = True
-    if {"start", "load", "soak"} & {*args.only}:
-        with timed_start(args.folder, args.device, "From a start to an answer, ms") as url:
-            for name, value in measure(url, sizes_in(args)) if "load" in args.only else ():
-                show(name, value)
-            is_sound = "soak" not in args.only or soak(url, args.requests, 256, 8, 0.05)
-    if "engine" in args.only:
-        time_engine(args.folder, args.device, sizes_in(args))
-    if not is_sound:
-        sys.exit("error: the soak failed")
+            apart.submit(write_checkpoint, Path(folder), shape).result()
+        results = compare(Path(folder), args)
+    print_comparison(results)
+    return int(set(results) != set(args.only))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
