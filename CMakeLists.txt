@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(tinyfuse VERSION 0.1.0 LANGUAGES CXX)
+project(tinyfuse VERSION 0.2.0 LANGUAGES CXX)
 
 option(TINYFUSE_TESTS "Build the tests" ON)
 option(TINYFUSE_UNITY "Compile each folder as one file. Without it, a rebuild after a small change is faster." ON)
