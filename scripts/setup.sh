@@ -3,7 +3,7 @@
 # --nvrtc-12 or --nvdisasm, only that older NVRTC or the disassembler, into a folder of build/.
 # With --nvcc, only a compiler for exports, into build/cuda. With --browser, only Chromium and what
 # drives it. With --python, only what the Python tests need, into build/python. With --fuzzer, only
-# Clang and its libFuzzer.
+# Clang and its libFuzzer. With --pip, what `pip install` needs, which brings its own NVRTC.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -26,10 +26,13 @@ needs=(
   "libcurl4-openssl-dev pkg-config libcurl"
   "libssl-dev pkg-config libcrypto"
 )
-python_needs=(
-  "ccache command -v ccache" # so that pip reuses what build/ has compiled
+pip_needs=(
   "python3-dev has_python_header"
   "python3-venv python3 -m ensurepip --version"
+)
+python_needs=(
+  "ccache command -v ccache" # so that pip reuses what build/ has compiled
+  "${pip_needs[@]}"
 )
 linter_needs=(
   "clang-format command -v clang-format"
@@ -150,6 +153,9 @@ case "$*" in
     has_nvrtc || fetch_nvrtc "$(nvrtc_for_driver)" build/nvrtc ||
       echo "warning: could not fetch NVRTC. The CPU will do; for a GPU, install CUDA 12 or 13." >&2
     ;;
+  --pip)
+    install_missing "${needs[@]}" "${pip_needs[@]}"
+    ;;
   --linters)
     install_missing "${needs[@]}" "${linter_needs[@]}"
     install_python linters
@@ -177,7 +183,7 @@ case "$*" in
     [[ -e build/nvdisasm/nvdisasm ]] || fetch "nvidia-cuda-nvdisasm==13.2.*" build/nvdisasm nvdisasm
     ;;
   *)
-    echo "usage: $0 [--linters | --python | --browser | --fuzzer | --nvcc | --nvrtc-12 | --nvdisasm]" >&2
+    echo "usage: $0 [--pip | --linters | --python | --browser | --fuzzer | --nvcc | --nvrtc-12 | --nvdisasm]" >&2
     exit 2
     ;;
 esac
