@@ -151,7 +151,6 @@ inline void add_packet(float* to, float a, float b, float c, float d) {
 }
 inline void fence_async() {}
 inline void fence_grid() {}
-inline void fence_host() {}  // for the saved plan in tests/fixtures
 inline void fence_after_reading() {}
 inline int read_back(const int* from) { return *from; }
 inline void wgmma_fence() {}
