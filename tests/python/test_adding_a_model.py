@@ -40,6 +40,8 @@ def test_the_page_leads_to_a_model_that_matches(tmp_path, monkeypatch):
 
     [graph] = re.findall(r"```json\n(.*?)```", PAGE, re.DOTALL)
     Path("starcoder2.json").write_text(graph)
+    [comparison] = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    exec(comparison, {})
     echo, check, explain, generate = re.findall(r"(?m)^    ((?:echo|python3|build/).*)", PAGE)
     said = {
         command: subprocess.run(command, shell=True, check=True, capture_output=True).stdout
@@ -57,3 +59,5 @@ def test_the_page_leads_to_a_model_that_matches(tmp_path, monkeypatch):
     assert status_of_check() == 0
     Path("starcoder2.json").write_text(graph.replace('"window": "window"', '"window": null'))
     assert status_of_check() == 1
+    with pytest.raises(AssertionError, match="not close"):
+        exec(comparison, {})
