@@ -110,9 +110,17 @@ int contiguous_axis(const Graph& graph, NodeId id) {
   constexpr int kMostSteps = 16;
   const auto bulk = [&](NodeId input) {
     const Node& source = graph[behind_views(graph, input)];
-    return source.op == Op::constant || source.op == Op::index
-               ? 0
-               : range_of(element_count(source.shape())).max;
+    const auto is_generated = [&](NodeId each) {
+      const Op op = graph[behind_views(graph, each)].op;
+      return op == Op::constant || op == Op::index;
+    };
+    if (is_generated(input) ||
+        (is_elementwise(source) && std::ranges::all_of(source.inputs, is_generated)))
+      return 0.0;
+    // As a real number, so that sizes with no bound still compare.
+    double elements = 1;
+    for (const Size& size : source.shape()) elements *= static_cast<double>(range_of(size).max);
+    return elements;
   };
   Element element = behind_views(graph, {id, identity_index(graph[id].shape())});
   for (int step = 0; step < kMostSteps; ++step) {

@@ -93,6 +93,20 @@ TEST_CASE("the parts of a symbolic column follow its length") {
   for (const int n : {0, 1, 701}) check_graph(text, {{"n", n}}, DType::f32, {}, {Target()});
 }
 
+TEST_CASE("a padded sum down columns keeps its own kernel beside a sum along rows") {
+  const Plan plan =
+      compile(
+          read(graph_text(input("x", "`n`, 8, 64"),
+                          node("rows", "reshape", "`x`", "`shape`: [-1, 64]") + ", " +
+                              node("along", "reduce_sum", "`rows`", "`axis`: 1, `keepdims`: true") +
+                              ", " + node("down", "reduce_sum", "`rows`", "`axis`: 0") + ", " +
+                              node("y", "add", "`along`, `down`"))),
+          {})
+          .plan;
+  const Launch& first = plan.programs.back().launches[0];
+  CHECK(!contains(first.operands, ", and "));
+}
+
 TEST_CASE("an output of many megabytes arrives whole") {
   check_graph(graph_text(input("x", "1100003"), node("y", "neg", "`x`")), {}, DType::f32, {},
               {Target()});
