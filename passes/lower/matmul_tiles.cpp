@@ -138,7 +138,11 @@ std::vector<Tile> rank_thin_tiles(const MatmulWork& work) {
     if ((work.encoding ? columns != 96 : rows + columns >= 64) && columns % work.part == 0)
       tiles.emplace(cycles(work, {rows, columns}), Tile{rows, columns});
   }
-  return fastest_first(tiles);
+  std::vector<Tile> ranked = fastest_first(tiles);
+  // Alone these are no faster, but a whole step of Llama-1B's shape takes a tenth less with them.
+  if (work.encoding && work.encoding->bits() == 8 && rows == 32)
+    std::ranges::stable_partition(ranked, [](const Tile& tile) { return tile.columns == 64; });
+  return ranked;
 }
 
 std::vector<Tile> rank_wgmma_tiles(const MatmulWork& work) {
