@@ -190,6 +190,7 @@ void time_cases(const Source& source, Options options, const std::vector<Case>& 
   options = with_capacity_for(options, source, std::ranges::max(cases, {}, &Case::batch).batch,
                               std::ranges::max(cases, {}, &Case::length).length);
   CompileOptions chosen = compile_options(source, options, gpu);
+  chosen.finds_best = false;  // as `score` has it
   Json about = {{"gpu", gpu.name},
                 {"versions", fmt::format("NVRTC {}.{}", nvrtc().major, nvrtc().minor)}};
   std::optional<Case> next;

@@ -150,7 +150,8 @@ void run_unpad(Unit& unit) {
 void run_scoring(Unit& unit) {
   const LanguageModel& language = unit.plan().language_model.value();
   unit.graph =
-      derive_scoring(unit.graph, language, on_gpu(unit) ? kPartColumns : language.vocabulary);
+      derive_scoring(unit.graph, language, on_gpu(unit) ? kPartColumns : language.vocabulary,
+                     unit.options.finds_best);
 }
 
 void run_hoist(Unit& unit) {

@@ -33,6 +33,7 @@ struct CompileOptions {
   // Of a language model: whether it gets a score program, and prefill and decode programs.
   bool scores = true;
   bool generates = true;
+  bool finds_best = true;     // in that score program, which costs a small model several percent
   int64_t forward_batch = 1;  // the rows that its forward program takes, if more than max_batch
   std::optional<CallChoice> only;  // if set, programs that this call does not run may be left out
   PassObserver observe;

@@ -79,6 +79,7 @@ std::unique_ptr<GpuInstance> open_on(const Gpu& gpu, const Source& source, const
   CompileOptions chosen = compile_options(source, options, gpu);
   if (!source.plan) {
     chosen.scores = workload.score;
+    chosen.finds_best = workload.finds_best;
     chosen.generates = workload.generate;
     chosen.forwards = workload.run;
     if (!workload.encode) chosen.task_result.reset();

@@ -15,7 +15,8 @@ struct Workload {
   bool run = true;
   bool generate = true;
   bool score = false;
-  bool encode = false;  // for a graph with a task
+  bool finds_best = false;  // the likeliest token at each position that is scored
+  bool encode = false;      // for a graph with a task
   // If these are set, only such a call's kernels compile at load, and others on first use.
   std::optional<Bindings> run_sizes;
   std::optional<int64_t> prompt_tokens;

@@ -64,6 +64,7 @@ inline constexpr const char* kPenalised = "$penalised";  // output f32[batch, vo
 // Scoring ends with these instead, which have an element for each target.
 inline constexpr const char* kLogprob = "logprob";  // output f32
 inline constexpr const char* kGreedy = "greedy";    // output bool: no token is likelier
+// With CompileOptions::finds_best:
 inline constexpr const char* kBest =
     "best";  // output i32: the likeliest token, of equals the first
 inline constexpr const char* kBestLogprob = "best_logprob";  // output f32

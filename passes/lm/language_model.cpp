@@ -194,12 +194,12 @@ std::string explain_nan(const Graph& graph) {
       masked->name, masked->mask_fill.value_or(0), causes);
 }
 
-Graph derive_scoring(Graph graph, const LanguageModel& model, int64_t part) {
+Graph derive_scoring(Graph graph, const LanguageModel& model, int64_t part, bool finds_best) {
   if (!model.has_cache()) {
     graph = keep_last_tokens(simplify(only_logits(std::move(graph))),
                              Size::symbol(step::kScored, 1, model.capacity));
   }
-  return score_targets(graph, part);
+  return score_targets(graph, part, finds_best || !model.has_cache());
 }
 
 }  // namespace tinyfuse

@@ -42,6 +42,6 @@ std::string explain_nan(const Graph& graph);
 
 // The graph of a score program, which reduces the vocabulary `part` columns at a time. It takes a
 // step that scores or, if there is no cache, the model's own graph.
-Graph derive_scoring(Graph graph, const LanguageModel& model, int64_t part);
+Graph derive_scoring(Graph graph, const LanguageModel& model, int64_t part, bool finds_best);
 
 }  // namespace tinyfuse

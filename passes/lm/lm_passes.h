@@ -60,6 +60,6 @@ inline NodeId add_step_input(Builder& out, const char* name, const StepShape& si
 
 // Turns a graph of f32 logits into one from step::kTargets to a score step's outputs. It reduces
 // the vocabulary `part` columns at a time.
-Graph score_targets(const Graph& graph, int64_t part);
+Graph score_targets(const Graph& graph, int64_t part, bool finds_best);
 
 }  // namespace tinyfuse

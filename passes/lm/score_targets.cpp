@@ -44,7 +44,7 @@ NodeId first_at(Builder& out, NodeId x, NodeId top, NodeId ids) {
 
 }  // namespace
 
-Graph score_targets(const Graph& graph, int64_t part) {
+Graph score_targets(const Graph& graph, int64_t part, bool finds_best) {
   Builder out{graph, "logits"};
   const NodeId logits = in_parts(out, graph.outputs[0].node, part);
   const TensorType type = out[logits].type;
@@ -96,10 +96,11 @@ Graph score_targets(const Graph& graph, int64_t part) {
   out.name = step::kGreedy;
   out.source_op = "eq";
   const NodeId greedy = out.pointwise(Pointwise::eq, {target, top});
-  out.graph.outputs = {{step::kLogprob, logprob},
-                       {step::kGreedy, greedy},
-                       {step::kBest, best},
-                       {step::kBestLogprob, best_logprob}};
+  out.graph.outputs = {{step::kLogprob, logprob}, {step::kGreedy, greedy}};
+  if (finds_best) {
+    out.graph.outputs.insert(out.graph.outputs.end(),
+                             {{step::kBest, best}, {step::kBestLogprob, best_logprob}});
+  }
   return simplify(std::move(out.graph));
 }
 

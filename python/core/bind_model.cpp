@@ -38,6 +38,7 @@ std::unique_ptr<LoadedModel> load_with(const std::string& model, Options options
   Source source = resolve_source(model, options);
   const Workload workload{.run = !serves || is_language_model(source.graph()),
                           .score = true,
+                          .finds_best = serves,
                           .encode = true,
                           .compiles_ahead = serves};
   return std::make_unique<LoadedModel>(std::move(source), std::move(options), workload,
