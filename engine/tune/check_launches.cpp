@@ -10,6 +10,7 @@
 #include "ir/eval/compare.h"
 #include "ir/sampling.h"
 #include "passes/fusion/f32_parts.h"
+#include "passes/lower/split_reductions.h"
 #include "runtime/executor.h"
 #include "support/error.h"
 
@@ -145,8 +146,9 @@ double check_launches(const std::shared_ptr<LoadedPlan>& loaded, const Selection
       const Tensor actual =
           read_buffer(executor, bound.address(written[i]), buffer, graph[buffer.node].type, sizes);
       known[buffer.node] = actual;
-      // It may count in steps far finer than the rounding of its terms, so its readers are judged.
-      if (graph[buffer.node].combines) continue;
+      // It may count in steps far finer than the rounding of its terms, or be that rounding, so
+      // its readers are judged.
+      if (graph[buffer.node].combines || graph[buffer.node].remark == kResidueRemark) continue;
       judge(buffer.name, buffer.storage == Storage::state
                              ? compare_changes(actual, expected[i],
                                                initial_state(buffer.name, buffer.type, sizes))

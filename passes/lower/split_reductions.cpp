@@ -223,9 +223,10 @@ NodeId add_centred(Builder& out, const Node& first, NodeId centre, const Split& 
   // This is the merge of Chan, Golub and LeVeque. The offsets sum to what rounding took from `own`.
   const NodeId squares = sum_of(apply(mul, offsets, offsets));
   const NodeId lost = sum_of(offsets);
+  const NodeId twice_lost = apply(add, lost, lost);
+  for (const NodeId id : {lost, twice_lost}) out.graph.nodes[id].remark = kResidueRemark;
   const NodeId shift = apply(sub, own, of_row);
-  const NodeId correction =
-      apply(mul, shift, apply(add, apply(mul, count, shift), apply(add, lost, lost)));
+  const NodeId correction = apply(mul, shift, apply(add, apply(mul, count, shift), twice_lost));
   return out.reduce(Reduction::sum, apply(add, squares, correction), split.parts_axis);
 }
 

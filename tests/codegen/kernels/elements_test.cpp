@@ -1,6 +1,7 @@
 // The map and rows templates, and the names in them.
 #include <cmath>
 
+#include "engine/tune/check_launches.h"
 #include "tests/codegen/kernels/beside_oracle.h"
 
 namespace tinyfuse::testing {
@@ -132,6 +133,11 @@ TEST_CASE("the parts of a softmax or a variance sum around their own centres") {
     CHECK(compile(read(variance), {}).plan.programs[0].launches.size() == 2);
     check_graph(softmax, {}, DType::f32, masked, {Target()});
     check_graph(variance, {}, DType::f32, far_from_zero, {Target()});
+    // `check` does not take the residue of rounding for a wrong result.
+    const Compilation compiled = compile(read(variance), {.target = Target()});
+    CHECK(check_launches(load_on(require_gpu(), read(variance), {.target = Target()}).loaded(),
+                         {0, {{kMultiprocessors, require_gpu().multiprocessors}}},
+                         compiled.graphs[0], random_inputs(read(variance), {}), {}) < 5e-5);
   }
 }
 
