@@ -69,7 +69,7 @@ PromptScores score_by_logits(LoadedModel& model, const Tokens& prompt, int64_t c
 
 // A score step keeps no logits, and knows only the likeliest token. More need a forward call.
 std::vector<PromptScores> score_prompts(LoadedModel& model, const std::vector<Tokens>& prompts,
-                                        int32_t count, int64_t tenant) {
+                                        int32_t count, int64_t tenant, size_t replica) {
   std::vector<PromptScores> all(prompts.size());
   for (const Tokens& prompt : prompts) check_ids(prompt, model.language_model());
   if (count > 1) {
@@ -77,7 +77,13 @@ std::vector<PromptScores> score_prompts(LoadedModel& model, const std::vector<To
     return all;
   }
   const auto callers = model.keep_context();
-  SharedScheduler::Caller caller(*model.schedulers(false).front());
+  SharedScheduler& scheduler = *model.schedulers(true).at(replica);
+  try {
+    for (const Tokens& prompt : prompts) scheduler.require_room(std::ssize(prompt));
+  } catch (const Error& error) {
+    throw nb::value_error(error.what());
+  }
+  SharedScheduler::Caller caller(scheduler);
   std::map<int64_t, PromptScores*> running;
   for (size_t i = 0; i < all.size(); ++i) {
     if (prompts[i].size() < 2) continue;

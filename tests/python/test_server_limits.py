@@ -16,8 +16,6 @@ from types import SimpleNamespace
 import httpx
 import openai
 import pytest
-from toy_tokenizer import SMALL_LLAMA, load, write_checkpoint
-
 from serving import (
     COMMAND,
     ON_SIMULATOR,
@@ -32,7 +30,9 @@ from serving import (
     wait_until,
     write_toy,
 )
-from tinyfuse import _chat_encoder, _grammar
+from toy_tokenizer import SMALL_LLAMA, load, write_checkpoint
+
+from tinyfuse import _chat_encoder, _core, _grammar
 from tinyfuse._server.answers import Answer
 from tinyfuse._server.app import App
 from tinyfuse._server.bodies import ChatBody
@@ -328,6 +328,28 @@ def test_echoes_are_limited_and_spelled_off_the_event_loop(toy, monkeypatch):
 
     run_in_process(toy, work)
     assert len(threads) == 1 and threads != [threading.current_thread()]
+
+
+def test_scoring_an_echo_stops_when_its_client_leaves(toy, monkeypatch):
+    scored, has_left = [], threading.Event()
+
+    def score(model, prompts, *_):
+        scored.extend(prompts)
+        has_left.wait()
+        return [([], [])] * len(prompts)
+
+    async def work(complete):
+        request = asyncio.ensure_future(complete(prompt=[[5] * 2000] * 32, echo=True, logprobs=1))
+        while not scored:
+            await asyncio.sleep(0.01)
+        request.cancel()
+        await asyncio.wait([request])
+        has_left.set()
+        assert (await complete()).status_code == 200
+
+    monkeypatch.setattr(_core, "score_prompts", score)
+    run_in_process(toy, work)
+    assert len(scored) == 4
 
 
 def test_a_long_chat_is_refused_before_it_is_escaped(toy, monkeypatch):

@@ -42,6 +42,7 @@ _Work = Callable[[Exchange], Coroutine[Any, Any, None]]
 # Work on so few bytes or chunks takes less time than handing it to a thread would.
 _SMALL_BODY = 16 << 10
 _FEW_CHUNKS = 512
+_SCORED_AT_ONCE = 8192  # tokens, which fill a step
 
 _log = logging.getLogger("tinyfuse")
 
@@ -199,15 +200,17 @@ class App:
     async def _score(self, job: Job, tenant: int) -> list[PromptScores]:
         if (count := job.top_logprobs) is None:
             return [([], [])] * len(job.prompts)
-        # Forward calls take turns, a prompt each. Score steps are shared among all requests.
-        pool, each = (self._device, 1) if count > 1 else (self._scorers, len(job.prompts))
+        # Forward calls take turns, a prompt each, and score steps are shared among all requests.
+        # Either way a call is short, since it runs on if the client leaves.
+        pool = self._device if count > 1 else self._scorers
+        each = 1 if count > 1 else max(_SCORED_AT_ONCE // max(1, *map(len, job.prompts)), 1)
         scores = []
         try:
             for at in range(0, len(job.prompts), each):
                 some = job.prompts[at : at + each]
-                scores += await _in(
-                    pool, partial(_core.score_prompts, self._model, some, count, tenant)
-                )
+                with self._require_language()[1].least_busy(len(some)) as replica:
+                    work = partial(_core.score_prompts, self._model, some, count, tenant, replica)
+                    scores += await _in(pool, work)
         except ValueError as error:
             raise ApiError(400, str(error), "prompt") from None
         return scores

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import NamedTuple
 
 from .. import _core
@@ -67,9 +68,13 @@ class _Replica:
     def __init__(self, model: _core.Model, index: int, metrics: Metrics) -> None:
         self.streams = _core.Streams(model, index)
         self.choices: dict[int, tuple[Run, int]] = {}  # by their numbers
+        self.scored = 0  # prompts
         self._metrics = metrics
         self._loop: asyncio.AbstractEventLoop | None = None
         self._timer: asyncio.TimerHandle | None = None
+
+    def load(self) -> int:
+        return len(self.choices) + self.scored
 
     def listen(self) -> None:
         if self._loop is None:
@@ -107,6 +112,16 @@ class Engine:
         for index, replica in enumerate(self._replicas):
             metrics.watch(index, replica.choices, replica.streams)
 
+    @contextlib.contextmanager
+    def least_busy(self, prompts: int) -> Iterator[int]:
+        """The index of the replica that is to score so many."""
+        replica = min(self._replicas, key=_Replica.load)
+        replica.scored += prompts
+        try:
+            yield self._replicas.index(replica)
+        finally:
+            replica.scored -= prompts
+
     def start(
         self,
         choices: Sequence[tuple[list[int], _core.GenerateOptions]],
@@ -115,7 +130,7 @@ class Engine:
         is_streamed: bool,
     ) -> Run:
         """The caller cancels the run once it is done with it."""
-        replica = min(self._replicas, key=lambda each: len(each.choices))
+        replica = min(self._replicas, key=_Replica.load)
         replica.listen()
         run = Run(replica, arrived_at, is_streamed)
         try:
