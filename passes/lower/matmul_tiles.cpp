@@ -141,7 +141,8 @@ std::vector<Tile> rank_thin_tiles(const MatmulWork& work) {
   std::vector<Tile> ranked = fastest_first(tiles);
   // Alone these are no faster, but a whole step of Llama-1B's shape takes a tenth less with them.
   if (work.encoding && work.encoding->bits() == 8 && rows == 32)
-    std::ranges::stable_partition(ranked, [](const Tile& tile) { return tile.columns == 64; });
+    std::stable_partition(ranked.begin(), ranked.end(),
+                          [](const Tile& tile) { return tile.columns == 64; });
   return ranked;
 }
 

@@ -110,8 +110,8 @@ TEST_CASE_FIXTURE(Cpu, "a line of JSON may hold long lists, within limits") {
   CHECK(json::parse(succeeds({"score", "tiny", "-", "--json"}, line.dump()).out)["count"] == 1);
   write_file(at("deep.jsonl"), "{\"spans\": " + std::string(1000, '['));
   refuses({"score", "tiny", "deep.jsonl"}, {"line 1", "limit of 64 levels"});
-  std::string zeros = "{\"spans\": [" + std::string(16'000'002, ',');
-  for (size_t i = zeros.find(','); i < zeros.size(); i += 2) zeros[i] = '0';
+  std::string zeros = "{\"spans\": [";
+  for (int i = 0; i <= 8'000'000; ++i) zeros += "0,";
   write_file(at("wide.jsonl"), zeros);
   refuses({"score", "tiny", "wide.jsonl"}, {"line 1", "limit of 8000000 values"});
 }

@@ -20,9 +20,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from serving import TAGS, TOOLS_TEMPLATE, TOY_IDS, as_format, function, user, write_toy
 from toy_tokenizer import SMALL_LLAMA, load, write_checkpoint
 
-from serving import TAGS, TOOLS_TEMPLATE, TOY_IDS, as_format, function, user, write_toy
 from tinyfuse import Error
 from tinyfuse._chat import ChatTemplate
 from tinyfuse._server.app import App

@@ -11,9 +11,6 @@ import jsonschema
 import numpy as np
 import pytest
 from schemas import varied_schemas
-from toy_tokenizer import load, write_checkpoint
-
-import tinyfuse
 from serving import (
     ON_SIMULATOR,
     TOY_END,
@@ -23,6 +20,9 @@ from serving import (
     user,
     write_toy,
 )
+from toy_tokenizer import load, write_checkpoint
+
+import tinyfuse
 from tinyfuse._replies import ReplyForm, ReplyParser, ToolCall
 
 STEERED = {
