@@ -19,7 +19,8 @@ check() {
 }
 
 check clang-format '*.h' '*.cpp' '*.cuh' '*.cu' -- clang-format --dry-run --Werror
-check "ruff check" '*.py' '*.pyi' -- build/linters/bin/ruff check
+# The order of a file's imports depends on which other files exist, and ruff's cache does not see that.
+check "ruff check" '*.py' '*.pyi' -- build/linters/bin/ruff check --no-cache
 check "ruff format" '*.py' '*.pyi' -- build/linters/bin/ruff format --diff
 check mypy '*.py' ':!tests' -- build/linters/bin/mypy
 echo "== layers"

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 from models import GPT2_GRAPH, SMALL_GPT2, small_gpt2
+from serving import user, write_toy
 from toy_tokenizer import load
 
 import tinyfuse
-from serving import user, write_toy
 
 OPTIONS = {"weights": "random", "set": SMALL_GPT2, "device": "cpu"}
 PROMPTS = [[(3 * row + at) % 97 for at in range(1 + row * 7 % 20)] for row in range(96)]

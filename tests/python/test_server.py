@@ -13,9 +13,9 @@ import openai
 import pydantic
 import pytest
 from schemas import varied_schemas
+from serving import TOOLS_TEMPLATE, as_format, function, serve, user
 
 import tinyfuse
-from serving import TOOLS_TEMPLATE, as_format, function, serve, user
 
 # The client calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")

@@ -4,9 +4,8 @@ import signal
 import subprocess
 
 import pytest
-from toy_tokenizer import load, write_checkpoint
-
 from serving import COMMAND, user, write_toy
+from toy_tokenizer import load, write_checkpoint
 
 
 @pytest.fixture
